@@ -1,0 +1,98 @@
+"""A model's libraries and manifest from its shapes alone, with no weights in memory or on disk."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+import tvm
+
+from tvm_stack.artifact.manifest import GRAPH_FILE, Manifest, Source
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.artifact.text import TextInfo
+from tvm_stack.artifact.writer import staged_folder, write_manifest
+from tvm_stack.compiler.build import _backends, _compile, _describe
+from tvm_stack.compiler.calls import module_calls
+from tvm_stack.compiler.options import build_options
+from tvm_stack.compiler.pipeline import PassRunner, graph_passes
+from tvm_stack.compiler.progress import Progress
+from tvm_stack.frontend.hub import Location
+from tvm_stack.frontend.huggingface import import_decoder
+from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
+from tvm_stack.frontend.to_relax import Precision
+from tvm_stack.version import __version__
+
+_NOT_CHECKED = -1.0  # the check against Transformers needs weights
+
+
+def qwen3_config(
+    layers: int = 36,
+    hidden: int = 4096,
+    heads: int = 32,
+    kv_heads: int = 8,
+    head_dim: int = 128,
+    mlp: int = 12288,
+    vocabulary: int = 151936,
+    context: int = 40960,
+) -> Any:
+    """The defaults are Qwen3-8B's."""
+    return transformers.Qwen3Config(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        intermediate_size=mlp,
+        vocab_size=vocabulary,
+        max_position_embeddings=context,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        tie_word_embeddings=False,
+    )
+
+
+class _Shapes(SourceModel):
+    """Its parameters are meta tensors, and no checkpoint stands behind them."""
+
+    def __init__(self, config: Any, folder: Path) -> None:
+        self.location = Location(folder, Source(f"{config.model_type}-shaped", None))
+        self.config, self.module = config, _weightless(config)
+        self.max_context = config.max_position_embeddings
+        self._bind_parameters({})
+
+    def require_tensors(self) -> None:
+        pass
+
+
+def build_shaped(
+    config: Any,
+    output: Path,
+    target: str = "cuda",
+    quant: str = "f16",
+    kv: str | None = None,
+    dump: Path | None = None,
+    progress: bool = False,
+) -> Manifest:
+    """Writes an artifact that lacks its weight files. Each of `manifest.weights` lists their `arrays`."""
+    options, shown = build_options(target, quant, kv, dump), Progress(progress)
+    backends = _backends(options.profiles)
+    with staged_folder(output) as folder, quiet_transformers():
+        with shown.stage(f"Importing {config.model_type}"):
+            source = _Shapes(config, folder)
+            graph = import_decoder(source, Precision(options.matrices, options.vocabulary, options.kv_dtype))
+            graph = PassRunner(options.dump and options.dump / "graph").run(graph, graph_passes())
+        (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
+        weights = {call.weight.name: call.weight for call in module_calls(graph) if call.weight}
+        manifest = Manifest(
+            tvmstack_version=__version__,
+            tvm_version=tvm.__version__,
+            name=source.location.name,
+            source=source.location.source,
+            quant=quant,
+            model=_describe(graph, source, options),
+            text=TextInfo(),
+            check_error=_NOT_CHECKED,
+            libraries=_compile(graph, backends, folder, options.dump, shown),
+            weights=tuple(weights.values()),
+            files={},
+        )
+        write_manifest(folder, manifest)
+    return read_manifest(output)
