@@ -1,10 +1,14 @@
 """One PTX instruction as C. Each rule matches a whole opcode, so an unknown modifier is refused too."""
 
+import functools
 import re
 
 INT, BITS, FLOAT = r"[us](?:8|16|32|64)", r"b(?:8|16|32|64)", r"(?:b?f16|f32|f64)"
 ANY = f"(?:{INT}|{BITS}|{FLOAT}|pred)"
-SPACE = r"(?:\.volatile)?(?:\.(param|const|global|shared|local))?"
+# Threads run one at a time, so neither ordering nor caching changes a result.
+ORDER = r"(?:\.(?:volatile|weak|relaxed|acquire|release|acq_rel))?(?:\.(?:cta|gpu|sys))?"
+SPACE = ORDER + r"(?:\.(param|const|global|shared|local)(?:::cta)?)?"
+CACHE = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L1::no_allocate|L[12]::evict_\w+|L2::(?:64|128|256)B))*"
 
 COMMON = {"add": "{0}+{1}", "sub": "{0}-{1}", "mul": "{0}*{1}", "div": "{0}/{1}", "neg": "-{0}"}
 INTEGER_OPS = COMMON | {
@@ -20,26 +24,38 @@ INTEGER_OPS = COMMON | {
 }
 FLOAT_OPS = COMMON | {
     "fma": "fma({0},{1},{2})",
-    "min": "fmin({0},{1})",
-    "max": "fmax({0},{1})",
+    "min": "minimum({0},{1})",
+    "max": "maximum({0},{1})",
     "abs": "fabs({0})",
     "rcp": "1/{0}",
     "sqrt": "sqrt({0})",
     "rsqrt": "1/sqrt({0})",
     "ex2": "exp2({0})",
     "lg2": "log2({0})",
+    "tanh": "tanh({0})",
     "copysign": "copysign({1},{0})",
 }
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 ROUNDINGS = {None: "", "rn": "", "rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
+ATOMICS = {op: INTEGER_OPS[op] for op in ("add", "min", "max", "and", "or", "xor")} | {
+    "exch": "{1}",
+    "cas": "{0}=={1}?{2}:{0}",
+    "inc": "{0}>={1}?0:{0}+1",
+}
 RULES = []
 
 
 def to_c(opcode, operands, site):
     """The operands are C already. `site` is a positive number that no other statement of the kernel has."""
+    emit, groups = _find_rule(opcode)
+    return emit(operands, *groups).replace("SITE", str(site))
+
+
+@functools.cache
+def _find_rule(opcode):
     for pattern, emit in RULES:
         if match := pattern.fullmatch(opcode):
-            return emit(operands, *match.groups()).replace("SITE", str(site))
+            return emit, match.groups()
     raise NotImplementedError(f"unknown PTX instruction {opcode}")
 
 
@@ -61,6 +77,10 @@ def put(kind, register, value):
     return f"{register}=to_{kind}({value});" if "f" in kind else f"{register}={get(kind, value)};"
 
 
+def flushed(ftz, kind, bits):
+    return f"flush_{kind}({bits})" if ftz else bits
+
+
 def vector(operand):
     return [part.strip() for part in operand.strip("{}").split(",")]
 
@@ -75,6 +95,12 @@ def wait(state, mask=0, offer=0):
     return f"t->mask={mask};t->offer={offer};t->resume=SITE;return {state};case SITE:;"
 
 
+def matrix_instruction(operation, operands, results):
+    give = "".join(f"w[{i}]={operand};" for i, operand in enumerate(operands))
+    take = "".join(f"{result}=w[{i}];" for i, result in enumerate(results))
+    return f"{give}t->operation={operation};t->resume=SITE;return AT_MATRIX;case SITE:;{take}"
+
+
 @rule(r"bra(?:\.uni)?")
 def _branch(a):
     return f"goto {a[0]};"
@@ -85,7 +111,7 @@ def _exit(a):
     return "return DONE;"
 
 
-@rule(r"bar\.sync")
+@rule(r"bar(?:rier)?\.sync(?:\.aligned)?")
 def _barrier(a):
     if a != ["0"]:
         raise NotImplementedError("unknown PTX instruction bar.sync for part of a block")
@@ -109,23 +135,79 @@ def _shuffle(a, mode):
     return wait("AT_SHUFFLE", a[4], a[1]) + take + (f"{flag}=p;" if flag else "")
 
 
+@rule(r"vote\.sync\.(all\.pred|any\.pred|uni\.pred|ballot\.b32)")
+def _vote(a, mode):
+    test = {"all": "v==t->mask", "any": "v!=0", "uni": "!v||v==t->mask", "ballot": "v"}[mode.split(".")[0]]
+    offer = a[1].replace("!", "~")
+    return wait("AT_SHUFFLE", a[2], offer) + f"u32 v=ballot(t);{a[0]}={test};"
+
+
+@rule(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
+def _multiply_matrices(a, kind):
+    operands = [word for operand in a[1:] for word in vector(operand)]
+    return matrix_instruction(f"MMA_{kind.upper()}", operands, vector(a[0]))
+
+
+@rule(r"ldmatrix\.sync\.aligned(?:\.m8n8\.x[124]|\.x[124]\.m8n8)(\.trans)?\.shared(?:::cta)?\.b16")
+def _load_matrices(a, transposed):
+    results = vector(a[0])
+    operation = "LDMATRIX_TRANS" if transposed else "LDMATRIX"
+    return matrix_instruction(operation, [a[1].strip("[]"), len(results)], results)
+
+
+@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::(?:64|128|256)B)?")
+def _copy_async(a):
+    return f"emulator_copy_async({a[0].strip('[]')},{a[1].strip('[]')},{a[2]},{a[-1]},SITE);"
+
+
+@rule(r"cp\.async\.commit_group")
+def _commit_group(a):
+    return "emulator_commit_group();"
+
+
+@rule(r"cp\.async\.wait_group")
+def _wait_group(a):
+    return f"emulator_wait_group({a[0]});"
+
+
+@rule(r"cp\.async\.wait_all")
+def _wait_all(a):
+    return "emulator_commit_group();emulator_wait_group(0);"
+
+
+@rule(r"membar\.(?:cta|gl|sys)|fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|prefetch\.global\.L[12]")
+def _no_effect(a):
+    return ""
+
+
+@rule(rf"(atom|red){SPACE}{ORDER}\.({'|'.join(ATOMICS)})\.([usb](?:32|64))")
+def _atomic(a, form, space, op, kind):
+    """Integers only: a float sum would depend on the order."""
+    result, place, *values = a if form == "atom" else ["_", *a]
+    element = kind.replace("b", "u")
+    new = ATOMICS[op].format("old", *(get(kind, value) for value in values))
+    update = f"{element}*p=emulator_atomic({address(place, space)},sizeof*p,SITE),old=*p;*p={new};"
+    return update + (f"{result}=old;" if result != "_" else "")
+
+
 @rule(r"cvta(\.to)?\.(global|shared|local|const)\.u64")
 def _convert_address(a, to, space):
     return f"{a[0]}=(u32){a[1]};" if to and space == "shared" else f"{a[0]}={address(a[1], space)};"
 
 
-@rule(rf"ld{SPACE}(?:\.nc)?(?:\.v[24])?\.({ANY})")
+@rule(rf"ldu?{SPACE}{CACHE}(?:\.v[24])?\.({ANY})")
 def _load(a, space, kind):
     targets, element = vector(a[0]), kind if kind[0] == "s" else f"u{width(kind)}"
-    read = "memcpy(v,(void*){},sizeof v);" if space in ("param", "const") else "emulator_read(v,{},sizeof v);"
+    unchecked = space in ("param", "const")
+    read = "memcpy(v,(void*){},sizeof v);" if unchecked else "emulator_read(v,{},sizeof v,SITE);"
     unpack = "".join(f"{target}=v[{i}];" for i, target in enumerate(targets) if target != "_")
     return f"{element} v[{len(targets)}];" + read.format(address(a[1], space)) + unpack
 
 
-@rule(rf"st{SPACE}(?:\.v[24])?\.({ANY})")
+@rule(rf"st{SPACE}{CACHE}(?:\.v[24])?\.({ANY})")
 def _store(a, space, kind):
     values = ",".join(vector(a[1]))
-    return f"u{width(kind)} v[]={{{values}}};emulator_write(v,{address(a[0], space)},sizeof v);"
+    return f"u{width(kind)} v[]={{{values}}};emulator_write(v,{address(a[0], space)},sizeof v,SITE);"
 
 
 @rule(rf"mov\.({ANY})")
@@ -144,25 +226,30 @@ def _select(a):
     return f"{a[0]}={get('pred', a[3])}?{a[1]}:{a[2]};"
 
 
-@rule(rf"setp\.(eq|ne|lt|le|gt|ge)(u?)\.({ANY})")
-def _compare(a, relation, unordered, kind):
-    x, y = get(kind, a[1]), get(kind, a[2])
+@rule(rf"setp\.(eq|ne|lt|le|gt|ge)(u?)(\.ftz)?\.({ANY})")
+def _compare(a, relation, unordered, ftz, kind):
+    x, y = (get(kind, flushed(ftz, kind, bits)) for bits in a[1:])
     if_nan = f"isunordered({x},{y})?{len(unordered)}:" if "f" in kind else ""
     return f"{a[0]}={if_nan}{x}{COMPARISONS[relation]}{y};"
 
 
-@rule(rf"setp\.(nan|num)\.({FLOAT})")
+@rule(rf"setp\.(nan|num)(?:\.ftz)?\.({FLOAT})")
 def _test_nan(a, test, kind):
     return f"{a[0]}={'!' * (test == 'num')}isunordered({get(kind, a[1])},{get(kind, a[2])});"
 
 
-@rule(rf"cvt(?:\.(rn|rni|rzi|rmi|rpi))?\.({INT}|{FLOAT})\.({INT}|{FLOAT})")
-def _convert(a, rounding, to, source):
-    value = f"{ROUNDINGS[rounding]}({get(source, a[1])})"
+@rule(rf"cvt(?:\.(rn|rni|rzi|rmi|rpi))?(\.ftz)?\.({INT}|{FLOAT})\.({INT}|{FLOAT})")
+def _convert(a, rounding, ftz, to, source):
+    value = f"{ROUNDINGS[rounding]}({get(source, flushed(ftz and source == 'f32', source, a[1]))})"
     if "f" in source and "f" not in to:
         span = 2.0 ** (width(to) - (to[0] == "s"))
         value = f"saturate({value},{-span if to[0] == 's' else 0},{span - 1})"
-    return put(to, a[0], value)
+    return put(to, a[0], value) + (f"{a[0]}=flush_f32({a[0]});" if ftz and to == "f32" else "")
+
+
+@rule(r"cvt\.rn\.(b?f16)x2\.f32")
+def _convert_pair(a, kind):
+    return f"{a[0]}=(u32)to_{kind}(f32({a[1]}))<<16|to_{kind}(f32({a[2]}));"
 
 
 @rule(r"cvt\.sat\.f32\.f32")
@@ -178,25 +265,37 @@ def _shift(a, side, kind):
     return put(kind, a[0], f"(__int128){value}{shift}((u32){a[2]}>64?64:(u32){a[2]})")
 
 
-@rule(r"shf\.([lr])\.wrap\.b32")
-def _funnel_shift(a, side):
+@rule(r"shf\.([lr])\.(wrap|clamp)\.b32")
+def _funnel_shift(a, side, mode):
     both = f"((u32){a[1]}|(u64){a[2]}<<32)"
-    return put("b32", a[0], f"{both}<<({a[3]}&31)>>32" if side == "l" else f"{both}>>({a[3]}&31)")
+    count = f"({a[3]}&31)" if mode == "wrap" else f"((u32){a[3]}<32?(u32){a[3]}:32)"
+    return put("b32", a[0], f"{both}<<{count}>>32" if side == "l" else f"{both}>>{count}")
 
 
-@rule(r"bfe\.(u32|u64)")
+@rule(r"bfe\.([us](?:32|64))")
 def _extract_bits(a, kind):
-    return put(kind, a[0], f"{get(kind, a[1])}>>{a[2]}&((1ull<<{a[3]})-1)")
-
-
-@rule(r"bfe\.s32")
-def _extract_signed_bits(a):
-    return put("s32", a[0], f"(s32)((u32){a[1]}<<(32-{a[2]}-{a[3]}))>>(32-{a[3]})")
+    return put(kind, a[0], f"extract_bits({','.join(a[1:])},{width(kind)},{int(kind[0] == 's')})")
 
 
 @rule(r"bfi\.(b32|b64)")
 def _insert_bits(a, kind):
-    return f"u64 m=((1ull<<{a[4]})-1)<<{a[3]};" + put(kind, a[0], f"({a[2]}&~m)|((u64){a[1]}<<{a[3]}&m)")
+    return put(kind, a[0], f"insert_bits({','.join(a[1:])})")
+
+
+@rule(r"lop3\.b32")
+def _lookup(a):
+    return f"{a[0]}=lookup3({','.join(a[1:])});"
+
+
+@rule(r"popc\.(b32|b64)")
+def _count_ones(a, kind):
+    return f"{a[0]}=__builtin_popcountll({get(kind, a[1])});"
+
+
+@rule(r"clz\.(b32|b64)")
+def _count_leading_zeros(a, kind):
+    value = get(kind, a[1])
+    return f"{a[0]}={width(kind)}-({value}?64-__builtin_clzll({value}):0);"
 
 
 @rule(r"prmt\.b32")
@@ -217,15 +316,18 @@ def _integer(a, op, kind):
     return put(kind, a[0], INTEGER_OPS[op].format(*(get(kind, x) for x in a[1:])))
 
 
-@rule(r"fma\.(rn|rm)\.f32")
-def _fused(a, rounding):
-    function = "__builtin_fmaf" if rounding == "rn" else "fma_down"
-    return put("f32", a[0], f"{function}({','.join(get('f32', x) for x in a[1:])})")
+@rule(r"fma\.rm\.f32")
+def _fused_down(a):
+    return put("f32", a[0], f"fma_down({','.join(get('f32', x) for x in a[1:])})")
 
 
-@rule(rf"({'|'.join(FLOAT_OPS)})(?:\.rn|\.approx|\.full)?(\.ftz(?=\.f32))?\.({FLOAT})")
-def _float(a, op, ftz, kind):
+@rule(rf"({'|'.join(FLOAT_OPS)})(?:\.rn|\.approx|\.full)?(\.ftz(?=\.f16|\.f32))?\.({FLOAT})(x2)?")
+def _float(a, op, ftz, kind, packed):
     """Approximate instructions are computed exactly."""
-    flush = "flush" if ftz else ""
-    value = FLOAT_OPS[op].format(*(f"{flush}({get(kind, x)})" for x in a[1:]))
-    return put(kind, a[0], f"{flush}({value})")
+    formula = "__builtin_fmaf({0},{1},{2})" if (op, kind) == ("fma", "f32") else FLOAT_OPS[op]
+
+    def result(shift):
+        value = formula.format(*(get(kind, flushed(ftz, kind, x + shift)) for x in a[1:]))
+        return flushed(ftz, kind, f"to_{kind}({value})")
+
+    return f"{a[0]}=(u32){result('>>16')}<<16|{result('')};" if packed else f"{a[0]}={result('')};"

@@ -16,7 +16,7 @@ SPECIAL = {"%laneid": "t->laneid"} | {
 
 def translate(ptx):
     ptx = re.sub(r"//.*", "", ptx)
-    dynamic = re.findall(r"\.extern \.shared .* (\w+)\[\];", ptx)
+    dynamic = {name: int(n) for n, name in re.findall(r"\.extern \.shared \.align (\d+) .* (\w+)\[\];", ptx)}
     tables = dict(re.findall(r"\.(?:global|const) .* \.b8 (\w+)\[\d+\] = (.*);", ptx))  # sinf has one
     chunks = re.split(r"^(?:\.visible )?\.entry ", ptx, flags=re.M)[1:]
     entries = (re.match(r"(\w+)\((.*?)\)(.*?)\{(.*)\}", chunk, re.S).groups() for chunk in chunks)
@@ -25,10 +25,10 @@ def translate(ptx):
 
 class Kernel:
     def __init__(self, dynamic, tables):
-        self.tables = tables
+        self.dynamic, self.tables = dynamic, tables
         self.symbols = SPECIAL | dict.fromkeys(dynamic, "shared_bytes")  # PTX's names, as C expressions
         self.registers = {}  # those in use, and their places in the frame
-        self.declared = set()
+        self.declared = {}  # registers, and their types
         self.shared_bytes = self.local_bytes = 0
 
     def to_c(self, name, signature, directives, body):
@@ -36,7 +36,8 @@ class Kernel:
         self.symbols |= {param: f"((u64)t->params+{8 * i})" for i, (_, param) in enumerate(params)}
         start = "".join(self._table(table, data) for table, data in self.tables.items() if table in body)
         lines = [self._statement(text.rstrip(";"), i) for i, text in enumerate(STATEMENT.findall(body), 1)]
-        local, shared = _align(self.local_bytes, 16), _align(self.shared_bytes, 16)
+        alignment = max([16, *(n for array, n in self.dynamic.items() if array in body)])
+        local, shared = _align(self.local_bytes, 16), _align(self.shared_bytes, alignment)
         frame = _align(local + 8 * len(self.registers) + 1, 16)
         bound = re.search(r"\.maxntid ([\d, ]+)", directives)
         threads = bound[1].replace(",", "*") if bound else 1024
@@ -45,6 +46,7 @@ class Kernel:
             [
                 f"static State run_{name}(Thread* t) {{",
                 f"enum {{ shared_bytes={shared} }}; register u64* r=(u64*)(t->frame+{local});",
+                "register u32* w=t->words;",
                 f"switch (t->resume) {{ case 0:; {start}",
                 *filter(None, lines),
                 "} return DONE; }",
@@ -73,13 +75,15 @@ class Kernel:
             return None
         if text.endswith(":"):
             return text + ";"
-        if match := re.fullmatch(r"\.reg\s*\.\w+\s+(.*?)(?:<(\d+)>)?", text, re.S):
-            names = [f"{match[1]}{i}" for i in range(int(match[2]))] if match[2] else vector(match[1])
-            return self.declared.update(names)
+        if match := re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*?)(?:<(\d+)>)?", text, re.S):
+            names = [f"{match[2]}{i}" for i in range(int(match[3]))] if match[3] else vector(match[2])
+            return self.declared.update(dict.fromkeys(names, match[1]))
         if match := VARIABLE.fullmatch(text):
             return self._variable(*match.groups())
         negate, guard, opcode, rest = INSTRUCTION.match(text).groups()
         operands = [self._operand(x.strip()) for x in re.findall(r"\s*(\{[^}]*\}|[^,]+)", rest)]
+        if opcode.startswith("cp.async") and self.declared.get(rest.rpartition(",")[2].strip()) == "pred":
+            operands[3] = f"({operands[3]}&1?0:{operands[2]})"  # ignore-src, as a src-size
         condition = f"if({negate}({self._operand(guard)}&1))" if guard else ""
         return f"{condition}{{{to_c(opcode, operands, site)}}}"
 

@@ -26,10 +26,6 @@ extern std::string last_error;
 u64 allocate(u64 size);
 void release(u64 address);
 void copy(u64 to, u64 from, u64 size);
-void start_block(u32 shared_bytes);
-void start_thread(int index, const u8* frame, u32 frame_bytes);
-void pass_barrier();
-void pass_warp_barrier(int warp);
 
 // launch.cc
 void launch(const Kernel& kernel, const Launch& shape, void** arguments);

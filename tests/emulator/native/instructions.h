@@ -1,25 +1,13 @@
-// Helpers of translated kernels. A register holds raw bits: f32() decodes them, and to_f32() encodes.
+// Helpers of translated kernels.
 #include <math.h>
 #include <string.h>
 
-#include "kernel.h"
+#include "floats.h"
 
 typedef int8_t s8;
 typedef int16_t s16;
 typedef int32_t s32;
 typedef int64_t s64;
-
-#define BITS(To, From, v) (((union { From from; To to; }){.from = (v)}).to)
-#define f32(v) BITS(float, u32, v)
-#define f64(v) BITS(double, u64, v)
-#define bf16(v) f32((u32)(v) << 16)
-#define to_f32(v) BITS(u32, float, v)
-#define to_f64(v) BITS(u64, double, v)
-
-static float f16(u16 bits) {
-  u32 sign = (u32)(bits & 0x8000) << 16, rest = (u32)(bits & 0x7fff) << 13;
-  return (bits & 0x7c00) == 0x7c00 ? f32(sign | 0x7f800000 | rest) : f32(sign | rest) * 0x1p112f;
-}
 
 static u16 to_f16(double value) {
   if (isnan(value)) return 0x7fff;
@@ -30,12 +18,20 @@ static u16 to_f16(double value) {
   return sign | (((exponent + 14) << 10) + (int)rint(ldexp(value, 10 - exponent)));
 }
 
-static u16 to_bf16(float value) {
-  u32 bits = to_f32(value);
-  return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+static u16 to_bf16(double value) {
+  if (isnan(value)) return 0x7fff;
+  float nearest = value;
+  u32 bits = to_f32(nearest);
+  if (nearest != value) bits = (bits - (fabs(nearest) > fabs(value))) | 1;  // to odd, so as to round once
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-static float flush(float value) { return fabsf(value) < 0x1p-126f ? copysignf(0, value) : value; }
+static u16 flush_f16(u16 bits) { return bits & 0x7c00 ? bits : bits & 0x8000; }
+static u32 flush_f32(u32 bits) { return bits & 0x7f800000 ? bits : bits & 0x80000000; }
+
+// A NaN loses to a number, and -0 is less than +0.
+static double minimum(double a, double b) { return a == b ? (signbit(a) ? a : b) : a < b || b != b ? a : b; }
+static double maximum(double a, double b) { return a == b ? (signbit(a) ? b : a) : a > b || b != b ? a : b; }
 
 static float fma_down(float a, float b, float c) {
   double wide = (double)a * b + c;
@@ -55,6 +51,34 @@ static u32 permute(u32 a, u32 b, u32 selectors) {
     result |= (selectors & 8 ? (byte & 128 ? 255 : 0) : byte) << 8 * i;
   }
   return result;
+}
+
+static u32 lookup3(u32 a, u32 b, u32 c, u32 table) {
+  u32 result = 0;
+  for (int i = 0; i < 8; ++i) {
+    if (table >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
+  }
+  return result;
+}
+
+static u64 low_bits(u32 count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+
+// A field ends at the top of its word.
+static u64 extract_bits(u64 a, u8 start, u8 length, u32 width, int is_signed) {
+  u32 inside = start >= width ? 0 : start + length > width ? width - start : length;
+  u64 field = inside ? a >> start & low_bits(inside) : 0;
+  u32 top = start + length > width ? width - 1 : start + length - 1;
+  return is_signed && length && a >> top & 1 ? field | ~low_bits(inside) : field;
+}
+
+static u64 insert_bits(u64 field, u64 b, u8 start, u8 length) {
+  return start < 64 ? (b & ~(low_bits(length) << start)) | (field & low_bits(length)) << start : b;
+}
+
+static u32 ballot(const Thread* t) {
+  u32 votes = 0;
+  for (int lane = 0; lane < WARP; ++lane) votes |= (t->offers[lane] & 1) << lane;
+  return votes & t->mask;
 }
 
 // The modes are up, down, butterfly and index. A lane outside the mask offers all ones, a NaN.

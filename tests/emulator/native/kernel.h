@@ -13,13 +13,16 @@ typedef uint64_t u64;
 #define OFFSET_BITS 38
 #define WARP 32
 
-typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_BARRIER, DONE } State;
+typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_BARRIER, DONE } State;
+typedef enum { MMA_F16, MMA_BF16, LDMATRIX, LDMATRIX_TRANS } Operation;
 
 typedef struct {
   u32 tid[3], ntid[3], ctaid[3], nctaid[3], laneid;
   u32 resume;           // the statement at which it waits, or 0 at the start
   u32 mask, offer;      // the lanes that it waits for, and the value that it gives them
   u32 offers[WARP];     // what those lanes gave
+  Operation operation;  // the matrix instruction at which it waits
+  u32 words[10];        // its operands, and then its results
   const u8* params;     // 8 bytes for each
   u8* frame;            // registers and local memory
 } Thread;
@@ -33,8 +36,13 @@ typedef struct {
 #ifdef __cplusplus
 extern "C" {
 #endif
-void emulator_read(void* value, u64 address, u32 size);
-void emulator_write(const void* value, u64 address, u32 size);
+// `site` is the statement's number in its kernel.
+void emulator_read(void* value, u64 address, u32 size, u32 site);
+void emulator_write(const void* value, u64 address, u32 size, u32 site);
+void* emulator_atomic(u64 address, u32 size, u32 site);
+void emulator_copy_async(u32 to, u64 from, u32 size, u32 source_size, u32 site);
+void emulator_commit_group(void);
+void emulator_wait_group(u32 pending);
 #ifdef __cplusplus
 }
 #endif

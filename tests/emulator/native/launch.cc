@@ -1,11 +1,15 @@
 // Runs a grid: one block at a time, and each of its threads until it has to wait for others.
 #include <algorithm>
 #include <cstring>
+#include <unordered_map>
 #include <vector>
 
-#include "device.h"
+#include "access.h"
 
 namespace {
+constexpr u32 kDefaultSharedBytes = 48 << 10;
+std::unordered_map<const Kernel*, u32> allowed_dynamic_bytes;  // by cuFuncSetAttribute
+
 u64 volume(const u32* sizes) { return u64(sizes[0]) * sizes[1] * sizes[2]; }
 u64 in_order(u64 step, u64 count) { return settings.backwards ? count - 1 - step : step; }
 
@@ -40,26 +44,38 @@ class Block {
   }
 
   void run(u64 index) {
-    start_block(kernel_.shared_bytes + shape_.dynamic_shared_bytes);
+    start_block(kernel_.shared_bytes + shape_.dynamic_shared_bytes, count_);
     for (int i = 0; i < count_; ++i) {
       unflatten(index, shape_.grid, threads_[i].ctaid);
       threads_[i].resume = 0;
       states_[i] = READY;
     }
-    do {
-      for (int step = 0; step < count_; ++step) advance(in_order(step, count_), index);
-    } while (release_warps() || release_barrier());
+    try {
+      do {
+        for (int step = 0, warps = (count_ + WARP - 1) / WARP; step < warps; ++step) {
+          run_warp(in_order(step, warps) * WARP);
+        }
+      } while (release_barrier());
+    } catch (const Fault& fault) {
+      std::string thread = std::to_string(running.thread);
+      throw Fault(fault.what() + (" (block " + std::to_string(index) + ", thread " + thread + ")"));
+    }
   }
 
  private:
-  void advance(int i, u64 block) {
+  // As far as the block's next barrier, so that warps are as far out of step as they can be.
+  void run_warp(int first) {
+    int lanes = std::min(WARP, count_ - first);
+    do {
+      for (int step = 0; step < lanes; ++step) advance(first + in_order(step, lanes));
+    } while (release_warp(first, first + lanes));
+  }
+
+  void advance(int i) {
     if (states_[i] != READY) return;
-    start_thread(i, threads_[i].frame, kernel_.frame_bytes);
-    try {
-      states_[i] = kernel_.run(&threads_[i]);
-    } catch (const Fault& fault) {
-      throw Fault(fault.what() + (" (block " + std::to_string(block) + ", thread " + std::to_string(i) + ")"));
-    }
+    running = {u32(i), u64(threads_[i].frame), kernel_.frame_bytes};
+    states_[i] = kernel_.run(&threads_[i]);
+    if (states_[i] == DONE) end_thread();
   }
 
   // The lanes of a warp that wait at the same statement as thread i, and those that will never come.
@@ -75,12 +91,23 @@ class Block {
     return together;
   }
 
-  bool release_warps() {
-    bool released = false, waiting = false;
-    for (int i = 0; i < count_; ++i) {
-      if (states_[i] != AT_SHUFFLE && states_[i] != AT_WARP_BARRIER) continue;
-      waiting = true;
+  bool release_warp(int first, int end) {
+    bool released = false;
+    int waiting = -1;
+    for (int i = first; i < end; ++i) {
+      if (states_[i] == READY || states_[i] == AT_BARRIER || states_[i] == DONE) continue;
+      waiting = i;
       u32 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
+      if (states_[i] == AT_MATRIX) {
+        if (lanes != ~0u) continue;
+        run_matrix_instruction(&threads_[first], first);
+        std::fill_n(&states_[first], WARP, READY);
+        return true;
+      }
+      if (mask && !(mask >> i % WARP & 1)) {
+        running.thread = i;
+        throw Fault("a warp instruction whose mask leaves out its own lane");
+      }
       if (mask & ~(lanes | exited)) continue;
       // A mask of 0 is `activemask`, which takes the lanes that are there.
       if (mask) lanes &= mask;
@@ -89,8 +116,10 @@ class Block {
       exchange(i / WARP * WARP, lanes);
       released |= lanes != 0;
     }
-    if (waiting && !released) throw Fault("a warp instruction waits for lanes that never come");
-    return released;
+    if (waiting < 0 || released) return released;
+    running.thread = waiting;
+    throw Fault(std::string(states_[waiting] == AT_MATRIX ? "an mma or ldmatrix" : "a warp instruction") +
+                " waits for lanes that never come");
   }
 
   void exchange(int first, u32 lanes) {
@@ -135,6 +164,11 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   check_limit("blocks along z", shape.grid[2], 1, 65535);
   u64 shared_bytes = u64(kernel.shared_bytes) + shape.dynamic_shared_bytes;
   check_limit("bytes of shared memory", shared_bytes, 0, settings.shared_bytes);
+  if (auto allowed = allowed_dynamic_bytes.find(&kernel); allowed != allowed_dynamic_bytes.end()) {
+    check_limit("bytes of dynamic shared memory", shape.dynamic_shared_bytes, 0, allowed->second);
+  } else {
+    check_limit("bytes of shared memory and no cuFuncSetAttribute", shared_bytes, 0, kDefaultSharedBytes);
+  }
 
   std::vector<u8> params(8 * kernel.param_count);
   for (u32 i = 0; i < kernel.param_count; ++i) memcpy(&params[8 * i], arguments[i], kernel.param_bytes[i]);
@@ -142,4 +176,15 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   for (u64 step = 0, count = volume(shape.grid); step < count; ++step) block.run(in_order(step, count));
 } catch (const Fault& fault) {
   throw Fault(kernel.name + std::string(": ") + fault.what());
+}
+
+extern "C" int cuFuncSetAttribute(const Kernel* kernel, int attribute, int value) {
+  constexpr int kMaxDynamicSharedBytes = 8;
+  return status_of([&] {
+    if (attribute != kMaxDynamicSharedBytes) {
+      throw Fault("function attribute " + std::to_string(attribute) + " is not emulated");
+    }
+    check_limit("bytes of shared memory", u64(kernel->shared_bytes) + u32(value), 0, settings.shared_bytes);
+    allowed_dynamic_bytes[kernel] = value;
+  });
 }

@@ -1,0 +1,30 @@
+// What the parts that run a kernel share.
+#pragma once
+#include "device.h"
+
+constexpr u32 MAX_THREADS = 1024;
+
+inline struct Running {
+  u32 thread;
+  u64 frame, frame_bytes;
+} running;
+
+inline u64 offset_of(u64 address) { return address & ((1ull << OFFSET_BITS) - 1); }
+inline u64 slot_of(u64 address) { return (address ^ DEVICE) >> OFFSET_BITS; }
+
+// memory.cc
+[[noreturn]] void fail(const char* what, const char* verb, u64 address);
+
+// shared.cc
+void start_block(u32 shared_bytes, u32 threads);
+void end_thread();
+void pass_barrier();
+void pass_warp_barrier(int warp);
+void read_shared(void* value, u32 offset, u32 size);
+void read_matrix_row(void* row, u32 offset);
+void write_shared(const void* value, u32 offset, u32 size);
+void* update_shared(u32 offset, u32 size);
+void start_copy(const void* value, u32 offset, u32 size);
+
+// matrix.cc
+void run_matrix_instruction(Thread* lanes, u32 first_thread);
