@@ -23,6 +23,7 @@ from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CudaProfile
 
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
+_INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
 _OWN_TARGET = "tvm_stack"  # among the keys of our targets
 
 
@@ -69,7 +70,7 @@ class CudaBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        source = cuda_source(executable.mod)
+        source = _INTRINSICS.read_text() + cuda_source(executable.mod)
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "kernels.cu").write_text(source)
         code = self._toolchain.compile(source, self.requirements.cubins, self.requirements.ptx)

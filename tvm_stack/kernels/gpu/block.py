@@ -1,11 +1,12 @@
 """The builder for GPU kernels: launches, shared memory, barriers and vector accesses.
 
-Threads exchange data only through shared memory, across a barrier that the whole block reaches.
-Offsets into parameters are 64-bit, and all other indices 32-bit.
+Threads exchange data only by shuffles, or through shared memory across a barrier that the whole block
+reaches. Offsets into parameters are 64-bit, and all other indices 32-bit.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,7 +14,8 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.builder import Array, Builder, Expr, run
+from tvm_stack.kernels.builder import Array, Builder, Expr, element_type, run
+from tvm_stack.kernels.gpu.intrinsics import shuffle_xor
 from tvm_stack.kernels.gpu.schedule import Gpu
 
 VECTOR_BYTES = 16  # the widest access
@@ -81,7 +83,8 @@ class GpuBuilder(Builder):
         ):
             yield variable
 
-    def shared(self, name: str, shape: Sequence[int]) -> Array:
+    def shared(self, name: str, shape: Sequence[int], dtype: str = "float32") -> Array:
+        """An array of a 32-bit type."""
         self._shared_bytes += shared_bytes(shape)
         profile = self.gpu.profile
         if self._shared_bytes > profile.shared_memory_bytes:
@@ -90,7 +93,7 @@ class GpuBuilder(Builder):
                 f"and a kernel needs at least {self._shared_bytes}. Raise `shared_memory_bytes` if the "
                 f"device has more, or lower `threads` and `depth` in {profile.schedule}."
             )
-        return self.alloc(name, shape, scope="shared")
+        return self.alloc(name, shape, dtype, "shared")
 
     def barrier(self) -> None:
         self.call(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
@@ -157,17 +160,26 @@ class GpuBuilder(Builder):
             with self.guard(ragged, start < width):
                 yield run(offset, lanes), run(start, lanes) if row is None else (row, run(start, lanes))
 
-    def sum_across(self, value: Expr, lanes: int) -> Expr:
-        """The sum over each run of `lanes` adjacent threads, for all of them. Not for use in a loop."""
-        stride = 1
+    def across(self, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Combines a 32-bit value over each run of `lanes` adjacent threads, and gives all the same result.
+
+        The whole subgroup must get here; if `lanes` is larger, the whole block must, and not in a loop.
+        """
+        result, stride = self.register(value), 1
+        while stride < min(lanes, self.gpu.profile.subgroup_size):
+            result.value = combine(result.value, self.let(shuffle_xor(result.value, stride)))
+            stride *= 2
         while stride < lanes:
-            fan = min(lanes // stride, 16)
-            partial = self.shared("partial", (self.threads,))
-            partial[self.thread] = value
+            fan = min(lanes // stride, 32)
+            partial = self.shared("partial", (self.threads,), element_type(value))
+            partial[self.thread] = result.value
             self.barrier()
             first = self.let(self.thread - self.thread // stride % fan * stride, "first")
-            total = self.register(f32(0))
-            for i in self.unrolled(fan):
-                total.value = total.value + partial[first + i * stride]
-            value, stride = total.value, stride * fan
-        return value
+            result.value = partial[first]
+            for i in self.unrolled(fan - 1):
+                result.value = combine(result.value, partial[first + (i + 1) * stride])
+            stride *= fan
+        return result.value
+
+    def sum_across(self, value: Expr, lanes: int) -> Expr:
+        return self.across(value, lanes, operator.add)

@@ -49,8 +49,8 @@ class Gpu:
     schedule: GpuSchedule
 
     def threads(self, wanted: int) -> int:
-        """A block's size, which is always a power of two."""
-        return min(wanted, power_below(self.profile.max_threads_per_block))
+        """A block's size, which is always a power of two, and whole subgroups."""
+        return min(max(wanted, self.profile.subgroup_size), power_below(self.profile.max_threads_per_block))
 
     def shrink(
         self, tile: tuple[int, int], least: tuple[int, int], shared_bytes: Callable[[int, int], int]

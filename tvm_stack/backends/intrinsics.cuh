@@ -1,0 +1,76 @@
+// The functions that tvm_stack/kernels/gpu calls by name. Those from `tvmstack_pack_f16` on need sm_80.
+#define TVMSTACK static __device__ __forceinline__
+
+TVMSTACK unsigned tvmstack_shuffle_xor(unsigned value, int mask) {
+  return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+TVMSTACK float tvmstack_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+TVMSTACK unsigned tvmstack_pick_bytes(unsigned source, unsigned selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(source) : "r"(selector));
+  return source;
+}
+
+// An instruction takes one constant, so the compiler would make two of this.
+TVMSTACK unsigned tvmstack_mask_and_flip(unsigned source, unsigned mask, unsigned flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(source) : "r"(mask), "r"(flip));  // 0xf0 & 0xcc ^ 0xaa
+  return source;
+}
+
+TVMSTACK unsigned tvmstack_pack_f16(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+TVMSTACK unsigned tvmstack_subtract_f16(unsigned pair, unsigned other) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  return pair;
+}
+
+TVMSTACK unsigned tvmstack_multiply_f16(unsigned pair, unsigned other) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  return pair;
+}
+
+TVMSTACK unsigned tvmstack_shared(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Only 16-byte copies can pass L1 by. Where `wanted` is false, nothing is read and zeros are written.
+#define TVMSTACK_COPY(bytes, cache)                                                                       \
+  TVMSTACK void tvmstack_copy_##bytes(void* target, const void* source, bool wanted) {                    \
+    asm volatile("cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2;"                           \
+                 :: "r"(tvmstack_shared(target)), "l"(__cvta_generic_to_global(source)),                  \
+                    "r"(wanted ? bytes : 0) : "memory");                                                  \
+  }
+TVMSTACK_COPY(4, "ca")
+TVMSTACK_COPY(16, "cg")
+
+TVMSTACK void tvmstack_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+#define tvmstack_wait_for_copies(pending) asm volatile("cp.async.wait_group %0;" :: "n"(pending) : "memory")
+
+#define TVMSTACK_LOAD(name, modifier)                                                                     \
+  TVMSTACK void tvmstack_##name(unsigned* words, const void* row) {                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"           \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])                         \
+                 : "r"(tvmstack_shared(row)) : "memory");                                                 \
+  }
+TVMSTACK_LOAD(ldmatrix, "")
+TVMSTACK_LOAD(ldmatrix_transposed, ".trans")
+
+#define TVMSTACK_MMA(type)                                                                                \
+  TVMSTACK void tvmstack_mma_##type(float* sums, const unsigned* left, const unsigned* right) {           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "                         \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                        \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                             \
+                 : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1])); \
+  }
+TVMSTACK_MMA(f16)
+TVMSTACK_MMA(bf16)
+
