@@ -29,6 +29,7 @@ class Kernel:
         self.symbols = SPECIAL | dict.fromkeys(dynamic, "shared_bytes")  # PTX's names, as C expressions
         self.registers = {}  # those in use, and their places in the frame
         self.declared = {}  # registers, and their types
+        self.labels = set()  # those passed so far
         self.shared_bytes = self.local_bytes = 0
 
     def to_c(self, name, signature, directives, body):
@@ -74,6 +75,7 @@ class Kernel:
         if text in "{}" or text.startswith(".pragma"):
             return None
         if text.endswith(":"):
+            self.labels.add(text[:-1])
             return text + ";"
         if match := re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*?)(?:<(\d+)>)?", text, re.S):
             names = [f"{match[2]}{i}" for i in range(int(match[3]))] if match[3] else vector(match[2])
@@ -85,7 +87,8 @@ class Kernel:
         if opcode.startswith("cp.async") and self.declared.get(rest.rpartition(",")[2].strip()) == "pred":
             operands[3] = f"({operands[3]}&1?0:{operands[2]})"  # ignore-src, as a src-size
         condition = f"if({negate}({self._operand(guard)}&1))" if guard else ""
-        return f"{condition}{{{to_c(opcode, operands, site)}}}"
+        jump = f"if(emulator_counting)emulator_jump_back({site});" if rest in self.labels else ""
+        return f"{condition}{{{jump}{to_c(opcode, operands, site)}}}"
 
     def _operand(self, text):
         return re.sub(r"[%$\w.]+", lambda match: self._token(match[0]), text)

@@ -28,3 +28,11 @@ void start_copy(const void* value, u32 offset, u32 size);
 
 // matrix.cc
 void run_matrix_instruction(Thread* lanes, u32 first_thread);
+
+// counters.cc, to be called only while emulator_counting is set
+void start_counts();
+void count_block();
+void count_global(u64 address, bool write, u64 allocation_size);
+void count_shared(u32 site, u32 offset, u32 size);
+void count_warp();  // when the running warp's lanes are together
+void report_counts(const Kernel& kernel, const Launch& shape);

@@ -45,6 +45,7 @@ class Block {
 
   void run(u64 index) {
     start_block(kernel_.shared_bytes + shape_.dynamic_shared_bytes, count_);
+    if (emulator_counting) count_block();
     for (int i = 0; i < count_; ++i) {
       unflatten(index, shape_.grid, threads_[i].ctaid);
       threads_[i].resume = 0;
@@ -69,6 +70,7 @@ class Block {
     do {
       for (int step = 0; step < lanes; ++step) advance(first + in_order(step, lanes));
     } while (release_warp(first, first + lanes));
+    if (emulator_counting) count_warp();
   }
 
   void advance(int i) {
@@ -100,6 +102,7 @@ class Block {
       u32 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
       if (states_[i] == AT_MATRIX) {
         if (lanes != ~0u) continue;
+        if (emulator_counting) count_warp();
         run_matrix_instruction(&threads_[first], first);
         std::fill_n(&states_[first], WARP, READY);
         return true;
@@ -113,6 +116,7 @@ class Block {
       if (mask) lanes &= mask;
       // Ordering is tracked by whole warps, so a barrier for only some lanes gets no credit.
       if (states_[i] == AT_WARP_BARRIER && (lanes | exited) == ~0u) pass_warp_barrier(i / WARP);
+      if (emulator_counting && (lanes | exited) == ~0u) count_warp();
       exchange(i / WARP * WARP, lanes);
       released |= lanes != 0;
     }
@@ -172,8 +176,10 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
 
   std::vector<u8> params(8 * kernel.param_count);
   for (u32 i = 0; i < kernel.param_count; ++i) memcpy(&params[8 * i], arguments[i], kernel.param_bytes[i]);
+  if (emulator_counting) start_counts();
   Block block(kernel, shape, params.data());
   for (u64 step = 0, count = volume(shape.grid); step < count; ++step) block.run(in_order(step, count));
+  if (emulator_counting) report_counts(kernel, shape);
 } catch (const Fault& fault) {
   throw Fault(kernel.name + std::string(": ") + fault.what());
 }

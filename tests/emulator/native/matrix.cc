@@ -35,7 +35,9 @@ void load(Thread* lanes, u32 first_thread, int count, bool transposed) {
   for (int lane = 0; lane < 8 * count; ++lane) {
     running.thread = first_thread + lane;
     read_matrix_row(rows[lane], lanes[lane].words[0]);
+    if (emulator_counting) count_shared(lanes->resume, lanes[lane].words[0], 16);
   }
+  if (emulator_counting) count_warp();
   for (int lane = 0; lane < WARP; ++lane) {
     for (int i = 0, group = lane / 4, column = lane % 4 * 2; i < count; ++i) {
       auto at = [&](int j) -> u32 { return transposed ? rows[8 * i + j][group] : rows[8 * i + group][j]; };

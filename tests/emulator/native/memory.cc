@@ -29,6 +29,12 @@ bool is_local(u64 address, u32 size) {
 
 bool is_shared(u64 address) { return address >> 32 == DEVICE >> 32; }
 
+void count(u64 address, u32 size, u32 site, bool write) {
+  if (is_shared(address)) return count_shared(site, address, size);
+  u64 slot = slot_of(address);
+  if (slot < allocations.size()) count_global(address, write, allocations[slot].size);
+}
+
 u8* locate_written(u64 address, u32 size, const char* verb) {
   Allocation place = locate(address, size, verb);
   if (memchr(place.written, 0, size)) fail("unwritten memory in a", verb, address);
@@ -70,6 +76,7 @@ void copy(u64 to, u64 from, u64 size) {
 }
 
 void emulator_read(void* value, u64 address, u32 size, u32 site) {
+  if (emulator_counting) count(address, size, site, false);
   if (is_shared(address)) return read_shared(value, address, size);
   if (address & (size - 1)) fail("misaligned", "read", address);
   if (is_local(address, size)) return void(memcpy(value, (void*)address, size));
@@ -77,6 +84,7 @@ void emulator_read(void* value, u64 address, u32 size, u32 site) {
 }
 
 void emulator_write(const void* value, u64 address, u32 size, u32 site) {
+  if (emulator_counting) count(address, size, site, true);
   if (is_shared(address)) return write_shared(value, address, size);
   if (address & (size - 1)) fail("misaligned", "write", address);
   if (is_local(address, size)) return void(memcpy((void*)address, value, size));
@@ -86,8 +94,10 @@ void emulator_write(const void* value, u64 address, u32 size, u32 site) {
 }
 
 void* emulator_atomic(u64 address, u32 size, u32 site) {
+  if (emulator_counting) count(address, size, site, true);
   if (is_shared(address)) return update_shared(address, size);
   if (address & (size - 1)) fail("misaligned", "atomic", address);
+  if (emulator_counting) count(address, size, site, false);
   return locate_written(address, size, "atomic");
 }
 
@@ -95,8 +105,10 @@ void emulator_copy_async(u32 to, u64 from, u32 size, u32 source_size, u32 site) 
   if (source_size > size) fail("a source larger than its", "cp.async", from);
   u8 value[16] = {};
   if (source_size) {
+    if (emulator_counting) count(from, source_size, site, false);
     if (from & (size - 1)) fail("misaligned", "cp.async", from);
     memcpy(value, locate_written(from, source_size, "cp.async"), source_size);
   }
+  if (emulator_counting) count_shared(site, to, size);
   start_copy(value, to, size);
 }
