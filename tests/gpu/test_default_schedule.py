@@ -41,6 +41,10 @@ LEFTOVERS = {
     "softmax": (op.nn.softmax, [("n", 9000)]),
     "matmul": (op.matmul, [("n", 256), (256, 128)]),
     "rope_table": (rope_table, ["index", (1, 32)]),
+    "sine": (op.sin, [("n", 64)]),
+    "cosine": (op.cos, [("n", 64)]),
+    "joined_sines": (lambda x, y: op.concat([op.sin(op.cos(x)), op.cos(y)], axis=1), [("n", 5), ("n", 40)]),
+    "sum_of_sines": (lambda x: op.sum(op.sin(x), axis=-1), [("n", 300)]),
 }
 REFERENCES = {
     "elementwise": lambda x, y: np.exp(x) * np.tanh(y) + x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
@@ -56,6 +60,10 @@ REFERENCES = {
     "softmax": lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
     "matmul": np.matmul,
     "rope_table": lambda i, f: np.tile(sum(g(np.float32(i[:, None] * f)) for g in (np.cos, np.sin)), 2),
+    "sine": np.sin,
+    "cosine": np.cos,
+    "joined_sines": lambda x, y: np.concatenate([np.sin(np.cos(x)), np.cos(y)], axis=1),
+    "sum_of_sines": lambda x: np.sin(x).sum(-1),
 }
 
 
@@ -111,6 +119,21 @@ def test_leftover_ops_match_numpy(built, name, n):
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize("name", ["sine", "cosine"])
+def test_sine_and_cosine_are_accurate_at_every_exponent(built, name):
+    rng = np.random.default_rng(0)
+    bits = np.arange(512, dtype=np.uint32)[:, None] << 23 | rng.integers(0, 1 << 23, (512, 64), np.uint32)
+    bits[:, 0] &= 0xFF800000  # powers of two, zeros and infinities
+    bits[:, 1] |= 0x007FFFFF
+    eighths = (rng.integers(-(10**4), 10**4, (128, 64)) * (np.pi / 4)).astype(np.float32)
+    x = np.concatenate([bits.view(np.float32), eighths])
+    result = emulate(PROFILES[built[0]], device.run_function, built[1], name, [x])
+    finite = np.isfinite(x)
+    assert np.isnan(result[~finite]).all()
+    expected = REFERENCES[name](x[finite].astype(np.float64))
+    np.testing.assert_allclose(result[finite], expected, rtol=0, atol=2e-7)
+
+
 def test_leftover_ops_compile_within_the_profile_and_with_accurate_functions(built):
     profile, folder = built[0], built[1].parent
     used, ptx = resources(folder), (folder / "kernels.ptx").read_text()
@@ -118,6 +141,7 @@ def test_leftover_ops_compile_within_the_profile_and_with_accurate_functions(bui
     assert max(kernel["shared"] for kernel in used.values()) <= PROFILES[profile].shared_memory_bytes
     assert max(map(int, re.findall(r"\.maxntid (\d+)", ptx))) <= PROFILES[profile].max_threads_per_block
     calls = set(re.findall(r"\b(\w*(?:sin|cos|exp)f)\(", (folder / "kernels.cu").read_text()))
-    assert calls == {"sinf", "cosf", "expf"}
+    assert calls == {"expf"}
+    assert not any(kernel["local"] for kernel in used.values())
     assert "sin.approx" not in ptx and "cos.approx" not in ptx
     assert "tvm.s_tir.tensor_intrin.cuda" not in sys.modules  # importing it takes most of a minute

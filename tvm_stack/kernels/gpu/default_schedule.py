@@ -9,6 +9,7 @@ from tvm.s_tir import dlight
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.schedule import GpuProfile
+from tvm_stack.kernels.gpu.trigonometry import expand_trigonometry, has_trigonometry
 
 # dlight's Matmul is left out: the matmuls that remain are small, and its tensor-core path is slow to import.
 _REDUCTIONS = (dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())
@@ -16,7 +17,8 @@ _REDUCTIONS = (dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())
 
 def default_schedule(profile: GpuProfile, target: tvm.target.Target) -> tvm.transform.Pass:
     def schedule(name: str, function: tirx.PrimFunc) -> s_tir.Schedule:
-        for rule in _REDUCTIONS:
+        # A reduction across threads must be a single statement, and our sine is many.
+        for rule in () if has_trigonometry(function) else _REDUCTIONS:
             try:
                 found = rule.apply(function, target, False)
             except (s_tir.ScheduleError, AssertionError):
@@ -36,7 +38,7 @@ def default_schedule(profile: GpuProfile, target: tvm.target.Target) -> tvm.tran
         mod = mod.clone()
         for variable, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled", False):
-                scheduled = schedule(variable.name_hint, function).mod["main"]
+                scheduled = expand_trigonometry(schedule(variable.name_hint, function).mod["main"])
                 mod[variable] = scheduled.with_attr("tirx.is_scheduled", True)
         return mod
 
