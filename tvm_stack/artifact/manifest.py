@@ -70,6 +70,13 @@ class KernelUsage(msgspec.Struct, frozen=True):
     occupancy: float | None  # resident warps over the chip's most; None where that cannot be worked out
 
 
+class Launches(msgspec.Struct, frozen=True):
+    """The most kernels that a GPU library launches in decode, from the token ids to the logits."""
+
+    layer: int | None  # None for a model of one layer, which cannot be told from the rest of the step
+    step: int
+
+
 class Library(msgspec.Struct, frozen=True):
     target: str
     file: str
@@ -80,6 +87,7 @@ class Library(msgspec.Struct, frozen=True):
     pools: tuple[ArrayType, ...]  # one page of each layer
     parameters: tuple[Parameter, ...]
     kernels: tuple[KernelUsage, ...] = ()
+    launches: Launches | None = None
 
 
 class FileRecord(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from tvm_stack.errors import ArtifactError
 
 @click.command()
 @click.argument("artifact", type=click.Path(path_type=Path))
-@click.option("--kernels", is_flag=True, help="Show what each CUDA kernel uses of each chip.")
+@click.option("--kernels", is_flag=True, help="Show what each CUDA kernel uses, and the launches in decode.")
 @json_option
 def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
@@ -34,7 +34,7 @@ def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
         for library in report["libraries"]:
             del library["parameters"], library["pools"]
             if not kernels:
-                del library["kernels"]
+                del library["kernels"], library["launches"]
             library["obstacle"] = obstacles[library["target"]]
         print_json(report)
         return
@@ -46,11 +46,20 @@ def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
     print_fields(libraries)
     for library in manifest.libraries:
         if kernels and library.kernels:
-            click.echo(f"\nKernels of {library.target}; memory in bytes")
-            _print_kernels(library)
+            print_kernels(library)
 
 
-def _print_kernels(library: Library) -> None:
+def print_kernels(library: Library) -> None:
+    click.echo(f"\nKernels of {library.target}; memory in bytes")
+    _print_usage(library)
+    if launches := library.launches:
+        layer = f"{launches.layer} a layer and " if launches.layer else ""
+        click.echo(f"Launches in decode: at most {layer}{launches.step} a step")
+    else:
+        click.echo(f"Launches in decode: not recorded; build the target {library.target} again to count them")
+
+
+def _print_usage(library: Library) -> None:
     rows = [
         ["KERNEL", "CHIP", "THREADS", "REGISTERS", "SHARED", "LOCAL", "SPILLS", "OCCUPANCY", "TENSOR CORES"]
     ]

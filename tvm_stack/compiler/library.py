@@ -10,6 +10,7 @@ from tvm_stack.artifact.manifest import Library
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.calls import operator_name
+from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
 from tvm_stack.profiles import CpuProfile, Profile
@@ -33,6 +34,7 @@ class LoweredLibrary:
         with backend.target:
             planned = self._passes.run(graph, target_passes(backend, self._lowering))
             self._scratch_bytes = _scratch_bytes(planned)
+            self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
             self._module = self._passes.run(planned, vm_passes())
 
     def compile(self, folder: Path) -> Library:
@@ -55,6 +57,7 @@ class LoweredLibrary:
             tuple(self._lowering.pools),
             tuple(self._lowering.parameters),
             kernels,
+            launches=self._launches,
         )
 
 

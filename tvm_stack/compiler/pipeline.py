@@ -7,6 +7,7 @@ from tvm.relax import transform
 
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.passes.activations import fuse_norm_quantize, quantize_activations
+from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
 from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_residual
 from tvm_stack.compiler.passes.lower import Lowering
@@ -33,6 +34,7 @@ def target_passes(backend: Backend, lowering: Lowering) -> list[tvm.transform.Pa
     """From that graph to scheduled kernels and planned memory."""
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
+        *([fuse_head_norm] if backend.templates.fuses_head_norms else []),
         lowering.as_pass(),
         # The ops that we do not own.
         transform.LegalizeOps(),

@@ -77,12 +77,22 @@ class Heads(msgspec.Struct, frozen=True):
     stride: int
 
 
+class HeadNorm(msgspec.Struct, frozen=True):
+    """RMSNorm of each head. With a weight [head_dim], the result is multiplied by weight + offset."""
+
+    epsilon: float
+    weight: bool = False
+    offset: float = 0.0  # Gemma stores its weights less one
+
+
 class Attention(Op, frozen=True):
     """Causal attention over the paged cache, as two kernels.
 
-    write_pages(q, k, v, cos [n, rotary_dim]?, sin?, *plan, pool, queries [n, heads * head_dim])
-        rotates the first rotary_dim elements of each Q and K head, x * cos + rotate_half(x) * sin,
-        writes K and V to the pool in place, and gathers Q. A value too large for the pool becomes NaN.
+    write_pages(q, k, v, cos [n, rotary_dim]?, sin?, q_weight?, k_weight?, *plan, pool, queries)
+        applies q_norm and k_norm, rotates the first rotary_dim elements of each Q and K head,
+        x * cos + rotate_half(x) * sin, writes K and V to the pool in place, and gathers Q as
+        [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
+        overflows.
     attention(queries, *plan, pool, out [n, heads * head_dim])
 
     The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
@@ -101,6 +111,8 @@ class Attention(Op, frozen=True):
     kv_dtype: str  # float32, float16 or int8
     window: int = 0  # a token sees this many positions, its own included; 0 means all
     rotary_dim: int = 0
+    q_norm: HeadNorm | None = None  # these two only for templates whose `fuses_head_norms` is true
+    k_norm: HeadNorm | None = None
 
     @property
     def quantized(self) -> bool:

@@ -1,13 +1,13 @@
 """What each op means, in plain NumPy. Kernels are tested against these, and builds check graphs with them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Heads, Linear, Norm
+from tvm_stack.kernels.ops import PAGE_SIZE, Attention, HeadNorm, Heads, Linear, Norm
 
 Array = NDArray[Any]
 
@@ -61,9 +61,11 @@ def round_heads(x: Array) -> Array:
 
 
 def attention(op: Attention, inputs: list[Array], plan: list[Array], pool: Array) -> Array:
-    """Both kernels of the op. `inputs` are q, k, v and, with RoPE, cos and sin."""
+    """Both kernels of the op. `inputs` are write_pages' parameters before the plan."""
     positions, sequences, block_table = plan
     q, k, v = (_heads(op, x, heads) for x, heads in zip(inputs, (op.q, op.k, op.v), strict=False))
+    norm_weights = iter(inputs[5 if op.rotary_dim else 3 :])
+    q, k = _head_norm(op.q_norm, q, norm_weights), _head_norm(op.k_norm, k, norm_weights)
     if op.rotary_dim:
         q, k = (_rotate(x, inputs[3][:, None], inputs[4][:, None]) for x in (q, k))
     if op.quantized:
@@ -84,6 +86,13 @@ def attention(op: Attention, inputs: list[Array], plan: list[Array], pool: Array
 
 def _heads(op: Attention, source: Array, heads: Heads) -> Array:
     return source[:, heads.offset + np.arange(heads.count)[:, None] * heads.stride + np.arange(op.head_dim)]
+
+
+def _head_norm(op: HeadNorm | None, x: Array, weights: Iterator[Array]) -> Array:
+    if op is None:
+        return x
+    x = norm(Norm(x.shape[-1], op.epsilon), x)
+    return x * (next(weights) + np.float32(op.offset)) if op.weight else x
 
 
 def _rotate(x: Array, cos: Array, sin: Array) -> Array:

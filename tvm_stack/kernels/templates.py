@@ -15,6 +15,7 @@ class Templates(Protocol):
     """
 
     quantizes_activations: bool  # whether a Linear on integer weights takes the result of Quantize
+    fuses_head_norms: bool  # whether write_pages applies an Attention's q_norm and k_norm
 
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
         """The layout on the device."""

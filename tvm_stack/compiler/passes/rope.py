@@ -58,7 +58,7 @@ def _width(var: relax.Var) -> int:
     return math.prod(token_shape(var))
 
 
-def _locate_heads(source: relax.Var, indices: Indices) -> Heads | None:
+def locate_heads(source: relax.Var, indices: Indices) -> Heads | None:
     """`indices` is [heads, head_dim]."""
     count, dim = indices.shape
     offset, stride = int(indices[0, 0]), int(indices[1, 0] - indices[0, 0]) if count > 1 else dim
@@ -72,7 +72,7 @@ def _locate_heads(source: relax.Var, indices: Indices) -> Heads | None:
 
 def _plain(graph: Graph, var: relax.Var, heads: Heads, dim: int) -> _Input:
     view = view_of(graph, var)
-    found = _locate_heads(view.source, view.indices.reshape(heads.count, dim))
+    found = locate_heads(view.source, view.indices.reshape(heads.count, dim))
     return _Input(view.source, found) if found else _Input(var, heads)
 
 
@@ -102,7 +102,7 @@ def _rotated(terms: Terms, heads: Heads, dim: int) -> _Input | None:
     for found, present, parts in expected:
         if not all((got == part * present).all() for got, part in zip(found, parts, strict=True)):
             return None
-    located = _locate_heads(source, columns)
+    located = locate_heads(source, columns)
     return _Input(source, located, (cos, sin)) if located else None
 
 

@@ -11,6 +11,7 @@ from tvm_stack.profiles import CpuProfile, read_schedule
 
 class CpuTemplates:
     quantizes_activations = True
+    fuses_head_norms = False
 
     def __init__(self, profile: CpuProfile) -> None:
         self.cpu = Cpu(profile, read_schedule(profile, CpuSchedule))
@@ -34,6 +35,7 @@ class CpuTemplates:
         return matmul.linear(self.cpu, op)
 
     def write_pages(self, op: Attention) -> tirx.PrimFunc:
+        assert not (op.q_norm or op.k_norm), "the CPU keeps head norms as ops of their own"
         return pages.write_pages(self.cpu, op)
 
     def attention(self, op: Attention) -> tirx.PrimFunc:

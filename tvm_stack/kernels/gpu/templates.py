@@ -13,6 +13,7 @@ from tvm_stack.profiles import read_schedule
 
 class GpuTemplates:
     quantizes_activations = False
+    fuses_head_norms = True
 
     def __init__(self, profile: GpuProfile) -> None:
         self.gpu = Gpu(profile, read_schedule(profile, GpuSchedule))
