@@ -1,4 +1,4 @@
-"""Registers, spills, tensor cores and launches of the GPU kernels for Qwen3-8B's shapes. It needs no weights."""
+"""Registers, spills, tensor cores and launches of the GPU kernels for Qwen3-8B's shapes, without weights."""
 
 import sys
 import tempfile

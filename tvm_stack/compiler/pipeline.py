@@ -12,6 +12,7 @@ from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_
 from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_residual
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.passes.norm import fuse_norm
+from tvm_stack.compiler.passes.result import fold_result
 from tvm_stack.compiler.passes.rope import fuse_rope
 
 
@@ -35,6 +36,7 @@ def target_passes(backend: Backend, lowering: Lowering) -> list[tvm.transform.Pa
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         *([fuse_head_norm] if backend.templates.fuses_head_norms else []),
+        *([fold_result] if backend.requirements.device != "cpu" else []),
         lowering.as_pass(),
         # The ops that we do not own.
         transform.LegalizeOps(),

@@ -1,0 +1,1 @@
+"""Measurements, and the tools that make them. Not shipped."""

@@ -1,0 +1,18 @@
+"""Single steps of an artifact on the emulated GPU. This runs in the emulator's process."""
+
+import numpy as np
+
+import tvm_stack
+from tvm_stack.runtime.batch import Batch
+
+
+def _step(runner, tokens, positions, sequences, table):
+    runner.submit(Batch(*map(np.int32, (tokens, positions, sequences, table, np.arange(len(tokens))))))
+    return np.concatenate(list(runner.collect()))
+
+
+def logits(artifact, text, counts):
+    """Every token's logits, from steps of these lengths."""
+    with tvm_stack.load(artifact, "cuda", max_context=64, max_batch=1) as model:
+        steps = np.split(np.arange(len(text)), np.cumsum(counts)[:-1])
+        return np.concatenate([_step(model.runner, text[p], p, 0 * p, [[3, 1, 0, 2]]) for p in steps])
