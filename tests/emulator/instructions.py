@@ -242,8 +242,7 @@ def _test_nan(a, test, kind):
 def _convert(a, rounding, ftz, to, source):
     value = f"{ROUNDINGS[rounding]}({get(source, flushed(ftz and source == 'f32', source, a[1]))})"
     if "f" in source and "f" not in to:
-        span = 2.0 ** (width(to) - (to[0] == "s"))
-        value = f"saturate({value},{-span if to[0] == 's' else 0},{span - 1})"
+        value = f"to_integer({value},{width(to)},{int(to[0] == 's')},{int(source == 'f64')})"
     return put(to, a[0], value) + (f"{a[0]}=flush_f32({a[0]});" if ftz and to == "f32" else "")
 
 
@@ -313,6 +312,8 @@ def _long_product(a, op, part, kind):
 
 @rule(rf"({'|'.join(INTEGER_OPS)})(?:\.lo)?\.({INT}|{BITS}|pred)")
 def _integer(a, op, kind):
+    if op in ("div", "rem"):
+        a = [*a[:2], f"divisor({get(kind, a[2])})"]
     return put(kind, a[0], INTEGER_OPS[op].format(*(get(kind, x) for x in a[1:])))
 
 

@@ -10,7 +10,7 @@ import tvm_ffi
 from msgspec.structs import replace
 from tvm import tirx
 
-from tests.emulator import device
+from tests.emulator import device, raw
 from tests.emulator.process import emulate, scratch
 from tests.emulator.toolchain import DRIVER
 from tests.gpu.harness import PROFILES, backend, export_functions
@@ -43,6 +43,7 @@ FAULTS = {
     "unwritten shared": ("tile[i] =", "if (i != 5) tile[i] =", "unwritten memory in a shared read"),
     "unwritten global": ("x[i]", "out[i]", "unwritten memory in a global read"),
     "unwritten result": ("out[i] =", "if (i != 5) out[i] =", "unwritten memory in a global copy"),
+    "division by zero": ("63 - i", "63 / i", "an integer division by zero"),
     "launch bounds": ("void", "void __launch_bounds__(32)", "64 threads, where the limit is 32"),
     "unknown instruction": ("x[i]", "atomicAdd(out, 1)", "unknown PTX instruction atom.global.add.f32"),
     "unknown modifier": ("x[i]", "__fadd_ru(x[i], 1)", "unknown PTX instruction add.rp.f32"),
@@ -94,6 +95,59 @@ def test_a_planted_fault_is_reported(fault):
 def test_a_launch_beyond_the_limits_is_refused(limits, grid, message):
     with pytest.raises(RuntimeError, match=message):
         run(REVERSE, replace(PROFILE, **limits), grid)
+
+
+DYNAMIC = """
+extern "C" __global__ void kernel(int* out) {
+  __shared__ volatile int fixed[256];
+  extern __shared__ volatile int rest[];
+  fixed[0] = 1, rest[0] = 2, rest[out[0]] = 4;
+  out[0] = fixed[0] + rest[0] + rest[out[0]];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kib", "opt_in", "message"),
+    [
+        (47, None, None),
+        (48, None, "50176 bytes of shared memory and no cuFuncSetAttribute"),
+        (98, 98 << 10, None),
+        (98, 97 << 10, "100352 bytes of dynamic shared memory"),
+        (99, 99 << 10, "102400 bytes of shared memory, where the limit is 101376"),
+    ],
+)
+def test_shared_memory_above_48_kib_must_be_asked_for(kib, opt_in, message):
+    arguments = DYNAMIC, [np.array([kib * 256 - 1], np.int32)], 1, 1, kib << 10, opt_in
+    profile = replace(PROFILE, shared_memory_bytes=99 << 10)
+    if message:
+        with pytest.raises(RuntimeError, match=message):
+            raw.run(*arguments, profile=profile)
+    else:
+        assert raw.run(*arguments, profile=profile) == [7]
+
+
+COUNT = """
+extern "C" __global__ void kernel(int* out) {
+  __shared__ int total;
+  if (threadIdx.x == 0) total = 0;
+  __syncthreads(); // before
+  int earlier = atomicAdd(&total, 2);
+  __syncthreads(); // after
+  atomicAdd(out, total), atomicMax(out + 1, earlier), atomicMin(out + 2, -earlier);
+  atomicOr(out + 3, 1 << threadIdx.x % 5);
+}
+"""
+
+
+def test_atomics_race_with_plain_accesses_and_not_with_each_other():
+    arrays = [np.zeros(4, np.int32)]
+    assert raw.run(COUNT, arrays, 64, 2).tolist() == [128 * 128, 126, -126, 31]
+    for barrier in ("before", "after"):
+        with pytest.raises(RuntimeError, match="race in a shared atomic"):
+            raw.run(
+                COUNT.replace(f"__syncthreads(); // {barrier}", 'asm volatile("":::"memory");'), arrays, 64
+            )
 
 
 def test_a_template_without_its_barriers_fails_through_tvms_runtime(tmp_path):

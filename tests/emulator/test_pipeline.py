@@ -67,6 +67,22 @@ def test_the_pipeline_multiplies():
     np.testing.assert_allclose(run(GEMM, ARRAYS, 64), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [4, 8, 16])
+def test_a_copy_fills_with_zeros_and_reads_no_more_than_its_source_size(size):
+    source = r"""
+    extern "C" __global__ void kernel(const char* x, char* out) {
+      __shared__ __align__(16) char tile[17][SIZE];
+      int i = threadIdx.x;
+      unsigned to = __cvta_generic_to_shared(tile[i]);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], SIZE, %2; cp.async.wait_all;"
+          :: "r"(to), "l"(i ? x : nullptr), "r"(i) : "memory");
+      for (int j = 0; j < SIZE; ++j) out[i * SIZE + j] = tile[i][j];
+    }""".replace("SIZE", str(size))
+    x = np.arange(1, size, dtype=np.int8)
+    out = run(source, [x, np.ones((size, size), np.int8)], size)
+    np.testing.assert_array_equal(out, np.tril(np.tile(np.arange(1, size + 1), (size, 1)), -1))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_reported(fault):
     right, wrong, message = FAULTS[fault]

@@ -96,6 +96,8 @@ class Kernel:
     def _token(self, token):
         if token in self.declared:
             return f"(r[{self.registers.setdefault(token, len(self.registers))}])"
+        if re.match(r"\d*\.\d|\d+\.", token):
+            raise NotImplementedError(f"unknown PTX operand {token}: write a float's bits, as in 0f3F800000")
         return self.symbols.get(token) or re.sub(r"^0[fFdD](?=\w{8})", "0x", token)
 
 

@@ -34,9 +34,23 @@ static double minimum(double a, double b) { return a == b ? (signbit(a) ? a : b)
 static double maximum(double a, double b) { return a == b ? (signbit(a) ? b : a) : a > b || b != b ? a : b; }
 
 static float fma_down(float a, float b, float c) {
-  double wide = (double)a * b + c;
-  float nearest = wide;
-  return nearest > wide ? nextafterf(nearest, -INFINITY) : nearest;
+  double product = (double)a * b, sum = product + c, part = sum - product;
+  double lost = (product - (sum - part)) + (c - part);  // exactly, by Knuth's two-sum
+  if (sum == 0) return -(-product - c);                 // cancellation gives -0
+  float nearest = sum;
+  return nearest > sum || (nearest == sum && lost < 0) ? nextafterf(nearest, -INFINITY) : nearest;
+}
+
+static u64 to_integer(double value, int width, int is_signed, int from_f64) {
+  u64 top = 1ull << (width - 1), most = is_signed ? top - 1 : top - 1 + top;
+  if (isnan(value)) return from_f64 || width == 64 ? top : 0;
+  if (value >= (double)most) return most;
+  return !is_signed ? (u64)(value < 0 ? 0 : value) : value < -(double)top ? -top : (u64)(s64)value;
+}
+
+static u64 divisor(u64 value) {
+  if (!value) emulator_fault("an integer division by zero");
+  return value;
 }
 
 static double saturate(double value, double low, double high) {

@@ -43,6 +43,7 @@ void* emulator_atomic(u64 address, u32 size, u32 site);
 void emulator_copy_async(u32 to, u64 from, u32 size, u32 source_size, u32 site);
 void emulator_commit_group(void);
 void emulator_wait_group(u32 pending);
+void emulator_fault(const char* what);
 void emulator_jump_back(u32 site);
 extern int emulator_counting;
 #ifdef __cplusplus

@@ -184,6 +184,8 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   throw Fault(kernel.name + std::string(": ") + fault.what());
 }
 
+void emulator_fault(const char* what) { throw Fault(what); }
+
 extern "C" int cuFuncSetAttribute(const Kernel* kernel, int attribute, int value) {
   constexpr int kMaxDynamicSharedBytes = 8;
   return status_of([&] {
