@@ -151,9 +151,9 @@ def test_atomics_race_with_plain_accesses_and_not_with_each_other():
 
 
 def test_a_template_without_its_barriers_fails_through_tvms_runtime(tmp_path):
-    function = backend("ordinary").templates.norm(Norm(8, 1e-6))
+    function = backend("ordinary").templates.norm(Norm(1024, 1e-6))
     rule = (tirx.Evaluate, lambda node: tirx.Evaluate(0) if "storage_sync" in str(node) else node)
     racy = function.with_body(tvm_ffi.structural_map(function.body, rule))
     library = export_functions(backend("ordinary"), {"norm": racy}, tmp_path)
     with pytest.raises(RuntimeError, match=r"norm_kernel: (race|unwritten memory) in a shared"):
-        emulate(PROFILE, device.run_kernel, library, "norm", [np.ones((1, 8), np.float32)], (1, 8))
+        emulate(PROFILE, device.run_kernel, library, "norm", [np.ones((1, 1024), np.float32)], (1, 1024))
