@@ -77,6 +77,13 @@ class Launches(msgspec.Struct, frozen=True):
     step: int
 
 
+class StepFunctions(msgspec.Struct, frozen=True):
+    """A GPU library's functions around `layers` and `head`, which `compiler/step.py` adds."""
+
+    workspace: tuple[ArrayType, ...]  # what `sample` needs
+    replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
+
+
 class Library(msgspec.Struct, frozen=True):
     target: str
     file: str
@@ -88,6 +95,7 @@ class Library(msgspec.Struct, frozen=True):
     parameters: tuple[Parameter, ...]
     kernels: tuple[KernelUsage, ...] = ()
     launches: Launches | None = None
+    step: StepFunctions | None = None
 
 
 class FileRecord(msgspec.Struct, frozen=True):

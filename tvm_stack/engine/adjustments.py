@@ -37,7 +37,7 @@ class Adjustments:
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         # The repetition penalty also counts the prompt, as in Transformers.
         self._seen = np.unique(prompt if params.repetition_penalty != 1 else []).astype(np.intp)
-        self._always = bool(
+        self.always = bool(
             constraint
             or params.logit_bias
             or params.presence_penalty
@@ -49,7 +49,7 @@ class Adjustments:
         """The row itself is left as it is, for the logprobs. Forbidden tokens get -inf."""
         params = self._params
         too_short = self._generated < params.min_tokens
-        if not self._always and not too_short:
+        if not self.always and not too_short:
             return logits
         logits = logits.copy()
         logits[self._bias_ids] += self._biases
@@ -70,7 +70,7 @@ class Adjustments:
 
     def advance(self, token: int) -> None:
         self._generated += 1
-        if not self._always:
+        if not self.always:
             return
         self._counts[token] += 1
         if self._params.repetition_penalty != 1 and self._counts[token] == 1:

@@ -4,6 +4,7 @@ Everything here sees one row at a time, so a result cannot depend on the rest of
 """
 
 import math
+from collections import deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,12 @@ from tvm_stack.engine.adjustments import Adjustments
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.errors import GenerationError
+from tvm_stack.runtime.batch import Draw
 
 Row = NDArray[np.float32]  # [vocab_size]
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature risks overflow
+_MOST_TOP_K = 2**24  # beyond any vocabulary, and exact as a float32
 _BLOCK = 256  # tokens; a pass that sums up blocks is far cheaper than one that orders tokens
 
 
@@ -35,6 +38,30 @@ class Sampler:
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         seed = None if params.seed is None else int(params.seed) % 2**64
         self._random = None if greedy else np.random.default_rng(seed)
+        self._uniforms: deque[float] = deque()  # taken from the stream for tokens still to come
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether every row's logits must change first, which only the host can do."""
+        return bool(self._adjustments and self._adjustments.always)
+
+    def draw(self, ahead: int) -> Draw:
+        """How a device samples the token that comes so many after the next one. It uses nothing up."""
+        if self._random is None:
+            return Draw()
+        while len(self._uniforms) <= ahead:
+            self._uniforms.append(self._random.random())
+        params = self._params
+        top_k = min(max(params.top_k, 0), _MOST_TOP_K)
+        return Draw(1 / params.temperature, top_k, params.top_p, params.min_p, self._uniforms[ahead])
+
+    def accept(self, token: int) -> int:
+        """The next token was drawn on a device."""
+        if self._random is not None:
+            self._uniforms.popleft()
+        if self._adjustments:
+            self._adjustments.advance(token)
+        return token
 
     def sample(self, logits: Row) -> int:
         logits = (self._adjustments.apply(logits) if self._adjustments else logits)[self._allowed]
@@ -42,7 +69,7 @@ class Sampler:
         if logits[index] == -np.inf:
             raise GenerationError("No token of this model can continue the answer in the format asked for.")
         if self._random is not None:
-            index = self._choose(logits, self._random.random())
+            index = self._choose(logits, self._uniforms.popleft() if self._uniforms else self._random.random())
         token = index if isinstance(self._allowed, slice) else int(self._allowed[index])
         if self._adjustments:
             self._adjustments.advance(token)

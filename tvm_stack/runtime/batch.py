@@ -1,8 +1,8 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,3 +45,37 @@ class Runner(Protocol):
 
         The caller owns each chunk, and drains the iterator before the next `submit`.
         """
+
+
+class Draw(NamedTuple):
+    """How to sample one row of logits. The defaults are greedy."""
+
+    inverse_temperature: float = 0.0  # 0: the likeliest token, whatever the other fields say
+    top_k: int = 0  # 0: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0  # the random number, from 0 to 1
+
+
+NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
+
+
+@runtime_checkable
+class SamplingRunner(Runner, Protocol):
+    """A runner that samples on its device, and can take a step before the last one has finished."""
+
+    def allow(self, ids: slice | NDArray[np.intp]) -> None:
+        """Draw only these ids from now on."""
+
+    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
+        """Start a step. Each wanted row has a draw, or None if its logits are needed on the host.
+
+        If it draws all its rows, one more step may be submitted before its results are read. In that
+        step, the token `~row` stands for the one drawn for that wanted row.
+        """
+
+    def results(self) -> Iterator[int | NDArray[np.float32]]:
+        """Finish the oldest step: for each wanted row its token, or its logits. The caller drains it."""
+
+    def reset(self) -> None:
+        """After a failure: wait for the device, and forget the steps that were not read."""

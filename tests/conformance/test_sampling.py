@@ -1,0 +1,112 @@
+"""Sampling on a GPU, against NumPy in float64 and against the host's sampler."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from tests.emulator import sampling as emulated
+from tests.emulator.process import emulate, scratch
+from tests.gpu import harness
+from tvm_stack.backends.cuda import CudaBackend
+from tvm_stack.engine.options import SamplingParams
+from tvm_stack.engine.sampler import Sampler
+from tvm_stack.kernels.gpu import sampling
+from tvm_stack.runtime.batch import NOT_FINITE, Draw
+
+VOCAB, ROWS = 4321, 12  # three chunks, or five in small blocks
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 1.0},
+    {"temperature": 100, "top_k": 5},
+    {"temperature": 2.0, "top_k": 3000},
+    {"temperature": 1.0, "top_k": 10**30},
+    {"temperature": 1.5, "top_p": 0.7},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 2.0, "top_k": 20, "top_p": 0.5},
+    {"temperature": 3.0, "min_p": 0.2},
+    {"temperature": 5.0, "top_k": 300, "top_p": 0.9, "min_p": 0.4},
+    {"temperature": 1e-5},
+    {"temperature": 1.0, "min_p": 1.0},
+]
+on_profiles = pytest.mark.parametrize("profile", ["ordinary", "small"])
+
+
+@functools.cache
+def library(profile):
+    backend = CudaBackend(harness.PROFILES[profile] if profile == "small" else ptx_only(profile))
+    gpu, folder = backend.templates.gpu, Path(tempfile.mkdtemp(dir=scratch()))
+    path = harness.export_functions(backend, {"sample": sampling.sample(gpu, VOCAB, ROWS)}, folder)
+    return path, list(sampling.workspace(gpu, VOCAB, ROWS).values())
+
+
+def ptx_only(profile):
+    return replace(harness.PROFILES[profile], cubins=())
+
+
+def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):
+    arguments = *library(profile), np.float32(logits), draws, allowed, both_orders
+    return emulate(harness.PROFILES[profile], emulated.sample, *arguments)
+
+
+def probabilities(logits, draw):
+    """By sorting. Tokens tied with the last one kept stay too."""
+    logits = logits.astype(np.float64)
+    weights, order = np.exp((logits - logits.max()) * draw.inverse_temperature), np.argsort(-logits)
+    if draw.top_k:
+        weights[logits < logits[order[min(draw.top_k, len(order)) - 1]]] = 0
+    if draw.top_p < 1:
+        weights[logits < logits[order[weights[order].cumsum().searchsorted(draw.top_p * weights.sum())]]] = 0
+    weights[weights < draw.min_p] = 0
+    return weights / weights.sum()
+
+
+@on_profiles
+def test_tokens_are_those_of_the_host_with_the_same_seeds(profile):
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.standard_normal((len(SETTINGS), VOCAB), np.float32) - 6
+    allowed = np.flatnonzero(rng.random(VOCAB - 100) < 0.9)
+    logits[:, np.setdiff1d(np.arange(VOCAB), allowed)] = 50
+    samplers = [Sampler(SamplingParams(seed=i, **entry), allowed) for i, entry in enumerate(SETTINGS)]
+    tokens = sample(logits, [sampler.draw(0) for sampler in samplers], allowed, profile, profile == "small")
+    assert tokens == [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
+
+
+@pytest.mark.parametrize("shift", [-1000, -9, 0])
+def test_the_filters_cut_exactly_and_keep_ties(shift):
+    """Draws at the very ends show whether the lowest and the highest id were kept."""
+    logits = np.random.default_rng(1).standard_normal(VOCAB, np.float32).clip(-2, 2)
+    logits[[700, 2500, 3000, 4000]] = 12, 11, 10, 9
+    logits += shift
+    logits[0], logits[-1] = np.nextafter(logits[4000], np.float32(-np.inf)), logits[4000]
+    if shift == -9:
+        logits[0], logits[-1] = -1e-30, -0.0
+    filters = [Draw(1, top_k=4), Draw(1, top_k=6), Draw(1, top_k=3, top_p=0.9)]
+    draws = [draw._replace(uniform=uniform) for draw in filters for uniform in (0, 1 - 2**-53)]
+    kept = [np.flatnonzero(probabilities(logits, draw)) for draw in filters]
+    assert [len(ids) for ids in kept] == [5, 6, 2]
+    assert sample([logits] * len(draws), draws) == [ids[end] for ids in kept for end in (0, -1)]
+
+
+def test_a_flat_distribution_is_inverted_in_order_of_ids():
+    logits = np.random.default_rng(2).standard_normal(VOCAB, np.float32)
+    draws = [Draw(0.5, top_p=p, uniform=u) for p in (0.95, 1) for u in (0.01, 0.47, 0.48, 0.99)]
+    expected = [probabilities(logits, draw).cumsum().searchsorted(draw.uniform) for draw in draws]
+    assert sample([logits] * len(draws), draws) == expected
+
+
+@on_profiles
+def test_greedy_takes_the_first_of_equals_and_rows_that_are_not_finite_are_marked(profile):
+    logits = np.full((6, VOCAB), -3e38, np.float32)
+    logits[:, [2100, 2101, 2228, 4200]] = 3e38
+    logits[[1, 2, 3, 4], [0, VOCAB - 1, 2500, 77]] = np.nan, np.inf, -np.inf, -np.nan
+    draws = [Draw(), Draw(), Draw(), Draw(1, uniform=0.5), Draw(1), Draw(1, uniform=0.6)]
+    assert sample(logits, draws, slice(VOCAB - 1), profile) == [2100, *[NOT_FINITE] * 4, 2228]
+
+
+def test_the_kernels_fit_a_small_gpu_without_local_memory():
+    used = harness.resources(library("small")[0].parent)
+    assert len(used) == 5 and all(each["local"] == 0 and each["shared"] <= 16384 for each in used.values())

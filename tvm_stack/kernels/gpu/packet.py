@@ -1,0 +1,64 @@
+"""A step's plan arrives as one packet of int32, which `runtime/packet.py` writes. These deal it out."""
+
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Expr
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.runtime.batch import Draw
+
+SETTINGS = len(Draw._fields)
+
+
+class StepBuilder(GpuBuilder):
+    def number(self, name: str) -> Expr:
+        """A parameter that is one integer."""
+        self._params.append(tirx.Var(name, "int32"))
+        return self._params[-1]
+
+
+def unpack(gpu: Gpu) -> tirx.PrimFunc:
+    """Fills the inputs of `layers`. The block table keeps what earlier steps put there."""
+    b = GpuBuilder(gpu)
+    n, batch = b.dim("n"), b.dim("batch")
+    packet = b.param("packet", (b.dim("size"),), "int32")
+    drawn = b.param("drawn", (b.dim("most"),), "int32")
+    tokens, positions, sequences = (
+        b.param(name, (n,), "int32") for name in ("tokens", "positions", "sequences")
+    )
+    table = b.param("block_table", (batch, b.dim("width")), "int32")
+
+    count, rows, threads = n.astype("int32"), batch.astype("int32"), gpu.threads(64)
+    for (block,) in b.launch([tirx.max(ceil_div(count, threads), rows)], threads):
+        i = b.let(block * threads + b.thread, "i")
+        with b.when(i < count):
+            token = b.register(packet[i])
+            with b.when(token.value < 0):
+                # A row that was not finite has no token. Its request fails, so any valid id will do.
+                token.value = tirx.max(drawn[-1 - token.value], 0)
+            tokens[i], positions[i], sequences[i] = token.value, packet[count + i], packet[2 * count + i]
+        with b.when(block < rows):
+            column, length, source = (b.let(packet[3 * count + j * rows + block]) for j in range(3))
+            for turn in b.loop(ceil_div(length, threads), "turn"):
+                item = b.let(turn * threads + b.thread, "item")
+                with b.when(item < length):
+                    table[block, column + item] = packet[source + item]
+    return b.finish()
+
+
+def unpack_rows(gpu: Gpu) -> tirx.PrimFunc:
+    """Fills the inputs of one call of `head` and of `sample`, from the records that begin at `start`."""
+    b = StepBuilder(gpu)
+    n = b.dim("n")
+    packet, start = b.param("packet", (b.dim("size"),), "int32"), b.number("start")
+    rows, settings = b.param("rows", (n,), "int32"), b.param("settings", (n, SETTINGS))
+
+    count, threads = n.astype("int32"), gpu.threads(64)
+    for (block,) in b.launch([ceil_div(count, threads)], threads):
+        i = b.let(block * threads + b.thread, "i")
+        with b.when(i < count):
+            record = b.let(start + i * (1 + SETTINGS), "record")
+            rows[i] = packet[record]
+            for j in range(SETTINGS):
+                settings[i, j] = tirx.reinterpret("float32", packet[record + 1 + j])
+    return b.finish()

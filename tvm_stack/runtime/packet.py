@@ -1,0 +1,84 @@
+"""A step's plan as one array of int32, which `kernels/gpu/packet.py` deals out on the device.
+
+    tokens[n]  positions[n]  sequences[n]
+    for each row of the block table, what has changed: first column[rows]  length[rows]  source[rows]
+    for each wanted row, a record: its index, and its `Draw` as float32
+    the changed pages, where `source` says
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.runtime.batch import Batch, Draw
+
+RECORD = 1 + len(Draw._fields)
+_GREEDY = Draw()
+
+
+def packet_size(tokens: int, rows: int, width: int) -> int:
+    """The most that a step needs."""
+    return (3 + RECORD) * tokens + (3 + width) * rows
+
+
+def records_start(tokens: int, rows: int) -> int:
+    return 3 * (tokens + rows)
+
+
+def settings_of(draws: Sequence[Draw | None]) -> NDArray[np.float32]:
+    return np.array([draw or _GREEDY for draw in draws], np.float32).reshape(-1, RECORD - 1)
+
+
+def needs_search(draws: Sequence[Draw | None]) -> bool:
+    return any(draw and draw.inverse_temperature and (draw.top_k or draw.top_p < 1) for draw in draws)
+
+
+def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]:
+    """A bit for each id."""
+    flags = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    flags[:vocab_size][ids] = True
+    return np.packbits(flags, bitorder="little").view("<i4")
+
+
+def padded(batch: Batch, size: int, spare_page: int) -> Batch:
+    """With that many tokens, sequences and wanted rows. Each new token starts a sequence on the spare page."""
+    count, (rows, width) = len(batch.tokens), batch.block_table.shape
+    tokens, positions, wanted = np.zeros((3, size), np.int32)
+    sequences, table = np.arange(size, dtype=np.int32), np.zeros((size, width), np.int32)
+    tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
+    wanted[: len(batch.wanted)] = batch.wanted
+    table[:rows], table[rows:, 0] = batch.block_table, spare_page
+    return Batch(tokens, positions, sequences, table, wanted)
+
+
+class Packer:
+    """Keeps a copy of the device's block table, so that a long context costs no more to send."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        self._table = np.zeros((rows, width), np.int32)
+        self.forget()
+
+    def forget(self) -> None:
+        """The device may have missed a packet."""
+        self._table[:] = -1
+
+    def write(self, out: NDArray[np.int32], batch: Batch, draws: Sequence[Draw | None]) -> int:
+        """Returns the packet's length. Wanted rows beyond the draws are greedy."""
+        count, table = len(batch.tokens), batch.block_table[:, : self._table.shape[1]]
+        (rows, width), start = table.shape, records_start(count, len(table))
+        end = start + RECORD * len(batch.wanted)
+        out[: 3 * count] = np.concatenate([batch.tokens, batch.positions, batch.sequences])
+        runs, records = out[3 * count : start].reshape(3, rows), out[start:end].reshape(-1, RECORD)
+        runs[:] = records[:] = 0
+        records[:, 0], records[: len(draws), 1:] = batch.wanted, settings_of(draws).view(np.int32)
+        known = self._table[:rows, :width]
+        changed = table != known
+        for row in np.flatnonzero(changed.any(axis=1)):
+            columns = np.flatnonzero(changed[row])
+            pages = table[row, columns[0] : columns[-1] + 1]
+            runs[:, row] = columns[0], len(pages), end
+            out[end : end + len(pages)] = pages
+            known[row] = table[row]
+            end += len(pages)
+        return end
