@@ -57,7 +57,7 @@ def keep(rows, first_row):
     import tvm
 
     tensor = tvm.runtime.empty((first_row + len(rows), *rows.shape[1:]), rows.dtype.name, tvm.cuda())
-    numbers = tensor.data_ptr() + first_row * rows[0].nbytes, rows.ctypes.data, rows.nbytes
+    numbers = tensor.data_ptr() + first_row * rows[0].nbytes, rows.ctypes.data, rows.nbytes, 1, 0
     assert _state["cudart"].cudaMemcpyAsync(*map(ctypes.c_uint64, numbers)) == 0
     handle = Resident(next(_handles))
     _tensors[handle] = tensor

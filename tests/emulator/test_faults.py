@@ -58,7 +58,7 @@ def launch(fatbin, grid):
     tensors = tvm.runtime.tensor(VALUES, tvm.cuda()), tvm.runtime.empty((64,), "float32", tvm.cuda())
     pointers = [ctypes.c_uint64(tensor.data_ptr()) for tensor in tensors]
     arguments = (ctypes.c_void_p * 2)(*map(ctypes.addressof, pointers))
-    driver.call("cuLaunchKernelEx", (ctypes.c_uint32 * 7)(*grid, 64, 1, 1, 0), kernel, arguments, None)
+    driver.call("cuLaunchKernelEx", (ctypes.c_uint32 * 14)(*grid, 64, 1, 1, 0), kernel, arguments, None)
     return tensors[1].numpy()
 
 

@@ -13,10 +13,9 @@ DRIVER, CUDART = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
 
 
 def build_stand_ins(folder):
-    names = "launch.cc", "driver.cc", "memory.cc", "shared.cc", "matrix.cc", "counters.cc"
+    names = "launch.cc", "driver.cc", "memory.cc", "shared.cc", "matrix.cc", "counters.cc", "streams.cc"
     sources = [NATIVE / name for name in names]
     options = ["-std=c++17", "-O2", "-fno-semantic-interposition"]
-    options += ["-Wl,--allow-multiple-definition"]  # launch.cc's cuFuncSetAttribute, over driver.cc's stub
     _compile(folder / DRIVER, *options, *sources)
     _compile(folder / CUDART, *options, NATIVE / "cudart.cc", folder / DRIVER, "-Wl,--default-symver")
 

@@ -3,16 +3,17 @@
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import Library
+from tvm_stack.artifact.manifest import Library, StepFunctions
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu import CpuBackend
-from tvm_stack.compiler.calls import operator_name
 from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
+from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
+from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.profiles import CpuProfile, Profile
 
 
@@ -33,8 +34,12 @@ class LoweredLibrary:
         self._lowering = Lowering(profile, backend.templates)
         with backend.target:
             planned = self._passes.run(graph, target_passes(backend, self._lowering))
-            self._scratch_bytes = _scratch_bytes(planned)
             self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
+            self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
+            self._step: StepFunctions | None = None
+            if isinstance(backend.templates, GpuTemplates):
+                planned, self._step = add_step_functions(planned, backend.templates.gpu)
+                self._passes.record(planned, "AddStepFunctions")
             self._module = self._passes.run(planned, vm_passes())
 
     def compile(self, folder: Path) -> Library:
@@ -58,12 +63,5 @@ class LoweredLibrary:
             tuple(self._lowering.parameters),
             kernels,
             launches=self._launches,
+            step=self._step,
         )
-
-
-def _scratch_bytes(planned: tvm.IRModule) -> int:
-    values = (
-        b.value for name in ("layers", "head") for block in planned[name].body.blocks for b in block.bindings
-    )
-    sizes = (value.args[0].values[0] for value in values if operator_name(value) == "memory.alloc_storage")
-    return sum(int(size) for size in sizes if isinstance(size, tirx.IntImm))

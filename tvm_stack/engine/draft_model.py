@@ -14,7 +14,7 @@ from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.speculation import HitRate
 from tvm_stack.errors import ArtifactError
-from tvm_stack.runtime.batch import Batch, Runner
+from tvm_stack.runtime.batch import Batch, Draw, Runner, SamplingRunner
 
 _HOPEFUL_RATE, _FIRST_TRIES = 0.8, 8
 _LONGEST_LAG = 4  # tokens
@@ -50,6 +50,9 @@ class ModelDrafter:
         self.pages = PageAllocator(runner.num_pages)
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.vocab_size)
+        self._device = runner if isinstance(runner, SamplingRunner) else None
+        if self._device:
+            self._device.allow(slice(self._vocab_size))
         self._sequences: dict[Request, _Sequence] = {}
         self._overall = HitRate(_HOPEFUL_RATE * _FIRST_TRIES, _FIRST_TRIES)
 
@@ -117,13 +120,15 @@ class ModelDrafter:
         table = np.zeros((len(chunks), max(len(sequence.pages) for sequence, _, _ in chunks)), np.int32)
         for row, (sequence, _, _) in enumerate(chunks):
             table[row, : len(sequence.pages)] = sequence.pages
-        self._runner.submit(
-            Batch(
-                np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
-                np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32),
-                np.arange(len(chunks), dtype=np.int32).repeat(counts),
-                table,
-                np.cumsum(counts[:rows], dtype=np.int32) - 1,
-            )
+        batch = Batch(
+            np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
+            np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32),
+            np.arange(len(chunks), dtype=np.int32).repeat(counts),
+            table,
+            np.cumsum(counts[:rows], dtype=np.int32) - 1,
         )
+        if self._device:
+            self._device.submit(batch, [Draw()] * rows)
+            return [max(int(token), 0) for token in self._device.results()]  # any guess will do for a NaN
+        self._runner.submit(batch)
         return [int(row[: self._vocab_size].argmax()) for logits in self._runner.collect() for row in logits]

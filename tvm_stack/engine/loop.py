@@ -14,7 +14,7 @@ from tvm_stack.engine.scheduler import Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter, Speculator
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Batch, Runner
+from tvm_stack.runtime.batch import Batch, Runner, SamplingRunner
 
 _CLOSED = "The model has been closed. Load it again to use it."
 
@@ -32,6 +32,13 @@ class Stats(NamedTuple):
     accepted_tokens: int
 
 
+class _Flight(NamedTuple):
+    """A step that has been submitted, and not yet read."""
+
+    step: Step
+    drawn: bool  # the device draws all its rows, so the next step need not wait for it
+
+
 class Engine:
     """Runs steps while there are requests, and sleeps otherwise. Any thread may call its methods."""
 
@@ -47,6 +54,8 @@ class Engine:
         self._speculator = Speculator(drafter) if drafter else None
         self._drafted = self._accepted = 0
         self._runner = runner
+        self._device = runner if isinstance(runner, SamplingRunner) else None
+        self._flights: list[_Flight] = []  # oldest first; between steps there is at most one
         # New requests, cancelled ones, and None to wake the thread. Its `put` is safe in a finalizer.
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()
         self._outbox: list[tuple[Request, Event]] = []
@@ -94,7 +103,7 @@ class Engine:
                 # Only what has come so far, so that a flood of arrivals holds up no step.
                 for _ in range(self._inbox.qsize()):
                     self._accept(self._inbox.get())
-                if scheduler.running or scheduler.waiting:
+                if scheduler.running or scheduler.waiting or self._flights:
                     self._step()
                     self._deliver()
                 elif self.stopped is None:
@@ -105,7 +114,7 @@ class Engine:
         with self._submitting:
             while not self._inbox.empty():
                 self._accept(self._inbox.get())
-        for request in [*scheduler.running, *scheduler.waiting]:
+        for request in dict.fromkeys([*self._started(), *scheduler.waiting]):
             self._fail(request, str(self.stopped), cause)
         self._deliver()
 
@@ -121,6 +130,7 @@ class Engine:
         if request is None:
             return
         if request.cancelled:
+            request.finished = True  # a step in flight may still have a row for it
             self._remove(request)
         else:
             self.scheduler.add(request)
@@ -130,18 +140,30 @@ class Engine:
         if self._speculator:
             self._speculator.drafter.forget(request)
 
+    def _started(self) -> list[Request]:
+        """The running requests, and those that have left the scheduler while a step works for them."""
+        flying = [request for flight in self._flights for request in flight.step.requests]
+        return [r for r in dict.fromkeys([*flying, *self.scheduler.running]) if not r.finished]
+
     def _step(self) -> None:
         speculator, began = self._speculator, time.perf_counter()
+        submitted = began
         try:
-            step = self.scheduler.schedule(speculator.propose if speculator else None)
-            submitted = time.perf_counter()
-            self._runner.submit(step.batch)
+            if not self._flights:
+                step = self.scheduler.schedule(speculator.propose if speculator else None)
+                submitted = time.perf_counter()
+                self._submit(step)
+            step, drawn = self._flights[0]
+            if drawn and not speculator:  # a guess needs the tokens before it
+                self._submit_after(step)
             self._read(step)
+            del self._flights[0]
         except Exception as error:
-            if not self.scheduler.running:
+            if not self._flights and not self.scheduler.running:
                 raise
-            for request in list(self.scheduler.running):
+            for request in self._started():
                 self._fail(request, f"A step of the model failed: {error!r}.", error)
+            self._flights.clear()
             self.scheduler.pages.clear_cache()  # it lists pages that the step may not have written
             self._probe()
             return
@@ -151,16 +173,46 @@ class Engine:
                 len(step.requests), step.drafted, submitted - began, time.perf_counter() - submitted
             )
 
+    def _submit(self, step: Step) -> None:
+        batch = step.batch
+        if self._device is None:
+            self._flights.append(_Flight(step, drawn=False))
+            self._runner.submit(batch)
+            return
+        draws = list(map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
+        self._flights.append(_Flight(step, None not in draws))
+        self._device.submit(batch, draws)
+
+    def _submit_after(self, step: Step) -> None:
+        """Queue the next step behind this unread one, as if none of its tokens ended an answer."""
+        scheduler = self.scheduler
+        for row, request in enumerate(step.readers):
+            request.pending = [~row]
+            if request.room == 1:  # except at a limit, which is known now
+                scheduler.remove(request)
+        try:
+            if scheduler.running or scheduler.waiting:
+                self._submit(scheduler.schedule())
+        finally:
+            for request in step.readers:
+                request.pending = []
+
     def _read(self, step: Step) -> None:
         batch = step.batch
-        rows = (logits for chunk in self._runner.collect() for logits in chunk)
+        rows = (
+            self._device.results()
+            if self._device
+            else (logits for chunk in self._runner.collect() for logits in chunk)
+        )
         places = batch.positions[batch.wanted].tolist(), batch.tokens[batch.wanted].tolist()
         for request, position, token, logits in zip(step.readers, *places, rows, strict=True):
             # Skip what follows an ending or a failure, and rows computed from a wrong guess.
-            if request.finished or position != request.next_row or token != request.tokens[position]:
+            if request.finished or position != request.next_row:
                 continue
-            if position == request.computed:  # a right guess: its keys and values are good
-                request.computed += 1
+            if step.drafted and position == request.computed:
+                if token != request.tokens[position]:
+                    continue
+                request.computed += 1  # a right guess: its keys and values are good
                 self._accepted += 1
             try:
                 delta = request.consume(logits)
@@ -168,12 +220,15 @@ class Engine:
                 self._fail(request, str(error), None)
                 continue
             if request.finished:
+                request.computed = min(request.computed, position + 1)  # cache nothing of the next step
                 self._remove(request)
             if delta is not None and (request.streaming or request.finished):
                 self._outbox.append((request, delta))
 
     def _probe(self) -> None:
         """Run one token after a failed step. If the device is lost, this raises and the engine stops."""
+        if self._device:
+            self._device.reset()
         zero = np.zeros(1, np.int32)
         page = self.scheduler.pages.allocate(1)  # the failed requests have just given up theirs
         try:

@@ -19,7 +19,7 @@ from tvm_stack.engine.results import Completion
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Runner
+from tvm_stack.runtime.batch import Runner, SamplingRunner
 
 
 class Stream(Iterator[str]):
@@ -67,6 +67,8 @@ class LanguageModel:
         self.has_chat_template = text.has_chat_template
         # These two are shared with the server, and are no part of the public interface.
         self._intake = Intake(text, folder, runner.vocab_size, runner.max_context)
+        if isinstance(runner, SamplingRunner):
+            runner.allow(self._intake.tokenizer.known_ids)
         self._engine = Engine(runner, settings or EngineSettings(), drafter)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)

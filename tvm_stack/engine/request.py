@@ -12,6 +12,7 @@ from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import Completion, FinishReason, TokenLogprob
 from tvm_stack.engine.sampler import Row, Sampler, is_finite, log_softmax, score
 from tvm_stack.errors import GenerationError
+from tvm_stack.runtime.batch import NOT_FINITE, Draw
 
 
 class Delta(NamedTuple):
@@ -58,6 +59,8 @@ class Request:
         self.cached_tokens: int | None = None  # set when it first runs
         # The first position whose logits are still needed. Preemption keeps it, so no row is seen twice.
         self.next_row = len(prompt) - 1 if params.prompt_logprobs is None else 0
+        # While the step after an unread one is planned: what stands for the token that the device is drawing.
+        self.pending: list[int] = []
 
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
@@ -82,16 +85,28 @@ class Request:
         self._distributions = out
         self.next_row = 0
 
-    def consume(self, logits: Row) -> Delta | None:
-        """Take the logits at position `next_row`. Rows inside the prompt give no delta."""
+    def draw(self, position: int) -> Draw | None:
+        """How a device may sample that position's row, or None if the host needs its logits."""
+        last = len(self.prompt) - 1
+        scored = self.params.logprobs is not None or self._distributions is not None
+        if scored or self._sampler.adjusts or not self.room or position - last < self.params.min_tokens:
+            return None
+        return self._sampler.draw(position - max(self.next_row, last))
+
+    def consume(self, logits: Row | int) -> Delta | None:
+        """Take the logits at position `next_row`, or their token. Rows inside the prompt give no delta."""
         position, params = self.next_row, self.params
         self.next_row += 1
-        if not is_finite(logits):
+        if logits == NOT_FINITE if isinstance(logits, int) else not is_finite(logits):
             raise GenerationError(
                 f"The model gave NaN or infinite logits at position {position}. Its activations overflowed "
                 "or its weights are damaged: compare it with its source by `tvmstack verify`, "
                 "or rebuild with `--quant f32`."
             )
+        if isinstance(logits, int):
+            if position < len(self.prompt):
+                self._first_token_at = time.perf_counter()
+            return self._generate(self._sampler.accept(logits))
         if position < len(self.prompt):
             if self._distributions is not None:
                 self._distributions[position] = log_softmax(logits)
@@ -104,13 +119,13 @@ class Request:
             self._first_token_at = time.perf_counter()
             if len(self.prompt) == self._max_length:
                 return self._finish("", "length")
-        return self._generate(logits)
-
-    def _generate(self, logits: Row) -> Delta:
         token = self._sampler.sample(logits)
+        if params.logprobs is not None:
+            self.logprobs.append(score(logits, token, params.logprobs))
+        return self._generate(token)
+
+    def _generate(self, token: int) -> Delta:
         self.tokens.append(token)
-        if self.params.logprobs is not None:
-            self.logprobs.append(score(logits, token, self.params.logprobs))
         self.text_offsets.append(self._detokenizer.length)
         text = self._detokenizer.push(token)
 

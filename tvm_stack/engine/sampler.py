@@ -69,7 +69,9 @@ class Sampler:
         if logits[index] == -np.inf:
             raise GenerationError("No token of this model can continue the answer in the format asked for.")
         if self._random is not None:
-            index = self._choose(logits, self._uniforms.popleft() if self._uniforms else self._random.random())
+            index = self._choose(
+                logits, self._uniforms.popleft() if self._uniforms else self._random.random()
+            )
         token = index if isinstance(self._allowed, slice) else int(self._allowed[index])
         if self._adjustments:
             self._adjustments.advance(token)

@@ -39,6 +39,7 @@ class Scheduler:
     gives up its own and is recomputed later; the oldest always fits, so it always makes progress.
 
     A page is shared as soon as it is scheduled, since a step writes every key before it reads any.
+    Steps run in order, so a page may also be given away while a step that uses it is still running.
     """
 
     def __init__(self, pages: PageAllocator, limits: Limits) -> None:
@@ -70,7 +71,7 @@ class Scheduler:
         starts: list[int] = []
         while budget and (len(starts) < len(running) or self._admit()):
             request = running[len(starts)]
-            length, start = len(request.tokens), request.computed
+            length, start = len(request.tokens) + len(request.pending), request.computed
             if length > len(request.pages) * limits.page_size and not self._grow(request, length):
                 self._preempt_youngest()
                 continue
@@ -105,7 +106,7 @@ class Scheduler:
         request.computed = request.published * size
         self._table[request.row, : request.published] = request.pages
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
-        if not self._grow(request, len(request.tokens)):
+        if not self._grow(request, len(request.tokens) + len(request.pending)):
             self._release(request)
             self._blocked = request
             return False
@@ -127,7 +128,7 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         size = self.limits.page_size
-        for index in range(request.published, request.computed // size):
+        for index in range(request.published, min(request.computed, len(request.tokens)) // size):
             tokens = request.tokens[index * size : (index + 1) * size]
             request.prefix = self.pages.publish(request.pages[index], request.prefix, tokens)
             request.published = index + 1
@@ -157,13 +158,15 @@ class Scheduler:
         for request, start, draft in zip(requests, starts, drafts, strict=True):
             end = request.computed
             tokens += request.tokens[start:end]
+            if end > len(request.tokens):
+                tokens += request.pending
             if draft and self._grow(request, end + len(draft)):  # a guess is not worth a preemption
                 tokens += draft
                 end += len(draft)
                 drafted += len(draft)
             positions += range(start, end)
             counts.append(end - start)
-            if (rows := end - request.next_row) > 0:  # always the chunk's last ones
+            if (rows := end - request.next_row - len(request.pending)) > 0:  # always the chunk's last ones
                 wanted += range(len(tokens) - rows, len(tokens))
                 readers += [request] * rows
         sequences = np.array([request.row for request in requests], np.int32)

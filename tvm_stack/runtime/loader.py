@@ -35,10 +35,13 @@ def load_runners(
     ]
     plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch)
     import_tvm()
+    from tvm_stack.runtime.gpu_runner import GpuRunner
     from tvm_stack.runtime.runner import VmRunner
 
     return [
-        VmRunner(folder, manifest, choice, plan, threads or usable_cores())
+        (GpuRunner if choice.library.step else VmRunner)(
+            folder, manifest, choice, plan, threads or usable_cores()
+        )
         for (folder, manifest), choice in zip(artifacts, choices, strict=True)
     ]
 

@@ -10,6 +10,7 @@ import numpy as np
 from tvm_stack.artifact.manifest import Library, ModelInfo
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.packet import RECORD, packet_size
 
 _SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 _SHARE_OF_SCRATCH = 0.25  # of what the weights leave; past it, steps get shorter
@@ -29,6 +30,7 @@ class MemoryPlan:
     cache_pages: int  # the most that are kept idle for their prefixes
     max_context: int
     step_divisor: int  # steps and chunks of logits are this many times shorter than the library allows
+    max_batch: int = 64  # sequences in a step
 
 
 def byte_size(array: ArrayType) -> int:
@@ -73,7 +75,7 @@ def plan_memory(
 
     # A shorter step touches only the start of each scratch buffer, and on the host the rest costs nothing.
     # Steps shrink for the sake of the whole context, unless it would not fit even then.
-    divisor, scratch = 1, _scratch_bytes(loads)
+    divisor, scratch = 1, _scratch_bytes(loads) + _step_bytes(loads, context, sequences)
     most = max(library.max_step_tokens // _SHORTEST_STEP, 1) if on_host else 1
     spare = budget - weights - page * -(-(context or model.max_context) // model.page_size)
     room = min(
@@ -100,7 +102,33 @@ def plan_memory(
     if limit is None:
         pages = min(pages, sequences * whole + _IDLE_TOKENS // model.page_size)
     pages = min(pages, _MOST_PAGES)
-    return MemoryPlan(weights, scratch, pages * page, pages, min(max(idle, whole), pages), context, divisor)
+    cached = min(max(idle, whole), pages)
+    return MemoryPlan(weights, scratch, pages * page, pages, cached, context, divisor, sequences)
+
+
+def step_buffers(model: ModelInfo, library: Library, context: int, sequences: int) -> dict[str, ArrayType]:
+    """What a library with step functions keeps on its device from step to step."""
+    tokens, width = library.max_step_tokens, -(-context // model.page_size)
+    rows = min(sequences, tokens)
+    shapes: dict[str, tuple[int, ...]] = {
+        **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
+        "packet": (packet_size(tokens, rows, width),),
+        "table": (rows, width),
+        "rows": (library.max_head_rows,),
+        "allowed": (-(-model.vocab_size // 32),),
+    }
+    settings = ArrayType((library.max_head_rows, RECORD - 1), "float32")
+    return {"settings": settings, **{name: ArrayType(shape, "int32") for name, shape in shapes.items()}}
+
+
+def _step_bytes(loads: Sequence[tuple[ModelInfo, Library]], context: int | None, sequences: int) -> int:
+    """Those buffers, the sampler's workspace, and one page for the tokens that pad a step."""
+    arrays: list[ArrayType] = []
+    for model, library in loads:
+        if library.step:
+            buffers = step_buffers(model, library, context or model.max_context, sequences)
+            arrays += [*buffers.values(), *library.step.workspace, *library.pools]
+    return sum(map(byte_size, arrays))
 
 
 def _scratch_bytes(loads: Sequence[tuple[ModelInfo, Library]]) -> int:

@@ -1,9 +1,9 @@
 """A step's plan as one array of int32, which `kernels/gpu/packet.py` deals out on the device.
 
-    tokens[n]  positions[n]  sequences[n]
-    for each row of the block table, what has changed: first column[rows]  length[rows]  source[rows]
-    for each wanted row, a record: its index, and its `Draw` as float32
-    the changed pages, where `source` says
+tokens[n]  positions[n]  sequences[n]
+for each row of the block table, what has changed: first column[rows]  length[rows]  source[rows]
+for each wanted row, a record: its index, and its `Draw` as float32
+the changed pages, where `source` says
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]
 
 
 def padded(batch: Batch, size: int, spare_page: int) -> Batch:
-    """With that many tokens, sequences and wanted rows. Each new token starts a sequence on the spare page."""
+    """With that many tokens, sequences and wanted rows. Each new token is alone on the spare page."""
     count, (rows, width) = len(batch.tokens), batch.block_table.shape
     tokens, positions, wanted = np.zeros((3, size), np.int32)
     sequences, table = np.arange(size, dtype=np.int32), np.zeros((size, width), np.int32)

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,20 @@ from tvm_stack.runtime.tensors import allocate_pools, load_weights
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 
 
+@contextmanager
+def loading(folder: Path, choice: Choice) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, MemoryError, LookupError, ValueError) as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        raise DeviceError(f"Cannot load {folder / choice.library.file} on {choice.kind}: {reason}") from error
+
+
 class VmRunner:
+    """Runs any library, and gives its logits to the host."""
+
+    _spare_pages = 0
+
     def __init__(
         self, folder: Path, manifest: Manifest, choice: Choice, plan: MemoryPlan, threads: int
     ) -> None:
@@ -38,16 +52,16 @@ class VmRunner:
         if choice.kind == "cuda":
             cuda.load_runtime()
         self._device = tvm.device(choice.kind, choice.index)
-        try:
-            module = tvm.runtime.load_module(str((folder / library.file).resolve()))
-            vm = VirtualMachine(module, self._device)
-            self._weights = tvm_ffi.Array(
-                load_weights(folder, manifest, library, module, self._device, threads)
-            )
-            self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages, self._device))
-        except (RuntimeError, OSError, MemoryError, LookupError, ValueError) as error:
-            reason = str(error).strip().rpartition("\n")[2]
-            raise DeviceError(f"Cannot load {folder / library.file} on {choice.kind}: {reason}") from error
+        with loading(folder, choice):
+            self._module = module = tvm.runtime.load_module(str((folder / library.file).resolve()))
+            # A library that allocates only at the start needs no pool, which would outlive the model.
+            pooled = not (library.step and library.step.replayable)
+            vm = VirtualMachine(module, self._device, "pooled" if pooled else "naive")
+            weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
+            self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
+            self._constants = [weights]  # the last arguments of both functions
+            if library.step:
+                self._constants.append(vm["scratch"]())
         self._vm, self._layers, self._head = vm, vm["layers"], vm["head"]
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
         self._local = threading.local()
@@ -78,27 +92,30 @@ class VmRunner:
             _start_workers(self.threads)
             self._local.has_workers = True
         plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, batch.block_table))
-        self._pending = self._layers(*plan, self._pools, self._weights), batch.wanted
+        self._pending = self._layers(*plan, self._pools, *self._constants), batch.wanted
 
     def collect(self) -> Iterator[NDArray[np.float32]]:
         assert self._pending, "collect follows submit"
         (states, wanted), self._pending = self._pending, None
         size, on_host = self._head_rows, self.choice.kind == "cpu"
         for start in range(0, len(wanted), size):
-            logits = self._head(self._upload(wanted[start : start + size]), *states, self._weights)
+            logits = self._head(self._upload(wanted[start : start + size]), *states, *self._constants)
             # A copy: the VM uses the same memory for the next chunk.
             yield np.array(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
 
     def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
         return tvm.runtime.tensor(array, self._device)
 
-    def _check(self, batch: Batch) -> None:
+    def _check(self, batch: Batch, drawn_rows: int = 0) -> None:
         """Kernels trust these indices, so a bad one would read or write outside its buffer."""
+        ids = batch.tokens
+        if drawn_rows:
+            ids = ids[(ids >= 0) | (ids < -drawn_rows)]
         count, (sequences, width) = len(batch.tokens), batch.block_table.shape
         if not 0 < count <= self.max_step_tokens:
             raise RequestError(f"A step has {count} tokens, and must have 1 to {self.max_step_tokens}.")
         for name, values, end in (
-            ("token id", batch.tokens, self._input_vocab_size),
+            ("token id", ids, self._input_vocab_size),
             ("position", batch.positions, min(self.max_context, width * self.page_size)),
             ("sequence", batch.sequences, sequences),
             ("page", batch.block_table, self.num_pages),

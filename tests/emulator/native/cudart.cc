@@ -1,22 +1,47 @@
-// Stands in for libcudart. All work is done when it is submitted, so there is nothing to wait for.
-#include <cstdlib>
-
-#include "device.h"
+// Stands in for libcudart, with the signatures of cuda_runtime_api.h.
+#include "streams.h"
 
 #define SUCCEED(name) \
   int name() { return 0; }
 #define REFUSE(name) \
   int name() { return status_of([] { throw Fault(#name " is not emulated"); }); }
+#define DO(...) \
+  { return status_of([&] { __VA_ARGS__; }); }
+
+constexpr unsigned kNonBlocking = 1, kDisableTiming = 2;
 
 extern "C" {
 int cuDeviceGetAttribute(int* value, int attribute, int device);
 int cuMemGetInfo_v2(size_t* available, size_t* total);
 
-int cudaMalloc(u64* address, size_t size) { return status_of([&] { *address = allocate(size); }); }
-int cudaFree(u64 address) { return status_of([&] { release(address); }); }
-int cudaMemcpyAsync(u64 to, u64 from, size_t size) { return status_of([&] { copy(to, from, size); }); }
-int cudaMallocHost(void** pointer, size_t size) { return posix_memalign(pointer, 256, size); }
-int cudaFreeHost(void* pointer) { return free(pointer), 0; }
+int cudaMalloc(u64* address, size_t size) DO(*address = allocate_device(size))
+int cudaFree(u64 address) DO(release_device(address))
+int cudaMallocHost(void** pointer, size_t size) DO(*pointer = allocate_pinned(size))
+int cudaFreeHost(void* pointer) DO(release_pinned(pointer))
+int cudaMemcpyAsync(u64 to, u64 from, size_t size, int kind, Stream* stream)
+    DO(enqueue_copy(stream, to, from, size, kind))
+
+int cudaStreamCreate(Stream** stream) DO(*stream = create_stream(true))
+int cudaStreamCreateWithFlags(Stream** stream, unsigned flags) DO(*stream = create_stream(!(flags & kNonBlocking)))
+int cudaStreamDestroy(Stream* stream) DO(destroy_stream(stream))
+int cudaStreamSynchronize(Stream* stream) DO(synchronize(stream))
+int cudaStreamWaitEvent(Stream* stream, Event* event, unsigned) DO(wait_event(stream, event))
+int cudaDeviceSynchronize() DO(synchronize_device())
+
+int cudaEventCreate(Event** event) DO(*event = create_event(true))
+int cudaEventCreateWithFlags(Event** event, unsigned flags) DO(*event = create_event(!(flags & kDisableTiming)))
+int cudaEventDestroy(Event* event) DO(destroy_event(event))
+int cudaEventRecord(Event* event, Stream* stream) DO(record_event(event, stream))
+int cudaEventSynchronize(Event* event) DO(synchronize_event(event))
+int cudaEventElapsedTime(float* time, Event* start, Event* end) DO(*time = elapsed_milliseconds(start, end))
+
+int cudaStreamBeginCapture(Stream* stream, int mode) DO(begin_capture(stream, mode))
+int cudaStreamEndCapture(Stream* stream, Graph** graph) DO(*graph = nullptr; *graph = end_capture(stream))
+int cudaGraphInstantiate(Graph** ready, Graph* graph, unsigned long long) DO(*ready = copy_graph(graph))
+int cudaGraphLaunch(Graph* ready, Stream* stream) DO(launch_graph(ready, stream))
+int cudaGraphDestroy(Graph* graph) DO(destroy_graph(graph))
+int cudaGraphExecDestroy(Graph* ready) DO(refuse_in_capture("cudaGraphExecDestroy"); destroy_graph(ready))
+
 int cudaMemGetInfo(size_t* available, size_t* total) { return cuMemGetInfo_v2(available, total); }
 int cudaGetDevice(int* device) { return *device = 0, 0; }
 int cudaGetDeviceCount(int* count) { return *count = 1, 0; }
@@ -29,23 +54,8 @@ const char* cudaGetErrorName(int) { return last_error.c_str(); }
 SUCCEED(cudaSetDevice)
 SUCCEED(cudaGetLastError)
 SUCCEED(cudaPeekAtLastError)
-SUCCEED(cudaStreamSynchronize)
+SUCCEED(cudaGraphUpload)
 
-REFUSE(cudaEventCreate)
-REFUSE(cudaEventDestroy)
-REFUSE(cudaEventElapsedTime)
-REFUSE(cudaEventRecord)
-REFUSE(cudaEventSynchronize)
 REFUSE(cudaGetDeviceProperties)
-REFUSE(cudaGraphDestroy)
-REFUSE(cudaGraphExecDestroy)
-REFUSE(cudaGraphInstantiate)
-REFUSE(cudaGraphLaunch)
 REFUSE(cudaMemcpyPeerAsync)
-REFUSE(cudaStreamBeginCapture)
-REFUSE(cudaStreamCreate)
-REFUSE(cudaStreamCreateWithFlags)
-REFUSE(cudaStreamDestroy)
-REFUSE(cudaStreamEndCapture)
-REFUSE(cudaStreamWaitEvent)
 }

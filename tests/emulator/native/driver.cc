@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include "device.h"
+#include "streams.h"
 
 Settings settings;
 std::string last_error;
@@ -12,6 +12,12 @@ namespace {
 // Makes a host library of a fatbin. Leaves its path in `text` and returns 0, or leaves the reason why not.
 using Translator = int (*)(const void* image, char* text, int capacity);
 Translator translator;
+
+// CUlaunchConfig, as far as it is read.
+struct Config {
+  Launch shape;
+  Stream* stream;
+};
 }  // namespace
 
 extern "C" {
@@ -22,6 +28,7 @@ void emulator_configure(u32 max_threads, u32 shared_bytes, int backwards) {
 
 int cuModuleLoadData(void** module, const void* image) {
   return status_of([&] {
+    refuse_in_capture("cuModuleLoadData");
     char text[4096];
     if (translator(image, text, sizeof text)) throw Fault(text);
     if (!(*module = dlopen(text, RTLD_NOW))) throw Fault(dlerror());
@@ -34,8 +41,8 @@ int cuModuleGetFunction(void** kernel, void* module, const char* name) {
   });
 }
 
-int cuLaunchKernelEx(const Launch* shape, const Kernel* kernel, void** arguments, void**) {
-  return status_of([&] { launch(*kernel, *shape, arguments); });
+int cuLaunchKernelEx(const Config* config, const Kernel* kernel, void** arguments, void**) {
+  return status_of([&] { enqueue_launch(config->stream, *kernel, config->shape, arguments); });
 }
 
 int cuGetErrorString(int, const char** text) {
@@ -65,7 +72,6 @@ int cuMemGetInfo_v2(size_t* available, size_t* total) { return *available = *tot
 
 int cuInit() { return 0; }
 int cuModuleUnload() { return 0; }
-int cuFuncSetAttribute() { return 0; }
 int cuDevicePrimaryCtxRetain() { return 0; }
 int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }

@@ -81,10 +81,10 @@ class _Sampling:
         self._drawn = b.param("drawn", (b.dim("most"),), "int32")
 
     def build(self) -> tirx.PrimFunc:
-        b, threads = self._b, self._threads
-        for self._row, chunk in b.launch([self._rows, self._chunks], threads):
+        b = self._b
+        for chunk in self._launch(self._chunks):
             self._scan(chunk)
-        for (self._row,) in b.launch([self._rows], threads):
+        for _ in self._launch(1):
             self._lead()
         for turn in b.loop(self._search * _ROUNDS, "turn"):
             for chunk in self._unsettled(self._chunks):
@@ -95,9 +95,14 @@ class _Sampling:
             self._draw()
         return b.finish()
 
+    def _launch(self, chunks: int) -> Iterator[Expr]:
+        for row, chunk in self._b.launch([self._rows, chunks], self._threads):
+            self._row = row
+            yield chunk
+
     def _unsettled(self, chunks: int) -> Iterator[Expr]:
         """A launch that skips greedy rows, and those that are not finite."""
-        for self._row, chunk in self._b.launch([self._rows, chunks], self._threads):
+        for chunk in self._launch(chunks):
             with self._b.when(self._peak[self._row] > _lowest()):
                 yield chunk
 
@@ -249,7 +254,9 @@ class _Sampling:
                 for digit in b.unrolled(_BINS, "digit"):
                     tile[b.thread, digit] = sums[digit]
                 b.barrier()
-                result.value = self._bin_sums(self._threads, lambda i, digit: tile[i, digit])[b.thread % _BINS]
+                result.value = self._bin_sums(self._threads, lambda i, digit: tile[i, digit])[
+                    b.thread % _BINS
+                ]
             with b.when(b.thread < _BINS):
                 self._sums[row, turn % 2, chunk, b.thread] = result.value
 

@@ -1,0 +1,207 @@
+"""A step that stays on a GPU: one upload, a recorded graph for decoding, and only tokens coming back."""
+
+import bisect
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.errors import RequestError
+from tvm_stack.runtime import packet
+from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime.cuda_queue import CudaQueue
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.memory import MemoryPlan, step_buffers
+from tvm_stack.runtime.queue import PlainQueue, Queue, Staging, Tensor
+from tvm_stack.runtime.runner import VmRunner, loading
+
+QUEUES: dict[str, Callable[[Any], Queue]] = {"cuda": CudaQueue}  # other devices get a PlainQueue
+_IN_FLIGHT = 2  # steps
+
+
+def buckets(most: int) -> list[int]:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, up to `most`."""
+    sizes = {1, 2, 4, *(size << shift for size in (8, 12) for shift in range(most.bit_length()))}
+    return [*sorted(size for size in sizes if size < most), most]
+
+
+@dataclass(frozen=True)
+class _Graph:
+    launch: Callable[[], None]
+    logits: Tensor  # of its last chunk
+
+
+@dataclass(frozen=True)
+class _Step:
+    draws: Sequence[Draw | None]
+    tokens: Staging
+    chunks: Iterator[Tensor] | None  # of logits, if the host needs any; taking one may launch its work
+
+
+class GpuRunner(VmRunner):
+    _spare_pages = 1  # for the tokens that pad a step
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, choice: Choice, plan: MemoryPlan, threads: int
+    ) -> None:
+        super().__init__(folder, manifest, choice, plan, threads)
+        library = choice.library
+        assert library.step
+        kinds = step_buffers(manifest.model, library, self.max_context, plan.max_batch)
+        self._rows, self._width = kinds["table"].shape
+        self._packer = packet.Packer(self._rows, self._width)
+        self._steps: deque[_Step] = deque()
+        self._drawn_rows = 0  # of the last step, whose tokens the next one may take
+        self._graphs: dict[tuple[int, bool], _Graph] = {}
+        with loading(folder, choice):
+            self._queue = queue = QUEUES.get(choice.kind, PlainQueue)(self._device)
+            self._unpack, self._unpack_rows, self._sample = (
+                self._module.get_function(f"step_{name}", query_imports=True)
+                for name in ("unpack", "unpack_rows", "sample")
+            )
+            self._buffers = {name: self._empty(kind) for name, kind in kinds.items()}
+            self._workspace = [self._empty(kind) for kind in library.step.workspace]
+            self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
+            self.allow(slice(None))
+            with queue.current():
+                sizes = kinds["packet"].shape[0], self.max_step_tokens
+                self._slots = itertools.cycle([tuple(map(queue.staging, sizes)) for _ in range(_IN_FLIGHT)])
+                for size in self.buckets:
+                    self._record(size)
+                queue.finish()
+
+    @property
+    def summary(self) -> str:
+        if self.buckets:
+            return f"{super().summary}\nDecoding replays graphs for batches of up to {self.buckets[-1]}."
+        why = "this model allocates as it runs" if self._queue.records else "this device has none"
+        return f"{super().summary}\nDecoding uses no graphs, as {why}."
+
+    def allow(self, ids: slice | NDArray[np.intp]) -> None:
+        self.reset()
+        self._buffers["allowed"].copyfrom(packet.id_mask(ids, self.vocab_size))
+
+    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
+        draws = [None] * len(batch.wanted) if draws is None else draws
+        self._check(batch, self._drawn_rows)
+        self._check_step(batch, draws)
+        count, rows = len(batch.tokens), len(batch.block_table)
+        search, for_host = packet.needs_search(draws), None in draws
+        # Graphs suit steps that want every row. A graph keeps only its last chunk of logits.
+        bucket = bisect.bisect_left(self.buckets, count)
+        size = self.buckets[bucket] if rows <= count == len(draws) and bucket < len(self.buckets) else 0
+        graph = None if for_host and size > self._head_rows else self._graphs.get((size, search))
+        with self._queue.current():
+            tokens = self._send(packet.padded(batch, size, self.num_pages) if graph else batch, draws)
+            if graph:
+                graph.launch()
+                chunks = iter([graph.logits])
+            else:
+                chunks = self._launch(count, rows, len(draws), search, any(draws))
+            if not for_host:
+                deque(chunks, maxlen=0)
+                if draws:
+                    tokens.download(self._buffers["drawn"], len(draws))
+        self._drawn_rows = 0 if for_host else len(draws)
+        self._steps.append(_Step(draws, tokens, chunks if for_host else None))
+
+    def results(self) -> Iterator[int | NDArray[np.float32]]:
+        assert self._steps, "results follows submit"
+        step, queue = self._steps.popleft(), self._queue
+        if step.chunks is None:
+            step.tokens.wait()
+            yield from step.tokens.array[: len(step.draws)].tolist()
+            return
+        for start in range(0, len(step.draws), self._head_rows):
+            draws = step.draws[start : start + self._head_rows]
+            results: list[int | NDArray[np.float32]] = []
+            with queue.current():
+                logits = next(step.chunks)
+                if any(draws):
+                    step.tokens.download(self._buffers["drawn"], start + len(draws))
+                    step.tokens.wait()
+                for drawn, run in itertools.groupby(draws, bool):
+                    first, count = len(results), len(list(run))
+                    if drawn:
+                        results += step.tokens.array[start + first : start + first + count].tolist()
+                    else:
+                        results += list(queue.read(logits, first, count))
+            yield from results
+
+    def collect(self) -> Iterator[NDArray[np.float32]]:
+        return (row[None] for row in self.results() if isinstance(row, np.ndarray))
+
+    def reset(self) -> None:
+        self._steps.clear()
+        self._drawn_rows = 0
+        self._packer.forget()
+        with self._queue.current():
+            self._queue.finish()
+
+    def _check_step(self, batch: Batch, draws: Sequence[Draw | None]) -> None:
+        if len(self._steps) >= _IN_FLIGHT or any(step.chunks for step in self._steps):
+            raise RequestError("An earlier step is in the way of this one: read its results first.")
+        if len(batch.block_table) > self._rows:
+            raise RequestError(
+                f"A step has {len(batch.block_table)} sequences, and may have {self._rows}. Raise max_batch."
+            )
+        if not len(draws) == len(batch.wanted) <= self.max_step_tokens:
+            raise RequestError(
+                f"A step has {len(batch.wanted)} wanted rows and {len(draws)} draws, and must have "
+                f"as many of each, up to {self.max_step_tokens}."
+            )
+
+    def _send(self, batch: Batch, draws: Sequence[Draw | None]) -> Staging:
+        """Uploads the plan. Returns the place for the step's tokens."""
+        plan, tokens = next(self._slots)
+        plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
+        plan.upload(self._buffers["packet"], self._packer.write(plan.array, batch, draws))
+        return tokens
+
+    def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
+        """Launches `layers` now, and each chunk of the head as its logits are taken."""
+        buffers, start = self._buffers, packet.records_start(count, rows)
+        plan = [self._first(name, count) for name in ("tokens", "positions", "sequences")]
+        plan.append(self._first("table", rows))
+        self._unpack(buffers["packet"], buffers["drawn"], *plan)
+        states = self._layers(*plan, self._pools, *self._constants)
+
+        def chunk(first: int) -> Tensor:
+            size = min(wanted - first, self._head_rows)
+            indices, settings = self._first("rows", size), self._first("settings", size)
+            self._unpack_rows(buffers["packet"], start + first * packet.RECORD, indices, settings)
+            logits = self._head(indices, *states, *self._constants)
+            if sample:
+                inputs = logits, settings, buffers["allowed"], *self._workspace
+                self._sample(*inputs, first, int(search), buffers["drawn"])
+            return logits
+
+        return map(chunk, range(0, wanted, self._head_rows))
+
+    def _record(self, size: int) -> None:
+        """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""
+        nothing = np.zeros(0, np.int32)
+        empty = Batch(nothing, nothing, nothing, np.zeros((0, 1), np.int32), nothing)
+        self._send(packet.padded(empty, size, self.num_pages), [])
+        logits = list(self._launch(size, size, size, search=True, sample=True))
+        for search in (False, True):
+
+            def work(search: bool = search) -> None:
+                logits.extend(self._launch(size, size, size, search, sample=True))
+
+            self._graphs[size, search] = _Graph(self._queue.record(work), logits[-1])
+
+    def _first(self, name: str, count: int) -> Tensor:
+        buffer = self._buffers[name]
+        return buffer._create_view((count, *buffer.shape[1:]))
+
+    def _empty(self, kind: ArrayType) -> Tensor:
+        return tvm.runtime.empty(kind.shape, kind.dtype, self._device)
