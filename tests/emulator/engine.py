@@ -25,21 +25,18 @@ class Guesser:
 
 def answer(artifact, alone, together):
     """Completes one prompt, and then several at once. Returns the completions, and every step's batch."""
-    from tvm_stack.runtime import runner
+    from tvm_stack.runtime import gpu_runner
 
-    batches, submit = [], runner.VmRunner.submit
+    batches, submit = [], gpu_runner.GpuRunner.submit
 
-    def record(self, batch):
+    def record(self, batch, draws):
         batches.append((batch.sequences.tolist(), batch.positions.tolist()))
-        submit(self, batch)
+        submit(self, batch, draws)
 
-    # The pooling allocator would round sizes up, and so hide overruns.
-    exact_vm = functools.partial(runner.VirtualMachine, memory_cfg="naive")
     settings = {"max_context": 128, "max_batch": len(together), "step_tokens": 24, "draft": "ngram"}
     with (
         mock.patch("tvm_stack.engine.ngram.NgramDrafter", Guesser),
-        mock.patch.object(runner, "VirtualMachine", exact_vm),
-        mock.patch.object(runner.VmRunner, "submit", record),
+        mock.patch.object(gpu_runner.GpuRunner, "submit", record),
         tvm_stack.load(artifact, "cuda", batch_wait=500, **settings) as model,
         ThreadPoolExecutor(len(together)) as pool,
     ):

@@ -56,7 +56,7 @@ class VmRunner:
             self._module = module = tvm.runtime.load_module(str((folder / library.file).resolve()))
             # A library that allocates only at the start needs no pool, which would outlive the model.
             pooled = not (library.step and library.step.replayable)
-            vm = VirtualMachine(module, self._device, "pooled" if pooled else "naive")
+            vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
             weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
             self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
             self._constants = [weights]  # the last arguments of both functions

@@ -128,23 +128,11 @@ class _Sampling:
         peak, scale = self._b.let(_logit(self._peak[self._row])), self._setting("inverse_temperature")
         return lambda key: tirx.exp((_logit(key) - peak) * scale)
 
-    def _across(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """Over the block, for all its threads."""
-        b, stride = self._b, 1
-        while stride < self._threads:
-            fan, dtype = min(self._threads // stride, 16), str(value.ty.dtype)
-            partial = b.alloc("partial", (self._threads,), dtype, "shared")
-            partial[b.thread] = value
-            b.barrier()
-            first = b.let(b.thread - b.thread // stride % fan * stride, "first")
-            value = b.register(functools.reduce(combine, (partial[first + i * stride] for i in range(fan))))
-            value, stride = value.value, stride * fan
-        return value
-
     def _best(self, key: Expr, token: Expr) -> tuple[Expr, Expr]:
         """The block's highest key, and the lowest of its tokens."""
-        peak = self._across(key, tirx.max)
-        return peak, self._across(tirx.Select(tirx.EQ(key, peak), token, _i32(_LARGEST)), tirx.min)
+        peak = self._b.across(key, self._threads, tirx.max)
+        token = tirx.Select(tirx.EQ(key, peak), token, _i32(_LARGEST))
+        return peak, self._b.across(token, self._threads, tirx.min)
 
     def _scan(self, chunk: Expr) -> None:
         b = self._b
@@ -279,7 +267,7 @@ class _Sampling:
         b = self._b
         first = chunk * self._chunk_size + b.thread
         _, total = self._kept(first, self._threads, lambda: self._settle(chunk, _i32(_ROUNDS - 1)))
-        mass = self._across(total, operator.add)
+        mass = b.sum_across(total, self._threads)
         with b.when(b.thread < 1):
             self._masses[self._row, chunk] = mass
 
