@@ -3,6 +3,7 @@
 import numpy as np
 
 import tvm_stack
+from tests.emulator import counters
 from tvm_stack.runtime.batch import Batch
 
 
@@ -16,3 +17,15 @@ def logits(artifact, text, counts):
     with tvm_stack.load(artifact, "cuda", max_context=64, max_batch=1) as model:
         steps = np.split(np.arange(len(text)), np.cumsum(counts)[:-1])
         return np.concatenate([_step(model.runner, text[p], p, 0 * p, [[3, 1, 0, 2]]) for p in steps])
+
+
+def decode_kernels(artifact, batches, width):
+    """For each batch size, the kernels that one decode step launches, given a table of `width` pages."""
+    found = []
+    with tvm_stack.load(artifact, "cuda", max_context=64, max_batch=max(batches)) as model:
+        for n in batches:
+            rows = np.arange(n)
+            table = np.repeat(rows[:, None], width, axis=1)
+            launches = counters.count(_step, model.runner, rows + 3, 0 * rows, rows, table)
+            found.append([launch.kernel for launch in launches])
+    return found

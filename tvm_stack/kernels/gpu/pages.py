@@ -144,8 +144,10 @@ class _Team:
             staged = b.alloc("stored", (count,), str(target.buffer.dtype))
             for i, value in enumerate(values):
                 staged[i] = value
+            # Counted in vectors: given place * head_dim + vector * count, NVRTC splits the store.
+            index = b.let(place * (self._op.head_dim // count) + vector, "index")
             with b.when(tirx.all(self._live, inside)):
-                target[row, run(place * self._op.head_dim + vector * count, count)] = staged[run(0, count)]
+                target[row, run(index * count, count)] = staged[run(0, count)]
 
     def _load(self, vector: Expr) -> list[Expr]:
         heads, count = self._source.heads, self._count
