@@ -1,6 +1,5 @@
 """One PTX instruction as C. Each rule matches a whole opcode, so an unknown modifier is refused too."""
 
-import functools
 import re
 
 INT, BITS, FLOAT = r"[us](?:8|16|32|64)", r"b(?:8|16|32|64)", r"(?:b?f16|f32|f64)"
@@ -42,20 +41,15 @@ ATOMICS = {op: INTEGER_OPS[op] for op in ("add", "min", "max", "and", "or", "xor
     "cas": "{0}=={1}?{2}:{0}",
     "inc": "{0}>={1}?0:{0}+1",
 }
+RESUME = "/*resume*/"  # between what a thread does before it waits and what it does after
 RULES = []
 
 
-def to_c(opcode, operands, site):
-    """The operands are C already. `site` is a positive number that no other statement of the kernel has."""
-    emit, groups = _find_rule(opcode)
-    return emit(operands, *groups).replace("SITE", str(site))
-
-
-@functools.cache
-def _find_rule(opcode):
+def to_c(opcode, operands):
+    """A handler's body. The operands are C already, `t` is the thread, and `next` is the following step."""
     for pattern, emit in RULES:
         if match := pattern.fullmatch(opcode):
-            return emit, match.groups()
+            return emit(operands, *match.groups())
     raise NotImplementedError(f"unknown PTX instruction {opcode}")
 
 
@@ -86,36 +80,47 @@ def vector(operand):
 
 
 def address(operand, space):
-    value = operand.strip("[]")
+    value = operand[1:-1]
     return f"(DEVICE|(u32)({value}))" if space == "shared" else f"({value})"
 
 
 def wait(state, mask=0, offer=0):
-    """Returns to the scheduler, which calls the kernel again to go on from here."""
-    return f"t->mask={mask};t->offer={offer};t->resume=SITE;return {state};case SITE:;"
+    """Returns to the scheduler, which goes on from here later."""
+    return f"t->mask={mask};t->offer={offer};return suspend(t,{state},SITE,next);{RESUME}"
 
 
 def matrix_instruction(operation, operands, results):
-    give = "".join(f"w[{i}]={operand};" for i, operand in enumerate(operands))
-    take = "".join(f"{result}=w[{i}];" for i, result in enumerate(results))
-    return f"{give}t->operation={operation};t->resume=SITE;return AT_MATRIX;case SITE:;{take}"
+    give = "".join(f"t->words[{i}]={operand};" for i, operand in enumerate(operands))
+    take = "".join(f"{result}=t->words[{i}];" for i, result in enumerate(results))
+    return f"{give}t->operation={operation};{wait('AT_MATRIX')}{take}"
 
 
 @rule(r"bra(?:\.uni)?")
 def _branch(a):
-    return f"goto {a[0]};"
+    return f"return (const u64*){a[0]};"
+
+
+@rule("jump_unless")
+def _guard(a):
+    """The translator's own, as is the next."""
+    return f"if(!({a[0]}&1))return (const u64*){a[1]};"
+
+
+@rule("count_jump_back")
+def _count_jump_back(a):
+    return "if(emulator_counting)emulator_jump_back(SITE);"
 
 
 @rule(r"ret|exit")
 def _exit(a):
-    return "return DONE;"
+    return "return suspend(t,DONE,SITE,0);"
 
 
 @rule(r"bar(?:rier)?\.sync(?:\.aligned)?")
 def _barrier(a):
-    if a != ["0"]:
+    if len(a) > 1:
         raise NotImplementedError("unknown PTX instruction bar.sync for part of a block")
-    return wait("AT_BARRIER")
+    return f'if({a[0]})emulator_fault("named barriers are not emulated");' + wait("AT_BARRIER")
 
 
 @rule(r"bar\.warp\.sync")
@@ -152,12 +157,13 @@ def _multiply_matrices(a, kind):
 def _load_matrices(a, transposed):
     results = vector(a[0])
     operation = "LDMATRIX_TRANS" if transposed else "LDMATRIX"
-    return matrix_instruction(operation, [a[1].strip("[]"), len(results)], results)
+    return matrix_instruction(operation, [a[1][1:-1], len(results)], results)
 
 
-@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::(?:64|128|256)B)?")
-def _copy_async(a):
-    return f"emulator_copy_async({a[0].strip('[]')},{a[1].strip('[]')},{a[2]},{a[-1]},SITE);"
+@rule(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(?:\.L2::(?:64|128|256)B)?(\.ignore_src)?")
+def _copy_async(a, last_is_predicate):
+    source_size = f"{a[3]}&1?0:{a[2]}" if last_is_predicate else a[-1]
+    return f"emulator_copy_async({a[0][1:-1]},{a[1][1:-1]},{a[2]},{source_size},SITE);"
 
 
 @rule(r"cp\.async\.commit_group")
@@ -259,8 +265,6 @@ def _clamp(a):
 @rule(rf"sh([lr])\.({INT}|{BITS})")
 def _shift(a, side, kind):
     shift, value = "<<" if side == "l" else ">>", get(kind, a[1])
-    if a[2].isdigit() and int(a[2]) < width(kind):
-        return put(kind, a[0], value + shift + a[2])
     return put(kind, a[0], f"(__int128){value}{shift}((u32){a[2]}>64?64:(u32){a[2]})")
 
 

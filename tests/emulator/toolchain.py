@@ -1,5 +1,6 @@
 """Host libraries, made with the system's compiler: the stand-ins for NVIDIA's, and one for each fatbin."""
 
+import ctypes
 import os
 import subprocess
 import tempfile
@@ -10,6 +11,7 @@ from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
 
 NATIVE = Path(__file__).parent / "native"
 DRIVER, CUDART = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
+_loaded_handlers = set()
 
 
 def build_stand_ins(folder):
@@ -21,14 +23,25 @@ def build_stand_ins(folder):
 
 
 def build_kernels(fatbin, folder):
+    """In the emulator's process, into which it loads the handlers that are still missing."""
     work = Path(tempfile.mkdtemp(dir=folder))
     (work / "image.fatbin").write_bytes(fatbin)
     ptx = _run(nvidia_file("bin/cuobjdump"), "-ptx", work / "image.fatbin")
-    (work / "kernels.c").write_text(translate(ptx))
-    # Optimizing would take longer than the tests run. Faults are exceptions that pass through this code.
-    options = ["-O0", "-w", "-fexceptions", "-fwrapv", "-ffp-contract=off", f"-I{NATIVE}"]
-    _compile(work / "kernels.so", *options, folder / DRIVER, "-x", "c", work / "kernels.c")
-    return work / "kernels.so"
+    source, handlers = translate(ptx)
+    if missing := sorted(handlers.keys() - _loaded_handlers):
+        text = '#include "instructions.h"\n' + "".join(handlers[name] for name in missing)
+        # Faults are exceptions that pass through this code.
+        options = ["-O1", "-fexceptions", "-fwrapv", "-ffp-contract=off", "-fno-plt", folder / DRIVER, "-lm"]
+        ctypes.CDLL(_compile_c(work / f"handlers-{work.name}", text, *options), ctypes.RTLD_GLOBAL)
+        _loaded_handlers.update(missing)
+    return _compile_c(work / "kernels", source)
+
+
+def _compile_c(stem, text, *options):
+    source, library = stem.with_suffix(".c"), stem.with_suffix(".so")
+    source.write_text(text)
+    _compile(library, "-w", "-nodefaultlibs", f"-I{NATIVE}", *options, "-x", "c", source)
+    return library
 
 
 def _compile(library, *arguments):

@@ -1,104 +1,154 @@
-"""A PTX module as C. A kernel becomes a function that returns wherever its thread has to wait."""
+"""A PTX module as threaded code: each kernel is a table of steps, and a step is a handler and its operands.
 
+A handler is a small C function that serves every statement of one form, in every kernel. So the C compiler's
+work does not grow with the size or the number of kernels.
+"""
+
+import functools
+import hashlib
 import re
 
-from tests.emulator.instructions import to_c, vector
+from tests.emulator.instructions import RESUME, to_c, vector
 
 STATEMENT = re.compile(r"\s*([{}]|[$\w]+:(?!:)|[^;]+;)")
 INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", re.S)
+REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*?)(?:<(\d+)>)?", re.S)
 VARIABLE = re.compile(r"\.(shared|local) \.align (\d+) \.[usbf](\d+) ([$\w]+)(?:\[(\d+)\])?")
-SPECIAL = {"%laneid": "t->laneid"} | {
-    f"%{name}.{axis}": f"t->{name}[{index}]"
+DYNAMIC = re.compile(r"\.extern \.shared \.align (\d+) .* (\w+)\[\];")
+TOKEN = re.compile(r"(?<!\w)-?\d[\w.]*|[%$\w.]+")
+WORD = "@"  # in C, stands for the next of the step's words
+SPECIAL = {"%laneid": ("t->laneid", None), "_": ("_", None)} | {
+    f"%{name}.{axis}": (f"t->{name}[{index}]", None)
     for name in ("tid", "ntid", "ctaid", "nctaid")
     for index, axis in enumerate("xyz")
 }
 
 
 def translate(ptx):
+    """Returns the module's C, and the C of the handlers that it needs, by name."""
     ptx = re.sub(r"//.*", "", ptx)
-    dynamic = {name: int(n) for n, name in re.findall(r"\.extern \.shared \.align (\d+) .* (\w+)\[\];", ptx)}
+    dynamic = {name: int(alignment) for alignment, name in DYNAMIC.findall(ptx)}
     tables = dict(re.findall(r"\.(?:global|const) .* \.b8 (\w+)\[\d+\] = (.*);", ptx))  # sinf has one
-    chunks = re.split(r"^(?:\.visible )?\.entry ", ptx, flags=re.M)[1:]
-    entries = (re.match(r"(\w+)\((.*?)\)(.*?)\{(.*)\}", chunk, re.S).groups() for chunk in chunks)
-    return '#include "instructions.h"\n' + "".join(Kernel(dynamic, tables).to_c(*entry) for entry in entries)
+    source, handlers = '#include "kernel.h"\n', {}
+    for chunk in re.split(r"^(?:\.visible )?\.entry ", ptx, flags=re.M)[1:]:
+        name, *parts = re.match(r"(\w+)\((.*?)\)(.*?)\{(.*)\}", chunk, re.S).groups()
+        source += Kernel(name, dynamic, tables, handlers).to_c(*parts)
+    return source, handlers
+
+
+@functools.cache
+def _handlers(opcode, operands):
+    """One handler, or two for an instruction that waits. Their words are the site and then the operands'."""
+    first, *rest = operands.split(WORD)
+    numbered = first + "".join(f"s[{i}]{text}" for i, text in enumerate(rest, 2))
+    body = to_c(opcode, [x.strip() for x in re.findall(r"\s*(\{[^}]*\}|[^,]+)", numbered)])
+    handlers = {}
+    for part in body.split(RESUME):
+        text = f"(const u64* s,u64* r,Thread* t){{const u64* next=s+{len(rest) + 2};{part}return next;}}\n"
+        name = "handler_" + hashlib.sha256(text.encode()).hexdigest()[:16]
+        handlers[name] = f"const u64* {name}{text}"
+    return handlers
 
 
 class Kernel:
-    def __init__(self, dynamic, tables):
-        self.dynamic, self.tables = dynamic, tables
-        self.symbols = SPECIAL | dict.fromkeys(dynamic, "shared_bytes")  # PTX's names, as C expressions
-        self.registers = {}  # those in use, and their places in the frame
+    def __init__(self, name, dynamic, tables, handlers):
+        self.name, self.dynamic, self.tables, self.handlers = name, dynamic, tables, handlers
+        # PTX's names, each as a C expression and the word in it.
+        self.symbols = SPECIAL | dict.fromkeys(dynamic, (WORD, self._label("dynamic")))
         self.declared = {}  # registers, and their types
         self.labels = set()  # those passed so far
-        self.shared_bytes = self.local_bytes = 0
+        self.register_count = self.shared_bytes = self.local_bytes = 0
+        self.lines = []  # of assembly, which is much quicker to compile than an array in C
 
-    def to_c(self, name, signature, directives, body):
+    def to_c(self, signature, directives, body):
         params = re.findall(r"\.param \.[usbf](\d+)[^,]*? (\w+)\s*(?:,|$)", signature.strip())
-        self.symbols |= {param: f"((u64)t->params+{8 * i})" for i, (_, param) in enumerate(params)}
-        start = "".join(self._table(table, data) for table, data in self.tables.items() if table in body)
-        lines = [self._statement(text.rstrip(";"), i) for i, text in enumerate(STATEMENT.findall(body), 1)]
+        self.symbols |= {param: (f"((u64)t->params+{WORD})", 8 * i) for i, (_, param) in enumerate(params)}
+        self.symbols |= {label: (WORD, self._label(label)) for label in re.findall(r"([$\w]+):(?!:)", body)}
+        start = [text for name in self.tables if name in body for text in self._table(name)]
+        for site, text in enumerate([*start, *STATEMENT.findall(body), "ret"], 1):
+            self._statement(text.rstrip(";"), site)
         alignment = max([16, *(n for array, n in self.dynamic.items() if array in body)])
         local, shared = _align(self.local_bytes, 16), _align(self.shared_bytes, alignment)
-        frame = _align(local + 8 * len(self.registers) + 1, 16)
+        frame = _align(local + 8 * self.register_count + 1, 16)
         bound = re.search(r"\.maxntid ([\d, ]+)", directives)
         threads = bound[1].replace(",", "*") if bound else 1024
         sizes = ",".join(str(int(bits) // 8) for bits, _ in params)
-        return "\n".join(
-            [
-                f"static State run_{name}(Thread* t) {{",
-                f"enum {{ shared_bytes={shared} }}; register u64* r=(u64*)(t->frame+{local});",
-                "register u32* w=t->words;",
-                f"switch (t->resume) {{ case 0:; {start}",
-                *filter(None, lines),
-                "} return DONE; }",
-                f'const Kernel kernel_{name}={{run_{name},"{name}",{frame},{shared},{threads},',
-                f"{len(params)},{{{sizes}}}}};\n",
-            ]
+        steps, dynamic = f"steps_{self.name}", f".set {self._label('dynamic')},{shared}"
+        assembly = ";".join([".pushsection .data", ".balign 8", dynamic, f"{steps}:", *self.lines])
+        return (
+            f'asm("{assembly};.popsection");\nextern const u64 {steps}[];\n'
+            f'const Kernel kernel_{self.name}={{{steps},"{self.name}",{local},{frame},{shared},{threads},'
+            f"{len(params)},{{{sizes}}}}};\n"
         )
 
-    def _table(self, name, data):
+    def _label(self, name):
+        return f".L{self.name}.{name}"
+
+    def _table(self, name):
         """Each thread has a copy in its local memory."""
-        values = vector(data)
+        values = vector(self.tables[name])
         self._variable("local", 16, 8, name, _align(len(values), 16))
-        return f"memcpy((void*){self.symbols[name]},(u8[]){data},{len(values)});"
+        data = bytes(map(int, values))
+        words = {at: int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8)}
+        return [f"st.local.u64 [{name}+{at}], {word}" for at, word in words.items()]
 
     def _variable(self, space, alignment, bits, name, count):
         size = int(bits) // 8 * int(count or 1)
         if space == "shared":
             start = _align(self.shared_bytes, int(alignment))
-            self.symbols[name], self.shared_bytes = str(start), start + size
+            self.symbols[name], self.shared_bytes = (WORD, start), start + size
         else:
             start = _align(self.local_bytes, int(alignment))
-            self.symbols[name], self.local_bytes = f"((u64)t->frame+{start})", start + size
+            self.symbols[name], self.local_bytes = (f"((u64)t->frame+{WORD})", start), start + size
 
     def _statement(self, text, site):
         if text in "{}" or text.startswith(".pragma"):
-            return None
+            return
         if text.endswith(":"):
             self.labels.add(text[:-1])
-            return text + ";"
-        if match := re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*?)(?:<(\d+)>)?", text, re.S):
+            self.lines.append(self._label(text))
+        elif match := REGISTERS.fullmatch(text):
             names = [f"{match[2]}{i}" for i in range(int(match[3]))] if match[3] else vector(match[2])
-            return self.declared.update(dict.fromkeys(names, match[1]))
-        if match := VARIABLE.fullmatch(text):
-            return self._variable(*match.groups())
-        negate, guard, opcode, rest = INSTRUCTION.match(text).groups()
-        operands = [self._operand(x.strip()) for x in re.findall(r"\s*(\{[^}]*\}|[^,]+)", rest)]
-        if opcode.startswith("cp.async") and self.declared.get(rest.rpartition(",")[2].strip()) == "pred":
-            operands[3] = f"({operands[3]}&1?0:{operands[2]})"  # ignore-src, as a src-size
-        condition = f"if({negate}({self._operand(guard)}&1))" if guard else ""
-        jump = f"if(emulator_counting)emulator_jump_back({site});" if rest in self.labels else ""
-        return f"{condition}{{{jump}{to_c(opcode, operands, site)}}}"
+            self.declared.update(dict.fromkeys(names, match[1]))
+        elif match := VARIABLE.fullmatch(text):
+            self._variable(*match.groups())
+        else:
+            self._instruction(site, *INSTRUCTION.match(text).groups())
 
-    def _operand(self, text):
-        return re.sub(r"[%$\w.]+", lambda match: self._token(match[0]), text)
+    def _instruction(self, site, negate, guard, opcode, operands):
+        if opcode.startswith("cp.async") and self.declared.get(operands.split(",")[-1].strip()) == "pred":
+            opcode += ".ignore_src"
+        if guard:
+            self.symbols["$skip"] = WORD, self._label(site)
+            self._step(site, "jump_unless", f"{'~' * len(negate)}{guard},$skip")
+        if operands in self.labels:
+            self._step(site, "count_jump_back", "")
+        self._step(site, opcode, operands)
+        if guard:
+            self.lines.append(f"{self._label(site)}:")
+
+    def _step(self, site, opcode, operands):
+        words = [str(site)]
+
+        def as_c(match):
+            expression, word = self.symbols.get(match[0]) or self._token(match[0])
+            if word is not None:
+                words.append(str(word))
+            return expression
+
+        handlers = _handlers(opcode, TOKEN.sub(as_c, operands))
+        self.handlers.update(handlers)
+        self.lines += [f".quad {name},{','.join(words)}" for name in handlers]
 
     def _token(self, token):
         if token in self.declared:
-            return f"(r[{self.registers.setdefault(token, len(self.registers))}])"
-        if re.match(r"\d*\.\d|\d+\.", token):
-            raise NotImplementedError(f"unknown PTX operand {token}: write a float's bits, as in 0f3F800000")
-        return self.symbols.get(token) or re.sub(r"^0[fFdD](?=\w{8})", "0x", token)
+            self.symbols[token] = f"(r[{WORD}])", self.register_count
+            self.register_count += 1
+            return self.symbols[token]
+        try:
+            return WORD, int(re.sub(r"^0[fFdD](?=\w{8})", "0x", token).removesuffix("U"), 0) % 2**64
+        except ValueError:
+            raise NotImplementedError(f"unknown PTX operand {token}") from None
 
 
 def _align(size, alignment):

@@ -9,13 +9,21 @@ typedef int16_t s16;
 typedef int32_t s32;
 typedef int64_t s64;
 
+#define SITE s[1]
+
+static const u64* suspend(Thread* t, State state, u32 site, const u64* next) {
+  t->state = state, t->site = site, t->next = next;
+  return 0;
+}
+
 static u16 to_f16(double value) {
   if (isnan(value)) return 0x7fff;
   u16 sign = signbit(value) ? 0x8000 : 0;
   value = fabs(value);
   if (value >= 65520) return sign | 0x7c00;
-  int exponent = value < 0x1p-14 ? -14 : ilogb(value);
-  return sign | (((exponent + 14) << 10) + (int)rint(ldexp(value, 10 - exponent)));
+  int exponent = value < 0x1p-14 ? -14 : (int)(to_f64(value) >> 52) - 1023;
+  double scale = f64((u64)(exponent + 1023 + 42) << 52);  // its last place is the half's, so the sum rounds
+  return sign | (((exponent + 14) << 10) + (u16)to_f64(value + scale));
 }
 
 static u16 to_bf16(double value) {

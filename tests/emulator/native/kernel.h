@@ -18,19 +18,25 @@ typedef enum { MMA_F16, MMA_BF16, LDMATRIX, LDMATRIX_TRANS } Operation;
 
 typedef struct {
   u32 tid[3], ntid[3], ctaid[3], nctaid[3], laneid;
-  u32 resume;           // the statement at which it waits, or 0 at the start
+  State state;
+  u32 site;             // the number of the statement at which it waits
+  const u64* next;      // the step at which it goes on
   u32 mask, offer;      // the lanes that it waits for, and the value that it gives them
   u32 offers[WARP];     // what those lanes gave
   Operation operation;  // the matrix instruction at which it waits
   u32 words[10];        // its operands, and then its results
   const u8* params;     // 8 bytes for each
-  u8* frame;            // registers and local memory
+  u8* frame;            // local memory, and then the registers
 } Thread;
 
+// A step is a handler's address, its statement's number and its operands. A handler returns the next step,
+// or null when the thread has to wait.
+typedef const u64* (*Handler)(const u64* step, u64* registers, Thread*);
+
 typedef struct {
-  State (*run)(Thread*);  // until the thread has to wait
+  const u64* steps;
   const char* name;
-  u32 frame_bytes, shared_bytes, max_threads, param_count, param_bytes[64];
+  u32 local_bytes, frame_bytes, shared_bytes, max_threads, param_count, param_bytes[64];
 } Kernel;
 
 #ifdef __cplusplus

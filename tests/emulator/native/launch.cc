@@ -30,7 +30,6 @@ class Block {
         shape_(shape),
         count_(volume(shape.block)),
         threads_(count_),
-        states_(count_),
         frames_(u64(count_) * kernel.frame_bytes, 0xff) {
     for (int i = 0; i < count_; ++i) {
       Thread& thread = threads_[i];
@@ -48,8 +47,8 @@ class Block {
     if (emulator_counting) count_block();
     for (int i = 0; i < count_; ++i) {
       unflatten(index, shape_.grid, threads_[i].ctaid);
-      threads_[i].resume = 0;
-      states_[i] = READY;
+      threads_[i].next = kernel_.steps;
+      threads_[i].state = READY;
     }
     try {
       do {
@@ -74,19 +73,21 @@ class Block {
   }
 
   void advance(int i) {
-    if (states_[i] != READY) return;
-    running = {u32(i), u64(threads_[i].frame), kernel_.frame_bytes};
-    states_[i] = kernel_.run(&threads_[i]);
-    if (states_[i] == DONE) end_thread();
+    Thread* thread = &threads_[i];
+    if (thread->state != READY) return;
+    running = {u32(i), u64(thread->frame), kernel_.local_bytes};
+    u64* registers = reinterpret_cast<u64*>(thread->frame + kernel_.local_bytes);
+    for (const u64* step = thread->next; step;) step = Handler(*step)(step, registers, thread);
+    if (thread->state == DONE) end_thread();
   }
 
   // The lanes of a warp that wait at the same statement as thread i, and those that will never come.
   u32 lanes_with(int i, u32* exited) const {
     u32 together = 0;
     for (int lane = 0, j = i / WARP * WARP; lane < WARP; ++lane, ++j) {
-      if (j >= count_ || states_[j] == DONE) {
+      if (j >= count_ || threads_[j].state == DONE) {
         *exited |= 1u << lane;
-      } else if (states_[j] == states_[i] && threads_[j].resume == threads_[i].resume) {
+      } else if (threads_[j].site == threads_[i].site) {
         together |= 1u << lane;
       }
     }
@@ -97,14 +98,15 @@ class Block {
     bool released = false;
     int waiting = -1;
     for (int i = first; i < end; ++i) {
-      if (states_[i] == READY || states_[i] == AT_BARRIER || states_[i] == DONE) continue;
+      State state = threads_[i].state;
+      if (state == READY || state == AT_BARRIER || state == DONE) continue;
       waiting = i;
       u32 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
-      if (states_[i] == AT_MATRIX) {
+      if (state == AT_MATRIX) {
         if (lanes != ~0u) continue;
         if (emulator_counting) count_warp();
         run_matrix_instruction(&threads_[first], first);
-        std::fill_n(&states_[first], WARP, READY);
+        for (int j = first; j < end; ++j) threads_[j].state = READY;
         return true;
       }
       if (mask && !(mask >> i % WARP & 1)) {
@@ -115,14 +117,14 @@ class Block {
       // A mask of 0 is `activemask`, which takes the lanes that are there.
       if (mask) lanes &= mask;
       // Ordering is tracked by whole warps, so a barrier for only some lanes gets no credit.
-      if (states_[i] == AT_WARP_BARRIER && (lanes | exited) == ~0u) pass_warp_barrier(i / WARP);
+      if (state == AT_WARP_BARRIER && (lanes | exited) == ~0u) pass_warp_barrier(i / WARP);
       if (emulator_counting && (lanes | exited) == ~0u) count_warp();
       exchange(i / WARP * WARP, lanes);
       released |= lanes != 0;
     }
     if (waiting < 0 || released) return released;
     running.thread = waiting;
-    throw Fault(std::string(states_[waiting] == AT_MATRIX ? "an mma or ldmatrix" : "a warp instruction") +
+    throw Fault(std::string(threads_[waiting].state == AT_MATRIX ? "an mma or ldmatrix" : "a warp instruction") +
                 " waits for lanes that never come");
   }
 
@@ -135,17 +137,17 @@ class Block {
       if (!(lanes >> lane & 1)) continue;
       std::copy_n(offers, WARP, threads_[first + lane].offers);
       threads_[first + lane].mask = lanes;
-      states_[first + lane] = READY;
+      threads_[first + lane].state = READY;
     }
   }
 
   bool release_barrier() {
-    u32 statement = 0;
+    u32 statement = 0;  // sites count from 1
     for (int i = 0; i < count_; ++i) {
-      if (states_[i] != AT_BARRIER) continue;
-      if (statement && threads_[i].resume != statement) throw Fault("threads wait at different barriers");
-      statement = threads_[i].resume;
-      states_[i] = READY;
+      if (threads_[i].state != AT_BARRIER) continue;
+      if (statement && threads_[i].site != statement) throw Fault("threads wait at different barriers");
+      statement = threads_[i].site;
+      threads_[i].state = READY;
     }
     pass_barrier();
     return statement != 0;
@@ -155,7 +157,6 @@ class Block {
   const Launch shape_;
   const int count_;
   std::vector<Thread> threads_;
-  std::vector<State> states_;
   std::vector<u8> frames_;
 };
 }  // namespace

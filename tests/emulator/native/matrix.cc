@@ -35,7 +35,7 @@ void load(Thread* lanes, u32 first_thread, int count, bool transposed) {
   for (int lane = 0; lane < 8 * count; ++lane) {
     running.thread = first_thread + lane;
     read_matrix_row(rows[lane], lanes[lane].words[0]);
-    if (emulator_counting) count_shared(lanes->resume, lanes[lane].words[0], 16);
+    if (emulator_counting) count_shared(lanes->site, lanes[lane].words[0], 16);
   }
   if (emulator_counting) count_warp();
   for (int lane = 0; lane < WARP; ++lane) {
