@@ -64,19 +64,22 @@ def test_cuda_build_holds_real_cubins(llama, tmp_path):
     assert done.returncode == 0, done.stderr
     artifact = tmp_path / done.stdout.strip()
     assert artifact.parent == tmp_path / "artifacts"
-    (library,) = artifact.glob("lib/cuda-*.so")
-    data = library.read_bytes()
-    headers = [data[found.start() :][:20] for found in re.finditer(b"\x7fELF", data)]
-    assert [header[18] for header in headers].count(190) == 7  # EM_CUDA
-    assert b".target sm_80" in data and b"__global__" not in data
-    (listed,) = json.loads(tvmstack("inspect", artifact, "--kernels", "--json").stdout)["libraries"]
-    entries = {name.decode() for name in re.findall(rb"\.entry (\w+)", data)}
-    assert {(kernel["name"], kernel["chip"]) for kernel in listed["kernels"]} == {
-        (name, chip) for name in entries for chip in listed["requires"]["cubins"]
-    }
-    assert all(kernel["registers"] and 0 < kernel["occupancy"] <= 1 for kernel in listed["kernels"])
+    libraries = json.loads(tvmstack("inspect", artifact, "--kernels", "--json").stdout)["libraries"]
+    assert [listed["requires"]["cubins"] for listed in libraries] == [[80, 86, 89, 90, 100, 120], [75]]
+    for listed in libraries:
+        (library,), chips = artifact.glob(f"lib/{listed['target']}-*.so"), listed["requires"]["cubins"]
+        data = library.read_bytes()
+        headers = [data[found.start() :][:20] for found in re.finditer(b"\x7fELF", data)]
+        assert [header[18] for header in headers].count(190) == len(chips)  # EM_CUDA
+        assert b".target sm_%d" % chips[0] in data and b"__global__" not in data
+        entries = {name.decode() for name in re.findall(rb"\.entry (\w+)", data)}
+        assert {(kernel["name"], kernel["chip"]) for kernel in listed["kernels"]} == {
+            (name, chip) for name in entries for chip in chips
+        }
+    kernels = [kernel for listed in libraries for kernel in listed["kernels"]]
+    assert all(kernel["registers"] and 0 < kernel["occupancy"] <= 1 for kernel in kernels)
     table = tvmstack("inspect", artifact, "--kernels", env={**os.environ, "TVM_USE_RUNTIME_LIB": "1"}).stdout
-    assert len(re.findall(r" sm_\d+(?: +\d+){5} +\d+% +(?:yes|no)\n", table)) == len(listed["kernels"])
+    assert len(re.findall(r" sm_\d+(?: +\d+){5} +\d+% +(?:yes|no)\n", table)) == len(kernels)
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     one_error(tvmstack("run", artifact, "hi", env=hidden), "no library that runs here.*--target cpu")
 

@@ -121,8 +121,7 @@ def _driver() -> str:
 
 def _gpu(index: int) -> str:
     """Against what `--target cuda` builds."""
-    (profile,) = resolve_target("cuda")
-    assert isinstance(profile, CudaProfile)
+    profiles = [profile for profile in resolve_target("cuda") if isinstance(profile, CudaProfile)]
     try:
         version = Toolchain().version
     except BuildError:  # which has its own check
@@ -131,8 +130,8 @@ def _gpu(index: int) -> str:
         "cuda",
         platform.system(),
         platform.machine(),
-        cubins=profile.cubins,
-        ptx=profile.ptx,
+        cubins=tuple(sorted(chip for profile in profiles for chip in profile.cubins)),
+        ptx=min(profile.ptx for profile in profiles),
         cuda_version=version,
     )
     if problem := cuda.obstacle(needs, index):

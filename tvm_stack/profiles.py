@@ -40,6 +40,7 @@ class CudaProfile(_Device, frozen=True, kw_only=True, tag="cuda"):
     subgroup_size: Positive
     max_threads_per_block: Positive
     shared_memory_bytes: Positive
+    matrix_unit: Literal["none", "mma"] = "none"  # "mma" needs sm_80
 
 
 class Family(_Named, frozen=True, kw_only=True, tag="family"):

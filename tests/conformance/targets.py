@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tvm
@@ -16,6 +17,8 @@ from tests.emulator.process import emulate, scratch
 from tests.gpu import harness as gpu
 from tests.kernels import harness as cpu
 from tvm_stack.backends.cuda import CudaBackend
+from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH
+from tvm_stack.kernels.gpu import tensor_attention
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Cpu:
 
     def call(self, template, spec, *inputs):
         return cpu.call(self.name, template, spec, *inputs)
+
+    def input_dtype(self, matrix):
+        return "float32"
+
+    def rounds_attention(self, op):
+        return False
 
     def pack(self, matrix, stored):
         """The arrays of a matrix in the target's own layout."""
@@ -47,10 +56,22 @@ class Cuda:
     def name(self):
         return f"cuda-{self.profile}"
 
-    def call(self, template, spec, *inputs):
-        library, width = _cuda_kernel(self.profile, template, spec)
+    def call(self, template, spec, *inputs, deterministic=False):
+        library, params = _cuda_kernel(self.profile, template, spec)
         arrays = [x.view(np.uint16) if getattr(x, "dtype", None) == "bfloat16" else x for x in inputs]
-        return self._emulate(device.run_kernel, library, "kernel", arrays, (len(inputs[0]), width))
+        arrays += [int(deterministic)] * (DETERMINISTIC in params)
+        scratch = [(tuple(map(int, params[SCRATCH].shape)), "float32")] if SCRATCH in params else []
+        out = list(params.values())[-1]
+        outputs = [*scratch, ((len(inputs[0]), int(out.shape[1])), str(out.dtype))]
+        result = self._emulate(device.run_kernel, library, "kernel", arrays, outputs)
+        return result.view(ml_dtypes.bfloat16) if result.dtype == np.uint16 else result
+
+    def input_dtype(self, matrix):
+        return _cuda_backend(self.profile).templates.input_dtype(matrix)
+
+    def rounds_attention(self, op):
+        """Whether it goes through a matrix unit."""
+        return tensor_attention.fit(_cuda_backend(self.profile).templates.gpu, op, lone=False) is not None
 
     def pack(self, matrix, stored):
         return stored
@@ -59,15 +80,20 @@ class Cuda:
         return self._emulate(device.keep, rows, first_row)
 
     def _emulate(self, function, *arguments):
-        return emulate(gpu.PROFILES[self.profile], function, *arguments)
+        return emulate(gpu.EAGER[self.profile], function, *arguments)
+
+
+@functools.cache
+def _cuda_backend(profile):
+    return CudaBackend(replace(gpu.EAGER[profile], cubins=()))  # only the PTX runs
 
 
 @functools.cache
 def _cuda_kernel(profile, template, spec):
-    backend = CudaBackend(replace(gpu.PROFILES[profile], cubins=()))  # only the PTX runs
+    backend = _cuda_backend(profile)
     function = getattr(backend.templates, template)(spec)
     library = gpu.export_functions(backend, {"kernel": function}, Path(tempfile.mkdtemp(dir=scratch())))
-    return library, int(function.params[-1].shape[1])
+    return library, {param.name: param for param in function.params}
 
 
 def _on(targets):
@@ -77,5 +103,6 @@ def _on(targets):
 CPUS = [Cpu(variant) for variant in cpu.VARIANTS]
 on_cpus = _on(CPUS)
 on_gpus = _on([Cuda("ordinary")])
+on_gpu_profiles = _on(list(map(Cuda, gpu.EAGER)))
 on_all_targets = _on([*CPUS, Cuda("ordinary")])
-on_all_profiles = _on([*CPUS, *map(Cuda, gpu.PROFILES)])  # with a GPU so small that the tiles shrink
+on_all_profiles = _on([*CPUS, *map(Cuda, gpu.EAGER)])  # with a GPU so small that the tiles shrink

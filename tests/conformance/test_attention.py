@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus
+from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_gpu_profiles, on_gpus
 from tests.gpu.harness import attention_op
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE
@@ -21,6 +21,8 @@ CASES = {
     "short window": attention_op(4, 2, 80, "float32", window=40),
     "more heads than a tile": attention_op(37, 1, 10, rotary_dim=10),
     "wide": attention_op(3, 1, 256, rotary_dim=128, window=64),
+    "int8, head of 80": attention_op(4, 2, 80, "int8", window=40),
+    "head of 96, many heads": attention_op(19, 1, 96),
     "wide mqa": attention_op(8, 1, 256, rotary_dim=128, window=64),
 }
 LONG_ONLY = {"int8, odd head", "window", "wide mqa"}  # each has a twin that is cheaper to emulate
@@ -43,16 +45,24 @@ def run_steps(op, steps, execute, first_page=0):
     return out
 
 
-def on_kernels(target, op, first_page=0):
+def on_kernels(target, op, first_page=0, **options):
     # NaN wherever nothing was written; so is a scale of all ones.
     pages = np.full((3 * PAGES, op.page_elements), -1 if op.quantized else np.nan, op.kv_dtype)
     pool = target.keep(pages, first_page)
 
     def execute(inputs, plan):
         queries = target.call("write_pages", op, *inputs, *plan, pool)
-        return target.call("attention", op, queries, *plan, pool)
+        return target.call("attention", op, queries, *plan, pool, **options)
 
     return execute
+
+
+def tolerance(target, op):
+    if op.kv_dtype == "float32":
+        return 1e-5
+    # A rotated key that lies between two f16 values may round either way. A matrix unit also takes
+    # queries, weights and int8 pages rounded to f16, whose step is 2**-8 for the largest values here.
+    return 2**-8 if target.rounds_attention(op) else 1e-3
 
 
 def check(target, op, steps):
@@ -60,8 +70,7 @@ def check(target, op, steps):
     expected = run_steps(op, steps, lambda inputs, plan: reference.attention(op, inputs, plan, pool))
     assert np.isfinite(expected).all()
     result = run_steps(op, steps, on_kernels(target, op))
-    # A rotated key that lies between two f16 values may round either way.
-    np.testing.assert_allclose(result, expected, atol=1e-5 if op.kv_dtype == "float32" else 1e-3)
+    np.testing.assert_allclose(result, expected, atol=tolerance(target, op))
     return result
 
 
@@ -99,3 +108,62 @@ def test_a_key_too_large_for_the_pool_is_not_silent(target, kv_dtype, value):
     rope = [np.ones((2, 8), np.float32), np.zeros((2, 8), np.float32)]
     plan = [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
     assert np.isnan(on_kernels(target, op)([source] * 3 + rope, plan)[1, :56]).all()
+
+
+@on_gpus
+@pytest.mark.parametrize("value", [1e5, -1e5])
+@pytest.mark.parametrize(("kv_dtype", "part"), [("float16", "q"), ("int8", "k"), ("int8", "v")])
+def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_dtype, part, value):
+    op = CASES["gqa" if kv_dtype == "float16" else "int8"]
+    source = np.ones((2, op.q.width), np.float32)
+    source[1, getattr(op, part).offset] = value
+    inputs = [source] * 3 + [np.full((2, 64), x, np.float32) for x in (1, 0) if op.rotary_dim]
+    plan = [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
+    result = on_kernels(target, op)(inputs, plan)
+    expected = reference.attention(op, inputs, plan, reference.empty_pool(op, 1))
+    assert (np.isnan(result) | np.isclose(result, expected, rtol=1e-3)).all()
+
+
+@on_gpu_profiles
+@pytest.mark.parametrize("case", ["gqa", "int8, head of 80"])
+def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
+    op = CASES[case]
+    results = [
+        run_steps(op, steps, on_kernels(target, op, deterministic=True))
+        for steps in ([(70, 3, 0)], [(37, 1, 0), (1, 1, 0), (31, 0, 0), (1, 1, 0)])
+    ]
+    np.testing.assert_array_equal(*results)
+    pool = reference.empty_pool(op, 3 * PAGES)
+    expected = run_steps(op, [(70, 3, 0)], lambda inputs, plan: reference.attention(op, inputs, plan, pool))
+    np.testing.assert_allclose(results[0], expected, atol=tolerance(target, op))
+
+
+@on_gpu_profiles
+def test_a_long_context_is_split_and_merged(target):
+    """More parts than merging lanes, beside a sequence of one part; then two tokens of a sequence."""
+    op, rng, length = CASES["gqa"], np.random.default_rng(1), 640
+    table = rng.permutation(2 * length // PAGE_SIZE).reshape(2, -1).astype(np.int32)
+    pool = reference.empty_pool(op, table.size)
+    pages = target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype))
+
+    def step(positions, sequences, attend=True):
+        source = rng.standard_normal((len(positions), op.q.width), np.float32)
+        inputs = [source] * 3 + [np.full((len(positions), 64), x, np.float32) for x in (1, 0)]
+        plan = [np.int32(positions), np.int32(sequences), table]
+        queries = target.call("write_pages", op, *inputs, *plan, pages)
+        expected = reference.attention(op, inputs, plan, pool)
+        if attend:
+            result = target.call("attention", op, queries, *plan, pages)
+            np.testing.assert_allclose(result, expected, atol=1e-3)
+
+    step(range(length - 5), [1] * (length - 5), attend=False)
+    step([length - 5, 0], [1, 0])
+    step([length - 4, length - 3], [1, 1])
+    step([1, 2, length - 2], [0, 0, 1])
+
+
+@on_gpus
+def test_fusing_the_narrowing_changes_no_bit(target):
+    op, steps = CASES["gqa"], [(20, 1, 0), (1, 1, 1)]
+    fused = run_steps(op, steps, on_kernels(target, replace(op, out_dtype="float16")))
+    np.testing.assert_array_equal(fused, run_steps(op, steps, on_kernels(target, op)).astype(np.float16))

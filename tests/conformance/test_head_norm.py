@@ -22,7 +22,7 @@ CASES = {
         **{name: Heads(3, 217, 24 * i, 72) for i, name in enumerate("qkv")},
     ),
 }
-PLAN = [np.int32([0, 1, 2, 0, 3, 1, 0]), np.int32([0, 0, 0, 1, 0, 1, 2]), np.int32([[2], [0], [1]])]
+PLAN = [np.int32([0, 1, 2, 3, 0, 1, 0]), np.int32([0, 0, 0, 0, 1, 1, 2]), np.int32([[2], [0], [1]])]
 
 
 def random_inputs(op):

@@ -67,7 +67,9 @@ def keep(rows, first_row):
 def _upload(value):
     import tvm
 
-    return _tensors[value] if isinstance(value, Resident) else tvm.runtime.tensor(value, tvm.cuda())
+    if isinstance(value, int):
+        return _tensors[value] if isinstance(value, Resident) else value
+    return tvm.runtime.tensor(value, tvm.cuda())
 
 
 @functools.cache
@@ -77,16 +79,20 @@ def _module(library):
     return tvm.runtime.load_module(str(library))
 
 
-def run_kernel(library, name, inputs, shape):
-    """Returns the last parameter, having run the blocks and threads in both orders."""
+def run_kernel(library, name, inputs, outputs):
+    """Returns the last output, having run the blocks and threads in both orders.
+
+    `outputs` is a list of (shape, dtype), or the shape of the only one, which is f32.
+    """
     import tvm
 
+    outputs = outputs if isinstance(outputs, list) else [(outputs, "float32")]
     tensors, results = [_upload(value) for value in inputs], []
     for backwards in (False, True):
         _set_order(backwards)
-        out = tvm.runtime.empty(shape, "float32", tvm.cuda())
-        _module(library)[name](*tensors, out)
-        results.append(out.numpy())
+        written = [tvm.runtime.empty(shape, dtype, tvm.cuda()) for shape, dtype in outputs]
+        _module(library)[name](*tensors, *written)
+        results.append(written[-1].numpy())
     np.testing.assert_array_equal(*results, "depends on the threads' order")
     return results[0]
 

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import tempfile
+from pathlib import Path
 
 import tvm
 from msgspec.structs import replace
@@ -10,11 +12,26 @@ from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.kernels.ops import Attention, Heads
 from tvm_stack.profiles import resolve_target
 
-(SHIPPED,) = resolve_target("cuda")
+SHIPPED, TURING = resolve_target("cuda")
 PROFILES = {
     "ordinary": replace(SHIPPED, cubins=(80,)),
-    "small": replace(SHIPPED, cubins=(80,), shared_memory_bytes=16384, max_threads_per_block=96),
+    "small": replace(TURING, cubins=(80,), ptx=80, shared_memory_bytes=16384, max_threads_per_block=96),
 }
+
+
+def _eager(name):
+    """With a schedule that takes large tiles, and splits keys, for inputs that are quick to emulate."""
+    text = Path(PROFILES[name].schedule).read_text()
+    for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
+        text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
+        assert found == 1
+    path = Path(_FOLDER.name, f"{name}.toml")
+    path.write_text(text)
+    return replace(PROFILES[name], schedule=str(path))
+
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="schedules-")
+EAGER = {name: _eager(name) for name in PROFILES}  # the conformance suite's
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from msgspec.structs import replace
 
-from tests.gpu.harness import PROFILES, SHIPPED, attention_op, backend, export, resources
+from tests.gpu.harness import PROFILES, SHIPPED, TURING, attention_op, backend, export, resources
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import nvrtc
 from tvm_stack.backends.cuda import CudaBackend
@@ -21,7 +21,7 @@ from tvm_stack.kernels.ops import Embed, Linear, Matrix, Norm, Quantize
 from tvm_stack.profiles import resolve_target
 from tvm_stack.runtime.cuda import nvidia_file
 
-CHIPS = (75, 80, 86, 89, 90, 100, 120)
+CHIPS = (80, 86, 89, 90, 100, 120)
 FIRST, SECOND = Formula("input", value=0), Formula("input", value=1)
 GATED = apply("multiply", formula.silu(FIRST), SECOND)
 NORM = {"norm": ("norm", Norm(576, 1e-5, weight=True))}
@@ -67,7 +67,7 @@ def test_a_build_with_no_toolkit_embeds_cubins_and_ptx_and_no_source(tmp_path):
     image.write_bytes(embedded_fatbin(library))
     assert re.findall(r"sm_(\d+)\.cubin", cuobjdump("-lelf", image)) == list(map(str, CHIPS))
     assert re.findall(r"sm_(\d+)\.ptx", cuobjdump("-lptx", image)) == ["80"]
-    assert image.read_bytes().count(b"\x7fELF") == 7 and b".entry norm_kernel" in image.read_bytes()
+    assert image.read_bytes().count(b"\x7fELF") == len(CHIPS) and b".entry norm_kernel" in image.read_bytes()
     assert "__global__" in (tmp_path / "kernels.cu").read_text() and b"__global__" not in library.read_bytes()
     assert ".entry norm_kernel" in (tmp_path / "kernels.ptx").read_text()
     assert "registers" in (tmp_path / "ptxas-sm_90.log").read_text()
@@ -76,6 +76,7 @@ def test_a_build_with_no_toolkit_embeds_cubins_and_ptx_and_no_source(tmp_path):
 def test_requirements():
     requires = CudaBackend(SHIPPED).requirements
     assert (requires.device, requires.cubins, requires.ptx) == ("cuda", CHIPS, 80)
+    assert CudaBackend(TURING).requirements.cubins == (75,)
     assert requires.cuda_version // 1000 == 13
 
 
@@ -140,7 +141,7 @@ def test_awkward_shapes_compile_within_16_kib_of_shared_memory(tmp_path):
 def test_ptx_alone_for_a_chip_without_a_cubin(tmp_path):
     image = tmp_path / "kernels.fatbin"
     image.write_bytes(
-        embedded_fatbin(export(CudaBackend(replace(SHIPPED, cubins=(86,), ptx=75)), NORM, tmp_path))
+        embedded_fatbin(export(CudaBackend(replace(TURING, cubins=(86,), ptx=75)), NORM, tmp_path))
     )
     assert re.findall(r"sm_\d+\.\w+", cuobjdump("-lelf", image) + cuobjdump("-lptx", image)) == [
         "sm_86.cubin",
@@ -181,6 +182,22 @@ def test_a_chip_that_nvrtc_lacks_is_refused():
         CudaBackend(replace(SHIPPED, cubins=(61, 80)))
 
 
+@pytest.mark.parametrize(
+    ("change", "words"), [({"ptx": 75}, "tensor-core kernels on sm_75"), ({"subgroup_size": 64}, "is 32")]
+)
+def test_what_no_chip_of_the_profile_can_do_is_refused(change, words):
+    with pytest.raises(BuildError, match=words):
+        CudaBackend(replace(SHIPPED, **change))
+
+
+def test_a_schedule_without_tensor_tiles_serves_only_the_portable_kernels(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(Path(SHIPPED.schedule).read_text().partition("[split]")[0].replace("loads = 4", ""))
+    assert CudaBackend(replace(TURING, schedule=str(path))).templates.gpu.schedule.tensor is None
+    with pytest.raises(BuildError, match=r"mine\.toml has no \[tensor\] table"):
+        CudaBackend(replace(SHIPPED, schedule=str(path)))
+
+
 def test_too_little_shared_memory_is_refused():
     templates = CudaBackend(replace(SHIPPED, shared_memory_bytes=2048)).templates
     with pytest.raises(BuildError, match="allows 2048 bytes of shared memory"):
@@ -195,5 +212,5 @@ def test_a_bad_schedule_is_refused(tmp_path):
 
 
 def test_quantized_activations_are_refused():
-    with pytest.raises(BuildError, match="take f32"):
+    with pytest.raises(BuildError, match="take floats"):
         backend("ordinary").templates.quantize(Quantize(64))

@@ -63,7 +63,7 @@ class KernelUsage(msgspec.Struct, frozen=True):
     chip: int  # compute capability
     threads: int  # in a block
     registers: int  # of a thread
-    shared_bytes: int  # static, of a block
+    shared_bytes: int  # of a block
     local_bytes: int  # a thread's stack, with its spills
     spill_bytes: int  # stored
     tensor_cores: bool
@@ -96,6 +96,7 @@ class Library(msgspec.Struct, frozen=True):
     kernels: tuple[KernelUsage, ...] = ()
     launches: Launches | None = None
     step: StepFunctions | None = None
+    switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
 
 
 class FileRecord(msgspec.Struct, frozen=True):

@@ -5,7 +5,6 @@ import platform
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -23,6 +22,7 @@ from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CudaProfile
 
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
+_FIRST_WITH_MMA, _WARP = 80, 32
 _INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
 _OWN_TARGET = "tvm_stack"  # among the keys of our targets
 
@@ -38,9 +38,18 @@ class CudaBackend:
                 f"The profile {profile.name} asks for sm_{unknown[0]}, which this NVRTC cannot compile. "
                 f"Choose `cubins` and `ptx` from {', '.join(map(str, known))}."
             )
-        shared = min(profile.shared_memory_bytes, _STATIC_SHARED_BYTES)
-        self._profile = msgspec.structs.replace(profile, shared_memory_bytes=shared)
-        templates = GpuTemplates(self._profile)
+        if profile.matrix_unit == "mma" and min(chips) < _FIRST_WITH_MMA:
+            raise BuildError(
+                f"The profile {profile.name} asks for tensor-core kernels on sm_{min(chips)}, and they need "
+                f'sm_{_FIRST_WITH_MMA}. Set `matrix_unit = "none"`, or give that chip a profile of its own.'
+            )
+        if profile.subgroup_size != _WARP:
+            raise BuildError(
+                f"The profile {profile.name} has a `subgroup_size` of {profile.subgroup_size}, "
+                f"and every CUDA chip's is {_WARP}. Set it to that."
+            )
+        self._profile = profile
+        templates = GpuTemplates(profile, _STATIC_SHARED_BYTES)
         self.templates: Templates = templates
         self.target = tvm.target.Target(
             {
@@ -51,7 +60,7 @@ class CudaBackend:
                 "max_num_threads": profile.max_threads_per_block,
                 # dlight's fallback makes its blocks this large.
                 "max_threads_per_block": templates.gpu.threads(templates.gpu.schedule.threads),
-                "max_shared_memory_per_block": shared,
+                "max_shared_memory_per_block": templates.gpu.static_bytes,
             },
             host={"kind": "llvm", "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic"},
         )

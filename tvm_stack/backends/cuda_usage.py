@@ -10,7 +10,7 @@ _TENSOR_CORES = re.compile(r"(?<![\w.])(?:mma(?:\.sp\S*?)?\.sync|wmma\.mma|wgmma
 
 
 def kernel_usage(chip: int, log: str, ptx: str) -> list[KernelUsage]:
-    ptx = re.sub(r"//.*", "", ptx)
+    ptx = re.sub(r"//(?! dynamic shared bytes).*", "", ptx)
     dynamic = re.findall(r"\.extern \.shared [^;]*?([\w$]+)\[\]", ptx)
     reports = dict(re.findall(r"entry function '([^']+)'(.*?Used [^\n]*)", log, re.DOTALL))
     limits = multiprocessors().get(f"sm_{chip}")
@@ -29,8 +29,10 @@ def kernel_usage(chip: int, log: str, ptx: str) -> list[KernelUsage]:
         shared = int(found[1]) if (found := re.search(r"(\d+) bytes smem", report)) else 0
         # TVM leaves out the bound for a block of one thread.
         threads = int(found[1]) if (found := re.search(r"\.(?:max|req)ntid (\d+)", entry)) else 1
+        noted = re.search(r"// dynamic shared bytes: (\d+)", entry)
+        shared += int(noted[1]) if noted else 0
         occupancy = None
-        if limits and not any(name in entry for name in dynamic):  # only a launch says how much of that
+        if limits and (noted or not any(name in entry for name in dynamic)):
             occupancy = round(limits.occupancy(threads, int(registers[1]), shared), 4)
         kernels.append(
             KernelUsage(

@@ -1,6 +1,9 @@
 // The functions that tvm_stack/kernels/gpu calls by name. Those from `tvmstack_pack_f16` on need sm_80.
 #define TVMSTACK static __device__ __forceinline__
 
+// Only a launch sets that size. This comment in the PTX tells it to the report of what kernels use.
+#define tvmstack_note_dynamic_shared(bytes) asm volatile("// dynamic shared bytes: %0" :: "n"(bytes))
+
 TVMSTACK unsigned tvmstack_shuffle_xor(unsigned value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }

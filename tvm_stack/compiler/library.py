@@ -64,4 +64,5 @@ class LoweredLibrary:
             kernels,
             launches=self._launches,
             step=self._step,
+            switches_order=self._lowering.switches_order,
         )

@@ -6,7 +6,7 @@ import tvm
 from tvm.relax import transform
 
 from tvm_stack.backends.base import Backend
-from tvm_stack.compiler.passes.activations import fuse_norm_quantize, quantize_activations
+from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
 from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_residual
@@ -37,6 +37,7 @@ def target_passes(backend: Backend, lowering: Lowering) -> list[tvm.transform.Pa
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         *([fuse_head_norm] if backend.templates.fuses_head_norms else []),
         *([fold_result] if backend.requirements.device != "cpu" else []),
+        narrow_activations(backend.templates.input_dtype),
         lowering.as_pass(),
         # The ops that we do not own.
         transform.LegalizeOps(),

@@ -16,6 +16,9 @@ from tvm_stack.artifact.weights import ArrayType
 Expr = Any  # a TIR expression, or a Python number where one converts
 
 OWN_KERNEL = "tvm_stack.kernel"  # marks functions that need no scheduling
+# Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
+DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0
+SCRATCH = "scratch"  # memory of a fixed shape, of no meaning outside the call
 
 
 def lane_count(value: Expr) -> int:
@@ -30,6 +33,12 @@ def vector_type(dtype: str, lanes: int) -> str:
     return dtype if lanes == 1 else f"{dtype}x{lanes}"
 
 
+def reinterpreted(value: Expr, dtype: str) -> Expr:
+    """The same bits, as however many elements of `dtype` they make."""
+    bits = lane_count(value) * tvm.DataType(element_type(value)).bits
+    return tirx.reinterpret(vector_type(dtype, bits // tvm.DataType(dtype).bits), value)
+
+
 def kernel_type(array: ArrayType) -> ArrayType:
     """Kernels read bf16 by its bits, which needs no support from the device."""
     return ArrayType(array.shape, "uint16") if array.dtype == "bfloat16" else array
@@ -40,6 +49,11 @@ class Array:
 
     def __init__(self, builder: "Builder", buffer: tirx.Buffer) -> None:
         self._builder, self.buffer = builder, buffer
+
+    @property
+    def bits(self) -> int:
+        """Of an element."""
+        return int(tvm.DataType(str(self.buffer.dtype)).bits)
 
     def __getitem__(self, index: Any) -> Expr:
         return tirx.BufferLoad(self.buffer, self._indices(index))
@@ -87,7 +101,7 @@ class Builder:
 
     def __init__(self, index_dtype: str = "int64", private_scope: str = "global") -> None:
         self._index_dtype, self._private_scope = index_dtype, private_scope
-        self._params: list[tirx.Buffer] = []
+        self._params: list[tirx.Buffer | tirx.Var] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
 
     def index(self, value: Expr) -> Expr:
@@ -104,6 +118,11 @@ class Builder:
     def param(self, name: str, shape: Sequence[Expr], dtype: str = "float32") -> Array:
         self._params.append(tirx.decl_buffer([self.index(size) for size in shape], dtype, name, layout=None))
         return Array(self, self._params[-1])
+
+    def scalar(self, name: str) -> Expr:
+        """An integer parameter."""
+        self._params.append(tirx.Var(name, "int64"))
+        return self._params[-1]
 
     def alloc(self, name: str, shape: Sequence[int], dtype: str = "float32", scope: str = "") -> Array:
         """Memory private to the thread, unless a scope is given."""

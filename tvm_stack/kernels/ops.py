@@ -1,7 +1,8 @@
 """The few large ops that we own. A spec holds all that a kernel is generated from.
 
 Activations are f32 matrices with one row for each token. Each docstring gives the kernel's
-parameters in order; `matrix` stands for the arrays of the target's own layout.
+parameters in order; `matrix` stands for the arrays of the target's own layout. A target may add those
+named in `builder`. An `out_dtype` other than f32 means that `out` is what Narrow would make of the result.
 """
 
 import msgspec
@@ -47,12 +48,20 @@ class Norm(Op, frozen=True):
     weight: bool = False
     bias: bool = False
     quantize: bool = False  # `out` is what Quantize would make of the result
+    out_dtype: str = "float32"
 
 
 class Quantize(Op, frozen=True):
     """(x [n, width], out): int8 with one scale for each group of 32, in the target's own layout."""
 
     width: int
+
+
+class Narrow(Op, frozen=True):
+    """(x [n, width], out [n, width]): rounds to float16 or bfloat16. A value too large becomes NaN."""
+
+    width: int
+    out_dtype: str
 
 
 class Linear(Op, frozen=True):
@@ -66,6 +75,8 @@ class Linear(Op, frozen=True):
     activation: Formula | None = None
     residual: bool = False
     quantized_input: bool = False  # `x` is the result of Quantize
+    x_dtype: str = "float32"  # any other means that `x` is the result of Narrow
+    out_dtype: str = "float32"
 
 
 class Heads(msgspec.Struct, frozen=True):
@@ -113,6 +124,7 @@ class Attention(Op, frozen=True):
     rotary_dim: int = 0
     q_norm: HeadNorm | None = None  # these two only for templates whose `fuses_head_norms` is true
     k_norm: HeadNorm | None = None
+    out_dtype: str = "float32"
 
     @property
     def quantized(self) -> bool:
@@ -123,4 +135,4 @@ class Attention(Op, frozen=True):
         return 2 * self.k.count * PAGE_SIZE * (self.head_dim + SCALE_BYTES * self.quantized)
 
 
-AnyOp = Load | Embed | Norm | Quantize | Linear | Attention
+AnyOp = Load | Embed | Norm | Quantize | Narrow | Linear | Attention

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,6 +37,13 @@ def round_activations(x: Array, group_size: int = 32) -> Array:
     peak = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
     rounded = np.rint(groups * (np.float32(127) / peak)) * (peak / np.float32(127))
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def narrow(x: Array, dtype: str) -> Array:
+    """The values that the result of Narrow stands for."""
+    kind = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    held = np.where(np.abs(x) <= float(ml_dtypes.finfo(kind).max), x, np.nan)
+    return held.astype(kind).astype(np.float32)
 
 
 def linear_epilogue(op: Linear, product: Array, *extras: Array) -> Array:

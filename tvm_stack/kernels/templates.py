@@ -5,7 +5,7 @@ from typing import Protocol
 from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Norm, Quantize
+from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Narrow, Norm, Quantize
 
 
 class Templates(Protocol):
@@ -16,6 +16,9 @@ class Templates(Protocol):
 
     quantizes_activations: bool  # whether a Linear on integer weights takes the result of Quantize
     fuses_head_norms: bool  # whether write_pages applies an Attention's q_norm and k_norm
+
+    def input_dtype(self, matrix: Matrix) -> str:
+        """The `x_dtype` that a Linear on this matrix is fastest with."""
 
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
         """The layout on the device."""
@@ -28,6 +31,8 @@ class Templates(Protocol):
     def norm(self, op: Norm) -> tirx.PrimFunc: ...
 
     def quantize(self, op: Quantize) -> tirx.PrimFunc: ...
+
+    def narrow(self, op: Narrow) -> tirx.PrimFunc: ...
 
     def linear(self, op: Linear) -> tirx.PrimFunc: ...
 

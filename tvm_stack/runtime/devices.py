@@ -33,10 +33,7 @@ def choose_device(manifest: Manifest, device: str) -> Choice:
     if not parsed:
         raise DeviceError(f"{device!r} is not a device. Use auto, cpu, cuda, cuda:N, or a target's name.")
     name, index = parsed[1], int(parsed[2] or 0)
-    # A GPU first, and then the variant that uses the most of the processor.
-    ranked = sorted(
-        manifest.libraries, key=lambda lib: (lib.requires.device == "cpu", -len(lib.requires.cpu_flags))
-    )
+    ranked = sorted(manifest.libraries, key=_rank)
     candidates = [library for library in ranked if name in ("auto", library.requires.device, library.target)]
     if not candidates:
         raise DeviceError(
@@ -52,6 +49,12 @@ def choose_device(manifest: Manifest, device: str) -> Choice:
         f"The artifact has no library that runs here as {device}. {'. '.join(reasons)}. "
         "Add one with `tvmstack build ARTIFACT --target cpu`, or choose another --device."
     )
+
+
+def _rank(library: Library) -> tuple[bool, int, int, bool]:
+    """A GPU first, and then the variant that asks the most of its device."""
+    needs = library.requires
+    return needs.device == "cpu", -len(needs.cpu_flags), -needs.ptx, not library.switches_order
 
 
 def obstacle(library: Library, index: int = 0) -> str | None:

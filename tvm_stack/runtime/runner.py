@@ -59,7 +59,7 @@ class VmRunner:
             vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
             weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
             self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
-            self._constants = [weights]  # the last arguments of both functions
+            self._constants = [weights, *[0] * library.switches_order]  # the last arguments of both functions
             if library.step:
                 self._constants.append(vm["scratch"]())
         self._vm, self._layers, self._head = vm, vm["layers"], vm["head"]

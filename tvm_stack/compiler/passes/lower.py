@@ -2,6 +2,8 @@
 
 layers(tokens, positions, sequences, block_table, pools, weights) -> states
 head(rows, *states, weights) -> logits
+
+Where `Lowering.switches_order` is true, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
 from typing import Any
@@ -14,12 +16,12 @@ from tvm_stack.artifact.manifest import Parameter
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler.calls import OpCall, module_calls, parse_call, shape_of
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.kernels.builder import kernel_type
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Load, Matrix, Norm, Quantize
+from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH, kernel_type
+from tvm_stack.kernels.ops import Attention, Embed, Linear, Load, Matrix, Narrow, Norm, Quantize
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.profiles import Profile
+from tvm_stack.profiles import CpuProfile, Profile
 
-_TEMPLATES = {Embed: "embed", Norm: "norm", Quantize: "quantize", Linear: "linear"}
+_TEMPLATES = {Embed: "embed", Norm: "norm", Quantize: "quantize", Narrow: "narrow", Linear: "linear"}
 
 
 class Lowering:
@@ -33,6 +35,7 @@ class Lowering:
         self._builder = relax.BlockBuilder()
         self.parameters: list[Parameter] = []
         self.pools: list[ArrayType] = []
+        self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")
@@ -75,7 +78,9 @@ class Lowering:
             relax.TensorType(a.shape, a.dtype) for parameter in self.parameters for a in parameter.arrays
         ]
         weights = relax.Var("weights", relax.TupleType(types))
-        batch, width, pages = (tirx.Var(name, "int64") for name in ("batch", "width", "pages"))
+        batch, width, pages, deterministic = (
+            tirx.Var(name, "int64") for name in ("batch", "width", "pages", DETERMINISTIC)
+        )
         sequences = relax.Var("sequences", graph.params[0].ty)
         block_table = relax.Var("block_table", relax.TensorType((batch, width), "int32"))
         pools = relax.Var(
@@ -93,42 +98,33 @@ class Lowering:
             arrays = [graph.emit(relax.TupleGetItem(weights, slot), "weight") for slot in slots]
             if isinstance(call.op, Load):
                 graph.define(var, arrays[0])
-            elif isinstance(call.op, Attention):
+                continue
+            if isinstance(call.op, Attention):
                 pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
-                graph.define(
-                    var,
-                    self._attention(
-                        graph, call.op, inputs, [graph.params[1], sequences, block_table], pool, var.ty
-                    ),
-                )
+                plan = [graph.params[1], sequences, block_table]
+                template, args = "attention", self._write_pages(graph, call.op, inputs, plan, pool)
             else:
-                kernel, function = self._kernel(_TEMPLATES[type(call.op)], call.op)
-                out = function.params[-1].ty
-                out_type = relax.TensorType((shape_of(var)[0], int(out.shape[1])), out.dtype)
-                value = relax.call_tir(kernel, [inputs[0], *arrays, *inputs[1:]], out_type)
-                if var.ty.dtype.dtype == "float32":
-                    graph.define(var, value)
-                else:  # quantized activations, which only our ops read
-                    retyped[var] = graph.emit(value)
+                template, args = _TEMPLATES[type(call.op)], [inputs[0], *arrays, *inputs[1:]]
+            value = _call(graph, *self._kernel(template, call.op), args, shape_of(var)[0], deterministic)
+            if var.ty.dtype.dtype == "float32":
+                graph.define(var, value)
+            else:  # quantized or narrowed activations, which only our ops read
+                retyped[var] = graph.emit(value)
         inputs = [*graph.params, sequences, block_table, pools] if paged else graph.params
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
-        return graph.function([*inputs, weights]).with_attr("num_input", len(inputs))
+        return graph.function([*inputs, weights, *[deterministic] * self.switches_order]).with_attr(
+            "num_input", len(inputs)
+        )
 
-    def _attention(
-        self,
-        graph: Graph,
-        op: Attention,
-        inputs: list[relax.Expr],
-        plan: list[relax.Var],
-        pool: relax.Var,
-        out: relax.Type,
-    ) -> relax.Call:
-        # Attention reads the write's results: that edge orders the two, and keeps the write alive.
-        write = self._kernel("write_pages", replace(op, window=0))[0]
-        args = [*inputs, *plan, pool]
+    def _write_pages(
+        self, graph: Graph, op: Attention, inputs: list[relax.Expr], plan: list[relax.Var], pool: relax.Var
+    ) -> list[relax.Expr]:
+        """Attention's arguments. Reading the write's results orders the two, and keeps the write alive."""
+        write, function = self._kernel("write_pages", replace(op, window=0, out_dtype="float32"))
+        args, out = [*inputs, *plan, pool], _output_type(function, shape_of(inputs[0])[0])
         written = graph.emit(relax.call_tir_inplace(write, args, [len(args) - 1, -1], [pool.ty, out]))
         pool, queries = (graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1))
-        return relax.call_tir(self._kernel("attention", op)[0], [queries, *plan, pool], out)
+        return [queries, *plan, pool]
 
     def _kernel(self, template: str, op: Any) -> tuple[tvm.ir.GlobalVar, tirx.PrimFunc]:
         if (template, op) not in self._kernels:
@@ -138,6 +134,27 @@ class Lowering:
                 function,
             )
         return self._kernels[template, op]
+
+
+def _output_type(function: tirx.PrimFunc, rows: Any) -> relax.TensorType:
+    out = function.params[-1].ty
+    return relax.TensorType((rows, int(out.shape[1])), out.dtype)
+
+
+def _call(
+    graph: Graph,
+    kernel: tvm.ir.GlobalVar,
+    function: tirx.PrimFunc,
+    args: list[relax.Expr],
+    rows: Any,
+    deterministic: tirx.Var,
+) -> relax.Expr:
+    params = {param.name: param for param in function.params}
+    args, out = [*args, *[deterministic] * (DETERMINISTIC in params)], _output_type(function, rows)
+    if SCRATCH not in params:
+        return relax.call_tir(kernel, args, out)
+    scratch = relax.TensorType([int(size) for size in params[SCRATCH].ty.shape], params[SCRATCH].ty.dtype)
+    return relax.TupleGetItem(graph.emit(relax.call_tir(kernel, args, [scratch, out])), 1)
 
 
 def _kernel_name(template: str, op: Any) -> str:

@@ -3,9 +3,10 @@
 from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.errors import BuildError
 from tvm_stack.kernels.cpu import attention, layout, matmul, norm, pages
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Norm, Quantize
+from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Narrow, Norm, Quantize
 from tvm_stack.profiles import CpuProfile, read_schedule
 
 
@@ -15,6 +16,9 @@ class CpuTemplates:
 
     def __init__(self, profile: CpuProfile) -> None:
         self.cpu = Cpu(profile, read_schedule(profile, CpuSchedule))
+
+    def input_dtype(self, matrix: Matrix) -> str:
+        return "float32"
 
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
         return [layout.Panels(self.cpu, matrix).array]
@@ -30,6 +34,9 @@ class CpuTemplates:
 
     def quantize(self, op: Quantize) -> tirx.PrimFunc:
         return norm.quantize(self.cpu, op)
+
+    def narrow(self, op: Narrow) -> tirx.PrimFunc:
+        raise BuildError(f"The CPU kernels have no {op}. Narrow only to the type that `input_dtype` gives.")
 
     def linear(self, op: Linear) -> tirx.PrimFunc:
         return matmul.linear(self.cpu, op)

@@ -1,211 +1,186 @@
-"""Paged attention with online softmax.
+"""Paged attention: which blocks do what. The query heads of a KV head share each load of K and V.
 
-A step's tokens fall into spans: adjacent tokens of one sequence, cut where the position is a multiple of
-the prefill tile's tokens. Each token gets blocks, but only those of a span's first token work, so the
-host needs no plan. One template runs twice: with a tall tile for spans of several tokens, and with a
-flat one for lone tokens. The query heads of a KV head share each load of K and V.
+Prefill takes spans: adjacent tokens of one sequence, cut where the position is a multiple of the tile's
+tokens. Each token gets blocks, but only those of a span's first token work, so the host needs no plan.
+
+Decode takes the tokens that are alone of their sequence in the step. It splits their keys among blocks, and
+a last kernel merges the parts. A step with no more tokens than sequences is all given to decode.
 """
 
 import math
+import operator
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div, f32, shared_bytes
-from tvm_stack.kernels.gpu.pages import KEYS, VALUES, Cache
-from tvm_stack.kernels.gpu.schedule import AttentionSchedule, Gpu, power_below
-from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.kernels.builder import SCRATCH, Expr
+from tvm_stack.kernels.gpu import portable_attention, tensor_attention
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.intrinsics import exp2
+from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.pages import Cache
+from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Span
+from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 
-_LOWEST = -3e38  # finite, so that a row that has seen no key yet makes no NaN
-
-
-@dataclass(frozen=True)
-class _Tiling:
-    threads: int
-    tokens: int
-    heads: int  # query heads, all of one KV head
-    keys: int
-    dim: int  # head_dim, rounded up to whole quads
-
-    @property
-    def rows(self) -> int:
-        return self.tokens * self.heads
-
-    @property
-    def shared_bytes(self) -> int:
-        scores = tile_shape(self.rows, self.keys)
-        tiles = tile_shape(self.rows, self.dim), tile_shape(self.keys, self.dim), scores, scores
-        return shared_bytes(*tiles, (self.rows,), (self.threads,))
+_MERGE_LANES = 8  # threads that share the parts of one vector of the output
 
 
-def _fit(gpu: Gpu, op: Attention, schedule: AttentionSchedule, lone: bool) -> _Tiling:
-    group, threads = op.q.count // op.k.count, gpu.threads(schedule.threads)
-
-    def tiling(rows: int, keys: int) -> _Tiling:
-        heads = ceil_div(group, ceil_div(group, rows))
-        return _Tiling(threads, 1 if lone else rows // heads, heads, keys, ceil_div(op.head_dim, QUAD) * QUAD)
-
-    wanted = min(schedule.rows, threads), schedule.keys
-    return tiling(*gpu.shrink(wanted, (1, QUAD), lambda *tile: tiling(*tile).shared_bytes))
-
-
-class _Softmax:
-    """The running maximum and total of each row. A few adjacent threads share a row."""
-
-    def __init__(self, b: GpuBuilder, rows: int, keys: int) -> None:
-        self._b, self._lanes = b, min(power_below(b.threads // rows), keys // QUAD)
-        self.scores, self.weights = (Tile.shared(b, name, rows, keys) for name in ("scores", "weights"))
-        self.factors = b.shared("factors", (rows,))  # what each row of the output must be multiplied by
-        self._totals = b.shared("totals", (b.threads,))
-        self._row, self._lane = b.let(b.thread // self._lanes, "row"), b.let(b.thread % self._lanes, "lane")
-        self._peak, self._total = b.register(f32(_LOWEST)), b.register(f32(0))
-
-    def update(self) -> None:
-        """Turns `scores` into `weights`, and sets `factors` to the decay of all earlier weights."""
-        b, row, quads = self._b, self._row, self.scores.columns // QUAD
-        with b.when(row < self.scores.rows):
-            before = b.let(self._peak.value)
-            for quad in b.loop(quads, "quad"):
-                scores = b.load(self.scores.array, row, quad, QUAD)
-                for i in range(QUAD):
-                    self._peak.value = tirx.max(self._peak.value, scores[i])
-            decay = b.let(tirx.exp(before - self._peak.value))
-            self._total.value = self._total.value * decay
-            for quad in b.strided(quads, self._lane, self._lanes):
-                scores = b.load(self.scores.array, row, quad, QUAD)
-                weights = [b.let(tirx.exp(scores[i] - self._peak.value)) for i in range(QUAD)]
-                self._total.value = sum(weights, self._total.value)
-                b.store(self.weights.array, row, quad, weights)
-            with b.when(tirx.EQ(self._lane, b.index(0))):
-                self.factors[row] = decay
-
-    def finish(self) -> None:
-        """Sets `factors` to the inverse of each row's total."""
-        b = self._b
-        self._totals[b.thread] = self._total.value
-        b.barrier()
-        with b.when(b.thread < self.scores.rows):
-            total = b.register(f32(0))
-            for lane in b.loop(self._lanes, "lane"):
-                total.value = total.value + self._totals[b.thread * self._lanes + lane]
-            self.factors[b.thread] = f32(1) / total.value
-        b.barrier()
+def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
+    return tensor_attention.fit(gpu, op, lone) or portable_attention.fit(gpu, op, lone)
 
 
 def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    n = b.dim("n")
-    queries = b.param("queries", (n, op.q.count * op.head_dim))
-    cache = Cache.params(b, op, n)
-    out = b.param("out", (n, op.q.count * op.head_dim))
-    tokens, group = n.astype("int32"), op.q.count // op.k.count
-    prefill = _fit(gpu, op, gpu.schedule.prefill, lone=False)
-
-    def continues(token: Expr) -> Expr:
-        """Whether a token is in the span of the one before it."""
-        result = b.register(b.index(0))
-        with b.when(tirx.all(token > 0, token < tokens)):
-            same = tirx.EQ(cache.sequences[token], cache.sequences[token - 1])
-            result.value = tirx.all(same, cache.positions[token] % prefill.tokens > 0).astype("int32")
-        return result.value > 0
-
-    def launch(tiling: _Tiling) -> None:
-        grid = [tokens, op.k.count, ceil_div(group, tiling.heads)]
-        for token, kv_head, head_block in b.launch(grid, tiling.threads):
-            several = continues(token + 1)
-            with b.when(
-                tirx.all(tirx.Not(continues(token)), several if tiling.tokens > 1 else tirx.Not(several))
-            ):
-                count = b.register(b.index(1))
-                for i in b.loop(tiling.tokens - 1):
-                    with b.when(tirx.all(count.value > i, continues(token + i + 1))):
-                        count.value = i + 2
-                span = _Span(token, b.let(count.value, "count"), kv_head, head_block * tiling.heads)
-                _attend(b, tiling, cache, span, queries, out)
-
-    launch(_fit(gpu, op, gpu.schedule.decode, lone=True))
-    if prefill.tokens > 1:
-        with b.when(tokens > 1):
-            launch(prefill)
+    step = _Step(b, op)
+    with b.when(tirx.any(step.deterministic, step.tokens > step.batch)):
+        step.prefill()
+    with b.when(tirx.all(tirx.Not(step.deterministic), tirx.any(step.tokens <= step.batch, step.batch > 1))):
+        step.decode()
     return b.finish()
 
 
 @dataclass(frozen=True)
-class _Span:
-    """One block's work."""
+class _Lone:
+    """A token for decode, and how its keys are split."""
 
-    token: Expr  # the first
-    count: Expr
-    kv_head: Expr
-    head: Expr  # the first, among those of the KV head
+    token: Expr
+    position: Expr
+    start: Expr  # the first key that it sees
+    origin: Expr  # part i has the keys from origin + i * size
+    size: Expr
+    parts: Expr  # 0 if there is no such token
 
 
-def _attend(b: GpuBuilder, tiling: _Tiling, cache: Cache, span: _Span, queries: Array, out: Array) -> None:
-    op, rows, keys = cache.op, tiling.rows, tiling.keys
-    group = op.q.count // op.k.count
-    query_tile = Tile.shared(b, "query_tile", rows, tiling.dim)
-    cached = Tile.shared(b, "cached", keys, tiling.dim)  # keys, then their values
-    softmax = _Softmax(b, rows, keys)
-    result = Accumulator(b, rows, tiling.dim, transposed=False)
+class _Step:
+    def __init__(self, b: GpuBuilder, op: Attention) -> None:
+        self._b, self._op, n = b, op, b.dim("n")
+        self._prefill, self._decode = (attender(b.gpu, op, lone) for lone in (False, True))
+        self._group = op.q.count // op.k.count
+        head_blocks = op.k.count * ceil_div(self._group, self._decode.shape.heads)
+        self._most_parts = max(b.gpu.schedule.split.blocks // head_blocks, 1)  # of all tokens together
+        key_bytes = 2 * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.kv_dtype]
+        self._least_keys = ceil_div(b.gpu.schedule.split.least_bytes, key_bytes)
 
-    sequence = b.let(cache.sequences[span.token], "sequence")
-    position = b.let(cache.positions[span.token], "position")
-    start = b.let(tirx.max(position + 1 - op.window, 0), "start") if op.window else 0
-    end = b.let(position + span.count, "end")
+        self._queries = b.param("queries", (n, op.q.count * op.head_dim))
+        self._cache = Cache.params(b, op, n)
+        self.deterministic = b.deterministic()
+        self._scratch = b.param(SCRATCH, (self._most_parts * op.q.count, Partial.width(op.head_dim)))
+        self._out = b.param("out", (n, op.q.count * op.head_dim), op.out_dtype)
+        self.tokens = b.let(n.astype("int32"), "tokens")
+        self.batch, self._width = (size.astype("int32") for size in self._cache.block_table.buffer.shape)
 
-    def fill(
-        tile: Tile, source: Array, row: Expr, vector: Expr, count: int, place: tuple[Expr, Expr]
-    ) -> None:
-        """Copies part of a head into a tile. `place` is the source's row, and the head within it."""
-        vectors = op.head_dim // count
-        values = b.load(source, place[0], place[1] * vectors + vector, count)
-        floats = [values[i].astype("float32") for i in range(count)]
-        if source is cache.pool and op.quantized:
-            scale = cache.scale(b, *place)
-            floats = [value * scale for value in floats]
-        b.store(tile.array, row, vector, floats)
+    def _first_key(self, position: Expr) -> Expr:
+        window = self._op.window
+        return self._b.let(tirx.max(position + 1 - window, 0) if window else self._b.index(0), "start")
 
-    def stage(first: Expr, side: int) -> None:
-        count = math.gcd(op.head_dim, VECTOR_BYTES // (4 if op.kv_dtype == "float32" else 2))
-        for key, vector in b.spread(keys, op.head_dim // count):
-            # An unwritten slot may hold NaN, which even a weight of zero would pass on: repeat the last key.
-            place = cache.locate(b, sequence, b.clamped(first + key, end), side, span.kv_head)
-            fill(cached, cache.pool, key, vector, count, place)
+    def _span(self, attender: Attender, sequence: Expr, heads: list[Expr], **work: Expr) -> None:
+        shape, (kv_head, head_block) = attender.shape, heads
+        arrays = self._cache, self._queries, self._out
+        span = Span(shape, *arrays, sequence, kv_head=kv_head, head=head_block * shape.heads, **work)
+        attender.attend(self._b, span)
 
-    for tile in (query_tile, cached):
-        for row, column in b.spread(tile.rows, tiling.dim - op.head_dim):
-            tile.array[row, op.head_dim + column] = f32(0)
-    count = math.gcd(op.head_dim, QUAD)
-    for row, vector in b.spread(rows, op.head_dim // count):
-        token = span.token + b.clamped(row // tiling.heads, span.count)
-        head = span.kv_head * group + b.clamped(span.head + row % tiling.heads, group)
-        fill(query_tile, queries, row, vector, count, (token, head))
+    def prefill(self) -> None:
+        b, shape, sequences = self._b, self._prefill.shape, self._cache.sequences
+        takes_all = b.let(self.deterministic.astype("int32"), "takes_all")
+        grid = [self.tokens, self._op.k.count, ceil_div(self._group, shape.heads)]
+        for block, *heads in b.launch(grid, shape.threads):
+            token = b.let(
+                self.tokens - 1 - block, "token"
+            )  # late tokens have the most keys, so they go first
+            sequence, position = b.let(sequences[token]), b.let(self._cache.positions[token])
+            offset = b.let(position % shape.tokens, "offset")
 
-    for turn in b.loop(ceil_div(end - start, keys), "turn"):
-        first = b.let(start + turn * keys, "first")
-        stage(first, KEYS)
-        b.barrier()
-        scores = Accumulator(b, rows, keys, transposed=True)
-        scores.add_product(query_tile, cached)
-        for row, key, cell in scores.cells():
-            age = position + row // tiling.heads - (first + key)
-            visible = tirx.all(age >= 0, age < op.window) if op.window else age >= 0
-            scaled = scores.values[cell] * f32(op.scale)
-            softmax.scores.array[row, key] = tirx.Select(visible, scaled, f32(-math.inf))
-        b.barrier()
-        stage(first, VALUES)
-        softmax.update()
-        b.barrier()
-        for row, _, cell in result.cells():
-            result.values[cell] = result.values[cell] * softmax.factors[row]
-        result.add_product(softmax.weights, cached)
-        b.barrier()
+            def belongs(other: Expr, sequence: Expr = sequence) -> Expr:
+                inside = b.let(tirx.max(tirx.min(other, self.tokens - 1), 0), "inside")
+                return tirx.all(tirx.EQ(inside, other), tirx.EQ(sequences[inside], sequence))
 
-    softmax.finish()
-    for row, column, cell in result.cells():
-        token, head = row // tiling.heads, span.head + row % tiling.heads
-        with b.when(tirx.all(token < span.count, head < group, column < op.head_dim)):
-            place = (span.kv_head * group + head) * op.head_dim + column
-            out[span.token + token, place] = result.values[cell] * softmax.factors[row]
+            follows = belongs(token - 1)
+            wanted = tirx.any(takes_all > 0, follows, belongs(token + 1))
+            with b.when(tirx.all(wanted, tirx.any(tirx.EQ(offset, b.index(0)), tirx.Not(follows)))):
+                count = b.register(b.index(0))
+                for i in b.loop(shape.tokens - offset):
+                    count.value = count.value + belongs(token + i).astype("int32")
+                size = b.let(count.value, "count")
+                self._span(
+                    self._prefill,
+                    sequence,
+                    heads,
+                    token=token - offset,
+                    position=position - offset,
+                    tokens=(offset, offset + size),
+                    keys=(self._first_key(position), b.let(position + size, "end")),
+                )
+
+    def decode(self) -> None:
+        b, op, shape = self._b, self._op, self._decode.shape
+        slots = b.let(tirx.min(self.tokens, self.batch), "slots")
+        longest = tirx.min(self._width * PAGE_SIZE, op.window) if op.window else self._width * PAGE_SIZE
+        useful = tirx.min(ceil_div(longest, self._least_keys), b.gpu.schedule.split.most)
+        splits = b.let(tirx.max(tirx.min(self._most_parts // tirx.max(slots, 1), useful), 1), "splits")
+        grid = [slots, splits, op.k.count, ceil_div(self._group, shape.heads)]
+        for slot, part, *heads in b.launch(grid, shape.threads):
+            lone = self._lone(slot, slots, splits)
+            with b.when(part < lone.parts):
+                first = lone.origin + part * lone.size
+                keys = tirx.max(first, lone.start), tirx.min(first + lone.size, lone.position + 1)
+                self._span(
+                    self._decode,
+                    b.let(self._cache.sequences[lone.token], "sequence"),
+                    heads,
+                    token=lone.token,
+                    position=lone.position,
+                    tokens=(b.index(0), b.index(1)),
+                    keys=tuple(b.let(key, "key") for key in keys),
+                    partial=Partial(self._scratch, (slot * splits + part) * op.q.count, lone.parts > 1),
+                )
+        with b.when(splits > 1):
+            self._merge(slots, splits)
+
+    def _lone(self, slot: Expr, slots: Expr, splits: Expr) -> _Lone:
+        """A slot is a token if decode has them all, and otherwise a sequence, whose tokens are counted."""
+        b, lanes, turn = self._b, self._b.gpu.profile.subgroup_size, self._decode.shape.keys
+        count, found = b.register(b.index(1)), b.register(slot)
+        with b.when(slots < self.tokens):
+            count.value = found.value = b.index(0)
+            for i in b.loop(ceil_div(self.tokens, lanes)):
+                token = b.let(i * lanes + b.thread % lanes, "token")
+                with b.when(token < self.tokens), b.when(tirx.EQ(self._cache.sequences[token], slot)):
+                    count.value, found.value = count.value + 1, token
+            count.value = b.sum_across(count.value, lanes)
+            found.value = b.across(found.value, lanes, tirx.max)
+        token = b.let(found.value, "token")
+        position = b.let(self._cache.positions[token], "position")
+        start = self._first_key(position)
+        origin = b.let(start // turn * turn, "origin")
+        share = tirx.max(ceil_div(position + 1 - origin, splits), self._least_keys)
+        size = b.let(ceil_div(share, turn) * turn, "size")
+        parts = tirx.Select(
+            tirx.EQ(count.value, b.index(1)), ceil_div(position + 1 - origin, size), b.index(0)
+        )
+        return _Lone(token, position, start, origin, size, b.let(parts, "parts"))
+
+    def _merge(self, slots: Expr, splits: Expr) -> None:
+        b, op, count = self._b, self._op, math.gcd(self._op.head_dim, QUAD)
+        threads, lanes = b.gpu.threads(b.gpu.schedule.threads), min(_MERGE_LANES, b.gpu.profile.subgroup_size)
+        per_head, statistics = op.head_dim // count, Partial.width(op.head_dim) // 2 - 2
+        vectors = op.q.count * per_head
+        for slot, block in b.launch([slots, ceil_div(vectors, threads // lanes)], threads):
+            lone = self._lone(slot, slots, splits)
+            with b.when(lone.parts > 1):
+                own, lane = b.let(block * (threads // lanes) + b.thread // lanes, "own"), b.thread % lanes
+                vector = b.clamped(own, vectors)
+                peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # then the total weight
+                for i in b.loop(ceil_div(lone.parts - lane, lanes)):
+                    row = b.let((slot * splits + i * lanes + lane) * op.q.count + vector // per_head, "row")
+                    values = b.load(self._scratch, row, vector % per_head, count)
+                    part = b.load(self._scratch, row, statistics, 2)
+                    higher = b.let(tirx.max(peak.value, part[0]))
+                    old, new = b.let(exp2(peak.value - higher)), b.let(exp2(part[0] - higher))
+                    for k, value in enumerate([*(values[k] for k in range(count)), part[1]]):
+                        sums[k] = sums[k] * old + value * new
+                    peak.value = higher
+                decay = b.let(exp2(peak.value - b.across(peak.value, lanes, tirx.max)))
+                totals = [b.across(sums[k] * decay, lanes, operator.add) for k in range(count + 1)]
+                with b.when(tirx.all(own < vectors, tirx.EQ(lane, b.index(0)))):
+                    b.store(self._out, lone.token, vector, [total / totals[-1] for total in totals[:-1]])

@@ -14,8 +14,19 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.builder import Array, Builder, Expr, element_type, run
-from tvm_stack.kernels.gpu.intrinsics import shuffle_xor
+from tvm_stack.kernels.builder import (
+    DETERMINISTIC,
+    Array,
+    Builder,
+    Expr,
+    element_type,
+    lane_count,
+    reinterpreted,
+    run,
+)
+from tvm_stack.kernels.gpu.intrinsics import call, shuffle_xor
+from tvm_stack.kernels.gpu.numbers import BF16_BITS, narrowed
+from tvm_stack.kernels.gpu.numbers import f32 as f32
 from tvm_stack.kernels.gpu.schedule import Gpu
 
 VECTOR_BYTES = 16  # the widest access
@@ -24,12 +35,8 @@ _LOADS_IN_FLIGHT = 4  # for each thread, while it fills a tile; more would cost 
 _SHARED_ALIGNMENT = 64  # bytes, as TVM declares each array
 
 
-def ceil_div(count: Expr, size: int) -> Expr:
+def ceil_div(count: Expr, size: Expr) -> Expr:
     return (count + (size - 1)) // size
-
-
-def f32(value: float) -> Expr:
-    return tirx.const(value, "float32")
 
 
 def shared_bytes(*shapes: Sequence[int]) -> int:
@@ -54,7 +61,11 @@ class GpuBuilder(Builder):
     def param(self, name: str, shape: Sequence[Expr], dtype: str = "float32") -> Array:
         # Flattening multiplies each index by these sizes, and so widens it.
         wide = [tirx.const(size, "int64") if isinstance(size, int) else size for size in shape]
-        return super().param(name, wide, dtype)
+        return super().param(name, wide, BF16_BITS if dtype == "bfloat16" else dtype)
+
+    def deterministic(self) -> Expr:
+        """Adds that parameter, and gives it as a condition."""
+        return self.scalar(DETERMINISTIC) > 0
 
     def launch(self, grid: Sequence[Expr], threads: int) -> Iterator[list[Expr]]:
         """One kernel. Yields the block's place in `grid`, whose last axis varies fastest.
@@ -87,13 +98,20 @@ class GpuBuilder(Builder):
         """An array of a 32-bit type."""
         self._shared_bytes += shared_bytes(shape)
         profile = self.gpu.profile
-        if self._shared_bytes > profile.shared_memory_bytes:
+        if self._shared_bytes > self.gpu.static_bytes:
             raise BuildError(
-                f"The profile {profile.name} allows {profile.shared_memory_bytes} bytes of shared memory, "
+                f"The profile {profile.name} allows {self.gpu.static_bytes} bytes of shared memory, "
                 f"and a kernel needs at least {self._shared_bytes}. Raise `shared_memory_bytes` if the "
                 f"device has more, or lower `threads` and `depth` in {profile.schedule}."
             )
         return self.alloc(name, shape, dtype, "shared")
+
+    def pool(self, words: int) -> Array:
+        """All of a kernel's shared memory, which it divides itself. It may take the profile's whole limit."""
+        if 4 * words <= self.gpu.static_bytes:
+            return self.shared("tiles", (words,), "uint32")
+        self.call(call("void", "note_dynamic_shared", 4 * words))
+        return self.alloc("tiles", (words,), "uint32", "shared.dyn")
 
     def barrier(self) -> None:
         self.call(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
@@ -113,15 +131,15 @@ class GpuBuilder(Builder):
         """Deals `count` items out to `lanes` threads, adjacent items to adjacent threads."""
         turns = ceil_div(count, lanes)
         unroll = max(size for size in range(1, unroll + 1) if turns % size == 0)
-        for turn in self.loop(turns // unroll, "turn"):
+        for turn in [self.index(0)] if turns == unroll else self.loop(turns // unroll, "turn"):
             for i in self.unrolled(unroll):
                 item = self.let((turn * unroll + i) * lanes + lane, "item")
                 with self.guard(count % lanes > 0, item < count):
                     yield item
 
-    def spread(self, rows: int, columns: int) -> Iterator[tuple[Expr, Expr]]:
+    def spread(self, rows: int, columns: int, unroll: int = _LOADS_IN_FLIGHT) -> Iterator[tuple[Expr, Expr]]:
         """Deals the cells of a tile out to the block."""
-        for item in self.strided(rows * columns, self.thread, self.threads, _LOADS_IN_FLIGHT):
+        for item in self.strided(rows * columns, self.thread, self.threads, unroll):
             yield self.let(item // columns, "row"), self.let(item % columns, "column")
 
     def zeros(self, name: str, shape: Sequence[int], dtype: str = "float32") -> Array:
@@ -139,13 +157,21 @@ class GpuBuilder(Builder):
             values[part] = source[place]
         return values
 
+    def viewed(self, vector: Expr, dtype: str) -> Array:
+        """A vector's bits in registers, as elements of another type."""
+        value = reinterpreted(vector, dtype)
+        values = self.alloc("viewed", (lane_count(value),), dtype)
+        values[run(0, lane_count(value))] = value
+        return values
+
     def store(
         self, target: Array, row: Expr, index: Expr, values: Sequence[Expr], ragged: bool = False
     ) -> None:
-        """The inverse of `load`, for floats."""
-        staged = self.alloc("stored", (len(values),))
+        """The inverse of `load`, which narrows f32 values to the target's type."""
+        dtype = str(target.buffer.dtype)
+        staged = self.alloc("stored", (len(values),), dtype)
         for i, value in enumerate(values):
-            staged[i] = value
+            staged[i] = narrowed(self, value, dtype)
         for part, place in self._vectors(target, row, index, len(values), ragged):
             target[place] = staged[part]
 
@@ -154,7 +180,7 @@ class GpuBuilder(Builder):
     ) -> Iterator[tuple[run, Any]]:
         """Splits an access into the widest vectors that are aligned in every row."""
         width = int(array.buffer.shape[-1])
-        lanes = math.gcd(count, width, VECTOR_BYTES * 8 // tvm.DataType(str(array.buffer.dtype)).bits)
+        lanes = math.gcd(count, width, VECTOR_BYTES * 8 // array.bits)
         for offset in range(0, count, lanes):
             start = self.index(index) * count + offset
             with self.guard(ragged, start < width):

@@ -1,147 +1,71 @@
-"""Linear layers: a GEMV for a few tokens, and a tiled GEMM for more. The host chooses at each call."""
+"""A linear layer is several kernels, each for a range of token counts. The host chooses at each call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32, shared_bytes
-from tvm_stack.kernels.gpu.matrix import PIECE, Weights
+from tvm_stack.errors import BuildError
+from tvm_stack.kernels.gpu import tensor_gemm
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.gemm import gemm
+from tvm_stack.kernels.gpu.gemv import gemv
+from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.kernels.ops import Linear, Matrix
 
 
-class _Layer:
-    """The parameters and the epilogue, which both kernels share."""
-
-    def __init__(self, b: GpuBuilder, op: Linear) -> None:
-        self._b, self._op, n = b, op, b.dim("n")
-        self.tokens, self.outputs = n.astype("int32"), op.matrix.outputs
-        self.parts = 2 if op.matrix.paired else 1  # rows of the matrix that feed one output
-        self.x = b.param("x", (n, op.matrix.columns))
-        self.weights = Weights(b, op.matrix)
-        self._bias = b.param("bias", (op.matrix.rows,)) if op.bias else None
-        self._residual = b.param("residual", (n, self.outputs)) if op.residual else None
-        self._out = b.param("out", (n, self.outputs))
-
-    def row(self, output: Expr, part: Expr) -> Expr:
-        return self._b.clamped(output, self.outputs) + part * self.outputs
-
-    def finish(self, token: Expr, output: Expr, sums: Sequence[Expr]) -> None:
-        b = self._b
-        with b.when(tirx.all(token < self.tokens, output < self.outputs)):
-            if self._bias:
-                sums = [b.let(s + self._bias[output + part * self.outputs]) for part, s in enumerate(sums)]
-            result = self._op.activation.evaluate(sums, _functions(b)) if self._op.activation else sums[0]
-            self._out[token, output] = result + self._residual[token, output] if self._residual else result
+@dataclass(frozen=True)
+class _Kernel:
+    first: int  # the fewest tokens that it takes
+    launch: Callable[[GpuBuilder, Layer], None]
+    order: object  # equal for kernels that sum in the same order
 
 
-def _functions(b: GpuBuilder) -> dict[str, Callable[..., Any]]:
-    def choose(first_wins: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-        def function(first: Expr, second: Expr) -> Expr:
-            # A device's own max and min would drop a NaN.
-            first, second = b.let(first), b.let(second)
-            return tirx.Select(tirx.any(tirx.isnan(first), first_wins(first, second)), first, second)
+def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
+    if not tensor_gemm.tilings(gpu, matrix):
+        return "float32"
+    return "bfloat16" if matrix.format.name == "bf16" else "float16"
 
-        return function
 
-    extremes = {"maximum": choose(tirx.GT), "minimum": choose(tirx.LT)}
-    return {"constant": f32, "exp": tirx.exp, "tanh": tirx.tanh, "erf": tirx.erf, **extremes}
+def gemv_tokens(gpu: Gpu, op: Linear) -> int:
+    """The most that a GEMV takes. Integer weights come so fast that a matrix unit pays sooner."""
+    most, tensor = gpu.schedule.gemv.max_tokens, gpu.schedule.tensor
+    if op.x_dtype == "float32" or not tensor:
+        return most
+    return min(most, tensor.integer_gemv_tokens if op.matrix.format.quantized else tensor.gemv_tokens)
 
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
+    if op.x_dtype not in ("float32", wanted := input_dtype(gpu, op.matrix)):
+        raise BuildError(f"{op} has {op.x_dtype} activations, and {gpu.profile.name} takes {wanted} for it.")
     b = GpuBuilder(gpu)
-    layer = _Layer(b, op)
-    with b.when(layer.tokens <= gpu.schedule.gemv.max_tokens):
-        _gemv(b, layer)
-    with b.otherwise():
-        _gemm(b, layer)
+    layer, kernels = Layer(b, op), _kernels(gpu, op)
+    alike = len(kernels) - 1
+    while alike and kernels[alike - 1].order == kernels[-1].order:
+        alike -= 1
+    least = tirx.Select(layer.deterministic, b.index(kernels[alike].first), b.index(1))
+    tokens = b.let(tirx.max(layer.tokens, least), "tokens")
+    for kernel, after in zip(kernels, [*kernels[1:], None], strict=True):
+        with b.when(tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))):
+            kernel.launch(b, layer)
     return b.finish()
 
 
-def _gemv(b: GpuBuilder, layer: _Layer) -> None:
-    """A team of `lanes` threads streams a few rows of the matrix straight into registers."""
-    schedule, weights, parts = b.gpu.schedule.gemv, layer.weights, layer.parts
-    threads = b.gpu.threads(schedule.threads)
-    lanes = min(schedule.lanes, threads, power_above(weights.pieces))
-    teams = threads // lanes
-
-    def partial_shape(tokens: int, rows: int) -> tuple[int, int]:
-        return tokens * teams * rows, lanes | 1  # odd, so that threads on adjacent rows use different banks
-
-    tokens, rows = b.gpu.shrink(
-        (schedule.tokens, schedule.rows), (1, parts), lambda *tile: shared_bytes(partial_shape(*tile))
-    )
-    team_outputs = rows // parts
-    outputs = teams * team_outputs
-    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, threads):
-        partial = b.shared("partial", partial_shape(tokens, rows))
-        team, lane = b.let(b.thread // lanes, "team"), b.let(b.thread % lanes, "lane")
-        first_token, first_output = token_block * tokens, output_block * outputs
-        sums = b.zeros("sums", (tokens, rows))
-        for piece in b.strided(weights.pieces, lane, lanes):
-            factors = b.alloc("factors", (rows, PIECE))
-            for r in b.unrolled(rows, "r"):
-                values = weights.read(
-                    layer.row(first_output + team * team_outputs + r // parts, r % parts), piece
-                )
-                for k in b.unrolled(PIECE, "k"):
-                    factors[r, k] = values[k]
-            for t in b.unrolled(tokens, "t"):
-                with b.when(first_token + t < layer.tokens):
-                    for half, quad in enumerate(weights.quads(piece)):
-                        x = b.load(layer.x, first_token + t, quad, QUAD, weights.ragged)
-                        for r in b.unrolled(rows, "r"):
-                            for k in b.unrolled(QUAD, "k"):
-                                sums[t, r] = sums[t, r] + x[k] * factors[r, half * QUAD + k]
-
-        for t in b.unrolled(tokens, "t"):
-            for r in b.unrolled(rows, "r"):
-                partial[(t * teams + team) * rows + r, lane] = sums[t, r]
-        b.barrier()
-        for t, output in b.spread(tokens, outputs):
-            totals = b.zeros("totals", (parts,))
-            for source in b.loop(lanes, "lane"):
-                for part in range(parts):
-                    totals[part] = totals[part] + partial[(t * outputs + output) * parts + part, source]
-            layer.finish(first_token + t, first_output + output, [totals[part] for part in range(parts)])
-
-
-def _gemm(b: GpuBuilder, layer: _Layer) -> None:
-    """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
-    schedule, weights, parts = b.gpu.schedule.gemm, layer.weights, layer.parts
-    depth, pieces = schedule.depth, schedule.depth // PIECE
-
-    def needed(tokens: int, rows: int) -> int:
-        return shared_bytes(tile_shape(tokens, depth), *[tile_shape(rows // parts, depth)] * parts)
-
-    tokens, rows = b.gpu.shrink((schedule.tokens, schedule.rows), (1, parts), needed)
-    outputs = rows // parts
-    overhangs = weights.pieces % pieces > 0
-    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, b.gpu.threads(schedule.threads)):
-        x_tile = Tile.shared(b, "x_tile", tokens, depth)
-        weight_tiles = [Tile.shared(b, "weight_tile", outputs, depth) for _ in range(parts)]
-        sums = [Accumulator(b, tokens, outputs, transposed=True) for _ in range(parts)]
-        first_token, first_output = token_block * tokens, output_block * outputs
-        for stage in b.loop(ceil_div(weights.pieces, pieces), "stage"):
-            for t, quad in b.spread(tokens, depth // QUAD):
-                token = b.clamped(first_token + t, layer.tokens)
-                x = b.load(layer.x, token, stage * (depth // QUAD) + quad, QUAD, weights.ragged or overhangs)
-                b.store(x_tile.array, t, quad, [x[k] for k in range(QUAD)])
-            for part, tile in enumerate(weight_tiles):
-                for output, piece in b.spread(outputs, pieces):
-                    # Weights are finite, so those repeated past the row's end vanish against x's zeros.
-                    source = b.clamped(stage * pieces + piece, weights.pieces, overhangs)
-                    values = weights.read(layer.row(first_output + output, part), source)
-                    for quad, four in weights.halves(piece, values):
-                        b.store(tile.array, output, quad, four)
-            b.barrier()
-            for accumulator, tile in zip(sums, weight_tiles, strict=True):
-                accumulator.add_product(x_tile, tile)
-            b.barrier()
-        for t, output, cell in sums[0].cells():
-            layer.finish(first_token + t, first_output + output, [part.values[cell] for part in sums])
+def _kernels(gpu: Gpu, op: Linear) -> list[_Kernel]:
+    most = gemv_tokens(gpu, op)
+    kernels = [_Kernel(1, partial(gemv, tokens=1), "one token")]
+    if most > 1:
+        tokens = min(gpu.schedule.gemv.tokens, power_above(most))
+        kernels.append(_Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
+    if op.x_dtype == "float32" or not gpu.schedule.tensor:
+        return [*kernels, _Kernel(most + 1, gemm, "portable")]
+    for index, tiling in enumerate(tensor_gemm.tilings(gpu, op.matrix)):
+        first = most + 1
+        if index:  # a larger tile waits until it is half full and makes enough blocks
+            token_blocks = ceil_div(gpu.schedule.tensor.busy_blocks, ceil_div(op.matrix.rows, tiling.rows))
+            first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), kernels[-1].first) + 1
+        if not index or first <= gpu.profile.max_step_tokens:
+            kernels.append(_Kernel(first, partial(tensor_gemm.gemm, tiling=tiling), tiling.slices))
+    return kernels

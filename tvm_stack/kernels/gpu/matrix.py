@@ -1,67 +1,61 @@
 """Reading a matrix in its stored layout, and the embedding lookup."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import array_types
-from tvm_stack.kernels.builder import Array, Expr, kernel_type
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
+from tvm_stack.artifact.weights import Format, array_types
+from tvm_stack.kernels.builder import Array, Expr, kernel_type, run
+from tvm_stack.kernels.gpu.block import VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.numbers import f32, level, widened
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.ops import Embed, Matrix
 
-PIECE = 2 * QUAD  # weights that a thread unpacks at a time
+OCTET = 8  # weights that are unpacked at a time
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Adjacent weights of a row, in registers and still packed."""
+
+    format: Format
+    stored: Array  # words, for an integer format
+    scale: Expr | None
+
+    def unscaled(self, index: int) -> Expr:
+        form = self.format
+        if not form.quantized:
+            return widened(self.stored[index])
+        half, byte = divmod(index, VECTOR_BYTES)  # a 4-bit group's second half is in the high bits
+        return level(self.stored[byte // 4], byte % 4 * 8 + half * 4, form.bits, form.zero_point)
 
 
 class Weights:
-    """A matrix as kernel parameters. A row is read in pieces, and adjacent pieces are adjacent in memory."""
+    """A matrix as kernel parameters. A row is read in pieces of 16 bytes, or for f32 of an octet."""
 
     def __init__(self, b: GpuBuilder, matrix: Matrix) -> None:
-        self._b, self._format = b, matrix.format
-        arrays = map(kernel_type, array_types((matrix.rows, matrix.columns), matrix.format))
-        self._arrays = [
-            b.param(name, array.shape, array.dtype)
-            for name, array in zip(("weights", "scales"), arrays, strict=False)
-        ]
-        unit = matrix.format.group_size or PIECE
-        self.pieces: int = ceil_div(matrix.columns, unit) * unit // PIECE  # in a row
-        self.ragged: bool = self.pieces * PIECE > matrix.columns  # the last pieces end in zeros
+        self._b, self.format = b, matrix.format
+        types = [kernel_type(array) for array in array_types((matrix.rows, matrix.columns), matrix.format)]
+        self.data = b.param("weights", types[0].shape, types[0].dtype)
+        if matrix.format.quantized:
+            self.scales = b.param("scales", types[1].shape, types[1].dtype)
+        self.piece_size = max(VECTOR_BYTES * 8 // matrix.format.bits, OCTET)
+        self.pieces: int = ceil_div(matrix.columns, self.piece_size)  # in a row
+        self.ragged: bool = self.pieces * self.piece_size > matrix.columns  # the last one ends in zeros
 
-    def quads(self, piece: Expr) -> tuple[Expr, Expr]:
-        """Which quads of the row a piece holds."""
-        if self._format.bits != 4:
-            return piece * 2, piece * 2 + 1
-        half = self._format.group_size // PIECE  # a byte holds one weight from each half of its group
-        low = piece // half * half + piece
-        return low, low + half
-
-    def read(self, row: Expr, piece: Expr) -> Array:
-        """f32 [PIECE]."""
-        b, form = self._b, self._format
-        values = b.alloc("piece", (PIECE,))
+    def fetch(self, row: Expr, piece: Expr) -> Piece:
+        b, form = self._b, self.format
         if not form.quantized:
-            stored = b.load(self._arrays[0], row, piece, PIECE, self.ragged)
-            for i in b.unrolled(PIECE):
-                bf16 = form.dtype == "bfloat16"
-                values[i] = _from_bf16(stored[i]) if bf16 else stored[i].astype("float32")
-            return values
-        count = PIECE * form.bits // 8
-        stored = b.load(self._arrays[0], row, piece, count)
-        scale = b.let(self._arrays[1][row, piece // (form.group_size // PIECE)].astype("float32"))
-        for i in b.unrolled(count):
-            byte = stored[i].astype("int32")
-            for half, level in enumerate([byte & 15, byte >> 4] if form.bits == 4 else [byte]):
-                values[half * QUAD + i] = (level - form.zero_point).astype("float32") * scale
-        return values
+            return Piece(form, b.load(self.data, row, piece, self.piece_size, self.ragged), None)
+        words = b.viewed(self.data[row, run(b.index(piece) * VECTOR_BYTES, VECTOR_BYTES)], "uint32")
+        scale = self.scales[row, piece // (form.group_size // self.piece_size)]
+        return Piece(form, words, b.let(scale.astype("float32")))
 
-    def halves(self, piece: Expr, values: Array) -> Iterator[tuple[Expr, list[Expr]]]:
-        """A piece as (quad, its four values), twice."""
-        for half, quad in enumerate(self.quads(piece)):
-            yield quad, [values[half * QUAD + i] for i in range(QUAD)]
-
-
-def _from_bf16(bits: Expr) -> Expr:
-    return tirx.reinterpret("float32", bits.astype("uint32") << tirx.const(16, "uint32"))
+    def read(self, row: Expr, piece: Expr) -> list[Expr]:
+        """A piece's weights, as f32."""
+        fetched = self.fetch(row, piece)
+        values = [fetched.unscaled(i) for i in range(self.piece_size)]
+        return values if fetched.scale is None else [value * fetched.scale for value in values]
 
 
 def embed(gpu: Gpu, op: Embed) -> tirx.PrimFunc:
@@ -76,7 +70,6 @@ def embed(gpu: Gpu, op: Embed) -> tirx.PrimFunc:
         known = tirx.all(row >= 0, row < op.matrix.rows)
         for piece in b.strided(weights.pieces, b.thread, threads):
             values = weights.read(b.let(tirx.Select(known, row, b.index(0)), "row"), piece)
-            for quad, four in weights.halves(piece, values):
-                checked = [tirx.Select(known, value, f32(float("nan"))) for value in four]
-                b.store(out, token, quad, checked, weights.ragged)
+            checked = [tirx.Select(known, value, f32(float("nan"))) for value in values]
+            b.store(out, token, piece, checked, weights.ragged)
     return b.finish()

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm. A row is shared by as many threads as it can use, so short rows share a block."""
+"""Kernels that work on whole rows: RMSNorm, LayerNorm and narrowing."""
 
 import math
 
@@ -7,16 +7,19 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.kernels.ops import Narrow, Norm
+
+_LOADS_IN_FLIGHT = 4
 
 
 def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
+    """A row is shared by as many threads as it can use, so short rows share a block."""
     b = GpuBuilder(gpu)
     n = b.dim("n")
     x = b.param("x", (n, op.width))
     weight = b.param("weight", (op.width,)) if op.weight else None
     bias = b.param("bias", (op.width,)) if op.bias else None
-    out = b.param("out", (n, op.width))
+    out = b.param("out", (n, op.width), op.out_dtype)
 
     rows, count = n.astype("int32"), math.gcd(op.width, QUAD)
     threads, vectors = gpu.threads(gpu.schedule.threads), op.width // count
@@ -28,7 +31,7 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
 
     def average(row: Expr, mean: Expr | None, squares: bool) -> Expr:
         total = b.register(f32(0))
-        for vector in b.strided(vectors, b.thread % lanes, lanes):
+        for vector in b.strided(vectors, b.thread % lanes, lanes, _LOADS_IN_FLIGHT):
             for value in values(row, vector, mean):
                 total.value = total.value + (value * value if squares else value)
         return b.let(b.sum_across(total.value, lanes) / f32(op.width))
@@ -41,7 +44,7 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
         # An overflowed sum of squares would scale the row to zeros; root / root makes it NaN instead.
         factor = b.let(root / root / root)
         with b.when(own < rows):
-            for vector in b.strided(vectors, b.thread % lanes, lanes):
+            for vector in b.strided(vectors, b.thread % lanes, lanes, _LOADS_IN_FLIGHT):
                 result = [value * factor for value in values(row, vector, mean)]
                 if weight:
                     scales = b.load(weight, None, vector, count)
@@ -50,4 +53,17 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
                     shifts = b.load(bias, None, vector, count)
                     result = [value + shifts[i] for i, value in enumerate(result)]
                 b.store(out, row, vector, result)
+    return b.finish()
+
+
+def narrow(gpu: Gpu, op: Narrow) -> tirx.PrimFunc:
+    b = GpuBuilder(gpu)
+    n = b.dim("n")
+    x, out = b.param("x", (n, op.width)), b.param("out", (n, op.width), op.out_dtype)
+    threads, count = gpu.threads(gpu.schedule.threads), math.gcd(op.width, QUAD)
+    for row, block in b.launch([n.astype("int32"), ceil_div(op.width // count, threads)], threads):
+        vector = b.let(block * threads + b.thread, "vector")
+        with b.when(vector < op.width // count):
+            values = b.load(x, row, vector, count)
+            b.store(out, row, vector, [values[i] for i in range(count)])
     return b.finish()

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tvm_stack.errors import BuildError
 from tvm_stack.profiles import CudaProfile, Positive
 
 GpuProfile = CudaProfile
@@ -16,10 +17,11 @@ TileSize = Literal[4, 8, 16, 32, 64, 128, 256]
 
 class GemvSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
-    lanes: Threads  # threads that share one row of the matrix
+    lanes: Threads  # threads that share one row of the matrix; a subgroup at most
     rows: Literal[2, 4, 8]  # of the matrix, for each thread: they share each load of the activations
     tokens: Literal[1, 2, 4, 8]  # for each block: they share each load of the weights
     max_tokens: Positive  # a step with more takes the GEMM
+    loads: Literal[1, 2, 4, 8] = 4  # of 16 bytes from each row, under way at once in each thread
 
 
 class GemmSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,18 +37,66 @@ class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     keys: TileSize
 
 
+class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How decode attention divides a sequence's keys among blocks."""
+
+    blocks: Positive = 1024  # it aims for this many in a launch
+    most: Positive = 64  # for one sequence and KV head
+    least_bytes: Positive = 65536  # of K and V for each block; less would not pay for its partial result
+
+
+class TensorGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    threads: Threads
+    tokens: Literal[16, 32, 64, 128, 256]
+    rows: Literal[32, 64, 128, 256]  # of the matrix
+    depth: Literal[64, 128, 256]  # columns in a stage
+    slices: Literal[1, 2, 4, 8]  # the subgroups split K this many ways
+    pipeline_bytes: Positive  # shared memory for the stages
+
+
+class TensorAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    threads: Threads  # each subgroup takes 16 rows: tokens times query heads
+    keys: Literal[16, 32, 64, 128]  # in a stage
+    pipeline_bytes: Positive
+
+
+class TensorSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """For profiles with a matrix unit."""
+
+    gemv_tokens: Positive  # a step with more takes the GEMM
+    integer_gemv_tokens: Positive  # the same for q4 and q8
+    busy_blocks: Positive  # a larger GEMM tile is used only if it makes this many
+    gemm: tuple[TensorGemmTile, ...]  # from the smallest
+    prefill: TensorAttentionTile
+    decode: TensorAttentionTile
+
+
 class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads  # for kernels without tiles
     gemv: GemvSchedule
     gemm: GemmSchedule
     prefill: AttentionSchedule
     decode: AttentionSchedule
+    split: SplitSchedule = SplitSchedule()
+    tensor: TensorSchedule | None = None
 
 
 @dataclass(frozen=True)
 class Gpu:
     profile: GpuProfile
     schedule: GpuSchedule
+    static_bytes: int  # of shared memory, that a kernel may declare as separate arrays
+
+    def __post_init__(self) -> None:
+        if self.has_matrix_unit and not self.schedule.tensor:
+            raise BuildError(
+                f"The profile {self.profile.name} has a matrix unit, and {self.profile.schedule} has no "
+                '[tensor] table. Copy that from the shipped gpu.toml, or set `matrix_unit = "none"`.'
+            )
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        return self.profile.matrix_unit != "none"
 
     def threads(self, wanted: int) -> int:
         """A block's size, which is always a power of two, and whole subgroups."""
@@ -57,7 +107,7 @@ class Gpu:
     ) -> tuple[int, int]:
         """Halves the longer side until the tile fits. If even `least` does not, allocating it says so."""
         first, second = tile
-        while shared_bytes(first, second) > self.profile.shared_memory_bytes:
+        while shared_bytes(first, second) > self.static_bytes:
             if first > least[0] and (first >= second or second <= least[1]):
                 first //= 2
             elif second > least[1]:

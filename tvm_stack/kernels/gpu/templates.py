@@ -7,7 +7,7 @@ from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu import attention, matmul, norm, pages
 from tvm_stack.kernels.gpu.matrix import embed
 from tvm_stack.kernels.gpu.schedule import Gpu, GpuProfile, GpuSchedule
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Norm, Quantize
+from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Narrow, Norm, Quantize
 from tvm_stack.profiles import read_schedule
 
 
@@ -15,8 +15,13 @@ class GpuTemplates:
     quantizes_activations = False
     fuses_head_norms = True
 
-    def __init__(self, profile: GpuProfile) -> None:
-        self.gpu = Gpu(profile, read_schedule(profile, GpuSchedule))
+    def __init__(self, profile: GpuProfile, static_bytes: int | None = None) -> None:
+        """`static_bytes` limits the shared memory that a kernel may declare, where the platform does."""
+        static_bytes = min(static_bytes or profile.shared_memory_bytes, profile.shared_memory_bytes)
+        self.gpu = Gpu(profile, read_schedule(profile, GpuSchedule), static_bytes)
+
+    def input_dtype(self, matrix: Matrix) -> str:
+        return matmul.input_dtype(self.gpu, matrix)
 
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
         return array_types((matrix.rows, matrix.columns), matrix.format)
@@ -35,6 +40,9 @@ class GpuTemplates:
     def quantize(self, op: Quantize) -> tirx.PrimFunc:
         raise _float_activations_only(op)
 
+    def narrow(self, op: Narrow) -> tirx.PrimFunc:
+        return norm.narrow(self.gpu, op)
+
     def linear(self, op: Linear) -> tirx.PrimFunc:
         if op.quantized_input:
             raise _float_activations_only(op)
@@ -49,6 +57,6 @@ class GpuTemplates:
 
 def _float_activations_only(op: Norm | Quantize | Linear) -> BuildError:
     return BuildError(
-        f"{op} uses quantized activations, and the GPU kernels take f32. "
+        f"{op} uses quantized activations, and the GPU kernels take floats. "
         "Quantize them only for templates whose `quantizes_activations` is true."
     )

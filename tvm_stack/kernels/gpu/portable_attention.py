@@ -1,0 +1,152 @@
+"""Attention with online softmax on f32 tiles in shared memory. It needs no matrix unit."""
+
+import math
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Array, Expr
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.intrinsics import exp2
+from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.pages import KEYS, VALUES
+from tvm_stack.kernels.gpu.schedule import Gpu, power_below
+from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
+from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
+from tvm_stack.kernels.ops import Attention
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Shape
+    dim: int  # head_dim, rounded up to whole quads
+
+    @property
+    def rows(self) -> int:
+        return self.shape.tokens * self.shape.heads
+
+    @property
+    def shared_bytes(self) -> int:
+        scores = tile_shape(self.rows, self.shape.keys)
+        tiles = tile_shape(self.rows, self.dim), tile_shape(self.shape.keys, self.dim), scores, scores
+        return shared_bytes(*tiles, (self.rows,), (self.rows,), (self.shape.threads,))
+
+    def attend(self, b: GpuBuilder, span: Span) -> None:
+        _attend(b, self, span)
+
+
+def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling:
+    schedule = gpu.schedule.decode if lone else gpu.schedule.prefill
+    group, threads = op.q.count // op.k.count, gpu.threads(schedule.threads)
+
+    def tiling(rows: int, keys: int) -> Tiling:
+        return Tiling(Shape.of(threads, rows, keys, group, lone), ceil_div(op.head_dim, QUAD) * QUAD)
+
+    wanted = min(schedule.rows, threads), schedule.keys
+    return tiling(*gpu.shrink(wanted, (1, QUAD), lambda *tile: tiling(*tile).shared_bytes))
+
+
+class _Softmax:
+    """The running maximum and total of each row. A few adjacent threads share a row."""
+
+    def __init__(self, b: GpuBuilder, rows: int, keys: int) -> None:
+        self._b, self._lanes = b, min(power_below(b.threads // rows), keys // QUAD)
+        self.scores, self.weights = (Tile.shared(b, name, rows, keys) for name in ("scores", "weights"))
+        self.factors = b.shared("factors", (rows,))  # what each row of the output must be multiplied by
+        self.peaks = b.shared("peaks", (rows,))
+        self._totals = b.shared("totals", (b.threads,))
+        self._row, self._lane = b.let(b.thread // self._lanes, "row"), b.let(b.thread % self._lanes, "lane")
+        self._peak, self._total = b.register(f32(LOWEST)), b.register(f32(0))
+
+    def update(self) -> None:
+        """Turns `scores` into `weights`, and sets `factors` to the decay of all earlier weights."""
+        b, row, quads = self._b, self._row, self.scores.columns // QUAD
+        with b.when(row < self.scores.rows):
+            before = b.let(self._peak.value)
+            for quad in b.loop(quads, "quad"):
+                scores = b.load(self.scores.array, row, quad, QUAD)
+                for i in range(QUAD):
+                    self._peak.value = tirx.max(self._peak.value, scores[i])
+            decay = b.let(exp2(before - self._peak.value))
+            self._total.value = self._total.value * decay
+            for quad in b.strided(quads, self._lane, self._lanes):
+                scores = b.load(self.scores.array, row, quad, QUAD)
+                weights = [b.let(exp2(scores[i] - self._peak.value)) for i in range(QUAD)]
+                self._total.value = sum(weights, self._total.value)
+                b.store(self.weights.array, row, quad, weights)
+            with b.when(tirx.EQ(self._lane, b.index(0))):
+                self.factors[row] = decay
+
+    def finish(self) -> None:
+        """Sets `peaks`, and sets `factors` to each row's total."""
+        b = self._b
+        self._totals[b.thread] = self._total.value
+        with b.when(tirx.all(self._row < self.scores.rows, tirx.EQ(self._lane, b.index(0)))):
+            self.peaks[self._row] = self._peak.value
+        b.barrier()
+        with b.when(b.thread < self.scores.rows):
+            total = b.register(f32(0))
+            for lane in b.loop(self._lanes, "lane"):
+                total.value = total.value + self._totals[b.thread * self._lanes + lane]
+            self.factors[b.thread] = total.value
+        b.barrier()
+
+
+def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
+    cache, op, rows, keys = span.cache, span.cache.op, tiling.rows, tiling.shape.keys
+    query_tile = Tile.shared(b, "query_tile", rows, tiling.dim)
+    cached = Tile.shared(b, "cached", keys, tiling.dim)  # keys, then their values
+    softmax = _Softmax(b, rows, keys)
+    result = Accumulator(b, rows, tiling.dim, transposed=False)
+
+    def fill(
+        tile: Tile, source: Array, row: Expr, vector: Expr, count: int, place: tuple[Expr, Expr]
+    ) -> None:
+        """Copies part of a head into a tile. `place` is the source's row, and the head within it."""
+        vectors = op.head_dim // count
+        values = b.load(source, place[0], place[1] * vectors + vector, count)
+        floats = [values[i].astype("float32") for i in range(count)]
+        if source is cache.pool and op.quantized:
+            scale = cache.scale(b, *place)
+            floats = [value * scale for value in floats]
+        b.store(tile.array, row, vector, floats)
+
+    def stage(first: Expr, side: int) -> None:
+        count = math.gcd(op.head_dim, VECTOR_BYTES // (4 if op.kv_dtype == "float32" else 2))
+        for key, vector in b.spread(keys, op.head_dim // count):
+            position = b.let(span.nearest_readable(first + key), "position")
+            place = cache.locate(b, span.sequence, position, side, span.kv_head)
+            fill(cached, cache.pool, key, vector, count, place)
+
+    for tile in (query_tile, cached):
+        for row, column in b.spread(tile.rows, tiling.dim - op.head_dim):
+            tile.array[row, op.head_dim + column] = f32(0)
+    count = math.gcd(op.head_dim, QUAD)
+    for row, vector in b.spread(rows, op.head_dim // count):
+        fill(query_tile, span.queries, row, vector, count, span.query(b, row))
+
+    for turn in b.loop(span.turns, "turn"):
+        first = b.let(span.first_key(turn), "first")
+        stage(first, KEYS)
+        b.barrier()
+        scores = Accumulator(b, rows, keys, transposed=True)
+        scores.add_product(query_tile, cached)
+        for row, key, cell in scores.cells():
+            scaled = scores.values[cell] * span.scale
+            softmax.scores.array[row, key] = tirx.Select(
+                span.visible(row, first + key), scaled, f32(-math.inf)
+            )
+        b.barrier()
+        stage(first, VALUES)
+        softmax.update()
+        b.barrier()
+        for row, _, cell in result.cells():
+            result.values[cell] = result.values[cell] * softmax.factors[row]
+        result.add_product(softmax.weights, cached)
+        b.barrier()
+
+    softmax.finish()
+    for row, column, cell in result.cells():
+        with b.guard(tiling.dim > op.head_dim, column < op.head_dim):
+            for write in span.writer(b, row, softmax.peaks[row], softmax.factors[row]):
+                write(column, [result.values[cell]])

@@ -1,0 +1,136 @@
+"""One attention block's work: a span of tokens, some query heads of one KV head, and a range of keys."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Array, Expr
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.pages import Cache
+
+LOWEST = -3e38  # finite, so that a row that has seen no key yet makes no NaN
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Row r of a block is query head r % heads of token r // heads."""
+
+    threads: int
+    tokens: int
+    heads: int
+    keys: int  # taken in each turn
+
+    @classmethod
+    def of(cls, threads: int, rows: int, keys: int, group: int, lone: bool) -> "Shape":
+        heads = ceil_div(group, ceil_div(group, rows))
+        return cls(threads, 1 if lone else rows // heads, heads, keys)
+
+
+class Attender(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    def attend(self, b: GpuBuilder, span: "Span") -> None: ...
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Where a block that has only some of the keys leaves its result: a row of `scratch` for each head.
+
+    The row holds the weighted sum of values, and in its last quad the peak score and the total weight.
+    """
+
+    scratch: Array
+    first_row: Expr
+    needed: Expr  # false if the block has all the keys after all
+
+    @staticmethod
+    def width(head_dim: int) -> int:
+        return int(ceil_div(head_dim, QUAD) + 1) * QUAD
+
+
+@dataclass(frozen=True)
+class Span:
+    """Rows and turns start at multiples of their sizes, so a token's sums do not depend on its neighbours."""
+
+    shape: Shape
+    cache: Cache
+    queries: Array
+    out: Array
+    sequence: Expr
+    token: Expr  # of row 0
+    position: Expr
+    tokens: tuple[Expr, Expr]  # the range, counted from row 0's, that is this block's to do
+    kv_head: Expr
+    head: Expr  # the first, among those of the KV head
+    keys: tuple[Expr, Expr]  # the range of positions that it may read
+    partial: Partial | None = None
+
+    @property
+    def scale(self) -> Expr:
+        """Scores are kept as powers of two."""
+        return f32(self.cache.op.scale * math.log2(math.e))
+
+    @property
+    def turns(self) -> Expr:
+        return ceil_div(self.keys[1], self.shape.keys) - self.keys[0] // self.shape.keys
+
+    def first_key(self, turn: Expr) -> Expr:
+        return (self.keys[0] // self.shape.keys + turn) * self.shape.keys
+
+    def readable(self, key: Expr) -> Expr:
+        """Any other slot may hold NaN, which even a weight of zero would pass on."""
+        return tirx.all(key >= self.keys[0], key < self.keys[1])
+
+    def nearest_readable(self, key: Expr) -> Expr:
+        return tirx.max(tirx.min(key, self.keys[1] - 1), self.keys[0])
+
+    def visible(self, row: Expr, key: Expr) -> Expr:
+        age, window = self.position + row // self.shape.heads - key, self.cache.op.window
+        return tirx.all(age >= 0, age < window) if window else age >= 0
+
+    def hides_any(self, first_key: Expr) -> Expr:
+        """Whether some row cannot see some key of a turn."""
+        oldest, window = self.position + self.tokens[1] - 1 - first_key, self.cache.op.window
+        ahead = first_key + (self.shape.keys - 1) > self.position + self.tokens[0]
+        return tirx.any(ahead, oldest >= window) if window else ahead
+
+    def query(self, b: GpuBuilder, row: Expr) -> tuple[Expr, Expr]:
+        """A row's token and head. A row without work repeats another's."""
+        offset = tirx.max(tirx.min(row // self.shape.heads, self.tokens[1] - 1), self.tokens[0])
+        head = b.clamped(self.head + row % self.shape.heads, self._group)
+        return b.let(self.token + offset, "token"), b.let(self.kv_head * self._group + head, "head")
+
+    def writer(
+        self, b: GpuBuilder, row: Expr, peak: Expr, total: Expr
+    ) -> Iterator[Callable[[Expr, Sequence[Expr]], None]]:
+        """Yields write(index, sums), for columns [index * len(sums), +len(sums)) of a row that has work."""
+        offset, dim = row // self.shape.heads, self.cache.op.head_dim
+        in_group = self.head + row % self.shape.heads < self._group
+        with b.when(tirx.all(offset >= self.tokens[0], offset < self.tokens[1], in_group)):
+            token, head = self.query(b, row)
+
+            def finish(index: Expr, sums: Sequence[Expr]) -> None:
+                b.store(self.out, token, head * (dim // len(sums)) + index, [s * inverse for s in sums])
+
+            def leave(index: Expr, sums: Sequence[Expr]) -> None:
+                assert self.partial
+                scratch, place = self.partial.scratch, self.partial.first_row + head
+                b.store(scratch, place, index, sums)
+                with b.when(tirx.EQ(b.index(index), b.index(0))):
+                    b.store(scratch, place, Partial.width(dim) // 2 - 2, [peak, total])
+
+            if self.partial:
+                with b.when(self.partial.needed):
+                    yield leave
+            with b.otherwise() if self.partial else b.guard(False, None):
+                inverse = b.let(f32(1) / total)
+                yield finish
+
+    @property
+    def _group(self) -> int:
+        return self.cache.op.q.count // self.cache.op.k.count

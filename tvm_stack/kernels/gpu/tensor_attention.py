@@ -1,0 +1,227 @@
+"""FlashAttention on a matrix unit, for f16 and int8 pages.
+
+Each subgroup keeps 16 rows of queries, their scores and their output in registers, and all share a
+pipeline of K and V tiles. int8 tiles are widened to f16 once for the block, in shared memory.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Array, Expr, run
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder
+from tvm_stack.kernels.gpu.intrinsics import exp2, pack_f16
+from tvm_stack.kernels.gpu.matrix_unit import SIDE, MatrixUnit
+from tvm_stack.kernels.gpu.numbers import f32, level, within_f16
+from tvm_stack.kernels.gpu.pages import KEYS, VALUES
+from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
+from tvm_stack.kernels.gpu.staging import MOST_STAGES, SwizzledTile, copy, pipeline, tile_words
+from tvm_stack.kernels.ops import PAGE_SIZE, Attention
+from tvm_stack.kernels.paged import LARGEST_F16
+
+_WIDEST_HEAD = 256  # a wider one would not fit in registers
+_ENOUGH_STAGES = 3
+
+
+@dataclass(frozen=True)
+class Tiling:
+    op: Attention
+    shape: Shape
+    pipeline_bytes: int
+
+    @property
+    def chunks(self) -> int:
+        """Of a key, as it is stored."""
+        return self.op.head_dim * (1 if self.op.quantized else 2) // VECTOR_BYTES
+
+    @property
+    def stage_words(self) -> int:
+        return 2 * tile_words(self.shape.keys, self.chunks)
+
+    @property
+    def widened_words(self) -> int:
+        return 2 * tile_words(self.shape.keys, 2 * self.chunks) * self.op.quantized
+
+    @property
+    def stages(self) -> int:
+        return max(min((self.pipeline_bytes // 4 - self.widened_words) // self.stage_words, MOST_STAGES), 2)
+
+    @property
+    def words(self) -> int:
+        return self.widened_words + self.stages * self.stage_words
+
+    def attend(self, b: GpuBuilder, span: Span) -> None:
+        _Block(b, self, span).run()
+
+
+def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
+    tensor, profile = gpu.schedule.tensor, gpu.profile
+    if not gpu.has_matrix_unit or not tensor or op.kv_dtype == "float32":
+        return None
+    if op.head_dim % SIDE or op.head_dim > _WIDEST_HEAD:
+        return None
+    tile = tensor.decode if lone else tensor.prefill
+    threads = gpu.threads(tile.threads)
+    rows, keys = threads // profile.subgroup_size * SIDE, min(tile.keys, threads)
+    while True:
+        shape = Shape.of(threads, rows, keys, op.q.count // op.k.count, lone)
+        tiling = Tiling(op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes))
+        if tiling.stages >= _ENOUGH_STAGES or keys == PAGE_SIZE:
+            return tiling if 4 * tiling.words <= profile.shared_memory_bytes else None
+        keys //= 2
+
+
+class _Tiles:
+    """K and V, from their pages to shared memory."""
+
+    def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
+        self._b, self._tiling, self._span = b, tiling, span
+        self._pool = b.pool(tiling.words)
+        if (
+            tiling.op.quantized
+        ):  # each thread widens one key and its value, and fetches their scales a turn ahead
+            self._key = b.let(b.thread % tiling.shape.keys, "key")
+            self._scales = b.alloc("scales", (2,))
+            self._fetch_scales(b.index(0))
+
+    def _pair(self, start: Expr, chunks: int) -> list[SwizzledTile]:
+        keys = SwizzledTile(self._pool, start, self._tiling.shape.keys, chunks)
+        return [keys, SwizzledTile(self._pool, keys.end, keys.rows, chunks)]
+
+    def _stored(self, stage: Expr) -> list[SwizzledTile]:
+        tiling = self._tiling
+        return self._pair(stage * tiling.stage_words + tiling.widened_words, tiling.chunks)
+
+    def fill(self, turn: Expr, stage: Expr) -> None:
+        b, span, cache, tiles = self._b, self._span, self._span.cache, self._stored(stage)
+        dim, chunks = cache.op.head_dim, self._tiling.chunks
+        firsts = [b.let(span.first_key(turn) + at, "first") for at in range(0, tiles[0].rows, PAGE_SIZE)]
+        pages = [
+            b.let(cache.block_table[span.sequence, span.nearest_readable(key) // PAGE_SIZE]) for key in firsts
+        ]
+        for index, (first, page) in enumerate(zip(firsts, pages, strict=True)):
+            for slot, chunk in SwizzledTile(self._pool, 0, PAGE_SIZE, chunks).cells(b):
+                for side, tile in enumerate(tiles):
+                    place = (side * cache.op.k.count + span.kv_head) * PAGE_SIZE + slot
+                    source = cache.pool, (page, place * dim + chunk * (dim // chunks))
+                    target = self._pool, tile.word(index * PAGE_SIZE + slot, chunk)
+                    copy(b, VECTOR_BYTES, target, source, span.readable(first + slot))
+
+    def ready(self, turn: Expr, stage: Expr) -> list[SwizzledTile]:
+        """The f16 keys and values of a turn whose copies have arrived."""
+        b, tiling, stored = self._b, self._tiling, self._stored(stage)
+        if not tiling.op.quantized:
+            return stored
+        widened, sharing = self._pair(0, 2 * tiling.chunks), b.threads // tiling.shape.keys
+        scales = [b.let(self._scales[side]) for side in (KEYS, VALUES)]
+        self._fetch_scales(turn + 1)
+        for side, scale in enumerate(scales):
+            scale = b.let(tirx.Select(scale * f32(127) > f32(LARGEST_F16), f32(math.nan), scale))
+            for chunk in b.strided(tiling.chunks, b.thread // tiling.shape.keys, sharing, unroll=4):
+                packed = b.viewed(self._pool[run(stored[side].word(self._key, chunk), QUAD)], "uint32")
+                values = [level(packed[i // 4], i % 4 * 8, 8, 0) * scale for i in range(VECTOR_BYTES)]
+                for half in range(2):
+                    pairs = b.alloc("pairs", (QUAD,), "uint32")
+                    for i in range(QUAD):
+                        pairs[i] = pack_f16(*values[8 * half + 2 * i :][:2])
+                    self._pool[run(widened[side].word(self._key, chunk * 2 + half), QUAD)] = pairs[
+                        run(0, QUAD)
+                    ]
+        b.barrier()
+        return widened
+
+    def _fetch_scales(self, turn: Expr) -> None:
+        b, span = self._b, self._span
+        key = b.let(span.nearest_readable(span.first_key(turn) + self._key), "key")
+        for side in (KEYS, VALUES):
+            self._scales[side] = span.cache.scale(
+                b, *span.cache.locate(b, span.sequence, key, side, span.kv_head)
+            )
+
+
+class _Block:
+    def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
+        self._b, self._tiling, self._span = b, tiling, span
+        self._unit = unit = MatrixUnit(b, "float16")
+        self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
+        self._row = b.let(b.thread // b.gpu.profile.subgroup_size * SIDE, "row")
+        self._result = unit.sums("result", self._steps)
+        # For each of this lane's rows. The totals are of its own columns.
+        self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
+        self._totals = [b.register(f32(0)) for _ in unit.rows]
+
+    def run(self) -> None:
+        b, unit, span = self._b, self._unit, self._span
+        tiles, queries = _Tiles(b, self._tiling, span), self._queries()
+        for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
+            keys, values = tiles.ready(turn, stage)
+            scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
+            for step in b.unrolled(self._steps, "step"):
+                for group in b.unrolled(self._groups, "group"):
+                    unit.load_right((right, 0), keys, group * SIDE, step)
+                    unit.multiply((scores, group), (queries, step), (right, 0))
+            weights = self._softmax(scores, b.let(span.first_key(turn), "first"))
+            for group in b.unrolled(self._groups, "group"):
+                for step in b.unrolled(self._steps, "step"):
+                    unit.load_right_transposed((right, 0), values, group * SIDE, step)
+                    unit.multiply((self._result, step), (weights, group), (right, 0))
+        self._write()
+
+    def _queries(self) -> Array:
+        b, unit, span = self._b, self._unit, self._span
+        queries = unit.operands("queries", self._steps)
+        for word in range(unit.words):
+            row, column = unit.left_pair(word)
+            token, head = span.query(b, self._row + row)
+            for step in b.unrolled(self._steps, "step"):
+                pair = b.load(span.queries, token, (head * self._steps + step) * (SIDE // 2) + column // 2, 2)
+                queries[step, word] = pack_f16(within_f16(pair[0]), within_f16(pair[1]))
+        return queries
+
+    def _softmax(self, scores: Array, first_key: Expr) -> Array:
+        """The turn's weights, as left operands. It scales all earlier sums to the new peaks."""
+        b, unit, span = self._b, self._unit, self._span
+        cells = [(index, *unit.cell(index)) for index in range(unit.cells)]
+        for group in b.unrolled(self._groups, "group"):
+            for i in b.unrolled(unit.cells):
+                scores[group, i] = scores[group, i] * span.scale
+        with b.when(span.hides_any(first_key)):
+            for group in b.unrolled(self._groups, "group"):
+                for i, row, column in cells:
+                    visible = span.visible(self._row + unit.rows[row], first_key + group * SIDE + column)
+                    scores[group, i] = tirx.Select(visible, scores[group, i], f32(-math.inf))
+
+        before = [b.let(peak.value) for peak in self._peaks]
+        for group in b.unrolled(self._groups, "group"):
+            for i, row, _ in cells:
+                self._peaks[row].value = tirx.max(self._peaks[row].value, scores[group, i])
+        decays = []
+        for old, peak, total in zip(before, self._peaks, self._totals, strict=True):
+            peak.value = unit.across_row(peak.value, tirx.max)
+            decays.append(b.let(exp2(old - peak.value)))
+            total.value = total.value * decays[-1]
+        for step in b.unrolled(self._steps, "step"):
+            for i, row, _ in cells:
+                self._result[step, i] = self._result[step, i] * decays[row]
+
+        weights = unit.operands("weights", self._groups)
+        for group in b.unrolled(self._groups, "group"):
+            values = [b.let(exp2(scores[group, i] - self._peaks[row].value)) for i, row, _ in cells]
+            for i, row, _ in cells:
+                self._totals[row].value = self._totals[row].value + values[i]
+            unit.pack_left((weights, group), values)
+        return weights
+
+    def _write(self) -> None:
+        b, unit, count = self._b, self._unit, self._unit.adjacent
+        for index, row in enumerate(unit.rows):
+            total = unit.across_row(self._totals[index].value, operator.add)
+            for write in self._span.writer(b, self._row + row, self._peaks[index].value, total):
+                for step in b.unrolled(self._steps, "step"):
+                    for first in range(0, unit.cells, count):
+                        if unit.cell(first)[0] == index:
+                            sums = [self._result[step, first + i] for i in range(count)]
+                            write(step * (SIDE // count) + unit.cell(first)[1] // count, sums)

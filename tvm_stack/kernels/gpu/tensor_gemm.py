@@ -1,0 +1,234 @@
+"""GEMM on a matrix unit. Weights reach shared memory as they are stored, and are unpacked in registers.
+
+A block's subgroups tile its outputs, and can also split K among them in `slices`: slice s takes every
+group of 32 columns whose index is s modulo `slices`. So `slices` alone fixes the order of the sums.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_stack.artifact.weights import Format
+from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.intrinsics import mask_and_flip, multiply_f16, pick_bytes, subtract_f16, word
+from tvm_stack.kernels.gpu.layer import Layer
+from tvm_stack.kernels.gpu.matrix_unit import SIDE, MatrixUnit
+from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.staging import MOST_STAGES, SwizzledTile, copy, pipeline, tile_words
+from tvm_stack.kernels.ops import Matrix
+
+GROUP = 2 * SIDE  # columns
+_HALVES = VECTOR_BYTES // 2  # in a chunk
+_PADDING = 8  # words after a row of sums, which put the rows that a subgroup writes in different banks
+_F16_1024 = 0x6400  # the last bit of this number's mantissa is worth 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    threads: int
+    tokens: int
+    rows: int
+    depth: int
+    slices: int
+    across: int  # subgroups side by side, each with its own rows of the matrix
+    down: int  # and with their own tokens
+    format: Format
+    pipeline_bytes: int
+
+    @property
+    def weight_chunks(self) -> int:
+        return self.depth * self.format.bits // 8 // VECTOR_BYTES
+
+    @property
+    def scale_words(self) -> int:
+        """Of a row, in a stage."""
+        return self.depth // (2 * GROUP) * self.format.quantized
+
+    @property
+    def stage_words(self) -> int:
+        tiles = tile_words(self.tokens, self.depth // _HALVES) + tile_words(self.rows, self.weight_chunks)
+        return tiles + self.rows * self.scale_words
+
+    @property
+    def stages(self) -> int:
+        return max(min(self.pipeline_bytes // (4 * self.stage_words), MOST_STAGES), 2)
+
+    @property
+    def words(self) -> int:
+        return max(self.stages * self.stage_words, self.tokens * (self.rows + _PADDING))
+
+
+def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
+    """Those of the schedule that fit the profile. None, if the matrix's rows cannot be copied in words."""
+    form, tensor, profile = matrix.format, gpu.schedule.tensor, gpu.profile
+    if not gpu.has_matrix_unit or not tensor or form.bits > 16 or form.group_size not in (0, GROUP):
+        return []
+    if matrix.columns % (2 * GROUP if form.quantized else _HALVES):
+        return []
+    found = []
+    for tile in tensor.gemm:
+        rows = max(tile.rows, GROUP * (1 + matrix.paired))
+        threads = gpu.threads(tile.threads)
+        slices = min(tile.slices, threads // profile.subgroup_size, tile.depth // GROUP)
+        across = down = 1
+        while across * down * slices * profile.subgroup_size < threads:
+            if rows // across >= tile.tokens // down:
+                across *= 2
+            else:
+                down *= 2
+        budget = min(tile.pipeline_bytes, profile.shared_memory_bytes)
+        tiling = Tiling(threads, tile.tokens, rows, tile.depth, slices, across, down, form, budget)
+        whole = min(rows // across, tile.tokens // down) >= SIDE
+        if whole and threads >= tile.threads and 4 * tiling.words <= profile.shared_memory_bytes:
+            found.append(tiling)
+    return found
+
+
+class _Stage:
+    """Shared memory for `depth` columns."""
+
+    def __init__(self, pool: Array, tiling: Tiling, index: Expr) -> None:
+        self.pool = pool
+        self.x = SwizzledTile(pool, index * tiling.stage_words, tiling.tokens, tiling.depth // _HALVES)
+        self.weights = SwizzledTile(pool, self.x.end, tiling.rows, tiling.weight_chunks)
+        self._scale_words = tiling.scale_words
+
+    def scales(self, row: Expr, pair: Expr) -> Expr:
+        """The word with the scales of two groups."""
+        return self.weights.end + row * self._scale_words + pair
+
+
+def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
+    """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
+    outputs = tiling.rows // layer.parts
+    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tiling.tokens)]
+    for output_block, token_block in b.launch(grid, tiling.threads):
+        _Block(b, layer, tiling, token_block * tiling.tokens, output_block * outputs).run()
+
+
+class _Block:
+    def __init__(self, b: GpuBuilder, layer: Layer, tiling: Tiling, token: Expr, output: Expr) -> None:
+        self._b, self._layer, self._tiling = b, layer, tiling
+        self._first_token, self._first_output = token, output
+        self._outputs = tiling.rows // layer.parts
+        self._pool, self._unit = b.pool(tiling.words), MatrixUnit(b, layer.op.x_dtype)
+        # This subgroup's part of the tile, in fragments, and where it starts.
+        self._height, self._width = tiling.tokens // tiling.down // SIDE, tiling.rows // tiling.across // SIDE
+        subgroup = b.thread // b.gpu.profile.subgroup_size
+        self._row = b.let(subgroup % tiling.across * (self._width * SIDE), "row")
+        self._token = b.let(subgroup // tiling.across % tiling.down * (self._height * SIDE), "token")
+        self._slice = b.let(subgroup // (tiling.across * tiling.down), "slice")
+        self._sums = self._unit.sums("sums", self._height * self._width)
+
+    def run(self) -> None:
+        b, tiling = self._b, self._tiling
+        turns = ceil_div(self._layer.op.matrix.columns, tiling.depth)
+        for _, index in pipeline(b, tiling.stages, turns, self._fill):
+            stage = _Stage(self._pool, tiling, index)
+            for i in b.unrolled(tiling.depth // GROUP // tiling.slices):
+                self._multiply(stage, b.let(i * tiling.slices + self._slice, "group"))
+        self._add_slices()
+        self._finish()
+
+    def _fill(self, turn: Expr, index: Expr) -> None:
+        b, layer, tiling = self._b, self._layer, self._tiling
+        stage, overhangs = _Stage(self._pool, tiling, index), layer.op.matrix.columns % tiling.depth > 0
+
+        def start(
+            size: int, at: Expr, source: Array, row: Expr, part: Expr, parts: int, wanted: Expr
+        ) -> None:
+            """Copies one of the `parts` that a row has in this turn."""
+            width, count = int(source.buffer.shape[1]), size * 8 // source.bits
+            column = b.let((turn * parts + part) * count, "column")
+            if overhangs:
+                wanted, column = tirx.all(wanted, column < width), tirx.min(column, width - count)
+            copy(b, size, (self._pool, at), (source, (row, column)), wanted)
+
+        def matrix_row(row: Expr) -> Expr:
+            return layer.row(self._first_output + row % self._outputs, row // self._outputs)
+
+        always = tirx.const(True, "bool")
+        for t, chunk in stage.x.cells(b):
+            token = self._first_token + t
+            row, real = b.clamped(token, layer.tokens), token < layer.tokens
+            start(VECTOR_BYTES, stage.x.word(t, chunk), layer.x, row, chunk, stage.x.chunks, real)
+        for r, chunk in stage.weights.cells(b):
+            at = stage.weights.word(r, chunk)
+            start(VECTOR_BYTES, at, layer.weights.data, matrix_row(r), chunk, stage.weights.chunks, always)
+        if tiling.scale_words:
+            for r, pair in b.spread(tiling.rows, tiling.scale_words):
+                at = stage.scales(r, pair)
+                start(4, at, layer.weights.scales, matrix_row(r), pair, tiling.scale_words, always)
+
+    def _multiply(self, stage: _Stage, group: Expr) -> None:
+        b, unit = self._b, self._unit
+        for half in range(2):
+            left, right = unit.operands("left", self._height), unit.operands("right", self._width)
+            for i in b.unrolled(self._height):
+                unit.load_left((left, i), stage.x, self._token + i * SIDE, group * 2 + half)
+            for j in b.unrolled(self._width, "j"):
+                if self._tiling.format.quantized:
+                    for at in range(unit.words):
+                        row, column = unit.right_pair(at)
+                        right[j, at] = self._unpack(stage, self._row + j * SIDE + row, group, half, column)
+                else:
+                    unit.load_right((right, j), stage.weights, self._row + j * SIDE, group * 2 + half)
+            for j in b.unrolled(self._width, "j"):
+                for i in b.unrolled(self._height):
+                    unit.multiply((self._sums, i * self._width + j), (left, i), (right, j))
+
+    def _unpack(self, stage: _Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
+        """Two adjacent weights as a pair. Each integer is set in the last bits of 1024, then freed."""
+        form = self._tiling.format
+        chunk, shift = (group, 4 * half) if form.bits == 4 else (group * 2 + half, 0)
+        stored = self._pool[stage.weights.word(row, chunk) + column // 4]
+        spread = pick_bytes(stored, word(0x4140) + (column % 4).astype("uint32") * word(0x0101))
+        sign = 0 if form.zero_point else 1 << form.bits - 1
+        biased = mask_and_flip(spread >> word(shift), _twice((1 << form.bits) - 1), _twice(_F16_1024 | sign))
+        levels = subtract_f16(biased, word(_twice(_F16_1024 + form.zero_point + sign)))
+        scales = self._pool[stage.scales(row, group // 2)]
+        return multiply_f16(
+            levels, pick_bytes(scales, word(0x1010) + (group % 2).astype("uint32") * word(0x2222))
+        )
+
+    def _sums_at(self, token: Expr, row: Expr, count: int) -> run:
+        return run(token * (self._tiling.rows + _PADDING) + row, count)
+
+    def _add_slices(self) -> None:
+        """Leaves the whole tile's sums in shared memory, where the stages were."""
+        b, unit, count = self._b, self._unit, self._unit.adjacent
+        for turn in b.loop(self._tiling.slices, "turn"):
+            b.barrier()
+            with b.when(tirx.EQ(turn, self._slice)):
+                for f in b.unrolled(self._height * self._width, "f"):
+                    for first in range(0, unit.cells, count):
+                        row, column = unit.cell(first)
+                        token = self._token + f // self._width * SIDE + unit.rows[row]
+                        at = self._sums_at(token, self._row + f % self._width * SIDE + column, count)
+                        values = b.alloc("values", (count,))
+                        for i in range(count):
+                            values[i] = self._sums[f, first + i]
+                        with b.when(turn > 0):
+                            earlier = b.viewed(self._pool[at], "float32")
+                            for i in range(count):
+                                values[i] = earlier[i] + values[i]
+                        self._pool[at] = reinterpreted(values[run(0, count)], "uint32")
+        b.barrier()
+
+    def _finish(self) -> None:
+        b, count = self._b, math.gcd(self._layer.outputs, QUAD)
+        for t, index in b.spread(self._tiling.tokens, self._outputs // count, unroll=1):
+            places = [
+                self._sums_at(t, p * self._outputs + index * count, count) for p in range(self._layer.parts)
+            ]
+            sums = [
+                [values[i] for i in range(count)]
+                for values in (b.viewed(self._pool[at], "float32") for at in places)
+            ]
+            self._layer.finish(self._first_token + t, self._first_output // count + index, sums)
+
+
+def _twice(bits: int) -> int:
+    return bits << 16 | bits
