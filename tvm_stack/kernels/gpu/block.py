@@ -111,7 +111,7 @@ class GpuBuilder(Builder):
         if 4 * words <= self.gpu.static_bytes:
             return self.shared("tiles", (words,), "uint32")
         self.call(call("void", "note_dynamic_shared", 4 * words))
-        return self.alloc("tiles", (words,), "uint32", "shared.dyn")
+        return self.alloc("dynamic", (words,), "uint32", "shared.dyn")
 
     def barrier(self) -> None:
         self.call(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))

@@ -54,7 +54,7 @@ class Tiling:
         return self.widened_words + self.stages * self.stage_words
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
-        _Block(b, self, span).run()
+        _Block(b, self, span).emit()
 
 
 def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
@@ -153,7 +153,7 @@ class _Block:
         self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
         self._totals = [b.register(f32(0)) for _ in unit.rows]
 
-    def run(self) -> None:
+    def emit(self) -> None:
         b, unit, span = self._b, self._unit, self._span
         tiles, queries = _Tiles(b, self._tiling, span), self._queries()
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):

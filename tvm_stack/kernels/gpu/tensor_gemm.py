@@ -105,7 +105,7 @@ def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
     outputs = tiling.rows // layer.parts
     grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tiling.tokens)]
     for output_block, token_block in b.launch(grid, tiling.threads):
-        _Block(b, layer, tiling, token_block * tiling.tokens, output_block * outputs).run()
+        _Block(b, layer, tiling, token_block * tiling.tokens, output_block * outputs).emit()
 
 
 class _Block:
@@ -122,7 +122,7 @@ class _Block:
         self._slice = b.let(subgroup // (tiling.across * tiling.down), "slice")
         self._sums = self._unit.sums("sums", self._height * self._width)
 
-    def run(self) -> None:
+    def emit(self) -> None:
         b, tiling = self._b, self._tiling
         turns = ceil_div(self._layer.op.matrix.columns, tiling.depth)
         for _, index in pipeline(b, tiling.stages, turns, self._fill):
