@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tests.emulator import sampling as emulated
 from tests.emulator.process import emulate, scratch
+from tests.engine.fakes import probabilities
 from tests.gpu import harness
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.engine.options import SamplingParams
@@ -50,18 +51,6 @@ def ptx_only(profile):
 def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):
     arguments = *library(profile), np.float32(logits), draws, allowed, both_orders
     return emulate(harness.PROFILES[profile], emulated.sample, *arguments)
-
-
-def probabilities(logits, draw):
-    """By sorting. Tokens tied with the last one kept stay too."""
-    logits = logits.astype(np.float64)
-    weights, order = np.exp((logits - logits.max()) * draw.inverse_temperature), np.argsort(-logits)
-    if draw.top_k:
-        weights[logits < logits[order[min(draw.top_k, len(order)) - 1]]] = 0
-    if draw.top_p < 1:
-        weights[logits < logits[order[weights[order].cumsum().searchsorted(draw.top_p * weights.sum())]]] = 0
-    weights[weights < draw.min_p] = 0
-    return weights / weights.sum()
 
 
 @on_profiles

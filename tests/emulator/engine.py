@@ -1,11 +1,19 @@
 """The real engine on the emulated GPU. This runs in the emulator's process."""
 
 import functools
+import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import SimpleQueue
 from unittest import mock
 
+import numpy as np
+
 import tvm_stack
+from tests.emulator.streams import counts
+from tests.engine.fakes import wait_until
+from tvm_stack.runtime.batch import Batch, Draw
 
 OPTIONS = {"temperature": 0, "max_tokens": 7, "ignore_eos": True, "logprobs": 10}
 
@@ -44,3 +52,74 @@ def answer(artifact, alone, together):
         first = complete(alone)
         steps_alone = len(batches)
         return [first, *pool.map(complete, together)], batches[:steps_alone], batches[steps_alone:]
+
+
+def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **settings):
+    """A round is (prompt, options) pairs that start together. The one at `cancel` is dropped midway.
+
+    Returns each round's completions, steps and counts of calls, and facts about the model.
+    """
+    from tvm_stack.runtime import gpu_runner, runner
+
+    patches = {
+        "graphs": [],
+        "plain queue": [mock.patch.dict(gpu_runner.QUEUES, clear=True)],
+        "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
+    }
+    with ExitStack() as stack:
+        for patch in patches[variant]:
+            stack.enter_context(patch)
+        gc.collect()
+        before = counts()
+        settings = {"max_context": 128, "max_batch": 6, "batch_wait": 10_000, **settings}
+        model = stack.enter_context(tvm_stack.load(artifact, "cuda", **settings))
+        model._intake._end_ids = frozenset(end_ids)
+        results = [_round(model, jobs, cancel) for jobs in rounds]
+        facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
+        return results, {**facts, "stats": model._engine.stats()}
+
+
+def _round(model, jobs, cancel):
+    engine, before, ends = model._engine, counts(), SimpleQueue()
+    engine.max_batch = len(jobs)  # it waits for so many
+    requests = [model._intake.completion(prompt, {"ignore_eos": True, **options}) for prompt, options in jobs]
+
+    def listen(index, event):
+        if isinstance(event, Exception) or event.completion:
+            ends.put((index, getattr(event, "completion", str(event))))
+        elif index == cancel and event.generated == 3:
+            engine.cancel(requests[index])
+            ends.put((index, None))
+
+    with mock.patch.object(model.runner, "submit", wraps=model.runner.submit) as submit:
+        for index, request in enumerate(requests):
+            engine.submit(request, functools.partial(listen, index), streaming=True)
+        done = dict(ends.get(timeout=300) for _ in jobs)
+        wait_until(lambda: not engine._flights and not engine.scheduler.running)
+    steps = [call.args[0].tokens.tolist() for call in submit.call_args_list]
+    return [done[index] for index in range(len(jobs))], steps, counts() - before
+
+
+def misuse(artifact):
+    """The runner's errors, in order."""
+
+    def step(tokens, sequences=1):
+        zeros = np.zeros(1, np.int32)
+        return Batch(np.int32(tokens), zeros, zeros, np.zeros((sequences, 1), np.int32), zeros)
+
+    errors = []
+    with tvm_stack.load(artifact, "cuda", max_context=16, max_batch=1) as model:
+        for arguments in [
+            (step([~0]), [Draw()]),
+            (step([1], sequences=2), [Draw()]),
+            (step([1]), []),
+            (step([1]), [Draw()]),
+            (step([~1]), [Draw()]),
+            (step([~0]), [Draw()]),
+            (step([1]), [Draw()]),
+        ]:
+            try:
+                errors.append(model.runner.submit(*arguments))
+            except tvm_stack.TvmStackError as error:
+                errors.append(str(error))
+    return errors

@@ -1,5 +1,6 @@
 """A tiny transformer, built for CUDA and served by the real engine, against Transformers."""
 
+import functools
 import itertools
 import json
 from collections import Counter
@@ -13,16 +14,54 @@ from tests.emulator import engine
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES
 from tests.models import expected_logits
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.engine.options import resolve
+from tvm_stack.engine.sampler import Sampler
+from tvm_stack.runtime.memory import plan_memory
 
-PROFILE = PROFILES["ordinary"]
+# So few rows that a batch of six takes two calls of the head.
+PROFILE = msgspec.structs.replace(PROFILES["ordinary"], max_head_rows=4)
+SAMPLED = [
+    {"temperature": 0},
+    {"temperature": 1, "seed": 1},
+    {"temperature": 2, "seed": 2, "top_k": 20, "top_p": 0.8},
+    {"temperature": 1, "seed": 3, "min_p": 0.3},
+    {"temperature": 0},
+]
+
+
+@pytest.fixture(scope="module")
+def built(llama, tmp_path_factory):
+    @functools.cache
+    def build(kv=None):
+        folder, fields = tmp_path_factory.mktemp("cuda"), msgspec.to_builtins(PROFILE)
+        profile = folder / "one-chip.toml"
+        profile.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items()))
+        return tvm_stack.build(llama[1], str(profile), "f32", kv=kv, output=folder / "artifact")
+
+    return lambda kv=None: build(kv)
+
+
+def serve(artifact, rounds, **settings):
+    return emulate(PROFILE, functools.partial(engine.serve, **settings), artifact, rounds)
+
+
+def prompts(*sizes):
+    rng = np.random.default_rng(1)
+    return [rng.integers(4, 259, size).tolist() for size in sizes]
+
+
+def expected_tokens(model, prompt, options):
+    """Transformers' logits through the host's sampler."""
+    sampler, tokens = Sampler(resolve(options, {}), slice(None)), list(prompt)
+    for _ in range(options["max_tokens"]):
+        tokens.append(sampler.sample(expected_logits(model, tokens)[-1]))
+    return tokens[len(prompt) :]
 
 
 @pytest.mark.parametrize(("kv", "tolerance"), [(None, 2e-5), ("q8", 0.05)])
-def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, tmp_path, kv, tolerance):
-    (model, checkpoint), profile = llama, tmp_path / "one-chip.toml"
-    fields = msgspec.to_builtins(PROFILE)
-    profile.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items()))
-    artifact = tvm_stack.build(checkpoint, str(profile), "f32", kv=kv, output=tmp_path / "artifact")
+def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, kv, tolerance):
+    model, artifact = llama[0], built(kv)
     rng = np.random.default_rng(0)
     first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
     together = [first[:34] + tail, short, long]
@@ -41,3 +80,74 @@ def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, tmp_path, kv, to
     assert any(rolled_back)
     shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
     assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
+
+
+@pytest.mark.parametrize("variant", ["graphs", "plain queue", "host sampling"])
+def test_sampled_tokens_are_the_hosts_and_a_step_is_one_upload_and_one_graph(llama, built, variant):
+    # The batch shrinks from five to one, so steps are padded, and rows of the block table move.
+    lengths = [3, 7, 4, 6, 5]
+    jobs = [
+        (prompt, {**options, "max_tokens": length})
+        for prompt, options, length in zip(prompts(2, 14, 3, 13, 2), SAMPLED, lengths, strict=True)
+    ]
+    ((done, steps, calls),), facts = serve(built(), [jobs], variant=variant)
+    assert [each.token_ids for each in done] == [expected_tokens(llama[0], *job) for job in jobs]
+    assert [len(tokens) for tokens in steps] == [34, 5, 5, 4, 3, 2, 1]
+    assert calls["download_bytes"] == 4 * sum(lengths) * (259 if variant == "host sampling" else 1)
+    assert calls["graph_launches"] == (6 if variant == "graphs" else 0)
+    if variant == "graphs":
+        assert calls["uploads"] == calls["pinned_uploads"] == len(steps)
+        assert all(token < 0 for tokens in steps[1:] for token in tokens)  # each was sent before it was known
+        plan = facts["plan"]
+        constants = 4 * 6  # RoPE's frequencies, which are part of the library
+        assert facts["allocated"] - constants == plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
+
+
+def test_decoding_launches_only_graphs_and_sends_only_new_pages(built):
+    short, long = ([(prompt, {"temperature": 0, "max_tokens": 5})] for prompt in prompts(1, 50))
+    prefill = [(long[0][0], {"temperature": 0, "max_tokens": 1})]
+    ((*_, alone), _, (*_, first), (*_, whole)), _ = serve(built(), [short, prefill, prefill, long])
+    assert (alone["launches"], alone["graph_launches"]) == (0, 5)
+    assert whole["upload_bytes"] - first["upload_bytes"] == 4 * 4 * (3 + 3 + 6)  # a token, a run, a record
+
+
+@pytest.mark.parametrize("count", [3, 5])  # in one call of the head, and in two
+def test_only_the_rows_that_need_logits_take_them(llama, built, count):
+    jobs = [(p, {**o, "max_tokens": 4}) for p, o in zip(prompts(*[3] * count), SAMPLED, strict=False)]
+    jobs[1][1]["logprobs"] = 0
+    ((done, steps, calls),), _ = serve(built(), [jobs])
+    assert [each.token_ids for each in done] == [expected_tokens(llama[0], *job) for job in jobs]
+    logits = expected_logits(llama[0], jobs[1][0] + done[1].token_ids[:-1])[-4:]
+    expected = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(4), done[1].token_ids]
+    np.testing.assert_allclose([entry.logprob for entry in done[1].logprobs], expected, atol=2e-5)
+    assert calls["download_bytes"] // (4 * 259) == calls["uploads"] == len(steps) == 4
+    assert calls["graph_launches"] == (3 if count == 3 else 0)
+
+
+def test_an_ending_a_cancellation_and_a_preemption_with_a_step_in_flight(llama, built):
+    options = {"temperature": 1, "max_tokens": 9}
+    jobs = [(prompt, {**options, "seed": seed}) for seed, prompt in enumerate(prompts(15, 2, 15, 15))]
+    expected = [expected_tokens(llama[0], *job) for job in jobs]
+    jobs[0][1]["ignore_eos"] = False
+    manifest = read_manifest(built())
+    plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 32, 4)
+    memory = plan.weight_bytes + plan.scratch_bytes + 5 * plan.kv_bytes // plan.pages
+    settings = {"max_context": 32, "max_batch": 4, "memory": memory, "end_ids": [expected[0][4]], "cancel": 1}
+    ((done, _, _),), facts = serve(built(), [jobs], **settings)
+    assert (done[0].token_ids, done[0].finish_reason) == (expected[0][:5], "stop")
+    assert done[1] is None and [each.token_ids for each in done[2:]] == expected[2:]
+    assert facts["stats"].preemptions > 0 and facts["stats"].pages_used == 0
+
+
+def test_a_draft_model_keeps_its_own_memory_and_its_logits(llama, built):
+    job = prompts(3)[0], {"temperature": 0, "max_tokens": 8}
+    ((done, _, calls),), facts = serve(built(), [[job]], draft=built(), max_batch=4)
+    assert done[0].token_ids == expected_tokens(llama[0], *job)
+    assert facts["stats"].accepted_tokens == facts["stats"].drafted_tokens > 0
+    assert calls["download_bytes"] < 4 * 259
+
+
+def test_the_runner_refuses_steps_that_would_read_what_is_not_there(built):
+    errors = emulate(PROFILE, engine.misuse, built())
+    words = ["token id -1", "2 sequences", "0 draws", None, "token id -2", None, "read its results first"]
+    assert all(word in error if word else error is None for word, error in zip(words, errors, strict=True))

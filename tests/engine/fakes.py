@@ -3,6 +3,8 @@
 import threading
 import time
 import zlib
+from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.model import LanguageModel
+from tvm_stack.runtime.batch import NOT_FINITE
 
 # Ids 0 to 255 are single bytes. The model has more ids than the tokenizer.
 PIECES = ["DEF", "HI", "<plain-end>"]
@@ -104,6 +107,62 @@ class FakeRunner:
         length, row = batch.positions[index] + 1, batch.sequences[index]
         pages = range(-(-length // self.page_size))
         return [int(token) for page in pages for token in self._page(batch, row, page)][:length]
+
+
+class FakeGpu(FakeRunner):
+    """Samples for itself, and runs a step only when its results are read."""
+
+    summary = "A fake GPU."
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.queue, self.drawn = deque(), []
+        self.overlapped = self.host_rows = 0  # steps submitted behind an unread one; rows of logits given
+
+    def allow(self, ids):
+        self._allowed = np.arange(self.vocab_size)[ids]
+
+    def submit(self, batch, draws=None):
+        assert len(self.queue) < 2 and not any(None in earlier for _, earlier in self.queue)
+        assert self.queue or batch.tokens.min() >= 0
+        self.overlapped += len(self.queue)
+        self.queue.append((batch, [None] * len(batch.wanted) if draws is None else draws))
+
+    def results(self):
+        batch, draws = self.queue.popleft()
+        tokens = [token if token >= 0 else max(self.drawn[~token], 0) for token in batch.tokens]
+        super().submit(replace(batch, tokens=np.int32(tokens)))
+        rows, self._rows = self._rows, None
+        self.host_rows += draws.count(None)
+        self.drawn = [self._draw(row, draw) if draw else row for row, draw in zip(rows, draws, strict=True)]
+        return iter(self.drawn)
+
+    def collect(self):
+        return (row[None] for row in self.results())
+
+    def reset(self):
+        self.queue.clear()
+        self._rows = None
+
+    def _draw(self, logits, draw):
+        if not np.isfinite(logits).all():
+            return NOT_FINITE
+        logits = logits[self._allowed]
+        if not draw.inverse_temperature:
+            return int(self._allowed[logits.argmax()])
+        return int(self._allowed[probabilities(logits, draw).cumsum().searchsorted(draw.uniform)])
+
+
+def probabilities(logits, draw):
+    """By sorting, in float64. Tokens tied with the last one kept stay too."""
+    logits = logits.astype(np.float64)
+    weights, order = np.exp((logits - logits.max()) * draw.inverse_temperature), np.argsort(-logits)
+    if draw.top_k:
+        weights[logits < logits[order[min(draw.top_k, len(order)) - 1]]] = 0
+    if draw.top_p < 1:
+        weights[logits < logits[order[weights[order].cumsum().searchsorted(draw.top_p * weights.sum())]]] = 0
+    weights[weights < draw.min_p] = 0
+    return weights / weights.sum()
 
 
 def byte_tokenizer():

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.engine.fakes import FakeRunner, greedy, make_model
+from tests.engine.fakes import FakeGpu, FakeRunner, greedy, make_model
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
@@ -44,11 +44,13 @@ class Guesser:
 
 
 class Traffic(RuleBasedStateMachine):
+    runner_type = FakeRunner
+
     @initialize(
         pages=st.integers(6, 16), cache=st.integers(0, 16), tokens=st.integers(1, 20), batch=st.integers(1, 5)
     )
     def start(self, pages, cache, tokens, batch):
-        self.runner = FakeRunner(max_context=CONTEXT, max_step_tokens=tokens, num_pages=pages)
+        self.runner = self.runner_type(max_context=CONTEXT, max_step_tokens=tokens, num_pages=pages)
         self.runner.cache_pages = cache
         with tempfile.TemporaryDirectory() as folder, make_model(Path(folder), self.runner) as model:
             self.intake = model._intake
@@ -90,12 +92,14 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.open)
     @rule()
     def fail_before_writing(self):
-        def fail(batch):
+        def fail(*step):
             del self.runner.submit
             raise RuntimeError("planted")
 
         self.runner.submit = fail
-        self.step(1, None)
+        while "submit" in vars(self.runner) and self.open:
+            self.step(1, None)
+        vars(self.runner).pop("submit", None)
 
     @precondition(lambda self: self.open)
     @rule(index=st.integers(0, 50))
@@ -107,14 +111,19 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def pages_add_up(self):
         scheduler, pages = self.scheduler, self.scheduler.pages
-        assert {*scheduler.running, *scheduler.waiting} == set(self.open)
+        assert {*self.engine._started(), *scheduler.waiting} == set(self.open)
         assert len(scheduler.running) <= self.engine.max_batch
         assert Counter(page for request in self.open for page in request.pages) == pages._references
         assert sorted([*pages._references, *pages._idle, *pages._freed]) == list(range(pages._touched))
         assert pages._touched <= pages.num_pages and not any(request.pages for request in scheduler.waiting)
         assert set(pages._idle) <= set(pages._keys) and not set(pages._freed) & set(pages._keys)
+        unwritten = {  # by the step in flight
+            batch.block_table[row, position // self.runner.page_size]
+            for batch, _ in getattr(self.runner, "queue", ())
+            for row, position in zip(batch.sequences, batch.positions, strict=True)
+        }
         for (_, tokens), (page, _) in pages._cache.items():
-            assert self.runner._pages[page] == list(tokens)
+            assert min(tokens) >= 0 and (page in unwritten or self.runner._pages[page] == list(tokens))
         for request in scheduler.running:  # it will write only to pages that are its alone
             for page in request.pages[request.computed // self.runner.page_size :]:
                 assert pages._references[page] == 1 and page not in pages._keys
@@ -127,7 +136,25 @@ class Traffic(RuleBasedStateMachine):
             assert not self.open and self.scheduler.pages.used == 0
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(
+class GpuTraffic(Traffic):
+    """With a step in flight between the rules, unless it speculates."""
+
+    runner_type = FakeGpu
+
+    @initialize(
+        pages=st.integers(6, 16),
+        cache=st.integers(0, 16),
+        tokens=st.integers(1, 20),
+        batch=st.integers(1, 5),
+        speculates=st.sampled_from([False, False, True]),
+    )
+    def start(self, pages, cache, tokens, batch, speculates):
+        Traffic.start(self, pages, cache, tokens, batch)
+        if not speculates:
+            self.engine._speculator = None
+
+
+TestTraffic, TestGpuTraffic = Traffic.TestCase, GpuTraffic.TestCase
+TestTraffic.settings = TestGpuTraffic.settings = settings(
     max_examples=120, stateful_step_count=25, derandomize=True, deadline=None, database=None
 )

@@ -7,8 +7,6 @@ The VM's pool would lend a function's storage to others once it returns, and fre
 A recorded step keeps its addresses, so the runtime must own that storage instead.
 """
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
@@ -73,20 +71,13 @@ def _lift_storage(planned: tvm.IRModule, builder: relax.BlockBuilder) -> None:
 
 def _allocates(mod: tvm.IRModule) -> bool:
     """Whether a step still takes device memory as it runs: in the VM, or as a kernel's own workspace."""
-    scopes: list[str] = []
-
-    def note(node: Any) -> Any:
-        scopes.append(node.buffer.scope())
-        return node
-
+    buffers: list[tirx.Buffer] = []
+    rules = [
+        (tirx.AllocBuffer, lambda node: buffers.append(node.buffer)),
+        (tvm.s_tir.SBlock, lambda block: buffers.extend(block.alloc_buffers)),
+    ]
     for function in mod.functions.values():
         if isinstance(function, tirx.PrimFunc):
-            body = tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, note))
-            tvm_ffi.structural_map(body, (tvm.s_tir.SBlock, lambda block: _note_block(block, scopes)))
-    names = {operator_name(value) for value in bound_values(mod)}
-    return "global" in scopes or not names.isdisjoint({"memory.alloc_storage", "builtin.alloc_tensor"})
-
-
-def _note_block(block: Any, scopes: list[str]) -> Any:
-    scopes += [buffer.scope() for buffer in block.alloc_buffers]
-    return block
+            tvm_ffi.structural_walk(function.body, rules)
+    in_vm = {"memory.alloc_storage", "builtin.alloc_tensor"} & set(map(operator_name, bound_values(mod)))
+    return bool(in_vm) or any(buffer.scope() == "global" for buffer in buffers)
