@@ -86,11 +86,13 @@ def load(
     batch_wait: float = 0,
     step_tokens: int | None = None,
     draft: PathLike | None = None,
+    deterministic: bool = False,
 ) -> "LanguageModel":
     """Check an artifact and put it on a device: auto, cpu, cuda, cuda:N, or one of its targets by name.
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
+    `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
     """
     from tvm_stack.artifact.reader import open_artifact
     from tvm_stack.engine.draft_model import ModelDrafter, check_tokenizers
@@ -104,7 +106,9 @@ def load(
     ]
     artifacts = [(folder, open_artifact(folder)) for folder in folders]
     check_tokenizers(artifacts)
-    runner, *small = load_runners(artifacts, device, threads, max_context, memory, max_batch)
+    runner, *small = load_runners(
+        artifacts, device, threads, max_context, memory, max_batch, bool(deterministic)
+    )
     drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
     folder, manifest = artifacts[0]
     return LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)

@@ -17,6 +17,7 @@ from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
 from tvm_stack.engine.sampler import Sampler
+from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import plan_memory
 
 # So few rows that a batch of six takes two calls of the head.
@@ -145,6 +146,29 @@ def test_a_draft_model_keeps_its_own_memory_and_its_logits(llama, built):
     assert done[0].token_ids == expected_tokens(llama[0], *job)
     assert facts["stats"].accepted_tokens == facts["stats"].drafted_tokens > 0
     assert calls["download_bytes"] < 4 * 259
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_only_deterministic_gives_the_same_bits_alone_batched_chunked_and_cached(built, deterministic):
+    prompt, *others = prompts(37, 5, 1, 9)
+    options = {"temperature": 1, "seed": 0, "max_tokens": 4}
+    job, crowd = (prompt, {**options, "logprobs": 20}), [(other, options) for other in others]
+    (alone, cached), _ = serve(built(), [[job], [job]], deterministic=deterministic, max_batch=1)
+    (chunked,), _ = serve(built(), [[job]], deterministic=deterministic, max_batch=1, step_tokens=6)
+    (batched,), _ = serve(built(), [[*crowd, job]], deterministic=deterministic, max_batch=4)
+    first, *rest = (done[-1].logprobs for done, _, _ in (alone, cached, chunked, batched))
+    assert cached[0][0].cached_tokens == 32
+    assert all(logprobs == first for logprobs in rest) == deterministic
+
+
+def test_a_library_without_the_switch_refuses_deterministic(built):
+    manifest = read_manifest(built())
+    old = msgspec.structs.replace(manifest.libraries[0], switches_order=False)
+    artifacts = [(built(), msgspec.structs.replace(manifest, libraries=(old,)))]
+    with pytest.raises(
+        RuntimeError, match=r"DeviceError: --deterministic .* Rebuild it with `tvmstack build"
+    ):
+        emulate(PROFILE, load_runners, artifacts, "cuda", None, 16, None, 1, True)
 
 
 def test_the_runner_refuses_steps_that_would_read_what_is_not_there(built):

@@ -1,5 +1,6 @@
 """`run` and `bench` on the fake runner."""
 
+import importlib
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 from tests.engine.fakes import END, START, FakeRunner, byte_tokenizer, hashed_logits, make_model
 from tvm_stack.cli.bench import bench
 from tvm_stack.cli.run import run
+from tvm_stack.errors import DeviceError
 
 ANSWER = b"[b]ok"  # markup, to a terminal library
 
@@ -58,3 +60,15 @@ def test_bench_prints_json_alone_on_stdout():
     report = json.loads(result.stdout)
     assert (report["prefill"]["tokens"], report["decode"]["tokens"]) == (127, 4)
     assert "room for 127 of the 512" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--deterministic"]])
+@pytest.mark.parametrize("command", [["run", "hi"], ["bench"], ["verify"], ["serve", "--port", "0"]], ids=str)
+def test_deterministic_reaches_the_loader(artifact, monkeypatch, command, flags):
+    def load_runners(*arguments):
+        raise DeviceError(f"deterministic={arguments[-1]}")
+
+    monkeypatch.setattr("tvm_stack.runtime.loader.load_runners", load_runners)
+    module = importlib.import_module(f"tvm_stack.cli.{command[0]}")
+    result = CliRunner().invoke(getattr(module, command[0]), [str(artifact), *command[1:], *flags])
+    assert str(result.exception) == f"deterministic={bool(flags)}"

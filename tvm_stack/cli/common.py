@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+deterministic_option = click.option(
+    "--deterministic",
+    is_flag=True,
+    help="On a GPU, give a request the same bits in any batch, at a cost in speed. A CPU always does.",
+)
 
 
 def model_options(command: Command) -> Command:
@@ -59,6 +64,7 @@ def model_options(command: Command) -> Command:
             click.option(
                 "--draft", metavar="ngram|ARTIFACT", help="Decode speculatively; the output stays the same."
             ),
+            deterministic_option,
         ]
     ):
         command = option(command)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from tvm_stack import api
-from tvm_stack.cli.common import json_option, print_fields, print_json
+from tvm_stack.cli.common import deterministic_option, json_option, print_fields, print_json
 
 
 @click.command()
@@ -22,6 +22,7 @@ from tvm_stack.cli.common import json_option, print_fields, print_json
     "--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N, or a target's name."
 )
 @click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores.")
+@deterministic_option
 @json_option
 def verify(
     artifact: Path,
@@ -30,13 +31,14 @@ def verify(
     tokens: int,
     device: str,
     threads: int | None,
+    deterministic: bool,
     as_json: bool,
 ) -> None:
     """Compare an artifact with its source model in Transformers. Exits with 1 if they disagree."""
     from tvm_stack.artifact.reader import read_manifest
 
     manifest = read_manifest(artifact)
-    with api.load(artifact, device, threads=threads) as model:
+    with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
         click.echo(model.runner.summary, err=True)
         click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
         from tvm_stack.verify import compare, read_text

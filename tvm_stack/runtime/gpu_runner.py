@@ -50,9 +50,15 @@ class GpuRunner(VmRunner):
     _spare_pages = 1  # for the tokens that pad a step
 
     def __init__(
-        self, folder: Path, manifest: Manifest, choice: Choice, plan: MemoryPlan, threads: int
+        self,
+        folder: Path,
+        manifest: Manifest,
+        choice: Choice,
+        plan: MemoryPlan,
+        threads: int,
+        deterministic: bool = False,
     ) -> None:
-        super().__init__(folder, manifest, choice, plan, threads)
+        super().__init__(folder, manifest, choice, plan, threads, deterministic)
         library = choice.library
         assert library.step
         kinds = step_buffers(manifest.model, library, self.max_context, plan.max_batch)

@@ -21,11 +21,17 @@ def load_runners(
     max_context: int | None,
     memory: int | str | None,
     max_batch: int,
+    deterministic: bool = False,
 ) -> list[Runner]:
     """A model and, after it, any draft model, on one device and within one budget."""
     if threads is not None and not 1 <= threads <= _MOST_THREADS:
         raise DeviceError(f"{threads} threads were asked for; choose 1 to {_MOST_THREADS}.")
     first = choose_device(artifacts[0][1], device)
+    if deterministic and first.kind != "cpu" and not first.library.switches_order:
+        raise DeviceError(
+            f"--deterministic was asked for, and the library {first.library.target} was built before it had "
+            f"that switch. Rebuild it with `tvmstack build ARTIFACT --target {first.kind}`, or use the CPU."
+        )
     choices = [
         first,
         *(choose_device(manifest, f"{first.kind}:{first.index}") for _, manifest in artifacts[1:]),
@@ -38,9 +44,10 @@ def load_runners(
     from tvm_stack.runtime.gpu_runner import GpuRunner
     from tvm_stack.runtime.runner import VmRunner
 
+    # A draft model chooses no token, so it keeps the fast order.
     return [
         (GpuRunner if choice.library.step else VmRunner)(
-            folder, manifest, choice, plan, threads or usable_cores()
+            folder, manifest, choice, plan, threads or usable_cores(), deterministic and choice is first
         )
         for (folder, manifest), choice in zip(artifacts, choices, strict=True)
     ]

@@ -39,10 +39,17 @@ class VmRunner:
     _spare_pages = 0
 
     def __init__(
-        self, folder: Path, manifest: Manifest, choice: Choice, plan: MemoryPlan, threads: int
+        self,
+        folder: Path,
+        manifest: Manifest,
+        choice: Choice,
+        plan: MemoryPlan,
+        threads: int,
+        deterministic: bool = False,
     ) -> None:
         library, model = choice.library, manifest.model
         self.choice, self.plan, self.threads = choice, plan, threads
+        self.deterministic = deterministic or choice.kind == "cpu"
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
         self.num_pages, self.cache_pages = plan.pages, plan.cache_pages
@@ -59,7 +66,8 @@ class VmRunner:
             vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
             weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
             self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
-            self._constants = [weights, *[0] * library.switches_order]  # the last arguments of both functions
+            # The last arguments of both functions.
+            self._constants = [weights, *[int(deterministic)] * library.switches_order]
             if library.step:
                 self._constants.append(vm["scratch"]())
         self._vm, self._layers, self._head = vm, vm["layers"], vm["head"]
@@ -82,6 +90,8 @@ class VmRunner:
             f"+ KV {format_bytes(plan.kv_bytes)} = {format_bytes(total)}; "
             f"{plan.pages * self.page_size} tokens of KV, and steps of up to {self.max_step_tokens}.",
         ]
+        if self.deterministic and choice.kind != "cpu":
+            lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
         if choice.kind == "cuda":
             lines.append("The CUDA kernels have not been proven on a GPU: check them with `tvmstack verify`.")
         return "\n".join(lines)
