@@ -5,7 +5,7 @@ PROMPT ?= In two sentences, what does a compiler do?
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test lint setup tools clean
+.PHONY: run test lint setup tools clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -20,6 +20,10 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A folder that tests and times the kernels on a GPU machine with no network: docs/gpu-kit.md.
+gpu-kit: setup
+	$(BIN)/python -m benchmarks.gpu_kit.build $(KIT_OPTIONS)
 
 setup: tools .venv/installed
 

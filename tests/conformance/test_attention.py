@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from tests.conformance.specs import attention_op
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_gpu_profiles, on_gpus
-from tests.gpu.harness import attention_op
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE
 

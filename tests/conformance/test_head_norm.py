@@ -1,13 +1,11 @@
 """write_pages with the norms of Q's and K's heads, which GPUs fuse into it."""
 
-import re
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.conformance.targets import Cuda, on_gpus
-from tests.gpu.harness import PROFILES, attention_op, backend, export
+from tests.conformance.specs import attention_op
+from tests.conformance.targets import PROFILES, Cuda, on_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import HeadNorm, Heads
 
@@ -71,12 +69,3 @@ def test_a_head_whose_norm_overflows_is_not_silent(target, case, side, value):
     result = run(target, op, inputs)[1]
     assert np.isnan(result[1, : op.head_dim]).all()
     assert np.isfinite(result[PLAN[1] != 0]).all()
-
-
-def test_aligned_heads_move_as_vectors(tmp_path):
-    """That mistake changes no result."""
-    export(backend("ordinary"), {"kernel": ("write_pages", CASES["qwen3"])}, tmp_path)
-    accesses = re.findall(r"\b(?:ld|st)\.global\S*", (tmp_path / "kernels.ptx").read_text())
-    scalars = [access for access in accesses if ".v" not in access]
-    assert len(scalars) <= 6 < len(accesses)  # the position, the sequence and the page, for K and for V
-    assert all(access.startswith("ld") for access in scalars)

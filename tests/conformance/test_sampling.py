@@ -1,22 +1,14 @@
 """Sampling on a GPU, against NumPy in float64 and against the host's sampler."""
 
-import functools
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from tests.emulator import sampling as emulated
-from tests.emulator.process import emulate, scratch
-from tests.engine.fakes import probabilities
-from tests.gpu import harness
-from tvm_stack.backends.cuda import CudaBackend
+from tests.conformance.sampling import probabilities
+from tests.conformance.targets import Cuda
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampler import Sampler
-from tvm_stack.kernels.gpu import sampling
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
+from tvm_stack.runtime.packet import id_mask, needs_search, settings_of
 
 VOCAB, ROWS = 4321, 12  # three chunks, or five in small blocks
 SETTINGS = [
@@ -36,21 +28,12 @@ SETTINGS = [
 on_profiles = pytest.mark.parametrize("profile", ["ordinary", "small"])
 
 
-@functools.cache
-def library(profile):
-    backend = CudaBackend(harness.PROFILES[profile] if profile == "small" else ptx_only(profile))
-    gpu, folder = backend.templates.gpu, Path(tempfile.mkdtemp(dir=scratch()))
-    path = harness.export_functions(backend, {"sample": sampling.sample(gpu, VOCAB, ROWS)}, folder)
-    return path, list(sampling.workspace(gpu, VOCAB, ROWS).values())
-
-
-def ptx_only(profile):
-    return replace(harness.PROFILES[profile], cubins=())
-
-
 def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):
-    arguments = *library(profile), np.float32(logits), draws, allowed, both_orders
-    return emulate(harness.PROFILES[profile], emulated.sample, *arguments)
+    inputs = np.float32(logits), settings_of(draws), id_mask(allowed, VOCAB)
+    rest = {"first": 1, "search": needs_search(draws), "drawn": np.full(len(draws) + 1, 7, np.int32)}
+    drawn = Cuda(profile).call("sample", (VOCAB, ROWS), *inputs, twice=both_orders, **rest)
+    assert drawn[0] == 7
+    return drawn[1:].tolist()
 
 
 @on_profiles
@@ -94,8 +77,3 @@ def test_greedy_takes_the_first_of_equals_and_rows_that_are_not_finite_are_marke
     logits[[1, 2, 3, 4], [0, VOCAB - 1, 2500, 77]] = np.nan, np.inf, -np.inf, -np.nan
     draws = [Draw(), Draw(), Draw(), Draw(1, uniform=0.5), Draw(1), Draw(1, uniform=0.6)]
     assert sample(logits, draws, slice(VOCAB - 1), profile) == [2100, *[NOT_FINITE] * 4, 2228]
-
-
-def test_the_kernels_fit_a_small_gpu_without_local_memory():
-    used = harness.resources(library("small")[0].parent)
-    assert len(used) == 5 and all(each["local"] == 0 and each["shared"] <= 16384 for each in used.values())

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.conformance.sampling import probabilities
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.runtime.batch import NOT_FINITE
@@ -151,18 +152,6 @@ class FakeGpu(FakeRunner):
         if not draw.inverse_temperature:
             return int(self._allowed[logits.argmax()])
         return int(self._allowed[probabilities(logits, draw).cumsum().searchsorted(draw.uniform)])
-
-
-def probabilities(logits, draw):
-    """By sorting, in float64. Tokens tied with the last one kept stay too."""
-    logits = logits.astype(np.float64)
-    weights, order = np.exp((logits - logits.max()) * draw.inverse_temperature), np.argsort(-logits)
-    if draw.top_k:
-        weights[logits < logits[order[min(draw.top_k, len(order)) - 1]]] = 0
-    if draw.top_p < 1:
-        weights[logits < logits[order[weights[order].cumsum().searchsorted(draw.top_p * weights.sum())]]] = 0
-    weights[weights < draw.min_p] = 0
-    return weights / weights.sum()
 
 
 def byte_tokenizer():

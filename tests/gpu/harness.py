@@ -8,8 +8,8 @@ from pathlib import Path
 import tvm
 from msgspec.structs import replace
 
+from tests.conformance.specs import attention_op as attention_op
 from tvm_stack.backends.cuda import CudaBackend
-from tvm_stack.kernels.ops import Attention, Heads
 from tvm_stack.profiles import resolve_target
 
 SHIPPED, TURING = resolve_target("cuda")
@@ -37,15 +37,6 @@ EAGER = {name: _eager(name) for name in PROFILES}  # the conformance suite's
 @functools.cache
 def backend(profile):
     return CudaBackend(PROFILES[profile])
-
-
-def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
-    """Q, K and V lie side by side in one source, as after a fused projection."""
-    width = (heads + 2 * kv_heads) * dim
-    starts = [(heads, 0), (kv_heads, heads), (kv_heads, heads + kv_heads)]
-    return Attention(
-        *(Heads(n, width, at * dim, dim) for n, at in starts), dim, dim**-0.5, kv_dtype, **options
-    )
 
 
 def export(cuda, specs, folder):

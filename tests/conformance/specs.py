@@ -1,0 +1,12 @@
+"""Op specs for tests."""
+
+from tvm_stack.kernels.ops import Attention, Heads
+
+
+def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
+    """Q, K and V lie side by side in one source, as after a fused projection."""
+    width = (heads + 2 * kv_heads) * dim
+    starts = [(heads, 0), (kv_heads, heads), (kv_heads, heads + kv_heads)]
+    return Attention(
+        *(Heads(n, width, at * dim, dim) for n, at in starts), dim, dim**-0.5, kv_dtype, **options
+    )

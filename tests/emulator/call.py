@@ -1,0 +1,23 @@
+"""A library's one kernel, on any arguments. This runs in the emulator's process."""
+
+import numpy as np
+
+from tests.emulator import device
+from tvm_stack.artifact.weights import ArrayType
+
+
+def call(library, arguments, both_orders):
+    """Returns the last argument. An ArrayType stands for memory that is unwritten."""
+    import tvm
+
+    results = []
+    for backwards in range(1 + both_orders):
+        device._set_order(backwards)
+        tensors = [
+            tvm.runtime.empty(x.shape, x.dtype, tvm.cuda()) if isinstance(x, ArrayType) else device._upload(x)
+            for x in arguments
+        ]
+        device._module(library)["kernel"](*tensors)
+        results.append(tensors[-1].numpy())
+    np.testing.assert_array_equal(results[0], results[-1], "depends on the threads' order")
+    return results[0]

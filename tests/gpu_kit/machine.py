@@ -1,0 +1,78 @@
+"""A machine for a kit to run on: an interpreter with only NumPy, and the emulator in place of a driver.
+
+`python -m tests.gpu_kit.machine KIT [OPTION...]` runs a kit there, if it was built for this Python.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import venv
+from pathlib import Path
+
+import numpy as np
+
+from tests.emulator.process import scratch
+from tests.emulator.toolchain import CUDART, DRIVER
+
+ROOT = Path(__file__).parents[2]
+
+# Runs as the interpreter starts. The PTX is translated in another, which has the emulator's sources.
+_DRIVER = """
+import ctypes, hashlib, pathlib, subprocess
+
+def translate(image, text, capacity):
+    fatbin = ctypes.string_at(image, 16 + ctypes.c_uint64.from_address(image + 8).value)
+    link = pathlib.Path({folder!r}, hashlib.sha256(fatbin).hexdigest())
+    errors = b""
+    if not link.exists():
+        command = [{python!r}, "-c", {translator!r}, link]
+        errors = subprocess.run(command, input=fatbin, capture_output=True, cwd={root!r}).stderr
+    for handlers in link.resolve().parent.glob("handlers-*.so") if link.exists() else []:
+        ctypes.CDLL(handlers, ctypes.RTLD_GLOBAL)
+    answer = (bytes(link) if link.exists() else errors)[1 - capacity :] + b"\\0"
+    ctypes.memmove(text, answer, len(answer))
+    return not link.exists()
+
+driver, cudart = ctypes.CDLL({driver!r}), ctypes.CDLL({cudart!r})
+translator = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)(translate)
+driver.emulator_set_translator(translator)
+driver.emulator_configure(1024, 99 * 1024, False)  # the least that a chip of sm_80 or later has
+"""
+_TRANSLATOR = """
+import ctypes, pathlib, sys
+from tests.emulator.toolchain import DRIVER, build_kernels
+link = pathlib.Path(sys.argv[1])
+ctypes.CDLL(link.with_name(DRIVER))
+link.symlink_to(build_kernels(sys.stdin.buffer.read(), link.parent))
+"""
+
+
+def bare_python(folder, emulator=True):
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for path in Path(np.__file__).parents[1].glob("numpy*"):
+        (packages / path.name).symlink_to(path)
+    if emulator:
+        paths = {
+            "folder": scratch(),
+            "driver": scratch() / DRIVER,
+            "cudart": scratch() / CUDART,
+            "root": ROOT,
+        }
+        texts = {name: str(path) for name, path in paths.items()}
+        source = _DRIVER.format(python=sys.executable, translator=_TRANSLATOR, **texts)
+        (packages / "emulated_driver.py").write_text(source)
+        (packages / "emulated_driver.pth").write_text("import emulated_driver\n")
+    return folder / "bin" / "python"
+
+
+def run_kit(python, kit, *options, **settings):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    return subprocess.run([python, kit / "run.py", *options], env=environment, check=False, **settings)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(run_kit(bare_python(Path(temporary)), Path(sys.argv[1]), *sys.argv[2:]).returncode)
