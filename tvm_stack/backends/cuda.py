@@ -15,7 +15,7 @@ from tvm_stack.backends.cuda_usage import kernel_usage
 from tvm_stack.backends.nvrtc import Toolchain
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import OWN_KERNEL
-from tvm_stack.kernels.gpu import lowering
+from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
@@ -104,6 +104,18 @@ def _forbid_spills(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_attr("tirx.launch_bounds_min_blocks_per_sm", 1) if _on_device(function) else function
 
 
+def _keep_stores_whole(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """NVRTC splits a float4 that was filled by element, and often fails to join the four stores again."""
+
+    def rewrite(store: tirx.BufferStore) -> tirx.Stmt:
+        if str(store.value.ty.dtype) != "float32x4" or store.buffer.scope() != "global":
+            return store
+        place = tirx.address_of(tirx.BufferLoad(store.buffer, [store.indices[0].base]))
+        return tirx.Evaluate(intrinsics.call("void", "store_quad", place, store.value))
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.BufferStore, rewrite)))
+
+
 def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
     passes = tirx.transform
@@ -112,7 +124,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
 
     def lower(mod: tvm.IRModule) -> tvm.IRModule:
         lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        lowered = passes.Apply(_forbid_spills)(lowered)
+        lowered = passes.Apply(_keep_stores_whole)(passes.Apply(_forbid_spills)(lowered))
         others = stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod))
         lowered.update(others)
         lowered.update(finish_stock(passes.Filter(_on_device)(others)))

@@ -8,6 +8,10 @@ TVMSTACK unsigned tvmstack_shuffle_xor(unsigned value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
+TVMSTACK void tvmstack_store_quad(float* target, float4 value) {
+  __stwb(reinterpret_cast<float4*>(target), value);
+}
+
 TVMSTACK float tvmstack_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

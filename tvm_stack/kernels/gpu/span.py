@@ -82,9 +82,10 @@ class Span:
     def first_key(self, turn: Expr) -> Expr:
         return (self.keys[0] // self.shape.keys + turn) * self.shape.keys
 
-    def readable(self, key: Expr) -> Expr:
-        """Any other slot may hold NaN, which even a weight of zero would pass on."""
-        return tirx.all(key >= self.keys[0], key < self.keys[1])
+    def readable(self, key: Expr, offset: int) -> Expr:
+        """Of key + offset in a turn. Any other slot may hold NaN, which a weight of zero passes on."""
+        before_end = self.keys[1] - key > offset
+        return tirx.all(before_end, self.keys[0] - key <= offset) if self.cache.op.window else before_end
 
     def nearest_readable(self, key: Expr) -> Expr:
         return tirx.max(tirx.min(key, self.keys[1] - 1), self.keys[0])

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import address, call
@@ -40,12 +42,16 @@ class SwizzledTile:
         turn = row // max(_BANK_CHUNKS // width, 1) % min(width, _BANK_CHUNKS)
         return self.start + (row * width + (turn ^ chunk)) * QUAD
 
-    def cells(self, b: GpuBuilder) -> Iterator[tuple[Expr, Expr]]:
-        """Deals (row, chunk) out to the block."""
-        width = row_chunks(self.chunks)
-        for row, chunk in b.spread(self.rows, width, unroll=self.rows * width):
-            with b.guard(width > self.chunks, chunk < self.chunks):
-                yield row, chunk
+    def cells(self, b: GpuBuilder) -> Iterator[tuple[Expr, int, Expr]]:
+        """This thread's chunks, as (its first row, a constant count of rows after that, chunk)."""
+        lanes = power_above(self.chunks)
+        step = b.threads // lanes
+        first, chunk = b.let(b.thread // lanes, "row"), b.let(b.thread % lanes, "chunk")
+        with b.guard(
+            lanes > self.chunks or step > self.rows, tirx.all(chunk < self.chunks, first < self.rows)
+        ):
+            for offset in range(0, self.rows, step):
+                yield first, offset, chunk
 
 
 def copy(

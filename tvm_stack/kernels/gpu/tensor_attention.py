@@ -23,6 +23,7 @@ from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.kernels.paged import LARGEST_F16
 
 _WIDEST_HEAD = 256  # a wider one would not fit in registers
+_WIDEST_IN_REGISTERS = 128  # of queries; wider ones wait in shared memory
 _ENOUGH_STAGES = 3
 
 
@@ -30,6 +31,7 @@ _ENOUGH_STAGES = 3
 class Tiling:
     op: Attention
     shape: Shape
+    lanes: int  # in a subgroup
     pipeline_bytes: int
 
     @property
@@ -50,8 +52,13 @@ class Tiling:
         return max(min((self.pipeline_bytes // 4 - self.widened_words) // self.stage_words, MOST_STAGES), 2)
 
     @property
+    def query_words(self) -> int:
+        rows, dim = self.shape.threads // self.lanes * SIDE, self.op.head_dim
+        return rows * dim // 2 * (dim > _WIDEST_IN_REGISTERS)
+
+    @property
     def words(self) -> int:
-        return self.widened_words + self.stages * self.stage_words
+        return self.widened_words + self.stages * self.stage_words + self.query_words
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
         _Block(b, self, span).emit()
@@ -68,7 +75,9 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
     rows, keys = threads // profile.subgroup_size * SIDE, min(tile.keys, threads)
     while True:
         shape = Shape.of(threads, rows, keys, op.q.count // op.k.count, lone)
-        tiling = Tiling(op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes))
+        tiling = Tiling(
+            op, shape, profile.subgroup_size, min(tile.pipeline_bytes, profile.shared_memory_bytes)
+        )
         if tiling.stages >= _ENOUGH_STAGES or keys == PAGE_SIZE:
             return tiling if 4 * tiling.words <= profile.shared_memory_bytes else None
         keys //= 2
@@ -77,9 +86,8 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
 class _Tiles:
     """K and V, from their pages to shared memory."""
 
-    def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
-        self._b, self._tiling, self._span = b, tiling, span
-        self._pool = b.pool(tiling.words)
+    def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span, pool: Array) -> None:
+        self._b, self._tiling, self._span, self._pool = b, tiling, span, pool
         if (
             tiling.op.quantized
         ):  # each thread widens one key and its value, and fetches their scales a turn ahead
@@ -103,12 +111,13 @@ class _Tiles:
             b.let(cache.block_table[span.sequence, span.nearest_readable(key) // PAGE_SIZE]) for key in firsts
         ]
         for index, (first, page) in enumerate(zip(firsts, pages, strict=True)):
-            for slot, chunk in SwizzledTile(self._pool, 0, PAGE_SIZE, chunks).cells(b):
+            for slot, offset, chunk in SwizzledTile(self._pool, 0, PAGE_SIZE, chunks).cells(b):
+                # Widened before the constants are added, so that all the copies share one address register.
+                own = ((span.kv_head * PAGE_SIZE + slot) * dim + chunk * (dim // chunks)).astype("int64")
                 for side, tile in enumerate(tiles):
-                    place = (side * cache.op.k.count + span.kv_head) * PAGE_SIZE + slot
-                    source = cache.pool, (page, place * dim + chunk * (dim // chunks))
-                    target = self._pool, tile.word(index * PAGE_SIZE + slot, chunk)
-                    copy(b, VECTOR_BYTES, target, source, span.readable(first + slot))
+                    source = cache.pool, (page, own + (side * cache.op.k.count * PAGE_SIZE + offset) * dim)
+                    target = self._pool, tile.word(slot + (index * PAGE_SIZE + offset), chunk)
+                    copy(b, VECTOR_BYTES, target, source, span.readable(first + slot, offset))
 
     def ready(self, turn: Expr, stage: Expr) -> list[SwizzledTile]:
         """The f16 keys and values of a turn whose copies have arrived."""
@@ -146,6 +155,7 @@ class _Block:
     def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         self._b, self._tiling, self._span = b, tiling, span
         self._unit = unit = MatrixUnit(b, "float16")
+        self._pool = b.pool(tiling.words)
         self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
         self._row = b.let(b.thread // b.gpu.profile.subgroup_size * SIDE, "row")
         self._result = unit.sums("result", self._steps)
@@ -155,11 +165,13 @@ class _Block:
 
     def emit(self) -> None:
         b, unit, span = self._b, self._unit, self._span
-        tiles, queries = _Tiles(b, self._tiling, span), self._queries()
+        tiles, queries = _Tiles(b, self._tiling, span, self._pool), self._queries()
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
             keys, values = tiles.ready(turn, stage)
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
             for step in b.unrolled(self._steps, "step"):
+                if self._tiling.query_words:
+                    queries[step, run(0, unit.words)] = self._pool[self._parked(step)]
                 for group in b.unrolled(self._groups, "group"):
                     unit.load_right((right, 0), keys, group * SIDE, step)
                     unit.multiply((scores, group), (queries, step), (right, 0))
@@ -179,7 +191,15 @@ class _Block:
             for step in b.unrolled(self._steps, "step"):
                 pair = b.load(span.queries, token, (head * self._steps + step) * (SIDE // 2) + column // 2, 2)
                 queries[step, word] = pack_f16(within_f16(pair[0]), within_f16(pair[1]))
+        if self._tiling.query_words:
+            for step in b.unrolled(self._steps, "step"):
+                self._pool[self._parked(step)] = queries[step, run(0, unit.words)]
         return queries
+
+    def _parked(self, step: Expr) -> run:
+        """This lane's own fragment of the queries, in shared memory."""
+        b, tiling, words = self._b, self._tiling, self._unit.words
+        return run(tiling.words - tiling.query_words + (step * b.threads + b.thread) * words, words)
 
     def _softmax(self, scores: Array, first_key: Expr) -> Array:
         """The turn's weights, as left operands. It scales all earlier sums to the new peaks."""

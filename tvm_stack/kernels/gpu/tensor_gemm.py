@@ -141,7 +141,7 @@ class _Block:
         ) -> None:
             """Copies one of the `parts` that a row has in this turn."""
             width, count = int(source.buffer.shape[1]), size * 8 // source.bits
-            column = b.let((turn * parts + part) * count, "column")
+            column = turn.astype("int64") * (parts * count) + (part * count).astype("int64")
             if overhangs:
                 wanted, column = tirx.all(wanted, column < width), tirx.min(column, width - count)
             copy(b, size, (self._pool, at), (source, (row, column)), wanted)
@@ -150,11 +150,13 @@ class _Block:
             return layer.row(self._first_output + row % self._outputs, row // self._outputs)
 
         always = tirx.const(True, "bool")
-        for t, chunk in stage.x.cells(b):
+        for first, offset, chunk in stage.x.cells(b):
+            t = first + offset
             token = self._first_token + t
             row, real = b.clamped(token, layer.tokens), token < layer.tokens
             start(VECTOR_BYTES, stage.x.word(t, chunk), layer.x, row, chunk, stage.x.chunks, real)
-        for r, chunk in stage.weights.cells(b):
+        for first, offset, chunk in stage.weights.cells(b):
+            r = first + offset
             at = stage.weights.word(r, chunk)
             start(VECTOR_BYTES, at, layer.weights.data, matrix_row(r), chunk, stage.weights.chunks, always)
         if tiling.scale_words:
