@@ -1,4 +1,4 @@
-"""What the main kernels ask of memory, as the emulator counts it, with the shipped schedule and Qwen3-8B's heads."""
+"""What the main kernels ask of memory, as the emulator counts it, with the shipped schedule."""
 
 import numpy as np
 import pytest
@@ -30,13 +30,15 @@ def counter(template, spec, folder):
 @pytest.mark.parametrize("form", ["f16", "q8", "q4"])
 def test_decode_reads_each_weight_once(form, tmp_path):
     op = Linear(Matrix(128, 4096, FORMATS[form], paired=True), activation=GATED, x_dtype="float16")
-    stored, count = quantize(np.ones((128, 4096), np.float32), op.matrix.format), counter("linear", op, tmp_path)
+    stored, count = (
+        quantize(np.ones((128, 4096), np.float32), op.matrix.format),
+        counter("linear", op, tmp_path),
+    )
     for tokens in (1, 2, 8, 16):
         x = np.ones((tokens, 4096), np.float16)
         (launch,) = count(x, *stored)
         least = sum(array.nbytes for array in stored)
         weights = sum(a.traffic.read for a in launch.allocations[1:])
-        print(form, tokens, weights / least, launch.traffic.distinct_read / (least + x.nbytes), launch.traffic.read / (least + x.nbytes))
         assert weights == least  # by one block each; x is small, and all blocks find it in L2
         assert launch.traffic.distinct_read == least + x.nbytes
         assert launch.bank_conflicts == 0
@@ -45,10 +47,14 @@ def test_decode_reads_each_weight_once(form, tmp_path):
 @pytest.mark.parametrize("form", ["f16", "q8", "q4"])
 def test_no_gemm_tile_has_a_bank_conflict(form, tmp_path):
     op = Linear(Matrix(12288, 128, FORMATS[form]), x_dtype="float16")
-    stored, count = quantize(np.ones((12288, 128), np.float32), op.matrix.format), counter("linear", op, tmp_path)
+    stored, count = (
+        quantize(np.ones((12288, 128), np.float32), op.matrix.format),
+        counter("linear", op, tmp_path),
+    )
     launches = [count(np.ones((tokens, 128), np.float16), *stored)[0] for tokens in (16, 33, 65)]
     assert len({launch.kernel for launch in launches}) == 3
-    assert all(launch.wavefronts and not launch.bank_conflicts for launch in launches)
+    assert all(launch.wavefronts for launch in launches)
+    assert [launch.bank_conflicts for launch in launches] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(("kv_dtype", "dim"), [("float16", 128), ("int8", 128), ("float16", 80)])
@@ -62,7 +68,6 @@ def test_attention_reads_each_page_once_for_its_query_heads(kv_dtype, dim, tmp_p
         return count(queries, np.int32(positions), np.zeros(len(positions), np.int32), table, pool)
 
     split, merge = step([length - 1])
-    print(kv_dtype, dim, (split.traffic.read + merge.traffic.read) / pool.nbytes, split.grid)
     assert split.grid[0] >= 8
     assert 1 <= (split.traffic.read + merge.traffic.read) / pool.nbytes <= 1.1
     (prefill,) = step(range(100, 140))

@@ -5,6 +5,7 @@ group of 32 columns whose index is s modulo `slices`. So `slices` alone fixes th
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -57,7 +58,8 @@ class Tiling:
 
     @property
     def words(self) -> int:
-        return max(self.stages * self.stage_words, self.tokens * (self.rows + _PADDING))
+        sums = self.tokens * max(self.rows + _PADDING, self.rows * (self.slices - 1))
+        return max(self.stages * self.stage_words, sums)
 
 
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
@@ -129,7 +131,9 @@ class _Block:
             stage = _Stage(self._pool, tiling, index)
             for i in b.unrolled(tiling.depth // GROUP // tiling.slices):
                 self._multiply(stage, b.let(i * tiling.slices + self._slice, "group"))
-        self._add_slices()
+        if tiling.slices > 1:
+            self._add_slices()
+        self._share_sums()
         self._finish()
 
     def _fill(self, turn: Expr, index: Expr) -> None:
@@ -199,24 +203,40 @@ class _Block:
         return run(token * (self._tiling.rows + _PADDING) + row, count)
 
     def _add_slices(self) -> None:
-        """Leaves the whole tile's sums in shared memory, where the stages were."""
+        """Into the first slice's registers, through the shared memory where the stages were."""
+        b, slices, fragments = self._b, self._tiling.slices, self._height * self._width
+        threads = b.threads // slices
+
+        def cells(source: Expr) -> Iterator[tuple[tuple[Expr, Expr], Expr]]:
+            for f in b.unrolled(fragments, "f"):
+                for i in b.unrolled(self._unit.cells):
+                    yield (
+                        (f, i),
+                        (((source - 1) * fragments + f) * self._unit.cells + i) * threads
+                        + b.thread % threads,
+                    )
+
+        b.barrier()
+        with b.when(self._slice > 0):
+            for cell, at in cells(self._slice):
+                self._pool[at] = reinterpreted(self._sums[cell], "uint32")
+        b.barrier()
+        with b.when(tirx.EQ(self._slice, b.index(0))):
+            for source in range(1, slices):
+                for cell, at in cells(source):
+                    self._sums[cell] = self._sums[cell] + reinterpreted(self._pool[at], "float32")
+
+    def _share_sums(self) -> None:
+        """So that the epilogue is one short loop over whole rows, whatever the unit's layout."""
         b, unit, count = self._b, self._unit, self._unit.adjacent
-        for turn in b.loop(self._tiling.slices, "turn"):
-            b.barrier()
-            with b.when(tirx.EQ(turn, self._slice)):
-                for f in b.unrolled(self._height * self._width, "f"):
-                    for first in range(0, unit.cells, count):
-                        row, column = unit.cell(first)
-                        token = self._token + f // self._width * SIDE + unit.rows[row]
-                        at = self._sums_at(token, self._row + f % self._width * SIDE + column, count)
-                        values = b.alloc("values", (count,))
-                        for i in range(count):
-                            values[i] = self._sums[f, first + i]
-                        with b.when(turn > 0):
-                            earlier = b.viewed(self._pool[at], "float32")
-                            for i in range(count):
-                                values[i] = earlier[i] + values[i]
-                        self._pool[at] = reinterpreted(values[run(0, count)], "uint32")
+        b.barrier()
+        with b.when(tirx.EQ(self._slice, b.index(0))):
+            for f in b.unrolled(self._height * self._width, "f"):
+                for first in range(0, unit.cells, count):
+                    row, column = unit.cell(first)
+                    token = self._token + f // self._width * SIDE + unit.rows[row]
+                    at = self._sums_at(token, self._row + f % self._width * SIDE + column, count)
+                    self._pool[at] = reinterpreted(self._sums[f, run(first, count)], "uint32")
         b.barrier()
 
     def _finish(self) -> None:
