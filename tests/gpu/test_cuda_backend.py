@@ -93,6 +93,7 @@ def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):
         "write_pages": ("write_pages", attention_op(32, 8, 128, rotary_dim=128)),
         "attention_64": ("attention", attention_op(9, 3, 64)),
         "attention_128": ("attention", attention_op(32, 8, 128, "float32")),
+        "attention_256": ("attention", attention_op(8, 4, 256)),
         "gated": ("linear", Linear(Matrix(24576, 4096, FORMATS["q4"], paired=True), activation=GATED)),
     }
     for name, form in FORMATS.items():
@@ -104,7 +105,7 @@ def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):
     assert {name: kernel["local"] for name, kernel in used.items() if kernel["local"]} == {}
     for code in (tmp_path / "kernels.ptx").read_text().split(".entry ")[1:]:
         if code.startswith(("linear", "gated", "attention", "norm")):
-            assert re.search(r"ld\.global(\.nc)?\.v4", code), code[:40]
+            assert re.search(r"ld\.global(\.nc)?\.v4|cp\.async\.cg", code), code[:40]
 
 
 def test_every_format_and_kv_type_compiles_for_turing(tmp_path):
