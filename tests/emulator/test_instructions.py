@@ -157,3 +157,23 @@ WARP = {  # of the lane's number. The last operand but one makes segments of 8 l
 @pytest.mark.parametrize("code", WARP)
 def test_across_a_warp(code):
     np.testing.assert_array_equal(compute(code, LANES), WARP[code])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "ld.global.nc.L1::no_allocate.L2::128B.v4.b32 {a,b,c,d},[%0]; st.global.cs.v4.b32 [%1],{a,b,c,d}",
+        "ld.global.cs.v2.b64 {v,w},[%0]; st.global.L1::no_allocate.v2.b64 [%1],{v,w}",
+        "cp.async.cg.shared.global.L2::128B [%2],[%0],16,no; cp.async.wait_all;"
+        "ld.volatile.shared.v2.b64 {v,w},[%2]; st.global.wt.v2.b64 [%1],{v,w}",
+    ],
+)
+def test_cache_modifiers_and_vectors_move_the_same_bytes(code):
+    source = r"""
+    extern "C" __global__ void kernel(const uint4* in, uint4* out) {
+      __shared__ uint4 tile;
+      asm volatile("{.reg .b32 a,b,c,d; .reg .b64 v,w; .reg .pred no; setp.eq.u64 no,%0,0; CODE;}"
+          :: "l"(in), "l"(out), "r"((unsigned)__cvta_generic_to_shared(&tile)) : "memory");
+    }"""
+    words = np.uint32(EDGES[-4:])
+    np.testing.assert_array_equal(run(source.replace("CODE", code), [words, 0 * words], 1), words)
