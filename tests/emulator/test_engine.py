@@ -171,6 +171,12 @@ def test_a_library_without_the_switch_refuses_deterministic(built):
         emulate(PROFILE, load_runners, artifacts, "cuda", None, 16, None, 1, True)
 
 
+def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(llama, built):
+    error, done = emulate(PROFILE, engine.damaged, built())
+    assert "NaN or infinite logits at position 1" in error
+    assert done.token_ids == expected_tokens(llama[0], [5, 6], {"max_tokens": 3})
+
+
 def test_the_runner_refuses_steps_that_would_read_what_is_not_there(built):
     errors = emulate(PROFILE, engine.misuse, built())
     words = ["token id -1", "2 sequences", "0 draws", None, "token id -2", None, "read its results first"]

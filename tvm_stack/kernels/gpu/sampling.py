@@ -242,9 +242,9 @@ class _Sampling:
                 for digit in b.unrolled(_BINS, "digit"):
                     tile[b.thread, digit] = sums[digit]
                 b.barrier()
-                result.value = self._bin_sums(self._threads, lambda i, digit: tile[i, digit])[
-                    b.thread % _BINS
-                ]
+                teams = self._threads // _BINS  # each takes adjacent rows, so that two meet in no bank
+                totals = self._bin_sums(self._threads, lambda i, j: tile[i % teams * _BINS + i // teams, j])
+                result.value = totals[b.thread % _BINS]
             with b.when(b.thread < _BINS):
                 self._sums[row, turn % 2, chunk, b.thread] = result.value
 
