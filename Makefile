@@ -13,7 +13,7 @@ run: setup
 export MODEL PROMPT
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check
