@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from tvm_stack.profiles import CudaProfile
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
 _FIRST_WITH_MMA, _WARP = 80, 32
 _INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
+# TVM includes this in all its sources. No kernel uses it, and it takes NVRTC most of a second.
+_TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{.*?\}", re.DOTALL)
 _OWN_TARGET = "tvm_stack"  # among the keys of our targets
 
 
@@ -79,7 +82,7 @@ class CudaBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        source = _INTRINSICS.read_text() + cuda_source(executable.mod)
+        source = _INTRINSICS.read_text() + _TYPE_TRAITS.sub("", cuda_source(executable.mod), count=1)
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "kernels.cu").write_text(source)
         code = self._toolchain.compile(source, self.requirements.cubins, self.requirements.ptx)
