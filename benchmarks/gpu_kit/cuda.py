@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import shutil
 import subprocess
 import weakref
@@ -29,14 +30,16 @@ class Cuda:
 
     def describe(self) -> dict[str, Any]:
         name, chip = str(self._device.device_name).rstrip("\0"), cuda.capability(self._device.index)
+        cards, driver = _nvidia_smi(), f"CUDA {cuda.release(cuda.driver_version())}"
+        release = re.search(r", (\d{3}\.[\d.]+),", "".join(cards))
         return {
             "name": name,
             "chip": f"sm_{chip}",
             "emulated": name == _EMULATOR,
-            "driver": f"CUDA {cuda.release(cuda.driver_version())}",
+            "driver": f"{release[1]}, for {driver}" if release else f"for {driver}",
             "free_bytes": cuda.free_memory(self._device.index),
             "gemm_target": _GEMM_TARGETS.get(chip),
-            "nvidia_smi": _nvidia_smi(),
+            "nvidia_smi": cards,
         }
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:

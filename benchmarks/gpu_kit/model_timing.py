@@ -1,7 +1,6 @@
 """Timing a whole model through the product's own runner, on random weights and a random KV cache."""
 
 import functools
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +20,7 @@ from tvm_stack.runtime.batch import NOT_FINITE, Batch, Draw, SamplingRunner
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import byte_size, plan_memory
 
+_WARM_UP = 0.3  # of the time that is measured
 _TOLERANCE = 0.05  # between decode's logits and prefill's, as RMS over their deviation
 
 
@@ -120,16 +120,14 @@ class _Model:
         return np.concatenate(list(self._runner.collect()))
 
     def _time(self, step: Callable[[], object]) -> tuple[float, dict[str, Any]]:
-        """The median by the host's clock, since the host's work is a part of each step."""
-        step()
-        times: list[float] = []
-        end = time.perf_counter() + self._effort.model_seconds
-        while len(times) < min(self._effort.rounds, 3) or time.perf_counter() < end:
-            started = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - started)
-        seconds = statistics.median(times)
-        return seconds, {"seconds": seconds, "steps": len(times), "runner": self._runner.summary}
+        """The mean by the host's clock, since the host's work is a part of each step."""
+        for share in (_WARM_UP, 1):
+            started, steps = time.perf_counter(), 0
+            while not steps or time.perf_counter() - started < share * self._effort.model_seconds:
+                step()
+                steps += 1
+        seconds = (time.perf_counter() - started) / steps
+        return seconds, {"seconds": seconds, "steps": steps, "runner": self._runner.summary}
 
 
 _load = functools.cache(_Model)

@@ -71,7 +71,7 @@ def headline(measurements: list[Result], contents: Contents) -> dict[str, Any]:
 def summary(report: Report) -> str:
     card, counts = report.card, Counter(test.status for test in report.tests)
     lines = [
-        f"Card: {card['name']} ({card['chip']}), driver for {card['driver']}, library {card['library']}"
+        f"Card: {card['name']} ({card['chip']}), driver {card['driver']}, library {card['library']}"
         if card
         else "Card: none that works",
         f"Conformance: {report.conformance.upper()} ({', '.join(f'{n} {s}' for s, n in counts.items())})",

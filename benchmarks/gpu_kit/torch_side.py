@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import functional
+
+functional = torch.nn.functional
 
 
 def workloads(request: dict[str, Any], device: str) -> list[Callable[[], Any]]:

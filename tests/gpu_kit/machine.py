@@ -55,17 +55,22 @@ def bare_python(folder, emulator=True):
     for path in Path(np.__file__).parents[1].glob("numpy*"):
         (packages / path.name).symlink_to(path)
     if emulator:
-        paths = {
-            "folder": scratch(),
-            "driver": scratch() / DRIVER,
-            "cudart": scratch() / CUDART,
-            "root": ROOT,
-        }
-        texts = {name: str(path) for name, path in paths.items()}
-        source = _DRIVER.format(python=sys.executable, translator=_TRANSLATOR, **texts)
-        (packages / "emulated_driver.py").write_text(source)
-        (packages / "emulated_driver.pth").write_text("import emulated_driver\n")
+        install_emulator(packages)
     return folder / "bin" / "python"
+
+
+def install_emulator(packages):
+    """In a site-packages folder, for as long as this process lives."""
+    paths = {
+        "folder": scratch(),
+        "driver": scratch() / DRIVER,
+        "cudart": scratch() / CUDART,
+        "root": ROOT,
+    }
+    texts = {name: str(path) for name, path in paths.items()}
+    source = _DRIVER.format(python=sys.executable, translator=_TRANSLATOR, **texts)
+    (packages / "emulated_driver.py").write_text(source)
+    (packages / "emulated_driver.pth").write_text("import emulated_driver\n")
 
 
 def run_kit(python, kit, *options, **settings):

@@ -1,6 +1,7 @@
 """A tiny kit, on the emulator, in an interpreter that has only the standard library and NumPy."""
 
 import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -52,7 +53,12 @@ def run(python, kit, folder, *options):
 
 @pytest.fixture(scope="module")
 def whole_run(python, kit, tmp_path_factory):
-    return run(python, kit, tmp_path_factory.mktemp("run"))
+    (packages,) = python.parents[1].glob("lib/*/site-packages")
+    shutil.copy(ROOT / "tests" / "gpu_kit" / "fake_torch.py", packages / "torch.py")
+    try:
+        return run(python, kit, tmp_path_factory.mktemp("run"))
+    finally:
+        (packages / "torch.py").unlink()
 
 
 def test_it_carries_licences_and_no_compiler(kit):
@@ -65,6 +71,8 @@ def test_everything_runs_and_the_emulator_shows_no_speed(whole_run):
     assert done.returncode == 0, done.stdout
     assert {test.status for test in found.tests} == {"passed"} and len(found.tests) == 3
     assert [each for each in found.measurements if each.status != "passed"] == []
+    compared = [each.figures for each in found.measurements if re.match("(linear|attention)/f16", each.name)]
+    assert [each["torch_seconds"] for each in compared] == pytest.approx([0.001] * 15)
     assert found.emulated and found.headline == {}
     assert "on the emulator" in done.stdout and "/s" not in done.stdout and "%" not in done.stdout
 
@@ -81,6 +89,8 @@ def test_the_summary_of_a_card(whole_run, kit, tmp_path):
     for name, each in figures.items():
         if name.startswith("linear/f16/20/"):
             each["torch_seconds"] = 0.6 * each["seconds"]
+    figures["attention/f16/prefill/20"].pop("torch_seconds")
+    figures["attention/f16/prefill/20"]["torch_error"] = "PyTorch is not installed."
     found.emulated, found.headline = False, report.headline(found.measurements, read_contents(tmp_path))
     assert found.headline["models"]["f16"]["bandwidth_share"] == pytest.approx(0.75, rel=1e-6)
     text = report.summary(found)

@@ -29,3 +29,9 @@ def test_a_torch_without_a_gpu_says_so(monkeypatch):
     for _ in range(2):
         with pytest.raises(TorchError, match="sees no GPU"):
             client.ask("release")
+
+
+def test_no_torch_says_so(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(TorchError, match="not installed"):
+        Torch(0).ask("release")
