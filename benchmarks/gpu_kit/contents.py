@@ -84,7 +84,7 @@ class Contents(msgspec.Struct, frozen=True):
 
 
 def kernel_key(template: str, spec: object) -> str:
-    return f"{template} {msgspec.json.encode(spec).decode()}"
+    return f"{template} {spec!r}"  # not JSON, which omits a default only if it is the very same object
 
 
 def read_contents(folder: Path) -> Contents:
