@@ -22,7 +22,7 @@ def logits(artifact, text, counts):
 def decode_kernels(artifact, batches, width):
     """For each batch size, the kernels that one decode step launches, given a table of `width` pages."""
     found = []
-    with tvm_stack.load(artifact, "cuda", max_context=64, max_batch=max(batches)) as model:
+    with tvm_stack.load(artifact, "cuda", max_context=16 * width, max_batch=max(batches)) as model:
         for n in batches:
             rows = np.arange(n)
             table = np.repeat(rows[:, None], width, axis=1)

@@ -25,7 +25,10 @@ PROFILE = PROFILES["ordinary"]
 
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("qwen3"), tiny_model("qwen3", head_dim=16)
+    folder, model = (
+        tmp_path_factory.mktemp("qwen3"),
+        tiny_model("qwen3", head_dim=16, max_position_embeddings=1024),
+    )
     profile, fields = folder / "one-chip.toml", msgspec.to_builtins(PROFILE)
     profile.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items()))
     return model, tvm_stack.build(save(model, folder / "model"), str(profile), "f32", output=folder / "out")
@@ -52,7 +55,7 @@ def test_a_layer_takes_at_most_ten_launches_and_inspect_says_so(qwen3):
 
 def test_the_recorded_launches_are_those_that_the_emulator_sees(qwen3):
     layers, steps = [], []
-    for kernels in emulate(PROFILE, stepping.decode_kernels, qwen3[1], (1, 16, 128), 2048):
+    for kernels in emulate(PROFILE, stepping.decode_kernels, qwen3[1], (1, 16, 128), 64):
         kernels = [name for name in kernels if not name.startswith("step_")]  # the runtime's own
         first, second = (i for i, name in enumerate(kernels) if name.startswith("write_pages"))
         layers.append(second - first)
