@@ -34,13 +34,29 @@ class CpuProfile(_Device, frozen=True, kw_only=True, tag="cpu"):
     converts_f16: bool = False  # has instructions that widen f16 vectors
 
 
-class CudaProfile(_Device, frozen=True, kw_only=True, tag="cuda"):
-    cubins: tuple[Positive, ...]  # compute capabilities that get machine code, such as 86
-    ptx: Positive  # later chips compile this one's PTX in their driver
-    subgroup_size: Positive
+class _Gpu(_Device, frozen=True, kw_only=True):
+    subgroup_size: Literal[1, 8, 16, 32, 64]  # threads that can shuffle among themselves; 1 means none can
     max_threads_per_block: Positive
     shared_memory_bytes: Positive
+    int8_dot: bool = False  # matmuls on q4 and q8 take int8 activations, and use dot products of four
+
+
+class CudaProfile(_Gpu, frozen=True, kw_only=True, tag="cuda"):
+    cubins: tuple[Positive, ...]  # compute capabilities that get machine code, such as 86
+    ptx: Positive  # later chips compile this one's PTX in their driver
     matrix_unit: Literal["none", "mma"] = "none"  # "mma" needs sm_80
+
+
+class RocmProfile(_Gpu, frozen=True, kw_only=True, tag="rocm"):
+    chip: Annotated[str, msgspec.Meta(pattern=r"^gfx[0-9a-f]{3,4}$")]
+    matrix_unit: Literal["none", "mfma", "wmma11", "wmma12"] = "none"  # of CDNA, RDNA 3 and RDNA 4
+
+
+class VulkanProfile(_Gpu, frozen=True, kw_only=True, tag="vulkan"):
+    """A device's subgroups may be wider than `subgroup_size`, unless there is a matrix unit."""
+
+    matrix_unit: Literal["none", "cooperative"] = "none"
+    matrix_shape: tuple[Literal[8, 16], Literal[8, 16], Literal[8, 16]] = (16, 16, 16)  # M, N and K
 
 
 class Family(_Named, frozen=True, kw_only=True, tag="family"):
@@ -49,7 +65,8 @@ class Family(_Named, frozen=True, kw_only=True, tag="family"):
     members: tuple[str, ...]
 
 
-Profile = CpuProfile | CudaProfile
+GpuProfile = CudaProfile | RocmProfile | VulkanProfile
+Profile = CpuProfile | GpuProfile
 
 
 def data_folder(name: str) -> Path:
@@ -92,7 +109,7 @@ def read_profile(path: Path) -> Profile | Family:
     fields = {"name": path.stem, **_read_toml(path)}
     if isinstance(fields.get("schedule"), str):
         fields["schedule"] = str(_locate("schedules", fields["schedule"], path.parent))
-    return _convert(fields, CpuProfile | CudaProfile | Family, path)
+    return _convert(fields, Profile | Family, path)
 
 
 def read_schedule(profile: Profile, schema: type[T]) -> T:

@@ -2,17 +2,22 @@
 
 import functools
 
-from msgspec.structs import replace
-
 from benchmarks.gpu_kit.libraries import signature
-from tests.gpu.harness import EAGER as PROFILES
-from tvm_stack.backends.cuda import CudaBackend
-from tvm_stack.kernels.gpu import sampling, tensor_attention
+from tests.conformance import on_cuda
+from tvm_stack.kernels.gpu import attention, sampling
+
+# A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.
+_MACHINES = [on_cuda]
+PROFILES = {name: profile for machine in _MACHINES for name, profile in machine.PROFILES.items()}
+
+
+def machine(profile):
+    return next(each for each in _MACHINES if profile in each.PROFILES)
 
 
 @functools.cache
 def backend(profile):
-    return CudaBackend(replace(PROFILES[profile], cubins=()))  # the emulator runs only the PTX
+    return machine(profile).backend(PROFILES[profile])
 
 
 @functools.cache
@@ -28,7 +33,20 @@ def params(profile, template, spec):
 
 
 def answer(profile, question, spec):
+    if question == "traits":
+        return _traits(profile)
     templates = backend(profile).templates
     if question == "rounds_attention":
-        return tensor_attention.fit(templates.gpu, spec, lone=False) is not None
+        return attention.attender(templates.gpu, spec, lone=False).rounds
     return getattr(templates, question)(spec)
+
+
+def _traits(name):
+    profile = PROFILES[name]
+    traits = {
+        "every test": name in machine(name).COMPLETE,
+        "64-bit offsets": machine(name).WIDE_OFFSETS,
+        "matrix unit": profile.matrix_unit != "none",
+        "int8 dot": profile.int8_dot,
+    }
+    return [trait for trait, present in traits.items() if present]

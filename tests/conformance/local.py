@@ -2,17 +2,12 @@
 
 import functools
 import mmap
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import tvm
 
 from tests.conformance import generate
-from tests.emulator import call, device
-from tests.emulator.process import emulate, scratch
-from tests.gpu import harness as gpu
 from tests.kernels import harness as cpu
 
 
@@ -49,14 +44,15 @@ ask, params = generate.answer, generate.params
 
 def run(profile, template, spec, arguments, twice):
     library = _library(profile, template, spec)
-    return emulate(generate.PROFILES[profile], call.call, library, arguments, twice)
+    return generate.machine(profile).run(generate.PROFILES[profile], library, arguments, twice)
 
 
 def keep(profile, rows, first_row):
-    return emulate(generate.PROFILES[profile], device.keep, rows, first_row)
+    return generate.machine(profile).keep(generate.PROFILES[profile], rows, first_row)
 
 
 @functools.cache
 def _library(profile, template, spec):
-    functions = {"kernel": generate.function(profile, template, spec)}
-    return gpu.export_functions(generate.backend(profile), functions, Path(tempfile.mkdtemp(dir=scratch())))
+    return generate.machine(profile).build(
+        generate.backend(profile), generate.function(profile, template, spec)
+    )

@@ -19,13 +19,19 @@ PROFILES = site.PROFILES
 
 
 @dataclass(frozen=True)
-class Cuda:
+class Gpu:
     profile: str
-    quantizes_activations = False
 
     @property
     def name(self):
-        return f"cuda-{self.profile}"
+        return self.profile if "-" in self.profile else f"cuda-{self.profile}"
+
+    @property
+    def quantizes_activations(self):
+        return self.has("int8 dot")
+
+    def has(self, trait):
+        return trait in site.ask(self.profile, "traits", None)
 
     def call(self, template, spec, *inputs, twice=True, **given):
         """Returns the last parameter. Those after the inputs are given by name, or are 0 or unwritten.
@@ -63,9 +69,16 @@ def _on(targets):
     return pytest.mark.parametrize("target", targets, ids=lambda target: target.name)
 
 
+def _with(*traits):
+    return [gpu for gpu in map(Gpu, PROFILES) if all(map(gpu.has, traits))]
+
+
 CPUS = site.CPUS
 on_cpus = _on(CPUS)
-on_gpus = _on([Cuda("ordinary")])
-on_gpu_profiles = _on(list(map(Cuda, PROFILES)))
-on_all_targets = _on([*CPUS, Cuda("ordinary")])
-on_all_profiles = _on([*CPUS, *map(Cuda, PROFILES)])  # with a GPU so small that the tiles shrink
+on_gpus = _on(_with("every test"))
+on_matrix_units = _on(_with("matrix unit"))
+on_wide_gpus = _on(_with("every test", "64-bit offsets"))
+on_wide_targets = _on([*CPUS, *_with("every test", "64-bit offsets")])
+on_gpu_profiles = _on(_with())
+on_all_targets = _on([*CPUS, *_with("every test")])
+on_all_profiles = _on([*CPUS, *_with()])  # with a GPU so small that the tiles shrink

@@ -3,7 +3,14 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
-from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_gpu_profiles, on_gpus
+from tests.conformance.targets import (
+    on_all_profiles,
+    on_all_targets,
+    on_cpus,
+    on_gpu_profiles,
+    on_gpus,
+    on_wide_targets,
+)
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE
 
@@ -89,7 +96,7 @@ def test_longer_sequences_match_numpy_and_decode_has_the_bits_of_prefill(target,
         np.testing.assert_array_equal(run_steps(op, steps, on_kernels(target, op)), result)
 
 
-@on_all_targets
+@on_wide_targets
 def test_pages_beyond_two_to_the_31_elements(target):
     op, steps = CASES["gqa"], [(40, 3, PAGE_SIZE), (1, 1, 1)]
     first = 2**31 // op.page_elements + 1

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
-from tests.conformance.targets import PROFILES, Cuda, on_gpus
+from tests.conformance.targets import PROFILES, Gpu, on_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import HeadNorm, Heads
 
@@ -43,7 +43,7 @@ def run(target, op, inputs):
 def test_normed_heads_match_numpy(profile, case):
     op, inputs = CASES[case], random_inputs(CASES[case])
     expected = reference.attention(op, inputs, PLAN, reference.empty_pool(op, 3))
-    result = run(Cuda(profile), op, inputs)[1]
+    result = run(Gpu(profile), op, inputs)[1]
     np.testing.assert_allclose(result, expected, atol=2e-5 if op.kv_dtype == "float32" else 1e-2)
 
 

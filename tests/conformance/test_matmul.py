@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_gpus
+from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import formula, reference
 from tvm_stack.kernels.formula import Formula, apply
@@ -152,7 +152,7 @@ def test_every_f16_value_is_widened_exactly(target):
     np.testing.assert_array_equal(result, values.astype(np.float32))
 
 
-@on_gpus  # packing it for a CPU would touch every page
+@on_wide_gpus  # packing it for a CPU would touch every page
 def test_a_matrix_beyond_two_to_the_31_elements(target):
     matrix = Matrix(2**19 + 3, 4096, FORMATS["f16"])
     row = np.random.default_rng(3).standard_normal((1, 4096)).astype(np.float16)

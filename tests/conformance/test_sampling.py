@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.sampling import probabilities
-from tests.conformance.targets import Cuda
+from tests.conformance.targets import PROFILES, Gpu
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampler import Sampler
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
@@ -25,13 +25,13 @@ SETTINGS = [
     {"temperature": 1e-5},
     {"temperature": 1.0, "min_p": 1.0},
 ]
-on_profiles = pytest.mark.parametrize("profile", ["ordinary", "small"])
+on_profiles = pytest.mark.parametrize("profile", PROFILES)
 
 
 def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):
     inputs = np.float32(logits), settings_of(draws), id_mask(allowed, VOCAB)
     rest = {"first": 1, "search": needs_search(draws), "drawn": np.full(len(draws) + 1, 7, np.int32)}
-    drawn = Cuda(profile).call("sample", (VOCAB, ROWS), *inputs, twice=both_orders, **rest)
+    drawn = Gpu(profile).call("sample", (VOCAB, ROWS), *inputs, twice=both_orders, **rest)
     assert drawn[0] == 7
     return drawn[1:].tolist()
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.conformance.targets import on_gpu_profiles, on_gpus
+from tests.conformance.targets import on_gpu_profiles, on_gpus, on_matrix_units
 from tests.conformance.test_matmul import GATED, random_matrix
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import reference
@@ -36,7 +36,7 @@ def random_inputs(op, n, rng):
     return x.astype(op.x_dtype), extras
 
 
-@on_gpus
+@on_matrix_units
 @pytest.mark.parametrize("case", CASES)
 def test_every_kernel_matches_numpy(target, case):
     rng, op = np.random.default_rng(0), tensor_op(target, case)
@@ -65,7 +65,7 @@ def test_deterministic_rows_have_the_same_bits_in_any_batch(target, case):
         np.testing.assert_array_equal(run(rows), whole[rows])
 
 
-@on_gpus
+@on_matrix_units
 @pytest.mark.parametrize("case", ["q8", "q4"])
 def test_every_stored_integer_is_unpacked_to_its_place(target, case):
     """One-hot rows read the matrix back."""
@@ -79,7 +79,7 @@ def test_every_stored_integer_is_unpacked_to_its_place(target, case):
     np.testing.assert_array_equal(target.call("linear", op, x[21:23], *packed), values[21:23])
 
 
-@on_gpus
+@on_matrix_units
 @pytest.mark.parametrize("tokens", [2, 20, 70])
 def test_a_non_finite_activation_reaches_only_its_own_row(target, tokens):
     rng, op = np.random.default_rng(3), tensor_op(target, "q8")
@@ -104,7 +104,7 @@ def test_narrowing_rounds_to_nearest_even_and_overflows_to_nan(target, dtype):
     np.testing.assert_array_equal(result.astype(np.float32), reference.narrow(x, dtype))
 
 
-@on_gpus
+@on_matrix_units
 @pytest.mark.parametrize("case", ["q8", "bf16"])
 def test_fusing_the_narrowing_changes_no_bit(target, case):
     rng, op = np.random.default_rng(4), tensor_op(target, case)

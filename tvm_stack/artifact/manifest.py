@@ -39,13 +39,20 @@ class ModelInfo(msgspec.Struct, frozen=True):
 
 
 class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
-    device: str  # cpu or cuda
+    device: str  # cpu, cuda, rocm or vulkan
     system: str  # of the host, as `uname -s` prints it
     machine: str  # of the host, as `uname -m` prints it
     cpu_flags: tuple[str, ...] = ()
     cubins: tuple[int, ...] = ()  # compute capabilities
     ptx: int = 0
     cuda_version: int = 0  # of the compiler that made it, as 1000 * major + 10 * minor
+    chip: str = ""  # for ROCm, such as gfx1100
+    features: tuple[str, ...] = ()  # for Vulkan, as its specification names them
+    subgroup_size: int = 0  # the least; with a `matrix_shape`, the only one
+    matrix_shape: tuple[int, ...] = ()  # M, N and K of cooperative f16 matrices with f32 sums
+    threads: int = 0  # of the largest block
+    shared_bytes: int = 0  # the most that a block takes
+    glibc: str = ""  # the oldest that the library's runtime loads on
 
 
 class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -96,7 +103,12 @@ class Library(msgspec.Struct, frozen=True):
     kernels: tuple[KernelUsage, ...] = ()
     launches: Launches | None = None
     step: StepFunctions | None = None
+    runtime: str | None = None  # the file of its device's runtime, where TVM's wheel has none
     switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
+
+    @property
+    def files(self) -> list[str]:
+        return [self.file, *filter(None, [self.runtime])]
 
 
 class FileRecord(msgspec.Struct, frozen=True):

@@ -99,7 +99,7 @@ def _check_references(manifest: Manifest) -> None:
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
             raise ValueError(f"it names {name!r}, outside the artifact")
-    needed = [GRAPH_FILE, *(library.file for library in manifest.libraries)]
+    needed = [GRAPH_FILE, *(name for library in manifest.libraries for name in library.files)]
     needed += manifest.text.files
     if unlisted := [name for name in needed if name not in manifest.files]:
         raise ValueError(f"it gives no hash for {unlisted[0]}")

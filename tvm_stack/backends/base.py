@@ -18,6 +18,9 @@ class Backend(Protocol):
     def schedule_defaults(self) -> tvm.transform.Pass:
         """Gives a schedule to every TIR function that has none: the ops that we do not own."""
 
+    def runtime(self) -> Path | None:
+        """The compiled runtime that its libraries need, where TVM's wheel has none for the device."""
+
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:

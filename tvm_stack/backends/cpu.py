@@ -34,6 +34,9 @@ class CpuBackend:
     def schedule_defaults(self) -> tvm.transform.Pass:
         return default_schedule(self._lanes)
 
+    def runtime(self) -> None:
+        return None
+
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:

@@ -79,6 +79,9 @@ class CudaBackend:
     def schedule_defaults(self) -> tvm.transform.Pass:
         return default_schedule(self._profile, self.target)
 
+    def runtime(self) -> None:
+        return None
+
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:

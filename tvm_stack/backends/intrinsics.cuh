@@ -22,6 +22,11 @@ TVMSTACK unsigned tvmstack_pick_bytes(unsigned source, unsigned selector) {
   return source;
 }
 
+TVMSTACK int tvmstack_dot4(unsigned first, unsigned second, int total) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(first), "r"(second));
+  return total;
+}
+
 // An instruction takes one constant, so the compiler would make two of this.
 TVMSTACK unsigned tvmstack_mask_and_flip(unsigned source, unsigned mask, unsigned flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(source) : "r"(mask), "r"(flip));  // 0xf0 & 0xcc ^ 0xaa

@@ -4,7 +4,15 @@ import click
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.cli.common import json_option, print_json
-from tvm_stack.profiles import CpuProfile, Family, Profile, builds_here, resolve_target, shipped_profiles
+from tvm_stack.profiles import (
+    CpuProfile,
+    CudaProfile,
+    Family,
+    Profile,
+    builds_here,
+    resolve_target,
+    shipped_profiles,
+)
 from tvm_stack.runtime import cuda, host
 
 
@@ -33,6 +41,8 @@ def targets(as_json: bool) -> None:
 def _runs_here(profile: Profile) -> bool:
     if isinstance(profile, CpuProfile):
         return builds_here(profile) and set(profile.requires) <= host.cpu_flags()
+    if not isinstance(profile, CudaProfile):
+        return False
     needs = Requirements(
         "cuda", "", "", cubins=profile.cubins, ptx=profile.ptx, cuda_version=cuda.CUDA_MAJOR * 1000
     )

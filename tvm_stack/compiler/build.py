@@ -81,12 +81,13 @@ def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: P
     """Compile an artifact's own graph for more targets. Its source is not needed."""
     backends, manifest = _backends(options.profiles), open_artifact(artifact)
     names = {profile.name for profile in options.profiles}
-    replaced = {library.file for library in manifest.libraries if library.target in names}
+    kept = [library for library in manifest.libraries if library.target not in names]
+    replaced = {name for library in manifest.libraries for name in library.files}
+    replaced -= {name for library in kept for name in library.files}
     with staged_folder(output) as folder, _compiler_errors(manifest.name):
         for name in manifest.files.keys() - replaced:
             reuse_file(artifact / name, folder / name)
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
-        kept = [library for library in manifest.libraries if library.file not in replaced]
         added = _compile(graph, backends, folder, options.dump, progress)
         write_manifest(folder, replace(manifest, libraries=(*kept, *added)))
 

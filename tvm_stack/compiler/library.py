@@ -1,6 +1,10 @@
 """One profile's shared library, from the stored graph."""
 
+import importlib
+import shutil
+import tempfile
 from pathlib import Path
+from typing import cast
 
 import tvm
 from tvm import relax
@@ -20,9 +24,10 @@ from tvm_stack.profiles import CpuProfile, Profile
 def make_backend(profile: Profile) -> Backend:
     if isinstance(profile, CpuProfile):
         return CpuBackend(profile)
-    from tvm_stack.backends.cuda import CudaBackend
-
-    return CudaBackend(profile)
+    # Each loads its own toolchain, which a build for the others need not have.
+    kind = str(profile.__struct_config__.tag)
+    module = importlib.import_module(f"tvm_stack.backends.{kind}")
+    return cast(Backend, getattr(module, f"{kind.title()}Backend")(profile))
 
 
 class LoweredLibrary:
@@ -64,5 +69,16 @@ class LoweredLibrary:
             kernels,
             launches=self._launches,
             step=self._step,
+            runtime=_store_runtime(backend, folder),
             switches_order=self._lowering.switches_order,
         )
+
+
+def _store_runtime(backend: Backend, folder: Path) -> str | None:
+    """Libraries for one kind of device share the file, and may be compiled at the same time."""
+    if (source := backend.runtime()) is None:
+        return None
+    name = f"lib/runtime-{backend.requirements.device}-{file_record(source).sha256[:12]}.so"
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        Path(shutil.copy(source, staging)).replace(folder / name)
+    return name

@@ -56,3 +56,43 @@ def pick_bytes(source: Expr, selector: Expr) -> Expr:
 def mask_and_flip(source: Expr, mask: int, flip: int) -> Expr:
     """source & mask ^ flip, which is one instruction on some devices."""
     return call("uint32", "mask_and_flip", source, word(mask), word(flip))
+
+
+def dot4(first: Expr, second: Expr, total: Expr) -> Expr:
+    """Adds to an int32 the dot product of two words of four int8 values."""
+    return call("int32", "dot4", first, second, total)
+
+
+def multiply_fragments(dtype: str, a: Expr, b: Expr, c: Expr) -> Expr:
+    """A @ B + C by AMD's 16x16x16 instruction on "f16" or "bf16". A and B are vectors of words."""
+    return call(str(c.ty.dtype), f"multiply_fragments_{dtype}", a, b, c)
+
+
+def subgroup_barrier() -> Expr:
+    """Orders the accesses of one subgroup to shared memory."""
+    return call("void", "subgroup_barrier")
+
+
+# Cooperative matrices have the profile's shape, and are elements of arrays in these scopes. The first two
+# are f16, and the last f32. Each of the calls below is made by a whole subgroup, with equal arguments.
+LEFT_MATRIX, RIGHT_MATRIX, SUMS_MATRIX = "wmma.matrix_a", "wmma.matrix_b", "wmma.accumulator"
+
+
+def matrix_zero(matrix: Expr) -> Expr:
+    """Like those below, it takes the `address` of a matrix."""
+    return call("void", "matrix_zero", matrix)
+
+
+def matrix_load(matrix: Expr, first: Expr, stride: int, column_major: bool) -> Expr:
+    """From shared memory. `first` is an element's address; it and `stride` are multiples of 16 bytes."""
+    return call("void", "matrix_load", matrix, first, stride, int(column_major))
+
+
+def matrix_store(matrix: Expr, first: Expr, stride: int) -> Expr:
+    """To shared memory, by rows. `stride` counts elements, as for a load."""
+    return call("void", "matrix_store", matrix, first, stride)
+
+
+def matrix_multiply(sums: Expr, left: Expr, right: Expr) -> Expr:
+    """sums += left @ right"""
+    return call("void", "matrix_multiply", sums, left, right)

@@ -20,6 +20,7 @@ from tvm_stack.kernels.ops import Attention
 class Tiling:
     shape: Shape
     dim: int  # head_dim, rounded up to whole quads
+    rounds = False
 
     @property
     def rows(self) -> int:

@@ -7,9 +7,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import CudaProfile, Positive
-
-GpuProfile = CudaProfile
+from tvm_stack.profiles import GpuProfile as GpuProfile
+from tvm_stack.profiles import Positive
 
 Threads = Literal[16, 32, 64, 128, 256, 512, 1024]
 TileSize = Literal[4, 8, 16, 32, 64, 128, 256]
@@ -96,7 +95,12 @@ class Gpu:
 
     @property
     def has_matrix_unit(self) -> bool:
-        return self.profile.matrix_unit != "none"
+        """One whose fragments a kernel holds in its own registers, unlike cooperative matrices."""
+        return self.profile.matrix_unit not in ("none", "cooperative")
+
+    @property
+    def copies_asynchronously(self) -> bool:
+        return self.profile.matrix_unit == "mma"  # the two came with the same chips
 
     def threads(self, wanted: int) -> int:
         """A block's size, which is always a power of two, and whole subgroups."""

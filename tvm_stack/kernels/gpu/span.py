@@ -34,6 +34,10 @@ class Attender(Protocol):
     @property
     def shape(self) -> Shape: ...
 
+    @property
+    def rounds(self) -> bool:
+        """Whether it multiplies f16 values, and not f32."""
+
     def attend(self, b: GpuBuilder, span: "Span") -> None: ...
 
 

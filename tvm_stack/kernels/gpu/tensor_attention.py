@@ -33,6 +33,7 @@ class Tiling:
     shape: Shape
     lanes: int  # in a subgroup
     pipeline_bytes: int
+    rounds = True
 
     @property
     def chunks(self) -> int:
