@@ -179,6 +179,13 @@ class Builder:
         self.emit(tirx.IfThenElse(condition, body, None))
 
     @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Drops what is emitted within it, for a dry run."""
+        self._blocks.append([])
+        yield
+        self._blocks.pop()
+
+    @contextmanager
     def otherwise(self) -> Iterator[None]:
         """The other branch of the `when` just before it."""
         branch = self._blocks[-1].pop()

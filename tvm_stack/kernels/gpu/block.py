@@ -95,8 +95,7 @@ class GpuBuilder(Builder):
             yield variable
 
     def shared(self, name: str, shape: Sequence[int], dtype: str = "float32") -> Array:
-        """An array of a 32-bit type."""
-        self._shared_bytes += shared_bytes(shape)
+        self._shared_bytes += shared_bytes([ceil_div(math.prod(shape) * tvm.DataType(dtype).bits, 32)])
         profile = self.gpu.profile
         if self._shared_bytes > self.gpu.static_bytes:
             raise BuildError(

@@ -1,32 +1,39 @@
-"""The portable GEMM: tiles are unpacked into shared memory as f32, and need no matrix unit."""
+"""The portable GEMM: tiles are unpacked into shared memory, as f32 or for cooperative matrices as f16."""
 
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.block import VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.cooperative import tiles_for
 from tvm_stack.kernels.gpu.layer import Layer
-from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
 
 
 def gemm(b: GpuBuilder, layer: Layer) -> None:
     """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
     schedule, weights, parts = b.gpu.schedule.gemm, layer.weights, layer.parts
     depth, pieces = schedule.depth, schedule.depth // weights.piece_size
+    tiles, threads = tiles_for(b.gpu, layer.op.x_dtype == "float16"), b.gpu.threads(schedule.threads)
+    count = VECTOR_BYTES * 8 // layer.x.bits
 
     def needed(tokens: int, rows: int) -> int:
-        return shared_bytes(tile_shape(tokens, depth), *[tile_shape(rows // parts, depth)] * parts)
+        return tiles.tile_bytes(tokens, depth) + parts * (
+            tiles.tile_bytes(rows // parts, depth) + tiles.sums_bytes(threads)
+        )
 
-    tokens, rows = b.gpu.shrink((schedule.tokens, schedule.rows), (1, parts), needed)
+    least = tiles.least, tiles.least * parts
+    tokens, rows = b.gpu.shrink((max(schedule.tokens, least[0]), max(schedule.rows, least[1])), least, needed)
     outputs = rows // parts
     overhangs = weights.pieces % pieces > 0
     grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, b.gpu.threads(schedule.threads)):
-        x_tile = Tile.shared(b, "x_tile", tokens, depth)
-        weight_tiles = [Tile.shared(b, "weight_tile", outputs, depth) for _ in range(parts)]
-        sums = [Accumulator(b, tokens, outputs, transposed=True) for _ in range(parts)]
+    for output_block, token_block in b.launch(grid, threads):
+        x_tile = tiles.tile(b, "x_tile", tokens, depth)
+        weight_tiles = [tiles.tile(b, "weight_tile", outputs, depth) for _ in range(parts)]
+        sums = [tiles.sums(b, tokens, outputs, transposed=True) for _ in range(parts)]
         first_token, first_output = token_block * tokens, output_block * outputs
         for stage in b.loop(ceil_div(weights.pieces, pieces), "stage"):
-            for t, quad in b.spread(tokens, depth // QUAD):
+            for t, index in b.spread(tokens, depth // count):
                 token = b.clamped(first_token + t, layer.tokens)
-                x = b.load(layer.x, token, stage * (depth // QUAD) + quad, QUAD, weights.ragged or overhangs)
-                b.store(x_tile.array, t, quad, [x[k] for k in range(QUAD)])
+                x = b.load(
+                    layer.x, token, stage * (depth // count) + index, count, weights.ragged or overhangs
+                )
+                b.store(x_tile.array, t, index, [x[k] for k in range(count)])
             for part, tile in enumerate(weight_tiles):
                 for output, piece in b.spread(outputs, pieces):
                     # Weights are finite, so those repeated past the row's end vanish against x's zeros.
@@ -37,5 +44,7 @@ def gemm(b: GpuBuilder, layer: Layer) -> None:
             for accumulator, tile in zip(sums, weight_tiles, strict=True):
                 accumulator.add_product(x_tile, tile)
             b.barrier()
+        for accumulator in sums:
+            accumulator.settle()
         for t, output, cell in sums[0].cells():
             layer.finish(first_token + t, first_output + output, [[part.values[cell]] for part in sums])

@@ -1,24 +1,36 @@
 """GEMV: a team of lanes streams a few rows of the matrix straight into registers, 16 bytes at a time."""
 
+from collections.abc import Iterator
+
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.intrinsics import dot4
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import OCTET, Piece
 from tvm_stack.kernels.gpu.numbers import widened
+from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import power_above
 
 _WEIGHTS_IN_FLIGHT = 64  # of a row, for each lane; more would cost too many registers
 
+Totals = Iterator[tuple[Expr, Expr, Array]]  # a token and an output, within the team's, and their sums
+
 
 def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
     schedule, weights, parts = b.gpu.schedule.gemv, layer.weights, layer.parts
-    threads, rows = b.gpu.threads(schedule.threads), schedule.rows
-    lanes = min(schedule.lanes, b.gpu.profile.subgroup_size, power_above(weights.pieces))
+    threads, subgroup = b.gpu.threads(schedule.threads), b.gpu.profile.subgroup_size
+    lanes = min(schedule.lanes, threads, power_above(weights.pieces))
+
+    def needed(tokens: int, rows: int) -> int:
+        return shared_bytes((tokens * rows, threads // subgroup | 1)) * (lanes > subgroup)
+
+    tokens, rows = b.gpu.shrink((tokens, schedule.rows), (1, parts), needed)
     outputs = rows // parts  # of a team
     loads = max(min(schedule.loads, _WEIGHTS_IN_FLIGHT // weights.piece_size) // min(tokens, 2), 1)
     turns, rest = divmod(weights.pieces, loads * lanes)
+    add_products = _add_integer_products if layer.op.quantized_input else _add_products
     grid = [ceil_div(layer.outputs, threads // lanes * outputs), ceil_div(layer.tokens, tokens)]
     for output_block, token_block in b.launch(grid, threads):
         lane, first_token = b.let(b.thread % lanes, "lane"), b.let(token_block * tokens, "first_token")
@@ -30,23 +42,52 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
             places = [b.let((turn * loads + i) * lanes + lane, "piece") for i in range(loads)]
             fetched = [[weights.fetch(row, piece) for row in own] for piece in places]
             for piece, pieces in zip(places, fetched, strict=True):
-                _add_products(b, layer, sums, first_token, piece, pieces)
+                add_products(b, layer, sums, first_token, piece, pieces)
         for item in b.strided(rest, lane, lanes):
             piece = b.let(turns * loads * lanes + item, "piece")
-            _add_products(b, layer, sums, first_token, piece, [weights.fetch(row, piece) for row in own])
+            add_products(b, layer, sums, first_token, piece, [weights.fetch(row, piece) for row in own])
 
-        for t in b.unrolled(tokens, "t"):
-            with b.guard(tokens > 1, first_token + t < layer.tokens):
-                for r in b.unrolled(rows, "r"):
-                    sums[t, r] = b.sum_across(sums[t, r], lanes)
-        for item in b.strided(tokens * outputs, lane, lanes):
-            mine = b.zeros("mine", (parts,))
-            for i in b.unrolled(tokens * outputs):  # registers cannot be indexed by the lane
-                for part in range(parts):
-                    total = sums[i // outputs, i % outputs * parts + part]
-                    mine[part] = tirx.Select(tirx.EQ(item, i), total, mine[part])
-            place = first_token + item // outputs, first_output + item % outputs
-            layer.finish(*place, [[mine[part]] for part in range(parts)])
+        for t in _tokens(b, layer, sums, first_token):
+            for r in b.unrolled(rows, "r"):
+                sums[t, r] = b.sum_across(sums[t, r], min(lanes, subgroup))
+        for t, output, totals in (_gather if lanes > subgroup else _pick)(b, sums, parts, lane, lanes):
+            layer.finish(first_token + t, first_output + output, [[totals[part]] for part in range(parts)])
+
+
+def _tokens(b: GpuBuilder, layer: Layer, sums: Array, first_token: Expr) -> Iterator[Expr]:
+    """The rows of `sums` that have a token."""
+    count = int(sums.buffer.shape[0])
+    for t in b.unrolled(count, "t"):
+        with b.guard(count > 1, first_token + t < layer.tokens):
+            yield t
+
+
+def _pick(b: GpuBuilder, sums: Array, parts: int, lane: Expr, lanes: int) -> Totals:
+    """Every lane has every total, and keeps one."""
+    tokens, outputs = int(sums.buffer.shape[0]), int(sums.buffer.shape[1]) // parts
+    for item in b.strided(tokens * outputs, lane, lanes):
+        mine = b.zeros("mine", (parts,))
+        for i in b.unrolled(tokens * outputs):  # registers cannot be indexed by the lane
+            for part in range(parts):
+                total = sums[i // outputs, i % outputs * parts + part]
+                mine[part] = tirx.Select(tirx.EQ(item, i), total, mine[part])
+        yield item // outputs, item % outputs, mine
+
+
+def _gather(b: GpuBuilder, sums: Array, parts: int, lane: Expr, lanes: int) -> Totals:
+    """Each of the team's subgroups has its own totals, which meet in shared memory."""
+    (tokens, rows), subgroup = map(int, sums.buffer.shape), b.gpu.profile.subgroup_size
+    partial = b.shared("partial", (tokens * rows, b.threads // subgroup | 1))  # odd, for the banks' sake
+    with b.guard(subgroup > 1, tirx.EQ(b.thread % subgroup, b.index(0))):
+        for i in b.unrolled(tokens * rows):
+            partial[i, b.thread // subgroup] = sums[i // rows, i % rows]
+    b.barrier()
+    for item in b.strided(tokens * rows // parts, lane, lanes):
+        mine = b.zeros("mine", (parts,))
+        for source in b.loop(lanes // subgroup, "source"):
+            for part in range(parts):
+                mine[part] = mine[part] + partial[item * parts + part, (b.thread - lane) // subgroup + source]
+        yield item // (rows // parts), item % (rows // parts), mine
 
 
 def _add_products(
@@ -61,14 +102,28 @@ def _add_products(
         for r, piece in enumerate(pieces):
             for i in range(OCTET):
                 factors[r, i] = piece.unscaled(octet * OCTET + i)
-        for t in b.unrolled(tokens, "t"):
-            with b.guard(tokens > 1, first_token + t < layer.tokens):
-                x = b.load(layer.x, first_token + t, index * octets + octet, OCTET, weights.ragged)
-                for k in b.unrolled(OCTET, "k"):
-                    value = b.let(widened(x[k]))
-                    for r in b.unrolled(rows, "r"):
-                        unscaled[t, r] = unscaled[t, r] + value * factors[r, k]
+        for t in _tokens(b, layer, sums, first_token):
+            x = b.load(layer.x, first_token + t, index * octets + octet, OCTET, weights.ragged)
+            for k in b.unrolled(OCTET, "k"):
+                value = b.let(widened(x[k]))
+                for r in b.unrolled(rows, "r"):
+                    unscaled[t, r] = unscaled[t, r] + value * factors[r, k]
     if weights.format.quantized:
         for t in b.unrolled(tokens, "t"):
             for r, piece in enumerate(pieces):
                 sums[t, r] = sums[t, r] + unscaled[t, r] * piece.scale
+
+
+def _add_integer_products(
+    b: GpuBuilder, layer: Layer, sums: Array, first_token: Expr, index: Expr, pieces: list[Piece]
+) -> None:
+    x, size = Quantized(layer.x, layer.op.matrix.columns), layer.weights.piece_size
+    factors = [[b.let(value) for value in piece.int8_words()] for piece in pieces]
+    for t in _tokens(b, layer, sums, first_token):
+        words = x.words(b, first_token + t, index, size // 4)
+        scale = b.let(x.scale(first_token + t, index // (layer.weights.format.group_size // size)))
+        for r, piece in enumerate(pieces):
+            total = b.index(0)
+            for i, factor in enumerate(factors[r]):
+                total = dot4(words[i], factor, total)
+            sums[t, r] = sums[t, r] + total.astype("float32") * (scale * piece.scale)

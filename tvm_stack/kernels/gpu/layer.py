@@ -9,6 +9,7 @@ from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.ops import Linear
 
 
@@ -17,7 +18,10 @@ class Layer:
         self._b, self.op, n = b, op, b.dim("n")
         self.tokens, self.outputs = n.astype("int32"), op.matrix.outputs
         self.parts = 2 if op.matrix.paired else 1  # rows of the matrix that feed one output
-        self.x = b.param("x", (n, op.matrix.columns), op.x_dtype)
+        if op.quantized_input:
+            self.x = Quantized.param(b, "x", n, op.matrix.columns).array
+        else:
+            self.x = b.param("x", (n, op.matrix.columns), op.x_dtype)
         self.weights = Weights(b, op.matrix)
         self._bias = b.param("bias", (op.matrix.rows,)) if op.bias else None
         self._residual = b.param("residual", (n, self.outputs)) if op.residual else None

@@ -7,7 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.gpu import tensor_gemm
+from tvm_stack.kernels.gpu import integer_gemm, tensor_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
@@ -24,6 +24,10 @@ class _Kernel:
 
 
 def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
+    if gpu.profile.int8_dot and matrix.format.quantized:
+        return "float32"  # which Quantize reads
+    if gpu.profile.matrix_unit == "cooperative":
+        return "float32" if matrix.format.name in ("bf16", "f32") else "float16"
     if not tensor_gemm.tilings(gpu, matrix):
         return "float32"
     return "bfloat16" if matrix.format.name == "bf16" else "float16"
@@ -59,8 +63,8 @@ def _kernels(gpu: Gpu, op: Linear) -> list[_Kernel]:
     if most > 1:
         tokens = min(gpu.schedule.gemv.tokens, power_above(most))
         kernels.append(_Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
-    if op.x_dtype == "float32" or not gpu.schedule.tensor:
-        return [*kernels, _Kernel(most + 1, gemm, "portable")]
+    if op.x_dtype == "float32" or not gpu.has_matrix_unit or not gpu.schedule.tensor:
+        return [*kernels, _Kernel(most + 1, integer_gemm.gemm if op.quantized_input else gemm, "portable")]
     for index, tiling in enumerate(tensor_gemm.tilings(gpu, op.matrix)):
         first = most + 1
         if index:  # a larger tile waits until it is half full and makes enough blocks

@@ -6,7 +6,8 @@ from tvm import tirx
 
 from tvm_stack.artifact.weights import Format, array_types
 from tvm_stack.kernels.builder import Array, Expr, kernel_type, run
-from tvm_stack.kernels.gpu.block import VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32, level, widened
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.ops import Embed, Matrix
@@ -28,6 +29,17 @@ class Piece:
             return widened(self.stored[index])
         half, byte = divmod(index, VECTOR_BYTES)  # a 4-bit group's second half is in the high bits
         return level(self.stored[byte // 4], byte % 4 * 8 + half * 4, form.bits, form.zero_point)
+
+    def int8_words(self) -> list[Expr]:
+        """The integers less their zero point, in order, four to a word."""
+        words = [self.stored[i] for i in range(QUAD)]
+        if self.format.bits == 4:
+            words = [packed >> word(shift) & word(0x0F0F0F0F) for shift in (0, 4) for packed in words]
+        if not self.format.zero_point:
+            return words
+        # Each byte is raised so that its zero point is 128, with no carry, and then its top bit is flipped.
+        raised = word((128 - self.format.zero_point) * 0x01010101)
+        return [packed + raised ^ word(0x80808080) for packed in words]
 
 
 class Weights:

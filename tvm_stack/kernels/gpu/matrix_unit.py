@@ -4,29 +4,32 @@ A fragment is one lane's share of such a tile, and a row of a register array. Ke
 elements a lane holds, and assume nothing else of its layout.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu.block import GpuBuilder
-from tvm_stack.kernels.gpu.intrinsics import address, call, pack_f16
+from tvm import tirx
+
+from tvm_stack.errors import BuildError
+from tvm_stack.kernels.builder import Array, Expr, run
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
+from tvm_stack.kernels.gpu.intrinsics import address, call, multiply_fragments, pack_f16, shuffle_xor, word
 from tvm_stack.kernels.gpu.staging import SwizzledTile
 
 SIDE = 16
 Fragment = tuple[Array, Expr]
 
 
-class MatrixUnit:
-    """`mma.sync.m16n8k16`, twice, with `ldmatrix`. The layouts are those of the PTX manual."""
-
-    words = 4  # in an operand's fragment
-    cells = 8  # in a fragment of sums
-    adjacent = 2  # cells come in runs of this many columns
+class MatrixUnit(ABC):
+    lanes: int
+    words: int  # in an operand's fragment
+    cells: int  # in a fragment of sums
+    adjacent: int  # cells come in runs of this many columns
+    rows: list[Expr]  # those in which this lane has sums
+    _row_masks: tuple[int, ...]  # the bits in which lanes with the same rows differ
 
     def __init__(self, b: GpuBuilder, dtype: str) -> None:
         self._b, self._type = b, {"float16": "f16", "bfloat16": "bf16"}[dtype]
-        self._lane = b.let(b.thread % 32, "lane")
-        row, self._column = b.let(self._lane // 4, "row"), b.let(self._lane % 4 * 2, "column")
-        self.rows = [row, row + 8]  # those in which this lane has sums
+        self._lane = b.let(b.thread % self.lanes, "lane")
 
     def operands(self, name: str, count: int) -> Array:
         return self._b.alloc(name, (count, self.words), "uint32")
@@ -34,19 +37,63 @@ class MatrixUnit:
     def sums(self, name: str, count: int) -> Array:
         return self._b.zeros(name, (count, self.cells))
 
+    @abstractmethod
     def cell(self, index: int) -> tuple[int, Expr]:
         """Which of `rows` a sum is in, and its column."""
-        return index // 2 % 2, self._column + (index // 4 * 8 + index % 2)
 
-    def left_pair(self, word: int) -> tuple[Expr, Expr]:
+    @abstractmethod
+    def left_pair(self, index: int) -> tuple[Expr, Expr]:
         """The row and the first column of the pair in a word."""
-        return self.rows[word % 2], self._column + word // 2 * 8
 
-    def right_pair(self, word: int) -> tuple[Expr, Expr]:
-        return self.rows[word // 2], self._column + word % 2 * 8
+    @abstractmethod
+    def right_pair(self, index: int) -> tuple[Expr, Expr]: ...
 
+    @abstractmethod
     def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
         """From rows [row, +16) and columns [16 * step, +16) of a tile."""
+
+    @abstractmethod
+    def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None: ...
+
+    @abstractmethod
+    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None: ...
+
+    @abstractmethod
+    def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None: ...
+
+    def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
+        """From f32 values that lie as sums do, to f16."""
+        for index in range(self.words):
+            into[0][into[1], index] = pack_f16(cells[2 * index], cells[2 * index + 1])
+
+    def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """Over the lanes that have sums in the same rows."""
+        result = self._b.register(value)
+        for mask in self._row_masks:
+            result.value = combine(result.value, self._b.let(shuffle_xor(result.value, mask)))
+        return result.value
+
+
+class _Mma(MatrixUnit):
+    """`mma.sync.m16n8k16`, twice, with `ldmatrix`. The layouts are those of the PTX manual."""
+
+    lanes, words, cells, adjacent, _row_masks = 32, 4, 8, 2, (1, 2)
+
+    def __init__(self, b: GpuBuilder, dtype: str) -> None:
+        super().__init__(b, dtype)
+        row, self._column = b.let(self._lane // 4, "row"), b.let(self._lane % 4 * 2, "column")
+        self.rows = [row, row + 8]
+
+    def cell(self, index: int) -> tuple[int, Expr]:
+        return index // 2 % 2, self._column + (index // 4 * 8 + index % 2)
+
+    def left_pair(self, index: int) -> tuple[Expr, Expr]:
+        return self.rows[index % 2], self._column + index // 2 * 8
+
+    def right_pair(self, index: int) -> tuple[Expr, Expr]:
+        return self.rows[index // 2], self._column + index % 2 * 8
+
+    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
         self._load("ldmatrix", into, tile, row + self._lane % 16, step * 2 + self._lane // 16)
 
     def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
@@ -59,19 +106,95 @@ class MatrixUnit:
     def _load(self, name: str, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
         self._b.call(call("void", name, _first(into), address(tile.pool, tile.word(row, chunk))))
 
-    def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
-        """From f32 values that lie as sums do, to f16."""
-        for word in range(self.words):
-            into[0][into[1], word] = pack_f16(cells[2 * word], cells[2 * word + 1])
-
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         for half in range(2):
             operands = _first(sums, 4 * half), _first(left), _first(right, 2 * half)
             self._b.call(call("void", f"mma_{self._type}", *operands))
 
-    def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """Over the lanes that have sums in the same rows."""
-        return self._b.across(value, 4, combine)
+
+class _RowPerLane(MatrixUnit):
+    """AMD's 16x16x16 instructions. Lane l has adjacent columns of row l % 16, in operands and in sums.
+
+    The hardware gives a lane one column of its result. So `right` is its A, and it computes our transpose.
+    """
+
+    def __init__(self, b: GpuBuilder, dtype: str) -> None:
+        super().__init__(b, dtype)
+        self.rows, self._part = [b.let(self._lane % SIDE, "row")], b.let(self._lane // SIDE, "part")
+        self._column = b.let(self._part * (2 * self.words) % SIDE, "column")  # the first, of an operand
+
+    def cell(self, index: int) -> tuple[int, Expr]:
+        return 0, self._part * self.cells + index
+
+    def left_pair(self, index: int) -> tuple[Expr, Expr]:
+        return self.rows[0], self._column + 2 * index
+
+    right_pair = left_pair
+
+    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
+        count = min(self.words, QUAD)
+        for first in range(0, self.words, count):
+            at = self._word(tile, row + self.rows[0], step, self._column + 2 * first)
+            into[0][into[1], run(first, count)] = tile.pool[run(self._b.let(at // count) * count, count)]
+
+    load_right = load_left
+
+    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
+        shift = (self.rows[0] % 2 * 16).astype("uint32")
+        for index in range(self.words):
+            first = row + self._column + 2 * index
+            low, high = (
+                tile.pool[self._word(tile, first + i, step, self.rows[0])] >> shift for i in range(2)
+            )
+            into[0][into[1], index] = low & word(0xFFFF) | high << word(16)
+
+    @staticmethod
+    def _word(tile: SwizzledTile, row: Expr, step: Expr, column: Expr) -> Expr:
+        return tile.word(row, step * 2 + column // 8) + column % 8 // 2
+
+    def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
+        a, b = (array[index, run(0, self.words)] for array, index in (right, left))
+        place = sums[1], run(0, self.cells)
+        sums[0][place] = multiply_fragments(self._type, a, b, sums[0][place])
+
+
+class _Mfma(_RowPerLane):
+    lanes, words, cells, adjacent, _row_masks = 64, 2, 4, 4, (16, 32)
+
+
+class _Wmma12(_RowPerLane):
+    """The hardware numbers K in another order, but in the same one for both operands."""
+
+    lanes, words, cells, adjacent, _row_masks = 32, 4, 8, 4, (16,)
+
+
+class _Wmma11(_RowPerLane):
+    """Both halves of a wave hold whole rows of an operand, and they take turns at the columns of sums."""
+
+    lanes, words, cells, adjacent, _row_masks = 32, 8, 8, 1, (16,)
+
+    def cell(self, index: int) -> tuple[int, Expr]:
+        return 0, self._part + 2 * index
+
+    def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
+        odd = self._part > 0
+        for index, own in enumerate(cells):
+            other = self._b.let(shuffle_xor(own, SIDE))
+            into[0][into[1], index] = pack_f16(tirx.Select(odd, other, own), tirx.Select(odd, own, other))
+
+
+_UNITS: dict[str, type[MatrixUnit]] = {"mma": _Mma, "mfma": _Mfma, "wmma11": _Wmma11, "wmma12": _Wmma12}
+
+
+def matrix_unit(b: GpuBuilder, dtype: str) -> MatrixUnit:
+    profile = b.gpu.profile
+    unit = _UNITS[profile.matrix_unit]
+    if unit.lanes != profile.subgroup_size:
+        raise BuildError(
+            f"The profile {profile.name} has a `subgroup_size` of {profile.subgroup_size}, and its "
+            f"matrix unit, {profile.matrix_unit}, needs {unit.lanes}. Correct the one or the other."
+        )
+    return unit(b, dtype)
 
 
 def _first(fragment: Fragment, offset: int = 0) -> Expr:

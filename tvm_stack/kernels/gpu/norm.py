@@ -1,13 +1,15 @@
-"""Kernels that work on whole rows: RMSNorm, LayerNorm and narrowing."""
+"""Kernels that work on whole rows: RMSNorm, LayerNorm, narrowing and quantizing."""
 
 import math
+import operator
 
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
+from tvm_stack.kernels.gpu.quantized import GROUP, Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import Narrow, Norm
+from tvm_stack.kernels.ops import Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4
 
@@ -19,7 +21,8 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
     x = b.param("x", (n, op.width))
     weight = b.param("weight", (op.width,)) if op.weight else None
     bias = b.param("bias", (op.width,)) if op.bias else None
-    out = b.param("out", (n, op.width), op.out_dtype)
+    quantized = Quantized.param(b, "out", n, op.width) if op.quantize else None
+    out = quantized.array if quantized else b.param("out", (n, op.width), op.out_dtype)
 
     rows, count = n.astype("int32"), math.gcd(op.width, QUAD)
     threads, vectors = gpu.threads(gpu.schedule.threads), op.width // count
@@ -44,15 +47,23 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
         # An overflowed sum of squares would scale the row to zeros; root / root makes it NaN instead.
         factor = b.let(root / root / root)
         with b.when(own < rows):
-            for vector in b.strided(vectors, b.thread % lanes, lanes, _LOADS_IN_FLIGHT):
-                result = [value * factor for value in values(row, vector, mean)]
-                if weight:
-                    scales = b.load(weight, None, vector, count)
-                    result = [value * scales[i] for i, value in enumerate(result)]
-                if bias:
-                    shifts = b.load(bias, None, vector, count)
-                    result = [value + shifts[i] for i, value in enumerate(result)]
-                b.store(out, row, vector, result)
+            size = GROUP if quantized else count
+            ragged, unroll = op.width % size > 0, 1 if quantized else _LOADS_IN_FLIGHT
+            for index in b.strided(ceil_div(op.width, size), b.thread % lanes, lanes, unroll):
+                loaded = b.load(x, row, index, size, ragged)
+                result = [(loaded[i] if mean is None else loaded[i] - mean) * factor for i in range(size)]
+                for array, combine in ((weight, operator.mul), (bias, operator.add)):
+                    if array:
+                        terms = b.load(array, None, index, size, ragged)
+                        result = [combine(value, terms[i]) for i, value in enumerate(result)]
+                if ragged:
+                    result = [
+                        tirx.Select(index * size + i < op.width, v, f32(0)) for i, v in enumerate(result)
+                    ]
+                if quantized:
+                    quantized.store(b, row, index, result)
+                else:
+                    b.store(out, row, index, result)
     return b.finish()
 
 
@@ -66,4 +77,18 @@ def narrow(gpu: Gpu, op: Narrow) -> tirx.PrimFunc:
         with b.when(vector < op.width // count):
             values = b.load(x, row, vector, count)
             b.store(out, row, vector, [values[i] for i in range(count)])
+    return b.finish()
+
+
+def quantize(gpu: Gpu, op: Quantize) -> tirx.PrimFunc:
+    """A thread for each group."""
+    b = GpuBuilder(gpu)
+    n = b.dim("n")
+    x, out = b.param("x", (n, op.width)), Quantized.param(b, "out", n, op.width)
+    threads = gpu.threads(min(gpu.schedule.threads, power_above(out.groups)))
+    for row, block in b.launch([n.astype("int32"), ceil_div(out.groups, threads)], threads):
+        group = b.let(block * threads + b.thread, "group")
+        with b.when(group < out.groups):
+            values = b.load(x, row, group, GROUP, op.width % GROUP > 0)
+            out.store(b, row, group, [values[i] for i in range(GROUP)])
     return b.finish()

@@ -1,4 +1,4 @@
-"""Attention with online softmax on f32 tiles in shared memory. It needs no matrix unit."""
+"""Attention with online softmax on tiles in shared memory: f32, or f16 for cooperative matrices."""
 
 import math
 from dataclasses import dataclass
@@ -7,30 +7,38 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.cooperative import tiles_for
 from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu, power_below
 from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
-from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
+from tvm_stack.kernels.gpu.tile import PlainTiles, Tile, Tiles, tile_shape
 from tvm_stack.kernels.ops import Attention
 
 
 @dataclass(frozen=True)
 class Tiling:
     shape: Shape
-    dim: int  # head_dim, rounded up to whole quads
-    rounds = False
+    tiles: Tiles
+    dim: int  # head_dim, rounded up to what the tiles need
+
+    @property
+    def rounds(self) -> bool:
+        return not isinstance(self.tiles, PlainTiles)
 
     @property
     def rows(self) -> int:
-        return self.shape.tokens * self.shape.heads
+        return int(ceil_div(self.shape.tokens * self.shape.heads, self.tiles.least)) * self.tiles.least
 
     @property
     def shared_bytes(self) -> int:
-        scores = tile_shape(self.rows, self.shape.keys)
-        tiles = tile_shape(self.rows, self.dim), tile_shape(self.shape.keys, self.dim), scores, scores
-        return shared_bytes(*tiles, (self.rows,), (self.rows,), (self.shape.threads,))
+        rows, keys, threads = self.rows, self.shape.keys, self.shape.threads
+        operands = sum(
+            self.tiles.tile_bytes(*size) for size in ((rows, self.dim), (keys, self.dim), (rows, keys))
+        )
+        softmax = shared_bytes(tile_shape(rows, keys), (rows,), (rows,), (threads,))
+        return operands + softmax + 2 * self.tiles.sums_bytes(threads)
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
         _attend(b, self, span)
@@ -40,19 +48,28 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling:
     schedule = gpu.schedule.decode if lone else gpu.schedule.prefill
     group, threads = op.q.count // op.k.count, gpu.threads(schedule.threads)
 
-    def tiling(rows: int, keys: int) -> Tiling:
-        return Tiling(Shape.of(threads, rows, keys, group, lone), ceil_div(op.head_dim, QUAD) * QUAD)
+    def best(tiles: Tiles) -> Tiling:
+        step = max(tiles.least, QUAD)
 
-    wanted = min(schedule.rows, threads), schedule.keys
-    return tiling(*gpu.shrink(wanted, (1, QUAD), lambda *tile: tiling(*tile).shared_bytes))
+        def tiling(rows: int, keys: int) -> Tiling:
+            return Tiling(
+                Shape.of(threads, rows, keys, group, lone), tiles, ceil_div(op.head_dim, step) * step
+            )
+
+        wanted = max(min(schedule.rows, threads), tiles.least), max(schedule.keys, step)
+        return tiling(*gpu.shrink(wanted, (tiles.least, step), lambda *tile: tiling(*tile).shared_bytes))
+
+    # A lone token has too few rows for cooperative matrices.
+    found = best(tiles_for(gpu, not lone and op.kv_dtype != "float32"))
+    return found if found.shared_bytes <= gpu.static_bytes and found.rows <= threads else best(PlainTiles())
 
 
 class _Softmax:
     """The running maximum and total of each row. A few adjacent threads share a row."""
 
-    def __init__(self, b: GpuBuilder, rows: int, keys: int) -> None:
+    def __init__(self, b: GpuBuilder, tiles: Tiles, rows: int, keys: int) -> None:
         self._b, self._lanes = b, min(power_below(b.threads // rows), keys // QUAD)
-        self.scores, self.weights = (Tile.shared(b, name, rows, keys) for name in ("scores", "weights"))
+        self.scores, self.weights = Tile.shared(b, "scores", rows, keys), tiles.tile(b, "weights", rows, keys)
         self.factors = b.shared("factors", (rows,))  # what each row of the output must be multiplied by
         self.peaks = b.shared("peaks", (rows,))
         self._totals = b.shared("totals", (b.threads,))
@@ -95,10 +112,10 @@ class _Softmax:
 
 def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
     cache, op, rows, keys = span.cache, span.cache.op, tiling.rows, tiling.shape.keys
-    query_tile = Tile.shared(b, "query_tile", rows, tiling.dim)
-    cached = Tile.shared(b, "cached", keys, tiling.dim)  # keys, then their values
-    softmax = _Softmax(b, rows, keys)
-    result = Accumulator(b, rows, tiling.dim, transposed=False)
+    query_tile = tiling.tiles.tile(b, "query_tile", rows, tiling.dim)
+    cached = tiling.tiles.tile(b, "cached", keys, tiling.dim)  # keys, then their values
+    softmax = _Softmax(b, tiling.tiles, rows, keys)
+    result = tiling.tiles.sums(b, rows, tiling.dim, transposed=False)
 
     def fill(
         tile: Tile, source: Array, row: Expr, vector: Expr, count: int, place: tuple[Expr, Expr]
@@ -121,7 +138,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
 
     for tile in (query_tile, cached):
         for row, column in b.spread(tile.rows, tiling.dim - op.head_dim):
-            tile.array[row, op.head_dim + column] = f32(0)
+            tile.array[row, op.head_dim + column] = tirx.const(0, str(tile.array.buffer.dtype))
     count = math.gcd(op.head_dim, QUAD)
     for row, vector in b.spread(rows, op.head_dim // count):
         fill(query_tile, span.queries, row, vector, count, span.query(b, row))
@@ -130,8 +147,9 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         first = b.let(span.first_key(turn), "first")
         stage(first, KEYS)
         b.barrier()
-        scores = Accumulator(b, rows, keys, transposed=True)
+        scores = tiling.tiles.sums(b, rows, keys, transposed=True)
         scores.add_product(query_tile, cached)
+        scores.settle()
         for row, key, cell in scores.cells():
             scaled = scores.values[cell] * span.scale
             softmax.scores.array[row, key] = tirx.Select(
@@ -144,6 +162,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         for row, _, cell in result.cells():
             result.values[cell] = result.values[cell] * softmax.factors[row]
         result.add_product(softmax.weights, cached)
+        result.settle()
         b.barrier()
 
     softmax.finish()

@@ -1,17 +1,20 @@
 """What feeds a matrix unit: swizzled tiles in shared memory, and a pipeline that fills them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Array, Expr
+from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import address, call
-from tvm_stack.kernels.gpu.schedule import power_above
+from tvm_stack.kernels.gpu.intrinsics import address, call, pack_f16, word
+from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 
 _BANK_CHUNKS = 8  # shared memory serves this many chunks at once, if they lie in different banks
-MOST_STAGES = 8
+_MOST_STAGES = 8
+
+Place = tuple[Array, Expr]  # an array and an index
 
 
 def row_chunks(chunks: int) -> int:
@@ -42,6 +45,13 @@ class SwizzledTile:
         turn = row // max(_BANK_CHUNKS // width, 1) % min(width, _BANK_CHUNKS)
         return self.start + (row * width + (turn ^ chunk)) * QUAD
 
+    def store(self, b: GpuBuilder, row: Expr, chunk: Expr, values: Sequence[Expr]) -> None:
+        """Eight f32 values, as f16."""
+        pairs = b.alloc("pairs", (QUAD,), "uint32")
+        for i in range(QUAD):
+            pairs[i] = pack_f16(values[2 * i], values[2 * i + 1])
+        self.pool[run(self.word(row, chunk), QUAD)] = pairs[run(0, QUAD)]
+
     def cells(self, b: GpuBuilder) -> Iterator[tuple[Expr, int, Expr]]:
         """This thread's chunks, as (its first row, a constant count of rows after that, chunk)."""
         lanes = power_above(self.chunks)
@@ -54,21 +64,30 @@ class SwizzledTile:
                 yield first, offset, chunk
 
 
-def copy(
-    b: GpuBuilder, size: int, target: tuple[Array, Expr], source: tuple[Array, Expr], wanted: Expr
-) -> None:
-    """Starts a copy of 4 or 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros."""
-    b.call(call("void", f"copy_{size}", address(*target), address(*source), wanted))
+class Copy(Protocol):
+    def __call__(self, size: int, target: Place, source: Place, wanted: Expr) -> None:
+        """Copies 4 or 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros."""
 
 
-def pipeline(
-    b: GpuBuilder, stages: int, turns: Expr, fill: Callable[[Expr, Expr], None]
-) -> Iterator[tuple[Expr, Expr]]:
-    """Yields (turn, stage) once the copies of `fill(turn, stage)` have arrived, with later ones under way."""
+Fill = Callable[[Expr, Expr, Copy], None]  # (turn, stage, copy). Its copies may not be in a loop.
+
+
+def stage_count(gpu: Gpu, fitting: int) -> int:
+    return max(min(fitting, _MOST_STAGES), 2) if gpu.copies_asynchronously else 2
+
+
+def pipeline(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
+    """Yields (turn, stage) once that turn's copies have arrived, with later ones under way."""
+    return _asynchronous(b, stages, turns, fill) if b.gpu.copies_asynchronously else _relayed(b, turns, fill)
+
+
+def _asynchronous(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
+    def copy(size: int, target: Place, source: Place, wanted: Expr) -> None:
+        b.call(call("void", f"copy_{size}", address(*target), address(*source), wanted))
 
     def start(turn: Expr, stage: Expr) -> None:
         with b.when(turn < turns):
-            fill(turn, stage)
+            fill(turn, stage, copy)
         b.call(call("void", "commit_copies"))  # an empty group keeps the count right
 
     for turn in b.loop(stages - 1, "turn"):
@@ -80,3 +99,37 @@ def pipeline(
         start(b.let(turn + (stages - 1), "ahead"), b.let(emptied.value, "emptied"))
         emptied.value = (emptied.value + 1) * (emptied.value < stages - 1).astype("int32")
         yield turn, b.let(emptied.value, "stage")
+
+
+def _relayed(b: GpuBuilder, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
+    """Two stages. The next turn is loaded into registers before this one's work, and stored after it."""
+    with b.discarding():
+        sizes: list[int] = []
+        fill(b.index(0), b.index(0), lambda size, target, source, wanted: sizes.append(size))
+    held = [b.zeros("held", (size // 4,), "uint32") for size in sizes]
+    slots = iter(held)
+
+    def load(size: int, target: Place, source: Place, wanted: Expr) -> None:
+        words, (array, (row, column)) = next(slots), source
+        for i in range(size // 4):
+            words[i] = word(0)
+        with b.when(wanted):
+            stored = array[row, run(column, size * 8 // array.bits)]
+            words[run(0, size // 4)] = reinterpreted(stored, "uint32")
+
+    def store(size: int, target: Place, source: Place, wanted: Expr) -> None:
+        target[0][run(target[1], size // 4)] = next(slots)[run(0, size // 4)]
+
+    def relay(turn: Expr, half: Copy) -> None:
+        nonlocal slots
+        slots = iter(held)
+        with b.when(turn < turns):
+            fill(turn, turn % 2, half)
+
+    relay(b.index(0), load)
+    relay(b.index(0), store)
+    for turn in b.loop(turns, "turn"):
+        b.barrier()  # this turn's stage is written, and all have left the other
+        relay(turn + 1, load)
+        yield turn, b.let(turn % 2, "stage")
+        relay(turn + 1, store)

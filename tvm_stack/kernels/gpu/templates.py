@@ -12,13 +12,13 @@ from tvm_stack.profiles import read_schedule
 
 
 class GpuTemplates:
-    quantizes_activations = False
     fuses_head_norms = True
 
     def __init__(self, profile: GpuProfile, static_bytes: int | None = None) -> None:
         """`static_bytes` limits the shared memory that a kernel may declare, where the platform does."""
         static_bytes = min(static_bytes or profile.shared_memory_bytes, profile.shared_memory_bytes)
         self.gpu = Gpu(profile, read_schedule(profile, GpuSchedule), static_bytes)
+        self.quantizes_activations = profile.int8_dot
 
     def input_dtype(self, matrix: Matrix) -> str:
         return matmul.input_dtype(self.gpu, matrix)
@@ -33,18 +33,20 @@ class GpuTemplates:
         return embed(self.gpu, op)
 
     def norm(self, op: Norm) -> tirx.PrimFunc:
-        if op.quantize:
+        if op.quantize and not self.quantizes_activations:
             raise _float_activations_only(op)
         return norm.norm(self.gpu, op)
 
     def quantize(self, op: Quantize) -> tirx.PrimFunc:
-        raise _float_activations_only(op)
+        if not self.quantizes_activations:
+            raise _float_activations_only(op)
+        return norm.quantize(self.gpu, op)
 
     def narrow(self, op: Narrow) -> tirx.PrimFunc:
         return norm.narrow(self.gpu, op)
 
     def linear(self, op: Linear) -> tirx.PrimFunc:
-        if op.quantized_input:
+        if op.quantized_input and not self.quantizes_activations:
             raise _float_activations_only(op)
         return matmul.linear(self.gpu, op)
 
@@ -57,6 +59,6 @@ class GpuTemplates:
 
 def _float_activations_only(op: Norm | Quantize | Linear) -> BuildError:
     return BuildError(
-        f"{op} uses quantized activations, and the GPU kernels take floats. "
+        f"{op} uses quantized activations, and this profile's kernels take floats. "
         "Quantize them only for templates whose `quantizes_activations` is true."
     )

@@ -13,12 +13,12 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder
 from tvm_stack.kernels.gpu.intrinsics import exp2, pack_f16
-from tvm_stack.kernels.gpu.matrix_unit import SIDE, MatrixUnit
+from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
 from tvm_stack.kernels.gpu.numbers import f32, level, within_f16
 from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
-from tvm_stack.kernels.gpu.staging import MOST_STAGES, SwizzledTile, copy, pipeline, tile_words
+from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.kernels.paged import LARGEST_F16
 
@@ -29,9 +29,9 @@ _ENOUGH_STAGES = 3
 
 @dataclass(frozen=True)
 class Tiling:
+    gpu: Gpu
     op: Attention
     shape: Shape
-    lanes: int  # in a subgroup
     pipeline_bytes: int
     rounds = True
 
@@ -50,12 +50,16 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        return max(min((self.pipeline_bytes // 4 - self.widened_words) // self.stage_words, MOST_STAGES), 2)
+        return stage_count(self.gpu, (self.pipeline_bytes // 4 - self.widened_words) // self.stage_words)
+
+    @property
+    def rows(self) -> int:
+        return self.shape.threads // self.gpu.profile.subgroup_size * SIDE
 
     @property
     def query_words(self) -> int:
-        rows, dim = self.shape.threads // self.lanes * SIDE, self.op.head_dim
-        return rows * dim // 2 * (dim > _WIDEST_IN_REGISTERS)
+        dim = self.op.head_dim
+        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) * (dim > _WIDEST_IN_REGISTERS)
 
     @property
     def words(self) -> int:
@@ -76,11 +80,11 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
     rows, keys = threads // profile.subgroup_size * SIDE, min(tile.keys, threads)
     while True:
         shape = Shape.of(threads, rows, keys, op.q.count // op.k.count, lone)
-        tiling = Tiling(
-            op, shape, profile.subgroup_size, min(tile.pipeline_bytes, profile.shared_memory_bytes)
-        )
-        if tiling.stages >= _ENOUGH_STAGES or keys == PAGE_SIZE:
-            return tiling if 4 * tiling.words <= profile.shared_memory_bytes else None
+        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes))
+        least = stage_count(gpu, _ENOUGH_STAGES) * tiling.stage_words + tiling.widened_words
+        fits = 4 * tiling.words <= profile.shared_memory_bytes
+        if (fits and 4 * least <= tiling.pipeline_bytes) or keys == PAGE_SIZE:
+            return tiling if fits else None
         keys //= 2
 
 
@@ -104,7 +108,7 @@ class _Tiles:
         tiling = self._tiling
         return self._pair(stage * tiling.stage_words + tiling.widened_words, tiling.chunks)
 
-    def fill(self, turn: Expr, stage: Expr) -> None:
+    def fill(self, turn: Expr, stage: Expr, copy: Copy) -> None:
         b, span, cache, tiles = self._b, self._span, self._span.cache, self._stored(stage)
         dim, chunks = cache.op.head_dim, self._tiling.chunks
         firsts = [b.let(span.first_key(turn) + at, "first") for at in range(0, tiles[0].rows, PAGE_SIZE)]
@@ -118,7 +122,7 @@ class _Tiles:
                 for side, tile in enumerate(tiles):
                     source = cache.pool, (page, own + (side * cache.op.k.count * PAGE_SIZE + offset) * dim)
                     target = self._pool, tile.word(slot + (index * PAGE_SIZE + offset), chunk)
-                    copy(b, VECTOR_BYTES, target, source, span.readable(first + slot, offset))
+                    copy(VECTOR_BYTES, target, source, span.readable(first + slot, offset))
 
     def ready(self, turn: Expr, stage: Expr) -> list[SwizzledTile]:
         """The f16 keys and values of a turn whose copies have arrived."""
@@ -134,12 +138,7 @@ class _Tiles:
                 packed = b.viewed(self._pool[run(stored[side].word(self._key, chunk), QUAD)], "uint32")
                 values = [level(packed[i // 4], i % 4 * 8, 8, 0) * scale for i in range(VECTOR_BYTES)]
                 for half in range(2):
-                    pairs = b.alloc("pairs", (QUAD,), "uint32")
-                    for i in range(QUAD):
-                        pairs[i] = pack_f16(*values[8 * half + 2 * i :][:2])
-                    self._pool[run(widened[side].word(self._key, chunk * 2 + half), QUAD)] = pairs[
-                        run(0, QUAD)
-                    ]
+                    widened[side].store(b, self._key, chunk * 2 + half, values[8 * half :][:8])
         b.barrier()
         return widened
 
@@ -155,8 +154,10 @@ class _Tiles:
 class _Block:
     def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         self._b, self._tiling, self._span = b, tiling, span
-        self._unit = unit = MatrixUnit(b, "float16")
+        self._unit = unit = matrix_unit(b, "float16")
         self._pool = b.pool(tiling.words)
+        start, chunks = tiling.words - tiling.query_words, 2 * tiling.op.head_dim // VECTOR_BYTES
+        self._query_tile = SwizzledTile(self._pool, start, tiling.rows, chunks)
         self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
         self._row = b.let(b.thread // b.gpu.profile.subgroup_size * SIDE, "row")
         self._result = unit.sums("result", self._steps)
@@ -172,7 +173,7 @@ class _Block:
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
             for step in b.unrolled(self._steps, "step"):
                 if self._tiling.query_words:
-                    queries[step, run(0, unit.words)] = self._pool[self._parked(step)]
+                    unit.load_left((queries, step), self._query_tile, self._row, step)
                 for group in b.unrolled(self._groups, "group"):
                     unit.load_right((right, 0), keys, group * SIDE, step)
                     unit.multiply((scores, group), (queries, step), (right, 0))
@@ -186,21 +187,24 @@ class _Block:
     def _queries(self) -> Array:
         b, unit, span = self._b, self._unit, self._span
         queries = unit.operands("queries", self._steps)
+        if self._tiling.query_words:
+            self._park_queries()
+            return queries
         for word in range(unit.words):
             row, column = unit.left_pair(word)
             token, head = span.query(b, self._row + row)
             for step in b.unrolled(self._steps, "step"):
                 pair = b.load(span.queries, token, (head * self._steps + step) * (SIDE // 2) + column // 2, 2)
                 queries[step, word] = pack_f16(within_f16(pair[0]), within_f16(pair[1]))
-        if self._tiling.query_words:
-            for step in b.unrolled(self._steps, "step"):
-                self._pool[self._parked(step)] = queries[step, run(0, unit.words)]
         return queries
 
-    def _parked(self, step: Expr) -> run:
-        """This lane's own fragment of the queries, in shared memory."""
-        b, tiling, words = self._b, self._tiling, self._unit.words
-        return run(tiling.words - tiling.query_words + (step * b.threads + b.thread) * words, words)
+    def _park_queries(self) -> None:
+        """The pipeline's first barrier shares them."""
+        b, tile = self._b, self._query_tile
+        for row, chunk in b.spread(tile.rows, tile.chunks):
+            token, head = self._span.query(b, row)
+            values = b.load(self._span.queries, token, head * tile.chunks + chunk, 2 * QUAD)
+            tile.store(b, row, chunk, [within_f16(values[i]) for i in range(2 * QUAD)])
 
     def _softmax(self, scores: Array, first_key: Expr) -> Array:
         """The turn's weights, as left operands. It scales all earlier sums to the new peaks."""

@@ -15,9 +15,9 @@ from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import mask_and_flip, multiply_f16, pick_bytes, subtract_f16, word
 from tvm_stack.kernels.gpu.layer import Layer
-from tvm_stack.kernels.gpu.matrix_unit import SIDE, MatrixUnit
+from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.kernels.gpu.staging import MOST_STAGES, SwizzledTile, copy, pipeline, tile_words
+from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.ops import Matrix
 
 GROUP = 2 * SIDE  # columns
@@ -28,6 +28,7 @@ _F16_1024 = 0x6400  # the last bit of this number's mantissa is worth 1
 
 @dataclass(frozen=True)
 class Tiling:
+    gpu: Gpu
     threads: int
     tokens: int
     rows: int
@@ -54,7 +55,7 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        return max(min(self.pipeline_bytes // (4 * self.stage_words), MOST_STAGES), 2)
+        return stage_count(self.gpu, self.pipeline_bytes // (4 * self.stage_words))
 
     @property
     def words(self) -> int:
@@ -81,7 +82,7 @@ def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
             else:
                 down *= 2
         budget = min(tile.pipeline_bytes, profile.shared_memory_bytes)
-        tiling = Tiling(threads, tile.tokens, rows, tile.depth, slices, across, down, form, budget)
+        tiling = Tiling(gpu, threads, tile.tokens, rows, tile.depth, slices, across, down, form, budget)
         whole = min(rows // across, tile.tokens // down) >= SIDE
         if whole and threads >= tile.threads and 4 * tiling.words <= profile.shared_memory_bytes:
             found.append(tiling)
@@ -115,7 +116,7 @@ class _Block:
         self._b, self._layer, self._tiling = b, layer, tiling
         self._first_token, self._first_output = token, output
         self._outputs = tiling.rows // layer.parts
-        self._pool, self._unit = b.pool(tiling.words), MatrixUnit(b, layer.op.x_dtype)
+        self._pool, self._unit = b.pool(tiling.words), matrix_unit(b, layer.op.x_dtype)
         # This subgroup's part of the tile, in fragments, and where it starts.
         self._height, self._width = tiling.tokens // tiling.down // SIDE, tiling.rows // tiling.across // SIDE
         subgroup = b.thread // b.gpu.profile.subgroup_size
@@ -136,7 +137,7 @@ class _Block:
         self._share_sums()
         self._finish()
 
-    def _fill(self, turn: Expr, index: Expr) -> None:
+    def _fill(self, turn: Expr, index: Expr, copy: Copy) -> None:
         b, layer, tiling = self._b, self._layer, self._tiling
         stage, overhangs = _Stage(self._pool, tiling, index), layer.op.matrix.columns % tiling.depth > 0
 
@@ -148,7 +149,7 @@ class _Block:
             column = turn.astype("int64") * (parts * count) + (part * count).astype("int64")
             if overhangs:
                 wanted, column = tirx.all(wanted, column < width), tirx.min(column, width - count)
-            copy(b, size, (self._pool, at), (source, (row, column)), wanted)
+            copy(size, (self._pool, at), (source, (row, column)), wanted)
 
         def matrix_row(row: Expr) -> Expr:
             return layer.row(self._first_output + row % self._outputs, row // self._outputs)
@@ -163,10 +164,18 @@ class _Block:
             r = first + offset
             at = stage.weights.word(r, chunk)
             start(VECTOR_BYTES, at, layer.weights.data, matrix_row(r), chunk, stage.weights.chunks, always)
-        if tiling.scale_words:
-            for r, pair in b.spread(tiling.rows, tiling.scale_words):
-                at = stage.scales(r, pair)
-                start(4, at, layer.weights.scales, matrix_row(r), pair, tiling.scale_words, always)
+        for first in range(0, tiling.rows * tiling.scale_words, b.threads):
+            r, pair = (first + b.thread) // tiling.scale_words, (first + b.thread) % tiling.scale_words
+            with b.guard(first + b.threads > tiling.rows * tiling.scale_words, r < tiling.rows):
+                start(
+                    4,
+                    stage.scales(r, pair),
+                    layer.weights.scales,
+                    matrix_row(r),
+                    pair,
+                    tiling.scale_words,
+                    always,
+                )
 
     def _multiply(self, stage: _Stage, group: Expr) -> None:
         b, unit = self._b, self._unit

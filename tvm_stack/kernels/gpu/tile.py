@@ -5,9 +5,10 @@ Kernels never learn which thread holds which cell, so a device's matrix unit can
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
 
 
 def tile_shape(rows: int, columns: int) -> tuple[int, int]:
@@ -17,7 +18,7 @@ def tile_shape(rows: int, columns: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Tile:
-    """[rows, columns] of f32 in shared memory. `columns` is a multiple of QUAD."""
+    """[rows, columns] in shared memory. `columns` is a multiple of QUAD."""
 
     array: Array
     rows: int
@@ -26,6 +27,51 @@ class Tile:
     @classmethod
     def shared(cls, b: GpuBuilder, name: str, rows: int, columns: int) -> "Tile":
         return cls(b.shared(name, tile_shape(rows, columns)), rows, columns)
+
+
+class Sums(Protocol):
+    """As `Accumulator`. Products reach `values` at the next `settle`, which the whole block calls."""
+
+    values: Array
+
+    def add_product(self, left: Tile, right: Tile) -> None: ...
+
+    def settle(self) -> None: ...
+
+    def cells(self) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]: ...
+
+
+class Tiles(Protocol):
+    """One way to multiply tiles."""
+
+    least: int  # a tile's rows are a multiple of this, and its columns of this and of QUAD
+
+    def tile_bytes(self, rows: int, columns: int) -> int: ...
+
+    def sums_bytes(self, threads: int) -> int:
+        """The shared memory that each `sums` takes."""
+
+    def tile(self, b: GpuBuilder, name: str, rows: int, columns: int) -> Tile: ...
+
+    def sums(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> Sums: ...
+
+
+class PlainTiles:
+    """In f32, on any device."""
+
+    least = 1
+
+    def tile_bytes(self, rows: int, columns: int) -> int:
+        return shared_bytes(tile_shape(rows, columns))
+
+    def sums_bytes(self, threads: int) -> int:
+        return 0
+
+    def tile(self, b: GpuBuilder, name: str, rows: int, columns: int) -> Tile:
+        return Tile.shared(b, name, rows, columns)
+
+    def sums(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> Sums:
+        return Accumulator(b, rows, columns, transposed)
 
 
 class Accumulator:
@@ -58,7 +104,7 @@ class Accumulator:
         for step in b.loop(left.columns // QUAD, "step"):
             factors = b.alloc("factors", (self._width, QUAD))
             for j in b.unrolled(self._width // self._unit, "j"):
-                unit = b.clamped(j * self._across + self._x, self._units, self._units % self._across > 0)
+                unit = self._own_unit(j)
                 if self._transposed:
                     quad = b.load(right.array, unit, step, QUAD)
                     for k in b.unrolled(QUAD, "k"):
@@ -69,11 +115,20 @@ class Accumulator:
                         for i in b.unrolled(QUAD):
                             factors[j * QUAD + i, k] = quad[i]
             for i in b.unrolled(self._height):
-                row = b.clamped(i * self._down + self._y, self._rows, self._rows % self._down > 0)
+                row = self._own_row(i)
                 quad = b.load(left.array, row, step, QUAD)
                 for j in b.unrolled(self._width, "j"):
                     for k in b.unrolled(QUAD, "k"):
                         sums[i, j] = sums[i, j] + quad[k] * factors[j, k]
+
+    def _own_row(self, index: Expr) -> Expr:
+        return self._b.clamped(index * self._down + self._y, self._rows, self._rows % self._down > 0)
+
+    def _own_unit(self, index: Expr) -> Expr:
+        return self._b.clamped(index * self._across + self._x, self._units, self._units % self._across > 0)
+
+    def settle(self) -> None:
+        """Its products go straight to `values`."""
 
     def cells(self) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
         """This thread's cells, as (row, column, index into `values`)."""
