@@ -47,6 +47,7 @@ def _traits(name):
         "every test": name in machine(name).COMPLETE,
         "64-bit offsets": machine(name).WIDE_OFFSETS,
         "matrix unit": profile.matrix_unit != "none",
+        "bf16 matrices": profile.matrix_unit not in ("none", "cooperative"),
         "int8 dot": profile.int8_dot,
     }
     return [trait for trait, present in traits.items() if present]

@@ -77,6 +77,7 @@ CPUS = site.CPUS
 on_cpus = _on(CPUS)
 on_gpus = _on(_with("every test"))
 on_matrix_units = _on(_with("matrix unit"))
+on_int8_gpus = _on(_with("int8 dot"))
 on_wide_gpus = _on(_with("every test", "64-bit offsets"))
 on_wide_targets = _on([*CPUS, *_with("every test", "64-bit offsets")])
 on_gpu_profiles = _on(_with())

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
-from tests.conformance.targets import PROFILES, Gpu, on_gpus
+from tests.conformance.targets import on_gpu_profiles, on_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import HeadNorm, Heads
 
@@ -38,12 +38,12 @@ def run(target, op, inputs):
     return queries, target.call("attention", op, queries, *PLAN, pool)
 
 
-@pytest.mark.parametrize("profile", PROFILES)
+@on_gpu_profiles
 @pytest.mark.parametrize("case", CASES)
-def test_normed_heads_match_numpy(profile, case):
+def test_normed_heads_match_numpy(target, case):
     op, inputs = CASES[case], random_inputs(CASES[case])
     expected = reference.attention(op, inputs, PLAN, reference.empty_pool(op, 3))
-    result = run(Gpu(profile), op, inputs)[1]
+    result = run(target, op, inputs)[1]
     np.testing.assert_allclose(result, expected, atol=2e-5 if op.kv_dtype == "float32" else 1e-2)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus
+from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_int8_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Norm, Quantize
 
@@ -41,6 +41,14 @@ def test_norm_matches_numpy(target, op):
 def test_neither_the_batch_nor_fusing_quantization_changes_a_bit(target, op):
     x, affine, result = check(target, op, 2100)  # enough rows to go parallel
     np.testing.assert_array_equal(target.call("norm", op, x[7:8], *affine), result[7:8])
+    fused = target.call("norm", replace(op, quantize=True), x, *affine)
+    np.testing.assert_array_equal(fused, target.call("quantize", Quantize(op.width), result))
+
+
+@on_int8_gpus
+@on_all_norms
+def test_fusing_quantization_changes_no_bit(target, op):
+    x, affine, result = check(target, op, 131)
     fused = target.call("norm", replace(op, quantize=True), x, *affine)
     np.testing.assert_array_equal(fused, target.call("quantize", Quantize(op.width), result))
 

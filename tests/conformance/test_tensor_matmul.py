@@ -9,7 +9,7 @@ from tests.conformance.targets import on_gpu_profiles, on_gpus, on_matrix_units
 from tests.conformance.test_matmul import GATED, random_matrix
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Linear, Matrix, Narrow, Norm
+from tvm_stack.kernels.ops import Linear, Matrix, Narrow, Norm, Quantize
 from tvm_stack.quant.quantize import dequantize, quantize
 
 TOKENS = [1, 2, 5, 8, 9, 19, 37, 131]  # both GEMVs and each tile, with a ragged last block
@@ -25,7 +25,8 @@ CASES = {  # the columns wrap around each pipeline, and end within a stage
 
 def tensor_op(target, case):
     matrix, options = CASES[case]
-    assert target.input_dtype(matrix) == ("bfloat16" if case == "bf16" else "float16")
+    bf16 = "bfloat16" if target.has("bf16 matrices") else "float32"
+    assert target.input_dtype(matrix) == (bf16 if case == "bf16" else "float16")
     return Linear(matrix, x_dtype=target.input_dtype(matrix), **options)
 
 
@@ -53,9 +54,11 @@ def test_every_kernel_matches_numpy(target, case):
 @pytest.mark.parametrize("case", ["q4", "bf16"])
 def test_deterministic_rows_have_the_same_bits_in_any_batch(target, case):
     rng, (matrix, options) = np.random.default_rng(1), CASES[case]
-    op = Linear(matrix, x_dtype=target.input_dtype(matrix), **options)
+    quantized = matrix.format.quantized and target.quantizes_activations
+    op = Linear(matrix, x_dtype=target.input_dtype(matrix), quantized_input=quantized, **options)
     packed, _ = random_matrix(target, matrix, rng)
     x, (bias, residual) = random_inputs(op, 67, rng)
+    x = target.call("quantize", Quantize(matrix.columns), x) if quantized else x
 
     def run(rows):
         return target.call("linear", op, x[rows], *packed, bias, residual[rows], deterministic=True)

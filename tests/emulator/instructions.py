@@ -301,6 +301,12 @@ def _count_leading_zeros(a, kind):
     return f"{a[0]}={width(kind)}-({value}?64-__builtin_clzll({value}):0);"
 
 
+@rule(r"dp4a\.s32\.s32")
+def _dot_product(a):
+    products = (f"(int)(signed char)({a[1]}>>{at})*(signed char)({a[2]}>>{at})" for at in range(0, 32, 8))
+    return f"{a[0]}=(u32)({'+'.join(products)}+(u32){a[3]});"
+
+
 @rule(r"prmt\.b32")
 def _permute(a):
     return f"{a[0]}=permute({','.join(a[1:])});"

@@ -32,6 +32,7 @@ def _eager(name):
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="schedules-")
 EAGER = {name: _eager(name) for name in PROFILES}  # the conformance suite's
+EAGER["dot"] = replace(EAGER["small"], int8_dot=True)  # so that the emulator checks those kernels for races
 
 
 @functools.cache

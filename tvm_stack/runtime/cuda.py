@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.drivers import Card
 
 CUDA_MAJOR = 13  # what TVM's wheel is linked against
 OLDEST_DRIVER = 580  # the first release for that CUDA
@@ -76,6 +77,11 @@ def capability(index: int) -> int:
     return 10 * major + driver.integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
 
 
+def card(index: int) -> Card:
+    chip = capability(index)
+    return Card(f"NVIDIA sm_{chip}", integrated=chip in _JETSONS)
+
+
 def device_count() -> int:
     """0 without a working driver; `obstacle` says why."""
     try:
@@ -142,7 +148,7 @@ def free_memory(index: int) -> int:
     return free.value
 
 
-def load_runtime() -> None:
+def load_runtime(path: Path | None = None) -> None:
     """TVM does this itself only with a toolkit installed and its compiler loaded, and hides any failure."""
     import tvm
 

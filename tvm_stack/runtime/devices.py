@@ -3,10 +3,12 @@
 import platform
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import cuda, host
+from tvm_stack.runtime import host
+from tvm_stack.runtime.drivers import GPU_KINDS, driver
 
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
 
@@ -24,7 +26,12 @@ class Choice:
     def free_memory(self) -> int:
         if self.kind == "cpu":
             return max(host.free_memory() - _PROCESS_BYTES, 0)
-        return cuda.free_memory(self.index)
+        return driver(self.kind).free_memory(self.index)
+
+    def load_runtime(self, folder: Path) -> None:
+        if self.kind != "cpu":
+            runtime = self.library.runtime
+            driver(self.kind).load_runtime((folder / runtime).resolve() if runtime else None)
 
 
 def choose_device(manifest: Manifest, device: str) -> Choice:
@@ -63,8 +70,8 @@ def obstacle(library: Library, index: int = 0) -> str | None:
     if (needs.system, needs.machine) != (platform.system(), platform.machine()):
         here = f"{platform.system()} on {platform.machine()}"
         return f"it is for {needs.system} on {needs.machine}, and this is {here}"
-    if needs.device == "cuda":
-        return cuda.obstacle(needs, index)
+    if needs.device in GPU_KINDS:
+        return driver(needs.device).obstacle(needs, index)
     if needs.device != "cpu":
         return f"this release has no runtime for {needs.device}"
     if missing := sorted(set(needs.cpu_flags) - host.cpu_flags()):

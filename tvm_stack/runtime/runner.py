@@ -15,7 +15,6 @@ from tvm.runtime.vm import VirtualMachine
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError, RequestError
-from tvm_stack.runtime import cuda
 from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes
@@ -56,8 +55,7 @@ class VmRunner:
         self.max_step_tokens = max(library.max_step_tokens // plan.step_divisor, 1)
         self._head_rows = max(library.max_head_rows // plan.step_divisor, 1)
         self._input_vocab_size = model.input_vocab_size
-        if choice.kind == "cuda":
-            cuda.load_runtime()
+        choice.load_runtime(folder)
         self._device = tvm.device(choice.kind, choice.index)
         with loading(folder, choice):
             self._module = module = tvm.runtime.load_module(str((folder / library.file).resolve()))

@@ -1,0 +1,40 @@
+"""What loading asks of each kind of GPU. A driver is the module of that name beside this one."""
+
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, cast
+
+from tvm_stack.artifact.manifest import Requirements
+
+GPU_KINDS = ("cuda", "rocm", "vulkan")  # best first, where one card can run several
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    software: bool = False  # it is the host's processor in disguise
+    integrated: bool = False  # it shares the host's memory
+    largest_buffer: int | None = None  # bytes that kernels can address in one tensor, where that is limited
+
+
+class Driver(Protocol):
+    """All but `load_runtime` work without TVM and without an artifact. Failures are DeviceErrors."""
+
+    def device_count(self) -> int:
+        """0 without a working driver; `card` and `obstacle` say why."""
+
+    def card(self, index: int) -> Card: ...
+
+    def obstacle(self, requires: Requirements, index: int) -> str | None:
+        """Why that GPU cannot run the library, or None if it can."""
+
+    def free_memory(self, index: int) -> int:
+        """Bytes."""
+
+    def load_runtime(self, path: Path | None = None) -> None:
+        """Makes the device known to TVM. `path` is the library's `runtime` file."""
+
+
+def driver(kind: str) -> Driver:
+    return cast(Driver, importlib.import_module(f"tvm_stack.runtime.{kind}"))
