@@ -1,0 +1,34 @@
+"""What a Vulkan profile's shaders need of a device. This imports no TVM."""
+
+import platform
+
+from tvm_stack.artifact.manifest import Requirements
+from tvm_stack.profiles import VulkanProfile
+
+_ALWAYS = (
+    "bufferDeviceAddress",
+    "storageBuffer8BitAccess",
+    "storageBuffer16BitAccess",
+    "shaderSignedZeroInfNanPreserveFloat32",
+)
+_SUBGROUPS = ("subgroupShuffle", "computeFullSubgroups")
+_MATRICES = ("cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "subgroupSizeControl")
+
+
+def requirements(profile: VulkanProfile) -> Requirements:
+    subgroups, matrices = profile.subgroup_size > 1, profile.matrix_unit == "cooperative"
+    return Requirements(
+        "vulkan",
+        platform.system(),
+        platform.machine(),
+        features=(
+            *_ALWAYS,
+            *(_SUBGROUPS if subgroups else ()),
+            *(("shaderIntegerDotProduct",) if profile.int8_dot else ()),
+            *(_MATRICES if matrices else ()),
+        ),
+        subgroup_size=profile.subgroup_size,
+        matrix_shape=profile.matrix_shape if matrices else (),
+        threads=profile.max_threads_per_block,
+        shared_bytes=profile.shared_memory_bytes,
+    )
