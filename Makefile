@@ -5,14 +5,14 @@ PROMPT ?= In two sentences, what does a compiler do?
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test lint setup tools clean gpu-kit
+.PHONY: run test lint setup tools vulkan-tools clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
 	$(BIN)/tvmstack run "$$MODEL" "$$PROMPT" --device cpu --temperature 0 --max-tokens 200
 export MODEL PROMPT
 
-test: lint
+test: lint vulkan-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
@@ -24,6 +24,10 @@ lint: setup
 # A folder that tests and times the kernels on a GPU machine with no network: docs/gpu-kit.md.
 gpu-kit: setup
 	$(BIN)/python -m benchmarks.gpu_kit.build $(KIT_OPTIONS)
+
+# glslang, lavapipe and the validation layers, from conda-forge into .venv/vulkan.
+vulkan-tools: setup
+	$(BIN)/python tests/vulkan/tools.py
 
 setup: tools .venv/installed
 

@@ -1,0 +1,99 @@
+"""Compiles the device runtimes that TVM's wheel lacks, from `runtime/native`, to travel in artifacts."""
+
+import functools
+import hashlib
+import platform
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from tvm_stack.backends.kernel_cache import cached
+from tvm_stack.backends.link import find_compiler
+from tvm_stack.errors import BuildError
+
+SOURCES = Path(__file__).parents[1] / "runtime" / "native"
+_PORTABLE = SOURCES / "portable.h"
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
+_LINK_FLAGS = ("-shared", "-s", "-Wl,--gc-sections", "-Wl,-z,defs", "-ltvm_runtime", "-ltvm_ffi", "-ldl")
+_EXPORTS = "{ global: tvmstack_*; local: *; };"
+_LIBSTDCXX = {"GLIBCXX": (3, 4, 25), "CXXABI": (1, 3, 11)}  # GCC 8's, which TVM's wheel may count on too
+_FINDS_MOVED_SYMBOLS = (2, 30)  # an older glibc may not look in libdl for what was linked from libc
+_lock = threading.Lock()
+
+
+def compile_runtime(folder: Path, includes: Sequence[Path] = ()) -> Path:
+    """`libtvmstack_FOLDER.so`, which lasts as long as this process. Load it after `import tvm`.
+
+    The folder's `.cc` files are compiled as one unit, since TVM's headers take seconds each time.
+    Only C functions named `tvmstack_*` and given default visibility are exported, so several runtimes
+    can share a process.
+    """
+    compiler, own = find_compiler(), sorted(path for path in folder.rglob("*") if path.is_file())
+    inputs = [_run([compiler, "--version"]), platform.machine(), *platform.libc_ver(), _EXPORTS]
+    inputs += [version("apache-tvm"), version("apache-tvm-ffi"), *_FLAGS, *_LINK_FLAGS, *map(str, includes)]
+    inputs += [text for path in (_PORTABLE, *own) for text in (path.name, path.read_text())]
+    with _lock:
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+        path = Path(_scratch().name, key, f"libtvmstack_{folder.name}.so")
+        if not path.exists():
+            parts = cached(inputs, lambda: {"library": _compile(compiler, folder, includes)})
+            path.parent.mkdir(exist_ok=True)
+            path.with_suffix(".part").write_bytes(parts["library"])
+            path.with_suffix(".part").replace(path)
+    return path
+
+
+def oldest_glibc(library: Path) -> str:
+    """For `Requirements.glibc`, such as "2.30". Empty if it was built for another C library."""
+    needed = newest_version(library.read_bytes(), "GLIBC")
+    return ".".join(map(str, max(needed, _FINDS_MOVED_SYMBOLS)[:2])) if needed else ""
+
+
+def newest_version(library: bytes, family: str) -> tuple[int, ...]:
+    """Among the symbol versions that it names, such as GLIBC_2.14."""
+    found = re.findall(rb"(?<=\0)%b_(\d+(?:\.\d+)+)\0" % family.encode(), library)
+    return max((tuple(map(int, text.split(b"."))) for text in found), default=())
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tvmstack-runtime-")
+
+
+def _package(name: str) -> Path:
+    spec = find_spec(name)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
+
+
+def _compile(compiler: str, folder: Path, includes: Sequence[Path]) -> bytes:
+    packages = [_package("tvm"), _package("tvm_ffi")]
+    with tempfile.TemporaryDirectory() as scratch:
+        unit, code, exports, library = (Path(scratch, name) for name in ("all.cc", "all.o", "map", "all.so"))
+        unit.write_text("".join(f'#include "{path}"\n' for path in (_PORTABLE, *sorted(folder.glob("*.cc")))))
+        exports.write_text(_EXPORTS)
+        headers = [*includes, *(package / "include" for package in packages)]
+        # Messages name their source files, and the build machine's folders do not belong in an artifact.
+        prefixes = [f"-ffile-prefix-map={path}=." for path in (folder, *headers)]
+        _run([compiler, *_FLAGS, *prefixes, *(f"-I{path}" for path in headers), "-c", unit, "-o", code])
+        link: list[str | Path] = [compiler, code, "-o", library, f"-Wl,--version-script={exports}"]
+        link += [*(f"-L{package / 'lib'}" for package in packages), *_LINK_FLAGS, "-pthread"]
+        _run(link)
+        if any(newest_version(library.read_bytes(), name) > most for name, most in _LIBSTDCXX.items()):
+            _run([*link, "-static-libstdc++"])  # so glibc is all that loading has to check
+        return library.read_bytes()
+
+
+def _run(command: Sequence[str | Path]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise BuildError(
+            f"{command[0]} cannot compile the device runtime, which needs C++17 (g++ 9 or later; set CXX "
+            f"to choose one):\n{done.stderr.strip()[-4000:]}"
+        )
+    return done.stdout
