@@ -88,7 +88,7 @@ def load(
     draft: PathLike | None = None,
     deterministic: bool = False,
 ) -> "LanguageModel":
-    """Check an artifact and put it on a device: auto, cpu, cuda, cuda:N, or one of its targets by name.
+    """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.

@@ -14,11 +14,9 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError, SourceError
 from tvm_stack.frontend.hub import as_plain_utf8, locate, weight_files
 from tvm_stack.frontend.source import first_line, quiet_transformers
+from tvm_stack.selftest.answers import allowed_divergence
 
 _MAX_F32_GAP = 0.02
-# Mean KL divergence in nats: several times what rounding costs a small model, and far below a fault.
-_MAX_KL = {"f32": 1e-4, "f16": 1e-3, "bf16": 1e-2, "q8": 0.05, "q4": 0.8}
-_MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}
 _CHARACTERS_PER_TOKEN = 64  # more than enough, so that a huge file is not tokenized whole
 
 
@@ -66,7 +64,7 @@ def compare(
     gap = float((chosen - expected).abs().max())
     kl = statistics.fmean(_divergence(*rows) for rows in zip(theirs, ours, strict=True))
     kv_dtype = manifest.model.kv_dtype
-    exact, most = kv_dtype == "float32", max(_MAX_KL[manifest.quant], _MAX_KL_OF_KV[kv_dtype])
+    exact, most = kv_dtype == "float32", allowed_divergence(manifest)
     return Report(
         tokens=len(ids),
         max_logprob_gap=gap,

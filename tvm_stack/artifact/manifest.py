@@ -9,6 +9,8 @@ from tvm_stack.artifact.weights import ArrayType, Weight
 
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "graph.json"  # the Relax module, before any target was chosen
+ANSWERS_FILE = "selftest.json"
+REFERENCE_PREFIX = "reference_"  # of a library's host functions that the self-test compares kernels with
 FORMAT_NAME = "tvmstack-artifact"
 FORMAT_VERSION = 1
 
@@ -104,6 +106,7 @@ class Library(msgspec.Struct, frozen=True):
     launches: Launches | None = None
     step: StepFunctions | None = None
     runtime: str | None = None  # the file of its device's runtime, where TVM's wheel has none
+    kernel_specs: tuple[tuple[str, str], ...] = ()  # for the self-test: each name, and its op as JSON or ""
     switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
 
     @property

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+DEVICE_HELP = "auto, cpu, cuda, rocm, vulkan or a target's name; add :N for one GPU of several."
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 deterministic_option = click.option(
     "--deterministic",
@@ -34,7 +36,7 @@ def model_options(command: Command) -> Command:
                 "--device",
                 default="auto",
                 show_default=True,
-                help="auto, cpu, cuda, cuda:N, or a target's name.",
+                help=DEVICE_HELP,
             ),
             click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores."),
             click.option(

@@ -1,12 +1,23 @@
 """tvmstack verify"""
 
+import importlib.util
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+import msgspec
+from click.core import ParameterSource
 
 from tvm_stack import api
-from tvm_stack.cli.common import deterministic_option, json_option, print_fields, print_json
+from tvm_stack.cli.common import DEVICE_HELP, deterministic_option, json_option, print_fields, print_json
+from tvm_stack.errors import SourceError
+
+if TYPE_CHECKING:
+    from tvm_stack.artifact.manifest import Manifest
+    from tvm_stack.engine.model import LanguageModel
+    from tvm_stack.selftest.run import SelfTest
+    from tvm_stack.verify import Report
 
 
 @click.command()
@@ -18,10 +29,11 @@ from tvm_stack.cli.common import deterministic_option, json_option, print_fields
 @click.option(
     "--tokens", type=click.IntRange(min=2), default=1000, show_default=True, help="The most to compare."
 )
-@click.option(
-    "--device", default="auto", show_default=True, help="auto, cpu, cuda, cuda:N, or a target's name."
-)
+@click.option("--device", default="auto", show_default=True, help=DEVICE_HELP)
 @click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores.")
+@click.option(
+    "--self-test", "alone", is_flag=True, help="Run only the self-test, and leave the source alone."
+)
 @deterministic_option
 @json_option
 def verify(
@@ -31,30 +43,84 @@ def verify(
     tokens: int,
     device: str,
     threads: int | None,
+    alone: bool,
     deterministic: bool,
     as_json: bool,
 ) -> None:
-    """Compare an artifact with its source model in Transformers. Exits with 1 if they disagree."""
+    """Run an artifact's self-test, and compare it with its source in Transformers where both are here.
+
+    Exits with 1 if either disagrees.
+    """
     from tvm_stack.artifact.reader import read_manifest
 
-    manifest = read_manifest(artifact)
-    with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
-        click.echo(model.runner.summary, err=True)
-        click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
-        from tvm_stack.verify import compare, read_text
-
-        report = compare(model, manifest, source, read_text(text) if text else None, tokens)
-    if as_json:
-        print_json(report)
-    else:
-        print_fields(
-            {
-                "tokens": f"{report.tokens} of {'text' if manifest.text.has_tokenizer else 'random ids'}",
-                "largest logprob gap": f"{report.max_logprob_gap:.3g}",
-                "mean KL divergence": f"{report.mean_kl:.3g}",
-                "top-1 agreement": f"{report.top1_agreement:.1%}",
-                "perplexity": f"{report.perplexity:.3f} (source: {report.source_perplexity:.3f})",
-                "result": f"{'agrees' if report.agrees else 'DISAGREES'} ({report.criterion})",
-            }
+    context = click.get_current_context()
+    asked = any(
+        context.get_parameter_source(name) != ParameterSource.DEFAULT for name in ("source", "text", "tokens")
+    )
+    if alone and asked:
+        raise click.UsageError(
+            "--source, --text and --tokens are for the comparison, which --self-test omits."
         )
-    sys.exit(0 if report.agrees else 1)
+    manifest, report, skipped = read_manifest(artifact), None, None
+    with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
+        from tvm_stack.selftest.run import self_test
+
+        click.echo(model.runner.summary, err=True)
+        click.echo("Running the self-test ...", err=True)
+        if not (tested := self_test(model, artifact.expanduser(), manifest)):
+            lack = "This library has no self-test: `tvmstack build ARTIFACT --target NAME` gives it one."
+            if alone:
+                raise SourceError(lack)
+            click.echo(lack, err=True)
+        if not alone and (not tested or tested.passed):
+            try:
+                report = _compare(model, manifest, source, text, tokens)
+            except SourceError as error:
+                if asked or not tested:
+                    raise
+                skipped = str(error)
+    agrees = (not tested or tested.passed) and (not report or report.agrees)
+    if as_json:
+        fields = msgspec.structs.asdict(report) if report else {}
+        print_json(fields | {"agrees": agrees, "self_test": tested, "not_compared": skipped})
+    else:
+        fields = _self_test_fields(tested) | (_comparison_fields(report, manifest) if report else {})
+        print_fields(fields | ({"source": f"not compared. {skipped}"} if skipped else {}))
+    sys.exit(0 if agrees else 1)
+
+
+def _compare(
+    model: "LanguageModel", manifest: "Manifest", source: str | None, text: Path | None, tokens: int
+) -> "Report":
+    if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
+        raise SourceError(
+            f"Comparing with the source needs {' and '.join(missing)}, which this Python lacks."
+        )
+    click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
+    from tvm_stack.verify import compare, read_text
+
+    return compare(model, manifest, source, read_text(text) if text else None, tokens)
+
+
+def _self_test_fields(tested: "SelfTest | None") -> dict[str, str]:
+    if not tested:
+        return {}
+    if not tested.passed:
+        return {"self-test": f"FAILS: {tested.problem}"}
+    whole = (
+        ""
+        if tested.divergence is None
+        else f", and the model is {tested.divergence:.2g} nats from its source"
+    )
+    return {"self-test": f"passes: {tested.kernels} kernels agree with their references{whole}"}
+
+
+def _comparison_fields(report: "Report", manifest: "Manifest") -> dict[str, str]:
+    return {
+        "tokens": f"{report.tokens} of {'text' if manifest.text.has_tokenizer else 'random ids'}",
+        "largest logprob gap": f"{report.max_logprob_gap:.3g}",
+        "mean KL divergence": f"{report.mean_kl:.3g}",
+        "top-1 agreement": f"{report.top1_agreement:.1%}",
+        "perplexity": f"{report.perplexity:.3f} (source: {report.source_perplexity:.3f})",
+        "result": f"{'agrees' if report.agrees else 'DISAGREES'} ({report.criterion})",
+    }

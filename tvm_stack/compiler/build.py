@@ -52,7 +52,7 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
                 stacklevel=3,
             )
         with progress.stage("Checking the graph against Transformers"):
-            check_error = check_graph(graph, source, model)
+            check_error = check_graph(graph, source, model, folder)
         weights = list(
             {call.weight.name: call.weight for call in module_calls(graph) if call.weight}.values()
         )

@@ -24,7 +24,8 @@ def cached_build(model: str, device: str) -> Path:
         stats = {path.name: path.stat() for path in sorted(location.folder.iterdir()) if path.is_file()}
         key.update(repr([(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()]).encode())
     data = [path for name in ("targets", "schedules") for path in data_folder(name).glob("*.toml")]
-    for path in sorted([*Path(tvm_stack.__file__).parent.rglob("*.py"), *data]):
+    code = [path for path in Path(tvm_stack.__file__).parent.rglob("*.*") if path.suffix != ".pyc"]
+    for path in filter(Path.is_file, sorted([*code, *data])):
         key.update(path.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvmstack")
     folder = root / f"{location.name[:100]}-{key.hexdigest()[:16]}"

@@ -4,6 +4,7 @@ Our ops run as their NumPy references and TVM compiles the others, so the check 
 """
 
 import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, Linear, Norm
+from tvm_stack.selftest.answers import Answers
 
 Array = NDArray[Any]
 
@@ -30,8 +32,13 @@ _LOOSEST = 0.02  # for a model that amplifies its own rounding errors
 _registry_lock = threading.Lock()  # the packed function's name is global
 
 
-def check_graph(mod: tvm.IRModule, source: SourceModel, model: ModelInfo) -> float:
-    """The largest error of a token's logits, over their spread. Raises if rounding cannot explain it."""
+def check_graph(
+    mod: tvm.IRModule, source: SourceModel, model: ModelInfo, folder: Path | None = None
+) -> float:
+    """The largest error of a token's logits, over their spread. Raises if rounding cannot explain it.
+
+    It leaves some of the source's answers in `folder`, for the artifact's self-test.
+    """
     length = min(_LENGTH, model.max_context)
     tokens = np.random.default_rng(0).integers(model.input_vocab_size, size=(2, length), dtype=np.int32)
     try:
@@ -43,6 +50,8 @@ def check_graph(mod: tvm.IRModule, source: SourceModel, model: ModelInfo) -> flo
         ) from error
     if not np.isfinite(expected).all():
         raise refusal(source, "Transformers itself gives it logits that are not finite")
+    if folder:
+        Answers.of(tokens[0], expected[0]).write(folder)
     error_found = _error(ours, expected)
     if error_found <= _TOLERANCE:
         return error_found

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import cast
 
+import msgspec
 import tvm
 from tvm import relax
 
@@ -16,6 +17,7 @@ from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
+from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.profiles import CpuProfile, Profile
@@ -37,8 +39,9 @@ class LoweredLibrary:
         self._profile, self._backend = profile, backend
         self._passes = PassRunner(dump and dump / profile.name)
         self._lowering = Lowering(profile, backend.templates)
+        self._references = References()
         with backend.target:
-            planned = self._passes.run(graph, target_passes(backend, self._lowering))
+            planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
             self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
             self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
             self._step: StepFunctions | None = None
@@ -52,6 +55,8 @@ class LoweredLibrary:
         executable = relax.build(
             self._module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
         )
+        self._references.add_to(executable.mod, backend.target)
+        specs = {name: msgspec.json.encode(op).decode() for name, op in self._lowering.specs.items()}
         path = folder / "lib" / f"{profile.name}.so"
         path.parent.mkdir(exist_ok=True)
         kernels = backend.export(executable, path, self._passes.dump)
@@ -69,6 +74,7 @@ class LoweredLibrary:
             kernels,
             launches=self._launches,
             step=self._step,
+            kernel_specs=tuple(sorted((specs | dict.fromkeys(self._references.functions, "")).items())),
             runtime=_store_runtime(backend, folder),
             switches_order=self._lowering.switches_order,
         )

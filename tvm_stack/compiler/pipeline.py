@@ -14,6 +14,7 @@ from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.passes.norm import fuse_norm
 from tvm_stack.compiler.passes.result import fold_result
 from tvm_stack.compiler.passes.rope import fuse_rope
+from tvm_stack.compiler.references import References
 
 
 def graph_passes() -> list[tvm.transform.Pass]:
@@ -31,7 +32,9 @@ def graph_passes() -> list[tvm.transform.Pass]:
     ]
 
 
-def target_passes(backend: Backend, lowering: Lowering) -> list[tvm.transform.Pass]:
+def target_passes(
+    backend: Backend, lowering: Lowering, references: References | None = None
+) -> list[tvm.transform.Pass]:
     """From that graph to scheduled kernels and planned memory."""
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
@@ -46,6 +49,7 @@ def target_passes(backend: Backend, lowering: Lowering) -> list[tvm.transform.Pa
         transform.FuseTIR(),
         rewrite_reshape,
         transform.DeadCodeElimination(),
+        *([references.as_pass()] if references else []),
         backend.schedule_defaults(),
         # Memory.
         transform.ToNonDataflow(),

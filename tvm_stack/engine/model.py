@@ -67,8 +67,9 @@ class LanguageModel:
         self.has_chat_template = text.has_chat_template
         # These two are shared with the server, and are no part of the public interface.
         self._intake = Intake(text, folder, runner.vocab_size, runner.max_context)
+        self.drawable_ids = self._intake.tokenizer.known_ids  # an index into a row of logits
         if isinstance(runner, SamplingRunner):
-            runner.allow(self._intake.tokenizer.known_ids)
+            runner.allow(self.drawable_ids)
         self._engine = Engine(runner, settings or EngineSettings(), drafter)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)

@@ -2,26 +2,33 @@
 
 import platform
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import host
-from tvm_stack.runtime.drivers import GPU_KINDS, driver
+from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
+_DISCRETE, _INTEGRATED, _CPU, _WEAK, _SOFTWARE = range(5)  # best first
 
 
 @dataclass(frozen=True)
 class Choice:
     library: Library
     index: int
-    passed_over: tuple[str, ...] = ()  # why each better library cannot run
+    passed_over: tuple[str, ...] = ()  # why each better library or device is not used
 
     @property
     def kind(self) -> str:
         return self.library.requires.device
+
+    @property
+    def card(self) -> Card | None:
+        """None for the CPU."""
+        return None if self.kind == "cpu" else driver(self.kind).card(self.index)
 
     def free_memory(self) -> int:
         if self.kind == "cpu":
@@ -34,34 +41,108 @@ class Choice:
             driver(self.kind).load_runtime((folder / runtime).resolve() if runtime else None)
 
 
-def choose_device(manifest: Manifest, device: str) -> Choice:
-    """`device` is auto, a kind of device or a target's name, with an optional :index."""
-    parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
-    if not parsed:
-        raise DeviceError(f"{device!r} is not a device. Use auto, cpu, cuda, cuda:N, or a target's name.")
-    name, index = parsed[1], int(parsed[2] or 0)
-    ranked = sorted(manifest.libraries, key=_rank)
-    candidates = [library for library in ranked if name in ("auto", library.requires.device, library.target)]
-    if not candidates:
-        raise DeviceError(
-            f"The artifact has no library for {name}; it has {', '.join(lib.target for lib in ranked)}. "
-            "Choose one of those, or add a target with `tvmstack build ARTIFACT --target NAME`."
+class Search:
+    """Gives what can run, best first, and keeps the reason for each thing that it or its caller passes over.
+
+    `device` is auto, a kind of device or a target's name, with an optional :index.
+    """
+
+    def __init__(self, manifest: Manifest, device: str) -> None:
+        parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
+        if not parsed:
+            raise DeviceError(
+                f"{device!r} is not a device. Use auto, cpu, cuda, rocm, vulkan or a target's name, "
+                "and :N after it for one GPU of several."
+            )
+        self._device, self._name = device, parsed[1]
+        self._index = None if parsed[2] is None else int(parsed[2])
+        ranked = sorted(manifest.libraries, key=_rank)
+        self._libraries = [lib for lib in ranked if self._name in ("auto", lib.requires.device, lib.target)]
+        if not self._libraries:
+            raise DeviceError(
+                f"The artifact has no library for {self._name}; it has "
+                f"{', '.join(lib.target for lib in ranked)}. "
+                "Choose one of those, or add a target with `tvmstack build ARTIFACT --target NAME`."
+            )
+        self._reasons: dict[str, list[str]] = {}  # and the targets that each holds for
+
+    def __iter__(self) -> Iterator[Choice]:
+        places = [Choice(library, index) for library in self._libraries for index in self._indices(library)]
+        tiers = {id(place): _tier(place) for place in places}
+        places.sort(key=lambda place: (tiers[id(place)], _rank(place.library)[0], place.index))
+        for place in places:
+            # A software device comes last, so auto would never get to it. Say why, all the same.
+            if self._name == "auto" and tiers[id(place)] == _SOFTWARE:
+                name = f"{place.kind}:{place.index}"
+                self.reject(place, f"{name} is a software device, which only `--device {name}` takes")
+        for place in places:
+            if self._name == "auto" and tiers[id(place)] == _SOFTWARE:
+                continue
+            if reason := obstacle(place.library, place.index):
+                if not self._other_chip_runs(place):
+                    self.reject(place, reason)
+                continue
+            for other in places if tiers[id(place)] == _CPU else ():
+                if tiers[id(other)] == _WEAK:
+                    self.reject(
+                        other, f"{other.kind}:{other.index} is a small integrated GPU, seldom the faster"
+                    )
+            yield Choice(place.library, place.index, tuple(self._lines()))
+
+    def reject(self, choice: Choice, reason: str) -> None:
+        targets = self._reasons.setdefault(reason.rstrip("."), [])
+        name = choice.library.target + f":{choice.index}" * (choice.index > 0)
+        targets += [name] * (name not in targets)
+
+    def failure(self) -> DeviceError:
+        return DeviceError(
+            f"The artifact has no library that runs here as {self._device}. {'. '.join(self._lines())}. "
+            "Add one with `tvmstack build ARTIFACT --target cpu`, or choose another --device."
         )
-    reasons: list[str] = []
-    for library in candidates:
-        if not (reason := obstacle(library, index)):
-            return Choice(library, index, tuple(reasons))
-        reasons.append(f"{library.target} ({library.file}): {reason.rstrip('.')}")
-    raise DeviceError(
-        f"The artifact has no library that runs here as {device}. {'. '.join(reasons)}. "
-        "Add one with `tvmstack build ARTIFACT --target cpu`, or choose another --device."
-    )
+
+    def _lines(self) -> list[str]:
+        return [f"{', '.join(targets)}: {reason}" for reason, targets in self._reasons.items()]
+
+    def _indices(self, library: Library) -> range:
+        """With no device, the first index all the same: its obstacle says why."""
+        if self._index is not None:
+            return range(self._index, self._index + 1)
+        kind = library.requires.device
+        return range(max(driver(kind).device_count(), 1) if kind in GPU_KINDS else 1)
+
+    def _other_chip_runs(self, place: Choice) -> bool:
+        """Libraries for other chips are no worse, so passing them over is no news."""
+        siblings = (lib for lib in self._libraries if lib.requires.chip and lib.requires.device == place.kind)
+        return bool(place.library.requires.chip) and any(not obstacle(lib, place.index) for lib in siblings)
 
 
-def _rank(library: Library) -> tuple[bool, int, int, bool]:
-    """A GPU first, and then the variant that asks the most of its device."""
-    needs = library.requires
-    return needs.device == "cpu", -len(needs.cpu_flags), -needs.ptx, not library.switches_order
+def choose_device(manifest: Manifest, device: str) -> Choice:
+    search = Search(manifest, device)
+    for choice in search:
+        return choice
+    raise search.failure()
+
+
+def _tier(place: Choice) -> int:
+    if place.kind not in GPU_KINDS:
+        return _CPU if place.kind == "cpu" else _DISCRETE
+    try:
+        card = driver(place.kind).card(place.index)
+    except DeviceError:
+        return _DISCRETE  # as it might have been, so that its obstacle is reported
+    if card.software:
+        return _SOFTWARE
+    if card.integrated:  # one that needs the library without subgroups, as a Raspberry Pi's does
+        return _WEAK if place.library.requires.subgroup_size == 1 else _INTEGRATED
+    return _DISCRETE
+
+
+def _rank(library: Library) -> tuple[int, ...]:
+    """The kind of device, and then the variant that asks the most of it."""
+    needs, kinds = library.requires, (*GPU_KINDS, "cpu")
+    asks = len(needs.cpu_flags), needs.ptx, bool(needs.matrix_shape), len(needs.features), needs.subgroup_size
+    kind = kinds.index(needs.device) if needs.device in kinds else -1
+    return kind, *(-amount for amount in asks), not library.switches_order
 
 
 def obstacle(library: Library, index: int = 0) -> str | None:
@@ -70,6 +151,11 @@ def obstacle(library: Library, index: int = 0) -> str | None:
     if (needs.system, needs.machine) != (platform.system(), platform.machine()):
         here = f"{platform.system()} on {platform.machine()}"
         return f"it is for {needs.system} on {needs.machine}, and this is {here}"
+    if needs.glibc and _version(found := platform.libc_ver()[1]) < _version(needs.glibc):
+        return (
+            f"its runtime needs glibc {needs.glibc}, and this machine has {found or 'another C library'}: "
+            "build it on a system as old as this one"
+        )
     if needs.device in GPU_KINDS:
         return driver(needs.device).obstacle(needs, index)
     if needs.device != "cpu":
@@ -77,3 +163,7 @@ def obstacle(library: Library, index: int = 0) -> str | None:
     if missing := sorted(set(needs.cpu_flags) - host.cpu_flags()):
         return f"this processor lacks {', '.join(missing)}"
     return f"there is no cpu:{index}" if index else None
+
+
+def _version(text: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", text)]

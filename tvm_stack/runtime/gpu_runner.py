@@ -1,9 +1,11 @@
 """A step that stays on a GPU: one upload, a recorded graph for decoding, and only tokens coming back."""
 
 import bisect
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,18 @@ def buckets(most: int) -> list[int]:
     """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, up to `most`."""
     sizes = {1, 2, 4, *(size << shift for size in (8, 12) for shift in range(most.bit_length()))}
     return [*sorted(size for size in sizes if size < most), most]
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old tensor while a graph is recorded would spoil the recording."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -70,14 +84,13 @@ class GpuRunner(VmRunner):
         with loading(folder, choice):
             self._queue = queue = QUEUES.get(choice.kind, PlainQueue)(self._device)
             self._unpack, self._unpack_rows, self._sample = (
-                self._module.get_function(f"step_{name}", query_imports=True)
-                for name in ("unpack", "unpack_rows", "sample")
+                self.function(f"step_{name}") for name in ("unpack", "unpack_rows", "sample")
             )
             self._buffers = {name: self._empty(kind) for name, kind in kinds.items()}
             self._workspace = [self._empty(kind) for kind in library.step.workspace]
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
-            with queue.current():
+            with queue.current(), _no_collection():
                 sizes = kinds["packet"].shape[0], self.max_step_tokens
                 self._slots = itertools.cycle([tuple(map(queue.staging, sizes)) for _ in range(_IN_FLIGHT)])
                 for size in self.buckets:
@@ -104,7 +117,7 @@ class GpuRunner(VmRunner):
         # Graphs suit steps that want every row. A graph keeps only its last chunk of logits.
         bucket = bisect.bisect_left(self.buckets, count)
         size = self.buckets[bucket] if rows <= count == len(draws) and bucket < len(self.buckets) else 0
-        graph = None if for_host and size > self._head_rows else self._graphs.get((size, search))
+        graph = None if for_host and size > self.head_rows else self._graphs.get((size, search))
         with self._queue.current():
             tokens = self._send(packet.padded(batch, size, self.num_pages) if graph else batch, draws)
             if graph:
@@ -126,8 +139,8 @@ class GpuRunner(VmRunner):
             step.tokens.wait()
             yield from step.tokens.array[: len(step.draws)].tolist()
             return
-        for start in range(0, len(step.draws), self._head_rows):
-            draws = step.draws[start : start + self._head_rows]
+        for start in range(0, len(step.draws), self.head_rows):
+            draws = step.draws[start : start + self.head_rows]
             results: list[int | NDArray[np.float32]] = []
             with queue.current():
                 logits = next(step.chunks)
@@ -181,7 +194,7 @@ class GpuRunner(VmRunner):
         states = self._layers(*plan, self._pools, *self._constants)
 
         def chunk(first: int) -> Tensor:
-            size = min(wanted - first, self._head_rows)
+            size = min(wanted - first, self.head_rows)
             indices, settings = self._first("rows", size), self._first("settings", size)
             self._unpack_rows(buffers["packet"], start + first * packet.RECORD, indices, settings)
             logits = self._head(indices, *states, *self._constants)
@@ -190,7 +203,7 @@ class GpuRunner(VmRunner):
                 self._sample(*inputs, first, int(search), buffers["drawn"])
             return logits
 
-        return map(chunk, range(0, wanted, self._head_rows))
+        return map(chunk, range(0, wanted, self.head_rows))
 
     def _record(self, size: int) -> None:
         """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""

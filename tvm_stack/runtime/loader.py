@@ -7,7 +7,7 @@ from pathlib import Path
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
-from tvm_stack.runtime.devices import choose_device
+from tvm_stack.runtime.devices import Choice, Search, choose_device
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.runtime.memory import plan_memory
 
@@ -23,10 +23,35 @@ def load_runners(
     max_batch: int,
     deterministic: bool = False,
 ) -> list[Runner]:
-    """A model and, after it, any draft model, on one device and within one budget."""
+    """A model and, after it, any draft model, on one device and within one budget.
+
+    A GPU that turns out to be too small, or to fail, gives way to the next that `device` allows.
+    """
     if threads is not None and not 1 <= threads <= _MOST_THREADS:
         raise DeviceError(f"{threads} threads were asked for; choose 1 to {_MOST_THREADS}.")
-    first = choose_device(artifacts[0][1], device)
+    search = Search(artifacts[0][1], device)
+    errors: list[DeviceError] = []
+    for choice in search:
+        try:
+            return _load(artifacts, choice, threads, max_context, memory, max_batch, deterministic)
+        except DeviceError as error:
+            if choice.kind == "cpu" and not errors:  # its other variants would fare no better
+                raise
+            errors.append(error.with_traceback(None))  # which held what had been loaded
+            error.__cause__ = error.__context__ = None
+            search.reject(choice, str(error))
+    raise errors[0] if len({str(error) for error in errors}) == 1 else search.failure()
+
+
+def _load(
+    artifacts: Sequence[tuple[Path, Manifest]],
+    first: Choice,
+    threads: int | None,
+    max_context: int | None,
+    memory: int | str | None,
+    max_batch: int,
+    deterministic: bool,
+) -> list[Runner]:
     if deterministic and first.kind != "cpu" and not first.library.switches_order:
         raise DeviceError(
             f"--deterministic was asked for, and the library {first.library.target} was built before it had "
@@ -39,7 +64,7 @@ def load_runners(
     loads = [
         (manifest.model, choice.library) for (_, manifest), choice in zip(artifacts, choices, strict=True)
     ]
-    plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch)
+    plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch, first.card)
     import_tvm()
     from tvm_stack.runtime.gpu_runner import GpuRunner
     from tvm_stack.runtime.runner import VmRunner

@@ -10,6 +10,7 @@ import numpy as np
 from tvm_stack.artifact.manifest import Library, ModelInfo
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.packet import RECORD, packet_size
 
 _SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
@@ -57,6 +58,7 @@ def plan_memory(
     limit: int | str | None,
     context: int | None,
     sequences: int,
+    card: Card | None = None,
 ) -> MemoryPlan:
     """For a model and, after it, its draft model, which gets as many pages.
 
@@ -95,15 +97,40 @@ def plan_memory(
             f"for {needed * model.page_size} tokens. {bound} {format_bytes(budget)}. "
             "Raise --memory, lower --max-context, or build with a smaller --quant."
         )
+    if card and card.largest_buffer:
+        pages = min(pages, _pages_in_one_buffer(loads, card, needed))
     context = context or min(model.max_context, pages * model.page_size)
     whole = -(-context // model.page_size)
     # Unless it was given, do not take all of the machine's memory for old prefixes.
     idle = _IDLE_TOKENS // model.page_size if limit is None and on_host else pages
     if limit is None:
-        pages = min(pages, sequences * whole + _IDLE_TOKENS // model.page_size)
+        # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
+        at_once = 1 if card and (card.integrated or card.software) else sequences
+        pages = min(pages, at_once * whole + _IDLE_TOKENS // model.page_size)
     pages = min(pages, _MOST_PAGES)
     cached = min(max(idle, whole), pages)
     return MemoryPlan(weights, scratch, pages * page, pages, cached, context, divisor, sequences)
+
+
+def _pages_in_one_buffer(loads: Sequence[tuple[ModelInfo, Library]], card: Card, needed: int) -> int:
+    """Each weight, and each layer's pool, is one buffer."""
+    assert card.largest_buffer
+    limit = f"one buffer of {card.name} holds at most {format_bytes(card.largest_buffer)}"
+    for parameter in (parameter for _, library in loads for parameter in library.parameters):
+        if (size := max(map(byte_size, parameter.arrays))) > card.largest_buffer:
+            raise DeviceError(
+                f"The weight {parameter.weight} takes {format_bytes(size)}, and {limit}. "
+                "Build with a smaller --quant, or use another --device."
+            )
+    page = max(byte_size(pool) for _, library in loads for pool in library.pools)
+    pages = card.largest_buffer // page - 1  # one pads steps
+    if pages < needed:
+        size = loads[0][0].page_size
+        raise DeviceError(
+            f"A layer's KV cache for {needed * size} tokens takes {format_bytes((needed + 1) * page)}, and "
+            f"{limit}. Lower --max-context to {max(pages, 0) * size}, or use another --device."
+        )
+    return pages
 
 
 def step_buffers(model: ModelInfo, library: Library, context: int, sequences: int) -> dict[str, ArrayType]:

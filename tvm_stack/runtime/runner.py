@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from tvm.runtime.vm import VirtualMachine
+from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError, RequestError
@@ -53,7 +53,7 @@ class VmRunner:
         self.max_context = min(plan.max_context, model.max_context)
         self.num_pages, self.cache_pages = plan.pages, plan.cache_pages
         self.max_step_tokens = max(library.max_step_tokens // plan.step_divisor, 1)
-        self._head_rows = max(library.max_head_rows // plan.step_divisor, 1)
+        self.head_rows = max(library.max_head_rows // plan.step_divisor, 1)
         self._input_vocab_size = model.input_vocab_size
         choice.load_runtime(folder)
         self._device = tvm.device(choice.kind, choice.index)
@@ -64,6 +64,7 @@ class VmRunner:
             vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
             weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
             self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
+            self.weights = weights
             # The last arguments of both functions.
             self._constants = [weights, *[int(deterministic)] * library.switches_order]
             if library.step:
@@ -75,11 +76,8 @@ class VmRunner:
     @property
     def summary(self) -> str:
         choice, plan = self.choice, self.plan
-        place = (
-            f"{self.threads} thread{'s' * (self.threads > 1)}"
-            if choice.kind == "cpu"
-            else f"GPU {choice.index}"
-        )
+        card, threads = choice.card, f"{self.threads} thread{'s' * (self.threads > 1)}"
+        place = f"{choice.kind}:{choice.index} ({card.name})" if card else threads
         total = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
         lines = [
             *(f"Passed over {reason}." for reason in choice.passed_over),
@@ -90,22 +88,45 @@ class VmRunner:
         ]
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
-        if choice.kind == "cuda":
-            lines.append("The CUDA kernels have not been proven on a GPU: check them with `tvmstack verify`.")
+        if card and not card.software:
+            lines.append(
+                "The GPU kernels have not been proven on hardware: check them with `tvmstack verify`."
+            )
         return "\n".join(lines)
 
     def submit(self, batch: Batch) -> None:
+        self._pending = self._run_layers(self._layers, batch), batch.wanted
+
+    def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
+        """A slow step that calls observe(name, before, arguments) on both sides of each function.
+
+        It overwrites pages, so no engine may have used them.
+        """
+
+        def instrument(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
+            observe(str(name), before, arguments)
+            return int(VMInstrumentReturnKind.NO_OP)
+
+        vm = VirtualMachine(self._module, self._device, memory_cfg="naive")
+        vm.set_instrument(instrument)
+        vm["head"](self._upload(batch.wanted), *self._run_layers(vm["layers"], batch), *self._constants)
+        self._device.sync()
+
+    def function(self, name: str) -> Any:
+        return self._module.get_function(name, query_imports=True)
+
+    def _run_layers(self, layers: Any, batch: Batch) -> Any:
         self._check(batch)
         if not hasattr(self._local, "has_workers"):
             _start_workers(self.threads)
             self._local.has_workers = True
         plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, batch.block_table))
-        self._pending = self._layers(*plan, self._pools, *self._constants), batch.wanted
+        return layers(*plan, self._pools, *self._constants)
 
     def collect(self) -> Iterator[NDArray[np.float32]]:
         assert self._pending, "collect follows submit"
         (states, wanted), self._pending = self._pending, None
-        size, on_host = self._head_rows, self.choice.kind == "cpu"
+        size, on_host = self.head_rows, self.choice.kind == "cpu"
         for start in range(0, len(wanted), size):
             logits = self._head(self._upload(wanted[start : start + size]), *states, *self._constants)
             # A copy: the VM uses the same memory for the next chunk.

@@ -20,16 +20,22 @@ _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
 
 
+def weight_files(folder: Path, manifest: Manifest) -> dict[str, Path]:
+    """By the name of each stored array."""
+    files: dict[str, Path] = {}
+    for name in manifest.weight_files:
+        with safe_open(folder / name, "np") as shard:
+            files.update(dict.fromkeys(shard.keys(), folder / name))
+    return files
+
+
 def load_weights(
     folder: Path, manifest: Manifest, library: Library, module: tvm.runtime.Module, device: Any, threads: int
 ) -> list[tvm.runtime.Tensor]:
     """The arrays of all the library's parameters, in order."""
     on_host = library.requires.device == "cpu"
     weights = {weight.name: weight for weight in manifest.weights}
-    files: dict[str, Path] = {}
-    for name in manifest.weight_files:
-        with safe_open(folder / name, "np") as shard:
-            files.update(dict.fromkeys(shard.keys(), folder / name))
+    files = weight_files(folder, manifest)
     kinds = [kind for parameter in library.parameters for kind in parameter.arrays]
     arena = iter(_host_arrays(kinds, huge_pages=True) if on_host else [])
 

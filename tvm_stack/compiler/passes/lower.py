@@ -37,6 +37,11 @@ class Lowering:
         self.pools: list[ArrayType] = []
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
+    @property
+    def specs(self) -> dict[str, Any]:
+        """Each kernel's op, by the kernel's name."""
+        return {str(variable.name_hint): op for (_, op), (variable, _) in self._kernels.items()}
+
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")
 

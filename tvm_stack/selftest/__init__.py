@@ -1,0 +1,1 @@
+"""Checking an artifact on the machine that runs it, with NumPy alone."""

@@ -1,0 +1,99 @@
+"""The self-test: each kernel against its reference, and then the whole model against its source's answers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
+from tvm_stack.engine.model import LanguageModel
+from tvm_stack.errors import GenerationError
+from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.runner import VmRunner
+from tvm_stack.selftest.answers import Answers, allowed_divergence, log_softmax
+from tvm_stack.selftest.kernels import Disagreement, KernelChecker
+
+# New tokens of two sequences in each step. Kernels choose their variants by the total.
+_STEPS = [(1, 0), (1, 1), (5, 1), (13, 0), (1, 19), (70, 1)]
+_DECODED = 4  # tokens
+_TIE = 0.25  # nats by which a greedy token may trail the best, since decode and prefill round differently
+
+
+class SelfTest(msgspec.Struct, frozen=True):
+    kernels: int  # that were checked
+    disagreement: Disagreement | None  # the first
+    divergence: float | None  # from the source's stored answers; None if there are none, or a kernel failed
+    problem: str | None  # in words; None if it passed
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
+
+def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTest | None:
+    """On a model that has had no request yet. None if its library was built without a self-test."""
+    runner = model.runner
+    if not isinstance(runner, VmRunner) or not runner.choice.library.kernel_specs:
+        return None
+    batches = list(_batches(runner, manifest))
+    checker = KernelChecker(folder, manifest, runner, int(batches[-1].block_table.max()) + 1)
+    for batch in batches:
+        checker.start_step(every_weight=batch is batches[0])
+        runner.trace(batch, checker)
+        if found := checker.first:
+            problem = f"the kernel {found.kernel} disagrees, given {found.tokens} rows: {found.detail}"
+            return SelfTest(len(checker.checked), found, None, problem)
+    if ANSWERS_FILE not in manifest.files:
+        return SelfTest(len(checker.checked), None, None, None)
+    return SelfTest(len(checker.checked), None, *_whole_model(model, Answers.read(folder), manifest))
+
+
+def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
+    """A real GPU also gets its longest step, which has its own tiles, and then decodes after it."""
+    card, rng, size = runner.choice.card, np.random.default_rng(0), runner.page_size
+    steps = [*_STEPS, *[(runner.max_step_tokens, 0)] * bool(card and not card.software), (1, 1)]
+    pages = [-(-min(total, runner.max_context) // size) for total in map(sum, zip(*steps, strict=True))]
+    pages[0] = min(pages[0], runner.num_pages)
+    pages[1] = min(pages[1], runner.num_pages - pages[0])
+    table = np.zeros((2, max(pages)), np.int32)
+    table[0, : pages[0]], table[1, : pages[1]] = np.split(rng.permutation(sum(pages)), pages[:1])
+    ends, done = np.minimum(np.array(pages) * size, runner.max_context), np.zeros(2, int)
+    for step in steps:
+        counts = np.minimum(step, ends - done - (step is not steps[-1])).clip(0)
+        counts[0] = min(counts[0], runner.max_step_tokens)
+        counts[1] = min(counts[1], runner.max_step_tokens - counts[0])
+        if total := int(counts.sum()):
+            positions = np.concatenate([start + np.arange(n) for start, n in zip(done, counts, strict=True)])
+            tokens = rng.integers(manifest.model.input_vocab_size, size=total, dtype=np.int32)
+            plan = positions.astype(np.int32), np.repeat(np.arange(2, dtype=np.int32), counts), table
+            yield Batch(tokens, *plan, np.arange(total, dtype=np.int32)[-runner.head_rows :])
+            done += counts
+
+
+def _whole_model(
+    model: LanguageModel, answers: Answers, manifest: Manifest
+) -> tuple[float | None, str | None]:
+    """Through the engine, at full speed. That shows what tracing hides: barriers, graphs and sampling."""
+    tokens = answers.tokens[: max(model.runner.max_context - _DECODED, 1)]
+    room = min(model.runner.max_context - len(tokens), _DECODED)
+    try:
+        drawn = model.complete(
+            tokens, temperature=0, max_tokens=room, ignore_eos=True, repetition_penalty=1.0
+        )
+        logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
+    except GenerationError as error:
+        return None, f"each kernel agrees, but the whole model fails: {error}"
+    divergence, most = answers.divergence(logits[: len(tokens)]), allowed_divergence(manifest)
+    if not divergence <= most:
+        return divergence, (
+            f"each kernel agrees, but the whole model is {divergence:.3g} nats from its source's stored "
+            f"answers, where {most:g} is allowed"
+        )
+    for row, token in zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False):
+        if row[token] < row[model.drawable_ids].max() - _TIE:
+            return (
+                divergence,
+                f"each kernel agrees, but greedy decoding chose {token}, which is not the likeliest",
+            )
+    return divergence, None
