@@ -117,7 +117,7 @@ def test_auto_takes_no_software_device_even_as_the_last(machine, fleet):
         chosen(replace(fleet, libraries=fleet.libraries[1:]))
 
 
-@pytest.mark.parametrize(("free", "words"), [(1000, "The device has only"), (10**9, "does not load")])
+@pytest.mark.parametrize(("free", "words"), [(1000, "The model needs"), (10**9, "does not load")])
 def test_a_gpu_that_fails_to_load_gives_way_only_under_auto(machine, fleet, artifact, free, words):
     machine["cuda"].cards, machine["cuda"].free = [(DISCRETE,)], free
     (runner,) = loader.load_runners([(artifact, fleet)], "auto", 1, 64, None, 1)
