@@ -16,7 +16,7 @@ TileSize = Literal[4, 8, 16, 32, 64, 128, 256]
 
 class GemvSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
-    lanes: Threads  # threads that share one row of the matrix; a subgroup at most
+    lanes: Threads  # threads that share one row of the matrix
     rows: Literal[2, 4, 8]  # of the matrix, for each thread: they share each load of the activations
     tokens: Literal[1, 2, 4, 8]  # for each block: they share each load of the weights
     max_tokens: Positive  # a step with more takes the GEMM
