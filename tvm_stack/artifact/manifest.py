@@ -69,7 +69,7 @@ class KernelUsage(msgspec.Struct, frozen=True):
     """What one GPU kernel takes of one chip, as its compiler reported it."""
 
     name: str
-    chip: int  # compute capability
+    chip: int | str  # a compute capability, or a name such as gfx1100
     threads: int  # in a block
     registers: int  # of a thread
     shared_bytes: int  # of a block

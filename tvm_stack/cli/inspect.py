@@ -13,7 +13,7 @@ from tvm_stack.errors import ArtifactError
 
 @click.command()
 @click.argument("artifact", type=click.Path(path_type=Path))
-@click.option("--kernels", is_flag=True, help="Show what each CUDA kernel uses, and the launches in decode.")
+@click.option("--kernels", is_flag=True, help="Show what each GPU kernel uses, and the launches in decode.")
 @json_option
 def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
@@ -66,7 +66,7 @@ def _print_usage(library: Library) -> None:
     rows += [
         [
             kernel.name,
-            f"sm_{kernel.chip}",
+            kernel.chip if isinstance(kernel.chip, str) else f"sm_{kernel.chip}",
             *map(
                 str,
                 (
@@ -127,5 +127,5 @@ def _summary(manifest: Manifest) -> dict[str, str]:
 def _describe(library: Library, obstacle: str | None) -> str:
     needs = library.requires
     chips = [f"sm_{chip}" for chip in needs.cubins] + ([f"PTX {needs.ptx}"] if needs.ptx else [])
-    code = ", ".join([f"{needs.system} {needs.machine}", *chips])
+    code = ", ".join([f"{needs.system} {needs.machine}", *chips, *filter(None, [needs.chip])])
     return f"{code}; not here: {obstacle}" if obstacle else f"{code}; runs here"
