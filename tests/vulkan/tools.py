@@ -52,7 +52,10 @@ def build_variables() -> dict[str, str]:
 
 
 def environment(validate: bool = True) -> dict[str, str]:
-    """The whole environment of a child that builds for Vulkan, and whose only device is lavapipe."""
+    """The whole environment of a child that builds for Vulkan, and whose only device is lavapipe.
+
+    Validation reopens the child's stderr, so make that a pipe. It also announces itself on stdout.
+    """
     variables = build_variables() | _before("LD_LIBRARY_PATH", PREFIX / "lib")
     variables |= {
         "VK_DRIVER_FILES": str(PREFIX / f"share/vulkan/icd.d/lvp_icd.{platform.machine()}.json"),

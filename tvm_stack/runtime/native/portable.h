@@ -1,15 +1,9 @@
 // Comes before every runtime's sources, to keep them off the newest symbols of glibc and libstdc++.
-#include <cstddef>
-
-#ifdef __GLIBCXX__
-// Templates are compiled in, as each release of the library exports more of them.
-#undef _GLIBCXX_EXTERN_TEMPLATE
-#define _GLIBCXX_EXTERN_TEMPLATE 0
-#endif
-
 #include <cstdlib>
 #include <exception>
 #include <new>
+#include <sstream>
+#include <string>
 
 #ifdef __GLIBC__
 #ifdef __x86_64__
@@ -32,6 +26,13 @@ __attribute__((visibility("hidden"))) char __libc_single_threaded = 0;  // new i
 #endif
 
 #ifdef __GLIBCXX__
+// Compiled in, as new releases export more of their members. Never do this for all templates: a private
+// copy of a locale facet's id makes streams fail.
+template class std::basic_string<char>;
+template class std::basic_stringbuf<char>;
+template class std::basic_ostringstream<char>;
+template class std::basic_stringstream<char>;
+
 // Calls that newer compilers add by themselves. The linker keeps these copies private.
 namespace std {
 void __throw_bad_array_new_length() { throw bad_array_new_length(); }  // GCC 11
