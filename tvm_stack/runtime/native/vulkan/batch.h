@@ -8,9 +8,9 @@
 namespace vulkan {
 
 // For a call whose failure drops queued work.
-#define VITAL(device, function, ...)                                \
-  if (VkResult result = function(__VA_ARGS__); result < 0) {        \
-    (device).Lose(#function, result), (device).RequireAlive();      \
+#define VITAL(device, function, ...)                           \
+  if (VkResult result = function(__VA_ARGS__); result < 0) {   \
+    (device).Lose(#function, result), (device).RequireAlive(); \
   }
 
 // It has its own pool, so that any thread may fill or destroy it.
@@ -38,11 +38,11 @@ class Batch {
     work = 0, count = 0;
   }
 
-  void End() { VITAL(device_, vkEndCommandBuffer, commands) }
+  void End(){VITAL(device_, vkEndCommandBuffer, commands)}
 
   VkCommandBuffer commands;
-  double work = 0;  // estimated operations
-  int count = 0;    // dispatches and copies
+  double work = 0;                                 // estimated operations
+  int count = 0;                                   // dispatches and copies
   std::unordered_set<std::shared_ptr<void>> held;  // blocks and pipelines
 
  private:

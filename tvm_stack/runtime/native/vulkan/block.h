@@ -53,7 +53,8 @@ class Block {
   bool Allocate(Place place) {
     VkBufferCreateInfo info{VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, nullptr, 0, size,
                             VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
-                                VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
+                                VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
+                                VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
     VkBuffer made;
     VkResult result = vkCreateBuffer(device_.handle, &info, nullptr, &made);
     if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY) return false;
@@ -77,7 +78,8 @@ class Block {
     VkBufferDeviceAddressInfo of{VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, nullptr, buffer};
     address = vkGetBufferDeviceAddress(device_.handle, &of);
     if (place == Place::kHost) {
-      VK(device_, vkMapMemory, device_.handle, memory_, 0, VK_WHOLE_SIZE, 0, reinterpret_cast<void**>(&mapped));
+      VK(device_, vkMapMemory, device_.handle, memory_, 0, VK_WHOLE_SIZE, 0,
+         reinterpret_cast<void**>(&mapped));
     }
     return true;
   }
@@ -107,7 +109,8 @@ class Block {
 
   void Synchronize(PFN_vkFlushMappedMemoryRanges call, uint64_t offset, uint64_t count) {
     if (coherent_) return;
-    VkMappedMemoryRange range{VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, nullptr, memory_, offset, Aligned(count)};
+    VkMappedMemoryRange range{VK_STRUCTURE_TYPE_MAPPED_MEMORY_RANGE, nullptr, memory_, offset,
+                              Aligned(count)};
     device_.Check(call(device_.handle, 1, &range), "synchronizing mapped memory");
   }
 

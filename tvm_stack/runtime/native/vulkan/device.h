@@ -140,7 +140,8 @@ class Device {
     ENABLE(v13.shaderIntegerDotProduct);
     ENABLE(v13.subgroupSizeControl);
     ENABLE(matrix.cooperativeMatrix);
-    pins_subgroups = on.v13.subgroupSizeControl && v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
+    pins_subgroups =
+        on.v13.subgroupSizeControl && v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
     fills_subgroups = on.v13.computeFullSubgroups;
 
     float priority = 1;

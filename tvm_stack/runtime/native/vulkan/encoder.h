@@ -25,7 +25,8 @@ struct Launch {
 // this many in well under that.
 inline double SubmitWork(const Device& device) {
   const char* text = getenv("TVMSTACK_VULKAN_SUBMIT_WORK");
-  if (!text || !*text) return device.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 5e10 : 5e9;
+  if (!text || !*text)
+    return device.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 5e10 : 5e9;
   char* end;
   double work = strtod(text, &end);
   REQUIRE(!*end && work >= 1) << "TVMSTACK_VULKAN_SUBMIT_WORK is \"" << text
@@ -70,7 +71,8 @@ class Encoder {
           if (!std::exchange(ordered, true)) Order(batch, launch.accesses);
           batch.held.insert(launch.pipeline);
           vkCmdBindPipeline(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, launch.pipeline->handle);
-          vkCmdPushConstants(batch.commands, device_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof push, &push);
+          vkCmdPushConstants(batch.commands, device_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof push,
+                             &push);
           vkCmdDispatch(batch.commands, part(0), part(1), part(2));
         }
       }

@@ -14,8 +14,8 @@ class Gpu {
   // Made at its first use and never closed, since tensors may outlive any destructor.
   static Gpu& Get(int index) {
     int count = PhysicalDevices().size();
-    REQUIRE(0 <= index && index < count) << "There is no GPU vulkan:" << index << ", as Vulkan sees " << count
-                                         << ": choose another device.";
+    REQUIRE(0 <= index && index < count)
+        << "There is no GPU vulkan:" << index << ", as Vulkan sees " << count << ": choose another device.";
     std::lock_guard lock(All().mutex);
     auto& gpus = All().gpus;
     if (!gpus.count(index)) gpus.emplace(index, new Gpu(index));
@@ -131,7 +131,8 @@ class Gpu {
   }
 
   void RequireNoRecording(const char* action) const {
-    REQUIRE(recording_.gpu != this) << "A recorded step tried to " << action << ", and may only launch kernels.";
+    REQUIRE(recording_.gpu != this) << "A recorded step tried to " << action
+                                    << ", and may only launch kernels.";
   }
 
   Heap& heap(Place place) { return place == Place::kDevice ? tensors_ : staging_; }

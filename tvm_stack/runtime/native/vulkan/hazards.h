@@ -20,7 +20,8 @@ class Hazards {
                    std::any_of(accesses.begin(), accesses.end(), [&](auto& a) { return Conflicts(a); });
     if (barrier) seen_.clear();
     unknown_ = false;
-    for (auto& [span, writes] : accesses) seen_.push_back({span.address(), span.address() + span.size, writes});
+    for (auto& [span, writes] : accesses)
+      seen_.push_back({span.address(), span.address() + span.size, writes});
     return barrier;
   }
 

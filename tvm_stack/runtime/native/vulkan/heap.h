@@ -14,14 +14,16 @@ class Heap {
 
   // Kernels index with 32-bit integers. `runtime/vulkan_probe.py` works out the same.
   uint64_t largest() const {
-    uint64_t most = std::min({device_.v11.maxMemoryAllocationSize, device_.v13.maxBufferSize, uint64_t{1} << 31});
+    uint64_t most =
+        std::min({device_.v11.maxMemoryAllocationSize, device_.v13.maxBufferSize, uint64_t{1} << 31});
     return most / kAlignment * kAlignment;
   }
 
   // From the smallest gap that it fits, or else from a new block.
   Span Allocate(uint64_t size) {
     REQUIRE(size <= largest()) << "A buffer of " << size << " bytes is needed, and the largest on the GPU "
-                               << device_.name << " is " << largest() << " (the least of maxMemoryAllocationSize, "
+                               << device_.name << " is " << largest()
+                               << " (the least of maxMemoryAllocationSize, "
                                << "maxBufferSize and 2 GiB): shorten the context, or quantize further.";
     uint64_t taken = Aligned(std::max<uint64_t>(size, 1));
     auto fit = by_size_.lower_bound({taken, 0});
@@ -39,7 +41,8 @@ class Heap {
     auto next = gaps_.find(address + gap.size);
     if (next != gaps_.end() && next->second.block == gap.block) gap.size += Take(next).size;
     auto last = gaps_.lower_bound(address);
-    if (last != gaps_.begin() && (--last)->second.block == gap.block && last->first + last->second.size == address) {
+    if (last != gaps_.begin() && (--last)->second.block == gap.block &&
+        last->first + last->second.size == address) {
       uint64_t size = Take(last).size;
       gap.offset -= size, gap.size += size;
     }
@@ -65,11 +68,14 @@ class Heap {
     uint64_t most = device_.properties.limits.maxMemoryAllocationCount;
     REQUIRE(usage_.blocks < most) << "The GPU " << device_.name << " allows " << most << " allocations "
                                   << "(maxMemoryAllocationCount), and all are in use: load a smaller model.";
-    uint64_t roomy = usage_.blocks >= most / 2 ? 16 * block_size_ : size > block_size_ / 8 ? size : block_size_;
+    uint64_t roomy = usage_.blocks >= most / 2 ? 16 * block_size_
+                     : size > block_size_ / 8  ? size
+                                               : block_size_;
     roomy = std::clamp(roomy, size, largest());
     auto block = Block::Make(device_, usage_, place_, roomy);
     if (!block && roomy > size) block = Block::Make(device_, usage_, place_, size);
-    REQUIRE(block) << "The GPU " << device_.name << " is out of memory: " << size << " more bytes are needed, "
+    REQUIRE(block) << "The GPU " << device_.name << " is out of memory: " << size
+                   << " more bytes are needed, "
                    << "with " << usage_.bytes << " in use here. Close other programs that use it, or shorten "
                    << "the context.";
     return {block, 0, block->size};

@@ -18,12 +18,14 @@ class Kernel {
   void operator()(tvm::ffi::PackedArgs values) {
     const std::string& letters = shader_.arguments;
     REQUIRE(values.size() == static_cast<int>(letters.size()))
-        << "The kernel " << shader_.name << " takes " << letters.size() << " arguments, not " << values.size();
+        << "The kernel " << shader_.name << " takes " << letters.size() << " arguments, not "
+        << values.size();
     Launch launch;
     std::vector<std::pair<uint64_t, bool>> buffers;
     auto put = [&](auto value) {
       uint32_t at = (launch.size + sizeof value - 1) / sizeof value * sizeof value;
-      REQUIRE(at + sizeof value <= kMostArgumentBytes) << "The kernel " << shader_.name << " has too many arguments.";
+      REQUIRE(at + sizeof value <= kMostArgumentBytes)
+          << "The kernel " << shader_.name << " has too many arguments.";
       memset(launch.arguments + launch.size, 0, at - launch.size);
       memcpy(launch.arguments + at, &value, sizeof value);
       launch.size = at + sizeof value;
@@ -32,8 +34,8 @@ class Kernel {
       auto integer = [&](int64_t least, int64_t most) {
         int64_t value = values[i].cast<int64_t>();
         REQUIRE(least <= value && value <= most)
-            << "Argument " << i << " of the kernel " << shader_.name << " is " << value << ", and must be from "
-            << least << " to " << most << ": use a smaller batch or context.";
+            << "Argument " << i << " of the kernel " << shader_.name << " is " << value
+            << ", and must be from " << least << " to " << most << ": use a smaller batch or context.";
         return static_cast<uint32_t>(value);
       };
       char letter = letters[i];
@@ -81,8 +83,9 @@ class Module final : public tvm::ffi::ModuleObj {
       return value;
     };
     uint32_t interface = word();
-    REQUIRE(interface == kInterface) << "The library's kernels are for Vulkan runtime " << interface
-                                     << ", and this process has runtime " << kInterface << ": build it again.";
+    REQUIRE(interface == kInterface) << "The library's kernels are for Vulkan runtime "
+                                     << interface << ", and this process has runtime " << kInterface
+                                     << ": build it again.";
     while (!rest.empty()) {
       Shader shader;
       shader.name = take(word());
@@ -98,7 +101,9 @@ class Module final : public tvm::ffi::ModuleObj {
   }
 
   const char* kind() const final { return "vulkan"; }
-  int GetPropertyMask() const final { return tvm::ffi::Module::kBinarySerializable | tvm::ffi::Module::kRunnable; }
+  int GetPropertyMask() const final {
+    return tvm::ffi::Module::kBinarySerializable | tvm::ffi::Module::kRunnable;
+  }
   tvm::ffi::Bytes SaveToBytes() const final { return bytes_; }
 
   tvm::ffi::Optional<tvm::ffi::Function> GetFunction(const tvm::ffi::String& name) final {

@@ -24,7 +24,8 @@ class Pipeline {
     stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, nullptr, 0, VK_SHADER_STAGE_COMPUTE_BIT};
     stage.pName = "main";
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo pin{
-        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr, shader.subgroup_size};
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
+        shader.subgroup_size};
     if (shader.subgroup_size && device.pins_subgroups) stage.pNext = &pin;
     if (shader.full_subgroups) stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
 
@@ -56,13 +57,15 @@ class Pipeline {
     }
     if (uint64_t size = shader.subgroup_size) {
       bool within = v13.minSubgroupSize <= size && size <= v13.maxSubgroupSize;
-      need(within && (device_.pins_subgroups || v13.minSubgroupSize == v13.maxSubgroupSize), "subgroups of", size);
+      need(within && (device_.pins_subgroups || v13.minSubgroupSize == v13.maxSubgroupSize), "subgroups of",
+           size);
       need(!device_.pins_subgroups || shader.threads() <= size * v13.maxComputeWorkgroupSubgroups,
            "a subgroup count of", shader.threads() / size);
     }
     if (shader.full_subgroups) {
       uint32_t size = shader.subgroup_size ? shader.subgroup_size : v13.maxSubgroupSize;
-      need(device_.fills_subgroups && shader.block[0] % size == 0, "full subgroups in a row of", shader.block[0]);
+      need(device_.fills_subgroups && shader.block[0] % size == 0, "full subgroups in a row of",
+           shader.block[0]);
     }
   }
 

@@ -68,7 +68,8 @@ class PipelineCache {
     if (!file) return "";
     std::string data;
     char part[16384];
-    for (size_t n; data.size() <= kMostBytes && (n = fread(part, 1, sizeof part, file));) data.append(part, n);
+    for (size_t n; data.size() <= kMostBytes && (n = fread(part, 1, sizeof part, file));)
+      data.append(part, n);
     fclose(file);
     uint64_t sum;
     if (data.size() < sizeof sum) return "";
@@ -78,7 +79,8 @@ class PipelineCache {
   }
 
   bool Write(const std::string& data) const {
-    for (size_t end = 0; (end = path_.find('/', end + 1)) != path_.npos;) mkdir(path_.substr(0, end).c_str(), 0777);
+    for (size_t end = 0; (end = path_.find('/', end + 1)) != path_.npos;)
+      mkdir(path_.substr(0, end).c_str(), 0777);
     std::string part = path_ + ".XXXXXX";
     int file = mkstemp(part.data());
     if (file < 0) return false;

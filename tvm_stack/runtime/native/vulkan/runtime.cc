@@ -10,7 +10,9 @@
 namespace vulkan {
 using tvm::ffi::Function;
 
-uint64_t Address(const DLTensor* tensor) { return reinterpret_cast<uint64_t>(tensor->data) + tensor->byte_offset; }
+uint64_t Address(const DLTensor* tensor) {
+  return reinterpret_cast<uint64_t>(tensor->data) + tensor->byte_offset;
+}
 
 // Its host address, then its upload, download and wait, which own it together.
 tvm::ffi::Array<tvm::ffi::Any> NewStaging(int index, int64_t size) {

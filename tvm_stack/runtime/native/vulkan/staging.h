@@ -44,7 +44,8 @@ class Staging {
  private:
   // Flushed before a download too, or the host's cache might later write old bytes over it.
   Span Prepare(uint64_t size) {
-    REQUIRE(size <= span_.size) << "A copy of " << size << " bytes does not fit staging memory of " << span_.size;
+    REQUIRE(size <= span_.size) << "A copy of " << size << " bytes does not fit staging memory of "
+                                << span_.size;
     if (size && !downloaded_) span_.block->Flush(span_.offset, size);
     return span_.Part(0, size);
   }

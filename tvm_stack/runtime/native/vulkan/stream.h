@@ -38,6 +38,8 @@ class Stream final : public Encoder {
   void Retire() {
     uint64_t done;
     VK(device_, vkGetSemaphoreCounterValue, device_.handle, timeline_, &done);
+    // A driver may show a loss only by signalling every value.
+    if (done > submitted_) device_.Check(VK_ERROR_DEVICE_LOST, "vkGetSemaphoreCounterValue");
     for (; !running_.empty() && running_.front().serial <= done; running_.pop_front()) {
       auto& first = running_.front();
       if (first.replayed) continue;
