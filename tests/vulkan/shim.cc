@@ -345,6 +345,7 @@ void vkCmdPipelineBarrier(VkCommandBuffer commands, VkPipelineStageFlags after, 
                           const VkBufferMemoryBarrier* buffers, uint32_t c,
                           const VkImageMemoryBarrier* images) {
   Count(before & VK_PIPELINE_STAGE_HOST_BIT ? "host_barriers" : "barriers");
+  if (!Of(commands).Number("barriers")) return;
   REAL(vkCmdPipelineBarrier)(commands, after, before, flags, a, memory, b, buffers, c, images);
 }
 

@@ -10,6 +10,7 @@
   maxComputeWorkgroupSubgroups, and `matrix`, the side of its cooperative matrices.
 - `memory`: bytes of its heap (8 GiB), past which allocation fails. `coherent`: 0 makes the host see cached
   memory only through flushing and invalidating.
+- `barriers`: 0 drops them all.
 - `broken`: 1 makes opening it fail. It is lost after `lose_after` submissions, or at the first one once the
   file `lose_if` exists. With `lose_in`, submissions seem to succeed, and the loss shows in the "wait"
   or in the semaphore's "counter".
@@ -22,6 +23,7 @@ import functools
 import os
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.vulkan import tools
@@ -57,3 +59,12 @@ def count(name):
     function = ctypes.CDLL("libvulkan.so.1").shim_count
     function.restype = ctypes.c_uint64
     return function(name.encode())
+
+
+@contextmanager
+def adding(**expected):
+    """Checks by how much those counts change within it."""
+    before = {name: count(name) for name in expected}
+    yield
+    found = {name: count(name) - before[name] for name in expected}
+    assert found == expected, found

@@ -35,8 +35,8 @@ template class std::basic_stringstream<char>;
 
 // Calls that newer compilers add by themselves. The linker keeps these copies private.
 namespace std {
-void __throw_bad_array_new_length() { throw bad_array_new_length(); }  // GCC 11
-void ios_base_library_init() {}                                        // GCC 13
+[[gnu::weak]] void __throw_bad_array_new_length() { throw bad_array_new_length(); }  // GCC 11
+[[gnu::weak]] void ios_base_library_init() {}                                        // GCC 13
 }  // namespace std
-extern "C" void __cxa_call_terminate(void*) noexcept { std::terminate(); }  // GCC 14
+extern "C" [[gnu::weak]] void __cxa_call_terminate(void*) noexcept { std::terminate(); }  // GCC 14
 #endif

@@ -27,6 +27,8 @@ class Gpu {
     return All().gpus;
   }
 
+  uint64_t largest_buffer() const { return tensors_.largest(); }
+
   Span Allocate(Place place, uint64_t size) {
     auto lock = Enter();
     RequireNoRecording("allocate");

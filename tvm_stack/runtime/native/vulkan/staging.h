@@ -65,7 +65,7 @@ class Transfers {
     return all->try_emplace(&gpu, gpu).first->second;
   }
 
-  explicit Transfers(Gpu& gpu) : gpu_(gpu) {}
+  explicit Transfers(Gpu& gpu) : gpu_(gpu), slot_bytes_(std::min(kSlotBytes, gpu.largest_buffer())) {}
 
   void Upload(const char* from, uint64_t to, uint64_t size) {
     InSlots(size, [&](Staging& staging, uint64_t done, uint64_t count) {
@@ -87,16 +87,17 @@ class Transfers {
 
   template <typename Step>
   void InSlots(uint64_t size, Step step) {
-    for (uint64_t done = 0; done < size; done += kSlotBytes) {
+    for (uint64_t done = 0; done < size; done += slot_bytes_) {
       auto& [mutex, staging] = slots_[turn_++ % kSlots];
       std::lock_guard lock(mutex);
-      if (!staging) staging = std::make_unique<Staging>(gpu_, kSlotBytes);
+      if (!staging) staging = std::make_unique<Staging>(gpu_, slot_bytes_);
       staging->Wait();
-      step(*staging, done, std::min(size - done, kSlotBytes));
+      step(*staging, done, std::min(size - done, slot_bytes_));
     }
   }
 
   Gpu& gpu_;
+  uint64_t slot_bytes_;
   std::pair<std::mutex, std::unique_ptr<Staging>> slots_[kSlots];
   std::atomic<uint64_t> turn_ = 0;
 };
