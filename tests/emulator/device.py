@@ -20,23 +20,41 @@ def install(folder):
 
     def translate(image, text, capacity):
         size = 16 + ctypes.c_uint64.from_address(image + 8).value  # the fatbin's header, and what follows it
-        try:
-            status, answer = 0, build_kernels(ctypes.string_at(image, size), folder)
-        except Exception as error:  # it cannot pass through C
-            status, answer = 1, error
-        answer = str(answer).encode()[: capacity - 1] + b"\0"
-        ctypes.memmove(text, answer, len(answer))
-        return status
+        return reply(text, capacity, build_kernels, ctypes.string_at(image, size), folder)
 
-    _state.update(driver=ctypes.CDLL(folder / DRIVER), cudart=ctypes.CDLL(folder / CUDART))
+    driver, cudart = ctypes.CDLL(folder / DRIVER), ctypes.CDLL(folder / CUDART)
+    _state.update(kind="cuda", driver=driver, copy=cudart.cudaMemcpyAsync)
     _state["translator"] = Translator(translate)
     _state["driver"].emulator_set_translator(_state["translator"])
     loader.import_tvm()
     cuda.load_runtime()
 
 
-def call(limits, function, arguments):
+def reply(text, capacity, function, *arguments):
+    """To a stand-in: leaves the function's result in `text` and returns 0, or leaves its error."""
+    try:
+        status, answer = 0, function(*arguments)
+    except Exception as error:  # it cannot pass through C
+        status, answer = 1, error
+    answer = str(answer).encode()[: capacity - 1] + b"\0"
+    ctypes.memmove(text, answer, len(answer))
+    return status
+
+
+def kind():
+    return _state["kind"]
+
+
+def gpu():
+    import tvm
+
+    return tvm.device(kind())
+
+
+def call(limits, chip, function, arguments):
     _state["limits"] = limits
+    if chip:
+        _state["driver"].emulator_set_chip(chip.encode())
     _set_order(backwards=False)
     try:
         return function(*arguments)
@@ -56,9 +74,9 @@ def keep(rows, first_row):
     """A tensor that ends with these rows. Those before them are unwritten, and take no memory."""
     import tvm
 
-    tensor = tvm.runtime.empty((first_row + len(rows), *rows.shape[1:]), rows.dtype.name, tvm.cuda())
+    tensor = tvm.runtime.empty((first_row + len(rows), *rows.shape[1:]), rows.dtype.name, gpu())
     numbers = tensor.data_ptr() + first_row * rows[0].nbytes, rows.ctypes.data, rows.nbytes, 1, 0
-    assert _state["cudart"].cudaMemcpyAsync(*map(ctypes.c_uint64, numbers)) == 0
+    assert _state["copy"](*map(ctypes.c_uint64, numbers)) == 0
     handle = Resident(next(_handles))
     _tensors[handle] = tensor
     return handle
@@ -69,7 +87,7 @@ def _upload(value):
 
     if isinstance(value, int):
         return _tensors[value] if isinstance(value, Resident) else value
-    return tvm.runtime.tensor(value, tvm.cuda())
+    return tvm.runtime.tensor(value, gpu())
 
 
 @functools.cache
@@ -90,7 +108,7 @@ def run_kernel(library, name, inputs, outputs):
     tensors, results = [_upload(value) for value in inputs], []
     for backwards in (False, True):
         _set_order(backwards)
-        written = [tvm.runtime.empty(shape, dtype, tvm.cuda()) for shape, dtype in outputs]
+        written = [tvm.runtime.empty(shape, dtype, gpu()) for shape, dtype in outputs]
         _module(library)[name](*tensors, *written)
         results.append(written[-1].numpy())
     np.testing.assert_array_equal(*results, "depends on the threads' order")
@@ -99,8 +117,7 @@ def run_kernel(library, name, inputs, outputs):
 
 def run_function(library, name, inputs):
     """A Relax function. The pooling allocator would round sizes up, and so hide overruns."""
-    import tvm
     from tvm.runtime.vm import VirtualMachine
 
-    vm = VirtualMachine(_module(library), tvm.cuda(), memory_cfg="naive")
+    vm = VirtualMachine(_module(library), gpu(), memory_cfg="naive")
     return vm[name](*map(_upload, inputs)).numpy()

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 
 import tvm_stack
+from tests.emulator import device
 from tests.emulator.streams import counts
 from tests.engine.fakes import wait_until
 from tvm_stack.runtime.batch import Batch, Draw
@@ -45,7 +46,7 @@ def answer(artifact, alone, together):
     with (
         mock.patch("tvm_stack.engine.ngram.NgramDrafter", Guesser),
         mock.patch.object(gpu_runner.GpuRunner, "submit", record),
-        tvm_stack.load(artifact, "cuda", batch_wait=500, **settings) as model,
+        tvm_stack.load(artifact, device.kind(), batch_wait=500, **settings) as model,
         ThreadPoolExecutor(len(together)) as pool,
     ):
         complete = functools.partial(model.complete, **OPTIONS)
@@ -72,7 +73,7 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **setting
         gc.collect()
         before = counts()
         settings = {"max_context": 128, "max_batch": 6, "batch_wait": 10_000, **settings}
-        model = stack.enter_context(tvm_stack.load(artifact, "cuda", **settings))
+        model = stack.enter_context(tvm_stack.load(artifact, device.kind(), **settings))
         model._intake._end_ids = frozenset(end_ids)
         results = [_round(model, jobs, cancel) for jobs in rounds]
         facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
@@ -108,7 +109,7 @@ def misuse(artifact):
         return Batch(np.int32(tokens), zeros, zeros, np.zeros((sequences, 1), np.int32), zeros)
 
     errors = []
-    with tvm_stack.load(artifact, "cuda", max_context=16, max_batch=1) as model:
+    with tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
         for arguments in [
             (step([~0]), [Draw()]),
             (step([1], sequences=2), [Draw()]),
@@ -127,7 +128,7 @@ def misuse(artifact):
 
 def damaged(artifact):
     """The outcome of one request with NaN in the first weight, and then with that weight put right."""
-    with tvm_stack.load(artifact, "cuda", max_context=16, max_batch=1) as model:
+    with tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
         weight, outcomes = model.runner._constants[0][0], []
         for values in (weight.numpy() * np.nan, weight.numpy()):
             weight.copyfrom(values)

@@ -9,8 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from tests.emulator import device
-from tests.emulator.toolchain import build_stand_ins
+from tests.emulator import device, hip
+from tests.emulator.toolchain import HIP, build_hip, build_stand_ins
+from tvm_stack.backends.rocm_runtime import runtime_library
+from tvm_stack.profiles import RocmProfile
 
 
 @functools.cache
@@ -23,15 +25,24 @@ def scratch():
 
 
 @functools.cache
-def _worker():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), device.install, (scratch(),))
+def rocm_path():
+    """A ROCm installation whose HIP is the stand-in."""
+    build_hip(scratch())
+    return (scratch() / HIP).parents[1]
+
+
+@functools.cache
+def _worker(amd):
+    start = (hip.install, (scratch(), rocm_path(), runtime_library())) if amd else (device.install, (scratch(),))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
 
 
 def emulate(profile, function, *arguments):
-    """Calls a module-level function in a process whose cuda:0 is emulated, with the profile's limits."""
+    """Calls a module-level function in a process whose GPU is emulated, as the profile describes it."""
     limits = profile.max_threads_per_block, profile.shared_memory_bytes
+    chip = profile.chip if isinstance(profile, RocmProfile) else None
     try:
-        return _worker().submit(device.call, limits, function, arguments).result()
+        return _worker(bool(chip)).submit(device.call, limits, chip, function, arguments).result()
     except BrokenProcessPool:
         _worker.cache_clear()  # so that a crash fails only its own test
         raise

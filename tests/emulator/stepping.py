@@ -3,7 +3,7 @@
 import numpy as np
 
 import tvm_stack
-from tests.emulator import counters
+from tests.emulator import counters, device
 from tvm_stack.runtime.batch import Batch
 
 
@@ -14,7 +14,7 @@ def _step(runner, tokens, positions, sequences, table):
 
 def logits(artifact, text, counts):
     """Every token's logits, from steps of these lengths."""
-    with tvm_stack.load(artifact, "cuda", max_context=64, max_batch=1) as model:
+    with tvm_stack.load(artifact, device.kind(), max_context=64, max_batch=1) as model:
         steps = np.split(np.arange(len(text)), np.cumsum(counts)[:-1])
         return np.concatenate([_step(model.runner, text[p], p, 0 * p, [[3, 1, 0, 2]]) for p in steps])
 
@@ -22,7 +22,7 @@ def logits(artifact, text, counts):
 def decode_kernels(artifact, batches, width):
     """For each batch size, the kernels that one decode step launches, given a table of `width` pages."""
     found = []
-    with tvm_stack.load(artifact, "cuda", max_context=16 * width, max_batch=max(batches)) as model:
+    with tvm_stack.load(artifact, device.kind(), max_context=16 * width, max_batch=max(batches)) as model:
         for n in batches:
             rows = np.arange(n)
             table = np.repeat(rows[:, None], width, axis=1)

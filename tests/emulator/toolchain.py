@@ -1,4 +1,4 @@
-"""Host libraries, made with the system's compiler: the stand-ins for NVIDIA's, and one for each fatbin."""
+"""Host libraries, made with the system's compiler: the stand-ins for the vendors', and one for each fatbin."""
 
 import ctypes
 import os
@@ -11,15 +11,29 @@ from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
 
 NATIVE = Path(__file__).parent / "native"
 DRIVER, CUDART = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
+CORE, HIP = "libemulator.so", "rocm/lib/libamdhip64.so.6"
 _loaded_handlers = set()
 
 
 def build_stand_ins(folder):
-    names = "launch.cc", "driver.cc", "memory.cc", "shared.cc", "matrix.cc", "counters.cc", "streams.cc"
-    sources = [NATIVE / name for name in names]
-    options = ["-std=c++17", "-O2", "-fno-semantic-interposition"]
-    _compile(folder / DRIVER, *options, *sources)
-    _compile(folder / CUDART, *options, NATIVE / "cudart.cc", folder / DRIVER, "-Wl,--default-symver")
+    """NVIDIA's, and the device that all stand-ins share."""
+    _build(folder / CORE, "launch memory shared matrix counters streams")
+    _build(folder / DRIVER, "driver", folder / CORE)
+    _build(folder / CUDART, "cudart", folder / DRIVER, folder / CORE, "-Wl,--default-symver")
+
+
+def build_hip(folder):
+    """In a folder of its own, which can stand for ROCM_PATH."""
+    library = folder / HIP
+    library.parent.mkdir(parents=True)
+    # The fortified longjmp refuses to go to another stack.
+    _build(library, "hip fibers amdgpu amdgpu_matrix", folder / CORE, "-U_FORTIFY_SOURCE")
+
+
+def _build(library, names, *options):
+    sources = [NATIVE / f"{name}.cc" for name in names.split()]
+    folders = "-Wl,-rpath,$ORIGIN:$ORIGIN/../.."
+    compile_library(library, "-std=c++17", "-O2", "-fno-semantic-interposition", *sources, *options, folders)
 
 
 def build_kernels(fatbin, folder):
@@ -31,7 +45,7 @@ def build_kernels(fatbin, folder):
     if missing := sorted(handlers.keys() - _loaded_handlers):
         text = '#include "instructions.h"\n' + "".join(handlers[name] for name in missing)
         # Faults are exceptions that pass through this code.
-        options = ["-O1", "-fexceptions", "-fwrapv", "-ffp-contract=off", "-fno-plt", folder / DRIVER, "-lm"]
+        options = ["-O1", "-fexceptions", "-fwrapv", "-ffp-contract=off", "-fno-plt", folder / CORE, "-lm"]
         ctypes.CDLL(_compile_c(work / f"handlers-{work.name}", text, *options), ctypes.RTLD_GLOBAL)
         _loaded_handlers.update(missing)
     return _compile_c(work / "kernels", source)
@@ -40,11 +54,11 @@ def build_kernels(fatbin, folder):
 def _compile_c(stem, text, *options):
     source, library = stem.with_suffix(".c"), stem.with_suffix(".so")
     source.write_text(text)
-    _compile(library, "-w", "-nodefaultlibs", f"-I{NATIVE}", *options, "-x", "c", source)
+    compile_library(library, "-w", "-nodefaultlibs", f"-I{NATIVE}", *options, "-x", "c", source)
     return library
 
 
-def _compile(library, *arguments):
+def compile_library(library, *arguments):
     linking = ["-shared", "-fPIC", "-Wl,--no-as-needed", f"-Wl,-soname,{library.name}"]
     _run(os.environ.get("CXX", "c++"), *linking, "-o", library, *arguments)
 

@@ -7,6 +7,7 @@ constexpr u32 MAX_THREADS = 1024;
 inline struct Running {
   u32 thread;
   u64 frame, frame_bytes;
+  u32 lanes;  // in a warp or a wave
 } running;
 
 inline u64 offset_of(u64 address) { return address & ((1ull << OFFSET_BITS) - 1); }
@@ -28,6 +29,9 @@ void start_copy(const void* value, u32 offset, u32 size);
 
 // matrix.cc
 void run_matrix_instruction(Thread* lanes, u32 first_thread);
+
+// launch.cc. What a whole wave does once it is AT_WAVE; each thread of an AMD kernel names it before it waits.
+extern void (*wave_instruction)(Thread* lanes, u32 first_thread, u64 active);
 
 // counters.cc, to be called only while emulator_counting is set
 void start_counts();

@@ -5,8 +5,6 @@
   int name() { return 0; }
 #define REFUSE(name) \
   int name() { return status_of([] { throw Fault(#name " is not emulated"); }); }
-#define DO(...) \
-  { return status_of([&] { __VA_ARGS__; }); }
 
 constexpr unsigned kNonBlocking = 1, kDisableTiming = 2;
 
@@ -17,6 +15,7 @@ int cuMemGetInfo_v2(size_t* available, size_t* total);
 int cudaMalloc(u64* address, size_t size) DO(*address = allocate_device(size))
 int cudaFree(u64 address) DO(release_device(address))
 int cudaMallocHost(void** pointer, size_t size) DO(*pointer = allocate_pinned(size))
+int cudaHostAlloc(void** pointer, size_t size, unsigned) DO(*pointer = allocate_pinned(size))
 int cudaFreeHost(void* pointer) DO(release_pinned(pointer))
 int cudaMemcpyAsync(u64 to, u64 from, size_t size, int kind, Stream* stream)
     DO(enqueue_copy(stream, to, from, size, kind))
@@ -38,6 +37,7 @@ int cudaEventElapsedTime(float* time, Event* start, Event* end) DO(*time = elaps
 int cudaStreamBeginCapture(Stream* stream, int mode) DO(begin_capture(stream, mode))
 int cudaStreamEndCapture(Stream* stream, Graph** graph) DO(*graph = nullptr; *graph = end_capture(stream))
 int cudaGraphInstantiate(Graph** ready, Graph* graph, unsigned long long) DO(*ready = copy_graph(graph))
+int cudaGraphInstantiateWithFlags(Graph** ready, Graph* graph, unsigned long long) DO(*ready = copy_graph(graph))
 int cudaGraphLaunch(Graph* ready, Stream* stream) DO(launch_graph(ready, stream))
 int cudaGraphDestroy(Graph* graph) DO(destroy_graph(graph))
 int cudaGraphExecDestroy(Graph* ready) DO(refuse_in_capture("cudaGraphExecDestroy"); destroy_graph(ready))

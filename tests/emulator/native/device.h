@@ -1,4 +1,4 @@
-// The emulated device, as the stand-ins for NVIDIA's libraries see it.
+// The emulated device, as the stand-ins for NVIDIA's and AMD's libraries see it.
 #pragma once
 #include <stdexcept>
 #include <string>
@@ -21,6 +21,7 @@ struct Launch {
 
 extern Settings settings;
 extern std::string last_error;
+extern const char* api;  // "cuda" or "hip", with which calls' names start
 
 // memory.cc
 u64 allocate(u64 size);
@@ -30,7 +31,7 @@ void copy(u64 to, u64 from, u64 size);
 // launch.cc
 void launch(const Kernel& kernel, const Launch& shape, void** arguments);
 
-// Turns a fault into CUDA_ERROR_LAUNCH_FAILED, whose text is the fault's.
+// Turns a fault into CUDA_ERROR_LAUNCH_FAILED or hipErrorLaunchFailure, whose text is the fault's.
 template <typename Work>
 int status_of(Work work) {
   try {
@@ -41,3 +42,6 @@ int status_of(Work work) {
     return 719;
   }
 }
+
+#define DO(...) \
+  { return status_of([&] { __VA_ARGS__; }); }

@@ -5,9 +5,6 @@
 
 #include "streams.h"
 
-Settings settings;
-std::string last_error;
-
 namespace {
 // Makes a host library of a fatbin. Leaves its path in `text` and returns 0, or leaves the reason why not.
 using Translator = int (*)(const void* image, char* text, int capacity);
@@ -22,9 +19,6 @@ struct Config {
 
 extern "C" {
 void emulator_set_translator(Translator function) { translator = function; }
-void emulator_configure(u32 max_threads, u32 shared_bytes, int backwards) {
-  settings = {max_threads, shared_bytes, backwards != 0};
-}
 
 int cuModuleLoadData(void** module, const void* image) {
   return status_of([&] {

@@ -11,9 +11,9 @@ typedef uint64_t u64;
 // overrun reaches a neighbouring allocation. Allocation 0 is the block's shared memory.
 #define DEVICE (1ull << 62)
 #define OFFSET_BITS 38
-#define WARP 32
+#define WARP 32  // NVIDIA's, and the narrowest wave
 
-typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_BARRIER, DONE } State;
+typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_WAVE, AT_BARRIER, DONE } State;
 typedef enum { MMA_F16, MMA_BF16, LDMATRIX, LDMATRIX_TRANS } Operation;
 
 typedef struct {
@@ -37,6 +37,7 @@ typedef struct {
   const u64* steps;
   const char* name;
   u32 local_bytes, frame_bytes, shared_bytes, max_threads, param_count, param_bytes[64];
+  u32 wave;  // the lanes of an AMD kernel's wave; 0 for PTX
 } Kernel;
 
 #ifdef __cplusplus

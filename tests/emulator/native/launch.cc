@@ -6,6 +6,11 @@
 
 #include "access.h"
 
+Settings settings;
+std::string last_error;
+const char* api = "cuda";
+void (*wave_instruction)(Thread*, u32, u64);
+
 namespace {
 constexpr u32 kDefaultSharedBytes = 48 << 10;
 std::unordered_map<const Kernel*, u32> allowed_dynamic_bytes;  // by cuFuncSetAttribute
@@ -29,6 +34,8 @@ class Block {
       : kernel_(kernel),
         shape_(shape),
         count_(volume(shape.block)),
+        width_(kernel.wave ? kernel.wave : WARP),
+        all_(~0ull >> (64 - width_)),
         threads_(count_),
         frames_(u64(count_) * kernel.frame_bytes, 0xff) {
     for (int i = 0; i < count_; ++i) {
@@ -36,7 +43,7 @@ class Block {
       unflatten(i, shape.block, thread.tid);
       std::copy_n(shape.block, 3, thread.ntid);
       std::copy_n(shape.grid, 3, thread.nctaid);
-      thread.laneid = i % WARP;
+      thread.laneid = i % width_;
       thread.params = params;
       thread.frame = &frames_[u64(i) * kernel.frame_bytes];
     }
@@ -52,8 +59,8 @@ class Block {
     }
     try {
       do {
-        for (int step = 0, warps = (count_ + WARP - 1) / WARP; step < warps; ++step) {
-          run_warp(in_order(step, warps) * WARP);
+        for (int step = 0, warps = (count_ + width_ - 1) / width_; step < warps; ++step) {
+          run_warp(in_order(step, warps) * width_);
         }
       } while (release_barrier());
     } catch (const Fault& fault) {
@@ -65,7 +72,7 @@ class Block {
  private:
   // As far as the block's next barrier, so that warps are as far out of step as they can be.
   void run_warp(int first) {
-    int lanes = std::min(WARP, count_ - first);
+    int lanes = std::min(width_, count_ - first);
     do {
       for (int step = 0; step < lanes; ++step) advance(first + in_order(step, lanes));
     } while (release_warp(first, first + lanes));
@@ -75,20 +82,20 @@ class Block {
   void advance(int i) {
     Thread* thread = &threads_[i];
     if (thread->state != READY) return;
-    running = {u32(i), u64(thread->frame), kernel_.local_bytes};
+    running = {u32(i), u64(thread->frame), kernel_.local_bytes, u32(width_)};
     u64* registers = reinterpret_cast<u64*>(thread->frame + kernel_.local_bytes);
     for (const u64* step = thread->next; step;) step = Handler(*step)(step, registers, thread);
     if (thread->state == DONE) end_thread();
   }
 
   // The lanes of a warp that wait at the same statement as thread i, and those that will never come.
-  u32 lanes_with(int i, u32* exited) const {
-    u32 together = 0;
-    for (int lane = 0, j = i / WARP * WARP; lane < WARP; ++lane, ++j) {
+  u64 lanes_with(int i, u64* exited) const {
+    u64 together = 0;
+    for (int lane = 0, j = i / width_ * width_; lane < width_; ++lane, ++j) {
       if (j >= count_ || threads_[j].state == DONE) {
-        *exited |= 1u << lane;
+        *exited |= 1ull << lane;
       } else if (threads_[j].site == threads_[i].site) {
-        together |= 1u << lane;
+        together |= 1ull << lane;
       }
     }
     return together;
@@ -101,7 +108,16 @@ class Block {
       State state = threads_[i].state;
       if (state == READY || state == AT_BARRIER || state == DONE) continue;
       waiting = i;
-      u32 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
+      u64 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
+      if (state == AT_WAVE) {
+        if ((lanes | exited) != all_) break;
+        running.thread = i;
+        wave_instruction(&threads_[first], first, lanes);
+        for (int j = first; j < end; ++j) {
+          if (threads_[j].state == AT_WAVE) threads_[j].state = READY;
+        }
+        return true;
+      }
       if (state == AT_MATRIX) {
         if (lanes != ~0u) continue;
         if (emulator_counting) count_warp();
@@ -124,8 +140,9 @@ class Block {
     }
     if (waiting < 0 || released) return released;
     running.thread = waiting;
-    throw Fault(std::string(threads_[waiting].state == AT_MATRIX ? "an mma or ldmatrix" : "a warp instruction") +
-                " waits for lanes that never come");
+    State state = threads_[waiting].state;
+    std::string what = state == AT_WAVE ? "a wave instruction" : "a warp instruction";
+    throw Fault((state == AT_MATRIX ? "an mma or ldmatrix" : what) + " waits for lanes that never come");
   }
 
   void exchange(int first, u32 lanes) {
@@ -155,7 +172,8 @@ class Block {
 
   const Kernel& kernel_;
   const Launch shape_;
-  const int count_;
+  const int count_, width_;
+  const u64 all_;  // a warp's lanes
   std::vector<Thread> threads_;
   std::vector<u8> frames_;
 };
@@ -163,7 +181,7 @@ class Block {
 
 void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   check_limit("threads", volume(shape.block), 1, std::min(kernel.max_threads, settings.max_threads));
-  check_limit("threads along z", shape.block[2], 1, 64);
+  check_limit("threads along z", shape.block[2], 1, kernel.wave ? MAX_THREADS : 64);
   check_limit("blocks along x", shape.grid[0], 1, INT32_MAX);
   check_limit("blocks along y", shape.grid[1], 1, 65535);
   check_limit("blocks along z", shape.grid[2], 1, 65535);
@@ -171,7 +189,7 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   check_limit("bytes of shared memory", shared_bytes, 0, settings.shared_bytes);
   if (auto allowed = allowed_dynamic_bytes.find(&kernel); allowed != allowed_dynamic_bytes.end()) {
     check_limit("bytes of dynamic shared memory", shape.dynamic_shared_bytes, 0, allowed->second);
-  } else {
+  } else if (!kernel.wave) {
     check_limit("bytes of shared memory and no cuFuncSetAttribute", shared_bytes, 0, kDefaultSharedBytes);
   }
 
@@ -186,6 +204,10 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
 }
 
 void emulator_fault(const char* what) { throw Fault(what); }
+
+extern "C" void emulator_configure(u32 max_threads, u32 shared_bytes, int backwards) {
+  settings = {max_threads, shared_bytes, backwards != 0};
+}
 
 extern "C" int cuFuncSetAttribute(const Kernel* kernel, int attribute, int value) {
   constexpr int kMaxDynamicSharedBytes = 8;

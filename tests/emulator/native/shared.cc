@@ -30,7 +30,7 @@ u32 block_bytes, epoch, warp_epochs[MAX_THREADS / WARP];
 bool has_atomics;
 
 Access now(u32 thread) {
-  u32 warp = running.thread / WARP;
+  u32 warp = running.thread / running.lanes;
   return {thread, warp, warp_epochs[warp], epoch};
 }
 
@@ -101,7 +101,7 @@ void read_as(u32 thread, void* value, u32 offset, u32 size) {
 void read_shared(void* value, u32 offset, u32 size) { read_as(running.thread, value, offset, size); }
 
 // The row goes to other lanes than the one that named it, so the reader is none of the block's threads.
-void read_matrix_row(void* row, u32 offset) { read_as(MAX_THREADS + running.thread / WARP, row, offset, 16); }
+void read_matrix_row(void* row, u32 offset) { read_as(MAX_THREADS + running.thread / running.lanes, row, offset, 16); }
 
 void write_shared(const void* value, u32 offset, u32 size) {
   // Storing what is there already changes nothing in any order.

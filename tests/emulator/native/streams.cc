@@ -57,6 +57,8 @@ auto& pinned = *new std::map<u64, u64>;  // start, and size
 auto& sizes = *new std::map<u64, u64>;   // of device allocations
 #define LOCK std::lock_guard<std::recursive_mutex> lock(mutex)
 
+std::string named(const char* call) { return api + std::string(call); }
+
 [[noreturn]] void invalidate(Stream* stream, const std::string& call) {
   stream->invalidated = true;
   throw Fault(call + " is not permitted while a stream is capturing");
@@ -167,7 +169,7 @@ void record_event(Event* event, Stream* stream) {
 
 void synchronize_event(Event* event) {
   LOCK;
-  refuse_in_capture("cudaEventSynchronize");
+  refuse_in_capture(named("EventSynchronize"));
   if (event->mark && event->mark->stream) run_until(event->mark->stream, event->mark->position);
 }
 
@@ -213,13 +215,13 @@ void destroy_graph(Graph* graph) { delete graph; }
 
 void launch_graph(const Graph* graph, Stream* stream) {
   LOCK;
-  if (stream && stream->capture) invalidate(stream, "cudaGraphLaunch");
+  if (stream && stream->capture) invalidate(stream, named("GraphLaunch"));
   ++counts.graph_launches;
   for (const Work& node : graph->nodes) enqueue(stream, node);
 }
 
 // What the header calls a potentially unsafe call.
-void refuse_in_capture(const char* call) {
+void refuse_in_capture(const std::string& call) {
   LOCK;
   for (Stream* stream : streams) {
     if (!stream->capture || stream->mode == kRelaxed) continue;
@@ -229,7 +231,7 @@ void refuse_in_capture(const char* call) {
 
 u64 allocate_device(u64 size) {
   LOCK;
-  refuse_in_capture("cudaMalloc");
+  refuse_in_capture(named("Malloc"));
   u64 address = allocate(size);
   counts.device_bytes += sizes[address] = size;
   return address;
@@ -237,7 +239,7 @@ u64 allocate_device(u64 size) {
 
 void release_device(u64 address) {
   LOCK;
-  refuse_in_capture("cudaFree");
+  refuse_in_capture(named("Free"));
   for (Stream* stream : streams) drain(stream);
   counts.device_bytes -= sizes[address];
   sizes.erase(address);
@@ -246,7 +248,7 @@ void release_device(u64 address) {
 
 void* allocate_pinned(u64 size) {
   LOCK;
-  refuse_in_capture("cudaMallocHost");
+  refuse_in_capture(named("MallocHost"));
   void* pointer;
   if (posix_memalign(&pointer, 256, size)) throw Fault("out of memory");
   pinned[u64(pointer)] = size;
@@ -255,7 +257,7 @@ void* allocate_pinned(u64 size) {
 
 void release_pinned(void* pointer) {
   LOCK;
-  refuse_in_capture("cudaFreeHost");
+  refuse_in_capture(named("FreeHost"));
   for (Stream* stream : streams) drain(stream);
   pinned.erase(u64(pointer));
   free(pointer);

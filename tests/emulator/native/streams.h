@@ -1,4 +1,4 @@
-// Streams, events and graphs, as the stand-ins for NVIDIA's libraries see them.
+// Streams, events and graphs, as the stand-ins for NVIDIA's and AMD's libraries see them.
 #pragma once
 #include "device.h"
 
@@ -26,7 +26,7 @@ Graph* end_capture(Stream* stream);
 Graph* copy_graph(const Graph* graph);
 void destroy_graph(Graph* graph);
 void launch_graph(const Graph* graph, Stream* stream);
-void refuse_in_capture(const char* call);
+void refuse_in_capture(const std::string& call);
 
 u64 allocate_device(u64 size);
 void release_device(u64 address);

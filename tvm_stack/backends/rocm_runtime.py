@@ -1,0 +1,15 @@
+"""The ROCm device runtime that travels in an artifact."""
+
+from pathlib import Path
+
+from tvm_stack.backends.native import SOURCES, compile_runtime, oldest_glibc
+
+
+def runtime_library() -> Path:
+    """It needs no HIP headers to build, and opens libamdhip64 when it is loaded."""
+    return compile_runtime(SOURCES / "rocm")
+
+
+def runtime_glibc() -> str:
+    """For `Requirements.glibc`."""
+    return oldest_glibc(runtime_library())
