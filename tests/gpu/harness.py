@@ -19,19 +19,19 @@ PROFILES = {
 }
 
 
-def _eager(name):
+def eager(profile):
     """With a schedule that takes large tiles, and splits keys, for inputs that are quick to emulate."""
-    text = Path(PROFILES[name].schedule).read_text()
+    text = Path(profile.schedule).read_text()
     for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
         assert found == 1
-    path = Path(_FOLDER.name, f"{name}.toml")
+    path = Path(_FOLDER.name, f"{profile.name}.toml")
     path.write_text(text)
-    return replace(PROFILES[name], schedule=str(path))
+    return replace(profile, schedule=str(path))
 
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="schedules-")
-EAGER = {name: _eager(name) for name in PROFILES}  # the conformance suite's
+EAGER = {name: eager(profile) for name, profile in PROFILES.items()}  # the conformance suite's
 EAGER["dot"] = replace(EAGER["small"], int8_dot=True)  # so that the emulator checks those kernels for races
 
 
