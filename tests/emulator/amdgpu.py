@@ -23,7 +23,7 @@ _CALL = re.compile(rf"  (?:(%\S+) = )?call (?:\w+ )*?({_TYPE}) @([\w.]+)\((.*)\)
 _DIVISION = re.compile(r"  %\S+ = [su](?:div|rem) (?:exact )?(i\d+) \S+, (%\S+)")
 # Any other instruction might touch memory behind the emulator's back.
 _PLAIN = re.compile(
-    r"(?:  %\S+ = (?:f?(?:add|sub|mul|cmp)|[suf](?:div|rem)|fneg|shl|[la]shr|and|x?or|select|phi|freeze|alloca"
+    r"(?:  %\S+ = (?:f?(?:add|sub|mul)|[if]cmp|[suf](?:div|rem)|fneg|shl|[la]shr|and|x?or|select|phi|freeze|alloca"
     r"|getelementptr|(?:fp)?trunc|(?:[sz]|fp)ext|fpto[su]i|[su]itofp|bitcast|ptrtoint|inttoptr|shufflevector"
     r"|(?:extract|insert)(?:element|value))|  (?:br|ret|switch|unreachable))\b|    i\d+ |  \]|\S+:|$"
 )
@@ -87,8 +87,10 @@ def _place_globals(ir, body):
         if space == _CONSTANT:
             constants.append(f"{symbol} = private {rest}")
         elif space == _SHARED:
-            kind, align = re.match(rf"global (\[.*\]|{_TYPE}).*, align (\d+)", rest).groups()
-            arrays.append((not size_of(kind), symbol, size_of(kind), int(align)))
+            kind = re.match(rf"global (\[.*\]|{_TYPE})", rest)[1]
+            stated = re.search(r", align (\d+)", rest)
+            align = int(stated[1]) if stated else size_of(re.sub(r"\[\d+ x |\]", "", kind))
+            arrays.append((not size_of(kind), symbol, size_of(kind), align))
         else:
             raise NotImplementedError(f"the global variable {symbol} is not emulated")
     places, end = {}, 0

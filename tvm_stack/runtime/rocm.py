@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import threading
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def obstacle(requires: Requirements, index: int) -> str | None:
                 f"The GPU rocm:{index} gives a block {most} {what}, and the library needs {needed}: "
                 f"build with a profile whose `{field}` is lower."
             )
-    return _glibc_obstacle(requires.glibc)
+    return None
 
 
 def free_memory(index: int) -> int:
@@ -139,13 +138,3 @@ def _properties(index: int) -> Properties:
 def _reported_chip(index: int) -> str:
     override = os.environ.get(_OVERRIDE)
     return f"{chip(index)} under {_OVERRIDE}={override}" if override else chip(index)
-
-
-def _glibc_obstacle(needed: str) -> str | None:
-    found = platform.libc_ver()[1]
-    if not needed or (found and [*map(int, found.split("."))] >= [*map(int, needed.split("."))]):
-        return None
-    return (
-        f"The library's runtime needs glibc {needed}, and this machine has {found or 'none'}: "
-        "build the artifact on a system as old as this one."
-    )

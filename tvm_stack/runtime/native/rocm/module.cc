@@ -1,5 +1,6 @@
 // A library's code object as a TVM module, whose functions launch its kernels on the thread's stream.
 #include <tvm/ffi/cast.h>
+#include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/reflection/registry.h>
@@ -99,7 +100,7 @@ class HipModule final : public ffi::ModuleObj {
     code_ = in.Text();
   }
 
-  ~HipModule() final {
+  ~HipModule() {
     for (auto [device, module] : loaded_) HIP_RELEASE(hipModuleUnload, module);
   }
 
