@@ -13,7 +13,8 @@ from tvm_stack.profiles import resolve_target
 _CHOSEN = os.environ.get("TVMSTACK_TEST_CHIPS", "").split()  # these then run every test, and no others run
 COMPLETE = [f"rocm-{chip}" for chip in _CHOSEN or ("gfx90a", "gfx1100")]
 PROFILES = {
-    name: harness.eager(resolve_target(name)[0]) for name in (COMPLETE if _CHOSEN else [*COMPLETE, "rocm-gfx1201"])
+    name: harness.eager(resolve_target(name)[0])
+    for name in (COMPLETE if _CHOSEN else [*COMPLETE, "rocm-gfx1201"])
 }
 WIDE_OFFSETS = True
 

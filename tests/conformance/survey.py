@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.gpu_kit.contents import kernel_key
-from tests.conformance import generate
+from tests.conformance import generate, on_cuda
 
 CPUS = []
-PROFILES = list(generate.PROFILES)
+PROFILES = list(on_cuda.PROFILES)  # the kit's only kind of GPU
 _found = {
     name: {"profile": profile, "functions": {}, "answers": {}, "tests": []}
-    for name, profile in generate.PROFILES.items()
+    for name, profile in on_cuda.PROFILES.items()
 }
 _used = []  # profiles, by the current test
 params = generate.params

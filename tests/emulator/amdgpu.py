@@ -23,9 +23,10 @@ _CALL = re.compile(rf"  (?:(%\S+) = )?call (?:\w+ )*?({_TYPE}) @([\w.]+)\((.*)\)
 _DIVISION = re.compile(r"  %\S+ = [su](?:div|rem) (?:exact )?(i\d+) \S+, (%\S+)")
 # Any other instruction might touch memory behind the emulator's back.
 _PLAIN = re.compile(
-    r"(?:  %\S+ = (?:f?(?:add|sub|mul)|[if]cmp|[suf](?:div|rem)|fneg|shl|[la]shr|and|x?or|select|phi|freeze|alloca"
-    r"|getelementptr|(?:fp)?trunc|(?:[sz]|fp)ext|fpto[su]i|[su]itofp|bitcast|ptrtoint|inttoptr|shufflevector"
-    r"|(?:extract|insert)(?:element|value))|  (?:br|ret|switch|unreachable))\b|    i\d+ |  \]|\S+:|$"
+    r"(?:  %\S+ = (?:f?(?:add|sub|mul)|[if]cmp|[suf](?:div|rem)|fneg|shl|[la]shr|and|x?or|select|phi"
+    r"|freeze|alloca|getelementptr|(?:fp)?trunc|(?:[sz]|fp)ext|fpto[su]i|[su]itofp|bitcast|ptrtoint|inttoptr"
+    r"|shufflevector|(?:extract|insert)(?:element|value))|  (?:br|ret|switch|unreachable))\b"
+    r"|    i\d+ |  \]|\S+:|$"
 )
 _PURE_INTRINSIC = re.compile(
     r"llvm\.(?:[su](?:min|max)|abs|fabs|f(?:ma|muladd)|(?:min|max)(?:num|imum|imumnum)|sqrt|exp2?|log(?:2|10)?"
@@ -45,9 +46,7 @@ def translate(ir, metadata, is_emulated):
     name = metadata[".name"]
     kernel = re.search(rf"^define .* @{re.escape(name)}\((.*)\).*\{{\n((?s:.*?))^\}}", ir, re.M)
     body, constants, shared_bytes = _place_globals(ir, _NOISE.sub("", kernel[2]))
-    params = [
-        (words[0], words[-1]) for words in map(str.split, _operands(_SPACE.sub("", kernel[1])))
-    ]
+    params = [(words[0], words[-1]) for words in map(str.split, _operands(_SPACE.sub("", kernel[1])))]
     sizes = [arg[".size"] for arg in metadata.get(".args", []) if not arg[".value_kind"].startswith("hidden")]
     if sizes != [size_of(kind) for kind, _ in params]:
         raise ValueError(f"the IR of {name} is not that of the code object")
@@ -58,7 +57,13 @@ def translate(ir, metadata, is_emulated):
     start += [f"  %emu.{i} = getelementptr i8, ptr %emu.0, i32 {i * _SLOT_BYTES}" for i in range(1, _SLOTS)]
     at = int(bool(re.match(r"\S+:", lines[0])))  # after the entry block's label
     lines[at:at] = start
-    numbers = metadata[".wavefront_size"], shared_bytes, metadata[".max_flat_workgroup_size"], len(sizes), *sizes
+    numbers = (
+        metadata[".wavefront_size"],
+        shared_bytes,
+        metadata[".max_flat_workgroup_size"],
+        len(sizes),
+        *sizes,
+    )
     return "\n".join(
         [
             *constants,
@@ -73,9 +78,13 @@ def translate(ir, metadata, is_emulated):
             ),
             f"  call void @emulated({', '.join(f'{kind} %v{i}' for i, (kind, _) in enumerate(params))})",
             "  ret void\n}",
-            f"@emulated_description = constant [{len(numbers)} x i32] [{', '.join(f'i32 {n}' for n in numbers)}]",
+            f"@emulated_description = constant [{len(numbers)} x i32] [{_integers(*numbers)}]",
         ]
     )
+
+
+def _integers(*values):
+    return ", ".join(f"i32 {value}" for value in values)
 
 
 def _place_globals(ir, body):
@@ -156,7 +165,7 @@ class _Rewriter:
     def _access(verb, kind, address, align, shared):
         if size_of(kind) > _WIDEST_VALUE or kind.endswith(" i1>"):
             raise NotImplementedError(f"a {verb} of {kind} is not emulated")
-        return f"  call void @amdgpu_{verb}(ptr %emu.0, {address}, i32 {size_of(kind)}, i32 {align}, i32 {shared})"
+        return f"  call void @amdgpu_{verb}(ptr %emu.0, {address}, {_integers(size_of(kind), align, shared)})"
 
     def _intrinsic(self, result, kind, name, operands):
         function = name.removeprefix("llvm.").replace(".", "_")

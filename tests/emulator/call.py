@@ -14,7 +14,9 @@ def call(library, arguments, both_orders):
     for backwards in range(1 + both_orders):
         device._set_order(backwards)
         tensors = [
-            tvm.runtime.empty(x.shape, x.dtype, device.gpu()) if isinstance(x, ArrayType) else device._upload(x)
+            tvm.runtime.empty(x.shape, x.dtype, device.gpu())
+            if isinstance(x, ArrayType)
+            else device._upload(x)
             for x in arguments
         ]
         device._module(library)["kernel"](*tensors)

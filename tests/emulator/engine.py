@@ -55,6 +55,17 @@ def answer(artifact, alone, together):
         return [first, *pool.map(complete, together)], batches[:steps_alone], batches[steps_alone:]
 
 
+def answer_on_each(artifact, devices, prompt):
+    """Each device's summary and tokens, from models that load and run side by side."""
+
+    def run(name):
+        with tvm_stack.load(artifact, name, max_context=16, max_batch=1) as model:
+            return model.runner.summary, model.complete(prompt, **OPTIONS).token_ids
+
+    with ThreadPoolExecutor(len(devices)) as pool:
+        return list(pool.map(run, devices))
+
+
 def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **settings):
     """A round is (prompt, options) pairs that start together. The one at `cancel` is dropped midway.
 

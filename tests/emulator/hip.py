@@ -20,6 +20,7 @@ from tvm_stack.runtime import host, loader, rocm
 Translator = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int)
 _METADATA_NOTE = struct.pack("<I", 32) + b"AMDGPU\0\0"  # its type and its name, which its size precedes
 _CODE_OBJECT_V5 = 3  # as the ELF header's ABI version
+_launched = []
 
 
 def register(folder, code_object, ir):
@@ -37,9 +38,13 @@ def install(folder, rocm_path, runtime):
 
     def answer(image, kernel, text, capacity):
         header = ctypes.string_at(image, 64)
-        (sections_at,), (size, count) = struct.unpack_from("<Q", header, 40), struct.unpack_from("<HH", header, 58)
+        (sections_at,), (size, count) = (
+            struct.unpack_from("<Q", header, 40),
+            struct.unpack_from("<HH", header, 58),
+        )
         code_object = ctypes.string_at(image, sections_at + size * count)
         if kernel:
+            _launched.append(kernel.decode())
             return device.reply(text, capacity, _build_kernel, folder, code_object, kernel.decode())
         return device.reply(text, capacity, _check_code_object, folder, code_object)
 
@@ -49,6 +54,12 @@ def install(folder, rocm_path, runtime):
     stand_in, translator = ctypes.CDLL(folder / HIP), Translator(answer)
     stand_in.emulator_set_hip_translator(translator)
     device._state.update(kind="rocm", driver=stand_in, copy=stand_in.hipMemcpyAsync, translator=translator)
+
+
+def newly_launched():
+    """The kernels that have had their first launch since the last call."""
+    names, _launched[:] = set(_launched), []
+    return names
 
 
 def _ir_file(folder, code_object):
@@ -81,7 +92,9 @@ def _build_kernel(folder, code_object, name):
         raise ValueError(f"the code object has no kernel {name}")
     is_emulated = functools.partial(hasattr, device._state["driver"])
     source = Path(tempfile.mkdtemp(dir=folder), "kernel.ll")
-    source.write_text(translate(_ir_file(folder, code_object).read_text(), kernels[name], is_emulated) + _target())
+    source.write_text(
+        translate(_ir_file(folder, code_object).read_text(), kernels[name], is_emulated) + _target()
+    )
     tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll").write_to_file(
         str(source.with_suffix(".o"))
     )
@@ -91,7 +104,7 @@ def _build_kernel(folder, code_object, name):
 
 
 def _target():
-    """The module flag from which TVM takes it. Unoptimized, since a kernel compiles for longer than it runs."""
+    """The module flag from which TVM takes it. Unoptimized: a kernel compiles longer than it runs."""
     target = {"kind": "llvm", "opt-level": 0}
     if platform.machine() == "x86_64":
         target["mattr"] = [f"+{flag}" for flag in sorted({"avx2", "f16c", "fma"} & host.cpu_flags())]

@@ -33,7 +33,9 @@ def rocm_path():
 
 @functools.cache
 def _worker(amd):
-    start = (hip.install, (scratch(), rocm_path(), runtime_library())) if amd else (device.install, (scratch(),))
+    start = (
+        (hip.install, (scratch(), rocm_path(), runtime_library())) if amd else (device.install, (scratch(),))
+    )
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
 
 

@@ -1,4 +1,4 @@
-"""Host libraries, made with the system's compiler: the stand-ins for the vendors', and one for each fatbin."""
+"""Host libraries, made with the system's compiler: stand-ins for the vendors', and one for each fatbin."""
 
 import ctypes
 import os

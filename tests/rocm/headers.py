@@ -69,7 +69,12 @@ _CONSTANTS = {
     "hipStreamCaptureModeThreadLocal": stream_queue._THREAD_LOCAL,
     "hipHostMallocDefault": 0,
 }
-_C_TYPES = {ctypes.c_int: "int", ctypes.c_uint: "unsigned", ctypes.c_uint64: "uint64_t", ctypes.c_void_p: "void*"}
+_C_TYPES = {
+    ctypes.c_int: "int",
+    ctypes.c_uint: "unsigned",
+    ctypes.c_uint64: "uint64_t",
+    ctypes.c_void_p: "void*",
+}
 
 
 def _c_type(kind):

@@ -15,6 +15,7 @@ from tvm_stack.backends.rocm_export import export_with_code_object, held_ir, mod
 from tvm_stack.backends.rocm_ir import kernels_ir
 from tvm_stack.backends.rocm_linker import find_linker
 from tvm_stack.backends.rocm_math import expand_math
+from tvm_stack.backends.rocm_runtime import runtime_glibc, runtime_library
 from tvm_stack.backends.rocm_toolchain import compile_ir, stock_codegen
 from tvm_stack.backends.rocm_usage import kernel_usage
 from tvm_stack.backends.rocm_warnings import no_gpu_warnings
@@ -44,13 +45,14 @@ class RocmBackend:
             max_threads_per_block=templates.gpu.threads(templates.gpu.schedule.threads),
             max_shared_memory_per_block=profile.shared_memory_bytes,
         )
-        self.requirements = Requirements("rocm", platform.system(), platform.machine(), chip=profile.chip)
+        host = platform.system(), platform.machine()
+        self.requirements = Requirements("rocm", *host, chip=profile.chip, glibc=runtime_glibc())
 
     def schedule_defaults(self) -> tvm.transform.Pass:
         return default_schedule(self._profile, self.target)
 
     def runtime(self) -> Path | None:
-        return None
+        return runtime_library()
 
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None

@@ -57,7 +57,12 @@ def obstacle(requires: Requirements, index: int) -> str | None:
         )
     for needed, most, what, field in (
         (requires.threads, properties.maxThreadsPerBlock, "threads", "max_threads_per_block"),
-        (requires.shared_bytes, properties.sharedMemPerBlock, "bytes of shared memory", "shared_memory_bytes"),
+        (
+            requires.shared_bytes,
+            properties.sharedMemPerBlock,
+            "bytes of shared memory",
+            "shared_memory_bytes",
+        ),
     ):
         if needed > most:
             return (

@@ -81,9 +81,7 @@ class StreamQueue:
     def __init__(self, device: Any, api: StreamApi) -> None:
         self._device, self._api = device, api
         self._api.call("SetDevice", device.index)
-        self._stream = self._api.create(
-            self, "StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING
-        )
+        self._stream = self._api.create(self, "StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING)
 
     @contextmanager
     def current(self) -> Iterator[None]:
