@@ -140,8 +140,11 @@ def test_work_per_submission_is_bounded(discrete, integrated, told, misled):
         tensor([0], misled)
 
 
-@on_devices({}, {"subgroupSizeControl": 0}, {"subgroupSizeControl": 0, "maxSubgroupSize": 32})
-def test_subgroups_are_pinned_or_the_kernel_is_refused(pinning, fixed, varying):
+_RANGE = {"maxSubgroupSize": 32}
+
+
+@on_devices({}, {"subgroupSizeControl": 0}, _RANGE | {"subgroupSizeControl": 0}, _RANGE)
+def test_subgroups_are_pinned_or_the_kernel_is_refused(pinning, fixed, varying, narrowed):
     def width(index, threads=16, **options):
         body = "p.to.at[0] = int(gl_SubgroupSize);"
         result = tensor([0], index)
@@ -152,6 +155,8 @@ def test_subgroups_are_pinned_or_the_kernel_is_refused(pinning, fixed, varying):
         assert width(pinning, subgroup_size=8, full_subgroups=True) == 8
     with adding(pinned_lanes=0, full_subgroups=0):
         assert width(fixed, subgroup_size=8) == 8
+    with adding(pinned_lanes=8, full_subgroups=2):
+        assert [width(narrowed, threads, full_subgroups=True) for threads in (24, 32)] == [8, 8]
     for index, size in (pinning, 16), (varying, 8):
         with refused(f"needs subgroups of {size}"):
             width(index, subgroup_size=size)

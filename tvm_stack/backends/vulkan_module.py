@@ -61,7 +61,7 @@ class Shader:
     writes: frozenset[int]  # places in `arguments`. Barriers follow from it, so it must miss none.
     block: tuple[int, int, int]  # as the SPIR-V declares it
     subgroup_size: int | None = None  # to pin
-    full_subgroups: bool = False  # block[0] must be a multiple of the pinned size, or else of the widest
+    full_subgroups: bool = False  # block[0] must be a multiple of a size that the device can be held to
     thread_work: int = 4096  # about how many operations a thread does; it bounds a submission
 
     @property

@@ -17,16 +17,16 @@ struct Shader {
 class Pipeline {
  public:
   Pipeline(Device& device, PipelineCache& cache, const Shader& shader) : device_(device) {
-    Check(shader);
+    uint32_t lanes = Lanes(shader);
+    Check(shader, lanes);
     VkComputePipelineCreateInfo info{VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO};
     info.layout = device.layout;
     auto& stage = info.stage;
     stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO, nullptr, 0, VK_SHADER_STAGE_COMPUTE_BIT};
     stage.pName = "main";
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo pin{
-        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
-        shader.subgroup_size};
-    if (shader.subgroup_size && device.pins_subgroups) stage.pNext = &pin;
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr, lanes};
+    if (lanes && device.pins_subgroups) stage.pNext = &pin;
     if (shader.full_subgroups) stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
 
     VkShaderModuleCreateInfo code{VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, nullptr, 0,
@@ -43,8 +43,17 @@ class Pipeline {
   VkPipeline handle;
 
  private:
+  // The subgroup size to pin, or 0. A row too short for the widest subgroups gets the widest that it fills.
+  uint32_t Lanes(const Shader& shader) const {
+    if (shader.subgroup_size || !shader.full_subgroups || !device_.pins_subgroups)
+      return shader.subgroup_size;
+    uint32_t lanes = device_.v13.maxSubgroupSize;
+    while (lanes > device_.v13.minSubgroupSize && shader.block[0] % lanes) lanes /= 2;
+    return lanes == device_.v13.maxSubgroupSize ? 0 : lanes;
+  }
+
   // Drivers check none of this, and would give wrong answers.
-  void Check(const Shader& shader) const {
+  void Check(const Shader& shader, uint32_t lanes) const {
     auto need = [&](bool met, const char* what, uint64_t amount) {
       REQUIRE(met) << "The kernel " << shader.name << " needs " << what << " " << amount << ", which the GPU "
                    << device_.name << " cannot give: build with a profile that fits it.";
@@ -55,7 +64,7 @@ class Pipeline {
     for (int axis = 0; axis < 3; ++axis) {
       need(shader.block[axis] <= limits.maxComputeWorkGroupSize[axis], "a block side of", shader.block[axis]);
     }
-    if (uint64_t size = shader.subgroup_size) {
+    if (uint64_t size = lanes) {
       bool within = v13.minSubgroupSize <= size && size <= v13.maxSubgroupSize;
       need(within && (device_.pins_subgroups || v13.minSubgroupSize == v13.maxSubgroupSize), "subgroups of",
            size);
@@ -63,7 +72,7 @@ class Pipeline {
            "a subgroup count of", shader.threads() / size);
     }
     if (shader.full_subgroups) {
-      uint32_t size = shader.subgroup_size ? shader.subgroup_size : v13.maxSubgroupSize;
+      uint32_t size = lanes ? lanes : v13.maxSubgroupSize;
       need(device_.fills_subgroups && shader.block[0] % size == 0, "full subgroups in a row of",
            shader.block[0]);
     }
