@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import struct
+import sys
 import tempfile
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def install(folder, rocm_path, runtime):
         code_object = ctypes.string_at(image, sections_at + size * count)
         if kernel:
             _launched.append(kernel.decode())
-            return device.reply(text, capacity, _build_kernel, folder, code_object, kernel.decode())
+            return device.reply(text, capacity, _kernel_library, folder, code_object, kernel.decode())
         return device.reply(text, capacity, _check_code_object, folder, code_object)
 
     os.environ["ROCM_PATH"] = str(rocm_path)
@@ -83,8 +84,13 @@ def _check_code_object(folder, code_object):
         raise ValueError("a code object whose IR was never registered")
 
 
+def _kernel_library(folder, code_object, name):
+    return _build_kernel(folder, code_object, sys.intern(_ir_file(folder, code_object).read_text()), name)
+
+
 @functools.cache
-def _build_kernel(folder, code_object, name):
+def _build_kernel(folder, code_object, ir, name):
+    """The IR is part of the key, since two texts may compile to one code object."""
     import tvm
 
     kernels = {kernel[".name"]: kernel for kernel in _metadata(code_object)["amdhsa.kernels"]}
@@ -92,9 +98,7 @@ def _build_kernel(folder, code_object, name):
         raise ValueError(f"the code object has no kernel {name}")
     is_emulated = functools.partial(hasattr, device._state["driver"])
     source = Path(tempfile.mkdtemp(dir=folder), "kernel.ll")
-    source.write_text(
-        translate(_ir_file(folder, code_object).read_text(), kernels[name], is_emulated) + _target()
-    )
+    source.write_text(translate(ir, kernels[name], is_emulated) + _target())
     tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll").write_to_file(
         str(source.with_suffix(".o"))
     )

@@ -100,7 +100,9 @@ INTRINSIC(wave_barrier) {
   wait_for_wave([](Thread*, u32 first, u64) { pass_warp_barrier(first / running.lanes); }, s, site);
 }
 
-// Hints to the scheduler.
+// Waits, since an emulated access is done at once, and hints to the scheduler.
+INTRINSIC(s_waitcnt) {}
+INTRINSIC(s_wait_dscnt) {}
 INTRINSIC(sched_barrier) {}
 INTRINSIC(sched_group_barrier) {}
 INTRINSIC(s_setprio) {}

@@ -129,7 +129,6 @@ int hipStreamCreateWithFlags(Stream** stream, unsigned flags)
 int hipStreamDestroy(Stream* stream) DO(destroy_stream(stream))
 int hipStreamSynchronize(Stream* stream) DO(synchronize(stream))
 int hipStreamWaitEvent(Stream* stream, Event* event, unsigned) DO(wait_event(stream, event))
-int hipDeviceSynchronize() DO(synchronize_device())
 
 int hipEventCreateWithFlags(Event** event, unsigned flags) DO(*event = create_event(!(flags & kDisableTiming)))
 int hipEventDestroy(Event* event) DO(destroy_event(event))
