@@ -17,6 +17,10 @@ class BuildError(TvmStackError):
     """A build cannot go on: a bad option, profile, toolchain or output folder."""
 
 
+class OldToolchainError(BuildError):
+    """A compiler that is installed is too old for one profile. It may do for others."""
+
+
 class ArtifactError(TvmStackError):
     """An artifact is missing, damaged, or of a version that this release cannot read."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import store_weights
-from tvm_stack.errors import BuildError, TvmStackError
+from tvm_stack.errors import BuildError, OldToolchainError, TvmStackError
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder, refusal
 from tvm_stack.frontend.source import SourceModel, first_line, quiet_transformers
@@ -35,7 +35,7 @@ from tvm_stack.version import __version__
 
 
 def build_artifact(location: Location, options: BuildOptions, output: Path, progress: Progress) -> None:
-    backends = _backends(options.profiles)
+    backends = _backends(options)
     with staged_folder(output) as folder, quiet_transformers(), _compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
             source = SourceModel(location)
@@ -79,8 +79,8 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
 
 def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: Progress) -> None:
     """Compile an artifact's own graph for more targets. Its source is not needed."""
-    backends, manifest = _backends(options.profiles), open_artifact(artifact)
-    names = {profile.name for profile in options.profiles}
+    backends, manifest = _backends(options), open_artifact(artifact)
+    names = {profile.name for profile in backends}
     kept = [library for library in manifest.libraries if library.target not in names]
     replaced = {name for library in manifest.libraries for name in library.files}
     replaced -= {name for library in kept for name in library.files}
@@ -106,10 +106,21 @@ def _compiler_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def _backends(profiles: Sequence[Profile]) -> dict[Profile, Backend]:
+def _backends(options: BuildOptions) -> dict[Profile, Backend]:
     """Made first, so that a missing tool or a bad schedule stops the build before any long work."""
     find_compiler()
-    return {profile: make_backend(profile) for profile in profiles}
+    backends, failures = {}, {}
+    for profile in options.profiles:
+        try:
+            backends[profile] = make_backend(profile)
+        except OldToolchainError as error:
+            failures[profile] = error
+    for profile, failure in failures.items():
+        if profile.name not in options.optional or type(profile) not in map(type, backends):
+            raise failure
+    for profile, failure in failures.items():
+        warnings.warn(f"The variant {profile.name} is left out. {failure}", stacklevel=4)
+    return backends
 
 
 def _compile(

@@ -18,6 +18,7 @@ class BuildOptions:
     quant: str
     kv: str | None
     dump: Path | None
+    optional: frozenset[str] = frozenset()  # names of profiles that came only as members of a family
 
     @property
     def matrices(self) -> Format:
@@ -43,7 +44,8 @@ def build_options(
     names = [targets] if isinstance(targets, str | os.PathLike) else targets or default_targets()
     names = list(dict.fromkeys(map(str, names)))
     profiles: dict[str, Profile] = {}
-    for profile in (profile for name in names for profile in resolve_target(name)):
+    resolved = [resolve_target(name) for name in names]
+    for profile in (profile for found in resolved for profile in found):
         if profiles.setdefault(profile.name, profile) != profile:
             raise BuildError(
                 f"Two different profiles are named {profile.name}. Give one of them another `name`."
@@ -51,7 +53,8 @@ def build_options(
     folder = None if dump is None else Path(dump).expanduser()
     if folder and folder.exists() and not folder.is_dir():
         raise BuildError(f"{folder} is a file, and --dump needs a folder.")
-    return BuildOptions(tuple(names), tuple(profiles.values()), quant, kv, folder)
+    optional = frozenset(profiles) - {found[0].name for found in resolved if len(found) == 1}
+    return BuildOptions(tuple(names), tuple(profiles.values()), quant, kv, folder, optional)
 
 
 def default_targets() -> list[str]:

@@ -33,13 +33,19 @@ def gemm(b: GpuBuilder, layer: Layer) -> None:
                 x = b.load(
                     layer.x, token, stage * (depth // count) + index, count, weights.ragged or overhangs
                 )
-                b.store(x_tile.array, t, index, [x[k] for k in range(count)])
+                if x_tile.takes_as_is(layer.op.x_dtype):
+                    x_tile.copy(t, index, x)
+                else:
+                    b.store(x_tile.array, t, index, [x[k] for k in range(count)])
             for part, tile in enumerate(weight_tiles):
                 for output, piece in b.spread(outputs, pieces):
                     # Weights are finite, so those repeated past the row's end vanish against x's zeros.
                     source = b.clamped(stage * pieces + piece, weights.pieces, overhangs)
                     row = layer.row(first_output + output, part)
-                    b.store(tile.array, output, piece, weights.read(row, source))
+                    if tile.takes_as_is(str(weights.data.buffer.dtype)):
+                        tile.copy(output, piece, weights.fetch(row, source).stored)
+                    else:
+                        b.store(tile.array, output, piece, weights.read(row, source))
             b.barrier()
             for accumulator, tile in zip(sums, weight_tiles, strict=True):
                 accumulator.add_product(x_tile, tile)

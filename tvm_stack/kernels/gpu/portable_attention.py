@@ -123,6 +123,9 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         """Copies part of a head into a tile. `place` is the source's row, and the head within it."""
         vectors = op.head_dim // count
         values = b.load(source, place[0], place[1] * vectors + vector, count)
+        if tile.takes_as_is(str(source.buffer.dtype)):
+            tile.copy(row, vector, values)
+            return
         floats = [values[i].astype("float32") for i in range(count)]
         if source is cache.pool and op.quantized:
             scale = cache.scale(b, *place)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_stack.kernels.builder import Array, Expr
+from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
 
 
@@ -27,6 +27,15 @@ class Tile:
     @classmethod
     def shared(cls, b: GpuBuilder, name: str, rows: int, columns: int) -> "Tile":
         return cls(b.shared(name, tile_shape(rows, columns)), rows, columns)
+
+    def takes_as_is(self, dtype: str) -> bool:
+        """Whether these are halves that need not pass through f32."""
+        return dtype == str(self.array.buffer.dtype) == "float16"
+
+    def copy(self, row: Expr, index: Expr, values: Array) -> None:
+        """Writes one vector of the tile's own type. `index` counts such vectors."""
+        count = int(values.buffer.shape[0])
+        self.array[row, run(index * count, count)] = values[run(0, count)]
 
 
 class Sums(Protocol):

@@ -1,0 +1,31 @@
+"""What comes before a shader's own declarations."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+_ALWAYS = """#version 460
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_EXT_shader_8bit_storage : require
+#extension GL_EXT_spirv_intrinsics : require
+#extension GL_KHR_memory_scope_semantics : require"""
+EXTENSIONS = {
+    "subgroups": "#extension GL_KHR_shader_subgroup_shuffle : require",
+    "matrices": """#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require""",
+    # By number, since GL_EXT_integer_dot_product is newer than most builds of glslang.
+    "dot": """// OpSDot, on words of four bytes
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
+int packed_dot(uint first, uint second, spirv_literal int packing);""",
+}
+_FLOAT_CONTROLS = """// SignedZeroInfNanPreserve: without it, a driver may assume that every value is finite.
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 32);"""
+_LIBRARY = Path(__file__).with_name("library.glsl").read_text(encoding="utf-8")
+
+
+def header(needs: Collection[str]) -> str:
+    """`needs` has keys of EXTENSIONS."""
+    extensions = [text for name, text in EXTENSIONS.items() if name in needs]
+    return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY])

@@ -1,0 +1,123 @@
+"""One device function as a whole shader. `vulkan_module` gives the calling convention."""
+
+import math
+from dataclasses import dataclass
+
+import tvm
+from tvm import tirx
+
+from tvm_stack.backends.glsl.expressions import Expressions, type_of
+from tvm_stack.backends.glsl.header import header
+from tvm_stack.backends.glsl.memory import Global
+from tvm_stack.backends.glsl.source import Source, Unsupported
+from tvm_stack.backends.glsl.statements import Statements
+from tvm_stack.errors import BuildError
+from tvm_stack.profiles import VulkanProfile
+
+_WIDEST_SUBGROUP = 64
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    glsl: str
+    arguments: tuple[str, ...]  # buffer, int, uint or float
+    written: tuple[int, ...]  # places among the arguments
+    launch: tuple[str, ...]  # the axes whose extents follow the arguments, such as blockIdx.x
+    block: tuple[int, int, int]
+    shared_bytes: int
+    needs: frozenset[str]  # keys of `header.EXTENSIONS`
+
+
+def translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Kernel:
+    try:
+        kernel = _translate(name, function, profile)
+    except Unsupported as error:
+        raise BuildError(
+            f"The kernel {name} uses {error}, which the Vulkan target lacks. "
+            "Build this model with `--target cpu`."
+        ) from error
+    _check_limits(kernel, profile)
+    return kernel
+
+
+def _translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Kernel:
+    source = Source()
+    expressions = Expressions(source)
+    fields, kinds, buffers = [], [], {}
+    for place, param in enumerate(function.params):
+        field = source.name(param.name)
+        if isinstance(param.ty, tvm.ir.PointerType):
+            kinds.append("buffer")
+            buffers[place] = expressions.arrays[param] = Global(source, field)
+        else:
+            is_flag = type_of(param).kind == "bool"
+            kinds.append("int" if is_flag else type_of(param).kind)
+            expressions.variables[param] = [f"bool(args.{field})" if is_flag else f"args.{field}"]
+        fields.append(f"{kinds[-1].replace('buffer', 'uvec2')} {field};")
+    statements = Statements(source, expressions, profile.matrix_shape)
+    statements.write(function.body)
+
+    x, y, z = (statements.extents.get(f"threadIdx.{axis}", 1) for axis in "xyz")
+    if not all(isinstance(size, int | tirx.IntImm) for size in (x, y, z)):
+        raise Unsupported("a block whose size is not constant")
+    block = int(x), int(y), int(z)
+    lines = [
+        header(source.needs),
+        "layout(local_size_x = {}, local_size_y = {}, local_size_z = {}) in;".format(*block),
+        *_argument_block(fields, kinds),
+        *(line for array in (*buffers.values(), *statements.shared) for line in array.declarations()),
+        "",
+        "void main() {",
+        *_indices(statements, block, "subgroups" in source.needs),
+        *source.lines,
+        "}",
+        "",
+    ]
+    return Kernel(
+        name,
+        "\n".join(lines),
+        tuple(kinds),
+        tuple(place for place, buffer in buffers.items() if buffer.written),
+        tuple(map(str, function.attrs["tirx.kernel_launch_params"])),
+        block,
+        sum(array.bytes for array in statements.shared),
+        frozenset(source.needs),
+    )
+
+
+def _argument_block(fields: list[str], kinds: list[str]) -> list[str]:
+    return [f"layout(push_constant) uniform Arguments {{ {' '.join(fields)} }} args;"]
+
+
+def _indices(statements: Statements, block: tuple[int, int, int], by_subgroups: bool) -> list[str]:
+    values = {}
+    for axis in statements.extents:
+        space, _, letter = axis.partition(".")
+        values[axis] = f"gl_{'WorkGroup' if space == 'blockIdx' else 'LocalInvocation'}ID.{letter}"
+    if by_subgroups:
+        # Vulkan does not promise that adjacent invocations share a subgroup. The `min` only shows the range.
+        values["threadIdx.x"] = (
+            f"min(gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID, {block[0] - 1}u)"
+        )
+    return [f"  int {axis.replace('.', '_')} = int({value});" for axis, value in values.items()]
+
+
+def _check_limits(kernel: Kernel, profile: VulkanProfile) -> None:
+    threads = math.prod(kernel.block)
+    for needed, key, allowed in (
+        (threads, "max_threads_per_block", profile.max_threads_per_block),
+        (kernel.shared_bytes, "shared_memory_bytes", profile.shared_memory_bytes),
+    ):
+        if needed > allowed:
+            raise BuildError(
+                f"The profile {profile.name} has a `{key}` of {allowed}, and the kernel {kernel.name} "
+                f"needs {needed}. Raise it if the device has more."
+            )
+    widest = profile.subgroup_size if profile.matrix_unit != "none" else _WIDEST_SUBGROUP
+    if "subgroups" in kernel.needs and threads % widest:
+        raise BuildError(
+            f"The kernel {kernel.name} has blocks of {threads} threads, and needs whole subgroups, which may "
+            f"be {widest} wide. Raise `threads` in {profile.schedule} and `max_threads_per_block` in the "
+            f"profile {profile.name} to that, or set `subgroup_size = 1`."
+        )

@@ -1,0 +1,38 @@
+"""The text of a shader's `main`, as it is written."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Unsupported(Exception):
+    """Its message names what has no GLSL, as in "the type float64"."""
+
+
+class Source:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.needs: set[str] = set()  # keys of `header.EXTENSIONS`
+        self._depth, self._names = 1, 0
+
+    def name(self, hint: str) -> str:
+        """A new one. GLSL reserves those with two underscores, and those that begin with gl_."""
+        self._names += 1
+        return f"{re.sub(r'[^A-Za-z]+|^gl', '', hint)[:24] or 'v'}_{self._names}"
+
+    def emit(self, line: str) -> None:
+        self.lines.append("  " * self._depth + line)
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.emit(head + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.emit("}")
+
+    def let(self, kind: str, value: str, hint: str = "v") -> str:
+        """Computes a value once, here."""
+        name = self.name(hint)
+        self.emit(f"{kind} {name} = {value};")
+        return name

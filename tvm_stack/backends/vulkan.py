@@ -1,0 +1,120 @@
+"""Vulkan libraries, through GLSL and glslang. Building needs no GPU and no driver."""
+
+import math
+import platform
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tvm_stack.artifact.manifest import KernelUsage
+from tvm_stack.backends.glsl.header import header
+from tvm_stack.backends.glsl.kernel import Kernel, translate
+from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
+from tvm_stack.backends.link import link
+from tvm_stack.backends.vulkan_needs import requirements
+from tvm_stack.errors import BuildError, OldToolchainError
+from tvm_stack.kernels.builder import OWN_KERNEL
+from tvm_stack.kernels.gpu import lowering
+from tvm_stack.kernels.gpu.default_schedule import default_schedule
+from tvm_stack.kernels.gpu.templates import GpuTemplates
+from tvm_stack.kernels.templates import Templates
+from tvm_stack.profiles import VulkanProfile
+
+_HELD = "tir"  # the kind of module that holds device functions until `export`
+
+
+class VulkanBackend:
+    tir_pipeline = "tvm_stack.vulkan"
+
+    def __init__(self, profile: VulkanProfile) -> None:
+        if profile.matrix_unit != "none" and profile.subgroup_size == 1:
+            raise BuildError(
+                f"The profile {profile.name} has a matrix unit and no subgroups. Set `subgroup_size` to the "
+                'width at which the device multiplies matrices, or set `matrix_unit = "none"`.'
+            )
+        self._profile, self._glslang = profile, Glslang()
+        self._probe()
+        templates = GpuTemplates(profile)
+        self.templates: Templates = templates
+        self.requirements = requirements(profile)
+        self.target = tvm.target.Target(
+            {
+                "kind": "vulkan",
+                "thread_warp_size": 1,  # so that TVM's own reductions assume nothing about subgroups
+                "max_num_threads": profile.max_threads_per_block,
+                # dlight's fallback makes its blocks this large.
+                "max_threads_per_block": templates.gpu.threads(templates.gpu.schedule.threads),
+                "max_shared_memory_per_block": profile.shared_memory_bytes,
+            },
+            host={"kind": "llvm", "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic"},
+        )
+
+    def _probe(self) -> None:
+        """Compiles an empty shader with every extension that the profile's may use."""
+        profile = self._profile
+        uses = {
+            "subgroups": profile.subgroup_size > 1,
+            "dot": profile.int8_dot,
+            "matrices": profile.matrix_unit != "none",
+        }
+        source = header([name for name, used in uses.items() if used]) + "void main() {}\n"
+        try:
+            self._glslang.compile({profile.name: source})
+        except Rejected as error:
+            raise OldToolchainError(
+                f"glslang {self._glslang.version} ({self._glslang.path}) is too old for {profile.name}: "
+                f"{error.reason}. For a newer one, run {INSTALL}."
+            ) from error
+
+    def schedule_defaults(self) -> tvm.transform.Pass:
+        return default_schedule(self._profile, self.target)
+
+    def runtime(self) -> Path:
+        return runtime_library()
+
+    def export(
+        self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
+    ) -> tuple[KernelUsage, ...]:
+        (host,) = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
+        (held,) = host.imports
+        functions = tvm.ir.load_json(held.inspect_source()).functions_items()
+        kernels = [translate(name.name_hint, function, self._profile) for name, function in functions]
+        if dump:  # first, since a failure to compile is when it is wanted most
+            (dump / "shaders").mkdir(exist_ok=True)
+            for kernel in kernels:
+                (dump / "shaders" / f"{kernel.name}.comp").write_text(kernel.glsl, encoding="utf-8")
+        code = self._glslang.compile({kernel.name: kernel.glsl for kernel in kernels})
+        if dump:
+            for name, spirv in code.items():
+                (dump / "shaders" / f"{name}.spv").write_bytes(spirv)
+        host.clear_imports()
+        #MODULE
+        executable.mod.export_library(str(path), fcompile=link)
+        return ()
+
+
+def _pipeline() -> tuple[Any, Any, Any]:
+    stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
+    passes = tirx.transform
+    # These two would make vector accesses that may not be aligned, and view one array as several types.
+    plain = {"tirx.disable_vectorize": True, "tirx.disable_storage_rewrite": True}
+
+    def lower(mod: tvm.IRModule) -> tvm.IRModule:
+        lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
+        with tvm.transform.PassContext(config=plain):
+            lowered.update(stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod)))
+        return lowered
+
+    return lower, finalize_host, lambda: tvm.transform.Sequential([])
+
+
+def _hold(mod: tvm.IRModule, _: tvm.target.Target) -> tvm.runtime.Module:
+    """TVM tells a code generator neither the profile nor where to dump, so `export` does the work."""
+    return tvm.get_global_func("runtime.CSourceModuleCreate")(tvm.ir.save_json(mod), _HELD, [], [])
+
+
+tirx.compilation_pipeline.register_tir_pipeline(VulkanBackend.tir_pipeline, _pipeline)
+tvm_ffi.register_global_func("target.build.vulkan", _hold, override=True)
