@@ -1,0 +1,87 @@
+"""Building for Vulkan in the tests' own process. Every shader must pass spirv-val and fit its profile."""
+
+import functools
+import os
+import re
+import subprocess
+from unittest import mock
+
+from tests.vulkan import tools
+from tvm_stack.backends.vulkan import VulkanBackend
+from tvm_stack.profiles import resolve_target
+
+# The features, or the core version, that allow each capability: the specification's appendix on SPIR-V.
+_ALLOWED_BY = {
+    "Shader": None,
+    "PhysicalStorageBufferAddresses": "bufferDeviceAddress",
+    "StorageBuffer8BitAccess": "storageBuffer8BitAccess",
+    "StorageBuffer16BitAccess": "storageBuffer16BitAccess",
+    "SignedZeroInfNanPreserve": "shaderSignedZeroInfNanPreserveFloat32",
+    "GroupNonUniform": "computeFullSubgroups",  # any device has it, but our thread index needs full ones
+    "GroupNonUniformShuffle": "subgroupShuffle",
+    "DotProduct": "shaderIntegerDotProduct",
+    "DotProductInput4x8BitPacked": "shaderIntegerDotProduct",
+    "Float16": "shaderFloat16",
+    "VulkanMemoryModel": "vulkanMemoryModel",
+    "CooperativeMatrixKHR": "cooperativeMatrix",
+}
+
+
+def profile(name):
+    (found,) = resolve_target(name)
+    return found
+
+
+def with_tools():
+    return mock.patch.dict(os.environ, tools.build_variables())
+
+
+@functools.cache
+def backend(profile):
+    with with_tools():
+        found = VulkanBackend(profile)
+        found.runtime()
+    return found
+
+
+def disassembly(path):
+    command = [tools.PREFIX / "bin/spirv-dis", "--raw-id", "--no-indent", path]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def features(text):
+    return {_ALLOWED_BY[name] for name in re.findall(r"OpCapability (\w+)", text)} - {None}
+
+
+def threads(text):
+    x, y, z = map(int, re.search(r"LocalSize (\d+) (\d+) (\d+)", text).groups())
+    return x * y * z
+
+
+def shared_bytes(text):
+    """With each array at a multiple of 16 bytes."""
+    defined = {name: rest.split() for name, rest in re.findall(r"(?m)^(%\d+) = (.*)", text)}
+
+    def size(name):
+        op, *operands = defined[name]
+        if op in ("OpTypeInt", "OpTypeFloat"):
+            return int(operands[0]) // 8
+        if op == "OpTypePointer":
+            return size(operands[1])
+        return size(operands[0]) * int(defined[operands[1]][2] if op == "OpTypeArray" else operands[1])
+
+    return sum(-(-size(kind) // 16) * 16 for kind in re.findall(r"OpVariable (%\d+) Workgroup", text))
+
+
+def check_shaders(dump, requires):
+    """Returns the disassembly of each shader in a library's dump."""
+    found = {}
+    for path in sorted(dump.glob("shaders/*.spv")):
+        command = [tools.PREFIX / "bin/spirv-val", "--target-env", "vulkan1.2", path]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (done.returncode, done.stderr) == (0, ""), path
+        found[path.stem] = text = disassembly(path)
+        assert features(text) <= set(requires.features), path
+        assert threads(text) <= requires.threads and shared_bytes(text) <= requires.shared_bytes, path
+    assert found
+    return found
