@@ -3,11 +3,11 @@
 import functools
 
 from benchmarks.gpu_kit.libraries import signature
-from tests.conformance import on_cuda, on_rocm
+from tests.conformance import on_cuda, on_rocm, on_vulkan
 from tvm_stack.kernels.gpu import attention, sampling
 
 # A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.
-_MACHINES = [on_cuda, on_rocm]
+_MACHINES = [on_cuda, on_rocm, on_vulkan]
 PROFILES = {name: profile for machine in _MACHINES for name, profile in machine.PROFILES.items()}
 
 

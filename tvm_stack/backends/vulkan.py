@@ -14,6 +14,7 @@ from tvm_stack.backends.glsl.header import header
 from tvm_stack.backends.glsl.kernel import Kernel, translate
 from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
 from tvm_stack.backends.link import link
+from tvm_stack.backends.vulkan_module import Shader, device_module, require_headers, runtime_library
 from tvm_stack.backends.vulkan_needs import requirements
 from tvm_stack.errors import BuildError, OldToolchainError
 from tvm_stack.kernels.builder import OWN_KERNEL
@@ -36,6 +37,7 @@ class VulkanBackend:
                 'width at which the device multiplies matrices, or set `matrix_unit = "none"`.'
             )
         self._profile, self._glslang = profile, Glslang()
+        require_headers()
         self._probe()
         templates = GpuTemplates(profile)
         self.templates: Templates = templates
@@ -91,9 +93,23 @@ class VulkanBackend:
             for name, spirv in code.items():
                 (dump / "shaders" / f"{name}.spv").write_bytes(spirv)
         host.clear_imports()
-        #MODULE
+        host.import_module(device_module([self._shader(kernel, code[kernel.name]) for kernel in kernels]))
         executable.mod.export_library(str(path), fcompile=link)
         return ()
+
+    def _shader(self, kernel: Kernel, spirv: bytes) -> Shader:
+        by_subgroups = "subgroups" in kernel.needs
+        pinned = by_subgroups and self._profile.matrix_unit != "none"
+        return Shader(
+            kernel.name,
+            spirv,
+            kernel.arguments,
+            kernel.writes,
+            kernel.block,
+            subgroup_size=self._profile.subgroup_size if pinned else None,
+            full_subgroups=by_subgroups,
+            thread_work=kernel.thread_work,
+        )
 
 
 def _pipeline() -> tuple[Any, Any, Any]:

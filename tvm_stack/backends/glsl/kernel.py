@@ -11,22 +11,35 @@ from tvm_stack.backends.glsl.header import header
 from tvm_stack.backends.glsl.memory import Global
 from tvm_stack.backends.glsl.source import Source, Unsupported
 from tvm_stack.backends.glsl.statements import Statements
+from tvm_stack.backends.vulkan_module import DIRECT_BYTES, Argument, argument_bytes
 from tvm_stack.errors import BuildError
 from tvm_stack.profiles import VulkanProfile
 
 _WIDEST_SUBGROUP = 64
+_ARGUMENTS: dict[str, Argument] = {  # by GLSL type, and by the axis of an extent
+    "uvec2": "buffer",
+    "int": "int32",
+    "uint": "uint32",
+    "float": "float32",
+    "blockIdx.x": "blockIdx.x",
+    "blockIdx.y": "blockIdx.y",
+    "blockIdx.z": "blockIdx.z",
+    "threadIdx.x": "ignored",
+    "threadIdx.y": "ignored",
+    "threadIdx.z": "ignored",
+}
 
 
 @dataclass(frozen=True)
 class Kernel:
     name: str
     glsl: str
-    arguments: tuple[str, ...]  # buffer, int, uint or float
-    written: tuple[int, ...]  # places among the arguments
-    launch: tuple[str, ...]  # the axes whose extents follow the arguments, such as blockIdx.x
+    arguments: tuple[Argument, ...]
+    writes: frozenset[int]  # places in `arguments`
     block: tuple[int, int, int]
     shared_bytes: int
     needs: frozenset[str]  # keys of `header.EXTENSIONS`
+    thread_work: int  # about how many operations
 
 
 def translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Kernel:
@@ -44,17 +57,20 @@ def translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Ker
 def _translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Kernel:
     source = Source()
     expressions = Expressions(source)
-    fields, kinds, buffers = [], [], {}
+    fields, buffers = [], {}
+    arguments: list[Argument] = []
     for place, param in enumerate(function.params):
         field = source.name(param.name)
         if isinstance(param.ty, tvm.ir.PointerType):
-            kinds.append("buffer")
-            buffers[place] = expressions.arrays[param] = Global(source, field)
+            kind, buffers[place] = "uvec2", Global(source, field)
+            expressions.arrays[param] = buffers[place]
         else:
+            kind = type_of(param).kind.replace("bool", "int")
             is_flag = type_of(param).kind == "bool"
-            kinds.append("int" if is_flag else type_of(param).kind)
             expressions.variables[param] = [f"bool(args.{field})" if is_flag else f"args.{field}"]
-        fields.append(f"{kinds[-1].replace('buffer', 'uvec2')} {field};")
+        fields.append(f"{kind} {field};")
+        arguments.append(_ARGUMENTS[kind])
+    arguments += [_ARGUMENTS[str(axis)] for axis in function.attrs["tirx.kernel_launch_params"]]
     statements = Statements(source, expressions, profile.matrix_shape)
     statements.write(function.body)
 
@@ -65,7 +81,7 @@ def _translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Ke
     lines = [
         header(source.needs),
         "layout(local_size_x = {}, local_size_y = {}, local_size_z = {}) in;".format(*block),
-        *_argument_block(fields, kinds),
+        *_argument_block(" ".join(fields), argument_bytes(arguments) > DIRECT_BYTES),
         *(line for array in (*buffers.values(), *statements.shared) for line in array.declarations()),
         "",
         "void main() {",
@@ -77,24 +93,29 @@ def _translate(name: str, function: tirx.PrimFunc, profile: VulkanProfile) -> Ke
     return Kernel(
         name,
         "\n".join(lines),
-        tuple(kinds),
-        tuple(place for place, buffer in buffers.items() if buffer.written),
-        tuple(map(str, function.attrs["tirx.kernel_launch_params"])),
+        tuple(arguments),
+        frozenset(place for place, buffer in buffers.items() if buffer.written),
         block,
         sum(array.bytes for array in statements.shared),
         frozenset(source.needs),
+        source.work,
     )
 
 
-def _argument_block(fields: list[str], kinds: list[str]) -> list[str]:
-    return [f"layout(push_constant) uniform Arguments {{ {' '.join(fields)} }} args;"]
+def _argument_block(fields: str, indirect: bool) -> list[str]:
+    push = "layout(push_constant, std430) uniform Push {{ uvec4 first_block; {} }} push;"
+    if not indirect:
+        return [push.format(fields), "#define args push"]
+    return [
+        f"layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer More {{ {fields} }};",
+        push.format("More more;"),
+        "#define args push.more",
+    ]
 
 
 def _indices(statements: Statements, block: tuple[int, int, int], by_subgroups: bool) -> list[str]:
-    values = {}
-    for axis in statements.extents:
-        space, _, letter = axis.partition(".")
-        values[axis] = f"gl_{'WorkGroup' if space == 'blockIdx' else 'LocalInvocation'}ID.{letter}"
+    spaces = {"blockIdx": "(push.first_block.xyz + gl_WorkGroupID)", "threadIdx": "gl_LocalInvocationID"}
+    values = {axis: spaces[axis[:-2]] + axis[-2:] for axis in statements.extents}
     if by_subgroups:
         # Vulkan does not promise that adjacent invocations share a subgroup. The `min` only shows the range.
         values["threadIdx.x"] = (

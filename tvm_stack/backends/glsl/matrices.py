@@ -8,6 +8,8 @@ from tvm_stack.backends.glsl.source import Source, Unsupported
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.intrinsics import LEFT_MATRIX, RIGHT_MATRIX, SUMS_MATRIX
 
+_WORK = 16  # a call takes about as long as this many plain operations
+
 
 class Matrices:
     def __init__(self, source: Source, expressions: Expressions, shape: tuple[int, int, int]) -> None:
@@ -39,7 +41,7 @@ class Matrices:
                 line = f"coopMatStore({matrix}, {self._tile(*arguments[1:])});"
             case _:
                 raise Unsupported(f"the function {name}")
-        self._source.emit(line)
+        self._source.emit(line, _WORK)
 
     def _matrix(self, address: Expr) -> str:
         element = address.args[0]

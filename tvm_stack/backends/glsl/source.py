@@ -13,23 +13,26 @@ class Source:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.needs: set[str] = set()  # keys of `header.EXTENSIONS`
-        self._depth, self._names = 1, 0
+        self.work = 0  # about how many operations a thread does: each line, as often as it runs
+        self._depth, self._names, self._turns = 1, 0, 1
 
     def name(self, hint: str) -> str:
         """A new one. GLSL reserves those with two underscores, and those that begin with gl_."""
         self._names += 1
         return f"{re.sub(r'[^A-Za-z]+|^gl', '', hint)[:24] or 'v'}_{self._names}"
 
-    def emit(self, line: str) -> None:
+    def emit(self, line: str, work: int = 1) -> None:
+        self.work += work * self._turns
         self.lines.append("  " * self._depth + line)
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def block(self, head: str, turns: int = 1) -> Iterator[None]:
         self.emit(head + " {")
-        self._depth += 1
+        outside = self._depth, self._turns
+        self._depth, self._turns = self._depth + 1, self._turns * turns
         yield
-        self._depth -= 1
-        self.emit("}")
+        self._depth, self._turns = outside
+        self.emit("}", work=0)
 
     def let(self, kind: str, value: str, hint: str = "v") -> str:
         """Computes a value once, here."""

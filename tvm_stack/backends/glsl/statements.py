@@ -14,8 +14,11 @@ from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.intrinsics import PREFIX
 
 _SUBGROUP_BARRIER = (
-    "controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);"
+    "controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, "
+    "gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);"
 )
+# Of a loop over keys, on average: long contexts take more, but most of attention's blocks have no work.
+_USUAL_TURNS = 16
 
 
 class Statements:
@@ -69,7 +72,8 @@ class Statements:
         step = "1" if loop.step is None else scalar(loop.step)
         hint = "[[unroll]] " if loop.kind == tirx.ForKind.UNROLLED else ""
         self._expressions.variables[loop.loop_var] = [name]
-        with source.block(f"{hint}for ({kind} {name} = {start}; {name} < {end}; {name} += {step})"):
+        turns = int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else _USUAL_TURNS
+        with source.block(f"{hint}for ({kind} {name} = {start}; {name} < {end}; {name} += {step})", turns):
             self.write(loop.body)
 
     def _allocate(self, buffer: Expr) -> None:
