@@ -29,10 +29,8 @@ def build(backend, function):
 
 
 def _call(profile, function, *arguments):
-    with building.with_tools():
-        runtime = backend(profile).runtime()
     width = 16 if profile == PROFILES["vulkan-wide"] else 8
-    return lavapipe.on_lavapipe(function, runtime, *arguments, width=width)
+    return lavapipe.on_lavapipe(function, backend(profile).runtime(), *arguments, width=width)
 
 
 def run(profile, library, arguments, twice):

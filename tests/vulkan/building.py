@@ -39,9 +39,7 @@ def with_tools():
 @functools.cache
 def backend(profile):
     with with_tools():
-        found = VulkanBackend(profile)
-        found.runtime()
-    return found
+        return VulkanBackend(profile)
 
 
 def disassembly(path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
+from msgspec.structs import replace
 from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage
@@ -14,7 +15,8 @@ from tvm_stack.backends.glsl.header import header
 from tvm_stack.backends.glsl.kernel import Kernel, translate
 from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
 from tvm_stack.backends.link import link
-from tvm_stack.backends.vulkan_module import Shader, device_module, require_headers, runtime_library
+from tvm_stack.backends.native import oldest_glibc
+from tvm_stack.backends.vulkan_module import Shader, device_module, runtime_library
 from tvm_stack.backends.vulkan_needs import requirements
 from tvm_stack.errors import BuildError, OldToolchainError
 from tvm_stack.kernels.builder import OWN_KERNEL
@@ -37,11 +39,11 @@ class VulkanBackend:
                 'width at which the device multiplies matrices, or set `matrix_unit = "none"`.'
             )
         self._profile, self._glslang = profile, Glslang()
-        require_headers()
         self._probe()
         templates = GpuTemplates(profile)
         self.templates: Templates = templates
-        self.requirements = requirements(profile)
+        self._runtime = runtime_library()
+        self.requirements = replace(requirements(profile), glibc=oldest_glibc(self._runtime))
         self.target = tvm.target.Target(
             {
                 "kind": "vulkan",
@@ -75,7 +77,7 @@ class VulkanBackend:
         return default_schedule(self._profile, self.target)
 
     def runtime(self) -> Path:
-        return runtime_library()
+        return self._runtime
 
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
