@@ -32,7 +32,7 @@ class Guesser:
         pass
 
 
-def answer(artifact, alone, together):
+def answer(artifact, alone, together, kind=None):
     """Completes one prompt, and then several at once. Returns the completions, and every step's batch."""
     from tvm_stack.runtime import gpu_runner
 
@@ -46,7 +46,7 @@ def answer(artifact, alone, together):
     with (
         mock.patch("tvm_stack.engine.ngram.NgramDrafter", Guesser),
         mock.patch.object(gpu_runner.GpuRunner, "submit", record),
-        tvm_stack.load(artifact, device.kind(), batch_wait=500, **settings) as model,
+        tvm_stack.load(artifact, kind or device.kind(), batch_wait=500, **settings) as model,
         ThreadPoolExecutor(len(together)) as pool,
     ):
         complete = functools.partial(model.complete, **OPTIONS)

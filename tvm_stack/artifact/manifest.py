@@ -71,10 +71,10 @@ class KernelUsage(msgspec.Struct, frozen=True):
     name: str
     chip: int | str  # a compute capability, or a name such as gfx1100
     threads: int  # in a block
-    registers: int  # of a thread
+    registers: int | None  # of a thread; None, like the stack and spills, where the driver decides
     shared_bytes: int  # of a block
-    local_bytes: int  # a thread's stack, with its spills
-    spill_bytes: int  # stored
+    local_bytes: int | None  # a thread's stack, with its spills
+    spill_bytes: int | None  # stored
     tensor_cores: bool
     occupancy: float | None  # resident warps over the chip's most; None where that cannot be worked out
 

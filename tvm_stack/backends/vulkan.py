@@ -26,8 +26,6 @@ from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import VulkanProfile
 
-_HELD = "tir"  # the kind of module that holds device functions until `export`
-
 
 class VulkanBackend:
     tir_pipeline = "tvm_stack.vulkan"
@@ -82,8 +80,8 @@ class VulkanBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        (host,) = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
-        (held,) = host.imports
+        hosts = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
+        ((host, held),) = ((host, held) for host in hosts for held in host.imports if held.kind == "c")
         functions = tvm.ir.load_json(held.inspect_source()).functions_items()
         kernels = [translate(name.name_hint, function, self._profile) for name, function in functions]
         if dump:  # first, since a failure to compile is when it is wanted most
@@ -97,7 +95,7 @@ class VulkanBackend:
         host.clear_imports()
         host.import_module(device_module([self._shader(kernel, code[kernel.name]) for kernel in kernels]))
         executable.mod.export_library(str(path), fcompile=link)
-        return ()
+        return tuple(map(_usage, kernels))
 
     def _shader(self, kernel: Kernel, spirv: bytes) -> Shader:
         by_subgroups = "subgroups" in kernel.needs
@@ -112,6 +110,21 @@ class VulkanBackend:
             full_subgroups=by_subgroups,
             thread_work=kernel.thread_work,
         )
+
+
+def _usage(kernel: Kernel) -> KernelUsage:
+    """Registers and spills are the driver's to choose."""
+    return KernelUsage(
+        kernel.name,
+        chip="any",
+        threads=math.prod(kernel.block),
+        registers=None,
+        shared_bytes=kernel.shared_bytes,
+        local_bytes=None,
+        spill_bytes=None,
+        tensor_cores="matrices" in kernel.needs,
+        occupancy=None,
+    )
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
@@ -130,8 +143,8 @@ def _pipeline() -> tuple[Any, Any, Any]:
 
 
 def _hold(mod: tvm.IRModule, _: tvm.target.Target) -> tvm.runtime.Module:
-    """TVM tells a code generator neither the profile nor where to dump, so `export` does the work."""
-    return tvm.get_global_func("runtime.CSourceModuleCreate")(tvm.ir.save_json(mod), _HELD, [], [])
+    """TVM tells a code generator neither the profile nor where to dump, so this only keeps the TIR."""
+    return tvm.get_global_func("runtime.CSourceModuleCreate")(tvm.ir.save_json(mod), "json", [], [])
 
 
 tirx.compilation_pipeline.register_tir_pipeline(VulkanBackend.tir_pipeline, _pipeline)

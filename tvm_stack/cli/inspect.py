@@ -68,7 +68,7 @@ def _print_usage(library: Library) -> None:
             kernel.name,
             kernel.chip if isinstance(kernel.chip, str) else f"sm_{kernel.chip}",
             *map(
-                str,
+                lambda count: "unknown" if count is None else str(count),
                 (
                     kernel.threads,
                     kernel.registers,

@@ -1,0 +1,125 @@
+"""Whole models on lavapipe, against Transformers."""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+
+import tvm_stack
+from tests.emulator import engine
+from tests.models import REAL_MODEL, expected_logits, tvmstack
+from tests.vulkan import building, lavapipe, tools
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.verify import default_text
+
+FAMILY = ["vulkan-matrix", "vulkan-dot", "vulkan-subgroup", "vulkan-baseline"]
+NARROW = ["vulkan-lavapipe", "vulkan-arc-a", "vulkan-arc-b"]
+
+
+@pytest.fixture(scope="module")
+def built(llama, tmp_path_factory):
+    """The tiny Llama at q8, for every shipped variant. Its dump is in the folder `dump` beside it."""
+    folder = tmp_path_factory.mktemp("vulkan")
+    with building.with_tools():
+        return tvm_stack.build(
+            llama[1], ["vulkan", *NARROW], output=folder / "artifact", dump=folder / "dump"
+        )
+
+
+@pytest.fixture(scope="module")
+def exact(llama, tmp_path_factory):
+    with building.with_tools():
+        return tvm_stack.build(
+            llama[1], "vulkan-baseline", "f32", output=tmp_path_factory.mktemp("f32") / "a"
+        )
+
+
+@pytest.mark.parametrize("variant", FAMILY + NARROW)
+def test_a_variant_needs_what_it_states_and_reports_what_it_uses(built, variant):
+    (library,) = (each for each in read_manifest(built).libraries if each.target == variant)
+    dump = built.parent / "dump" / variant
+    shaders = building.check_shaders(dump, library.requires)
+    used = set().union(*map(building.features, shaders.values()))
+    assert set(library.requires.features) - used <= {"subgroupSizeControl"}  # which no capability shows
+    assert {path.stem for path in dump.glob("shaders/*.comp")} == set(shaders)
+    assert {k.name: (k.threads, k.shared_bytes, k.tensor_cores) for k in library.kernels} == {
+        name: (building.threads(text), building.shared_bytes(text), "OpCooperativeMatrixMulAdd" in text)
+        for name, text in shaders.items()
+    }
+    on_matrices = {re.match("[a-z]+", k.name)[0] for k in library.kernels if k.tensor_cores}
+    assert on_matrices == ({"linear", "attention"} if library.requires.matrix_shape else set())
+
+
+def test_inspect_shows_each_kernel_and_invents_no_figure(built):
+    shown = tvmstack("inspect", built, "--kernels").stdout
+    assert re.findall(r"Kernels of (\S+);", shown) == FAMILY + NARROW
+    assert re.search(r"(?m)^linear\w+ +any +128 +unknown +[1-9]\d+ +unknown +unknown +unknown +yes$", shown)
+
+
+@pytest.mark.parametrize(
+    ("variant", "tolerance"), [("f32", 2e-5), ("vulkan-dot", 0.1), ("vulkan-lavapipe", 0.1)]
+)
+def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, exact, variant, tolerance):
+    rng = np.random.default_rng(0)
+    first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
+    artifact, device = (exact, "vulkan") if variant == "f32" else (built, variant)
+    together = [first[:34] + tail, short, long]
+    completions, alone, mixed = lavapipe.on_lavapipe(engine.answer, artifact, first, together, device)
+
+    for done in completions:
+        tokens = done.prompt_token_ids + done.token_ids[:-1]
+        logits = expected_logits(llama[0], tokens)[-len(done.token_ids) :]
+        expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
+        assert len(done.logprobs) == engine.OPTIONS["max_tokens"]
+        for entry, row in zip(done.logprobs, expected, strict=True):
+            np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=tolerance)
+            assert row[entry.token_id] >= row.max() - tolerance
+
+    assert completions[1].cached_tokens >= 32
+    assert any(after[0] <= before[-1] for (_, before), (_, after) in itertools.pairwise(alone))  # a rollback
+    shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
+    assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
+
+
+def test_the_family_loads_the_best_variant_that_the_device_has_and_passes_its_self_test(built):
+    done = tvmstack(
+        "verify", built, "--device", "vulkan", "--self-test", "--json", env=lavapipe.environment()
+    )
+    assert json.loads(done.stdout)["agrees"] and not tools.complaints(done.stderr)
+    assert "vulkan-lavapipe" in done.stderr
+
+
+def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path):
+    with building.with_tools():
+        folder = tvm_stack.build(REAL_MODEL, "vulkan-subgroup", "f16", output=tmp_path / "f16")
+    ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(default_text()).input_ids[:40]
+    command = [sys.executable, "-m", "tvm_stack", "serve", folder, "--device", "vulkan", "--port", "0"]
+    command += ["--max-context", "128"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=lavapipe.environment()) as server:
+        try:
+            log = [server.stderr.readline()]
+            while not (url := re.search(r"http://\S+", log[-1])):
+                assert log[-1], "".join(log)
+                log.append(server.stderr.readline())
+            with openai.OpenAI(base_url=url[0], api_key="none", max_retries=0) as client:
+                options = {"max_tokens": 3, "temperature": 0, "echo": True, "logprobs": 0}
+                reply = client.completions.create(model="any", prompt=ids, **options)
+        finally:
+            server.terminate()
+        assert not tools.complaints("".join(log) + server.stderr.read())
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    with torch.no_grad():
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[0]
+        expected = model(whole[None, :-1]).logits[0].log_softmax(-1)[range(42), whole[1:]]
+    gap = (torch.tensor(reply.choices[0].logprobs.token_logprobs[1:]) - expected).abs().max()
+    print(f"largest gap: {gap}")
+    assert gap < 0.1
