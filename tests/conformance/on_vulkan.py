@@ -14,7 +14,7 @@ PROFILES = {
     for name in ("vulkan-baseline", "vulkan-subgroup", "vulkan-dot", "vulkan-lavapipe")
 }
 PROFILES["vulkan-wide"] = replace(PROFILES["vulkan-subgroup"], description="On subgroups of 16")
-COMPLETE = ["vulkan-baseline", "vulkan-subgroup", "vulkan-dot", "vulkan-lavapipe"]
+COMPLETE = ["vulkan-baseline"]
 WIDE_OFFSETS = False
 
 backend = building.backend

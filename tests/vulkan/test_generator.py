@@ -49,7 +49,8 @@ def install(tmp_path, monkeypatch):
 
 
 def backends(*targets):
-    return [profile.name for profile in _backends(build_options(targets, "q8", None, None))]
+    options = build_options(targets, "q8", None, None)
+    return [profile.name for profile in _backends(options.profiles, options.optional)]
 
 
 def test_without_glslang_the_build_stops_at_once_and_gives_the_command(llama, install, tmp_path, capsys):

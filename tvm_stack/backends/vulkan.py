@@ -83,7 +83,7 @@ class VulkanBackend:
         hosts = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
         ((host, held),) = ((host, held) for host in hosts for held in host.imports if held.kind == "c")
         functions = tvm.ir.load_json(held.inspect_source()).functions_items()
-        kernels = [translate(name.name_hint, function, self._profile) for name, function in functions]
+        kernels = [translate(str(name.name_hint), function, self._profile) for name, function in functions]
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "shaders").mkdir(exist_ok=True)
             for kernel in kernels:

@@ -67,15 +67,15 @@ def _print_usage(library: Library) -> None:
         [
             kernel.name,
             kernel.chip if isinstance(kernel.chip, str) else f"sm_{kernel.chip}",
-            *map(
-                lambda count: "unknown" if count is None else str(count),
-                (
+            *(
+                "unknown" if count is None else str(count)
+                for count in (
                     kernel.threads,
                     kernel.registers,
                     kernel.shared_bytes,
                     kernel.local_bytes,
                     kernel.spill_bytes,
-                ),
+                )
             ),
             "unknown" if kernel.occupancy is None else f"{kernel.occupancy:.0%}",
             "yes" if kernel.tensor_cores else "no",

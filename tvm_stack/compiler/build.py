@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,7 +35,7 @@ from tvm_stack.version import __version__
 
 
 def build_artifact(location: Location, options: BuildOptions, output: Path, progress: Progress) -> None:
-    backends = _backends(options)
+    backends = _backends(options.profiles, options.optional)
     with staged_folder(output) as folder, quiet_transformers(), _compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
             source = SourceModel(location)
@@ -79,7 +79,7 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
 
 def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: Progress) -> None:
     """Compile an artifact's own graph for more targets. Its source is not needed."""
-    backends, manifest = _backends(options), open_artifact(artifact)
+    backends, manifest = _backends(options.profiles, options.optional), open_artifact(artifact)
     names = {profile.name for profile in backends}
     kept = [library for library in manifest.libraries if library.target not in names]
     replaced = {name for library in manifest.libraries for name in library.files}
@@ -106,17 +106,17 @@ def _compiler_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def _backends(options: BuildOptions) -> dict[Profile, Backend]:
+def _backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -> dict[Profile, Backend]:
     """Made first, so that a missing tool or a bad schedule stops the build before any long work."""
     find_compiler()
     backends, failures = {}, {}
-    for profile in options.profiles:
+    for profile in profiles:
         try:
             backends[profile] = make_backend(profile)
         except OldToolchainError as error:
             failures[profile] = error
     for profile, failure in failures.items():
-        if profile.name not in options.optional or type(profile) not in map(type, backends):
+        if profile.name not in optional or type(profile) not in map(type, backends):
             raise failure
     for profile, failure in failures.items():
         warnings.warn(f"The variant {profile.name} is left out. {failure}", stacklevel=4)
