@@ -26,11 +26,11 @@ NARROW = ["vulkan-lavapipe", "vulkan-arc-a", "vulkan-arc-b"]
 
 @pytest.fixture(scope="module")
 def built(llama, tmp_path_factory):
-    """The tiny Llama at q8, for every shipped variant. Its dump is in the folder `dump` beside it."""
+    """The tiny Llama with q8 weights and pages, for every shipped variant. Its dump is in the folder `dump` beside it."""
     folder = tmp_path_factory.mktemp("vulkan")
     with building.with_tools():
         return tvm_stack.build(
-            llama[1], ["vulkan", *NARROW], output=folder / "artifact", dump=folder / "dump"
+            llama[1], ["vulkan", *NARROW], kv="q8", output=folder / "artifact", dump=folder / "dump"
         )
 
 
@@ -90,11 +90,9 @@ def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, exact, va
 
 
 def test_the_family_loads_the_best_variant_that_the_device_has_and_passes_its_self_test(built):
-    done = tvmstack(
-        "verify", built, "--device", "vulkan", "--self-test", "--json", env=lavapipe.environment()
-    )
-    assert json.loads(done.stdout)["agrees"] and not tools.complaints(done.stderr)
-    assert "vulkan-lavapipe" in done.stderr
+    done = tvmstack("verify", built, "--device", "vulkan", "--self-test", env=lavapipe.environment())
+    assert done.returncode == 0 and "passes" in done.stdout and not tools.complaints(done.stderr)
+    assert "Running vulkan-lavapipe" in done.stderr and "Passed over vulkan-matrix" in done.stderr
 
 
 def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path):
