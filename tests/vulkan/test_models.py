@@ -1,7 +1,6 @@
 """Whole models on lavapipe, against Transformers."""
 
 import itertools
-import json
 import re
 import subprocess
 import sys
@@ -26,7 +25,7 @@ NARROW = ["vulkan-lavapipe", "vulkan-arc-a", "vulkan-arc-b"]
 
 @pytest.fixture(scope="module")
 def built(llama, tmp_path_factory):
-    """The tiny Llama with q8 weights and pages, for every shipped variant. Its dump is in the folder `dump` beside it."""
+    """The tiny Llama with q8 weights and pages, for every variant. The folder `dump` is beside it."""
     folder = tmp_path_factory.mktemp("vulkan")
     with building.with_tools():
         return tvm_stack.build(

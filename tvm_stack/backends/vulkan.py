@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from msgspec.structs import replace
 from tvm import tirx
+from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
 from tvm_stack.artifact.manifest import KernelUsage
 from tvm_stack.backends.glsl.header import header
@@ -82,7 +83,7 @@ class VulkanBackend:
     ) -> tuple[KernelUsage, ...]:
         hosts = executable.mod._collect_from_import_tree(lambda module: module.kind == "llvm")
         ((host, held),) = ((host, held) for host in hosts for held in host.imports if held.kind == "c")
-        functions = tvm.ir.load_json(held.inspect_source()).functions_items()
+        functions = from_json_graph_str(held.inspect_source()).functions_items()
         kernels = [translate(str(name.name_hint), function, self._profile) for name, function in functions]
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "shaders").mkdir(exist_ok=True)
@@ -144,7 +145,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
 
 def _hold(mod: tvm.IRModule, _: tvm.target.Target) -> tvm.runtime.Module:
     """TVM tells a code generator neither the profile nor where to dump, so this only keeps the TIR."""
-    return tvm.get_global_func("runtime.CSourceModuleCreate")(tvm.ir.save_json(mod), "json", [], [])
+    return tvm.get_global_func("runtime.CSourceModuleCreate")(to_json_graph_str(mod), "json", [], [])
 
 
 tirx.compilation_pipeline.register_tir_pipeline(VulkanBackend.tir_pipeline, _pipeline)
