@@ -1,9 +1,27 @@
 ; The functions that tvm_stack/kernels/gpu calls by name, for AMD's chips. Where a name has a suffix,
 ; `Chip.variants` in rocm_chips.py says which one a chip takes.
 
-; s_barrier alone does not wait for the accesses to shared memory before it.
-define linkonce_odr i32 @tvmstack_barrier() convergent {
+; s_barrier alone does not wait for the accesses to shared memory before it. A fence should, but at the head
+; of a loop LLVM 22 can drop its wait although the last turn's stores are pending. So the wait is explicit.
+define linkonce_odr i32 @tvmstack_barrier.gfx9() convergent {
   fence syncscope("workgroup") release
+  call void @llvm.amdgcn.s.waitcnt(i32 u0xC07F)  ; lgkmcnt(0), on gfx10 too
+  call void @llvm.amdgcn.s.barrier()
+  fence syncscope("workgroup") acquire
+  ret i32 0
+}
+
+define linkonce_odr i32 @tvmstack_barrier.gfx11() convergent {
+  fence syncscope("workgroup") release
+  call void @llvm.amdgcn.s.waitcnt(i32 u0xFC07)  ; lgkmcnt(0)
+  call void @llvm.amdgcn.s.barrier()
+  fence syncscope("workgroup") acquire
+  ret i32 0
+}
+
+define linkonce_odr i32 @tvmstack_barrier.gfx12() convergent {
+  fence syncscope("workgroup") release
+  call void @llvm.amdgcn.s.wait.dscnt(i16 0)
   call void @llvm.amdgcn.s.barrier()
   fence syncscope("workgroup") acquire
   ret i32 0
@@ -18,6 +36,11 @@ define linkonce_odr i32 @tvmstack_wave_barrier() convergent {
 
 define linkonce_odr void @tvmstack_subgroup_barrier() convergent {
   call i32 @tvmstack_wave_barrier()
+  ret void
+}
+
+define linkonce_odr void @tvmstack_schedule_barrier() convergent {
+  call void @llvm.amdgcn.sched.barrier(i32 0)
   ret void
 }
 
@@ -96,6 +119,12 @@ define linkonce_odr i32 @tvmstack_pick_bytes(i32 %source, i32 %selector) {
   %both4 = or i32 %pairs, %up4
   %bytes = and i32 %both4, u0x0F0F0F0F
   %picked = call i32 @llvm.amdgcn.perm(i32 0, i32 %source, i32 %bytes)
+  ret i32 %picked
+}
+
+; Byte i of the result is the one that byte i of `selector` names: 0 to 3 of `first`, and 4 to 7 of `second`.
+define linkonce_odr i32 @tvmstack_permute(i32 %first, i32 %second, i32 %selector) {
+  %picked = call i32 @llvm.amdgcn.perm(i32 %second, i32 %first, i32 %selector)
   ret i32 %picked
 }
 

@@ -37,6 +37,7 @@ class Chip:
     def variants(self) -> dict[str, str]:
         """The suffixes of its functions in intrinsics.ll."""
         return {
+            "barrier": {"wmma11": "gfx11", "wmma12": "gfx12"}.get(self.matrix_unit, "gfx9"),
             "dot4": "mixed" if "dot8-insts" in self.features else "signed",
             "multiply_fragments_f16": self.matrix_unit,
             "multiply_fragments_bf16": self.matrix_unit,

@@ -14,6 +14,8 @@ from tvm_stack.kernels.gpu.intrinsics import PREFIX
 _KERNEL = re.compile(
     r"^(define [^\n]*?amdgpu_kernel [^\n]*?@([\w.$]+)\([^\n]*\))[^\n)]*\{$(.*?)^\}", re.M | re.S
 )
+_HOST_HELPER = re.compile(r"^define weak [^\n]*@__(?:truncsfhf2|extendhfsf2)\(.*?^\}", re.M | re.S)  # unused
+_COUNTED_ALLOCA = re.compile(r"= alloca (.+), i32 (\d+),")
 _VECTOR_ACCESS = re.compile(r"((?:load|store) <(\d+) x (half|float|i8|i16|i32)>[^\n]*?, align )\d+")
 _BYTES = {"i8": 1, "half": 2, "i16": 2, "float": 4, "i32": 4}
 _WIDEST_ACCESS = 16
@@ -48,10 +50,12 @@ def kernels_ir(mod: tvm.IRModule, chip: Chip) -> str:
             "uniform-work-group-size": "true",
             "no-nans-fp-math": "false",  # TVM sets it for the whole target
         }
+        # LLVM splits an array into scalars. A count of elements it would make one unwieldy vector.
+        body = _COUNTED_ALLOCA.sub(r"= alloca [\2 x \1],", body)
         listed = " ".join(f'"{key}"="{value}"' for key, value in attributes.items())
         return f"{head} convergent nounwind {listed} {{{_VECTOR_ACCESS.sub(_align, body)}}}"
 
-    text, found = _KERNEL.subn(finish, module.inspect_source("ll"))
+    text, found = _KERNEL.subn(finish, _HOST_HELPER.sub("", module.inspect_source("ll")))
     if found != len(threads):
         raise BuildError(
             f"TVM {tvm.__version__} writes LLVM IR in a way that tvmstack does not know. "

@@ -13,7 +13,7 @@ from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.intrinsics import address, call, multiply_fragments, pack_f16, shuffle_xor, word
-from tvm_stack.kernels.gpu.staging import SwizzledTile
+from tvm_stack.kernels.gpu.staging import SwizzledTile, tile_words
 
 SIDE = 16
 Fragment = tuple[Array, Expr]
@@ -24,6 +24,7 @@ class MatrixUnit(ABC):
     words: int  # in an operand's fragment
     cells: int  # in a fragment of sums
     adjacent: int  # cells come in runs of this many columns
+    flushes = False  # some of its chips take subnormal operands for zero
     rows: list[Expr]  # those in which this lane has sums
     _row_masks: tuple[int, ...]  # the bits in which lanes with the same rows differ
 
@@ -60,6 +61,11 @@ class MatrixUnit(ABC):
 
     @abstractmethod
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None: ...
+
+    def end_batch(self) -> None:
+        """Where operands are large, keeps the compiler from loading later ones before this point."""
+        if self.words > QUAD:
+            self._b.call(call("void", "schedule_barrier"))
 
     def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
         """From f32 values that lie as sums do, to f16."""
@@ -134,23 +140,23 @@ class _RowPerLane(MatrixUnit):
     def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
         count = min(self.words, QUAD)
         for first in range(0, self.words, count):
-            at = self._word(tile, row + self.rows[0], step, self._column + 2 * first)
+            at = self._word(tile, row, self.rows[0], step, self._column + 2 * first)
             into[0][into[1], run(first, count)] = tile.pool[run(self._b.let(at // count) * count, count)]
 
     load_right = load_left
 
     def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
-        shift = (self.rows[0] % 2 * 16).astype("uint32")
+        # The bytes of both words' low halves, or of their high halves.
+        selector = word(0x05040100) + (self.rows[0] % 2).astype("uint32") * word(0x02020202)
         for index in range(self.words):
-            first = row + self._column + 2 * index
-            low, high = (
-                tile.pool[self._word(tile, first + i, step, self.rows[0])] >> shift for i in range(2)
-            )
-            into[0][into[1], index] = low & word(0xFFFF) | high << word(16)
+            first = self._column + 2 * index
+            low, high = (tile.pool[self._word(tile, row, first + i, step, self.rows[0])] for i in range(2))
+            into[0][into[1], index] = call("uint32", "permute", low, high, selector)
 
     @staticmethod
-    def _word(tile: SwizzledTile, row: Expr, step: Expr, column: Expr) -> Expr:
-        return tile.word(row, step * 2 + column // 8) + column % 8 // 2
+    def _word(tile: SwizzledTile, top: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
+        """The swizzle repeats within 16 rows. So `top` is added apart, and fragments share their addresses."""
+        return tile.word(row, step * 2 + column // 8) + column % 8 // 2 + top * tile_words(1, tile.chunks)
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         a, b = (array[index, run(0, self.words)] for array, index in (right, left))
@@ -160,6 +166,7 @@ class _RowPerLane(MatrixUnit):
 
 class _Mfma(_RowPerLane):
     lanes, words, cells, adjacent, _row_masks = 64, 2, 4, 4, (16, 32)
+    flushes = True  # gfx90a
 
 
 class _Wmma12(_RowPerLane):
@@ -183,12 +190,12 @@ class _Wmma11(_RowPerLane):
             into[0][into[1], index] = pack_f16(tirx.Select(odd, other, own), tirx.Select(odd, own, other))
 
 
-_UNITS: dict[str, type[MatrixUnit]] = {"mma": _Mma, "mfma": _Mfma, "wmma11": _Wmma11, "wmma12": _Wmma12}
+UNITS: dict[str, type[MatrixUnit]] = {"mma": _Mma, "mfma": _Mfma, "wmma11": _Wmma11, "wmma12": _Wmma12}
 
 
 def matrix_unit(b: GpuBuilder, dtype: str) -> MatrixUnit:
     profile = b.gpu.profile
-    unit = _UNITS[profile.matrix_unit]
+    unit = UNITS[profile.matrix_unit]
     if unit.lanes != profile.subgroup_size:
         raise BuildError(
             f"The profile {profile.name} has a `subgroup_size` of {profile.subgroup_size}, and its "

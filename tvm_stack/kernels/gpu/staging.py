@@ -73,12 +73,13 @@ Fill = Callable[[Expr, Expr, Copy], None]  # (turn, stage, copy). Its copies may
 
 
 def stage_count(gpu: Gpu, fitting: int) -> int:
-    return max(min(fitting, _MOST_STAGES), 2) if gpu.copies_asynchronously else 2
+    least, most = (2, _MOST_STAGES) if gpu.copies_asynchronously else (1, 2)
+    return max(min(fitting, most), least)
 
 
 def pipeline(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
     """Yields (turn, stage) once that turn's copies have arrived, with later ones under way."""
-    return _asynchronous(b, stages, turns, fill) if b.gpu.copies_asynchronously else _relayed(b, turns, fill)
+    return (_asynchronous if b.gpu.copies_asynchronously else _relayed)(b, stages, turns, fill)
 
 
 def _asynchronous(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
@@ -101,8 +102,11 @@ def _asynchronous(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterat
         yield turn, b.let(emptied.value, "stage")
 
 
-def _relayed(b: GpuBuilder, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
-    """Two stages. The next turn is loaded into registers before this one's work, and stored after it."""
+def _relayed(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
+    """The next turn is loaded into registers before this one's work, and stored after it.
+
+    One stage takes half the shared memory of two, and a second barrier in each turn.
+    """
     with b.discarding():
         sizes: list[int] = []
         fill(b.index(0), b.index(0), lambda size, target, source, wanted: sizes.append(size))
@@ -123,13 +127,21 @@ def _relayed(b: GpuBuilder, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Exp
     def relay(turn: Expr, half: Copy) -> None:
         nonlocal slots
         slots = iter(held)
-        with b.when(turn < turns):
-            fill(turn, turn % 2, half)
+        fill(turn, turn % stages, half)
 
-    relay(b.index(0), load)
-    relay(b.index(0), store)
+    def prefetch(turn: Expr) -> None:
+        if isinstance(turns, int):  # loading the last turn again keeps LLVM from making a copy of that turn
+            relay(tirx.min(turn, turns - 1), load)
+        else:
+            with b.when(turn < turns):
+                relay(turn, load)
+
+    prefetch(b.index(0))
     for turn in b.loop(turns, "turn"):
-        b.barrier()  # this turn's stage is written, and all have left the other
-        relay(turn + 1, load)
-        yield turn, b.let(turn % 2, "stage")
-        relay(turn + 1, store)
+        if stages == 1:
+            b.barrier()  # all have left the stage; with two, the last turn's barrier shows that
+        relay(turn, store)
+        b.barrier()
+        prefetch(turn + 1)
+        # Last in the loop: LLVM sinks products past any later branch, and keeps all their operands till then.
+        yield turn, b.let(turn % stages, "stage")

@@ -2,6 +2,7 @@
 
 Each subgroup keeps 16 rows of queries, their scores and their output in registers, and all share a
 pipeline of K and V tiles. int8 tiles are widened to f16 once for the block, in shared memory.
+Several subgroups may share their rows: each then computes all the scores, and a part of the output's columns.
 """
 
 import math
@@ -11,20 +12,23 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
-from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import exp2, pack_f16
-from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
+from tvm_stack.kernels.gpu.matrix_unit import SIDE, UNITS, matrix_unit
 from tvm_stack.kernels.gpu.numbers import f32, level, within_f16
 from tvm_stack.kernels.gpu.pages import KEYS, VALUES
-from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.kernels.paged import LARGEST_F16
 
 _WIDEST_HEAD = 256  # a wider one would not fit in registers
-_WIDEST_IN_REGISTERS = 128  # of queries; wider ones wait in shared memory
-_ENOUGH_STAGES = 3
+_QUERY_REGISTERS = 32  # queries that need more wait in shared memory
+_LIFT = 15  # a power of two on all weights, which their total cancels
+_ENOUGH_STAGES = 3  # with asynchronous copies
+# Without those, K and V pass through registers, and these bounds leave room for that.
+_RELAY_REGISTERS, _RESULT_REGISTERS = 32, 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Tiling:
     op: Attention
     shape: Shape
     pipeline_bytes: int
+    sharing: int  # subgroups with the same rows
     rounds = True
 
     @property
@@ -54,12 +59,13 @@ class Tiling:
 
     @property
     def rows(self) -> int:
-        return self.shape.threads // self.gpu.profile.subgroup_size * SIDE
+        return self.shape.threads // self.gpu.profile.subgroup_size // self.sharing * SIDE
 
     @property
     def query_words(self) -> int:
         dim = self.op.head_dim
-        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) * (dim > _WIDEST_IN_REGISTERS)
+        registers = dim // SIDE * UNITS[self.gpu.profile.matrix_unit].words
+        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) * (registers > _QUERY_REGISTERS)
 
     @property
     def words(self) -> int:
@@ -77,13 +83,20 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
         return None
     tile = tensor.decode if lone else tensor.prefill
     threads = gpu.threads(tile.threads)
-    rows, keys = threads // profile.subgroup_size * SIDE, min(tile.keys, threads)
+    subgroups, group, keys = threads // profile.subgroup_size, op.q.count // op.k.count, min(tile.keys, threads)
+    relays, steps = not gpu.copies_asynchronously, op.head_dim // SIDE
+    sharing = 1
+    if lone:  # those that would have no rows of their own
+        sharing = max(subgroups // power_above(ceil_div(group, SIDE)), 1)
+    if relays and steps * UNITS[profile.matrix_unit].cells > _RESULT_REGISTERS:
+        sharing = max(sharing, min(subgroups, 2))
     while True:
-        shape = Shape.of(threads, rows, keys, op.q.count // op.k.count, lone)
-        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes))
-        least = stage_count(gpu, _ENOUGH_STAGES) * tiling.stage_words + tiling.widened_words
+        shape = Shape.of(threads, subgroups // sharing * SIDE, keys, group, lone)
+        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes), sharing)
+        least = (1 if relays else _ENOUGH_STAGES) * tiling.stage_words + tiling.widened_words
         fits = 4 * tiling.words <= profile.shared_memory_bytes
-        if (fits and 4 * least <= tiling.pipeline_bytes) or keys == PAGE_SIZE:
+        crowded = relays and keys * op.head_dim > _RELAY_REGISTERS * threads  # a word holds two values
+        if (fits and 4 * least <= tiling.pipeline_bytes and not crowded) or keys == PAGE_SIZE:
             return tiling if fits else None
         keys //= 2
 
@@ -159,8 +172,15 @@ class _Block:
         start, chunks = tiling.words - tiling.query_words, 2 * tiling.op.head_dim // VECTOR_BYTES
         self._query_tile = SwizzledTile(self._pool, start, tiling.rows, chunks)
         self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
-        self._row = b.let(b.thread // b.gpu.profile.subgroup_size * SIDE, "row")
-        self._result = unit.sums("result", self._steps)
+        subgroup, sharing = b.thread // b.gpu.profile.subgroup_size, tiling.sharing
+        self._row = b.let(subgroup // sharing * SIDE, "row")
+        # Its columns of the output, in fragments. Where they do not divide, the last subgroups overlap.
+        self._own_steps = ceil_div(self._steps, sharing)
+        self._first_step = self._first_written = b.index(0)
+        if sharing > 1:
+            self._first_written = b.let(subgroup % sharing * self._own_steps, "written")
+            self._first_step = b.let(tirx.min(self._first_written, self._steps - self._own_steps), "step")
+        self._result = unit.sums("result", self._own_steps)
         # For each of this lane's rows. The totals are of its own columns.
         self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
         self._totals = [b.register(f32(0)) for _ in unit.rows]
@@ -177,11 +197,13 @@ class _Block:
                 for group in b.unrolled(self._groups, "group"):
                     unit.load_right((right, 0), keys, group * SIDE, step)
                     unit.multiply((scores, group), (queries, step), (right, 0))
+                unit.end_batch()
             weights = self._softmax(scores, b.let(span.first_key(turn), "first"))
             for group in b.unrolled(self._groups, "group"):
-                for step in b.unrolled(self._steps, "step"):
-                    unit.load_right_transposed((right, 0), values, group * SIDE, step)
+                for step in b.unrolled(self._own_steps, "step"):
+                    unit.load_right_transposed((right, 0), values, group * SIDE, self._first_step + step)
                     unit.multiply((self._result, step), (weights, group), (right, 0))
+                    unit.end_batch()
         self._write()
 
     def _queries(self) -> Array:
@@ -228,13 +250,16 @@ class _Block:
             peak.value = unit.across_row(peak.value, tirx.max)
             decays.append(b.let(exp2(old - peak.value)))
             total.value = total.value * decays[-1]
-        for step in b.unrolled(self._steps, "step"):
+        for step in b.unrolled(self._own_steps, "step"):
             for i, row, _ in cells:
                 self._result[step, i] = self._result[step, i] * decays[row]
 
         weights = unit.operands("weights", self._groups)
         for group in b.unrolled(self._groups, "group"):
-            values = [b.let(exp2(scores[group, i] - self._peaks[row].value)) for i, row, _ in cells]
+            powers = [scores[group, i] - self._peaks[row].value for i, row, _ in cells]
+            if unit.flushes:  # weights below 2**-14 would be lost, and in a long context they add up
+                powers = [power + f32(_LIFT) for power in powers]
+            values = [b.let(exp2(power)) for power in powers]
             for i, row, _ in cells:
                 self._totals[row].value = self._totals[row].value + values[i]
             unit.pack_left((weights, group), values)
@@ -245,8 +270,10 @@ class _Block:
         for index, row in enumerate(unit.rows):
             total = unit.across_row(self._totals[index].value, operator.add)
             for write in self._span.writer(b, self._row + row, self._peaks[index].value, total):
-                for step in b.unrolled(self._steps, "step"):
-                    for first in range(0, unit.cells, count):
-                        if unit.cell(first)[0] == index:
-                            sums = [self._result[step, first + i] for i in range(count)]
-                            write(step * (SIDE // count) + unit.cell(first)[1] // count, sums)
+                for step in b.unrolled(self._own_steps, "step"):
+                    place = self._first_step + step
+                    with b.guard(self._steps % self._tiling.sharing > 0, place >= self._first_written):
+                        for first in range(0, unit.cells, count):
+                            if unit.cell(first)[0] == index:
+                                sums = [self._result[step, first + i] for i in range(count)]
+                                write(place * (SIDE // count) + unit.cell(first)[1] // count, sums)

@@ -58,9 +58,21 @@ class Tiling:
         return stage_count(self.gpu, self.pipeline_bytes // (4 * self.stage_words))
 
     @property
+    def rounds(self) -> int:
+        """In which the sums pass through shared memory. Where stages are few, they would set its size."""
+        rounds, most = 1, 1 if self.gpu.copies_asynchronously else self.tokens // self.down // SIDE
+        while rounds < most and self._sum_words // rounds > self.stages * self.stage_words:
+            rounds *= 2
+        return rounds
+
+    @property
+    def _sum_words(self) -> int:
+        return self.tokens * (self.rows + _PADDING)
+
+    @property
     def words(self) -> int:
-        sums = self.tokens * max(self.rows + _PADDING, self.rows * (self.slices - 1))
-        return max(self.stages * self.stage_words, sums)
+        sliced = self.tokens * self.rows * (self.slices - 1)
+        return max(self.stages * self.stage_words, self._sum_words // self.rounds, sliced)
 
 
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
@@ -134,8 +146,9 @@ class _Block:
                 self._multiply(stage, b.let(i * tiling.slices + self._slice, "group"))
         if tiling.slices > 1:
             self._add_slices()
-        self._share_sums()
-        self._finish()
+        for index in range(tiling.rounds):
+            self._share_sums(index)
+            self._finish(index)
 
     def _fill(self, turn: Expr, index: Expr, copy: Copy) -> None:
         b, layer, tiling = self._b, self._layer, self._tiling
@@ -193,6 +206,7 @@ class _Block:
             for j in b.unrolled(self._width, "j"):
                 for i in b.unrolled(self._height):
                     unit.multiply((self._sums, i * self._width + j), (left, i), (right, j))
+            unit.end_batch()
 
     def _unpack(self, stage: _Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
         """Two adjacent weights as a pair. Each integer is set in the last bits of 1024, then freed."""
@@ -235,22 +249,28 @@ class _Block:
                 for cell, at in cells(source):
                     self._sums[cell] = self._sums[cell] + reinterpreted(self._pool[at], "float32")
 
-    def _share_sums(self) -> None:
-        """So that the epilogue is one short loop over whole rows, whatever the unit's layout."""
-        b, unit, count = self._b, self._unit, self._unit.adjacent
+    def _share_sums(self, round_index: int) -> None:
+        """So that the epilogue is one short loop over whole rows, whatever the unit's layout.
+
+        A round takes an equal part of each subgroup's tokens.
+        """
+        b, unit, count, rounds = self._b, self._unit, self._unit.adjacent, self._tiling.rounds
+        fragments = self._height // rounds * self._width
         b.barrier()
         with b.when(tirx.EQ(self._slice, b.index(0))):
-            for f in b.unrolled(self._height * self._width, "f"):
+            for f in b.unrolled(fragments, "f"):
                 for first in range(0, unit.cells, count):
                     row, column = unit.cell(first)
-                    token = self._token + f // self._width * SIDE + unit.rows[row]
+                    token = self._token // rounds + f // self._width * SIDE + unit.rows[row]
                     at = self._sums_at(token, self._row + f % self._width * SIDE + column, count)
-                    self._pool[at] = reinterpreted(self._sums[f, run(first, count)], "uint32")
+                    sums = self._sums[round_index * fragments + f, run(first, count)]
+                    self._pool[at] = reinterpreted(sums, "uint32")
         b.barrier()
 
-    def _finish(self) -> None:
-        b, count = self._b, math.gcd(self._layer.outputs, QUAD)
-        for t, index in b.spread(self._tiling.tokens, self._outputs // count, unroll=1):
+    def _finish(self, round_index: int) -> None:
+        b, count, rounds = self._b, math.gcd(self._layer.outputs, QUAD), self._tiling.rounds
+        part = self._height // rounds * SIDE  # tokens of a subgroup
+        for t, index in b.spread(self._tiling.tokens // rounds, self._outputs // count, unroll=1):
             places = [
                 self._sums_at(t, p * self._outputs + index * count, count) for p in range(self._layer.parts)
             ]
@@ -258,7 +278,8 @@ class _Block:
                 [values[i] for i in range(count)]
                 for values in (b.viewed(self._pool[at], "float32") for at in places)
             ]
-            self._layer.finish(self._first_token + t, self._first_output // count + index, sums)
+            token = t + (t // part * (rounds - 1) + round_index) * part if rounds > 1 else t
+            self._layer.finish(self._first_token + token, self._first_output // count + index, sums)
 
 
 def _twice(bits: int) -> int:

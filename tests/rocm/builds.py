@@ -1,0 +1,29 @@
+"""Compiling single kernels for a shipped ROCm profile."""
+
+import functools
+
+from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.backends.rocm import RocmBackend
+from tvm_stack.kernels.formula import Formula, apply, silu
+from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.profiles import resolve_target
+
+PROFILES = {profile.chip: profile for profile in resolve_target("rocm")}
+
+
+@functools.cache
+def backend(chip):
+    return RocmBackend(PROFILES[chip])
+
+
+def gated_linear(chip, quant):
+    """Qwen3-8B's gate and up projections, which take more registers than its other matrices."""
+    templates, matrix = backend(chip).templates, Matrix(24576, 4096, FORMATS[quant], paired=True)
+    dtype = templates.input_dtype(matrix)
+    return Linear(
+        matrix,
+        activation=apply("multiply", silu(Formula("input", value=0)), Formula("input", value=1)),
+        quantized_input=templates.quantizes_activations and matrix.format.quantized,
+        x_dtype=dtype,
+        out_dtype=dtype,
+    )
