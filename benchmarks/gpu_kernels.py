@@ -16,9 +16,9 @@ from tvm_stack.errors import TvmStackError
 @click.option(
     "--kv", type=click.Choice(list(KV_DTYPES)), help="The KV cache's format, as in `tvmstack build`."
 )
-@click.option("--target", default="cuda", show_default=True, help="A CUDA profile's name or path.")
+@click.option("--target", default="cuda", show_default=True, help="A GPU profile's name or path.")
 @click.option("--layers", type=click.IntRange(1), default=36, show_default=True, help="Fewer build faster.")
-@click.option("--dump", type=click.Path(path_type=Path), help="Keep the IR, the source and the PTX here.")
+@click.option("--dump", type=click.Path(path_type=Path), help="Keep the IR and the generated code here.")
 def main(quant: str, kv: str | None, target: str, layers: int, dump: Path | None) -> None:
     from benchmarks.shaped_model import build_shaped, qwen3_config
 
@@ -31,7 +31,9 @@ def main(quant: str, kv: str | None, target: str, layers: int, dump: Path | None
             raise click.ClickException(str(error)) from error
     libraries = [library for library in manifest.libraries if library.kernels]
     if not libraries:
-        raise click.ClickException(f"The target {target} has no CUDA cubins. Choose one such as cuda-sm90.")
+        raise click.ClickException(
+            f"The target {target} has no GPU machine code. Choose one such as cuda-sm90 or rocm."
+        )
     for library in libraries:
         print_kernels(library)
 

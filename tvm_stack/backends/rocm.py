@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
 from tvm_stack.backends.rocm_chips import TRIPLE, chip_named, chip_of
 from tvm_stack.backends.rocm_export import export_with_code_object, held_ir, module_holding
-from tvm_stack.backends.rocm_ir import kernels_ir
+from tvm_stack.backends.rocm_ir import kernels_ir, refuse_library_calls
 from tvm_stack.backends.rocm_linker import find_linker
 from tvm_stack.backends.rocm_math import expand_math
 from tvm_stack.backends.rocm_runtime import runtime_glibc, runtime_library
@@ -60,6 +60,7 @@ class RocmBackend:
         ir = held_ir(executable.mod)
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "unoptimized.ll").write_text(ir)
+        refuse_library_calls(ir, self._chip)
         code = compile_ir(ir, self.target, self._linker)
         if dump:
             (dump / "kernels.ll").write_text(code.ir)

@@ -12,7 +12,7 @@ from tvm_stack.profiles import RocmProfile
 TRIPLE = "amdgcn-amd-amdhsa"
 LDS_BYTES = 64 * 1024  # that a workgroup may take
 _MOST_THREADS = 1024
-_SUPPORTED = re.compile(r"gfx(90a|9[45].|103.|11..|120.)")  # CDNA 2 to 4, and RDNA 2 to 4
+_SUPPORTED = re.compile(r"gfx(90a|942|950|103.|11[05].|120.)")  # CDNA 2 to 4, and RDNA 2 to 4
 
 
 @dataclass(frozen=True)

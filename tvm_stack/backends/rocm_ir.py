@@ -15,6 +15,7 @@ _KERNEL = re.compile(
     r"^(define [^\n]*?amdgpu_kernel [^\n]*?@([\w.$]+)\([^\n]*\))[^\n)]*\{$(.*?)^\}", re.M | re.S
 )
 _HOST_HELPER = re.compile(r"^define weak [^\n]*@__(?:truncsfhf2|extendhfsf2)\(.*?^\}", re.M | re.S)  # unused
+_ADDRESS = re.compile(r'!"0x[0-9a-f]+')
 _COUNTED_ALLOCA = re.compile(r"= alloca (.+), i32 (\d+),")
 _VECTOR_ACCESS = re.compile(r"((?:load|store) <(\d+) x (half|float|i8|i16|i32)>[^\n]*?, align )\d+")
 _BYTES = {"i8": 1, "half": 2, "i16": 2, "float": 4, "i32": 4}
@@ -38,11 +39,6 @@ def kernels_ir(mod: tvm.IRModule, chip: Chip) -> str:
 
     def finish(kernel: re.Match[str]) -> str:
         head, name, body = kernel.groups()
-        if call := _LIBRARY_CALL.search(body):
-            raise BuildError(
-                f"The op {name} calls {call[1]}, which {chip.name} has no instruction for, and tvmstack "
-                "links no maths library for ROCm. Build this model with `--target cpu`."
-            )
         # With no "target-features", xnack and sramecc are "any", and the code loads under every setting.
         attributes = {
             "amdgpu-flat-work-group-size": f"{threads[name]},{threads[name]}",
@@ -63,7 +59,18 @@ def kernels_ir(mod: tvm.IRModule, chip: Chip) -> str:
         )
     for name, suffix in chip.variants.items():
         text = text.replace(f"@{PREFIX}{name}(", f"@{PREFIX}{name}.{suffix}(")
-    return text
+    # TVM names its types for alias analysis by their addresses, which would differ in every build.
+    numbers: dict[str, int] = {}
+    return _ADDRESS.sub(lambda address: f'!"{numbers.setdefault(address[0], len(numbers))}', text)
+
+
+def refuse_library_calls(ir: str, chip: Chip) -> None:
+    for _, name, body in _KERNEL.findall(ir):
+        if call := _LIBRARY_CALL.search(body):
+            raise BuildError(
+                f"The op {name} calls {call[1]}, which {chip.name} has no instruction for, and tvmstack "
+                "links no maths library for ROCm. Build this model with `--target cpu`."
+            )
 
 
 def _align(access: re.Match[str]) -> str:

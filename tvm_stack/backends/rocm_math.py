@@ -16,13 +16,15 @@ _LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Both are within 4e-7, relatively, and give NaN for NaN. f64 is left as it is."""
+    """Both are within 4e-7, relatively, and give NaN for NaN. For f64 they call a library, which is refused."""
     rules = {"tirx.tanh": _tanh, "tirx.erf": _erf}
 
     def rewrite(call: tvm.ir.Call) -> Expr:
         rule = rules.get(getattr(call.op, "name", ""))
-        if not rule or element_type(call) == "float64":
+        if not rule:
             return call
+        if element_type(call) == "float64":
+            return tirx.call_pure_extern(str(call.ty.dtype), call.op.name.removeprefix("tirx."), *call.args)
         wide = call.args[0].astype(vector_type("float32", lane_count(call)))
         return _let(wide, rule).astype(str(call.ty.dtype))
 

@@ -83,7 +83,11 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
         return None
     tile = tensor.decode if lone else tensor.prefill
     threads = gpu.threads(tile.threads)
-    subgroups, group, keys = threads // profile.subgroup_size, op.q.count // op.k.count, min(tile.keys, threads)
+    subgroups, group, keys = (
+        threads // profile.subgroup_size,
+        op.q.count // op.k.count,
+        min(tile.keys, threads),
+    )
     relays, steps = not gpu.copies_asynchronously, op.head_dim // SIDE
     sharing = 1
     if lone:  # those that would have no rows of their own
