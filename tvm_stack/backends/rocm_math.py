@@ -16,7 +16,7 @@ _LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Both are within 4e-7, relatively, and give NaN for NaN. For f64 they call a library, which is refused."""
+    """Both are within 4e-7, relatively, and give NaN for NaN. For f64, a library call remains."""
     rules = {"tirx.tanh": _tanh, "tirx.erf": _erf}
 
     def rewrite(call: tvm.ir.Call) -> Expr:

@@ -107,6 +107,10 @@ INTRINSIC(sched_barrier) {}
 INTRINSIC(sched_group_barrier) {}
 INTRINSIC(s_setprio) {}
 
+// Here every access is over at once. tests/rocm/assembly.py checks the waits.
+INTRINSIC(s_waitcnt) {}
+INTRINSIC(s_wait_dscnt) {}
+
 INTRINSIC(mbcnt_lo) { s->words[0] = s[2].words[0] + __builtin_popcount(s[1].words[0] & u32(lanes_below())); }
 INTRINSIC(mbcnt_hi) { s->words[0] = s[2].words[0] + __builtin_popcount(s[1].words[0] & lanes_below() >> 32); }
 INTRINSIC(ds_bpermute) { wait_for_wave(permute<2, bpermute_source>, s, site); }

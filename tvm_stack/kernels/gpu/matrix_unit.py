@@ -155,7 +155,7 @@ class _RowPerLane(MatrixUnit):
 
     @staticmethod
     def _word(tile: SwizzledTile, top: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
-        """The swizzle repeats within 16 rows. So `top` is added apart, and fragments share their addresses."""
+        """The swizzle repeats within 16 rows. So `top` is added apart, and fragments share addresses."""
         return tile.word(row, step * 2 + column // 8) + column % 8 // 2 + top * tile_words(1, tile.chunks)
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
