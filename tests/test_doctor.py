@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.mock_driver import build_driver
 from tests.models import tvmstack
+from tests.vulkan import shim, tools
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.backends.link import link
@@ -19,7 +20,8 @@ from tvm_stack.backends.link import link
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
     driver = build_driver(tmp_path_factory.mktemp("driver"))
-    return {**os.environ, "TVM_USE_RUNTIME_LIB": "1", "LD_LIBRARY_PATH": str(driver.parent)}
+    variables = {"TVM_USE_RUNTIME_LIB": "1", "LD_LIBRARY_PATH": str(driver.parent), "VK_DRIVER_FILES": "none"}
+    return os.environ | tools.build_variables() | variables
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,8 @@ def doctor(environment, *args, setup="", **variables):
 
 def test_a_sound_machine(machine, for_sm86):
     report = doctor(machine, for_sm86, MOCK_CHIP="86", MOCK_COUNT="2")
-    assert report["builds"] == report["runs"] == ["cpu", "cuda"] and not report["failed"]
+    assert report["builds"] == ["cpu", "cuda", "rocm", "vulkan"] and report["runs"] == ["cpu", "cuda"]
+    assert set(report["failed"]) == {"rocm:0", "vulkan:0"}
     assert report["artifact_runs"] == ["cuda:0", "cuda:1"]
 
 
@@ -98,7 +101,7 @@ def test_missing_nvidia_packages(machine):
         "cuda.nvidia_file = lambda name: '/absent/libcudart.so.13' if 'cudart' in name else None"
     )
     report = doctor(machine, setup=setup)
-    assert report["builds"] == report["runs"] == ["cpu"]
+    assert (report["builds"], report["runs"]) == (["cpu", "rocm", "vulkan"], ["cpu"])
     assert "pip install 'nvidia-cuda-nvrtc" in report["failed"]["CUDA compiler"]
     assert all(
         "pip install 'nvidia-cuda-runtime" in report["failed"][name] for name in ("CUDA runtime", "cuda:0")
@@ -114,4 +117,29 @@ def test_the_text_and_a_missing_artifact(machine, tmp_path):
     done = tvmstack("doctor", tmp_path / "nothing", env=machine)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 1 and not done.stderr and "no artifact folder" in done.stdout
-    assert "cuda:0 ok sm_80, 21.47 GB free" in lines and lines[-1] == "artifact runs on nothing"
+    assert (
+        "cuda:0 ok NVIDIA sm_80, 21.47 GB free; takes cuda-tensor" in lines
+        and lines[-1] == "artifact runs on nothing"
+    )
+
+
+def test_each_vulkan_device_gets_its_variant_or_its_reason():
+    devices = {"type": "discrete", "name": "Big"}, {"subgroupShuffle": 0}, {"storageBuffer8BitAccess": 0}
+    report = doctor(shim.environment(*devices, validate=False), TVM_USE_RUNTIME_LIB="1")
+    details = {check["name"]: check["detail"] for check in report["checks"]}
+    assert details["vulkan:0"].startswith("Big") and details["vulkan:0"].endswith("takes vulkan-dot")
+    assert details["vulkan:1"].endswith("takes vulkan-baseline, but in software")
+    assert "lacks storageBuffer8BitAccess" in report["failed"]["vulkan:2"] and "vulkan" in report["runs"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_tools", "targets"),
+    [("discrete", True, "cpu vulkan"), ("discrete", False, "cpu"), ("software", True, "cpu")],
+)
+def test_a_build_with_no_target_takes_a_real_vulkan_device(kind, has_tools, targets):
+    environment = shim.environment({"type": kind}, validate=False) | ({} if has_tools else {"PATH": ""})
+    script = "from tvm_stack.machine import default_targets; print(*default_targets())"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    assert done.stdout.strip() == targets and ("needs glslang" in done.stderr) != has_tools

@@ -7,20 +7,23 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 
-from tvm_stack.artifact.manifest import Library, Manifest, Requirements
+from tvm_stack import machine
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.backends.link import find_compiler, link
-from tvm_stack.backends.nvrtc import Toolchain
 from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
-from tvm_stack.profiles import CudaProfile, resolve_target
 from tvm_stack.runtime import cuda, devices, host
+from tvm_stack.runtime.drivers import GPU_KINDS, driver
 from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import format_bytes, plan_memory
+
+_TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -38,19 +41,22 @@ class Report(msgspec.Struct, frozen=True):
 
 def examine(artifact: Path | None = None) -> Report:
     linker, packages = _check("C++ compiler", _linker), _check("build packages", _build_packages)
-    nvrtc, tvm = _check("CUDA compiler", _nvrtc), _check("TVM", _tvm)
-    cpu, cudart = _check("cpu", _cpu), _check("CUDA runtime", cuda.load_cudart)
-    driver = _check("NVIDIA driver", _driver)
-    indices = range(max(cuda.device_count(), 1))  # with none, the first one's check says why
-    gpus = [_check(f"cuda:{index}", partial(_gpu, index)) for index in indices] if driver.ok else []
-    checks = [linker, packages, nvrtc, tvm, cpu, cudart, driver, *gpus]
+    tools = {kind: _check(name, partial(machine.tools, kind)) for kind, name in _TOOLS.items()}
+    tvm, cpu = _check("TVM", _tvm), _check("cpu", _cpu)
+    cudart, nvidia = _check("CUDA runtime", cuda.load_cudart), _check("NVIDIA driver", _driver)
+    gpus = {
+        kind: [_check(f"{kind}:{index}", partial(_gpu, kind, index)) for index in _indices(kind)]
+        for kind in GPU_KINDS
+        if kind != "cuda" or nvidia.ok
+    }
+    checks = [linker, packages, *tools.values(), tvm, cpu, cudart, nvidia, *chain(*gpus.values())]
 
     builds_cpu = linker.ok and packages.ok and tvm.ok
-    builds = {"cpu": builds_cpu, "cuda": builds_cpu and nvrtc.ok}
-    runs = {"cpu": tvm.ok and cpu.ok, "cuda": any(gpu.ok for gpu in gpus)}
+    builds = {"cpu": builds_cpu, **{kind: builds_cpu and check.ok for kind, check in tools.items()}}
+    runs = {"cpu": tvm.ok and cpu.ok, **{kind: any(gpu.ok for gpu in found) for kind, found in gpus.items()}}
     usable = None
     if artifact is not None:
-        files, libraries = _artifact(artifact, indices)
+        files, libraries = _artifact(artifact)
         checks += [files, *libraries]
         usable = [check.name.removeprefix("artifact on ") for check in libraries if check.ok]
     return Report(
@@ -90,12 +96,6 @@ def _build_packages() -> str:
     return ", ".join(names)
 
 
-def _nvrtc() -> str:
-    toolchain = Toolchain()
-    chips = toolchain.architectures
-    return f"NVRTC {cuda.release(toolchain.version)}, for sm_{min(chips)} to sm_{max(chips)}"
-
-
 def _tvm() -> str:
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # as `run` and `serve` load it
@@ -119,29 +119,25 @@ def _driver() -> str:
     return f"supports CUDA {cuda.release(version)}"
 
 
-def _gpu(index: int) -> str:
-    """Against what `--target cuda` builds."""
-    profiles = [profile for profile in resolve_target("cuda") if isinstance(profile, CudaProfile)]
-    try:
-        version = Toolchain().version
-    except BuildError:  # which has its own check
-        version = cuda.CUDA_MAJOR * 1000
-    needs = Requirements(
-        "cuda",
-        platform.system(),
-        platform.machine(),
-        cubins=tuple(sorted(chip for profile in profiles for chip in profile.cubins)),
-        ptx=min(profile.ptx for profile in profiles),
-        cuda_version=version,
-    )
-    if problem := cuda.obstacle(needs, index):
-        raise DeviceError(problem)
+def _indices(kind: str) -> range:
+    """With no device, the first one's check says why."""
+    return range(max(driver(kind).device_count(), 1) if kind in GPU_KINDS else 1)
+
+
+def _gpu(kind: str, index: int) -> str:
+    """Against what `--target KIND` builds."""
+    problems = {profile.name: machine.obstacle(profile, index) for profile in machine.gpu_profiles(kind)}
+    if all(problems.values()):
+        raise DeviceError(list(problems.values())[-1])  # a family lists its least demanding member last
     _tvm()
-    cuda.load_runtime()
-    return f"sm_{cuda.capability(index)}, {format_bytes(cuda.free_memory(index))} free"
+    if kind == "cuda":
+        cuda.load_runtime()
+    card, free = driver(kind).card(index), format_bytes(driver(kind).free_memory(index))
+    best = next(name for name, problem in problems.items() if not problem)
+    return f"{card.name}, {free} free; takes {best}" + ", but in software" * card.software
 
 
-def _artifact(folder: Path, gpus: range) -> tuple[Check, list[Check]]:
+def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     try:
         manifest = open_artifact(folder)
     except Exception as error:
@@ -149,7 +145,7 @@ def _artifact(folder: Path, gpus: range) -> tuple[Check, list[Check]]:
     libraries = []
     for library in manifest.libraries:
         on_cpu = library.requires.device == "cpu"
-        for index in range(1) if on_cpu else gpus:
+        for index in _indices(library.requires.device):
             device = library.target if on_cpu else f"{library.target}:{index}"
             libraries.append(_check(f"artifact on {device}", partial(_library, manifest, library, index)))
     return Check("artifact", True, f"{manifest.name} at {manifest.quant}, all files intact"), libraries
@@ -159,8 +155,9 @@ def _library(manifest: Manifest, library: Library, index: int) -> str:
     """The steps of loading, up to the artifact's own code."""
     if problem := devices.obstacle(library, index):
         raise DeviceError(problem)
-    free = devices.Choice(library, index).free_memory()
-    plan = plan_memory([(manifest.model, library)], free, None, None, MAX_BATCH)
+    choice = devices.Choice(library, index)
+    free = choice.free_memory()
+    plan = plan_memory([(manifest.model, library)], free, None, None, MAX_BATCH, choice.card)
     _tvm()
     if library.requires.device == "cuda":
         cuda.load_runtime()

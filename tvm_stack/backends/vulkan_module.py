@@ -17,10 +17,7 @@ The calling convention. A shader's entry point is `main`, and it has no descript
   gl_GlobalInvocationID.
 """
 
-import os
-import re
 import struct
-import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,14 +25,13 @@ from typing import Literal
 
 import tvm
 
-from tvm_stack.backends.link import find_compiler
 from tvm_stack.backends.native import SOURCES, compile_runtime
+from tvm_stack.backends.vulkan_headers import require_headers
 from tvm_stack.errors import BuildError
 from tvm_stack.runtime import vulkan
 
 DIRECT_BYTES = 112  # the 128 that every device can push, less `first_block`
 _MOST_BYTES = 1024  # kMostArgumentBytes in encoder.h
-_OLDEST_HEADERS = (1, 3)
 
 # What TVM's host code passes: the parameters, then the launch's extents. Those of threadIdx are `ignored`.
 Argument = Literal[
@@ -98,25 +94,3 @@ def serialize(shaders: Sequence[Shader]) -> bytes:
 def runtime_library() -> Path:
     """Compiled at the first call, which takes seconds, and cached."""
     return compile_runtime(SOURCES / "vulkan", require_headers())
-
-
-def require_headers() -> list[Path]:
-    """The folders to add to the compiler's own. It is quick: call it before any long work."""
-    includes = [Path(sdk, "include")] if (sdk := os.environ.get("VULKAN_SDK")) else []
-    done = subprocess.run(
-        [find_compiler(), *(f"-I{path}" for path in includes), "-E", "-dM", "-x", "c++", "-"],
-        input="#include <vulkan/vulkan_core.h>\n",
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    versions = re.findall(r"#define VK_VERSION_(\d+)_(\d+) ", done.stdout)
-    newest = max((tuple(map(int, version)) for version in versions), default=())
-    if newest < _OLDEST_HEADERS:
-        found = f"those here are for {newest[0]}.{newest[1]}" if newest else "there are none here"
-        raise BuildError(
-            f"Building for Vulkan needs the headers of Vulkan 1.3 or later, and {found}. Install them "
-            "(Debian and Ubuntu: `apt-get install libvulkan-dev`; Fedora: `dnf install vulkan-headers`), "
-            "or set VULKAN_SDK to a folder that has include/vulkan."
-        )
-    return includes

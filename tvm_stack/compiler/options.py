@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tvm_stack.artifact.weights import FORMATS, KV_DTYPES, Format
 from tvm_stack.errors import BuildError
+from tvm_stack.machine import default_targets as default_targets
 from tvm_stack.profiles import Profile, resolve_target
-from tvm_stack.runtime import cuda
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,3 @@ def build_options(
         raise BuildError(f"{folder} is a file, and --dump needs a folder.")
     optional = frozenset(profiles) - {found[0].name for found in resolved if len(found) == 1}
     return BuildOptions(tuple(names), tuple(profiles.values()), quant, kv, folder, optional)
-
-
-def default_targets() -> list[str]:
-    """What this machine has."""
-    return ["cpu", "cuda"] if cuda.device_count() else ["cpu"]

@@ -1,0 +1,86 @@
+"""Which targets this machine can run and has the tools for. It needs no artifact, and loads no compiler."""
+
+import platform
+import warnings
+
+from tvm_stack.artifact.manifest import Requirements
+from tvm_stack.backends import vulkan_needs
+from tvm_stack.backends.glslang import Glslang
+from tvm_stack.backends.nvrtc import Toolchain
+from tvm_stack.backends.rocm_linker import find_linker
+from tvm_stack.backends.vulkan_headers import require_headers
+from tvm_stack.errors import BuildError
+from tvm_stack.profiles import (
+    CpuProfile,
+    CudaProfile,
+    GpuProfile,
+    Profile,
+    RocmProfile,
+    builds_here,
+    resolve_target,
+)
+from tvm_stack.runtime import cuda, host
+from tvm_stack.runtime.drivers import driver
+
+
+def tools(kind: str) -> str:
+    """What builds for that kind of GPU, in words. Raises what a build would, if something is missing."""
+    if kind == "cuda":
+        toolchain = Toolchain()
+        chips = toolchain.architectures
+        return f"NVRTC {cuda.release(toolchain.version)}, for sm_{min(chips)} to sm_{max(chips)}"
+    if kind == "rocm":
+        return find_linker().version
+    version = Glslang().version
+    require_headers()
+    return f"glslang {version}, and the headers"
+
+
+def obstacle(profile: GpuProfile, index: int) -> str | None:
+    """Why that GPU could not load what this machine would build for the profile."""
+    here = platform.system(), platform.machine()
+    if isinstance(profile, CudaProfile):
+        try:
+            version = Toolchain().version
+        except BuildError:
+            version = cuda.CUDA_MAJOR * 1000
+        needs = Requirements("cuda", *here, cubins=profile.cubins, ptx=profile.ptx, cuda_version=version)
+    elif isinstance(profile, RocmProfile):
+        needs = Requirements("rocm", *here, chip=profile.chip)
+    else:
+        needs = vulkan_needs.requirements(profile)
+    return driver(needs.device).obstacle(needs, index)
+
+
+def gpu_profiles(kind: str) -> list[GpuProfile]:
+    return [profile for profile in resolve_target(kind) if not isinstance(profile, CpuProfile)]
+
+
+def runs_here(profile: Profile, software: bool = True) -> bool:
+    if isinstance(profile, CpuProfile):
+        return builds_here(profile) and set(profile.requires) <= host.cpu_flags()
+    gpus = driver(str(profile.__struct_config__.tag))
+    return any(
+        obstacle(profile, index) is None and (software or not gpus.card(index).software)
+        for index in range(gpus.device_count())
+    )
+
+
+def default_targets() -> list[str]:
+    """What this machine has: its processor, its GPUs' own platforms, and Vulkan where they have none."""
+    running = {
+        kind: [profile.name for profile in gpu_profiles(kind) if runs_here(profile)]
+        for kind in ("cuda", "rocm")
+    }
+    wanted = {"rocm": running["rocm"]}
+    if not any(running.values()) and any(runs_here(p, software=False) for p in gpu_profiles("vulkan")):
+        wanted["vulkan"] = ["vulkan"]
+    targets = ["cpu", *["cuda"] * bool(cuda.device_count())]
+    for kind, names in wanted.items():
+        try:
+            targets += names if names and tools(kind) else []
+        except BuildError as error:
+            warnings.warn(
+                f"This machine has a GPU for {kind}, which the build leaves out. {error}", stacklevel=2
+            )
+    return targets
