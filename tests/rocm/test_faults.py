@@ -95,6 +95,21 @@ def test_a_waves_barrier_orders_64_lanes_on_cdna_and_only_32_on_rdna():
         run(body, chip="gfx1100")
 
 
+def test_a_waves_barrier_in_a_branch_orders_only_the_lanes_that_take_it():
+    """Lanes 0 to 15 of each wave read their partners' values."""
+    body = REVERSE.replace(
+        BARRIER,
+        "%bits = and i32 %i, 48\n%low = icmp eq i32 %bits, 0\nbr i1 %low, label %some, label %all\n"
+        f"some:\n{WAVE_BARRIER}",
+    ).replace(
+        "%to =", f"br label %all\nall:\n%kept = phi i32 [%result, %some], [%value, %0]\n{BARRIER}\n%to ="
+    )
+    body = body.replace("store i32 %result", "store i32 %kept")
+    np.testing.assert_array_equal(run(body.replace("%i, 127", "%i, 15")), VALUES ^ 15 * (VALUES & 48 == 0))
+    with pytest.raises(RuntimeError, match="race in a shared read"):
+        run(body.replace("%i, 127", "%i, 16"))
+
+
 @pytest.mark.parametrize(
     ("shape", "message"),
     [

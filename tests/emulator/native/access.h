@@ -20,7 +20,7 @@ inline u64 slot_of(u64 address) { return (address ^ DEVICE) >> OFFSET_BITS; }
 void start_block(u32 shared_bytes, u32 threads);
 void end_thread();
 void pass_barrier();
-void pass_warp_barrier(int warp);
+void pass_warp_barrier(int warp, u64 absent_lanes = 0);
 void read_shared(void* value, u32 offset, u32 size);
 void read_matrix_row(void* row, u32 offset);
 void write_shared(const void* value, u32 offset, u32 size);
@@ -31,7 +31,7 @@ void start_copy(const void* value, u32 offset, u32 size);
 void run_matrix_instruction(Thread* lanes, u32 first_thread);
 
 // launch.cc. What a whole wave does once it is AT_WAVE; each thread of an AMD kernel names it before it waits.
-extern void (*wave_instruction)(Thread* lanes, u32 first_thread, u64 active);
+extern void (*wave_instruction)(u32 first_thread, u64 active_lanes);
 
 // counters.cc, to be called only while emulator_counting is set
 void start_counts();

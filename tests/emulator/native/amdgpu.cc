@@ -22,7 +22,7 @@ void in_pieces(u8* value, u64 address, u32 size, u32 align, bool shared, const c
 
 // Each lane takes operand `operand` of the lane that `source` names.
 template <int operand, u32 (*source)(u32 lane, const Slot* slots)>
-void permute(Thread*, u32 first, u64 active) {
+void permute(u32 first, u64 active) {
   for (u32 lane = 0; lane < running.lanes; ++lane) {
     if (!(active >> lane & 1)) continue;
     running.thread = first + lane;
@@ -95,10 +95,8 @@ float __truncsfbf2(float value) {
 
 AXIS(x, 0) AXIS(y, 1) AXIS(z, 2)
 
-INTRINSIC(s_barrier) { wait_at_barrier(site); }
-INTRINSIC(wave_barrier) {
-  wait_for_wave([](Thread*, u32 first, u64) { pass_warp_barrier(first / running.lanes); }, s, site);
-}
+INTRINSIC(s_barrier) { wait_at(AT_BARRIER, site); }
+INTRINSIC(wave_barrier) { wait_at(AT_WAVE_BARRIER, site); }
 
 // Waits, since an emulated access is done at once, and hints to the scheduler.
 INTRINSIC(s_waitcnt) {}

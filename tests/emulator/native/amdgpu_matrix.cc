@@ -31,7 +31,7 @@ struct Wmma12 {
 
 // The sum is rounded once.
 template <typename Layout, bool brain>
-void multiply(Thread*, u32 first, u64 active) {
+void multiply(u32 first, u64 active) {
   if (running.lanes != Layout::lanes) throw Fault("a matrix instruction for another size of wave");
   if (active != ~0ull >> (64 - Layout::lanes)) throw Fault("a matrix instruction with inactive lanes");
   double a[kSide][kSide], b[kSide][kSide], d[kSide][kSide];

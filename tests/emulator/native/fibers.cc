@@ -65,22 +65,21 @@ const u64* start(const u64* step, u64*, Thread* thread) {
 
 const u64* resume(const u64*, u64*, Thread* thread) { return enter(fibers[running.thread].resume, thread); }
 const u64 kResume[] = {u64(resume)};
-
-void wait(State state, u32 site) {
-  current->state = state, current->site = site, current->next = kResume;
-  if (!_setjmp(fibers[running.thread].resume)) _longjmp(scheduler, 1);
-}
 }  // namespace
 
 void run_on_fibers(Kernel& kernel, Entry entry) { kernel.steps = new u64[2]{u64(start), u64(entry)}; }
 
 Thread& this_thread() { return *current; }
-void wait_at_barrier(u32 site) { wait(AT_BARRIER, site); }
+
+void wait_at(State state, u32 site) {
+  current->state = state, current->site = site, current->next = kResume;
+  if (!_setjmp(fibers[running.thread].resume)) _longjmp(scheduler, 1);
+}
 
 void wait_for_wave(WaveInstruction instruction, Slot* slots, u32 site) {
   wave_instruction = instruction;
   fibers[running.thread].slots = slots;
-  wait(AT_WAVE, site);
+  wait_at(AT_WAVE, site);
 }
 
 Slot* slots_of(u32 thread) { return fibers[thread].slots; }

@@ -18,7 +18,7 @@ void run_on_fibers(Kernel& kernel, Entry entry);
 
 // These are for the running thread.
 Thread& this_thread();
-void wait_at_barrier(u32 site);
+void wait_at(State state, u32 site);
 void wait_for_wave(WaveInstruction instruction, Slot* slots, u32 site);
 
 // Those with which a thread waits for its wave.

@@ -13,7 +13,7 @@ typedef uint64_t u64;
 #define OFFSET_BITS 38
 #define WARP 32  // NVIDIA's, and the narrowest wave
 
-typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_WAVE, AT_BARRIER, DONE } State;
+typedef enum { READY, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_WAVE, AT_WAVE_BARRIER, AT_BARRIER, DONE } State;
 typedef enum { MMA_F16, MMA_BF16, LDMATRIX, LDMATRIX_TRANS } Operation;
 
 typedef struct {

@@ -9,7 +9,7 @@
 Settings settings;
 std::string last_error;
 const char* api = "cuda";
-void (*wave_instruction)(Thread*, u32, u64);
+void (*wave_instruction)(u32, u64);
 
 namespace {
 constexpr u32 kDefaultSharedBytes = 48 << 10;
@@ -75,7 +75,7 @@ class Block {
     int lanes = std::min(width_, count_ - first);
     do {
       for (int step = 0; step < lanes; ++step) advance(first + in_order(step, lanes));
-    } while (release_warp(first, first + lanes));
+    } while (kernel_.wave ? release_wave(first, first + lanes) : release_warp(first, first + lanes));
     if (emulator_counting) count_warp();
   }
 
@@ -101,6 +101,29 @@ class Block {
     return together;
   }
 
+  // Lanes at the earliest statement go first. Only a wave's barrier may be reached by some lanes alone.
+  bool release_wave(int first, int end) {
+    int i = -1;
+    for (int j = first; j < end; ++j) {
+      bool waits = threads_[j].state == AT_WAVE || threads_[j].state == AT_WAVE_BARRIER;
+      if (waits && (i < 0 || threads_[j].site < threads_[i].site)) i = j;
+    }
+    if (i < 0) return false;
+    running.thread = i;
+    u64 exited = 0, lanes = lanes_with(i, &exited), absent = all_ & ~(lanes | exited);
+    if (threads_[i].state == AT_WAVE_BARRIER) {
+      pass_warp_barrier(first / width_, absent);
+    } else if (absent) {
+      throw Fault("a wave instruction waits for lanes that never come");
+    } else {
+      wave_instruction(first, lanes);
+    }
+    for (int j = first; j < end; ++j) {
+      if (lanes >> (j - first) & 1) threads_[j].state = READY;
+    }
+    return true;
+  }
+
   bool release_warp(int first, int end) {
     bool released = false;
     int waiting = -1;
@@ -109,15 +132,6 @@ class Block {
       if (state == READY || state == AT_BARRIER || state == DONE) continue;
       waiting = i;
       u64 exited = 0, lanes = lanes_with(i, &exited), mask = threads_[i].mask;
-      if (state == AT_WAVE) {
-        if ((lanes | exited) != all_) break;
-        running.thread = i;
-        wave_instruction(&threads_[first], first, lanes);
-        for (int j = first; j < end; ++j) {
-          if (threads_[j].state == AT_WAVE) threads_[j].state = READY;
-        }
-        return true;
-      }
       if (state == AT_MATRIX) {
         if (lanes != ~0u) continue;
         if (emulator_counting) count_warp();
@@ -140,9 +154,8 @@ class Block {
     }
     if (waiting < 0 || released) return released;
     running.thread = waiting;
-    State state = threads_[waiting].state;
-    std::string what = state == AT_WAVE ? "a wave instruction" : "a warp instruction";
-    throw Fault((state == AT_MATRIX ? "an mma or ldmatrix" : what) + " waits for lanes that never come");
+    throw Fault(std::string(threads_[waiting].state == AT_MATRIX ? "an mma or ldmatrix" : "a warp instruction") +
+                " waits for lanes that never come");
   }
 
   void exchange(int first, u32 lanes) {

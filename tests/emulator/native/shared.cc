@@ -29,6 +29,12 @@ Copies copies[MAX_THREADS];
 u32 block_bytes, epoch, warp_epochs[MAX_THREADS / WARP];
 bool has_atomics;
 
+// The lanes that have missed a barrier of their wave since the last one that all of them reached.
+struct Absence {
+  u64 lanes;
+  u32 since;  // a warp epoch
+} absences[MAX_THREADS / WARP];
+
 Access now(u32 thread) {
   u32 warp = running.thread / running.lanes;
   return {thread, warp, warp_epochs[warp], epoch};
@@ -37,7 +43,10 @@ Access now(u32 thread) {
 // Only barriers order accesses: the lanes of a warp do not move in lockstep.
 bool unordered(Access earlier, Access later) {
   if (earlier.epoch != later.epoch || earlier.thread == later.thread) return false;
-  return earlier.warp != later.warp || earlier.warp_epoch == later.warp_epoch;
+  if (earlier.warp != later.warp || earlier.warp_epoch == later.warp_epoch) return true;
+  const Absence& absence = absences[later.warp];
+  auto absent = [&](u32 thread) { return thread != kSeveral && absence.lanes >> thread % running.lanes & 1; };
+  return absence.lanes && earlier.warp_epoch >= absence.since && (absent(earlier.thread) || absent(later.thread));
 }
 
 bool same(Access a, Access b) { return !memcmp(&a, &b, sizeof a); }
@@ -159,9 +168,14 @@ void start_block(u32 shared_bytes, u32 threads) {
 
 void pass_barrier() {
   memset(warp_epochs, 0, sizeof warp_epochs);
+  memset(absences, 0, sizeof absences);
   if (++epoch < 1 << 20) return;
   for (Access* history : {last_write, last_read, last_atomic}) std::fill_n(history, kMostShared, Access{});
   epoch = 1;
 }
 
-void pass_warp_barrier(int warp) { ++warp_epochs[warp]; }
+void pass_warp_barrier(int warp, u64 absent_lanes) {
+  ++warp_epochs[warp];
+  absences[warp].lanes |= absent_lanes;
+  if (!absent_lanes) absences[warp] = {0, warp_epochs[warp]};
+}
