@@ -98,9 +98,7 @@ AXIS(x, 0) AXIS(y, 1) AXIS(z, 2)
 INTRINSIC(s_barrier) { wait_at(AT_BARRIER, site); }
 INTRINSIC(wave_barrier) { wait_at(AT_WAVE_BARRIER, site); }
 
-// Waits, since an emulated access is done at once, and hints to the scheduler.
-INTRINSIC(s_waitcnt) {}
-INTRINSIC(s_wait_dscnt) {}
+// Hints to the scheduler.
 INTRINSIC(sched_barrier) {}
 INTRINSIC(sched_group_barrier) {}
 INTRINSIC(s_setprio) {}
