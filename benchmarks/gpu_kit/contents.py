@@ -46,7 +46,7 @@ class Suite(msgspec.Struct, frozen=True):
 
     profile: str  # as the tests name it
     kernels: KernelSet  # by `kernel_key`
-    answers: dict[str, str | bool]  # what the tests ask of its templates, by the same keys
+    answers: dict[str, str | bool | list[str]]  # what the tests ask of its templates, by the same keys
     tests: tuple[str, ...]  # pytest's ids
 
 
