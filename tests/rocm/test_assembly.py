@@ -4,6 +4,7 @@ import re
 import struct
 
 import pytest
+import tvm
 from click.testing import CliRunner
 
 from benchmarks.gpu_kernels import main
@@ -33,7 +34,11 @@ def model(tmp_path_factory):
     """The whole family, which compiles on threads."""
     dump = tmp_path_factory.mktemp("qwen3") / "dump"
     arguments = ["--target", "rocm", "--layers", "1", "--dump", str(dump)]
-    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            tvm.IRModule, "script", lambda *_, **__: ""
+        )  # printing each pass takes a third of the time
+        done = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return dump, done.stdout
 
@@ -130,7 +135,7 @@ def test_a_planted_bare_barrier_is_caught(chip, tmp_path, monkeypatch):
     planted.write_text("\n".join(line for line in lines if not re.match(r"  fence|.*amdgcn\.s\.wait", line)))
     monkeypatch.setattr(rocm_toolchain, "_INTRINSICS", planted)
     harness.export(backend(chip), {"norm": ("norm", Norm(4096, 1e-6))}, tmp_path)
-    (body,) = kernel_bodies((tmp_path / "kernels.s").read_text()).values()
+    body = kernel_bodies((tmp_path / "kernels.s").read_text())["norm_kernel"]
     assert len(bare_barriers(body)) == barrier_count(body) == 1
 
 

@@ -128,10 +128,23 @@ define linkonce_odr i32 @tvmstack_permute(i32 %first, i32 %second, i32 %selector
   ret i32 %picked
 }
 
-define linkonce_odr i32 @tvmstack_mask_and_flip(i32 %source, i32 %mask, i32 %flip) {
+define linkonce_odr i32 @tvmstack_mask_and_flip.rdna(i32 %source, i32 %mask, i32 %flip) {
   %masked = and i32 %source, %mask
   %flipped = xor i32 %masked, %flip
   ret i32 %flipped
+}
+
+; Here v_and_or takes one constant, so LLVM would make two instructions of it. mbcnt of no bits adds nothing
+; to `flip`, and keeps it in a vector register.
+define linkonce_odr i32 @tvmstack_mask_and_flip.cdna(i32 %source, i32 %mask, i32 %flip) {
+  %masked = and i32 %source, %mask
+  %flipped = xor i32 %masked, %flip
+  %held = call i32 @llvm.amdgcn.mbcnt.lo(i32 0, i32 %flip)
+  %joined = or i32 %masked, %held
+  %common = and i32 %mask, %flip
+  %disjoint = icmp eq i32 %common, 0
+  %result = select i1 %disjoint, i32 %joined, i32 %flipped
+  ret i32 %result
 }
 
 define linkonce_odr i32 @tvmstack_dot4.signed(i32 %first, i32 %second, i32 %total) {

@@ -39,6 +39,7 @@ class Chip:
         return {
             "barrier": {"wmma11": "gfx11", "wmma12": "gfx12"}.get(self.matrix_unit, "gfx9"),
             "dot4": "mixed" if "dot8-insts" in self.features else "signed",
+            "mask_and_flip": "cdna" if self.is_cdna else "rdna",
             "multiply_fragments_f16": self.matrix_unit,
             "multiply_fragments_bf16": self.matrix_unit,
         }

@@ -14,7 +14,6 @@ from tvm_stack.kernels.gpu.intrinsics import PREFIX
 _KERNEL = re.compile(
     r"^(define [^\n]*?amdgpu_kernel [^\n]*?@([\w.$]+)\([^\n]*\))[^\n)]*\{$(.*?)^\}", re.M | re.S
 )
-_HOST_HELPER = re.compile(r"^define weak [^\n]*@__(?:truncsfhf2|extendhfsf2)\(.*?^\}", re.M | re.S)  # unused
 _ADDRESS = re.compile(r'!"0x[0-9a-f]+')
 _COUNTED_ALLOCA = re.compile(r"= alloca (.+), i32 (\d+),")
 _VECTOR_ACCESS = re.compile(r"((?:load|store) <(\d+) x (half|float|i8|i16|i32)>[^\n]*?, align )\d+")
@@ -51,7 +50,7 @@ def kernels_ir(mod: tvm.IRModule, chip: Chip) -> str:
         listed = " ".join(f'"{key}"="{value}"' for key, value in attributes.items())
         return f"{head} convergent nounwind {listed} {{{_VECTOR_ACCESS.sub(_align, body)}}}"
 
-    text, found = _KERNEL.subn(finish, _HOST_HELPER.sub("", module.inspect_source("ll")))
+    text, found = _KERNEL.subn(finish, module.inspect_source("ll"))
     if found != len(threads):
         raise BuildError(
             f"TVM {tvm.__version__} writes LLVM IR in a way that tvmstack does not know. "
