@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import re
 
 import msgspec
 import numpy as np
@@ -83,7 +84,7 @@ def test_a_missing_or_old_linker_is_named_before_any_work(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("tan", "float32"), ("atan", "float32"), ("exp", "float64"), ("erf", "float64")]
+    ("name", "dtype"), [("tan", "float32"), ("asin", "float16"), ("exp", "float64"), ("erf", "float64")]
 )
 def test_an_op_that_needs_a_maths_library_is_refused(name, dtype, tmp_path):
     b = GpuBuilder(backend("gfx90a").templates.gpu)
@@ -94,21 +95,33 @@ def test_an_op_that_needs_a_maths_library_is_refused(name, dtype, tmp_path):
         harness.export_functions(backend("gfx90a"), {"odd": b.finish()}, tmp_path)
 
 
+def on_cpu(function, *arrays):
+    """The TIR that a GPU would get for an elementwise function."""
+    b = Builder()
+    *inputs, out = (b.param(f"x{i}", arrays[0].shape) for i in range(len(arrays) + 1))
+    for i in b.loop(len(arrays[0])):
+        out[i] = function(*(array[i] for array in inputs))
+    expanded = expand_math(b.finish()).with_attr("global_symbol", "main")
+    assert not re.search(r"(tanh|erf|pow)\(", expanded.script())
+    result = tvm.runtime.tensor(np.zeros_like(arrays[0]))
+    tirx.build(expanded, "llvm")(*map(tvm.runtime.tensor, arrays), result)
+    return result.numpy()
+
+
 @pytest.mark.parametrize(("name", "exact"), [("tanh", np.tanh), ("erf", np.vectorize(math.erf))])
 def test_tanh_and_erf_are_accurate_at_every_size(name, exact):
-    """The same TIR, on the CPU."""
     sizes = np.concatenate([np.geomspace(1e-30, 1e38, 5000), np.linspace(0, 10, 50000), [np.inf, np.nan]])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
-    b = Builder()
-    source, out = b.param("x", x.shape), b.param("out", x.shape)
-    for i in b.loop(len(x)):
-        out[i] = getattr(tirx, name)(source[i])
-    function = expand_math(b.finish()).with_attr("global_symbol", "main")
-    assert f"{name}(" not in function.script()
-    result = tvm.runtime.tensor(np.zeros_like(x))
-    tirx.build(function, "llvm")(tvm.runtime.tensor(x), result)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(result.numpy(), exact(x.astype(np.float64)), rtol=4e-7)
+        np.testing.assert_allclose(on_cpu(getattr(tirx, name), x), exact(x.astype(np.float64)), rtol=4e-7)
+
+
+def test_pow_takes_negative_bases():
+    bases, powers = [-7.5, -1, -0.3, 0, 0.3, 1, 7.5, 1e4, np.nan], [-3, -2, -0.5, 0, 0.5, 1, 2, 3, 4.25]
+    x, y = (grid.ravel() for grid in np.meshgrid(np.float32(bases), np.float32(powers)))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(on_cpu(tirx.pow, x, y), x.astype(np.float64) ** y, rtol=3e-6)
+    np.testing.assert_allclose(on_cpu(lambda x: tirx.pow(x, 3.0), x), x.astype(np.float64) ** 3, rtol=2e-7)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
-"""tanh and erf in TIR. TVM would take them from AMD's device library, or compute them coarsely."""
+"""tanh, erf and pow in TIR. TVM would take them from AMD's device library, or compute them coarsely."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 
 import tvm
@@ -8,6 +10,9 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr, element_type, lane_count, vector_type
 
+# These become calls that the export refuses by name, where TVM would fail obscurely on some types.
+_LIBRARY_ONLY = re.compile("a(sin|cos|tan)h?|sinh|cosh|atan2|log1p|exp10|hypot|fmod|nextafter|copysign")
+_MOST_FACTORS = 8  # a whole power up to this is a product
 # Least-squares fits, from the constant term up.
 _TANH_SPLIT, _ERF_SPLIT, _ERF_FLAT = 0.625, 1.0, 4.0  # from the last on, erf rounds to 1
 _TANH_NEAR = (1.0, -0.33333263, 0.1333115, -0.05372268, 0.020595679, -0.005664775)
@@ -16,17 +21,18 @@ _LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Both are within 4e-7, relatively, and give NaN for NaN. For f64, a library call remains."""
-    rules = {"tirx.tanh": _tanh, "tirx.erf": _erf}
+    """tanh and erf are within 4e-7, relatively, and give NaN for NaN. For f64, a library call remains."""
+    rules: dict[str, Callable[..., Expr]] = {"tanh": _tanh, "erf": _erf, "pow": _pow}
 
     def rewrite(call: tvm.ir.Call) -> Expr:
-        rule = rules.get(getattr(call.op, "name", ""))
+        name = getattr(call.op, "name", "").removeprefix("tirx.")
+        rule = rules.get(name)
+        if _LIBRARY_ONLY.fullmatch(name) or (rule and element_type(call) == "float64"):
+            return tirx.call_pure_extern(str(call.ty.dtype), name, *call.args)
         if not rule:
             return call
-        if element_type(call) == "float64":
-            return tirx.call_pure_extern(str(call.ty.dtype), call.op.name.removeprefix("tirx."), *call.args)
-        wide = call.args[0].astype(vector_type("float32", lane_count(call)))
-        return _let(wide, rule).astype(str(call.ty.dtype))
+        first, *others = (value.astype(vector_type("float32", lane_count(call))) for value in call.args)
+        return _let(first, lambda x: rule(x, *others)).astype(str(call.ty.dtype))
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, rewrite)))
 
@@ -40,6 +46,21 @@ def _erf(x: Expr) -> Expr:
     size = tirx.Select(tirx.abs(x) > _ERF_FLAT, _constant(_ERF_FLAT, x), tirx.abs(x))
     far = 1.0 - tirx.exp(_let(size, lambda size: _polynomial(size, _LOG_ERFC)))
     return _odd(x, _ERF_NEAR, _ERF_SPLIT, far)
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """LLVM's is exp2(y * log2(x)), which is NaN for every negative x."""
+    if isinstance(y, tirx.FloatImm) and y.value in range(1, _MOST_FACTORS + 1):
+        return math.prod([x] * (int(y.value) - 1), start=x)
+
+    def general(y: Expr) -> Expr:
+        one, whole = _constant(1.0, x), tirx.EQ(tirx.floor(y), y)
+        exact = tirx.any(tirx.EQ(y, _constant(0.0, x)), tirx.EQ(tirx.abs(x), one))
+        size = tirx.Select(exact, one, tirx.exp2(y * tirx.log2(tirx.abs(x))))
+        sign = tirx.Select(tirx.floor(y * 0.5) < y * 0.5, -one, one)
+        return size * tirx.Select(x < 0.0, tirx.Select(whole, sign, _constant(math.nan, x)), one)
+
+    return _let(y, general)
 
 
 def _odd(x: Expr, near: Sequence[float], split: float, far: Expr) -> Expr:

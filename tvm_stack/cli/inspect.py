@@ -25,8 +25,8 @@ def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
     if kernels and not any(library.kernels for library in manifest.libraries):
         held = ", ".join(library.target for library in manifest.libraries)
         raise ArtifactError(
-            f"{artifact} records no CUDA kernels; it has {held}. "
-            "Add them with `tvmstack build ARTIFACT --target cuda`, or another profile that has `cubins`."
+            f"{artifact} records no GPU kernels; it has {held}. "
+            "Add them with `tvmstack build ARTIFACT --target cuda`, or another GPU target."
         )
     obstacles = {library.target: obstacle(library) for library in manifest.libraries}
     if as_json:
