@@ -3,6 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= In two sentences, what does a compiler do?
 
 BIN := .venv/bin
+VULKAN := $(CURDIR)/.venv/vulkan
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: run test lint setup tools vulkan-tools clean gpu-kit
@@ -22,8 +23,8 @@ lint: setup
 	$(BIN)/lint-imports
 
 # A folder that tests and times the kernels on a GPU machine with no network: docs/gpu-kit.md.
-gpu-kit: setup
-	$(BIN)/python -m benchmarks.gpu_kit.build $(KIT_OPTIONS)
+gpu-kit: vulkan-tools
+	PATH="$(VULKAN)/bin:$$PATH" VULKAN_SDK="$(VULKAN)" $(BIN)/python -m benchmarks.gpu_kit.build $(KIT_OPTIONS)
 
 # glslang, lavapipe and the validation layers, from conda-forge into .venv/vulkan.
 vulkan-tools: setup

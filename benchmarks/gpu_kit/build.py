@@ -6,7 +6,7 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 import msgspec
@@ -22,17 +22,20 @@ from benchmarks.gpu_kit.contents import (
     Effort,
     Kernel,
     KernelSet,
+    quantize_key,
 )
 from benchmarks.gpu_kit.libraries import compile_kernels, read_kernel
 from benchmarks.gpu_kit.packages import carry_packages
 from benchmarks.gpu_kit.suites import build_suites
 from benchmarks.shaped_model import build_shaped, qwen3_config
 from tvm_stack.compiler.library import make_backend
+from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.errors import BuildError, TvmStackError
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.ops import Attention
-from tvm_stack.profiles import CpuProfile, Profile, resolve_target
+from tvm_stack.kernels.ops import Attention, Linear, Quantize
+from tvm_stack.profiles import CpuProfile, CudaProfile, Profile
+from tvm_stack.runtime.drivers import GPU_KINDS
 from tvm_stack.version import __version__
 
 MOST_BYTES = 60 * 2**20
@@ -48,7 +51,7 @@ _SOURCES = {
 
 def build_kit(
     output: Path,
-    target: str = "cuda",
+    target: str | Sequence[str] = GPU_KINDS,
     python: str = "3.12",
     config: Any = None,
     formats: Sequence[str] = ("f16", "q4", "q8"),
@@ -60,24 +63,30 @@ def build_kit(
     config, effort, shown = config or qwen3_config(), effort or Effort(), Progress(progress)
     if output.exists() and not (output / _MARK).is_file() and (output.is_file() or any(output.iterdir())):
         raise BuildError(f"{output} exists, and is not a kit. Remove it, or choose another --output.")
-    profiles = resolve_target(target)
-    if any(isinstance(profile, CpuProfile) for profile in profiles):
-        raise BuildError(f"The target {target} is for a CPU, and a kit needs a GPU's, such as cuda.")
+    options = build_options(target, formats[0], None, None)
+    profiles, targets = options.profiles, ", ".join(options.targets)
+    if cpus := [profile.name for profile in profiles if isinstance(profile, CpuProfile)]:
+        raise BuildError(f"The target {cpus[0]} is for a CPU, and a kit needs a GPU's, such as cuda.")
+    with shown.stage("Checking the build tools"):
+        for profile in profiles:  # an artifact may leave out what glslang is too old for, but not a kit
+            make_backend(profile)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".gpu-kit-") as work:
         kit, compiled = Path(work, "kit"), Path(work, "compiled")
         compiled.mkdir()
         with shown.stage(f"Collecting packages for Python {python}"):
-            versions = carry_packages(kit / "python", python)
+            versions = carry_packages(
+                kit / "python", python, any(isinstance(p, CudaProfile) for p in profiles)
+            )
             _copy_sources(kit, python)
         with shown.stage("Compiling the conformance tests' kernels"):
             suites = build_suites(profiles, tests, compiled)
         for form in formats:
             with shown.stage(f"Compiling the model at {form}"):
-                build_shaped(config, compiled / form, target, form)
+                build_shaped(config, compiled / form, cast(str, options.targets), form)  # it takes several
         with shown.stage("Compiling the other timed kernels"):
             timed = tuple(_timed_kernels(profile, formats, compiled) for profile in profiles)
-        about = {"tvmstack": __version__, "commit": _commit(), "target": target, "tests": tests or "all"}
+        about = {"tvmstack": __version__, "commit": _commit(), "target": targets, "tests": tests or "all"}
         about["model"] = f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}"
         cases = tuple(timed_cases(timed[0].kernels, effort))
         contents = Contents(about | versions, effort, suites, timed, cases, {form: form for form in formats})
@@ -88,7 +97,7 @@ def build_kit(
         if size >= MOST_BYTES:
             raise BuildError(
                 f"The kit has {size / 2**20:.1f} MiB, and must stay under {MOST_BYTES // 2**20}. "
-                "Choose a --target with fewer chips."
+                "Choose fewer chips with --target."
             )
         if output.exists():
             shutil.rmtree(output)
@@ -109,7 +118,7 @@ def _copy_sources(kit: Path, python: str) -> None:
 
 
 def _timed_kernels(profile: Profile, formats: Sequence[str], folder: Path) -> KernelSet:
-    """The models' own, and two that no model has."""
+    """The models' own, and a few that no model has."""
     kernels: dict[str, Kernel] = {}
     for form in formats:
         kernels |= layer_kernels(folder, form, profile)
@@ -119,6 +128,9 @@ def _timed_kernels(profile: Profile, formats: Sequence[str], folder: Path) -> Ke
     assert isinstance(op, Attention)
     op = replace(op, kv_dtype="int8")
     functions = {READ_KERNEL: read_kernel(templates.gpu), "attention/q8": templates.attention(op)}
+    for each in (kernel.op for kernel in kernels.values()):
+        if isinstance(each, Linear) and each.quantized_input:
+            functions[quantize_key(each.matrix.columns)] = templates.quantize(Quantize(each.matrix.columns))
     others = compile_kernels(profile, functions, folder, f"timed-{profile.name}")
     kernels |= others.kernels
     kernels["attention/q8"] = replace(kernels["attention/q8"], op=op)
@@ -134,9 +146,9 @@ def _commit() -> str:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--output", type=click.Path(path_type=Path), default="artifacts/gpu-kit")
-@click.option("--target", default="cuda", help="A narrow one, such as cuda-sm90, builds faster.")
+@click.option("--target", multiple=True, default=GPU_KINDS, help="Fewer, such as cuda-sm90, build faster.")
 @click.option("--python", type=click.Choice(["3.11", "3.12", "3.13", "3.14"]), default="3.12")
-def main(output: Path, target: str, python: str) -> None:
+def main(output: Path, target: tuple[str, ...], python: str) -> None:
     """Write a folder that tests and times the kernels on a GPU machine with no network."""
     try:
         size = build_kit(output, target, python, progress=True)

@@ -4,9 +4,13 @@ import statistics
 from typing import Any
 
 from benchmarks.gpu_kit.contents import READ_KERNEL
-from benchmarks.gpu_kit.gpu import this_gpu
+from benchmarks.gpu_kit.cuda import Cuda
+from benchmarks.gpu_kit.gpu import Gpu, this_gpu
 from benchmarks.gpu_kit.random_weights import RandomTensors
 from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.runtime import rocm, vulkan_probe
+
+_EMULATORS = ("PTX emulator", "AMDGPU emulator")  # how their devices' names start
 
 
 class CardTasks:
@@ -14,8 +18,34 @@ class CardTasks:
         gpu = this_gpu()
         if task == "bandwidth":
             return _bandwidth()
-        choice = gpu.choice
-        return {**gpu.driver.describe(), "library": choice.library.target, "passed_over": choice.passed_over}
+        choice, card = gpu.choice, gpu.card
+        return {
+            "name": card.name,
+            "device": gpu.place,
+            "emulated": card.software or card.name.startswith(_EMULATORS),
+            "software": card.software,
+            "free_bytes": choice.free_memory(),
+            "largest_buffer": card.largest_buffer,
+            **_details(gpu),
+            "library": choice.library.target,
+            "libraries": gpu.libraries(),
+            "passed_over": choice.passed_over,
+        }
+
+
+def _details(gpu: Gpu) -> dict[str, Any]:
+    index = gpu.choice.index
+    if isinstance(gpu.driver, Cuda):
+        return gpu.driver.describe()
+    if gpu.choice.kind == "rocm":
+        return {"chip": rocm.chip(index), "driver": f"HIP {rocm.runtime_version()}"}
+    device = vulkan_probe.device(index)
+    return {
+        "driver": "for Vulkan {}.{}".format(*device.version),
+        "features": sorted(device.features),
+        "subgroup_sizes": device.subgroup_sizes,
+        "matrix_shapes": device.matrix_shapes,
+    }
 
 
 def _bandwidth() -> dict[str, Any]:
@@ -23,7 +53,8 @@ def _bandwidth() -> dict[str, Any]:
     gpu = this_gpu()
     effort, kernel = gpu.contents.effort, gpu.timed_kernels[READ_KERNEL]
     width, sums = (int(param.shape[1]) for param in kernel.params if param.shape)
-    rows = max(effort.bandwidth_bytes // (4 * width), 1)
+    most = min(effort.bandwidth_bytes, gpu.choice.free_memory() // 3)  # there are two such tensors
+    rows = max(min(most, gpu.card.largest_buffer or most) // (4 * width), 1)
     source = RandomTensors(gpu).normal(ArrayType((rows, width), "float32"))
     copy, out, read = (
         gpu.empty((rows, width), "float32"),
@@ -40,4 +71,4 @@ def _bandwidth() -> dict[str, Any]:
         )
         for name, (work, size) in ways.items()
     }
-    return {"bytes_per_second": max(rates.values()), **rates}
+    return {"bytes_per_second": max(rates.values()), "bytes": 4 * rows * width, **rates}

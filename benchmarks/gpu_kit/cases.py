@@ -3,41 +3,32 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import tvm
+import msgspec
 
 from benchmarks.gpu_kit.contents import Case, Effort, Kernel
 from benchmarks.gpu_kit.libraries import signature
-from tvm_stack.artifact.manifest import GRAPH_FILE
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.compiler.library import make_backend
-from tvm_stack.compiler.passes.lower import Lowering
-from tvm_stack.compiler.pipeline import target_passes
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.kernels.ops import AnyOp, Attention, Linear
 from tvm_stack.profiles import Profile
 
 
 def layer_kernels(folder: Path, model: str, profile: Profile) -> dict[str, Kernel]:
     """The matmuls and the attention of a layer, with whatever the compiler has fused into them."""
-    manifest, backend = read_manifest(folder / model), make_backend(profile)
+    manifest, templates = read_manifest(folder / model), make_backend(profile).templates
     (library,) = (library for library in manifest.libraries if library.target == profile.name)
-    graph = tvm.ir.load_json((folder / model / GRAPH_FILE).read_text(encoding="utf-8"))
-    lowering = Lowering(profile, backend.templates)
-    with backend.target:
-        for step in target_passes(backend, lowering):
-            graph = step(graph)
-            if lowering._kernels:
-                break
     found: dict[str, Kernel] = {}
-    for (template, op), (variable, function) in lowering._kernels.items():
+    for symbol, spec in library.kernel_specs:
+        op = msgspec.json.decode(spec, type=AnyOp) if spec else None
         if isinstance(op, Linear) and op.matrix.rows != manifest.model.vocab_size:
             name = f"linear/{op.matrix.format.name}/{op.matrix.rows}x{op.matrix.columns}"
-        elif template == "attention":
+        elif isinstance(op, Attention) and symbol.startswith("attention"):
             name = "attention/f16"
         else:
             continue
-        found.setdefault(
-            name, Kernel(f"{model}/{library.file}", str(variable.name_hint), signature(function), op)
-        )
+        if name not in found:
+            function = templates.linear(op) if isinstance(op, Linear) else templates.attention(op)
+            found[name] = Kernel(f"{model}/{library.file}", symbol, signature(function), op)
     return found
 
 

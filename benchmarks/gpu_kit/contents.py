@@ -14,6 +14,7 @@ ARCHIVE_FILE = "compiled.tar.xz"  # holds that file, and all that it names
 FOLDER_VARIABLE = "GPU_KIT_FOLDER"  # tells a worker where the archive is unpacked
 DEVICE_VARIABLE = "GPU_KIT_DEVICE"
 SITE_VARIABLE = "CONFORMANCE_SITE"  # names the module in which the conformance tests find their targets
+PROFILES_VARIABLE = "GPU_KIT_PROFILES"  # gives the survey the shipped profiles, as JSON
 READ_KERNEL = "read"  # the key of the kernel that measures bandwidth
 
 
@@ -44,7 +45,7 @@ class KernelSet(msgspec.Struct, frozen=True):
 class Suite(msgspec.Struct, frozen=True):
     """The conformance tests of one profile."""
 
-    profile: str  # as the tests name it
+    profile: str
     kernels: KernelSet  # by `kernel_key`
     answers: dict[str, str | bool | list[str]]  # what the tests ask of its templates, by the same keys
     tests: tuple[str, ...]  # pytest's ids
@@ -68,7 +69,7 @@ class Effort(msgspec.Struct, frozen=True):
     long_context: int = 2048  # tokens, for decode attention alone
     bandwidth_bytes: int = 2**30
     rotation_bytes: int = 2**29  # weights take turns in this much memory, several times any L2 cache
-    launches: int = 32  # at least, in a graph
+    launches: int = 32  # at least, in a recording
     rounds: int = 5
     round_seconds: float = 0.03  # of a kernel
     model_seconds: float = 1.5  # of each figure of the whole model
@@ -85,6 +86,11 @@ class Contents(msgspec.Struct, frozen=True):
 
 def kernel_key(template: str, spec: object) -> str:
     return f"{template} {spec!r}"  # not JSON, which omits a default only if it is the very same object
+
+
+def quantize_key(width: int) -> str:
+    """Of the kernel that makes the input of a timed matmul which takes quantized activations."""
+    return f"quantize/{width}"
 
 
 def read_contents(folder: Path) -> Contents:

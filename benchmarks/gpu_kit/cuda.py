@@ -12,8 +12,8 @@ from typing import Any
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import cuda
 
-_EMULATOR = "PTX emulator"  # its device's name
 _CAPTURE_GLOBAL = 0  # cudaStreamCaptureModeGlobal: a call that a graph cannot hold is an error
+_DECODE_TARGET = 0.8  # of the measured bandwidth
 _GEMM_TARGETS = {80: 0.8, 86: 0.8, 87: 0.8, 89: 0.8, 90: 0.5}  # of cuBLAS's speed, by chip
 _SMI_FIELDS = "index,name,driver_version,power.limit,clocks.max.sm,clocks.max.memory,memory.used,compute_mode"
 
@@ -22,22 +22,19 @@ class Cuda:
     """Work goes to the default stream, as TVM's copies do. Another stream serves only to capture graphs."""
 
     def __init__(self, device: Any) -> None:
-        cuda.load_runtime()
         self._device = device
         self._cudart = ctypes.CDLL(f"libcudart.so.{cuda.CUDA_MAJOR}")  # the one that TVM has loaded
         self._cudart.cudaGetErrorString.restype = ctypes.c_char_p
         self._call("cudaSetDevice", ctypes.c_int(device.index))
 
     def describe(self) -> dict[str, Any]:
-        name, chip = str(self._device.device_name).rstrip("\0"), cuda.capability(self._device.index)
+        chip = cuda.capability(self._device.index)
         cards, driver = _nvidia_smi(), f"CUDA {cuda.release(cuda.driver_version())}"
         release = re.search(r", (\d{3}\.[\d.]+),", "".join(cards))
         return {
-            "name": name,
             "chip": f"sm_{chip}",
-            "emulated": name == _EMULATOR,
             "driver": f"{release[1]}, for {driver}" if release else f"for {driver}",
-            "free_bytes": cuda.free_memory(self._device.index),
+            "decode_target": _DECODE_TARGET,
             "gemm_target": _GEMM_TARGETS.get(chip),
             "nvidia_smi": cards,
         }

@@ -11,26 +11,61 @@ from numpy.typing import NDArray
 
 from benchmarks.gpu_kit.contents import DEVICE_VARIABLE, FOLDER_VARIABLE, Kernel, read_contents
 from benchmarks.gpu_kit.cuda import Cuda
+from benchmarks.gpu_kit.queue_timer import QueueTimer
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.runtime.devices import choose_device
+from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.runtime.devices import Search, choose_device, obstacle
 from tvm_stack.runtime.loader import import_tvm
+from tvm_stack.runtime.memory import byte_size, format_bytes
 
-_DRIVERS = {"cuda": Cuda}
+
+class TooLarge(Exception):
+    """The card cannot hold what a task needs."""
 
 
 class Gpu:
     def __init__(self, folder: Path, device: str) -> None:
         self.folder, self.contents = folder, read_contents(folder)
-        self.choice = choose_device(read_manifest(folder / next(iter(self.contents.models.values()))), device)
+        model = folder / next(iter(self.contents.models.values()))
+        self._manifest, self._asked = read_manifest(model), device
+        self.choice = choice = choose_device(self._manifest, device)
+        assert choice.card
+        self.card, self.place = choice.card, f"{choice.kind}:{choice.index}"
         import_tvm()
         import tvm
 
+        from tvm_stack.runtime.gpu_runner import QUEUES
+
+        choice.load_runtime(model)
         self._runtime = tvm.runtime
-        self.device = tvm.device(self.choice.kind, self.choice.index)
-        self.driver = _DRIVERS[self.choice.kind](self.device)
+        self.device = tvm.device(choice.kind, choice.index)
+        self.driver: Cuda | QueueTimer = (
+            Cuda(self.device)
+            if choice.kind == "cuda"
+            else QueueTimer(self.device, QUEUES[choice.kind](self.device))
+        )
         sets = {each.library.target: each.kernels for each in self.contents.timed}
         self.timed_kernels = sets[self.choice.library.target]
         self._modules: dict[str, Any] = {}
+
+    def libraries(self) -> dict[str, str]:
+        """Why each is not tested here, or "" if it is. Those that are come first, from the chosen one on."""
+        choice = self.choice
+        found = (each for each in Search(self._manifest, self._asked) if each.kind == choice.kind)
+        reasons = {each.library.target: "" for each in found if each.index == choice.index}
+        for library in self._manifest.libraries:
+            if (kind := library.requires.device) != choice.kind:
+                reasons[library.target] = f"The library is for {kind}, and this run is on {self.place}."
+            elif library.target not in reasons:
+                reason = obstacle(library, choice.index) or f"--device {self._asked} names another library."
+                reasons[library.target] = reason
+        return reasons
+
+    def require_buffer(self, size: int) -> None:
+        if (most := self.card.largest_buffer) and size > most:
+            raise TooLarge(
+                f"It needs a buffer of {format_bytes(size)}, and the card's largest has {format_bytes(most)}."
+            )
 
     def function(self, kernel: Kernel) -> Any:
         if kernel.file not in self._modules:
@@ -38,6 +73,7 @@ class Gpu:
         return self._modules[kernel.file].get_function(kernel.symbol, query_imports=True)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        self.require_buffer(byte_size(ArrayType(shape, str(dtype))))
         return self._runtime.empty(shape, dtype, self.device)
 
     def upload(self, array: NDArray[Any]) -> Any:

@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.gpu_kit.gpu import this_gpu
+from benchmarks.gpu_kit.gpu import TooLarge, this_gpu
 from benchmarks.gpu_kit.random_weights import RandomTensors
-from benchmarks.gpu_kit.torch_client import Torch, TorchError
+from benchmarks.gpu_kit.torch_client import TORCH_KINDS, Torch, TorchError
 from benchmarks.gpu_kit.workloads import workload
+from tvm_stack.runtime.memory import format_bytes
 
 _MOST_COPIES = 256
 _MOST_REPEATS = 1000
@@ -18,7 +19,7 @@ class KernelTasks:
     def __init__(self) -> None:
         self._gpu = gpu = this_gpu()
         self._cases = {case.name: case for case in gpu.contents.cases}
-        self._random, self._torch = RandomTensors(gpu), Torch(gpu.choice.index)
+        self._random, self._torch = RandomTensors(gpu), Torch(gpu.choice.index, gpu.choice.kind)
 
     def __call__(self, task: str) -> dict[str, Any]:
         gpu, case, effort = self._gpu, self._cases[task], self._gpu.contents.effort
@@ -26,6 +27,8 @@ class KernelTasks:
         work, function = workload(case, kernel, self._random), gpu.function(kernel)
         # Each launch takes another copy of the large input, which therefore comes from memory, not a cache.
         copies = min(math.ceil(effort.rotation_bytes / work.large_bytes), _MOST_COPIES)
+        if (size := copies * work.large_bytes) > (free := gpu.choice.free_memory()):
+            raise TooLarge(f"It needs {format_bytes(size)}, and the card has {format_bytes(free)} free.")
         calls, passes = [work.arguments() for _ in range(copies)], math.ceil(effort.launches / copies)
 
         def launch_all() -> None:
@@ -34,7 +37,8 @@ class KernelTasks:
 
         function(*calls[0])
         work.check(calls[0])
-        request = work.torch_request and {**work.torch_request, "copies": copies, "passes": passes}
+        compared = work.torch_request and gpu.choice.kind in TORCH_KINDS
+        request = {**work.torch_request, "copies": copies, "passes": passes} if compared else {}
         figures = self._time(gpu.driver.capture(launch_all), copies * passes, request)
         seconds = figures["seconds"]
         return {**figures, "bytes_per_second": work.large_bytes / seconds, "flops": work.operations / seconds}

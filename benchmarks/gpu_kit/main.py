@@ -33,7 +33,7 @@ class Run:
     def __init__(self, kit: Path, folder: Path, options: argparse.Namespace, started: float) -> None:
         self._kit, self._folder, self._options, self._started = kit, folder, options, started
         self._contents = contents = read_contents(folder)
-        self._tests = [test for suite in contents.suites for test in suite.tests]
+        self._tests = list(dict.fromkeys(test for suite in contents.suites for test in suite.tests))
         self._stages = [Stage("card", ["card"], 1.0), Stage("conformance", self._tests, 0.5)]
         if not options.conformance_only:
             first, *others = [f"decode-{batch}" for batch in contents.effort.batches]
@@ -78,7 +78,19 @@ class Run:
         supervisor = Supervisor([*command, stage.kind], environment, self._folder, self._options.patience)
         for result in supervisor.run(tasks, deadline):
             self._results[result.name] = result
+            if result.name == "card" and result.status == "passed":
+                self._choose_tests(result.figures["libraries"])
         self.write()
+
+    def _choose_tests(self, libraries: dict[str, str]) -> None:
+        """Puts them in the order of the libraries, and skips those that apply to none that runs here."""
+        suites = {suite.profile: suite.tests for suite in self._contents.suites}
+        reasons: dict[str, str] = {}
+        for library, reason in libraries.items():
+            for test in suites[library]:
+                reasons.setdefault(test, reason)
+        self._tests[:] = reasons  # its stage has the same list
+        self._results |= {test: Result(test, "skipped", detail=why) for test, why in reasons.items() if why}
 
     def write(self) -> report.Report:
         results = {
@@ -111,7 +123,7 @@ def _options() -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--report", type=Path, default=Path("gpu-kit-report.json"), help="file to write")
-    parser.add_argument("--device", default="auto", help="as for tvmstack, such as cuda:1")
+    parser.add_argument("--device", default="auto", help="as for tvmstack, such as vulkan or rocm:1")
     parser.add_argument("--seconds", type=float, default=480, help="limit for the whole run")
     parser.add_argument("--patience", type=float, default=60, help="seconds after which a task has hung")
     parser.add_argument("--conformance-only", action="store_true", help="time nothing")

@@ -1,6 +1,7 @@
 """Timing a whole model through the product's own runner, on random weights and a random KV cache."""
 
 import functools
+import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from unittest import mock
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.gpu_kit.gpu import this_gpu
+from benchmarks.gpu_kit.gpu import TooLarge, this_gpu
 from benchmarks.gpu_kit.random_weights import RandomTensors
 from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.reader import read_manifest
@@ -22,10 +23,6 @@ from tvm_stack.runtime.memory import byte_size, plan_memory
 
 _WARM_UP = 0.3  # of the time that is measured
 _TOLERANCE = 0.05  # between decode's logits and prefill's, as RMS over their deviation
-
-
-class TooLarge(Exception):
-    """The card cannot hold what a task needs."""
 
 
 class ModelTasks:
@@ -43,11 +40,10 @@ class _Model:
         (library,) = (each for each in manifest.libraries if each.target == gpu.choice.library.target)
         context, batch = self._effort.prompt, max(self._effort.batches)
         try:
-            plan_memory([(manifest.model, library)], gpu.choice.free_memory(), None, context, batch)
+            plan_memory([(manifest.model, library)], gpu.choice.free_memory(), None, context, batch, gpu.card)
         except DeviceError as error:
-            raise TooLarge(
-                f"The card is too small for {form}. {str(error).partition(' Raise')[0]}"
-            ) from error
+            reason = re.split(" (?:Raise|Build|Lower) ", str(error))[0]  # the remedies are not the kit's
+            raise TooLarge(f"The card is too small for {form}. {reason}") from error
         tensors = RandomTensors(gpu)
 
         def pools(_: Library, pages: int, device: Any) -> list[Any]:

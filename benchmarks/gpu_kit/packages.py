@@ -27,9 +27,10 @@ _CARRIED = {
 }
 
 
-def carry_packages(folder: Path, python: str) -> dict[str, str]:
+def carry_packages(folder: Path, python: str, cuda: bool = True) -> dict[str, str]:
     """Copies them into `folder`, for a Python such as 3.12. Returns their versions."""
-    found = {name: importlib.metadata.distribution(name) for name in _CARRIED}
+    names = [name for name in _CARRIED if cuda or not name.startswith("nvidia")]
+    found = {name: importlib.metadata.distribution(name) for name in names}
     versions = {name: distribution.version for name, distribution in found.items()}
     with tempfile.TemporaryDirectory() as other:
         if foreign := [name for name, distribution in found.items() if not _runs_on(distribution, python)]:

@@ -7,8 +7,8 @@ import msgspec
 
 from benchmarks.gpu_kit.contents import Contents
 from benchmarks.gpu_kit.supervisor import Result
+from benchmarks.gpu_kit.torch_client import TORCH_KINDS
 
-_DECODE_TARGET = 0.8  # of the measured bandwidth
 _TROUBLES = ("failed", "crashed", "hung", "unfinished")
 _MOST_LISTED = 8  # troubles in the summary
 EXIT_STATUS = {"passed": 0, "failed": 1, "incomplete": 2}
@@ -16,7 +16,7 @@ EXIT_STATUS = {"passed": 0, "failed": 1, "incomplete": 2}
 
 class Report(msgspec.Struct):
     conformance: str  # a key of EXIT_STATUS
-    emulated: bool  # if so, no time in the report says anything of a GPU
+    emulated: bool  # or on a software device; if so, no time in the report says anything of a GPU
     card: dict[str, Any]
     headline: dict[str, Any]
     seconds: float
@@ -38,12 +38,21 @@ def headline(measurements: list[Result], contents: Contents) -> dict[str, Any]:
     figures = {result.name: result.figures for result in measurements if result.status == "passed"}
     effort, bandwidth = contents.effort, figures.get("bandwidth", {}).get("bytes_per_second")
 
+    def measured(prefix: str, figure: str) -> list[dict[str, Any]]:
+        """Of all the cases of that prefix, or of none."""
+        found = [figures.get(case.name, {}) for case in contents.cases if case.name.startswith(prefix)]
+        return found if all(figure in each for each in found) else []
+
     def over_torch(prefix: str) -> float | None:
         """Our speed over PyTorch's, for all the cases of that prefix together."""
-        found = [figures.get(case.name, {}) for case in contents.cases if case.name.startswith(prefix)]
-        if not found or not all("torch_seconds" in each for each in found):
+        if not (found := measured(prefix, "torch_seconds")):
             return None
         return sum(each["torch_seconds"] for each in found) / sum(each["seconds"] for each in found)
+
+    def flops(prefix: str) -> float | None:
+        if not (found := measured(prefix, "flops")):
+            return None
+        return sum(each["flops"] * each["seconds"] for each in found) / sum(each["seconds"] for each in found)
 
     def model(form: str) -> dict[str, Any]:
         speeds = {
@@ -59,6 +68,7 @@ def headline(measurements: list[Result], contents: Contents) -> dict[str, Any]:
     return {
         "bandwidth_bytes_per_second": bandwidth,
         "models": {form: model(form) for form in contents.models},
+        "gemm_flops": flops(f"linear/f16/{effort.prompt}/"),
         "gemm_over_torch": over_torch(f"linear/f16/{effort.prompt}/"),
         "linear_over_torch": {str(batch): over_torch(f"linear/f16/{batch}/") for batch in effort.batches},
         "attention_over_torch": {
@@ -71,38 +81,60 @@ def headline(measurements: list[Result], contents: Contents) -> dict[str, Any]:
 def summary(report: Report) -> str:
     card, counts = report.card, Counter(test.status for test in report.tests)
     lines = [
-        f"Card: {card['name']} ({card['chip']}), driver {card['driver']}, library {card['library']}"
-        if card
-        else "Card: none that works",
+        *(_card(card) if card else ["Card: none that works"]),
         f"Conformance: {report.conformance.upper()} ({', '.join(f'{n} {s}' for s, n in counts.items())})",
     ]
     if report.emulated:
-        lines.append("This ran on the emulator, and not on a GPU. It shows no speed.")
+        place = "a software device" if card["software"] else "the emulator"
+        lines.append(f"This ran on {place}, and not on a GPU. It shows no speed.")
     elif card:
         if report.conformance != "passed":
             lines.append("The speeds below are of kernels that were not shown to be right.")
         lines += _speeds(report)
     troubles = [result for result in report.measurements + report.tests if result.status in _TROUBLES]
     troubles.sort(key=lambda result: result.status == "unfinished")
-    lines += [f"{each.status}: {each.name}: {_gist(each.detail)}" for each in troubles[:_MOST_LISTED]]
+    for each in troubles[:_MOST_LISTED]:  # the card's has a reason for each kind of GPU
+        lines.append(
+            f"{each.status}: {each.name}: {each.detail if each.name == 'card' else _gist(each.detail)}"
+        )
     if len(troubles) > _MOST_LISTED:
         lines.append(f"The report has {len(troubles) - _MOST_LISTED} more that did not pass.")
     return "\n".join(lines)
 
 
+def _card(card: dict[str, Any]) -> list[str]:
+    chip = f" ({card['chip']})" if card.get("chip", "") not in card["name"] else ""
+    tested = [library for library, reason in card["libraries"].items() if not reason]
+    return [
+        f"Card: {card['device']}, {card['name']}{chip}, driver {card['driver']}, library {card['library']}",
+        *(f"Passed over {reason}." for reason in card["passed_over"]),
+        f"Libraries under test: {', '.join(tested)}",
+    ]
+
+
 def _speeds(report: Report) -> list[str]:
-    figures, target = report.headline, report.card["gemm_target"]
+    def target(name: str) -> str:
+        """Only CUDA has any."""
+        if name not in report.card:
+            return ""
+        return f" (target {report.card[name]:.0%})" if report.card[name] else " (no target for this chip)"
+
+    figures = report.headline
     bandwidth, models = figures["bandwidth_bytes_per_second"], figures["models"]
-    lines = [f"Memory bandwidth: {_shown(bandwidth and bandwidth / 1e9, '{:.0f} GB/s')}"]
+    gemm = figures["gemm_flops"]
+    lines = [
+        f"Memory bandwidth: {_shown(bandwidth and bandwidth / 1e9, '{:.0f} GB/s')}",
+        f"f16 GEMM: {_shown(gemm and gemm / 1e12, '{:.2f} TFLOPS')}",
+    ]
     if "f16" in models:
         share = _shown(models["f16"]["bandwidth_share"])
-        lines.append(f"f16 decode at batch 1, over that bandwidth: {share} (target {_DECODE_TARGET:.0%})")
-    lines += [
-        f"f16 GEMM, over PyTorch's: {_shown(figures['gemm_over_torch'])} "
-        + (f"(target {target:.0%})" if target else "(no target for this chip)"),
-        f"f16 matmul by batch, over PyTorch's: {_listed(figures['linear_over_torch'])}",
-        f"Attention, over PyTorch's: {_listed(figures['attention_over_torch'])}",
-    ]
+        lines.append(f"f16 decode at batch 1, over that bandwidth: {share}{target('decode_target')}")
+    if report.card["device"].partition(":")[0] in TORCH_KINDS:
+        lines += [
+            f"f16 GEMM, over PyTorch's: {_shown(figures['gemm_over_torch'])}{target('gemm_target')}",
+            f"f16 matmul by batch, over PyTorch's: {_listed(figures['linear_over_torch'])}",
+            f"Attention, over PyTorch's: {_listed(figures['attention_over_torch'])}",
+        ]
     results = {result.name: result for result in report.measurements}
     for form, model in models.items():
         if (first := results[f"model/{form}/decode-1"]).status == "skipped":

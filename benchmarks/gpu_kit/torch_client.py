@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks.gpu_kit.supervisor import Lines
 
+TORCH_KINDS = ("cuda", "rocm")  # of GPU that PyTorch runs on
 _PATIENCE = 40  # seconds; less than a task has, so that our own figure outlives a hang of torch
 
 
@@ -21,8 +22,8 @@ class TorchError(Exception):
 class Torch:
     """After an error, the next request gets a new process. One that cannot start is not tried again."""
 
-    def __init__(self, index: int) -> None:
-        self._index = index
+    def __init__(self, index: int, kind: str = "cuda") -> None:
+        self._index, self._kind = index, kind
         self._process: subprocess.Popen[bytes] | None = None
         self._obstacle = "" if importlib.util.find_spec("torch") else "PyTorch is not installed."
         self.about: dict[str, str] = {}
@@ -52,7 +53,7 @@ class Torch:
         assert self._process.stdout
         self._lines = Lines(self._process.stdout.fileno())
         try:
-            self.about = self.ask("start", index=self._index)
+            self.about = self.ask("start", index=self._index, kind=self._kind)
         except TorchError as error:
             self._obstacle = str(error)
             raise

@@ -48,6 +48,11 @@ class Timer:
     def start(self, request: dict[str, Any]) -> dict[str, Any]:
         if not torch.cuda.is_available():
             raise RuntimeError(f"PyTorch {torch.__version__} sees no GPU")
+        # A build for ROCm answers as `torch.cuda` too, and the other vendor's would time another card.
+        if (built := "rocm" if torch.version.hip else "cuda") != request["kind"]:
+            raise RuntimeError(
+                f"PyTorch {torch.__version__} is for {built}, and the card for {request['kind']}"
+            )
         torch.cuda.set_device(request["index"])
         return {"version": str(torch.__version__), "card": torch.cuda.get_device_name()}
 

@@ -11,9 +11,9 @@ import msgspec
 
 from benchmarks.gpu_kit.card import CardTasks
 from benchmarks.gpu_kit.conformance import run_tests
-from benchmarks.gpu_kit.gpu import this_gpu
+from benchmarks.gpu_kit.gpu import TooLarge, this_gpu
 from benchmarks.gpu_kit.kernel_timing import KernelTasks
-from benchmarks.gpu_kit.model_timing import ModelTasks, TooLarge
+from benchmarks.gpu_kit.model_timing import ModelTasks
 from benchmarks.gpu_kit.supervisor import READY, Result, take_stdout
 from tvm_stack.errors import TvmStackError
 
@@ -35,7 +35,7 @@ def main() -> None:
         send_line(READY)
         for task in tasks:
             send(result := _attempt(measure, task))
-            if result.status == "failed":  # after a fault, CUDA refuses all further work of the process
+            if result.status == "failed":  # after a fault, a driver refuses all further work of the process
                 break
     os._exit(0)  # freeing each tensor would take time, or abort after a fault
 

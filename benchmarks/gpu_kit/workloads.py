@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from benchmarks.gpu_kit.contents import Case, Kernel
+from benchmarks.gpu_kit.contents import Case, Kernel, quantize_key
 from benchmarks.gpu_kit.gpu import view
 from benchmarks.gpu_kit.random_weights import RandomTensors
-from tvm_stack.artifact.weights import array_types
+from tvm_stack.artifact.weights import ArrayType, array_types
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Linear
 from tvm_stack.quant.quantize import dequantize
@@ -39,7 +40,7 @@ def _linear(case: Case, kernel: Kernel, op: Linear, random: RandomTensors) -> Wo
     matrix, sizes = op.matrix, {"n": case.tokens}
     count = len(array_types((matrix.rows, matrix.columns), matrix.format))
     kinds = [param.array_type(sizes) for param in kernel.params[1 : 1 + count]]
-    x = random.normal(kernel.params[0].array_type(sizes))
+    x, values = _activations(kernel, op, case.tokens, random)
     rest: list[Any] = [
         random.normal(p.array_type(sizes)) if p.shape else 0 for p in kernel.params[1 + count :]
     ]
@@ -52,7 +53,7 @@ def _linear(case: Case, kernel: Kernel, op: Linear, random: RandomTensors) -> Wo
             np.stack([view(array, int(row) * array.shape[1], (array.shape[1],)).numpy() for row in rows])
             for array in arguments[1 : 1 + count]
         ]
-        product = x.numpy().astype(np.float32) @ dequantize(stored, matrix.format, matrix.columns).T
+        product = values @ dequantize(stored, matrix.format, matrix.columns).T
         extras = [rest[0].numpy()[rows]] if op.bias else []
         extras += [rest[op.bias].numpy()[:, outputs]] if op.residual else []
         result = rest[-1].numpy()[:, outputs].astype(np.float32)
@@ -67,6 +68,19 @@ def _linear(case: Case, kernel: Kernel, op: Linear, random: RandomTensors) -> Wo
         2 * case.tokens * matrix.rows * matrix.columns,
         {} if matrix.format.quantized else {"op": "linear", "dtype": matrix.format.dtype, **shape},
     )
+
+
+def _activations(
+    kernel: Kernel, op: Linear, tokens: int, random: RandomTensors
+) -> tuple[Any, NDArray[np.float32]]:
+    """As the matmul takes them, and the floats that they stand for."""
+    gpu, kind, columns = random.gpu, kernel.params[0].array_type({"n": tokens}), op.matrix.columns
+    if not op.quantized_input:
+        x = random.normal(kind)
+        return x, x.numpy().astype(np.float32)
+    floats, x = random.normal(ArrayType((tokens, columns), "float32")), gpu.empty(kind.shape, kind.dtype)
+    gpu.function(gpu.timed_kernels[quantize_key(columns)])(floats, x)
+    return x, reference.round_activations(floats.numpy())
 
 
 def _attention(case: Case, kernel: Kernel, op: Attention, random: RandomTensors) -> Workload:

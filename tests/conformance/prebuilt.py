@@ -6,29 +6,30 @@ import pytest
 from benchmarks.gpu_kit.contents import kernel_key
 from benchmarks.gpu_kit.gpu import this_gpu, view
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.runtime.devices import obstacle
 from tvm_stack.runtime.memory import byte_size
 
 _gpu = this_gpu()
 _SUITES = {suite.profile: suite for suite in _gpu.contents.suites}
 CPUS = []
-PROFILES = list(_SUITES)
+PROFILES = [library for library, obstacle in _gpu.libraries().items() if not obstacle]
+
+
+def _suite(profile):
+    """A test that names a profile of its own runs on the chosen library."""
+    return _SUITES.get(profile) or _SUITES[_gpu.choice.library.target]
 
 
 def ask(profile, question, spec):
-    return _SUITES[profile].answers[kernel_key(question, spec)]
+    return _suite(profile).answers[kernel_key(question, spec)]
 
 
 def params(profile, template, spec):
-    return _SUITES[profile].kernels.kernels[kernel_key(template, spec)].params
+    return _suite(profile).kernels.kernels[kernel_key(template, spec)].params
 
 
 def run(profile, template, spec, arguments, twice):
     """A race may show as a difference between two runs."""
-    kernels = _SUITES[profile].kernels
-    if reason := obstacle(kernels.library, _gpu.choice.index):
-        pytest.skip(reason)
-    function, results = _gpu.function(kernels.kernels[kernel_key(template, spec)]), []
+    function, results = _gpu.function(_suite(profile).kernels.kernels[kernel_key(template, spec)]), []
     for _ in range(1 + twice):
         tensors = list(map(_on_device, arguments))
         function(*tensors)

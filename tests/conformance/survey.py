@@ -4,34 +4,64 @@ Its results are zeros, so it turns the tests' checks off. It needs `--assert=pla
 """
 
 import ast
+import importlib
+import os
 import pickle
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 
-from benchmarks.gpu_kit.contents import kernel_key
-from tests.conformance import generate, on_cuda
-
-CPUS = []
-PROFILES = list(on_cuda.PROFILES)  # the kit's only kind of GPU
-_found = {
-    name: {"profile": profile, "functions": {}, "answers": {}, "tests": []}
-    for name, profile in on_cuda.PROFILES.items()
-}
-_used = []  # profiles, by the current test
-params = generate.params
+from benchmarks.gpu_kit.contents import PROFILES_VARIABLE, kernel_key
+from tests.conformance import generate
+from tests.gpu.harness import eager
+from tvm_stack.compiler.library import make_backend
+from tvm_stack.profiles import GpuProfile
 
 
-def ask(profile, question, spec):
-    return _found[profile]["answers"].setdefault(
-        kernel_key(question, spec), generate.answer(profile, question, spec)
+def _machine(profile):
+    """In place of CI's: a shipped profile, which runs every test that its kind of GPU can."""
+    usual = importlib.import_module(f"tests.conformance.on_{profile.__struct_config__.tag}")
+    return SimpleNamespace(
+        PROFILES={profile.name: eager(profile)},
+        COMPLETE=[profile.name],
+        WIDE_OFFSETS=usual.WIDE_OFFSETS,
+        backend=make_backend,
     )
 
 
+generate._MACHINES = list(
+    map(_machine, msgspec.json.decode(os.environ[PROFILES_VARIABLE], type=list[GpuProfile]))
+)
+generate.PROFILES = {name: each for machine in generate._MACHINES for name, each in machine.PROFILES.items()}
+CPUS = []
+PROFILES = list(generate.PROFILES)
+_found = {name: {"functions": {}, "answers": {}, "tests": []} for name in PROFILES}
+_used = set()  # profiles, by the current test
+
+
+def _meant(profile):
+    """A test that names a profile of its own may run on any."""
+    return [profile] if profile in PROFILES else PROFILES
+
+
+def ask(profile, question, spec):
+    key = kernel_key(question, spec)
+    for name in _meant(profile):
+        _found[name]["answers"][key] = generate.answer(name, question, spec)
+    return _found[name]["answers"][key]
+
+
+def params(profile, template, spec):
+    return generate.params(_meant(profile)[0], template, spec)
+
+
 def run(profile, template, spec, arguments, twice):
-    _used.append(profile)
-    _found[profile]["functions"][kernel_key(template, spec)] = generate.function(profile, template, spec)
+    for name in _meant(profile):
+        _used.add(name)
+        _found[name]["functions"][kernel_key(template, spec)] = generate.function(name, template, spec)
     return np.zeros(arguments[-1].shape, arguments[-1].dtype)
 
 
@@ -66,7 +96,8 @@ def pytest_configure():
 
 def pytest_runtest_logreport(report):
     if report.when == "call" and report.passed:
-        _found[(_used or PROFILES)[0]]["tests"].append(report.nodeid)
+        for name in _used or PROFILES:
+            _found[name]["tests"].append(report.nodeid)
     _used.clear()
 
 

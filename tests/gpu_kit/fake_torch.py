@@ -1,11 +1,13 @@
 """Stands in for a PyTorch with a GPU, on which every operation takes a millisecond."""
 
 import contextlib
+import os
 from unittest import mock
 
 __version__ = "fake"
 float16, randn, nn, cuda = None, mock.MagicMock(), mock.MagicMock(), mock.MagicMock()
 cuda.get_device_name.return_value = "fake"
+version = mock.Mock(hip=os.environ.get("FAKE_TORCH_HIP"))
 _clock = {"milliseconds": 0}
 
 

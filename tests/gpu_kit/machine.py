@@ -1,8 +1,11 @@
-"""A machine for a kit to run on: an interpreter with only NumPy, and the emulator in place of a driver.
+"""A machine for a kit to run on: an interpreter with only NumPy, and an emulator or lavapipe for a GPU.
 
 `python -m tests.gpu_kit.machine KIT [OPTION...]` runs a kit there, if it was built for this Python.
+Its `--device` chooses the machine: CUDA's by default, a ROCm profile's chip, or lavapipe for Vulkan.
 """
 
+import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,10 +14,15 @@ import tempfile
 import venv
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from benchmarks.gpu_kit.report import Report
 from tests.emulator.process import scratch
 from tests.emulator.toolchain import CUDART, DRIVER
+from tests.gpu_kit.amd import emulated_hip
+from tests.vulkan import tools
+from tvm_stack.profiles import resolve_target
 
 ROOT = Path(__file__).parents[2]
 
@@ -73,11 +81,48 @@ def install_emulator(packages):
     (packages / "emulated_driver.pth").write_text("import emulated_driver\n")
 
 
-def run_kit(python, kit, *options, **settings):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+def site_packages(python):
+    (packages,) = python.parents[1].glob("lib/*/site-packages")
+    return packages
+
+
+def run_kit(python, kit, *options, variables=os.environ, **settings):
+    environment = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
     return subprocess.run([python, kit / "run.py", *options], env=environment, check=False, **settings)
 
 
+def run(python, kit, folder, *options, variables=os.environ):
+    """Returns the ended process and its report."""
+    settings = {"cwd": folder, "capture_output": True, "text": True, "timeout": 600}
+    done, path = (
+        run_kit(python, kit, *options, variables=variables, **settings),
+        folder / "gpu-kit-report.json",
+    )
+    assert path.exists() and path.stat().st_size, done.stderr
+    return done, msgspec.json.decode(path.read_bytes(), type=Report)
+
+
+@contextlib.contextmanager
+def lavapipe(folder):
+    """Gives its environment, and fails if the validation layers report anything in any worker."""
+    os.mkfifo(log := folder / "validation")  # each worker would empty a file
+    with os.fdopen(os.open(log, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+        yield tools.environment() | {"VK_KHRONOS_VALIDATION_LOG_FILENAME": str(log)}
+        assert not tools.complaints((pipe.read() or b"").decode(errors="replace"))
+
+
+def main(kit, *options):
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--device", default="cuda")
+    device = parser.parse_known_args(options)[0].device.partition(":")[0]
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
+        python, variables = bare_python(Path(temporary), device.startswith(("cuda", "auto"))), os.environ
+        if device.startswith("rocm"):
+            stack.enter_context(emulated_hip(site_packages(python), resolve_target(device)[0]))
+        elif device.startswith("vulkan"):
+            variables = stack.enter_context(lavapipe(Path(temporary)))
+        return run_kit(python, Path(kit), *options, variables=variables).returncode
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(run_kit(bare_python(Path(temporary)), Path(sys.argv[1]), *sys.argv[2:]).returncode)
+    sys.exit(main(*sys.argv[1:]))

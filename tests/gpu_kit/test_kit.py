@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tarfile
 
-import msgspec
 import pytest
 
 from benchmarks.gpu_kit import report
@@ -22,14 +21,14 @@ from benchmarks.gpu_kit.contents import (
     read_contents,
 )
 from benchmarks.shaped_model import qwen3_config
-from tests.gpu_kit.machine import ROOT, bare_python, run_kit
+from tests.gpu_kit.machine import ROOT, bare_python, run, site_packages
 from tvm_stack.errors import BuildError
 
 CONFIG = {"layers": 1, "hidden": 64, "heads": 2, "kv_heads": 1, "head_dim": 64, "mlp": 192, "vocabulary": 96}
 EFFORT = Effort(
     (1, 3), 20, 32, 1, rotation_bytes=20000, launches=2, rounds=1, round_seconds=1e-9, model_seconds=0
 )
-TESTS = "test_every_f16_value or test_an_overflowing_row or (test_greedy_takes_the_first and small)"
+TESTS = "test_every_f16_value or test_an_overflowing_row or test_a_flat_distribution"
 
 
 @pytest.fixture(scope="module")
@@ -45,15 +44,9 @@ def python(tmp_path_factory):
     return bare_python(tmp_path_factory.mktemp("machine"))
 
 
-def run(python, kit, folder, *options):
-    done = run_kit(python, kit, *options, cwd=folder, capture_output=True, text=True, timeout=600)
-    assert (folder / "gpu-kit-report.json").exists(), done.stderr
-    return done, msgspec.json.decode((folder / "gpu-kit-report.json").read_bytes(), type=report.Report)
-
-
 @pytest.fixture(scope="module")
 def whole_run(python, kit, tmp_path_factory):
-    (packages,) = python.parents[1].glob("lib/*/site-packages")
+    packages = site_packages(python)
     shutil.copy(ROOT / "tests" / "gpu_kit" / "fake_torch.py", packages / "torch.py")
     try:
         return run(python, kit, tmp_path_factory.mktemp("run"))
@@ -123,6 +116,13 @@ def test_a_folder_that_is_no_kit_is_not_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(BuildError, match="is not a kit"):
         build_kit(tmp_path)
+
+
+def test_a_missing_build_tool_is_named_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BuildError, match="apt-get install glslang-tools"):
+        build_kit(tmp_path / "kit", ["cuda", "vulkan"])
+    assert not list(tmp_path.iterdir())
 
 
 def test_every_conformance_file_loads_in_the_kit(python, kit, tmp_path):
