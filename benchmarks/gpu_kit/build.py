@@ -39,6 +39,7 @@ from tvm_stack.runtime.drivers import GPU_KINDS
 from tvm_stack.version import __version__
 
 MOST_BYTES = 60 * 2**20
+_FORMATS = ("f16", "q4")  # of the timed model; each is compiled for every profile
 _MARK = "python-version"  # the file by which run.py knows its Python, and a build knows an older kit
 _SOURCES = {
     "tvm_stack": "**/*.py",
@@ -54,7 +55,7 @@ def build_kit(
     target: str | Sequence[str] = GPU_KINDS,
     python: str = "3.12",
     config: Any = None,
-    formats: Sequence[str] = ("f16", "q4", "q8"),
+    formats: Sequence[str] = _FORMATS,
     effort: Effort | None = None,
     tests: str = "",
     progress: bool = False,
@@ -147,11 +148,18 @@ def _commit() -> str:
 @click.command(context_settings={"show_default": True})
 @click.option("--output", type=click.Path(path_type=Path), default="artifacts/gpu-kit")
 @click.option("--target", multiple=True, default=GPU_KINDS, help="Fewer, such as cuda-sm90, build faster.")
+@click.option(
+    "--quant",
+    multiple=True,
+    type=click.Choice(["f16", "q4", "q8"]),
+    default=_FORMATS,
+    help="Formats to time.",
+)
 @click.option("--python", type=click.Choice(["3.11", "3.12", "3.13", "3.14"]), default="3.12")
-def main(output: Path, target: tuple[str, ...], python: str) -> None:
+def main(output: Path, target: tuple[str, ...], quant: tuple[str, ...], python: str) -> None:
     """Write a folder that tests and times the kernels on a GPU machine with no network."""
     try:
-        size = build_kit(output, target, python, progress=True)
+        size = build_kit(output, target, python, formats=list(dict.fromkeys(quant)), progress=True)
     except (TvmStackError, OSError) as error:
         raise click.ClickException(str(error)) from error
     click.echo(f"{output}: {size / 2**20:.1f} MiB. Copy it to the GPU's machine, and run its run.py there.")

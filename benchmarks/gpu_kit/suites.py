@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from benchmarks.gpu_kit.contents import PROFILES_VARIABLE, SITE_VARIABLE, Suite
 from benchmarks.gpu_kit.libraries import compile_kernels
 from tvm_stack.errors import BuildError
 from tvm_stack.profiles import Profile
+from tvm_stack.runtime.host import usable_cores
 
 _SURVEY = "tests.conformance.survey"
 _PYTEST = (
@@ -24,12 +26,15 @@ _PYTEST = (
 
 
 def build_suites(shipped: Sequence[Profile], selection: str, folder: Path) -> tuple[Suite, ...]:
-    found, suites = _survey(shipped, selection), []
-    for profile in shipped:
+    found = _survey(shipped, selection)
+
+    def build(profile: Profile) -> Suite:
         needs = found.pop(profile.name)
         kernels = compile_kernels(profile, needs["functions"], folder, profile.name)
-        suites.append(Suite(profile.name, kernels, needs["answers"], tuple(needs["tests"])))
-    return tuple(suites)
+        return Suite(profile.name, kernels, needs["answers"], tuple(needs["tests"]))
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return tuple(pool.map(build, shipped))
 
 
 def _survey(profiles: Sequence[Profile], selection: str) -> dict[str, dict[str, Any]]:

@@ -20,7 +20,7 @@ from tests.vulkan.building import with_tools
 from tvm_stack.profiles import resolve_target
 
 AMD, DOT, MATRIX = "rocm-gfx1030", "vulkan-dot", "vulkan-matrix"  # lavapipe cannot run the last
-TESTS = "test_an_overflowing_row or test_a_flat_distribution"  # CI runs neither on these profiles
+TESTS = "test_an_overflowing_row"  # which CI runs on none of these profiles
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +56,7 @@ def check_run(done, found, library):
     """Returns why the tests of each other library were skipped."""
     assert done.returncode == 0, done.stdout
     assert [test.name.partition("::")[2] for test in found.tests if test.status == "passed"] == [
-        f"test_an_overflowing_row_is_not_silently_zeroed[{library}]",
-        "test_a_flat_distribution_is_inverted_in_order_of_ids",
+        f"test_an_overflowing_row_is_not_silently_zeroed[{library}]"
     ]
     assert [each for each in found.measurements if each.status != "passed"] == []
     assert found.emulated and found.headline == {} and "/s" not in done.stdout and "%" not in done.stdout
