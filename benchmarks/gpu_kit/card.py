@@ -19,14 +19,14 @@ class CardTasks:
         if task == "bandwidth":
             return _bandwidth()
         choice, card = gpu.choice, gpu.card
+        details = {"name": card.name, **_details(gpu)}
         return {
-            "name": card.name,
+            **details,
             "device": gpu.place,
-            "emulated": card.software or card.name.startswith(_EMULATORS),
+            "emulated": card.software or details["name"].startswith(_EMULATORS),
             "software": card.software,
             "free_bytes": choice.free_memory(),
             "largest_buffer": card.largest_buffer,
-            **_details(gpu),
             "library": choice.library.target,
             "libraries": gpu.libraries(),
             "passed_over": choice.passed_over,

@@ -32,6 +32,7 @@ class Cuda:
         cards, driver = _nvidia_smi(), f"CUDA {cuda.release(cuda.driver_version())}"
         release = re.search(r", (\d{3}\.[\d.]+),", "".join(cards))
         return {
+            "name": str(self._device.device_name).rstrip("\0"),
             "chip": f"sm_{chip}",
             "driver": f"{release[1]}, for {driver}" if release else f"for {driver}",
             "decode_target": _DECODE_TARGET,

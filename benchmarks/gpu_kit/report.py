@@ -87,7 +87,7 @@ def summary(report: Report) -> str:
     if report.emulated:
         place = "a software device" if card["software"] else "the emulator"
         lines.append(f"This ran on {place}, and not on a GPU. It shows no speed.")
-    elif card:
+    elif card and len(report.measurements) > 1:  # with --conformance-only, the card is the only one
         if report.conformance != "passed":
             lines.append("The speeds below are of kernels that were not shown to be right.")
         lines += _speeds(report)

@@ -98,6 +98,8 @@ def test_a_wrong_result_fails_the_run_and_the_rest_goes_on(python, kit, tmp_path
     done, found = run(python, tmp_path / "kit", tmp_path, "--conformance-only")
     assert done.returncode == 1 and "FAILED" in done.stdout and "Arrays are not equal" in done.stdout
     assert [test.status for test in found.tests] == ["failed", "passed", "passed"]
+    found.emulated = False
+    assert "FAILED" in report.summary(found) and "bandwidth" not in report.summary(found)
 
 
 def test_a_run_without_time_does_not_pass(python, kit, tmp_path):
