@@ -1,5 +1,6 @@
 """Vulkan kernels, on lavapipe under the validation layers."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -8,13 +9,23 @@ from msgspec.structs import replace
 from tests.gpu import harness
 from tests.vulkan import building, lavapipe
 
-_EAGER = harness.EAGER["ordinary"].schedule
-PROFILES = {
-    name: replace(building.profile(name), schedule=_EAGER)
-    for name in ("vulkan-baseline", "vulkan-subgroup", "vulkan-dot", "vulkan-lavapipe")
-}
+
+def _eager(name, **values):
+    """With a schedule that splits keys even in short sequences."""
+    profile = building.profile(name)
+    text = Path(profile.schedule).read_text()
+    for key, value in {"least_bytes": 1, **values}.items():
+        text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
+        assert found == 1
+    path = lavapipe.scratch() / f"{name}.toml"
+    path.write_text(text)
+    return replace(profile, schedule=str(path))
+
+
+PROFILES = {name: _eager(name) for name in ("vulkan-baseline", "vulkan-subgroup", "vulkan-dot")}
+PROFILES["vulkan-lavapipe"] = _eager("vulkan-lavapipe", max_tokens=2)  # where the tests expect matrices
 PROFILES["vulkan-wide"] = replace(PROFILES["vulkan-subgroup"], description="On subgroups of 16")
-COMPLETE = ["vulkan-baseline"]
+COMPLETE = ["vulkan-baseline", "vulkan-subgroup", "vulkan-dot", "vulkan-lavapipe"]
 WIDE_OFFSETS = False
 
 backend = building.backend

@@ -16,7 +16,8 @@ _ALLOWED_BY = {
     "PhysicalStorageBufferAddresses": "bufferDeviceAddress",
     "StorageBuffer8BitAccess": "storageBuffer8BitAccess",
     "StorageBuffer16BitAccess": "storageBuffer16BitAccess",
-    "SignedZeroInfNanPreserve": "shaderSignedZeroInfNanPreserveFloat32",
+    "SignedZeroInfNanPreserve": None,  # these two go by the width in their execution modes
+    "RoundingModeRTE": None,
     "GroupNonUniform": "computeFullSubgroups",  # any device has it, but our thread index needs full ones
     "GroupNonUniformShuffle": "subgroupShuffle",
     "DotProduct": "shaderIntegerDotProduct",
@@ -48,7 +49,9 @@ def disassembly(path):
 
 
 def features(text):
-    return {_ALLOWED_BY[name] for name in re.findall(r"OpCapability (\w+)", text)} - {None}
+    modes = re.findall(r"OpExecutionMode %\d+ (\w+) (\d+)\n", text)
+    capabilities = {_ALLOWED_BY[name] for name in re.findall(r"OpCapability (\w+)", text)}
+    return capabilities - {None} | {f"shader{mode}Float{bits}" for mode, bits in modes}
 
 
 def threads(text):

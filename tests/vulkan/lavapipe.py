@@ -112,6 +112,20 @@ def keep(runtime, rows):
     return handle
 
 
+def keep_largest(runtime, width, dtype):
+    """As many rows as a buffer may have. They are unwritten, and so take no memory. Returns that count too."""
+    import tvm
+
+    count = vulkan.card(0).largest_buffer // (width * np.dtype(dtype).itemsize)
+    handle = Resident(next(_handles))
+    _tensors[handle] = tvm.runtime.empty((count, width), dtype, _device(runtime))
+    return handle, count
+
+
+def release(handle):
+    del _tensors[handle]
+
+
 def run_kernel(runtime, library, arguments):
     """The library's function `kernel`. Returns its last argument."""
     device = _device(runtime)

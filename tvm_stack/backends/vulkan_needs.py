@@ -12,7 +12,14 @@ _ALWAYS = (
     "shaderSignedZeroInfNanPreserveFloat32",
 )
 _SUBGROUPS = ("subgroupShuffle", "computeFullSubgroups")
-_MATRICES = ("cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "subgroupSizeControl")
+_MATRICES = (
+    "cooperativeMatrix",
+    "shaderFloat16",
+    "vulkanMemoryModel",
+    "subgroupSizeControl",
+    "shaderRoundingModeRTEFloat16",
+    "shaderSignedZeroInfNanPreserveFloat16",
+)
 
 
 def requirements(profile: VulkanProfile) -> Requirements:

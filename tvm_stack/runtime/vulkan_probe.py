@@ -111,8 +111,7 @@ def device(index: int) -> Device:
         vk.VkPhysicalDeviceVulkan13Properties,
     )
     features = _features(index)
-    if more["shaderSignedZeroInfNanPreserveFloat32"]:
-        features.add("shaderSignedZeroInfNanPreserveFloat32")
+    features.update(name for name in vk.VkPhysicalDeviceVulkan12Properties.fields if more[name])
     compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
     shuffles = more["subgroupSupportedOperations"] & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
     if shuffles and more["subgroupSupportedStages"] & compute:

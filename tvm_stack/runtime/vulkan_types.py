@@ -65,7 +65,13 @@ VkPhysicalDeviceVulkan11Properties = Struct(
     subgroupSupportedOperations=(72, c_uint32),
     maxMemoryAllocationSize=(104, c_uint64),
 )
-VkPhysicalDeviceVulkan12Properties = Struct(736, 52, shaderSignedZeroInfNanPreserveFloat32=(548, c_uint32))
+VkPhysicalDeviceVulkan12Properties = Struct(
+    736,
+    52,
+    shaderSignedZeroInfNanPreserveFloat16=(544, c_uint32),
+    shaderSignedZeroInfNanPreserveFloat32=(548, c_uint32),
+    shaderRoundingModeRTEFloat16=(580, c_uint32),
+)
 VkPhysicalDeviceVulkan13Properties = Struct(
     216,
     54,

@@ -14,7 +14,11 @@ _ALWAYS = """#version 460
 EXTENSIONS = {
     "subgroups": "#extension GL_KHR_shader_subgroup_shuffle : require",
     "matrices": """#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#extension GL_KHR_cooperative_matrix : require""",
+#extension GL_KHR_cooperative_matrix : require
+// For f16: SignedZeroInfNanPreserve, and RoundingModeRTE.
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 16);
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
+#define CONVERSION_ROUNDS_TO_EVEN""",
     # By number, since GL_EXT_integer_dot_product is newer than most builds of glslang.
     "dot": """// OpSDot, on words of four bytes
 spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)

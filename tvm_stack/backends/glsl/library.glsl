@@ -17,9 +17,14 @@ float truncated_mod(float a, float b) { return a - trunc(a / b) * b; }
 
 // To the nearest f16, with ties to even. A device's own conversion may truncate.
 float round_f16(float x) {
+#ifdef CONVERSION_ROUNDS_TO_EVEN
+  precise float rounded = float(float16_t(x));
+  return rounded;
+#else
   int step = clamp((floatBitsToInt(x) >> 23 & 0xff) - 127, -14, 16) - 10;
   precise float rounded = roundEven(x * power_of_two(-step)) * power_of_two(step);
   return abs(rounded) > 65504.0 ? with_sign(uintBitsToFloat(0x7f800000u), x) : rounded;
+#endif
 }
 
 // A device's own conversion may flush subnormals.
