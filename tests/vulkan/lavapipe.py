@@ -113,7 +113,7 @@ def keep(runtime, rows):
 
 
 def keep_largest(runtime, width, dtype):
-    """As many rows as a buffer may have. They are unwritten, and so take no memory. Returns that count too."""
+    """As many unwritten rows as a buffer may have, and their count."""
     import tvm
 
     count = vulkan.card(0).largest_buffer // (width * np.dtype(dtype).itemsize)
