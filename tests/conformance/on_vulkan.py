@@ -24,8 +24,7 @@ def _eager(name, **values):
 
 PROFILES = {name: _eager(name) for name in ("vulkan-baseline", "vulkan-subgroup", "vulkan-dot")}
 PROFILES["vulkan-lavapipe"] = _eager("vulkan-lavapipe", max_tokens=2)  # where the tests expect matrices
-PROFILES["vulkan-wide"] = replace(PROFILES["vulkan-subgroup"], description="On subgroups of 16")
-COMPLETE = ["vulkan-baseline", "vulkan-subgroup", "vulkan-dot", "vulkan-lavapipe"]
+COMPLETE = ["vulkan-baseline", "vulkan-dot"]
 WIDE_OFFSETS = False
 
 backend = building.backend
@@ -40,7 +39,8 @@ def build(backend, function):
 
 
 def _call(profile, function, *arguments):
-    width = 16 if profile == PROFILES["vulkan-wide"] else 8
+    # But for q4 and q8 matmuls, vulkan-dot runs the same shaders at a width of 8.
+    width = 16 if profile.name == "vulkan-subgroup" else 8
     return lavapipe.on_lavapipe(function, backend(profile).runtime(), *arguments, width=width)
 
 

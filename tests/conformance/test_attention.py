@@ -117,7 +117,7 @@ def test_a_key_too_large_for_the_pool_is_not_silent(target, kv_dtype, value):
     assert np.isnan(on_kernels(target, op)([source] * 3 + rope, plan)[1, :56]).all()
 
 
-@on_gpus
+@on_gpu_profiles
 @pytest.mark.parametrize("value", [1e5, -1e5])
 @pytest.mark.parametrize(("kv_dtype", "part"), [("float16", "q"), ("int8", "k"), ("int8", "v")])
 def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_dtype, part, value):
