@@ -141,6 +141,8 @@ def test_what_lavapipe_would_forgive(tmp_path, profile):
     function = templates.linear(Linear(matrix, x_dtype=templates.input_dtype(matrix)))
     for text in export(profile, function, tmp_path)[2].values():
         assert "SignedZeroInfNanPreserve 32" in text and re.search(r"OpLoopMerge .* Unroll", text)
+        on_f16 = {mode in text for mode in ("SignedZeroInfNanPreserve 16", "RoundingModeRTE 16")}
+        assert on_f16 == {"OpCooperativeMatrixMulAdd" in text}
         exact = set(re.findall(r"OpDecorate (%\d+) NoContraction", text))
         differences = set(re.findall(r"(%\d+) = OpFSub", text))
         assert differences and differences <= exact

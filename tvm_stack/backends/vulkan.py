@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
 from tvm_stack.artifact.manifest import KernelUsage
-from tvm_stack.backends.glsl.header import header
+from tvm_stack.backends.glsl.header import header, preserving_f16
 from tvm_stack.backends.glsl.kernel import Kernel, translate
 from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
 from tvm_stack.backends.link import link
@@ -90,6 +90,7 @@ class VulkanBackend:
             for kernel in kernels:
                 (dump / "shaders" / f"{kernel.name}.comp").write_text(kernel.glsl, encoding="utf-8")
         code = self._glslang.compile({kernel.name: kernel.glsl for kernel in kernels})
+        code |= {k.name: preserving_f16(code[k.name]) for k in kernels if "matrices" in k.needs}
         if dump:
             for name, spirv in code.items():
                 (dump / "shaders" / f"{name}.spv").write_bytes(spirv)

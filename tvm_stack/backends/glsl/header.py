@@ -1,5 +1,6 @@
 """What comes before a shader's own declarations."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,8 +16,7 @@ EXTENSIONS = {
     "subgroups": "#extension GL_KHR_shader_subgroup_shuffle : require",
     "matrices": """#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
-// For f16: SignedZeroInfNanPreserve, and RoundingModeRTE.
-spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 16);
+// RoundingModeRTE
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
 #define CONVERSION_ROUNDS_TO_EVEN""",
     # By number, since GL_EXT_integer_dot_product is newer than most builds of glslang.
@@ -33,3 +33,10 @@ def header(needs: Collection[str]) -> str:
     """`needs` has keys of EXTENSIONS."""
     extensions = [text for name, text in EXTENSIONS.items() if name in needs]
     return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY])
+
+
+def preserving_f16(spirv: bytes) -> bytes:
+    """Repeats SignedZeroInfNanPreserve for 16 bits, as glslang keeps only one width of each mode."""
+    mode = re.search(rb"(?s)(\x10\0\x04\0.{4}\x6d\x11\0\0)\x20\0\0\0", spirv)  # OpExecutionMode _ 4461 32
+    assert mode and mode.start() % 4 == 0
+    return spirv[: mode.end()] + mode[1] + (16).to_bytes(4, "little") + spirv[mode.end() :]
