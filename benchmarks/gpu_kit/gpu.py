@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from benchmarks.gpu_kit.contents import DEVICE_VARIABLE, FOLDER_VARIABLE, Kernel, read_contents
 from benchmarks.gpu_kit.cuda import Cuda
 from benchmarks.gpu_kit.queue_timer import QueueTimer
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.devices import Search, choose_device, obstacle
@@ -49,17 +50,7 @@ class Gpu:
         self._modules: dict[str, Any] = {}
 
     def libraries(self) -> dict[str, str]:
-        """Why each is not tested here, or "" if it is. Those that are come first, from the chosen one on."""
-        choice = self.choice
-        found = (each for each in Search(self._manifest, self._asked) if each.kind == choice.kind)
-        reasons = {each.library.target: "" for each in found if each.index == choice.index}
-        for library in self._manifest.libraries:
-            if (kind := library.requires.device) != choice.kind:
-                reasons[library.target] = f"The library is for {kind}, and this run is on {self.place}."
-            elif library.target not in reasons:
-                reason = obstacle(library, choice.index) or f"--device {self._asked} names another library."
-                reasons[library.target] = reason
-        return reasons
+        return library_obstacles(self._manifest, self._asked)
 
     def require_buffer(self, size: int) -> None:
         if (most := self.card.largest_buffer) and size > most:
@@ -87,6 +78,20 @@ class Gpu:
             length = min(size, count - start)
             view(block, 0, (length,)).copyto(view(tensor, start, (length,)))
         return tensor
+
+
+def library_obstacles(manifest: Manifest, device: str) -> dict[str, str]:
+    """Why each is not tested here, or "" if it is. Those that are come first, from the chosen one on."""
+    chosen, *others = Search(manifest, device)
+    place = chosen.kind, chosen.index
+    reasons = {each.library.target: "" for each in (chosen, *others) if (each.kind, each.index) == place}
+    for library in (library for library in manifest.libraries if library.target not in reasons):
+        if (kind := library.requires.device) != chosen.kind:
+            reason = f"The library is for {kind}, and this run is on {chosen.kind}:{chosen.index}."
+        else:
+            reason = obstacle(library, chosen.index) or f"--device {device} names another library."
+        reasons[library.target] = reason
+    return reasons
 
 
 def view(tensor: Any, start: int, shape: tuple[int, ...]) -> Any:

@@ -92,6 +92,8 @@ def summary(report: Report) -> str:
             lines.append("The speeds below are of kernels that were not shown to be right.")
         lines += _speeds(report)
     troubles = [result for result in report.measurements + report.tests if result.status in _TROUBLES]
+    if not card:  # the rest only repeat that
+        troubles = troubles[:1]
     troubles.sort(key=lambda result: result.status == "unfinished")
     for each in troubles[:_MOST_LISTED]:  # the card's has a reason for each kind of GPU
         lines.append(
