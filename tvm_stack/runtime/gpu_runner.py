@@ -1,11 +1,9 @@
 """A step that stays on a GPU: one upload, a recorded graph for decoding, and only tokens coming back."""
 
 import bisect
-import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,18 +34,6 @@ def buckets(most: int) -> list[int]:
     """1, 2, 4, 8, 12, 16, 24, 32, 48 and so on, up to `most`."""
     sizes = {1, 2, 4, *(size << shift for size in (8, 12) for shift in range(most.bit_length()))}
     return [*sorted(size for size in sizes if size < most), most]
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing an old tensor while a graph is recorded would spoil the recording."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -93,7 +79,7 @@ class GpuRunner(VmRunner):
             self._workspace = [self._empty(kind) for kind in library.step.workspace]
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
-            with queue.current(), _no_collection():
+            with queue.current():
                 sizes = kinds["packet"].shape[0], self.max_step_tokens
                 self._slots = itertools.cycle([tuple(map(queue.staging, sizes)) for _ in range(_IN_FLIGHT)])
                 for size in self.buckets:

@@ -1,13 +1,26 @@
 """All that a GPU step needs of a device, beyond TVM's tensors and kernels. Work runs in the order given."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Tensor = Any  # TVM's
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """It might free some other model's tensors, and freeing memory spoils a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Staging(Protocol):

@@ -1,7 +1,6 @@
 """A CUDA or HIP stream as a `Queue`: pinned memory, events and graphs. HIP's calls mirror CUDA's."""
 
 import ctypes
-import gc
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_stack.runtime.queue import Staging, Tensor
+from tvm_stack.runtime.queue import Staging, Tensor, without_garbage_collection
 
 # The same in driver_types.h and hip_runtime_api.h.
 _NON_BLOCKING = 1  # the stream does not wait for the default one
@@ -63,18 +62,6 @@ class PinnedStaging:
         self._api.call("EventRecord", self._copied, self._stream)
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """It might free some other model's tensors, and freeing memory spoils a capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class StreamQueue:
     records = True
 
@@ -99,7 +86,7 @@ class StreamQueue:
         self.finish()
         return rows
 
-    @_without_garbage_collection()
+    @without_garbage_collection()
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         api, stream, graph = self._api, self._stream, c_void_p()
         api.call("StreamBeginCapture", stream, _THREAD_LOCAL)

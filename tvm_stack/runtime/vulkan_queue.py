@@ -9,7 +9,7 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_stack.runtime.queue import PlainQueue, Staging, Tensor
+from tvm_stack.runtime.queue import PlainQueue, Staging, Tensor, without_garbage_collection
 
 
 def _function(name: str) -> Any:
@@ -51,6 +51,7 @@ class VulkanQueue(PlainQueue):
     def staging(self, size: int) -> Staging:
         return MappedStaging(self._device.index, size)
 
+    @without_garbage_collection()
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         return _function("record")(self._device.index, work)
 
