@@ -1,5 +1,6 @@
 """A model's libraries and manifest from its shapes alone, with no weights in memory or on disk."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ class _Shapes(SourceModel):
 def build_shaped(
     config: Any,
     output: Path,
-    target: str = "cuda",
+    target: str | Sequence[str] = "cuda",
     quant: str = "f16",
     kv: str | None = None,
     dump: Path | None = None,

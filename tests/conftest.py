@@ -13,7 +13,11 @@ def temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for variable, name in (("HF_HOME", "huggingface"), ("PIP_CACHE_DIR", "pip")):
             patch.setenv(variable, os.environ.get(variable, str(usual / name)))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()
+        if "PYTEST_XDIST_WORKER" in os.environ:  # a parallel run's processes share their compiled code
+            base = base.parent
+        (base / "cache").mkdir(exist_ok=True)
+        patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
         yield
 
 

@@ -6,7 +6,7 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import click
 import msgspec
@@ -84,7 +84,7 @@ def build_kit(
             suites = build_suites(profiles, tests, compiled)
         for form in formats:
             with shown.stage(f"Compiling the model at {form}"):
-                build_shaped(config, compiled / form, cast(str, options.targets), form)  # it takes several
+                build_shaped(config, compiled / form, options.targets, form)
         with shown.stage("Compiling the other timed kernels"):
             timed = tuple(_timed_kernels(profile, formats, compiled) for profile in profiles)
         about = {"tvmstack": __version__, "commit": _commit(), "target": targets, "tests": tests or "all"}

@@ -24,7 +24,7 @@ def eager(profile):
     text = Path(profile.schedule).read_text()
     for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
-        assert found == 1
+        assert found == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
     path = Path(_FOLDER.name, f"{profile.name}.toml")
     path.write_text(text)
     return replace(profile, schedule=str(path))
