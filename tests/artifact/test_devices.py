@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import devices, loader
+from tvm_stack.runtime import cuda, devices, loader
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
 
@@ -83,6 +83,17 @@ def test_a_cards_own_platform_comes_before_vulkan(machine, fleet):
     assert target == "vulkan-matrix" and "cuda-tensor, cuda-sm75: The driver is too old" in reasons
     with pytest.raises(DeviceError, match="too old"):
         chosen(fleet, "cuda")
+
+
+@pytest.mark.parametrize(("chip", "target"), [(90, "cuda-tensor"), (87, "cuda-orin"), (130, "cuda-orin")])
+def test_machine_code_comes_before_newer_ptx(machine, fleet, monkeypatch, chip, target):
+    machine["cuda"].cards, library = [(DISCRETE,)], fleet.libraries[-1]
+    monkeypatch.setattr(cuda, "capability", lambda index: chip)
+    libraries = tuple(
+        replace(library, target=name, requires=replace(library.requires, cubins=cubins, ptx=cubins[0]))
+        for name, cubins in (("cuda-tensor", (80, 90)), ("cuda-orin", (87,)))
+    )
+    assert chosen(replace(fleet, libraries=libraries))[0] == target
 
 
 def test_the_library_for_the_chip_is_taken_and_a_missing_one_is_announced(machine, fleet):

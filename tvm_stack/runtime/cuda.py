@@ -101,8 +101,8 @@ def obstacle(requires: Requirements, index: int) -> str | None:
             f"The GPU cuda:{index} is sm_{chip}, and CUDA {CUDA_MAJOR} needs sm_{_OLDEST_CHIP} or later: "
             "use the CPU."
         )
-    has_cubin = any(_cubin_runs(cubin, chip) for cubin in requires.cubins)
-    if not has_cubin and not 0 < requires.ptx <= chip:
+    native = has_cubin(requires, index)
+    if not native and not 0 < requires.ptx <= chip:
         held = [f"sm_{cubin}" for cubin in requires.cubins]
         held += [f"PTX for sm_{requires.ptx} and later"] if requires.ptx else []
         return (
@@ -110,8 +110,17 @@ def obstacle(requires: Requirements, index: int) -> str | None:
             f"build with a profile whose `cubins` include {chip}."
         )
     # Any driver of the compiler's major release loads its cubins, but only one as new compiles its PTX.
-    needed = requires.cuda_version // 1000 * 1000 if has_cubin else requires.cuda_version
+    needed = requires.cuda_version // 1000 * 1000 if native else requires.cuda_version
     return driver_obstacle(version, needed)
+
+
+def has_cubin(requires: Requirements, index: int) -> bool:
+    """Whether that GPU needs no PTX compiled. False if it cannot be asked."""
+    try:
+        chip = capability(index)
+    except DeviceError:
+        return False
+    return any(_cubin_runs(cubin, chip) for cubin in requires.cubins)
 
 
 def driver_obstacle(version: int, needed: int) -> str | None:

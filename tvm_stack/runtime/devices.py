@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host
+from tvm_stack.runtime import cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
@@ -69,7 +69,9 @@ class Search:
     def __iter__(self) -> Iterator[Choice]:
         places = [Choice(library, index) for library in self._libraries for index in self._indices(library)]
         tiers = {id(place): _tier(place) for place in places}
-        places.sort(key=lambda place: (tiers[id(place)], _rank(place.library)[0], place.index))
+        places.sort(
+            key=lambda place: (tiers[id(place)], _rank(place.library)[0], place.index, _needs_jit(place))
+        )
         for place in places:
             # A software device comes last, so auto would never get to it. Say why, all the same.
             if self._name == "auto" and tiers[id(place)] == _SOFTWARE:
@@ -121,6 +123,10 @@ def choose_device(manifest: Manifest, device: str) -> Choice:
     for choice in search:
         return choice
     raise search.failure()
+
+
+def _needs_jit(place: Choice) -> bool:
+    return place.kind == "cuda" and not cuda.has_cubin(place.library.requires, place.index)
 
 
 def _tier(place: Choice) -> int:
