@@ -1,8 +1,9 @@
 """`build` and `load`. Each imports its own side when called, so loading never imports the compiler."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,10 @@ def build(
     output: PathLike | None = None,
     dump: PathLike | None = None,
     progress: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    lora: PathLike | None = None,
+    rope_scaling: str | Mapping[str, object] | None = None,
 ) -> Path:
     """Compile a Hugging Face id or folder, or add targets to an artifact. Returns the artifact's folder.
 
@@ -35,7 +40,7 @@ def build(
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.compiler.options import build_options
     from tvm_stack.compiler.progress import Progress
-    from tvm_stack.frontend.hub import locate
+    from tvm_stack.frontend.hub import SourceOptions, locate
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
@@ -58,7 +63,9 @@ def build(
         add_targets(path, options, folder or path, shown)
         return folder or path
     options = build_options(targets, quant or "q8", kv, dump)
-    location = locate(os.fspath(model))
+    scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
+    reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
+    location = locate(os.fspath(model), revision, reading)
     name = "-".join(
         [
             location.name,

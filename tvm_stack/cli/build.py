@@ -1,6 +1,7 @@
 """tvmstack build"""
 
 import time
+from typing import Any
 
 import click
 
@@ -29,6 +30,14 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
     help="The artifact to write or replace. Default: a folder under artifacts/.",
 )
 @click.option("--dump", metavar="DIR", help="Write the IR after each pass, and the generated code.")
+@click.option("--revision", help="The branch, tag or commit of a Hugging Face id. Default: main.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
+@click.option("--lora", metavar="DIR", help="A PEFT adapter to merge into the weights.")
+@click.option(
+    "--rope-scaling",
+    metavar="JSON",
+    help='Replaces the RoPE scaling of the config, such as {"rope_type": "yarn", "factor": 4}.',
+)
 def build(
     model: str,
     targets: tuple[str, ...],
@@ -36,12 +45,13 @@ def build(
     kv: str | None,
     output: str | None,
     dump: str | None,
+    **reading: Any,
 ) -> None:
     """Compile MODEL, a Hugging Face id or folder, and print the artifact's path.
 
     If MODEL is an artifact, the targets are added to it.
     """
     start = time.monotonic()
-    folder = api.build(model, targets, quant, kv=kv, output=output, dump=dump, progress=True)
+    folder = api.build(model, targets, quant, kv=kv, output=output, dump=dump, progress=True, **reading)
     click.echo(f"Built in {time.monotonic() - start:.0f} s.", err=True)
     click.echo(folder)

@@ -10,14 +10,15 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_stack.artifact.weights import Weight
+from tvm_stack.kernels.dense_ops import DenseOp
 from tvm_stack.kernels.ops import AnyOp
 
 PACKED_NAME = "tvm_stack.op"
 
 
 class OpCall(msgspec.Struct, frozen=True, omit_defaults=True):
-    op: AnyOp
-    weight: Weight | None = None  # the matrix, or what Load loads
+    op: AnyOp | DenseOp
+    weight: Weight | None = None  # the matrix, an Attention's sinks, or what Load loads
     layer: int = 0  # which pool an Attention uses
 
 
@@ -90,5 +91,6 @@ def _factor(size: Any) -> tuple[Any, int]:
 
 def module_calls(mod: tvm.IRModule) -> list[OpCall]:
     """Every call of our ops, in the order that they run."""
-    bindings = (b for name in ("layers", "head") for block in mod[name].body.blocks for b in block.bindings)
+    functions = [mod[name] for name in ("main", "layers", "head") if name in mod]
+    bindings = (b for function in functions for block in function.body.blocks for b in block.bindings)
     return [parsed[0] for binding in bindings if (parsed := parse_call(binding.value))]

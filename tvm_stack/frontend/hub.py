@@ -4,7 +4,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,26 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
 
 @dataclass(frozen=True)
+class SourceOptions:
+    """How the user asked for a checkpoint to be read."""
+
+    trust_remote_code: bool = False
+    lora: str | None = None  # a PEFT adapter to merge
+    rope_scaling: str | None = None  # JSON that replaces the config's own
+
+
+@dataclass(frozen=True)
 class Location:
     folder: Path
     source: Source
+    options: SourceOptions = field(default_factory=SourceOptions)
 
     @property
     def name(self) -> str:
         return Path(self.source.model).name
 
 
-def locate(model: str, revision: str | None = None) -> Location:
+def locate(model: str, revision: str | None = None, options: SourceOptions | None = None) -> Location:
     """Fetches only the small files, so that a model can be refused before its weights download."""
     path = Path(model).expanduser()
     if model and path.is_dir():
@@ -52,7 +62,7 @@ def locate(model: str, revision: str | None = None) -> Location:
         raise SourceError(
             f"{model} has no config.json. Give a model as Transformers' `save_pretrained` writes it."
         )
-    return location
+    return Location(location.folder, location.source, options or SourceOptions())
 
 
 def weight_files(location: Location) -> list[Path]:

@@ -79,6 +79,36 @@ class Linear(Op, frozen=True):
     out_dtype: str = "float32"
 
 
+class TopK(Op, frozen=True):
+    """(scores [n, width], out int32 [n, k]): the columns of each row's largest scores, largest first.
+
+    NaN ranks above every number, and the lower column wins a tie.
+    """
+
+    width: int
+    k: int
+
+
+class GroupedLinear(Op, frozen=True):
+    """(x, matrix, chosen int32 [n, k], bias [experts * rows]?, out [n, k * outputs]).
+
+    Each token goes through the `linear` of its k chosen experts, and no other expert's rows are read.
+    `x` is [n, columns] with `shared_input`, or else [n, k * columns]: a row for each choice. Expert e owns
+    rows e * rows to (e + 1) * rows of the matrix and the bias. A choice out of range gives NaN.
+    """
+
+    linear: Linear  # of one expert, with no residual
+    experts: int
+    k: int
+    shared_input: bool
+
+    @property
+    def matrix(self) -> Matrix:
+        """Of all the experts, as it is stored."""
+        one = self.linear.matrix
+        return Matrix(self.experts * one.rows, one.columns, one.format)
+
+
 class Heads(msgspec.Struct, frozen=True):
     """Where the heads of Q, K or V lie in a source [n, width]: head h starts at offset + h * stride."""
 
@@ -104,7 +134,9 @@ class Attention(Op, frozen=True):
         x * cos + rotate_half(x) * sin, writes K and V to the pool in place, and gathers Q as
         [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
         overflows.
-    attention(queries, *plan, pool, out [n, heads * head_dim])
+    attention(queries, *plan, pool, sinks [heads]?, out [n, heads * head_dim])
+        With a softcap, a scaled score s becomes softcap * tanh(s / softcap). A head's sink is one more
+        score in its softmax, neither scaled nor capped, whose value is zero.
 
     The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
     `Batch`. The pool is [pages, page_elements], and may pass 2**31 elements. The order within a page
@@ -125,6 +157,8 @@ class Attention(Op, frozen=True):
     q_norm: HeadNorm | None = None  # these two only for templates whose `fuses_head_norms` is true
     k_norm: HeadNorm | None = None
     out_dtype: str = "float32"
+    softcap: float = 0.0  # 0 means none
+    sinks: bool = False  # they are the call's weight
 
     @property
     def quantized(self) -> bool:
@@ -135,4 +169,4 @@ class Attention(Op, frozen=True):
         return 2 * self.k.count * PAGE_SIZE * (self.head_dim + SCALE_BYTES * self.quantized)
 
 
-AnyOp = Load | Embed | Norm | Quantize | Narrow | Linear | Attention
+AnyOp = Load | Embed | Norm | Quantize | Narrow | Linear | TopK | GroupedLinear | Attention

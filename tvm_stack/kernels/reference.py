@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention, HeadNorm, Heads, Linear, Norm
+from tvm_stack.kernels.ops import PAGE_SIZE, Attention, GroupedLinear, HeadNorm, Heads, Linear, Norm, TopK
 
 Array = NDArray[Any]
 
@@ -55,6 +55,23 @@ def linear_epilogue(op: Linear, product: Array, *extras: Array) -> Array:
     return out + extras[-1] if op.residual else out
 
 
+def top_k(op: TopK, scores: Array) -> Array:
+    return np.lexsort((-scores, ~np.isnan(scores)), axis=-1)[:, : op.k].astype(np.int32)
+
+
+def grouped_linear(
+    op: GroupedLinear, x: Array, chosen: Array, expert: Callable[[int], Array], *bias: Array
+) -> Array:
+    """`expert` gives one expert's matrix, [rows, columns]."""
+    matrix = op.linear.matrix
+    rows = np.repeat(x, op.k, axis=0) if op.shared_input else x.reshape(-1, matrix.columns)
+    out = np.full((len(rows), matrix.outputs), np.nan, np.float32)
+    for index in np.intersect1d(chosen, np.arange(op.experts)):
+        taken, own = chosen.ravel() == index, [part.reshape(op.experts, -1)[index] for part in bias]
+        out[taken] = linear_epilogue(op.linear, rows[taken] @ expert(int(index)).T, *own)
+    return out.reshape(len(x), -1)
+
+
 def empty_pool(op: Attention, pages: int) -> Array:
     dtype = "float32" if op.quantized else op.kv_dtype  # it holds what the integers stand for
     return np.full((pages, PAGE_SIZE, 2, op.k.count, op.head_dim), np.nan, dtype)
@@ -68,7 +85,9 @@ def round_heads(x: Array) -> Array:
     return np.rint(x / scale) * scale
 
 
-def attention(op: Attention, inputs: list[Array], plan: list[Array], pool: Array) -> Array:
+def attention(
+    op: Attention, inputs: list[Array], plan: list[Array], pool: Array, sinks: Array | None = None
+) -> Array:
     """Both kernels of the op. `inputs` are write_pages' parameters before the plan."""
     positions, sequences, block_table = plan
     q, k, v = (_heads(op, x, heads) for x, heads in zip(inputs, (op.q, op.k, op.v), strict=False))
@@ -86,8 +105,13 @@ def attention(op: Attention, inputs: list[Array], plan: list[Array], pool: Array
         cached = pool[block_table[sequence, seen // PAGE_SIZE], seen % PAGE_SIZE].astype(np.float64)
         queries = q[token].reshape(op.k.count, -1, op.head_dim)
         scores = np.einsum("hgd,jhd->hgj", queries, cached[:, 0]) * op.scale
+        if op.softcap:
+            scores = op.softcap * np.tanh(scores / op.softcap)
+        if op.sinks:
+            assert sinks is not None
+            scores = np.concatenate([scores, sinks.reshape(op.k.count, -1, 1)], axis=-1)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights /= weights.sum(axis=-1, keepdims=True)
+        weights = (weights / weights.sum(axis=-1, keepdims=True))[..., : len(seen)]
         out[token] = np.einsum("hgj,jhd->hgd", weights, cached[:, 1]).reshape(-1, op.head_dim)
     return out.reshape(len(out), -1)
 

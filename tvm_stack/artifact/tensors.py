@@ -1,0 +1,47 @@
+"""What a tensor model takes and gives."""
+
+import msgspec
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    name: str
+    dtype: str  # as NumPy names it
+    shape: tuple[int | str, ...]  # a dimension's name; in an output also a formula of them, or "?"
+
+
+class Dimension(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A size that each run chooses. Axes that share its name must agree."""
+
+    name: str
+    least: int = 1
+    most: int | None = None
+
+
+class IndexRange(msgspec.Struct, frozen=True):
+    """An input whose values select rows of a table, and so must lie from `least` to `most`."""
+
+    input: str
+    least: int
+    most: int
+
+
+class EncoderInfo(msgspec.Struct, frozen=True):
+    """How text becomes an embedding: the artifact's tokenizer.json, the model, and then pooling."""
+
+    output: str  # [batch, tokens, width], or [batch, width] where `pooling` is "none"
+    pooling: str  # mean, cls, max, last or none
+    normalize: bool
+    max_tokens: int
+    pad_id: int = 0
+    lower_case: bool = False
+
+
+class TensorInfo(msgspec.Struct, frozen=True):
+    model_type: str  # onnx, pytorch, or Transformers' name for it
+    parameters: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    dimensions: tuple[Dimension, ...] = ()
+    batched: bool = False  # all tensors share a dynamic first axis, whose rows do not affect each other
+    indices: tuple[IndexRange, ...] = ()
+    encoder: EncoderInfo | None = None

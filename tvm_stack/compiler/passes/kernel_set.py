@@ -1,0 +1,89 @@
+"""What lowering gathers for one library: each kernel once, and each weight as parameters."""
+
+import re
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tvm_stack.artifact.manifest import Parameter
+from tvm_stack.compiler.calls import OpCall
+from tvm_stack.compiler.graph import Graph
+from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH, kernel_type
+from tvm_stack.kernels.ops import Matrix
+from tvm_stack.kernels.templates import Templates
+
+Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
+
+
+class KernelSet:
+    def __init__(self, templates: Templates) -> None:
+        self._templates = templates
+        self._kernels: dict[tuple[str, Any], Kernel] = {}
+        self._slots: dict[tuple[str, Matrix | None], range] = {}
+        self._packs: dict[Matrix, str | None] = {}
+        self.builder = relax.BlockBuilder()
+        self.parameters: list[Parameter] = []
+
+    @property
+    def specs(self) -> dict[str, Any]:
+        """Each kernel's op, by the kernel's name."""
+        return {str(variable.name_hint): op for (_, op), (variable, _) in self._kernels.items()}
+
+    def add_parameter(self, call: OpCall) -> None:
+        matrix = getattr(call.op, "matrix", None)
+        if not call.weight or (call.weight.name, matrix) in self._slots:
+            return
+        if matrix and matrix not in self._packs:
+            self._packs[matrix] = None
+            if (function := self._templates.pack(matrix)) is not None:
+                self._packs[matrix] = name = f"pack_{len(self._packs)}"
+                self.builder.add_func(function.with_attr("global_symbol", name), name)
+        arrays = self._templates.matrix_arrays(matrix) if matrix else list(call.weight.arrays.values())
+        start = sum(len(parameter.arrays) for parameter in self.parameters)
+        self._slots[call.weight.name, matrix] = range(start, start + len(arrays))
+        pack = self._packs[matrix] if matrix else None
+        self.parameters.append(Parameter(call.weight.name, tuple(map(kernel_type, arrays)), pack))
+
+    def weights_parameter(self) -> relax.Var:
+        """The tuple of every parameter's arrays."""
+        types = [relax.TensorType(a.shape, a.dtype) for p in self.parameters for a in p.arrays]
+        return relax.Var("weights", relax.TupleType(types))
+
+    def weight_arrays(self, graph: Graph, weights: relax.Var, call: OpCall) -> list[relax.Var]:
+        slots = self._slots[call.weight.name, getattr(call.op, "matrix", None)] if call.weight else []
+        return [graph.emit(relax.TupleGetItem(weights, slot), "weight") for slot in slots]
+
+    def kernel(self, op: Any, template: str | None = None, templates: object = None) -> Kernel:
+        """By default, from the template that is named after the op: `top_k` for TopK."""
+        template = template or re.sub(r"(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
+        if (template, op) not in self._kernels:
+            function = getattr(templates or self._templates, template)(op)
+            self._kernels[template, op] = self.builder.add_func(function, _name(template, op)), function
+        return self._kernels[template, op]
+
+
+def output_type(function: tirx.PrimFunc, rows: Any) -> relax.TensorType:
+    out = function.params[-1].ty
+    return relax.TensorType((rows, int(out.shape[1])), out.dtype)
+
+
+def call_kernel(
+    graph: Graph, kernel: Kernel, args: list[relax.Expr], rows: Any, deterministic: tirx.Var
+) -> relax.Expr:
+    variable, function = kernel
+    params = {param.name: param for param in function.params}
+    args, out = [*args, *[deterministic] * (DETERMINISTIC in params)], output_type(function, rows)
+    if SCRATCH not in params:
+        return relax.call_tir(variable, args, out)
+    scratch = relax.TensorType([int(size) for size in params[SCRATCH].ty.shape], params[SCRATCH].ty.dtype)
+    return relax.TupleGetItem(graph.emit(relax.call_tir(variable, args, [scratch, out])), 1)
+
+
+def _name(template: str, op: Any) -> str:
+    """Such as linear_q4_5120x960_gated."""
+    words = [template]
+    if matrix := getattr(op, "matrix", None):
+        words += [matrix.format.name, f"{matrix.rows}x{matrix.columns}", *["gated"] * matrix.paired]
+    words += [flag for flag in ("residual", "quantize", "window") if getattr(op, flag, False)]
+    return "_".join(words)

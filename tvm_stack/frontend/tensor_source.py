@@ -1,0 +1,33 @@
+"""A tensor model as each frontend hands it to the compiler."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import Source
+from tvm_stack.artifact.tensors import Dimension, TensorSpec
+
+Tensors = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """`module` has one Relax function, `main(*inputs) -> tuple of outputs`: a single dataflow block.
+
+    Weights are constants in it. Each dimension is one symbolic variable of the same name.
+    """
+
+    name: str
+    source: Source
+    model_type: str
+    module: tvm.IRModule
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...]
+    dimensions: tuple[Dimension, ...]
+    reference: Callable[[Tensors], Tensors]  # what the source's own framework computes
+    examples: tuple[Tensors, ...] = ()  # valid inputs, where they are known
+    folder: Path | None = None  # where a tokenizer and a sentence encoder's settings may lie
