@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,7 +63,7 @@ def build(
 
         add_targets(path, options, folder or path, shown)
         return folder or path
-    options = build_options(targets, quant or "q8", kv, dump)
+    options = replace(build_options(targets, quant or "q8", kv, dump), quant_given=bool(quant))
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
     location = locate(os.fspath(model), revision, reading)

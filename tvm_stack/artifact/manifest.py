@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.weights import ArrayType, Weight
 
@@ -119,7 +120,7 @@ class FileRecord(msgspec.Struct, frozen=True):
     sha256: str
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     tvmstack_version: str
@@ -127,9 +128,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     source: Source
     quant: str
-    model: ModelInfo
-    text: TextInfo
-    check_error: float  # the graph's largest error against its source, over the logits' spread
+    check_error: float  # the graph's largest error against its source, over the results' spread
     libraries: Annotated[tuple[Library, ...], msgspec.Meta(min_length=1)]
     weights: tuple[Weight, ...]
     files: dict[str, FileRecord]  # every file but the manifest
@@ -137,3 +136,17 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def weight_files(self) -> list[str]:
         return [name for name in self.files if name.endswith(".safetensors")]
+
+
+class Manifest(BaseManifest, frozen=True, kw_only=True):
+    """Of a language model."""
+
+    model: ModelInfo
+    text: TextInfo
+
+
+class TensorManifest(BaseManifest, frozen=True, kw_only=True):
+    tensors: TensorInfo
+
+
+AnyManifest = Manifest | TensorManifest

@@ -9,7 +9,15 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import FORMAT_NAME, FORMAT_VERSION, GRAPH_FILE, MANIFEST_FILE, Manifest
+from tvm_stack.artifact.manifest import (
+    FORMAT_NAME,
+    FORMAT_VERSION,
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    AnyManifest,
+    Manifest,
+    TensorManifest,
+)
 from tvm_stack.errors import ArtifactError
 from tvm_stack.version import __version__
 
@@ -27,8 +35,27 @@ def looks_like_artifact(path: Path) -> bool:
 
 
 def open_artifact(folder: Path) -> Manifest:
+    """`open_any_artifact`, for what needs a language model."""
+    return language_manifest(folder, open_any_artifact(folder))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """`read_any_manifest`, for what needs a language model."""
+    return language_manifest(folder, read_any_manifest(folder))
+
+
+def language_manifest(folder: Path, manifest: AnyManifest) -> Manifest:
+    if isinstance(manifest, TensorManifest):
+        raise ArtifactError(
+            f"{folder} holds a tensor model, and this needs a language model. "
+            "Use `tvmstack serve`, or `tvm_stack.load(...).run` in Python."
+        )
+    return manifest
+
+
+def open_any_artifact(folder: Path) -> AnyManifest:
     """The manifest, once this release is known to run it and every listed file matches."""
-    manifest = read_manifest(folder)
+    manifest = read_any_manifest(folder)
     installed = importlib.metadata.version("apache-tvm")
     if manifest.tvm_version != installed:
         raise ArtifactError(
@@ -39,7 +66,7 @@ def open_artifact(folder: Path) -> Manifest:
     return manifest
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_any_manifest(folder: Path) -> AnyManifest:
     path = folder / MANIFEST_FILE
     if not folder.is_dir():
         raise ArtifactError(f"There is no artifact folder {folder}. Make one with `tvmstack build`.")
@@ -61,14 +88,14 @@ def read_manifest(folder: Path) -> Manifest:
             f"version {FORMAT_VERSION}. Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
         )
     try:
-        manifest = msgspec.convert(fields, Manifest)
+        manifest: AnyManifest = msgspec.convert(fields, TensorManifest if "tensors" in fields else Manifest)
         _check_references(manifest)
     except (msgspec.ValidationError, ValueError) as error:
         raise ArtifactError(f"{path} is damaged ({error}). {_COPY_AGAIN}") from error
     return manifest
 
 
-def check_files(folder: Path, manifest: Manifest) -> None:
+def check_files(folder: Path, manifest: AnyManifest) -> None:
     for name, record in manifest.files.items():  # sizes first, since they cost nothing
         path = folder / name
         if not path.is_file():
@@ -90,17 +117,22 @@ def check_files(folder: Path, manifest: Manifest) -> None:
             )
 
 
-def rebuild_command(manifest: Manifest, folder: Path) -> str:
-    formats = ["--quant", manifest.quant, *(["--kv", "q8"] if manifest.model.kv_dtype == "int8" else [])]
+def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
+    formats = ["--quant", manifest.quant]
+    if isinstance(manifest, Manifest) and manifest.model.kv_dtype == "int8":
+        formats += ["--kv", "q8"]
     return shlex.join(["tvmstack", "build", manifest.source.model, *formats, "-o", str(folder)])
 
 
-def _check_references(manifest: Manifest) -> None:
+def _check_references(manifest: AnyManifest) -> None:
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
             raise ValueError(f"it names {name!r}, outside the artifact")
     needed = [GRAPH_FILE, *(name for library in manifest.libraries for name in library.files)]
-    needed += manifest.text.files
+    if isinstance(manifest, Manifest):
+        needed += manifest.text.files
+    elif manifest.tensors.encoder:
+        needed.append("tokenizer.json")
     if unlisted := [name for name in needed if name not in manifest.files]:
         raise ValueError(f"it gives no hash for {unlisted[0]}")
     used = {parameter.weight for library in manifest.libraries for parameter in library.parameters}

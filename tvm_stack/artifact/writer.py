@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, Manifest
+from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, BaseManifest
 from tvm_stack.errors import BuildError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -58,7 +58,7 @@ def staged_folder(output: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: BaseManifest) -> None:
     """With a record of every file now in the folder."""
     files = {
         path.relative_to(folder).as_posix(): file_record(path)

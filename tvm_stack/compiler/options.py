@@ -19,6 +19,7 @@ class BuildOptions:
     kv: str | None
     dump: Path | None
     optional: frozenset[str] = frozenset()  # names of profiles that came only as members of a family
+    quant_given: bool = True  # otherwise `quant` is the default, and a quantized source may keep its own
 
     @property
     def matrices(self) -> Format:

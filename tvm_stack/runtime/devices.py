@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_stack.artifact.manifest import Library, Manifest
+from tvm_stack.artifact.manifest import BaseManifest, Library
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
@@ -47,7 +47,7 @@ class Search:
     `device` is auto, a kind of device or a target's name, with an optional :index.
     """
 
-    def __init__(self, manifest: Manifest, device: str) -> None:
+    def __init__(self, manifest: BaseManifest, device: str) -> None:
         parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
         if not parsed:
             raise DeviceError(
@@ -118,7 +118,7 @@ class Search:
         return bool(place.library.requires.chip) and any(not obstacle(lib, place.index) for lib in siblings)
 
 
-def choose_device(manifest: Manifest, device: str) -> Choice:
+def choose_device(manifest: BaseManifest, device: str) -> Choice:
     search = Search(manifest, device)
     for choice in search:
         return choice

@@ -12,7 +12,7 @@ import tvm
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from tvm_stack.artifact.manifest import Library, Manifest, Parameter
+from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.memory import byte_size
 
@@ -20,7 +20,7 @@ _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
 
 
-def weight_files(folder: Path, manifest: Manifest) -> dict[str, Path]:
+def weight_files(folder: Path, manifest: BaseManifest) -> dict[str, Path]:
     """By the name of each stored array."""
     files: dict[str, Path] = {}
     for name in manifest.weight_files:
@@ -30,7 +30,12 @@ def weight_files(folder: Path, manifest: Manifest) -> dict[str, Path]:
 
 
 def load_weights(
-    folder: Path, manifest: Manifest, library: Library, module: tvm.runtime.Module, device: Any, threads: int
+    folder: Path,
+    manifest: BaseManifest,
+    library: Library,
+    module: tvm.runtime.Module,
+    device: Any,
+    threads: int,
 ) -> list[tvm.runtime.Tensor]:
     """The arrays of all the library's parameters, in order."""
     on_host = library.requires.device == "cpu"
