@@ -1,9 +1,9 @@
 """Quantizing the graph's weights into safetensors files, one tensor at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +12,18 @@ from safetensors.numpy import save_file
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import BuildError
-from tvm_stack.frontend.source import SourceModel
 from tvm_stack.quant.quantize import quantize
 
 _SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
 
 
+class WeightSource(Protocol):
+    def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """The weight's values, in runs of its first axis."""
+
+
 def store_weights(
-    source: SourceModel, weights: list[Weight], folder: Path, advance: Callable[[int], None]
+    source: WeightSource, weights: list[Weight], folder: Path, advance: Callable[[int], None]
 ) -> None:
     """`advance` is told how many elements each slice had."""
     shard: dict[str, NDArray[Any]] = {}
@@ -36,7 +40,7 @@ def store_weights(
             shard, count = {}, count + 1
 
 
-def _convert(source: SourceModel, weight: Weight, advance: Callable[[int], None]) -> dict[str, NDArray[Any]]:
+def _convert(source: WeightSource, weight: Weight, advance: Callable[[int], None]) -> dict[str, NDArray[Any]]:
     arrays = {name: np.empty(kind.shape, kind.dtype) for name, kind in weight.arrays.items()}
     start = 0
     for rows in source.slices(weight):

@@ -9,16 +9,13 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.checkpoint import StoredTensor, list_tensors
+from tvm_stack.frontend.checkpoint import LazyTensor, list_tensors
+from tvm_stack.frontend.conversions import FLOAT_TYPES, as_module_names
 from tvm_stack.frontend.hub import Location, read_json, weight_files
 from tvm_stack.frontend.streaming import streamed_weights
-
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 @contextlib.contextmanager
@@ -43,8 +40,7 @@ class SourceModel:
         self.config = _read_config(location)
         self.module = _weightless(self.config)
         self.max_context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        self._converted: list[str] = []  # tensors that Transformers would split, merge or permute
-        stored = self._rename(list_tensors(weight_files(location)))
+        stored = as_module_names(self.module, list_tensors(weight_files(location)))
         self.tensors = self._bind_parameters(stored)
         self._load_buffers(stored)
         known = self.module.state_dict()
@@ -56,34 +52,20 @@ class SourceModel:
         ]
 
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """A source with one more axis than the weight holds experts, whose rows are laid end to end."""
         for part in weight.parts:
-            yield from self.tensors[part.source].slices(part.transposed)
+            tensor = self.tensors[part.source]
+            yield from tensor.slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
 
     def logits(self, tokens: NDArray[np.int32], weight_scale: float = 1.0) -> NDArray[np.float32]:
         """What Transformers gives for [sequences, length] tokens, with one weight in memory at a time."""
         self.module.set_attn_implementation("eager")
+        self.module.set_experts_implementation("eager")  # the one that reads an expert at a time
         stored = {id(value): self.tensors[name] for name, value in self.module.named_parameters()}
         with torch.no_grad(), streamed_weights(stored, weight_scale):
             return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
 
-    def _rename(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """By the names that the module uses, as `from_pretrained` would map them."""
-        rules = get_model_conversion_mapping(self.module)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if not isinstance(rule, WeightRenaming)]
-        known, prefix = self.module.state_dict(), self.module.base_model_prefix
-        renamed = {}
-        for key, tensor in tensors.items():
-            name, converter = rename_source_key(key, renamings, converters, prefix, known)
-            if key in known and name not in known:
-                renamed[key] = tensor
-            elif converter and name in known:
-                self._converted.append(key)
-            else:
-                renamed[name] = tensor
-        return renamed
-
-    def _bind_parameters(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def _bind_parameters(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         aliases: dict[torch.nn.Parameter, list[str]] = {}
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             aliases.setdefault(parameter, []).append(name)
@@ -109,11 +91,6 @@ class SourceModel:
         return bound
 
     def require_tensors(self) -> None:
-        if self._converted:
-            raise UnsupportedModelError(
-                f"Transformers rearranges its tensors as it loads them ({self._converted[0]} is one), "
-                "which the importer does not do"
-            )
         if missing := [name for name, _ in self.module.named_parameters() if name not in self.tensors]:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise SourceError(
@@ -122,7 +99,7 @@ class SourceModel:
                 "Check that config.json belongs with these weights."
             )
 
-    def _load_buffers(self, stored: dict[str, StoredTensor]) -> None:
+    def _load_buffers(self, stored: dict[str, LazyTensor]) -> None:
         persistent = self.module.state_dict()
         for name, buffer in self.module.named_buffers():
             if name in persistent and name in stored and stored[name].shape == tuple(buffer.shape):
@@ -188,13 +165,13 @@ def _placeholder(shape: torch.Size) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.full((), torch.nan).expand(shape), requires_grad=False)
 
 
-def _check_tensor(tensor: StoredTensor, parameter: torch.nn.Parameter) -> None:
+def _check_tensor(tensor: LazyTensor, parameter: torch.nn.Parameter) -> None:
     if tensor.shape != tuple(parameter.shape):
         raise SourceError(
             f"The tensor {tensor.key} in {tensor.file} has the shape {list(tensor.shape)}, but config.json "
             f"implies {list(parameter.shape)}. Check that the two belong together."
         )
-    if tensor.dtype not in _FLOAT_TYPES:
+    if tensor.dtype not in FLOAT_TYPES:
         raise UnsupportedModelError(
             f"The tensor {tensor.key} in {tensor.file} is stored as {tensor.dtype}. "
             "Build from the model's f16, bf16 or f32 checkpoint."
