@@ -1,7 +1,5 @@
 """Fusions around matmuls: Q, K and V as one; gate and up with the activation; the residual add."""
 
-from collections.abc import Callable
-
 from msgspec.structs import replace
 from tvm import relax
 
@@ -16,26 +14,13 @@ from tvm_stack.compiler.calls import (
     token_shape,
     tokens_first,
 )
+from tvm_stack.compiler.elementwise import ELEMENTWISE
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.views import View, both_orders, scalar, view_of
-from tvm_stack.kernels import formula
-from tvm_stack.kernels.formula import Formula, apply
+from tvm_stack.kernels.formula import Formula
 from tvm_stack.kernels.ops import Attention, Linear, Load
 
 _LARGEST_FORMULA = 32  # variables; it bounds the walk up a residual stream
-_ELEMENTWISE: dict[str, Callable[..., Formula]] = {
-    **{
-        name: lambda *args, name=name: apply(name, *args)
-        for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "exp", "tanh", "erf")
-    },
-    "negative": lambda x: apply("multiply", x, -1.0),
-    "square": lambda x: apply("multiply", x, x),
-    "sigmoid": formula.sigmoid,
-    "nn.relu": lambda x: apply("maximum", x, 0.0),
-    "nn.silu": formula.silu,
-    "nn.gelu": formula.gelu,
-    "nn.gelu_tanh": formula.gelu_tanh,
-}
 
 
 @graph_pass("FuseQKV")
@@ -61,7 +46,7 @@ def fuse_activation(graph: Graph) -> None:
     """Any elementwise formula of one matmul, of its two halves, or of two matmuls on one input."""
     absorbed: set[relax.Var] = set()
     for var in reversed(graph.order):  # so that the largest formula is found first
-        if var in absorbed or operator_name(graph.value(var)) not in _ELEMENTWISE or not tokens_first(var):
+        if var in absorbed or operator_name(graph.value(var)) not in ELEMENTWISE or not tokens_first(var):
             continue
         leaves: list[View] = []
         inner: set[relax.Var] = set()
@@ -137,14 +122,14 @@ def _read_formula(
     if token_axis(var) is None or token_shape(var) != shape or var.ty.dtype.dtype != "float32":
         return None
     value = graph.value(var)
-    if operator_name(value) in _ELEMENTWISE:
+    if operator_name(value) in ELEMENTWISE:
         inner.add(var)
         args = []
         for arg in value.args:
             args.append(_read_formula(graph, arg, shape, leaves, inner))
             if args[-1] is None or len(inner) > _LARGEST_FORMULA:
                 return None
-        return _ELEMENTWISE[operator_name(value)](*args)
+        return ELEMENTWISE[operator_name(value)](*args)
     view = view_of(graph, var)
     match = graph.match_op(view.source, Linear)
     if not match or match[0].activation or match[0].residual or view.span is None:
