@@ -18,21 +18,32 @@ LENGTH, PAGES = 150, 10  # of each of three sequences
 MIXED = [(37, 0, 1), (1, 70, 1), (1, 1, 69), (1, 1, 1), (2, 18, 3)]
 
 CASES = {
-    "gqa": attention_op(9, 3, 64, rotary_dim=64),
+    "gqa": attention_op(9, 3, 64, rotary_dim=64, sinks=True),
     "seven to one": attention_op(14, 2, 8, rotary_dim=8, window=5),
-    "odd head": attention_op(2, 2, 17, "float32", rotary_dim=6),
-    "int8": attention_op(9, 3, 64, "int8"),
+    "odd head": attention_op(2, 2, 17, "float32", rotary_dim=6, softcap=50.0),
+    "int8": attention_op(9, 3, 64, "int8", softcap=3.0),
     "int8, odd head": attention_op(2, 1, 17, "int8", rotary_dim=6, window=70),
-    "window": attention_op(4, 2, 80, "float32", window=70),
+    "window": attention_op(4, 2, 80, "float32", window=70, sinks=True),
     "int8, short window": attention_op(2, 1, 17, "int8", rotary_dim=6, window=40),
-    "short window": attention_op(4, 2, 80, "float32", window=40),
-    "more heads than a tile": attention_op(37, 1, 10, rotary_dim=10),
+    "short window": attention_op(4, 2, 80, "float32", window=40, softcap=2.0, sinks=True),
+    "more heads than a tile": attention_op(37, 1, 10, rotary_dim=10, sinks=True),
     "wide": attention_op(3, 1, 256, rotary_dim=128, window=64),
-    "int8, head of 80": attention_op(4, 2, 80, "int8", window=40),
+    "int8, head of 80": attention_op(4, 2, 80, "int8", window=40, softcap=2.0, sinks=True),
     "head of 96, many heads": attention_op(19, 1, 96),
     "wide mqa": attention_op(8, 1, 256, rotary_dim=128, window=64),
 }
 LONG_ONLY = {"int8, odd head", "window", "wide mqa"}  # each has a twin that is cheaper to emulate
+
+
+def sinks(op):
+    """As a list of arguments. They range from no weight to all of it, with most among the scores."""
+    values = np.random.default_rng(2).uniform(0, 6, op.q.count).astype(np.float32)
+    values[-2:] = -np.inf, 200
+    return [values] * op.sinks
+
+
+def expect(op, inputs, plan, pool):
+    return reference.attention(op, inputs, plan, pool, *sinks(op))
 
 
 def run_steps(op, steps, execute, first_page=0):
@@ -59,7 +70,7 @@ def on_kernels(target, op, first_page=0, **options):
 
     def execute(inputs, plan):
         queries = target.call("write_pages", op, *inputs, *plan, pool)
-        return target.call("attention", op, queries, *plan, pool, **options)
+        return target.call("attention", op, queries, *plan, pool, *sinks(op), **options)
 
     return execute
 
@@ -74,7 +85,7 @@ def tolerance(target, op):
 
 def check(target, op, steps):
     pool = reference.empty_pool(op, 3 * PAGES)
-    expected = run_steps(op, steps, lambda inputs, plan: reference.attention(op, inputs, plan, pool))
+    expected = run_steps(op, steps, lambda inputs, plan: expect(op, inputs, plan, pool))
     assert np.isfinite(expected).all()
     result = run_steps(op, steps, on_kernels(target, op))
     np.testing.assert_allclose(result, expected, atol=tolerance(target, op))
@@ -127,7 +138,7 @@ def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_d
     inputs = [source] * 3 + [np.full((2, 64), x, np.float32) for x in (1, 0) if op.rotary_dim]
     plan = [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
     result = on_kernels(target, op)(inputs, plan)
-    expected = reference.attention(op, inputs, plan, reference.empty_pool(op, 1))
+    expected = expect(op, inputs, plan, reference.empty_pool(op, 1))
     assert (np.isnan(result) | np.isclose(result, expected, rtol=1e-3)).all()
 
 
@@ -141,7 +152,7 @@ def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
     ]
     np.testing.assert_array_equal(*results)
     pool = reference.empty_pool(op, 3 * PAGES)
-    expected = run_steps(op, [(70, 3, 0)], lambda inputs, plan: reference.attention(op, inputs, plan, pool))
+    expected = run_steps(op, [(70, 3, 0)], lambda inputs, plan: expect(op, inputs, plan, pool))
     np.testing.assert_allclose(results[0], expected, atol=tolerance(target, op))
 
 
@@ -158,9 +169,9 @@ def test_a_long_context_is_split_and_merged(target):
         inputs = [source] * 3 + [np.full((len(positions), 64), x, np.float32) for x in (1, 0)]
         plan = [np.int32(positions), np.int32(sequences), table]
         queries = target.call("write_pages", op, *inputs, *plan, pages)
-        expected = reference.attention(op, inputs, plan, pool)
+        expected = expect(op, inputs, plan, pool)
         if attend:
-            result = target.call("attention", op, queries, *plan, pages)
+            result = target.call("attention", op, queries, *plan, pages, *sinks(op))
             np.testing.assert_allclose(result, expected, atol=1e-3)
 
     step(range(length - 5), [1] * (length - 5), attend=False)

@@ -118,7 +118,7 @@ class VmRunner:
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         self._check(batch)
         if not hasattr(self._local, "has_workers"):
-            _start_workers(self.threads)
+            start_workers(self.threads)
             self._local.has_workers = True
         plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, batch.block_table))
         return layers(*plan, self._pools, *self._constants)
@@ -155,7 +155,7 @@ class VmRunner:
                 raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")
 
 
-def _start_workers(threads: int) -> None:
+def start_workers(threads: int) -> None:
     """Size the calling thread's pool. Left alone, TVM would take half the cores."""
     # It would also pin its threads, to cores that may not be ours. Unpinned, the list gives only the count.
     os.environ.setdefault("TVM_BIND_THREADS", "0")

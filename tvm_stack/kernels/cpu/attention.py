@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Builder, Expr, run
 from tvm_stack.kernels.cpu.pages import KEYS, VALUES, Cache
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.vector import cast, exp, fma, fold, like, prefetch, spans, splat, widen
+from tvm_stack.kernels.cpu.vector import absolute, cast, exp, fma, fold, like, prefetch, spans, splat, widen
 from tvm_stack.kernels.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
 # These fix the order of the sums, so they are no part of a schedule.
@@ -27,6 +27,16 @@ def attention(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     return _Attention(cpu, op).build()
 
 
+def _capped(b: Builder, score: Expr, cap: float) -> Expr:
+    """cap * tanh(score / cap). Near zero it takes the series: the cap would magnify what exp's form loses."""
+    x = b.let(score * like(1 / cap, score))
+    square, series, one = b.let(x * x), like(62 / 2835, x), like(1.0, x)
+    for coefficient in (-17 / 315, 2 / 15, -1 / 3, 1.0):
+        series = fma(series, square, like(coefficient, x))
+    far = one - (one + one) / (exp(b, x + x) + one)
+    return tirx.Select(absolute(x) < like(0.25, x), x * series, far) * like(cap, x)
+
+
 class _Attention:
     def __init__(self, cpu: Cpu, op: Attention) -> None:
         self.cpu, self.op = cpu, op
@@ -34,6 +44,7 @@ class _Attention:
         self.n = n = b.dim("n")
         self.queries = b.param("queries", (n, op.q.count * op.head_dim))
         self.cache = Cache.params(b, op, n)
+        self.sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.out = b.param("out", (n, op.q.count * op.head_dim))
         self.group = op.q.count // op.k.count
         most = cpu.schedule.attention.tile_rows
@@ -93,6 +104,10 @@ class _Tile:
                 self._mix(block, start, count)
         for row in b.loop(self.rows, "row"):
             total = fold(b, self.total[row, run(0, _LANES)], operator.add)
+            if (sinks := self.kernel.sinks) is not None:
+                total = b.let(
+                    total + exp(b, sinks[self.head + row % self.kernel.tile_heads] - self.peak[row])
+                )
             token, column = self._place(row)
             for start, count in spans(b, dim, _LANES):
                 result = self.mixed[row, run(start, count)] / splat(total, count)
@@ -156,6 +171,7 @@ class _Tile:
                 masks.append(tirx.And(keys <= own, keys > own - like(window, own)) if window else keys <= own)
                 scaled = self.weights[row, run(start, _LANES)] * splat(self.op.scale, _LANES)
                 scaled = scaled * key_scales[start] if key_scales else scaled
+                scaled = _capped(b, scaled, self.op.softcap) if self.op.softcap else scaled
                 scores.append(b.let(tirx.Select(masks[-1], scaled, splat(_UNSEEN, _LANES))))
             highest = tirx.max(tirx.max(scores[0], scores[1]), tirx.max(scores[2], scores[3]))
             peak = b.let(tirx.max(fold(b, highest, tirx.max), self.peak[row]))

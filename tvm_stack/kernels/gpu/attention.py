@@ -20,7 +20,7 @@ from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Span
+from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Span, with_sink
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
@@ -64,6 +64,7 @@ class _Step:
 
         self._queries = b.param("queries", (n, op.q.count * op.head_dim))
         self._cache = Cache.params(b, op, n)
+        self._sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.deterministic = b.deterministic()
         self._scratch = b.param(SCRATCH, (self._most_parts * op.q.count, Partial.width(op.head_dim)))
         self._out = b.param("out", (n, op.q.count * op.head_dim), op.out_dtype)
@@ -76,7 +77,7 @@ class _Step:
 
     def _span(self, attender: Attender, sequence: Expr, heads: list[Expr], **work: Expr) -> None:
         shape, (kv_head, head_block) = attender.shape, heads
-        arrays = self._cache, self._queries, self._out
+        arrays = self._cache, self._queries, self._sinks, self._out
         span = Span(shape, *arrays, sequence, kv_head=kv_head, head=head_block * shape.heads, **work)
         attender.attend(self._b, span)
 
@@ -180,7 +181,9 @@ class _Step:
                     for k, value in enumerate([*(values[k] for k in range(count)), part[1]]):
                         sums[k] = sums[k] * old + value * new
                     peak.value = higher
-                decay = b.let(exp2(peak.value - b.across(peak.value, lanes, tirx.max)))
+                highest = b.across(peak.value, lanes, tirx.max)
+                decay = b.let(exp2(peak.value - highest))
                 totals = [b.across(sums[k] * decay, lanes, operator.add) for k in range(count + 1)]
                 with b.when(tirx.all(own < vectors, tirx.EQ(lane, b.index(0)))):
-                    b.store(self._out, lone.token, vector, [total / totals[-1] for total in totals[:-1]])
+                    weight = b.let(with_sink(self._sinks, vector // per_head, highest, totals[-1]))
+                    b.store(self._out, lone.token, vector, [total / weight for total in totals[:-1]])

@@ -154,7 +154,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         scores.add_product(query_tile, cached)
         scores.settle()
         for row, key, cell in scores.cells():
-            scaled = scores.values[cell] * span.scale
+            scaled = span.score(scores.values[cell])
             softmax.scores.array[row, key] = tirx.Select(
                 span.visible(row, first + key), scaled, f32(-math.inf)
             )

@@ -9,10 +9,12 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache
 
 LOWEST = -3e38  # finite, so that a row that has seen no key yet makes no NaN
+_LOG2_E = math.log2(math.e)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Shape:
     def of(cls, threads: int, rows: int, keys: int, group: int, lone: bool) -> "Shape":
         heads = ceil_div(group, ceil_div(group, rows))
         return cls(threads, 1 if lone else rows // heads, heads, keys)
+
+
+def with_sink(sinks: Array | None, head: Expr, peak: Expr, total: Expr) -> Expr:
+    """The total weight of all a row's keys, each 2 ** (score - peak), and of its head's sink."""
+    return total if sinks is None else total + exp2(sinks[head] * f32(_LOG2_E) - peak)
 
 
 class Attender(Protocol):
@@ -64,6 +71,7 @@ class Span:
     shape: Shape
     cache: Cache
     queries: Array
+    sinks: Array | None
     out: Array
     sequence: Expr
     token: Expr  # of row 0
@@ -74,10 +82,12 @@ class Span:
     keys: tuple[Expr, Expr]  # the range of positions that it may read
     partial: Partial | None = None
 
-    @property
-    def scale(self) -> Expr:
-        """Scores are kept as powers of two."""
-        return f32(self.cache.op.scale * math.log2(math.e))
+    def score(self, product: Expr) -> Expr:
+        """From a query's product with a key. Scores are kept as powers of two."""
+        scale, cap = self.cache.op.scale, self.cache.op.softcap
+        if cap:
+            return tirx.tanh(product * f32(scale / cap)) * f32(cap * _LOG2_E)
+        return product * f32(scale * _LOG2_E)
 
     @property
     def turns(self) -> Expr:
@@ -133,7 +143,7 @@ class Span:
                 with b.when(self.partial.needed):
                     yield leave
             with b.otherwise() if self.partial else b.guard(False, None):
-                inverse = b.let(f32(1) / total)
+                inverse = b.let(f32(1) / with_sink(self.sinks, head, peak, total))
                 yield finish
 
     @property

@@ -238,7 +238,7 @@ class _Block:
         cells = [(index, *unit.cell(index)) for index in range(unit.cells)]
         for group in b.unrolled(self._groups, "group"):
             for i in b.unrolled(unit.cells):
-                scores[group, i] = scores[group, i] * span.scale
+                scores[group, i] = span.score(scores[group, i])
         with b.when(span.hides_any(first_key)):
             for group in b.unrolled(self._groups, "group"):
                 for i, row, column in cells:
@@ -273,7 +273,10 @@ class _Block:
         b, unit, count = self._b, self._unit, self._unit.adjacent
         for index, row in enumerate(unit.rows):
             total = unit.across_row(self._totals[index].value, operator.add)
-            for write in self._span.writer(b, self._row + row, self._peaks[index].value, total):
+            peak = self._peaks[index].value
+            if unit.flushes and self._tiling.op.sinks:  # the sink's weight must be lifted too
+                peak = peak - f32(_LIFT)
+            for write in self._span.writer(b, self._row + row, peak, total):
                 for step in b.unrolled(self._own_steps, "step"):
                     place = self._first_step + step
                     with b.guard(self._steps % self._tiling.sharing > 0, place >= self._first_written):
