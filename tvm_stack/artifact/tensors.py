@@ -2,6 +2,10 @@
 
 import msgspec
 
+from tvm_stack.artifact.text import TOKENIZER_FILE
+
+DENSE_FILE = "pooler.safetensors"
+
 
 class TensorSpec(msgspec.Struct, frozen=True):
     name: str
@@ -34,6 +38,12 @@ class EncoderInfo(msgspec.Struct, frozen=True):
     max_tokens: int
     pad_id: int = 0
     lower_case: bool = False
+    prefix: str = ""  # the checkpoint's default prompt, put before each text
+    dense: tuple[str, ...] = ()  # tanh or identity for each layer N after pooling; N.weight is in DENSE_FILE
+
+    @property
+    def files(self) -> list[str]:
+        return [TOKENIZER_FILE, DENSE_FILE] if self.dense else [TOKENIZER_FILE]
 
 
 class TensorInfo(msgspec.Struct, frozen=True):
@@ -45,3 +55,11 @@ class TensorInfo(msgspec.Struct, frozen=True):
     batched: bool = False  # all tensors share a dynamic first axis, whose rows do not affect each other
     indices: tuple[IndexRange, ...] = ()
     encoder: EncoderInfo | None = None
+
+    def dimension(self, name: str) -> Dimension:
+        return next((found for found in self.dimensions if found.name == name), Dimension(name))
+
+    @property
+    def most_rows(self) -> int | None:
+        """The limit on the rows of a batch, if the model has one."""
+        return self.dimension(str(self.inputs[0].shape[0])).most if self.batched else 1
