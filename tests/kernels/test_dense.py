@@ -1,0 +1,116 @@
+"""The kernels that tensor models add."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.dense import call
+from tests.kernels.harness import VARIANTS
+from tvm_stack.kernels import dense_reference, formula
+from tvm_stack.kernels.dense_ops import BatchMatmul, BiasAxes, DenseAttention, GroupedConv, Patches, Window
+from tvm_stack.kernels.ops import Heads
+
+CPU, PORTABLE = VARIANTS[0], VARIANTS[-1]
+GELU = formula.gelu(formula.Formula("input"))
+LOWEST = np.finfo(np.float32).min
+
+
+def cases(named):
+    """Each case runs on the best CPU variant, and on the targets that it lists."""
+    return pytest.mark.parametrize(
+        ("target", "op"),
+        [
+            pytest.param(target, op, id=f"{name}-{target}")
+            for name, (op, *others) in named.items()
+            for target in dict.fromkeys([CPU, *others])
+        ],
+    )
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def check(target, template, op, inputs, *extra):
+    expected = getattr(dense_reference, template)(op, *inputs, *extra)
+    result = call(target, template, op, inputs, expected.shape)
+    np.testing.assert_allclose(result, expected, atol=1e-4 if template == "batch_matmul" else 2e-5)
+    if target in VARIANTS and len(expected):
+        alone = [x[-1:] if len(x) == len(expected) and x.ndim > 2 else x for x in inputs]
+        if template == "grouped_conv":
+            alone[1:] = inputs[1:]
+        np.testing.assert_array_equal(call(target, template, op, alone, expected[-1:].shape), result[-1:])
+    return result
+
+
+def attention(heads, kv_heads, dim, value_dim, **options):
+    """Q, K and V lie side by side in sources of one width, as after a fused projection."""
+    width = (heads + kv_heads) * dim + kv_heads * value_dim
+    q, k = Heads(heads, width, 0, dim), Heads(kv_heads, width, heads * dim, dim)
+    v = Heads(kv_heads, width, (heads + kv_heads) * dim, value_dim)
+    return DenseAttention(q, k, v, dim, value_dim, dim**-0.5, **options)
+
+
+@cases(
+    {
+        "padding": (attention(2, 2, 32, 32, bias=BiasAxes(True, False, False)),),
+        "mask": (attention(2, 1, 13, 7, bias=BiasAxes(True, False, True), zero_empty_rows=True), PORTABLE),
+        "causal": (attention(4, 2, 8, 20, bias=BiasAxes(False, True, True), causal=True),),
+        "wide": (attention(1, 1, 600, 520),),
+    }
+)
+def test_attention(target, op):
+    sizes = [(2, 70, 101), (1, 1, 1), (3, 19, 5), (0, 4, 4), (1, 3, 0)]
+    for batch, queries, keys in sizes + [(1, 300, 250)] * (target in VARIANTS):
+        inputs = [normal(batch, queries, op.q.width), *[normal(batch, keys, op.k.width)] * 2]
+        if axes := op.bias:
+            spans = zip((batch, op.q.count, queries), (axes.batch, axes.heads, axes.queries), strict=True)
+            bias = normal(*(size if has else 1 for size, has in spans), keys)
+            bias[bias > 1], bias[bias < -1] = LOWEST, -np.inf
+            bias[:1, :, :, :98] = -np.inf  # a whole block, or every key
+            if axes.queries:
+                bias[:, :, 1:2], bias[:, :, 2:3] = LOWEST, -np.inf
+            inputs.append(bias)
+        check(target, "dense_attention", op, inputs)
+    q, kv = normal(1, 3, op.q.width), normal(1, 2, op.k.width)
+    q[0, 1] = np.nan
+    bias = [np.zeros((1, inputs[3].shape[1], 3 if op.bias.queries else 1, 2), np.float32)] if op.bias else []
+    assert np.isnan(check(target, "dense_attention", op, [q, kv, kv, *bias])[0, 1]).all()
+
+
+@cases(
+    {
+        "dynamic": (BatchMatmul(), PORTABLE),
+        "transposed": (BatchMatmul(transposed=True),),
+        "static": (BatchMatmul(40, 20, transposed=True),),
+    }
+)
+def test_batch_matmul(target, op):
+    for batch, rows, depth, columns in [(2, 153, 35, 67), (1, 1, 300, 1), (3, 4, 0, 2), (2, 0, 3, 3)]:
+        depth, columns = op.depth or depth, op.columns or columns
+        right = normal(batch, columns, depth) if op.transposed else normal(batch, depth, columns)
+        check(target, "batch_matmul", op, [normal(batch, rows, depth), right])
+
+
+SAME, STEM = Window((3, 3), before=(1, 1)), Window((7, 7), (2, 2), before=(3, 3))
+SKEWED = Window((2, 3), (1, 2), (3, 2), (0, 4))
+IMAGES = [((2, 9, 37), (5, 19)), ((1, 1, 1), (2, 3))]  # the output may reach past any edge
+
+
+@cases({"stem": (Patches(STEM, 3),), "same": (Patches(SAME, 12),), "skewed": (Patches(SKEWED, 10), PORTABLE)})
+def test_patches(target, op):
+    for shape, size in IMAGES:
+        check(target, "patches", op, [normal(*shape, op.channels)], size)
+
+
+@cases(
+    {
+        "depthwise": (GroupedConv(SAME, 76, 76, 76, bias=True, activation=GELU), PORTABLE),
+        "multiplier": (GroupedConv(SKEWED, 5, 15, 5),),
+        "small groups": (GroupedConv(SAME, 9, 12, 3, bias=True),),
+        "large groups": (GroupedConv(SKEWED, 6, 150, 2),),
+    }
+)
+def test_grouped_conv(target, op):
+    weights = [normal(*op.window.size, op.channels // op.groups, op.outputs), *[normal(op.outputs)] * op.bias]
+    for shape, size in IMAGES:
+        check(target, "grouped_conv", op, [normal(*shape, op.channels), *weights], size)

@@ -1,0 +1,223 @@
+"""Attention over whole sequences, with online softmax.
+
+Each lane of a vector is one query. Softmax then needs no sum across lanes, any head size and any number of
+keys fill the vectors, and a row's bits depend on no other row. A task takes some tiles of queries of one
+head, and copies each block of keys and values once for all of them.
+"""
+
+import math
+
+import numpy as np
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Array, Builder, Expr, Register, run
+from tvm_stack.kernels.cpu.schedule import Cpu
+from tvm_stack.kernels.cpu.transpose import copy_transposed, transposed
+from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, like, spans, splat
+from tvm_stack.kernels.dense_ops import DenseAttention
+from tvm_stack.kernels.dense_params import AttentionParams
+
+_BLOCK = 96  # keys; it fixes the order of the sums
+_TASK_QUERIES = 64
+_STACK_FLOATS = 65536  # a task's queries and results, and again its keys and values, shrink to fit in this
+_LOWEST = float(np.finfo(np.float32).min)
+_EXP2 = (1.0, 0.693147182, 0.240226477, 0.0555033237, 0.00961843692, 0.00133988739, 0.000153533622)
+
+
+def dense_attention(cpu: Cpu, op: DenseAttention) -> tirx.PrimFunc:
+    return _Attention(cpu, op).build()
+
+
+def _weight(b: Builder, x: Expr) -> Expr:
+    """exp(x) for x <= 0, in half the steps of `vector.exp`. It is 0 below -88, and NaN stays NaN."""
+    x = b.let(x * like(1 / math.log(2), x))
+    x = b.let(tirx.Select(x < like(-127.0, x), like(-127.0, x), x))
+    rounder = like(1.5 * 2**23 + 127, x)  # leaves the biased exponent in the low bits
+    rounded = b.let(x + rounder)
+    rest = b.let(x - (rounded - rounder))
+    series = like(_EXP2[-1], x)
+    for coefficient in reversed(_EXP2[:-1]):
+        series = fma(series, rest, like(coefficient, x))
+    return b.let(series * bitcast(bitcast(rounded, "int32") << 23, "float32"))
+
+
+class _Attention:
+    def __init__(self, cpu: Cpu, op: DenseAttention) -> None:
+        self.op, self.lanes = op, cpu.lanes
+        self.b = Builder()
+        self.p = AttentionParams(self.b, op)
+        self.height = cpu.schedule.floats.tile_rows[0]  # keys, or elements of a value, in registers at once
+        self.width = cpu.schedule.floats.vectors * cpu.lanes  # queries in a tile
+        self.parts = [run(start, cpu.lanes) for start in range(0, self.width, cpu.lanes)]
+        fit = max(_STACK_FLOATS // (op.head_dim + op.value_dim), 1)
+        self.tiles = max(min(_TASK_QUERIES, fit) // self.width, 1)
+        self.block = min(_BLOCK, fit)
+
+    def build(self) -> tirx.PrimFunc:
+        b, p, heads = self.b, self.p, self.op.q.count
+        groups = b.let(tirx.ceildiv(p.queries, self.tiles * self.width))
+        for task in b.parallel(p.batch * heads * groups):
+            self.item, self.head = b.let(task // groups // heads), b.let(task // groups % heads)
+            group = b.let(task % groups)
+            if self.op.causal:  # threads get equal ranges of tasks, and late queries cost more
+                group = b.let(tirx.Select(group % 2 == 0, group // 2, groups - 1 - group // 2))
+            self._task(b.let(group * self.tiles * self.width))
+        return b.finish()
+
+    def _task(self, first: Expr) -> None:
+        b, p, op = self.b, self.p, self.op
+        padded = self.block + self.height
+        self.queries = b.alloc("queries", (self.tiles, op.head_dim, self.width))
+        self.mixed = b.alloc("mixed", (self.tiles, op.value_dim, self.width))
+        self.peak, self.total = (b.alloc(name, (self.tiles, self.width)) for name in ("peak", "total"))
+        self.keys = b.alloc("keys", (padded, op.head_dim))
+        self.values = b.alloc("values", (self.block, op.value_dim))
+        self.weights = b.alloc("weights", (padded, self.width))  # the bias at first, then scores
+        q_column, k_column, v_column = (b.let(column) for column in p.columns(self.head))
+        tiles = b.let(tirx.min(tirx.ceildiv(p.queries - first, self.width), self.tiles))
+        for tile in b.loop(tiles, "tile"):
+            self._start(tile, b.let(first + tile * self.width), q_column)
+        seen = b.let(tirx.min(first + tiles * self.width, p.keys)) if op.causal else p.keys
+        for block in b.loop(tirx.ceildiv(seen, self.block), "block"):
+            start = b.let(block * self.block)
+            count = b.let(tirx.min(seen - start, self.block))
+            # Copies of the last key fill the last tile: they raise no peak, and reach no sum.
+            for key in b.loop(tirx.ceildiv(count, self.height) * self.height, "key"):
+                self._copy(self.keys, key, p.k, start + tirx.min(key, count - 1), k_column)
+            for key in b.loop(count, "key"):
+                self._copy(self.values, key, p.v, start + key, v_column)
+            for tile in b.loop(tiles, "tile"):
+                query = b.let(first + tile * self.width)
+                own = b.let(tirx.min(query + self.width - start, count)) if op.causal else count
+                with b.when(own > 0):
+                    decays = self._softmax(tile, self._score(tile, query, start, own), own)
+                    self._mix(tile, decays, own)
+        for tile in b.loop(tiles, "tile"):
+            self._finish(tile, b.let(first + tile * self.width))
+
+    def _copy(self, to: Array, row: Expr, source: Array, token: Expr, column: Expr) -> None:
+        token = self.b.let(token)
+        for start, count in spans(self.b, int(to.buffer.shape[1]), self.lanes):
+            to[row, run(start, count)] = source[self.item, token, run(column + start, count)]
+
+    def _row(self, query: Expr) -> Expr:
+        return tirx.min(query, self.p.queries - 1)
+
+    def _start(self, tile: Expr, query: Expr, column: Expr) -> None:
+        b, lanes = self.b, self.lanes
+        for vector in b.loop(len(self.parts), "vector"):
+            self._start_vector(tile, run(vector * lanes, lanes), query, column)
+
+    def _start_vector(self, tile: Expr, part: run, query: Expr, column: Expr) -> None:
+        b, op, lanes = self.b, self.op, self.lanes
+
+        def read(row: Expr, at: run) -> Expr:
+            return self.p.q[self.item, self._row(query + part[0] + row), run(column + at[0], at[1])]
+
+        def write(element: Expr, vector: Expr) -> None:
+            self.queries[tile, element, part] = vector * splat(float(op.scale), lanes)
+
+        copy_transposed(b, lanes, op.head_dim, read, write)
+        self.peak[tile, part], self.total[tile, part] = splat(_LOWEST, lanes), splat(0.0, lanes)
+        for element in b.loop(op.value_dim, "element"):
+            self.mixed[tile, element, part] = splat(0.0, lanes)
+
+    def _stage_bias(self, part: run, query: Expr, start: Expr, count: Expr) -> None:
+        p = self.p
+
+        def read(row: Expr, at: run) -> Expr:
+            place = p.bias_row(self.item, self.head, self._row(query + part[0] + row))
+            return p.bias[(*place, run(start + at[0], at[1]))]
+
+        def write(key: Expr, vector: Expr) -> None:
+            self.weights[key, part] = vector
+
+        copy_transposed(self.b, self.lanes, count, read, write)
+        for extra in range(self.height - 1):
+            write(count + extra, self.weights[count - 1, part])
+
+    def _products(self, sums: list[list[Register]], scalars: list[Expr], vectors: list[Expr]) -> None:
+        vectors = [self.b.let(vector) for vector in vectors]
+        for registers, scalar in zip(sums, scalars, strict=True):
+            spread = self.b.let(splat(scalar, self.lanes))
+            for total, vector in zip(registers, vectors, strict=True):
+                total.value = fma(spread, vector, total.value)
+
+    def _score(self, tile: Expr, query: Expr, start: Expr, count: Expr) -> list[Register]:
+        """Fills `weights`, and returns the new peaks."""
+        b, p, op, lanes = self.b, self.p, self.op, self.lanes
+        if op.bias and op.bias.queries:
+            for vector in b.loop(len(self.parts), "vector"):
+                self._stage_bias(run(vector * lanes, lanes), query, start, count)
+        peaks = [b.register(self.peak[tile, part]) for part in self.parts]
+        for step in b.loop(tirx.ceildiv(count, self.height), "step"):
+            keys = [step * self.height + i for i in range(self.height)]
+            sums = [[b.register(splat(0.0, lanes)) for _ in self.parts] for _ in keys]
+            for element in b.loop(op.head_dim, "element"):
+                queries = [self.queries[tile, element, part] for part in self.parts]
+                self._products(sums, [self.keys[key, element] for key in keys], queries)
+            for key, registers in zip(keys, sums, strict=True):
+                for part, total, peak in zip(self.parts, registers, peaks, strict=True):
+                    score = total.value
+                    if op.bias and op.bias.queries:
+                        score = score + self.weights[key, part]
+                    elif op.bias:
+                        place = p.bias_row(self.item, self.head, 0)
+                        score = score + splat(p.bias[(*place, start + tirx.min(key, count - 1))], lanes)
+                    if op.causal:
+                        own = tirx.Ramp(tirx.const(part[0], "int32"), tirx.const(1, "int32"), lanes)
+                        visible = own >= splat(cast(start + key - query, "int32"), lanes)
+                        score = tirx.Select(visible, score, splat(-math.inf, lanes))
+                    self.weights[key, part] = score = b.let(score)
+                    peak.value = tirx.max(score, peak.value)
+        return peaks
+
+    def _softmax(self, tile: Expr, peaks: list[Register], count: Expr) -> list[Expr]:
+        """Turns scores into weights, and returns what the earlier sums shrink by."""
+        b, pairs = self.b, list(zip(self.parts, peaks, strict=True))
+        decays = [_weight(b, self.peak[tile, part] - peak.value) for part, peak in pairs]
+        totals = [b.register(splat(0.0, self.lanes)) for _ in pairs]
+        for key in b.loop(count, "key"):
+            for (part, peak), total in zip(pairs, totals, strict=True):
+                self.weights[key, part] = weight = _weight(b, self.weights[key, part] - peak.value)
+                total.value = total.value + weight
+        for (part, peak), total, decay in zip(pairs, totals, decays, strict=True):
+            self.peak[tile, part] = peak.value
+            self.total[tile, part] = fma(self.total[tile, part], decay, total.value)
+        return decays
+
+    def _mix(self, tile: Expr, decays: list[Expr], count: Expr) -> None:
+        b, dim = self.b, self.op.value_dim
+        steps = math.ceil(dim / self.height)  # of nearly one size: a short one would wait on its own sums
+        size, longer = divmod(dim, steps)
+        for first, times, height in ((0, longer, size + 1), (longer * (size + 1), steps - longer, size)):
+            for step in b.loop(times, "step"):
+                elements = [first + step * height + i for i in range(height)]
+                sums = [
+                    [b.register(self.mixed[tile, e, part] * decays[i]) for i, part in enumerate(self.parts)]
+                    for e in elements
+                ]
+                for key in b.loop(count, "key"):
+                    weights = [self.weights[key, part] for part in self.parts]
+                    self._products(sums, [self.values[key, element] for element in elements], weights)
+                for element, registers in zip(elements, sums, strict=True):
+                    for part, total in zip(self.parts, registers, strict=True):
+                        self.mixed[tile, element, part] = total.value
+
+    def _finish(self, tile: Expr, query: Expr) -> None:
+        b, p, op, lanes = self.b, self.p, self.op, self.lanes
+        zero = splat(0.0, lanes)
+        square = b.alloc("square", (lanes, lanes))
+        for vector in b.loop(len(self.parts), "vector"):
+            part = run(vector * lanes, lanes)
+            total = b.let(self.total[tile, part])
+            factor = b.let(splat(1.0, lanes) / total)
+            for start, count in spans(b, op.value_dim, lanes):
+                results = [self.mixed[tile, start + i, part] * factor for i in range(count)]
+                if op.zero_empty_rows:
+                    results = [tirx.Select(tirx.EQ(total, zero), zero, result) for result in results]
+                for row, result in enumerate(transposed(b, results + [zero] * (lanes - count))):
+                    square[row, run(0, lanes)] = result
+                for row in b.loop(tirx.min(p.queries - query - part[0], lanes), "row"):
+                    where = run(self.head * op.value_dim + start, count)
+                    p.out[self.item, query + part[0] + row, where] = square[row, run(0, count)]
