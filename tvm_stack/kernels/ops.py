@@ -25,6 +25,16 @@ class Matrix(msgspec.Struct, frozen=True):
         return self.rows // 2 if self.paired else self.rows
 
 
+class Stack(Matrix, frozen=True):
+    """Equal matrices, one after another. `rows` counts those of all, and `paired` holds within each."""
+
+    count: int = 1
+
+    @property
+    def one(self) -> Matrix:
+        return Matrix(self.rows // self.count, self.columns, self.format, self.paired)
+
+
 class Op(msgspec.Struct, frozen=True, tag=True, tag_field="op", omit_defaults=True):
     pass
 
@@ -52,9 +62,10 @@ class Norm(Op, frozen=True):
 
 
 class Quantize(Op, frozen=True):
-    """(x [n, width], out): int8 with one scale for each group of 32, in the target's own layout."""
+    """(x [n, parts * width], out): int8 with one scale for each group of 32, in the target's own layout."""
 
     width: int
+    parts: int = 1  # side by side in a row, each quantized as if it were a row
 
 
 class Narrow(Op, frozen=True):
@@ -103,10 +114,15 @@ class GroupedLinear(Op, frozen=True):
     shared_input: bool
 
     @property
-    def matrix(self) -> Matrix:
+    def matrix(self) -> Stack:
         """Of all the experts, as it is stored."""
         one = self.linear.matrix
-        return Matrix(self.experts * one.rows, one.columns, one.format)
+        return Stack(self.experts * one.rows, one.columns, one.format, one.paired, self.experts)
+
+    @property
+    def inputs(self) -> int:
+        """Of one token. Quantize takes it as its `parts`."""
+        return 1 if self.shared_input else self.k
 
 
 class Heads(msgspec.Struct, frozen=True):

@@ -5,7 +5,17 @@ from typing import Protocol
 from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Narrow, Norm, Quantize
+from tvm_stack.kernels.ops import (
+    Attention,
+    Embed,
+    GroupedLinear,
+    Linear,
+    Matrix,
+    Narrow,
+    Norm,
+    Quantize,
+    TopK,
+)
 
 
 class Templates(Protocol):
@@ -35,6 +45,10 @@ class Templates(Protocol):
     def narrow(self, op: Narrow) -> tirx.PrimFunc: ...
 
     def linear(self, op: Linear) -> tirx.PrimFunc: ...
+
+    def top_k(self, op: TopK) -> tirx.PrimFunc: ...
+
+    def grouped_linear(self, op: GroupedLinear) -> tirx.PrimFunc: ...
 
     def write_pages(self, op: Attention) -> tirx.PrimFunc: ...
 

@@ -10,7 +10,7 @@ from tvm_stack.artifact.manifest import Parameter
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH, kernel_type
-from tvm_stack.kernels.ops import Matrix
+from tvm_stack.kernels.ops import Matrix, Stack
 from tvm_stack.kernels.templates import Templates
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
@@ -84,6 +84,7 @@ def _name(template: str, op: Any) -> str:
     """Such as linear_q4_5120x960_gated."""
     words = [template]
     if matrix := getattr(op, "matrix", None):
-        words += [matrix.format.name, f"{matrix.rows}x{matrix.columns}", *["gated"] * matrix.paired]
+        rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows
+        words += [matrix.format.name, f"{rows}x{matrix.columns}", *["gated"] * matrix.paired]
     words += [flag for flag in ("residual", "quantize", "window") if getattr(op, flag, False)]
     return "_".join(words)

@@ -5,6 +5,8 @@ no horizontal sum, and a panel is one stream in memory:
 
     floats:   [panel][column][channel]
     integers: [panel][group]( [channel] f16 scales, then [step][channel] words of 4 stored bytes )
+
+Each matrix of a stack has whole panels of its own, after those of the one before.
 """
 
 from dataclasses import dataclass
@@ -15,13 +17,18 @@ from tvm_stack.artifact.weights import ArrayType, array_types
 from tvm_stack.kernels.builder import Array, Builder, Expr, kernel_type, run
 from tvm_stack.kernels.cpu.schedule import Cpu, MatmulSchedule
 from tvm_stack.kernels.cpu.vector import bitcast, cast, like, spans, splat, widen
-from tvm_stack.kernels.ops import Embed, Matrix
+from tvm_stack.kernels.ops import Embed, Matrix, Stack
 
 
 @dataclass(frozen=True)
 class Panels:
     cpu: Cpu
     matrix: Matrix
+    stacked: int = 1  # such matrices in the array
+
+    @classmethod
+    def of(cls, cpu: Cpu, matrix: Matrix) -> "Panels":
+        return cls(cpu, matrix.one, matrix.count) if isinstance(matrix, Stack) else cls(cpu, matrix)
 
     @property
     def schedule(self) -> MatmulSchedule:
@@ -39,6 +46,7 @@ class Panels:
 
     @property
     def count(self) -> int:
+        """Of one matrix."""
         return -(-self.matrix.outputs // self.outputs)
 
     @property
@@ -62,10 +70,11 @@ class Panels:
 
     @property
     def array(self) -> ArrayType:
+        count = self.stacked * self.count
         if self.matrix.format.quantized:
-            return ArrayType((self.count * self.groups * self.block_words,), "int32")
+            return ArrayType((count * self.groups * self.block_words,), "int32")
         dtype = "float32" if self.matrix.format.bits == 32 else "uint16"
-        return ArrayType((self.count * self.matrix.columns * self.channels,), dtype)
+        return ArrayType((count * self.matrix.columns * self.channels,), dtype)
 
     def param(self, b: Builder) -> Array:
         return b.param("matrix", self.array.shape, self.array.dtype)
@@ -82,16 +91,17 @@ class Panels:
 
 def pack(cpu: Cpu, matrix: Matrix) -> tirx.PrimFunc:
     """Channels past the last row repeat it; nothing stores their results."""
-    b, panels = Builder(), Panels(cpu, matrix)
+    b, panels = Builder(), Panels.of(cpu, matrix)
     types = [kernel_type(array) for array in array_types((matrix.rows, matrix.columns), matrix.format)]
     stored = [b.param("stored", array.shape, array.dtype) for array in types]
     packed = panels.param(b)
 
     def source_row(panel: Expr, channel: Expr) -> Expr:
-        output = tirx.min(panel * panels.outputs + channel % panels.outputs, matrix.outputs - 1)
-        return b.let(output + channel // panels.outputs * matrix.outputs)
+        one = panels.matrix
+        output = tirx.min(panel % panels.count * panels.outputs + channel % panels.outputs, one.outputs - 1)
+        return b.let(panel // panels.count * one.rows + output + channel // panels.outputs * one.outputs)
 
-    for panel in b.loop(panels.count):
+    for panel in b.loop(panels.stacked * panels.count):
         if not matrix.format.quantized:
             for column in b.loop(matrix.columns):
                 for channel in b.loop(panels.channels):
