@@ -30,6 +30,7 @@ class Lowering:
         self._profile, self._kernels = profile, KernelSet(templates)
         self.parameters: list[Parameter] = self._kernels.parameters
         self.pools: list[ArrayType] = []
+        self.pool_windows: list[int] = []
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
     @property
