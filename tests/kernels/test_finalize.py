@@ -1,0 +1,28 @@
+"""Hiding our kernels' indices from TVM's analyzer saves time and changes no code."""
+
+import pytest
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tests.conformance.specs import attention_op
+from tests.kernels.harness import backend
+from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.backends.cpu_intrinsics import finalize_host
+from tvm_stack.kernels.ops import Linear, Matrix
+
+
+@pytest.mark.parametrize(
+    ("template", "spec"),
+    [
+        ("linear", Linear(Matrix(77, 172, FORMATS["q4"]), quantized_input=True)),
+        ("attention", attention_op(9, 3, 64, window=70)),
+    ],
+)
+def test_the_code_is_that_of_the_stock_passes(template, spec):
+    cpu = backend("cpu-avx2")
+    function = getattr(cpu.templates, template)(spec).with_attr("global_symbol", "kernel")
+    bound = tirx.transform.BindTarget(cpu.target.with_host(cpu.target))(tvm.IRModule({"kernel": function}))
+    lowered = tirx.get_tir_pipeline(cpu.tir_pipeline)[0](bound)
+    stock = tirx.get_tir_pipeline("s_tir")[1]
+    assert tvm_ffi.structural_equal(finalize_host()(lowered), stock()(lowered), map_free_vars=True)
