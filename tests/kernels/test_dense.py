@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.conformance import on_rocm
 from tests.kernels.dense import call
 from tests.kernels.harness import VARIANTS
 from tvm_stack.kernels import dense_reference, formula
@@ -10,6 +11,7 @@ from tvm_stack.kernels.dense_ops import BatchMatmul, BiasAxes, DenseAttention, G
 from tvm_stack.kernels.ops import Heads
 
 CPU, PORTABLE = VARIANTS[0], VARIANTS[-1]
+CUDA, SMALL, ROCM, VULKAN = "ordinary", "small", on_rocm.COMPLETE[0], "vulkan-baseline"
 GELU = formula.gelu(formula.Formula("input"))
 LOWEST = np.finfo(np.float32).min
 
@@ -52,10 +54,15 @@ def attention(heads, kv_heads, dim, value_dim, **options):
 
 @cases(
     {
-        "padding": (attention(2, 2, 32, 32, bias=BiasAxes(True, False, False)),),
-        "mask": (attention(2, 1, 13, 7, bias=BiasAxes(True, False, True), zero_empty_rows=True), PORTABLE),
-        "causal": (attention(4, 2, 8, 20, bias=BiasAxes(False, True, True), causal=True),),
+        "padding": (attention(2, 2, 32, 32, bias=BiasAxes(True, False, False)), CUDA),
+        "mask": (
+            attention(2, 1, 13, 7, bias=BiasAxes(True, False, True), zero_empty_rows=True),
+            PORTABLE,
+            VULKAN,
+        ),
+        "causal": (attention(4, 2, 8, 20, bias=BiasAxes(False, True, True), causal=True), ROCM),
         "wide": (attention(1, 1, 600, 520),),
+        "slabs": (attention(1, 1, 70, 67), SMALL),
     }
 )
 def test_attention(target, op):
@@ -79,9 +86,9 @@ def test_attention(target, op):
 
 @cases(
     {
-        "dynamic": (BatchMatmul(), PORTABLE),
-        "transposed": (BatchMatmul(transposed=True),),
-        "static": (BatchMatmul(40, 20, transposed=True),),
+        "dynamic": (BatchMatmul(), PORTABLE, CUDA),
+        "transposed": (BatchMatmul(transposed=True), VULKAN),
+        "static": (BatchMatmul(40, 20, transposed=True), ROCM),
     }
 )
 def test_batch_matmul(target, op):
@@ -96,7 +103,13 @@ SKEWED = Window((2, 3), (1, 2), (3, 2), (0, 4))
 IMAGES = [((2, 9, 37), (5, 19)), ((1, 1, 1), (2, 3))]  # the output may reach past any edge
 
 
-@cases({"stem": (Patches(STEM, 3),), "same": (Patches(SAME, 12),), "skewed": (Patches(SKEWED, 10), PORTABLE)})
+@cases(
+    {
+        "stem": (Patches(STEM, 3), VULKAN),
+        "same": (Patches(SAME, 12), CUDA),
+        "skewed": (Patches(SKEWED, 10), PORTABLE, ROCM),
+    }
+)
 def test_patches(target, op):
     for shape, size in IMAGES:
         check(target, "patches", op, [normal(*shape, op.channels)], size)
@@ -104,9 +117,9 @@ def test_patches(target, op):
 
 @cases(
     {
-        "depthwise": (GroupedConv(SAME, 76, 76, 76, bias=True, activation=GELU), PORTABLE),
-        "multiplier": (GroupedConv(SKEWED, 5, 15, 5),),
-        "small groups": (GroupedConv(SAME, 9, 12, 3, bias=True),),
+        "depthwise": (GroupedConv(SAME, 76, 76, 76, bias=True, activation=GELU), PORTABLE, VULKAN),
+        "multiplier": (GroupedConv(SKEWED, 5, 15, 5), ROCM),
+        "small groups": (GroupedConv(SAME, 9, 12, 3, bias=True), CUDA),
         "large groups": (GroupedConv(SKEWED, 6, 150, 2),),
     }
 )

@@ -8,6 +8,11 @@ from tvm_stack.kernels.cpu import batch_matmul, dense_attention, images
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.dense_ops import BatchMatmul, DenseAttention, GroupedConv, Patches
+from tvm_stack.kernels.gpu import batch_matmul as gpu_batch_matmul
+from tvm_stack.kernels.gpu import dense_attention as gpu_dense_attention
+from tvm_stack.kernels.gpu import images as gpu_images
+from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 
 
@@ -24,8 +29,10 @@ class DenseTemplates(Protocol):
 
 
 def dense_templates(templates: Templates) -> DenseTemplates:
-    assert isinstance(templates, CpuTemplates)
-    return _CpuTemplates(templates.cpu)
+    if isinstance(templates, CpuTemplates):
+        return _CpuTemplates(templates.cpu)
+    assert isinstance(templates, GpuTemplates)
+    return _GpuTemplates(templates.gpu)
 
 
 class _CpuTemplates:
@@ -43,3 +50,20 @@ class _CpuTemplates:
 
     def grouped_conv(self, op: GroupedConv) -> tirx.PrimFunc:
         return images.grouped_conv(self.cpu, op)
+
+
+class _GpuTemplates:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def dense_attention(self, op: DenseAttention) -> tirx.PrimFunc:
+        return gpu_dense_attention.dense_attention(self.gpu, op)
+
+    def batch_matmul(self, op: BatchMatmul) -> tirx.PrimFunc:
+        return gpu_batch_matmul.batch_matmul(self.gpu, op)
+
+    def patches(self, op: Patches) -> tirx.PrimFunc:
+        return gpu_images.patches(self.gpu, op)
+
+    def grouped_conv(self, op: GroupedConv) -> tirx.PrimFunc:
+        return gpu_images.grouped_conv(self.gpu, op)
