@@ -1,14 +1,30 @@
 """Builds that many tests share. A test that damages one copies it first."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
+from tests.shared import RUN_VARIABLE, made_once
+
+# Idle threads spin, and take the cores from the other test process. Libraries read these as they load.
+for variable, value in {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TVM_THREAD_POOL_SPIN_COUNT": "0",
+}.items():
+    os.environ.setdefault(variable, value)
+
+gc.set_threshold(20_000)  # torch and Transformers leave a million objects for each collection to walk
+
 
 @pytest.fixture(scope="session", autouse=True)
 def temporary_cache(tmp_path_factory):
-    """Ours alone moves. Hugging Face's and pip's follow XDG_CACHE_HOME too, so they are pinned first."""
+    """Ours alone moves. Hugging Face's and pip's follow XDG_CACHE_HOME too, so they are pinned first.
+
+    TVMSTACK_TEST_CACHE names a folder in which compiled code outlasts the run.
+    """
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     with pytest.MonkeyPatch.context() as patch:
         for variable, name in (("HF_HOME", "huggingface"), ("PIP_CACHE_DIR", "pip")):
@@ -16,8 +32,10 @@ def temporary_cache(tmp_path_factory):
         base = tmp_path_factory.getbasetemp()
         if "PYTEST_XDIST_WORKER" in os.environ:  # a parallel run's processes share their compiled code
             base = base.parent
-        (base / "cache").mkdir(exist_ok=True)
-        patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
+        cache = Path(os.environ.get("TVMSTACK_TEST_CACHE") or base / "cache").absolute()
+        cache.mkdir(parents=True, exist_ok=True)
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setenv(RUN_VARIABLE, str(base))
         yield
 
 
@@ -31,9 +49,11 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def artifact(llama, tmp_path_factory):
+def artifact(llama):
     """That model at q8 for every CPU variant. Its dump is in the folder `dump` beside it."""
     import tvm_stack
 
-    folder = tmp_path_factory.mktemp("built")
-    return tvm_stack.build(llama[1], "cpu", output=folder / "artifact", dump=folder / "dump")
+    def build(folder):
+        tvm_stack.build(llama[1], "cpu", output=folder / "artifact", dump=folder / "dump")
+
+    return made_once("built", build) / "artifact"

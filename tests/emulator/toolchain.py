@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.emulator.translate import translate
+from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
 
 NATIVE = Path(__file__).parent / "native"
@@ -31,9 +32,16 @@ def build_hip(folder):
 
 
 def _build(library, names, *options):
+    """Through the kernel cache, which the processes of a test run share."""
     sources = [NATIVE / f"{name}.cc" for name in names.split()]
-    folders = "-Wl,-rpath,$ORIGIN:$ORIGIN/../.."
-    compile_library(library, "-std=c++17", "-O2", "-fno-semantic-interposition", *sources, *options, folders)
+    flags = ["-std=c++17", "-O2", "-fno-semantic-interposition", "-Wl,-rpath,$ORIGIN:$ORIGIN/../.."]
+
+    def make():
+        compile_library(library, *flags, *sources, *options)
+        return {"library": library.read_bytes()}
+
+    texts = [path.read_text() for path in (Path(__file__), *sorted(NATIVE.iterdir()))]
+    library.write_bytes(cached([library.name, _run(_compiler(), "--version"), *texts], make)["library"])
 
 
 def build_kernels(fatbin, folder):
@@ -60,7 +68,11 @@ def _compile_c(stem, text, *options):
 
 def compile_library(library, *arguments):
     linking = ["-shared", "-fPIC", "-Wl,--no-as-needed", f"-Wl,-soname,{library.name}"]
-    _run(os.environ.get("CXX", "c++"), *linking, "-o", library, *arguments)
+    _run(_compiler(), *linking, "-o", library, *arguments)
+
+
+def _compiler():
+    return os.environ.get("CXX", "c++")
 
 
 def _run(*command):

@@ -48,7 +48,9 @@ def export(cuda, specs, folder):
 
 def export_functions(cuda, functions, folder):
     mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
-    built = tvm.tirx.build(mod, cuda.target, pipeline=cuda.tir_pipeline)
+    # The host's code only checks arguments and launches. Builds of whole models optimize it.
+    target = cuda.target.with_host(tvm.target.Target({**cuda.target.host.export(), "opt-level": 0}))
+    built = tvm.tirx.build(mod, target, pipeline=cuda.tir_pipeline)
     cuda.export(tvm.runtime.Executable(built), folder / "library.so", folder)
     return folder / "library.so"
 

@@ -6,7 +6,8 @@ import re
 import subprocess
 from unittest import mock
 
-from tests.vulkan import tools
+from tests.vulkan import resident_glslang, tools
+from tvm_stack.backends.glslang import Glslang
 from tvm_stack.backends.vulkan import VulkanBackend
 from tvm_stack.profiles import resolve_target
 
@@ -26,6 +27,9 @@ _ALLOWED_BY = {
     "VulkanMemoryModel": "vulkanMemoryModel",
     "CooperativeMatrixKHR": "cooperativeMatrix",
 }
+
+
+Glslang._compile = resident_glslang.compile_shader
 
 
 def profile(name):
