@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
+from tvm_stack.backends.cpu_intrinsics import finalize_host
 from tvm_stack.backends.link import link
 from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.kernels.cpu.default_schedule import default_schedule
@@ -61,7 +62,7 @@ def _tidy_indices(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _pipeline() -> tuple[Any, Any, Any]:
     """Our kernels are final as written: TVM's simplifier would only cost time, and may reorder sums."""
-    stock, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    stock, _, finalize_device = tirx.get_tir_pipeline("s_tir")
     direct = tvm.transform.Sequential(
         [
             tirx.transform.FlattenBuffer(),
