@@ -2,6 +2,7 @@
 
 import msgspec
 
+from tvm_stack.artifact.conditions import Term, names_in
 from tvm_stack.artifact.text import TOKENIZER_FILE
 
 DENSE_FILE = "pooler.safetensors"
@@ -55,11 +56,16 @@ class TensorInfo(msgspec.Struct, frozen=True):
     batched: bool = False  # all tensors share a dynamic first axis, whose rows do not affect each other
     indices: tuple[IndexRange, ...] = ()
     encoder: EncoderInfo | None = None
+    conditions: tuple[Term, ...] = ()  # on the dimensions, beyond their ranges
 
     def dimension(self, name: str) -> Dimension:
         return next((found for found in self.dimensions if found.name == name), Dimension(name))
 
     @property
     def most_rows(self) -> int | None:
-        """The limit on the rows of a batch, if the model has one."""
-        return self.dimension(str(self.inputs[0].shape[0])).most if self.batched else 1
+        """How many rows of different requests may share a step. None is any number."""
+        if not self.batched:
+            return 1
+        batch = str(self.inputs[0].shape[0])
+        tied = any(batch in names_in(condition) for condition in self.conditions)  # a sum might break it
+        return 1 if tied else self.dimension(batch).most

@@ -2,13 +2,21 @@
 
 import os
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
+from click.core import ParameterSource
 
 from tvm_stack.cli.common import model_options, open_model
-from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_QUEUE, ServerSettings
+from tvm_stack.errors import TvmStackError
+from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
+
+_LANGUAGE_ONLY = ("max_context", "step_tokens", "draft")
+_TENSOR_ONLY = ("max_body",)
 
 
 @click.command()
@@ -25,7 +33,15 @@ from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_QUEUE
     type=click.IntRange(min=0),
     default=MAX_QUEUE,
     show_default=True,
-    help="Sequences that may wait beyond a full batch. Requests past that get a 429.",
+    help="Sequences, or requests to a tensor model, that may wait beyond a full batch. More get a 429.",
+)
+@click.option(
+    "--max-body",
+    type=click.IntRange(1, 2**16),
+    default=MAX_BODY // 2**20,
+    show_default=True,
+    metavar="MIB",
+    help="The largest request to a tensor model.",
 )
 @click.option("--api-key", help=f"The key that clients must send. Default: ${API_KEY_VARIABLE}, or none.")
 @click.option(
@@ -44,19 +60,28 @@ def serve(
     port: int,
     served_model_name: str | None,
     max_queue: int,
+    max_body: int,
     api_key: str | None,
     cors_origin: tuple[str, ...],
     drain_timeout: float,
     **model_settings: Any,
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API."""
+    """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
-    settings = ServerSettings(served_model_name, max_queue, api_key, cors_origin, drain_timeout)
+    settings = ServerSettings(
+        served_model_name, max_queue, api_key, cors_origin, drain_timeout, max_body * 2**20
+    )
 
+    from tvm_stack.artifact.manifest import TensorManifest
+    from tvm_stack.artifact.reader import looks_like_artifact, read_any_manifest
+    from tvm_stack.engine.tensor_model import TensorModel
     from tvm_stack.server.app import App
     from tvm_stack.server.listen import Server, allow_many_connections, bind, is_loopback, url_of
 
+    # A model's kind is known at once for an artifact, and for anything else only after its build.
+    if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
+        _check_flags(tensors=isinstance(read_any_manifest(folder), TensorManifest))
     with bind(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             click.echo(
@@ -65,11 +90,34 @@ def serve(
                 err=True,
             )
         with open_model(**model_settings) as model:
+            _check_flags(tensors=isinstance(model, TensorModel))
             allow_many_connections()
             app = App(model, settings)
+            paths = ["/v1"]
+            if isinstance(model, TensorModel):
+                paths = [f"/v2/models/{quote(app.name)}", *(paths if model.info.encoder else [])]
+                if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
+                    message = f"This model's requests cannot share a batch, whatever is given for {flags}."
+                    click.echo(f"Warning: {message}", err=True)
             server = Server(app, listener)
             # For the moments before and after the server has its own handlers.
             signal.signal(signal.SIGTERM, server.handle_exit)
             with suppress(KeyboardInterrupt):
-                click.echo(f"Serving {app.name} at {url_of(listener)}/v1", err=True)
+                urls = " and ".join(url_of(listener) + path for path in paths)
+                click.echo(f"Serving {app.name} at {urls}", err=True)
                 server.run([listener])
+
+
+def _check_flags(tensors: bool) -> None:
+    if flags := _given(_LANGUAGE_ONLY if tensors else _TENSOR_ONLY):
+        this, other = ("tensor", "language") if tensors else ("language", "tensor")
+        raise TvmStackError(
+            f"This is a {this} model, and only a {other} model takes {flags}. Leave that out."
+        )
+
+
+def _given(names: Iterable[str]) -> str:
+    """Those of the options that the user has typed."""
+    source = click.get_current_context().get_parameter_source
+    typed = [name for name in names if source(name) is ParameterSource.COMMANDLINE]
+    return " and ".join(f"--{name.replace('_', '-')}" for name in typed)

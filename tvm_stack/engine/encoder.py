@@ -1,8 +1,9 @@
 """Sentence embeddings: text to padded rows of a tensor model, and its hidden states to one vector."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file
 
 from tvm_stack.artifact.tensors import DENSE_FILE, TensorInfo
 from tvm_stack.artifact.text import TOKENIZER_FILE
-from tvm_stack.engine.tensor_inputs import Array
+from tvm_stack.engine.tensor_inputs import Array, check_shapes
 from tvm_stack.engine.tensor_loop import Job, Rows, TensorEngine
 from tvm_stack.errors import ArtifactError, GenerationError, RequestError
 
@@ -20,7 +21,15 @@ Text = str | Sequence[int]
 
 # Tokenizing takes a hundred times a text's memory, and no real text has this many characters to a token.
 _CHARACTERS_PER_TOKEN = 256
+_ROUND_BATCHES = 4
 _PADDING_TOLERANCE = 1e-2  # of a vector's length; above the rounding of 16-bit floats and int8 activations
+
+
+class Tokens(NamedTuple):
+    """A checked text."""
+
+    ids: NDArray[np.int64]
+    group: Hashable | None
 
 
 class Encoder:
@@ -42,6 +51,7 @@ class Encoder:
             ) from error
 
         self.max_tokens = self._settings.max_tokens
+        self.normalizes = self._settings.normalize
         self._output = [spec.name for spec in info.outputs].index(self._settings.output)
         last = self._dense.get(f"{len(self._settings.dense) - 1}.bias")
         self.width = int(info.outputs[self._output].shape[-1]) if last is None else len(last)
@@ -57,23 +67,29 @@ class Encoder:
             message = f"dimensions must be from 1 to {self.width}, but is {dimensions!r:.40}."
             raise RequestError(message, "dimensions")
 
-    def jobs(self, texts: Sequence[Text], field: str, keep: int | None = None) -> list[Job]:
+    def tokenize(self, texts: Sequence[Text], field: str, keep: int | None = None) -> list[Tokens]:
         """A text is cut to its first `keep` tokens. Without `keep`, one that is too long is refused."""
         if not isinstance(texts, Sequence | np.ndarray):
             message = f"{field} must be a string or a list, but is of type {type(texts).__name__}."
             raise RequestError(message, field)
         labels = [f"{field}[{index}]" for index in range(len(texts))] if len(texts) > 1 else [field]
         rows = [self._tokens(text, label, keep) for text, label in zip(texts, labels, strict=False)]
-        return [Job([ids], self, self._group(len(ids))) for ids in rows]
+        return [Tokens(ids, self._group(len(ids))) for ids in rows]
+
+    def rounds(self, texts: Sequence[Tokens]) -> Iterator[tuple[list[int], list[Job]]]:
+        """Texts' places and jobs, by length and a few batches at a time, so that other callers get turns."""
+        order = sorted(range(len(texts)), key=lambda place: len(texts[place].ids))
+        size = _ROUND_BATCHES * self._engine.max_batch
+        for start in range(0, len(order), size):
+            places = order[start : start + size]
+            yield places, [Job([texts[place].ids], self, texts[place].group) for place in places]
 
     def finish(self, results: Sequence[list[Array]], dimensions: int | None) -> NDArray[np.float32]:
         """[texts, dimensions], from the results of their jobs."""
-        if not results:
-            return np.zeros((0, dimensions or self.width), np.float32)
         vectors = np.stack([vector[:dimensions] for (vector,) in results])
         if not np.isfinite(vectors).all():
             raise GenerationError("The model gave an embedding that is not finite. Try an f32 build.")
-        if self._settings.normalize:
+        if self.normalizes:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors
 
@@ -92,6 +108,7 @@ class Encoder:
             "token_type_ids": np.zeros_like(ids),
             "position_ids": np.tile(positions, (len(rows), 1)),
         }
+        check_shapes(self._info, [ids.shape] * len(self._info.inputs))  # for the model's conditions
         return [made[spec.name].astype(spec.dtype) for spec in self._info.inputs]
 
     def split(self, jobs: Sequence[Job], outputs: list[Array]) -> list[list[Array]]:
@@ -173,7 +190,7 @@ class Encoder:
         )
 
     def _group(self, length: int) -> Hashable | None:
-        if not self._info.batched:
+        if self._engine.max_batch == 1:
             return None
         length = max(length, self._least_tokens)
         if not self._ignores_padding:
@@ -187,7 +204,7 @@ class Encoder:
         """A mask hides padding from attention, but not from a convolution along the tokens. So try it."""
         short = max(self._least_tokens, 3)
         long = min(short + 8, self.max_tokens)
-        if not self._masked or long <= short or self._engine.max_batch == 1:
+        if not self._masked or long <= short or self._info.conditions:
             return False
         ids = np.linspace(self._last_id // 4, self._last_id, long).astype(np.int64)
         texts = [Job([ids[:length]], self, None) for length in (short, long)]

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.conditions import names_in, unmet
 from tvm_stack.artifact.tensors import TensorInfo, TensorSpec
 from tvm_stack.errors import RequestError
 
@@ -31,7 +32,7 @@ def check_inputs(info: TensorInfo, given: Mapping[str, object]) -> list[Array]:
         array = arrays[place] = arrays[place].copy()  # or another thread could change it after the check
         if array.size and not limits.least <= array.min() <= array.max() <= limits.most:
             found = _first(array, ~((array >= limits.least) & (array <= limits.most)))
-            raise _bad(
+            raise input_error(
                 limits.input,
                 f"has {found}, but its values select rows of a table, "
                 f"so they must be from {limits.least} to {limits.most}",
@@ -47,7 +48,7 @@ def check_names(info: TensorInfo, names: Collection[str]) -> None:
             raise RequestError(message, f"{name!s:.80}")
     for name in known:
         if name not in names:
-            raise _bad(name, f"is missing. The model takes {_listed(info.inputs)}")
+            raise input_error(name, f"is missing. The model takes {_listed(info.inputs)}")
 
 
 def check_shapes(info: TensorInfo, shapes: Sequence[Sequence[int]]) -> None:
@@ -55,19 +56,26 @@ def check_shapes(info: TensorInfo, shapes: Sequence[Sequence[int]]) -> None:
     for spec, shape in zip(info.inputs, shapes, strict=True):
         found = f"has the shape {_shape(shape):.120}, but must have {_shape(spec.shape)}"
         if len(shape) != len(spec.shape):
-            raise _bad(spec.name, f"{found}: rank {len(spec.shape)} and not {len(shape)}")
+            raise input_error(spec.name, f"{found}: rank {len(spec.shape)} and not {len(shape)}")
         for axis, (size, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
             if isinstance(wanted, int):
                 if size != wanted:
-                    raise _bad(spec.name, f"{found}: axis {axis} is fixed at {wanted}")
+                    raise input_error(spec.name, f"{found}: axis {axis} is fixed at {wanted}")
                 continue
             limits = info.dimension(wanted)
             if size < limits.least or (limits.most is not None and size > limits.most):
                 span = "or more" if limits.most is None else f"to {limits.most}"
-                raise _bad(spec.name, f"{found}, where {wanted} is {limits.least} {span}")
+                raise input_error(spec.name, f"{found}, where {wanted} is {limits.least} {span}")
             first, place = chosen.setdefault(wanted, (size, f"axis {axis} of {spec.name!r}"))
             if size != first:
-                raise _bad(spec.name, f"{found}, where {wanted} is {first} as in {place}")
+                raise input_error(spec.name, f"{found}, where {wanted} is {first} as in {place}")
+    sizes = {name: size for name, (size, _) in chosen.items()}
+    for condition in info.conditions:
+        if problem := unmet([condition], sizes):
+            names = names_in(condition)
+            places = "; ".join(f"{name} is {chosen[name][1]}" for name in names)
+            field = next((spec.name for spec in info.inputs if set(names) & set(spec.shape)), None)
+            raise RequestError(f"{problem} Here {places}.", field)
 
 
 def convert(spec: TensorSpec, value: Any) -> Array:
@@ -78,25 +86,39 @@ def convert(spec: TensorSpec, value: Any) -> Array:
             value = (value.float() if str(value.dtype).endswith("bfloat16") else value).numpy(force=True)
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise _bad(
+        raise input_error(
             spec.name, f"is not a rectangular array of numbers ({str(error).rstrip('.'):.200})"
         ) from None
     typed = hasattr(value, "dtype")
     if array.dtype.kind not in "biu" and not _is_float(array.dtype):
-        raise _bad(spec.name, f"must hold numbers of type {wanted}, but holds {array.dtype.name} values")
+        raise input_error(
+            spec.name, f"must hold numbers of type {wanted}, but holds {array.dtype.name} values"
+        )
     if _is_float(array.dtype) and not _is_float(wanted) and (typed or array.size):
-        raise _bad(spec.name, f"holds {array.dtype.name} values, but must hold {wanted}. Convert it")
+        raise input_error(spec.name, f"holds {array.dtype.name} values, but must hold {wanted}. Convert it")
     if array.dtype.name == wanted.name:
         return np.require(array, wanted, "CAW")
+    if _is_float(wanted) and (not typed or (array.dtype.name, wanted.name) == ("float64", "float32")):
+        return round_floats(spec, array)
     with np.errstate(all="ignore"):
         result = array.astype(wanted, order="C")
-        if _is_float(wanted) and (not typed or (array.dtype.name, wanted.name) == ("float64", "float32")):
-            lost = np.isinf(result) & np.isfinite(array)
-        else:  # the way back alone would miss a sign that wraps around twice
-            lost = ((result.astype(array.dtype) != array) | ((result < 0) != (array < 0))) & (array == array)
-    if lost.any():
-        raise _bad(spec.name, f"must hold {wanted}, which cannot represent {_first(array, lost)}. Convert it")
+        # The way back alone would miss a sign that wraps around twice. A NaN stays one.
+        lost = ((result.astype(array.dtype) != array) | ((result < 0) != (array < 0))) & (array == array)
+    _check_nothing_lost(spec, array, lost)
     return result
+
+
+def round_floats(spec: TensorSpec, array: Array) -> Array:
+    """To the input's own float type, whose range the values must fit."""
+    with np.errstate(all="ignore"):
+        result = array.astype(spec.dtype, order="C")
+    _check_nothing_lost(spec, array, np.isinf(result) & np.isfinite(array))
+    return result
+
+
+def _check_nothing_lost(spec: TensorSpec, array: Array, lost: Array) -> None:
+    if lost.any():
+        raise input_error(spec.name, f"must hold {spec.dtype}, which cannot represent {_first(array, lost)}")
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:
@@ -116,5 +138,5 @@ def _listed(specs: Sequence[TensorSpec]) -> str:
     return ", ".join(f"{spec.name} ({spec.dtype} {_shape(spec.shape)})" for spec in specs) or "no inputs"
 
 
-def _bad(name: str, problem: str) -> RequestError:
+def input_error(name: str, problem: str) -> RequestError:
     return RequestError(f"The input {name!r} {problem}.", name)

@@ -61,10 +61,13 @@ class TensorModel:
                 "outputs to an embedding. Use `run`.",
                 "texts",
             )
-        self._encoder.check_dimensions(dimensions)
-        limit = self._encoder.max_tokens if truncate else None
-        jobs = self._encoder.jobs([texts] if isinstance(texts, str) else texts, "texts", limit)
-        vectors = self._encoder.finish(self._engine.wait(jobs), dimensions)
+        encoder = self._encoder
+        encoder.check_dimensions(dimensions)
+        limit = encoder.max_tokens if truncate else None
+        tokens = encoder.tokenize([texts] if isinstance(texts, str) else texts, "texts", limit)
+        vectors = np.empty((len(tokens), dimensions or encoder.width), np.float32)
+        for places, jobs in encoder.rounds(tokens):
+            vectors[places] = encoder.finish(self._engine.wait(jobs), dimensions)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def close(self) -> None:
@@ -79,6 +82,6 @@ class TensorModel:
 
     def _job(self, inputs: Mapping[str, object]) -> Job:
         arrays = check_inputs(self.info, inputs)
-        if not self.info.batched:
+        if self._engine.max_batch == 1:
             return Job(arrays, Rows(), None)
         return Job(arrays, Rows(), tuple(array.shape[1:] for array in arrays), len(arrays[0]))

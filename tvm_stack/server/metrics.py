@@ -10,24 +10,21 @@ from starlette.responses import Response
 
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.results import Completion
+from tvm_stack.engine.tensor_loop import TensorEngine
 from tvm_stack.server.admission import Admission
 
 _PREFIX = "tvmstack"
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 
 
-class Metrics:
-    def __init__(self, engine: Engine, admission: Admission) -> None:
+class HttpMetrics:
+    """What every server reports."""
+
+    def __init__(self, levels: Collector) -> None:
         self._registry = CollectorRegistry()
-        self._registry.register(_Levels(engine, admission))
+        self._registry.register(levels)
         ProcessCollector(registry=self._registry)
         self._requests = self._counter("requests", "HTTP requests; 499 is a hang-up.", "route", "status")
-        self._sequences = self._counter("sequences", "Sequences that have ended.", "outcome")
-        self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished sequences.")
-        self._cached = self._counter("cached_prompt_tokens", "Those that were found in the prefix cache.")
-        self._generated = self._counter("generated_tokens", "Tokens that sequences generated.")
-        self._first_token = self._histogram("time_to_first_token", "From arrival, the queue included.")
-        self._per_token = self._histogram("time_per_token", "Each sequence's mean, after its first token.")
 
     def response(self, accept: str) -> Response:
         encode, kind = choose_encoder(accept)
@@ -35,6 +32,27 @@ class Metrics:
 
     def answered(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(name, meaning, labels, namespace=_PREFIX, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(
+            name, meaning, namespace=_PREFIX, unit="seconds", buckets=_SECONDS, registry=self._registry
+        )
+
+
+class Metrics(HttpMetrics):
+    """A language model's."""
+
+    def __init__(self, engine: Engine, admission: Admission) -> None:
+        super().__init__(_Levels(engine, admission))
+        self._sequences = self._counter("sequences", "Sequences that have ended.", "outcome")
+        self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished sequences.")
+        self._cached = self._counter("cached_prompt_tokens", "Those that were found in the prefix cache.")
+        self._generated = self._counter("generated_tokens", "Tokens that sequences generated.")
+        self._first_token = self._histogram("time_to_first_token", "From arrival, the queue included.")
+        self._per_token = self._histogram("time_per_token", "Each sequence's mean, after its first token.")
 
     def finished(self, completion: Completion, seconds_before_submission: float) -> None:
         count = len(completion.token_ids)
@@ -50,13 +68,37 @@ class Metrics:
         self._sequences.labels(outcome).inc()
         self._generated.inc(generated)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=_PREFIX, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(
-            name, meaning, namespace=_PREFIX, unit="seconds", buckets=_SECONDS, registry=self._registry
-        )
+class TensorMetrics(HttpMetrics):
+    def __init__(self, engine: TensorEngine, admission: Admission) -> None:
+        super().__init__(_TensorLevels(engine, admission))
+        self._duration = self._histogram("request_duration", "Of answered requests, the queue included.")
+        self._prompt = self._counter("prompt_tokens", "Tokens of the texts that were embedded.")
+
+    def finished(self, seconds: float) -> None:
+        self._duration.observe(seconds)
+
+    def embedded(self, tokens: int) -> None:
+        self._prompt.inc(tokens)
+
+
+class _TensorLevels(Collector):
+    def __init__(self, engine: TensorEngine, admission: Admission) -> None:
+        self._engine = engine
+        self._admission = admission
+
+    def collect(self) -> Iterator[Metric]:
+        for name, meaning, level in (
+            ("requests_held", "Requests that run or wait.", self._admission.taken),
+            ("requests_limit", "The most that may run and wait together.", self._admission.capacity),
+        ):
+            yield GaugeMetricFamily(f"{_PREFIX}_{name}", meaning, level)
+        for name, meaning, total in (
+            ("batches", "Runs of the model.", self._engine.steps),
+            ("batch_rows", "Rows in those runs.", self._engine.rows),
+            ("batch_seconds", "Time in those runs.", self._engine.seconds),
+        ):
+            yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, total)
 
 
 class _Levels(Collector):

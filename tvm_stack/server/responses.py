@@ -1,4 +1,4 @@
-"""JSON responses, and errors in OpenAI's shape."""
+"""JSON responses, and errors in the shape of the path's protocol."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from tvm_stack.errors import RequestError
 
@@ -36,17 +37,35 @@ def error_body(status: int, message: str, field: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
-def error_response(status: int, message: str, field: str | None = None, code: str | None = None) -> Response:
-    return json_response(error_body(status, message, field, code), status)
+def is_inference_path(path: str) -> bool:
+    """Whether it belongs to the Open Inference Protocol. All others speak as OpenAI does."""
+    return path == "/v2" or path.startswith("/v2/")
+
+
+def error_response(
+    status: int, message: str, field: str | None = None, code: str | None = None, path: str = ""
+) -> Response:
+    body = error_body(status, message, field, code)
+    return json_response({"error": body["error"]["message"]} if is_inference_path(path) else body, status)
+
+
+def refusing_routes(paths: list[str], reason: str) -> list[Route]:
+    """For the paths of another kind of model."""
+
+    async def refuse(http: Request) -> Response:
+        raise StatusError(404, reason, code="unsupported_endpoint")
+
+    return [Route(path, refuse, methods=["GET", "POST"]) for path in paths]
 
 
 async def on_error(http: Request, error: Exception) -> Response:
+    path = http.scope["path"]
     if isinstance(error, StatusError):
-        return error_response(error.status, str(error), error.field, error.code)
+        return error_response(error.status, str(error), error.field, error.code, path)
     if isinstance(error, RequestError):
-        return error_response(400, str(error), error.field)
+        return error_response(400, str(error), error.field, path=path)
     if isinstance(error, HTTPException):
-        response = error_response(error.status_code, f"{error.detail}: {http.method} {http.scope['path']}")
+        response = error_response(error.status_code, f"{error.detail}: {http.method} {path}", path=path)
         response.headers.update(error.headers or {})
         return response
-    return error_response(500, "The server failed on this request; its log has the details.")
+    return error_response(500, "The server failed on this request; its log has the details.", path=path)

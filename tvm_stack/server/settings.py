@@ -7,16 +7,18 @@ from tvm_stack.errors import TvmStackError
 
 API_KEY_VARIABLE = "TVMSTACK_API_KEY"
 MAX_QUEUE = 256
+MAX_BODY = 64 * 2**20  # bytes of a request to a tensor model
 DRAIN_TIMEOUT = 25.0  # seconds; Kubernetes kills a pod 30 seconds after SIGTERM
 
 
 @dataclass(frozen=True)
 class ServerSettings:
     served_model_name: str | None = None  # None: requests may give any model name
-    max_queue: int = MAX_QUEUE  # sequences beyond a full batch
+    max_queue: int = MAX_QUEUE  # sequences, or a tensor model's requests, beyond a full batch
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()
     drain_timeout: float = DRAIN_TIMEOUT
+    max_body: int = MAX_BODY
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset shell variable, and must not leave the server open.
