@@ -25,6 +25,7 @@ MODULE_FILES = ["*Pooling*/config.json", "*Dense*/config.json", "*Dense*/model.s
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _VOCABULARIES = (TOKENIZER_FILE, "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
+_SETTINGS_FILE = "sentence_bert_config.json"
 _FINISHED = "sentence_embedding"  # sentence-transformers' own exports hold all of their modules
 _HIDDEN_STATES = ("last_hidden_state", "token_embeddings")
 _POOLINGS = {
@@ -46,7 +47,7 @@ def export_encoder(source_folder: Path | None, artifact_folder: Path, info: Tens
     """Writes the result's `files` into the artifact. A model that is not an encoder gives None."""
     if source_folder is None or "input_ids" not in (spec.name for spec in info.inputs):
         return None
-    places = [source_folder.absolute(), source_folder.absolute().parent]  # as for onnx/model.onnx
+    places = [source_folder.resolve(), source_folder.resolve().parent]  # as for onnx/model.onnx
     homes = [place for place in places if any((place / name).is_file() for name in _VOCABULARIES)]
     if not homes:
         return None
@@ -66,7 +67,7 @@ def _export(root: Path, home: Path, out: Path, info: TensorInfo) -> EncoderInfo 
         return None
     _check_inputs(info, config)
     tokenizer = _tokenizer(home, text_config)
-    settings = _optional(root / "sentence_bert_config.json")
+    settings = _optional(root / _SETTINGS_FILE) or _optional(home / _SETTINGS_FILE)
     listed = (root / "modules.json").is_file()
     modules = _modules(root) if listed else []
     pooling, layers = "none" if output.name == _FINISHED else "mean", []
@@ -255,7 +256,7 @@ def _tokenizer(home: Path, config: _Json) -> Any:
 def _agrees(tokenizer: Any, config: _Json) -> bool:
     """Whether a tokenizer does what tokenizer_config.json says, by which Transformers would amend it."""
     mask = tokenizer.encode("a").special_tokens_mask or [0]
-    found = {"add_bos_token": bool(mask[0]), "add_eos_token": bool(mask[-1])}
+    found: _Json = {"add_bos_token": bool(mask[0]), "add_eos_token": bool(mask[-1])}
     if isinstance(normalizer := tokenizer.normalizer, tokenizers.normalizers.BertNormalizer):
         found["do_lower_case"] = normalizer.lowercase
         found["strip_accents"] = normalizer.strip_accents

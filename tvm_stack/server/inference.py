@@ -68,7 +68,8 @@ class Inference:
         arrival = time.perf_counter()
         # No place is taken yet, or clients that upload slowly could fill the queue.
         self._admission.check()
-        data = await read_body(http, limit)
+        remedy = "Send less, or raise --max-body" if limit == self._max_body else "Send less"
+        data = await read_body(http, limit, remedy)
         response: Response = _NoResponse()
 
         async def run() -> None:

@@ -29,11 +29,11 @@ class Fields(msgspec.Struct, kw_only=True):
 _B = TypeVar("_B", bound=Fields)
 
 
-async def read_body(http: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "Send less") -> bytes:
     def check(size: int) -> None:
         if size > limit:
             raise RequestError(
-                f"The request body has {size} bytes or more, which is over the limit of {limit}. Send less."
+                f"The request body has {size} bytes or more, which is over the limit of {limit}. {remedy}."
             )
 
     check(int(http.headers.get("content-length", 0)))  # the HTTP parser has made sure of a number
