@@ -93,7 +93,9 @@ class KernelChecker:
         if isinstance(op, Linear):
             return self._linear(op, inputs)
         if isinstance(op, Attention):
-            return self._attention(name, op, list(map(_read, inputs[1:4])))
+            return self._attention(
+                name, op, list(map(_read, inputs[1:4])), *map(_read, inputs[5:6] * op.sinks)
+            )
         if isinstance(op, Embed):
             return _within(self._weights.rows(inputs[1], _read(inputs[0])), "float32")
         if isinstance(op, Norm):
@@ -131,16 +133,17 @@ class KernelChecker:
             )
         return _Expected(values, allowed, columns, maker)
 
-    def _attention(self, name: str, op: Attention, plan: list[Array]) -> _Expected:
+    def _attention(self, name: str, op: Attention, plan: list[Array], *sinks: Array) -> _Expected:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
         assert self._written
         writer, whole, inputs = self._written
-        whole = msgspec.structs.replace(whole, window=op.window)
+        whole = msgspec.structs.replace(whole, window=op.window, softcap=op.softcap, sinks=op.sinks)
         pools = self._pools.setdefault(name, [reference.empty_pool(whole, self._pages) for _ in range(2)])
-        values = reference.attention(whole, inputs, plan, pools[0])
+        values = reference.attention(whole, inputs, plan, pools[0], *sinks)
         step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
         shaken = [x * (1 + self._rng.uniform(-step, step, x.shape)).astype(np.float32) for x in inputs]
-        moved = np.abs(reference.attention(whole, shaken, plan, pools[1]) - values).max(axis=1, keepdims=True)
+        again = reference.attention(whole, shaken, plan, pools[1], *sinks)
+        moved = np.abs(again - values).max(axis=1, keepdims=True)
         allowed = _within(values, max(op.kv_dtype, op.out_dtype, key=_TOLERANCE.__getitem__)).allowed
         return _Expected(values, allowed + 8 * moved, also=writer)
 
