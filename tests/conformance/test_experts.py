@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from tests.conformance.targets import on_cpus
+from tests.conformance.targets import on_all_targets, on_cpus, on_gpu_profiles
 from tests.conformance.test_matmul import GATED, linear_op
+from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import GroupedLinear, Quantize, TopK
+from tvm_stack.kernels.ops import GroupedLinear, Matrix, Quantize, TopK
 from tvm_stack.quant.quantize import dequantize, quantize
 
 EXPERTS, K = 7, 3
@@ -69,7 +70,22 @@ def test_a_row_matches_numpy_and_has_the_same_bits_in_any_batch(target, form, ga
         np.testing.assert_array_equal(experts.run(x[part], chosen[part]), whole[part])
 
 
-@on_cpus
+@on_gpu_profiles
+@pytest.mark.parametrize(
+    ("form", "columns", "gated"),
+    [("q4", 192, True), ("q8", 70, False), ("f16", 72, False), ("bf16", 72, True), ("f32", 21, False)],
+)
+def test_every_gpu_kernel_matches_numpy(target, form, columns, gated):
+    dtype = target.input_dtype(Matrix(86, columns, FORMATS[form], gated))
+    experts = layer(target, form, columns, gated, x_dtype=dtype)
+    for n in (1, 2, 11, 90, 160):
+        x, chosen = experts.inputs(n)
+        np.testing.assert_allclose(
+            experts.run(x, chosen), experts.expected(x, chosen), atol=3e-5 if dtype == "float32" else 1e-2
+        )
+
+
+@on_all_targets
 @pytest.mark.parametrize(("width", "k"), [(5, 5), (300, 7)])
 def test_top_k_ranks_nan_first_and_gives_ties_to_the_lower_column(target, width, k):
     rng, op = np.random.default_rng(0), TopK(width, k)

@@ -6,7 +6,6 @@ from tvm_stack.kernels.gpu.layer import Layer
 
 
 def gemm(b: GpuBuilder, layer: Layer) -> None:
-    """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
     schedule, weights, parts = b.gpu.schedule.gemm, layer.weights, layer.parts
     depth, pieces = schedule.depth, schedule.depth // weights.piece_size
     tiles, threads = tiles_for(b.gpu, layer.op.x_dtype == "float16"), b.gpu.threads(schedule.threads)
@@ -21,15 +20,14 @@ def gemm(b: GpuBuilder, layer: Layer) -> None:
     tokens, rows = b.gpu.shrink((max(schedule.tokens, least[0]), max(schedule.rows, least[1])), least, needed)
     outputs = rows // parts
     overhangs = weights.pieces % pieces > 0
-    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, threads):
+    for output_block, first_token in layer.launch(ceil_div(layer.outputs, outputs), tokens, threads):
         x_tile = tiles.tile(b, "x_tile", tokens, depth)
         weight_tiles = [tiles.tile(b, "weight_tile", outputs, depth) for _ in range(parts)]
         sums = [tiles.sums(b, tokens, outputs, transposed=True) for _ in range(parts)]
-        first_token, first_output = token_block * tokens, output_block * outputs
+        first_output = output_block * outputs
         for stage in b.loop(ceil_div(weights.pieces, pieces), "stage"):
             for t, index in b.spread(tokens, depth // count):
-                token = b.clamped(first_token + t, layer.tokens)
+                token = layer.input_row(first_token + t)
                 x = b.load(
                     layer.x, token, stage * (depth // count) + index, count, weights.ragged or overhangs
                 )

@@ -1,6 +1,7 @@
 """GEMV: a team of lanes streams a few rows of the matrix straight into registers, 16 bytes at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -18,6 +19,11 @@ _WEIGHTS_IN_FLIGHT = 64  # of a row, for each lane; more would cost too many reg
 Totals = Iterator[tuple[Expr, Expr, Array]]  # a token and an output, within the team's, and their sums
 
 
+class _Inputs(NamedTuple):
+    first_token: Expr
+    row: Callable[[Expr], Expr]  # of x, for a token counted from the first
+
+
 def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
     schedule, weights, parts = b.gpu.schedule.gemv, layer.weights, layer.parts
     threads, subgroup = b.gpu.threads(schedule.threads), b.gpu.profile.subgroup_size
@@ -31,9 +37,10 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
     loads = max(min(schedule.loads, _WEIGHTS_IN_FLIGHT // weights.piece_size) // min(tokens, 2), 1)
     turns, rest = divmod(weights.pieces, loads * lanes)
     add_products = _add_integer_products if layer.op.quantized_input else _add_products
-    grid = [ceil_div(layer.outputs, threads // lanes * outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, threads):
-        lane, first_token = b.let(b.thread % lanes, "lane"), b.let(token_block * tokens, "first_token")
+    output_blocks = ceil_div(layer.outputs, threads // lanes * outputs)
+    for output_block, first in layer.launch(output_blocks, tokens, threads):
+        lane, first_token = b.let(b.thread % lanes, "lane"), b.let(first, "first_token")
+        inputs = _Inputs(first_token, layer.input_rows(first_token, tokens, 1, clamped=False))
         first_output = b.let((output_block * (threads // lanes) + b.thread // lanes) * outputs, "first")
         own = [b.let(layer.row(first_output + r // parts, r % parts), "row") for r in range(rows)]
         sums = b.zeros("sums", (tokens, rows))
@@ -42,10 +49,10 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
             places = [b.let((turn * loads + i) * lanes + lane, "piece") for i in range(loads)]
             fetched = [[weights.fetch(row, piece) for row in own] for piece in places]
             for piece, pieces in zip(places, fetched, strict=True):
-                add_products(b, layer, sums, first_token, piece, pieces)
+                add_products(b, layer, sums, inputs, piece, pieces)
         for item in b.strided(rest, lane, lanes):
             piece = b.let(turns * loads * lanes + item, "piece")
-            add_products(b, layer, sums, first_token, piece, [weights.fetch(row, piece) for row in own])
+            add_products(b, layer, sums, inputs, piece, [weights.fetch(row, piece) for row in own])
 
         for t in _tokens(b, layer, sums, first_token):
             for r in b.unrolled(rows, "r"):
@@ -91,7 +98,7 @@ def _gather(b: GpuBuilder, sums: Array, parts: int, lane: Expr, lanes: int) -> T
 
 
 def _add_products(
-    b: GpuBuilder, layer: Layer, sums: Array, first_token: Expr, index: Expr, pieces: list[Piece]
+    b: GpuBuilder, layer: Layer, sums: Array, inputs: _Inputs, index: Expr, pieces: list[Piece]
 ) -> None:
     """`pieces` has piece `index` of each row."""
     tokens, rows, weights = int(sums.buffer.shape[0]), len(pieces), layer.weights
@@ -102,8 +109,8 @@ def _add_products(
         for r, piece in enumerate(pieces):
             for i in range(OCTET):
                 factors[r, i] = piece.unscaled(octet * OCTET + i)
-        for t in _tokens(b, layer, sums, first_token):
-            x = b.load(layer.x, first_token + t, index * octets + octet, OCTET, weights.ragged)
+        for t in _tokens(b, layer, sums, inputs.first_token):
+            x = b.load(layer.x, inputs.row(t), index * octets + octet, OCTET, weights.ragged)
             for k in b.unrolled(OCTET, "k"):
                 value = b.let(widened(x[k]))
                 for r in b.unrolled(rows, "r"):
@@ -115,13 +122,13 @@ def _add_products(
 
 
 def _add_integer_products(
-    b: GpuBuilder, layer: Layer, sums: Array, first_token: Expr, index: Expr, pieces: list[Piece]
+    b: GpuBuilder, layer: Layer, sums: Array, inputs: _Inputs, index: Expr, pieces: list[Piece]
 ) -> None:
     x, size = Quantized(layer.x, layer.op.matrix.columns), layer.weights.piece_size
     factors = [[b.let(value) for value in piece.int8_words()] for piece in pieces]
-    for t in _tokens(b, layer, sums, first_token):
-        words = x.words(b, first_token + t, index, size // 4)
-        scale = b.let(x.scale(first_token + t, index // (layer.weights.format.group_size // size)))
+    for t in _tokens(b, layer, sums, inputs.first_token):
+        words = x.words(b, inputs.row(t), index, size // 4)
+        scale = b.let(x.scale(inputs.row(t), index // (layer.weights.format.group_size // size)))
         for r, piece in enumerate(pieces):
             total = b.index(0)
             for i, factor in enumerate(factors[r]):

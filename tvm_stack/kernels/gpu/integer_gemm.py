@@ -57,15 +57,15 @@ def gemm(b: GpuBuilder, layer: Layer) -> None:
 
     tokens, rows = b.gpu.shrink((schedule.tokens, schedule.rows), (1, parts), needed)
     outputs, overhangs = rows // parts, x.groups % _GROUPS > 0
-    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tokens)]
-    for output_block, token_block in b.launch(grid, b.gpu.threads(schedule.threads)):
+    threads = b.gpu.threads(schedule.threads)
+    for output_block, first_token in layer.launch(ceil_div(layer.outputs, outputs), tokens, threads):
         x_tile, weight_tiles = tile("x_tile", tokens), [tile("weight_tile", outputs) for _ in range(parts)]
         sums = [_Sums(b, tokens, outputs, transposed=True) for _ in range(parts)]
-        first_token, first_output = token_block * tokens, output_block * outputs
+        first_output = output_block * outputs
         for stage in b.loop(ceil_div(x.groups, _GROUPS), "stage"):
             for t, group in b.spread(tokens, _GROUPS):
                 # Past the row's end the last group is repeated, with a scale of zero.
-                token, wanted = b.clamped(first_token + t, layer.tokens), stage * _GROUPS + group
+                token, wanted = layer.input_row(first_token + t), stage * _GROUPS + group
                 source = b.clamped(wanted, x.groups, overhangs)
                 words = x.words(b, token, source, GROUP_WORDS)
                 b.store(x_tile.array, t, group, [words[k] for k in range(GROUP_WORDS)])

@@ -1,12 +1,12 @@
 """What all kernels of a linear layer share: its parameters and its epilogue."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu.block import GpuBuilder
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
@@ -16,8 +16,13 @@ from tvm_stack.kernels.ops import Linear
 class Layer:
     def __init__(self, b: GpuBuilder, op: Linear) -> None:
         self._b, self.op, n = b, op, b.dim("n")
+        self._expert: Expr = 0  # which matrix of a stack, and which part of the bias
         self.tokens, self.outputs = n.astype("int32"), op.matrix.outputs
         self.parts = 2 if op.matrix.paired else 1  # rows of the matrix that feed one output
+        self._declare(n)
+
+    def _declare(self, n: Expr) -> None:
+        b, op = self._b, self.op
         if op.quantized_input:
             self.x = Quantized.param(b, "x", n, op.matrix.columns).array
         else:
@@ -28,16 +33,39 @@ class Layer:
         self.deterministic = b.deterministic()
         self._out = b.param("out", (n, self.outputs), op.out_dtype)
 
+    def launch(self, output_blocks: int, tokens: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
+        """A kernel whose blocks take that many tokens. Yields a block of outputs, and the first token.
+
+        Blocks that need the same weights are adjacent in the grid, so all but one find them in cache.
+        """
+        grid = [output_blocks, ceil_div(self.tokens, tokens)]
+        for output_block, token_block in self._b.launch(grid, threads):
+            yield output_block, token_block * tokens
+
+    def input_row(self, token: Expr) -> Expr:
+        """Of `x`. Tokens past the last repeat it."""
+        return self._b.clamped(token, self.tokens)
+
+    def input_rows(self, first: Expr, count: int, step: int, clamped: bool) -> Callable[[Expr], Expr]:
+        """From i to the row of token first + i * step. Unless `clamped`, that token must exist."""
+        return lambda i: self.input_row(first + i * step) if clamped else first + i * step
+
+    def _output_row(self, token: Expr) -> Expr:
+        return token
+
     def row(self, output: Expr, part: Expr) -> Expr:
-        return self._b.clamped(output, self.outputs) + part * self.outputs
+        """Of the matrix."""
+        row = self._b.clamped(output, self.outputs) + part * self.outputs
+        return row + self._expert * self.op.matrix.rows
 
     def finish(self, token: Expr, index: Expr, sums: Sequence[Sequence[Expr]]) -> None:
         """Writes outputs [index * count, +count) from their sums [parts][count]. `count` divides a row."""
         b, count, activation = self._b, len(sums[0]), self.op.activation
         with b.when(tirx.all(token < self.tokens, index < self.outputs // count)):
             if self._bias:
+                first = index + self._expert * (self.op.matrix.rows // count)
                 shifts = [
-                    b.load(self._bias, None, index + p * self.outputs // count, count)
+                    b.load(self._bias, None, first + p * self.outputs // count, count)
                     for p in range(self.parts)
                 ]
                 sums = [[b.let(sums[p][i] + shifts[p][i]) for i in range(count)] for p in range(self.parts)]
@@ -48,7 +76,7 @@ class Layer:
             if self._residual:
                 residual = b.load(self._residual, token, index, count)
                 results = [result + residual[i] for i, result in enumerate(results)]
-            b.store(self._out, token, index, results)
+            b.store(self._out, self._output_row(token), index, results)
 
 
 def _functions(b: GpuBuilder) -> dict[str, Callable[..., Any]]:

@@ -7,6 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
+from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu import integer_gemm, tensor_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
@@ -17,7 +18,7 @@ from tvm_stack.kernels.ops import Linear, Matrix
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class Kernel:
     first: int  # the fewest tokens that it takes
     launch: Callable[[GpuBuilder, Layer], None]
     order: object  # equal for kernels that sum in the same order
@@ -42,34 +43,48 @@ def gemv_tokens(gpu: Gpu, op: Linear) -> int:
 
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
-    if op.x_dtype not in ("float32", wanted := input_dtype(gpu, op.matrix)):
-        raise BuildError(f"{op} has {op.x_dtype} activations, and {gpu.profile.name} takes {wanted} for it.")
     b = GpuBuilder(gpu)
-    layer, kernels = Layer(b, op), _kernels(gpu, op)
-    alike = len(kernels) - 1
-    while alike and kernels[alike - 1].order == kernels[-1].order:
-        alike -= 1
-    least = tirx.Select(layer.deterministic, b.index(kernels[alike].first), b.index(1))
-    tokens = b.let(tirx.max(layer.tokens, least), "tokens")
-    for kernel, after in zip(kernels, [*kernels[1:], None], strict=True):
-        with b.when(tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))):
-            kernel.launch(b, layer)
+    layer, found = Layer(b, op), kernels(gpu, op)
+    choose(b, layer, found, ordered_tokens(b, layer, found, layer.tokens))
     return b.finish()
 
 
-def _kernels(gpu: Gpu, op: Linear) -> list[_Kernel]:
-    most = gemv_tokens(gpu, op)
-    kernels = [_Kernel(1, partial(gemv, tokens=1), "one token")]
+def ordered_tokens(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> Expr:
+    """The count to choose by. A deterministic call takes only kernels that sum as the last one does."""
+    alike = len(found) - 1
+    while alike and found[alike - 1].order == found[-1].order:
+        alike -= 1
+    return tirx.max(tokens, tirx.Select(layer.deterministic, b.index(found[alike].first), b.index(1)))
+
+
+def choose(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> None:
+    tokens = b.let(tokens, "tokens")
+    for kernel, after in zip(found, [*found[1:], None], strict=True):
+        with b.when(tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))):
+            kernel.launch(b, layer)
+
+
+def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
+    """With `experts`, of which a token chooses k, each kernel's `first` counts the rows of one expert."""
+    if op.x_dtype not in ("float32", wanted := input_dtype(gpu, op.matrix)):
+        raise BuildError(f"{op} has {op.x_dtype} activations, and {gpu.profile.name} takes {wanted} for it.")
+    tensor = gpu.schedule.tensor if op.x_dtype != "float32" and gpu.has_matrix_unit else None
+    # Once choices have been sorted, the smallest tensor tile serves them as well as a GEMV would.
+    most = 1 if experts and tensor else gemv_tokens(gpu, op)
+    found = [Kernel(1, partial(gemv, tokens=1), "one token")]
     if most > 1:
         tokens = min(gpu.schedule.gemv.tokens, power_above(most))
-        kernels.append(_Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
-    if op.x_dtype == "float32" or not gpu.has_matrix_unit or not gpu.schedule.tensor:
-        return [*kernels, _Kernel(most + 1, integer_gemm.gemm if op.quantized_input else gemm, "portable")]
+        found.append(Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
+    if not tensor:
+        return [*found, Kernel(most + 1, integer_gemm.gemm if op.quantized_input else gemm, "portable")]
+    longest = gpu.profile.max_step_tokens * k // experts + 1 if experts else gpu.profile.max_step_tokens
     for index, tiling in enumerate(tensor_gemm.tilings(gpu, op.matrix)):
         first = most + 1
         if index:  # a larger tile waits until it is half full and makes enough blocks
-            token_blocks = ceil_div(gpu.schedule.tensor.busy_blocks, ceil_div(op.matrix.rows, tiling.rows))
-            first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), kernels[-1].first) + 1
-        if not index or first <= gpu.profile.max_step_tokens:
-            kernels.append(_Kernel(first, partial(tensor_gemm.gemm, tiling=tiling), tiling.slices))
-    return kernels
+            token_blocks = ceil_div(
+                tensor.busy_blocks, ceil_div(op.matrix.rows, tiling.rows) * (experts or 1)
+            )
+            first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), found[-1].first) + 1
+        if not index or first <= longest:
+            found.append(Kernel(first, partial(tensor_gemm.gemm, tiling=tiling), tiling.slices))
+    return found

@@ -6,6 +6,7 @@ import operator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
+from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
 from tvm_stack.kernels.gpu.quantized import GROUP, Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
@@ -84,9 +85,10 @@ def quantize(gpu: Gpu, op: Quantize) -> tirx.PrimFunc:
     """A thread for each group."""
     b = GpuBuilder(gpu)
     n = b.dim("n")
-    x, out = b.param("x", (n, op.width)), Quantized.param(b, "out", n, op.width)
+    x = Parts(b, b.param("x", (n, op.parts * op.width)), op.parts)
+    out = Quantized.param(b, "out", n, op.width, op.parts)
     threads = gpu.threads(min(gpu.schedule.threads, power_above(out.groups)))
-    for row, block in b.launch([n.astype("int32"), ceil_div(out.groups, threads)], threads):
+    for row, block in b.launch([n.astype("int32") * op.parts, ceil_div(out.groups, threads)], threads):
         group = b.let(block * threads + b.thread, "group")
         with b.when(group < out.groups):
             values = b.load(x, row, group, GROUP, op.width % GROUP > 0)

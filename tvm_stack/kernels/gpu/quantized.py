@@ -11,6 +11,7 @@ from typing import Self
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
+from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32
@@ -26,9 +27,10 @@ class Quantized:
     width: int  # values in a row
 
     @classmethod
-    def param(cls, b: GpuBuilder, name: str, rows: Expr, width: int) -> Self:
-        words = ceil_div(width, GROUP) * (GROUP_WORDS + 1)
-        return cls(b.param(name, (rows, ceil_div(words, QUAD) * QUAD), "uint32"), width)
+    def param(cls, b: GpuBuilder, name: str, rows: Expr, width: int, parts: int = 1) -> Self:
+        """Each of a row's `parts` is indexed as a row of its own."""
+        words = ceil_div(ceil_div(width, GROUP) * (GROUP_WORDS + 1), QUAD) * QUAD
+        return cls(Parts(b, b.param(name, (rows, parts * words), "uint32"), parts), width)
 
     @property
     def groups(self) -> int:

@@ -4,10 +4,20 @@ from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType, array_types
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.gpu import attention, matmul, norm, pages
+from tvm_stack.kernels.gpu import attention, experts, matmul, norm, pages
 from tvm_stack.kernels.gpu.matrix import embed
 from tvm_stack.kernels.gpu.schedule import Gpu, GpuProfile, GpuSchedule
-from tvm_stack.kernels.ops import Attention, Embed, Linear, Matrix, Narrow, Norm, Quantize
+from tvm_stack.kernels.ops import (
+    Attention,
+    Embed,
+    GroupedLinear,
+    Linear,
+    Matrix,
+    Narrow,
+    Norm,
+    Quantize,
+    TopK,
+)
 from tvm_stack.profiles import read_schedule
 
 
@@ -50,6 +60,14 @@ class GpuTemplates:
             raise _float_activations_only(op)
         return matmul.linear(self.gpu, op)
 
+    def top_k(self, op: TopK) -> tirx.PrimFunc:
+        return experts.top_k(self.gpu, op)
+
+    def grouped_linear(self, op: GroupedLinear) -> tirx.PrimFunc:
+        if op.linear.quantized_input and not self.quantizes_activations:
+            raise _float_activations_only(op)
+        return experts.grouped_linear(self.gpu, op)
+
     def write_pages(self, op: Attention) -> tirx.PrimFunc:
         return pages.write_pages(self.gpu, op)
 
@@ -57,7 +75,7 @@ class GpuTemplates:
         return attention.attention(self.gpu, op)
 
 
-def _float_activations_only(op: Norm | Quantize | Linear) -> BuildError:
+def _float_activations_only(op: Norm | Quantize | Linear | GroupedLinear) -> BuildError:
     return BuildError(
         f"{op} uses quantized activations, and this profile's kernels take floats. "
         "Quantize them only for templates whose `quantizes_activations` is true."

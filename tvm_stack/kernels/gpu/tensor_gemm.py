@@ -16,7 +16,7 @@ from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import mask_and_flip, multiply_f16, pick_bytes, subtract_f16, word
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
-from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.ops import Matrix
 
@@ -116,11 +116,9 @@ class _Stage:
 
 
 def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
-    """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
     outputs = tiling.rows // layer.parts
-    grid = [ceil_div(layer.outputs, outputs), ceil_div(layer.tokens, tiling.tokens)]
-    for output_block, token_block in b.launch(grid, tiling.threads):
-        _Block(b, layer, tiling, token_block * tiling.tokens, output_block * outputs).emit()
+    for output_block, token in layer.launch(ceil_div(layer.outputs, outputs), tiling.tokens, tiling.threads):
+        _Block(b, layer, tiling, token, output_block * outputs).emit()
 
 
 class _Block:
@@ -136,6 +134,10 @@ class _Block:
         self._token = b.let(subgroup // tiling.across % tiling.down * (self._height * SIDE), "token")
         self._slice = b.let(subgroup // (tiling.across * tiling.down), "slice")
         self._sums = self._unit.sums("sums", self._height * self._width)
+        lanes = power_above(tiling.depth // _HALVES)  # that copy a row of x, as SwizzledTile.cells deals them
+        self._step = b.threads // lanes
+        copies = ceil_div(tiling.tokens, self._step)
+        self._input_row = layer.input_rows(token + b.thread // lanes, copies, self._step, clamped=True)
 
     def emit(self) -> None:
         b, tiling = self._b, self._tiling
@@ -170,8 +172,7 @@ class _Block:
         always = tirx.const(True, "bool")
         for first, offset, chunk in stage.x.cells(b):
             t = first + offset
-            token = self._first_token + t
-            row, real = b.clamped(token, layer.tokens), token < layer.tokens
+            row, real = self._input_row(offset // self._step), self._first_token + t < layer.tokens
             start(VECTOR_BYTES, stage.x.word(t, chunk), layer.x, row, chunk, stage.x.chunks, real)
         for first, offset, chunk in stage.weights.cells(b):
             r = first + offset
