@@ -1,7 +1,11 @@
+"""TopK and GroupedLinear."""
+
+import os
+
 import numpy as np
 import pytest
 
-from tests.conformance.targets import on_all_targets, on_cpus, on_gpu_profiles
+from tests.conformance.targets import CPUS, PROFILES, Gpu, on_all_targets
 from tests.conformance.test_matmul import GATED, linear_op
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import reference
@@ -10,6 +14,32 @@ from tvm_stack.quant.quantize import dequantize, quantize
 
 EXPERTS, K = 7, 3
 UNUSED = [2, 6]  # experts that nobody chooses, and whose weights are NaN
+CASES = {  # format, columns, gated. A matrix unit takes all but "ragged" and "f32".
+    "q4": ("q4", 192, True),
+    "q8": ("q8", 64, False),
+    "ragged": ("q8", 70, False),
+    "f16": ("f16", 72, False),
+    "bf16": ("bf16", 72, True),
+    "f32": ("f32", 21, False),
+}
+# Compiling every case for every target would take minutes, so CI shares them out. The GPU kit runs them all.
+SHARES = {
+    "cpu-avx512vnni": ["q4", "ragged"],
+    "cpu-avx2": ["q4", "ragged", "bf16", "f32"],
+    "cpu-portable": ["ragged", "f16"],
+    "cuda-ordinary": ["q8", "bf16", "f32"],
+    "cuda-small": ["f16"],
+    "cuda-dot": ["ragged"],
+    "rocm-gfx90a": ["q8"],
+    "rocm-gfx1100": ["f16"],
+    "rocm-gfx1201": [],
+    "vulkan-baseline": ["f32"],
+    "vulkan-subgroup": [],
+    "vulkan-dot": ["ragged"],
+    "vulkan-lavapipe": ["f16"],
+}
+if not CPUS or "TVMSTACK_TEST_EVERY_CASE" in os.environ:
+    SHARES = {}
 
 
 class Layer:
@@ -20,6 +50,8 @@ class Layer:
         self.rng, matrix = np.random.default_rng(0), self.op.matrix
         values = self.rng.standard_normal((matrix.rows, matrix.columns), np.float32)
         stored = quantize(values / np.float32(matrix.columns**0.5), matrix.format)
+        if matrix.format.quantized:  # a matrix unit would round any other scale's products
+            stored[1] = np.ldexp(np.sign(stored[1]), np.frexp(stored[1])[1] - 1)
         stored[-1].reshape(EXPERTS, -1)[UNUSED] = np.nan
         self.values = dequantize(stored, matrix.format, matrix.columns).reshape(EXPERTS, -1, matrix.columns)
         self.packed = target.pack(matrix, stored)
@@ -49,19 +81,24 @@ class Layer:
         return reference.grouped_linear(self.op, x.astype(float), chosen, self.values.__getitem__, *self.bias)
 
 
-def layer(target, form, columns, gated, **options):
+def layer(target, case):
     """Gate and up with a bias, on a shared input; or a plain matrix, with an input for each choice."""
-    if gated:
-        options |= {"paired": True, "bias": True, "activation": GATED}
-    return Layer(target, linear_op(target, form, 86 if gated else 37, columns, **options), gated)
+    form, columns, gated = CASES[case]
+    rows, options = (86, {"bias": True, "activation": GATED}) if gated else (37, {})
+    dtype = target.input_dtype(Matrix(rows, columns, FORMATS[form], gated))
+    if form == "bf16":
+        options["out_dtype"] = dtype
+    return Layer(target, linear_op(target, form, rows, columns, gated, x_dtype=dtype, **options), gated)
 
 
-@on_cpus
-@pytest.mark.parametrize(
-    ("form", "gated"), [("q4", True), ("q8", False), ("f16", False), ("bf16", True), ("f32", False)]
-)
-def test_a_row_matches_numpy_and_has_the_same_bits_in_any_batch(target, form, gated):
-    experts = layer(target, form, 70, gated)
+def on_each(targets):
+    pairs = [(target, case) for target in targets for case in SHARES.get(target.name, CASES)]
+    return pytest.mark.parametrize(("target", "case"), pairs, ids=lambda x: getattr(x, "name", x))
+
+
+@on_each(CPUS)
+def test_a_row_matches_numpy_and_has_the_same_bits_in_any_batch(target, case):
+    experts = layer(target, case)
     x, chosen = experts.inputs(5500)  # more choices than are sorted at a time
     whole = experts.run(x, chosen)
     np.testing.assert_allclose(whole, experts.expected(x, chosen), atol=3e-5)
@@ -70,19 +107,18 @@ def test_a_row_matches_numpy_and_has_the_same_bits_in_any_batch(target, form, ga
         np.testing.assert_array_equal(experts.run(x[part], chosen[part]), whole[part])
 
 
-@on_gpu_profiles
-@pytest.mark.parametrize(
-    ("form", "columns", "gated"),
-    [("q4", 192, True), ("q8", 70, False), ("f16", 72, False), ("bf16", 72, True), ("f32", 21, False)],
-)
-def test_every_gpu_kernel_matches_numpy(target, form, columns, gated):
-    dtype = target.input_dtype(Matrix(86, columns, FORMATS[form], gated))
-    experts = layer(target, form, columns, gated, x_dtype=dtype)
-    for n in (1, 2, 11, 90, 160):
+@on_each(map(Gpu, PROFILES))
+def test_every_gpu_kernel_matches_numpy_and_deterministic_rows_keep_their_bits(target, case):
+    experts = layer(target, case)
+    rounding = 0 if experts.op.linear.out_dtype == "float32" else 2**-8
+    # Each kernel in turn. The last count is more than a step may have, and than scratch memory holds.
+    for n in (1, 2, 11, 80, 150, *[513] * (case == "f32")):
         x, chosen = experts.inputs(n)
-        np.testing.assert_allclose(
-            experts.run(x, chosen), experts.expected(x, chosen), atol=3e-5 if dtype == "float32" else 1e-2
-        )
+        result = experts.run(x, chosen, twice=n < 100)
+        np.testing.assert_allclose(result, experts.expected(x, chosen), atol=3e-5, rtol=rounding)
+    whole = experts.run(x[:150], chosen[:150], deterministic=True, twice=False)
+    for part in (slice(149, 150), slice(1, 6)):
+        np.testing.assert_array_equal(experts.run(x[part], chosen[part], deterministic=True), whole[part])
 
 
 @on_all_targets

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import REFERENCE_PREFIX, Manifest
 from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import AnyOp, Attention, Embed, Linear, Narrow, Norm, Quantize
+from tvm_stack.kernels.ops import AnyOp, Attention, Embed, GroupedLinear, Linear, Narrow, Norm, Quantize, TopK
 from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.selftest.weights import StoredWeights
 
@@ -85,13 +85,17 @@ class KernelChecker:
             return None
         if isinstance(op, Quantize) or (isinstance(op, Norm) and op.quantize):
             x, *affine = map(_read, inputs)
-            values = reference.norm(op, x, *affine) if isinstance(op, Norm) else x
+            values = reference.norm(op, x, *affine) if isinstance(op, Norm) else x.reshape(-1, op.width)
             self._quantized = [(tensors[-1], name, values), *self._quantized[:7]]
             return None
-        if name in self._seen and not (self._every_weight and isinstance(op, Linear)):
+        if name in self._seen and not (self._every_weight and isinstance(op, Linear | GroupedLinear)):
             return None
         if isinstance(op, Linear):
             return self._linear(op, inputs)
+        if isinstance(op, GroupedLinear):
+            return self._grouped_linear(op, inputs)
+        if isinstance(op, TopK):
+            return _Expected(reference.top_k(op, _read(inputs[0])), np.zeros(1))
         if isinstance(op, Attention):
             return self._attention(
                 name, op, list(map(_read, inputs[1:4])), *map(_read, inputs[5:6] * op.sinks)
@@ -105,33 +109,41 @@ class KernelChecker:
         return self._generic(name, arguments)
 
     def _linear(self, op: Linear, inputs: list[Any]) -> _Expected:
-        maker, outputs = None, op.matrix.outputs
-        if op.quantized_input:
-            maker, x = next((name, x) for tensor, name, x in self._quantized if tensor.same_as(inputs[0]))
-        else:
-            x = _read(inputs[0])
-        first, last, between = _SAMPLED
-        picks = np.arange(first), outputs - 1 - np.arange(last), self._rng.integers(outputs, size=between)
-        columns = np.unique(np.concatenate(picks).clip(0, outputs - 1))
-        rows = np.concatenate([columns, columns + outputs]) if op.matrix.paired else columns
+        (maker, x), (columns, rows) = self._activations(op, inputs[0]), self._sample(op)
         bias = [_read(inputs[-1 - op.residual])[rows]] if op.bias else []
-        weights, plain = self._weights.rows(inputs[1], rows), msgspec.structs.replace(op, residual=False)
-        product = (reference.round_activations(x) if maker else x).astype(np.float64) @ weights.T
-        values = reference.linear_epilogue(plain, product, *bias)
-        allowed = _within(values, max(op.x_dtype, op.out_dtype, key=_TOLERANCE.__getitem__)).allowed
-        if maker:
-            slack = _doubtful_steps(x) @ np.abs(weights).T
-            for part in np.arange(len(rows)) // len(columns) == np.arange(1 + op.matrix.paired)[:, None]:
-                moved = [
-                    reference.linear_epilogue(plain, product + way * part * slack, *bias) for way in (-1, 1)
-                ]
-                allowed = allowed + 2 * np.abs(np.stack(moved) - values).max(axis=0)
+        values, allowed = _outputs(op, x, self._weights.rows(inputs[1], rows), bias)
         if op.residual:  # which may be far larger, and must not hide the product
             values = values + _read(inputs[-1])[:, columns]
             allowed = allowed + np.abs(values) * (
                 1e-6 if op.out_dtype == "float32" else _TOLERANCE[op.out_dtype]
             )
         return _Expected(values, allowed, columns, maker)
+
+    def _grouped_linear(self, op: GroupedLinear, inputs: list[Any]) -> _Expected:
+        linear, matrix = op.linear, op.linear.matrix
+        (maker, x), (columns, rows) = self._activations(linear, inputs[0]), self._sample(linear)
+        x = np.repeat(x.reshape(-1, matrix.columns), op.k // op.inputs, axis=0)  # a row for each choice
+        chosen, *bias = map(_read, inputs[-1 - linear.bias :])
+        values, allowed = np.full((2, *chosen.shape, len(columns)), np.nan)
+        for expert in np.intersect1d(chosen, np.arange(op.experts)):
+            taken, own = chosen == expert, rows + expert * matrix.rows
+            weights, shifts = self._weights.rows(inputs[1], own), [part[own] for part in bias]
+            values[taken], allowed[taken] = _outputs(linear, x[taken.ravel()], weights, shifts)
+        columns = (np.arange(op.k)[:, None] * matrix.outputs + columns).ravel()
+        return _Expected(values.reshape(len(chosen), -1), allowed.reshape(len(chosen), -1), columns, maker)
+
+    def _activations(self, op: Linear, tensor: Any) -> tuple[str | None, Array]:
+        """The kernel that quantized them, if one did, and their values before that."""
+        if op.quantized_input:
+            return next((name, x) for own, name, x in self._quantized if own.same_as(tensor))
+        return None, _read(tensor)
+
+    def _sample(self, op: Linear) -> tuple[Array, Array]:
+        """Some outputs, and the rows of the matrix that feed them."""
+        outputs, (first, last, between) = op.matrix.outputs, _SAMPLED
+        picks = np.arange(first), outputs - 1 - np.arange(last), self._rng.integers(outputs, size=between)
+        columns = np.unique(np.concatenate(picks).clip(0, outputs - 1))
+        return columns, np.concatenate([columns, columns + outputs]) if op.matrix.paired else columns
 
     def _attention(self, name: str, op: Attention, plan: list[Array], *sinks: Array) -> _Expected:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
@@ -163,6 +175,20 @@ def _read(tensor: Any) -> Array:
     array: Array = tensor.numpy()
     array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
     return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+
+
+def _outputs(op: Linear, x: Array, weights: Array, bias: list[Array]) -> tuple[Array, Array]:
+    """What those rows of the matrix give, before any residual, and the error that is allowed."""
+    plain, parts = msgspec.structs.replace(op, residual=False), 1 + op.matrix.paired
+    product = (reference.round_activations(x) if op.quantized_input else x).astype(np.float64) @ weights.T
+    values = reference.linear_epilogue(plain, product, *bias)
+    allowed = _within(values, max(op.x_dtype, op.out_dtype, key=_TOLERANCE.__getitem__)).allowed
+    if op.quantized_input:
+        slack = _doubtful_steps(x) @ np.abs(weights).T
+        for part in np.arange(len(weights)) * parts // len(weights) == np.arange(parts)[:, None]:
+            moved = [reference.linear_epilogue(plain, product + way * part * slack, *bias) for way in (-1, 1)]
+            allowed = allowed + 2 * np.abs(np.stack(moved) - values).max(axis=0)
+    return values, allowed
 
 
 def _doubtful_steps(x: Array) -> Array:

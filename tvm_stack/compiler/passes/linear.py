@@ -1,5 +1,6 @@
 """Fusions around matmuls: Q, K and V as one; gate and up with the activation; the residual add."""
 
+import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
@@ -16,9 +17,10 @@ from tvm_stack.compiler.calls import (
 )
 from tvm_stack.compiler.elementwise import ELEMENTWISE
 from tvm_stack.compiler.graph import Graph, graph_pass
+from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.views import View, both_orders, scalar, view_of
 from tvm_stack.kernels.formula import Formula
-from tvm_stack.kernels.ops import Attention, Linear, Load
+from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Load
 
 _LARGEST_FORMULA = 32  # variables; it bounds the walk up a residual stream
 
@@ -43,7 +45,10 @@ def fuse_qkv(graph: Graph) -> None:
 
 @graph_pass("FuseActivation")
 def fuse_activation(graph: Graph) -> None:
-    """Any elementwise formula of one matmul, of its two halves, or of two matmuls on one input."""
+    """Any elementwise formula of one matmul, of its two halves, or of two matmuls on one input.
+
+    A GroupedLinear has two halves for each choice.
+    """
     absorbed: set[relax.Var] = set()
     for var in reversed(graph.order):  # so that the largest formula is found first
         if var in absorbed or operator_name(graph.value(var)) not in ELEMENTWISE or not tokens_first(var):
@@ -54,15 +59,14 @@ def fuse_activation(graph: Graph) -> None:
         if activation is None or not graph.only_feeds(inner - {var}, var):
             continue
         source = _formula_source(graph, leaves)
-        if source is None or not (match := graph.match_op(source, Linear)):
+        if source is None or not (match := match_matmul(graph, source)):
             continue
         op, call, inputs = match
         if len(leaves) == 2 and leaves[0].indices.flat[0] > 0:
             activation = _swap_inputs(activation)
-        op = replace(op, activation=activation, matrix=replace(op.matrix, paired=len(leaves) == 2))
-        graph.define_reshaped(
-            var, call_op(replace(call, op=op), inputs, (shape_of(source)[0], op.matrix.outputs))
-        )
+        op = changed(op, activation=activation, matrix=replace(_linear(op).matrix, paired=len(leaves) == 2))
+        tokens, width = shape_of(source)
+        graph.define_reshaped(var, call_op(replace(call, op=op), inputs, (tokens, width // len(leaves))))
         absorbed |= inner
 
 
@@ -84,9 +88,15 @@ def fuse_residual(graph: Graph) -> None:
                 break
 
 
+def _linear(op: Linear | GroupedLinear) -> Linear:
+    return op.linear if isinstance(op, GroupedLinear) else op
+
+
 def _stack(graph: Graph, linears: list[relax.Var]) -> relax.Var | None:
     """One matmul that gives all their results side by side, if they are alike and share their input."""
     matches = [match for var in linears if (match := graph.match_op(var, Linear))]
+    if len(matches) < len(linears):
+        return None
     op, _, (x, *_) = matches[0]
     first = view_of(graph, x)
     for other, _, inputs in matches:
@@ -131,11 +141,13 @@ def _read_formula(
                 return None
         return ELEMENTWISE[operator_name(value)](*args)
     view = view_of(graph, var)
-    match = graph.match_op(view.source, Linear)
-    if not match or match[0].activation or match[0].residual or view.span is None:
+    match = match_matmul(graph, view.source)
+    if not match or _linear(match[0]).activation or _linear(match[0]).residual:
         return None
     inner.update(view.chain)
-    same = [leaf.source.same_as(view.source) and leaf.span == view.span for leaf in leaves]
+    same = [
+        leaf.source.same_as(view.source) and np.array_equal(leaf.indices, view.indices) for leaf in leaves
+    ]
     if True not in same:
         leaves.append(view)
     return Formula("input", value=[*same, True].index(True))
@@ -150,13 +162,12 @@ def _formula_source(graph: Graph, leaves: list[View]) -> relax.Var | None:
     first, second = leaves
     if not first.source.same_as(second.source):
         return _stack(graph, [first.source, second.source]) if first.whole and second.whole else None
-    half, odd = divmod(shape_of(first.source)[1], 2)
-    halves = {range(half), range(half, 2 * half)}
-    return (
-        first.source
-        if not odd and {first.span, second.span} == halves and token_shape(first.source)[0] == 1
-        else None
-    )
+    match, (height, width) = match_matmul(graph, first.source), token_shape(first.source)
+    if not match or height > 1 or (rows := _linear(match[0]).matrix.rows) % 2:
+        return None
+    halves = np.arange(width).reshape(-1, 2, rows // 2).swapaxes(0, 1).reshape(2, -1)
+    taken = sorted(leaf.indices.ravel().tolist() for leaf in leaves)
+    return first.source if taken == halves.tolist() else None
 
 
 def _swap_inputs(node: Formula) -> Formula:

@@ -9,7 +9,7 @@ from tvm_stack.kernels.builder import Expr, run
 from tvm_stack.kernels.dense_ops import GroupedConv, Patches
 from tvm_stack.kernels.dense_params import ImageParams
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.layer import _functions as formula_functions
+from tvm_stack.kernels.gpu.layer import formula_functions
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 
 

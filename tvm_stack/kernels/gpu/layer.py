@@ -70,7 +70,7 @@ class Layer:
                 ]
                 sums = [[b.let(sums[p][i] + shifts[p][i]) for i in range(count)] for p in range(self.parts)]
             results = [
-                activation.evaluate(inputs, _functions(b)) if activation else inputs[0]
+                activation.evaluate(inputs, formula_functions(b)) if activation else inputs[0]
                 for inputs in zip(*sums, strict=True)
             ]
             if self._residual:
@@ -79,7 +79,7 @@ class Layer:
             b.store(self._out, self._output_row(token), index, results)
 
 
-def _functions(b: GpuBuilder) -> dict[str, Callable[..., Any]]:
+def formula_functions(b: GpuBuilder) -> dict[str, Callable[..., Any]]:
     def choose(first_wins: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
         def function(first: Expr, second: Expr) -> Expr:
             # A device's own max and min would drop a NaN.
