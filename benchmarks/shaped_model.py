@@ -11,11 +11,13 @@ from tvm_stack.artifact.manifest import GRAPH_FILE, Manifest, Source
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.writer import staged_folder, write_manifest
-from tvm_stack.compiler.build import _backends, _compile, _describe
+from tvm_stack.compiler.build import _describe
 from tvm_stack.compiler.calls import module_calls
+from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
+from tvm_stack.compiler.targets import compile_libraries, make_backends
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
@@ -74,7 +76,7 @@ def build_shaped(
 ) -> Manifest:
     """Writes an artifact that lacks its weight files. Each of `manifest.weights` lists their `arrays`."""
     options, shown = build_options(target, quant, kv, dump), Progress(progress)
-    backends = _backends(options.profiles)
+    backends = make_backends(options.profiles)
     with staged_folder(output) as folder, quiet_transformers():
         with shown.stage(f"Importing {config.model_type}"):
             source = _Shapes(config, folder)
@@ -91,7 +93,7 @@ def build_shaped(
             model=_describe(graph, source, options),
             text=TextInfo(),
             check_error=_NOT_CHECKED,
-            libraries=_compile(graph, backends, folder, options.dump, shown),
+            libraries=compile_libraries(LoweredLibrary, graph, backends, folder, options.dump, shown),
             weights=tuple(weights.values()),
             files={},
         )

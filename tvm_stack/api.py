@@ -6,13 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
-from tvm_stack.errors import BuildError
+from tvm_stack.errors import BuildError, RequestError
 
 if TYPE_CHECKING:
-    from tvm_stack.engine.model import LanguageModel
+    import torch
+
+    from tvm_stack.compiler.progress import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,7 +22,7 @@ PathLike = str | os.PathLike[str]
 
 
 def build(
-    model: PathLike = DEFAULT_MODEL,
+    model: "PathLike | torch.nn.Module | torch.export.ExportedProgram" = DEFAULT_MODEL,
     targets: str | Sequence[str] | None = None,
     quant: str | None = None,
     *,
@@ -32,55 +34,89 @@ def build(
     trust_remote_code: bool = False,
     lora: PathLike | None = None,
     rope_scaling: str | Mapping[str, object] | None = None,
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
 ) -> Path:
-    """Compile a Hugging Face id or folder, or add targets to an artifact. Returns the artifact's folder.
+    """Compile a model, or add targets to an artifact. Returns the artifact's folder.
 
-    The defaults are this machine's devices, q8 weights, and a folder under ./artifacts.
+    `model` is a Hugging Face id or folder; a GGUF, ONNX, .pt2 or TorchScript file; or a PyTorch module, which
+    needs `example_inputs`: a tensor, a tuple of arguments, a dict of keyword arguments, or an .npz file.
+    `dynamic_shapes` is as for `torch.export`; False fixes every size.
+
+    The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
+    folder under ./artifacts.
     """
-    from tvm_stack.artifact.reader import looks_like_artifact, read_manifest
+    from tvm_stack.artifact.reader import looks_like_artifact
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.compiler.options import build_options
     from tvm_stack.compiler.progress import Progress
-    from tvm_stack.frontend.hub import SourceOptions, locate
+    from tvm_stack.frontend.hub import Location, SourceOptions
+    from tvm_stack.frontend.kinds import identify, refuse_options
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
-    path, shown = Path(model).expanduser(), Progress(progress)
-    folder = None if output is None else Path(output).expanduser()
+    shown, folder = Progress(progress), None if output is None else Path(output).expanduser()
     if folder:
         check_output(folder)
         if dump is not None and Path(dump).expanduser().resolve().is_relative_to(folder.resolve()):
             raise BuildError(f"The dump folder {dump} is inside the output. Put it elsewhere.")
-    if looks_like_artifact(path):
-        manifest = read_manifest(path)
-        options = build_options(targets, quant or manifest.quant, kv, dump)
-        if options.quant != manifest.quant or (kv and options.kv_dtype != manifest.model.kv_dtype):
-            raise BuildError(
-                f"{path} has {manifest.quant} weights and a {manifest.model.kv_dtype} KV cache. "
-                "For other formats, build from the source model."
-            )
-        from tvm_stack.compiler.build import add_targets
-
-        add_targets(path, options, folder or path, shown)
+    tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
+    language_options = {"lora": lora, "rope_scaling": rope_scaling}
+    if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
+        refuse_options(f"{path} is an artifact", revision=revision, **tensor_options, **language_options)
+        _add_targets(path, targets, quant, kv, dump, folder or path, shown)
         return folder or path
     options = replace(build_options(targets, quant or "q8", kv, dump), quant_given=bool(quant))
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
-    location = locate(os.fspath(model), revision, reading)
-    name = "-".join(
-        [
-            location.name,
-            options.quant,
-            *([f"kv{kv}"] if kv else []),
-            *(Path(target).stem for target in options.targets),
-        ]
-    )
-    folder = folder or Path("artifacts", re.sub(r"[^\w.+-]+", "_", name))
-    with shown.stage("Loading the compiler"):
-        from tvm_stack.compiler.build import build_artifact
-
-    build_artifact(location, options, folder, shown)
+    found = identify(model, revision, reading, example_inputs, dynamic_shapes)
+    if isinstance(found, Location):
+        refuse_options(f"{found.name} is a language model", **tensor_options)
+    else:
+        refuse_options(f"{found.name} is a tensor model", kv=kv, **language_options)
+        options = replace(options, quant=quant or "f32")
+    words = [
+        found.name,
+        options.quant,
+        *([f"kv{kv}"] if kv else []),
+        *(Path(t).stem for t in options.targets),
+    ]
+    folder = folder or Path("artifacts", re.sub(r"[^\w.+-]+", "_", "-".join(words)))
+    if isinstance(found, Location):
+        with shown.stage("Loading the compiler"):
+            from tvm_stack.compiler.build import build_artifact
+        build_artifact(found, options, folder, shown)
+    else:
+        with shown.stage("Loading the compiler"):
+            from tvm_stack.compiler.tensor.build import build_tensor_artifact
+        build_tensor_artifact(found.name, found.read, options, folder, shown)
     return folder
+
+
+def _add_targets(
+    path: Path,
+    targets: str | Sequence[str] | None,
+    quant: str | None,
+    kv: str | None,
+    dump: PathLike | None,
+    output: Path,
+    progress: "Progress",
+) -> None:
+    from tvm_stack.artifact.manifest import Manifest
+    from tvm_stack.artifact.reader import read_any_manifest
+    from tvm_stack.compiler.options import build_options
+
+    manifest = read_any_manifest(path)
+    options = build_options(targets, quant or manifest.quant, kv, dump)
+    kv_dtype = manifest.model.kv_dtype if isinstance(manifest, Manifest) else None
+    if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
+        raise BuildError(
+            f"{path} has {manifest.quant} weights and {f'a {kv_dtype}' if kv_dtype else 'no'} KV cache. "
+            "For other formats, build from the source model."
+        )
+    from tvm_stack.compiler.targets import add_targets
+
+    add_targets(path, options, output, progress)
 
 
 def load(
@@ -95,28 +131,40 @@ def load(
     step_tokens: int | None = None,
     draft: PathLike | None = None,
     deterministic: bool = False,
-) -> "LanguageModel":
+) -> Any:
     """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
+
+    The result is a `LanguageModel` or a `TensorModel`, whichever the artifact holds.
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
     """
-    from tvm_stack.artifact.reader import open_artifact
+    from tvm_stack.artifact.manifest import TensorManifest
+    from tvm_stack.artifact.reader import open_any_artifact, open_artifact
     from tvm_stack.engine.draft_model import ModelDrafter, check_tokenizers
     from tvm_stack.engine.model import LanguageModel
     from tvm_stack.engine.ngram import NgramDrafter
+    from tvm_stack.engine.tensor_model import TensorModel
     from tvm_stack.runtime.loader import load_runners
+    from tvm_stack.runtime.tensor_loader import load_tensor_step
 
     settings = EngineSettings(max_batch, batch_wait, step_tokens)
-    folders = [
-        Path(name).expanduser() for name in ([path] if draft is None or draft == "ngram" else [path, draft])
-    ]
-    artifacts = [(folder, open_artifact(folder)) for folder in folders]
+    folder = Path(path).expanduser()
+    if isinstance(manifest := open_any_artifact(folder), TensorManifest):
+        unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
+        if names := [f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None]:
+            raise RequestError(
+                f"{manifest.name} is a tensor model, so {names[0]} does not apply. Leave it out."
+            )
+        step = load_tensor_step(folder, manifest, device, threads, memory, bool(deterministic))
+        return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
+    artifacts = [(folder, manifest)]
+    if draft is not None and draft != "ngram":
+        artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser())))
     check_tokenizers(artifacts)
     runner, *small = load_runners(
         artifacts, device, threads, max_context, memory, max_batch, bool(deterministic)
     )
     drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
-    folder, manifest = artifacts[0]
     return LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)

@@ -13,8 +13,8 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack import machine
-from tvm_stack.artifact.manifest import Library, Manifest
-from tvm_stack.artifact.reader import open_artifact
+from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.backends.link import find_compiler, link
 from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
@@ -22,6 +22,7 @@ from tvm_stack.runtime import cuda, devices, host
 from tvm_stack.runtime.drivers import GPU_KINDS, driver
 from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import format_bytes, plan_memory
+from tvm_stack.runtime.tensor_loader import check_room
 
 _TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
 
@@ -139,7 +140,7 @@ def _gpu(kind: str, index: int) -> str:
 
 def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     try:
-        manifest = open_artifact(folder)
+        manifest = open_any_artifact(folder)
     except Exception as error:
         return _failure("artifact", error), []
     libraries = []
@@ -151,14 +152,19 @@ def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     return Check("artifact", True, f"{manifest.name} at {manifest.quant}, all files intact"), libraries
 
 
-def _library(manifest: Manifest, library: Library, index: int) -> str:
+def _library(manifest: AnyManifest, library: Library, index: int) -> str:
     """The steps of loading, up to the artifact's own code."""
     if problem := devices.obstacle(library, index):
         raise DeviceError(problem)
     choice = devices.Choice(library, index)
     free = choice.free_memory()
-    plan = plan_memory([(manifest.model, library)], free, None, None, MAX_BATCH, choice.card)
+    if isinstance(manifest, Manifest):
+        plan = plan_memory([(manifest.model, library)], free, None, None, MAX_BATCH, choice.card)
+        room = f", with a context of {plan.max_context} tokens"
+    else:
+        check_room(library, free, None)
+        room = ""
     _tvm()
     if library.requires.device == "cuda":
         cuda.load_runtime()
-    return f"fits in {format_bytes(free)}, with a context of {plan.max_context} tokens"
+    return f"fits in {format_bytes(free)}{room}"

@@ -39,3 +39,8 @@ class RequestError(TvmStackError, ValueError):
 
 class GenerationError(TvmStackError):
     """A valid request failed while it ran."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for a message of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

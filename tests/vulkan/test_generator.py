@@ -13,8 +13,8 @@ from tests.gpu import harness
 from tests.vulkan import building, lavapipe, tools
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.glslang import Glslang
-from tvm_stack.compiler.build import _backends
 from tvm_stack.compiler.options import build_options
+from tvm_stack.compiler.targets import make_backends
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.kernels.ops import Linear, Matrix, Norm
@@ -50,7 +50,7 @@ def install(tmp_path, monkeypatch):
 
 def backends(*targets):
     options = build_options(targets, "q8", None, None)
-    return [profile.name for profile in _backends(options.profiles, options.optional)]
+    return [profile.name for profile in make_backends(options.profiles, options.optional)]
 
 
 def test_without_glslang_the_build_stops_at_once_and_gives_the_command(llama, install, tmp_path, capsys):

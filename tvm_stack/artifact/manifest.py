@@ -18,9 +18,13 @@ FORMAT_VERSION = 1
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class Source(msgspec.Struct, frozen=True):
-    model: str  # a Hugging Face id, or a folder's absolute path
+class Source(msgspec.Struct, frozen=True, omit_defaults=True):
+    model: str  # a Hugging Face id, an absolute path, or the class of a PyTorch module
     revision: str | None  # the Hub's commit
+    lora: str | None = None  # the adapter that was merged, named in the same way
+    lora_revision: str | None = None
+    rope_scaling: str | None = None  # JSON that replaced the config's own
+    trust_remote_code: bool = False  # a record only: it never gives leave to run the code again
 
 
 class AttentionLayer(msgspec.Struct, frozen=True):
@@ -109,6 +113,7 @@ class Library(msgspec.Struct, frozen=True):
     runtime: str | None = None  # the file of its device's runtime, where TVM's wheel has none
     kernel_specs: tuple[tuple[str, str], ...] = ()  # for the self-test: each name, and its op as JSON or ""
     switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
+    pool_windows: tuple[int, ...] = ()  # layers with the same window share a block table; empty if all do
 
     @property
     def files(self) -> list[str]:
@@ -128,7 +133,6 @@ class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     source: Source
     quant: str
-    check_error: float  # the graph's largest error against its source, over the results' spread
     libraries: Annotated[tuple[Library, ...], msgspec.Meta(min_length=1)]
     weights: tuple[Weight, ...]
     files: dict[str, FileRecord]  # every file but the manifest
@@ -143,10 +147,14 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
 
     model: ModelInfo
     text: TextInfo
+    check_error: float  # the graph's largest error against its source, over the logits' spread
+    kept_formats: bool = False  # each weight's format came from a quantized source; `quant` is the commonest
+    requantized: tuple[str, ...] = ()  # tensors of a quantized source whose values were rounded again
 
 
 class TensorManifest(BaseManifest, frozen=True, kw_only=True):
     tensors: TensorInfo
+    check_error: float | None  # the largest at f32, over an output's size; None if it could not be checked
 
 
 AnyManifest = Manifest | TensorManifest

@@ -118,10 +118,17 @@ def check_files(folder: Path, manifest: AnyManifest) -> None:
 
 
 def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
-    formats = ["--quant", manifest.quant]
-    if isinstance(manifest, Manifest) and manifest.model.kv_dtype == "int8":
-        formats += ["--kv", "q8"]
-    return shlex.join(["tvmstack", "build", manifest.source.model, *formats, "-o", str(folder)])
+    source = manifest.source
+    options = {
+        "--quant": None if isinstance(manifest, Manifest) and manifest.kept_formats else manifest.quant,
+        "--kv": "q8" if isinstance(manifest, Manifest) and manifest.model.kv_dtype == "int8" else None,
+        "--revision": source.revision,
+        "--lora": source.lora,
+        "--rope-scaling": source.rope_scaling,
+    }
+    words = [word for flag, value in options.items() if value for word in (flag, value)]
+    words += ["--trust-remote-code"] * source.trust_remote_code
+    return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])
 
 
 def _check_references(manifest: AnyManifest) -> None:
@@ -132,7 +139,7 @@ def _check_references(manifest: AnyManifest) -> None:
     if isinstance(manifest, Manifest):
         needed += manifest.text.files
     elif manifest.tensors.encoder:
-        needed.append("tokenizer.json")
+        needed += manifest.tensors.encoder.files
     if unlisted := [name for name in needed if name not in manifest.files]:
         raise ValueError(f"it gives no hash for {unlisted[0]}")
     used = {parameter.weight for library in manifest.libraries for parameter in library.parameters}

@@ -10,6 +10,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -18,6 +19,8 @@ from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, BaseManifest
 from tvm_stack.errors import BuildError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+_Manifest = TypeVar("_Manifest", bound=BaseManifest)
 
 
 def check_output(output: Path) -> set[str]:
@@ -59,14 +62,18 @@ def staged_folder(output: Path) -> Iterator[Path]:
 
 
 def write_manifest(folder: Path, manifest: BaseManifest) -> None:
+    text = msgspec.json.format(msgspec.json.encode(with_files(folder, manifest)), indent=1)
+    (folder / MANIFEST_FILE).write_bytes(text + b"\n")
+
+
+def with_files(folder: Path, manifest: _Manifest) -> _Manifest:
     """With a record of every file now in the folder."""
     files = {
         path.relative_to(folder).as_posix(): file_record(path)
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
-    text = msgspec.json.format(msgspec.json.encode(msgspec.structs.replace(manifest, files=files)), indent=1)
-    (folder / MANIFEST_FILE).write_bytes(text + b"\n")
+    return msgspec.structs.replace(manifest, files=files)
 
 
 def reuse_file(source: Path, destination: Path) -> None:

@@ -17,7 +17,11 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
     multiple=True,
     help="A name from `tvmstack targets` or a profile's path; repeatable. Default: what this machine has.",
 )
-@click.option("--quant", type=click.Choice(list(FORMATS)), help="The weights' format. Default: q8.")
+@click.option(
+    "--quant",
+    type=click.Choice(list(FORMATS)),
+    help="The weights' format. Default: q8, or f32 for a tensor model.",
+)
 @click.option(
     "--kv",
     type=click.Choice(list(KV_DTYPES)),
@@ -38,6 +42,11 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
     metavar="JSON",
     help='Replaces the RoPE scaling of the config, such as {"rope_type": "yarn", "factor": 4}.',
 )
+@click.option(
+    "--example-inputs",
+    metavar="FILE.npz",
+    help="Valid inputs of a tensor model, by name, to check it on. A TorchScript file is also traced on them.",
+)
 def build(
     model: str,
     targets: tuple[str, ...],
@@ -47,8 +56,9 @@ def build(
     dump: str | None,
     **reading: Any,
 ) -> None:
-    """Compile MODEL, a Hugging Face id or folder, and print the artifact's path.
+    """Compile MODEL, and print the artifact's path.
 
+    MODEL is a Hugging Face id or folder, or a GGUF, ONNX, .pt2 or TorchScript file.
     If MODEL is an artifact, the targets are added to it.
     """
     start = time.monotonic()

@@ -12,6 +12,7 @@ import msgspec
 
 from tvm_stack import api
 from tvm_stack.engine.settings import MAX_BATCH
+from tvm_stack.errors import RequestError
 
 if TYPE_CHECKING:
     from tvm_stack.engine.model import LanguageModel
@@ -73,14 +74,28 @@ def model_options(command: Command) -> Command:
     return command
 
 
-def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -> "LanguageModel":
-    """The arguments are those of `model_options`."""
+def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -> Any:
+    """A model of either kind. The arguments are those of `model_options`."""
+    from tvm_stack.engine.tensor_model import TensorModel
+
     folder = _artifact_of(artifact, device)
     drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
     model = api.load(folder, device, draft=drafter, **settings)
-    click.echo(model.runner.summary, err=True)
+    click.echo((model if isinstance(model, TensorModel) else model.runner).summary, err=True)
+    return model
+
+
+def open_language_model(**settings: Any) -> "LanguageModel":
+    from tvm_stack.engine.tensor_model import TensorModel
+
+    if isinstance(model := open_model(**settings), TensorModel):
+        model.close()
+        raise RequestError(
+            f"{model.name} is a tensor model, which takes no prompt. "
+            "Use `tvmstack serve`, or `tvm_stack.load(...).run` in Python."
+        )
     return model
 
 

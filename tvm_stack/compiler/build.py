@@ -1,42 +1,34 @@
 """A build, from a checkpoint to an artifact."""
 
-import contextlib
 import math
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
-from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import GRAPH_FILE, AttentionLayer, Library, Manifest, ModelInfo
-from tvm_stack.artifact.reader import open_artifact
-from tvm_stack.artifact.writer import reuse_file, staged_folder, write_manifest
-from tvm_stack.backends.base import Backend
-from tvm_stack.backends.link import find_compiler
+from tvm_stack.artifact.manifest import GRAPH_FILE, AttentionLayer, Manifest, ModelInfo
+from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.compiler.calls import module_calls, shape_of
 from tvm_stack.compiler.check import check_graph
-from tvm_stack.compiler.library import LoweredLibrary, make_backend
+from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import store_weights
-from tvm_stack.errors import BuildError, OldToolchainError, TvmStackError
+from tvm_stack.compiler.targets import add_targets as add_targets
+from tvm_stack.compiler.targets import compile_libraries, compiler_errors, make_backends
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder, refusal
-from tvm_stack.frontend.source import SourceModel, first_line, quiet_transformers
+from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.frontend.tokenizer import export_text
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
-from tvm_stack.profiles import Profile
-from tvm_stack.runtime.host import usable_cores
 from tvm_stack.version import __version__
 
 
 def build_artifact(location: Location, options: BuildOptions, output: Path, progress: Progress) -> None:
-    backends = _backends(options.profiles, options.optional)
-    with staged_folder(output) as folder, quiet_transformers(), _compiler_errors(location.name):
+    backends = make_backends(options.profiles, options.optional)
+    with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
             source = SourceModel(location)
             graph = import_decoder(source, Precision(options.matrices, options.vocabulary, options.kv_dtype))
@@ -70,69 +62,11 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
             model=model,
             text=text,
             check_error=float(f"{check_error:.1e}"),
-            libraries=_compile(graph, backends, folder, options.dump, progress),
+            libraries=compile_libraries(LoweredLibrary, graph, backends, folder, options.dump, progress),
             weights=tuple(weights),
             files={},
         )
         write_manifest(folder, manifest)
-
-
-def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: Progress) -> None:
-    """Compile an artifact's own graph for more targets. Its source is not needed."""
-    backends, manifest = _backends(options.profiles, options.optional), open_artifact(artifact)
-    names = {profile.name for profile in backends}
-    kept = [library for library in manifest.libraries if library.target not in names]
-    replaced = {name for library in manifest.libraries for name in library.files}
-    replaced -= {name for library in kept for name in library.files}
-    with staged_folder(output) as folder, _compiler_errors(manifest.name):
-        for name in manifest.files.keys() - replaced:
-            reuse_file(artifact / name, folder / name)
-        graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
-        added = _compile(graph, backends, folder, options.dump, progress)
-        write_manifest(folder, replace(manifest, libraries=(*kept, *added)))
-
-
-@contextlib.contextmanager
-def _compiler_errors(name: str) -> Iterator[None]:
-    """Any model may come, and TVM reports what it cannot compile as errors of many kinds."""
-    try:
-        yield
-    except (TvmStackError, OSError):
-        raise
-    except Exception as error:
-        raise BuildError(
-            f"The compiler failed on {name} ({type(error).__name__}: {first_line(error)}). "
-            "`--dump DIR` shows the last pass that ran, and `tvm_stack.build` in Python gives the traceback."
-        ) from error
-
-
-def _backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -> dict[Profile, Backend]:
-    """Made first, so that a missing tool or a bad schedule stops the build before any long work."""
-    find_compiler()
-    backends, failures = {}, {}
-    for profile in profiles:
-        try:
-            backends[profile] = make_backend(profile)
-        except OldToolchainError as error:
-            failures[profile] = error
-    for profile, failure in failures.items():
-        if profile.name not in optional or type(profile) not in map(type, backends):
-            raise failure
-    for profile, failure in failures.items():
-        warnings.warn(f"The variant {profile.name} is left out. {failure}", stacklevel=4)
-    return backends
-
-
-def _compile(
-    graph: tvm.IRModule, backends: dict[Profile, Backend], folder: Path, dump: Path | None, progress: Progress
-) -> tuple[Library, ...]:
-    title = f"Compiling for {', '.join(profile.name for profile in backends)}"
-    with progress.stage(title, len(backends)) as advance, ThreadPoolExecutor(usable_cores()) as pool:
-        lowered = [LoweredLibrary(graph, profile, backend, dump) for profile, backend in backends.items()]
-        jobs = [pool.submit(library.compile, folder) for library in lowered]
-        for job in jobs:
-            job.add_done_callback(lambda _: advance(1))
-        return tuple(job.result() for job in jobs)
 
 
 def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -> ModelInfo:

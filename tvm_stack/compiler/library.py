@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import Library, StepFunctions
+from tvm_stack.artifact.manifest import KernelUsage, Library, StepFunctions
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
@@ -57,14 +57,10 @@ class LoweredLibrary:
         )
         self._references.add_to(executable.mod, backend.target)
         specs = {name: msgspec.json.encode(op).decode() for name, op in self._lowering.specs.items()}
-        path = folder / "lib" / f"{profile.name}.so"
-        path.parent.mkdir(exist_ok=True)
-        kernels = backend.export(executable, path, self._passes.dump)
-        # A process that has loaded a path once keeps that code, so other code must have another name.
-        path = path.rename(path.with_stem(f"{profile.name}-{file_record(path).sha256[:12]}"))
+        file, kernels = export_library(executable, profile, backend, folder, self._passes.dump)
         return Library(
             profile.name,
-            path.relative_to(folder).as_posix(),
+            file,
             backend.requirements,
             profile.max_step_tokens,
             profile.max_head_rows,
@@ -75,12 +71,25 @@ class LoweredLibrary:
             launches=self._launches,
             step=self._step,
             kernel_specs=tuple(sorted((specs | dict.fromkeys(self._references.functions, "")).items())),
-            runtime=_store_runtime(backend, folder),
+            runtime=store_runtime(backend, folder),
             switches_order=self._lowering.switches_order,
+            pool_windows=tuple(self._lowering.pool_windows),
         )
 
 
-def _store_runtime(backend: Backend, folder: Path) -> str | None:
+def export_library(
+    executable: tvm.runtime.Executable, profile: Profile, backend: Backend, folder: Path, dump: Path | None
+) -> tuple[str, tuple[KernelUsage, ...]]:
+    """The file's name within the artifact, and what its kernels use."""
+    path = folder / "lib" / f"{profile.name}.so"
+    path.parent.mkdir(exist_ok=True)
+    kernels = backend.export(executable, path, dump)
+    # A process that has loaded a path once keeps that code, so other code must have another name.
+    path = path.rename(path.with_stem(f"{profile.name}-{file_record(path).sha256[:12]}"))
+    return path.relative_to(folder).as_posix(), kernels
+
+
+def store_runtime(backend: Backend, folder: Path) -> str | None:
     """Libraries for one kind of device share the file, and may be compiled at the same time."""
     if (source := backend.runtime()) is None:
         return None

@@ -51,7 +51,12 @@ def target_passes(
         transform.DeadCodeElimination(),
         *([references.as_pass()] if references else []),
         backend.schedule_defaults(),
-        # Memory.
+        *memory_passes(),
+    ]
+
+
+def memory_passes() -> list[tvm.transform.Pass]:
+    return [
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),
         transform.CallTIRRewrite(),

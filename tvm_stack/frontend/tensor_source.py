@@ -8,8 +8,9 @@ from typing import Any
 import tvm
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.manifest import Source
-from tvm_stack.artifact.tensors import Dimension, TensorSpec
+from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorSpec
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -31,3 +32,6 @@ class TensorSource:
     reference: Callable[[Tensors], Tensors]  # what the source's own framework computes
     examples: tuple[Tensors, ...] = ()  # valid inputs, where they are known
     folder: Path | None = None  # where a tokenizer and a sentence encoder's settings may lie
+    conditions: tuple[Term, ...] = ()
+    indices: tuple[IndexRange, ...] = ()  # where none are given, the compiler looks for them
+    rounds_to_half: bool = False  # the reference computes in 16-bit floats

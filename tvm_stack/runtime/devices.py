@@ -2,9 +2,10 @@
 
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from tvm_stack.artifact.manifest import BaseManifest, Library
 from tvm_stack.errors import DeviceError
@@ -13,6 +14,7 @@ from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
 _DISCRETE, _INTEGRATED, _CPU, _WEAK, _SOFTWARE = range(5)  # best first
+_Loaded = TypeVar("_Loaded")
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,22 @@ def choose_device(manifest: BaseManifest, device: str) -> Choice:
     for choice in search:
         return choice
     raise search.failure()
+
+
+def first_that_loads(manifest: BaseManifest, device: str, load: Callable[[Choice], _Loaded]) -> _Loaded:
+    """A GPU that turns out to be too small, or to fail, gives way to the next that `device` allows."""
+    search = Search(manifest, device)
+    errors: list[DeviceError] = []
+    for choice in search:
+        try:
+            return load(choice)
+        except DeviceError as error:
+            if choice.kind == "cpu" and not errors:  # its other variants would fare no better
+                raise
+            errors.append(error.with_traceback(None))  # which held what had been loaded
+            error.__cause__ = error.__context__ = None
+            search.reject(choice, str(error))
+    raise errors[0] if len({str(error) for error in errors}) == 1 else search.failure()
 
 
 def _needs_jit(place: Choice) -> bool:

@@ -16,6 +16,11 @@ def cpu_flags() -> frozenset[str]:
     return frozenset()
 
 
+from tvm_stack.errors import DeviceError
+
+_MOST_THREADS = 1024
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
@@ -58,3 +63,9 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is not None and not 1 <= asked <= _MOST_THREADS:
+        raise DeviceError(f"{asked} threads were asked for; choose 1 to {_MOST_THREADS}.")
+    return asked or usable_cores()

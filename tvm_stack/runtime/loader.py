@@ -7,11 +7,9 @@ from pathlib import Path
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
-from tvm_stack.runtime.devices import Choice, Search, choose_device
-from tvm_stack.runtime.host import usable_cores
+from tvm_stack.runtime.devices import Choice, choose_device, first_that_loads
+from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import plan_memory
-
-_MOST_THREADS = 1024
 
 
 def load_runners(
@@ -23,30 +21,19 @@ def load_runners(
     max_batch: int,
     deterministic: bool = False,
 ) -> list[Runner]:
-    """A model and, after it, any draft model, on one device and within one budget.
-
-    A GPU that turns out to be too small, or to fail, gives way to the next that `device` allows.
-    """
-    if threads is not None and not 1 <= threads <= _MOST_THREADS:
-        raise DeviceError(f"{threads} threads were asked for; choose 1 to {_MOST_THREADS}.")
-    search = Search(artifacts[0][1], device)
-    errors: list[DeviceError] = []
-    for choice in search:
-        try:
-            return _load(artifacts, choice, threads, max_context, memory, max_batch, deterministic)
-        except DeviceError as error:
-            if choice.kind == "cpu" and not errors:  # its other variants would fare no better
-                raise
-            errors.append(error.with_traceback(None))  # which held what had been loaded
-            error.__cause__ = error.__context__ = None
-            search.reject(choice, str(error))
-    raise errors[0] if len({str(error) for error in errors}) == 1 else search.failure()
+    """A model and, after it, any draft model, on one device and within one budget."""
+    count = thread_count(threads)
+    return first_that_loads(
+        artifacts[0][1],
+        device,
+        lambda choice: _load(artifacts, choice, count, max_context, memory, max_batch, deterministic),
+    )
 
 
 def _load(
     artifacts: Sequence[tuple[Path, Manifest]],
     first: Choice,
-    threads: int | None,
+    threads: int,
     max_context: int | None,
     memory: int | str | None,
     max_batch: int,
@@ -72,7 +59,7 @@ def _load(
     # A draft model chooses no token, so it keeps the fast order.
     return [
         (GpuRunner if choice.library.step else VmRunner)(
-            folder, manifest, choice, plan, threads or usable_cores(), deterministic and choice is first
+            folder, manifest, choice, plan, threads, deterministic and choice is first
         )
         for (folder, manifest), choice in zip(artifacts, choices, strict=True)
     ]

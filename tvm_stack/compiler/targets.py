@@ -1,0 +1,87 @@
+"""Compiling a stored graph, of either kind of model, for several targets."""
+
+import contextlib
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tvm
+from msgspec.structs import replace
+
+from tvm_stack.artifact.manifest import GRAPH_FILE, Library, TensorManifest
+from tvm_stack.artifact.reader import open_any_artifact
+from tvm_stack.artifact.writer import reuse_file, staged_folder, write_manifest
+from tvm_stack.backends.base import Backend
+from tvm_stack.backends.link import find_compiler
+from tvm_stack.compiler.library import LoweredLibrary, make_backend
+from tvm_stack.compiler.options import BuildOptions
+from tvm_stack.compiler.progress import Progress
+from tvm_stack.compiler.tensor.library import TensorLibrary
+from tvm_stack.errors import BuildError, OldToolchainError, TvmStackError, first_line
+from tvm_stack.profiles import Profile
+from tvm_stack.runtime.host import usable_cores
+
+
+def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: Progress) -> None:
+    """Compile an artifact's own graph for more targets. Its source is not needed."""
+    backends, manifest = make_backends(options.profiles, options.optional), open_any_artifact(artifact)
+    names = {profile.name for profile in backends}
+    kept = [library for library in manifest.libraries if library.target not in names]
+    replaced = {name for library in manifest.libraries for name in library.files}
+    replaced -= {name for library in kept for name in library.files}
+    with staged_folder(output) as folder, compiler_errors(manifest.name):
+        for name in manifest.files.keys() - replaced:
+            reuse_file(artifact / name, folder / name)
+        graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
+        kind = TensorLibrary if isinstance(manifest, TensorManifest) else LoweredLibrary
+        added = compile_libraries(kind, graph, backends, folder, options.dump, progress)
+        write_manifest(folder, replace(manifest, libraries=(*kept, *added)))
+
+
+@contextlib.contextmanager
+def compiler_errors(name: str) -> Iterator[None]:
+    """Any model may come, and TVM reports what it cannot compile as errors of many kinds."""
+    try:
+        yield
+    except (TvmStackError, OSError):
+        raise
+    except Exception as error:
+        raise BuildError(
+            f"The compiler failed on {name} ({type(error).__name__}: {first_line(error)}). "
+            "`--dump DIR` shows the last pass that ran, and `tvm_stack.build` in Python gives the traceback."
+        ) from error
+
+
+def make_backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -> dict[Profile, Backend]:
+    """Made first, so that a missing tool or a bad schedule stops the build before any long work."""
+    find_compiler()
+    backends, failures = {}, {}
+    for profile in profiles:
+        try:
+            backends[profile] = make_backend(profile)
+        except OldToolchainError as error:
+            failures[profile] = error
+    for profile, failure in failures.items():
+        if profile.name not in optional or type(profile) not in map(type, backends):
+            raise failure
+    for profile, failure in failures.items():
+        warnings.warn(f"The variant {profile.name} is left out. {failure}", stacklevel=4)
+    return backends
+
+
+def compile_libraries(
+    kind: type[LoweredLibrary | TensorLibrary],
+    graph: tvm.IRModule,
+    backends: dict[Profile, Backend],
+    folder: Path,
+    dump: Path | None,
+    progress: Progress,
+) -> tuple[Library, ...]:
+    title = f"Compiling for {', '.join(profile.name for profile in backends)}"
+    with progress.stage(title, len(backends)) as advance, ThreadPoolExecutor(usable_cores()) as pool:
+        lowered = [kind(graph, profile, backend, dump) for profile, backend in backends.items()]
+        jobs = [pool.submit(library.compile, folder) for library in lowered]
+        for job in jobs:
+            job.add_done_callback(lambda _: advance(1))
+        return tuple(job.result() for job in jobs)

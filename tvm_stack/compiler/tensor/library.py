@@ -1,0 +1,45 @@
+"""One profile's shared library, from a tensor model's stored graph."""
+
+from pathlib import Path
+
+import tvm
+from tvm import relax
+
+from tvm_stack.artifact.manifest import Library
+from tvm_stack.backends.base import Backend
+from tvm_stack.compiler.library import export_library, store_runtime
+from tvm_stack.compiler.pipeline import PassRunner, vm_passes
+from tvm_stack.compiler.tensor.lower import TensorLowering
+from tvm_stack.compiler.tensor.pipeline import target_passes
+from tvm_stack.profiles import Profile
+
+
+class TensorLibrary:
+    """Lowering runs Python passes. `compile` is all native code, so several can run on threads."""
+
+    def __init__(self, graph: tvm.IRModule, profile: Profile, backend: Backend, dump: Path | None) -> None:
+        self._profile, self._backend = profile, backend
+        self._passes = PassRunner(dump and dump / profile.name)
+        self._lowering = TensorLowering(backend.templates)
+        with backend.target:
+            self._module = self._passes.run(graph, [*target_passes(backend, self._lowering), *vm_passes()])
+
+    def compile(self, folder: Path) -> Library:
+        profile, backend = self._profile, self._backend
+        executable = relax.build(
+            self._module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
+        )
+        file, kernels = export_library(executable, profile, backend, folder, self._passes.dump)
+        return Library(
+            profile.name,
+            file,
+            backend.requirements,
+            profile.max_step_tokens,
+            profile.max_head_rows,
+            scratch_bytes=0,  # it depends on each run's shapes
+            pools=(),
+            parameters=tuple(self._lowering.kernels.parameters),
+            kernels=kernels,
+            runtime=store_runtime(backend, folder),
+            switches_order=True,
+        )

@@ -1,0 +1,54 @@
+"""A tensor model's passes, in order."""
+
+from functools import partial
+
+import tvm
+from tvm.relax import transform
+
+from tvm_stack.backends.base import Backend
+from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
+from tvm_stack.compiler.pipeline import memory_passes
+from tvm_stack.compiler.tensor import attention, conv, epilogue, matmul, norm, simplify
+from tvm_stack.compiler.tensor.graph import rewrite_pass, tensor_pass
+from tvm_stack.compiler.tensor.lower import TensorLowering
+from tvm_stack.compiler.tensor.weights import Constants
+
+
+def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
+    """For every target alike. The artifact stores their result, and `constants` holds its weights."""
+    return [
+        transform.CanonicalizeBindings(),
+        rewrite_pass("Simplify", simplify.fold, simplify.batch_norm, simplify.widen),
+        transform.EliminateCommonSubexpr(),
+        rewrite_pass("Fold", simplify.fold),
+        rewrite_pass("FuseAttention", attention.fuse_attention, attention.relax_attention),
+        rewrite_pass("FuseNorm", norm.relax_norm, norm.spelled_norm),
+        rewrite_pass(
+            "OwnMatmuls", *(partial(f, constants) for f in (matmul.matmul, matmul.lookup, conv.convolution))
+        ),
+        rewrite_pass("KeepChannelsLast", conv.keep_channels_last),
+        rewrite_pass("FoldMoves", simplify.free_transposes, simplify.fold),
+        rewrite_pass("FoldAffine", partial(epilogue.fold_affine, constants)),
+        tensor_pass("FuseActivation", epilogue.fuse_activations),
+        rewrite_pass("FuseResidual", epilogue.fuse_residual),
+        rewrite_pass("FoldMoves", simplify.fold),
+        transform.EliminateCommonSubexpr(),
+        rewrite_pass("StoreConstants", constants.store_rest),
+    ]
+
+
+def target_passes(backend: Backend, lowering: TensorLowering) -> list[tvm.transform.Pass]:
+    """From that graph to scheduled kernels and planned memory."""
+    return [
+        *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
+        narrow_activations(backend.templates.input_dtype),
+        lowering.as_pass(),
+        # The ops that we do not own. A reshape stays a view.
+        transform.LegalizeOps(skip_ops=["relax.reshape"]),
+        transform.AnnotateTIROpPattern(),
+        transform.FuseOps(),
+        transform.FuseTIR(),
+        transform.DeadCodeElimination(),
+        backend.schedule_defaults(),
+        *memory_passes(),
+    ]

@@ -1,0 +1,59 @@
+"""Symbolic sizes: comparing them, and writing them as the terms that a manifest holds."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tvm_stack.artifact.conditions import Term
+
+Size = Any  # an int, or an expression of the model's dimensions
+
+_OPERATORS = {"Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "Min": "min", "Max": "max"}
+
+
+def simplified(size: Size) -> Size:
+    size = size if isinstance(size, int) else tvm.sym.Analyzer().simplify(size)
+    return int(size) if isinstance(size, tirx.IntImm) else size
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return simplified(functools.reduce(operator.mul, sizes, 1))
+
+
+def equal(a: Size, b: Size) -> bool:
+    """Whether they are equal at all values of the dimensions."""
+    difference = simplified(a - b)
+    return isinstance(difference, int) and difference == 0
+
+
+def same_shape(a: list[Size], b: list[Size]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def is_one(size: Size) -> bool:
+    return isinstance(size, int) and size == 1
+
+
+def is_static(*sizes: Size) -> bool:
+    """And not zero, which our kernels are never generated for."""
+    return all(isinstance(size, int) and size > 0 for size in sizes)
+
+
+def as_term(size: Size) -> int | str | Term:
+    if isinstance(size, int | tirx.IntImm):
+        return int(size)
+    if tvm.ir.is_prim_var(size):
+        return str(size.name)
+    kind = type(size).__name__
+    if kind == "Cast":
+        return as_term(size.value)
+    if kind == "FloorMod":
+        a, b = as_term(size.a), as_term(size.b)
+        return Term("-", a, Term("*", b, Term("//", a, b)))
+    if kind not in _OPERATORS:
+        raise ValueError(f"the size {size} is no formula of integers")
+    return Term(_OPERATORS[kind], as_term(size.a), as_term(size.b))

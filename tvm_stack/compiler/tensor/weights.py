@@ -1,0 +1,56 @@
+"""A graph's constants as the artifact's weights."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from tvm import relax
+
+from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.compiler.calls import OpCall, operator_name, shape_of
+from tvm_stack.compiler.tensor.graph import Array, TensorGraph, dtype_of
+from tvm_stack.kernels.ops import Load
+
+_INLINE_ELEMENTS = 16  # a constant this small stays in the library
+_SLICE_ELEMENTS = 1 << 22
+
+
+class Constants:
+    """Equal arrays are stored once."""
+
+    def __init__(self, matrices: Format, tables: Format) -> None:
+        self.matrices, self.tables = matrices, tables
+        self._arrays: dict[str, Array] = {}
+
+    def weight(self, array: Array, form: Format) -> Weight:
+        array = np.ascontiguousarray(array, np.float32)
+        digest = hashlib.sha256(array.data).hexdigest()[:16]
+        name = f"{form.name}_{'x'.join(map(str, array.shape))}_{digest}"
+        self._arrays.setdefault(name, array)
+        return Weight(name, array.shape, form, (Part(name, len(array)),))
+
+    def array(self, weight: Weight) -> Array:
+        return self._arrays[weight.name]
+
+    def slices(self, weight: Weight) -> Iterator[Array]:
+        array, step = self.array(weight), max(_SLICE_ELEMENTS // math.prod(weight.shape[1:]), 1)
+        return (array[start : start + step] for start in range(0, len(array), step))
+
+    def store_rest(self, graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
+        """A rule: biases and the like are loaded too, so that several libraries hold no copies of them."""
+
+        def loaded(x: relax.Expr) -> relax.Expr:
+            if isinstance(x, relax.Tuple):
+                return relax.Tuple([loaded(field) for field in x.fields])
+            if (
+                not graph.is_constant(x)
+                or dtype_of(x) != "float32"
+                or math.prod(shape_of(x)) <= _INLINE_ELEMENTS
+            ):
+                return x
+            return graph.call(OpCall(Load(), self.weight(graph.array(x), FORMATS["f32"])), [], shape_of(x))
+
+        if not operator_name(value := graph.value(var)):
+            return None
+        return relax.Call(value.op, [loaded(arg) for arg in value.args], value.attrs, value.ty_args)

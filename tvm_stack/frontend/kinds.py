@@ -1,0 +1,78 @@
+"""Which frontend a model needs. Only that one is imported, and only when the build gets to it."""
+
+import importlib.util
+import os
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tvm_stack.errors import BuildError, SourceError
+from tvm_stack.frontend.hub import Location, SourceOptions, locate
+
+if TYPE_CHECKING:
+    from tvm_stack.frontend.tensor_source import TensorSource
+
+_TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".torchscript", ".jit")
+
+
+@dataclass(frozen=True)
+class TensorReader:
+    name: str
+    read: Callable[[], "TensorSource"]
+
+
+def identify(
+    model: Any, revision: str | None, options: SourceOptions, examples: Any = None, dynamic_shapes: Any = None
+) -> Location | TensorReader:
+    """A language model's location, or how to read any other."""
+    if not isinstance(model, str | os.PathLike):
+        from tvm_stack.frontend.torch_import.modules import import_object, name_of
+
+        refuse_options(f"{name_of(model)} is not on Hugging Face", revision=revision)
+        return TensorReader(name_of(model), lambda: import_object(model, examples, dynamic_shapes))
+    path = Path(model).expanduser()
+    suffix = path.suffix.lower()
+    if not path.is_dir() and (suffix in (".onnx", *_TORCH_SUFFIXES) or zipfile.is_zipfile(path)):
+        if not path.is_file():
+            raise SourceError(f"There is no file {os.fspath(model)!r}. Check the path.")
+        refuse_options(f"{path} is a file", revision=revision)
+        read = read_onnx if suffix == ".onnx" else _read_torch
+        return TensorReader(path.stem, lambda: read(path, examples, dynamic_shapes))
+    location = locate(os.fspath(model), revision, options)
+    from tvm_stack.frontend.pretrained_kind import is_tensor_model
+
+    if not is_tensor_model(location):
+        return location
+
+    def read_checkpoint() -> "TensorSource":
+        from tvm_stack.frontend.pretrained import import_pretrained
+
+        return import_pretrained(location, examples, dynamic_shapes)
+
+    return TensorReader(location.name, read_checkpoint)
+
+
+def refuse_options(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            flag = name if name == "dynamic_shapes" else f"--{name.replace('_', '-')}"
+            raise BuildError(f"{reason}, so {flag} does not apply. Leave it out.")
+
+
+def read_onnx(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
+    refuse_options("An ONNX file fixes which sizes are dynamic", dynamic_shapes=dynamic_shapes)
+    if missing := [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise SourceError(f"Reading ONNX needs {' and '.join(missing)}: install tvmstack's `all` extra.")
+    from tvm_stack.frontend.example_inputs import named_examples
+    from tvm_stack.frontend.onnx_import import import_onnx
+
+    source = import_onnx(path)
+    return source if examples is None else replace(source, examples=(named_examples(examples, source),))
+
+
+def _read_torch(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
+    from tvm_stack.frontend.torch_import.files import import_file
+
+    return import_file(path, examples, dynamic_shapes)

@@ -1,0 +1,78 @@
+"""A tensor model on the Relax VM."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from numpy.typing import NDArray
+from tvm.runtime.vm import VirtualMachine
+
+from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.memory import byte_size, format_bytes
+from tvm_stack.runtime.runner import loading, start_workers
+from tvm_stack.runtime.tensors import load_weights
+
+# TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
+_POOLED_SHAPES = 4
+
+
+class TensorRunner:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: TensorManifest,
+        choice: Choice,
+        threads: int,
+        deterministic: bool = False,
+    ) -> None:
+        library = choice.library
+        self.choice, self.threads = choice, threads
+        choice.load_runtime(folder)
+        self._device = tvm.device(choice.kind, choice.index)
+        with loading(folder, choice):
+            module = tvm.runtime.load_module(str((folder / library.file).resolve()))
+            self._main = VirtualMachine(module, self._device, memory_cfg="pooled")["main"]
+            weights = load_weights(folder, manifest, library, module, self._device, threads)
+        self._constants = [tvm_ffi.Array(weights), int(deterministic)]
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()
+        self._local = threading.local()
+
+    @property
+    def summary(self) -> str:
+        choice, threads = self.choice, f"{self.threads} thread{'s' * (self.threads > 1)}"
+        place = f"{choice.kind}:{choice.index} ({choice.card.name})" if choice.card else threads
+        weights = sum(byte_size(array) for each in choice.library.parameters for array in each.arrays)
+        lines = [
+            *(f"Passed over {reason}." for reason in choice.passed_over),
+            f"Running {choice.library.target} on {place}, with {format_bytes(weights)} of weights.",
+        ]
+        if choice.card and not choice.card.software:
+            lines.append(
+                "The GPU kernels have not been proven on hardware: check them with `tvmstack verify`."
+            )
+        return "\n".join(lines)
+
+    def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        if not hasattr(self._local, "has_workers"):
+            start_workers(self.threads)
+            self._local.has_workers = True
+        shapes = tuple(array.shape for array in inputs)
+        if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
+            self._empty_pool()
+        self._shapes.add(shapes)
+        tensors = [tvm.runtime.tensor(np.asarray(array, order="C"), self._device) for array in inputs]
+        return [output.numpy() for output in self._main(*tensors, *self._constants)]
+
+    def close(self) -> None:
+        self._main, self._constants = None, []
+        self._empty_pool()
+
+    def _empty_pool(self) -> None:
+        """It frees only buffers that no model is using."""
+        self._shapes.clear()
+        tvm.get_global_func("vm.builtin.memory_manager.clear")()

@@ -1,0 +1,80 @@
+"""A tensor model's self-test: inputs, and what its source gave for them when it was built."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (lets safetensors read bf16)
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load, save
+
+from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.engine.tensor_model import TensorModel
+
+Array = NDArray[Any]
+
+ANSWERS_FILE = "selftest.tensors"  # safetensors, under a name that no weight file has
+_MOST_BYTES = 32 << 20
+# The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
+_LIMITS = {"f32": 1e-3, "f16": 2e-2, "bf16": 0.1, "q8": 0.2, "q4": 0.6}
+
+
+class TensorSelfTest(msgspec.Struct, frozen=True):
+    errors: dict[str, float]  # by output
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return all(error <= self.limit for error in self.errors.values())
+
+
+def difference(ours: Array, expected: Array, largest: bool = True) -> float:
+    """The largest or the RMS error, over the values' size. For integers, the share of those that differ."""
+    if ours.shape != expected.shape:
+        return np.inf
+    if not ours.size or expected.dtype.kind in "biu":
+        return float(np.mean(ours != expected)) * (1e6 if largest else 1) if ours.size else 0.0
+    ours, expected = ours.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
+    finite = np.isfinite(expected)
+    if (
+        not np.array_equal(ours[~finite], expected[~finite], equal_nan=True)
+        or not np.isfinite(ours[finite]).all()
+    ):
+        return np.inf
+    ours, sizes = ours[finite] - expected[finite], np.abs(expected[finite])
+    if not sizes.any():
+        return float(np.abs(ours).max(initial=0))
+    # A few huge values, such as those of a mask, must not hide errors in the others.
+    typical = np.sqrt(np.square(np.minimum(sizes, 100 * np.median(sizes[sizes > 0]))).mean())
+    errors = np.abs(ours) / np.maximum(sizes, typical)
+    return float(errors.max() if largest else np.sqrt(np.square(errors).mean()))
+
+
+def write_answers(folder: Path, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bool:
+    """False if they are too large to keep."""
+    arrays = {
+        f"{side}:{name}": np.asarray(array, order="C")
+        for side, tensors in (("input", inputs), ("output", outputs))
+        for name, array in tensors.items()
+    }
+    if fits := sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES:
+        (folder / ANSWERS_FILE).write_bytes(save(arrays))
+    return fits
+
+
+def read_answers(folder: Path, manifest: TensorManifest, side: str) -> dict[str, Array] | None:
+    """The inputs or the outputs, if the artifact has them."""
+    if ANSWERS_FILE not in manifest.files:
+        return None
+    arrays = load((folder / ANSWERS_FILE).read_bytes())
+    return {name.partition(":")[2]: x for name, x in arrays.items() if name.startswith(f"{side}:")}
+
+
+def self_test(model: TensorModel, folder: Path, manifest: TensorManifest) -> TensorSelfTest | None:
+    inputs, expected = (read_answers(folder, manifest, side) for side in ("input", "output"))
+    if inputs is None or expected is None:
+        return None
+    errors = {name: difference(x, expected[name], largest=False) for name, x in model.run(inputs).items()}
+    return TensorSelfTest(errors, _LIMITS[manifest.quant] + 2 * (manifest.check_error or 0))
