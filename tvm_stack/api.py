@@ -154,9 +154,7 @@ def load(
     if isinstance(manifest := open_any_artifact(folder), TensorManifest):
         unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
         if names := [f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None]:
-            raise RequestError(
-                f"{manifest.name} is a tensor model, so {names[0]} does not apply. Leave it out."
-            )
+            raise RequestError(f"{manifest.name} is a tensor model, so {names[0]} does not apply.")
         step = load_tensor_step(folder, manifest, device, threads, memory, bool(deterministic))
         return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
     artifacts = [(folder, manifest)]

@@ -45,7 +45,7 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
 @click.option(
     "--example-inputs",
     metavar="FILE.npz",
-    help="Valid inputs of a tensor model, by name, to check it on. A TorchScript file is also traced on them.",
+    help="Valid inputs of a tensor model, to check it on and, if need be, to trace it.",
 )
 def build(
     model: str,

@@ -8,7 +8,7 @@ _CLASSIFIER = re.compile(r"For(Sequence|Token|Image|Audio)Classification$|ForQue
 
 
 def is_tensor_model(location: Location) -> bool:
-    """By config.json alone. A doubtful one goes to the language models' frontend, which says what is wrong."""
+    """By config.json alone. A doubtful one goes to the language frontend, which says what is wrong."""
     if not (location.folder / "config.json").is_file():
         return False
     config = read_json(location.folder / "config.json")

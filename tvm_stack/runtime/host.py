@@ -6,6 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from tvm_stack.errors import DeviceError
+
+_MOST_THREADS = 1024
+
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
@@ -14,11 +18,6 @@ def cpu_flags() -> frozenset[str]:
         if name.strip() in ("flags", "Features"):
             return frozenset(flags.split())
     return frozenset()
-
-
-from tvm_stack.errors import DeviceError
-
-_MOST_THREADS = 1024
 
 
 def usable_cores() -> int:

@@ -57,7 +57,7 @@ def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:
             expected = checker.expected(inputs := examples.at(single))
             if expected and checker.compare(inputs, expected)[1]:
                 warnings.warn(
-                    f"{source.name} behaves differently where {dimension.name} is 1, so it must be at least 2.",
+                    f"{source.name} does not match where {dimension.name} is 1, which it will refuse.",
                     stacklevel=4,
                 )
                 dimension = replace(dimension, least=2)

@@ -25,6 +25,21 @@ def constant(array: Any) -> relax.Expr:
 
 
 class TensorGraph(Graph):
+    @classmethod
+    def empty(cls, params: Sequence[relax.Var]) -> "TensorGraph":
+        """For a frontend to fill."""
+        nothing = relax.BlockBuilder().normalize(relax.Tuple([]))
+        result = relax.Var("result", nothing.ty)
+        body = relax.SeqExpr([relax.DataflowBlock([relax.VarBinding(result, nothing)])], result)
+        return cls(relax.Function(params, body, nothing.ty))
+
+    def emit(self, value: relax.Expr, name: str = "lv") -> relax.Var:
+        """Calls among its arguments get variables of their own."""
+        if isinstance(value, relax.Call) and any(map(operator_name, value.args)):
+            args = [self.emit(arg) if operator_name(arg) else arg for arg in value.args]
+            value = relax.Call(value.op, args, value.attrs, value.ty_args)
+        return super().emit(value, name)
+
     def resolve(self, x: relax.Expr) -> relax.Expr:
         """Past any variables that a pass has made other names of it."""
         while isinstance(value := self.value(x), relax.Var | tvm.ir.Constant):

@@ -1,0 +1,167 @@
+"""A program of core ATen ops into Relax. Whatever needs no input is computed here, by torch itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import tvm
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+from tvm import relax
+
+from tvm_stack.compiler.calls import shape_of
+from tvm_stack.compiler.tensor.graph import TensorGraph, constant
+from tvm_stack.errors import UnsupportedModelError, first_line
+from tvm_stack.frontend.torch_import import layers, movement, pointwise, reductions  # noqa: F401  (converters)
+from tvm_stack.frontend.torch_import.context import Context, converter_of, dtype_name, name_of, to_numpy
+from tvm_stack.frontend.torch_import.dimensions import Dimensions, expression_of
+
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_LARGEST_FOLDED = 1 << 16  # elements, for a constant that is larger than what it is made from
+
+
+class Importer:
+    def __init__(self, program: Any, inputs: Mapping[str, fx.Node], dimensions: Dimensions) -> None:
+        self._program, self._dimensions = program, dimensions
+        self._values: dict[fx.Node, Any] = {}  # a torch tensor if it is constant, and otherwise Relax's
+        for name, node in inputs.items():
+            kind = relax.TensorType(dimensions.shapes.get(name, []), dtype_name(node.meta["val"].dtype))
+            self._values[node] = relax.Var(node.name, kind)
+        self._graph = TensorGraph.empty(list(self._values.values()))
+        self._constants: dict[int, relax.Expr] = {}
+
+    def run(self) -> tuple[tvm.IRModule, list[int]]:
+        """The module, and which of the program's outputs are tensors and so are its results."""
+        signature, nodes = self._program.graph_signature, list(self._program.graph.nodes)
+        if changed := [str(s.target) for s in signature.output_specs if s.kind != OutputKind.USER_OUTPUT]:
+            raise UnsupportedModelError(
+                f"it changes {', '.join(changed[:3])} as it runs, as a module in training mode does"
+            )
+        stored = {**self._program.state_dict, **self._program.constants}
+        for spec, node in zip(signature.input_specs, nodes, strict=False):
+            if node not in self._values:
+                self._values[node] = (
+                    spec.arg.value if spec.kind == InputKind.USER_INPUT else stored[spec.target]
+                )
+        outputs = {
+            index: node
+            for index, node in enumerate(nodes[-1].args[0])
+            if isinstance(node, fx.Node) and isinstance(node.meta.get("val"), torch.Tensor)
+        }
+        if not outputs:
+            raise UnsupportedModelError("it returns no tensor")
+        problems: dict[str, list[str]] = {}
+        for node in _needed(nodes, list(outputs.values())):
+            if problem := self._visit(node):
+                stack = list(node.meta.get("nn_module_stack", {}).values())
+                problems.setdefault(problem, []).append((stack[-1][0] if stack else "") or "the top module")
+        if problems:
+            listed = (f"{op} in {', '.join(list(dict.fromkeys(at))[:3])}" for op, at in problems.items())
+            raise UnsupportedModelError(f"it uses ops that cannot be imported: {'; '.join(listed)}")
+        result = relax.Tuple([self._in_relax(self._values[node]) for node in outputs.values()])
+        main = self._graph.function(result=result).with_attr("global_symbol", "main")
+        return tvm.IRModule({"main": main}), list(outputs)
+
+    def _visit(self, node: fx.Node) -> str | None:
+        """Gives the node a value if it can, and otherwise may say why. It goes on, so as to list every op."""
+        described, name = node.meta.get("val"), name_of(node)
+        if isinstance(described, _SYMBOLIC):
+            self._values[node] = described
+            return (
+                None
+                if name.split(".")[0] not in ("item", "_local_scalar_dense")
+                else f"{name} (a value as a number)"
+            )
+        if name.startswith("_assert_scalar"):
+            claim = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else node.args[0]
+            if not any(str(symbol).startswith("u") for symbol in expression_of(claim).free_symbols):
+                self._dimensions.require(claim)
+            return None
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not converter_of(node):
+            return f"{name} (random)"
+        known = all(source in self._values for source in node.all_input_nodes)
+        try:
+            if known and name == "getitem":
+                results = self._values[node.args[0]]
+                if node.args[1] >= len(results):
+                    return f"{name_of(node.all_input_nodes[0])} (its result {node.args[1]})"
+                self._values[node] = results[node.args[1]]
+            elif known and self._is_constant(node):
+                with torch.no_grad():
+                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+                    self._values[node] = node.target(*args, **kwargs)
+            elif name != "getitem" and not converter_of(node):
+                return name
+            else:
+                self._values[node] = self._convert(node) if known else self._stand_in(described)
+        except Exception as error:  # TVM refuses what it cannot infer with errors of many kinds
+            return f"{name} ({first_line(error)})"
+        finally:
+            if node not in self._values and (stand_in := self._stand_in(described)) is not None:
+                self._values[node] = stand_in
+        return None
+
+    def _stand_in(self, described: Any) -> Any:
+        """For the result of an op that is refused, so that later ones can be tried."""
+        if isinstance(described, tuple | list):
+            return [self._stand_in(part) for part in described]
+        try:
+            shape = [self._dimensions.size(size) for size in described.shape]
+            return relax.Var("missing", relax.TensorType(shape, dtype_name(described.dtype)))
+        except (UnsupportedModelError, AttributeError):
+            return None
+
+    def _is_constant(self, node: fx.Node) -> bool:
+        operands, described = [self._values[source] for source in node.all_input_nodes], node.meta.get("val")
+        if not isinstance(node.target, torch._ops.OpOverload) or name_of(node).startswith("empty"):
+            return False
+        if any(x is None or isinstance(x, relax.Expr | _SYMBOLIC) for x in operands):
+            return False
+        largest = max([x.numel() for x in operands if isinstance(x, torch.Tensor)], default=0)
+        spreads = name_of(node).split(".")[0] in ("expand", "full", "repeat")
+        return not (spreads and described.numel() > max(largest, _LARGEST_FOLDED))
+
+    def _convert(self, node: fx.Node) -> Any:
+        context, converter = Context(self._graph, self._dimensions, node), converter_of(node)
+        assert converter
+        schema = node.target._schema.arguments
+        given = [*node.args, *(node.kwargs.get(a.name, a.default_value) for a in schema[len(node.args) :])]
+        if any(self._values[source] is None for source in node.all_input_nodes):
+            return None
+        results = converter(
+            context, *fx.node.map_arg(given, lambda source: self._in_relax(self._values[source]))
+        )
+        if isinstance(results, list):
+            return [
+                self._conform(x, described) for x, described in zip(results, node.meta["val"], strict=False)
+            ]
+        return self._conform(results, node.meta["val"])
+
+    def _conform(self, x: relax.Expr, described: torch.Tensor) -> relax.Expr:
+        """To torch's own type and sizes, so that later ops meet what torch had in mind."""
+        wanted = [self._dimensions.size(size) for size in described.shape]
+        if x.ty.shape is None or x.ty.ndim != len(wanted):
+            raise NotImplementedError("its shape cannot be inferred")
+        pairs = list(zip(shape_of(x), wanted, strict=True))
+        if any(
+            isinstance(ours, int) and isinstance(theirs, int) and ours != theirs for ours, theirs in pairs
+        ):
+            raise NotImplementedError(f"it gives the shape {shape_of(x)}, and torch gives {wanted}")
+        x = self._graph.reshape(x, [ours if isinstance(ours, int) else theirs for ours, theirs in pairs])
+        return self._graph.cast(x, dtype_name(described.dtype))
+
+    def _in_relax(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) not in self._constants:
+            self._constants[id(value)] = constant(to_numpy(value))
+        return self._constants[id(value)]
+
+
+def _needed(nodes: list[fx.Node], outputs: list[fx.Node]) -> list[fx.Node]:
+    """The calls that the outputs depend on, and assertions about sizes. A size needs no tensor computed."""
+    live = {*outputs, *(node for node in nodes if name_of(node).startswith("_assert_scalar"))}
+    for node in reversed(nodes):
+        if node in live and not name_of(node).startswith("sym_size"):
+            live.update(node.all_input_nodes)
+    return [node for node in nodes if node in live and node.op == "call_function"]
