@@ -83,3 +83,8 @@ on_wide_targets = _on([*CPUS, *_with("every test", "64-bit offsets")])
 on_gpu_profiles = _on(_with())
 on_all_targets = _on([*CPUS, *_with("every test")])
 on_all_profiles = _on([*CPUS, *_with()])  # with a GPU so small that the tiles shrink
+
+# For kernels that take no integer dot product. There cuda-dot is cuda-small: the same code and limits.
+FLOAT_PROFILES = [profile for profile in PROFILES if profile != "dot"]
+on_float_gpus = _on(list(map(Gpu, FLOAT_PROFILES)))
+on_float_profiles = _on([*CPUS, *map(Gpu, FLOAT_PROFILES)])

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
-from tests.conformance.targets import on_gpu_profiles, on_gpus
+from tests.conformance.targets import on_float_gpus, on_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import HeadNorm, Heads
 
@@ -38,7 +38,7 @@ def run(target, op, inputs):
     return queries, target.call("attention", op, queries, *PLAN, pool)
 
 
-@on_gpu_profiles
+@on_float_gpus
 @pytest.mark.parametrize("case", CASES)
 def test_normed_heads_match_numpy(target, case):
     op, inputs = CASES[case], random_inputs(CASES[case])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.conformance.sampling import probabilities
-from tests.conformance.targets import PROFILES, Gpu
+from tests.conformance.targets import FLOAT_PROFILES, Gpu
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampler import Sampler
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
@@ -25,7 +25,7 @@ SETTINGS = [
     {"temperature": 1e-5},
     {"temperature": 1.0, "min_p": 1.0},
 ]
-on_profiles = pytest.mark.parametrize("profile", PROFILES)
+on_profiles = pytest.mark.parametrize("profile", FLOAT_PROFILES)
 
 
 def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import subprocess
+from contextlib import contextmanager
 from unittest import mock
 
 from tests.vulkan import resident_glslang, tools
@@ -30,6 +31,7 @@ _ALLOWED_BY = {
 
 
 Glslang._compile = resident_glslang.compile_shader
+_compile = Glslang.compile
 
 
 def profile(name):
@@ -37,8 +39,22 @@ def profile(name):
     return found
 
 
-def with_tools():
-    return mock.patch.dict(os.environ, tools.build_variables())
+@contextmanager
+def with_tools(unrolled=False):
+    """Unless `unrolled`, shaders ask the driver to keep their loops, which changes no result.
+
+    Lavapipe makes a branch for each lane of each load, and takes up to 20 s to compile an unrolled tile.
+    """
+    hint = "[[unroll]]" if unrolled else "[[dont_unroll]]"
+
+    def compile_with_hint(self, sources):
+        return _compile(self, {name: text.replace("[[unroll]]", hint) for name, text in sources.items()})
+
+    with (
+        mock.patch.dict(os.environ, tools.build_variables()),
+        mock.patch.object(Glslang, "compile", compile_with_hint),
+    ):
+        yield
 
 
 @functools.cache

@@ -38,7 +38,8 @@ def _worker(width):
     log = scratch() / f"stderr-{width}"
     log.write_text("")
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (log,))
-    with mock.patch.dict(os.environ, environment(width)):
+    # These shaders run for less time than LLVM would spend optimizing them.
+    with mock.patch.dict(os.environ, environment(width), GALLIVM_PERF="nopt"):
         pool.submit(int).result()
     return pool, log
 

@@ -93,7 +93,7 @@ def test_a_shader_is_compiled_once_for_each_glslang(install, tmp_path):
 
 def export(profile, function, folder):
     backend = building.backend(profile)
-    with building.with_tools():
+    with building.with_tools(unrolled=True):
         library = harness.export_functions(backend, {"kernel": function}, folder)
     return backend.runtime(), library, building.check_shaders(folder, backend.requirements)
 

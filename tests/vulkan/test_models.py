@@ -95,7 +95,7 @@ def test_the_family_loads_the_best_variant_that_the_device_has_and_passes_its_se
 
 
 def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path):
-    with building.with_tools():
+    with building.with_tools(unrolled=True):
         folder = tvm_stack.build(REAL_MODEL, "vulkan-subgroup", "f16", output=tmp_path / "f16")
     ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(default_text()).input_ids[:40]
     command = [sys.executable, "-m", "tvm_stack", "serve", folder, "--device", "vulkan", "--port", "0"]
