@@ -62,7 +62,7 @@ def unmet(conditions: Sequence[Term], sizes: Mapping[str, int]) -> str | None:
 def nearest_sizes(
     conditions: Sequence[Term], ranges: Mapping[str, tuple[int, int | None]], wanted: Mapping[str, int]
 ) -> dict[str, int] | None:
-    """Sizes near `wanted` that lie within `ranges` (least, most) and meet every condition, if it finds any."""
+    """Sizes near `wanted` that lie within `ranges` (least, most) and meet every condition, if any do."""
     names = list(dict.fromkeys(name for condition in conditions for name in names_in(condition)))
     sizes, tries = dict(wanted), itertools.count()
 

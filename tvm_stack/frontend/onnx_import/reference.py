@@ -1,0 +1,120 @@
+"""What ONNX Runtime computes for a model, or ONNX's own evaluator where it cannot run it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from tvm_stack.errors import SourceError
+from tvm_stack.frontend.onnx_import.files import ModelFile
+from tvm_stack.frontend.onnx_import.node import numpy_type
+from tvm_stack.frontend.onnx_import.values import HALVES, Array, widened
+from tvm_stack.frontend.onnx_import.walk import subgraphs
+from tvm_stack.frontend.tensor_source import Tensors
+
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision", "precision")
+_FED_FROM = 4096  # bytes
+
+
+class Reference:
+    """It runs the model with 16-bit floats widened, as the import does, so that the check can be tight."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self._path = file.path
+        self._run: Callable[[dict[str, Array]], list[Array]] | None = None
+        self._weights: dict[str, Array] = {}
+        self._types = {output.name: output.type.tensor_type.elem_type for output in file.model.graph.output}
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        feeds = {name: np.asarray(array, widened(array.dtype), order="C") for name, array in inputs.items()}
+        results = self._run(feeds | self._weights) if self._run else self._start(feeds)
+        with np.errstate(over="ignore"):
+            return {
+                name: np.asarray(array).astype(numpy_type(kind)) if kind in _HALVES else np.asarray(array)
+                for (name, kind), array in zip(self._types.items(), results, strict=True)
+            }
+
+    def _start(self, feeds: dict[str, Array]) -> list[Array]:
+        model, reasons = self._prepare(), []
+        for start in (_onnx_runtime, _onnx_evaluator):
+            try:
+                run = start(model, list(self._types))
+                results = run(feeds | self._weights)
+            except Exception as error:  # each has error classes of its own
+                reasons.append(" ".join(str(error).split())[:300])
+            else:
+                self._run = run
+                return results
+        raise SourceError(
+            f"{self._path} cannot be checked, since neither ONNX Runtime ({reasons[0]}) nor ONNX's evaluator "
+            f"({reasons[1]}) runs it. Check that the model is valid, and that onnxruntime is recent."
+        )
+
+    def _prepare(self) -> onnx.ModelProto:
+        """Large weights become inputs: so the model stays under 2 GB, and ONNX Runtime opens no file."""
+        file = ModelFile(self._path)
+        graph = file.model.graph
+        stored = {tensor.name for tensor in graph.initializer}
+        for index in reversed(range(len(graph.input))):
+            if graph.input[index].name in stored:
+                del graph.input[index]
+        for index in reversed(range(len(graph.initializer))):
+            tensor = graph.initializer[index]
+            if tensor.data_location != TensorProto.EXTERNAL and tensor.data_type not in _HALVES:
+                continue
+            array = file.read(tensor)
+            if array.nbytes >= _FED_FROM and (array.dtype.isbuiltin == 1 or array.dtype.name in HALVES):
+                self._weights[tensor.name] = array.astype(widened(array.dtype), copy=False)
+                graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, array.shape))
+                del graph.initializer[index]
+        for body in (graph, *file.model.functions):
+            _widen(body, file)
+        file.model.ir_version = max(file.model.ir_version, 4)  # before it, every weight had to be an input
+        return file.model
+
+
+def _tensors(body: Any) -> Iterator[TensorProto]:
+    yield from getattr(body, "initializer", ())
+    yield from (a.t for node in body.node for a in node.attribute if a.HasField("t"))
+
+
+def _widen(body: Any, file: ModelFile) -> None:
+    del body.value_info[:]
+    for entry in (*body.input, *body.output):
+        if not isinstance(entry, str) and entry.type.tensor_type.elem_type in _HALVES:
+            entry.type.tensor_type.elem_type = TensorProto.FLOAT
+    for tensor in _tensors(body):
+        if tensor.data_type in _HALVES or tensor.data_location == TensorProto.EXTERNAL:
+            array = file.read(tensor)
+            tensor.CopyFrom(numpy_helper.from_array(array.astype(widened(array.dtype)), tensor.name))
+    for node in body.node:
+        for attribute in node.attribute:
+            if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
+                attribute.i = TensorProto.FLOAT
+            elif attribute.name == "accuracy_level":  # lets MatMulNBits round its input
+                attribute.i = 0
+        for graph in subgraphs(node):
+            _widen(graph, file)
+
+
+def _onnx_runtime(model: onnx.ModelProto, outputs: list[str]) -> Callable[[dict[str, Array]], list[Array]]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+    return lambda feeds: session.run(outputs, feeds)
+
+
+def _onnx_evaluator(model: onnx.ModelProto, outputs: list[str]) -> Callable[[dict[str, Array]], list[Array]]:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(model)
+    return np.errstate(all="ignore")(lambda feeds: evaluator.run(outputs, feeds))

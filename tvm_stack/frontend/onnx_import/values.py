@@ -1,0 +1,166 @@
+"""A tensor while it is imported: known, a table of sizes, or computed at run time."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import tvm
+from numpy.typing import DTypeLike, NDArray
+from tvm import relax
+
+from tvm_stack.frontend.onnx_import import sizes
+from tvm_stack.frontend.onnx_import.dimensions import Dimensions
+from tvm_stack.frontend.onnx_import.refusals import Refused
+from tvm_stack.frontend.onnx_import.sizes import Dim, Size
+
+Array: TypeAlias = NDArray[Any]
+Span: TypeAlias = tuple[Dim, Dim]
+
+HALVES = ("float16", "bfloat16")  # computed as f32
+RUN_TIME_TYPES = ("bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
+
+
+@dataclass
+class Graph:
+    """The function that is being built."""
+
+    builder: relax.BlockBuilder
+    dimensions: Dimensions
+    stated: Mapping[str, Sequence[int | str | None]]  # the shapes that the file gives its inputs and outputs
+    index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # of inputs that select rows
+    # For the check: inputs that must hold one value, which may depend on the dimensions.
+    example_values: dict[str, Dim] = field(default_factory=dict)
+    single: set[str] = field(default_factory=set)  # and dimensions that must be 1
+    analyzer: Any = field(default_factory=tvm.sym.Analyzer)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _graph.set(self)
+        try:
+            yield
+        finally:
+            _graph.reset(token)
+
+
+_graph: ContextVar[Graph] = ContextVar("graph")
+
+
+def graph() -> Graph:
+    return _graph.get()
+
+
+def require_equal(a: Dim, b: Dim) -> None:
+    graph().dimensions.require_equal(a, b)
+
+
+def require_at_most(a: Dim, b: Dim) -> None:
+    graph().dimensions.require_at_most(a, b)
+
+
+@dataclass(eq=False)
+class Value:
+    dtype: np.dtype[Any]
+    shape: tuple[Dim, ...]
+    array: Array | None = None  # of objects, where some element is a Size
+    var: relax.Expr | None = None
+    span: Span | None = None  # bounds on an integer tensor's elements, where the graph implies them
+    view_of: str | None = None  # the input whose every element this holds
+    sources: frozenset[str] = frozenset()  # the inputs whose values it depends on
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def constant(self) -> Array | None:
+        return None if self.array is None or self.array.dtype == object else self.array
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    @property
+    def expr(self) -> relax.Expr:
+        if self.var is None:
+            assert self.array is not None
+            name = run_time_type(self.dtype)
+            if self.constant is None:
+                self.var = _sizes_tensor(self.array, name)
+            else:
+                self.var = relax.const(tvm.runtime.tensor(np.asarray(self.array, order="C")), name)
+        return self.var
+
+
+def run_time_type(dtype: np.dtype[Any]) -> str:
+    if dtype.name not in RUN_TIME_TYPES:
+        raise Refused(f"it needs {'string' if dtype.kind in 'OSU' else dtype.name} tensors at run time")
+    return dtype.name
+
+
+def widened(dtype: DTypeLike) -> np.dtype[Any]:
+    return np.dtype("float32" if np.dtype(dtype).name in HALVES else dtype)
+
+
+def known(data: Any, dtype: DTypeLike | None = None) -> Value:
+    """`dtype` is needed where `data` has sizes."""
+    array = np.asarray(data)
+    wanted = widened(array.dtype if dtype is None else dtype)
+    if wanted.kind in "OSU":
+        raise Refused("it works on strings")
+    if array.dtype != object or not any(isinstance(item, Size) for item in array.flat):
+        array = array.astype(wanted, copy=False)
+    return Value(wanted, array.shape, array)
+
+
+def emit(call: relax.Expr, shape: Sequence[Dim]) -> Value:
+    """`shape` is the result's, which Relax may spell in a way that it cannot tell is the same."""
+    builder = graph().builder
+    call = builder.normalize(call)
+    dtype = np.dtype(str(call.ty.dtype))
+    if 0 in shape and all(isinstance(size, int) for size in shape):
+        return known(np.zeros(static(shape), dtype))
+    var = call if isinstance(call, relax.Var) else builder.emit(call)
+    if var.ty.shape is None or var.ty.ndim != len(shape):
+        raise Refused(f"TVM cannot tell that its result has the shape {list(shape)}")
+    for found, size in zip(var.ty.shape.values, shape, strict=True):
+        if not graph().analyzer.can_prove_equal(found, sizes.as_tir(size)):
+            var = builder.emit(relax.op.reshape(var, shape_expr(shape)))
+            break
+    return Value(dtype, tuple(shape), var=var)
+
+
+def shape_expr(shape: Sequence[Dim]) -> relax.ShapeExpr:
+    return relax.ShapeExpr([sizes.as_tir(size) for size in shape])
+
+
+def static(shape: Sequence[Dim], what: str = "a size") -> list[int]:
+    if dynamic := [size for size in shape if isinstance(size, Size)]:
+        raise Refused(f"it needs {what} to be fixed, not {dynamic[0]}")
+    return [size for size in shape if isinstance(size, int)]
+
+
+def span_of(x: Value) -> Span | None:
+    if x.constant is not None and x.constant.size and x.dtype.kind in "biu":
+        return int(x.constant.min()), int(x.constant.max())
+    if x.array is not None and x.array.size == 1 and x.dtype.kind in "iu":
+        return x.array.item(), x.array.item()
+    return (0, 1) if x.dtype.kind == "b" else x.span
+
+
+def _sizes_tensor(array: Array, dtype: str) -> relax.Expr:
+    """For sizes that take part in the arithmetic, such as a mean's divisor."""
+    parts = []
+    for size in array.flat:
+        if not isinstance(size, Size):
+            parts.append(known([size], dtype).expr)
+            continue
+        divisor = sizes.denominator(size)
+        start, end = sizes.as_tir(size * divisor), sizes.as_tir(size * divisor + 1)
+        part = emit(relax.op.arange(start, end, sizes.as_tir(1), "int64"), [1]).expr
+        part = part if dtype == "int64" else relax.op.astype(part, dtype)
+        parts.append(part if divisor == 1 else relax.op.divide(part, relax.const(divisor, dtype)))
+    joined = parts[0] if len(parts) == 1 else relax.op.concat(parts)
+    return emit(relax.op.reshape(joined, shape_expr(array.shape)), array.shape).expr
