@@ -100,6 +100,7 @@ def _summary(manifest: Manifest) -> dict[str, str]:
     return {
         "model": f"{manifest.name} ({model.model_type}, {model.parameters:,} parameters)",
         "source": source.model + (f" at {source.revision}" if source.revision else ""),
+        **({"adapter": source.lora} if source.lora else {}),
         "layers": "; ".join(
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
             + (f", window {layer.window}" if layer.window else "")
@@ -115,7 +116,8 @@ def _summary(manifest: Manifest) -> dict[str, str]:
             else "no tokenizer"
         ),
         "weights": f"{manifest.quant}: "
-        + ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common()),
+        + ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
+        + (f"; {len(manifest.requantized)} tensors requantized" if manifest.requantized else ""),
         "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token",
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
         "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
