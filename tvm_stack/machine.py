@@ -66,6 +66,11 @@ def runs_here(profile: Profile, software: bool = True) -> bool:
     )
 
 
+def best_cpu_profile() -> CpuProfile:
+    profiles = [p for p in resolve_target("cpu") if isinstance(p, CpuProfile) and runs_here(p)]
+    return max(profiles, key=lambda profile: len(profile.requires))
+
+
 def default_targets() -> list[str]:
     """What this machine has: its processor, its GPUs' own platforms, and Vulkan where they have none."""
     running = {

@@ -2,12 +2,18 @@
 
 import dataclasses
 import json
+import re
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tvm_stack.cli.common import model_options, open_model
+from tvm_stack.cli.common import artifact_of, model_options, open_model
+from tvm_stack.errors import ArtifactError
+
+if TYPE_CHECKING:
+    from tvm_stack.engine.tensor_model import TensorModel
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -17,12 +23,32 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--prompt-tokens", type=_POSITIVE, default=512, show_default=True, help="Tokens to prefill.")
 @click.option("--decode-tokens", type=_POSITIVE, default=128, show_default=True, help="Tokens to generate.")
 @click.option("--repeat", type=_POSITIVE, default=5, show_default=True, help="Timed runs, after one warm-up.")
+@click.option(
+    "--size", "sizes", multiple=True, metavar="NAME=N", help="A dimension of a tensor model; repeatable."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def bench(prompt_tokens: int, decode_tokens: int, repeat: int, as_json: bool, **model_settings: Any) -> None:
-    """Measure prefill and decode speed."""
+def bench(
+    prompt_tokens: int,
+    decode_tokens: int,
+    repeat: int,
+    sizes: tuple[str, ...],
+    as_json: bool,
+    **model_settings: Any,
+) -> None:
+    """Measure prefill and decode speed, or the time of a tensor model's run."""
     from tvm_stack.engine.bench import measure
+    from tvm_stack.engine.tensor_model import TensorModel
 
-    with open_model(**model_settings) as model:
+    pairs = [re.fullmatch(r"(.+)=(\d{1,9})", size) for size in sizes]
+    if not all(pairs):
+        raise click.UsageError("Write --size as a dimension's name and a number, such as batch=8.")
+    folder = artifact_of(model_settings.pop("artifact"), model_settings["device"])
+    with open_model(str(folder), **model_settings) as model:
+        if isinstance(model, TensorModel):
+            _bench_tensors(model, folder, {pair[1]: int(pair[2]) for pair in pairs if pair}, repeat, as_json)
+            return
+        if sizes:
+            raise click.UsageError("--size is for tensor models. Use --prompt-tokens and --decode-tokens.")
         result = measure(model, prompt_tokens, decode_tokens, repeat, partial(click.echo, err=True))
     if as_json:
         click.echo(json.dumps({"model": model.name, **dataclasses.asdict(result)}, indent=2))
@@ -32,3 +58,20 @@ def bench(prompt_tokens: int, decode_tokens: int, repeat: int, as_json: bool, **
             f"{name:8}{speed.tokens:6} tokens {speed.tokens_per_second:10.1f} tokens/s"
             f"  (median of {repeat}, {min(speed.runs):.1f} to {max(speed.runs):.1f})"
         )
+
+
+def _bench_tensors(
+    model: "TensorModel", folder: Path, sizes: dict[str, int], repeat: int, as_json: bool
+) -> None:
+    from tvm_stack.engine.tensor_bench import measure_run, resized
+    from tvm_stack.selftest.tensor_answers import read_answers
+
+    if (inputs := read_answers(folder, "input")) is None:
+        raise ArtifactError(f"{model.name} holds no inputs to run on. Build it with small --example-inputs.")
+    timing = measure_run(model, resized(model.info, inputs, sizes), repeat)
+    if as_json:
+        click.echo(json.dumps({"model": model.name, **dataclasses.asdict(timing)}, indent=2))
+        return
+    shapes = ", ".join(f"{name} {list(shape)}" for name, shape in timing.shapes.items())
+    spread = f"median of {repeat}, {min(timing.runs):.2f} to {max(timing.runs):.2f}"
+    click.echo(f"{timing.milliseconds:.2f} ms a run on {shapes}  ({spread})")

@@ -78,8 +78,8 @@ def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -
     """A model of either kind. The arguments are those of `model_options`."""
     from tvm_stack.engine.tensor_model import TensorModel
 
-    folder = _artifact_of(artifact, device)
-    drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device)
+    folder = artifact_of(artifact, device)
+    drafter = draft if draft is None or draft == "ngram" else artifact_of(draft, device)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
     model = api.load(folder, device, draft=drafter, **settings)
@@ -99,7 +99,7 @@ def open_language_model(**settings: Any) -> "LanguageModel":
     return model
 
 
-def _artifact_of(name: str, device: str) -> Path:
+def artifact_of(name: str, device: str) -> Path:
     """A model's id or folder is built first, and cached."""
     from tvm_stack.artifact.reader import looks_like_artifact
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from tvm_stack.artifact.manifest import Library, Manifest
+from tvm_stack.artifact.conditions import describe
+from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, TensorManifest
 from tvm_stack.cli.common import json_option, print_fields, print_json
 from tvm_stack.errors import ArtifactError
 
@@ -17,10 +18,10 @@ from tvm_stack.errors import ArtifactError
 @json_option
 def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
-    from tvm_stack.artifact.reader import check_files, read_manifest
+    from tvm_stack.artifact.reader import check_files, read_any_manifest
     from tvm_stack.runtime.devices import obstacle
 
-    manifest = read_manifest(artifact)
+    manifest = read_any_manifest(artifact)
     check_files(artifact, manifest)
     if kernels and not any(library.kernels for library in manifest.libraries):
         held = ", ".join(library.target for library in manifest.libraries)
@@ -55,7 +56,7 @@ def print_kernels(library: Library) -> None:
     if launches := library.launches:
         layer = f"{launches.layer} a layer and " if launches.layer else ""
         click.echo(f"Launches in decode: at most {layer}{launches.step} a step")
-    else:
+    elif library.pools:
         click.echo(f"Launches in decode: not recorded; build the target {library.target} again to count them")
 
 
@@ -87,20 +88,33 @@ def _print_usage(library: Library) -> None:
         click.echo("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
 
 
-def _summary(manifest: Manifest) -> dict[str, str]:
+def _summary(manifest: AnyManifest) -> dict[str, str]:
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
-    model, source, text = manifest.model, manifest.source, manifest.text
+    model = manifest.tensors if isinstance(manifest, TensorManifest) else manifest.model
+    source = manifest.source
     sizes: Counter[str] = Counter()
     for weight in manifest.weights:
         sizes[weight.format.name] += sum(map(byte_size, weight.arrays.values()))
     file_bytes = sum(file.size for file in manifest.files.values())
-    layers = Counter(model.layers)
-    token_bytes = sum(map(byte_size, manifest.libraries[0].pools)) / model.page_size
+    formats = ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
     return {
         "model": f"{manifest.name} ({model.model_type}, {model.parameters:,} parameters)",
         "source": source.model + (f" at {source.revision}" if source.revision else ""),
-        **({"adapter": source.lora} if source.lora else {}),
+        "weights": f"{manifest.quant}: {formats or 'none'}",
+        **(_tensor_fields(manifest) if isinstance(manifest, TensorManifest) else _language_fields(manifest)),
+        "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
+        "built with": f"tvmstack {manifest.tvmstack_version}, TVM {manifest.tvm_version}",
+        "format": f"version {manifest.format_version}",
+    }
+
+
+def _language_fields(manifest: Manifest) -> dict[str, str]:
+    from tvm_stack.runtime.memory import byte_size, format_bytes
+
+    model, text, layers = manifest.model, manifest.text, Counter(manifest.model.layers)
+    token_bytes = sum(map(byte_size, manifest.libraries[0].pools)) / model.page_size
+    return {
         "layers": "; ".join(
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
             + (f", window {layer.window}" if layer.window else "")
@@ -115,15 +129,30 @@ def _summary(manifest: Manifest) -> dict[str, str]:
             if text.has_tokenizer
             else "no tokenizer"
         ),
-        "weights": f"{manifest.quant}: "
-        + ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
-        + (f"; {len(manifest.requantized)} tensors requantized" if manifest.requantized else ""),
         "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token",
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
-        "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
-        "built with": f"tvmstack {manifest.tvmstack_version}, TVM {manifest.tvm_version}",
-        "format": f"version {manifest.format_version}",
     }
+
+
+def _tensor_fields(manifest: TensorManifest) -> dict[str, str]:
+    info, error = manifest.tensors, manifest.check_error
+    fields = {
+        f"{side} {spec.name}": f"{spec.dtype} [{', '.join(map(str, spec.shape))}]"
+        for side, specs in (("input", info.inputs), ("output", info.outputs))
+        for spec in specs
+    }
+    limits = [f"{d.name} from {d.least}" + (f" to {d.most}" if d.most else "") for d in info.dimensions]
+    fields["dimensions"] = "; ".join([*limits, *map(describe, info.conditions)]) or "all fixed"
+    fields["batching"] = (
+        "requests are joined along the first axis" if info.batched else "one request at a time"
+    )
+    if encoder := info.encoder:
+        normalized = ", normalized" * encoder.normalize
+        fields["embeddings"] = f"{encoder.pooling} pooling{normalized}; up to {encoder.max_tokens} tokens"
+    checked = (
+        "not run" if error is None else f"outputs within {error:g} of their size from the source's, at f32"
+    )
+    return fields | {"graph check": checked}
 
 
 def _describe(library: Library, obstacle: str | None) -> str:

@@ -14,8 +14,9 @@ from tvm_stack.cli.common import DEVICE_HELP, deterministic_option, json_option,
 from tvm_stack.errors import SourceError
 
 if TYPE_CHECKING:
-    from tvm_stack.artifact.manifest import Manifest
+    from tvm_stack.artifact.manifest import Manifest, TensorManifest
     from tvm_stack.engine.model import LanguageModel
+    from tvm_stack.engine.tensor_model import TensorModel
     from tvm_stack.selftest.run import SelfTest
     from tvm_stack.verify import Report
 
@@ -49,9 +50,11 @@ def verify(
 ) -> None:
     """Run an artifact's self-test, and compare it with its source in Transformers where both are here.
 
+    A tensor model is compared with its source's stored outputs.
     Exits with 1 if either disagrees.
     """
-    from tvm_stack.artifact.reader import read_manifest
+    from tvm_stack.artifact.manifest import TensorManifest
+    from tvm_stack.artifact.reader import read_any_manifest
 
     context = click.get_current_context()
     asked = any(
@@ -61,7 +64,12 @@ def verify(
         raise click.UsageError(
             "--source, --text and --tokens are for the comparison, which --self-test omits."
         )
-    manifest, report, skipped = read_manifest(artifact), None, None
+    manifest, report, skipped = read_any_manifest(artifact.expanduser()), None, None
+    if isinstance(manifest, TensorManifest):
+        if asked:
+            raise click.UsageError("--source, --text and --tokens are for language models.")
+        with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
+            sys.exit(0 if _verify_tensors(model, artifact.expanduser(), manifest, as_json) else 1)
     with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
         from tvm_stack.selftest.run import self_test
 
@@ -87,6 +95,23 @@ def verify(
         fields = _self_test_fields(tested) | (_comparison_fields(report, manifest) if report else {})
         print_fields(fields | ({"source": f"not compared. {skipped}"} if skipped else {}))
     sys.exit(0 if agrees else 1)
+
+
+def _verify_tensors(model: "TensorModel", folder: Path, manifest: "TensorManifest", as_json: bool) -> bool:
+    from tvm_stack.selftest.tensor_answers import self_test
+
+    click.echo(model.summary, err=True)
+    if not (tested := self_test(model, folder, manifest)):
+        raise SourceError(f"{folder} has no self-test. Build it again, with small --example-inputs.")
+    if as_json:
+        print_json({"agrees": tested.passed, "self_test": tested})
+    else:
+        fields = {name: f"{error:.2g} of its size from the source's" for name, error in tested.errors.items()}
+        verdict = "passes" if tested.passed else "FAILS"
+        print_fields(
+            fields | {"self-test": f"{verdict} (RMS error at most {tested.limit:.2g} at {manifest.quant})"}
+        )
+    return tested.passed
 
 
 def _compare(

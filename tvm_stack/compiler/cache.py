@@ -7,17 +7,21 @@ import sys
 from pathlib import Path
 
 import tvm_stack
-from tvm_stack.artifact.manifest import MANIFEST_FILE
-from tvm_stack.artifact.reader import open_artifact
+from tvm_stack.artifact.manifest import MANIFEST_FILE, Source
+from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.compiler.options import default_targets
 from tvm_stack.errors import ArtifactError
-from tvm_stack.frontend.hub import locate
+from tvm_stack.frontend.hub import Location, locate
+from tvm_stack.frontend.kinds import is_tensor_file
 from tvm_stack.profiles import data_folder
 
 
 def cached_build(model: str, device: str) -> Path:
     """The key covers the source's revision or files, the targets, and this package's own code and data."""
-    location = locate(model)
+    if is_tensor_file(file := Path(model).expanduser()):  # its weights may lie in other files beside it
+        location = Location(file.parent, Source(str(file.resolve()), None))
+    else:
+        location = locate(model)
     targets = default_targets() if device == "auto" else [device.partition(":")[0]]
     key = hashlib.sha256(repr((location.source, targets, platform.machine())).encode())
     if not location.source.revision:
@@ -31,7 +35,7 @@ def cached_build(model: str, device: str) -> Path:
     folder = root / f"{location.name[:100]}-{key.hexdigest()[:16]}"
     if (folder / MANIFEST_FILE).exists():
         try:
-            open_artifact(folder)
+            open_any_artifact(folder)
         except ArtifactError:
             print(f"The cached build {folder} is damaged; building it again.", file=sys.stderr)
         else:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,13 +31,11 @@ def identify(
 
         refuse_options(f"{name_of(model)} is not on Hugging Face", revision=revision)
         return TensorReader(name_of(model), lambda: import_object(model, examples, dynamic_shapes))
-    path = Path(model).expanduser()
-    suffix = path.suffix.lower()
-    if not path.is_dir() and (suffix in (".onnx", *_TORCH_SUFFIXES) or zipfile.is_zipfile(path)):
+    if is_tensor_file(path := Path(model).expanduser()):
         if not path.is_file():
             raise SourceError(f"There is no file {os.fspath(model)!r}. Check the path.")
         refuse_options(f"{path} is a file", revision=revision)
-        read = read_onnx if suffix == ".onnx" else _read_torch
+        read = read_onnx if path.suffix.lower() == ".onnx" else _read_torch
         return TensorReader(path.stem, lambda: read(path, examples, dynamic_shapes))
     location = locate(os.fspath(model), revision, options)
     from tvm_stack.frontend.pretrained_kind import is_tensor_model
@@ -52,6 +49,10 @@ def identify(
         return import_pretrained(location, examples, dynamic_shapes)
 
     return TensorReader(location.name, read_checkpoint)
+
+
+def is_tensor_file(path: Path) -> bool:
+    return not path.is_dir() and path.suffix.lower() in (".onnx", *_TORCH_SUFFIXES)
 
 
 def refuse_options(reason: str, **options: object) -> None:

@@ -64,16 +64,16 @@ def write_answers(folder: Path, inputs: Mapping[str, Array], outputs: Mapping[st
     return fits
 
 
-def read_answers(folder: Path, manifest: TensorManifest, side: str) -> dict[str, Array] | None:
+def read_answers(folder: Path, side: str) -> dict[str, Array] | None:
     """The inputs or the outputs, if the artifact has them."""
-    if ANSWERS_FILE not in manifest.files:
+    if not (folder / ANSWERS_FILE).is_file():
         return None
     arrays = load((folder / ANSWERS_FILE).read_bytes())
     return {name.partition(":")[2]: x for name, x in arrays.items() if name.startswith(f"{side}:")}
 
 
 def self_test(model: TensorModel, folder: Path, manifest: TensorManifest) -> TensorSelfTest | None:
-    inputs, expected = (read_answers(folder, manifest, side) for side in ("input", "output"))
+    inputs, expected = (read_answers(folder, side) for side in ("input", "output"))
     if inputs is None or expected is None:
         return None
     errors = {name: difference(x, expected[name], largest=False) for name, x in model.run(inputs).items()}

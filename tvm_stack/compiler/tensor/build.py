@@ -28,8 +28,8 @@ from tvm_stack.compiler.tensor.signature import describe_source
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.frontend.sentence_encoder import export_encoder
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
-from tvm_stack.machine import runs_here
-from tvm_stack.profiles import CpuProfile, Profile, resolve_target
+from tvm_stack.machine import best_cpu_profile, runs_here
+from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.runtime.tensor_runner import TensorRunner
@@ -94,8 +94,7 @@ def _write(
 
 def _check_at_f32(source: TensorSource, info: TensorInfo, beside: Path) -> Checked:
     """On a library of its own, as the artifact has none that runs here without rounding."""
-    profiles = [p for p in resolve_target("cpu") if isinstance(p, CpuProfile) and runs_here(p)]
-    backends = make_backends([max(profiles, key=lambda profile: len(profile.requires))])
+    backends = make_backends([best_cpu_profile()])
     with tempfile.TemporaryDirectory(dir=beside) as folder:
         constants = Constants(FORMATS["f32"], FORMATS["f32"])
         manifest = _write(source, info, constants, backends, Path(folder), None, Progress(False))

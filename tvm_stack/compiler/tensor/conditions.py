@@ -8,6 +8,7 @@ from tvm_stack.artifact.tensors import Dimension
 
 _FEW = 12  # values of each other dimension, while one takes all that matter
 _LARGEST_CONSTANT = 256
+_MOST_TRIED = 1 << 16
 
 
 def without_idle_names(conditions: Sequence[Term], dimensions: Sequence[Dimension]) -> tuple[Term, ...]:
@@ -19,7 +20,15 @@ def without_idle_names(conditions: Sequence[Term], dimensions: Sequence[Dimensio
         _substitute(condition, first, least[first]) if _is_idle(condition, first, least) else condition
         for condition in conditions
     ]
-    return tuple(term for term in dict.fromkeys(tidied) if names_in(term) or not evaluate(term, {}))
+    return tuple(term for term in dict.fromkeys(tidied) if not _always_holds(term, dimensions))
+
+
+def _always_holds(condition: Term, dimensions: Sequence[Dimension]) -> bool:
+    named = [dimension for dimension in dimensions if dimension.name in names_in(condition)]
+    if len(named) != 1:
+        return not named and bool(evaluate(condition, {}))
+    name, least, most = named[0].name, named[0].least, named[0].most or _MOST_TRIED + 1
+    return most <= _MOST_TRIED and all(evaluate(condition, {name: size}) for size in range(least, most + 1))
 
 
 def _is_idle(condition: Term, name: str, least: dict[str, int]) -> bool:

@@ -16,6 +16,7 @@ from tvm_stack.compiler.tensor.sizes import Size, as_term, simplified
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.torch_import.guards import compare, read_guard
 
+_USUAL = {("input_ids", 1): "tokens"}  # other dimensions are named after an input and an axis
 _FUNCTIONS = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -55,7 +56,8 @@ class Dimensions:
                 joined = batch if size in batch else {size}
                 bounds = [program.range_constraints.get(symbol) for symbol in joined]
                 variable = self._new(
-                    "batch" if size in batch else f"{name}_{axis}", list(filter(None, bounds))
+                    "batch" if size in batch else _USUAL.get((name, axis), f"{name}_{axis}"),
+                    list(filter(None, bounds)),
                 )
                 self._sizes |= dict.fromkeys(joined, variable)
             elif size.free_symbols and not size.is_Symbol:

@@ -18,7 +18,7 @@ def import_file(path: Path, examples: Any, dynamic_shapes: Any) -> TensorSource:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
     except (OSError, zipfile.BadZipFile) as error:
         raise SourceError(
-            f"{path} is no exported program and no TorchScript, or it is damaged ({first_line(error)}). {RECIPE}"
+            f"{path} is no exported program or TorchScript, or is damaged ({first_line(error)}). {RECIPE}"
         ) from error
     exported = bool(names & {"archive_format", "serialized_exported_program.json"})
     if not exported and "constants.pkl" not in names:

@@ -55,7 +55,7 @@ def import_object(
         raise SourceError(
             f"{name} is TorchScript, which records no shapes. Give it --example-inputs FILE.npz. Or: {RECIPE}"
             if scripted
-            else f"Building {name} needs `example_inputs`: a tuple of its arguments, or a dict of them by name."
+            else f"Building {name} needs `example_inputs`: a tuple of its arguments, or a dict by name."
         )
     arguments = pytree.tree_map(_as_tensor, as_arguments(examples))
     if any(tensor.device.type != "cpu" for tensor in itertools.chain(model.parameters(), model.buffers())):
@@ -116,7 +116,7 @@ def _export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any, 
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:  # the model's own code runs
         raise UnsupportedModelError(
-            f"{name} cannot be compiled: torch.export fails on it ({type(error).__name__}: {first_line(error)})."
+            f"{name} cannot be compiled: torch.export fails on it ({first_line(error)})."
         ) from error
 
 
