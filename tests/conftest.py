@@ -18,6 +18,29 @@ for variable, value in {
 
 gc.set_threshold(20_000)  # torch and Transformers leave a million objects for each collection to walk
 
+# A parallel run hands out whole files in this order, so that its processes end together. The first compiles
+# the emulator and the device runtimes, while the second needs neither.
+FIRST = (
+    "tests/conformance/test_attention.py",
+    "tests/test_real_model.py",
+    "tests/rocm/test_assembly.py",
+    "tests/vulkan/test_models.py",
+    "tests/conformance/",
+    "tests/test_",
+    "tests/gpu_kit/",
+)
+LAST = ("tests/engine/", "tests/server/", "tests/chat/")
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        if item.nodeid.startswith(LAST):
+            return len(FIRST) + 1
+        return next((i for i, start in enumerate(FIRST) if item.nodeid.startswith(start)), len(FIRST))
+
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=rank)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def temporary_cache(tmp_path_factory):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.command_line import in_process
 from tests.models import BEST_VARIANT, save, tiny_model, tvmstack
 
 PROJECT = Path(__file__).parent.parent
@@ -39,11 +40,11 @@ def test_bench(artifact):
 
 
 def test_verify_tells_its_source_from_another_model(artifact, tmp_path):
-    done = tvmstack("verify", artifact, "--json")
+    done = in_process("verify", artifact, "--json")
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["agrees"] and report["tokens"] == 700
     assert 0 < report["mean_kl"] < 0.01 and report["top1_agreement"] > 0.9
-    other = tvmstack("verify", artifact, "--source", save(tiny_model(), tmp_path))
+    other = in_process("verify", artifact, "--source", save(tiny_model(), tmp_path))
     assert other.returncode == 1 and "DISAGREES" in other.stdout
 
 
@@ -60,7 +61,7 @@ def test_errors_are_one_message(artifact, tmp_path):
 
 
 def test_cuda_build_holds_real_cubins(llama, tmp_path):
-    done = tvmstack("build", llama[1], "--target", "cuda", "--quant", "q4", cwd=tmp_path)
+    done = in_process("build", llama[1], "--target", "cuda", "--quant", "q4", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     artifact = tmp_path / done.stdout.strip()
     assert artifact.parent == tmp_path / "artifacts"

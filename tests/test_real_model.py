@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from tests.command_line import in_process
 from tests.models import BEST_VARIANT, REAL_MODEL, tvmstack
 from tvm_stack.frontend.hub import locate
 from tvm_stack.frontend.tokenizer import export_text
@@ -24,7 +25,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def exact(tmp_path_factory):
     """At f32, through a real server process."""
     folder = tmp_path_factory.mktemp("real") / "f32"
-    assert tvmstack("build", "--target", BEST_VARIANT, "--quant", "f32", "-o", folder).returncode == 0
+    assert in_process("build", "--target", BEST_VARIANT, "--quant", "f32", "-o", folder).returncode == 0
     command = [sys.executable, "-m", "tvm_stack", "serve", folder, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -72,7 +73,7 @@ def test_run_builds_the_model_once_and_q8_keeps_its_quality(tmp_path):
     assert "Paris" in first.stdout and "<|im_end|>" not in first.stdout and "tokens/s" in first.stderr
     assert "Compiling" in first.stderr and "Compiling" not in second.stderr and second.stdout == first.stdout
     (artifact,) = (tmp_path / "tvmstack").iterdir()
-    report = json.loads(tvmstack("verify", artifact, "--json").stdout)
+    report = json.loads(in_process("verify", artifact, "--json").stdout)
     assert report["agrees"] and report["perplexity"] < 1.02 * report["source_perplexity"]
 
 

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 import tvm_stack
+from tests.command_line import in_process
 from tests.emulator import selftest
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES
-from tests.models import BEST_VARIANT, save, tiny_model, tvmstack
+from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.backends.cpu import CpuBackend
@@ -87,7 +88,7 @@ def test_the_kernel_with_a_planted_fault_is_named(artifact, tmp_path, monkeypatc
     found = selftest.run(faulty, BEST_VARIANT)
     assert kernel in found.disagreement.kernel and not found.passed
     if kernel == "attention":
-        done = tvmstack("verify", faulty)
+        done = in_process("verify", faulty)
         assert done.returncode == 1 and "FAILS: the kernel attention disagrees" in done.stdout
         assert "may also be in write_pages" in done.stdout
 
@@ -111,7 +112,7 @@ def test_a_library_from_before_the_self_test_says_so(artifact, tmp_path):
     def strip(manifest):
         return replace(manifest, libraries=tuple(replace(x, kernel_specs=()) for x in manifest.libraries))
 
-    done = tvmstack("verify", rewritten(artifact, tmp_path / "old", strip), "--self-test")
+    done = in_process("verify", rewritten(artifact, tmp_path / "old", strip), "--self-test")
     assert done.returncode == 1 and "has no self-test" in done.stderr
 
 
