@@ -22,7 +22,7 @@ Text = str | Sequence[int]
 # Tokenizing takes a hundred times a text's memory, and no real text has this many characters to a token.
 _CHARACTERS_PER_TOKEN = 256
 _ROUND_BATCHES = 4
-_PADDING_TOLERANCE = 1e-2  # of a vector's length; above the rounding of 16-bit floats and int8 activations
+_PADDING_TOLERANCE = 1e-3  # of a vector's length; a model that rounds worse only loses some batching
 
 
 class Tokens(NamedTuple):
