@@ -75,8 +75,10 @@ def llama(tmp_path_factory):
 def artifact(llama):
     """That model at q8 for every CPU variant. Its dump is in the folder `dump` beside it."""
     import tvm_stack
+    from tests.dumps import passes_only_in
 
     def build(folder):
-        tvm_stack.build(llama[1], "cpu", output=folder / "artifact", dump=folder / "dump")
+        with passes_only_in("graph", "cpu-portable"):
+            tvm_stack.build(llama[1], "cpu", output=folder / "artifact", dump=folder / "dump")
 
     return made_once("built", build) / "artifact"

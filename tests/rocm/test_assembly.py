@@ -4,11 +4,11 @@ import re
 import struct
 
 import pytest
-import tvm
 from click.testing import CliRunner
 
 from benchmarks.gpu_kernels import main
 from tests.conformance.specs import attention_op
+from tests.dumps import passes_only_in
 from tests.gpu import harness
 from tests.rocm.assembly import bare_barriers, barrier_count, instructions
 from tests.rocm.builds import PROFILES, backend, gated_linear
@@ -34,10 +34,7 @@ def model(tmp_path_factory):
     """The whole family, which compiles on threads."""
     dump = tmp_path_factory.mktemp("qwen3") / "dump"
     arguments = ["--target", "rocm", "--layers", "1", "--dump", str(dump)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            tvm.IRModule, "script", lambda *_, **__: ""
-        )  # printing each pass takes a third of the time
+    with passes_only_in():
         done = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert done.exit_code == 0, done.output
     return dump, done.stdout

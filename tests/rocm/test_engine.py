@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.dumps import passes_only_in
 from tests.emulator import engine, hip
 from tests.emulator.process import emulate, scratch
 from tests.emulator.test_engine import SAMPLED, prompts
@@ -33,7 +34,8 @@ def built(tmp_path_factory):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_attention_heads": 4}
     model = tiny_model(**sizes).half().float()
     options = {"output": folder / "artifact", "dump": folder / "dump"}
-    artifact = tvm_stack.build(save(model, folder / "source"), [WAVE64, WAVE32], "f16", **options)
+    with passes_only_in():
+        artifact = tvm_stack.build(save(model, folder / "source"), [WAVE64, WAVE32], "f16", **options)
     hip.register_dump(scratch(), folder / "dump")
     return model, artifact
 

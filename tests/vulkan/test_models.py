@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import tvm_stack
+from tests.dumps import passes_only_in
 from tests.emulator import engine
 from tests.models import REAL_MODEL, expected_logits, tvmstack
 from tests.vulkan import building, lavapipe, tools
@@ -27,7 +28,7 @@ NARROW = ["vulkan-lavapipe", "vulkan-arc-a", "vulkan-arc-b"]
 def built(llama, tmp_path_factory):
     """The tiny Llama with q8 weights and pages, for every variant. The folder `dump` is beside it."""
     folder = tmp_path_factory.mktemp("vulkan")
-    with building.with_tools():
+    with building.with_tools(), passes_only_in():
         return tvm_stack.build(
             llama[1], ["vulkan", *NARROW], kv="q8", output=folder / "artifact", dump=folder / "dump"
         )
