@@ -1,12 +1,18 @@
 """A checkpoint as the importer reads it, beside the model that it should be."""
 
 import json
+import math
+from dataclasses import replace
 
 import numpy as np
 
-from tests.models import expected_logits
+from tests.models import BEST_VARIANT, expected_logits
+from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.compiler.kept import KeptValues
+from tvm_stack.compiler.options import build_options
 from tvm_stack.frontend.hub import SourceOptions, locate
 from tvm_stack.frontend.source import SourceModel
+from tvm_stack.quant.quantize import dequantize
 
 TOKENS = np.random.default_rng(0).integers(3, 200, size=(1, 9), dtype=np.int32)
 
@@ -25,3 +31,16 @@ def assert_same_logits(source, model):
 def edit_config(folder, name="config.json", **changes):
     path = folder / name
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def stored(source, names, quant=None):
+    """What a build would store for these parameters: {name: (format, values)}, and its `KeptValues`."""
+    options = replace(build_options(BEST_VARIANT, quant or "q8", None, None), quant_given=bool(quant))
+    kept, found = KeptValues(source, options), {}
+    for name in names:
+        form, shape = kept.formats.get(name, options.matrices), source.tensors[name].shape
+        rows = math.prod(shape[:-1])
+        pieces = kept.encode(Weight(name, (rows, shape[-1]), form, (Part(name, rows),)))
+        values = np.concatenate([dequantize(arrays, form, shape[-1]) for arrays in pieces])
+        found[name] = form.name, values.reshape(shape)
+    return found, kept

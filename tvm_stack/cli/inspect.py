@@ -101,6 +101,7 @@ def _summary(manifest: AnyManifest) -> dict[str, str]:
     return {
         "model": f"{manifest.name} ({model.model_type}, {model.parameters:,} parameters)",
         "source": source.model + (f" at {source.revision}" if source.revision else ""),
+        **({"adapter": source.lora} if source.lora else {}),
         "weights": f"{manifest.quant}: {formats or 'none'}",
         **(_tensor_fields(manifest) if isinstance(manifest, TensorManifest) else _language_fields(manifest)),
         "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
@@ -115,6 +116,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
     model, text, layers = manifest.model, manifest.text, Counter(manifest.model.layers)
     token_bytes = sum(map(byte_size, manifest.libraries[0].pools)) / model.page_size
     return {
+        **({"requantized": f"{len(manifest.requantized)} tensors"} if manifest.requantized else {}),
         "layers": "; ".join(
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
             + (f", window {layer.window}" if layer.window else "")

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -10,6 +11,7 @@ from tvm_stack.artifact.manifest import GRAPH_FILE, AttentionLayer, Manifest, Mo
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.compiler.calls import module_calls, shape_of
 from tvm_stack.compiler.check import check_graph
+from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
@@ -21,7 +23,7 @@ from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder, refusal
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
-from tvm_stack.frontend.tokenizer import export_text
+from tvm_stack.frontend.tokenizer import export_source_text
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.version import __version__
 
@@ -31,12 +33,13 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
     with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
             source = SourceModel(location)
+            kept = KeptValues(source, replace(options, quant_given=True))
             graph = import_decoder(source, Precision(options.matrices, options.vocabulary, options.kv_dtype))
             passes = PassRunner(options.dump and options.dump / "graph")
             passes.record(graph, "Import")
             graph = passes.run(graph, graph_passes())
             model = _describe(graph, source, options)
-            text = export_text(location.folder, folder, model.vocab_size)
+            text = export_source_text(location, folder, model.vocab_size)
         if source.unused:
             warnings.warn(
                 f"{len(source.unused)} tensors of the checkpoint are not part of the model that config.json "
@@ -49,16 +52,20 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
             {call.weight.name: call.weight for call in module_calls(graph) if call.weight}.values()
         )
         with progress.stage(
-            f"Writing {options.quant} weights", sum(math.prod(w.shape) for w in weights)
+            f"Writing {kept.quant} weights", sum(math.prod(w.shape) for w in weights)
         ) as advance:
-            store_weights(source, weights, folder, advance)
+            store_weights(source, weights, folder, advance, kept.encode)
+        if kept.notice:
+            warnings.warn(kept.notice, stacklevel=3)
         (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
         manifest = Manifest(
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,
             name=location.name,
             source=location.source,
-            quant=options.quant,
+            quant=kept.quant,
+            kept_formats=bool(kept.formats),
+            requantized=kept.requantized,
             model=model,
             text=text,
             check_error=float(f"{check_error:.1e}"),

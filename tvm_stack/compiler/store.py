@@ -16,6 +16,8 @@ from tvm_stack.quant.quantize import quantize
 
 _SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
 
+Encoder = Callable[[Weight], Iterator[list[NDArray[Any]]]]  # its arrays, in runs of rows
+
 
 class WeightSource(Protocol):
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
@@ -23,13 +25,21 @@ class WeightSource(Protocol):
 
 
 def store_weights(
-    source: WeightSource, weights: list[Weight], folder: Path, advance: Callable[[int], None]
+    source: WeightSource,
+    weights: list[Weight],
+    folder: Path,
+    advance: Callable[[int], None],
+    encode: Encoder | None = None,
 ) -> None:
-    """`advance` is told how many elements each slice had."""
+    """`advance` is told how many elements each slice had. `encode` replaces the rounding of the slices."""
+
+    def rounded(weight: Weight) -> Iterator[list[NDArray[Any]]]:
+        return (quantize(rows, weight.format) for rows in source.slices(weight))
+
     shard: dict[str, NDArray[Any]] = {}
     count = 0
     for weight in weights:
-        shard.update(_convert(source, weight, advance))
+        shard.update(_convert(weight, encode or rounded, advance))
         if weight is weights[-1] or sum(array.nbytes for array in shard.values()) >= _SHARD_BYTES:
             path = folder / f"weights-{count:03}.safetensors"
             try:
@@ -40,16 +50,15 @@ def store_weights(
             shard, count = {}, count + 1
 
 
-def _convert(source: WeightSource, weight: Weight, advance: Callable[[int], None]) -> dict[str, NDArray[Any]]:
+def _convert(weight: Weight, encode: Encoder, advance: Callable[[int], None]) -> dict[str, NDArray[Any]]:
     arrays = {name: np.empty(kind.shape, kind.dtype) for name, kind in weight.arrays.items()}
     start = 0
-    for rows in source.slices(weight):
-        try:
-            pieces = quantize(rows, weight.format)
-        except OverflowError as error:
-            raise BuildError(f"In {weight.name}, {error}. Use `--quant bf16` or `--quant f32`.") from error
-        for array, piece in zip(arrays.values(), pieces, strict=True):
-            np.atleast_1d(array)[start : start + len(rows)] = piece
-        start += len(rows)
-        advance(math.prod(rows.shape))
+    try:
+        for pieces in encode(weight):
+            for array, piece in zip(arrays.values(), pieces, strict=True):
+                np.atleast_1d(array)[start : start + len(piece)] = piece
+            start += len(pieces[0])
+            advance(len(pieces[0]) * math.prod(weight.shape[1:]))
+    except OverflowError as error:
+        raise BuildError(f"In {weight.name}, {error}. Use `--quant bf16` or `--quant f32`.") from error
     return arrays

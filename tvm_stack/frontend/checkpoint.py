@@ -1,8 +1,11 @@
 """A checkpoint's tensors, read one slice at a time."""
 
+import functools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,27 @@ from safetensors import SafetensorError, safe_open
 from tvm_stack.errors import SourceError
 
 _SLICE_ELEMENTS = 1 << 22
+_MAPPED_BYTES = 256 << 20  # of a pickled file's tensors, before its pages are let go
 ALL = slice(None)
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()} | {
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
+
+Reader = Callable[[slice], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a tensor came quantized."""
+
+    name: str
+    exact: str | None = None  # the smallest integer format of ours that holds its values
 
 
 @dataclass(frozen=True)
@@ -24,9 +47,14 @@ class LazyTensor:
     key: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it
+    encoding: Encoding | None = field(default=None, kw_only=True)
 
     def read(self, rows: slice = ALL) -> torch.Tensor:
         """A range of the first axis."""
+        raise NotImplementedError
+
+    def steps(self) -> "LazyTensor":
+        """The scale of which each value is a whole multiple. Only for an encoding that is `exact`."""
         raise NotImplementedError
 
     @property
@@ -67,6 +95,82 @@ class StoredTensor(LazyTensor):
             return take(tensors.get_tensor(self.key), rows)
 
 
+@dataclass(frozen=True)
+class Computed(LazyTensor):
+    """A function of other tensors."""
+
+    values: Reader
+    scales: Reader | None = None
+    by_rows: bool = True
+
+    @property
+    def piecewise(self) -> bool:
+        return self.by_rows
+
+    def read(self, rows: slice = ALL) -> torch.Tensor:
+        return self.values(rows)
+
+    def steps(self) -> LazyTensor:
+        assert self.scales
+        return Computed(self.file, self.key, self.shape, "F32", self.scales, by_rows=self.by_rows)
+
+
+def rearranged(tensor: LazyTensor, move: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
+    """The same values in other places."""
+    return Computed(
+        tensor.file,
+        tensor.key,
+        tuple(move(torch.empty(tensor.shape, device="meta")).shape),
+        tensor.dtype,
+        lambda rows: take(move(tensor.read()), rows),
+        lambda rows: take(move(tensor.steps().read()), rows),
+        by_rows=False,
+        encoding=tensor.encoding,
+    )
+
+
+class _Pickles:
+    """The files that `torch.save` wrote for one checkpoint. Only one is open at a time."""
+
+    def __init__(self) -> None:
+        self._file: Path | None = None
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._mapped, self._touched = False, 0
+
+    def entries(self, file: Path) -> Iterator[LazyTensor]:
+        self._open(file)
+        for key, tensor in self._tensors.items():
+            dtype = _TYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
+            yield Computed(file, key, tuple(tensor.shape), dtype, functools.partial(self._read, file, key))
+
+    def _read(self, file: Path, key: str, rows: slice) -> torch.Tensor:
+        if file != self._file or (self._mapped and self._touched > _MAPPED_BYTES):
+            self._open(file)
+        tensor = take(self._tensors[key].detach(), rows)
+        self._touched += tensor.nbytes
+        return tensor
+
+    def _open(self, file: Path) -> None:
+        self._file, self._tensors, self._touched = None, {}, 0
+        self._mapped = zipfile.is_zipfile(file)  # the format before torch 1.6 can only be read whole
+        try:
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=self._mapped)
+        except pickle.UnpicklingError as error:
+            raise SourceError(
+                f"{file} is damaged, or holds Python objects besides tensors. Loading those could run code, "
+                "so it is never done. Download it again, or save the model as safetensors."
+            ) from error
+        except Exception as error:  # damaged files surface as almost any type
+            raise SourceError(
+                f"{file} is not a whole PyTorch file ({type(error).__name__}). Download or copy it again."
+            ) from error
+        if isinstance(tensors, dict):
+            self._tensors = {key: value for key, value in tensors.items() if torch.is_tensor(value)}
+        if not self._tensors:
+            raise SourceError(f"{file} is not a state dict. Save the model with `save_pretrained`.")
+        self._file = file
+
+
 def take(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
     return tensor if rows == ALL else tensor[rows]
 
@@ -81,7 +185,11 @@ def _split(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 def list_tensors(files: list[Path]) -> dict[str, LazyTensor]:
     found: dict[str, LazyTensor] = {}
+    pickles = _Pickles()
     for file in files:
+        if file.suffix == ".bin":
+            found.update((tensor.key, tensor) for tensor in pickles.entries(file))
+            continue
         try:
             with safe_open(file, "pt") as tensors:
                 for key in tensors.keys():

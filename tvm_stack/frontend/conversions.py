@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,7 @@ from transformers.core_model_loading import (
 )
 
 from tvm_stack.errors import SourceError
-from tvm_stack.frontend.checkpoint import ALL, LazyTensor, take
-
-FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from tvm_stack.frontend.checkpoint import ALL, FLOAT_TYPES, Computed, Encoding, LazyTensor, take
 
 
 @dataclass(frozen=True)
@@ -45,20 +44,9 @@ class _Conversion:
         results = rule.convert(self.name, model=self.module, config=self.module.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
-
-@dataclass(frozen=True)
-class _Converted(LazyTensor):
-    conversion: _Conversion
-    name: str
-
-    @property
-    def piecewise(self) -> bool:
-        return self.conversion.stacks
-
-    def read(self, rows: slice = ALL) -> torch.Tensor:
-        if self.piecewise:
-            return self.conversion.run(lambda tensor: tensor.read(), rows)[self.name]
-        return take(self.conversion.run(lambda tensor: tensor.read())[self.name], rows)
+    def read(self, name: str, rows: slice, steps: bool = False) -> torch.Tensor:
+        members, rest = (rows, ALL) if self.stacks else (ALL, rows)
+        return take(self.run(lambda x: (x.steps() if steps else x).read(), members)[name], rest)
 
 
 def as_module_names(module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -103,6 +91,22 @@ def _results(conversion: _Conversion) -> dict[str, LazyTensor]:
     types = sorted({tensor.dtype for tensor in inputs}, key=lambda name: name in FLOAT_TYPES)
     dtype = types[0] if len(types) == 1 or types[0] not in FLOAT_TYPES else "F32"
     return {
-        name: _Converted(first.file, key, tuple(value.shape), dtype, conversion, name)
+        name: Computed(
+            first.file,
+            key,
+            tuple(value.shape),
+            dtype,
+            partial(conversion.read, name),
+            partial(conversion.read, name, steps=True),
+            conversion.stacks,
+            encoding=_common_encoding(inputs),
+        )
         for name, value in results.items()
     }
+
+
+def _common_encoding(tensors: list[LazyTensor]) -> Encoding | None:
+    names = sorted({tensor.encoding.name for tensor in tensors if tensor.encoding})
+    formats = {tensor.encoding and tensor.encoding.exact for tensor in tensors}
+    exact = None if None in formats else "q8" if "q8" in formats else "q4"
+    return Encoding(" and ".join(names), exact) if names else None

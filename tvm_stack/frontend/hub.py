@@ -1,21 +1,24 @@
-"""From a model's name to a folder of files, downloading from Hugging Face where it must."""
+"""From a model's name to its files, downloading from Hugging Face where it must."""
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
-
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.errors import SourceError
+from tvm_stack.frontend.download import download_file, download_folder
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = (SINGLE_FILE, "pytorch_model.bin")  # in order of preference; either may have an index instead
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class SourceOptions:
     trust_remote_code: bool = False
     lora: str | None = None  # a PEFT adapter to merge
     rope_scaling: str | None = None  # JSON that replaces the config's own
+    lora_revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,62 +36,206 @@ class Location:
     folder: Path
     source: Source
     options: SourceOptions = field(default_factory=SourceOptions)
+    gguf: Path | None = None  # a file in `folder` that holds the whole model
+    adapter: Path | None = None  # the file of its weights, beside its config
 
     @property
     def name(self) -> str:
-        return Path(self.source.model).name
+        path = Path(self.source.model)
+        if self.gguf:
+            return re.sub(r"(-00001-of-\d{5})?\.gguf$", "", path.name, flags=re.IGNORECASE)
+        cached = path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--")
+        return path.parent.parent.name.rpartition("--")[2] if cached else path.name
+
+    @property
+    def may_be_quantized(self) -> bool:
+        return bool(self.gguf or quantization_of(self.folder))
 
 
 def locate(model: str, revision: str | None = None, options: SourceOptions | None = None) -> Location:
     """Fetches only the small files, so that a model can be refused before its weights download."""
+    options, gguf = options or SourceOptions(), None
     path = Path(model).expanduser()
-    if model and path.is_dir():
-        location = Location(path, Source(str(path.resolve()), None))
-    elif path.is_file():
-        raise SourceError(
-            f"{model} is a file. Give the folder that holds config.json and the safetensors files."
-        )
-    elif (
-        not model
-        or model.startswith((".", "/", "~"))
-        or model.count("/") > 1
-        or path.parent.name == "artifacts"
-    ):
-        raise SourceError(f"There is no folder {model!r}. Check the path, or give a Hugging Face id.")
+    if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()):
+        gguf, name, commit = _locate_gguf(model, revision)
+        folder = gguf.parent
     else:
-        with disable_progress_bars() if not are_progress_bars_disabled() else contextlib.nullcontext():
-            folder = _download(model, revision, _SMALL_FILES)
-        location = Location(folder, Source(model, folder.name))
-    if not (location.folder / "config.json").is_file():
-        raise SourceError(
-            f"{model} has no config.json. Give a model as Transformers' `save_pretrained` writes it."
-        )
-    return Location(location.folder, location.source, options or SourceOptions())
+        patterns = _SMALL_FILES + ["*.py"] * options.trust_remote_code
+        folder, name, commit = _locate_folder(model, revision, patterns, "config.json")
+        _require_config(folder, model)
+    adapter, lora, lora_commit = (None, None, None) if options.lora is None else _locate_adapter(options)
+    source = Source(name, commit, lora, lora_commit, options.rope_scaling, options.trust_remote_code)
+    return Location(folder, source, options, gguf, adapter)
+
+
+def locate_again(source: Source, moved_to: str | None = None, trust_remote_code: bool = False) -> Location:
+    """What an artifact was built from. Leave to run code comes from the user, never from the record."""
+    options = SourceOptions(trust_remote_code, source.lora, source.rope_scaling, source.lora_revision)
+    return locate(moved_to, None, options) if moved_to else locate(source.model, source.revision, options)
+
+
+def _is_hub_id(name: str, slashes: int = 1) -> bool:
+    local = name.startswith((".", "/", "~")) or Path(name).parent.name == "artifacts"
+    return bool(name) and not local and name.count("/") <= slashes
+
+
+def _locate_folder(
+    name: str, revision: str | None, patterns: list[str], marker: str
+) -> tuple[Path, str, str | None]:
+    """The folder, and the name and commit by which to find it again."""
+    path = Path(name).expanduser()
+    if not (name and path.is_dir()):
+        if not _is_hub_id(name):
+            raise SourceError(f"There is no folder {name!r}. Check the path, or give a Hugging Face id.")
+        folder = download_folder(name, revision, patterns, marker)
+        return folder, name, folder.name
+    if (path / "snapshots").is_dir() and not (path / marker).exists():
+        path = _snapshot(path, revision or "main")
+    elif revision:
+        raise SourceError(f"{name} is a folder, and --revision is for a Hugging Face id. Leave it out.")
+    return path, str(path.resolve()), None
+
+
+def _snapshot(cache: Path, revision: str) -> Path:
+    """In one model's folder of the Hub cache."""
+    ref = cache / "refs" / revision
+    folder = cache / "snapshots" / (ref.read_text("utf-8").strip() if ref.is_file() else revision)
+    if not folder.is_dir():
+        found = ", ".join(sorted(path.name for path in (cache / "snapshots").iterdir())) or "none"
+        raise SourceError(f"{cache} has no revision {revision!r}. Give --revision one of: {found}.")
+    return folder
+
+
+def _require_config(folder: Path, model: str) -> None:
+    if (folder / "config.json").is_file():
+        return
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+        raise SourceError(f"{model} is a PEFT adapter. Build {base} with `--lora {model}`.")
+    files = sorted(path.name for path in folder.glob("*.gguf")) or ["NAME.gguf"]
+    raise SourceError(
+        f"{model} has no config.json{_broken_links(folder, ['config.json'])}. Give a model as Transformers' "
+        f"`save_pretrained` writes it, or one GGUF file, as {model.rstrip('/')}/{files[0]}."
+    )
+
+
+def _locate_gguf(model: str, revision: str | None) -> tuple[Path, str, str | None]:
+    path = Path(model).expanduser()
+    if path.is_file():
+        _refuse_pointer(path)
+        if _start_of(path, 4) != b"GGUF":
+            raise SourceError(
+                f"{model} is a file, but not a GGUF file. "
+                "Give the folder that holds config.json and the weights."
+            )
+        if revision:
+            raise SourceError(f"{model} is a file, and --revision is for a Hugging Face id. Leave it out.")
+        path = path.parent.resolve() / path.name  # in the Hub cache, the link has the only good name
+        return path, str(path), None
+    if model.count("/") != 2 or not _is_hub_id(model, 2) or Path(path.parts[0]).is_dir():
+        raise SourceError(f"There is no file {model!r}. Check the path, or give OWNER/REPOSITORY/NAME.gguf.")
+    repo, _, name = model.rpartition("/")
+    files = []
+    for part in gguf_parts(Path(name)):
+        if not (file := download_file(repo, revision, part.name)):
+            raise SourceError(f"{repo} has no file {part.name}. Check its name on the model's page.")
+        files.append(file)
+        revision = file.parent.name
+    return files[0], model, revision
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """Every file of a model that `llama-gguf-split` has cut, from the name of any one."""
+    match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
+    if not match:
+        return [path]
+    return [path.with_name(f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf") for n in range(int(match[2]) or 1)]
+
+
+def _locate_adapter(options: SourceOptions) -> tuple[Path, str, str | None]:
+    assert options.lora is not None
+    folder, name, commit = _locate_folder(options.lora, options.lora_revision, _SMALL_FILES, ADAPTER_CONFIG)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise SourceError(f"{options.lora} has no {ADAPTER_CONFIG}. Give --lora a folder that PEFT saved.")
+    files = _find_weights(folder, name, commit, _ADAPTER_FILES)
+    return files[0], name, commit
 
 
 def weight_files(location: Location) -> list[Path]:
     """The checkpoint's one file or its shards, downloaded if need be."""
-    folder, names = location.folder, [SINGLE_FILE]
-    sharded = (folder / INDEX_FILE).is_file() and not (folder / SINGLE_FILE).is_file()
-    if sharded:
-        files = read_json(folder / INDEX_FILE).get("weight_map")
-        if (
-            not files
-            or not isinstance(files, dict)
-            or not all(isinstance(name, str) for name in files.values())
-        ):
-            raise SourceError(f"{folder / INDEX_FILE} has no weight_map. Download or save the model again.")
-        names = sorted(set(files.values()))
-    if location.source.revision and not all((folder / name).is_file() for name in names):
-        _download(location.source.model, location.source.revision, names)
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        remedy = (
-            f"{INDEX_FILE} lists it, so download or copy the model again"
-            if sharded
-            else "Weights are read from safetensors only; `save_pretrained` converts other files"
-        )
-        raise SourceError(f"{location.source.model} lacks {', '.join(missing)}. {remedy}.")
-    return [folder / name for name in names]
+    if location.gguf:
+        return gguf_parts(location.gguf)
+    return _find_weights(location.folder, location.source.model, location.source.revision, _WEIGHT_FILES)
+
+
+def _find_weights(folder: Path, model: str, commit: str | None, choices: tuple[str, ...]) -> list[Path]:
+    indexes = {name: folder / f"{name}.index.json" for name in choices}
+    options = {
+        name: _shards(index) if index.is_file() and not (folder / name).is_file() else [name]
+        for name, index in indexes.items()
+    }
+
+    def here(name: str) -> bool:
+        return (folder / name).is_file()
+
+    def fetched(name: str) -> bool:
+        return here(name) or bool(commit and download_file(model, commit, name))
+
+    for present in (here, fetched):
+        for names in options.values():
+            if all(map(present, names)):
+                for name in names:
+                    _refuse_pointer(folder / name)
+                return [folder / name for name in names]
+    for choice, index in indexes.items():
+        if index.is_file():
+            missing = [name for name in options[choice] if not here(name)]
+            raise SourceError(
+                f"{model} lacks {', '.join(missing)}{_broken_links(folder, missing)}. "
+                f"{index.name} lists it, so download or copy the model again."
+            )
+    others = sorted(path.name for path in folder.glob("*.safetensors") if path.is_file())
+    remedy = f"If {others[0]} holds the weights, rename it" if others else "Download or copy the model again"
+    raise SourceError(f"{model} lacks {' or '.join(choices)}{_broken_links(folder, [*choices])}. {remedy}.")
+
+
+def _shards(index: Path) -> list[str]:
+    files = read_json(index).get("weight_map")
+    if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise SourceError(f"{index} has no weight_map. Download or save the model again.")
+    return sorted(set(files.values()))
+
+
+def _broken_links(folder: Path, names: list[str]) -> str:
+    if not any((folder / name).is_symlink() for name in names):
+        return ""
+    return " (it is a broken link: copy a Hub cache with its `blobs`, or with `cp -L`)"
+
+
+def _start_of(path: Path, count: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _refuse_pointer(path: Path) -> None:
+    if _start_of(path, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise SourceError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+
+
+def quantization_of(folder: Path) -> dict[str, Any] | None:
+    """From config.json, or from the file that early GPTQ and AWQ tools wrote beside it."""
+    config = read_json(folder / "config.json")
+    for section in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(section, dict) and (found := section.get(key)):
+                return found if isinstance(found, dict) else {"quant_method": found}
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (folder / name).is_file():
+            return {"quant_method": method} | read_json(folder / name)
+    return None
 
 
 @contextlib.contextmanager
@@ -128,16 +276,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise SourceError(f"{path} must hold a JSON object.")
     return value
-
-
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-        )
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise SourceError(
-            f"{model!r} is not a folder here, and Hugging Face did not supply it ({reason}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
-        ) from error

@@ -9,7 +9,7 @@ _CLASSIFIER = re.compile(r"For(Sequence|Token|Image|Audio)Classification$|ForQue
 
 def is_tensor_model(location: Location) -> bool:
     """By config.json alone. A doubtful one goes to the language frontend, which says what is wrong."""
-    if not (location.folder / "config.json").is_file():
+    if location.gguf or not (location.folder / "config.json").is_file():
         return False
     config = read_json(location.folder / "config.json")
     kind, classes = config.get("model_type"), config.get("architectures")

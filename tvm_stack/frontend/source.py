@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.checkpoint import LazyTensor, list_tensors
-from tvm_stack.frontend.conversions import FLOAT_TYPES, as_module_names
-from tvm_stack.frontend.hub import Location, read_json, weight_files
+from tvm_stack.frontend.checkpoint import FLOAT_TYPES, LazyTensor
+from tvm_stack.frontend.hub import Location
+from tvm_stack.frontend.reading import config_fields, make_config, module_tensors, names_own_model
 from tvm_stack.frontend.streaming import streamed_weights
 
 
@@ -38,9 +38,9 @@ class SourceModel:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.config = _read_config(location)
-        self.module = _weightless(self.config)
+        self.module = _weightless(self.config, location.options.trust_remote_code)
         self.max_context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        stored = as_module_names(self.module, list_tensors(weight_files(location)))
+        stored = module_tensors(location, self.module)
         self.tensors = self._bind_parameters(stored)
         self._load_buffers(stored)
         known = self.module.state_dict()
@@ -77,9 +77,7 @@ class SourceModel:
             shared = _placeholder(parameter.shape)
             for name in names:
                 # Like Transformers, keep tied tensors apart where the checkpoint gives them different values.
-                differs = name in present[1:] and not torch.equal(
-                    stored[name].read(), stored[present[0]].read()
-                )
+                differs = name in present[1:] and not _same_values(stored[name], stored[present[0]])
                 owner, _, attribute = name.rpartition(".")
                 setattr(
                     self.module.get_submodule(owner),
@@ -107,41 +105,21 @@ class SourceModel:
 
 
 def _read_config(location: Location) -> Any:
-    path = location.folder / "config.json"
-    fields = read_json(path)
-    kind, model = fields.get("model_type"), location.source.model
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise UnsupportedModelError(
-            f"{path} gives the model type {kind!r}, which Transformers {transformers.__version__} "
-            "does not have. A checkpoint's own code is never run; a newer Transformers may have it."
-        )
-    if quantization := fields.get("quantization_config"):
-        method = (
-            quantization.get("quant_method", "an unnamed method")
-            if isinstance(quantization, dict)
-            else quantization
-        )
-        raise UnsupportedModelError(
-            f"{model} is already quantized with {str(method).upper()}, which cannot be imported. "
-            "Build from the model's f16, bf16 or f32 checkpoint, and choose the format with --quant."
-        )
-    try:
-        config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    except Exception as error:  # each configuration class validates in its own way
-        reason = " ".join(str(error).split())[:300]
-        raise SourceError(f"{path} is not a valid {kind} configuration: {reason}") from error
+    config = make_config(location, config_fields(location))
+    kind, model = config.model_type, location.source.model
     if config.is_encoder_decoder:
         raise UnsupportedModelError(
             f"{model} is an encoder-decoder model ({kind}). Only decoders can be built."
         )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    own_code = location.options.trust_remote_code and names_own_model(config)
+    if not own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UnsupportedModelError(
             f"{model} ({kind}) is not a causal language model. Only those can be built."
         )
     return config
 
 
-def _weightless(config: Any) -> Any:
+def _weightless(config: Any, trust_remote_code: bool = False) -> Any:
     """Buffers, such as RoPE's frequencies, keep their real values."""
 
     def to_meta(_module: Any, _name: str, parameter: Any) -> Any:
@@ -152,7 +130,7 @@ def _weightless(config: Any) -> Any:
     try:
         with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
             return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+                config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
             ).eval()
     except Exception as error:  # the model's own code
         raise UnsupportedModelError(
@@ -163,6 +141,10 @@ def _weightless(config: Any) -> Any:
 
 def _placeholder(shape: torch.Size) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.full((), torch.nan).expand(shape), requires_grad=False)
+
+
+def _same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    return first is second or all(map(np.array_equal, first.slices(), second.slices()))
 
 
 def _check_tensor(tensor: LazyTensor, parameter: torch.nn.Parameter) -> None:

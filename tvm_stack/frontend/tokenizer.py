@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, chat template and generation settings, in the form that the engine reads."""
 
+import importlib.util
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import tokenizers
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextInfo
 from tvm_stack.engine.options import CHECKPOINT_SETTINGS, resolve
 from tvm_stack.errors import RequestError, SourceError, UnsupportedModelError
-from tvm_stack.frontend.hub import as_plain_utf8, read_json
+from tvm_stack.frontend.hub import Location, as_plain_utf8, read_json
 
 _VOCABULARY_FILES = (
     "tokenizer.json",
@@ -21,7 +23,26 @@ _VOCABULARY_FILES = (
 _PROBES = ("Hello, world!", " two  spaces\n\n\tdef f(x): return 12345", "naïve 你好 🙂")
 
 
-def export_text(checkpoint: Path, out: Path, vocab_size: int) -> TextInfo:
+def export_source_text(location: Location, out: Path, vocab_size: int) -> TextInfo:
+    """An adapter's own tokenizer, where it has one, takes the place of its base model's."""
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint, adapter = location.folder, location.adapter and location.adapter.parent
+        if location.gguf:
+            from tvm_stack.frontend.gguf_file import open_gguf  # these import torch and Transformers
+            from tvm_stack.frontend.gguf_tokenizer import write_text_files
+
+            write_text_files(open_gguf(location.gguf), checkpoint := Path(scratch))
+        tokenizer = adapter if adapter and _vocabularies(adapter) else None
+        return export_text(checkpoint, out, vocab_size, location.options.trust_remote_code, tokenizer)
+
+
+def export_text(
+    checkpoint: Path,
+    out: Path,
+    vocab_size: int,
+    trust_remote_code: bool = False,
+    tokenizer_folder: Path | None = None,
+) -> TextInfo:
     """Write the tokenizer and the chat template of the folder `checkpoint` into the folder `out`."""
     config = _read_json(checkpoint / "config.json")
     generation = _read_json(checkpoint / "generation_config.json")
@@ -31,7 +52,7 @@ def export_text(checkpoint: Path, out: Path, vocab_size: int) -> TextInfo:
     tool_template = None
     special_tokens = {}
 
-    tokenizer = _load_tokenizer(checkpoint)
+    tokenizer = _load_tokenizer(tokenizer_folder or checkpoint, trust_remote_code)
     if tokenizer is not None:
         out.mkdir(parents=True, exist_ok=True)
         _write_tokenizer(tokenizer, out / TOKENIZER_FILE)
@@ -57,8 +78,20 @@ def export_text(checkpoint: Path, out: Path, vocab_size: int) -> TextInfo:
     )
 
 
-def _load_tokenizer(checkpoint: Path) -> Any:
-    if not any((checkpoint / name).exists() for name in _VOCABULARY_FILES):
+def _vocabularies(checkpoint: Path) -> list[str]:
+    return [name for name in _VOCABULARY_FILES if (checkpoint / name).exists()]
+
+
+def _load_tokenizer(checkpoint: Path, trust_remote_code: bool) -> Any:
+    found, settings = _vocabularies(checkpoint), _read_json(checkpoint / "tokenizer_config.json")
+    classes = settings.get("auto_map")
+    own_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    if own_code and not trust_remote_code and not (found and _is_stock(settings.get("tokenizer_class"))):
+        raise UnsupportedModelError(
+            f"The tokenizer in {checkpoint} is code of its own ({settings.get('tokenizer_class')}), "
+            "which runs only with --trust-remote-code."
+        )
+    if not found and not own_code:
         if (checkpoint / "tokenizer_config.json").exists():  # Transformers would invent an empty vocabulary
             raise SourceError(
                 f"{checkpoint} has tokenizer_config.json but no vocabulary. "
@@ -66,17 +99,36 @@ def _load_tokenizer(checkpoint: Path) -> Any:
             )
         return None
 
+    if found and all(name.endswith(".model") for name in found) and not _can_read_sentencepiece():
+        raise SourceError(
+            f"The tokenizer in {checkpoint} is only a SentencePiece model, which needs the sentencepiece "
+            "and protobuf packages: `pip install 'tvmstack[all]'`."
+        )
+
     from transformers import AutoTokenizer  # slow to import
 
     try:
         with as_plain_utf8(checkpoint) as folder:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            return AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trust_remote_code, local_files_only=True
+            )
     except Exception as error:  # damaged files surface as almost any type
-        found = ", ".join(name for name in _VOCABULARY_FILES if (checkpoint / name).exists())
         raise SourceError(
-            f"Cannot load the tokenizer in {checkpoint} ({found}): {error}. "
+            f"Cannot load the tokenizer in {checkpoint} ({', '.join(found)}): {error}. "
             f"Download the checkpoint again, or give it a valid {TOKENIZER_FILE}."
         ) from error
+
+
+def _is_stock(name: object) -> bool:
+    """For a class that it lacks, Transformers would quietly put a general one."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    found = tokenizer_class_from_name(name) if isinstance(name, str) else None
+    return found is not None and found.__module__.startswith("transformers.")
+
+
+def _can_read_sentencepiece() -> bool:
+    return all(map(importlib.util.find_spec, ("sentencepiece", "google", "google.protobuf")))
 
 
 def _write_tokenizer(tokenizer: Any, path: Path) -> None:

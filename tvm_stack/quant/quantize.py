@@ -20,6 +20,18 @@ def quantize(values: Floats, form: Format) -> list[NDArray[Any]]:
     return arrays
 
 
+def quantize_exactly(values: Floats, steps: Floats, form: Format) -> list[NDArray[Any]] | None:
+    """For values that are whole multiples of their `steps`. None unless the format holds them as they are."""
+    groups, scales = _groups(values, form), steps[:, :: form.group_size].reshape(-1, 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        scales, limit = scales.astype(np.float16), 1 << form.bits - 1
+        levels = _levels(groups, scales, -limit, limit - 1)
+        if not np.array_equal(levels * scales, groups):
+            return None
+    data = _nibbles(levels) if form.bits == 4 else levels.astype(np.int8)
+    return [data.reshape(len(values), -1), scales.reshape(len(values), -1)]
+
+
 def dequantize(arrays: list[NDArray[Any]], form: Format, columns: int) -> Floats:
     if not form.quantized:
         return arrays[0].astype(np.float32)
@@ -31,11 +43,14 @@ def dequantize(arrays: list[NDArray[Any]], form: Format, columns: int) -> Floats
     return values.reshape(len(data), -1)[:, :columns]
 
 
-def _integers(values: Floats, form: Format) -> list[NDArray[Any]]:
-    rows, columns = values.shape
-    if padding := -columns % form.group_size:
+def _groups(values: Floats, form: Format) -> Floats:
+    if padding := -values.shape[1] % form.group_size:
         values = np.pad(values, ((0, 0), (0, padding)))
-    groups = values.reshape(-1, form.group_size)
+    return values.reshape(-1, form.group_size)
+
+
+def _integers(values: Floats, form: Format) -> list[NDArray[Any]]:
+    rows, groups = len(values), _groups(values, form)
     peak = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1)
     data, scales = _four_bits(groups, peak) if form.bits == 4 else _eight_bits(groups, peak)
     return [data.reshape(rows, -1), scales.reshape(rows, -1)]
@@ -58,6 +73,9 @@ def _eight_bits(groups: Floats, peak: Floats) -> tuple[NDArray[Any], NDArray[Any
 def _four_bits(groups: Floats, peak: Floats) -> tuple[NDArray[Any], NDArray[Any]]:
     # The scale takes the peak's opposite sign, so that the peak lands on -8 and all 16 levels are used.
     scales = (peak / -8).astype(np.float16)
-    stored = (_levels(groups, scales, -8, 7) + 8).astype(np.uint8)
-    half = groups.shape[1] // 2
-    return stored[:, :half] | stored[:, half:] << 4, scales
+    return _nibbles(_levels(groups, scales, -8, 7)), scales
+
+
+def _nibbles(levels: Floats) -> NDArray[Any]:
+    stored, half = (levels + 8).astype(np.uint8), levels.shape[1] // 2
+    return stored[:, :half] | stored[:, half:] << 4

@@ -1,0 +1,238 @@
+"""Checkpoints packed as the quantizers pack them, from random integers whose values are known."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints.reading import assert_same_logits, edit_config, read, stored
+from tests.models import save, tiny_model
+from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend import checkpoint
+
+SIZES = {
+    "hidden_size": 128,
+    "intermediate_size": 176,
+    "num_attention_heads": 8,
+    "head_dim": 16,
+    "num_hidden_layers": 1,
+}
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def words(fields, bits, order=None):
+    """Packs the last axis into int32, lowest bits first. `order` gives the field at each place."""
+    count = 32 // bits
+    fields = np.pad(fields, ((0, 0), (0, -fields.shape[1] % count))).reshape(len(fields), -1, count)
+    total = sum(
+        fields[..., field].astype(np.int64) << bits * n for n, field in enumerate(order or range(count))
+    )
+    return total.astype(np.uint32).view(np.int32)
+
+
+def integers(rng, shape, bits, size, symmetric, shuffled=False):
+    """Unsigned levels, zero points, scales and each column's group; and the matrix that they stand for."""
+    groups = np.arange(shape[1]) // (size if size > 0 else shape[1])
+    groups = (rng.permutation(groups) if shuffled else groups).astype(np.int32)
+    levels, counts = rng.integers(1 << bits, size=shape), (shape[0], groups.max() + 1)
+    zeros = np.full(counts, 1 << bits - 1) if symmetric else rng.integers(1 << bits, size=counts)
+    scales = (rng.uniform(0.1, 0.4, counts) / (1 << bits)).astype(np.float16)
+    values = (levels - zeros[:, groups]) * scales[:, groups].astype(np.float64)
+    return levels, zeros, scales, groups, values
+
+
+def gptq(rng, shape, config):
+    bits = config["bits"]
+    levels, zeros, scales, groups, values = integers(
+        rng, shape, bits, config["group_size"], config["sym"], config.get("desc_act")
+    )
+    if config.get("checkpoint_format") == "gptq_v2":
+        zeros = words(zeros.T, bits)
+    elif "meta" in config:
+        zeros = words(zeros.T, bits) - np.int32(0x11111111)
+    else:
+        zeros = words((zeros.T - 1) % (1 << bits), bits)
+    return {"qweight": words(levels, bits).T, "qzeros": zeros, "scales": scales.T, "g_idx": groups}, values
+
+
+def awq(rng, shape, config):
+    levels, zeros, scales, _, values = integers(rng, shape, 4, config["group_size"], symmetric=False)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    return {
+        "qweight": words(levels.T, 4, order),
+        "qzeros": words(zeros.T, 4, order),
+        "scales": scales.T,
+    }, values
+
+
+def eight_bit_floats(rng, shape, block):
+    weight = torch.tensor(rng.normal(0, 60, shape)).to(torch.float8_e4m3fn)
+    scales = rng.uniform(1e-3, 2e-3, [-(-size // step) for size, step in zip(shape, block, strict=True)])
+    wide = scales.astype(np.float32).repeat(block[0], 0).repeat(block[1], 1)[: shape[0], : shape[1]]
+    return weight, scales.astype(np.float32), weight.float().numpy() * wide
+
+
+def fp8(rng, shape, config):
+    block = config.get("weight_block_size")
+    weight, scales, values = eight_bit_floats(rng, shape, block or shape)
+    scale = {"weight_scale_inv": scales} if block else {"weight_scale": scales.reshape(())}
+    return {"weight": weight, "input_scale": np.ones(1, np.float32)} | scale, values
+
+
+def compressed(rng, shape, config):
+    scheme = config["config_groups"]["group_0"]["weights"]
+    if scheme["type"] == "float":
+        weight, scales, values = eight_bit_floats(rng, shape, (1, shape[1]))
+        return {"weight": weight, "weight_scale": scales}, values
+    bits, shuffled = scheme["num_bits"], scheme.get("actorder")
+    levels, zeros, scales, groups, values = integers(
+        rng, shape, bits, scheme.get("group_size", -1), scheme["symmetric"], shuffled
+    )
+    if config["format"] == "int-quantized":
+        return {"weight": (levels - 128).astype(np.int8), "weight_scale": scales}, values
+    tensors = {"weight_packed": words(levels, bits), "weight_scale": scales, "weight_shape": np.array(shape)}
+    tensors |= {} if scheme["symmetric"] else {"weight_zero_point": words(zeros.T, bits).T}
+    return tensors | ({"weight_g_idx": groups} if shuffled else {}), values
+
+
+def scheme(layout="pack-quantized", **weights):
+    weights = {"type": "int", "num_bits": 4, "symmetric": True} | weights
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
+
+
+def quantized_checkpoint(folder, config, kind="llama", **options):
+    """Returns the float model that the checkpoint stands for."""
+    pack = {"gptq": gptq, "awq": awq, "fp8": fp8, "compressed-tensors": compressed}[config["quant_method"]]
+    model, rng = tiny_model(kind, **SIZES | options).half(), np.random.default_rng(0)
+    plain = {key: x.clone() for key, x in load_file(save(model, folder) / "model.safetensors").items()}
+    tensors = dict(plain)
+    for key, weight in list(plain.items()):
+        if weight.dim() == 2 and any(f".{part}." in key for part in ("self_attn", "attn", "mlp", "experts")):
+            turned = kind == "gpt2"
+            packed, values = pack(rng, tuple((weight.T if turned else weight).shape), config)
+            plain[key] = torch.tensor(values.T if turned else values).float().contiguous()
+            del tensors[key]
+            tensors |= {key[:-6] + name: torch.as_tensor(x).contiguous() for name, x in packed.items()}
+    save_file(plain, folder / "model.safetensors")
+    model = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model.requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # or it would follow the file
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config=config)
+    return model
+
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
+KINDS = {
+    "gptq": (GPTQ, "q4"),
+    "gptq by row": (GPTQ | {"group_size": -1}, "q4"),
+    "gptq asymmetric": (GPTQ | {"sym": False}, "q8"),
+    "gptq asymmetric by gptqmodel": (GPTQ | {"sym": False, "meta": {"quantizer": ["gptqmodel:4.0"]}}, "q8"),
+    "gptq v2": (GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"}, "q8"),
+    "gptq 8-bit": (GPTQ | {"bits": 8}, "q8"),
+    "gptq 2-bit": (GPTQ | {"bits": 2, "sym": False}, "q4"),
+    "gptq 8-bit asymmetric": (GPTQ | {"bits": 8, "sym": False}, None),
+    "gptq act-order": (GPTQ | {"desc_act": True}, None),
+    "gptq small groups": (GPTQ | {"group_size": 16}, None),
+    "awq": (AWQ, "q8"),
+    "fp8": ({"quant_method": "fp8"}, None),
+    "fp8 blocks": ({"quant_method": "fp8", "weight_block_size": [64, 128]}, None),
+    "w4a16": (scheme(group_size=32), "q4"),
+    "w4a16 asymmetric": (scheme(group_size=64, symmetric=False), "q8"),
+    "w4a16 act-order": (scheme(group_size=64, actorder="group"), None),
+    "w8a8": (scheme("int-quantized", num_bits=8), "q8"),
+    "fp8 by row": (scheme("float-quantized", type="float", num_bits=8), None),
+}
+
+
+@pytest.mark.parametrize(("config", "exact"), KINDS.values(), ids=KINDS)
+def test_values_are_kept_or_reported(tmp_path, monkeypatch, config, exact):
+    monkeypatch.setattr(checkpoint, "_SLICE_ELEMENTS", 6500)  # 50 or 36 rows: within words and blocks
+    model = quantized_checkpoint(tmp_path, config)
+    source = read(tmp_path)
+    assert_same_logits(source, model)
+    found, kept = stored(source, [name for name, x in model.named_parameters() if x.dim() == 2])
+    assert kept.quant == (exact or "q8")
+    for name, (form, values) in found.items():
+        packed, expected = "_proj" in name, model.get_parameter(name).numpy()
+        assert form == (kept.quant if packed else "f16")
+        assert (name in kept.requantized) == (packed and not exact) == (not np.array_equal(values, expected))
+        assert np.abs(values - expected).max() <= np.abs(expected).max() / 250
+    assert (kept.notice is None) == bool(exact)
+
+
+def test_a_chosen_format_is_obeyed(tmp_path):
+    expected = quantized_checkpoint(tmp_path, AWQ).get_parameter(name := f"{DOWN}.weight").numpy()
+    source = read(tmp_path)
+    for quant, exact in {"q4": False, "q8": True, "f16": False, "f32": True}.items():
+        found, kept = stored(source, [name], quant)
+        assert found[name][0] == quant and np.array_equal(found[name][1], expected) == exact
+        assert exact if kept.notice is None else f"1 from AWQ to {quant} ({name})" in kept.notice
+
+
+def test_quantized_experts(tmp_path):
+    model = quantized_checkpoint(tmp_path, GPTQ, "mixtral", num_local_experts=3)
+    source, name = read(tmp_path), "model.layers.0.mlp.experts.gate_up_proj"
+    assert_same_logits(source, model)
+    form, values = stored(source, [name])[0][name]
+    assert form == "q4" and np.array_equal(values, model.get_parameter(name))
+
+
+def test_matrices_that_the_model_holds_transposed(tmp_path):
+    model = quantized_checkpoint(tmp_path, GPTQ, "gpt2", head_dim=None)
+    assert_same_logits(read(tmp_path), model)
+
+
+def test_the_config_of_early_tools(tmp_path):
+    model = quantized_checkpoint(tmp_path, GPTQ)
+    edit_config(tmp_path, quantization_config=None)
+    with pytest.raises(SourceError, match="lacks the tensor"):
+        read(tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    assert_same_logits(read(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"group_size": 64, "bits": 4}, "MLX"),
+        (GPTQ | {"bits": 3}, "3-bit GPTQ"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
+        (AWQ | {"version": "gemv"}, "AWQ in the gemv layout"),
+        (scheme("nvfp4-pack-quantized", type="float"), "compressed-tensors in the nvfp4-pack-quantized"),
+        (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "compressed-tensors in the sparse"),
+        (scheme() | {"transform_config": {"config_groups": {}}}, "compressed-tensors with rotations"),
+    ],
+)
+def test_other_kinds_are_refused_by_name_without_their_weights(tmp_path, config, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": config}))
+    with pytest.raises(UnsupportedModelError, match=f"already quantized with {name}"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "error", "pattern"),
+    [
+        (GPTQ, {"qzeros": None}, SourceError, "lacks .*down_proj.qzeros"),
+        (GPTQ, {"g_idx": torch.arange(176, dtype=torch.int32)}, SourceError, "do not fit each other"),
+        (AWQ, {"scales": torch.ones(5, 128)}, SourceError, "do not fit each other"),
+        (AWQ, {"act.scales": torch.ones(176)}, UnsupportedModelError, "act.scales belongs to no matrix"),
+        ({"quant_method": "fp8"}, {"weight_scale": None}, UnsupportedModelError, "stored as F8_E4M3"),
+        (scheme(symmetric=False), {"weight_zero_point": None}, SourceError, "lacks .*weight_zero_point"),
+    ],
+)
+def test_tensors_that_do_not_fit(tmp_path, config, changes, error, pattern):
+    quantized_checkpoint(tmp_path, config)
+    path = tmp_path / "model.safetensors"
+    tensors = load_file(path) | {f"{DOWN}.{name}": value for name, value in changes.items()}
+    save_file({key: value.clone() for key, value in tensors.items() if value is not None}, path)
+    with pytest.raises(error, match=pattern):
+        read(tmp_path)

@@ -1,0 +1,202 @@
+"""Merging a PEFT LoRA adapter into the tensors of its base model, as they are read."""
+
+import math
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.checkpoint import FLOAT_TYPES, Computed, Encoding, LazyTensor, list_tensors, take
+from tvm_stack.frontend.hub import ADAPTER_CONFIG, read_json
+
+_FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_[AB]|magnitude_vector)(?:\.weight)?")
+_VOCABULARY = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.base_layer)?\.weight$")
+# Options that change what the adapter computes. Any other `use_*` or `*_config` is refused with them.
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+)
+_HARMLESS = ("use_rslora", "use_dora", "runtime_config", "megatron_config", "eva_config", "loftq_config")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base model's weights
+
+
+class Adapter:
+    def __init__(self, file: Path) -> None:
+        self._file, self._config = file, _read_config(file.parent / ADAPTER_CONFIG)
+        self._factors: dict[str, dict[str, LazyTensor]] = {}  # by module
+        self._whole: dict[str, LazyTensor] = {}  # tensors that replace the base model's
+        for key, tensor in list_tensors([file]).items():
+            name = key.removeprefix("base_model.model.")
+            if match := _FACTOR.fullmatch(name):
+                self._factors.setdefault(match[1], {})[match[2]] = tensor
+            else:
+                self._whole[name] = tensor
+        if not self._factors and not self._whole:
+            raise SourceError(f"{file} holds no tensors. Save the adapter again.")
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """An adapter that added tokens brings whole embeddings."""
+        return next((x.shape[0] for x in self._whole.values() if _VOCABULARY.search(x.key)), None)
+
+    def merge_stored(self, module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """The matrices that only the checkpoint has under the adapter's names, such as one expert's."""
+        known, merged = module.state_dict(), dict(tensors)
+        for owner in list(self._factors):
+            if f"{owner}.weight" in tensors and not _name_in(module, known, f"{owner}.weight"):
+                self._amend(merged, owner, owner, bool(self._config.get("fan_in_fan_out")))
+        return merged
+
+    def merge(self, module: Any, tensors: dict[str, LazyTensor], model: str) -> dict[str, LazyTensor]:
+        """The rest, under the module's names."""
+        known, merged = module.state_dict(), dict(tensors)
+        ties: dict[int, list[str]] = {}
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            ties.setdefault(id(parameter), []).append(name)
+        tied = {name: names for names in ties.values() for name in names}
+        # Each name gets its own entry, since an adapter may change the head and not the embeddings.
+        for name, names in tied.items():
+            if present := [other for other in names if other in tensors]:
+                merged.setdefault(name, tensors[present[0]])
+        for key in sorted(self._whole, key=self._is_copy):
+            name = _name_in(module, known, key.replace(".base_layer.", "."))
+            if not name or self._whole[key].shape != tuple(known[name].shape):
+                raise self._mismatch(f"its tensor {key} {list(self._whole[key].shape)} has no place there")
+            names = [name] if self._is_copy(key) else tied.get(name, [name])
+            merged.update(dict.fromkeys(names, self._whole[key]))
+        adapted = set()
+        for owner in list(self._factors):
+            if not (name := _name_in(module, known, f"{owner}.weight")) or name not in merged:
+                raise self._mismatch(f"it adapts {owner}, which that model lacks")
+            adapted.add(layer := name.removesuffix(".weight"))
+            self._amend(merged, owner, layer, isinstance(module.get_submodule(layer), Conv1D))
+        self._check_base(module, adapted, model)
+        return merged
+
+    def _is_copy(self, name: str) -> bool:
+        """PEFT trains a copy of each of `modules_to_save`, which cuts its ties."""
+        saved = self._config.get("modules_to_save") or []
+        return not self._config.get("ensure_weight_tying") and name.rpartition(".")[0].endswith(tuple(saved))
+
+    def _amend(self, tensors: dict[str, LazyTensor], owner: str, layer: str, transposed: bool) -> None:
+        factors, base = self._factors.pop(owner), tensors[f"{layer}.weight"]
+        embedding = "embedding_A" in factors
+        names = ("embedding_A", "embedding_B") if embedding else ("A.weight", "B.weight")
+        names += ("magnitude_vector",) * bool(self._config.get("use_dora"))
+        if missing := [name for name in names if name not in factors]:
+            raise SourceError(f"{self._file} lacks {owner}.lora_{missing[0]}. Save the adapter again.")
+        down, up, magnitude = factors[names[0]], factors[names[1]], factors.get("magnitude_vector")
+        transposed |= embedding
+        rank, alpha = (
+            self._setting(owner, "r", "rank_pattern"),
+            self._setting(owner, "lora_alpha", "alpha_pattern"),
+        )
+        outputs, inputs = base.shape[:: -1 if transposed else 1] if len(base.shape) == 2 else (0, 0)
+        if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+            raise self._mismatch(
+                f"{owner} is {list(base.shape)} there, and its factors of rank {rank} "
+                f"are {list(up.shape)} and {list(down.shape)}"
+            )
+        scale = alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
+        def values(rows: slice) -> torch.Tensor:
+            a, b = down.read().float(), up.read().float() * scale
+            if transposed:
+                if not magnitude:
+                    return base.read(rows).float() + take(a.T, rows) @ b.T
+                return take(_with_lengths(base.read().float().T + b @ a, magnitude.read()).T, rows)
+            total = base.read(rows).float() + take(b, rows) @ a
+            return _with_lengths(total, magnitude.read(rows)) if magnitude else total
+
+        tensors[f"{layer}.weight"] = Computed(
+            base.file,
+            base.key,
+            base.shape,
+            "F32" if base.dtype in FLOAT_TYPES else base.dtype,
+            values,
+            by_rows=base.piecewise and not (transposed and magnitude),
+            encoding=base.encoding and Encoding(f"{base.encoding.name} with an adapter"),
+        )
+        if extra := factors.get("B.bias"):
+            if not (bias := tensors.get(f"{layer}.bias")):
+                raise UnsupportedModelError(
+                    f"{self._file} gives {owner} a bias (lora_bias), and the model has none to merge it into."
+                )
+            tensors[f"{layer}.bias"] = Computed(
+                bias.file,
+                bias.key,
+                bias.shape,
+                "F32",
+                lambda rows: bias.read(rows).float() + extra.read(rows).float() * scale,
+            )
+
+    def _setting(self, owner: str, name: str, patterns: str) -> Any:
+        for pattern, value in (self._config.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", owner):
+                return value
+        return self._config.get(name, 8)
+
+    def _check_base(self, module: Any, adapted: set[str], model: str) -> None:
+        """The shapes agree. A deeper model of the same width shows by layers that the adapter missed."""
+        targets = self._config.get("target_modules")
+        partial = self._config.get("layers_to_transform") is not None or self._config.get("exclude_modules")
+        if isinstance(targets, list) and not partial:
+            kinds, ends = {re.sub(r"\d+", "", name) for name in adapted}, tuple(f".{t}" for t in targets)
+            for name, _ in module.named_modules():
+                if name not in adapted and re.sub(r"\d+", "", name) in kinds and name.endswith(ends):
+                    raise self._mismatch(f"it targets {name}, but has no weights for it")
+        base = str(self._config.get("base_model_name_or_path") or "")
+        both_ids = all(re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) for name in (base, model))
+        if both_ids and Path(base).name.lower() != Path(model).name.lower():
+            warnings.warn(f"The adapter was trained on {base}, and is merged into {model}.", stacklevel=2)
+
+    def _mismatch(self, reason: str) -> SourceError:
+        base = self._config.get("base_model_name_or_path") or "another model"
+        return SourceError(
+            f"The adapter {self._file.parent} does not fit this base model: {reason}. It was made for {base}."
+        )
+
+
+def _with_lengths(matrix: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    """DoRA learns the length of each output's weights apart from their direction."""
+    return matrix * (lengths.float() / matrix.norm(dim=1))[:, None]
+
+
+def _name_in(module: Any, known: dict[str, Any], name: str) -> str | None:
+    """An adapter may have been trained on the model without its head."""
+    return next((full for full in (name, f"{module.base_model_prefix}.{name}") if full in known), None)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    kind, start = str(config.get("peft_type")).upper(), config.get("init_lora_weights", True)
+    uses = [
+        name
+        for name, value in config.items()
+        if value and name not in _HARMLESS
+        if name in _UNMERGEABLE or name.startswith("use_") or name.endswith("_config")
+    ]
+    if start not in _PLAIN_STARTS:
+        uses = [f"init_lora_weights={start}"]
+    elif start is True:  # converted to plain LoRA, with the record of how it began
+        uses = [name for name in uses if name not in ("corda_config", "lora_ga_config", "astra_config")]
+    if kind != "LORA" or uses:
+        raise UnsupportedModelError(
+            f"{path} describes {f'LoRA with {uses[0]}' if kind == 'LORA' else f'a {kind} adapter'}, which "
+            "cannot be merged here. If PEFT's `merge_and_unload` can, save its result and build that."
+        )
+    try:
+        patterns = [config.get(name) or {} for name in ("rank_pattern", "alpha_pattern")]
+        numbers = [config.get("r", 8), config.get("lora_alpha", 8)]
+        numbers += [value for found in patterns for key, value in found.items() if re.compile(key)]
+        if not all(math.isfinite(number) for number in numbers) or numbers[0] < 1:
+            raise ValueError("out of range")
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise SourceError(f"{path} has a bad rank, alpha or pattern ({error}). Correct it.") from error
+    return config

@@ -1,0 +1,36 @@
+"""A source's own logits, for comparing an artifact with."""
+
+import torch
+import transformers
+
+from tvm_stack.errors import SourceError, TvmStackError, first_line
+from tvm_stack.frontend.hub import Location, as_plain_utf8, weight_files
+from tvm_stack.frontend.reading import config_fields, make_config
+from tvm_stack.frontend.source import SourceModel, quiet_transformers
+
+
+def source_logits(location: Location, ids: list[int]) -> torch.Tensor:
+    """[tokens, vocabulary] at f32. Where Transformers can load the source alone, no importer is involved."""
+    options, tokens = location.options, torch.tensor([ids])
+    try:
+        with quiet_transformers(), torch.no_grad():
+            if location.may_be_quantized or location.adapter or options.rope_scaling:
+                source = SourceModel(location)
+                source.require_tensors()
+                return torch.from_numpy(source.logits(tokens.int().numpy()))[0]
+            make_config(location, config_fields(location))  # says so, if code would have to run
+            weight_files(location)
+            with as_plain_utf8(location.folder) as folder:
+                model = transformers.AutoModelForCausalLM.from_pretrained(
+                    folder,
+                    dtype=torch.float32,
+                    attn_implementation="eager",
+                    trust_remote_code=options.trust_remote_code,
+                )
+            return model(tokens, use_cache=False).logits[0]
+    except TvmStackError as error:
+        raise SourceError(str(error)) from error
+    except Exception as error:  # the model's own code
+        raise SourceError(
+            f"Transformers cannot run {location.source.model} ({first_line(error)})."
+        ) from error
