@@ -66,9 +66,7 @@ def test_bad_tensor(checkpoint, change, kind, pattern):
     ("changes", "pattern"),
     [
         ({"model_type": "invented"}, "model type 'invented'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized with GPTQ"),
         ({"rope_parameters": {"rope_type": "invented", "rope_theta": 1e4}}, "invented"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic RoPE"),
         ({"is_causal": False}, "neither causal nor"),
     ],
 )
@@ -92,10 +90,11 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "pattern"),
     [
-        ("gemma2", {}, "soft cap"),
-        ("hrm_text", {}, "rearranges its tensors"),
-        # Its positions start after the padding id, which only the check against the source can see.
-        ("roberta", {"is_decoder": True}, "does not reproduce"),
+        ("bert", {}, "neither causal nor.* in bert.encoder.layer.0.attention"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers convolve over tokens"),
+        ("bloom", {}, "does not go through Transformers' attention interface"),
+        # A token's position depends on how many padding tokens came before it.
+        ("roberta", {"is_decoder": True}, "mixes tokens.*cumsum.* in roberta.embeddings"),
     ],
 )
 def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
@@ -108,7 +107,7 @@ def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
         (lambda x: x + 1e-9 * x.cumsum(1), r"mixes tokens.*cumsum.*in model.layers.0.mlp"),
         (lambda x: x + 1e-9 * x.mean(1, keepdim=True), r"mixes tokens.*mean"),
         (lambda x: x + 1e-9 * x.roll(1, 1), r"mixes tokens.*roll"),
-        (lambda x: x + 1e-9 * torch.arange(x.shape[1])[:, None], r"mixes tokens.*arange"),
+        (lambda x: x + 1e-9 * torch.arange(x.shape[1], 0, -1)[:, None], r"mixes tokens.*arange"),
         (lambda x: x + 1e-9 * x.flip(1), r"mixes tokens.*flip"),
         (lambda x: x + torch.full_like(x, 1e-9) * x.shape[1], r"mixes tokens.*mul"),
         (lambda x: x if x.shape[1] < 300 else x * 2, "any number of tokens"),

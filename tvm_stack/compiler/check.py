@@ -4,6 +4,7 @@ Our ops run as their NumPy references and TVM compiles the others, so the check 
 """
 
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from tvm_stack.errors import TvmStackError
 from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, Linear, Norm
+from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, GroupedLinear, Linear, Norm, TopK
 from tvm_stack.selftest.answers import Answers
 
 Array = NDArray[Any]
@@ -29,6 +30,8 @@ Array = NDArray[Any]
 _LENGTH = 24  # of each sequence: past the end of a page
 _TOLERANCE = 2e-4  # of the logits' spread; f32 rounding gives about 1e-6
 _LOOSEST = 0.02  # for a model that amplifies its own rounding errors
+_NEAR_TIE = 1e-5  # of a router's largest score: rounding may put two scores this close in either order
+_ATTEMPTS = 3
 _registry_lock = threading.Lock()  # the packed function's name is global
 
 
@@ -40,19 +43,26 @@ def check_graph(
     It leaves some of the source's answers in `folder`, for the artifact's self-test.
     """
     length = min(_LENGTH, model.max_context)
-    tokens = np.random.default_rng(0).integers(model.input_vocab_size, size=(2, length), dtype=np.int32)
-    try:
-        ours = _Interpreter(source).logits(mod, tokens)
-        expected = source.logits(tokens)
-    except (RuntimeError, ValueError, TypeError, IndexError) as error:
-        raise refusal(
-            source, f"it could not be checked against Transformers ({first_line(error)})"
-        ) from error
-    if not np.isfinite(expected).all():
-        raise refusal(source, "Transformers itself gives it logits that are not finite")
+    for seed in range(_ATTEMPTS):
+        tokens = np.random.default_rng(seed).integers(
+            model.input_vocab_size, size=(2, length), dtype=np.int32
+        )
+        interpreter = _Interpreter(source)
+        try:
+            ours = interpreter.logits(mod, tokens)
+            expected = source.logits(tokens)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            raise refusal(
+                source, f"it could not be checked against Transformers ({first_line(error)})"
+            ) from error
+        if not np.isfinite(expected).all():
+            raise refusal(source, "Transformers itself gives it logits that are not finite")
+        error_found = _error(ours, expected)
+        # After a near tie the two sides may have chosen different experts, and both be right.
+        if error_found <= _TOLERANCE or not interpreter.met_near_tie:
+            break
     if folder:
         Answers.of(tokens[0], expected[0]).write(folder)
-    error_found = _error(ours, expected)
     if error_found <= _TOLERANCE:
         return error_found
     # How far the source moves when its own weights change in their last bits.
@@ -71,9 +81,29 @@ def _error(ours: Array, expected: Array) -> float:
     return float((np.sqrt(np.square(ours - expected).mean(axis=-1)) / spread).max())
 
 
+class _ExpertReader:
+    """Cuts experts, asked for in rising order, out of the slices of their weight."""
+
+    def __init__(self, slices: Iterator[Array], rows: int) -> None:
+        self._slices, self._rows = slices, rows
+        self._held: Array = np.empty((0, 0))
+        self._start = 0  # the row of the weight at which `_held` begins
+
+    def read(self, expert: int) -> Array:
+        first, end, parts = expert * self._rows, (expert + 1) * self._rows, []
+        while True:
+            if len(part := self._held[max(first - self._start, 0) : end - self._start]):
+                parts.append(part)
+            if self._start + len(self._held) >= end:
+                return np.concatenate(parts)
+            self._start += len(self._held)
+            self._held = next(self._slices)
+
+
 class _Interpreter:
     def __init__(self, source: SourceModel) -> None:
         self._source = source
+        self.met_near_tie = False
         self._pools: dict[int, Array] = {}
         self._plan: list[Array] = []
         self._failure: BaseException | None = None  # an error loses its type on the way through the VM
@@ -87,7 +117,7 @@ class _Interpreter:
             [(1, length - 1, length)],
         ]
         block_table = np.arange(2 * pages)[::-1].reshape(pages, 2).T
-        target = tvm.target.Target({"kind": "llvm", "opt-level": 1})
+        target = tvm.target.Target({"kind": "llvm", "opt-level": 0})
         executable = relax.build(mod, target)
         logits: dict[tuple[int, int], Array] = {}
         with _registry_lock:
@@ -115,7 +145,8 @@ class _Interpreter:
         except (TvmStackError, KeyboardInterrupt) as error:
             self._failure = error
             raise
-        return tvm.runtime.tensor(np.asarray(result, np.float32, order="C"))
+        dtype = np.int32 if result.dtype == np.int32 else np.float32
+        return tvm.runtime.tensor(np.asarray(result, dtype, order="C"))
 
     def _evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
         op = call.op
@@ -124,9 +155,18 @@ class _Interpreter:
         if isinstance(op, Attention):
             op = replace(op, kv_dtype="float32")
             pool = self._pools.setdefault(call.layer, reference.empty_pool(op, self._plan[2].size))
-            return reference.attention(op, inputs, self._plan, pool)
+            sinks = np.concatenate(list(self._source.slices(call.weight))) if call.weight else None
+            return reference.attention(op, inputs, self._plan, pool, sinks)
+        if isinstance(op, TopK):
+            ranked = -np.sort(-inputs[0], axis=1)
+            gaps = -np.diff(ranked[:, op.k - 1 : op.k + 1], axis=1)
+            self.met_near_tie |= bool((gaps <= _NEAR_TIE * np.abs(ranked[:, :1])).any())
+            return reference.top_k(op, inputs[0])
         assert call.weight
         slices = self._source.slices(call.weight)
+        if isinstance(op, GroupedLinear):
+            experts = _ExpertReader(slices, op.linear.matrix.rows)
+            return reference.grouped_linear(op, inputs[0], inputs[1], experts.read, *inputs[2:])
         if isinstance(op, Linear):
             # torch converts the slices; NumPy's own threads would fight torch's for the cores.
             products = [torch.from_numpy(inputs[0]) @ torch.from_numpy(rows).T for rows in slices]

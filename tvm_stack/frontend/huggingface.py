@@ -10,10 +10,6 @@ from tvm_stack.frontend.trace import trace
 
 def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
     try:
-        if source.max_context < 1:
-            raise UnsupportedModelError(
-                "its configuration states no context length (max_position_embeddings)"
-            )
         module = to_relax(source, *trace(source), precision)
         source.require_tensors()
     except UnsupportedModelError as error:

@@ -1,6 +1,7 @@
 """Reading a layer's window off the mask function that Transformers would apply."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,11 @@ class Mask:
 
     def __init__(self, mask_function: Callable[..., Any], **_: object) -> None:
         self._function = mask_function
+
+
+def is_mask_misuse(error: Exception) -> bool:
+    """Whether a model failed because it took the stand-in for a tensor."""
+    return isinstance(error, AttributeError | TypeError) and bool(re.search(r"\bMask\b", str(error)))
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,24 +1,41 @@
-"""An exported program into Relax: our ops where they apply, and TVM's importer for the rest."""
+"""An exported program into Relax: our ops where they apply, and ordinary ones for the rest."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import tvm
 from torch import fx
-from tvm import relax, tirx
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+from tvm import relax
 
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.compiler.calls import OpCall, as_rows, call_op
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.interfaces import AttentionCall
 from tvm_stack.frontend.masks import window_of
+from tvm_stack.frontend.refusals import Refusals
+from tvm_stack.frontend.simplify import simplify
 from tvm_stack.frontend.source import SourceModel, first_line
-from tvm_stack.frontend.token_axis import COPIES, RESHAPES, mixes_tokens, op_name
-from tvm_stack.frontend.trace import AttentionCall
-from tvm_stack.kernels.ops import AnyOp, Attention, Embed, Heads, Linear, Load, Matrix, Norm
+from tvm_stack.frontend.token_axis import argument, mixes_tokens, op_name
+from tvm_stack.frontend.token_ops import COMPLEX_OPS, TokenOps
+from tvm_stack.kernels.ops import (
+    AnyOp,
+    Attention,
+    Embed,
+    GroupedLinear,
+    Heads,
+    Linear,
+    Load,
+    Matrix,
+    Norm,
+    TopK,
+)
+
+_MATMULS = ("linear", "addmm", "matmul", "mm")
+_RANKINGS = ("topk", "max", "argmax")
+_LACKING = "it uses ops that TVM lacks"
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Precision:
     matrices: Format
     vocabulary: Format  # embeddings and the output head, where rounding costs most
     kv_dtype: str
+    kept: Mapping[str, Format] = field(default_factory=dict)  # by parameter: the checkpoint's own formats
 
 
 def to_relax(
@@ -38,7 +56,7 @@ def to_relax(
     return _Importer(source, program, layers, precision).run()
 
 
-class _Importer(ExportedProgramImporter):
+class _Importer(TokenOps):
     def __init__(
         self,
         source: SourceModel,
@@ -47,9 +65,9 @@ class _Importer(ExportedProgramImporter):
         precision: Precision,
     ) -> None:
         super().__init__()
-        self.block_builder = relax.BlockBuilder()
         self.source, self.program, self.layers, self.precision = source, program, layers, precision
-        self.tokens = tirx.Var("n", "int64")
+        self.nodes, self.constants = simplify(program)
+        self.refusals = Refusals()
         # Tied parameters go by one name.
         names = {id(value): name for name, value in source.module.named_parameters()}
         self.parameters = {
@@ -58,247 +76,237 @@ class _Importer(ExportedProgramImporter):
         }
         tables = [module for module in source.module.modules() if isinstance(module, torch.nn.Embedding)]
         self.vocabulary = {
-            names[id(m.weight)] for m in [*tables, source.module.get_output_embeddings()] if m is not None
+            names.get(id(getattr(module, "weight", None)))
+            for module in [*tables, source.module.get_output_embeddings()]
         }
-        # These return None where they do not apply.
-        self.own: dict[str, Callable[[fx.Node], Any]] = {
-            **dict.fromkeys(RESHAPES, lambda node: self._shaped(self.env[node.args[0]], node)),
-            **dict.fromkeys(COPIES, self._convert_type),
-            **dict.fromkeys(("split", "split_with_sizes", "chunk"), self._slices),
-            "expand": self._broadcast,
-            "repeat_interleave": self._repeat_each,
-            "pow": self._small_power,
-            "select": self._pick,
-            "slice": self._static_slice,
-            "getitem": lambda node: self.env[node.args[0]][node.args[1]],
-            "sym_size": lambda node: self._size(node.meta["val"]),
-            "linear": lambda node: self._matmul(
-                node, node.args[0], node.args[1], self._arg(node, 2, "bias"), transposed=False
-            ),
-            "addmm": lambda node: (
-                None
-                if node.kwargs
-                else self._matmul(node, node.args[1], node.args[2], node.args[0], transposed=True)
-            ),
+        self.routers = _routers(self.nodes)
+        self.own |= {
+            **dict.fromkeys(_MATMULS, self._matmul),
+            **dict.fromkeys(_RANKINGS, self._rank),
             "embedding": self._lookup,
             "layer_norm": self._normalize,
             "rms_norm": self._normalize,
             "attention": self._attend,
+            "grouped_linear": self._experts,
         }
 
     def run(self) -> tvm.IRModule:
-        nodes = _live_nodes(self.program.graph)
-        self._refuse_unsupported([node for node in nodes if node.op == "call_function"])
-        params = [
-            relax.Var(name, relax.TensorType((self.tokens,), "int32")) for name in ("tokens", "positions")
-        ]
-        inputs = dict(zip(self.program.graph_signature.user_inputs, params, strict=True))
+        self._survey([n for n in self.nodes if n.op == "call_function" and n not in self.constants])
+        tokens = relax.Var("tokens", self.positions.ty)
         builder = self.block_builder
-        try:
-            with builder.function("main", params):
-                with builder.dataflow():
-                    for node in nodes[:-1]:
-                        self.env[node] = inputs[node.name] if node.name in inputs else self._convert(node)
-                    logits = builder.emit_output(self.env[nodes[-1].args[0][-1]])
-                builder.emit_func_output(logits)
-        except UnsupportedModelError:
-            builder._end_block()  # or TVM logs a warning of its own beside ours
-            raise
+        with builder.function("main", [tokens, self.positions]):
+            with builder.dataflow():
+                for node in self.nodes[:-1]:
+                    is_input = node.name in self.program.graph_signature.user_inputs
+                    self.env[node] = tokens if is_input else self._convert_or_note(node)
+                logits = builder.emit_output(self.env[self.nodes[-1].args[0][-1]])
+            builder.emit_func_output(logits)
+        self.refusals.raise_any()
         return builder.get()
 
-    def _refuse_unsupported(self, nodes: list[fx.Node]) -> None:
-        mixing = [node for node in nodes if mixes_tokens(node)]
-        missing = [
-            n for n in nodes if op_name(n) not in self.own and n.target.__name__ not in self.convert_map
-        ]
-        causes = [node for node in mixing if not set(node.all_input_nodes) & set(mixing)]
-        reasons = [
-            f"{text}: {_describe(found)}"
-            for text, found in [
-                ("it mixes tokens outside attention", causes),
-                ("it uses ops that TVM lacks", missing),
-            ]
-            if found
-        ]
-        if reasons:
-            raise UnsupportedModelError("; and ".join(reasons))
+    def _survey(self, nodes: list[fx.Node]) -> None:
+        """Note all that is known to fail. A graph that mixes tokens has shapes that cannot be imported."""
+        mixing = {node for node in nodes if mixes_tokens(node)}
+        tainted: set[fx.Node] = set()  # their shapes are odd only because of an earlier op
+        for node in nodes:
+            inherits = not tainted.isdisjoint(node.all_input_nodes)
+            if node in mixing or (inherits and op_name(node) == "getitem"):
+                tainted.add(node)
+            if node in mixing and not inherits:
+                self.refusals.add_op("it mixes tokens outside attention", node)
+            if not self._has_converter(node):
+                self.refusals.add_op(_LACKING, node)
+            if op_name(node) == "attention":
+                self._survey_attention(node)
+        if mixing:
+            self.refusals.raise_any()
+
+    def _survey_attention(self, node: fx.Node) -> None:
+        layer, sinks = self.layers[node.args[4]], node.args[3]
+        problems = list(layer.problems)
+        if sinks is not None and (sinks.name not in self.parameters or self._shape(sinks) != [layer.heads]):
+            problems.append("its attention sinks are not one stored number for each head")
+        try:
+            if layer.mask:
+                window_of(layer.mask, self.source.max_context)
+        except UnsupportedModelError as error:
+            problems.append(str(error))
+        for problem in problems:
+            self.refusals.add(problem, node)
+
+    def _has_converter(self, node: fx.Node) -> bool:
+        values = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+        if isinstance(values[0], torch.SymInt):
+            return True
+        if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
+            return op_name(node) in COMPLEX_OPS
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            return False
+        return op_name(node) in self.own or node.target.__name__ in self.convert_map
+
+    def _convert_or_note(self, node: fx.Node) -> Any:
+        """A node that cannot be converted gives zeros, so that the ones after it are tried too."""
+        if node not in self.refusals:
+            try:
+                return self._convert(node)
+            except Exception as error:  # TVM's converters assert what they do not handle
+                self.refusals.add_op(_LACKING, node, first_line(error))
+
+        def zeros(value: torch.Tensor) -> relax.Var:
+            shape = [self._size(size) for size in value.shape] + [2] * value.is_complex()
+            return self._emit(relax.op.zeros(relax.ShapeExpr(shape), self._dtype(value.dtype)))
+
+        return torch.utils._pytree.tree_map_only(torch.Tensor, zeros, node.meta.get("val"))
 
     def _convert(self, node: fx.Node) -> Any:
+        value = node.meta["val"]
+        if node in self.constants:
+            return torch.utils._pytree.tree_map_only(torch.Tensor, self._literal, self.constants[node])
+        if node.op == "placeholder":
+            return self._load(node, tuple(value.shape))
+        if isinstance(value, torch.SymInt):
+            return self._size(value)  # the ops that may read a length take it from their own shape
+        result = self.own[op_name(node)](node) if op_name(node) in self.own else None
+        if result is None:
+            result = self._convert_with_tvm(node)
+        if not isinstance(value, torch.Tensor):
+            return result
+        result = self._emit(result) if isinstance(result, relax.Call | relax.TupleGetItem) else result
+        return self._cast(result, self._dtype(node))
+
+    def _convert_with_tvm(self, node: fx.Node) -> Any:
+        if node.target.__name__ not in self.convert_map:
+            raise NotImplementedError("in this form")
+        value, saved = node.meta["val"], {x: self.env[x] for x in node.all_input_nodes}
+        if torch.Tag.pointwise in node.target.tags and getattr(value, "dtype", None) == torch.float32:
+            self.env.update({x: self._operand(x, "float32") for x in saved})  # as torch takes log(integers)
         try:
-            if node.op == "placeholder":
-                return self._constant(node)
-            result = self.own[op_name(node)](node) if op_name(node) in self.own else None
-            return self.convert_map[node.target.__name__](node) if result is None else result
-        except UnsupportedModelError:
-            raise
-        except Exception as error:  # TVM's converters assert what they do not handle
-            raise UnsupportedModelError(
-                f"TVM cannot import {_describe([node])} ({first_line(error)})"
-            ) from error
+            return self.convert_map[node.target.__name__](node)
+        finally:
+            self.env.update(saved)
 
-    def _constant(self, node: fx.Node) -> relax.Expr:
-        if name := self.parameters.get(node.name):
-            shape = tuple(node.meta["val"].shape)
-            weight = Weight(
-                name + (":f32" if len(shape) == 2 else ""),
-                shape,
-                FORMATS["f32"],
-                (Part(name, (*shape, 1)[0]),),
-            )
-            return self._emit(call_op(OpCall(Load(), weight), [], shape))
-        target = next(
-            spec.target for spec in self.program.graph_signature.input_specs if spec.arg.name == node.name
-        )
-        values = self.program.constants if target in self.program.constants else self.program.state_dict
-        return relax.const(values[target].detach().numpy())
+    def _stored(self, node: fx.Node, shape: tuple[int, ...]) -> Weight:
+        """A parameter at f32, as it is or with its first two axes as one."""
+        name, whole = self.parameters[node.name], shape == tuple(node.meta["val"].shape)
+        suffix = ":flat" if not whole else ":f32" if len(shape) > 1 else ""
+        return Weight(name + suffix, shape, FORMATS["f32"], (Part(name, (*shape, 1)[0]),))
 
-    def _emit(self, value: relax.Expr) -> relax.Var:
-        return self.block_builder.emit(value)
+    def _load(self, node: fx.Node, shape: tuple[int, ...]) -> relax.Var:
+        return self._emit(call_op(OpCall(Load(), self._stored(node, shape)), [], shape))
 
-    def _arg(self, node: fx.Node, index: int, name: str, default: Any = None) -> Any:
-        return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
-
-    def _size(self, size: Any) -> Any:
-        return self.tokens if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else int(size)
-
-    def _shape(self, node: fx.Node) -> list[Any]:
-        return [self._size(size) for size in node.meta["val"].shape]
-
-    def _shaped(self, value: relax.Expr, node: fx.Node) -> relax.Var:
-        return self._emit(relax.op.reshape(value, relax.ShapeExpr(self._shape(node))))
-
-    def _convert_type(self, node: fx.Node) -> relax.Expr:
-        value, dtype = self.env[node.args[0]], self._convert_data_type(node.meta["val"].dtype)
-        return value if value.ty.dtype.dtype == dtype else self._emit(relax.op.astype(value, dtype))
-
-    def _broadcast(self, node: fx.Node) -> relax.Var:
-        return self._emit(relax.op.broadcast_to(self.env[node.args[0]], self._shape(node)))
-
-    def _repeat_each(self, node: fx.Node) -> relax.Var:
-        return self._emit(relax.op.repeat(self.env[node.args[0]], node.args[1], self._arg(node, 2, "dim")))
-
-    def _small_power(self, node: fx.Node) -> relax.Var | None:
-        """As products, which fuse and vectorize."""
-        base, exponent = node.args
-        if not isinstance(base, fx.Node) or exponent not in (2, 3):
-            return None
-        square = self._emit(relax.op.multiply(self.env[base], self.env[base]))
-        return square if exponent == 2 else self._emit(relax.op.multiply(square, self.env[base]))
-
-    def _pick(self, node: fx.Node) -> relax.Var:
-        value, axis, index = self.retrieve_args(node)
-        size = self._shape(node.args[0])[axis]
-        if size > 1:
-            start = index % size
-            value = self._emit(
-                relax.op.strided_slice(value, [axis % value.ty.ndim], [start], [start + 1], [1])
-            )
-        return self._shaped(value, node)
-
-    def _static_slice(self, node: fx.Node) -> relax.Expr:
-        value, axis = self.env[node.args[0]], self._arg(node, 1, "dim", 0)
-        size = self._shape(node.args[0])[axis]
-        if size is self.tokens or size == self._shape(node)[axis]:  # the token axis is only ever taken whole
-            return value
-        bounds = (self._arg(node, index, name) for index, name in enumerate(("start", "end", "step"), 2))
-        start, end, step = slice(*bounds).indices(size)
-        return self._emit(relax.op.strided_slice(value, [axis % value.ty.ndim], [start], [end], [step]))
-
-    def _slices(self, node: fx.Node) -> list[relax.Var]:
-        value, start, parts = self.env[node.args[0]], 0, []
-        axis = self._arg(node, 2, "dim", 0) % value.ty.ndim
-        for part in node.meta["val"]:
-            parts.append(
-                self._emit(relax.op.strided_slice(value, [axis], [start], [start + part.shape[axis]], [1]))
-            )
-            start += part.shape[axis]
-        return parts
-
-    def _matrix(self, node: fx.Node, transposed: bool = False) -> tuple[Matrix, Weight]:
-        name = self.parameters[node.name]
-        rows, columns = node.meta["val"].shape[:: -1 if transposed else 1]
+    def _matrix(self, node: fx.Node, transposed: bool = False, exact: bool = False) -> tuple[Matrix, Weight]:
+        """Of a stack of experts: one expert's matrix, and the weight of them all."""
+        name, shape = self.parameters[node.name], node.meta["val"].shape
+        rows, columns = shape[-2:][:: -1 if transposed else 1]
         form = self.precision.vocabulary if name in self.vocabulary else self.precision.matrices
-        weight = Weight(
-            name + (":T" if transposed else ""), (rows, columns), form, (Part(name, rows, transposed),)
-        )
+        form = self.precision.kept.get(name) or (FORMATS["f32"] if exact else form)
+        total, suffix = rows * math.prod(shape[:-2]), ":T" * transposed + ":router" * exact
+        weight = Weight(name + suffix, (total, columns), form, (Part(name, total, transposed),))
         return Matrix(rows, columns, form), weight
 
     def _per_row(
-        self, node: fx.Node, x: fx.Node, op: AnyOp, weight: Weight | None, extras: list[Any]
+        self, x: fx.Node, op: AnyOp, width: int, weight: Weight | None = None, *extras: fx.Node | None
     ) -> relax.Var | None:
-        """Apply an op to the last axis. The result is None unless there is another axis, of tokens."""
-        shape = self._shape(node)
-        axes = [axis for axis, size in enumerate(shape) if size is self.tokens]
-        if axes in ([], [len(shape) - 1]) or node.meta["val"].dtype != torch.float32:
+        """Apply an op to the last axis, or Embed to each element. None unless another axis has the tokens."""
+        outer = self._shape(x) if isinstance(op, Embed) else self._shape(x)[:-1]
+        axes = [axis for axis, size in enumerate(outer) if size is self.tokens]
+        if not axes or self._dtype(x) != ("int32" if isinstance(op, Embed) else "float32"):
             return None
-        axis, others = axes[0], [size for size in shape if size is not self.tokens]
-        rows, value = self.tokens * math.prod(others[:-1]), as_rows(self._emit, self.env[x])
-        if isinstance(op, Embed) and value.ty.dtype.dtype != "int32":
-            value = self._emit(relax.op.astype(value, "int32"))
-        value = self._emit(
-            relax.op.reshape(value, (rows,) if isinstance(op, Embed) else (rows, self._shape(x)[-1]))
-        )
+        axis, others = axes[0], [size for size in outer if size is not self.tokens]
+        rows, value = self.tokens * math.prod(others), as_rows(self._emit, self.env[x])
+        value = self._emit(relax.op.reshape(value, (rows, *self._shape(x)[len(outer) :])))
         inputs = [value, *(self.env[extra] for extra in extras if extra is not None)]
-        result = self._emit(call_op(OpCall(op, weight), inputs, (rows, shape[-1])))
+        dtype = "int32" if isinstance(op, TopK) else "float32"
+        result = self._emit(call_op(OpCall(op, weight), inputs, (rows, width), dtype))
         if math.prod(others[:axis]) == 1:
-            return self._shaped(result, node)
-        order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
-        return self._emit(relax.op.permute_dims(relax.op.reshape(result, (self.tokens, *others)), order))
+            return self._emit(relax.op.reshape(result, (*outer, width)))
+        order = [*range(1, axis + 1), 0, *range(axis + 1, len(outer) + 1)]
+        return self._emit(
+            relax.op.permute_dims(relax.op.reshape(result, (self.tokens, *others, width)), order)
+        )
 
-    def _matmul(
-        self, node: fx.Node, x: fx.Node, w: fx.Node, bias: fx.Node | None, transposed: bool
-    ) -> relax.Var | None:
+    def _matmul(self, node: fx.Node) -> relax.Var | None:
+        name = op_name(node)
+        if name == "addmm" and node.kwargs:
+            return None
+        bias, x, w = node.args if name == "addmm" else (argument(node, "bias"), *node.args[:2])
+        transposed = name != "linear"
+        if _is_transpose(w):
+            w, transposed = w.args[0], not transposed
         if w.name not in self.parameters or w.meta["val"].dim() != 2:
             return None
-        matrix, weight = self._matrix(w, transposed)
+        matrix, weight = self._matrix(w, transposed, exact=node in self.routers)
         if bias is not None and self._shape(bias) != [matrix.rows]:
             return None
-        return self._per_row(node, x, Linear(matrix, bias=bias is not None), weight, [bias])
+        return self._per_row(x, Linear(matrix, bias=bias is not None), matrix.rows, weight, bias)
 
     def _lookup(self, node: fx.Node) -> relax.Var | None:
         table, indices = node.args[:2]
         if table.name not in self.parameters:
-            return None
+            return relax.op.take(self.env[table], self.env[indices], 0, mode="clip")
         matrix, weight = self._matrix(table)
-        return self._per_row(node, indices, Embed(matrix), weight, [])
+        return self._per_row(indices, Embed(matrix), matrix.columns, weight)
 
     def _normalize(self, node: fx.Node) -> relax.Var | None:
-        x, shape, weight = node.args[0], node.args[1], self._arg(node, 2, "weight")
-        centered = op_name(node) == "layer_norm"
-        bias = self._arg(node, 3, "bias") if centered else None
-        epsilon = self._arg(node, 4, "eps", 1e-5) if centered else self._arg(node, 3, "eps")
-        epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-        op = Norm(shape[0], epsilon, centered, weight is not None, bias is not None)
-        return self._per_row(node, x, op, None, [weight, bias]) if len(shape) == 1 else None
+        (x, shape), weight, bias = node.args[:2], argument(node, "weight"), argument(node, "bias")
+        epsilon = torch.finfo(torch.float32).eps if argument(node, "eps") is None else argument(node, "eps")
+        op = Norm(shape[0], epsilon, op_name(node) == "layer_norm", weight is not None, bias is not None)
+        return self._per_row(x, op, shape[0], None, weight, bias) if len(shape) == 1 else None
+
+    def _rank(self, node: fx.Node) -> Any:
+        """The largest of each row, and where they are."""
+        x, axis, k = node.args[0], argument(node, "dim"), argument(node, "k")
+        if axis not in (-1, x.meta["val"].dim() - 1) or argument(node, "largest") is False:
+            return None
+        indices = self._per_row(x, TopK(self._shape(x)[-1], k or 1), k or 1)
+        if indices is None:
+            return None
+        results = [self._take_along(self.env[x], indices, -1), indices]
+        if k is None and not argument(node, "keepdim"):
+            results = [self._emit(relax.op.reshape(part, self._shape(x)[:-1])) for part in results]
+        return results[1] if op_name(node) == "argmax" else results
+
+    def _experts(self, node: fx.Node) -> relax.Var:
+        x, w, bias, chosen, transposed = node.args
+        if any(part is not None and part.name not in self.parameters for part in (w, bias)):
+            raise NotImplementedError("the experts' weights are computed, not stored")
+        matrix, weight = self._matrix(w, transposed)
+        linear, k = Linear(matrix, bias=bias is not None), self._shape(chosen)[1]
+        op = GroupedLinear(linear, self._shape(w)[0], k, shared_input=x.meta["val"].dim() == 2)
+        inputs = [as_rows(self._emit, self.env[x]), self.env[chosen]]
+        inputs += [] if bias is None else [self._load(bias, weight.shape[:1])]
+        result = self._emit(call_op(OpCall(op, weight), inputs, (self.tokens, k * matrix.rows)))
+        return self._shaped(result, node)
 
     def _attend(self, node: fx.Node) -> relax.Var:
-        *inputs, index = self.retrieve_args(node)
+        *inputs, sinks, index = node.args
         layer = self.layers[index]
+        assert layer.mask
         q, kv = (
             Heads(count, count * layer.head_dim, 0, layer.head_dim) for count in (layer.heads, layer.kv_heads)
         )
-        window = window_of(layer.mask, self.source.max_context)
-        op = Attention(q, kv, kv, layer.head_dim, layer.scale, self.precision.kv_dtype, window)
-        return self._emit(call_op(OpCall(op, layer=index), inputs, (self.tokens, q.width)))
+        op = Attention(
+            *(q, kv, kv, layer.head_dim, layer.scale, self.precision.kv_dtype),
+            window=window_of(layer.mask, self.source.max_context),
+            softcap=layer.softcap,
+            sinks=sinks is not None,
+        )
+        call = OpCall(op, None if sinks is None else self._stored(sinks, (layer.heads,)), index)
+        return self._emit(call_op(call, [self.env[x] for x in inputs], (self.tokens, q.width)))
 
 
-def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
-    """Those that the logits depend on, in order, and the output node."""
-    output = graph.output_node()
-    if len(output.args[0]) > 1:
-        raise UnsupportedModelError("it changes its own buffers as it runs")
-    live = {output}
-    for node in reversed(graph.nodes):
-        if node in live:
-            live.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node in live]
+def _is_transpose(node: fx.Node) -> bool:
+    if op_name(node) == "transpose":
+        return node.args[1] % 2 != node.args[2] % 2
+    if op_name(node) == "permute":
+        return list(node.args[1]) == [1, 0]
+    return op_name(node) in ("t", "numpy_T", "mT")
 
 
-def _describe(nodes: list[fx.Node]) -> str:
-    """Each op once, with the first module that uses it."""
-    places: dict[str, str] = {}
-    for node in nodes:
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        place = stack[-1][0].removeprefix("model").lstrip(".") if stack else ""
-        places.setdefault(str(getattr(node.target, "__name__", node.target)), place or "the top module")
-    return ", ".join(f"{op} in {place}" for op, place in places.items())
+def _routers(nodes: list[fx.Node]) -> set[fx.Node]:
+    """The matmuls whose results are ranked. They are small, and rounding them would choose other experts."""
+    scores: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if op_name(node) in _RANKINGS or (node in scores and op_name(node) not in _MATMULS):
+            scores.update(node.all_input_nodes)
+    return {node for node in scores if op_name(node) in _MATMULS}

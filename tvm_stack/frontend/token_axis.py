@@ -1,7 +1,8 @@
 """Proof that outside attention each token is computed alone.
 
 A step holds pieces of many sequences, so an op that looks along the token axis, or at its length, would
-mix requests. Ops pass only if they are known not to.
+mix requests. Ops pass only if they are known not to. Those that only number the tokens pass too, and are
+given each token's position in its own sequence.
 """
 
 import math
@@ -23,24 +24,66 @@ RESHAPES = {
     "unsqueeze",
 }
 COPIES = {"alias", "clone", "contiguous", "detach", "dropout", "lift_fresh_copy", "to", "_to_copy", "type_as"}
-_FILLS = {"expand", "expand_as", "broadcast_to", "zeros", "ones", "full", "new_zeros", "new_ones", "new_full"}
+BROADCASTS = {"expand", "expand_as", "broadcast_to"}
+# Each op with its value, or None if that is its argument `fill_value`.
+FILLS = {
+    name: value
+    for kind, value in (("zeros", 0), ("ones", 1), ("empty", 0), ("full", None))
+    for name in (kind, f"new_{kind}", f"{kind}_like")
+}
 # Given that their inputs and outputs each have one whole token axis, these cannot mix along it.
 _PER_TOKEN = {
     *("transpose", "permute", "t", "slice", "select", "cat", "concat", "stack", "split", "split_with_sizes"),
     *("chunk", "unbind", "linear", "addmm", "matmul", "mm", "bmm", "outer", "layer_norm", "rms_norm"),
-    *("zeros_like", "ones_like", "full_like", "gelu", "silu", "where", "rsub", "masked_fill", "attention"),
-    *("repeat", "copy", "slice_scatter"),
+    *(
+        "gelu",
+        "silu",
+        "softplus",
+        "leaky_relu",
+        "log_sigmoid",
+        "where",
+        "rsub",
+        "masked_fill",
+        "floor_divide",
+    ),
+    *("repeat", "copy", "slice_scatter", "select_scatter", "one_hot", "numpy_T", "mT", "__and__", "__or__"),
+    *("polar", "view_as_complex", "view_as_real", "attention", "grouped_linear"),
 }
 
 
 def op_name(node: fx.Node) -> str:
     """Without its overload: `add` for aten.add.Tensor."""
-    return str(node.target.__name__).partition(".")[0]
+    return str(getattr(node.target, "__name__", "")).partition(".")[0]
+
+
+def numbers_tokens(node: fx.Node) -> bool:
+    """Whether it is `arange(start, start + n)`, `table[start : start + n]` or a running sum of a constant."""
+    name = op_name(node)
+    if name not in ("arange", "slice", "cumsum") or not _has_one_token_axis(node.meta["val"]):
+        return False
+    if name == "cumsum":
+        axis = argument(node, "dim") % node.meta["val"].dim()
+        return [axis] == _token_axes(node.meta["val"]) and _same_for_all_tokens(node.args[0])
+    if name == "slice" and _token_axes(node.args[0].meta["val"]):
+        return False
+    start = argument(node, "start") or 0
+    return isinstance(start, int) and start >= 0 and argument(node, "step") in (None, 1)
+
+
+def _same_for_all_tokens(node: fx.Node) -> bool:
+    if not _token_axes(node.meta["val"]):
+        return True
+    if node.op != "call_function":
+        return False
+    if op_name(node) in FILLS:
+        return True
+    passes_on = op_name(node) in {*COPIES, *RESHAPES, *BROADCASTS}
+    return passes_on and _same_for_all_tokens(node.args[0])
 
 
 def mixes_tokens(node: fx.Node) -> bool:
     outputs = _tensors(node)
-    if node.target is operator.getitem or not outputs:
+    if node.target is operator.getitem or not outputs or numbers_tokens(node):
         return False
     inputs = [tensor for arg in node.all_input_nodes for tensor in _tensors(arg)]
     carriers = [tensor for tensor in inputs if _token_axes(tensor)]
@@ -49,23 +92,31 @@ def mixes_tokens(node: fx.Node) -> bool:
     )
     if not carriers and not reads_length:
         return False
+    if op_name(node) in FILLS and not _token_axes(outputs[0]):
+        return reads_length
     if not all(_has_one_token_axis(tensor) for tensor in outputs) or not hasattr(node.target, "_schema"):
         return True
     name = op_name(node)
-    if name in _FILLS:
-        return isinstance(_argument(node, "fill_value"), fx.Node)
+    if name in FILLS or name in BROADCASTS:
+        return isinstance(argument(node, "fill_value"), fx.Node)
     if not carriers:
         return True
     if name in RESHAPES:
         return _leading_size(inputs[0]) != _leading_size(outputs[0])
     if reads_length and name != "slice":
         return True
-    if name in ("embedding", "index"):
+    if name in ("embedding", "index", "index_select"):
         return bool(_token_axes(inputs[0]))
+    if name in ("gather", "scatter"):
+        # Along the other axes they pair equal indices, even of axes that differ in length.
+        axis, tokens = argument(node, "dim") % inputs[0].dim(), _token_axes(outputs[0])
+        if not _token_axes(inputs[0]):
+            return tokens != [axis]
+        return tokens == [axis] or any(_token_axes(tensor) != tokens for tensor in inputs)
     if name in _PER_TOKEN or name in COPIES or torch.Tag.pointwise in node.target.tags:
         return False
-    axes = _argument(node, "dim")
-    axes = _argument(node, "dims") if axes is None else axes
+    axes = argument(node, "dim")
+    axes = argument(node, "dims") if axes is None else axes
     axes = [axes] if isinstance(axes, int) else axes
     return not axes or any(axis % inputs[0].dim() in _token_axes(inputs[0]) for axis in axes)
 
@@ -100,10 +151,11 @@ def _leading_size(tensor: torch.Tensor) -> int:
     return math.prod(tensor.shape[: _token_axes(tensor)[0]])
 
 
-def _argument(node: fx.Node, name: str) -> Any:
-    for index, argument in enumerate(node.target._schema.arguments):
-        if argument.name == name:
+def argument(node: fx.Node, name: str) -> Any:
+    """By its name in the op's schema. None if the op has no such argument."""
+    for index, declared in enumerate(node.target._schema.arguments):
+        if declared.name == name:
             return (
-                node.args[index] if index < len(node.args) else node.kwargs.get(name, argument.default_value)
+                node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
             )
     return None

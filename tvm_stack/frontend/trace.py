@@ -1,85 +1,32 @@
-"""`torch.export` of one step: the sequence axis becomes flat tokens, and attention becomes our op."""
+"""`torch.export` of one sequence of any length, with attention and experts as our ops."""
 
 import contextlib
-import contextvars
 import io
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from tvm_stack.errors import UnsupportedModelError
-from tvm_stack.frontend.masks import Mask
+from tvm_stack.frontend.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
+from tvm_stack.frontend.masks import is_mask_misuse
 from tvm_stack.frontend.source import SourceModel, first_line
+from tvm_stack.frontend.writes import without_writes
 
-_IMPLEMENTATION = "tvm_stack_paged"
-_MAX_HEAD_DIM = 512  # kernels keep a tile of heads on the stack, or in shared memory
-# Arguments of an attention function that do not change its result. The window is read from the mask.
-_HARMLESS = {
-    "position_ids",
-    "use_cache",
-    "sliding_window",
-    "is_causal",
-    "output_attentions",
-    "output_router_logits",
+_EXAMPLE_TOKENS = 11
+_NO_INTERFACE = "its attention, if it has any, does not go through Transformers' attention interface"
+# Transformers' names for the layers whose cache is more than a key and a value for each token.
+_STATEFUL_LAYERS = {
+    **dict.fromkeys(
+        ("linear_attention", "mamba", "recurrent", "hybrid", "hybrid_sliding"), "keep a recurrent state"
+    ),
+    "conv": "convolve over tokens",
+    "indexed_attention": "choose their keys with an indexer",
+    **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), "compress their keys"),
 }
-_OPTION_NAMES = {"softcap": "a soft cap on its scores", "s_aux": "attention sinks"}
-
-
-@dataclass(frozen=True)
-class AttentionCall:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    mask: Mask
-
-
-_calls: contextvars.ContextVar[list[AttentionCall]] = contextvars.ContextVar("attention_calls")
-
-torch.library.define("tvm_stack::attention", "(Tensor q, Tensor k, Tensor v, int layer) -> Tensor")
-torch.library.register_fake("tvm_stack::attention", lambda q, k, v, layer: q.new_empty(q.shape))
-
-
-def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: Any = None,
-    scaling: float | None = None,
-    dropout: float = 0.0,
-    **options: Any,
-) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, head_dim]."""
-    owner, (batch, heads, tokens, dim) = type(module).__name__, query.shape
-    for name, option in options.items():
-        if name not in _HARMLESS and option is not None and option is not False:
-            raise UnsupportedModelError(
-                f"{owner} uses {_OPTION_NAMES.get(name, f'the attention option {name}')}"
-            )
-    if not isinstance(attention_mask, Mask):
-        raise UnsupportedModelError(f"{owner} makes its own attention mask")
-    if batch != 1 or key.shape != value.shape or key.shape[2:] != query.shape[2:] or heads % key.shape[1]:
-        raise UnsupportedModelError(f"the queries, keys and values of {owner} differ in size")
-    if dim > _MAX_HEAD_DIM:
-        raise UnsupportedModelError(f"its head size is {dim}, and the limit is {_MAX_HEAD_DIM}")
-    calls = _calls.get()
-    calls.append(
-        AttentionCall(
-            heads, key.shape[1], dim, float(dim**-0.5 if scaling is None else scaling), attention_mask
-        )
-    )
-    rows = (x.transpose(1, 2).reshape(tokens, -1) for x in (query, key, value))
-    return torch.ops.tvm_stack.attention(*rows, len(calls) - 1).view(1, tokens, heads, dim), None
-
-
-transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
-transformers.AttentionMaskInterface.register(_IMPLEMENTATION, Mask)
 
 
 class _Step(torch.nn.Module):
@@ -87,60 +34,67 @@ class _Step(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        # Without a padding mask, Transformers would look for packed sequences in the positions.
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        # The model numbers the tokens itself, since some start at an offset and some ignore `position_ids`.
+        # Without a padding mask, Transformers would look for packed sequences in those numbers.
         padding = torch.ones_like(tokens[None])
-        return self.model(
-            input_ids=tokens[None], position_ids=positions[None], attention_mask=padding, use_cache=False
-        ).logits[0]
+        return self.model(input_ids=tokens[None], attention_mask=padding, use_cache=False).logits[0]
 
 
 def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
-    """A program from (tokens [n], positions [n]) to logits [n, vocabulary], and its attention layers."""
-    _refuse_length_dependent_rope(source.module)
-    source.module.set_attn_implementation(_IMPLEMENTATION)
-    if source.module.config._attn_implementation != _IMPLEMENTATION:
-        raise UnsupportedModelError("its attention does not go through Transformers' attention interface")
+    """A program from tokens [n] to logits [n, vocabulary], and its attention layers."""
+    _refuse_stateful_layers(source.config.get_text_config())
+    _use_our_ops(source.module)
+    if source.max_context < 3:
+        raise UnsupportedModelError(
+            "its configuration states no context length of 3 or more (max_position_embeddings)"
+        )
     calls: list[AttentionCall] = []
-    _calls.set(calls)
-    tokens = torch.export.Dim("n", min=2)
-    example = tuple(torch.zeros(11, dtype=torch.int32) for _ in range(2))
+    attention_calls.set(calls)
+    tokens = torch.export.Dim("n", min=2, max=source.max_context)
+    example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
     try:
         with torch.no_grad(), _quiet_export():
-            program = torch.export.export(
-                _Step(source.module), example, dynamic_shapes=({0: tokens}, {0: tokens})
-            )
-            if any(_has_effects(node.target) for node in program.graph.nodes):
-                program = program.run_decompositions({})  # slow, but it takes out writes through views
-    except UnsupportedModelError:
-        raise
+            program = torch.export.export(_Step(source.module), (example,), dynamic_shapes=({0: tokens},))
+            program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
-        raise UnsupportedModelError(
-            "torch.export cannot trace it for any number of tokens "
-            f"({type(error).__name__}: {first_line(error)})"
-        ) from error
+        raise UnsupportedModelError(_explain(error, source.module)) from error
     if not calls:
-        raise UnsupportedModelError(
-            "it has no attention layer that goes through Transformers' attention interface"
-        )
+        raise UnsupportedModelError(_NO_INTERFACE)
     return program, calls
 
 
-def _has_effects(target: Any) -> bool:
-    if isinstance(target, torch._ops.OpOverload):
-        return target._schema.is_mutable
-    return isinstance(target, torch._ops.HigherOrderOperator)
+def _use_our_ops(model: Any) -> None:
+    model.set_attn_implementation(IMPLEMENTATION)
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    if not any(getattr(config, "_attn_implementation", None) == IMPLEMENTATION for config in configs):
+        raise UnsupportedModelError(_NO_INTERFACE)
+    model.set_experts_implementation(IMPLEMENTATION)
 
 
-def _refuse_length_dependent_rope(model: Any) -> None:
-    for module in model.modules():
-        kinds = getattr(module, "rope_type", ())
-        for kind in [kinds] if isinstance(kinds, str) else dict(kinds).values():
-            if "dynamic" in kind or kind == "longrope":
-                raise UnsupportedModelError(
-                    f"its {kind} RoPE scaling follows the longest sequence in a batch, "
-                    "so requests would affect each other"
-                )
+def _refuse_stateful_layers(config: Any) -> None:
+    """Tracing would find them too, but slowly, and it would name only their ops."""
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    found = [f"its {kind} layers {does}" for kind, does in _STATEFUL_LAYERS.items() if kind in kinds]
+    if found:
+        raise UnsupportedModelError(
+            f"{'; and '.join(found)}, and the cache holds only a key and a value for each token"
+        )
+
+
+def _explain(error: Exception, model: Any) -> str:
+    names = {id(module): name for name, module in model.named_modules()}
+    owners = [
+        names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    place = next((f" in {name}" for name in reversed(owners) if name), "")
+    if is_mask_misuse(error):
+        return f"it computes with the attention mask itself{place}"
+    if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
+        return f"its control flow or its shapes depend on the data{place}"
+    if "Constraints violated" in str(error):
+        return "it does not run the same ops for any number of tokens"
+    return f"torch.export cannot trace it{place} ({type(error).__name__}: {first_line(error)})"
 
 
 @contextlib.contextmanager

@@ -27,12 +27,20 @@ _DEEPEST = 24  # ops between attention and the matmul; it bounds the walk
 class _Input:
     source: relax.Var
     heads: Heads
-    angles: tuple[relax.Var, ...] = ()  # cos and sin
+    angles: tuple[relax.Var, ...] = ()  # cos and sin, for the whole rotated part or for half of it
+    rotary_dim: int = 0
 
 
 @graph_pass("FuseRope")
 def fuse_rope(graph: Graph) -> None:
     activations = graph.dependents(graph.params[0])
+    doubled: dict[relax.Var, relax.Var] = {}
+
+    def whole(angles: relax.Var, width: int) -> relax.Var:
+        if _width(angles) < width and angles not in doubled:
+            doubled[angles] = graph.emit(relax.op.concat([as_rows(graph.emit, angles)] * 2, axis=1))
+        return doubled[angles] if _width(angles) < width else angles
+
     for var in graph.order:
         if not (match := graph.match_op(var, Attention)):
             continue
@@ -45,12 +53,13 @@ def fuse_rope(graph: Graph) -> None:
         if (
             turned[0]
             and turned[1]
+            and turned[0].rotary_dim == turned[1].rotary_dim
             and all(a.same_as(b) for a, b in zip(turned[0].angles, turned[1].angles, strict=True))
         ):
             q, k = turned[0], turned[1]
-        rotary_dim = _width(q.angles[0]) if q.angles else 0
-        op = replace(op, q=q.heads, k=k.heads, v=v.heads, rotary_dim=rotary_dim)
-        rows = [as_rows(graph.emit, x) for x in (q.source, k.source, v.source, *q.angles)]
+        op = replace(op, q=q.heads, k=k.heads, v=v.heads, rotary_dim=q.rotary_dim)
+        angles = [whole(x, q.rotary_dim) for x in q.angles]
+        rows = [as_rows(graph.emit, x) for x in (q.source, k.source, v.source, *angles)]
         graph.define(var, call_op(replace(call, op=op), rows, shape_of(var)))
 
 
@@ -82,11 +91,11 @@ def _rotated(terms: Terms, heads: Heads, dim: int) -> _Input | None:
     if len(factored) != 2 or len({key[0] for key in arrays}) != 1:
         return None
     (source, cos), (_, sin) = factored
-    size = _width(cos)
+    size, period = int(np.count_nonzero(arrays[source, cos][0, 0])), _width(cos)
     if (
-        size != _width(sin)
+        period != _width(sin)
         or size % 2
-        or size > dim
+        or period not in (size, size // 2)
         or {str(x.ty.dtype.dtype) for x in (source, cos, sin)} != {"float32"}
     ):
         return None
@@ -95,15 +104,19 @@ def _rotated(terms: Terms, heads: Heads, dim: int) -> _Input | None:
     j = np.arange(dim)
     inside, partner = j < size, np.where(j < size // 2, j + size // 2, j - size // 2)
     expected: list[tuple[Indices, Indices, tuple[Indices | int, ...]]] = [
-        (arrays[source, cos], inside, (1, columns, j)),
-        (arrays[source, sin], inside, (np.where(j < size // 2, -1, 1), columns[:, partner % dim], j)),
+        (arrays[source, cos], inside, (1, columns, j % period)),
+        (
+            arrays[source, sin],
+            inside,
+            (np.where(j < size // 2, -1, 1), columns[:, partner % dim], j % period),
+        ),
         (rest, ~inside, (1, columns, 0)),
     ]
     for found, present, parts in expected:
         if not all((got == part * present).all() for got, part in zip(found, parts, strict=True)):
             return None
     located = locate_heads(source, columns)
-    return _Input(source, located, (cos, sin)) if located else None
+    return _Input(source, located, (cos, sin), size) if located else None
 
 
 def _expand(graph: Graph, var: relax.Var, activations: set[relax.Var], depth: int) -> Terms:
@@ -125,9 +138,10 @@ def _expand_op(graph: Graph, var: relax.Var, activations: set[relax.Var], depth:
     if move := movement(graph, var):
         return _each(expand(graph.value(var).args[0]), move)
     if args := graph.match(var, "negative"):
-        return {key: [-sign, i, j] for key, (sign, i, j) in expand(args[0]).items()}
-    if (args := graph.match(var, "add")) and all(map(varies, args)):
-        return _merge([_each(expand(arg), lambda x: np.broadcast_to(x, token_shape(var))) for arg in args])
+        return _negated(expand(args[0]))
+    if (args := graph.match(var, "add") or graph.match(var, "subtract")) and all(map(varies, args)):
+        left, right = (_each(expand(arg), lambda x: np.broadcast_to(x, token_shape(var))) for arg in args)
+        return _merge([left, right if graph.match(var, "add") else _negated(right)])
     if (
         (args := graph.match(var, "concat"))
         and isinstance(args[0], relax.Tuple)
@@ -150,6 +164,10 @@ def _expand_op(graph: Graph, var: relax.Var, activations: set[relax.Var], depth:
                     (key[0], view.source): [s, i, view.indices * (s != 0)] for key, (s, i, _) in terms.items()
                 }
     return None
+
+
+def _negated(terms: Terms) -> Terms:
+    return {key: [-sign, i, j] for key, (sign, i, j) in terms.items()}
 
 
 def _each(terms: Terms, change: Callable[[Indices], Indices]) -> Terms:

@@ -1,0 +1,129 @@
+"""A tiny random model of any Transformers type, with every kind of layer that its default config has.
+
+Fields are shrunk by name, since families share most names. No width is a multiple of 32.
+"""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+import transformers
+
+VOCABULARY, CONTEXT, WINDOW = 131, 96, 7
+_HIDDEN, _HEADS, _HEAD_DIM = 80, 4, 20
+
+_LAYER_COUNTS = (
+    *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"),
+    *("num_decoder_layers", "num_encoder_layers", "num_layers_per_stack"),
+)
+# Each value, with the fields that take it.
+_SIZES: list[tuple[Any, str]] = [
+    (VOCABULARY, "vocab_size decoder_vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
+    (VOCABULARY, "shape_vocab_size pronunciation_vocab_size encoder_hash_byte_group_vocab"),
+    (CONTEXT, "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length"),
+    (_HIDDEN, "hidden_size d_model n_embd emb_dim embedding_dim word_embed_proj_dim hidden_size_global"),
+    (_HEADS, "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads"),
+    (_HEADS, "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads"),
+    (_HEADS, "swa_num_attention_heads"),
+    (2, "num_key_value_heads num_kv_heads kv_n_heads swa_num_key_value_heads"),
+    (_HEAD_DIM, "head_dim kv_channels dim_head d_head swa_head_dim attention_head_size"),
+    (108, "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size n_inner dff d_inner"),
+    (108, "dim_ff intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size"),
+    (108, "prefix_dense_intermediate_size mlp_only_intermediate_size feed_forward_size"),
+    (44, "moe_intermediate_size expert_ffn_hidden_size shared_expert_intermediate_size"),
+    (44, "shared_intermediate_size shared_experts_intermediate_size moe_shared_expert_intermediate_size"),
+    (28, "embedding_size input_embedding_size output_embedding_size shape_embed_dim pronunciation_embed_dim"),
+    (28, "q_lora_rank kv_lora_rank hidden_size_per_layer_input laurel_rank hc_lowrank o_lora_rank"),
+    (12, "qk_nope_head_dim v_head_dim"),
+    (8, "qk_rope_head_dim rotary_dim"),
+    # Experts
+    (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    (2, "num_experts_per_tok moe_k moe_top_k moe_topk top_k_experts zero_expert_num n_group"),
+    (1, "topk_group n_shared_experts num_shared_experts moe_num_shared_experts"),
+    # Which layers are of which kind
+    (1, "first_k_dense_replace num_dense_layers num_dense_blocks max_window_layers moe_layer_start_index"),
+    (1, "n_input_layers n_recurrent_layers n_output_layers H_cycles attn_layer_offset"),
+    (2, "sliding_window_pattern global_attn_every_n_layers global_attention_every_n_layers L_cycles"),
+    (2, "no_rope_layer_interval attn_layer_period layer_group_size"),
+    (-1, "moe_layer_end_index"),
+    (0, "num_mtp_layers num_nextn_predict_layers"),  # layers that only a speculating decoder runs
+    (WINDOW, "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size"),
+    (WINDOW, "keep_window_size index_topk floor_scale"),
+    (2 * WINDOW, "local_attention"),
+    (True, "use_sliding_window is_decoder enable_moe_block"),
+]
+_VALUES = {name: value for value, names in _SIZES for name in names.split()}
+
+
+def tiny_config(kind: str, **changes: Any) -> Any:
+    return _shrunk(transformers.CONFIG_MAPPING[kind](), changes)
+
+
+def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
+    names = [field.name for field in dataclasses.fields(default)]
+    fields = {name: _VALUES[name] for name in names if name in _VALUES}
+    if "kv_lora_rank" in fields:  # latent attention gives each head its own key
+        fields["num_key_value_heads"] = _HEADS
+        fields.pop("head_dim", None)
+    for name in names:
+        if name.endswith(("_token_id", "_token_index")) and isinstance(value := getattr(default, name), int):
+            fields[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(fields) % 8
+    for name in default.sub_configs:
+        if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
+            fields[name] = _shrunk(part, changes if part is default.get_text_config() else {})
+    fields |= _fewer_layers(default, names)
+    if getattr(default, "rope_parameters", None):
+        fields["rope_parameters"] = _shorter_rope(copy.deepcopy(default.rope_parameters))
+    if "original_max_position_embeddings" in names:
+        fields["original_max_position_embeddings"] = CONTEXT
+    return type(default)(**fields | (changes if default.get_text_config() is default else {}))
+
+
+def _fewer_layers(default: Any, names: list[str]) -> dict[str, Any]:
+    """Keep the first layer of each kind, and the last layer. A list of one kind is left to the config."""
+    count = getattr(default, "num_hidden_layers", 0)
+    lists = {
+        name: value
+        for name in names
+        if isinstance(value := getattr(default, name, None), list | tuple) and len(value) == count
+    }
+    kinds = [repr([value[layer] for value in lists.values()]) for layer in range(count)]
+    kept = sorted({kinds.index(kind) for kind in kinds})
+    if len(kept) < 2:
+        return {name: 2 for name in names if name in _LAYER_COUNTS}
+    if kinds[kept[-1]] != kinds[-1]:
+        kept.append(count - 1)
+    fields: dict[str, Any] = {name: [value[layer] for layer in kept] for name, value in lists.items()}
+    return fields | {name: len(kept) for name in names if name in _LAYER_COUNTS}
+
+
+def _shorter_rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    """So that a short text goes past the original context."""
+    for value in parameters.values():
+        if isinstance(value, dict):
+            _shorter_rope(value)
+    if "original_max_position_embeddings" in parameters:
+        parameters |= {"original_max_position_embeddings": CONTEXT // 4, "factor": 4.0}
+    if "partial_rotary_factor" in parameters and parameters["partial_rotary_factor"] < 1:
+        parameters["partial_rotary_factor"] = 0.4  # an even number of each head's elements
+    return parameters
+
+
+def tiny_model(config: Any) -> Any:
+    """Norm weights, biases and stored buffers are random too, so that dropping one shows."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
+    stored = model.state_dict()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad and parameter.dim() > 1:
+                parameter.normal_(std=0.12)
+            elif parameter.dim() <= 1:
+                parameter += torch.randn_like(parameter) * 0.2
+        for name, buffer in model.named_buffers():
+            if name in stored and buffer.is_floating_point() and buffer.dim() <= 1:
+                buffer += torch.randn_like(buffer) * 0.1
+    return model

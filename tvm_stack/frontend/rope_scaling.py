@@ -1,0 +1,188 @@
+"""RoPE scaling: the user's override, the context that a scaling gives, and frequencies that stay fixed."""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tvm_stack.errors import BuildError, UnsupportedModelError
+
+_EXAMPLE = """'{"rope_type": "yarn", "factor": 4}'"""
+_CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_LONGEST_CONTEXT = 2**24  # RoPE takes positions as f32, which counts no further
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Factor = Annotated[float, msgspec.Meta(ge=1, le=_LONGEST_CONTEXT)]
+Length = Annotated[int, msgspec.Meta(ge=3, le=_LONGEST_CONTEXT)]
+
+
+class _Scaling(msgspec.Struct, tag_field="rope_type", forbid_unknown_fields=True, kw_only=True):
+    """Transformers only logs a bad value or an unknown key, so they are checked here."""
+
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] | None = None
+    original_max_position_embeddings: Length | None = None
+
+
+class _Default(_Scaling, tag="default"):
+    pass
+
+
+class _Linear(_Scaling, tag="linear"):
+    factor: Factor
+
+
+class _Dynamic(_Scaling, tag="dynamic"):
+    factor: Factor
+
+
+class _Proportional(_Scaling, tag="proportional"):
+    factor: Factor | None = None
+
+
+class _Llama3(_Scaling, tag="llama3"):
+    factor: Factor
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+
+    def __post_init__(self) -> None:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+
+
+class _Yarn(_Scaling, tag="yarn"):
+    factor: Factor
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool | None = None
+
+    def __post_init__(self) -> None:
+        if (self.beta_fast or 32) < (self.beta_slow or 1):
+            raise ValueError("beta_fast must not be below beta_slow")
+
+
+class _LongRope(_Scaling, tag="longrope"):
+    short_factor: list[Positive]
+    long_factor: list[Positive]
+    factor: Factor | None = None
+    attention_factor: Positive | None = None
+
+
+_KINDS = (_Default, _Linear, _Dynamic, _Proportional, _Llama3, _Yarn, _LongRope)
+_BY_NAME = {kind.__struct_config__.tag: kind for kind in _KINDS}
+# An override drops these from the config's parameters. The rest, such as the base, describe the model.
+_SCALING_KEYS = {"type", *(name for kind in _KINDS for name in kind.__struct_fields__)} - {"rope_theta"}
+
+
+def apply_rope_scaling(config: Any, override: str | None) -> int:
+    """Put the JSON `override` into the config. Returns the context length, or 0 if there is none."""
+    config = config.get_text_config()
+    context = getattr(config, _CONTEXT, None) or 0
+    if override is not None:
+        stated, scaling = _parse(override)
+        if not _parameter_sets(config):
+            raise BuildError(
+                f"--rope-scaling needs a model with RoPE parameters, and {config.model_type} has none."
+            )
+        if scaling:
+            context = _replace_scaling(config, scaling)
+        if stated:
+            return stated
+    for parameters in _parameter_sets(config).values():
+        if parameters.get("rope_type") == "yarn" and parameters.get("factor") and parameters.get(_ORIGINAL):
+            context = max(context, int(parameters["factor"] * parameters[_ORIGINAL]))
+    return min(context, _LONGEST_CONTEXT)
+
+
+def _parse(text: str) -> tuple[int | None, dict[str, Any]]:
+    """The context that it states, and its scaling."""
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Any])
+        if not fields:
+            raise ValueError("it is empty")
+        stated = fields.pop(_CONTEXT, None)
+        msgspec.convert({_CONTEXT: stated}, msgspec.defstruct("Context", [(_CONTEXT, Length | None)]))
+        if not fields:
+            return stated, {}
+        kind = fields.setdefault("rope_type", fields.pop("type", None))
+        if not isinstance(kind, str) or kind not in _BY_NAME:
+            raise ValueError(f"its rope_type is {json.dumps(kind)}, and not one of {', '.join(_BY_NAME)}")
+        scaling = msgspec.to_builtins(msgspec.convert(fields, _BY_NAME[kind]))
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise BuildError(f"--rope-scaling is not valid: {error}. Give JSON such as {_EXAMPLE}.") from error
+    return stated, {key: value for key, value in scaling.items() if value is not None}
+
+
+def _parameter_sets(config: Any) -> dict[str, dict[str, Any]]:
+    """By layer type, or under "" where all layers share one."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    nested = {kind: value for kind, value in parameters.items() if isinstance(value, dict)}
+    return nested or ({"": parameters} if "rope_type" in parameters else {})
+
+
+def _replace_scaling(config: Any, scaling: dict[str, Any]) -> int:
+    """Returns the context that it gives. Windowed layers with parameters of their own keep them."""
+    sets = _parameter_sets(config)
+    chosen = [sets["full_attention"]] if "full_attention" in sets else list(sets.values())
+    kind, before = scaling["rope_type"], getattr(config, _CONTEXT)
+    original = scaling.get(_ORIGINAL) or chosen[0].get(_ORIGINAL) or before
+    for parameters in chosen:
+        for key in _SCALING_KEYS:
+            parameters.pop(key, None)
+        parameters.update({key: value for key, value in scaling.items() if key != _ORIGINAL})
+        if kind in ("llama3", "yarn", "longrope"):
+            parameters[_ORIGINAL] = original
+    if hasattr(config, _ORIGINAL):  # where a config has it, it wins over the parameters'
+        setattr(config, _ORIGINAL, original)
+    if kind == "dynamic":  # it starts to scale at this length
+        setattr(config, _CONTEXT, original)
+    try:
+        config.validate_rope()
+    except Exception as error:  # each configuration class validates in its own way
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise BuildError(
+            f"A {config.model_type} model does not take this --rope-scaling: {reason}."
+        ) from error
+    if "factor" in scaling:
+        return int(original * scaling["factor"])
+    return before if kind == "longrope" else original
+
+
+def fix_frequencies(model: Any, context: int) -> None:
+    """Dynamic and longrope scaling follow the longest sequence in a batch: make that always `context`."""
+    for name, module in model.named_modules():
+        kinds = getattr(module, "rope_type", None)
+        by_layer = kinds if isinstance(kinds, dict) else {None: kinds}
+        moving = [layer for layer, kind in by_layer.items() if "dynamic" in str(kind) or kind == "longrope"]
+        for layer in moving:
+            try:  # it keeps the frequencies of the last call
+                module(torch.zeros(1), torch.tensor([[context - 1]]), *([layer] if layer else []))
+            except Exception as error:  # the model's own code
+                raise UnsupportedModelError(
+                    f"Transformers cannot apply the {by_layer[layer]} RoPE scaling of {name} "
+                    f"({type(error).__name__}: {error})."
+                ) from error
+        if moving:
+            fixed = by_layer | dict.fromkeys(moving, "fixed")
+            module.rope_type = fixed if isinstance(kinds, dict) else "fixed"
+            module.forward = _with_last_position(module.forward, context - 1)
+
+
+def _with_last_position(forward: Callable[..., Any], last: int) -> Callable[..., Any]:
+    """Some rotary modules also take the largest position themselves."""
+
+    class LastPosition(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            whole = function in (torch.max, torch.Tensor.max) and len(args) == 1 and not kwargs
+            return last if whole and not args[0].is_floating_point() else function(*args, **(kwargs or {}))
+
+    def fixed_forward(*args: Any, **kwargs: Any) -> Any:
+        with LastPosition():
+            return forward(*args, **kwargs)
+
+    return fixed_forward
