@@ -11,7 +11,7 @@ from tvm_stack.artifact.manifest import MANIFEST_FILE, Source
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.compiler.options import default_targets
 from tvm_stack.errors import ArtifactError
-from tvm_stack.frontend.hub import Location, locate
+from tvm_stack.frontend.hub import Location, gguf_parts, locate
 from tvm_stack.frontend.kinds import is_tensor_file
 from tvm_stack.profiles import data_folder
 
@@ -25,7 +25,8 @@ def cached_build(model: str, device: str) -> Path:
     targets = default_targets() if device == "auto" else [device.partition(":")[0]]
     key = hashlib.sha256(repr((location.source, targets, platform.machine())).encode())
     if not location.source.revision:
-        stats = {path.name: path.stat() for path in sorted(location.folder.iterdir()) if path.is_file()}
+        files = gguf_parts(location.gguf) if location.gguf else sorted(location.folder.iterdir())
+        stats = {path.name: path.stat() for path in files if path.is_file()}
         key.update(repr([(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()]).encode())
     data = [path for name in ("targets", "schedules") for path in data_folder(name).glob("*.toml")]
     code = [path for path in Path(tvm_stack.__file__).parent.rglob("*.*") if path.suffix != ".pyc"]

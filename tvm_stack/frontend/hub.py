@@ -272,7 +272,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())  # from bytes, json takes UTF-16 and a BOM too
     except (OSError, ValueError, RecursionError) as error:
-        raise SourceError(f"Cannot read {path} as JSON: {error}.") from error
+        raise SourceError(f"Cannot read {path} as JSON: {error}. Correct it, or copy it again.") from error
     if not isinstance(value, dict):
         raise SourceError(f"{path} must hold a JSON object.")
     return value
