@@ -77,7 +77,7 @@ def build(
         options = replace(options, quant=quant or "f32")
     words = [
         found.name,
-        options.quant,
+        *([] if not quant and isinstance(found, Location) and found.may_be_quantized else [options.quant]),
         *([f"kv{kv}"] if kv else []),
         *(Path(t).stem for t in options.targets),
     ]

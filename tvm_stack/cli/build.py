@@ -20,7 +20,7 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
 @click.option(
     "--quant",
     type=click.Choice(list(FORMATS)),
-    help="The weights' format. Default: q8, or f32 for a tensor model.",
+    help="The weights' format. Default: q8, a quantized source's own, or f32 for a tensor model.",
 )
 @click.option(
     "--kv",

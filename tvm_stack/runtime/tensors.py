@@ -78,7 +78,7 @@ def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtim
 def _host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:
     """In one mapping, which costs memory only where it is written. Huge pages make streaming it faster."""
     starts = np.cumsum([0, *(-(-byte_size(kind) // _ALIGNMENT) * _ALIGNMENT for kind in kinds)]).tolist()
-    memory = mmap.mmap(-1, starts[-1], flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    memory = mmap.mmap(-1, starts[-1] or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return [

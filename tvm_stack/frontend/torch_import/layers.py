@@ -166,6 +166,15 @@ def _layer_norm(
     )
 
 
+@converts("_native_batch_norm_legit.no_stats")
+def _norm_by_channel(c: Context, x: relax.Expr, weight: Any, bias: Any, *rest: Any) -> list[relax.Expr]:
+    """With the input's own statistics, as an instance norm is written."""
+    swap = [1, 0, *range(2, x.ty.ndim)]
+    channels, *others = shape_of(x := c.graph.permute(x, swap))
+    out = c.graph.permute(_normalize(c, x, [channels, product(others)], rest[-1]), swap)
+    return _affine(c, out, *(None if part is None else _per_channel(c, part, x.ty.ndim) for part in (weight, bias)))
+
+
 @converts("native_group_norm")
 def _group_norm(c: Context, x: relax.Expr, weight: Any, bias: Any, *rest: Any) -> list[relax.Expr]:
     (batch, channels, *places), (groups, epsilon) = shape_of(x), rest[-2:]

@@ -24,7 +24,7 @@ _OPENED = (
     *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact2d"),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
-    *("_native_batch_norm_legit", "grid_sampler_2d", "elu", "var_mean", "native_dropout"),
+    *("grid_sampler_2d", "elu", "native_dropout"),
 )
 
 

@@ -1,5 +1,6 @@
 """ATen's ops that reduce, scan or sort an axis."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -58,6 +59,26 @@ def _variance(c: Context, x: relax.Expr, axes: Any, correction: float | None, _:
         freedom = op.maximum(op.subtract(count, c.tensor(correction or 1, dtype)), c.tensor(0, dtype))
         variance = c.emit(op.divide(op.multiply(variance, count), freedom))
     return c.graph.reshape(variance, c.shape)
+
+
+@converts("var_mean.correction")
+def _moments(c: Context, x: relax.Expr, axes: Any, *rest: Any) -> list[relax.Expr]:
+    return [_variance(c, x, axes, *rest), _reduce(op.mean, c, x, axes)]
+
+
+@converts("linalg_vector_norm")
+def _vector_norm(c: Context, x: relax.Expr, order: float, axes: Any, *_: object) -> relax.Expr:
+    dtype, axes = _summing_type(c.dtype), _axes(x, axes)
+    sizes, power = c.emit(op.abs(c.tensor(x, dtype))), c.tensor(order, dtype)
+    if math.isinf(order):
+        norm = (op.max if order > 0 else op.min)(sizes, axes)
+    elif order in (0, 1):
+        norm = op.sum(sizes if order else op.sign(sizes), axes)
+    elif order == 2:
+        norm = op.sqrt(op.sum(op.multiply(sizes, sizes), axes))
+    else:
+        norm = op.power(op.sum(op.power(sizes, power), axes), c.tensor(1 / order, dtype))
+    return c.graph.reshape(c.emit(norm), c.shape)
 
 
 @converts("_softmax", "_log_softmax")
