@@ -13,7 +13,9 @@ class Pointwise(nn.Module):
     def forward(self, x, n):
         return {
             "promoted": n / 4 + (n > 1.5) + (x > 0) * 2 + (n == x.round()),
-            "integers": torch.stack([n // 3, n % -3, n.fmod(3), n.div(3, rounding_mode="trunc"), n**2, n & 5]),
+            "integers": torch.stack(
+                [n // 3, n % -3, n.fmod(3), n.div(3, rounding_mode="trunc"), n**2, n & 5]
+            ),
             "floors": torch.stack([x // 0.7, x % -0.7, x.fmod(0.7), (n / 2).round(), x.trunc(), x.sign()]),
             "bools": ((x > 0) ^ (n > 0)) | ~(x < 1) & torch.logical_or(n, x > 1),
             "curves": F.softplus(x) + F.elu(x) + F.hardswish(x) + F.mish(x) + F.gelu(x, approximate="tanh"),
@@ -34,7 +36,9 @@ class Moves(nn.Module):
         written[x < -1] = 0
         rows = torch.arange(x.shape[0])[:, None]
         return {
-            "slices": torch.cat([x[:, 1:], x[:, :-2], x[:, -3:], x[:, ::2], x[:, :4], x.flip(1), x.roll(2, 1)], 1),
+            "slices": torch.cat(
+                [x[:, 1:], x[:, :-2], x[:, -3:], x[:, ::2], x[:, :4], x.flip(1), x.roll(2, 1)], 1
+            ),
             "padded": F.pad(x, (2, -1, 0, 1), value=3.0),
             "reflected": F.pad(x, (2, 1), mode="reflect"),
             "repeated": x.repeat(2, 3).t(),

@@ -79,7 +79,9 @@ def test_torchscript_is_converted_or_refused_with_the_recipe(build, tmp_path):
     with pytest.raises(SourceError, match=r"--example-inputs.*torch\.export\.save"):
         build(path)
     np.savez(tmp_path / "inputs.npz", x=noise(4, 5, seed=1))
-    done = in_process("build", path, "--target", CPU, "--example-inputs", "inputs.npz", "-o", "a", cwd=tmp_path)
+    done = in_process(
+        "build", path, "--target", CPU, "--example-inputs", "inputs.npz", "-o", "a", cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     assert_same(run(tmp_path / "a", [inputs])[0], expected(module, inputs))
 
@@ -111,7 +113,12 @@ def test_what_is_no_model_or_does_not_apply_gets_a_reason(build, tmp_path):
         (Small(), {}, SourceError, "needs `example_inputs`"),
         (Small(), {"example_inputs": noise(2, 9)}, SourceError, "fails on its example inputs"),
         (Small(), {"example_inputs": noise(2, 5), "kv": "q8"}, BuildError, "--kv does not apply"),
-        (Function(lambda x: x if x.sum() > 0 else -x), {"example_inputs": noise(2)}, UnsupportedModelError, "export"),
+        (
+            Function(lambda x: x if x.sum() > 0 else -x),
+            {"example_inputs": noise(2)},
+            UnsupportedModelError,
+            "export",
+        ),
     ]:
         with pytest.raises(kind, match=reason):
             build(model, **options)

@@ -10,7 +10,8 @@ from torch import nn
 
 import tvm_stack
 from tests.command_line import in_process
-from tests.emulator.process import emulate
+from tests.emulator import hip
+from tests.emulator.process import emulate, scratch
 from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run, stored_ops
 from tests.vulkan.building import with_tools
 from tests.vulkan.lavapipe import on_lavapipe
@@ -55,7 +56,9 @@ def module():
 
 @pytest.fixture(scope="module")
 def built(module, tmp_path_factory):
-    return tvm_stack.build(module, CPU, example_inputs=batch(1, 6), output=tmp_path_factory.mktemp("both") / "a")
+    return tvm_stack.build(
+        module, CPU, example_inputs=batch(1, 6), output=tmp_path_factory.mktemp("both") / "a"
+    )
 
 
 def test_the_heavy_ops_are_ours_with_their_epilogues_fused(built):
@@ -83,11 +86,12 @@ def test_an_index_outside_its_table_is_refused(built):
 @pytest.mark.parametrize("target", ["cuda-sm80", "rocm-gfx1030", "vulkan-baseline"])
 def test_a_gpu_target_is_added_without_the_source_and_matches(module, built, target, tmp_path):
     with with_tools():
-        artifact = tvm_stack.build(built, target, output=tmp_path / "a")
+        artifact = tvm_stack.build(built, target, output=tmp_path / "a", dump=tmp_path / "dump")
     kind, cases = target.partition("-")[0], [{name: x.numpy() for name, x in case.items()} for case in CASES]
     if kind == "vulkan":
         results = on_lavapipe(run, artifact, cases, kind)
     else:
+        hip.register_dump(scratch(), tmp_path / "dump")
         results = emulate(resolve_target(target)[0], run, artifact, cases, kind)
     for inputs, outputs in zip(CASES, results, strict=True):
         assert_same(outputs, expected(module, inputs))

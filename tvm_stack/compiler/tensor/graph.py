@@ -57,7 +57,7 @@ class TensorGraph(Graph):
         return args and [self.resolve(arg) for arg in args]
 
     def args(self, x: relax.Expr) -> list[relax.Expr]:
-        return self.match(x, self.name(x)) or []
+        return self.match(x, name) or [] if (name := self.name(x)) else []
 
     def is_constant(self, x: relax.Expr) -> bool:
         return isinstance(self.resolve(x), tvm.ir.Constant) and isinstance(x.ty, relax.TensorType)

@@ -172,7 +172,9 @@ def _norm_by_channel(c: Context, x: relax.Expr, weight: Any, bias: Any, *rest: A
     swap = [1, 0, *range(2, x.ty.ndim)]
     channels, *others = shape_of(x := c.graph.permute(x, swap))
     out = c.graph.permute(_normalize(c, x, [channels, product(others)], rest[-1]), swap)
-    return _affine(c, out, *(None if part is None else _per_channel(c, part, x.ty.ndim) for part in (weight, bias)))
+    return _affine(
+        c, out, *(None if part is None else _per_channel(c, part, x.ty.ndim) for part in (weight, bias))
+    )
 
 
 @converts("native_group_norm")

@@ -50,7 +50,7 @@ def import_object(
         return found if examples is None else replace(found, examples=(named_examples(examples, found),))
     scripted = isinstance(model, torch.jit.ScriptModule)
     if examples is None and scripted:
-        examples = model._c._retrieve_traced_inputs().get("forward")
+        examples = dict(model._c._retrieve_traced_inputs().items()).get("forward")
     if examples is None:
         raise SourceError(
             f"{name} is TorchScript, which records no shapes. Give it --example-inputs FILE.npz. Or: {RECIPE}"

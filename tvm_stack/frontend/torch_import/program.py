@@ -45,6 +45,7 @@ def import_program(
 def _import(
     program: Any, name: str, source: Source, module: Callable[..., Any] | None, shared_batch: bool
 ) -> TensorSource:
+    _mend_hints(program)
     try:
         with warnings.catch_warnings(action="ignore"):
             core = program.run_decompositions(dict(_decompositions()))
@@ -102,6 +103,17 @@ def _import(
         conditions=tuple(dimensions.conditions),
         rounds_to_half=bool(dtypes & {torch.float16, torch.bfloat16}),
     )
+
+
+def _mend_hints(program: Any) -> None:
+    """Loading a size such as 2 * s records the example value of that, and tracing wants the one of s."""
+    for node in program.graph.find_nodes(op="placeholder"):
+        if mode := getattr(node.meta.get("val"), "fake_mode", None):
+            hints = mode.shape_env.backed_var_to_val if mode.shape_env else {}
+            for size in [size for size in hints if not size.is_Symbol]:
+                value = hints.pop(size)
+                for symbol in size.free_symbols - hints.keys():
+                    hints[symbol] = (value - size.subs(symbol, 0)) // size.coeff(symbol)
 
 
 def _name(size: Any) -> int | str:
