@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -33,8 +32,9 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
     with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
             source = SourceModel(location)
-            kept = KeptValues(source, replace(options, quant_given=True))
-            graph = import_decoder(source, Precision(options.matrices, options.vocabulary, options.kv_dtype))
+            kept = KeptValues(source, options)
+            precision = Precision(options.matrices, options.vocabulary, options.kv_dtype, kept.formats)
+            graph = import_decoder(source, precision)
             passes = PassRunner(options.dump and options.dump / "graph")
             passes.record(graph, "Import")
             graph = passes.run(graph, graph_passes())

@@ -16,7 +16,7 @@ from tvm_stack.frontend.gguf_file import open_gguf
 from tvm_stack.frontend.gguf_model import gguf_config, gguf_tensors
 from tvm_stack.frontend.hub import Location, quantization_of, read_json, weight_files
 from tvm_stack.frontend.lora import Adapter
-from tvm_stack.frontend.quantized import unpacker
+from tvm_stack.frontend.quantized.methods import unpacker
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
