@@ -62,7 +62,9 @@ def _save(case: Any, path: Path) -> set[str]:
             if not refusal.inputs:
                 raise
             bound |= refusal.inputs
-            model.graph.initializer.extend(numpy_helper.from_array(_array(given[n]), n) for n in refusal.inputs)
+            model.graph.initializer.extend(
+                numpy_helper.from_array(_array(given[n]), n) for n in refusal.inputs
+            )
         else:
             return bound
 
@@ -128,7 +130,6 @@ def _isolated(case: Any, target: str) -> tuple[str, str, float]:
 
 def _warm_up(cases: list[Any], target: str) -> None:
     """Imports, once, what every build would. It starts no threads, which a fork would lose."""
-    import onnx.reference.ops
     import onnxruntime  # noqa: F401
 
     import tvm_stack.compiler.tensor.build
@@ -140,7 +141,9 @@ def _warm_up(cases: list[Any], target: str) -> None:
 @click.argument("pattern", default="")
 @click.option("--target", default="cpu-portable", show_default=True)
 @click.option("--results", type=Path, default="artifacts/onnx-node-tests.jsonl", show_default=True)
-@click.option("--resume", is_flag=True, help="Keep the results of tests that passed or were refused at import.")
+@click.option(
+    "--resume", is_flag=True, help="Keep the results of tests that passed or were refused at import."
+)
 def main(pattern: str, target: str, results: Path, resume: bool) -> None:
     """Run the tests whose names match PATTERN. Exits with 1 if any is wrong or crashes."""
     cases = [case for case in collect() if re.search(pattern, case.name)]

@@ -146,9 +146,14 @@ def _group_query(node: Node) -> list[Value]:
         cos, sin = (gather(node[place], positions, 0) for place in (7, 8))
         q, k = (rotate(x, cos, sin, bool(node.attribute("rotary_interleaved", 0))) for x in (q, k))
     k, v = _written(past, k, first, length), _written(node.get(4), v, first, length)
-    behind, seen = distances(new, length, first), apply("less", arange(length), along(totals, 0, 4))
+    last = along(subtract(totals, 1), 0, 4)
+    # A query in the padding sees what the last real one sees.
+    behind = subtract(
+        apply("minimum", add(along(first, 0, 4), unsqueeze(arange(new), 1)), last), arange(length)
+    )
+    seen = apply("less_equal", arange(length), last)
     if node.attribute("causal", 1):
-        seen = apply("logical_and", seen, apply("greater_equal", behind, 0))
+        seen = apply("greater_equal", behind, 0)
     if (window := node.attribute("local_window_size", -1)) >= 0:
         seen = apply("logical_and", seen, apply("less", behind, window))
     biases = [as_bias(seen, q.dtype)]
