@@ -19,7 +19,7 @@ def element_type(dtype):
 
 
 class Graph:
-    """`graph.Add(x, 1.0)` adds a node and gives its output's name. An argument that is no name is a weight."""
+    """`graph.Add(x, 1.0)` adds a node and gives its output's name. Any argument but a name is stored."""
 
     _numbers = itertools.count()
 

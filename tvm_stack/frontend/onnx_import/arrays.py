@@ -203,6 +203,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     if len(arrays) == len(parts):
         return known(np.concatenate(arrays, axis), parts[0].dtype)
     total = sum(part.shape[axis] for part in parts)
+    require_at_most(1, total)
     return emit(relax.op.concat([part.expr for part in parts], axis), replaced(shape, axis, total))
 
 

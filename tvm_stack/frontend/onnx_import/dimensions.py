@@ -63,7 +63,7 @@ class Dimensions:
         if solutions:
             name, size = solutions[0]
             raise Learned(name, sizes.as_term(size))
-        self._add(Term("==", sizes.as_term(a), sizes.as_term(b)))
+        self._add(Term("==", *map(sizes.as_term, sizes.sides(a - b))))
 
     def require_at_most(self, a: Dim, b: Dim) -> None:
         if sizes.at_most(a, b):
@@ -73,7 +73,7 @@ class Dimensions:
         gap = b - a
         variable, *others = sizes.variables(gap)
         if others or not (sizes.rises(gap) or sizes.rises(-gap)):
-            self._add(Term("<=", sizes.as_term(a), sizes.as_term(b)))
+            self._add(Term("<=", *map(sizes.as_term, sizes.sides(a - b))))
             return
         term, rising = sizes.as_term(gap), sizes.rises(gap)
         allowed = range(variable.least, variable.most + 1)

@@ -119,7 +119,7 @@ def _may_be_empty(graph: onnx.GraphProto, inputs: list[TensorSpec]) -> set[str]:
             if not spec or not spec.shape or node.op_type == "Shape":
                 continue
             axis = None
-            if node.op_type == "Concat" and not all(name in specs for name in node.input):
+            if node.op_type == "Concat":
                 axis = next((a.i % len(spec.shape) for a in node.attribute if a.name == "axis"), None)
             elif index in _CACHES.get(node.op_type, ()):
                 axis = len(spec.shape) - 2

@@ -107,6 +107,12 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return functools.reduce(operator.mul, sizes, 1)
 
 
+def sides(difference: Dim) -> tuple[Dim, Dim]:
+    """The two sums of positive terms that it is the difference of."""
+    left = _collect(term for term in _terms(difference) if term[1] > 0)
+    return left, left - difference
+
+
 def denominator(size: Dim) -> int:
     return math.lcm(*(coefficient.denominator for _, coefficient in _terms(size)))
 
