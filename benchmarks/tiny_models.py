@@ -54,48 +54,83 @@ _SIZES: list[tuple[Any, str]] = [
     (True, "use_sliding_window is_decoder enable_moe_block"),
 ]
 _VALUES = {name: value for value, names in _SIZES for name in names.split()}
+_TWO_KINDS = ["sliding_attention", "full_attention"]
+_SHARED_KEYS = {"layer_types": _TWO_KINDS * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+_GEMMA4 = _SHARED_KEYS | {"global_head_dim": 40}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": _HEAD_DIM, "indexer_budget": 8}
+# For configs whose fields must agree in ways of their own, or whose defaults leave a kind of layer out.
+_BY_TYPE: dict[str, dict[str, Any]] = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "layer_types": _TWO_KINDS,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 4]}
+            for kind in _TWO_KINDS
+        },
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "dory": {"num_hidden_layers": 3, "layer_types": [*_TWO_KINDS, "sliding_attention"]},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * _HIDDEN},
+    "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 108, "activation_sparsity_pattern": [0.95, 0.0] * 2},
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "kv_source_layers": None},
+    "lfm2": {"full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8},
+    "mamba2": {"num_heads": 8, "state_size": 8},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
+    "recurrent_gemma": {"num_hidden_layers": 3},
+    "reformer": {"axial_pos_embds_dim": (40, 40), "axial_pos_shape": (8, 12)},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 6, "layers_block_type": None},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_config(kind: str, **changes: Any) -> Any:
+    """`changes` are for the top config."""
     return _shrunk(transformers.CONFIG_MAPPING[kind](), changes)
 
 
 def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
-    names = [field.name for field in dataclasses.fields(default)]
-    fields = {name: _VALUES[name] for name in names if name in _VALUES}
+    given = {field.name: vars(default).get(field.name) for field in dataclasses.fields(default)}
+    fields = {name: _VALUES[name] for name in given if name in _VALUES}
     if "kv_lora_rank" in fields:  # latent attention gives each head its own key
         fields["num_key_value_heads"] = _HEADS
         fields.pop("head_dim", None)
-    for name in names:
-        if name.endswith(("_token_id", "_token_index")) and isinstance(value := getattr(default, name), int):
+    for name, value in given.items():
+        if name.endswith(("_token_id", "_token_index")) and isinstance(value, int):
             fields[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(fields) % 8
-    for name in default.sub_configs:
-        if isinstance(part := getattr(default, name, None), transformers.PreTrainedConfig):
-            fields[name] = _shrunk(part, changes if part is default.get_text_config() else {})
-    fields |= _fewer_layers(default, names)
-    if getattr(default, "rope_parameters", None):
-        fields["rope_parameters"] = _shorter_rope(copy.deepcopy(default.rope_parameters))
-    if "original_max_position_embeddings" in names:
+        elif isinstance(value, transformers.PreTrainedConfig):
+            fields[name] = _shrunk(value, {})
+    fields |= _fewer_layers(given, getattr(default, "num_hidden_layers", 0))
+    if given.get("rope_parameters"):
+        fields["rope_parameters"] = _shorter_rope(copy.deepcopy(given["rope_parameters"]))
+    if "original_max_position_embeddings" in given:
         fields["original_max_position_embeddings"] = CONTEXT
-    return type(default)(**fields | (changes if default.get_text_config() is default else {}))
+    return type(default)(**fields | copy.deepcopy(_BY_TYPE.get(default.model_type, {})) | changes)
 
 
-def _fewer_layers(default: Any, names: list[str]) -> dict[str, Any]:
+def _fewer_layers(given: dict[str, Any], count: int) -> dict[str, Any]:
     """Keep the first layer of each kind, and the last layer. A list of one kind is left to the config."""
-    count = getattr(default, "num_hidden_layers", 0)
     lists = {
         name: value
-        for name in names
-        if isinstance(value := getattr(default, name, None), list | tuple) and len(value) == count
+        for name, value in given.items()
+        if isinstance(value, list | tuple) and len(value) == count and list(value) != list(range(count))
     }
     kinds = [repr([value[layer] for value in lists.values()]) for layer in range(count)]
     kept = sorted({kinds.index(kind) for kind in kinds})
     if len(kept) < 2:
-        return {name: 2 for name in names if name in _LAYER_COUNTS}
+        return {name: 2 for name in given if name in _LAYER_COUNTS}
     if kinds[kept[-1]] != kinds[-1]:
         kept.append(count - 1)
     fields: dict[str, Any] = {name: [value[layer] for layer in kept] for name, value in lists.items()}
-    return fields | {name: len(kept) for name in names if name in _LAYER_COUNTS}
+    return fields | {name: len(kept) for name in given if name in _LAYER_COUNTS}
 
 
 def _shorter_rope(parameters: dict[str, Any]) -> dict[str, Any]:

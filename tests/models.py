@@ -35,10 +35,12 @@ def tiny_model(kind="llama", **options):
     fields = {name: value for name, value in {**SIZES, **options}.items() if value is not None}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **fields)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1 or name.endswith("_bias"):  # the experts' biases are one matrix
                 parameter += torch.randn_like(parameter) * 0.2
     return model
 

@@ -2,13 +2,10 @@
 
 from collections import Counter
 
-import numpy as np
 import pytest
-import tvm
 
-import tvm_stack
-from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
-from tvm_stack.compiler.calls import module_calls
+from tests.compiler.comparing import build_and_compare
+from tests.models import tiny_model
 from tvm_stack.kernels.ops import Attention, Linear, Norm
 
 MHA = {"num_key_value_heads": None, "head_dim": None}
@@ -39,19 +36,7 @@ FAMILIES = {
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_family_matches_transformers(kind, tmp_path):
     options, matmuls, norms, rotary_dim = FAMILIES[kind]
-    source = tiny_model(kind, **options)
-    artifact = tvm_stack.build(save(source, tmp_path / "model"), BEST_VARIANT, "f32", output=tmp_path / "out")
-
-    texts = np.random.default_rng(0).integers(3, 259, (2, 90))
-    with tvm_stack.load(artifact) as model:
-        mixed = run_interleaved(model.runner, texts, [(70, 0), (1, 5), (0, 1), (1, 1), (18, 83)])
-        decoded = run_interleaved(model.runner, texts, [(1, 1)] * 90)
-    for text, logits, again in zip(texts, mixed, decoded, strict=True):
-        expected = expected_logits(source, text)
-        np.testing.assert_allclose(logits, expected, atol=2e-4 * expected.std())
-        np.testing.assert_array_equal(again, logits)
-
-    ops = [call.op for call in module_calls(tvm.ir.load_json((artifact / "graph.json").read_text()))]
+    ops = build_and_compare(tiny_model(kind, **options), tmp_path)
     counts = Counter(map(type, ops))
     assert counts[Linear] == 2 * matmuls + 1
     assert norms is None or counts[Norm] == 2 * norms + 1

@@ -12,9 +12,13 @@ from transformers.models.llama import modeling_llama
 
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
+from tvm_stack.artifact.manifest import Source
 from tvm_stack.compiler import pipeline
 from tvm_stack.compiler.graph import graph_pass
 from tvm_stack.errors import BuildError, SourceError, UnsupportedModelError
+from tvm_stack.frontend import source
+from tvm_stack.frontend.hub import Location
+from tvm_stack.frontend.huggingface import open_decoder
 
 
 def refused(folder, kind, pattern, **options):
@@ -67,7 +71,6 @@ def test_bad_tensor(checkpoint, change, kind, pattern):
     [
         ({"model_type": "invented"}, "model type 'invented'"),
         ({"rope_parameters": {"rope_type": "invented", "rope_theta": 1e4}}, "invented"),
-        ({"is_causal": False}, "neither causal nor"),
     ],
 )
 def test_unsupported_configuration(checkpoint, changes, pattern):
@@ -90,11 +93,9 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "pattern"),
     [
-        ("bert", {}, "neither causal nor.* in bert.encoder.layer.0.attention"),
+        ("doge", {"num_hidden_layers": 1}, "computes with the attention mask itself in model.layers.0"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers convolve over tokens"),
         ("bloom", {}, "does not go through Transformers' attention interface"),
-        # A token's position depends on how many padding tokens came before it.
-        ("roberta", {"is_decoder": True}, "mixes tokens.*cumsum.* in roberta.embeddings"),
     ],
 )
 def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
@@ -121,6 +122,33 @@ def test_graphs_that_a_short_numeric_check_would_pass(checkpoint, monkeypatch, c
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: change(forward(self, x)))
     refused(checkpoint, UnsupportedModelError, pattern)
+
+
+def test_one_error_lists_all_that_is_missing(checkpoint, monkeypatch):
+    """An op with no converter, one whose converter fails, and a fault of attention."""
+    mlp, norm = modeling_llama.LlamaMLP.forward, modeling_llama.LlamaRMSNorm.forward
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: mlp(self, x).sum(-1, True).digamma()
+    )
+    monkeypatch.setattr(
+        modeling_llama.LlamaRMSNorm, "forward", lambda self, x: norm(self, x).min(-1, True)[0] + x
+    )
+    edit_config(checkpoint, is_causal=False)
+    layer = r"in model\.layers\.0\."
+    pattern = (
+        rf"neither causal.* {layer}self_attn; and .*min.dim {layer}input_layernorm.*digamma.* {layer}mlp"
+    )
+    refused(checkpoint, UnsupportedModelError, pattern)
+
+
+def test_a_hub_model_is_refused_before_its_weights_download(tmp_path, monkeypatch):
+    """In RoBERTa, a token's position depends on how many padding tokens came before it."""
+    tiny_model("roberta", is_decoder=True, num_hidden_layers=1).config.save_pretrained(tmp_path)
+    monkeypatch.setattr(source, "module_tensors", lambda *_: pytest.fail("it asked for the weights"))
+    with pytest.raises(
+        UnsupportedModelError, match=r"someone/model \(roberta\): it mixes tokens.*cumsum.*embeddings"
+    ):
+        open_decoder(Location(tmp_path, Source("someone/model", "0" * 40)))
 
 
 def test_a_mask_that_differs_only_far_into_the_context(checkpoint, monkeypatch):

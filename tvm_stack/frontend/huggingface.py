@@ -2,19 +2,35 @@
 
 import tvm
 
+from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import Precision, to_relax
 from tvm_stack.frontend.trace import trace
 
 
+def open_decoder(location: Location) -> SourceModel:
+    """Tracing needs no weights, so a model that would be refused is refused before they download."""
+    present = location.gguf or any(
+        path.suffix in (".safetensors", ".bin") for path in location.folder.iterdir()
+    )
+    if location.source.revision and not present:
+        _import(SourceModel(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
+    return SourceModel(location)
+
+
 def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
+    module = _import(source, precision)
+    source.require_tensors()
+    return module
+
+
+def _import(source: SourceModel, precision: Precision) -> tvm.IRModule:
     try:
-        module = to_relax(source, *trace(source), precision)
-        source.require_tensors()
+        return to_relax(source, *trace(source), precision)
     except UnsupportedModelError as error:
         raise refusal(source, str(error)) from error
-    return module
 
 
 def refusal(source: SourceModel, reason: str) -> UnsupportedModelError:

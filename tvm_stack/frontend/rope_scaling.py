@@ -72,6 +72,10 @@ class _LongRope(_Scaling, tag="longrope"):
     factor: Factor | None = None
     attention_factor: Positive | None = None
 
+    def __post_init__(self) -> None:
+        if len(self.short_factor) != len(self.long_factor) or len(self.long_factor) < 2:
+            raise ValueError("short_factor and long_factor each need a number for every rotated pair")
+
 
 _KINDS = (_Default, _Linear, _Dynamic, _Proportional, _Llama3, _Yarn, _LongRope)
 _BY_NAME = {kind.__struct_config__.tag: kind for kind in _KINDS}
@@ -93,6 +97,11 @@ def apply_rope_scaling(config: Any, override: str | None) -> int:
             context = _replace_scaling(config, scaling)
         if stated:
             return stated
+        if context > _LONGEST_CONTEXT:
+            raise BuildError(
+                f"--rope-scaling gives a context of {context} tokens, and the limit is {_LONGEST_CONTEXT}. "
+                f"Lower its factor, or give {_CONTEXT} beside it."
+            )
     for parameters in _parameter_sets(config).values():
         if parameters.get("rope_type") == "yarn" and parameters.get("factor") and parameters.get(_ORIGINAL):
             context = max(context, int(parameters["factor"] * parameters[_ORIGINAL]))

@@ -15,6 +15,7 @@ from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.reading import config_fields, make_config, module_tensors, names_own_model
+from tvm_stack.frontend.rope_scaling import apply_rope_scaling, fix_frequencies
 from tvm_stack.frontend.streaming import streamed_weights
 
 
@@ -35,12 +36,14 @@ def first_line(error: BaseException) -> str:
 class SourceModel:
     """Each parameter of `module` is a single NaN, expanded to its shape; `tensors` has the real ones."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, weights: bool = True) -> None:
+        """Without `weights` it can be traced, but not run, and nothing is downloaded."""
         self.location = location
         self.config = _read_config(location)
+        self.max_context = apply_rope_scaling(self.config, location.options.rope_scaling)
         self.module = _weightless(self.config, location.options.trust_remote_code)
-        self.max_context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 0
-        stored = module_tensors(location, self.module)
+        fix_frequencies(self.module, self.max_context)
+        stored = module_tensors(location, self.module) if weights else {}
         self.tensors = self._bind_parameters(stored)
         self._load_buffers(stored)
         known = self.module.state_dict()
@@ -135,8 +138,18 @@ def _weightless(config: Any, trust_remote_code: bool = False) -> Any:
     except Exception as error:  # the model's own code
         raise UnsupportedModelError(
             f"Transformers cannot make a {config.model_type} model from this config.json "
-            f"({type(error).__name__}: {first_line(error)})."
+            f"({_unknown_value(config, error) or f'{type(error).__name__}: {first_line(error)}'})."
         ) from error
+
+
+def _unknown_value(config: Any, error: Exception) -> str | None:
+    """A name that is missing from one of Transformers' tables gives a KeyError that names no field."""
+    if not (isinstance(error, KeyError) and error.args and isinstance(error.args[0], str)):
+        return None
+    fields = config.get_text_config().to_dict()
+    fields |= fields.get("rope_parameters") or {}
+    names = [name for name, value in fields.items() if value == error.args[0]]
+    return f"it does not know the {names[0]} {error.args[0]!r}" if names else None
 
 
 def _placeholder(shape: torch.Size) -> torch.nn.Parameter:
