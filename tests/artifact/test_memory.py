@@ -1,19 +1,27 @@
 """The memory plan adds up, adapts without a rebuild, and is what the process then uses."""
 
+import itertools
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 import tvm_stack
 from tests.models import BEST_VARIANT, save, tiny_model
+from tvm_stack.artifact.manifest import MANIFEST_FILE
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import host
+from tvm_stack.runtime.batch import visible_pages
+from tvm_stack.runtime.drivers import Card
+from tvm_stack.runtime.memory import byte_size, plan_memory
 
 
 @pytest.fixture(scope="module")
-def wide(tmp_path_factory):
+def windowed(tmp_path_factory):
     """A small model that declares a 128k context and a 150k vocabulary."""
     folder = tmp_path_factory.mktemp("wide")
     sizes = {
@@ -24,6 +32,16 @@ def wide(tmp_path_factory):
     }
     model = tiny_model("mistral", sliding_window=64, tie_word_embeddings=True, **sizes)
     return tvm_stack.build(save(model, folder / "model"), BEST_VARIANT, output=folder / "out")
+
+
+@pytest.fixture(scope="module")
+def wide(windowed, tmp_path_factory):
+    """That model as it was built before libraries named their windows, which keeps every page."""
+    folder = shutil.copytree(windowed, tmp_path_factory.mktemp("wide") / "out")
+    manifest = json.loads((folder / MANIFEST_FILE).read_text())
+    del manifest["libraries"][0]["pool_windows"]
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest))
+    return folder
 
 
 def plan_of(artifact, **options):
@@ -47,6 +65,50 @@ def test_budgets_just_under_and_just_over_the_need(wide):
     assert plan_of(wide, memory=need, max_context=131_072).pages == 8192
     with pytest.raises(DeviceError, match=f"needs {need / 1e6:.1f} MB: weights .* for 131072 tokens"):
         plan_of(wide, memory=need - 1, max_context=131_072)
+
+
+def test_a_window_gives_the_whole_context_where_every_page_would_not_fit(windowed, wide):
+    before, after = (plan_of(artifact, memory="30MB") for artifact in (wide, windowed))
+    assert before.max_context < 20_000 and after.max_context == 131_072
+
+
+def load_with(artifact, windows, named=True):
+    """For the plan alone: that artifact with other layers."""
+    manifest = read_manifest(artifact)
+    pools = manifest.libraries[0].pools[:1] * len(windows)
+    return manifest.model, replace(manifest.libraries[0], pools=pools, pool_windows=windows * named)
+
+
+def test_five_windowed_layers_to_one_full_give_a_longer_context_or_more_sequences(windowed):
+    old, new = ([load_with(windowed, (512,) * 5 + (0,), named)] for named in (False, True))
+    before, after = (plan_memory(loads, 10**10, "150MB", None, 64) for loads in (old, new))
+    assert after.max_context > 2.5 * before.max_context
+    assert after.group(512).pages >= 16 * visible_pages(512, 1, 16)  # and it still serves a crowd
+    assert plan_memory(new, 10**10, "102MB", 131_072, 64).pages == 8192  # if it is asked for
+    before, after = (plan_memory(loads, 10**10, "300MB", 4096, 64) for loads in (old, new))
+    assert after.pages > 2.3 * before.pages and after.group(512).pages >= after.pages // 4
+
+
+@pytest.mark.parametrize("windows", [[(0, 64, 64)], [(4096, 100)], [(64,), (0,)], [(0, 700), (33, 700)]])
+def test_any_groups_fit_their_budget_and_hold_one_whole_sequence(windowed, windows):
+    loads = [load_with(windowed, each) for each in windows]  # a second is a draft model
+    page, planned = byte_size(loads[0][1].pools[0]), 0
+    for budget, context, card in itertools.product(
+        (35e6, 47e6, 9e7, 3e8, 5e9), (None, 17, 5000), (None, Card("small", largest_buffer=16 * 10**6))
+    ):
+        try:
+            plan = plan_memory(loads, 10**10, int(budget), context, 8, card)
+        except DeviceError as error:
+            assert budget < 9e7 and "Raise --memory" in str(error)
+            continue
+        planned, step = planned + 1, 512 // plan.step_divisor
+        assert plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes <= budget
+        groups = [plan.group(window) for each in windows for window in each]
+        assert sum(group.pages for group in groups) * page <= plan.kv_bytes
+        for window, pages, _ in groups:
+            assert pages >= min(visible_pages(window or 10**6, step, 16), -(-plan.max_context // 16))
+            assert not card or pages * page < card.largest_buffer
+    assert planned >= 18
 
 
 def test_a_128k_prompt_runs_in_the_planned_memory(wide):

@@ -52,11 +52,14 @@ def run_steps(op, steps, execute, first_page=0):
     source = rng.standard_normal((3, LENGTH, op.q.width), np.float32)
     angles = rng.uniform(0, 7, (LENGTH, op.rotary_dim)).astype(np.float32)
     table = rng.permutation(3 * PAGES).reshape(3, PAGES).astype(np.int32) + first_page
+    freed = np.int32(first_page + 3 * PAGES)
     out, done = np.zeros((3, LENGTH, op.q.count * op.head_dim), np.float32), np.zeros(3, int)
     for counts in steps:
         sequences = np.repeat(np.arange(3), counts).astype(np.int32)
         positions = np.concatenate([np.arange(a, a + n) for a, n in zip(done, counts, strict=True)])
         rope = [np.cos(angles[positions]), np.sin(angles[positions])] if op.rotary_dim else []
+        if op.window:  # pages that no token sees any more go to the last, which only ever holds NaN
+            table = np.where(np.arange(PAGES) < (done[:, None] + 1 - op.window) // PAGE_SIZE, freed, table)
         plan = [positions.astype(np.int32), sequences, table]
         out[sequences, positions] = execute([source[sequences, positions]] * 3 + rope, plan)
         done += counts
@@ -65,7 +68,7 @@ def run_steps(op, steps, execute, first_page=0):
 
 def on_kernels(target, op, first_page=0, **options):
     # NaN wherever nothing was written; so is a scale of all ones.
-    pages = np.full((3 * PAGES, op.page_elements), -1 if op.quantized else np.nan, op.kv_dtype)
+    pages = np.full((3 * PAGES + 1, op.page_elements), -1 if op.quantized else np.nan, op.kv_dtype)
     pool = target.keep(pages, first_page)
 
     def execute(inputs, plan):

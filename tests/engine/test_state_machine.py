@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.engine.fakes import FakeGpu, FakeRunner, greedy, make_model
+from tests.engine.windowed import WindowedGpu, WindowedRunner
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
+from tvm_stack.runtime.batch import visible_pages
 
 CONTEXT = 24
 # Few distinct starts and few distinct tokens, so that prompts often share pages.
@@ -52,6 +54,9 @@ class Traffic(RuleBasedStateMachine):
     def start(self, pages, cache, tokens, batch):
         self.runner = self.runner_type(max_context=CONTEXT, max_step_tokens=tokens, num_pages=pages)
         self.runner.cache_pages = cache
+        self.start_engine(batch)
+
+    def start_engine(self, batch):
         with tempfile.TemporaryDirectory() as folder, make_model(Path(folder), self.runner) as model:
             self.intake = model._intake
         self.engine = Engine(self.runner, EngineSettings(max_batch=batch))
@@ -110,30 +115,41 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def pages_add_up(self):
-        scheduler, pages = self.scheduler, self.scheduler.pages
+        scheduler = self.scheduler
         assert {*self.engine._started(), *scheduler.waiting} == set(self.open)
         assert len(scheduler.running) <= self.engine.max_batch
-        assert Counter(page for request in self.open for page in request.pages) == pages._references
+        assert not any(request.runs for request in scheduler.waiting)
+        for index, pages in enumerate(scheduler.pools.groups):
+            self.group_adds_up(index, pages, self.runner.page_size)
+
+    def group_adds_up(self, index, pages, size):
+        runs = {request: request.runs[index] for request in self.scheduler.running}
+        assert Counter(page for run in runs.values() for page in run.pages) == pages._references
         assert sorted([*pages._references, *pages._idle, *pages._freed]) == list(range(pages._touched))
-        assert pages._touched <= pages.num_pages and not any(request.pages for request in scheduler.waiting)
+        assert pages._touched <= pages.num_pages
         assert set(pages._idle) <= set(pages._keys) and not set(pages._freed) & set(pages._keys)
         unwritten = {  # by the step in flight
-            batch.block_table[row, position // self.runner.page_size]
+            batch.tables[index][row, position // size]
             for batch, _ in getattr(self.runner, "queue", ())
             for row, position in zip(batch.sequences, batch.positions, strict=True)
         }
         for (_, tokens), (page, _) in pages._cache.items():
-            assert min(tokens) >= 0 and (page in unwritten or self.runner._pages[page] == list(tokens))
-        for request in scheduler.running:  # it will write only to pages that are its alone
-            for page in request.pages[request.computed // self.runner.page_size :]:
+            assert min(tokens) >= 0 and (page in unwritten or self.holds(index, page, tokens))
+        for request, run in runs.items():  # it will write only to pages that are its alone
+            for page in run.pages[request.computed // size - run.first :]:
                 assert pages._references[page] == 1 and page not in pages._keys
+            if pages.window:
+                assert len(run.pages) <= visible_pages(pages.window, self.runner.max_step_tokens, size)
+
+    def holds(self, index, page, tokens):
+        return self.runner._pages[page] == list(tokens)
 
     def teardown(self):
         for _ in range(100):
             if getattr(self, "open", None):
                 self.step(50, None)
         if hasattr(self, "open"):
-            assert not self.open and self.scheduler.pages.used == 0
+            assert not self.open and self.engine.stats().pages_used == 0
 
 
 class GpuTraffic(Traffic):
@@ -154,7 +170,35 @@ class GpuTraffic(Traffic):
             self.engine._speculator = None
 
 
+class WindowedTraffic(Traffic):
+    """On either runner, with pools as small as the memory plan may make them."""
+
+    @initialize(
+        windows=st.sampled_from([(2,), (5,), (6,), (0, 3), (0, 8), (9, 4), (0, 7, 2)]),
+        spare=st.tuples(*[st.integers(0, 6)] * 3),
+        cache=st.integers(0, 16),
+        tokens=st.integers(1, 12),
+        batch=st.integers(1, 5),
+        gpu=st.booleans(),
+    )
+    def start(self, windows, spare, cache, tokens, batch, gpu):
+        least = [min(visible_pages(window or CONTEXT, tokens, 4), CONTEXT // 4) for window in windows]
+        pages = {window: count + more for window, count, more in zip(windows, least, spare, strict=False)}
+        self.runner = (WindowedGpu if gpu else WindowedRunner)(
+            pages, max_context=CONTEXT, max_step_tokens=tokens
+        )
+        self.runner.groups = [group._replace(cache_pages=cache) for group in self.runner.groups]
+        self.start_engine(batch)
+        if gpu:
+            self.engine._speculator = None
+
+    def holds(self, index, page, tokens):
+        return self.runner.slots[index][page, 3][-4:] == tokens
+
+
 TestTraffic, TestGpuTraffic = Traffic.TestCase, GpuTraffic.TestCase
+TestWindowedTraffic = WindowedTraffic.TestCase
 TestTraffic.settings = TestGpuTraffic.settings = settings(
     max_examples=120, stateful_step_count=25, derandomize=True, deadline=None, database=None
 )
+TestWindowedTraffic.settings = settings(TestTraffic.settings, max_examples=80)

@@ -13,6 +13,7 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import StepFunctions
 from tvm_stack.compiler.calls import operator_name, shape_of
+from tvm_stack.compiler.passes.lower import BLOCK_TABLE
 from tvm_stack.kernels.gpu import packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
 
@@ -33,10 +34,11 @@ def bound_values(mod: tvm.IRModule) -> list[relax.Expr]:
 
 def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, StepFunctions]:
     rows, vocab_size = gpu.profile.max_head_rows, shape_of(planned["head"].body)[1]
+    tables = sum(param.name.startswith(BLOCK_TABLE) for param in planned["layers"].params)
     builder = relax.BlockBuilder(planned)
     _lift_storage(planned, builder)
     for name, function in (
-        ("unpack", packet.unpack(gpu)),
+        ("unpack", packet.unpack(gpu, tables)),
         ("unpack_rows", packet.unpack_rows(gpu)),
         ("sample", sampling.sample(gpu, vocab_size, rows)),
     ):

@@ -10,7 +10,7 @@ import tokenizers
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.text import TOKENIZER_FILE
-from tvm_stack.engine.pages import PageAllocator
+from tvm_stack.engine.pools import Pools, Run, allocators
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.speculation import HitRate
 from tvm_stack.errors import ArtifactError
@@ -39,7 +39,7 @@ def check_tokenizers(artifacts: Sequence[tuple[Path, Manifest]]) -> None:
 @dataclass
 class _Sequence:
     rate: HitRate
-    pages: list[int] = field(default_factory=list)
+    runs: list[Run]
     computed: int = 0  # tokens of the request that are in those pages
     guess: list[int] = field(default_factory=list)  # it follows them
 
@@ -47,7 +47,8 @@ class _Sequence:
 class ModelDrafter:
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is the large model's. Either may be padded beyond their common tokenizer."""
-        self.pages = PageAllocator(runner.num_pages)
+        self.pools = Pools(allocators(runner), runner.page_size, runner.max_context)
+        self.pages = self.pools.groups[0]
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.vocab_size)
         self._device = runner if isinstance(runner, SamplingRunner) else None
@@ -59,7 +60,8 @@ class ModelDrafter:
     def chances(self, request: Request) -> Iterator[float]:
         if request not in self._sequences:
             self._overall.add(True)  # so that a drafter that has stopped paying is tried again some day
-            self._sequences[request] = _Sequence(HitRate(self._overall.value * _FIRST_TRIES, _FIRST_TRIES))
+            rate = HitRate(self._overall.value * _FIRST_TRIES, _FIRST_TRIES)
+            self._sequences[request] = _Sequence(rate, self.pools.new_runs())
         sequence = self._sequences[request]
         guess, sequence.guess = sequence.guess, []
         for index, (guessed, actual) in enumerate(
@@ -82,7 +84,7 @@ class ModelDrafter:
         unfinished = []
         for request, length in zip(requests, lengths, strict=True):
             sequence = self._sequences[request]
-            if length and budget and self._reserve(sequence, len(request.tokens) + length):
+            if length and budget and self._reserve(sequence, len(request.tokens) + length, budget + length):
                 # Catching up is paid once, so it gets a step of its own, and stays out of a guess's price.
                 behind = len(request.tokens) - sequence.computed > _LONGEST_LAG
                 tokens = request.tokens[sequence.computed : -1 if behind else None][:budget]
@@ -105,27 +107,28 @@ class ModelDrafter:
 
     def forget(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
-            self.pages.release(sequence.pages)
+            self.pools.release(sequence.runs)
 
-    def _reserve(self, sequence: _Sequence, length: int) -> bool:
-        missing = max(-(-length // self._runner.page_size) - len(sequence.pages), 0)
-        if length > self._runner.max_context or missing > self.pages.available:
-            return False
-        sequence.pages += self.pages.allocate(missing)
-        return True
+    def _reserve(self, sequence: _Sequence, length: int, ahead: int) -> bool:
+        """No more than `ahead` tokens, guesses included, are computed before the next call."""
+        fits = length <= self._runner.max_context
+        return fits and self.pools.fit(sequence.runs, sequence.computed, length, ahead)
 
     def _step(self, chunks: list[tuple[_Sequence, int, list[int]]], rows: int) -> list[int]:
         """Each chunk is (sequence, first position, tokens). Gives the next token of the first `rows`."""
         counts = [len(tokens) for _, _, tokens in chunks]
-        table = np.zeros((len(chunks), max(len(sequence.pages) for sequence, _, _ in chunks)), np.int32)
+        width = max(run.end for sequence, _, _ in chunks for run in sequence.runs)
+        tables = np.zeros((len(self.pools.groups), len(chunks), width), np.int32)
         for row, (sequence, _, _) in enumerate(chunks):
-            table[row, : len(sequence.pages)] = sequence.pages
+            for table, run in zip(tables, sequence.runs, strict=True):
+                table[row, run.first : run.end] = run.pages
         batch = Batch(
             np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
             np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32),
             np.arange(len(chunks), dtype=np.int32).repeat(counts),
-            table,
+            tables[0],
             np.cumsum(counts[:rows], dtype=np.int32) - 1,
+            tables[1:],
         )
         if self._device:
             self._device.submit(batch, [Draw()] * rows)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvm_stack.engine.pages import PageAllocator
+from tvm_stack.engine.pools import Run, allocators
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduler import Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
@@ -24,7 +24,7 @@ class Stats(NamedTuple):
 
     running: int
     waiting: int
-    pages_used: int  # held by requests
+    pages_used: int  # held by requests; all three count the pages of every group of layers
     pages_cached: int  # held only by the prefix cache
     pages_total: int
     preemptions: int
@@ -46,9 +46,11 @@ class Engine:
         self.stopped: str | None = None  # why it can no longer answer
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
         self.max_batch = min(settings.max_batch, step_tokens)
+        pages, *others = allocators(runner)
         self.scheduler = Scheduler(
-            PageAllocator(runner.num_pages, runner.cache_pages),
+            pages,
             Limits(runner.page_size, runner.max_context, self.max_batch, step_tokens, -(-step_tokens // 4)),
+            others,
         )
         self._batch_wait = settings.batch_wait / 1000  # seconds
         self._speculator = Speculator(drafter) if drafter else None
@@ -84,8 +86,9 @@ class Engine:
             self._inbox.put(request)
 
     def stats(self) -> Stats:
-        scheduler, pages = self.scheduler, self.scheduler.pages
-        counts = len(scheduler.running), len(scheduler.waiting), pages.used, pages.cached, pages.num_pages
+        scheduler, groups = self.scheduler, self.scheduler.pools.groups
+        used, cached, total = map(sum, zip(*((g.used, g.cached, g.num_pages) for g in groups), strict=True))
+        counts = len(scheduler.running), len(scheduler.waiting), used, cached, total
         return Stats(*counts, scheduler.preemptions, self._drafted, self._accepted)
 
     def close(self) -> None:
@@ -164,7 +167,8 @@ class Engine:
             for request in self._started():
                 self._fail(request, f"A step of the model failed: {error!r}.", error)
             self._flights.clear()
-            self.scheduler.pages.clear_cache()  # it lists pages that the step may not have written
+            for group in self.scheduler.pools.groups:
+                group.clear_cache()  # it lists pages that the step may not have written
             self._probe()
             return
         if speculator and step.decode_only:
@@ -229,13 +233,15 @@ class Engine:
         """Run one token after a failed step. If the device is lost, this raises and the engine stops."""
         if self._device:
             self._device.reset()
-        zero = np.zeros(1, np.int32)
-        page = self.scheduler.pages.allocate(1)  # the failed requests have just given up theirs
+        zero, pools = np.zeros(1, np.int32), self.scheduler.pools
+        # The failed requests have just given up theirs.
+        runs = [Run(0, group.allocate(1)) for group in pools.groups]
+        tables = np.array([[run.pages] for run in runs], np.int32)
         try:
-            self._runner.submit(Batch(zero, zero, zero, np.array([page], np.int32), zero))
+            self._runner.submit(Batch(zero, zero, zero, tables[0], zero, tables[1:]))
             list(self._runner.collect())
         finally:
-            self.scheduler.pages.release(page)
+            pools.release(runs)
 
     def _fail(self, request: Request, message: str, cause: BaseException | None) -> None:
         error = GenerationError(message)  # one for each request, as each is raised in its own thread

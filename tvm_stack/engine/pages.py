@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 # A prefix is named by a number that is never used again, and 0 is the empty one. Keys hold the tokens
-# themselves and not a hash, so two prefixes can never be confused.
+# themselves and not a hash, so two prefixes can never be confused. Windowed layers bring names of their own.
 Key = tuple[int, tuple[int, ...]]  # the prefix before a page, and the page's tokens
 
 
@@ -16,8 +16,9 @@ class PageAllocator:
     ones are kept at the price of touching more.
     """
 
-    def __init__(self, num_pages: int, cache_pages: int | None = None) -> None:
+    def __init__(self, num_pages: int, cache_pages: int | None = None, window: int = 0) -> None:
         self.num_pages = num_pages
+        self.window = window  # of the layers whose pages these are; 0 means the whole context
         self._cache_pages = num_pages if cache_pages is None else cache_pages
         self._references: dict[int, int] = {}
         self._freed: list[int] = []  # a stack: the most recently used page is the likeliest to be in cache
@@ -56,6 +57,9 @@ class PageAllocator:
                     self._idle[page] = None
                 else:
                     self._freed.append(page)
+
+    def has(self, prefix: int, tokens: Sequence[int]) -> bool:
+        return (prefix, tuple(tokens)) in self._cache
 
     def share(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
         """Hold the cached page that has these tokens after that prefix. Gives it, and the longer prefix."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.detokenizer import Detokenizer, StopMatcher
 from tvm_stack.engine.options import SamplingParams
+from tvm_stack.engine.pools import Run
 from tvm_stack.engine.results import Completion, FinishReason, TokenLogprob
 from tvm_stack.engine.sampler import Row, Sampler, is_finite, log_softmax, score
 from tvm_stack.errors import GenerationError
@@ -52,10 +53,12 @@ class Request:
         self.finished = False
 
         self.row: int | None = None  # of the scheduler's block table, while it runs
-        self.pages: list[int] = []
+        self.runs: list[Run] = []  # its pages in each group of layers, while it runs
+        self.reach = 0  # the length up to which those need not change
         self.computed = 0  # tokens whose keys and values are in those pages
         self.published = 0  # pages that are known to the prefix cache
         self.prefix = 0  # the cache's name for their tokens
+        self.digests = [0]  # each prefix's name in windowed layers, by its number of pages
         self.cached_tokens: int | None = None  # set when it first runs
         # The first position whose logits are still needed. Preemption keeps it, so no row is seen twice.
         self.next_row = len(prompt) - 1 if params.prompt_logprobs is None else 0
@@ -74,6 +77,11 @@ class Request:
         self._pieces: list[str] = []
         self._first_token_at = 0.0
         self._distributions: NDArray[np.float32] | None = None
+
+    @property
+    def pages(self) -> list[int]:
+        """Those that it holds in the first group of layers."""
+        return self.runs[0].pages if self.runs else []
 
     @property
     def room(self) -> int:

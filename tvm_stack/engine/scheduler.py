@@ -2,12 +2,13 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tvm_stack.engine.pages import PageAllocator
+from tvm_stack.engine.pools import Pools, extend_digests
 from tvm_stack.engine.request import Request
 from tvm_stack.runtime.batch import Batch
 
@@ -40,16 +41,22 @@ class Scheduler:
 
     A page is shared as soon as it is scheduled, since a step writes every key before it reads any.
     Steps run in order, so a page may also be given away while a step that uses it is still running.
+
+    Windowed layers release a page once the first token that is not yet computed cannot see it. A guess
+    counts as computed only when it has proved right, so a wrong one never needs a page back.
     """
 
-    def __init__(self, pages: PageAllocator, limits: Limits) -> None:
+    def __init__(self, pages: PageAllocator, limits: Limits, others: Sequence[PageAllocator] = ()) -> None:
+        """`pages` is for the first group of layers, and `others` for the rest, which are windowed."""
         self.pages = pages
+        self.pools = Pools([pages, *others], limits.page_size, limits.max_context)
         self.limits = limits
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()  # these hold no pages
         self.preemptions = 0
         rows = min(limits.max_batch, limits.step_tokens)
-        self._table = np.zeros((rows, -(-limits.max_context // limits.page_size)), np.int32)
+        # Columns behind a window keep their old pages, so that a GPU need not be sent them again.
+        self._tables = np.zeros((1 + len(others), rows, -(-limits.max_context // limits.page_size)), np.int32)
         self._free_rows = list(range(rows))  # a heap
         self._blocked: Request | None = None  # it did not fit, and no page has been released since
 
@@ -72,7 +79,7 @@ class Scheduler:
         while budget and (len(starts) < len(running) or self._admit()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
-            if length > len(request.pages) * limits.page_size and not self._grow(request, length):
+            if length > request.reach and not self._fit(request, start, length):
                 self._preempt_youngest()
                 continue
             if length - start == 1 and length > len(request.prompt):
@@ -94,19 +101,13 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or not self._free_rows or self.waiting[0] is self._blocked:
             return False
-        request, size = self.waiting[0], self.limits.page_size
-        request.row = heapq.heappop(self._free_rows)
-        # Positions whose logits are needed must be computed, even if their pages are cached.
-        for end in range(size, request.next_row + 1, size):
-            if not (found := self.pages.share(request.prefix, request.tokens[end - size : end])):
-                break
-            request.pages.append(found[0])
-            request.prefix = found[1]
-        request.published = len(request.pages)
-        request.computed = request.published * size
-        self._table[request.row, : request.published] = request.pages
+        request = self.waiting[0]
+        request.row, request.runs = heapq.heappop(self._free_rows), self.pools.new_runs()
+        self._share(request)
+        for table, run in zip(self._tables, request.runs, strict=True):
+            table[request.row, run.first : run.end] = run.pages
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
-        if not self._grow(request, len(request.tokens) + len(request.pending)):
+        if not self._fit(request, request.computed, len(request.tokens) + len(request.pending)):
             self._release(request)
             self._blocked = request
             return False
@@ -115,22 +116,68 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, request: Request, length: int) -> bool:
-        """Give it pages for so many tokens, if there are enough."""
-        held = len(request.pages)
-        missing = -(-length // self.limits.page_size) - held
-        if missing > self.pages.available:
-            return False
-        if missing > 0:
-            request.pages += self.pages.allocate(missing)
-            self._table[request.row, held : held + missing] = request.pages[held:]
-        return True
+    def _share(self, request: Request) -> None:
+        """Start after the longest prefix for which every group has cached all that the next token sees."""
+        size, pools, prefixes = self.limits.page_size, self.pools, [0]
+        count = request.next_row // size  # positions whose logits are needed must be computed, even if cached
+        if not self.pages.window:
+            for index in range(count):
+                if not (found := self.pages.share(prefixes[-1], self._page_tokens(request, index))):
+                    break
+                request.pages.append(found[0])
+                prefixes.append(found[1])
+            count = len(request.pages)
+        if pools.windowed:
+            count = self._cached_windows(request, count)
+            self.pages.release(request.pages[count:])
+            del request.pages[count:], prefixes[count + 1 :]
+        for group, run in zip(pools.groups, request.runs, strict=True):
+            if group.window:
+                run.first = pools.first_seen(group, count * size)
+                for index in range(run.first, count):
+                    found = group.share(request.digests[index], self._page_tokens(request, index))
+                    assert found
+                    run.pages.append(found[0])
+        request.prefix, request.published, request.computed = prefixes[-1], count, count * size
+
+    def _cached_windows(self, request: Request, count: int) -> int:
+        """The most pages, up to `count`, after which no window lacks a page."""
+        size, windowed = self.limits.page_size, [group for group in self.pools.groups if group.window]
+        extend_digests(request.digests, request.tokens, count, size)
+        for index in reversed(range(count)):
+            needing = [group for group in windowed if index >= self.pools.first_seen(group, count * size)]
+            if not needing:
+                break
+            if not all(g.has(request.digests[index], self._page_tokens(request, index)) for g in needing):
+                count = index
+        return count
+
+    def _page_tokens(self, request: Request, index: int) -> list[int]:
+        return request.tokens[index * self.limits.page_size : (index + 1) * self.limits.page_size]
+
+    def _fit(self, request: Request, start: int, length: int) -> bool:
+        """Give it pages for computing from position `start` to that length, if there are enough."""
+        if self.pools.windowed:
+            self._publish(request)  # before a page is left behind
+        before = [(run.end, len(run.pages)) for run in request.runs]
+        fits = self.pools.fit(request.runs, start, length, self.limits.step_tokens)
+        for table, run, (end, held) in zip(self._tables, request.runs, before, strict=True):
+            table[request.row, end : run.end] = run.pages[end - run.first :]
+            if len(run.pages) < held:
+                self._blocked = None
+        request.reach = self.pools.reach(request.runs)
+        return fits
 
     def _publish(self, request: Request) -> None:
         size = self.limits.page_size
         for index in range(request.published, min(request.computed, len(request.tokens)) // size):
-            tokens = request.tokens[index * size : (index + 1) * size]
-            request.prefix = self.pages.publish(request.pages[index], request.prefix, tokens)
+            tokens = self._page_tokens(request, index)
+            for group, run in zip(self.pools.groups, request.runs, strict=True):
+                if group.window:
+                    extend_digests(request.digests, request.tokens, index, size)
+                    group.publish(run.pages[index - run.first], request.digests[index], tokens)
+                else:
+                    request.prefix = group.publish(run.pages[index], request.prefix, tokens)
             request.published = index + 1
 
     def _preempt_youngest(self) -> None:
@@ -142,10 +189,10 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         assert request.row is not None
         self._publish(request)
-        self.pages.release(request.pages)
+        self.pools.release(request.runs)
         heapq.heappush(self._free_rows, request.row)
-        request.row, request.pages, self._blocked = None, [], None
-        request.computed = request.published = request.prefix = 0
+        request.row, request.runs, self._blocked = None, [], None
+        request.computed = request.published = request.prefix = request.reach = 0
 
     def _assemble(
         self, requests: list[Request], starts: list[int], drafts: list[list[int]], decode_only: bool
@@ -160,7 +207,8 @@ class Scheduler:
             tokens += request.tokens[start:end]
             if end > len(request.tokens):
                 tokens += request.pending
-            if draft and self._grow(request, end + len(draft)):  # a guess is not worth a preemption
+            # A guess is not worth a preemption.
+            if draft and (end + len(draft) <= request.reach or self._fit(request, start, end + len(draft))):
                 tokens += draft
                 end += len(draft)
                 drafted += len(draft)
@@ -175,7 +223,8 @@ class Scheduler:
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
             np.arange(len(requests), dtype=np.int32).repeat(counts),
-            self._table[sequences, :width],
+            self._tables[0, sequences, :width],
             np.array(wanted, np.int32),
+            np.ascontiguousarray(self._tables[1:, sequences, :width]),
         )
         return Step(batch, requests, readers, drafted, decode_only)

@@ -1,11 +1,13 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+
+_NO_TABLES = np.zeros((0, 0, 0), np.int32)
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,9 @@ class Batch:
 
     A sequence's tokens are adjacent and have consecutive positions. The token at position p is
     written to page `block_table[sequence, p // page_size]`, and attends to positions 0 to p.
+
+    For a `WindowedRunner`, `block_table` is that of the first group and `other_tables` has the rest. Without
+    those, it serves every group. A column that no token's window reaches may name any page, and is not read.
     """
 
     tokens: NDArray[np.int32]  # [tokens]
@@ -21,13 +26,37 @@ class Batch:
     sequences: NDArray[np.int32]  # [tokens], each token's row of the block table
     block_table: NDArray[np.int32]  # [sequences, pages]; pad short rows with 0
     wanted: NDArray[np.int32]  # [rows], indices of the tokens whose logits are needed; may be empty
+    # [groups - 1, sequences, pages]
+    other_tables: NDArray[np.int32] = field(default_factory=lambda: _NO_TABLES)
+
+    @property
+    def tables(self) -> list[NDArray[np.int32]]:
+        return [self.block_table, *self.other_tables] if len(self.other_tables) else [self.block_table]
+
+
+class PageGroup(NamedTuple):
+    """Layers with the same window share a block table, and so their pools have as many pages."""
+
+    window: int  # 0 means the whole context
+    pages: int
+    cache_pages: int  # the most that are kept idle for their prefixes
+
+
+def group_windows(windows: Iterable[int]) -> list[int]:
+    """Each group's window, given each layer's: full attention first, and then from wide to narrow."""
+    return sorted(set(windows) or {0}, key=lambda window: (window > 0, -window))
+
+
+def visible_pages(window: int, tokens: int, page_size: int) -> int:
+    """The most pages that so many consecutive tokens see through a window."""
+    return -(-(window + tokens - 2) // page_size) + 1
 
 
 class Runner(Protocol):
     """A loaded model. One thread makes all the calls, since each calling thread gets its own workers."""
 
     vocab_size: int  # width of the logits; the tokenizer may know fewer tokens
-    max_context: int  # positions stay below this; one such sequence always fits in the pages
+    max_context: int  # positions stay below this; the engine can always fit one such sequence in the pages
     max_step_tokens: int
     page_size: int  # tokens
     num_pages: int  # a page costs no memory until it is first written
@@ -45,6 +74,16 @@ class Runner(Protocol):
 
         The caller owns each chunk, and drains the iterator before the next `submit`.
         """
+
+
+@runtime_checkable
+class WindowedRunner(Runner, Protocol):
+    """A runner with a block table for each group of layers. `num_pages` is that of the smallest group.
+
+    Each group has pages for a whole context, or for its window and a step.
+    """
+
+    groups: Sequence[PageGroup]  # in the order of `group_windows`
 
 
 class Draw(NamedTuple):

@@ -65,8 +65,9 @@ class GpuRunner(VmRunner):
         library = choice.library
         assert library.step
         kinds = step_buffers(manifest.model, library, self.max_context, plan.max_batch)
-        self._rows, self._width = kinds["table"].shape
-        self._packer = packet.Packer(self._rows, self._width)
+        self._rows, self._width = kinds["table 0"].shape
+        self._packer = packet.Packer(self._rows, self._width, len(self.groups))
+        self._padding_pages = [group.pages for group in self.groups]
         self._steps: deque[_Step] = deque()
         self._drawn_rows = 0  # of the last step, whose tokens the next one may take
         self._graphs: dict[tuple[int, bool], _Graph] = {}
@@ -99,7 +100,7 @@ class GpuRunner(VmRunner):
 
     def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
         draws = [None] * len(batch.wanted) if draws is None else draws
-        self._check(batch, self._drawn_rows)
+        batch = self._checked(batch, self._drawn_rows)
         self._check_step(batch, draws)
         count, rows = len(batch.tokens), len(batch.block_table)
         search, for_host = packet.needs_search(draws), None in draws
@@ -108,7 +109,7 @@ class GpuRunner(VmRunner):
         size = self.buckets[bucket] if rows <= count == len(draws) and bucket < len(self.buckets) else 0
         graph = None if for_host and size > self.head_rows else self._graphs.get((size, search))
         with self._queue.current():
-            tokens = self._send(packet.padded(batch, size, self.num_pages) if graph else batch, draws)
+            tokens = self._send(packet.padded(batch, size, *self._padding_pages) if graph else batch, draws)
             if graph:
                 graph.launch()
                 chunks = iter([graph.logits])
@@ -176,9 +177,9 @@ class GpuRunner(VmRunner):
 
     def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
         """Launches `layers` now, and each chunk of the head as its logits are taken."""
-        buffers, start = self._buffers, packet.records_start(count, rows)
+        buffers, start = self._buffers, packet.records_start(count, rows * len(self.groups))
         plan = [self._first(name, count) for name in ("tokens", "positions", "sequences")]
-        plan.append(self._first("table", rows))
+        plan += [self._first(f"table {group}", rows) for group in range(len(self.groups))]
         self._unpack(buffers["packet"], buffers["drawn"], *plan)
         states = self._layers(*plan, self._pools, *self._constants)
 
@@ -196,9 +197,9 @@ class GpuRunner(VmRunner):
 
     def _record(self, size: int) -> None:
         """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""
-        nothing = np.zeros(0, np.int32)
-        empty = Batch(nothing, nothing, nothing, np.zeros((0, 1), np.int32), nothing)
-        self._send(packet.padded(empty, size, self.num_pages), [])
+        nothing, tables = np.zeros(0, np.int32), np.zeros((len(self.groups), 0, 1), np.int32)
+        empty = Batch(nothing, nothing, nothing, tables[0], nothing, tables[1:])
+        self._send(packet.padded(empty, size, *self._padding_pages), [])
         logits = list(self._launch(size, size, size, search=True, sample=True))
         for search in (False, True):
 

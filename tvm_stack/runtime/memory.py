@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ import numpy as np
 from tvm_stack.artifact.manifest import Library, ModelInfo
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.batch import PageGroup, group_windows
 from tvm_stack.runtime.drivers import Card
+from tvm_stack.runtime.kv_plan import KvPlanner
 from tvm_stack.runtime.packet import RECORD, packet_size
 
 _SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
@@ -27,11 +30,21 @@ class MemoryPlan:
     weight_bytes: int
     scratch_bytes: int
     kv_bytes: int
-    pages: int
+    pages: int  # of the layers with the widest window, or with none
     cache_pages: int  # the most that are kept idle for their prefixes
     max_context: int
     step_divisor: int  # steps and chunks of logits are this many times shorter than the library allows
     max_batch: int = 64  # sequences in a step
+    narrower: tuple[PageGroup, ...] = ()  # the other groups of layers
+
+    def group(self, window: int) -> PageGroup:
+        widest = PageGroup(window, self.pages, self.cache_pages)
+        return next((group for group in self.narrower if group.window == window), widest)
+
+
+def pool_windows(library: Library) -> tuple[int, ...]:
+    """A library with one block table for all its layers keeps every page, whatever their windows."""
+    return library.pool_windows or (0,) * len(library.pools)
 
 
 def byte_size(array: ArrayType) -> int:
@@ -60,7 +73,7 @@ def plan_memory(
     sequences: int,
     card: Card | None = None,
 ) -> MemoryPlan:
-    """For a model and, after it, its draft model, which gets as many pages.
+    """For a model and, after it, its draft model, which gets as many pages in layers with the same window.
 
     Without a `context`, it is the model's own as far as the budget allows.
     """
@@ -72,63 +85,94 @@ def plan_memory(
     asked = int(free * _SHARE_OF_FREE) if limit is None else parse_bytes(limit)
     budget, on_host = min(asked, free), library.requires.device == "cpu"
     weights = sum(byte_size(array) for _, lib in loads for each in lib.parameters for array in each.arrays)
-    page = sum(byte_size(pool) for _, lib in loads for pool in lib.pools) + _PAGE_RECORDS * on_host
-    needed = -(-(context or 1) // model.page_size)
+    costs: Counter[int] = Counter()  # of a page, by window
+    for window, size in _pages(loads):
+        costs[window] += size + _PAGE_RECORDS * (on_host and window not in costs)
+
+    def planner(divisor: int) -> KvPlanner:
+        step = max(max(lib.max_step_tokens for _, lib in loads) // divisor, 1)
+        return KvPlanner(costs, model.page_size, step)
+
+    def spare(divisor: int) -> int:
+        return budget - weights - planner(divisor).least_bytes(context or model.max_context)
 
     # A shorter step touches only the start of each scratch buffer, and on the host the rest costs nothing.
     # Steps shrink for the sake of the whole context, unless it would not fit even then.
     divisor, scratch = 1, _scratch_bytes(loads) + _step_bytes(loads, context, sequences)
     most = max(library.max_step_tokens // _SHORTEST_STEP, 1) if on_host else 1
-    spare = budget - weights - page * -(-(context or model.max_context) // model.page_size)
-    room = min(
-        (budget - weights) * _SHARE_OF_SCRATCH, spare if context or spare >= scratch // most else budget
-    )
-    while scratch // divisor > room and divisor < most:
+    share, whole_fits = (budget - weights) * _SHARE_OF_SCRATCH, context or spare(most) >= scratch // most
+    while divisor < most and scratch // divisor > min(share, spare(divisor) if whole_fits else budget):
         divisor = min(2 * divisor, most)
     scratch //= divisor
 
-    pages = (budget - weights - scratch) // page
-    if pages < needed:
-        total = weights + scratch + needed * page
+    kv, room = planner(divisor), budget - weights - scratch
+    if (needed := kv.least_bytes(context or 1)) > room:
         bound = "The budget is" if asked <= free else "The device has only"
         raise DeviceError(
-            f"The model needs {format_bytes(total)}: weights {format_bytes(weights)} "
-            f"+ scratch {format_bytes(scratch)} + KV {format_bytes(needed * page)} "
-            f"for {needed * model.page_size} tokens. {bound} {format_bytes(budget)}. "
+            f"The model needs {format_bytes(weights + scratch + needed)}: weights {format_bytes(weights)} "
+            f"+ scratch {format_bytes(scratch)} + KV {format_bytes(needed)} "
+            f"for {kv.whole(context or 1) * model.page_size} tokens. {bound} {format_bytes(budget)}. "
             "Raise --memory, lower --max-context, or build with a smaller --quant."
         )
+    caps = dict.fromkeys(kv.windows, _MOST_PAGES)
     if card and card.largest_buffer:
-        pages = min(pages, _pages_in_one_buffer(loads, card, needed))
-    context = context or min(model.max_context, pages * model.page_size)
-    whole = -(-context // model.page_size)
-    # Unless it was given, do not take all of the machine's memory for old prefixes.
-    idle = _IDLE_TOKENS // model.page_size if limit is None and on_host else pages
-    if limit is None:
-        # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
-        at_once = 1 if card and (card.integrated or card.software) else sequences
-        pages = min(pages, at_once * whole + _IDLE_TOKENS // model.page_size)
-    pages = min(pages, _MOST_PAGES)
-    cached = min(max(idle, whole), pages)
-    return MemoryPlan(weights, scratch, pages * page, pages, cached, context, divisor, sequences)
+        _check_weights(loads, card)
+        caps = {
+            w: min(_pages_in_one_buffer(loads, card, w, kv.least(w, context or 1)), caps[w]) for w in caps
+        }
+    context = context or kv.longest_context(model.max_context, room, caps, sequences)
+    # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
+    at_once = 1 if limit is None and card and (card.integrated or card.software) else sequences
+    idle = _IDLE_TOKENS // model.page_size
+    for window in kv.windows if limit is None else kv.windows[1:]:  # a given budget is there to be filled
+        useful = kv.least(window, context, at_once) + idle
+        # On the host it costs nothing to let a caller that frees no page reach the whole context.
+        caps[window] = min(caps[window], max(useful, kv.whole(context) * (limit is None and on_host)))
+    groups = []
+    for window, pages in kv.split(context, room, caps).items():
+        # Unless it was given, do not take all of the machine's memory for old prefixes.
+        cached = max(idle, kv.least(window, context)) if limit is None and on_host else pages
+        groups.append(PageGroup(window, pages, min(cached, pages)))
+    size, (_, pages, cached) = sum(group.pages * costs[group.window] for group in groups), groups[0]
+    return MemoryPlan(weights, scratch, size, pages, cached, context, divisor, sequences, tuple(groups[1:]))
 
 
-def _pages_in_one_buffer(loads: Sequence[tuple[ModelInfo, Library]], card: Card, needed: int) -> int:
-    """Each weight, and each layer's pool, is one buffer."""
+def _pages(loads: Sequence[tuple[ModelInfo, Library]]) -> list[tuple[int, int]]:
+    """Each layer's window, and the bytes of its page."""
+    return [
+        (window, byte_size(pool))
+        for _, library in loads
+        for window, pool in zip(pool_windows(library), library.pools, strict=True)
+    ]
+
+
+def _buffer_limit(card: Card) -> str:
+    return f"one buffer of {card.name} holds at most {format_bytes(card.largest_buffer or 0)}"
+
+
+def _check_weights(loads: Sequence[tuple[ModelInfo, Library]], card: Card) -> None:
+    """Each weight is one buffer."""
     assert card.largest_buffer
-    limit = f"one buffer of {card.name} holds at most {format_bytes(card.largest_buffer)}"
     for parameter in (parameter for _, library in loads for parameter in library.parameters):
         if (size := max(map(byte_size, parameter.arrays))) > card.largest_buffer:
             raise DeviceError(
-                f"The weight {parameter.weight} takes {format_bytes(size)}, and {limit}. "
+                f"The weight {parameter.weight} takes {format_bytes(size)}, and {_buffer_limit(card)}. "
                 "Build with a smaller --quant, or use another --device."
             )
-    page = max(byte_size(pool) for _, library in loads for pool in library.pools)
+
+
+def _pages_in_one_buffer(
+    loads: Sequence[tuple[ModelInfo, Library]], card: Card, window: int, needed: int
+) -> int:
+    """Each layer's pool is one buffer."""
+    assert card.largest_buffer
+    page = max(size for each, size in _pages(loads) if each == window)
     pages = card.largest_buffer // page - 1  # one pads steps
     if pages < needed:
         size = loads[0][0].page_size
         raise DeviceError(
             f"A layer's KV cache for {needed * size} tokens takes {format_bytes((needed + 1) * page)}, and "
-            f"{limit}. Lower --max-context to {max(pages, 0) * size}, or use another --device."
+            f"{_buffer_limit(card)}. Lower --max-context to {max(pages, 0) * size}, or use another --device."
         )
     return pages
 
@@ -136,11 +180,11 @@ def _pages_in_one_buffer(loads: Sequence[tuple[ModelInfo, Library]], card: Card,
 def step_buffers(model: ModelInfo, library: Library, context: int, sequences: int) -> dict[str, ArrayType]:
     """What a library with step functions keeps on its device from step to step."""
     tokens, width = library.max_step_tokens, -(-context // model.page_size)
-    rows = min(sequences, tokens)
+    rows, groups = min(sequences, tokens), len(group_windows(library.pool_windows))
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
-        "packet": (packet_size(tokens, rows, width),),
-        "table": (rows, width),
+        "packet": (packet_size(tokens, groups * rows, width),),
+        **{f"table {group}": (rows, width) for group in range(groups)},
         "rows": (library.max_head_rows,),
         "allowed": (-(-model.vocab_size // 32),),
     }

@@ -1,7 +1,7 @@
 """A step's plan as one array of int32, which `kernels/gpu/packet.py` deals out on the device.
 
 tokens[n]  positions[n]  sequences[n]
-for each row of the block table, what has changed: first column[rows]  length[rows]  source[rows]
+for each block table, what has changed in each row: first column[rows]  length[rows]  source[rows]
 for each wanted row, a record: its index, and its `Draw` as float32
 the changed pages, where `source` says
 """
@@ -18,7 +18,7 @@ _GREEDY = Draw()
 
 
 def packet_size(tokens: int, rows: int, width: int) -> int:
-    """The most that a step needs."""
+    """The most that a step needs. Here and in `records_start`, `rows` counts those of all the tables."""
     return (3 + RECORD) * tokens + (3 + width) * rows
 
 
@@ -41,44 +41,49 @@ def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]
     return np.packbits(flags, bitorder="little").view("<i4")
 
 
-def padded(batch: Batch, size: int, spare_page: int) -> Batch:
-    """With that many tokens, sequences and wanted rows. Each new token is alone on the spare page."""
+def padded(batch: Batch, size: int, *spare_pages: int) -> Batch:
+    """With that many tokens, sequences and wanted rows. Each new token is alone on its table's spare page."""
     count, (rows, width) = len(batch.tokens), batch.block_table.shape
     tokens, positions, wanted = np.zeros((3, size), np.int32)
-    sequences, table = np.arange(size, dtype=np.int32), np.zeros((size, width), np.int32)
+    sequences, tables = np.arange(size, dtype=np.int32), np.zeros((len(spare_pages), size, width), np.int32)
     tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
     wanted[: len(batch.wanted)] = batch.wanted
-    table[:rows], table[rows:, 0] = batch.block_table, spare_page
-    return Batch(tokens, positions, sequences, table, wanted)
+    for table, given, spare_page in zip(tables, batch.tables, spare_pages, strict=True):
+        table[:rows], table[rows:, 0] = given, spare_page
+    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:])
 
 
 class Packer:
-    """Keeps a copy of the device's block table, so that a long context costs no more to send."""
+    """Keeps a copy of the device's block tables, so that a long context costs no more to send."""
 
-    def __init__(self, rows: int, width: int) -> None:
-        self._table = np.zeros((rows, width), np.int32)
+    def __init__(self, rows: int, width: int, groups: int = 1) -> None:
+        self._tables = np.zeros((groups, rows, width), np.int32)
         self.forget()
 
     def forget(self) -> None:
         """The device may have missed a packet."""
-        self._table[:] = -1
+        self._tables[:] = -1
 
     def write(self, out: NDArray[np.int32], batch: Batch, draws: Sequence[Draw | None]) -> int:
         """Returns the packet's length. Wanted rows beyond the draws are greedy."""
-        count, table = len(batch.tokens), batch.block_table[:, : self._table.shape[1]]
-        (rows, width), start = table.shape, records_start(count, len(table))
+        count, groups, rows = len(batch.tokens), len(self._tables), len(batch.block_table)
+        width, start = (
+            min(batch.block_table.shape[1], self._tables.shape[2]),
+            records_start(count, groups * rows),
+        )
         end = start + RECORD * len(batch.wanted)
         out[: 3 * count] = np.concatenate([batch.tokens, batch.positions, batch.sequences])
-        runs, records = out[3 * count : start].reshape(3, rows), out[start:end].reshape(-1, RECORD)
+        runs, records = out[3 * count : start].reshape(groups, 3, rows), out[start:end].reshape(-1, RECORD)
         runs[:] = records[:] = 0
         records[:, 0], records[: len(draws), 1:] = batch.wanted, settings_of(draws).view(np.int32)
-        known = self._table[:rows, :width]
-        changed = table != known
-        for row in np.flatnonzero(changed.any(axis=1)):
-            columns = np.flatnonzero(changed[row])
-            pages = table[row, columns[0] : columns[-1] + 1]
-            runs[:, row] = columns[0], len(pages), end
-            out[end : end + len(pages)] = pages
-            known[row] = table[row]
-            end += len(pages)
+        for group, given in enumerate(batch.tables):
+            table, known = given[:, :width], self._tables[group, :rows, :width]
+            changed = table != known
+            for row in np.flatnonzero(changed.any(axis=1)):
+                columns = np.flatnonzero(changed[row])
+                pages = table[row, columns[0] : columns[-1] + 1]
+                runs[group, :, row] = columns[0], len(pages), end
+                out[end : end + len(pages)] = pages
+                known[row] = table[row]
+                end += len(pages)
         return end

@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tvm
 import tvm_ffi
@@ -15,9 +17,10 @@ from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError, RequestError
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.memory import MemoryPlan, format_bytes
+from tvm_stack.runtime.kv_plan import whole_sequences
+from tvm_stack.runtime.memory import MemoryPlan, format_bytes, pool_windows
 from tvm_stack.runtime.tensors import allocate_pools, load_weights
 
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
@@ -51,7 +54,8 @@ class VmRunner:
         self.deterministic = deterministic or choice.kind == "cpu"
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
-        self.num_pages, self.cache_pages = plan.pages, plan.cache_pages
+        self.groups: Sequence[PageGroup] = [plan.group(w) for w in group_windows(library.pool_windows)]
+        _, self.num_pages, self.cache_pages = min(self.groups, key=lambda group: group.pages)
         self.max_step_tokens = max(library.max_step_tokens // plan.step_divisor, 1)
         self.head_rows = max(library.max_head_rows // plan.step_divisor, 1)
         self._input_vocab_size = model.input_vocab_size
@@ -63,7 +67,7 @@ class VmRunner:
             pooled = not (library.step and library.step.replayable)
             vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
             weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
-            self._pools = tvm_ffi.Array(allocate_pools(library, plan.pages + self._spare_pages, self._device))
+            self._pools = tvm_ffi.Array(self._allocate_pools())
             self.weights = weights
             # The last arguments of both functions.
             self._constants = [weights, *[int(deterministic)] * library.switches_order]
@@ -84,8 +88,14 @@ class VmRunner:
             f"Running {choice.library.target} on {place}, with a context of {plan.max_context} tokens.",
             f"Memory: weights {format_bytes(plan.weight_bytes)} + scratch {format_bytes(plan.scratch_bytes)} "
             f"+ KV {format_bytes(plan.kv_bytes)} = {format_bytes(total)}; "
-            f"{plan.pages * self.page_size} tokens of KV, and steps of up to {self.max_step_tokens}.",
+            f"{self._capacity()}, and steps of up to {self.max_step_tokens}.",
         ]
+        if any(group.window for group in self.groups):
+            count = whole_sequences(self.groups, self.max_context, self.max_step_tokens, self.page_size)
+            lines.append(
+                "Pages behind a window are freed, which leaves room for "
+                f"{count} sequence{'s' * (count > 1)} of the whole context."
+            )
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
         if card and not card.software:
@@ -93,6 +103,28 @@ class VmRunner:
                 "The GPU kernels have not been proven on hardware: check them with `tvmstack verify`."
             )
         return "\n".join(lines)
+
+    def _capacity(self) -> str:
+        if not any(group.window for group in self.groups):
+            return f"{self.num_pages * self.page_size} tokens of KV"
+        parts = []
+        for window, pages, _ in self.groups:
+            count = self.choice.library.pool_windows.count(window)
+            kind = f"a window of {window}" if window else "full attention"
+            parts.append(
+                f"{pages * self.page_size} tokens of KV in {count} layer{'s' * (count > 1)} with {kind}"
+            )
+        return ", ".join(parts)
+
+    def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
+        """In the order of the layers."""
+        library, made = self.choice.library, {}
+        windows = pool_windows(library)
+        for window, pages, _ in self.groups:
+            own = tuple(pool for pool, each in zip(library.pools, windows, strict=True) if each == window)
+            part = msgspec.structs.replace(library, pools=own)
+            made[window] = iter(allocate_pools(part, pages + self._spare_pages, self._device))
+        return [next(made[window]) for window in windows]
 
     def submit(self, batch: Batch) -> None:
         self._pending = self._run_layers(self._layers, batch), batch.wanted
@@ -116,11 +148,11 @@ class VmRunner:
         return self._module.get_function(name, query_imports=True)
 
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
-        self._check(batch)
+        batch = self._checked(batch)
         if not hasattr(self._local, "has_workers"):
             start_workers(self.threads)
             self._local.has_workers = True
-        plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, batch.block_table))
+        plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, *batch.tables))
         return layers(*plan, self._pools, *self._constants)
 
     def collect(self) -> Iterator[NDArray[np.float32]]:
@@ -135,8 +167,16 @@ class VmRunner:
     def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
         return tvm.runtime.tensor(array, self._device)
 
-    def _check(self, batch: Batch, drawn_rows: int = 0) -> None:
-        """Kernels trust these indices, so a bad one would read or write outside its buffer."""
+    def _checked(self, batch: Batch, drawn_rows: int = 0) -> Batch:
+        """With a table for each group. Kernels trust its indices: a bad one would leave its buffer."""
+        others = len(self.groups) - 1, *batch.block_table.shape
+        if others[0] and not len(batch.other_tables):
+            batch = replace(batch, other_tables=np.repeat(batch.block_table[None], others[0], axis=0))
+        elif len(batch.other_tables) and batch.other_tables.shape != others:
+            raise RequestError(
+                f"A step's other_tables have the shape {batch.other_tables.shape}, and must have {others}: "
+                "a table like block_table for each group of layers after the first."
+            )
         ids = batch.tokens
         if drawn_rows:
             ids = ids[(ids >= 0) | (ids < -drawn_rows)]
@@ -147,12 +187,13 @@ class VmRunner:
             ("token id", ids, self._input_vocab_size),
             ("position", batch.positions, min(self.max_context, width * self.page_size)),
             ("sequence", batch.sequences, sequences),
-            ("page", batch.block_table, self.num_pages),
+            *(("page", table, group.pages) for table, group in zip(batch.tables, self.groups, strict=True)),
             ("wanted row", batch.wanted, count),
         ):
             if values.size and values.view(np.uint32).max() >= end:  # as unsigned, a negative is huge
                 bad = values[(values < 0) | (values >= end)][0]
                 raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")
+        return batch
 
 
 def start_workers(threads: int) -> None:

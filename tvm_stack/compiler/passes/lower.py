@@ -1,8 +1,9 @@
 """Our ops become calls of a target's kernels; weights, the plan and the pools become parameters.
 
-layers(tokens, positions, sequences, block_table, pools, weights) -> states
+layers(tokens, positions, sequences, *block_tables, pools, weights) -> states
 head(rows, *states, weights) -> logits
 
+Layers with the same window share a block table. The tables are in the order of `group_windows`.
 Where `Lowering.switches_order` is true, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
@@ -21,10 +22,13 @@ from tvm_stack.kernels.builder import DETERMINISTIC
 from tvm_stack.kernels.ops import Attention, Load
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
+from tvm_stack.runtime.batch import group_windows
+
+BLOCK_TABLE = "block_table"  # begins the name of each such parameter
 
 
 class Lowering:
-    """Once its pass has run, `parameters` and `pools` say what the runtime must supply."""
+    """Once its pass has run, `parameters`, `pools` and `pool_windows` say what the runtime must supply."""
 
     def __init__(self, profile: Profile, templates: Templates) -> None:
         self._profile, self._kernels = profile, KernelSet(templates)
@@ -47,6 +51,7 @@ class Lowering:
             self._kernels.add_parameter(call)
         layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
         self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]
+        self.pool_windows = [op.window for _, op in layers]
         self._pool_index = {layer: index for index, (layer, _) in enumerate(layers)}
         for name, bound in (("layers", self._profile.max_step_tokens), ("head", self._profile.max_head_rows)):
             attrs = {
@@ -61,13 +66,16 @@ class Lowering:
 
     def _lower(self, graph: Graph, paged: bool) -> relax.Function:
         weights = self._kernels.weights_parameter()
-        batch, width, pages, deterministic = (
-            tirx.Var(name, "int64") for name in ("batch", "width", "pages", DETERMINISTIC)
-        )
+        batch, width, deterministic = (tirx.Var(name, "int64") for name in ("batch", "width", DETERMINISTIC))
         sequences = relax.Var("sequences", graph.params[0].ty)
-        block_table = relax.Var("block_table", relax.TensorType((batch, width), "int32"))
+        tables, pages = {}, {}  # by window
+        for index, window in enumerate(group_windows(self.pool_windows)):
+            suffix = f"_{window}" if index else ""
+            tables[window] = relax.Var(BLOCK_TABLE + suffix, relax.TensorType((batch, width), "int32"))
+            pages[window] = tirx.Var("pages" + suffix, "int64")
+        layers = zip(self.pool_windows, self.pools, strict=True)
         pools = relax.Var(
-            "pools", relax.TupleType([relax.TensorType((pages, *p.shape), p.dtype) for p in self.pools])
+            "pools", relax.TupleType([relax.TensorType((pages[w], *p.shape), p.dtype) for w, p in layers])
         )
         retyped: dict[relax.Var, relax.Var] = {}
         for var in graph.order:
@@ -83,7 +91,7 @@ class Lowering:
                 continue
             if isinstance(call.op, Attention):
                 pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
-                plan = [graph.params[1], sequences, block_table]
+                plan = [graph.params[1], sequences, tables[call.op.window]]
                 args = [*self._write_pages(graph, call.op, inputs, plan, pool), *arrays]
             else:
                 args = [inputs[0], *arrays, *inputs[1:]]
@@ -92,7 +100,7 @@ class Lowering:
                 graph.define(var, value)
             else:  # quantized or narrowed activations, which only our ops read
                 retyped[var] = graph.emit(value)
-        inputs = [*graph.params, sequences, block_table, pools] if paged else graph.params
+        inputs = [*graph.params, sequences, *tables.values(), pools] if paged else graph.params
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
         return graph.function([*inputs, weights, *[deterministic] * self.switches_order]).with_attr(
             "num_input", len(inputs)

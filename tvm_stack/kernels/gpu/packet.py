@@ -17,8 +17,8 @@ class StepBuilder(GpuBuilder):
         return self._params[-1]
 
 
-def unpack(gpu: Gpu) -> tirx.PrimFunc:
-    """Fills the inputs of `layers`. The block table keeps what earlier steps put there."""
+def unpack(gpu: Gpu, groups: int = 1) -> tirx.PrimFunc:
+    """Fills the inputs of `layers`. Each block table keeps what earlier steps put there."""
     b = GpuBuilder(gpu)
     n, batch = b.dim("n"), b.dim("batch")
     packet = b.param("packet", (b.dim("size"),), "int32")
@@ -26,7 +26,8 @@ def unpack(gpu: Gpu) -> tirx.PrimFunc:
     tokens, positions, sequences = (
         b.param(name, (n,), "int32") for name in ("tokens", "positions", "sequences")
     )
-    table = b.param("block_table", (batch, b.dim("width")), "int32")
+    width = b.dim("width")
+    tables = [b.param(f"block_table_{group}", (batch, width), "int32") for group in range(groups)]
 
     count, rows, threads = n.astype("int32"), batch.astype("int32"), gpu.threads(64)
     for (block,) in b.launch([tirx.max(ceil_div(count, threads), rows)], threads):
@@ -38,11 +39,14 @@ def unpack(gpu: Gpu) -> tirx.PrimFunc:
                 token.value = tirx.max(drawn[-1 - token.value], 0)
             tokens[i], positions[i], sequences[i] = token.value, packet[count + i], packet[2 * count + i]
         with b.when(block < rows):
-            column, length, source = (b.let(packet[3 * count + j * rows + block]) for j in range(3))
-            for turn in b.loop(ceil_div(length, threads), "turn"):
-                item = b.let(turn * threads + b.thread, "item")
-                with b.when(item < length):
-                    table[block, column + item] = packet[source + item]
+            for group, table in enumerate(tables):
+                column, length, source = (
+                    b.let(packet[3 * count + (3 * group + j) * rows + block]) for j in range(3)
+                )
+                for turn in b.loop(ceil_div(length, threads), "turn"):
+                    item = b.let(turn * threads + b.thread, "item")
+                    with b.when(item < length):
+                        table[block, column + item] = packet[source + item]
     return b.finish()
 
 
