@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import (
-    on_all_profiles,
     on_all_targets,
     on_cpus,
-    on_gpu_profiles,
+    on_float_gpus,
+    on_float_profiles,
     on_gpus,
     on_wide_targets,
 )
@@ -95,7 +95,7 @@ def check(target, op, steps):
     return result
 
 
-@on_all_profiles
+@on_float_profiles
 @pytest.mark.parametrize("case", [case for case in CASES if case not in LONG_ONLY])
 def test_attention_matches_numpy(target, case):
     check(target, CASES[case], MIXED)
@@ -131,7 +131,7 @@ def test_a_key_too_large_for_the_pool_is_not_silent(target, kv_dtype, value):
     assert np.isnan(on_kernels(target, op)([source] * 3 + rope, plan)[1, :56]).all()
 
 
-@on_gpu_profiles
+@on_float_gpus
 @pytest.mark.parametrize("value", [1e5, -1e5])
 @pytest.mark.parametrize(("kv_dtype", "part"), [("float16", "q"), ("int8", "k"), ("int8", "v")])
 def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_dtype, part, value):
@@ -145,7 +145,7 @@ def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_d
     assert (np.isnan(result) | np.isclose(result, expected, rtol=1e-3)).all()
 
 
-@on_gpu_profiles
+@on_float_gpus
 @pytest.mark.parametrize("case", ["gqa", "int8, head of 80"])
 def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
     op = CASES[case]
@@ -159,7 +159,7 @@ def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
     np.testing.assert_allclose(results[0], expected, atol=tolerance(target, op))
 
 
-@on_gpu_profiles
+@on_float_gpus
 def test_a_long_context_is_split_and_merged(target):
     """More parts than merging lanes, beside a sequence of one part; then two tokens of a sequence."""
     op, rng, length = CASES["gqa"], np.random.default_rng(1), 640
