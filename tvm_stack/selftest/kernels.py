@@ -123,7 +123,8 @@ class KernelChecker:
         linear, matrix = op.linear, op.linear.matrix
         (maker, x), (columns, rows) = self._activations(linear, inputs[0]), self._sample(linear)
         x = np.repeat(x.reshape(-1, matrix.columns), op.k // op.inputs, axis=0)  # a row for each choice
-        chosen, *bias = map(_read, inputs[-1 - linear.bias :])
+        at = max(i for i, each in enumerate(inputs) if each.dtype == "int32" and len(each.shape) == 2)
+        chosen, *bias = map(_read, inputs[at : at + 1 + linear.bias])
         values, allowed = np.full((2, *chosen.shape, len(columns)), np.nan)
         for expert in np.intersect1d(chosen, np.arange(op.experts)):
             taken, own = chosen == expert, rows + expert * matrix.rows
