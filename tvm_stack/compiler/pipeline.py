@@ -11,6 +11,7 @@ from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
 from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_residual
 from tvm_stack.compiler.passes.lower import Lowering
+from tvm_stack.compiler.passes.mixing import fuse_mixing
 from tvm_stack.compiler.passes.norm import fuse_norm
 from tvm_stack.compiler.passes.result import fold_result
 from tvm_stack.compiler.passes.rope import fuse_rope
@@ -42,6 +43,7 @@ def target_passes(
         *([fold_result] if backend.requirements.device != "cpu" else []),
         narrow_activations(backend.templates.input_dtype),
         lowering.as_pass(),
+        *([fuse_mixing] if backend.requirements.device != "cpu" else []),
         # The ops that we do not own.
         transform.LegalizeOps(),
         transform.AnnotateTIROpPattern(),
