@@ -1,4 +1,4 @@
-"""An artifact beside its source, as Transformers loads and runs it. None of the importer is involved."""
+"""An artifact beside its source, as Transformers runs it."""
 
 import statistics
 from pathlib import Path
@@ -7,13 +7,12 @@ from pydoc_data.topics import topics
 import msgspec
 import numpy as np
 import torch
-import transformers
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError, SourceError
-from tvm_stack.frontend.hub import as_plain_utf8, locate, weight_files
-from tvm_stack.frontend.source import first_line, quiet_transformers
+from tvm_stack.frontend.hub import locate_again
+from tvm_stack.frontend.reference import source_logits
 from tvm_stack.selftest.answers import allowed_divergence
 
 _MAX_F32_GAP = 0.02
@@ -46,7 +45,12 @@ def read_text(path: Path) -> str:
 
 
 def compare(
-    model: LanguageModel, manifest: Manifest, source: str | None, text: str | None, tokens: int
+    model: LanguageModel,
+    manifest: Manifest,
+    source: str | None,
+    text: str | None,
+    tokens: int,
+    trust_remote_code: bool = False,
 ) -> Report:
     tokens = min(tokens, model.runner.max_context)
     if manifest.text.has_tokenizer or text is not None:
@@ -58,7 +62,7 @@ def compare(
     if len(ids) < 2:
         raise RequestError(f"The text has {len(ids)} tokens, and a comparison needs at least 2.")
     ours = torch.from_numpy(model.logprobs(ids[:-1]))
-    theirs = _source_logprobs(manifest, source, ids[:-1])
+    theirs = _source_logprobs(manifest, source, ids[:-1], trust_remote_code)
     targets = torch.tensor(ids[1:])[:, None]
     chosen, expected = ours.gather(1, targets), theirs.gather(1, targets)
     gap = float((chosen - expected).abs().max())
@@ -84,22 +88,14 @@ def _divergence(source: torch.Tensor, ours: torch.Tensor) -> float:
     return float((source.exp() * (source - ours)).sum())
 
 
-def _source_logprobs(manifest: Manifest, source: str | None, ids: list[int]) -> torch.Tensor:
+def _source_logprobs(
+    manifest: Manifest, source: str | None, ids: list[int], trust_remote_code: bool
+) -> torch.Tensor:
     try:
-        location = locate(source) if source else locate(manifest.source.model, manifest.source.revision)
+        location = locate_again(manifest.source, source, trust_remote_code)
     except SourceError as error:
         raise SourceError(f"{error} If the artifact's source has moved, name it with --source.") from error
-    weight_files(location)
-    try:
-        with quiet_transformers(), torch.no_grad(), as_plain_utf8(location.folder) as folder:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
-            )
-            logits = model(torch.tensor([ids]), use_cache=False).logits[0]
-    except Exception as error:  # the model's own code
-        raise SourceError(
-            f"Transformers cannot run {location.source.model} ({first_line(error)})."
-        ) from error
+    logits = source_logits(location, ids)
     if logits.shape[1] != manifest.model.vocab_size:
         raise SourceError(
             f"{location.source.model} has {logits.shape[1]} tokens and the artifact "

@@ -1,5 +1,6 @@
 """A whole build from a quantized source with an adapter."""
 
+import json
 import shlex
 
 import numpy as np
@@ -11,6 +12,7 @@ import tvm_stack
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.checkpoints.test_gguf import SIZES
 from tests.checkpoints.test_lora import adapt
+from tests.command_line import in_process
 from tests.models import BEST_VARIANT, expected_logits, tiny_model
 from tvm_stack.artifact.reader import read_manifest, rebuild_command
 from tvm_stack.quant.quantize import dequantize
@@ -39,3 +41,5 @@ def test_a_gguf_file_of_mixed_formats_with_an_adapter(tmp_path):
     with tvm_stack.load(artifact) as loaded:
         expected = torch.tensor(expected_logits(adapted, tokens)).log_softmax(-1)
         np.testing.assert_allclose(loaded.logprobs(tokens), expected, atol=0.1)
+    report = json.loads(in_process("verify", artifact, "--tokens", 40, "--json").stdout)
+    assert report["agrees"] and report["mean_kl"] < 1e-3

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 @click.option(
     "--self-test", "alone", is_flag=True, help="Run only the self-test, and leave the source alone."
 )
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the source.")
 @deterministic_option
 @json_option
 def verify(
@@ -45,6 +46,7 @@ def verify(
     device: str,
     threads: int | None,
     alone: bool,
+    trust_remote_code: bool,
     deterministic: bool,
     as_json: bool,
 ) -> None:
@@ -82,7 +84,7 @@ def verify(
             click.echo(lack, err=True)
         if not alone and (not tested or tested.passed):
             try:
-                report = _compare(model, manifest, source, text, tokens)
+                report = _compare(model, manifest, source, text, tokens, trust_remote_code)
             except SourceError as error:
                 if asked or not tested:
                     raise
@@ -115,7 +117,12 @@ def _verify_tensors(model: "TensorModel", folder: Path, manifest: "TensorManifes
 
 
 def _compare(
-    model: "LanguageModel", manifest: "Manifest", source: str | None, text: Path | None, tokens: int
+    model: "LanguageModel",
+    manifest: "Manifest",
+    source: str | None,
+    text: Path | None,
+    tokens: int,
+    trust_remote_code: bool,
 ) -> "Report":
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
         raise SourceError(
@@ -124,7 +131,7 @@ def _compare(
     click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
     from tvm_stack.verify import compare, read_text
 
-    return compare(model, manifest, source, read_text(text) if text else None, tokens)
+    return compare(model, manifest, source, read_text(text) if text else None, tokens, trust_remote_code)
 
 
 def _self_test_fields(tested: "SelfTest | None") -> dict[str, str]:
