@@ -2,11 +2,13 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.hub import Location, as_plain_utf8, read_json, weight_files
@@ -43,7 +45,8 @@ def _fetch(location: Location, patterns: list[str]) -> None:
     source = location.source
     if source.revision:
         try:
-            snapshot_download(source.model, revision=source.revision, allow_patterns=patterns)
+            with contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars():
+                snapshot_download(source.model, revision=source.revision, allow_patterns=patterns)
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             if not any(any(location.folder.glob(pattern)) for pattern in patterns):
                 raise SourceError(
@@ -97,7 +100,7 @@ def _load(location: Location) -> Any:
 
 
 @contextlib.contextmanager
-def _no_progress_bars() -> Any:
+def _no_progress_bars() -> Iterator[None]:
     from transformers.utils import logging
 
     shown = logging.is_progress_bar_enabled()

@@ -74,7 +74,7 @@ def import_object(
         ) from error
     with _evaluating(model):
         if scripted:
-            refuse_options("TorchScript is converted at fixed sizes", dynamic_shapes=dynamic_shapes or None)
+            refuse_options("Torch chooses the dynamic sizes of TorchScript", dynamic_shapes=dynamic_shapes)
             return import_program(_from_torchscript(model, arguments, name), name, source, reference)
         if dynamic_shapes is not None:
             return import_program(
@@ -127,11 +127,13 @@ def _from_torchscript(model: Any, arguments: Arguments, name: str) -> Any:
     args = (*arguments[0], *(arguments[1][key] for key in names[len(arguments[0]) :] if key in arguments[1]))
     try:
         with quiet():
-            return TS2EPConverter(model, args).convert()
+            program = TS2EPConverter(model, args).convert()
     except Exception as error:
         raise UnsupportedModelError(
             f"{name} is TorchScript that torch cannot convert ({first_line(error)}). {RECIPE}"
         ) from error
+    program.module_call_graph[0].signature.forward_arg_names = names  # its own are such as x_1
+    return program
 
 
 def _as_tensor(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """An exported program as a tensor model: its inputs and outputs by name, and how to run its source."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -45,22 +46,29 @@ def import_program(
 def _import(
     program: Any, name: str, source: Source, module: Callable[..., Any] | None, shared_batch: bool
 ) -> TensorSource:
-    _mend_hints(program)
+    # Torch fails to run some of its own guards. They become conditions of ours, checked before each run.
+    guards, program = program._guards_code, copy.copy(program)
+    program._guards_code = []
+    _mend_derived_sizes(program)
     try:
         with warnings.catch_warnings(action="ignore"):
             core = program.run_decompositions(dict(_decompositions()))
     except Exception as error:  # it traces the program again
         raise UnsupportedModelError(f"torch cannot reduce it to core ops ({first_line(error)})") from error
-    core._guards_code = list(dict.fromkeys([*program._guards_code, *core._guards_code]))
+    core._guards_code = list(dict.fromkeys([*guards, *core._guards_code]))
     specs = zip(core.graph_signature.input_specs, core.graph.nodes, strict=False)
     arguments = [(spec, node) for spec, node in specs if spec.kind == InputKind.USER_INPUT]
     if any(isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat) for _, node in arguments):
         raise UnsupportedModelError("it takes a number that is dynamic. Pass that as a tensor")
-    spellings = {
-        word.lower(): word for word in program.module_call_graph[0].signature.forward_arg_names or []
-    }
+    # The graph's own names are in lower case, and avoid Python's.
+    words, (by_position, by_name) = (
+        program.module_call_graph[0].signature.forward_arg_names,
+        program.call_spec.in_spec.children(),
+    )
+    plain = all(child.is_leaf() for child in (*by_position.children(), *by_name.children()))
+    words = [*(words or [])[: by_position.num_children], *by_name.context]
     places = {
-        spellings.get(node.name, node.name): place
+        words[place] if plain and len(set(words)) == len(arguments) else node.name: place
         for place, (_, node) in enumerate(arguments)
         if isinstance(node.meta.get("val"), torch.Tensor)
     }
@@ -105,15 +113,15 @@ def _import(
     )
 
 
-def _mend_hints(program: Any) -> None:
-    """Loading a size such as 2 * s records the example value of that, and tracing wants the one of s."""
+def _mend_derived_sizes(program: Any) -> None:
+    """Loading files a size such as 2 * s among the symbols, where tracing expects only s."""
     for node in program.graph.find_nodes(op="placeholder"):
-        if mode := getattr(node.meta.get("val"), "fake_mode", None):
-            hints = mode.shape_env.backed_var_to_val if mode.shape_env else {}
-            for size in [size for size in hints if not size.is_Symbol]:
-                value = hints.pop(size)
-                for symbol in size.free_symbols - hints.keys():
-                    hints[symbol] = (value - size.subs(symbol, 0)) // size.coeff(symbol)
+        if sizes := getattr(getattr(node.meta.get("val"), "fake_mode", None), "shape_env", None):
+            for size in [size for size in sizes.var_to_range if not size.is_Symbol]:
+                del sizes.var_to_range[size]
+                value = sizes.backed_var_to_val.pop(size, None)
+                for symbol in size.free_symbols - sizes.backed_var_to_val.keys() if value else ():
+                    sizes.backed_var_to_val[symbol] = (value - size.subs(symbol, 0)) // size.coeff(symbol)
 
 
 def _name(size: Any) -> int | str:
