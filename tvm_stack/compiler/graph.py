@@ -36,7 +36,9 @@ class Graph:
         value = self.value(var)
         return list(value.args) if operator_name(value) == name else None
 
-    def match_op(self, var: relax.Expr, kind: type) -> tuple[Any, OpCall, list[relax.Expr]] | None:
+    def match_op(
+        self, var: relax.Expr, kind: type | tuple[type, ...]
+    ) -> tuple[Any, OpCall, list[relax.Expr]] | None:
         """(spec, call, inputs), if `var` is defined by that op of ours."""
         parsed = parse_call(self.value(var))
         return (parsed[0].op, *parsed) if parsed and isinstance(parsed[0].op, kind) else None

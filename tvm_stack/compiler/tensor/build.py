@@ -22,6 +22,7 @@ from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import store_weights
 from tvm_stack.compiler.targets import compile_libraries, compiler_errors, make_backends
 from tvm_stack.compiler.tensor.check import Checked, check_model
+from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
 from tvm_stack.compiler.tensor.library import TensorLibrary
 from tvm_stack.compiler.tensor.pipeline import graph_passes
 from tvm_stack.compiler.tensor.signature import describe_source
@@ -46,7 +47,8 @@ def build_tensor_artifact(
             source = read()
             info = describe_source(source)
         constants = Constants(options.matrices, options.vocabulary)
-        manifest = _write(source, info, constants, backends, folder, options.dump, progress)
+        graph, manifest = _write(source, info, constants, backends, folder, options.dump, progress)
+        _warn_of_slow_ops(name, graph)
         with progress.stage("Checking it against its source"):
             if options.quant == "f32" and any(isinstance(p, CpuProfile) and runs_here(p) for p in backends):
                 checked = _check(source, manifest, folder)
@@ -67,8 +69,8 @@ def _write(
     folder: Path,
     dump: Path | None,
     progress: Progress,
-) -> TensorManifest:
-    """All but the manifest's own file."""
+) -> tuple[tvm.IRModule, TensorManifest]:
+    """Writes all but the manifest's own file."""
     with progress.stage("Fusing"):
         passes = PassRunner(dump and dump / "graph")
         passes.record(source.module, "Import")
@@ -78,7 +80,7 @@ def _write(
     with progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
         store_weights(constants, weights, folder, advance)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
-    return TensorManifest(
+    return graph, TensorManifest(
         tvmstack_version=__version__,
         tvm_version=tvm.__version__,
         name=source.name,
@@ -92,12 +94,23 @@ def _write(
     )
 
 
+def _warn_of_slow_ops(name: str, mod: tvm.IRModule) -> None:
+    graph = TensorGraph(mod["main"])
+    heavy = (var for var in graph.order if graph.name(var).startswith(("matmul", "nn.conv", "nn.attention")))
+    if found := sorted({f"{graph.name(var).removeprefix('nn.')} in {dtype_of(var)}" for var in heavy}):
+        warnings.warn(
+            f"{name} has {', '.join(found)}, which our kernels do not cover. "
+            "It runs as plain loops, far slower, and --quant does not apply to it.",
+            stacklevel=4,
+        )
+
+
 def _check_at_f32(source: TensorSource, info: TensorInfo, beside: Path) -> Checked:
     """On a library of its own, as the artifact has none that runs here without rounding."""
     backends = make_backends([best_cpu_profile()])
     with tempfile.TemporaryDirectory(dir=beside) as folder:
         constants = Constants(FORMATS["f32"], FORMATS["f32"])
-        manifest = _write(source, info, constants, backends, Path(folder), None, Progress(False))
+        _, manifest = _write(source, info, constants, backends, Path(folder), None, Progress(False))
         return _check(source, manifest, Path(folder))
 
 

@@ -1,26 +1,18 @@
 """Tidying the conditions on a model's dimensions."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tvm_stack.artifact.conditions import Term, evaluate, names_in
 from tvm_stack.artifact.tensors import Dimension
 
-_FEW = 12  # values of each other dimension, while one takes all that matter
-_LARGEST_CONSTANT = 256
 _MOST_TRIED = 1 << 16
 
 
-def without_idle_names(conditions: Sequence[Term], dimensions: Sequence[Dimension]) -> tuple[Term, ...]:
+def tidied(conditions: Sequence[Term], dimensions: Sequence[Dimension]) -> tuple[Term, ...]:
     """`batch * width == batch * 2 * (width // 2)` says nothing of the batch, and must not forbid batching."""
-    if not dimensions:
-        return tuple(dict.fromkeys(conditions))
-    first, least = dimensions[0].name, {dimension.name: max(dimension.least, 1) for dimension in dimensions}
-    tidied = [
-        _substitute(condition, first, least[first]) if _is_idle(condition, first, least) else condition
-        for condition in conditions
-    ]
-    return tuple(term for term in dict.fromkeys(tidied) if not _always_holds(term, dimensions))
+    for name in (dimension.name for dimension in dimensions if dimension.least):
+        conditions = [_substitute(c, name, 1) if _is_common_factor(c, name) else c for c in conditions]
+    return tuple(term for term in dict.fromkeys(conditions) if not _always_holds(term, dimensions))
 
 
 def _always_holds(condition: Term, dimensions: Sequence[Dimension]) -> bool:
@@ -31,25 +23,22 @@ def _always_holds(condition: Term, dimensions: Sequence[Dimension]) -> bool:
     return most <= _MOST_TRIED and all(evaluate(condition, {name: size}) for size in range(least, most + 1))
 
 
-def _is_idle(condition: Term, name: str, least: dict[str, int]) -> bool:
-    """Only where it is a plain factor or a small case, which trying values can settle."""
-    others = [other for other in names_in(condition) if other != name]
-    largest = max(map(abs, _constants(condition)), default=0)
-    if name not in names_in(condition) or len(others) > 2 or largest > _LARGEST_CONSTANT:
-        return False
-    tried = [*range(least[name], least[name] + 2 * largest + 8), 2**20 + 7]
-    for values in itertools.product(*(range(least[other], least[other] + _FEW) for other in others)):
-        sizes = dict(zip(others, values, strict=True))
-        if len({bool(evaluate(condition, sizes | {name: size})) for size in tried}) > 1:
-            return False
-    return True
+def _is_common_factor(condition: Term, name: str) -> bool:
+    left, right = _degree(condition.left, name), _degree(condition.right, name)
+    only_a_sign = 0 in (condition.left, condition.right) or (condition.op, condition.left) == ("<=", 1)
+    return left is not None and right is not None and (left == right or only_a_sign)
 
 
-def _constants(term: int | str | Term) -> Iterator[int]:
-    if isinstance(term, Term):
-        yield from (*_constants(term.left), *_constants(term.right))
-    elif isinstance(term, int):
-        yield term
+def _degree(term: int | str | Term, name: str) -> int | None:
+    """d, if the term is name ** d times what it is where the name is 1."""
+    if not isinstance(term, Term):
+        return int(term == name)
+    left, right = _degree(term.left, name), _degree(term.right, name)
+    if left is None or right is None:
+        return None
+    if term.op == "*":
+        return left + right
+    return None if left != right else left if term.op in ("+", "-", "min", "max") else 0
 
 
 def _substitute(term: Term, name: str, value: int) -> Term:

@@ -9,6 +9,7 @@ from tvm_stack.compiler.tensor.matmul import linear
 from tvm_stack.compiler.tensor.sizes import is_static, product, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.kernels.dense_ops import GroupedConv, Patches, Window
+from tvm_stack.kernels.ops import Linear
 
 _LAYOUTS = {"nn.conv1d": ("NCW", "OIW"), "nn.conv2d": ("NCHW", "OIHW")}
 _POINTWISE = {
@@ -70,8 +71,20 @@ def convolution(constants: Constants, graph: TensorGraph, var: relax.Var) -> rel
     return graph.permute(graph.reshape(out, [batch, *places, outputs]), _to_first(rank))
 
 
-def keep_channels_last(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
-    """Moves a transposition to channels-first from an op's operands to its result."""
+def keep_channels_last(graph: TensorGraph) -> None:
+    """Moves the transposition after each convolution down the graph, until another cancels it."""
+    moving: set[relax.Var] = set()
+    for var in graph.order:
+        if (order := graph.order_of(var)) and order == _to_first(len(order)):
+            source = graph.args(var)[0]
+            if graph.match_op((graph.match(source, "reshape") or [source])[0], (Linear, GroupedConv)):
+                moving.add(var)
+        if not moving.isdisjoint(graph.operands(var)) and (value := _moved(graph, var)) is not None:
+            graph.define(var, value)
+            moving.add(var)
+
+
+def _moved(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
     name, args = graph.name(var), graph.args(var)
     if name == "permute_dims":
         return graph.permute(args[0], graph.order_of(var) or [])
@@ -87,6 +100,11 @@ def keep_channels_last(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
         plain = not isinstance(x.ty, relax.TensorType) or x.ty.ndim == 0
         return x if plain else graph.permute(graph.with_rank(x, rank), _to_last(rank))
 
+    if name == "reshape" and var.ty.ndim in (3, 4) and same_shape(shape_of(var)[:2], shape_of(args[0])[:2]):
+        shape, order = shape_of(var), _to_last(var.ty.ndim)
+        return graph.permute(
+            graph.reshape(last(args[0]), [shape[axis] for axis in order]), _to_first(len(order))
+        )
     if name in _POINTWISE:
         return graph.permute(graph.again(var, [last(x) for x in args]), first)
     if name == "concat" and attrs.axis is not None:

@@ -26,7 +26,7 @@ def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
         rewrite_pass(
             "OwnMatmuls", *(partial(f, constants) for f in (matmul.matmul, matmul.lookup, conv.convolution))
         ),
-        rewrite_pass("KeepChannelsLast", conv.keep_channels_last),
+        tensor_pass("KeepChannelsLast", conv.keep_channels_last),
         rewrite_pass("FoldMoves", simplify.free_transposes, simplify.fold),
         rewrite_pass("FoldAffine", partial(epilogue.fold_affine, constants)),
         tensor_pass("FuseActivation", epilogue.fuse_activations),

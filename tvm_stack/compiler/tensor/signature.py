@@ -10,7 +10,7 @@ from tvm import relax
 from tvm_stack.artifact.conditions import Term, describe
 from tvm_stack.artifact.tensors import IndexRange, TensorInfo, TensorSpec
 from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.tensor.conditions import without_idle_names
+from tvm_stack.compiler.tensor.conditions import tidied
 from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
 from tvm_stack.compiler.tensor.sizes import Size, as_term, equal, product
 from tvm_stack.errors import UnsupportedModelError
@@ -38,7 +38,7 @@ def describe_source(source: TensorSource) -> TensorInfo:
         tuple(outputs),
         source.dimensions,
         indices=source.indices or _index_ranges(graph, source),
-        conditions=without_idle_names([*source.conditions, *_conditions(graph, source)], source.dimensions),
+        conditions=tidied([*source.conditions, *_conditions(graph, source)], source.dimensions),
     )
 
 
