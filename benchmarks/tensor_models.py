@@ -1,4 +1,4 @@
-"""MiniLM and ResNet-50 on this processor: their error against the source, and their speed beside ONNX Runtime.
+"""MiniLM and ResNet-50 on the CPU: their error against the source, and their speed beside ONNX Runtime.
 
 python -m benchmarks.tensor_models [--threads N] [--rounds N]
 """

@@ -88,7 +88,11 @@ def read_any_manifest(folder: Path) -> AnyManifest:
             f"version {FORMAT_VERSION}. Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
         )
     try:
-        manifest: AnyManifest = msgspec.convert(fields, TensorManifest if "tensors" in fields else Manifest)
+        manifest = (
+            msgspec.convert(fields, TensorManifest)
+            if "tensors" in fields
+            else msgspec.convert(fields, Manifest)
+        )
         _check_references(manifest)
     except (msgspec.ValidationError, ValueError) as error:
         raise ArtifactError(f"{path} is damaged ({error}). {_COPY_AGAIN}") from error

@@ -131,7 +131,8 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
             if text.has_tokenizer
             else "no tokenizer"
         ),
-        "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token",
+        "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token"
+        + " within the windows" * any(layer.window for layer in layers),
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
     }
 

@@ -19,7 +19,7 @@ from tvm_stack.compiler.store import store_weights
 from tvm_stack.compiler.targets import add_targets as add_targets
 from tvm_stack.compiler.targets import compile_libraries, compiler_errors, make_backends
 from tvm_stack.frontend.hub import Location
-from tvm_stack.frontend.huggingface import import_decoder, refusal
+from tvm_stack.frontend.huggingface import import_decoder, open_decoder, refusal
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.frontend.tokenizer import export_source_text
@@ -31,7 +31,7 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
     backends = make_backends(options.profiles, options.optional)
     with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name):
         with progress.stage(f"Importing {location.name}"):
-            source = SourceModel(location)
+            source = open_decoder(location)
             kept = KeptValues(source, options)
             precision = Precision(options.matrices, options.vocabulary, options.kv_dtype, kept.formats)
             graph = import_decoder(source, precision)

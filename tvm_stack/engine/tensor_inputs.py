@@ -97,7 +97,7 @@ def convert(spec: TensorSpec, value: Any) -> Array:
     if _is_float(array.dtype) and not _is_float(wanted) and (typed or array.size):
         raise input_error(spec.name, f"holds {array.dtype.name} values, but must hold {wanted}. Convert it")
     if array.dtype.name == wanted.name:
-        return np.require(array, wanted, "CAW")
+        return np.require(array, wanted, ["C", "A", "W"])
     if _is_float(wanted) and (not typed or (array.dtype.name, wanted.name) == ("float64", "float32")):
         return round_floats(spec, array)
     with np.errstate(all="ignore"):

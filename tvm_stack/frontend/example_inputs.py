@@ -42,7 +42,7 @@ def named_examples(examples: Any, source: TensorSource) -> Tensors:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             return dict(file)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise SourceError(

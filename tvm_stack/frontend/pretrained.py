@@ -140,8 +140,8 @@ def _image_size(config: Any, folder: Path) -> tuple[int, int]:
     path = folder / "preprocessor_config.json"
     settings = read_json(path) if path.is_file() else {}
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    size = crop or settings.get("size") or getattr(config, "image_size", _IMAGE_SIZE)
+    size: Any = crop or settings.get("size") or getattr(config, "image_size", _IMAGE_SIZE)
     if isinstance(size, dict):
-        edge = size.get("shortest_edge", _IMAGE_SIZE)
+        edge: Any = size.get("shortest_edge", _IMAGE_SIZE)
         return int(size.get("height", edge)), int(size.get("width", edge))
     return (size, size) if isinstance(size, int) else (int(size[0]), int(size[-1]))

@@ -77,7 +77,9 @@ def keep_channels_last(graph: TensorGraph) -> None:
     for var in graph.order:
         if (order := graph.order_of(var)) and order == _to_first(len(order)):
             source = graph.args(var)[0]
-            if graph.match_op((graph.match(source, "reshape") or [source])[0], (Linear, GroupedConv)):
+            if len(order) == 4 or graph.match_op(
+                (graph.match(source, "reshape") or [source])[0], (Linear, GroupedConv)
+            ):
                 moving.add(var)
         if not moving.isdisjoint(graph.operands(var)) and (value := _moved(graph, var)) is not None:
             graph.define(var, value)

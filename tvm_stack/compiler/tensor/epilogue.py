@@ -1,5 +1,6 @@
 """What follows a matmul, a convolution or a norm, and can be done in its kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from tvm_stack.kernels.formula import Formula, apply
 from tvm_stack.kernels.ops import Linear, Norm
 
 _LARGEST_FORMULA = 32  # ops, counting each use
-_FORMULAS = {
+_FORMULAS: dict[str, Callable[..., Formula]] = {
     **ELEMENTWISE,
     "clip": lambda x, low, high: apply("minimum", apply("maximum", x, low), high),
     "nn.relu6": lambda x: apply("minimum", apply("maximum", x, 0.0), 6.0),

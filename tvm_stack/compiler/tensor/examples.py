@@ -45,7 +45,7 @@ class Examples:
             if (sizes := nearest_sizes(self._info.conditions, ranges, wish)) is not None:
                 yield sizes
 
-    def at(self, sizes: Mapping[str, int]) -> dict[str, Array]:
+    def at(self, sizes: Mapping[str, int]) -> Tensors:
         return {
             spec.name: np.asarray(self._values(spec, [sizes.get(str(s), s) for s in spec.shape])).astype(
                 spec.dtype
