@@ -141,3 +141,28 @@ def test_torch_compile_follows_new_sizes_and_changed_weights_and_refuses_gradien
     torch.testing.assert_close(result := compiled(noise(4, 5)), module(noise(4, 5)))
     with pytest.raises(UnsupportedModelError, match="inference"):
         result.sum().backward()
+
+
+def test_torch_compile_carries_sizes_and_numbers_across_a_break_in_the_graph():
+    def function(x, factor):
+        rows, y = x.shape[0] * 2, x.sin() * factor
+        torch._dynamo.graph_break()
+        return y.reshape(rows, -1)
+
+    compiled = torch.compile(function, backend="tvmstack", dynamic=True, options={"target": CPU})
+    for x, factor in ((noise(3, 4), 0.5), (noise(5, 4), -2.25)):
+        torch.testing.assert_close(compiled(x, factor), function(x, factor))
+
+
+def test_a_module_that_keeps_state_is_refused_and_keeps_it(build):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = nn.Buffer(torch.zeros(()))
+
+        def forward(self, x):
+            return x + self.calls.add_(1)
+
+    with pytest.raises(UnsupportedModelError, match="changes calls in place"):
+        build(module := Counter(), example_inputs=noise(2), dynamic_shapes=False)
+    assert module.calls == 0

@@ -55,6 +55,8 @@ class _Compiled:
         self._numbers = [
             place for place in range(len(nodes)) if place not in tensors and place not in self._sizes
         ]
+        results = graph.graph.output_node().args[0]
+        self._results = [x.meta["example_value"] if isinstance(x, fx.Node) else x for x in results]
         self._built: dict[Any, list[_Built]] = {}  # by the numbers and the weights' addresses
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
@@ -71,7 +73,24 @@ class _Compiled:
                 outputs = built[-1].run(inputs)
                 assert outputs is not None, "a build takes its own example"
         needing = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
-        return _NoBackward.apply(outputs, *needing) if needing and torch.is_grad_enabled() else tuple(outputs)
+        tensors = iter(
+            _NoBackward.apply(outputs, *needing) if needing and torch.is_grad_enabled() else outputs
+        )
+        return tuple(
+            next(tensors) if isinstance(x, torch.Tensor) else self._number(x, args) for x in self._results
+        )
+
+    def _number(self, result: Any, args: Sequence[Any]) -> Any:
+        """A size that the code after a break in the graph needs."""
+        if not isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return result
+        pairs = zip(self._described, args, strict=True)
+        value = result.node.expr.subs({x.node.expr: arg for x, arg in pairs if isinstance(x, torch.SymInt)})
+        if value.free_symbols:
+            raise UnsupportedModelError(
+                "The graph returns a tensor's value as a number, which cannot be compiled."
+            )
+        return result.node.pytype(value)
 
     def _dynamic_shapes(self) -> Any:
         shapes = (self._described[place].shape for place in self._inputs)
@@ -86,7 +105,7 @@ class _Compiled:
     def _module(self, args: Sequence[Any]) -> torch.nn.Module:
         graph, places, sizes = self._graph, self._inputs, self._sizes
         fixed = [
-            None if place in places else x.detach().cpu() if isinstance(x, torch.Tensor) else x
+            None if place in places else x.detach().cpu().clone() if isinstance(x, torch.Tensor) else x
             for place, x in enumerate(args)
         ]
 
@@ -94,7 +113,7 @@ class _Compiled:
             def forward(self, *inputs: torch.Tensor) -> Any:
                 filled = dict(enumerate(fixed)) | dict(zip(places, inputs, strict=True))
                 filled |= {place: inputs[index].shape[axis] for place, (index, axis) in sizes.items()}
-                return tuple(graph.forward(*filled.values()))
+                return tuple(x for x in graph.forward(*filled.values()) if isinstance(x, torch.Tensor))
 
         return Graph()
 
@@ -120,12 +139,6 @@ class _Built:
             )
             self._model = api.load(artifact, options.get("device", "auto"), threads=options.get("threads"))
         self._fresh = True
-        if [spec.name for spec in self._model.outputs] != [
-            f"output_{i}" for i in range(len(self._model.outputs))
-        ]:
-            raise UnsupportedModelError(
-                "The graph returns a number among its tensors, which cannot be compiled."
-            )
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
         """None if it was built for other sizes."""

@@ -119,6 +119,8 @@ class Context:
         return self.graph.reshape(self.emit(relax.op.arange(size, size + 1, 1, "int64")), [])
 
     def _number(self, value: Any) -> relax.Expr:
+        if value in self.dimensions.items:
+            return self.graph.reshape(self.dimensions.items[value], [])
         if value.is_integer:
             return self.integer(self.dimensions.size(value))
         if value.is_Number:

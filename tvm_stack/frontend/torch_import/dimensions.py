@@ -40,6 +40,7 @@ class Dimensions:
 
     def __init__(self, program: Any, inputs: Mapping[str, torch.fx.Node], shared_batch: bool) -> None:
         self._sizes: dict[Any, Size] = {}  # by torch's symbol
+        self.items: dict[Any, Any] = {}  # the tensor behind each symbol that came from `.item()`
         self.dimensions: list[Dimension] = []
         self.conditions: list[Term] = []
         self.shapes: dict[str, list[Size]] = {}

@@ -34,9 +34,7 @@ class Importer:
         """The module, and which of the program's outputs are tensors and so are its results."""
         signature, nodes = self._program.graph_signature, list(self._program.graph.nodes)
         if changed := [str(s.target) for s in signature.output_specs if s.kind != OutputKind.USER_OUTPUT]:
-            raise UnsupportedModelError(
-                f"it changes {', '.join(changed[:3])} as it runs, as a module in training mode does"
-            )
+            raise UnsupportedModelError(f"it changes {', '.join(changed[:3])} in place")
         stored = {**self._program.state_dict, **self._program.constants}
         for spec, node in zip(signature.input_specs, nodes, strict=False):
             if node not in self._values:
@@ -67,11 +65,9 @@ class Importer:
         described, name = node.meta.get("val"), name_of(node)
         if isinstance(described, _SYMBOLIC):
             self._values[node] = described
-            return (
-                None
-                if name.split(".")[0] not in ("item", "_local_scalar_dense")
-                else f"{name} (a value as a number)"
-            )
+            if name.split(".")[0] in ("item", "_local_scalar_dense"):  # usable as an operand, never as a size
+                self._dimensions.items[described.node.expr] = self._in_relax(self._values.get(node.args[0]))
+            return None
         if name.startswith("_assert_scalar"):
             claim = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else node.args[0]
             if not any(str(symbol).startswith("u") for symbol in expression_of(claim).free_symbols):

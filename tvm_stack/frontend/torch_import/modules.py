@@ -66,7 +66,7 @@ def import_object(
             return model(*args, **kwargs)
 
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _keeping_buffers(model):
             reference(*(copied := pytree.tree_map_only(torch.Tensor, torch.clone, arguments))[0], **copied[1])
     except Exception as error:  # the model's own code
         raise SourceError(
@@ -154,6 +154,18 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextlib.contextmanager
+def _keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
+    """A module that changes them is refused later, and must be left as it was."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, before in saved:
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
 
 
 @contextlib.contextmanager
