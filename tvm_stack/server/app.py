@@ -14,6 +14,7 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.gate import Gate
+from tvm_stack.server.language_routes import MAX_TOKENIZER_REQUESTS as MAX_TOKENIZER_REQUESTS
 from tvm_stack.server.language_routes import LanguageRoutes
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
 from tvm_stack.server.settings import ServerSettings

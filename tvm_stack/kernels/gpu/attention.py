@@ -77,8 +77,9 @@ class _Step:
 
     def _span(self, attender: Attender, sequence: Expr, heads: list[Expr], **work: Expr) -> None:
         shape, (kv_head, head_block) = attender.shape, heads
-        arrays = self._cache, self._queries, self._sinks, self._out
-        span = Span(shape, *arrays, sequence, kv_head=kv_head, head=head_block * shape.heads, **work)
+        arrays = self._cache, self._queries, self._out
+        head = head_block * shape.heads
+        span = Span(shape, *arrays, sequence, kv_head=kv_head, head=head, sinks=self._sinks, **work)
         attender.attend(self._b, span)
 
     def prefill(self) -> None:

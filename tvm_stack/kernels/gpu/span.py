@@ -71,7 +71,6 @@ class Span:
     shape: Shape
     cache: Cache
     queries: Array
-    sinks: Array | None
     out: Array
     sequence: Expr
     token: Expr  # of row 0
@@ -81,13 +80,19 @@ class Span:
     head: Expr  # the first, among those of the KV head
     keys: tuple[Expr, Expr]  # the range of positions that it may read
     partial: Partial | None = None
+    sinks: Array | None = None
+
+    @property
+    def scale(self) -> Expr:
+        """Scores are kept as powers of two."""
+        return f32(self.cache.op.scale * _LOG2_E)
 
     def score(self, product: Expr) -> Expr:
-        """From a query's product with a key. Scores are kept as powers of two."""
+        """From a query's product with a key."""
         scale, cap = self.cache.op.scale, self.cache.op.softcap
         if cap:
             return tirx.tanh(product * f32(scale / cap)) * f32(cap * _LOG2_E)
-        return product * f32(scale * _LOG2_E)
+        return product * self.scale
 
     @property
     def turns(self) -> Expr:
