@@ -11,6 +11,7 @@ from tvm.relax import op
 from tests.emulator import device
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES, backend, resources
+from tests.kernels.generic import planned
 
 
 def rms_norm(x):
@@ -91,10 +92,11 @@ def build(cuda, folder):
                 passes.FuseOps(),
                 passes.FuseTIR(),
                 cuda.schedule_defaults(),
-                relax.get_pipeline("default_build"),
             ]
         )(builder.get())
-        executable = relax.build(mod, cuda.target, relax_pipeline=None, tir_pipeline=cuda.tir_pipeline)
+        executable = relax.build(
+            planned(mod), cuda.target, relax_pipeline=None, tir_pipeline=cuda.tir_pipeline
+        )
     cuda.export(executable, folder / "library.so", folder)
     return folder / "library.so"
 

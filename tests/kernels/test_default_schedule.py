@@ -5,6 +5,7 @@ import pytest
 import tvm
 from tvm import relax, tirx
 
+from tests.kernels.generic import is_parallel_and_vectorized, planned
 from tests.kernels.harness import VARIANTS, backend
 
 op = relax.op
@@ -40,9 +41,10 @@ def test_it_is_parallel_vectorized_right_and_the_same_in_any_batch(case):
     mod = cpu.schedule_defaults()(relax.get_pipeline("zero")(builder.get()))
     for function in mod.functions.values():
         if isinstance(function, tirx.PrimFunc):
-            assert "T.parallel(" in function.script() and "T.vectorized(" in function.script()
+            assert is_parallel_and_vectorized(function, transposes=case == "transpose")
 
-    run = relax.VirtualMachine(relax.build(mod, cpu.target, tir_pipeline=cpu.tir_pipeline), tvm.cpu())["main"]
+    built = relax.build(planned(mod), cpu.target, relax_pipeline=None, tir_pipeline=cpu.tir_pipeline)
+    run = relax.VirtualMachine(built, tvm.cpu())["main"]
     values = np.random.default_rng(0).standard_normal((37, 3, 72), np.float32)
     result = run(tvm.runtime.tensor(values)).numpy()
     np.testing.assert_allclose(result, reference(values.astype(np.float64)), atol=2e-5)

@@ -54,6 +54,7 @@ class CudaBackend:
         self._profile = profile
         templates = GpuTemplates(profile, _STATIC_SHARED_BYTES)
         self.templates: Templates = templates
+        self._gpu = templates.gpu
         self.target = tvm.target.Target(
             {
                 "kind": "cuda",
@@ -77,7 +78,7 @@ class CudaBackend:
         )
 
     def schedule_defaults(self) -> tvm.transform.Pass:
-        return default_schedule(self._profile, self.target)
+        return default_schedule(self._gpu)
 
     def runtime(self) -> None:
         return None

@@ -36,6 +36,7 @@ class RocmBackend:
         self._profile, self._chip, self._linker = profile, chip_of(profile), find_linker()
         templates = GpuTemplates(profile)
         self.templates: Templates = templates
+        self._gpu = templates.gpu
         self.target = _target(
             mtriple=TRIPLE,
             mcpu=profile.chip,
@@ -49,7 +50,7 @@ class RocmBackend:
         self.requirements = Requirements("rocm", *host, chip=profile.chip, glibc=runtime_glibc())
 
     def schedule_defaults(self) -> tvm.transform.Pass:
-        return default_schedule(self._profile, self.target)
+        return default_schedule(self._gpu)
 
     def runtime(self) -> Path | None:
         return runtime_library()

@@ -9,15 +9,11 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr, element_type, lane_count, vector_type
+from tvm_stack.kernels.generic.functions import ERF_FLAT, ERF_NEAR, ERF_SPLIT, LOG_ERFC, TANH_NEAR, TANH_SPLIT
 
 # These become calls that the export refuses by name, where TVM would fail obscurely on some types.
 _LIBRARY_ONLY = re.compile("a(sin|cos|tan)h?|sinh|cosh|atan2|log1p|exp10|hypot|fmod|nextafter|copysign")
 _MOST_FACTORS = 8  # a whole power up to this is a product
-# Least-squares fits, from the constant term up.
-_TANH_SPLIT, _ERF_SPLIT, _ERF_FLAT = 0.625, 1.0, 4.0  # from the last on, erf rounds to 1
-_TANH_NEAR = (1.0, -0.33333263, 0.1333115, -0.05372268, 0.020595679, -0.005664775)
-_ERF_NEAR = (1.1283791, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
-_LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0.002772494, 0.00016790442)
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -39,13 +35,13 @@ def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _tanh(x: Expr) -> Expr:
     far = 1.0 - 2.0 / (tirx.exp(2.0 * tirx.abs(x)) + 1.0)
-    return _odd(x, _TANH_NEAR, _TANH_SPLIT, far)
+    return _odd(x, TANH_NEAR, TANH_SPLIT, far)
 
 
 def _erf(x: Expr) -> Expr:
-    size = tirx.Select(tirx.abs(x) > _ERF_FLAT, _constant(_ERF_FLAT, x), tirx.abs(x))
-    far = 1.0 - tirx.exp(_let(size, lambda size: _polynomial(size, _LOG_ERFC)))
-    return _odd(x, _ERF_NEAR, _ERF_SPLIT, far)
+    size = tirx.Select(tirx.abs(x) > ERF_FLAT, _constant(ERF_FLAT, x), tirx.abs(x))
+    far = 1.0 - tirx.exp(_let(size, lambda size: _polynomial(size, LOG_ERFC)))
+    return _odd(x, ERF_NEAR, ERF_SPLIT, far)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:

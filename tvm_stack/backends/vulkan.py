@@ -2,6 +2,7 @@
 
 import math
 import platform
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import VulkanProfile
 
+_LONGEST_STEM = 200
+
 
 class VulkanBackend:
     tir_pipeline = "tvm_stack.vulkan"
@@ -41,6 +44,7 @@ class VulkanBackend:
         self._probe()
         templates = GpuTemplates(profile)
         self.templates: Templates = templates
+        self._gpu = templates.gpu
         self._runtime = runtime_library()
         self.requirements = replace(requirements(profile), glibc=oldest_glibc(self._runtime))
         self.target = tvm.target.Target(
@@ -73,7 +77,7 @@ class VulkanBackend:
             ) from error
 
     def schedule_defaults(self) -> tvm.transform.Pass:
-        return default_schedule(self._profile, self.target)
+        return default_schedule(self._gpu, has_longs=False)
 
     def runtime(self) -> Path:
         return self._runtime
@@ -88,12 +92,12 @@ class VulkanBackend:
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "shaders").mkdir(exist_ok=True)
             for kernel in kernels:
-                (dump / "shaders" / f"{kernel.name}.comp").write_text(kernel.glsl, encoding="utf-8")
+                (dump / "shaders" / f"{_stem(kernel.name)}.comp").write_text(kernel.glsl, encoding="utf-8")
         code = self._glslang.compile({kernel.name: kernel.glsl for kernel in kernels})
         code |= {k.name: preserving_f16(code[k.name]) for k in kernels if "matrices" in k.needs}
         if dump:
             for name, spirv in code.items():
-                (dump / "shaders" / f"{name}.spv").write_bytes(spirv)
+                (dump / "shaders" / f"{_stem(name)}.spv").write_bytes(spirv)
         host.clear_imports()
         host.import_module(device_module([self._shader(kernel, code[kernel.name]) for kernel in kernels]))
         executable.mod.export_library(str(path), fcompile=link)
@@ -112,6 +116,11 @@ class VulkanBackend:
             full_subgroups=by_subgroups,
             thread_work=kernel.thread_work,
         )
+
+
+def _stem(name: str) -> str:
+    """A fused op is named for all its parts, which may be too long for a file."""
+    return name if len(name) <= _LONGEST_STEM else f"{name[:_LONGEST_STEM]}_{zlib.crc32(name.encode()):08x}"
 
 
 def _usage(kernel: Kernel) -> KernelUsage:

@@ -16,6 +16,7 @@ from tvm_stack.compiler.passes.norm import fuse_norm
 from tvm_stack.compiler.passes.result import fold_result
 from tvm_stack.compiler.passes.rope import fuse_rope
 from tvm_stack.compiler.references import References
+from tvm_stack.kernels.generic.legalize import legalize
 
 
 def graph_passes() -> list[tvm.transform.Pass]:
@@ -45,7 +46,7 @@ def target_passes(
         lowering.as_pass(),
         *([fuse_mixing] if backend.requirements.device != "cpu" else []),
         # The ops that we do not own.
-        transform.LegalizeOps(),
+        legalize(),
         transform.AnnotateTIROpPattern(),
         transform.FuseOps(),
         transform.FuseTIR(),

@@ -131,6 +131,8 @@ class Expressions:
             lanes = self._map(template, *arguments)
             # The whole subgroup must make a shuffle, so it cannot wait for a use that may be conditional.
             return [self._source.let(of.kind, x) for x in lanes] if extension == "subgroups" else lanes
+        if name.startswith(PREFIX + "long_"):
+            return self._on_longs(of, name.removeprefix(PREFIX), arguments)
         if name in _FUNCTIONS:
             template = f"{_FUNCTIONS[name]}({', '.join(['{}'] * len(arguments))})"
             return [of.rounded(lane) for lane in self._map(template, *arguments)]
@@ -142,6 +144,16 @@ class Expressions:
             case "likely" | "tvm_thread_invariant":
                 return self.lanes(arguments[0])
         raise Unsupported(f"the function {name}")
+
+    def _on_longs(self, of: Type, name: str, arguments: list[Expr]) -> Lanes:
+        """A function of longs.glsl, which takes and gives a pair of words as one value."""
+        self._source.needs.add("longs")
+        whole = (x[0] if len(x) == 1 else f"uvec2({', '.join(x)})" for x in map(self.lanes, arguments))
+        call = f"{name}({', '.join(whole)})"
+        if of.lanes == 1:
+            return [call]
+        pair = self._source.let("uvec2", call)
+        return [f"{pair}.x", f"{pair}.y"]
 
     def _branch(self, of: Type, condition: Expr, first: Expr, second: Expr) -> Lanes:
         """The side that is not taken may read out of bounds."""

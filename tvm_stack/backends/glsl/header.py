@@ -27,12 +27,13 @@ int packed_dot(uint first, uint second, spirv_literal int packing);""",
 _FLOAT_CONTROLS = """// SignedZeroInfNanPreserve: without it, a driver may assume that every value is finite.
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, 32);"""
 _LIBRARY = Path(__file__).with_name("library.glsl").read_text(encoding="utf-8")
+_LONGS = Path(__file__).with_name("longs.glsl").read_text(encoding="utf-8")
 
 
 def header(needs: Collection[str]) -> str:
-    """`needs` has keys of EXTENSIONS."""
+    """`needs` has keys of EXTENSIONS, and "longs" for the functions on pairs of words."""
     extensions = [text for name, text in EXTENSIONS.items() if name in needs]
-    return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY])
+    return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY, *[_LONGS] * ("longs" in needs)])
 
 
 def preserving_f16(spirv: bytes) -> bytes:

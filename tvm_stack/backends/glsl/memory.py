@@ -61,8 +61,6 @@ class Global:
             return [f"widen_f16(uint({places[0]}))"]
         if bits <= WORD_BITS:
             return of.unpack(places if bits == WORD_BITS else [f"uint({places[0]})"])
-        if of.lanes == 1:
-            return of.unpack([f"{places[0]}.x"])
         vectors = [self._source.let(_VIEWS[bits], place) for place in places]
         return of.unpack([f"{vector}.{axis}" for vector in vectors for axis in "xyzw"[: bits // WORD_BITS]])
 

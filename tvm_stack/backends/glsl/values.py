@@ -1,7 +1,8 @@
 """TIR's values in GLSL's 32-bit types, the only ones that every device computes with.
 
 A value is a list of scalar expressions, one for each lane. A float16 is a float that f16 holds exactly, a
-narrow integer is widened, and a 64-bit integer keeps only its low word. Memory holds words.
+narrow integer is widened, and an int64 is a size or an offset, which keeps only its low word. Memory holds
+words. Data in int64 is read, computed and written as pairs of words: see `kernels/gpu/longs.py`.
 """
 
 import functools
@@ -28,6 +29,17 @@ class Field(str):
         field = super().__new__(cls, text)
         field.word, field.place = word, place
         return field
+
+
+class Long(str):
+    """The low word of an int64 that was unpacked from two, and so can be packed again whole."""
+
+    words: Lanes
+
+    def __new__(cls, text: str, words: Lanes) -> Self:
+        long = super().__new__(cls, text)
+        long.words = words
+        return long
 
 
 @dataclass(frozen=True)
@@ -72,16 +84,22 @@ class Type:
         return Field(text, word, place)
 
     def unpack(self, words: Lanes) -> Lanes:
+        if self.bits > WORD_BITS:
+            return [Long(self.field(words[i]), words[i : i + 2]) for i in range(0, 2 * self.lanes, 2)]
         places = (divmod(lane * self.bits, WORD_BITS) for lane in range(self.lanes))
         return [self.field(words[word], offset // self.bits) for word, offset in places]
 
     def pack(self, lanes: Lanes) -> Lanes:
         """Words, with zeros past the last lane."""
         if self.bits > WORD_BITS:
-            highs = (f"uint({lane} >> 31)" if self.kind == "int" else "0u" for lane in lanes)
-            return [word for lane, high in zip(lanes, highs, strict=True) for word in (f"uint({lane})", high)]
+            return [word for lane in lanes for word in self._two_words(lane)]
         count = WORD_BITS // self.bits
         return [self._word(lanes[first : first + count]) for first in range(0, len(lanes), count)]
+
+    def _two_words(self, lane: str) -> Lanes:
+        if isinstance(lane, Long):
+            return lane.words
+        return f"uint({lane})", f"uint({lane} >> 31)" if self.kind == "int" else "0u"
 
     def _word(self, lanes: Lanes) -> str:
         first = lanes[0]

@@ -12,6 +12,7 @@ from tvm_stack.compiler.tensor import attention, conv, epilogue, matmul, norm, s
 from tvm_stack.compiler.tensor.graph import rewrite_pass, tensor_pass
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.kernels.generic.legalize import legalize
 
 
 def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
@@ -44,7 +45,7 @@ def target_passes(backend: Backend, lowering: TensorLowering) -> list[tvm.transf
         narrow_activations(backend.templates.input_dtype),
         lowering.as_pass(),
         # The ops that we do not own. A reshape stays a view.
-        transform.LegalizeOps(skip_ops=["relax.reshape"]),
+        legalize(skip_ops=["relax.reshape"]),
         transform.AnnotateTIROpPattern(),
         transform.FuseOps(),
         transform.FuseTIR(),

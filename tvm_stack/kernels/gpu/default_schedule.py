@@ -1,58 +1,146 @@
-"""A GPU schedule for any op that we do not own, from dlight's rules."""
+"""A GPU kernel for any op that we do not own: a thread for each element, or some threads for each row."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import tvm
-import tvm_ffi
-from tvm import s_tir, tirx
-from tvm.s_tir import dlight
+from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.gpu.schedule import GpuProfile
-from tvm_stack.kernels.gpu.trigonometry import expand_trigonometry, has_trigonometry
+from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, run
+from tvm_stack.kernels.generic.arithmetic import Arithmetic, builtin
+from tvm_stack.kernels.generic.functions import Composed, small_power
+from tvm_stack.kernels.generic.indices import long, static, substitute
+from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
+from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
+from tvm_stack.kernels.generic.values import Point, Values, kernel
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.longs import PairedLongs
+from tvm_stack.kernels.gpu.schedule import Gpu, power_above
+from tvm_stack.kernels.gpu.trigonometry import QUARTER_TURNS, sine
 
-# dlight's Matmul is left out: the matmuls that remain are small, and its tensor-core path is slow to import.
-_REDUCTIONS = (dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())
+_TERMS_FOR_A_THREAD = 4  # of a row, at least
+_LANES = 64  # threads for a row whose length is not known
+_IN_BACKENDS = ("tanh", "erf")  # which the templates use too
 
 
-def default_schedule(profile: GpuProfile, target: tvm.target.Target) -> tvm.transform.Pass:
-    def schedule(name: str, function: tirx.PrimFunc) -> s_tir.Schedule:
-        # A reduction across threads must be a single statement, and our sine is many.
-        for rule in () if has_trigonometry(function) else _REDUCTIONS:
-            try:
-                found = rule.apply(function, target, False)
-            except (s_tir.ScheduleError, AssertionError):
-                continue  # how these rules decline some patterns
-            if found is not None and _threads(found.mod["main"]) <= profile.max_threads_per_block:
-                return found
-        found = dlight.gpu.Fallback().apply(function, target, False)
-        if found is None:
-            raise BuildError(
-                f"The op {name} is not a loop nest that can be spread over a GPU's threads. "
-                "Build this model with `--target cpu`."
-            )
-        return found
+def default_schedule(gpu: Gpu, has_longs: bool = True) -> tvm.transform.Pass:
+    """Without `has_longs`, the device has no 64-bit integers."""
 
     @tvm.transform.module_pass(opt_level=0, name="DefaultSchedule")
     def apply(mod: tvm.IRModule, _: object) -> tvm.IRModule:
         mod = mod.clone()
         for variable, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled", False):
-                scheduled = expand_trigonometry(schedule(variable.name_hint, function).mod["main"])
-                mod[variable] = scheduled.with_attr("tirx.is_scheduled", True)
+                try:
+                    mod[variable] = kernel(function, _Lowering(Plan(function), gpu, has_longs).build())
+                except NotALoopNest as error:
+                    raise BuildError(
+                        f"The op {variable.name_hint} has {error}, which cannot be spread over a GPU's "
+                        "threads. Build this model with `--target cpu`."
+                    ) from error
         return mod
 
     return apply
 
 
-def _threads(function: tirx.PrimFunc) -> float:
-    """The size of its blocks, which the reduction rules choose without reading the target's limit."""
-    extents: dict[str, float] = {}
+def _function(b: Builder, name: str, arguments: list[Expr]) -> Expr:
+    def base(name: str, *arguments: Expr) -> Expr:
+        if name in QUARTER_TURNS:
+            return sine(b, arguments[0], QUARTER_TURNS[name])
+        return builtin(name, list(arguments))
 
-    def visit(loop: tirx.For) -> None:
-        if loop.thread_binding is not None and (axis := loop.thread_binding.thread_tag).startswith("thread"):
-            extent = int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else math.inf
-            extents[axis] = max(extents.get(axis, 1), extent)
+    if name == "pow" and (product := small_power(*arguments)) is not None:
+        return product
+    if element_type(arguments[0]) != "float32" or name in _IN_BACKENDS:
+        return builtin(name, arguments)
+    return Composed(b, base)(name, *arguments) if name in Composed.NAMES else base(name, *arguments)
 
-    tvm_ffi.structural_walk(function.body, (tirx.For, visit))
-    return math.prod(extents.values())
+
+class _Lowering:
+    def __init__(self, plan: Plan, gpu: Gpu, has_longs: bool) -> None:
+        self.plan, self.b = plan, GpuBuilder(gpu)
+        self.values = Values(plan, (Arithmetic if has_longs else PairedLongs)(self.b, _function))
+        self.threads = gpu.threads(gpu.schedule.threads)
+
+    def build(self) -> tirx.PrimFunc:
+        for buffer in self.plan.temporaries:
+            self.b.emit(tirx.AllocBuffer(buffer))
+        for stage in self.plan.stages:
+            self.values.reduced.clear()
+            with self.values.scope():
+                self._launch(stage, self._lanes(stage))
+        return self.b.finish()
+
+    def _lanes(self, stage: Stage) -> int:
+        """Threads for each row. It follows from static sizes, so a row's bits do not depend on the batch."""
+        if not stage.along:
+            return 1
+        unknown = _TERMS_FOR_A_THREAD * (_LANES if stage.rows else self.threads)
+        terms = max(math.prod(static(axis.extent) or unknown for axis in r.axes) for r in stage.reductions)
+        return min(power_above(ceil_div(terms, _TERMS_FOR_A_THREAD)), self.threads)
+
+    def _launch(self, stage: Stage, lanes: int) -> None:
+        b, values, together = self.b, self.values, self.threads // lanes
+        rows = _on_host(stage.rows)
+        for (block,) in b.launch(
+            [tirx.Div(rows + (together - 1), long(together)).astype("int32")], self.threads
+        ):
+            own = b.let(long(block) * together + long(b.thread // lanes), "own")
+            rows = values.named(values.count(stage.rows, {}))
+            if lanes == 1:
+                with b.when(own < rows):
+                    row = values.unravel(own, stage.rows, {})
+                    for reduction in stage.reductions:
+                        values.reduce(reduction, row)
+                    for point in values.points(stage.inner, row):
+                        values.finish(stage, point)
+                continue
+            row = values.unravel(b.clamped(own, rows), stage.rows, {})  # the whole block meets to reduce
+            for reduction in stage.reductions:
+                self._reduce(reduction, row, lanes)
+            with b.when(own < rows):
+                for point in self._shared_out(stage.inner, row, lanes):
+                    values.finish(stage, point)
+
+    def _shared_out(self, axes: list[Axis], row: Point, lanes: int) -> Iterator[Point]:
+        b, values = self.b, self.values
+        count, lane = values.named(values.count(axes, row)), long(b.thread % lanes)
+        for turn in b.loop(tirx.Div(count + (lanes - 1) - lane, long(lanes)), "turn"):
+            with values.scope():
+                yield values.unravel(b.let(turn * lanes + lane, "item"), axes, row)
+
+    def _reduce(self, reduction: Reduction, row: Point, lanes: int) -> None:
+        values = self.values
+        total = values.math.variable(values.value(substitute(reduction.first[0], row)))
+        for point in self._shared_out(reduction.axes, row, lanes):
+            term = values.value(substitute(reduction.updates[0].b, point))
+            total.value = values.combine(reduction, total.value, term)
+        total.value = self._across(total.value, lanes, lambda x, y: values.combine(reduction, x, y))
+        values.reduced[reduction.buffers[0]] = total
+
+    def _across(self, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """As the builder's, for any type."""
+        b, convert, dtype, count = self.b, self.values.math.convert, element_type(value), lane_count(value)
+        if tvm.DataType(dtype).bits < 32:
+
+            def widened(first: Expr, second: Expr) -> Expr:
+                return convert(
+                    combine(*(convert(x, "int32", dtype) for x in (first, second))), dtype, "int32"
+                )
+
+            return convert(b.across(convert(value, dtype, "int32"), lanes, widened), "int32", dtype)
+        if tvm.DataType(dtype).bits * count == 32:
+            return b.across(value, lanes, combine)
+        partial, first = b.shared("partial", (self.threads * count,), dtype), b.thread - b.thread % lanes
+        partial[run(b.thread * count, count)] = value
+        b.barrier()
+        total = b.register(partial[run(first * count, count)])
+        for i in b.loop(lanes - 1):
+            total.value = combine(total.value, b.let(partial[run((first + i + 1) * count, count)]))
+        return total.value
+
+
+def _on_host(axes: list[Axis]) -> Expr:
+    """How many points they have, as one expression that `compiler/launches.py` can evaluate."""
+    return math.prod((tirx.max(long(axis.extent), 0) for axis in axes), start=long(1))

@@ -4,72 +4,24 @@ CUDA's own keep a table in local memory for large angles, and other GPU APIs' ar
 """
 
 import math
-from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Builder, Expr
 from tvm_stack.kernels.gpu.block import f32
 
-_QUARTER_TURNS = {"tirx.sin": 0, "tirx.cos": 1}  # cos x = sin(x + pi / 2)
+QUARTER_TURNS = {"sin": 0, "cos": 1}  # cos x = sin(x + pi / 2)
 # 1 / (2 pi) in binary: a word before the point, and six after it.
 _TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 _HALF, _NOT_FINITE = 126, 255  # biased exponents
 _UNIT = 150  # the biased exponent at which a mantissa's last bit is worth 1
 
 
-def has_trigonometry(node: Any) -> bool:
-    calls: list[Expr] = []
-    tvm_ffi.structural_walk(node, (tvm.ir.Call, calls.append))
-    return any(map(_is_trigonometric, calls))
-
-
-def expand_trigonometry(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """For a function that is scheduled already: each store gets the statements that it needs before it."""
-
-    def rewrite(store: tirx.BufferStore) -> tirx.Stmt:
-        if not has_trigonometry(store.value):
-            return store
-        b = Builder("int32", "local")
-        b.emit(tirx.BufferStore(store.buffer, _expand(b, store.value), store.indices))
-        return b.finish().body
-
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.BufferStore, rewrite)))
-
-
-def _name(call: Expr) -> str:
-    return str(call.op.name) if isinstance(call.op, tvm.ir.Op) else ""
-
-
-def _is_trigonometric(call: Expr) -> bool:
-    return _name(call) in _QUARTER_TURNS and str(call.ty.dtype) == "float32"
-
-
-def _expand(b: Builder, value: Expr) -> Expr:
-    def replace(call: Expr) -> Expr:
-        if _is_trigonometric(call):
-            return _sine(b, b.let(_expand(b, call.args[0])), _QUARTER_TURNS[_name(call)])
-        if _name(call).endswith(".if_then_else") and has_trigonometry(call):
-            # The branch not taken may read out of bounds, so its statements keep the condition.
-            condition, first, second = call.args
-            result = b.register(tirx.const(0, str(call.ty.dtype)))
-            with b.when(_expand(b, condition)):
-                result.value = _expand(b, first)
-            with b.otherwise():
-                result.value = _expand(b, second)
-            return result.value
-        return call
-
-    return tvm_ffi.structural_map(value, (tvm.ir.Call, replace), order="pre")
-
-
 def _u32(value: int) -> Expr:
     return tirx.const(value, "uint32")
 
 
-def _sine(b: Builder, x: Expr, quarter_turns: int) -> Expr:
+def sine(b: Builder, x: Expr, quarter_turns: int) -> Expr:
     """sin(x + quarter_turns * pi / 2). `let` keeps each step in a register, out of the analyzer's sight."""
     bits = b.let(tirx.reinterpret("uint32", x))
     exponent = b.let(bits >> _u32(23) & _u32(0xFF))
