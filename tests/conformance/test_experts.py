@@ -27,7 +27,7 @@ SHARES = {
     "cpu-avx512vnni": ["q4", "ragged"],
     "cpu-avx2": ["q4", "ragged", "bf16", "f32"],
     "cpu-portable": ["ragged", "f16"],
-    "cuda-ordinary": ["q8", "bf16", "f32"],
+    "cuda-ordinary": ["q4", "bf16", "f32"],
     "cuda-small": ["f16"],
     "cuda-dot": ["ragged"],
     "rocm-gfx90a": ["q8"],
