@@ -16,6 +16,10 @@ for variable, value in {
 }.items():
     os.environ.setdefault(variable, value)
 
+# For the processes that this one starts. Compilers allocate without pause, and run about 5% faster so.
+_MALLOC = "hugetlb=1 tcache_count=2000 top_pad=16777216 mmap_threshold=33554432 trim_threshold=268435456"
+os.environ.setdefault("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{each}" for each in _MALLOC.split()))
+
 gc.set_threshold(20_000)  # torch and Transformers leave a million objects for each collection to walk
 
 # A parallel run hands out whole files in this order, so that its processes end together. The first compiles

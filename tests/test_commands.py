@@ -50,18 +50,22 @@ def test_verify_tells_its_source_from_another_model(artifact, tmp_path):
 
 def test_errors_are_one_message(artifact, tmp_path):
     offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
-    one_error(tvmstack("build", "no-such-owner/no-such-model", env=offline), "no-such-model.*Check the name")
+    one_error(
+        tvmstack("build", "no-such-owner/no-such-model", env=offline), "no-such-model.*HF_HUB_OFFLINE is set"
+    )
     one_error(tvmstack("build", "not a name!", env=offline), "not a name!")
     one_error(tvmstack("run", tmp_path / "nothing", "hi"), "no folder")
     one_error(tvmstack("run", artifact, "hi"), "tokenizer")
     damaged = shutil.copytree(artifact, tmp_path / "damaged")
     (damaged / "manifest.json").unlink()
     for command in ("run", "serve", "inspect", "verify", "bench", "build"):
-        one_error(tvmstack(command, damaged), "manifest.json is missing")
+        one_error(in_process(command, damaged), "manifest.json is missing")
 
 
-def test_cuda_build_holds_real_cubins(llama, tmp_path):
-    done = in_process("build", llama[1], "--target", "cuda", "--quant", "q4", cwd=tmp_path)
+def test_cuda_build_holds_real_cubins(tmp_path):
+    # Seven chips compile every kernel. At this size, the two matmuls with a residual share theirs.
+    source = save(tiny_model(intermediate_size=72), tmp_path / "model")
+    done = in_process("build", source, "--target", "cuda", "--quant", "q4", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     artifact = tmp_path / done.stdout.strip()
     assert artifact.parent == tmp_path / "artifacts"
@@ -86,7 +90,9 @@ def test_cuda_build_holds_real_cubins(llama, tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_installed_outside_the_checkout(route, llama, tmp_path):
+def test_installed_outside_the_checkout(route, llama, artifact, tmp_path):
+    """From git, pip builds that same wheel, so one of them compiles a model."""
+
     def pip(*args):
         subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, args), "--no-deps"], check=True)
 
@@ -95,11 +101,12 @@ def test_installed_outside_the_checkout(route, llama, tmp_path):
         pip("wheel", PROJECT, "-w", tmp_path)
         (source,) = tmp_path.glob("tvmstack-*.whl")
     site = tmp_path / "site"
-    pip("install", "--target", site, source)
+    pip("install", "--no-compile", "--target", site, source)
+    built = f"tvm_stack.build({str(llama[1])!r}, {BEST_VARIANT!r})" if route == "git" else repr(str(artifact))
     program = f"""
 import tvm_stack, tvm_stack.profiles
 print(tvm_stack.profiles.data_folder("targets"))
-model = tvm_stack.load(tvm_stack.build({str(llama[1])!r}, {BEST_VARIANT!r}))
+model = tvm_stack.load({built})
 print(len(model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids))
 """
     environment = {**os.environ, "PYTHONPATH": str(site)}

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -128,7 +129,10 @@ with tvm_stack.load({str(wide)!r}, memory="200MB") as model:
     peak = status("VmHWM") - loaded
     print(json.dumps([short, peak, plan.scratch_bytes + plan.kv_bytes, len(done.token_ids)]))
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    usual = os.environ | {"GLIBC_TUNABLES": ""}  # malloc as users have it
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True, env=usual
+    )
     short, peak, planned, generated = json.loads(done.stdout)
     assert generated == 8 and short < 0.1 * planned  # untouched pages cost nothing
     assert 0.7 * planned < peak <= planned

@@ -6,8 +6,8 @@ from tests.conformance.specs import attention_op
 from tests.conformance.targets import (
     on_all_targets,
     on_cpus,
+    on_distinct_float_profiles,
     on_float_gpus,
-    on_float_profiles,
     on_gpus,
     on_wide_targets,
 )
@@ -95,7 +95,7 @@ def check(target, op, steps):
     return result
 
 
-@on_float_profiles
+@on_distinct_float_profiles  # the tests below also take wider subgroups
 @pytest.mark.parametrize("case", [case for case in CASES if case not in LONG_ONLY])
 def test_attention_matches_numpy(target, case):
     check(target, CASES[case], MIXED)
