@@ -10,7 +10,7 @@ from tvm_stack.kernels.builder import Array, Builder, Expr, run
 from tvm_stack.kernels.choices import Parts, rank_key
 from tvm_stack.kernels.cpu.layout import Panels
 from tvm_stack.kernels.cpu.matmul import Matmul
-from tvm_stack.kernels.cpu.norm import GROUP, _store_group, quantized_param
+from tvm_stack.kernels.cpu.norm import GROUP, store_group, quantized_param
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import spans, splat
 from tvm_stack.kernels.ops import GroupedLinear, Quantize, TopK
@@ -46,7 +46,7 @@ def quantize_parts(cpu: Cpu, op: Quantize) -> tirx.PrimFunc:
     out = _quantized_parts(b, "out", n, op.parts, op.width)
     for row in cpu.each_row(b, n * op.parts, op.width):
         for start, count in spans(b, op.width, GROUP):
-            _store_group(b, out, row, start, x[row, run(start, count)])
+            store_group(b, out, row, start, x[row, run(start, count)])
     return b.finish()
 
 

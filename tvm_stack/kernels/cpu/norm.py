@@ -28,7 +28,7 @@ def quantize(cpu: Cpu, op: Quantize) -> tirx.PrimFunc:
     x, out = b.param("x", (n, op.width)), quantized_param(b, "out", n, op.width)
     for row in cpu.each_row(b, n, op.width):
         for start, count in spans(b, op.width, GROUP):
-            _store_group(b, out, row, start, x[row, run(start, count)])
+            store_group(b, out, row, start, x[row, run(start, count)])
     return b.finish()
 
 
@@ -63,13 +63,13 @@ def norm(cpu: Cpu, op: Norm) -> tirx.PrimFunc:
             if bias:
                 result = result + bias[run(start, count)]
             if op.quantize:
-                _store_group(b, out, row, start, result)
+                store_group(b, out, row, start, result)
             else:
                 out[row, run(start, count)] = result
     return b.finish()
 
 
-def _store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr) -> None:
+def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr) -> None:
     values = b.let(pad(values, GROUP))
     # As integers, NaN and infinity are the largest magnitudes, so they reach the scale and the product.
     bits = bitcast(values, "int32")
