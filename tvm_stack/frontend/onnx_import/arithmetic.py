@@ -192,17 +192,8 @@ def multiply(a: Operand, b: Operand) -> Value:
     return apply("multiply", a, b)
 
 
-def divide(a: Operand, b: Operand, name: str = "divide") -> Value:
-    """Or `mod` or `floor_mod`. An integer divisor of 0 counts as 1, since the processor would trap."""
-    a, b = _alike((a, b))
-    if a.is_float or (b.array is not None and (b.constant is None or not np.isin(b.constant, (0, -1)).any())):
-        return apply(name, a, b)
-    b = where(apply("equal", b, 0), 1, b)
-    if a.dtype.kind == "u":
-        return apply(name, a, b)
-    negates = apply("equal", b, -1)  # the lowest integer over -1 traps too
-    result = apply(name, a, where(negates, 1, b))
-    return where(negates, apply("negative", a), result) if name == "divide" else result
+def divide(a: Operand, b: Operand) -> Value:
+    return apply("divide", a, b)
 
 
 def clip(x: Value, least: Operand, most: Operand) -> Value:

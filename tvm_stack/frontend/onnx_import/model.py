@@ -74,7 +74,8 @@ def _element_type(entry: onnx.ValueInfoProto) -> np.dtype[Any]:
     if (kind := entry.type.WhichOneof("value")) != "tensor_type":
         raise Refused(f"its type is {str(kind).removesuffix('_type')}, not tensor")
     dtype = numpy_type(entry.type.tensor_type.elem_type or onnx.TensorProto.FLOAT)
-    run_time_type(widened(dtype))
+    if dtype != "float16":
+        run_time_type(dtype)
     return dtype
 
 

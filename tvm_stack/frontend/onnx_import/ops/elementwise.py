@@ -23,6 +23,7 @@ _BINARY = {
     "Add": "add",
     "Sub": "subtract",
     "Mul": "multiply",
+    "Div": "divide",
     "And": "logical_and",
     "Or": "logical_or",
     "Xor": "logical_xor",
@@ -65,18 +66,13 @@ def _variadic(node: Node) -> Value:
     return divide(result, len(node.inputs)) if node.op == "Mean" else result
 
 
-@converts("Div")
-def _divide(node: Node) -> Value:
-    return divide(*_operands(node))
-
-
 @converts("Mod")
 def _remainder(node: Node) -> Value:
     a, b = node[0], node[1]
     if node.attribute("fmod", 0):
-        return divide(a, b, "mod")
+        return apply("mod", a, b)
     if not a.is_float:
-        return divide(a, b, "floor_mod")
+        return apply("floor_mod", a, b)
     rest = apply("mod", a, b)
     wrong_side = apply("not_equal", apply("less", rest, 0), apply("less", b, 0))
     return where(apply("logical_and", wrong_side, apply("not_equal", rest, 0)), add(rest, b), rest)

@@ -11,26 +11,17 @@ from tvm_stack.frontend.onnx_import.arithmetic import (
     apply,
     cast,
     clip,
-    highest,
-    lowest,
     multiply,
-    reduce,
     subtract,
     where,
 )
 from tvm_stack.frontend.onnx_import.arrays import arange, axis_of, replaced, reshape, unsqueeze
 from tvm_stack.frontend.onnx_import.node import Node, converts
-from tvm_stack.frontend.onnx_import.ops.shapes import pad
 from tvm_stack.frontend.onnx_import.refusals import Refused
 from tvm_stack.frontend.onnx_import.sizes import Dim, Size, at_most, product
 from tvm_stack.frontend.onnx_import.values import Value, emit, graph, known, require_at_most, span_of, static
 
-_REDUCTIONS = {
-    "add": ("sum", "add"),
-    "mul": ("prod", "multiply"),
-    "max": ("max", "maximum"),
-    "min": ("min", "minimum"),
-}
+_COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def limit_input(x: Value, least: int, most: int) -> None:
@@ -109,31 +100,26 @@ def _gather_nd(node: Node) -> Value:
     return arrays.take(reshape(x, [product(x.shape[:merged]), *x.shape[merged:]]), rows, 0)
 
 
-def _scatter(node: Node, x: Value, indices: Value, updates: Value, axis: int) -> Value:
-    """Each place looks for its updates, so no two threads write one. An index of -1 names no place.
-
-    `indices` has the rank of the others, and may broadcast to `updates`.
-    """
-    if updates.shape[axis] == 0:
+def _scatter(node: Node, x: Value, indices: Value, updates: Value, axis: int | None = None) -> Value:
+    """Along an axis, or else into the rows of a matrix."""
+    reduction = node.attribute("reduction", "none")
+    if reduction not in ("none", *_COMBINE):
+        raise Refused(f"its reduction {reduction} is not supported")
+    if 0 in updates.shape:
         return x
-    reduction, size = node.attribute("reduction", "none"), x.shape[axis]
-    if reduction == "none" and indices.constant is not None and isinstance(size, int):
-        table = np.full(static(replaced(indices.shape, axis, size + 1)), -1)
-        order = np.indices(indices.constant.shape, sparse=True)[axis]
-        np.put_along_axis(table, indices.constant, order, axis)
-        owners = arrays.narrow(known(table), axis, 0, size)
-    else:
-        hits = apply("equal", unsqueeze(indices, axis + 1), arrays.along(arange(size), axis + 1, x.rank + 1))
-        if reduction != "none":
-            total, combine = _REDUCTIONS[reduction]
-            neutral = {"add": 0, "mul": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}[reduction]
-            return apply(
-                combine, x, reduce(total, where(hits, unsqueeze(updates, axis + 1), neutral), [axis])
-            )
-        order_of = arrays.along(arange(indices.shape[axis]), axis, x.rank + 1)
-        owners = reduce("max", where(hits, order_of, -1), [axis])
-    chosen = take_along(updates, arrays.broadcast_to(apply("maximum", owners, 0), x.shape), axis)
-    return where(apply("less", owners, 0), x, chosen)
+    if x.array is not None and updates.array is not None and indices.constant is not None:
+        result = x.array.astype(np.result_type(x.array, updates.array))
+        places = list(np.indices(updates.array.shape, sparse=True))
+        places[axis or 0] = indices.constant
+        if reduction == "none":
+            result[tuple(places)] = updates.array
+        else:
+            _COMBINE[reduction].at(result, tuple(places), updates.array)
+        return known(result, x.dtype)
+    arguments, how = (x.expr, indices.expr, updates.expr), "update" if reduction == "none" else reduction
+    if axis is None:
+        return emit(relax.op.scatter_nd(*arguments, how), x.shape)
+    return emit(relax.op.scatter_elements(*arguments, axis, how), x.shape)
 
 
 @converts("Scatter", "ScatterElements")
@@ -141,12 +127,10 @@ def _scatter_elements(node: Node) -> Value:
     x = node[0]
     axis = axis_of(node.attribute("axis", 0), x.rank)
     indices = safe_indices(node[1], x.shape[axis])
-    updates = arrays.conform(node[2], indices.shape)
-    for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
+    for other, (used, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis:
-            indices = pad(indices, other, 0, size - used, known(-1, "int64"))
-            updates = pad(updates, other, 0, size - used, known(0, x.dtype))
-    return _scatter(node, x, indices, updates, axis)
+            require_at_most(used, size)
+    return _scatter(node, x, indices, arrays.conform(node[2], indices.shape), axis)
 
 
 @converts("ScatterND")
@@ -155,9 +139,8 @@ def _scatter_nd(node: Node) -> Value:
     rows, merged = _rows(node[1], x.shape)
     count, width = product(rows.shape), product(x.shape[merged:])
     table = reshape(x, [product(x.shape[:merged]), width])
-    return reshape(
-        _scatter(node, table, reshape(rows, [count, 1]), reshape(node[2], [count, width]), 0), x.shape
-    )
+    result = _scatter(node, table, reshape(rows, [count, 1]), reshape(node[2], [count, width]))
+    return reshape(result, x.shape)
 
 
 @converts("TensorScatter")

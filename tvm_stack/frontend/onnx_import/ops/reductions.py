@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from tvm import relax
 
 from tvm_stack.frontend.onnx_import import arrays
 from tvm_stack.frontend.onnx_import.arithmetic import (
@@ -10,20 +11,16 @@ from tvm_stack.frontend.onnx_import.arithmetic import (
     apply,
     cast,
     divide,
-    highest,
-    lowest,
     multiply,
     reduce,
     softmax,
     subtract,
     where,
 )
-from tvm_stack.frontend.onnx_import.arrays import along, arange, axis_of, replaced, reshape, unsqueeze
+from tvm_stack.frontend.onnx_import.arrays import along, arange, axis_of, replaced, reshape
 from tvm_stack.frontend.onnx_import.node import Node, converts
-from tvm_stack.frontend.onnx_import.ops.indexing import take_along
-from tvm_stack.frontend.onnx_import.ops.shapes import pad
 from tvm_stack.frontend.onnx_import.sizes import at_most, product
-from tvm_stack.frontend.onnx_import.values import Value, known, require_at_most, span_of
+from tvm_stack.frontend.onnx_import.values import Value, emit, graph, known, require_at_most, span_of
 
 _PLAIN = {
     "ReduceSum": "sum",
@@ -32,16 +29,6 @@ _PLAIN = {
     "ReduceMax": "max",
     "ReduceMin": "min",
 }
-_SHORT_SCAN = 128  # elements, up to which each running total is summed afresh
-
-
-def _extreme(name: str, x: Value, axes: Sequence[int], keep: bool) -> Value:
-    """TVM starts from the last finite number, and so never gives an infinity back."""
-    result = reduce(name, x, axes, keep)
-    if not x.is_float:
-        return result
-    end = lowest(x.dtype) if name == "max" else highest(x.dtype)
-    return where(reduce("max", apply("not_equal", x, end), axes, keep), result, end)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int], keep: bool) -> Value:
@@ -56,8 +43,6 @@ def _reduce(node: Node) -> Value:
     x, keep = node[0], bool(node.attribute("keepdims", 1))
     nothing = node.attribute("noop_with_empty_axes", 0)
     axes = node.integers(1, "axes") or ([] if nothing else list(range(x.rank)))
-    if node.op in ("ReduceMax", "ReduceMin"):
-        return _extreme(_PLAIN[node.op], x, axes, keep)
     if node.op in _PLAIN:
         return reduce(_PLAIN[node.op], x, axes, keep)
     if node.op in ("ReduceL1", "ReduceSumSquare"):
@@ -70,21 +55,26 @@ def _reduce(node: Node) -> Value:
     return cast(_log_sum_exp(real, axes, keep), x.dtype)
 
 
-def _first_extreme(name: str, x: Value, axis: int, *, last: bool = False) -> Value:
-    """Its index, on an axis of size 1. Two plain reductions run on any device, unlike TVM's argmax."""
-    size = x.shape[axis]
-    places = along(arange(size), axis, x.rank)
-    hits = apply("equal", x, _extreme(name, x, [axis], keep=True))
-    if x.is_float:
-        hits = apply("logical_or", hits, apply("isnan", x))
-    return reduce("max" if last else "min", where(hits, places, 0 if last else size - 1), [axis], keep=True)
+def _flipped(x: Value, axis: int) -> Value:
+    return arrays.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def _first_extreme(name: str, x: Value, axis: int) -> Value:
+    """Its index, on an axis of size 1."""
+    require_at_most(1, x.shape[axis])
+    if x.constant is not None:
+        return known(getattr(np, name)(x.constant, axis, keepdims=True))
+    return emit(getattr(relax.op, name)(x.expr, axis, keepdims=True), replaced(x.shape, axis, 1))
 
 
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Value:
     x = node[0]
     axis = axis_of(node.attribute("axis", 0), x.rank)
-    found = _first_extreme(node.op[3:].lower(), x, axis, last=bool(node.attribute("select_last_index", 0)))
+    if node.attribute("select_last_index", 0):
+        found = subtract(x.shape[axis] - 1, _first_extreme(node.op.lower(), _flipped(x, axis), axis))
+    else:
+        found = _first_extreme(node.op.lower(), x, axis)
     return found if node.attribute("keepdims", 1) else reshape(found, replaced(x.shape, axis))
 
 
@@ -98,7 +88,7 @@ def _softmax(node: Node) -> Value:
         result = softmax(x, axis)
     elif node.op == "Hardmax":
         places = along(arange(x.shape[axis]), axis, x.rank)
-        result = cast(apply("equal", places, _first_extreme("max", x, axis)), x.dtype)
+        result = cast(apply("equal", places, _first_extreme("argmax", x, axis)), x.dtype)
     else:
         shifted = subtract(x, reduce("max", x, [axis], keep=True))
         result = subtract(shifted, apply("log", reduce("sum", apply("exp", shifted), [axis], keep=True)))
@@ -115,56 +105,25 @@ def _lp_normalization(node: Node) -> Value:
     return where(apply("equal", norm, 0), 0, divide(x, norm))
 
 
-def _flipped(x: Value, axis: int) -> Value:
-    return arrays.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
-@converts("CumSum", "CumProd")
+@converts("CumSum", "CumProd", folds=False)
 def _scan(node: Node) -> Value:
-    x, adds = node[0], node.op == "CumSum"
+    x, reverse, exclusive = node[0], node.attribute("reverse", 0), bool(node.attribute("exclusive", 0))
     axis = axis_of(node.constant(1, "axis").item(), x.rank)
-    size, neutral = x.shape[axis], known(0 if adds else 1, x.dtype)
-    exclusive, reverse = node.attribute("exclusive", 0), node.attribute("reverse", 0)
-    if x.constant is None and not (isinstance(size, int) and size > _SHORT_SCAN):
-        test = ("greater" if reverse else "less") + ("" if exclusive else "_equal")
-        seen = apply(test, along(arange(size), axis + 1, x.rank + 1), along(arange(size), axis, x.rank + 1))
-        result = reduce("sum" if adds else "prod", where(seen, unsqueeze(x, axis), neutral), [axis + 1])
-        if adds and (span := span_of(x)) and at_most(0, span[0]) and x.dtype.kind == "i":
-            result.span = 0, span[1] * (size - 1 if exclusive else size)
-        return result
-
-    def shifted(x: Value, by: int) -> Value:
-        return pad(arrays.narrow(x, axis, 0, size - by), axis, by, 0, neutral)
-
-    assert isinstance(size, int)
     x = _flipped(x, axis) if reverse else x
-    x = shifted(x, 1) if exclusive and size else x
-    for step in range(max(size - 1, 0).bit_length()):
-        x = apply("add" if adds else "multiply", x, shifted(x, 1 << step))
-    return _flipped(x, axis) if reverse else x
+    result = emit(getattr(relax.op, node.op.lower())(x.expr, axis, exclusive=exclusive), x.shape)
+    if node.op == "CumSum" and (span := span_of(x)) and at_most(0, span[0]):  # positions, from a mask
+        result.span = 0, span[1] * (x.shape[axis] - exclusive)
+    return _flipped(result, axis) if reverse else result
 
 
-@converts("TopK")
+@converts("TopK", folds=False)
 def _top_k(node: Node) -> list[Value]:
-    x = node[0]
-    (k,) = node.sizes(1, "k") or ()
-    axis, largest = axis_of(node.attribute("axis", -1), x.rank), node.attribute("largest", 1)
+    x, (k,) = node[0], node.sizes(1, "k") or ()
+    axis, largest = axis_of(node.attribute("axis", -1), x.rank), bool(node.attribute("largest", 1))
     node.ignore("sorted")
     require_at_most(k, x.shape[axis])
-    if k == 1:
-        indices = _first_extreme("max" if largest else "min", x, axis)
-        return [take_along(x, indices, axis), indices]
-    # An element's rank is the number that come before it. A NaN counts as infinite.
-    keys = where(apply("isnan", x), np.inf, x) if x.is_float else x
-    own, other = unsqueeze(keys, axis + 1), unsqueeze(keys, axis)
-    places = along(arange(x.shape[axis]), axis + 1, x.rank + 1)
-    tied = apply(
-        "logical_and",
-        apply("equal", other, own),
-        apply("less", places, along(arange(x.shape[axis]), axis, x.rank + 1)),
-    )
-    before = apply("logical_or", apply("greater" if largest else "less", other, own), tied)
-    ranks = reduce("sum", cast(before, "int64"), [axis + 1])
-    hits = apply("equal", unsqueeze(ranks, axis), along(arange(k), axis, x.rank + 1))
-    indices = reduce("max", where(hits, places, 0), [axis + 1])
-    return [take_along(x, indices, axis), indices]
+    count = k if isinstance(k, int) and k else x.shape[axis]  # Relax takes a fixed count, or all
+    call = relax.op.topk(x.expr, k if isinstance(k, int) else 0, axis, "both", largest, "int64")
+    both = graph().builder.emit(call)
+    parts = (emit(relax.TupleGetItem(both, index), replaced(x.shape, axis, count)) for index in (0, 1))
+    return [arrays.narrow(part, axis, 0, k) for part in parts]
