@@ -60,7 +60,7 @@ class Graph:
             for index, tensor in enumerate(listed):
                 full = f"{name}.{index}" if index else name
                 self.nodes.append(helper.make_node("Identity", [tensor], [full]))
-                self.outputs[full] = dtype
+                self.outputs[full] = (dtype,)
 
     def graph(self):
         def declared(name, dtype, shape=None):
@@ -68,10 +68,10 @@ class Graph:
                 return helper.make_empty_tensor_value_info(name)
             return helper.make_tensor_value_info(name, element_type(dtype), shape)
 
-        inputs = [declared(name, *kind) for name, kind in self.inputs.items()]
-        return helper.make_graph(
-            self.nodes, "g", inputs, [*itertools.starmap(declared, self.outputs.items())], self.weights
+        inputs, outputs = (
+            [declared(name, *kind) for name, kind in side.items()] for side in (self.inputs, self.outputs)
         )
+        return helper.make_graph(self.nodes, "g", inputs, outputs, self.weights)
 
     def model(self):
         domains = {"": self.opset, MICROSOFT: 1, "local": 1}

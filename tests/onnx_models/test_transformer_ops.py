@@ -88,3 +88,20 @@ def test_the_ops_of_an_optimized_encoder(tmp_path):
             mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
             ids = np.random.default_rng(0).integers(5, size=mask.shape)
             assert built.mismatches({"ids": np.int32(ids), "mask": np.int32(mask)}, 1e-4) == []
+
+
+@pytest.mark.parametrize(("past", "present"), [("past", "total"), (8, 8)], ids=["growing", "fixed"])
+def test_lengths_that_are_inputs(tmp_path, past, present):
+    """They cannot decide the cache's size, so the file's own shapes do."""
+    g = Graph()
+    qkv = g.input("qkv", "batch", "new", 4 * WIDTH)
+    cache = [g.input(name, "batch", 1, past, WIDTH) for name in "kv"]
+    lengths = g.input("last", "batch", dtype="int32"), g.input("total", 1, dtype="int32")
+    made = g.GroupQueryAttention(
+        qkv, None, None, *cache, *lengths, domain=MICROSOFT, num_heads=2, kv_num_heads=1, outputs=3
+    )
+    g.nodes[-1].output[1] = "present"
+    g.outputs["present"] = ("float32", ["batch", 1, present, WIDTH])
+    g.output(y=made[::2])
+    with Built(g, tmp_path) as built:
+        assert built.mismatches(g.feeds({"batch": 2, "new": 1, "past": 4}, last=[4, 2], total=[5])) == []

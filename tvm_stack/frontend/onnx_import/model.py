@@ -37,9 +37,8 @@ def import_onnx(path: Path) -> TensorSource:
         except Refused as refused:
             refusals.add("An output", output.name, refused)
     walker = Walker(file, refusals)
-    if None in specs.values() or walker.hopeless(list(specs)):
-        walker.outputs(dict.fromkeys(specs))
-        refusals.raise_any(str(path))
+    walker.survey(specs)
+    refusals.raise_any(str(path))
     declared = [spec for spec in specs.values() if spec]
     stated = {entry.name: _shape(entry) for entry in (*file.model.graph.input, *file.model.graph.output)}
     learned: dict[str, int | str | Term] = {}

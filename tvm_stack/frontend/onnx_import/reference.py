@@ -1,4 +1,4 @@
-"""What ONNX Runtime computes for a model, or ONNX's own evaluator where it cannot run it."""
+"""What ONNX Runtime computes for a model, or ONNX's own evaluator where it cannot load it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,27 +30,24 @@ class Reference:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         feeds = {name: np.asarray(array, widened(array.dtype), order="C") for name, array in inputs.items()}
-        results = self._run(feeds | self._weights) if self._run else self._start(feeds)
+        self._run = self._run or self._start()
+        results = self._run(feeds | self._weights)
         with np.errstate(over="ignore"):
             return {
                 name: np.asarray(array).astype(numpy_type(kind)) if kind in _HALVES else np.asarray(array)
                 for (name, kind), array in zip(self._types.items(), results, strict=True)
             }
 
-    def _start(self, feeds: dict[str, Array]) -> list[Array]:
+    def _start(self) -> Callable[[dict[str, Array]], list[Array]]:
         model, reasons = self._prepare(), []
         for start in (_onnx_runtime, _onnx_evaluator):
             try:
-                run = start(model, list(self._types))
-                results = run(feeds | self._weights)
+                return start(model, list(self._types))
             except Exception as error:  # each has error classes of its own
                 reasons.append(" ".join(str(error).split())[:300])
-            else:
-                self._run = run
-                return results
         raise SourceError(
             f"{self._path} cannot be checked, since neither ONNX Runtime ({reasons[0]}) nor ONNX's evaluator "
-            f"({reasons[1]}) runs it. Check that the model is valid, and that onnxruntime is recent."
+            f"({reasons[1]}) loads it. Check that the model is valid, and that onnxruntime is recent."
         )
 
     def _prepare(self) -> onnx.ModelProto:

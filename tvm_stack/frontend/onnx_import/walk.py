@@ -2,7 +2,7 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -82,21 +82,24 @@ class Walker:
         self._file, self._refusals = file, refusals
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
 
-    def outputs(self, inputs: Mapping[str, Value | None]) -> list[Value | None]:
+    def outputs(self, inputs: Mapping[str, Value]) -> list[Value | None]:
         graph = self._file.model.graph
         scope = _Scope({**inputs, **_weights(graph)}, opsets_of(self._file.model))
         return self._block(graph.node, [output.name for output in graph.output], scope)
 
-    def hopeless(self, inputs: Sequence[str]) -> bool:
-        """Whether an op that is not supported reads the data, which can be told without any work."""
+    def survey(self, inputs: Iterable[str]) -> None:
+        """Notes the unsupported ops that read the data, which takes no work. Others may yet be folded."""
         graph, data = self._file.model.graph, set(inputs)
-        scope = _Scope({}, opsets_of(self._file.model))
+        scope, reached = _Scope({}, opsets_of(self._file.model)), []
         for node in live_nodes(graph.node, [output.name for output in graph.output]):
-            if node.op_type not in ("Shape", "Size") and data.intersection(node.input):
-                if not self._supported(node, scope):
-                    return True
+            reads_data = node.op_type not in ("Shape", "Size") and data.intersection(names_read(node))
+            if reads_data or node.op_type in NEVER_FOLDED:
+                reached.append(node)
                 data.update(node.output)
-        return False
+        # Short of that, a branch that is never taken may hold any op.
+        if not all(self._supported(node, scope) for node in reached):
+            for node in reached:
+                self._note_unsupported(node, scope)
 
     def _block(
         self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope
@@ -230,6 +233,8 @@ class Walker:
         scope: _Scope,
         defaults: Mapping[str, AttributeProto] | None = None,
     ) -> list[Value | None]:
+        if len(inputs) > len(function.input) or any(wanted[len(function.output) :]):
+            raise Refused("it has more inputs or outputs than its function")
         given = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
         arguments = {**(defaults or {}), **{a.name: a for a in (*function.attribute_proto, *call.attribute)}}
         opsets = {**scope.opsets, **opsets_of(function)}
@@ -332,11 +337,14 @@ def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None
     return onnx.FunctionProto.FromString(body) if body else None
 
 
-def _evaluate(node: onnx.NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]) -> list[Value]:
+def _evaluate(
+    node: onnx.NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]
+) -> list[Value | None]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
     feeds = {name: value.constant for name, value in zip(node.input, inputs, strict=True) if value}
     untyped = helper.make_empty_tensor_value_info
     graph = helper.make_graph([node], "fold", [*map(untyped, feeds)], [untyped(n) for n in node.output if n])
     with np.errstate(all="ignore"):
-        return [known(array) for array in ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds)]
+        results = iter(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))
+    return [known(next(results)) if name else None for name in node.output]

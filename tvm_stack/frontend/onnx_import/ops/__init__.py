@@ -14,5 +14,6 @@ from tvm_stack.frontend.onnx_import.ops import (  # noqa: F401
     reductions,
     resize,
     shapes,
+    signals,
     stock,
 )

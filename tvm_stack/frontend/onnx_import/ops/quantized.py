@@ -79,14 +79,35 @@ def _centered(x: Value, zero: Value | None, axis: int) -> Value:
     return subtract(cast(x, "int32"), cast(zero, "int32") if zero else 0)
 
 
+def _exact_in_floats(weight: Value, summed: tuple[int, ...]) -> bool:
+    """Whether f32, and so our kernels, add up its products with any bytes without rounding."""
+    stored = weight.constant
+    return stored is not None and 255 * int(np.abs(stored).sum(summed).max(initial=0)) <= 2**24
+
+
+def _integer_matmul(a: Value, b: Value) -> Value:
+    if b.constant is None or b.rank != 2:
+        return matmul(a, b)
+    if _exact_in_floats(b, (0,)):
+        return cast(matmul(cast(a, "float32"), cast(b, "float32")), "int32")
+    halves = [b.shape[0] // 2, b.shape[0] - b.shape[0] // 2]
+    return add(*map(_integer_matmul, arrays.split(a, a.rank - 1, halves), arrays.split(b, 0, halves)))
+
+
+def _integer_conv(node: Node, x: Value, weight: Value) -> Value:
+    if _exact_in_floats(weight, tuple(range(1, weight.rank))):
+        return cast(convolve(node, cast(x, "float32"), cast(weight, "float32")), "int32")
+    return convolve(node, x, weight)
+
+
 @converts("MatMulInteger")
 def _matmul_integer(node: Node) -> Value:
-    return matmul(_centered(node[0], node.get(2), -2), _centered(node[1], node.get(3), -1))
+    return _integer_matmul(_centered(node[0], node.get(2), -2), _centered(node[1], node.get(3), -1))
 
 
 @converts("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Value:
-    total = matmul(_centered(node[0], node[2], -2), _centered(node[3], node[5], -1))
+    total = _integer_matmul(_centered(node[0], node[2], -2), _centered(node[3], node[5], -1))
     rows = arrays.unsqueeze(node[1], 1) if node[1].rank == 1 else node[1]
     steps = multiply(cast(total, "float32"), divide(multiply(rows, node[4]), node[6]))
     return _saturate(steps, cast(node[7], "float32"), node[7].dtype)
@@ -94,12 +115,12 @@ def _qlinear_matmul(node: Node) -> Value:
 
 @converts("ConvInteger", folds=False)
 def _conv_integer(node: Node) -> Value:
-    return convolve(node, _centered(node[0], node.get(2), 1), _centered(node[1], node.get(3), 0))
+    return _integer_conv(node, _centered(node[0], node.get(2), 1), _centered(node[1], node.get(3), 0))
 
 
 @converts("QLinearConv", folds=False)
 def _qlinear_conv(node: Node) -> Value:
-    total = convolve(node, _centered(node[0], node[2], 1), _centered(node[3], node[5], 0))
+    total = _integer_conv(node, _centered(node[0], node[2], 1), _centered(node[3], node[5], 0))
     if bias := node.get(8):
         total = add(total, arrays.along(bias, 1, total.rank))
     scale = _spread(divide(multiply(node[1], node[4]), node[6]), total, 1)
