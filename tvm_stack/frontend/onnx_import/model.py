@@ -113,7 +113,7 @@ def _axis(dim: Any) -> int | str | None:
 def _may_be_empty(graph: onnx.GraphProto, inputs: list[TensorSpec]) -> set[str]:
     """The dimensions that are only ever appended to, as the past of a KV cache is. They may be 0."""
     specs = {spec.name: spec for spec in inputs}
-    appended, other = set(), set()
+    appended, other = set[str](), set[str]()
     for node in graph.node:
         for index, spec in enumerate(map(specs.get, node.input)):
             if not spec or not spec.shape or node.op_type == "Shape":

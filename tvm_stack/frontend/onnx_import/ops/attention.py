@@ -85,13 +85,15 @@ class Attention:
         if bias:
             bias = arrays.broadcast_to(bias, [*bias.shape[:3], k.shape[1]])
             axes = BiasAxes(*(size != 1 for size in bias.shape[:3]))
-        layouts = [
+        q_heads, k_heads, v_heads = (
             Heads(count, count * width, 0, width) for count, width in (static(x.shape[2:]) for x in (q, k, v))
-        ]
+        )
         op = DenseAttention(
-            *layouts,
-            layouts[0].stride,
-            layouts[2].stride,
+            q_heads,
+            k_heads,
+            v_heads,
+            q_heads.stride,
+            v_heads.stride,
             self._scale,
             axes,
             self.causal,

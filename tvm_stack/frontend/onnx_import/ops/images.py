@@ -41,8 +41,8 @@ class _Window:
         """The input and arguments for Relax's op, which has 2 or 3 spatial axes and takes fixed padding."""
         pads = [self.before, self.after]
         if not arrays.is_static([*self.before, *self.after]):
-            for axis, pair in enumerate(zip(*pads, strict=True), 2):
-                x = pad(x, axis, *pair, known(fill, x.dtype))
+            for axis, (before, after) in enumerate(zip(*pads, strict=True), 2):
+                x = pad(x, axis, before, after, known(fill, x.dtype))
             pads = [[0] * len(self.kernel)] * 2
         extra = int(len(self.kernel) == 1)
         arguments = {
@@ -74,7 +74,9 @@ def _window(node: Node, x: Value, kernel: Sequence[Dim]) -> _Window:
     ):
         raise Refused("its strides, dilations or padding are not valid")
     pads = [0] * 2 * count if mode == "VALID" else pads
-    window = _Window(static(kernel, "its kernel's size"), strides, dilations, pads[:count], pads[count:])
+    window = _Window(
+        static(kernel, "its kernel's size"), strides, dilations, [*pads[:count]], [*pads[count:]]
+    )
     if mode.startswith("SAME") and node.op != "ConvTranspose":
         for axis, (size, extent, stride) in enumerate(zip(x.shape[2:], window.extents, strides, strict=True)):
             total = sizes.maximum((size - 1) // stride * stride + extent - size, 0)

@@ -19,7 +19,16 @@ from tvm_stack.frontend.onnx_import.arrays import arange, axis_of, replaced, res
 from tvm_stack.frontend.onnx_import.node import Node, converts
 from tvm_stack.frontend.onnx_import.refusals import Refused
 from tvm_stack.frontend.onnx_import.sizes import Dim, Size, at_most, product
-from tvm_stack.frontend.onnx_import.values import Value, emit, graph, known, require_at_most, span_of, static
+from tvm_stack.frontend.onnx_import.values import (
+    Array,
+    Value,
+    emit,
+    graph,
+    known,
+    require_at_most,
+    span_of,
+    static,
+)
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -109,7 +118,7 @@ def _scatter(node: Node, x: Value, indices: Value, updates: Value, axis: int | N
         return x
     if x.array is not None and updates.array is not None and indices.constant is not None:
         result = x.array.astype(np.result_type(x.array, updates.array))
-        places = list(np.indices(updates.array.shape, sparse=True))
+        places: list[Array] = list(np.indices(updates.array.shape, sparse=True))
         places[axis or 0] = indices.constant
         if reduction == "none":
             result[tuple(places)] = updates.array

@@ -157,7 +157,7 @@ def _gather_block_quantized(node: Node) -> Value:
     table, scales, bits = node.constant(0, "table"), node[2], node.attribute("bits", 4)
     axis, zeros = node.attribute("quantize_axis", 1), node.get(3)
     if table.dtype == np.uint8:
-        table, stored = _unpacked(table, bits), zeros and node.constant(3, "zero points")
+        table, stored = _unpacked(table, bits), node.constant(3, "zero points") if zeros else None
         zeros = known(2 ** (bits - 1) if stored is None else _unpacked(stored, bits)[..., : scales.shape[-1]])
     rows = _dequantize(known(table), scales, zeros, axis, node.attribute("block_size", 128))
     return gather(rows, node[1], arrays.axis_of(node.attribute("gather_axis", 0), rows.rank))

@@ -118,7 +118,7 @@ def _scan(node: Node) -> Value:
 
 @converts("TopK", folds=False)
 def _top_k(node: Node) -> list[Value]:
-    x, (k,) = node[0], node.sizes(1, "k") or ()
+    x, (k,) = node[0], node.sizes(1, "k") or []
     axis, largest = axis_of(node.attribute("axis", -1), x.rank), bool(node.attribute("largest", 1))
     node.ignore("sorted")
     require_at_most(k, x.shape[axis])

@@ -47,7 +47,8 @@ def _range(node: Node) -> Value:
     start, dtype = node[0], node[0].dtype
     (first,), (limit,), (step,) = (_needed(node, *pair) for pair in enumerate(("start", "limit", "step")))
     if start.is_float and not any(isinstance(size, Size) for size in (first, limit, step)):
-        count: Dim = max(math.ceil(float(np.float64(limit - first) / step)), 0)
+        limits = np.array([first, limit, step], np.float64)
+        count: Dim = max(math.ceil((limits[1] - limits[0]) / limits[2]), 0)
     else:
         if any(not isinstance(size, Size) and size % 1 for size in (first, limit, step)):
             raise Refused("a range of a dynamic length needs a whole start and step")
