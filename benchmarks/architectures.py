@@ -86,6 +86,10 @@ def _save_and_run(kind: str, folder: Path, texts: NDArray[np.int32]) -> NDArray[
         raise ValueError(f"it still has {size:,} parameters")
     model = tiny_model(config)
     model.save_pretrained(folder)
+    if (
+        model.config.model_type != config.model_type
+    ):  # only the text part was made, but the type is the whole's
+        config.save_pretrained(folder)
     with torch.no_grad():
         rows = [
             model(input_ids=torch.from_numpy(text)[None].long(), use_cache=False).logits[0] for text in texts

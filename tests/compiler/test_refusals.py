@@ -159,6 +159,16 @@ def test_a_mask_that_differs_only_far_into_the_context(checkpoint, monkeypatch):
     refused(checkpoint, UnsupportedModelError, "neither causal nor")
 
 
+def test_a_mask_that_hides_one_rare_token(checkpoint, monkeypatch):
+    forward = modeling_llama.LlamaModel.forward
+
+    def hiding(self, input_ids, **options):
+        return forward(self, input_ids, **options | {"attention_mask": input_ids != 77})
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", hiding)
+    refused(checkpoint, UnsupportedModelError, "depends on more than positions")
+
+
 def test_a_faulty_pass_is_caught(checkpoint, monkeypatch):
     @graph_pass("DropLastResidual")
     def faulty(graph):

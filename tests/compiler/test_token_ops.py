@@ -45,6 +45,19 @@ def ranked(x):
     )
 
 
+def defined_by_torch(x):
+    """No converter has these. Their definitions, in other ops, are imported instead."""
+    pairs = x.view(1, -1, 2, 36)
+    replaced = pairs.select_scatter(pairs[:, :, 0].cos(), 2, 1).flatten(2)
+    return torch.multiply(x, replaced) + torch.nn.functional.mish(x) + torch.addcmul(x, x, x, value=0.5)
+
+
+def spread(x):
+    return (
+        x.std(-1, keepdim=True) + x.var(-1, unbiased=False, keepdim=True) + x.var(-1, correction=9)[..., None]
+    )
+
+
 def compare(change, monkeypatch, folder):
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x) + change(x))
@@ -53,7 +66,7 @@ def compare(change, monkeypatch, folder):
 
 
 def test_ops_that_tvm_lacks_or_gets_wrong(monkeypatch, tmp_path):
-    changes = (numbered, integers, scaled, written, ranked)
+    changes = (numbered, integers, scaled, written, ranked, defined_by_torch, spread)
     compare(lambda x: sum(change(x) for change in changes) / 8, monkeypatch, tmp_path)
 
 

@@ -40,9 +40,10 @@ class AttentionCall:
 attention_calls: contextvars.ContextVar[list[AttentionCall]] = contextvars.ContextVar("attention_calls")
 
 torch.library.define(
-    "tvm_stack::attention", "(Tensor q, Tensor k, Tensor v, Tensor? sinks, int layer) -> Tensor"
+    "tvm_stack::attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor[] mask, int layer) -> Tensor",
 )
-torch.library.register_fake("tvm_stack::attention", lambda q, k, v, sinks, layer: q.new_empty(q.shape))
+torch.library.register_fake("tvm_stack::attention", lambda q, *_: q.new_empty(q.shape))
 # x is [tokens, columns], or [tokens, k, columns] with a row for each choice. The result is [tokens, k, rows].
 torch.library.define(
     "tvm_stack::grouped_linear",
@@ -86,7 +87,8 @@ def _attention(
     calls = attention_calls.get()
     calls.append(AttentionCall(heads, key.shape[1], dim, scale, mask, float(softcap or 0), tuple(problems)))
     rows = (_widened(x, dim).transpose(1, 2).flatten(0, 1).flatten(1) for x in (query, key, value))
-    out = torch.ops.tvm_stack.attention(*rows, s_aux, len(calls) - 1).view(batch, tokens, heads, dim)
+    out = torch.ops.tvm_stack.attention(*rows, s_aux, mask.tensors if mask else [], len(calls) - 1)
+    out = out.view(batch, tokens, heads, dim)
     return out[..., :value_dim] if value_dim < dim else out, None
 
 

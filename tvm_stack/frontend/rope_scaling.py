@@ -78,7 +78,7 @@ class _LongRope(_Scaling, tag="longrope"):
 
 
 _KINDS = (_Default, _Linear, _Dynamic, _Proportional, _Llama3, _Yarn, _LongRope)
-_BY_NAME = {kind.__struct_config__.tag: kind for kind in _KINDS}
+_BY_NAME = {str(kind.__struct_config__.tag): kind for kind in _KINDS}
 # An override drops these from the config's parameters. The rest, such as the base, describe the model.
 _SCALING_KEYS = {"type", *(name for kind in _KINDS for name in kind.__struct_fields__)} - {"rope_theta"}
 

@@ -13,12 +13,13 @@ from tvm import relax
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.compiler.calls import OpCall, as_rows, call_op
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.decompose import decompose_unknown
 from tvm_stack.frontend.interfaces import AttentionCall
-from tvm_stack.frontend.masks import window_of
+from tvm_stack.frontend.masks import NOT_POSITIONAL, window_of
 from tvm_stack.frontend.refusals import Refusals
 from tvm_stack.frontend.simplify import simplify
 from tvm_stack.frontend.source import SourceModel, first_line
-from tvm_stack.frontend.token_axis import argument, mixes_tokens, op_name
+from tvm_stack.frontend.token_axis import argument, fill_value, mixes_tokens, op_name
 from tvm_stack.frontend.token_ops import COMPLEX_OPS, TokenOps
 from tvm_stack.kernels.ops import (
     AnyOp,
@@ -66,7 +67,6 @@ class _Importer(TokenOps):
     ) -> None:
         super().__init__()
         self.source, self.program, self.layers, self.precision = source, program, layers, precision
-        self.nodes, self.constants = simplify(program)
         self.refusals = Refusals()
         # Tied parameters go by one name.
         names = {id(value): name for name, value in source.module.named_parameters()}
@@ -79,7 +79,6 @@ class _Importer(TokenOps):
             names.get(id(getattr(module, "weight", None)))
             for module in [*tables, source.module.get_output_embeddings()]
         }
-        self.routers = _routers(self.nodes)
         self.own |= {
             **dict.fromkeys(_MATMULS, self._matmul),
             **dict.fromkeys(_RANKINGS, self._rank),
@@ -89,6 +88,9 @@ class _Importer(TokenOps):
             "attention": self._attend,
             "grouped_linear": self._experts,
         }
+        decompose_unknown(program.graph, self._has_converter)
+        self.nodes, self.constants = simplify(program)
+        self.routers = _routers(self.nodes)
 
     def run(self) -> tvm.IRModule:
         self._survey([n for n in self.nodes if n.op == "call_function" and n not in self.constants])
@@ -122,17 +124,22 @@ class _Importer(TokenOps):
             self.refusals.raise_any()
 
     def _survey_attention(self, node: fx.Node) -> None:
-        layer, sinks = self.layers[node.args[4]], node.args[3]
+        layer, sinks = self.layers[node.args[5]], node.args[3]
         problems = list(layer.problems)
         if sinks is not None and (sinks.name not in self.parameters or self._shape(sinks) != [layer.heads]):
             problems.append("its attention sinks are not one stored number for each head")
         try:
-            if layer.mask:
-                window_of(layer.mask, self.source.max_context)
+            self._window(node)
         except UnsupportedModelError as error:
             problems.append(str(error))
         for problem in problems:
             self.refusals.add(problem, node)
+
+    def _window(self, node: fx.Node) -> int:
+        mask, fills = self.layers[node.args[5]].mask, tuple(fill_value(tensor) for tensor in node.args[4])
+        if None in fills:
+            raise UnsupportedModelError(NOT_POSITIONAL)
+        return window_of(mask, self.source.max_context, fills) if mask else 0
 
     def _has_converter(self, node: fx.Node) -> bool:
         values = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
@@ -279,15 +286,14 @@ class _Importer(TokenOps):
         return self._shaped(result, node)
 
     def _attend(self, node: fx.Node) -> relax.Var:
-        *inputs, sinks, index = node.args
+        *inputs, sinks, _, index = node.args
         layer = self.layers[index]
-        assert layer.mask
         q, kv = (
             Heads(count, count * layer.head_dim, 0, layer.head_dim) for count in (layer.heads, layer.kv_heads)
         )
         op = Attention(
             *(q, kv, kv, layer.head_dim, layer.scale, self.precision.kv_dtype),
-            window=window_of(layer.mask, self.source.max_context),
+            window=self._window(node),
             softcap=layer.softcap,
             sinks=sinks is not None,
         )

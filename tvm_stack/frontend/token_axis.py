@@ -71,14 +71,21 @@ def numbers_tokens(node: fx.Node) -> bool:
 
 
 def _same_for_all_tokens(node: fx.Node) -> bool:
-    if not _token_axes(node.meta["val"]):
-        return True
-    if node.op != "call_function":
-        return False
-    if op_name(node) in FILLS:
-        return True
-    passes_on = op_name(node) in {*COPIES, *RESHAPES, *BROADCASTS}
-    return passes_on and _same_for_all_tokens(node.args[0])
+    return op_name(_origin(node)) in FILLS or not _token_axes(_origin(node).meta["val"])
+
+
+def fill_value(node: fx.Node) -> float | None:
+    """The number in all its elements, if it was made so."""
+    source = _origin(node)
+    if op_name(source) not in FILLS:
+        return None
+    value = argument(source, "fill_value") if FILLS[op_name(source)] is None else FILLS[op_name(source)]
+    return None if isinstance(value, fx.Node) else value
+
+
+def _origin(node: fx.Node) -> fx.Node:
+    """The node whose values this one only copies, reshapes or repeats."""
+    return _origin(node.args[0]) if op_name(node) in {*COPIES, *RESHAPES, *BROADCASTS} else node
 
 
 def mixes_tokens(node: fx.Node) -> bool:

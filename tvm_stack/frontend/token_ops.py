@@ -4,6 +4,7 @@ Integers are at most 32 bits wide, which every device has. A complex tensor gets
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from tvm_stack.frontend.token_axis import (
     FILLS,
     RESHAPES,
     argument,
+    fill_value,
     numbers_tokens,
     op_name,
 )
@@ -64,6 +66,7 @@ class TokenOps(ExportedProgramImporter):
             **dict.fromkeys(("view_as_complex", "view_as_real"), lambda node: self.env[node.args[0]]),
             **dict.fromkeys(("t", "numpy_T"), lambda node: relax.op.permute_dims(self.env[node.args[0]])),
             **dict.fromkeys(("amax", "amin"), self._extreme),
+            **dict.fromkeys(("var", "std"), self._spread),
             "copy": lambda node: self._broadcast(node.args[1], node),
             "where": lambda node: self._choose(node, *node.args),
             "masked_fill": lambda node: self._choose(node, node.args[1], node.args[2], node.args[0]),
@@ -125,8 +128,7 @@ class TokenOps(ExportedProgramImporter):
         return self._emit(relax.op.broadcast_to(value, relax.ShapeExpr(shape)))
 
     def _fill(self, node: fx.Node) -> relax.Expr:
-        value = FILLS[op_name(node)]
-        return self._broadcast(argument(node, "fill_value") if value is None else value, node)
+        return self._broadcast(fill_value(node), node)
 
     def _arithmetic(self, node: fx.Node) -> relax.Expr:
         """TVM's converters drop `alpha`, and round a scalar to the type of an integer tensor."""
@@ -166,6 +168,16 @@ class TokenOps(ExportedProgramImporter):
         reduce = relax.op.max if op_name(node) == "amax" else relax.op.min
         return reduce(self.env[node.args[0]], argument(node, "dim") or None, argument(node, "keepdim"))
 
+    def _spread(self, node: fx.Node) -> relax.Expr:
+        """TVM's converters drop Bessel's correction."""
+        source, axes = node.args[0], argument(node, "dim")
+        given = [argument(node, name) for name in ("correction", "unbiased")]
+        correction = next((float(value) for value in given if value is not None), 1.0)
+        count = math.prod(self._shape(source)[axis] for axis in axes)
+        variance = relax.op.variance(self.env[source], axes, argument(node, "keepdim"))
+        variance = variance * self._operand(count / (count - correction), self._dtype(node))
+        return variance if op_name(node) == "var" else relax.op.sqrt(variance)
+
     def _polar(self, node: fx.Node) -> relax.Expr:
         length, angle = (self.env[arg] for arg in node.args)
         return relax.op.stack([length * relax.op.cos(angle), length * relax.op.sin(angle)], axis=-1)
@@ -192,7 +204,7 @@ class TokenOps(ExportedProgramImporter):
 
     def _short_sum(self, node: fx.Node) -> relax.Expr | None:
         """A few whole rows, such as the chosen experts' results, as additions that fuse with what follows."""
-        axes, shape = argument(node, "dim") or (), self._shape(node.args[0])
+        axes, shape = list(argument(node, "dim") or ()), self._shape(node.args[0])
         if len(axes) != 1 or axes[0] % len(shape) == len(shape) - 1 or shape[axes[0]] > _LONGEST_UNROLLED_SUM:
             return None
         value = self._operand(node.args[0], self._dtype(node))

@@ -77,9 +77,7 @@ def _refuse_stateful_layers(config: Any) -> None:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     found = [f"its {kind} layers {does}" for kind, does in _STATEFUL_LAYERS.items() if kind in kinds]
     if found:
-        raise UnsupportedModelError(
-            f"{'; and '.join(found)}, and the cache holds only a key and a value for each token"
-        )
+        raise UnsupportedModelError(f"{' and '.join(found)}, which paged attention cannot reproduce")
 
 
 def _explain(error: Exception, model: Any) -> str:
