@@ -40,7 +40,7 @@ def identify(
     location = locate(os.fspath(model), revision, options)
     from tvm_stack.frontend.pretrained_kind import is_tensor_model
 
-    if not is_tensor_model(location):
+    if not is_tensor_model(location, examples is not None):
         return location
 
     def read_checkpoint() -> "TensorSource":
