@@ -166,3 +166,11 @@ def test_a_module_that_keeps_state_is_refused_and_keeps_it(build):
     with pytest.raises(UnsupportedModelError, match="changes calls in place"):
         build(module := Counter(), example_inputs=noise(2), dynamic_shapes=False)
     assert module.calls == 0
+
+
+def test_constants_that_are_infinite_or_empty_are_kept_as_they_are(build):
+    mask = torch.full((6, 6), -torch.inf).triu(1)
+    module = Function(lambda x: {"added": x + mask, "rows": mask[x.argmax(1)], "nothing": torch.zeros(0, 2)})
+    inputs = {"x": noise(6, 6)}
+    artifact = build(module, quant="q8", example_inputs=inputs, dynamic_shapes=False)
+    assert_same(run(artifact, [inputs])[0], expected(module, inputs))

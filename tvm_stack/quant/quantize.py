@@ -15,7 +15,7 @@ def quantize(values: Floats, form: Format) -> list[NDArray[Any]]:
     """The arrays of `array_types`. Raises OverflowError if the format cannot hold the values."""
     with np.errstate(over="ignore", invalid="ignore"):
         arrays = _integers(values, form) if form.quantized else [values.astype(form.dtype)]
-    if not np.isfinite(arrays[-1]).all():
+    if form.bits < 32 and not np.isfinite(arrays[-1]).all():
         raise OverflowError(f"values up to {np.abs(values).max():.3g} do not fit {form.name}")
     return arrays
 

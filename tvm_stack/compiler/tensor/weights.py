@@ -24,7 +24,9 @@ class Constants:
         self._arrays: dict[str, Array] = {}
 
     def weight(self, array: Array, form: Format) -> Weight:
+        """In f32, whatever `form` is, if it is no ordinary weight but holds infinities as a mask does."""
         array = np.ascontiguousarray(array, np.float32)
+        form = form if np.isfinite(array).all() else FORMATS["f32"]
         digest = hashlib.sha256(array.data).hexdigest()[:16]
         name = f"{form.name}_{'x'.join(map(str, array.shape))}_{digest}"
         self._arrays.setdefault(name, array)

@@ -149,6 +149,8 @@ class Importer:
     def _in_relax(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if not value.numel():  # a library cannot hold an empty constant
+            return self._graph.emit(relax.op.zeros(list(value.shape), dtype_name(value.dtype)))
         if id(value) not in self._constants:
             self._constants[id(value)] = constant(to_numpy(value))
         return self._constants[id(value)]
