@@ -1,6 +1,7 @@
 """GPT-2 with its real weights, whose checkpoint has old names and stored masks."""
 
 import numpy as np
+import torch
 import transformers
 
 import tvm_stack
@@ -18,4 +19,6 @@ def test_real_weights_match_transformers(tmp_path):
         found = run_interleaved(model.runner, texts, [(18, 0), (1, 5), (1, 1), (3, 17), (1, 1)])
     source = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     for text, logits in zip(texts, found, strict=True):
-        np.testing.assert_allclose(logits, expected_logits(source, text), atol=1e-3)
+        # A row's logits share an offset of up to a few hundred, whose rounding changes no probability.
+        ours, theirs = (torch.tensor(x).log_softmax(-1) for x in (logits, expected_logits(source, text)))
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)

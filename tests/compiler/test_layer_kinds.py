@@ -44,7 +44,7 @@ def test_gemma2_caps_its_scores_and_windows_every_other_layer(tmp_path):
         ("mixtral", {"num_local_experts": 5, **ONE_LAYER}, 2),
         (
             "qwen3_moe",
-            {"num_experts": 7, "moe_intermediate_size": 44, "norm_topk_prob": True, "mlp_only_layers": [1]},
+            {"num_experts": 7, "moe_intermediate_size": 44, "norm_topk_prob": True, **ONE_LAYER},
             3,
         ),
     ],
@@ -68,7 +68,7 @@ def test_gpt_oss_has_sinks_and_transposed_experts_with_biases(tmp_path):
 def test_deepseek_has_latent_attention_and_groups_of_experts(tmp_path):
     model = tiny_model("deepseek_v3", **LATENT)
     model.model.layers[0].mlp.gate.e_score_correction_bias += torch.randn(9) * 0.2
-    assert [op.head_dim for op in of_kind(build_and_compare(model, tmp_path), Attention)] == [16]
+    compare_graph(open_source(save(model, tmp_path)), model, 20)
 
 
 def test_rope_in_complex_numbers_and_values_wider_than_keys(tmp_path):

@@ -105,12 +105,6 @@ def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
 @pytest.mark.parametrize(
     ("change", "pattern"),
     [
-        (lambda x: x + 1e-9 * x.cumsum(1), r"mixes tokens.*cumsum.*in model.layers.0.mlp"),
-        (lambda x: x + 1e-9 * x.mean(1, keepdim=True), r"mixes tokens.*mean"),
-        (lambda x: x + 1e-9 * x.roll(1, 1), r"mixes tokens.*roll"),
-        (lambda x: x + 1e-9 * torch.arange(x.shape[1], 0, -1)[:, None], r"mixes tokens.*arange"),
-        (lambda x: x + 1e-9 * x.flip(1), r"mixes tokens.*flip"),
-        (lambda x: x + torch.full_like(x, 1e-9) * x.shape[1], r"mixes tokens.*mul"),
         (lambda x: x if x.shape[1] < 300 else x * 2, "any number of tokens"),
         (
             lambda x: torch.lgamma(torch.special.i0(x)),
@@ -122,6 +116,28 @@ def test_graphs_that_a_short_numeric_check_would_pass(checkpoint, monkeypatch, c
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: change(forward(self, x)))
     refused(checkpoint, UnsupportedModelError, pattern)
+
+
+MIXING = {
+    "cumsum": lambda x: x.cumsum(1),
+    "mean": lambda x: x.mean(1, keepdim=True),
+    "roll": lambda x: x.roll(1, 1),
+    "arange": lambda x: torch.arange(x.shape[1], 0, -1)[:, None],
+    "flip": lambda x: x.flip(1),
+    "mul": lambda x: torch.ones_like(x) * x.shape[1],
+    "pad": lambda x: torch.nn.functional.pad(x, (0, 0, 1, -1)),
+    "index": lambda x: x[:, torch.arange(x.shape[1]) // 2],
+    "gather": lambda x: torch.ones(1, 700, 72).gather(2, (x > 0).long()),  # it reads row i for the i-th token
+}
+
+
+def test_each_op_that_mixes_tokens_is_named_however_little_it_adds(checkpoint, monkeypatch):
+    def forward(self, x):
+        return x + 1e-9 * sum(mix(x) for mix in MIXING.values())
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", forward)
+    named = ", ".join(rf"{name}\.\w+ in model\.layers\.0\.mlp" for name in MIXING)
+    refused(checkpoint, UnsupportedModelError, f"mixes tokens outside attention: {named}")
 
 
 def test_one_error_lists_all_that_is_missing(checkpoint, monkeypatch):

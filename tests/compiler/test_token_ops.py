@@ -52,6 +52,11 @@ def defined_by_torch(x):
     return torch.multiply(x, replaced) + torch.nn.functional.mish(x) + torch.addcmul(x, x, x, value=0.5)
 
 
+def rearranged(x):
+    mixed = torch.einsum("bnhd,hde->bnhe", x.view(1, -1, 6, 12), TABLE[:12].reshape(6, 12, 12)).flatten(2)
+    return x[..., torch.arange(71, -1, -1)] + torch.nn.functional.pad(x, (2, -2, 0, 0)) + mixed
+
+
 def spread(x):
     return (
         x.std(-1, keepdim=True) + x.var(-1, unbiased=False, keepdim=True) + x.var(-1, correction=9)[..., None]
@@ -66,7 +71,7 @@ def compare(change, monkeypatch, folder):
 
 
 def test_ops_that_tvm_lacks_or_gets_wrong(monkeypatch, tmp_path):
-    changes = (numbered, integers, scaled, written, ranked, defined_by_torch, spread)
+    changes = (numbered, integers, scaled, written, ranked, defined_by_torch, rearranged, spread)
     compare(lambda x: sum(change(x) for change in changes) / 8, monkeypatch, tmp_path)
 
 

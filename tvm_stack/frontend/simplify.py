@@ -21,7 +21,7 @@ def simplify(program: torch.export.ExportedProgram) -> tuple[list[fx.Node], dict
     for node in program.graph.nodes:
         if node.name in targets:
             constants[node] = stored[targets[node.name]].detach()
-        elif node.op != "call_function" or _is_random(node):
+        elif node.op != "call_function" or is_random(node):
             continue
         elif op_name(node) in COPIES and node.meta["val"].dtype == node.args[0].meta["val"].dtype:
             node.replace_all_uses_with(node.args[0])  # so that `weight.float()` is still a parameter
@@ -36,7 +36,7 @@ def simplify(program: torch.export.ExportedProgram) -> tuple[list[fx.Node], dict
     return [node for node in program.graph.nodes if node in live], constants
 
 
-def _is_random(node: fx.Node) -> bool:
+def is_random(node: fx.Node) -> bool:
     if op_name(node) == "dropout":
         return bool(argument(node, "train") and argument(node, "p"))
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

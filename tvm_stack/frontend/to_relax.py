@@ -17,7 +17,7 @@ from tvm_stack.frontend.decompose import decompose_unknown
 from tvm_stack.frontend.interfaces import AttentionCall
 from tvm_stack.frontend.masks import NOT_POSITIONAL, window_of
 from tvm_stack.frontend.refusals import Refusals
-from tvm_stack.frontend.simplify import simplify
+from tvm_stack.frontend.simplify import is_random, simplify
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.frontend.token_axis import argument, fill_value, mixes_tokens, op_name
 from tvm_stack.frontend.token_ops import COMPLEX_OPS, TokenOps
@@ -35,7 +35,6 @@ from tvm_stack.kernels.ops import (
 )
 
 _MATMULS = ("linear", "addmm", "matmul", "mm")
-_RANKINGS = ("topk", "max", "argmax")
 _LACKING = "it uses ops that TVM lacks"
 
 
@@ -81,7 +80,7 @@ class _Importer(TokenOps):
         }
         self.own |= {
             **dict.fromkeys(_MATMULS, self._matmul),
-            **dict.fromkeys(_RANKINGS, self._rank),
+            **dict.fromkeys(("topk", "max", "argmax"), self._rank),
             "embedding": self._lookup,
             "layer_norm": self._normalize,
             "rms_norm": self._normalize,
@@ -147,7 +146,7 @@ class _Importer(TokenOps):
             return True
         if any(isinstance(value, torch.Tensor) and value.is_complex() for value in values):
             return op_name(node) in COMPLEX_OPS
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if is_random(node) or op_name(node) == "einsum":  # its parts show whether an einsum mixes tokens
             return False
         return op_name(node) in self.own or node.target.__name__ in self.convert_map
 
@@ -310,9 +309,9 @@ def _is_transpose(node: fx.Node) -> bool:
 
 
 def _routers(nodes: list[fx.Node]) -> set[fx.Node]:
-    """The matmuls whose results are ranked. They are small, and rounding them would choose other experts."""
-    scores: set[fx.Node] = set()
+    """The matmuls that choose experts. They are small, and rounding them would choose others."""
+    choosing = {node.args[3] for node in nodes if op_name(node) == "grouped_linear"}
     for node in reversed(nodes):
-        if op_name(node) in _RANKINGS or (node in scores and op_name(node) not in _MATMULS):
-            scores.update(node.all_input_nodes)
-    return {node for node in scores if op_name(node) in _MATMULS}
+        if node in choosing and op_name(node) not in _MATMULS:
+            choosing.update(node.all_input_nodes)
+    return {node for node in choosing if op_name(node) in _MATMULS}

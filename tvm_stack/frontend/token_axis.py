@@ -46,6 +46,7 @@ _PER_TOKEN = {
         "masked_fill",
         "floor_divide",
     ),
+    *("elu", "selu", "celu", "hardtanh", "relu6", "hardswish", "hardsigmoid", "softsign"),
     *("repeat", "copy", "slice_scatter", "select_scatter", "one_hot", "numpy_T", "mT", "__and__", "__or__"),
     *("polar", "view_as_complex", "view_as_real", "attention", "grouped_linear"),
 }
@@ -112,8 +113,14 @@ def mixes_tokens(node: fx.Node) -> bool:
         return _leading_size(inputs[0]) != _leading_size(outputs[0])
     if reads_length and name != "slice":
         return True
-    if name in ("embedding", "index", "index_select"):
-        return bool(_token_axes(inputs[0]))
+    if name in ("embedding", "index", "index_select") and not _token_axes(inputs[0]):
+        return False
+    if name == "index":
+        indexed = [axis for axis, index in enumerate(node.args[1]) if index is not None]
+        return len(carriers) > 1 or len(indexed) > 1 or indexed == _token_axes(inputs[0])
+    if name in ("pad", "constant_pad_nd"):
+        from_end = inputs[0].dim() - 1 - _token_axes(inputs[0])[0]
+        return any(node.args[1][2 * from_end : 2 * from_end + 2])
     if name in ("gather", "scatter"):
         # Along the other axes they pair equal indices, even of axes that differ in length.
         axis, tokens = argument(node, "dim") % inputs[0].dim(), _token_axes(outputs[0])
