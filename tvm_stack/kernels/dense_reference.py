@@ -21,7 +21,7 @@ def dense_attention(op: DenseAttention, q: Array, k: Array, v: Array, bias: Arra
         if bias is not None:
             scores = scores + bias
         if op.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, np.float32(-np.inf))
+            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, np.float32(-np.inf))
         peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
         weights = np.exp(scores - peak)
         out = weights @ v / weights.sum(axis=-1, keepdims=True)

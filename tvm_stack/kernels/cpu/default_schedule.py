@@ -17,7 +17,7 @@ from tvm_stack.kernels.generic.arithmetic import spread
 from tvm_stack.kernels.generic.indices import long, static, substitute, uses
 from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
 from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
-from tvm_stack.kernels.generic.values import Point, kernel
+from tvm_stack.kernels.generic.values import Point, lowered
 
 _SERIAL_ELEMENTS = 16384  # a static stage this small is not worth waking other threads for
 _TASK_ELEMENTS = 1024  # of the last axis, so that one long row is shared among threads too
@@ -30,7 +30,7 @@ def default_schedule(lanes: int) -> tvm.transform.Pass:
         if function.attrs.get("tirx.is_scheduled", False):
             return function
         try:
-            return kernel(function, _Lowering(Plan(function), lanes).build())
+            return lowered(function, lambda plan: _Lowering(plan, lanes).build())
         except NotALoopNest:
             return function  # a program with loops of its own choosing, which TVM compiles as written
 

@@ -61,7 +61,7 @@ class _Vector(NamedTuple):
 
     group: Expr
     start: Expr  # in the group
-    count: int
+    lanes: int
 
 
 def grouped_conv(cpu: Cpu, op: GroupedConv) -> tirx.PrimFunc:
@@ -92,19 +92,19 @@ def _vectors(b: Builder, op: GroupedConv, lanes: int) -> Iterator[list[_Vector]]
 
 def _convolve(b: Builder, p: ImageParams, op: GroupedConv, pixel: _Pixel, vectors: list[_Vector]) -> None:
     inputs, size = op.channels // op.groups, op.outputs // op.groups
-    runs = [run(vector.group * size + vector.start, vector.count) for vector in vectors]
+    runs = [run(vector.group * size + vector.start, vector.lanes) for vector in vectors]
     sums = [b.register(p.bias[part] if p.bias else splat(0.0, part[1])) for part in runs]
 
     def seen(y: Expr, x: Expr, channel: Expr, vector: _Vector) -> Expr:
-        first, groups = vector.group * inputs + channel, vector.count // size
+        first, groups = vector.group * inputs + channel, vector.lanes // size
         if groups <= 1:
-            return splat(p.x[pixel.item, y, x, first], vector.count)
+            return splat(p.x[pixel.item, y, x, first], vector.lanes)
         if inputs == 1:
             values = [p.x[pixel.item, y, x, run(first, groups)]]
         else:
             values = [p.x[pixel.item, y, x, first + group * inputs] for group in range(groups)]
         # TVM wants as many lanes to choose from as it gives.
-        return tirx.Shuffle(values * size, [tirx.const(i // size, "int32") for i in range(vector.count)])
+        return tirx.Shuffle(values * size, [tirx.const(i // size, "int32") for i in range(vector.lanes)])
 
     for i in b.loop(op.window.size[0], "i"):
         for j in b.loop(op.window.size[1], "j"):

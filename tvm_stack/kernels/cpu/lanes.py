@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Array, Builder, Expr, element_type, lane_count, run
+from tvm_stack.kernels.builder import Array, Builder, Expr, Register, element_type, lane_count, run
 from tvm_stack.kernels.cpu import vector
 from tvm_stack.kernels.cpu.vector import fold, like, splat, take
 from tvm_stack.kernels.generic.arithmetic import Arithmetic, builtin, spread
@@ -29,6 +29,7 @@ class Lanes(Values):
         self._lane: Expr = tirx.Var("lane", "int64")  # stands for all lanes at once
         self._width = 1
         self._single: Expr | None = None  # the lane, while going one by one
+        self._disagree: Register | None = None  # within a choice that each lane makes for itself
 
     def vectors(self, start: Expr, extent: Expr, width: int, whole: bool) -> Iterator[tuple[Expr, int]]:
         """(index, lanes) over a range whose start is a multiple of `width`.
@@ -82,20 +83,30 @@ class Lanes(Values):
         return self._each_lane(element_type(expr), lambda lane: self.value(substitute(expr, lane)))
 
     def _choose(self, whole: Expr, condition: Expr, first: Expr, second: Expr) -> Expr:
+        """Where the lanes disagree, the outermost choice starts again, lane by lane."""
+        if self._varies(condition):
+            condition = self.indices.simplify(condition)
         if not self._varies(condition):
             return super()._choose(whole, condition, first, second)
         if not loads([first, second]):
             return self.math.select(*map(self.value, (condition, first, second)))
+        outer = self._disagree
+        self._disagree = disagree = outer or self.b.register(splat(0, 1, "int32"))
         votes = self.b.let(self.math.convert(spread(self.value(condition), self._width), "bool", "int32"))
         total = fold(self.b, vector.pad(votes, 1 << (self._width - 1).bit_length()), operator.add)
-        return self._branch(
-            whole,
-            tirx.EQ(total, self._width),
-            lambda: self.value(first),
-            lambda: self._branch(
-                whole, tirx.EQ(total, 0), lambda: self.value(second), lambda: self._by_lanes(whole)
-            ),
-        )
+        result = self.math.variable(spread(self.math.constant(0, element_type(whole)), self._width))
+        with self.b.when(tirx.EQ(total, self._width)), self.scope():
+            result.value = self.value(first)
+        with self.b.otherwise():
+            with self.b.when(tirx.EQ(total, 0)), self.scope():
+                result.value = self.value(second)
+            with self.b.otherwise():
+                disagree.value = splat(1, 1, "int32")
+        self._disagree = outer
+        if outer is None:
+            with self.b.when(disagree.value > 0), self.scope():
+                result.value = self._by_lanes(whole)
+        return result.value
 
     def _result(self, load: Expr) -> Expr:
         result = super()._result(load)

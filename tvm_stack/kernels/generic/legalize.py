@@ -54,8 +54,8 @@ def _along(x: te.Tensor, axis: Any) -> tuple[te.Tensor, int]:
 
 def _scan(combine: serial.Combine, first: int, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     def scan(x: te.Tensor) -> te.Tensor:
-        options = str(call.ty.dtype), bool(call.attrs.exclusive), combine, first
-        return serial.scan(*_along(x, call.attrs.axis), *options)
+        x, axis = _along(x, call.attrs.axis)
+        return serial.scan(x, axis, str(call.ty.dtype), bool(call.attrs.exclusive), combine, first)
 
     return bb.call_te(scan, call.args[0])
 

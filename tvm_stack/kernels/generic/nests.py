@@ -97,7 +97,9 @@ def _independent(axes: list[Axis]) -> list[Axis]:
 def _from_blocks(statement: Any) -> Nest:
     loops: list[Axis] = []
     values: dict[Any, Expr] = {}
-    spatial, reducing, init, name = [], [], None, ""
+    spatial: list[Expr] = []
+    reducing: list[Expr] = []
+    init, name = None, ""
     while isinstance(statement, tirx.For | s_tir.SBlockRealize):
         if isinstance(statement, tirx.For):
             variable, extent = _axis(statement)
@@ -131,7 +133,7 @@ def _from_blocks(statement: Any) -> Nest:
 
 def _stores(statement: Any) -> list[tirx.BufferStore]:
     bound: dict[Any, Expr] = {}
-    stores = []
+    stores: list[tirx.BufferStore] = []
     for part in statement.seq if isinstance(statement, tirx.SeqStmt) else [statement]:
         if isinstance(part, tirx.Bind) and not stores:
             bound[part.var] = structural_map(part.value, (tirx.Var, lambda x: bound.get(x, x)))

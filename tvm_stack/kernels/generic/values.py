@@ -1,5 +1,6 @@
 """Emits a plan's expressions and statements for one element at a time."""
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
 from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
 
 Point = dict[Any, Expr]  # the values of some axes
+_DEEPEST = 20000  # calls: TVM fuses up to 256 ops, and each is followed by recursion
 _COMPARISONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 _BINARY = (
     *(*_COMPARISONS, *DIVISIONS, "Add", "Sub", "Mul", "Max", "Min", "And", "Or"),
@@ -266,6 +268,12 @@ def flat(buffer: Expr, offset: Expr, lanes: int = 1) -> tuple[Any, ...]:
     return (*[0] * (len(buffer.shape) - 1), run(offset, lanes)) if len(buffer.shape) else ()
 
 
-def kernel(function: tirx.PrimFunc, built: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The op's function, with the body and the attributes that a builder gave."""
+def lowered(function: tirx.PrimFunc, build: Callable[[Plan], tirx.PrimFunc]) -> tirx.PrimFunc:
+    """The op's function, with the body and the attributes that `build` gives."""
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(usual, _DEEPEST))
+    try:
+        built = build(Plan(function))
+    finally:
+        sys.setrecursionlimit(usual)
     return function.with_body(built.body).with_attr(dict(built.attrs.items()))

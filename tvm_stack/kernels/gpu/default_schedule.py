@@ -13,7 +13,7 @@ from tvm_stack.kernels.generic.functions import Composed, small_power
 from tvm_stack.kernels.generic.indices import long, static, substitute
 from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
 from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
-from tvm_stack.kernels.generic.values import Point, Values, kernel
+from tvm_stack.kernels.generic.values import Point, Values, lowered
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.longs import PairedLongs
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
@@ -33,7 +33,7 @@ def default_schedule(gpu: Gpu, has_longs: bool = True) -> tvm.transform.Pass:
         for variable, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled", False):
                 try:
-                    mod[variable] = kernel(function, _Lowering(Plan(function), gpu, has_longs).build())
+                    mod[variable] = lowered(function, lambda plan: _Lowering(plan, gpu, has_longs).build())
                 except NotALoopNest as error:
                     raise BuildError(
                         f"The op {variable.name_hint} has {error}, which cannot be spread over a GPU's "
@@ -74,10 +74,13 @@ class _Lowering:
 
     def _lanes(self, stage: Stage) -> int:
         """Threads for each row. It follows from static sizes, so a row's bits do not depend on the batch."""
-        if not stage.along:
+        if not stage.reductions or not all(reduction.associative for reduction in stage.reductions):
             return 1
         unknown = _TERMS_FOR_A_THREAD * (_LANES if stage.rows else self.threads)
         terms = max(math.prod(static(axis.extent) or unknown for axis in r.axes) for r in stage.reductions)
+        rows = math.prod(static(axis.extent) or (_LANES if i else 1) for i, axis in enumerate(stage.rows))
+        if not stage.along and terms <= _TERMS_FOR_A_THREAD * rows:
+            return 1  # adjacent threads then read adjacent elements, and there are enough of them
         return min(power_above(ceil_div(terms, _TERMS_FOR_A_THREAD)), self.threads)
 
     def _launch(self, stage: Stage, lanes: int) -> None:
