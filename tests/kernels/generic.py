@@ -265,6 +265,9 @@ CASES = {
         lambda x: np.pad(np.pad(x, [(0, 0), (2, 1)], "reflect"), [(1, 0), (3, 9)], constant_values=2),
         "n m",
     ),
+    "one of two": Case(
+        lambda x, y: op.strided_slice(op.concat([x, y], 0), [0], [1], [2]), lambda x, y: x[1:2], "3", "2"
+    ),
     "heads": Case(
         lambda x: op.reshape(op.permute_dims(x, [0, 2, 1, 3]), [sizes_of(x)[0] * sizes_of(x)[2], 48]),
         lambda x: x.swapaxes(1, 2).reshape(-1, 48),

@@ -42,7 +42,6 @@ class RocmBackend:
             mcpu=profile.chip,
             thread_warp_size=profile.subgroup_size,
             max_num_threads=profile.max_threads_per_block,
-            # dlight's fallback makes its blocks this large.
             max_threads_per_block=templates.gpu.threads(templates.gpu.schedule.threads),
             max_shared_memory_per_block=profile.shared_memory_bytes,
         )

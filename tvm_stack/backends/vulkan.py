@@ -52,7 +52,6 @@ class VulkanBackend:
                 "kind": "vulkan",
                 "thread_warp_size": 1,  # so that TVM's own reductions assume nothing about subgroups
                 "max_num_threads": profile.max_threads_per_block,
-                # dlight's fallback makes its blocks this large.
                 "max_threads_per_block": templates.gpu.threads(templates.gpu.schedule.threads),
                 "max_shared_memory_per_block": profile.shared_memory_bytes,
             },

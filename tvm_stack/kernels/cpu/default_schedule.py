@@ -91,7 +91,11 @@ class _Lowering:
                 if count == 1 or (size or 1) % (width * count) == 0
             )
         pieces = Axis(tirx.Var("piece", "int64"), (long(last.extent) + (piece - 1)) // piece)
-        for point in self._tasks(stage, [*outer, pieces]):
+        axes, stride = [*outer, pieces], self.plan.indices.stride
+        # In a transposition, successive tasks read the rest of the same cache lines.
+        apart = [offset for offset in stage.reads if stride(offset, last.variable) is None]
+        axes.sort(key=lambda axis: any(stride(offset, axis.variable) == 1 for offset in apart))
+        for point in self._tasks(stage, axes):
             start, count = point[pieces.variable] * piece, last.extent
             if size is not None and size <= piece:
                 start = long(0)

@@ -10,7 +10,7 @@ from tvm_stack.kernels.builder import Array, Builder, Expr, run
 from tvm_stack.kernels.choices import Parts, rank_key
 from tvm_stack.kernels.cpu.layout import Panels
 from tvm_stack.kernels.cpu.matmul import Matmul
-from tvm_stack.kernels.cpu.norm import GROUP, store_group, quantized_param
+from tvm_stack.kernels.cpu.norm import GROUP, quantized_param, store_group
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import spans, splat
 from tvm_stack.kernels.ops import GroupedLinear, Quantize, TopK

@@ -45,11 +45,15 @@ class Composed:
         function = getattr(self, f"_{name}") if name in self.NAMES else lambda *x: self._base(name, *x)
         return self._b.let(function(*map(self._b.let, arguments)))
 
+    def _polynomial(self, x: Expr, coefficients: Sequence[float]) -> Expr:
+        x, total = self._b.let(x), like(coefficients[-1], x)
+        for coefficient in reversed(coefficients[:-1]):
+            total = total * x + like(coefficient, x)
+        return total
+
     def _odd(self, x: Expr, near: Sequence[float], split: float, far: Expr) -> Expr:
         """x times a polynomial in its square below `split`, and beyond that `far` with the sign of x."""
-        square, total = self._b.let(x * x), like(near[-1], x)
-        for coefficient in reversed(near[:-1]):
-            total = total * square + like(coefficient, x)
+        total = self._polynomial(x * x, near)
         return tirx.Select(_size(x) < like(split, x), x * total, self("copysign", far, x))
 
     def _copysign(self, x: Expr, sign: Expr) -> Expr:
@@ -62,9 +66,7 @@ class Composed:
 
     def _erf(self, x: Expr) -> Expr:
         flat = like(ERF_FLAT, x)
-        size, total = self._b.let(tirx.Select(_size(x) > flat, flat, _size(x))), like(LOG_ERFC[-1], x)
-        for coefficient in reversed(LOG_ERFC[:-1]):
-            total = total * size + like(coefficient, x)
+        total = self._polynomial(tirx.Select(_size(x) > flat, flat, _size(x)), LOG_ERFC)
         return self._odd(x, ERF_NEAR, ERF_SPLIT, like(1.0, x) - self("exp", total))
 
     def _sigmoid(self, x: Expr) -> Expr:
@@ -82,7 +84,7 @@ class Composed:
     def _log1p(self, x: Expr) -> Expr:
         """Near zero, the series of 2 atanh(x / (2 + x))."""
         z = self._b.let(x / (2.0 + x))
-        near = self._odd(z, [2 / order for order in range(1, 15, 2)], math.inf, z)
+        near = x * (self._polynomial(z * z, [2 / order for order in range(1, 15, 2)]) / (2.0 + x))
         return tirx.Select(_size(x) < 0.5, near, self("log", 1.0 + x))
 
     def _tan(self, x: Expr) -> Expr:
@@ -95,7 +97,7 @@ class Composed:
         z = self._b.let(tirx.Select(far, -1.0 / size, tirx.Select(middle, (size - 1.0) / (size + 1.0), size)))
         turn = tirx.Select(far, like(math.pi / 2, x), tirx.Select(middle, like(math.pi / 4, x), like(0.0, x)))
         series = [(-1) ** (order // 2) / order for order in range(1, 19, 2)]
-        return self("copysign", turn + self._odd(z, series, math.inf, z), x)
+        return self("copysign", turn + z * self._polynomial(z * z, series), x)
 
     def _atan2(self, y: Expr, x: Expr) -> Expr:
         level = tirx.Select(tirx.EQ(y, like(0.0, y)), like(0.0, y), like(1.0, y))  # 0 / 0, or inf / inf

@@ -56,6 +56,7 @@ class Stage:
     reductions: list[Reduction] = field(default_factory=list)
     values: list[Expr] = field(default_factory=list)  # for each of the nest's stores
     along: bool = False  # adjacent elements lie along the reductions, rather than in adjacent rows
+    reads: list[Expr] = field(default_factory=list)  # offsets into real buffers, outside the reductions
 
 
 class Plan:
@@ -161,8 +162,11 @@ class _Walk:
                 continue
             self._seen.add(place)
             if (nest := plan.lazy.get(buffer)) is None:
-                if within and within.axes and self.stage.nest.axes:
-                    self._count(plan.indices.offset(buffer.shape, indices), within)
+                offset = plan.indices.offset(buffer.shape, indices)
+                if within is None:
+                    self.stage.reads.append(offset)
+                elif within.axes:
+                    self._count(offset, within)
             elif not nest.first:
                 self._follow(plan.expand(nest, indices), within)
             elif self._attach(nest, indices):

@@ -186,6 +186,8 @@ class Values:
 
     def _read(self, buffer: Expr, indices: list[Expr]) -> Expr:
         offset = self.index(self.indices.offset(buffer.shape, indices))
+        if (static(offset) or 0) < 0:  # in a branch that is never taken, which GLSL would still reject
+            return self.math.constant(poison(str(buffer.dtype)), str(buffer.dtype))
         return self.math.from_memory(Array(self.b, buffer)[flat(buffer, offset)])
 
     def _checked(self, buffer: Expr, indices: list[Expr]) -> tuple[Expr, list[Expr]]:

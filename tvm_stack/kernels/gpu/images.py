@@ -8,23 +8,18 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr, run
 from tvm_stack.kernels.dense_ops import GroupedConv, Patches
 from tvm_stack.kernels.dense_params import ImageParams
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.layer import formula_functions
-from tvm_stack.kernels.gpu.schedule import Gpu, power_above
+from tvm_stack.kernels.gpu.norm import row_pieces
+from tvm_stack.kernels.gpu.schedule import Gpu
 
 
 def _outputs(b: GpuBuilder, p: ImageParams, count: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-    """Gives a thread the (item, row, column, channel) of `count` outputs. Small pixels share a block."""
-    threads, vectors = b.gpu.threads(b.gpu.schedule.threads), p.outputs // count
-    lanes = min(threads, power_above(vectors))
+    """Gives a thread the (item, row, column, channel) of `count` outputs."""
     batch, height, width = (size.astype("int32") for size in (p.batch, p.out_height, p.out_width))
-    pixels = batch * height * width
-    for block, part in b.launch([ceil_div(pixels, threads // lanes), ceil_div(vectors, lanes)], threads):
-        pixel = b.let(block * (threads // lanes) + b.thread // lanes, "pixel")
-        vector = b.let(part * lanes + b.thread % lanes, "vector")
-        with b.when(tirx.all(pixel < pixels, vector < vectors)):
-            line = b.let(pixel // width, "line")
-            yield b.let(line // height), b.let(line % height), b.let(pixel % width), vector * count
+    for pixel, vector in row_pieces(b, batch * height * width, p.outputs // count):
+        line = b.let(pixel // width, "line")
+        yield b.let(line // height), b.let(line % height), b.let(pixel % width), vector * count
 
 
 def _inside(p: ImageParams, y: Expr, x: Expr) -> Expr:

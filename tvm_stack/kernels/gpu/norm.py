@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterator
 
 from tvm import tirx
 
@@ -68,16 +69,25 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
     return b.finish()
 
 
+def row_pieces(b: GpuBuilder, rows: Expr, count: int) -> Iterator[tuple[Expr, Expr]]:
+    """Gives each thread a row, and one of its `count` pieces. Short rows share a block."""
+    threads = b.gpu.threads(b.gpu.schedule.threads)
+    lanes = min(threads, power_above(count))
+    for block, part in b.launch([ceil_div(rows, threads // lanes), ceil_div(count, lanes)], threads):
+        row = b.let(block * (threads // lanes) + b.thread // lanes, "row")
+        piece = b.let(part * lanes + b.thread % lanes, "piece")
+        with b.when(tirx.all(row < rows, piece < count)):
+            yield row, piece
+
+
 def narrow(gpu: Gpu, op: Narrow) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
     n = b.dim("n")
     x, out = b.param("x", (n, op.width)), b.param("out", (n, op.width), op.out_dtype)
-    threads, count = gpu.threads(gpu.schedule.threads), math.gcd(op.width, QUAD)
-    for row, block in b.launch([n.astype("int32"), ceil_div(op.width // count, threads)], threads):
-        vector = b.let(block * threads + b.thread, "vector")
-        with b.when(vector < op.width // count):
-            values = b.load(x, row, vector, count)
-            b.store(out, row, vector, [values[i] for i in range(count)])
+    count = math.gcd(op.width, QUAD)
+    for row, vector in row_pieces(b, n.astype("int32"), op.width // count):
+        values = b.load(x, row, vector, count)
+        b.store(out, row, vector, [values[i] for i in range(count)])
     return b.finish()
 
 
@@ -87,10 +97,7 @@ def quantize(gpu: Gpu, op: Quantize) -> tirx.PrimFunc:
     n = b.dim("n")
     x = Parts(b, b.param("x", (n, op.parts * op.width)), op.parts)
     out = Quantized.param(b, "out", n, op.width, op.parts)
-    threads = gpu.threads(min(gpu.schedule.threads, power_above(out.groups)))
-    for row, block in b.launch([n.astype("int32") * op.parts, ceil_div(out.groups, threads)], threads):
-        group = b.let(block * threads + b.thread, "group")
-        with b.when(group < out.groups):
-            values = b.load(x, row, group, GROUP, op.width % GROUP > 0)
-            out.store(b, row, group, [values[i] for i in range(GROUP)])
+    for row, group in row_pieces(b, n.astype("int32") * op.parts, out.groups):
+        values = b.load(x, row, group, GROUP, op.width % GROUP > 0)
+        out.store(b, row, group, [values[i] for i in range(GROUP)])
     return b.finish()
