@@ -7,6 +7,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import tvm
 from numpy.lib.stride_tricks import sliding_window_view
@@ -182,6 +183,11 @@ CASES = {
         lambda x: (np.tanh(x) + 600).sum(1, keepdims=True) * x,
         "n m float16",
         tolerance=1e-3,
+    ),
+    "through bf16": Case(
+        lambda x: op.astype(op.astype(x, "bfloat16"), "float32"),
+        lambda x: np.float64(np.float32(x).astype(ml_dtypes.bfloat16)),
+        "n m",
     ),
     "longs": Case(
         stacked(

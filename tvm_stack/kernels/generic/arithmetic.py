@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, vector_type
-from tvm_stack.kernels.cpu.vector import cast, like, splat
+from tvm_stack.kernels.cpu.vector import bitcast, cast, like, splat
 from tvm_stack.kernels.generic.nests import NotALoopNest
 
 DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
@@ -19,13 +19,19 @@ Function = Callable[[Builder, str, list[Expr]], Expr]  # computes a math functio
 
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+    return dtype.startswith(("float", "bfloat"))
 
 
 def computed_type(dtype: str) -> str:
-    if dtype.startswith(("bfloat", "float8", "float6", "float4")) or "x" in dtype:
+    if dtype.startswith(("float8", "float6", "float4")) or "x" in dtype:
         raise NotALoopNest(f"the type {dtype}")
-    return "float32" if dtype == "float16" else dtype
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def _storable(dtype: str) -> str:
+    if dtype == "bfloat16":
+        raise NotALoopNest("a tensor in bfloat16")
+    return dtype
 
 
 def poison(dtype: str) -> float:
@@ -55,10 +61,10 @@ class Arithmetic:
         return tirx.const(float(np.float16(value)) if dtype == "float16" else value, computed_type(dtype))
 
     def from_memory(self, value: Expr) -> Expr:
-        return cast(value, computed_type(element_type(value)))
+        return cast(value, computed_type(_storable(element_type(value))))
 
     def to_memory(self, value: Expr, dtype: str) -> Expr:
-        return cast(value, dtype)
+        return cast(value, _storable(dtype))
 
     def from_index(self, value: Expr) -> Expr:
         """From an integer that is made of sizes and loop variables."""
@@ -75,6 +81,11 @@ class Arithmetic:
             return tirx.Not(tirx.EQ(value, like(0, value)))
         if source == "bool" and dtype != "bool":
             return self.select(value, self.constant(1, dtype), self.constant(0, dtype))
+        if dtype == "bfloat16":  # to nearest, with ties to even
+            value = self.keep(cast(value, "float32"))
+            bits = bitcast(value, "uint32")
+            bits = bits + like(0x7FFF, bits) + (bits >> like(16, bits) & like(1, bits))
+            return tirx.Select(tirx.isnan(value), value, bitcast(bits & like(0xFFFF0000, bits), "float32"))
         if dtype == "float16":
             value = self.keep(cast(value if source == "float64" else cast(value, "float32"), dtype))
         return cast(value, computed_type(dtype))
