@@ -66,11 +66,14 @@ def test_sizes_that_take_another_path_are_refused_and_mixed_rows_are_never_batch
                 model.run({"x": noise(2, columns)})
 
 
-def test_a_module_in_training_mode_and_half_precision_is_built_for_inference_and_left_alone(build):
-    module, x = randomized(Small()).half().train(), noise(4, 5).half()
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_module_in_training_mode_and_half_precision_is_built_for_inference_and_left_alone(build, dtype):
+    module, x = randomized(Small()).to(getattr(torch, dtype)).train(), noise(4, 5).to(getattr(torch, dtype))
     (outputs,) = run(build(module, example_inputs=(x,)), [{"x": x}])
     assert module.training and module.layers[1].num_batches_tracked == 0
-    assert_same(outputs, expected(module.eval(), {"x": x}), 5e-3)
+    assert outputs["output"].dtype.name == dtype
+    wanted = expected(module.float().eval(), {"x": x.float()})
+    assert_same({"output": outputs["output"].astype(np.float32)}, wanted, 5e-3)
 
 
 def test_torchscript_is_converted_or_refused_with_the_recipe(build, tmp_path):

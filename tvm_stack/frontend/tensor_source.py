@@ -35,3 +35,4 @@ class TensorSource:
     conditions: tuple[Term, ...] = ()
     indices: tuple[IndexRange, ...] = ()  # where none are given, the compiler looks for them
     rounds_to_half: bool = False  # the reference computes in 16-bit floats
+    output_dtypes: tuple[str, ...] = ()  # if not the graph's own: it takes and gives bf16 as f32

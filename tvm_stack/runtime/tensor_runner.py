@@ -39,6 +39,7 @@ class TensorRunner:
             self._main = VirtualMachine(module, self._device, memory_cfg="pooled")["main"]
             weights = load_weights(folder, manifest, library, module, self._device, threads)
         self._constants = [tvm_ffi.Array(weights), int(deterministic)]
+        self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
         self._local = threading.local()
 
@@ -65,8 +66,12 @@ class TensorRunner:
         if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
             self._empty_pool()
         self._shapes.add(shapes)
-        tensors = [tvm.runtime.tensor(np.asarray(array, order="C"), self._device) for array in inputs]
-        return [output.numpy() for output in self._main(*tensors, *self._constants)]
+        # A library takes and gives bf16 as f32.
+        arrays = [
+            np.asarray(x, np.float32 if x.dtype.name == "bfloat16" else None, order="C") for x in inputs
+        ]
+        outputs = self._main(*(tvm.runtime.tensor(x, self._device) for x in arrays), *self._constants)
+        return [x.numpy().astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes, strict=True)]
 
     def close(self) -> None:
         self._main, self._constants = None, []

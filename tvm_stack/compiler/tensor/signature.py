@@ -27,9 +27,11 @@ def describe_source(source: TensorSource) -> TensorInfo:
         raise UnsupportedModelError(f"{source.name} cannot be compiled: a tensor's shape depends on values.")
     graph, sizes = TensorGraph(main), []
     tvm_ffi.structural_walk(main, (tvm.ir.Constant, lambda x: sizes.append(_elements(x))))
+    kinds = graph.result.ty.fields
+    dtypes = source.output_dtypes or [str(kind.dtype.dtype) for kind in kinds]
     outputs = [
-        TensorSpec(name, str(kind.dtype.dtype), tuple(map(_shown, kind.shape.values)))
-        for name, kind in zip(source.outputs, graph.result.ty.fields, strict=True)
+        TensorSpec(name, dtype, tuple(map(_shown, kind.shape.values)))
+        for name, dtype, kind in zip(source.outputs, dtypes, kinds, strict=True)
     ]
     return TensorInfo(
         source.model_type,

@@ -20,7 +20,6 @@ _OURS = {
     "nn.attention",
     "nn.attention_bias",
 }
-_HALVES = ("float16", "bfloat16")
 _FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -58,7 +57,7 @@ def free_transposes(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
 
 def widen(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
     """Our kernels take f32, whatever type the model keeps its activations in."""
-    if graph.name(var) not in _OURS or dtype_of(var) not in _HALVES:
+    if graph.name(var) not in _OURS or dtype_of(var) != "float16":
         return None
     wide = graph.again(var, [graph.cast(arg, "float32") for arg in graph.args(var)])
     return graph.cast(wide, dtype_of(var)) if dtype_of(wide) == "float32" else None

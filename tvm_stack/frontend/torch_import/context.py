@@ -40,13 +40,18 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Within the graph, where f32 stands in for bf16, which not every device has."""
+    return outer_dtype(dtype).replace("bfloat16", "float32")
+
+
+def outer_dtype(dtype: torch.dtype) -> str:
     if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
         raise UnsupportedModelError(f"it computes with {name}")
     return name
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    tensor, dtype = tensor.detach().cpu(), dtype_name(tensor.dtype)
+    tensor, dtype = tensor.detach().cpu(), outer_dtype(tensor.dtype)
     return tensor.float().numpy().astype(dtype) if dtype == "bfloat16" else tensor.numpy()
 
 

@@ -152,7 +152,7 @@ class Importer:
         if not value.numel():  # a library cannot hold an empty constant
             return self._graph.emit(relax.op.zeros(list(value.shape), dtype_name(value.dtype)))
         if id(value) not in self._constants:
-            self._constants[id(value)] = constant(to_numpy(value))
+            self._constants[id(value)] = constant(to_numpy(value).astype(dtype_name(value.dtype), copy=False))
         return self._constants[id(value)]
 
 

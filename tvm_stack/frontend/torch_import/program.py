@@ -15,7 +15,7 @@ from tvm_stack.artifact.tensors import TensorSpec
 from tvm_stack.compiler.tensor.sizes import as_term
 from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
-from tvm_stack.frontend.torch_import.context import dtype_name, to_numpy, to_torch
+from tvm_stack.frontend.torch_import.context import outer_dtype, to_numpy, to_torch
 from tvm_stack.frontend.torch_import.dimensions import Dimensions
 from tvm_stack.frontend.torch_import.importer import Importer
 
@@ -84,14 +84,15 @@ def _import(
             flat[place] = to_torch(tensors[key])
         args, kwargs = pytree.tree_unflatten(flat, program.call_spec.in_spec)
         with torch.no_grad():
-            results = pytree.tree_leaves((unlifted() if module is None else module)(*args, **kwargs))
-        return {key: to_numpy(results[index]) for key, index in outputs.items()}
+            leaves = pytree.tree_leaves((unlifted() if module is None else module)(*args, **kwargs))
+        return {key: to_numpy(leaves[index]) for key, index in outputs.items()}
 
     unlifted = functools.cache(program.module)
     given = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
     real = len(given) == len(arguments) and all(
         type(given[place]) is torch.Tensor for place in places.values()
     )
+    results = core.graph.output_node().args[0]
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in core.graph.nodes}
     return TensorSource(
         name,
@@ -100,7 +101,7 @@ def _import(
         graph,
         tuple(
             TensorSpec(
-                key, dtype_name(node.meta["val"].dtype), tuple(map(_name, dimensions.shapes.get(key, [])))
+                key, outer_dtype(node.meta["val"].dtype), tuple(map(_name, dimensions.shapes.get(key, [])))
             )
             for key, node in inputs.items()
         ),
@@ -109,6 +110,7 @@ def _import(
         reference,
         examples=({key: to_numpy(given[place]) for key, place in places.items()},) if real else (),
         conditions=tuple(dimensions.conditions),
+        output_dtypes=tuple(outer_dtype(results[index].meta["val"].dtype) for index in kept),
         rounds_to_half=bool(dtypes & {torch.float16, torch.bfloat16}),
     )
 

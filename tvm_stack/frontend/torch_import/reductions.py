@@ -23,7 +23,7 @@ def _axes(x: relax.Expr, axes: Any) -> list[int]:
 
 
 def _summing_type(dtype: str) -> str:
-    return {"bool": "int32", "float16": "float32", "bfloat16": "float32"}.get(dtype, dtype)
+    return {"bool": "int32", "float16": "float32"}.get(dtype, dtype)
 
 
 def _reduce(function: Any, c: Context, x: relax.Expr, axes: Any = None, *_: object) -> relax.Expr:
