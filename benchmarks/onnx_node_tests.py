@@ -74,8 +74,7 @@ def _difference(case: Any, found: NDArray[Any], expected: NDArray[Any]) -> str:
         return f"{found.dtype}{list(found.shape)} instead of {expected.dtype}{list(expected.shape)}"
     if "float" not in expected.dtype.name:
         return "" if np.array_equal(found, expected) else f"{found.ravel()} instead of {expected.ravel()}"
-    # A test's own answer is rounded to 16 bits at each step, and ours only at the end.
-    last_bit = {"float16": 2**-10, "bfloat16": 2**-7}.get(expected.dtype.name, 0)
+    last_bit = float(np.finfo(expected.dtype).eps)  # a test's own answer is rounded at each step
     ours, theirs = found.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
     close = np.isclose(ours, theirs, case.rtol, max(case.atol, 2 * last_bit * largest), equal_nan=True)
@@ -128,7 +127,7 @@ def _isolated(case: Any, target: str) -> tuple[str, str, float]:
             child.join()
 
 
-def _warm_up(cases: list[Any], target: str) -> None:
+def _warm_up() -> None:
     """Imports, once, what every build would. It starts no threads, which a fork would lose."""
     import onnxruntime  # noqa: F401
 
@@ -149,7 +148,7 @@ def main(pattern: str, target: str, results: Path, resume: bool) -> None:
     cases = [case for case in collect() if re.search(pattern, case.name)]
     lines = results.read_text().splitlines() if resume and results.exists() else []
     known = {record["name"]: record["outcome"] for record in map(json.loads, lines)}
-    _warm_up(cases, target)
+    _warm_up()
     results.parent.mkdir(parents=True, exist_ok=True)
     with results.open("a", buffering=1) as log:
         for case in cases:

@@ -87,7 +87,9 @@ class Value:
         if self.var is None:
             assert self.array is not None
             name = run_time_type(self.dtype)
-            if self.constant is None:
+            if not self.array.size:  # a library cannot hold an empty constant
+                self.var = graph().builder.emit(relax.op.zeros(shape_expr(self.shape), name))
+            elif self.constant is None:
                 self.var = _sizes_tensor(self.array, name)
             else:
                 self.var = relax.const(tvm.runtime.tensor(np.asarray(self.array, order="C")), name)

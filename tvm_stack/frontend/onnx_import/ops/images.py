@@ -159,7 +159,9 @@ def _pooling(node: Node) -> Value:
     x = node[0]
     node.ignore("storage_order")  # of the indices, which are not made
     window = _window(node, x, node.attribute("kernel_shape"))
-    stated = list(window.after)
+    stated, dilated = list(window.after), max(window.dilations) > 1
+    if dilated and node.attribute("auto_pad", "").startswith("SAME"):
+        raise Refused("ONNX and ONNX Runtime pad a dilated window differently under auto_pad")
     if node.attribute("ceil_mode", 0) and node.attribute("auto_pad", "NOTSET") in ("", "NOTSET"):
         # More padding admits a last, partial window, so long as it starts before the input ends.
         for axis, (after, extent, stride) in enumerate(
@@ -177,6 +179,12 @@ def _pooling(node: Node) -> Value:
         start, end = (-window.before[axis], size + stated[axis]) if padded else (0, size)
         if (start, end) != (-window.before[axis], size + window.after[axis]):
             counts = cast(_covered(window, axis, result.shape[axis + 2], start, end), x.dtype)
+            if counts.constant is not None and (counts.constant == window.kernel[axis]).all():
+                continue
+            # ONNX's evaluator counts taps past the padding, and ONNX Runtime does not. PyTorch settles it,
+            # but has no dilated average.
+            if padded and dilated:
+                raise Refused("ONNX and ONNX Runtime average a dilated window past the padding differently")
             result = multiply(result, arrays.along(divide(window.kernel[axis], counts), axis + 2, x.rank))
     return result
 
