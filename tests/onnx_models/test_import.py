@@ -129,6 +129,10 @@ def test_one_error_lists_every_op_with_its_nodes(tmp_path):
         assert words in str(error.value)
 
 
+def _pool(g, x, **attributes):
+    return g.AveragePool(g.Reshape(x, [1, 1, 4]), kernel_shape=[2], dilations=[2], strides=[2], **attributes)
+
+
 def _branch(g, x):
     inner = Graph()
     inner.output(y=x)
@@ -149,6 +153,8 @@ def _branch(g, x):
         (lambda g, x: g.Add(x, 1), "float32 and int64"),
         (lambda g, x: g.Reshape(x, [3]), "sizes 4 and 3 to be equal"),
         (lambda g, x: g.FastGelu(x, domain=MICROSOFT, novel=1), "attribute novel = 1 is not supported"),
+        (lambda g, x: _pool(g, x, auto_pad="SAME_UPPER"), "pad a dilated window differently"),
+        (lambda g, x: _pool(g, x, ceil_mode=1, count_include_pad=1), "past the padding differently"),
         (lambda g, x: g.Abs(x, x), "input number 2 is not supported"),
         (lambda g, x: g.Transpose(x, perm=[0, 0]), "not valid"),
     ],

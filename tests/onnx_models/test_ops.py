@@ -110,10 +110,17 @@ def test_edges_of_arithmetic(tmp_path):
         log_sum=g.ReduceLogSumExp(x, [1]),
         rounded=g.Round(x),
         elu=g.Elu(x),
+        masked=g.Add(x, [0, -np.inf, 0]),
+        empty=g.Slice(x, [1], [1]),
+        cut=g.Pad(x, [0, -4, 0, 2], 7.0),
+        certain=g.LogSoftmax(g.Mul(x, 10.0)),
     )
     with Built(g, tmp_path) as built:
         feeds = g.feeds(a=[-7, 7, 3, 2**40 + 1], b=[2, -2, 33, -1], x=[[-np.inf] * 3, [0.5, 2.5, -1e-6]])
         assert built.mismatches(feeds) == []
+        np.testing.assert_allclose(
+            built.model.run(feeds)["certain"][1, 1], -np.exp(-20) - np.exp(-25), rtol=1e-4
+        )
         # A processor traps on these two.
         built.model.run(g.feeds(a=[1, -(2**63), 0, 0], b=[0, -1, 1, 1]))
 

@@ -143,8 +143,11 @@ def _expm1(node: Node) -> Value:
 
 @converts("Log1p")
 def _log1p(node: Node) -> Value:
-    x = node[0]
-    # TVM would simplify the usual (1 + x) - 1 away, so a small x takes a series in x / (2 + x).
+    return log_one_plus(node[0])
+
+
+def log_one_plus(x: Value) -> Value:
+    """TVM would simplify the usual (1 + x) - 1 away, so a small x takes a series in x / (2 + x)."""
     ratio = divide(x, add(x, 2))
     square, series = multiply(ratio, ratio), known(0, x.dtype)
     for term in reversed(range(1, 4 * x.dtype.itemsize, 2)):

@@ -19,6 +19,7 @@ from tvm_stack.frontend.onnx_import.arithmetic import (
 )
 from tvm_stack.frontend.onnx_import.arrays import along, arange, axis_of, replaced, reshape
 from tvm_stack.frontend.onnx_import.node import Node, converts
+from tvm_stack.frontend.onnx_import.ops.elementwise import log_one_plus
 from tvm_stack.frontend.onnx_import.sizes import at_most, product
 from tvm_stack.frontend.onnx_import.values import Value, emit, graph, known, require_at_most, span_of
 
@@ -91,7 +92,11 @@ def _softmax(node: Node) -> Value:
         result = cast(apply("equal", places, _first_extreme("argmax", x, axis)), x.dtype)
     else:
         shifted = subtract(x, reduce("max", x, [axis], keep=True))
-        result = subtract(shifted, apply("log", reduce("sum", apply("exp", shifted), [axis], keep=True)))
+        # The peak's own 1 is kept out of the sum, where it would swallow the digits of the others.
+        peaks = apply("equal", shifted, 0)
+        others = reduce("sum", where(peaks, 0, apply("exp", shifted)), [axis], keep=True)
+        ties = subtract(reduce("sum", cast(peaks, "int32"), [axis], keep=True), 1)
+        result = subtract(shifted, log_one_plus(add(others, cast(ties, x.dtype))))
     return reshape(result, node[0].shape)
 
 

@@ -194,10 +194,13 @@ def _pad(node: Node) -> Value:
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         cuts = [sizes.maximum(-count, 0) for count in (before, after)]
         before, after, size = sizes.maximum(before, 0), sizes.maximum(after, 0), x.shape[axis] - sum(cuts)
+        if mode == "constant":  # a cut may reach into the padding at the other end
+            require_at_most(0, before + size + after)
+            x = arrays.narrow(pad(x, axis, before, after, fill), axis, cuts[0], before + size + after)
+            continue
+        require_at_most(0, size)
         x = arrays.narrow(x, axis, cuts[0], size)
-        if mode == "constant":
-            x = pad(x, axis, before, after, fill)
-        elif before != 0 or after != 0:
+        if before != 0 or after != 0:
             require_at_most(1, size)
             x = arrays.take(x, _folded(arrays.arange(before + size + after, -before), size, mode), axis)
     return x
