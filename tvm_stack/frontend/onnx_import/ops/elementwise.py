@@ -74,8 +74,8 @@ def _remainder(node: Node) -> Value:
     if not a.is_float:
         return apply("floor_mod", a, b)
     rest = apply("mod", a, b)
-    wrong_side = apply("not_equal", apply("less", rest, 0), apply("less", b, 0))
-    return where(apply("logical_and", wrong_side, apply("not_equal", rest, 0)), add(rest, b), rest)
+    wrong_side = where(apply("less", b, 0), apply("greater", rest, 0), apply("less", rest, 0))
+    return where(wrong_side, add(rest, b), rest)
 
 
 @converts("Reciprocal")
