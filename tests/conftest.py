@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.conformance.rotation import out_of_turn
 from tests.shared import RUN_VARIABLE, made_once
 
 # Idle threads spin, and take the cores from the other test process. Libraries read these as they load.
@@ -36,12 +37,15 @@ FIRST = (
 LAST = ("tests/engine/", "tests/server/", "tests/chat/")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def rank(item):
         if item.nodeid.startswith(LAST):
             return len(FIRST) + 1
         return next((i for i, start in enumerate(FIRST) if item.nodeid.startswith(start)), len(FIRST))
 
+    if others := set(out_of_turn(items)):
+        config.hook.pytest_deselected(items=others)
+        items[:] = [item for item in items if item not in others]
     if "PYTEST_XDIST_WORKER" in os.environ:
         items.sort(key=rank)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import (
     on_all_targets,
@@ -97,6 +98,7 @@ def check(target, op, steps):
 
 @on_distinct_float_profiles  # the tests below also take wider subgroups
 @pytest.mark.parametrize("case", [case for case in CASES if case not in LONG_ONLY])
+@in_turns
 def test_attention_matches_numpy(target, case):
     check(target, CASES[case], MIXED)
 

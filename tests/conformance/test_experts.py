@@ -1,10 +1,10 @@
 """TopK and GroupedLinear."""
 
-import os
 
 import numpy as np
 import pytest
 
+from tests.conformance.rotation import every_case
 from tests.conformance.targets import CPUS, PROFILES, Gpu, on_all_targets
 from tests.conformance.test_matmul import GATED, linear_op
 from tvm_stack.artifact.weights import FORMATS
@@ -38,7 +38,7 @@ SHARES = {
     "vulkan-dot": ["ragged"],
     "vulkan-lavapipe": ["f16"],
 }
-if not CPUS or "TVMSTACK_TEST_EVERY_CASE" in os.environ:
+if every_case():
     SHARES = {}
 
 

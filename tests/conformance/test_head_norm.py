@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import on_float_gpus, on_gpus
 from tvm_stack.kernels import reference
@@ -40,6 +41,7 @@ def run(target, op, inputs):
 
 @on_float_gpus
 @pytest.mark.parametrize("case", CASES)
+@in_turns
 def test_normed_heads_match_numpy(target, case):
     op, inputs = CASES[case], random_inputs(CASES[case])
     expected = reference.attention(op, inputs, PLAN, reference.empty_pool(op, 3))

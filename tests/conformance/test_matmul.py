@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels import formula, reference
@@ -57,6 +58,7 @@ def check(target, op):
 @on_all_targets
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize(("rows", "columns"), [(77, 172), (1, 5), (9, 1120)])
+@in_turns
 def test_matmul_matches_numpy(target, form, rows, columns):
     check(target, linear_op(target, form, rows, columns))
 
@@ -98,6 +100,7 @@ def test_an_epilogue_has_the_same_bits_in_any_batch(target, form):
 
 @on_all_targets
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@in_turns
 def test_activations_over_their_whole_range(target, name):
     op = linear_op(target, "f32", 1, 1, activation=ACTIVATIONS[name])
     one = np.ones((1, 1), np.float32)
@@ -134,6 +137,7 @@ def test_non_finite_activations_reach_only_their_own_row(target, bad, tokens):
 @on_all_targets
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("columns", [171, 172, 2080])
+@in_turns
 def test_embedding_reads_the_matmul_layout(target, form, columns):
     matrix = Matrix(77, columns, FORMATS[form])
     packed, values = random_matrix(target, matrix, np.random.default_rng(3))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_targets, on_cpus, on_float_profiles, on_int8_gpus
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Norm, Quantize
@@ -32,6 +33,7 @@ def check(target, op, rows):
 
 @on_float_profiles
 @on_all_norms
+@in_turns
 def test_norm_matches_numpy(target, op):
     check(target, op, 131)
 
