@@ -117,5 +117,5 @@ class Built:
             name
             for name, expected in zip(self.graph.outputs, theirs, strict=True)
             if (ours[name].shape, ours[name].dtype) != (expected.shape, expected.dtype)
-            or not np.allclose(ours[name], expected, tolerance, tolerance, equal_nan=True)
+            or not np.allclose(ours[name], expected, *[tolerance * (expected.dtype.kind == "f")] * 2, True)
         ]

@@ -167,6 +167,13 @@ def test_a_node_is_refused_with_its_reason(tmp_path, capfd, make, words):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_reference_adds_up_bytes_exactly(tmp_path):
+    g = Graph()
+    g.output(y=g.MatMulInteger(g.input("x", 2, 64, dtype="uint8"), np.full((64, 3), 127, np.int8)))
+    found = import_onnx(g.save(tmp_path)).reference({"x": np.full((2, 64), 255, np.uint8)})["y"]
+    assert (found == 255 * 127 * 64).all()
+
+
 def with_external_data(folder):
     g = Graph()
     weight = g.normal(40, 40)

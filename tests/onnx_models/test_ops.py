@@ -64,6 +64,16 @@ def test_a_length_or_an_index_past_its_table_is_refused(shapes):
             shapes.model.run(shapes.graph.feeds({"batch": 1, "n": 1}, ids=[[bad]]))
 
 
+def test_a_size_as_a_number_beside_a_sum_of_other_sizes(tmp_path):
+    g = Graph()
+    joined = g.Concat(g.input("a", 1, "past"), g.input("b", 1, "new"), axis=1)
+    count = g.Cast(g.size(g.input("c", "other"), 0), to=1)
+    g.output(y=g.Add(g.Mul(g.input("d", 2, 1), count), joined), past=g.Shape("a"))
+    with Built(g, tmp_path) as built:
+        for past in (0, 3):
+            assert built.mismatches(g.feeds({"past": past, "new": 2, "other": 5})) == []
+
+
 def images_graph():
     g = Graph()
     x = g.input("x", "batch", 4, "height", "width")

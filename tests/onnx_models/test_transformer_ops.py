@@ -60,6 +60,7 @@ def encoder_graph():
     simplified = g.SkipSimplifiedLayerNormalization(attended, x, *g.normal(2, 32), outputs=4, **fused)
     angles, positions = g.normal(2, POSITIONS, 4), g.Cast(ids, to=7)
     packed = g.random.integers(256, size=(5, 2, 8), dtype=np.uint8)
+    wide = g.Add(g.Unsqueeze(ids, [2]), np.full(700, 250, np.int32))  # its products pass 2**24 in all
     blocks = {"K": 32, "N": 5, "block_size": 16, **fused}
     g.output(
         lengths=lengths,
@@ -75,6 +76,9 @@ def encoder_graph():
         standard=g.Attention(x, x, attended, q_num_heads=2, kv_num_heads=2, is_causal=1),
         rotary=g.RotaryEmbedding(x, *angles, positions, num_heads=2, rotary_embedding_dim=8),
         offset_rotary=g.RotaryEmbedding(x, [3], *angles, interleaved=1, **fused),
+        integers=g.MatMulInteger(
+            g.Cast(wide, to=2), g.random.integers(100, 128, (700, 2), np.uint8), np.uint8(1)
+        ),
         four_bits=g.MatMulNBits(x, packed, g.normal(5, 2), **blocks),
         zero_points=g.MatMulNBits(x, packed, g.normal(10), packed[:, 0, 0], None, g.normal(5), **blocks),
         rows=g.GatherBlockQuantized(packed.reshape(5, 16), ids, g.normal(5, 2), block_size=16, **fused),

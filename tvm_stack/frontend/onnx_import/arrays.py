@@ -139,7 +139,7 @@ def arange(count: Dim, start: Dim = 0, step: int = 1) -> Value:
     if isinstance(count, int) and (isinstance(start, int) or count <= 8):
         steps = np.arange(count) * step
         return known(steps + start if isinstance(start, int) else [start + int(i) for i in steps], "int64")
-    if step == 1:
+    if step == 1 and isinstance(start, int):
         result = emit(relax.op.arange(*map(sizes.as_tir, (start, start + count, 1)), "int64"), [count])
     else:
         scaled = relax.op.multiply(arange(count).expr, known(step, "int64").expr)

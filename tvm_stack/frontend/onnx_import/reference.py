@@ -16,6 +16,8 @@ from tvm_stack.frontend.tensor_source import Tensors
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "softmax_precision", "precision")
+# The places of the input's zero point, of the weight, and of the weight's zero point.
+_INTEGER_OPS = {"MatMulInteger": (2, 1, 3), "QLinearMatMul": (2, 3, 5), "QLinearConv": (2, 3, 5)}
 _FED_FROM = 4096  # bytes
 
 
@@ -58,6 +60,7 @@ class Reference:
         for index in reversed(range(len(graph.input))):
             if graph.input[index].name in stored:
                 del graph.input[index]
+        _unsign_weights(graph, file)
         for index in reversed(range(len(graph.initializer))):
             tensor = graph.initializer[index]
             if tensor.data_location != TensorProto.EXTERNAL and tensor.data_type not in _HALVES:
@@ -71,6 +74,26 @@ class Reference:
             _widen(body, file)
         file.model.ir_version = max(file.model.ir_version, 4)  # before it, every weight had to be an input
         return file.model
+
+
+def _unsign_weights(graph: onnx.GraphProto, file: ModelFile) -> None:
+    """On processors without VNNI, ONNX Runtime's products of unsigned and signed bytes saturate."""
+    signed = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
+    for number, node in enumerate(graph.node):
+        if node.op_type not in _INTEGER_OPS:
+            continue
+        other, *places = _INTEGER_OPS[node.op_type]
+        names = [*node.input, "", ""]
+        weight, zero = (names[place] for place in places)
+        if names[other] in signed or weight not in signed or (zero and zero not in signed):
+            continue
+        node.input.extend([""] * (places[1] + 1 - len(node.input)))
+        for place, name in zip(places, (weight, zero), strict=True):
+            values = file.read(signed[name]).astype(np.int16) if name else np.int16(0)
+            node.input[place] = f"{name} unsigned for node {number}"
+            graph.initializer.append(
+                numpy_helper.from_array(np.asarray(values + 128, np.uint8), node.input[place])
+            )
 
 
 def _tensors(body: Any) -> Iterator[TensorProto]:

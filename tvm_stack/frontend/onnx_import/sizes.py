@@ -220,13 +220,13 @@ def rises(size: Dim) -> bool:
     )
 
 
-def _spell(size: Dim, leaf: Callable[[int | Variable], Any], join: Callable[[str, Any, Any], Any]) -> Any:
+def spell(size: Dim, leaf: Callable[[int | Variable], Any], join: Callable[[str, Any, Any], Any]) -> Any:
     total = None
     for atoms, coefficient in sorted(_terms(size), key=lambda term: term[1] < 0):
         factors = [
             leaf(a)
             if isinstance(a, Variable)
-            else join(a.op, *(_spell(x, leaf, join) for x in (a.left, a.right)))
+            else join(a.op, *(spell(x, leaf, join) for x in (a.left, a.right)))
             for a in atoms
         ]
         shown = coefficient if total is None else abs(coefficient)
@@ -244,7 +244,7 @@ def _operators(least: Any, most: Any) -> Mapping[str, Callable[[Any, Any], Any]]
 
 
 def as_term(size: Dim) -> int | str | Term:
-    return _spell(size, lambda leaf: leaf.name if isinstance(leaf, Variable) else leaf, Term)
+    return spell(size, lambda leaf: leaf.name if isinstance(leaf, Variable) else leaf, Term)
 
 
 def from_term(term: int | str | Term, size_of: Callable[[str], Dim]) -> Dim:
@@ -257,7 +257,7 @@ def from_term(term: int | str | Term, size_of: Callable[[str], Dim]) -> Dim:
 
 def as_tir(size: Dim) -> Any:
     operators = _operators(tirx.min, tirx.max)
-    return _spell(
+    return spell(
         size,
         lambda leaf: leaf.tir if isinstance(leaf, Variable) else tirx.IntImm("int64", leaf),
         lambda op, a, b: operators[op](a, b),

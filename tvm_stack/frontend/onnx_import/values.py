@@ -22,6 +22,15 @@ Span: TypeAlias = tuple[Dim, Dim]
 HALVES = ("float16", "bfloat16")  # computed as f32
 RUN_TIME_TYPES = ("bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 
+_OPERATORS = {
+    "+": "add",
+    "-": "subtract",
+    "*": "multiply",
+    "//": "floor_divide",
+    "min": "minimum",
+    "max": "maximum",
+}
+
 
 @dataclass
 class Graph:
@@ -154,15 +163,22 @@ def span_of(x: Value) -> Span | None:
 
 def _sizes_tensor(array: Array, dtype: str) -> relax.Expr:
     """For sizes that take part in the arithmetic, such as a mean's divisor."""
+
+    def leaf(item: int | sizes.Variable) -> relax.Expr:
+        if isinstance(item, int):
+            return relax.const(item, "int64")
+        # Counted, since FuseTIR fails on a kernel that takes one size as a number and others as shapes.
+        return relax.op.sum(relax.op.ones(relax.ShapeExpr([item.tir]), "int64"))
+
     parts = []
     for size in array.flat:
-        if not isinstance(size, Size):
+        if isinstance(size, Size):
+            divisor = sizes.denominator(size)
+            part = sizes.spell(size * divisor, leaf, lambda op, a, b: getattr(relax.op, _OPERATORS[op])(a, b))
+            part = part if dtype == "int64" else relax.op.astype(part, dtype)
+            part = part if divisor == 1 else relax.op.divide(part, relax.const(divisor, dtype))
+            parts.append(relax.op.reshape(part, [1]))
+        else:
             parts.append(known([size], dtype).expr)
-            continue
-        divisor = sizes.denominator(size)
-        start, end = sizes.as_tir(size * divisor), sizes.as_tir(size * divisor + 1)
-        part = emit(relax.op.arange(start, end, sizes.as_tir(1), "int64"), [1]).expr
-        part = part if dtype == "int64" else relax.op.astype(part, dtype)
-        parts.append(part if divisor == 1 else relax.op.divide(part, relax.const(divisor, dtype)))
     joined = parts[0] if len(parts) == 1 else relax.op.concat(parts)
     return emit(relax.op.reshape(joined, shape_expr(array.shape)), array.shape).expr

@@ -179,6 +179,8 @@ def _attention(node: Node) -> list[Value | None]:
     result = attention.output()
     stages = attention.products, attention.capped, attention.scores, attention.weights
     stage = stages[node.attribute("qk_matmul_output_mode", 0)]
+    if node.wants(3) and causal and stage == attention.scores:
+        raise Refused("ONNX and ONNX Runtime give different scores for the keys that a causal mask hides")
     result = result if flat else swap_heads(as_heads(result, q.shape[2]))
     return [result, swap_heads(k), swap_heads(v), stage() if node.wants(3) else None]
 
