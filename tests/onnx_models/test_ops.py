@@ -121,7 +121,7 @@ def test_edges_of_arithmetic(tmp_path):
         rounded=g.Round(x),
         elu=g.Elu(x),
         masked=g.Add(x, [0, -np.inf, 0]),
-        empty=g.Slice(x, [1], [1]),
+        empty=g.Slice(g.Unsqueeze(x, [2]), [1], [1], [1]),
         cut=g.Pad(x, [0, -4, 0, 2], 7.0),
         certain=g.LogSoftmax(g.Mul(x, 10.0)),
     )

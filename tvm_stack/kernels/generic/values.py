@@ -57,7 +57,8 @@ class Values:
         point = dict(point)
         for place, (variable, extent) in reversed(list(enumerate(axes))):
             extent = substitute(extent, point)
-            size = self.named(self.index(extent))
+            # An empty axis has no points, but TVM still folds the division.
+            size = long(1) if static(extent) == 0 else self.named(self.index(extent))
             index = self.b.let(tirx.Mod(flat, size) if place else flat, "axis")
             point[variable], flat = self.indices.bound(index, extent), tirx.Div(flat, size)
         return point
