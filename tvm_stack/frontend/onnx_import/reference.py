@@ -10,8 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 from tvm_stack.errors import SourceError
 from tvm_stack.frontend.onnx_import.files import ModelFile
 from tvm_stack.frontend.onnx_import.node import numpy_type
+from tvm_stack.frontend.onnx_import.protos import subgraphs
 from tvm_stack.frontend.onnx_import.values import HALVES, Array, widened
-from tvm_stack.frontend.onnx_import.walk import subgraphs
 from tvm_stack.frontend.tensor_source import Tensors
 
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)

@@ -2,18 +2,26 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
 from tvm_stack.errors import TvmStackError
 from tvm_stack.frontend.onnx_import.files import ModelFile
 from tvm_stack.frontend.onnx_import.node import CONVERTERS, NOT_FOLDING, Node
+from tvm_stack.frontend.onnx_import.protos import (
+    domain_of,
+    live_nodes,
+    names_read,
+    opsets_of,
+    subgraphs,
+    with_arguments,
+)
 from tvm_stack.frontend.onnx_import.refusals import NEVER_FOLDED, REASONS, Refusals, Refused
+from tvm_stack.frontend.onnx_import.standard import definition, evaluate, schema_of
 from tvm_stack.frontend.onnx_import.values import Value, known
 
 NEWEST_OPSET = 29  # that the converters were written against
@@ -36,45 +44,6 @@ class _Scope:
     absent: frozenset[str] = frozenset()  # its optional inputs that the caller left out
     caller: tuple[str, str] | None = None  # the op and place to blame, inside a standard op's definition
     depth: int = 0
-
-
-def opsets_of(holder: Any) -> dict[str, int]:
-    return {_domain(entry): entry.version for entry in holder.opset_import}
-
-
-def _domain(holder: Any) -> str:
-    return "" if holder.domain == "ai.onnx" else str(holder.domain)
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def names_read(node: onnx.NodeProto) -> list[str]:
-    names = [name for name in node.input if name]
-    for graph in subgraphs(node):
-        names += [name for inner in graph.node for name in names_read(inner)]
-        names += [output.name for output in graph.output]
-    return names
-
-
-def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """Those that the outputs need, each after its inputs. A file's own order is kept where it is valid."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [[makers[name] for name in names_read(node) if name in makers] for node in nodes]
-    seen: set[int] = set()
-    order: list[int] = []
-    pending = [(makers[name], False) for name in outputs if name in makers]
-    while pending:
-        index, ready = pending.pop()
-        if ready:
-            order.append(index)
-        elif index not in seen:
-            seen.add(index)
-            pending += [(index, True), *((need, False) for need in needs[index])]
-    in_order = all(need < index for index in order for need in needs[index])
-    return [nodes[index] for index in (sorted(order) if in_order else order)]
 
 
 class Walker:
@@ -146,7 +115,7 @@ class Walker:
         inputs = [self._lookup(name, scope) if name else None for name in names]
         if any(name and value is None for name, value in zip(names, inputs, strict=True)):
             raise _Failed
-        proto = _with_arguments(proto, scope.arguments)
+        proto = with_arguments(proto, scope.arguments)
         try:
             results = self._convert(proto, inputs, wanted, scope)
         except (Refused, _Failed, TvmStackError, MemoryError):
@@ -165,27 +134,27 @@ class Walker:
     def _convert(
         self, proto: onnx.NodeProto, inputs: list[Value | None], wanted: list[bool], scope: _Scope
     ) -> Sequence[Value | None]:
-        key = (_domain(proto), proto.op_type)
+        key = (domain_of(proto), proto.op_type)
         if scope.depth > _DEEPEST:
             raise self._file.damaged(f"its function {proto.op_type} calls itself")
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._inline(function, proto, inputs, wanted, scope)
         if not key[0] and proto.op_type in NEVER_FOLDED:
             raise _unsupported(proto)
-        schema = _schema(proto, scope)
+        schema = schema_of(proto, scope.opsets)
         if schema and schema.since_version > NEWEST_OPSET:
             raise Refused(f"its version {schema.since_version} is newer than opset {NEWEST_OPSET}")
         constant = all(value is None or value.constant is not None for value in inputs)
         if key in CONVERTERS and not (constant and key in NOT_FOLDING):
             return self._call_converter(proto, inputs, wanted, scope, schema)
-        if key not in CONVERTERS and schema and (function := _definition(schema, proto, inputs, scope)):
+        if key not in CONVERTERS and schema and (function := definition(schema, proto, inputs, scope.opsets)):
             defaults = {
                 name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
             }
             inner = replace(scope, caller=_blame(proto, scope))
             return self._inline(function, proto, inputs, wanted, inner, defaults)
         if constant and schema:
-            return _evaluate(proto, inputs, scope.opsets)
+            return evaluate(proto, inputs, scope.opsets)
         raise _unsupported(proto)
 
     def _call_converter(
@@ -198,8 +167,8 @@ class Walker:
     ) -> Sequence[Value | None]:
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
         run = functools.partial(self._subgraph, scope)
-        node = Node(proto, scope.opsets.get(_domain(proto), 1), inputs, attributes, wanted, run)
-        converted = CONVERTERS[_domain(proto), proto.op_type](node)
+        node = Node(proto, scope.opsets.get(domain_of(proto), 1), inputs, attributes, wanted, run)
+        converted = CONVERTERS[domain_of(proto), proto.op_type](node)
         results = [converted] if isinstance(converted, Value) else list(converted)
         for name in attributes.keys() - node.read - {"consumed_inputs"}:
             default = schema.attributes[name].default_value if schema and name in schema.attributes else None
@@ -256,9 +225,9 @@ class Walker:
     def _supported(self, node: onnx.NodeProto, scope: _Scope) -> bool:
         if (node.domain, node.op_type, node.overload) in self._functions:
             return True
-        if (_domain(node), node.op_type) in CONVERTERS:
+        if (domain_of(node), node.op_type) in CONVERTERS:
             return True
-        schema = None if node.op_type in REASONS else _schema(node, scope)
+        schema = None if node.op_type in REASONS else schema_of(node, scope.opsets)
         return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
     def _note_unsupported(self, node: onnx.NodeProto, scope: _Scope) -> None:
@@ -279,7 +248,7 @@ def _weights(graph: onnx.GraphProto) -> dict[str, _Entry]:
 
 
 def _blame(node: onnx.NodeProto, scope: _Scope) -> tuple[str, str]:
-    op = f"{node.domain}.{node.op_type}" if _domain(node) else node.op_type
+    op = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
     if scope.caller:
         return scope.caller[0].partition(", by way of")[0] + f", by way of {op}", scope.caller[1]
     return op, node.name or f"the node that makes {next(filter(None, node.output), '')}"
@@ -287,64 +256,3 @@ def _blame(node: onnx.NodeProto, scope: _Scope) -> tuple[str, str]:
 
 def _unsupported(node: onnx.NodeProto) -> Refused:
     return Refused(REASONS.get(node.op_type, "the op is not supported"))
-
-
-def _schema(node: onnx.NodeProto, scope: _Scope) -> Any:
-    try:
-        return onnx.defs.get_schema(node.op_type, scope.opsets.get(_domain(node), 1), _domain(node))
-    except onnx.defs.SchemaError:
-        return None
-
-
-def _with_arguments(node: onnx.NodeProto, arguments: Mapping[str, AttributeProto]) -> onnx.NodeProto:
-    if not any(attribute.ref_attr_name for attribute in node.attribute):
-        return node
-    bound = onnx.NodeProto()
-    bound.CopyFrom(node)
-    del bound.attribute[:]
-    for attribute in node.attribute:
-        if source := arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
-            bound.attribute.append(source)
-            bound.attribute[-1].name = attribute.name
-    return bound
-
-
-def _definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Value | None], scope: _Scope) -> Any:
-    """The function that the standard defines an op by, if there is one."""
-    opset = scope.opsets[_domain(node)]
-
-    def nearest(versions: Sequence[int]) -> int:
-        return max((version for version in versions if version <= opset), default=min(versions))
-
-    if schema.has_context_dependent_function:
-        types = [
-            helper.make_tensor_type_proto(
-                helper.np_dtype_to_tensor_dtype(x.dtype), [s if isinstance(s, int) else None for s in x.shape]
-            )
-            if x
-            else onnx.TypeProto()
-            for x in inputs
-        ]
-        body = schema.get_context_dependent_function_with_opset_version(
-            nearest(schema.context_dependent_function_opset_versions),
-            node.SerializeToString(),
-            [entry.SerializeToString() for entry in types],
-        )
-    elif schema.has_function:
-        body = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
-    else:
-        return None
-    return onnx.FunctionProto.FromString(body) if body else None
-
-
-def _evaluate(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], opsets: Mapping[str, int]
-) -> list[Value | None]:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-    feeds = {name: value.constant for name, value in zip(node.input, inputs, strict=True) if value}
-    untyped = helper.make_empty_tensor_value_info
-    graph = helper.make_graph([node], "fold", [*map(untyped, feeds)], [untyped(n) for n in node.output if n])
-    with np.errstate(all="ignore"):
-        results = iter(ReferenceEvaluator(graph, opsets=dict(opsets)).run(None, feeds))
-    return [known(next(results)) if name else None for name in node.output]
