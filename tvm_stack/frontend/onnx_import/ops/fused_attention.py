@@ -16,7 +16,6 @@ from tvm_stack.frontend.onnx_import.ops.attention import (
     swap_heads,
 )
 from tvm_stack.frontend.onnx_import.ops.indexing import gather, limit_input, take_along
-from tvm_stack.frontend.onnx_import.ops.norms import normalize
 from tvm_stack.frontend.onnx_import.ops.shapes import pad
 from tvm_stack.frontend.onnx_import.refusals import Refused
 from tvm_stack.frontend.onnx_import.sizes import Dim
@@ -126,14 +125,6 @@ def _group_query(node: Node) -> list[Value]:
     # A first prompt may be padded on the right, and is then shorter than its tokens.
     first = apply("maximum", subtract(totals, new), 0)
     node.ignore(7, 8, 9, "rotary_interleaved", "qk_norm_epsilon")
-    if node.get(14) or node.get(15):
-        epsilon = node.attribute("qk_norm_epsilon", 1e-6)
-        q, k = (
-            normalize(x, node[place], None, node.attribute(f"{name}_norm_epsilon", epsilon), centered=False)[
-                0
-            ]
-            for x, name, place in ((q, "q", 14), (k, "k", 15))
-        )
     if node.attribute("do_rotary", 0):
         positions = add(unsqueeze(first, 1), arange(new))
         if given := node.get(9):
