@@ -38,7 +38,7 @@ def test_a_failed_build_leaves_the_earlier_artifact(llama, artifact, earlier, mo
     def fail(*_):
         raise fault("No space left on device")
 
-    monkeypatch.setattr(build, "_compile", fail)
+    monkeypatch.setattr(build, "compile_libraries", fail)
     with pytest.raises(raised):
         tvm_stack.build(llama[1], quant="q4", output=earlier)
     assert contents(earlier) == contents(artifact)

@@ -1,6 +1,5 @@
 """TopK and GroupedLinear."""
 
-
 import numpy as np
 import pytest
 

@@ -65,6 +65,7 @@ def test_matmul_matches_numpy(target, form, rows, columns):
 
 @on_all_profiles
 @pytest.mark.parametrize(("form", "columns"), [("q4", 70), ("q8", 576), ("f16", 40)])
+@in_turns
 def test_gated_activation_bias_and_residual(target, form, columns):
     check(target, linear_op(target, form, 86, columns, True, bias=True, activation=GATED, residual=True))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_gpu_profiles, on_gpus, on_matrix_units
 from tests.conformance.test_matmul import GATED, random_matrix
 from tvm_stack.artifact.weights import FORMATS
@@ -39,6 +40,7 @@ def random_inputs(op, n, rng):
 
 @on_matrix_units
 @pytest.mark.parametrize("case", CASES)
+@in_turns
 def test_every_kernel_matches_numpy(target, case):
     rng, op = np.random.default_rng(0), tensor_op(target, case)
     packed, exact = random_matrix(target, op.matrix, rng)

@@ -4,12 +4,11 @@ import dataclasses
 import json
 import re
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tvm_stack.cli.common import artifact_of, model_options, open_model
+from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import ArtifactError
 
 if TYPE_CHECKING:
@@ -42,10 +41,9 @@ def bench(
     pairs = [re.fullmatch(r"(.+)=(\d{1,9})", size) for size in sizes]
     if not all(pairs):
         raise click.UsageError("Write --size as a dimension's name and a number, such as batch=8.")
-    folder = artifact_of(model_settings.pop("artifact"), model_settings["device"])
-    with open_model(str(folder), **model_settings) as model:
+    with open_model(**model_settings) as model:
         if isinstance(model, TensorModel):
-            _bench_tensors(model, folder, {pair[1]: int(pair[2]) for pair in pairs if pair}, repeat, as_json)
+            _bench_tensors(model, {pair[1]: int(pair[2]) for pair in pairs if pair}, repeat, as_json)
             return
         if sizes:
             raise click.UsageError("--size is for tensor models. Use --prompt-tokens and --decode-tokens.")
@@ -60,13 +58,11 @@ def bench(
         )
 
 
-def _bench_tensors(
-    model: "TensorModel", folder: Path, sizes: dict[str, int], repeat: int, as_json: bool
-) -> None:
+def _bench_tensors(model: "TensorModel", sizes: dict[str, int], repeat: int, as_json: bool) -> None:
     from tvm_stack.engine.tensor_bench import measure_run, resized
     from tvm_stack.selftest.tensor_answers import read_answers
 
-    if (inputs := read_answers(folder, "input")) is None:
+    if (inputs := read_answers(model.folder, "input")) is None:
         raise ArtifactError(f"{model.name} holds no inputs to run on. Build it with small --example-inputs.")
     timing = measure_run(model, resized(model.info, inputs, sizes), repeat)
     if as_json:

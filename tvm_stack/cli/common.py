@@ -12,10 +12,9 @@ import msgspec
 
 from tvm_stack import api
 from tvm_stack.engine.settings import MAX_BATCH
-from tvm_stack.errors import RequestError
 
 if TYPE_CHECKING:
-    from tvm_stack.engine.model import LanguageModel
+    pass
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -78,8 +77,8 @@ def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -
     """A model of either kind. The arguments are those of `model_options`."""
     from tvm_stack.engine.tensor_model import TensorModel
 
-    folder = artifact_of(artifact, device)
-    drafter = draft if draft is None or draft == "ngram" else artifact_of(draft, device)
+    folder = _artifact_of(artifact, device)
+    drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
     model = api.load(folder, device, draft=drafter, **settings)
@@ -87,19 +86,7 @@ def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -
     return model
 
 
-def open_language_model(**settings: Any) -> "LanguageModel":
-    from tvm_stack.engine.tensor_model import TensorModel
-
-    if isinstance(model := open_model(**settings), TensorModel):
-        model.close()
-        raise RequestError(
-            f"{model.name} is a tensor model, which takes no prompt. "
-            "Use `tvmstack serve`, or `tvm_stack.load(...).run` in Python."
-        )
-    return model
-
-
-def artifact_of(name: str, device: str) -> Path:
+def _artifact_of(name: str, device: str) -> Path:
     """A model's id or folder is built first, and cached."""
     from tvm_stack.artifact.reader import looks_like_artifact
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tvm_stack.cli.common import model_options, open_language_model
+from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import RequestError
 
 if TYPE_CHECKING:
@@ -36,12 +36,18 @@ def run(
 ) -> None:
     """Answer PROMPT, or without one, chat: each line of standard input is a turn."""
     from tvm_stack.engine.options import resolve
+    from tvm_stack.engine.tensor_model import TensorModel
 
     options: Options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     resolve(options, {})  # refuse a bad setting before the model is built or loaded
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Give only one.")
-    with open_language_model(**model_settings) as model:
+    with open_model(**model_settings) as model:
+        if isinstance(model, TensorModel):
+            raise RequestError(
+                f"{model.name} is a tensor model, which takes no prompt. "
+                "Use `tvmstack serve`, or `tvm_stack.load(...).run` in Python."
+            )
         if system is not None and not model.has_chat_template:
             raise RequestError(f"--system needs a chat template, and {model.name} has none. Leave it out.")
         history = None

@@ -33,6 +33,7 @@ class TensorModel:
         settings: EngineSettings | None = None,
     ) -> None:
         self.name = name
+        self.folder = folder
         self.info = info
         self.inputs = info.inputs
         self.outputs = info.outputs
