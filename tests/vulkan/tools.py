@@ -79,3 +79,4 @@ def complaints(stderr: str) -> list[str]:
 
 if __name__ == "__main__" and not installed():
     install()
+    os._exit(0)  # rattler's threads outlive its work, and at times crash the interpreter as it shuts down

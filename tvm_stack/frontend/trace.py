@@ -1,11 +1,6 @@
 """`torch.export` of one sequence of any length, with attention and experts as our ops."""
 
-import contextlib
-import io
-import logging
 import traceback
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +8,7 @@ import torch
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
 from tvm_stack.frontend.masks import is_mask_misuse
+from tvm_stack.frontend.quiet import quiet_export
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.frontend.writes import without_writes
 
@@ -54,7 +50,7 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     tokens = torch.export.Dim("n", min=2, max=source.max_context)
     example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
     try:
-        with torch.no_grad(), _quiet_export():
+        with torch.no_grad(), quiet_export():
             program = torch.export.export(_Step(source.module), (example,), dynamic_shapes=({0: tokens},))
             program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
@@ -93,15 +89,3 @@ def _explain(error: Exception, model: Any) -> str:
     if "Constraints violated" in str(error):
         return "it does not run the same ops for any number of tokens"
     return f"torch.export cannot trace it{place} ({type(error).__name__}: {first_line(error)})"
-
-
-@contextlib.contextmanager
-def _quiet_export() -> Iterator[None]:
-    """A failed export logs and prints the whole graph; the user gets one message instead."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)

@@ -174,7 +174,7 @@ def split(x: Value, axis: int, counts: Sequence[Dim]) -> list[Value]:
 
 
 def take(x: Value, indices: Value, axis: int) -> Value:
-    """Every index must lie inside the axis."""
+    """An index outside the axis gives NaN."""
     if x.array is not None and indices.constant is not None:
         return known(np.take(x.array, indices.constant, axis), x.dtype)
     shape = replaced(x.shape, axis, *indices.shape)

@@ -8,8 +8,9 @@ import torch
 
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.errors import SourceError, first_line
+from tvm_stack.frontend.quiet import quiet_export
 from tvm_stack.frontend.tensor_source import TensorSource
-from tvm_stack.frontend.torch_import.modules import RECIPE, import_object, quiet
+from tvm_stack.frontend.torch_import.modules import RECIPE, import_object
 
 
 def import_file(path: Path, examples: Any, dynamic_shapes: Any) -> TensorSource:
@@ -24,7 +25,7 @@ def import_file(path: Path, examples: Any, dynamic_shapes: Any) -> TensorSource:
     if not exported and "constants.pkl" not in names:
         raise SourceError(f"{path} holds no graph, as a file of weights from `torch.save` does not. {RECIPE}")
     try:
-        with quiet(), path.open("rb") as file:
+        with quiet_export(), path.open("rb") as file:
             model = torch.export.load(file) if exported else torch.jit.load(file, map_location="cpu")
     except Exception as error:  # each of torch's readers has errors of its own
         raise SourceError(

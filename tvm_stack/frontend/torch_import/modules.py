@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import io
 import itertools
-import logging
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +16,7 @@ from tvm_stack.artifact.manifest import Source
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.example_inputs import as_arguments, named_examples
 from tvm_stack.frontend.kinds import refuse_options
+from tvm_stack.frontend.quiet import quiet_export
 from tvm_stack.frontend.tensor_source import TensorSource
 from tvm_stack.frontend.torch_import.context import to_torch
 from tvm_stack.frontend.torch_import.program import import_program
@@ -112,7 +111,7 @@ def _import_as_dynamic_as_possible(
 
 def _export(module: torch.nn.Module, arguments: Arguments, dynamic_shapes: Any, name: str) -> Any:
     try:
-        with quiet(), torch.no_grad():
+        with quiet_export(), torch.no_grad():
             return torch.export.export(module, *arguments, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:  # the model's own code runs
         raise UnsupportedModelError(
@@ -126,7 +125,7 @@ def _from_torchscript(model: Any, arguments: Arguments, name: str) -> Any:
     names = [argument.name for argument in model.forward.schema.arguments[1:]]
     args = (*arguments[0], *(arguments[1][key] for key in names[len(arguments[0]) :] if key in arguments[1]))
     try:
-        with quiet():
+        with quiet_export():
             program = TS2EPConverter(model, args).convert()
     except Exception as error:
         raise UnsupportedModelError(
@@ -166,15 +165,3 @@ def _keeping_buffers(model: torch.nn.Module) -> Iterator[None]:
         for buffer, before in saved:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Tracing logs whole graphs when it fails, and warns of its own deprecations."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)

@@ -31,6 +31,7 @@ from tvm_stack.frontend.onnx_import.values import (
 )
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_OUTSIDE = 1 << 40  # of any axis, also once it is joined with others
 
 
 def limit_input(x: Value, least: int, most: int) -> None:
@@ -41,7 +42,7 @@ def limit_input(x: Value, least: int, most: int) -> None:
 
 
 def safe_indices(indices: Value, size: Dim) -> Value:
-    """Negative ones count from the end. Those that follow from sizes limit the sizes; others are clipped."""
+    """Negative ones wrap. Those that follow from sizes limit the sizes; other bad ones give NaN."""
     indices = cast(indices, "int64")
     if 0 in indices.shape:
         return indices
@@ -55,7 +56,7 @@ def safe_indices(indices: Value, size: Dim) -> Value:
     elif not (span and at_most(-size, span[0]) and at_most(span[1], size - 1)):
         if isinstance(size, int):
             limit_input(indices, -size, size - 1)
-        indices = clip(indices, -size, size - 1)
+        indices = where(apply("equal", indices, clip(indices, -size, size - 1)), indices, _OUTSIDE)
     if span and at_most(0, span[0]):
         return indices
     return where(apply("less", indices, 0), add(indices, size), indices)
@@ -71,7 +72,7 @@ def _gather(node: Node) -> Value:
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """Every index must lie inside the axis."""
+    """An index outside the axis gives NaN."""
     for other, (wanted, size) in enumerate(zip(indices.shape, x.shape, strict=True)):
         if other != axis:
             require_at_most(wanted, size)
