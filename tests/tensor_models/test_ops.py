@@ -86,7 +86,9 @@ def matrices(rows, columns):
     return {"x": noise(rows, columns), "n": whole}
 
 
-@pytest.mark.filterwarnings("error:.*takes only the sizes", "ignore:Using padding='same'")
+@pytest.mark.filterwarnings(
+    "error:.*takes only the sizes", "error:.*does not match", "ignore:Using padding='same'"
+)
 @pytest.mark.parametrize(
     ("kind", "cases"),
     [

@@ -77,7 +77,7 @@ def test_a_module_in_training_mode_and_half_precision_is_built_for_inference_and
 
 
 def test_torchscript_is_converted_or_refused_with_the_recipe(build, tmp_path):
-    module, inputs = randomized(Small()), {"x": noise(4, 5)}
+    module, inputs = randomized(Small()), {"x": noise(7, 5)}
     torch.jit.save(torch.jit.script(module), path := tmp_path / "model.pt")
     with pytest.raises(SourceError, match=r"--example-inputs.*torch\.export\.save"):
         build(path)

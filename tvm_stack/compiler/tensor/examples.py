@@ -57,7 +57,13 @@ class Examples:
         size, rng = tuple(map(int, shape)), self._rng
         known = self._given[0][spec.name].ravel() if self._given else np.empty(0)
         if "float" in spec.dtype:
-            return rng.choice(known, size) if len(np.unique(known[:4096])) > 1 else rng.standard_normal(size)
+            sample = known[:: len(known) // 4096 or 1].astype(np.float64)
+            if len(distinct := np.unique(sample)) < 2:
+                return rng.standard_normal(size)
+            if 2 * len(distinct) <= len(sample) or not np.isfinite(distinct).all():  # such as a mask
+                return rng.choice(known, size)
+            # Between its values, since repeats would tie, and a sort may break ties either way.
+            return np.interp(rng.uniform(0, len(distinct) - 1, size), np.arange(len(distinct)), distinct)
         if bounds := next((found for found in self._info.indices if found.input == spec.name), None):
             return rng.integers(max(bounds.least, 0), bounds.most + 1, size)
         if "mask" in spec.name.lower() and size and set(known.tolist()) <= {0, 1}:

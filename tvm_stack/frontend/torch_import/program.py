@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -55,7 +56,12 @@ def _import(
             core = program.run_decompositions(dict(_decompositions()))
     except Exception as error:  # it traces the program again
         raise UnsupportedModelError(f"torch cannot reduce it to core ops ({first_line(error)})") from error
-    core._guards_code = list(dict.fromkeys([*guards, *core._guards_code]))
+    renamed = zip(program.graph_signature.user_inputs, core.graph_signature.user_inputs, strict=True)
+    names_now = {f"L[{old!r}]": f"L[{new!r}]" for old, new in renamed}
+    core._guards_code = [
+        re.sub(r"L\['\w+'\]", lambda found: names_now.get(found[0], found[0]), code)
+        for code in dict.fromkeys([*guards, *core._guards_code])
+    ]
     specs = zip(core.graph_signature.input_specs, core.graph.nodes, strict=False)
     arguments = [(spec, node) for spec, node in specs if spec.kind == InputKind.USER_INPUT]
     if any(isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat) for _, node in arguments):
