@@ -66,8 +66,8 @@ class FileTokenizer:
             self._backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise ArtifactError(f"Cannot read {path}: {error}. Rebuild the artifact.") from error
-        ids = np.unique(np.fromiter(self._backend.get_vocab().values(), np.intp))
-        ids = ids[ids < vocab_size]
+        name_of = self._backend.id_to_token  # `get_vocab` would hold a copy of every token
+        ids = np.flatnonzero([name_of(token) is not None for token in range(vocab_size)])
         if not len(ids):
             raise ArtifactError(f"{path} has none of the model's {vocab_size} tokens. Rebuild the artifact.")
         self.known_ids: slice | NDArray[np.intp] = slice(len(ids)) if ids[-1] == len(ids) - 1 else ids
