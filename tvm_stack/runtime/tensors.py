@@ -1,6 +1,7 @@
 """Device memory: the weights in a library's own layout, and the KV pools."""
 
 import contextlib
+import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
+from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.memory import byte_size
 
 _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
+_INT32 = np.dtype(np.int32)
 
 
 def weight_files(folder: Path, manifest: BaseManifest) -> dict[str, Path]:
@@ -41,21 +44,20 @@ def load_weights(
     """The arrays of all the library's parameters, in order."""
     on_host = library.requires.device == "cpu"
     weights = {weight.name: weight for weight in manifest.weights}
-    files = weight_files(folder, manifest)
     kinds = [kind for parameter in library.parameters for kind in parameter.arrays]
     arena = iter(_host_arrays(kinds, huge_pages=True) if on_host else [])
 
-    def read(name: str) -> NDArray[Any]:
-        with safe_open(files[name], "np") as shard:  # closing it releases the source pages
-            array = shard.get_tensor(name)
-        return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+    def read(name: str, kind: ArrayType) -> NDArray[Any]:
+        array = _aligned(kind.shape, np.dtype("uint16" if kind.dtype == "bfloat16" else kind.dtype))
+        files.read(name, kind, array)
+        return array
 
     def load(parameter: Parameter, places: list[NDArray[Any]]) -> list[tvm.runtime.Tensor]:
-        stored = [read(name) for name in weights[parameter.weight].arrays]
+        stored = [read(*array) for array in weights[parameter.weight].arrays.items()]
         places = places or _host_arrays(list(parameter.arrays))
         if parameter.pack:
             pack = module.get_function(parameter.pack, query_imports=True)
-            pack(*map(tvm.runtime.tensor, stored), *map(tvm.runtime.from_dlpack, places))
+            pack(*map(tvm.runtime.from_dlpack, [*stored, *places]))
         else:
             for place, array in zip(places, stored, strict=True):
                 place[...] = array
@@ -65,7 +67,8 @@ def load_weights(
         ]
 
     places = [[next(arena) for _ in parameter.arrays] if on_host else [] for parameter in library.parameters]
-    with ThreadPoolExecutor(min(threads, 4)) as pool:  # each thread holds one stored tensor
+    # Each thread holds one stored tensor.
+    with WeightFiles(folder, manifest) as files, ThreadPoolExecutor(min(threads, 4)) as pool:
         return [tensor for tensors in pool.map(load, library.parameters, places) for tensor in tensors]
 
 
@@ -78,10 +81,14 @@ def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtim
 
 def host_tensor(array: NDArray[np.int32]) -> tvm.runtime.Tensor:
     """A copy, in a tenth of the time that `tvm.runtime.tensor` takes."""
-    memory = np.empty(array.size * 4 + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, np.int32, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
+    copy = _aligned(array.shape, _INT32)
     copy[...] = array
     return tvm_ffi.from_dlpack(copy)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 
 
 def _host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:

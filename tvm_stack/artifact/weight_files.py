@@ -1,0 +1,75 @@
+"""Reading stored arrays from an artifact's safetensors files, straight into the caller's memory.
+
+The library's own reader maps the file, so that the pages count as resident, and copies with the GIL held.
+Here it only validates each header.
+"""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from tvm_stack.artifact.manifest import BaseManifest
+from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.errors import ArtifactError
+
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+_KINDS = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}
+
+
+class _Entry(NamedTuple):
+    path: Path
+    descriptor: int
+    offset: int
+    type: ArrayType
+
+
+class WeightFiles:
+    """Any number of threads may read at once."""
+
+    def __init__(self, folder: Path, manifest: BaseManifest) -> None:
+        self._folder = folder
+        self._entries: dict[str, _Entry] = {}
+        with ExitStack() as files:
+            for name in manifest.weight_files:
+                self._index(folder / name, files.enter_context((folder / name).open("rb")).fileno())
+            self._files = files.pop_all()
+
+    def read(self, name: str, expected: ArrayType, out: NDArray[Any]) -> None:
+        """`out` is contiguous, and has the bytes of an array of that type."""
+        if (entry := self._entries.get(name)) is None or entry.type != expected:
+            found = f"{entry.type.dtype} {list(entry.type.shape)}" if entry else "absent"
+            raise ArtifactError(
+                f"The weight {name} in {self._folder} is {found}, and the manifest says "
+                f"{expected.dtype} {list(expected.shape)}. Rebuild the artifact."
+            )
+        rest, offset = out.reshape(-1).view(np.uint8), entry.offset
+        while rest.size:  # one call reads at most 2 GiB
+            if not (count := os.preadv(entry.descriptor, [rest.data], offset)):
+                raise ArtifactError(f"{entry.path} was cut short while it was read. Copy the artifact again.")
+            rest, offset = rest[count:], offset + count
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._files.close()
+
+    def _index(self, path: Path, descriptor: int) -> None:
+        try:
+            with safe_open(path, "np"):
+                length = int.from_bytes(os.pread(descriptor, _LENGTH_BYTES, 0), "little")
+                header = msgspec.json.decode(os.pread(descriptor, length, _LENGTH_BYTES))
+        except (SafetensorError, msgspec.DecodeError) as error:
+            raise ArtifactError(f"{path} cannot be read ({error}). Rebuild the artifact.") from error
+        header.pop("__metadata__", None)
+        for name, fields in header.items():
+            kind = fields["dtype"].rstrip("0123456789")
+            dtype = fields["dtype"].replace(kind, _KINDS.get(kind, kind.lower()))
+            offset = _LENGTH_BYTES + length + fields["data_offsets"][0]
+            self._entries[name] = _Entry(path, descriptor, offset, ArrayType(tuple(fields["shape"]), dtype))
