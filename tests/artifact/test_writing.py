@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tvm_stack
-from tvm_stack.artifact import writer
+from tvm_stack.artifact import staging, writer
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.compiler import build
 from tvm_stack.errors import BuildError
@@ -65,7 +65,7 @@ with staged_folder(pathlib.Path({str(earlier)!r})) as folder:
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_replacing_keeps_the_users_own_files_and_drops_ours(earlier, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(writer, "_exchange", lambda *_: False)
+        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
     (earlier / "lib" / "notes.txt").write_text("mine")
     with writer.staged_folder(earlier) as folder:
         (folder / "manifest.json").write_text("new")

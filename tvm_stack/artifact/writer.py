@@ -1,26 +1,60 @@
 """Writing an artifact: into a folder beside the output, which then takes the output's place in one step."""
 
 import contextlib
-import ctypes
-import fcntl
-import glob
 import json
-import os
-import secrets
 import shutil
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from tvm_stack.artifact import staging
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, BaseManifest
-from tvm_stack.errors import BuildError
+from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.scratch import lock_file
+from tvm_stack.artifact.staging import reuse_file as reuse_file
+from tvm_stack.errors import ArtifactError, BuildError
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+SIGNATURE_FILE = "manifest.sig"
 
 _Manifest = TypeVar("_Manifest", bound=BaseManifest)
+
+
+class Original:
+    """An artifact that a new one is made from. Another process may replace it at any time."""
+
+    def __init__(self, folder: Path, manifest: BaseManifest) -> None:
+        self.folder, self.manifest = folder.resolve(), manifest
+
+    def check(self) -> None:
+        with contextlib.suppress(ArtifactError):
+            if read_any_manifest(self.folder) == self.manifest:
+                return
+        raise self._replaced()
+
+    def carry(self, names: Iterable[str], folder: Path, output: Path) -> None:
+        """Two artifacts never share a file, or a write to one would change both."""
+        for name in names:
+            source, destination = self.folder / name, folder / name
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                if output.resolve() == self.folder and source.resolve() == source:
+                    reuse_file(source, destination)
+                else:
+                    shutil.copyfile(source, destination)
+            except FileNotFoundError:
+                self.check()
+                raise
+            if file_record(destination) != self.manifest.files[name]:
+                raise self._replaced()
+
+    def _replaced(self) -> ArtifactError:
+        return ArtifactError(
+            f"{self.folder} was replaced while this ran, so nothing was written. Run this again."
+        )
 
 
 def check_output(output: Path) -> set[str]:
@@ -28,10 +62,10 @@ def check_output(output: Path) -> set[str]:
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return set()
     # Only these two fields are read, so that an artifact of any version, or a damaged one, can be replaced.
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         fields = json.loads((output / MANIFEST_FILE).read_bytes())
         if fields["format"] == FORMAT_NAME:
-            return {MANIFEST_FILE, *fields["files"]}
+            return {MANIFEST_FILE, SIGNATURE_FILE, *fields["files"]}
     raise BuildError(
         f"{output} exists and is not an artifact (it has no readable {MANIFEST_FILE} of ours), "
         "so it was left alone. Choose another output with -o, or remove it."
@@ -39,99 +73,64 @@ def check_output(output: Path) -> set[str]:
 
 
 @contextlib.contextmanager
-def staged_folder(output: Path) -> Iterator[Path]:
-    """Yields an empty folder. If the block ends without an error, that folder becomes `output`."""
+def staged_folder(output: Path, original: Original | None = None) -> Iterator[Path]:
+    """Yields an empty folder. If the block ends without an error, that folder becomes `output`.
+
+    An `original` that is the output too must not have changed by then, or that change would be lost.
+    """
+    staged: Path | None = None
+    unsigned = False
+
+    def check(output: Path) -> set[str]:
+        nonlocal unsigned
+        if original and original.folder == output:
+            original.check()
+        own = check_output(output)
+        if staged:
+            unsigned = _loses_signature(staged, [output, *([original.folder] if original else [])])
+        debris = output.glob(f".{SIGNATURE_FILE}.partial-*")  # of a killed `sign`
+        return own | {x.relative_to(output).as_posix() for path in debris for x in (path, *path.glob("*"))}
+
+    with staging.staged_folder(output, check, "artifact") as folder:
+        yield (staged := folder)
+    if unsigned:
+        warnings.warn(
+            f"{output} was signed, and its new contents are not. Sign it again with `tvmstack sign`.",
+            stacklevel=3,
+        )
+
+
+@contextlib.contextmanager
+def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
+    """For changes to an artifact in place, each of which must start from the result of the last."""
     output = output.resolve()
-    prefix = f".{output.name[:100]}.partial-"
-    folder = output.with_name(prefix + secrets.token_hex(4))
-    try:
-        check_output(output)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        _clear_debris(output.parent, prefix)
-        folder.mkdir()
-        with _opened(folder) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)  # tells other builds that this one is alive
-            yield folder
-            _publish(folder, output)
-    except OSError as error:
-        raise BuildError(
-            f"Cannot write {output}: {error}. An earlier artifact there is unchanged."
-        ) from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with staging.write_errors(output, "artifact"), lock_file(staging.beside(output, ".turn"), waiting):
+        yield
 
 
 def write_manifest(folder: Path, manifest: BaseManifest) -> None:
     text = msgspec.json.format(msgspec.json.encode(with_files(folder, manifest)), indent=1)
+    (folder / MANIFEST_FILE).unlink(missing_ok=True)  # it may be a link to another's
     (folder / MANIFEST_FILE).write_bytes(text + b"\n")
 
 
 def with_files(folder: Path, manifest: _Manifest) -> _Manifest:
-    """With a record of every file now in the folder."""
+    """With a record of every file now in the folder, but for the manifest and its signature."""
     files = {
-        path.relative_to(folder).as_posix(): file_record(path)
+        name: file_record(path)
         for path in sorted(folder.rglob("*"))
         if path.is_file()
+        and (name := path.relative_to(folder).as_posix()) not in (MANIFEST_FILE, SIGNATURE_FILE)
     }
     return msgspec.structs.replace(manifest, files=files)
 
 
-def reuse_file(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, destination, follow_symlinks=False)
-    except OSError:
-        shutil.copy2(source, destination, follow_symlinks=False)
-
-
-def _publish(folder: Path, output: Path) -> None:
-    own = check_output(output)  # again: the build took a while
-    for path in output.rglob("*"):  # what the user keeps beside an artifact's files stays
-        name = path.relative_to(output).as_posix()
-        if name not in own and (path.is_symlink() or path.is_file()) and not (folder / name).exists():
-            reuse_file(path, folder / name)
-    for path in [*folder.rglob("*"), folder]:
-        if not path.is_symlink():
-            _sync(path)
-    if not own:
-        folder.rename(output)
-    elif not _exchange(folder, output):
-        # This file system cannot swap. Between the renames, the earlier artifact is whole under this name.
-        earlier = output.rename(output.with_name(f"{output.name}.earlier-{secrets.token_hex(4)}"))
-        try:
-            folder.rename(output)
-        except BaseException:
-            earlier.rename(output)
-            raise
-        shutil.rmtree(earlier, ignore_errors=True)
-    _sync(output.parent)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return (
-        rename is not None
-        and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
-    )
-
-
-def _clear_debris(parent: Path, prefix: str) -> None:
-    """Remove what killed builds left: staging folders that nobody holds locked."""
-    for folder in parent.glob(glob.escape(prefix) + "*"):
-        with contextlib.suppress(OSError), _opened(folder) as descriptor:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder)
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _loses_signature(folder: Path, earlier: list[Path]) -> bool:
+    """Copies one into `folder` if it is for the very same manifest."""
+    signed = [each for each in earlier if (each / SIGNATURE_FILE).is_file()]
+    for each in signed:
+        with contextlib.suppress(FileNotFoundError):
+            if (each / MANIFEST_FILE).read_bytes() == (folder / MANIFEST_FILE).read_bytes():
+                shutil.copyfile(each / SIGNATURE_FILE, folder / SIGNATURE_FILE)
+                return False
+    return bool(signed)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import GRAPH_FILE, AnyManifest, Library, TensorManifest
 from tvm_stack.artifact.reader import open_any_artifact
-from tvm_stack.artifact.writer import reuse_file, staged_folder, write_manifest
+from tvm_stack.artifact.writer import Original, one_at_a_time, staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.link import find_compiler
 from tvm_stack.compiler.library import LoweredLibrary, make_backend
@@ -26,9 +26,29 @@ from tvm_stack.tuning.records import Record
 from tvm_stack.tuning.templates import TunedTemplates, schedule_of
 
 
-def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: Progress) -> None:
-    """Compile an artifact's own graph for more targets. Its source is not needed."""
-    backends, manifest = make_backends(options.profiles, options.optional), open_any_artifact(artifact)
+def add_targets(
+    artifact: Path,
+    options: BuildOptions,
+    output: Path,
+    progress: Progress,
+    manifest: AnyManifest | None = None,
+) -> None:
+    """Compile an artifact's own graph for more targets. Its source is not needed.
+
+    With `manifest`, which the caller has checked, an artifact that has changed since is refused.
+    """
+    backends = make_backends(options.profiles, options.optional)
+    turn = one_at_a_time(output, lambda: progress.note(f"Waiting for another build that adds to {output}."))
+    with turn if artifact.resolve() == output.resolve() else contextlib.nullcontext():
+        manifest = manifest or open_any_artifact(artifact)
+        _keep_tuned(manifest, backends, options, progress)
+        with staged_folder(output, Original(artifact, manifest)) as folder:
+            replace_libraries(artifact, manifest, backends, folder, options.dump, progress, output=output)
+
+
+def _keep_tuned(
+    manifest: AnyManifest, backends: dict[Profile, Backend], options: BuildOptions, progress: Progress
+) -> None:
     for library in manifest.libraries:
         profile = next((each for each in backends if each.name == library.target), None)
         if not profile or not library.records:
@@ -38,8 +58,6 @@ def add_targets(artifact: Path, options: BuildOptions, output: Path, progress: P
             del backends[profile]
         else:
             progress.note(f"{profile.name} was tuned, and is built anew with the records that apply here.")
-    with staged_folder(output) as folder:
-        replace_libraries(artifact, manifest, backends, folder, options.dump, progress)
 
 
 def replace_libraries(
@@ -50,15 +68,15 @@ def replace_libraries(
     dump: Path | None,
     progress: Progress,
     records: Mapping[str, Record] | None = None,
+    output: Path | None = None,
 ) -> None:
-    """Fills `folder` with the artifact, and new libraries for those profiles."""
+    """Fills `folder`, which is to become `output`, with the artifact and new libraries for those profiles."""
     names = {profile.name for profile in backends}
     kept = [library for library in manifest.libraries if library.target not in names]
     replaced = {name for library in manifest.libraries for name in library.files}
     replaced -= {name for library in kept for name in library.files}
     with compiler_errors(manifest.name):
-        for name in manifest.files.keys() - replaced:
-            reuse_file(artifact / name, folder / name)
+        Original(artifact, manifest).carry(sorted(manifest.files.keys() - replaced), folder, output or folder)
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
         kind = TensorLibrary if isinstance(manifest, TensorManifest) else LoweredLibrary
         added = compile_libraries(kind, graph, backends, folder, dump, progress, records) if backends else ()

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tvm_stack.artifact.manifest import AnyManifest
-from tvm_stack.artifact.reader import read_any_manifest
-from tvm_stack.artifact.writer import staged_folder
+from tvm_stack.artifact.writer import Original, staged_folder
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.targets import make_backends, replace_libraries
-from tvm_stack.errors import ArtifactError, BuildError
+from tvm_stack.errors import BuildError
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.candidates import CandidateFile, candidate_files
 from tvm_stack.tuning.journal import Journal
@@ -38,6 +37,7 @@ class Session:
         self, artifact: Path, manifest: AnyManifest, choice: Choice, options: TuneOptions, progress: Progress
     ) -> None:
         self._manifest, self._options, self._progress = manifest, options, progress
+        self._original = Original(artifact, manifest)
         self._files = candidate_files(options.candidates) if options.candidates else []
         if not (root := records_folder()):
             raise BuildError(
@@ -167,7 +167,7 @@ class Session:
             )
         if options.output.resolve() == self._setting.artifact.resolve():
             return False, f"{reason}, so {options.output} is as it was."
-        with staged_folder(options.output) as folder:
+        with staged_folder(options.output, self._original) as folder:
             replace_libraries(self._setting.artifact, self._manifest, {}, folder, None, self._progress)
         return False, f"{reason}, so {options.output} is a plain copy."
 
@@ -176,14 +176,14 @@ class Session:
         setting, progress = self._setting, self._progress
         new = {line.subject.name: line.best for line in winners}
         records = {name: setting.incumbents[name] for name, _ in setting.choice.library.records} | new
-        with staged_folder(self._options.output) as folder:
+        output = self._options.output
+        with staged_folder(output, self._original) as folder:
             replace_libraries(
-                setting.artifact, self._manifest, self._backends, folder, None, progress, records
+                setting.artifact, self._manifest, self._backends, folder, None, progress, records, output
             )
             with progress.stage("Comparing the whole model with the old one"):
                 self._compare(folder)
-            if read_any_manifest(setting.artifact) != self._manifest:
-                raise ArtifactError(f"{setting.artifact} was replaced while it was tuned. Run this again.")
+            self._original.check()
             self._store.add(new, self._schedule)
 
     def _compare(self, tuned: Path) -> None:
