@@ -9,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
+from tvm_stack.artifact.watch import Watch, steadily, watching
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
-from tvm_stack.errors import BuildError, RequestError
+from tvm_stack.errors import BuildError, RequestError, TrustError
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +44,7 @@ def build(
     size: int | str | None = None,
     calibrate: PathLike | None = None,
     calibration_tokens: int | None = None,
+    trust: Trust | None = None,
 ) -> Path:
     """Compile a model, or add targets to an artifact. Returns the artifact's folder.
 
@@ -51,12 +54,13 @@ def build(
 
     For a language model, `keep` gives some matrices other formats, as in ["o_proj=q8"] or {"o_proj": "q8"}.
     `size`, such as "250MB", is the most that the artifact may take: what loses most at q4 is raised to q8.
-    `calibrate` is a text file to fit the rounding to.
+    `calibrate` is a text file to fit the rounding to. `trust` is as for `load`, where `model` is an artifact.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts.
     """
     from tvm_stack.artifact.reader import looks_like_artifact
+    from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.compiler.options import build_options
     from tvm_stack.compiler.progress import Progress
@@ -74,10 +78,17 @@ def build(
     tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     language_options = {"lora": lora, "rope_scaling": rope_scaling, "keep": keep or None, "size": size}
     language_options |= {"calibrate": calibrate, "calibration_tokens": calibration_tokens}
+    if isinstance(model, str | os.PathLike):
+        recover(Path(model).expanduser())
     if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
         refuse_options(f"{path} is an artifact", revision=revision, **tensor_options, **language_options)
-        _add_targets(path, targets, quant, kv, dump, folder or path, shown)
+        _add_targets(path, targets, quant, kv, dump, folder or path, shown, trusted_keys(trust))
         return folder or path
+    if trust is not None:
+        raise TrustError(
+            "--trust checks an artifact's signature, and this is a source model, which has none. "
+            "Leave it out, and sign the result with `tvmstack sign`."
+        )
     recipe = read_recipe(keep, size, calibrate, calibration_tokens)
     if size is not None:
         if quant not in (None, "q4"):
@@ -121,12 +132,13 @@ def _add_targets(
     dump: PathLike | None,
     output: Path,
     progress: "Progress",
+    keys: Keys | None,
 ) -> None:
     from tvm_stack.artifact.manifest import Manifest
-    from tvm_stack.artifact.reader import read_any_manifest
+    from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
     from tvm_stack.compiler.options import build_options
 
-    manifest = read_any_manifest(path)
+    manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
     options = build_options(targets, quant or manifest.quant, kv, dump)
     kv_dtype = manifest.model.kv_dtype if isinstance(manifest, Manifest) else None
     if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
@@ -136,7 +148,7 @@ def _add_targets(
         )
     from tvm_stack.compiler.targets import add_targets
 
-    add_targets(path, options, output, progress)
+    add_targets(path, options, output, progress, manifest if keys else None)
 
 
 def load(
@@ -151,6 +163,7 @@ def load(
     step_tokens: int | None = None,
     draft: PathLike | None = None,
     deterministic: bool = False,
+    trust: Trust | None = None,
 ) -> Any:
     """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
 
@@ -159,6 +172,9 @@ def load(
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
+
+    `trust` is a public key's file, or a list of them, one of which must have signed the artifact and any
+    draft. The default is $TVMSTACK_TRUST; where that is not set either, no signature is needed.
     """
     from tvm_stack.artifact.manifest import TensorManifest
     from tvm_stack.artifact.reader import open_any_artifact, open_artifact
@@ -170,22 +186,28 @@ def load(
     from tvm_stack.runtime.tensor_loader import load_tensor_step
 
     settings = EngineSettings(max_batch, batch_wait, step_tokens)
-    folder = Path(path).expanduser()
-    if isinstance(manifest := open_any_artifact(folder), TensorManifest):
-        unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
-        if names := [f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None]:
-            raise RequestError(f"{manifest.name} is a tensor model, so {names[0]} does not apply.")
-        step = load_tensor_step(folder, manifest, device, threads, memory, bool(deterministic))
-        return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
-    artifacts = [(folder, manifest)]
-    if draft is not None and draft != "ngram":
-        artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser())))
-    check_tokenizers(artifacts)
-    runner, *small = load_runners(
-        artifacts, device, threads, max_context, memory, max_batch, bool(deterministic)
-    )
-    drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
-    return LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+    folder, keys = Path(path).expanduser(), trusted_keys(trust)
+
+    def read(watch: Watch) -> LanguageModel | TensorModel:
+        if isinstance(manifest := open_any_artifact(folder, keys, watch), TensorManifest):
+            unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
+            if names := [
+                f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None
+            ]:
+                raise RequestError(f"{manifest.name} is a tensor model, so {names[0]} does not apply.")
+            step = load_tensor_step(folder, manifest, device, threads, memory, bool(deterministic))
+            return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
+        artifacts = [(folder, manifest)]
+        if draft is not None and draft != "ngram":
+            artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
+        check_tokenizers(artifacts)
+        runner, *small = load_runners(
+            artifacts, device, threads, max_context, memory, max_batch, bool(deterministic)
+        )
+        drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
+        return LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+
+    return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment
 
 
 def tune(
@@ -200,14 +222,16 @@ def tune(
     timeout: float | str = 60,
     restart: bool = False,
     progress: bool = False,
+    trust: Trust | None = None,
 ) -> "TuneReport":
     """Search for faster kernels on this machine, and put those that win in the artifact and in later builds.
 
     `budget` and `timeout`, which is for one candidate, are seconds, or times such as "5m". `candidates` is a
     folder of kernels written elsewhere, whose code is run. `profile` is the file that a library of your own
-    was built from. `restart` forgets what earlier runs tried.
+    was built from. `restart` forgets what earlier runs tried. `trust` is as for `load`.
     """
     from tvm_stack.artifact.reader import open_any_artifact
+    from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.compiler.progress import Progress
     from tvm_stack.runtime.devices import choose_device
@@ -227,10 +251,13 @@ def tune(
         timeout=parse_duration(timeout, "timeout"),
         restart=restart,
     )
-    manifest = open_any_artifact(folder)
-    check_output(options.output)
-    choice = choose_device(manifest, device)
-    import_tvm()
-    from tvm_stack.tuning.session import Session
+    recover(folder)
+    with watching() as watch:  # until the session has read the graph
+        manifest = open_any_artifact(folder, trusted_keys(trust), watch)
+        check_output(options.output)
+        choice = choose_device(manifest, device)
+        import_tvm()
+        from tvm_stack.tuning.session import Session
 
-    return Session(folder, manifest, choice, options, Progress(progress)).run(start)
+        session = Session(folder, manifest, choice, options, Progress(progress))
+    return session.run(start)

@@ -25,6 +25,10 @@ class ArtifactError(TvmStackError):
     """An artifact is missing, damaged, or of a version that this release cannot read."""
 
 
+class TrustError(ArtifactError):
+    """An artifact lacks the signature of a trusted key, or a key cannot be used."""
+
+
 class DeviceError(TvmStackError):
     """No device here can run the artifact as asked."""
 

@@ -11,19 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tvm
 
 import tvm_stack
 from tests.kernels.harness import VARIANTS
 from tests.models import run_interleaved
 from tvm_stack.errors import ArtifactError, DeviceError, RequestError
-from tvm_stack.runtime import host
+from tvm_stack.runtime import code, host
 from tvm_stack.runtime.batch import Batch
 
 
 @pytest.fixture
 def copy(artifact, tmp_path, monkeypatch):
-    monkeypatch.setattr(tvm.runtime, "load_module", lambda *_: pytest.fail("native code was loaded"))
+    monkeypatch.setattr(code, "load_library", lambda *_: pytest.fail("native code was loaded"))
     return shutil.copytree(artifact, tmp_path / "copy")
 
 

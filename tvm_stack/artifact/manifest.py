@@ -9,8 +9,10 @@ from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.weights import ArrayType, Weight
 
 MANIFEST_FILE = "manifest.json"
+SIGNATURE_FILE = "manifest.sig"
 GRAPH_FILE = "graph.json"  # the Relax module, before any target was chosen
 ANSWERS_FILE = "selftest.json"
+TENSOR_ANSWERS_FILE = "selftest.tensors"  # safetensors, under a name that no weight file has
 REFERENCE_PREFIX = "reference_"  # of a library's host functions that the self-test compares kernels with
 FORMAT_NAME = "tvmstack-artifact"
 FORMAT_VERSION = 1
@@ -145,7 +147,7 @@ class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     quant: str
     libraries: Annotated[tuple[Library, ...], msgspec.Meta(min_length=1)]
     weights: tuple[Weight, ...]
-    files: dict[str, FileRecord]  # every file but the manifest
+    files: dict[str, FileRecord]  # every file but the manifest and its signature
 
     @property
     def weight_files(self) -> list[str]:

@@ -2,26 +2,33 @@
 
 import importlib.metadata
 import json
+import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import msgspec
 
-from tvm_stack.artifact.files import file_record
+from tvm_stack.artifact.consistency import check_consistency
+from tvm_stack.artifact.files import COPY_AGAIN, file_record, places_for_files, read_small
+from tvm_stack.artifact.keys import Keys
 from tvm_stack.artifact.manifest import (
     FORMAT_NAME,
     FORMAT_VERSION,
     GRAPH_FILE,
     MANIFEST_FILE,
+    SIGNATURE_FILE,
+    TENSOR_ANSWERS_FILE,
     AnyManifest,
     Manifest,
     TensorManifest,
 )
-from tvm_stack.errors import ArtifactError
+from tvm_stack.artifact.signature import check_signature
+from tvm_stack.artifact.watch import Watch, steadily
+from tvm_stack.errors import ArtifactError, first_line
 from tvm_stack.version import __version__
 
-_COPY_AGAIN = "Copy the artifact again, or rebuild it with `tvmstack build`."
+MOST_MANIFEST_BYTES = 128 * 2**20
 
 
 def looks_like_artifact(path: Path) -> bool:
@@ -34,9 +41,9 @@ def looks_like_artifact(path: Path) -> bool:
     )
 
 
-def open_artifact(folder: Path) -> Manifest:
+def open_artifact(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> Manifest:
     """`open_any_artifact`, for what needs a language model."""
-    return language_manifest(folder, open_any_artifact(folder))
+    return language_manifest(folder, open_any_artifact(folder, keys, watch))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -53,9 +60,14 @@ def language_manifest(folder: Path, manifest: AnyManifest) -> Manifest:
     return manifest
 
 
-def open_any_artifact(folder: Path) -> AnyManifest:
-    """The manifest, once this release is known to run it and every listed file matches."""
-    manifest = read_any_manifest(folder)
+def open_any_artifact(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> AnyManifest:
+    """The manifest, once this release is known to run it and every listed file matches.
+
+    With `keys`, one of them must have signed it. A caller that goes on to read the files gives its `watch`.
+    """
+    if watch is None:
+        return steadily(lambda watch: open_any_artifact(folder, keys, watch))
+    manifest = read_any_manifest(folder, keys, watch)
     installed = importlib.metadata.version("apache-tvm")
     if manifest.tvm_version != installed:
         raise ArtifactError(
@@ -66,59 +78,92 @@ def open_any_artifact(folder: Path) -> AnyManifest:
     return manifest
 
 
-def read_any_manifest(folder: Path) -> AnyManifest:
+def read_any_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> AnyManifest:
+    if watch:
+        watch.add(folder, [MANIFEST_FILE, SIGNATURE_FILE])
+    data = manifest_bytes(folder)
+    if keys is not None:
+        check_signature(folder, data, keys)
+    manifest = parse_manifest(data, folder / MANIFEST_FILE)
+    if watch:
+        watch.add(folder, manifest.files)
+    return manifest
+
+
+def manifest_bytes(folder: Path) -> bytes:
     path = folder / MANIFEST_FILE
     if not folder.is_dir():
         raise ArtifactError(f"There is no artifact folder {folder}. Make one with `tvmstack build`.")
     try:
-        fields = json.loads(path.read_bytes())
+        return read_small(path, MOST_MANIFEST_BYTES)
     except FileNotFoundError as error:
         raise ArtifactError(
-            f"{path} is missing, so this is no artifact or a damaged one. {_COPY_AGAIN}"
+            f"{path} is missing, so this is no artifact or a damaged one. {COPY_AGAIN}"
         ) from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise ArtifactError(f"{path} cannot be read ({error}). {_COPY_AGAIN}") from error
+    except OSError as error:
+        raise ArtifactError(f"{path} cannot be read ({error.strerror}). {COPY_AGAIN}") from error
+
+
+def parse_manifest(data: bytes, path: Path) -> AnyManifest:
+    """`path` is for messages."""
+    try:
+        # Unlike json, msgspec refuses NaN, and halves of characters, which could not be printed.
+        fields = msgspec.json.decode(data.decode(json.detect_encoding(data)))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ArtifactError(f"{path} cannot be read ({first_line(error)}). {COPY_AGAIN}") from error
     if not isinstance(fields, dict) or fields.get("format") != FORMAT_NAME:
         raise ArtifactError(
             f"{path} is not the manifest of a tvmstack artifact. Make one with `tvmstack build`."
         )
-    if (version := fields.get("format_version")) != FORMAT_VERSION:
-        raise ArtifactError(
-            f"{path} has format version {version}, and tvmstack {__version__} reads "
-            f"version {FORMAT_VERSION}. Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
-        )
     try:
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise ArtifactError(
+                f"{path} has format version {version!r:.20}, and tvmstack {__version__} reads "
+                f"version {FORMAT_VERSION}. Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
+            )
         manifest = (
             msgspec.convert(fields, TensorManifest)
             if "tensors" in fields
             else msgspec.convert(fields, Manifest)
         )
-        _check_references(manifest)
-    except (msgspec.ValidationError, ValueError) as error:
-        raise ArtifactError(f"{path} is damaged ({error}). {_COPY_AGAIN}") from error
+        check_consistency(manifest)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ArtifactError(f"{path} is damaged ({first_line(error)}). {COPY_AGAIN}") from error
     return manifest
 
 
 def check_files(folder: Path, manifest: AnyManifest) -> None:
-    for name, record in manifest.files.items():  # sizes first, since they cost nothing
-        path = folder / name
-        if not path.is_file():
-            raise ArtifactError(f"{path} is missing. {_COPY_AGAIN}")
-        if (size := path.stat().st_size) != record.size:
-            raise ArtifactError(
-                f"{path} has {size} bytes, and the manifest says {record.size}. {_COPY_AGAIN}"
-            )
     try:
+        _check_places_and_sizes(folder, manifest)  # first, since they cost nothing
         with ThreadPoolExecutor() as pool:
             found = list(pool.map(file_record, (folder / name for name in manifest.files)))
     except OSError as error:
-        raise ArtifactError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        raise ArtifactError(f"{error.filename or folder} cannot be read: {error.strerror}.") from error
     for (name, record), actual in zip(manifest.files.items(), found, strict=True):
         if actual != record:
             raise ArtifactError(
                 f"{folder / name} does not have the SHA-256 that the manifest gives: "
-                f"it is damaged, or from another build. {_COPY_AGAIN}"
+                f"it is damaged, or from another build. {COPY_AGAIN}"
             )
+
+
+def _check_places_and_sizes(folder: Path, manifest: AnyManifest) -> None:
+    places = places_for_files(folder)
+    for name, record in manifest.files.items():
+        path = folder / name
+        if not any(map(Path(os.path.realpath(path)).is_relative_to, places)):
+            raise ArtifactError(
+                f"{path} is a link to a place outside the artifact. If you made that link, put the file "
+                "itself there, or move the whole artifact and link to its folder."
+            )
+        if not path.is_file():
+            problem = "is not an ordinary file" if path.exists() else "is missing"
+            raise ArtifactError(f"{path} {problem}. {COPY_AGAIN}")
+        if (size := path.stat().st_size) != record.size:
+            raise ArtifactError(f"{path} has {size} bytes, and the manifest says {record.size}. {COPY_AGAIN}")
+    # The one file that is read if it is there, whatever the manifest says.
+    if TENSOR_ANSWERS_FILE not in manifest.files and os.path.lexists(path := folder / TENSOR_ANSWERS_FILE):
+        raise ArtifactError(f"{path} is not in the manifest, so it is from another build. Remove it.")
 
 
 def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
@@ -144,19 +189,3 @@ def _recipe_words(manifest: Manifest) -> list[str]:
     if text := manifest.calibration:
         words += ["--calibrate", text.file, "--calibration-tokens", str(text.token_limit)]
     return words
-
-
-def _check_references(manifest: AnyManifest) -> None:
-    for name in manifest.files:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
-            raise ValueError(f"it names {name!r}, outside the artifact")
-    needed = [GRAPH_FILE, *(name for library in manifest.libraries for name in library.files)]
-    if isinstance(manifest, Manifest):
-        needed += manifest.text.files
-    elif manifest.tensors.encoder:
-        needed += manifest.tensors.encoder.files
-    if unlisted := [name for name in needed if name not in manifest.files]:
-        raise ValueError(f"it gives no hash for {unlisted[0]}")
-    used = {parameter.weight for library in manifest.libraries for parameter in library.parameters}
-    if unknown := used - {weight.name for weight in manifest.weights}:
-        raise ValueError(f"it has no record of the weight {min(unknown)}")

@@ -7,6 +7,7 @@ import click
 
 from tvm_stack import api
 from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
+from tvm_stack.cli.common import trust_option
 
 
 @click.command()
@@ -67,6 +68,7 @@ from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
     metavar="FILE.npz",
     help="Valid inputs of a tensor model, to check it on and, if need be, to trace it.",
 )
+@trust_option
 def build(
     model: str,
     targets: tuple[str, ...],

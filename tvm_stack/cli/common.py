@@ -5,16 +5,15 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
 from tvm_stack import api
+from tvm_stack.artifact.keys import TRUST_VARIABLE, Keys, Trust, trusted_keys
 from tvm_stack.engine.settings import MAX_BATCH
-
-if TYPE_CHECKING:
-    pass
+from tvm_stack.errors import TrustError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -25,6 +24,13 @@ deterministic_option = click.option(
     "--deterministic",
     is_flag=True,
     help="On a GPU, give a request the same bits in any batch, at a cost in speed. A CPU always does.",
+)
+trust_option = click.option(
+    "--trust",
+    multiple=True,
+    metavar="KEY",
+    callback=lambda _context, _option, keys: keys or None,  # an empty list of keys is an error
+    help=f"Refuse an artifact that this public key did not sign; repeatable. Default: ${TRUST_VARIABLE}.",
 )
 
 
@@ -67,31 +73,40 @@ def model_options(command: Command) -> Command:
                 "--draft", metavar="ngram|ARTIFACT", help="Decode speculatively; the output stays the same."
             ),
             deterministic_option,
+            trust_option,
         ]
     ):
         command = option(command)
     return command
 
 
-def open_model(artifact: str, device: str, draft: str | None, **settings: Any) -> Any:
+def open_model(
+    artifact: str, device: str, draft: str | None, trust: Trust | None = None, **settings: Any
+) -> Any:
     """A model of either kind. The arguments are those of `model_options`."""
     from tvm_stack.engine.tensor_model import TensorModel
 
-    folder = _artifact_of(artifact, device)
-    drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device)
+    keys = trusted_keys(trust)
+    folder = _artifact_of(artifact, device, keys)
+    drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device, keys)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
-    model = api.load(folder, device, draft=drafter, **settings)
+    model = api.load(folder, device, draft=drafter, trust=keys, **settings)
     click.echo((model if isinstance(model, TensorModel) else model.runner).summary, err=True)
     return model
 
 
-def _artifact_of(name: str, device: str) -> Path:
+def _artifact_of(name: str, device: str, keys: Keys | None = None) -> Path:
     """A model's id or folder is built first, and cached."""
     from tvm_stack.artifact.reader import looks_like_artifact
 
     if looks_like_artifact(folder := Path(name).expanduser()):
         return folder
+    if keys is not None:
+        raise TrustError(
+            f"{name} is not an artifact, and with --trust or {TRUST_VARIABLE} only signed artifacts load. "
+            "Build it with `tvmstack build`, and sign that with `tvmstack sign`."
+        )
     from tvm_stack.compiler.cache import cached_build
 
     return cached_build(name, device)

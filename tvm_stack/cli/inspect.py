@@ -7,22 +7,31 @@ import click
 import msgspec
 
 from tvm_stack.artifact.conditions import describe
+from tvm_stack.artifact.keys import Keys, fingerprint, trusted_keys
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, TensorManifest
-from tvm_stack.cli.common import json_option, print_fields, print_json
-from tvm_stack.errors import ArtifactError
+from tvm_stack.artifact.watch import Watch, steadily
+from tvm_stack.cli.common import json_option, print_fields, print_json, trust_option
+from tvm_stack.errors import ArtifactError, TrustError
+
+_SIGNED = {
+    "unsigned": "none",
+    "damaged": "damaged",
+    "unchecked": "names the key {key}; not checked, which takes --trust",
+    "trusted": "valid, by the trusted key {key}",
+}
 
 
 @click.command()
 @click.argument("artifact", type=click.Path(path_type=Path))
 @click.option("--kernels", is_flag=True, help="Show what each GPU kernel uses, and the launches in decode.")
+@trust_option
 @json_option
-def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
+def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...] | None = None) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
-    from tvm_stack.artifact.reader import check_files, read_any_manifest
     from tvm_stack.runtime.devices import obstacle
 
-    manifest = read_any_manifest(artifact)
-    check_files(artifact, manifest)
+    artifact, keys = artifact.expanduser(), trusted_keys(trust)
+    manifest, signature = steadily(lambda watch: _read(artifact, keys, watch))
     if kernels and not any(library.kernels for library in manifest.libraries):
         held = ", ".join(library.target for library in manifest.libraries)
         raise ArtifactError(
@@ -37,17 +46,30 @@ def inspect(artifact: Path, kernels: bool, as_json: bool) -> None:
             if not kernels:
                 del library["kernels"], library["launches"]
             library["obstacle"] = obstacles[library["target"]]
-        print_json(report)
+        print_json(report | {"signature": signature})
         return
     libraries = {
         library.target: _describe(library, obstacles[library.target]) for library in manifest.libraries
     }
-    print_fields(_summary(manifest))
+    print_fields(_summary(manifest) | {"signature": _SIGNED[signature["state"]].format(**signature)})
     click.echo()
     print_fields(libraries)
     for library in manifest.libraries:
         if kernels and library.kernels:
             print_kernels(library)
+
+
+def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[AnyManifest, dict[str, str]]:
+    from tvm_stack.artifact.reader import check_files, read_any_manifest
+    from tvm_stack.artifact.signature import read_signature
+
+    check_files(folder, manifest := read_any_manifest(folder, keys, watch))
+    try:
+        if (signature := read_signature(folder)) is None:
+            return manifest, {"state": "unsigned"}
+    except TrustError:
+        return manifest, {"state": "damaged"}
+    return manifest, {"state": "trusted" if keys else "unchecked", "key": fingerprint(signature.key)}
 
 
 def print_kernels(library: Library) -> None:

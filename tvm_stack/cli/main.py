@@ -6,7 +6,7 @@ import warnings
 
 import click
 
-from tvm_stack.cli import bench, build, doctor, inspect, profile, run, serve, targets, tune, verify
+from tvm_stack.cli import bench, build, doctor, inspect, profile, run, serve, sign, targets, tune, verify
 from tvm_stack.errors import TvmStackError
 from tvm_stack.version import __version__
 
@@ -21,6 +21,8 @@ from tvm_stack.version import __version__
         bench.bench,
         profile.profile,
         tune.tune,
+        sign.sign,
+        sign.keygen,
         targets.targets,
         doctor.doctor,
     ],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.cli.bench import parse_sizes, stored_inputs
 from tvm_stack.cli.common import (
     DEVICE_HELP,
@@ -17,6 +18,7 @@ from tvm_stack.cli.common import (
     json_option,
     open_model,
     print_json,
+    trust_option,
 )
 from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import TvmStackError
@@ -47,6 +49,7 @@ _LANGUAGE_ONLY = ("phase", "batch", "context", "prompt_tokens")
 @click.option("--repeat", type=click.IntRange(1, 100), default=3, show_default=True, help="Rounds of timing.")
 @click.option("--roofline", type=_FILE, help="Write a roofline plot to this SVG file.")
 @click.option("--trace", type=_FILE, help="Write a trace for Perfetto to this JSON file.")
+@trust_option
 @json_option
 def profile(
     artifact: str,
@@ -67,8 +70,9 @@ def profile(
 
     sizes = parse_sizes(size)
     _check_files(roofline, trace)
-    folder = _artifact_of(artifact, settings["device"])
-    tensors = isinstance(read_any_manifest(folder), TensorManifest)
+    keys = settings["trust"] = trusted_keys(settings.get("trust"))  # once, as it may be a pipe
+    folder = _artifact_of(artifact, settings["device"], keys)
+    tensors = isinstance(read_any_manifest(folder, keys), TensorManifest)
     _check_flags(tensors)
     progress = partial(click.echo, err=True)
     with open_model(str(folder), draft=None, max_batch=max(batch, MAX_BATCH), **settings) as model:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tvm_stack import api
-from tvm_stack.cli.common import DEVICE_HELP, json_option, print_json
+from tvm_stack.cli.common import DEVICE_HELP, json_option, print_json, trust_option
 
 
 @click.command()
@@ -34,6 +34,7 @@ from tvm_stack.cli.common import DEVICE_HELP, json_option, print_json
     help="A candidate that takes longer has hung.",
 )
 @click.option("--restart", is_flag=True, help="Forget the candidates that earlier runs tried.")
+@trust_option
 @json_option
 def tune(artifact: str, as_json: bool, **options: Any) -> None:
     """Search for faster kernels for ARTIFACT on this machine, and keep those that win.

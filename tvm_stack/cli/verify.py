@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,16 @@ import msgspec
 from click.core import ParameterSource
 
 from tvm_stack import api
-from tvm_stack.cli.common import DEVICE_HELP, deterministic_option, json_option, print_fields, print_json
+from tvm_stack.artifact.keys import trusted_keys
+from tvm_stack.artifact.watch import Watch, watching
+from tvm_stack.cli.common import (
+    DEVICE_HELP,
+    deterministic_option,
+    json_option,
+    print_fields,
+    print_json,
+    trust_option,
+)
 from tvm_stack.errors import SourceError
 
 if TYPE_CHECKING:
@@ -42,6 +52,7 @@ if TYPE_CHECKING:
 )
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the source.")
 @deterministic_option
+@trust_option
 @json_option
 def verify(
     artifact: Path,
@@ -55,6 +66,7 @@ def verify(
     deterministic: bool,
     as_json: bool,
     layers: int | None = None,
+    trust: tuple[str, ...] | None = None,
 ) -> None:
     """Run an artifact's self-test, and compare it with its source in Transformers where both are here.
 
@@ -73,30 +85,35 @@ def verify(
         raise click.UsageError(
             "--source, --text, --layers and --tokens are for the comparison, which --self-test omits."
         )
-    manifest, report, skipped = read_any_manifest(artifact.expanduser()), None, None
-    if isinstance(manifest, TensorManifest):
-        if asked:
-            raise click.UsageError("--source, --text, --layers and --tokens are for language models.")
-        with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
-            sys.exit(0 if _verify_tensors(model, artifact.expanduser(), manifest, as_json) else 1)
-    with api.load(artifact, device, threads=threads, deterministic=deterministic) as model:
-        from tvm_stack.selftest.run import self_test
+    folder, keys = artifact.expanduser(), trusted_keys(trust)
+    load = partial(api.load, folder, device, threads=threads, deterministic=deterministic, trust=keys)
+    with watching() as watch:  # the self-test reads the artifact's files again
+        manifest, report, skipped = read_any_manifest(folder, keys, watch), None, None
+        if isinstance(manifest, TensorManifest):
+            if asked:
+                raise click.UsageError("--source, --text, --layers and --tokens are for language models.")
+            with load() as model:
+                sys.exit(0 if _verify_tensors(model, folder, manifest, as_json, watch) else 1)
+        with load() as model:
+            from tvm_stack.selftest.run import self_test
 
-        click.echo(model.runner.summary, err=True)
-        click.echo("Running the self-test ...", err=True)
-        if not (tested := self_test(model, artifact.expanduser(), manifest)):
-            lack = "This library has no self-test: `tvmstack build ARTIFACT --target NAME` gives it one."
-            if alone:
-                raise SourceError(lack)
-            click.echo(lack, err=True)
-        if not alone and (not tested or tested.passed):
-            try:
-                layers = (5 if text else 0) if layers is None else layers
-                report = _compare(model, manifest, source, text, tokens, trust_remote_code, artifact, layers)
-            except SourceError as error:
-                if asked or not tested:
-                    raise
-                skipped = str(error)
+            click.echo(model.runner.summary, err=True)
+            click.echo("Running the self-test ...", err=True)
+            if not (tested := self_test(model, folder, manifest)):
+                lack = "This library has no self-test: `tvmstack build ARTIFACT --target NAME` gives it one."
+                if alone:
+                    raise SourceError(lack)
+                click.echo(lack, err=True)
+            if not alone and (not tested or tested.passed):
+                try:
+                    layers = (5 if text else 0) if layers is None else layers
+                    report = _compare(
+                        model, manifest, source, text, tokens, trust_remote_code, artifact, layers
+                    )
+                except SourceError as error:
+                    if asked or not tested:
+                        raise
+                    skipped = str(error)
     agrees = (not tested or tested.passed) and (not report or report.agrees)
     if as_json:
         fields = msgspec.structs.asdict(report) if report else {}
@@ -107,12 +124,15 @@ def verify(
     sys.exit(0 if agrees else 1)
 
 
-def _verify_tensors(model: "TensorModel", folder: Path, manifest: "TensorManifest", as_json: bool) -> bool:
+def _verify_tensors(
+    model: "TensorModel", folder: Path, manifest: "TensorManifest", as_json: bool, watch: Watch
+) -> bool:
     from tvm_stack.selftest.tensor_answers import self_test
 
     click.echo(model.summary, err=True)
     if not (tested := self_test(model, folder, manifest)):
         raise SourceError(f"{folder} has no self-test. Build it again, with small --example-inputs.")
+    watch.check()
     if as_json:
         print_json({"agrees": tested.passed, "self_test": tested})
     else:

@@ -35,9 +35,7 @@ class CeilingMeter:
                 "are not measured, so every kernel is set against memory."
             )
             return
-        self._probes = CpuProbes(
-            tvm.runtime.load_module(str((folder / choice.library.file).resolve())), threads
-        )
+        self._probes = CpuProbes(choice.load_library(folder), threads)
         if not self._probes.has(READ_PROBE):
             self.notes.append(
                 "There are no ceilings: this library is older than the kernels that measure them. Add them "

@@ -2,14 +2,14 @@
 
 import platform
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tvm_stack.artifact.manifest import BaseManifest, Library
+from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import cuda, host
+from tvm_stack.runtime import code, cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
@@ -22,6 +22,7 @@ class Choice:
     library: Library
     index: int
     passed_over: tuple[str, ...] = ()  # why each better library or device is not used
+    files: Mapping[str, FileRecord] = field(default_factory=dict, compare=False, repr=False)  # the manifest's
 
     @property
     def kind(self) -> str:
@@ -38,9 +39,20 @@ class Choice:
         return driver(self.kind).free_memory(self.index)
 
     def load_runtime(self, folder: Path) -> None:
-        if self.kind != "cpu":
-            runtime = self.library.runtime
-            driver(self.kind).load_runtime((folder / runtime).resolve() if runtime else None)
+        if self.kind == "cpu":
+            return
+        if not (name := self.library.runtime):
+            driver(self.kind).load_runtime(None)
+            return
+        copy = code.runtime_copy(folder / name, self.files[name])
+        try:
+            driver(self.kind).load_runtime(copy)
+        except DeviceError as error:
+            raise DeviceError(str(error).replace(str(copy), str(folder / name))) from error
+
+    def load_library(self, folder: Path) -> Any:
+        """As a TVM module."""
+        return code.load_library(folder / self.library.file, self.files[self.library.file])
 
 
 class Search:
@@ -56,7 +68,7 @@ class Search:
                 f"{device!r} is not a device. Use auto, cpu, cuda, rocm, vulkan or a target's name, "
                 "and :N after it for one GPU of several."
             )
-        self._device, self._name = device, parsed[1]
+        self._device, self._name, self._files = device, parsed[1], manifest.files
         self._index = None if parsed[2] is None else int(parsed[2])
         ranked = sorted(manifest.libraries, key=_rank)
         self._libraries = [lib for lib in ranked if self._name in ("auto", lib.requires.device, lib.target)]
@@ -91,7 +103,7 @@ class Search:
                     self.reject(
                         other, f"{other.kind}:{other.index} is a small integrated GPU, seldom the faster"
                     )
-            yield Choice(place.library, place.index, tuple(self._lines()))
+            yield Choice(place.library, place.index, tuple(self._lines()), self._files)
 
     def reject(self, choice: Choice, reason: str) -> None:
         targets = self._reasons.setdefault(reason.rstrip("."), [])

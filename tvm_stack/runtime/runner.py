@@ -62,7 +62,7 @@ class VmRunner:
         choice.load_runtime(folder)
         self._device = tvm.device(choice.kind, choice.index)
         with loading(folder, choice):
-            self._module = module = tvm.runtime.load_module(str((folder / library.file).resolve()))
+            self._module = module = choice.load_library(folder)
             # A library that allocates only at the start needs no pool, which would outlive the model.
             pooled = not (library.step and library.step.replayable)
             vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")

@@ -35,7 +35,7 @@ class TensorRunner:
         choice.load_runtime(folder)
         self._device = tvm.device(choice.kind, choice.index)
         with loading(folder, choice):
-            self.module = module = tvm.runtime.load_module(str((folder / library.file).resolve()))
+            self.module = module = choice.load_library(folder)
             self._main = VirtualMachine(module, self._device, memory_cfg="pooled")["main"]
             weights = load_weights(folder, manifest, library, module, self._device, threads)
         self.weights = tvm_ffi.Array(weights)

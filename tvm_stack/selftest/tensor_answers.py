@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.artifact.manifest import TENSOR_ANSWERS_FILE, TensorManifest
 from tvm_stack.engine.tensor_model import TensorModel
 
 Array = NDArray[Any]
 
-ANSWERS_FILE = "selftest.tensors"  # safetensors, under a name that no weight file has
+ANSWERS_FILE = TENSOR_ANSWERS_FILE
 _MOST_BYTES = 32 << 20
 # The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
 _LIMITS = {"f32": 1e-3, "f16": 2e-2, "bf16": 0.1, "q8": 0.2, "q4": 0.6}

@@ -1,0 +1,77 @@
+"""Loading an artifact's native code from a private copy in memory, whose hash has been checked.
+
+So the code that runs is the code that was checked, and a file that is overwritten later harms nothing.
+"""
+
+import fcntl
+import hashlib
+import itertools
+import os
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from tvm_stack.artifact.files import COPY_AGAIN, read_small
+from tvm_stack.artifact.manifest import FileRecord
+from tvm_stack.errors import ArtifactError
+
+_lock = threading.Lock()
+_numbers = itertools.count(1)
+_libraries: dict[tuple[Path, FileRecord], str] = {}  # the name that dlopen knows each by; none is unloaded
+_runtimes: dict[FileRecord, Path] = {}
+
+
+def load_library(path: Path, record: FileRecord) -> Any:
+    """As a TVM module."""
+    import tvm_ffi
+
+    def load(name: str) -> Any:
+        module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(name, "so")
+        tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(module)  # its tensors may outlive it
+        return module
+
+    with _lock:
+        if (key := (path.absolute(), record)) in _libraries:
+            return load(_libraries[key])
+        descriptor = _private_copy(path, record)
+        # Descriptors are used again, and for a name that it knows, dlopen gives the old code. So each
+        # library spells its path in its own way.
+        spelling = f"{next(_numbers):b}".replace("0", "/").replace("1", "./")
+        name = f"/proc/self/fd/{spelling}{descriptor}"
+        try:
+            module = load(name)
+        except RuntimeError as error:
+            raise RuntimeError(str(error).replace(name, path.name)) from error
+        finally:
+            os.close(descriptor)
+        _libraries[key] = name
+        return module
+
+
+def runtime_copy(path: Path, record: FileRecord) -> Path:
+    """A path for a device's runtime, which stays valid. A process meets only one or two."""
+    with _lock:
+        if record not in _runtimes:
+            _runtimes[record] = Path(f"/proc/self/fd/{_private_copy(path, record)}")
+        return _runtimes[record]
+
+
+def _private_copy(path: Path, record: FileRecord) -> int:
+    try:
+        code = read_small(path, record.size)
+    except OSError as error:
+        raise ArtifactError(f"{path} cannot be read ({error.strerror}). {COPY_AGAIN}") from error
+    if hashlib.sha256(code).hexdigest() != record.sha256:
+        raise ArtifactError(f"{path} has changed since it was checked, and was not loaded. {COPY_AGAIN}")
+    sealed = hasattr(os, "memfd_create") and hasattr(fcntl, "F_ADD_SEALS")  # some builds of Python lack them
+    with (
+        os.fdopen(os.memfd_create(path.name[-100:], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
+        if sealed
+        else tempfile.TemporaryFile()
+    ) as copy:
+        copy.write(code)
+        copy.flush()
+        if sealed:
+            fcntl.fcntl(copy, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_WRITE)
+        return os.dup(copy.fileno())
