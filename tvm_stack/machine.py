@@ -57,8 +57,10 @@ def gpu_profiles(kind: str) -> list[GpuProfile]:
 
 
 def runs_here(profile: Profile, software: bool = True) -> bool:
+    if machine_of(profile) != platform.machine():
+        return False
     if isinstance(profile, CpuProfile):
-        return machine_of(profile) == platform.machine() and set(profile.requires) <= host.cpu_flags()
+        return set(profile.requires) <= host.cpu_flags()
     gpus = driver(str(profile.__struct_config__.tag))
     return any(
         obstacle(profile, index) is None and (software or not gpus.card(index).software)

@@ -12,7 +12,7 @@ from tvm_stack.errors import BuildError
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 T = TypeVar("T")
 RECORDS_TABLE = "tuned"  # of a schedule; `tuning/records.py` reads it
-CROSS_MACHINES = ("x86_64", "aarch64")  # a CPU library for these can be built on any machine
+CROSS_MACHINES = ("x86_64", "aarch64")  # a library for these can be built on any machine
 
 
 class _Named(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True):
@@ -22,13 +22,13 @@ class _Named(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbid
 
 class _Device(_Named, frozen=True, kw_only=True):
     schedule: str  # a name in schedules/, or a path from the profile's folder
+    machine: str = ""  # the processor's, or a GPU's host's, as `uname -m` prints it; empty means this one's
     max_step_tokens: Positive = 512  # scratch memory is planned for this many tokens
     max_head_rows: Positive = 64  # and for this many rows of logits
 
 
 class CpuProfile(_Device, frozen=True, kw_only=True, tag="cpu"):
     vector_bits: Literal[128, 256, 512]
-    machine: str = ""  # as `uname -m` prints it; empty means the build machine's
     llvm_cpu: str = ""  # empty means the architecture's baseline
     llvm_features: tuple[str, ...] = ()
     requires: tuple[str, ...] = ()  # flags in /proc/cpuinfo, checked at load
@@ -93,7 +93,7 @@ def resolve_target(target: str, near: Path | None = None, within: tuple[Path, ..
             "Use `--target cpu`, or name the profiles for other processors one by one."
         )
     for profile in found:
-        if isinstance(profile, CpuProfile) and not builds_here(profile):
+        if not builds_here(profile):
             raise BuildError(
                 f"The profile {profile.name} is for the machine {profile.machine!r}, and this is "
                 f"{platform.machine()}. Set `machine` to {' or '.join(CROSS_MACHINES)}, "
@@ -115,12 +115,12 @@ def _members(target: str, near: Path, within: tuple[Path, ...], machine: str | N
     return [] if foreign else [profile]
 
 
-def machine_of(profile: CpuProfile) -> str:
+def machine_of(profile: Profile) -> str:
     return profile.machine or platform.machine()
 
 
 def builds_here(profile: Profile) -> bool:
-    return not isinstance(profile, CpuProfile) or machine_of(profile) in (platform.machine(), *CROSS_MACHINES)
+    return machine_of(profile) in (platform.machine(), *CROSS_MACHINES)
 
 
 def read_profile(path: Path) -> Profile | Family:

@@ -1,10 +1,11 @@
-"""A CPU profile as a target of LLVM."""
+"""A CPU profile, or the host of a GPU profile, as a target of LLVM."""
 
 import platform
 
 import tvm
 from tvm.target import codegen
 
+from tvm_stack.backends.link import is_foreign
 from tvm_stack.errors import BuildError
 from tvm_stack.profiles import CpuProfile, machine_of
 
@@ -18,18 +19,22 @@ _DOT_NEEDS = {
 }
 
 
+def baseline(machine: str) -> dict[str, str]:
+    """The fields of a target that every processor of that architecture runs."""
+    fields = {"kind": "llvm", "mcpu": "x86-64" if (machine or platform.machine()) == "x86_64" else "generic"}
+    return {**fields, "mtriple": f"{machine}-unknown-linux-gnu"} if is_foreign(machine) else fields
+
+
 def llvm_target(profile: CpuProfile) -> tvm.target.Target:
     machine = machine_of(profile)
-    processor = profile.llvm_cpu or ("x86-64" if machine == "x86_64" else "generic")
-    native = machine == platform.machine()
-    triple = codegen.llvm_get_system_triple() if native else f"{machine}-unknown-linux-gnu"
-    if not codegen.llvm_is_valid_cpu(processor, triple):
+    fields = baseline(machine)
+    processor = profile.llvm_cpu or fields["mcpu"]
+    if not codegen.llvm_is_valid_cpu(processor, fields.get("mtriple") or codegen.llvm_get_system_triple()):
         raise BuildError(
             f"The profile {profile.name} has llvm_cpu = {processor!r}, which LLVM does not know for "
             f"{machine}. Use a name that clang takes for -mcpu or -march, or leave the key out."
         )
-    fields = {"kind": "llvm", "mcpu": processor, "mattr": list(profile.llvm_features)}
-    target = tvm.target.Target(fields if native else {**fields, "mtriple": triple})
+    target = tvm.target.Target({**fields, "mcpu": processor, "mattr": list(profile.llvm_features)})
     _check_dot(profile, target)
     return target
 

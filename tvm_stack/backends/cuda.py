@@ -11,8 +11,10 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
+from tvm_stack.backends.cpu_target import baseline
 from tvm_stack.backends.cuda_export import cuda_source, export_with_fatbin
 from tvm_stack.backends.cuda_usage import kernel_usage
+from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.nvrtc import Toolchain
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import OWN_KERNEL
@@ -20,7 +22,7 @@ from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.profiles import CudaProfile
+from tvm_stack.profiles import CudaProfile, machine_of
 
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
 _FIRST_WITH_MMA, _WARP = 80, 32
@@ -51,6 +53,7 @@ class CudaBackend:
                 f"The profile {profile.name} has a `subgroup_size` of {profile.subgroup_size}, "
                 f"and every CUDA chip's is {_WARP}. Set it to that."
             )
+        linker_for(profile.machine)  # so that a missing one stops the build before any long work
         self._profile = profile
         templates = GpuTemplates(profile, _STATIC_SHARED_BYTES)
         self.templates: Templates = templates
@@ -65,12 +68,12 @@ class CudaBackend:
                 "max_threads_per_block": templates.gpu.threads(templates.gpu.schedule.threads),
                 "max_shared_memory_per_block": templates.gpu.static_bytes,
             },
-            host={"kind": "llvm", "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic"},
+            host=baseline(profile.machine),
         )
         self.requirements = Requirements(
             "cuda",
             platform.system(),
-            platform.machine(),
+            machine_of(profile),
             cubins=tuple(sorted(set(profile.cubins))),
             ptx=profile.ptx,
             cuda_version=self._toolchain.version,
@@ -93,7 +96,7 @@ class CudaBackend:
             (dump / "kernels.ptx").write_text(code.ptx)
             for chip, log in code.logs.items():
                 (dump / f"ptxas-sm_{chip}.log").write_text(log)
-        export_with_fatbin(executable.mod, code.fatbin, path)
+        export_with_fatbin(executable.mod, code.fatbin, path, self._profile.machine)
         return tuple(
             kernel
             for chip, log in code.logs.items()

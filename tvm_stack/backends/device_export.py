@@ -6,27 +6,22 @@ from pathlib import Path
 
 import tvm
 
-from tvm_stack.backends.link import link
+from tvm_stack.backends.cpu_target import baseline
+from tvm_stack.backends.link import linker_for
 
 
 def packed_imports(module: tvm.runtime.Module) -> bytes:
     return tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()[8:]
 
 
-def export_with_imports(module: tvm.runtime.Module, imports: bytes, path: Path) -> None:
-    def pack_imports(_root: tvm.runtime.Module, _system_lib: bool, _prefix: str, workspace: str) -> str:
-        data, assembly = Path(workspace, "imports.bin"), Path(workspace, "imports.s")
-        data.write_bytes(sized(imports))
-        assembly.write_text(
-            ".section .rodata\n.balign 16\n.globl __tvm_ffi__library_bin\n"
-            ".type __tvm_ffi__library_bin, %object\n__tvm_ffi__library_bin:\n"
-            f".incbin {json.dumps(str(data), ensure_ascii=False)}\n"
-            '.section .note.GNU-stack, "", %progbits\n',
-            encoding="utf-8",
-        )
-        return str(assembly)
+def export_with_imports(module: tvm.runtime.Module, imports: bytes, path: Path, machine: str = "") -> None:
+    def pack_imports(_root: tvm.runtime.Module, system_lib: bool, prefix: str, workspace: str) -> str:
+        target, file = json.dumps(baseline(machine)), str(Path(workspace, "imports.o"))
+        blob = tvm.get_global_func("codegen.codegen_blob")(sized(imports), system_lib, target, prefix)
+        blob.write_to_file(file)
+        return file
 
-    module.export_library(str(path), fcompile=link, fpack_imports=pack_imports)
+    module.export_library(str(path), fcompile=linker_for(machine), fpack_imports=pack_imports)
 
 
 def sized(data: bytes) -> bytes:

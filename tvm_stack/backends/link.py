@@ -15,7 +15,14 @@ _EMULATIONS = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
 _SYSTEM_LIBRARIES = ("libm.so.6", "libgcc_s.so.1", "libc.so.6")
 
 
-def find_compiler() -> str:
+def is_foreign(machine: str) -> bool:
+    """An empty name stands for this machine's."""
+    return machine not in ("", platform.machine())
+
+
+def find_compiler(machine: str = "") -> str:
+    if is_foreign(machine):
+        return _find_cross_compiler(machine)
     names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
     for name in names:
         if path := shutil.which(name):
@@ -26,6 +33,19 @@ def find_compiler() -> str:
     )
 
 
+def _find_cross_compiler(machine: str) -> str:
+    variable = f"CXX_{machine.upper()}"
+    name = os.environ.get(variable) or f"{machine}-linux-gnu-g++"
+    if path := shutil.which(name):
+        return path
+    raise BuildError(
+        f"A Vulkan or ROCm library for {machine} needs a C++ cross-compiler for its runtime, and {name} is "
+        "not on PATH. Install one (Debian and Ubuntu: "
+        f"`apt-get install g++-{machine.replace('_', '-')}-linux-gnu`), or set {variable}. "
+        "CPU and CUDA libraries need none."
+    )
+
+
 def link(output: str, objects: list[str], **_: object) -> None:
     """An `fcompile` for TVM's `export_library`."""
     _run([find_compiler(), "-shared", "-fPIC", "-o", output, *objects, "-lm"], output)
@@ -33,7 +53,7 @@ def link(output: str, objects: list[str], **_: object) -> None:
 
 def linker_for(machine: str) -> Callable[..., None]:
     """`link`, or its like for another architecture, which needs none of that system's files."""
-    if machine == platform.machine():
+    if not is_foreign(machine):
         return link
     lld, _ = find_lld(f"A build for {machine}")
     command = [*lld, "-m", _EMULATIONS[machine], "-shared", "--eh-frame-hdr"]

@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
+from tvm_stack.backends.cpu_target import baseline
 from tvm_stack.backends.rocm_chips import TRIPLE, chip_named, chip_of
 from tvm_stack.backends.rocm_export import export_with_code_object, held_ir, module_holding
 from tvm_stack.backends.rocm_ir import kernels_ir, refuse_library_calls
@@ -24,7 +25,7 @@ from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.profiles import RocmProfile
+from tvm_stack.profiles import RocmProfile, machine_of
 
 _OWN_TARGET = "tvm_stack"  # among the keys of our targets
 
@@ -38,6 +39,7 @@ class RocmBackend:
         self.templates: Templates = templates
         self._gpu = templates.gpu
         self.target = _target(
+            profile.machine,
             mtriple=TRIPLE,
             mcpu=profile.chip,
             thread_warp_size=profile.subgroup_size,
@@ -45,14 +47,16 @@ class RocmBackend:
             max_threads_per_block=templates.gpu.threads(templates.gpu.schedule.threads),
             max_shared_memory_per_block=profile.shared_memory_bytes,
         )
-        host = platform.system(), platform.machine()
-        self.requirements = Requirements("rocm", *host, chip=profile.chip, glibc=runtime_glibc())
+        host = platform.system(), machine_of(profile)
+        self.requirements = Requirements(
+            "rocm", *host, chip=profile.chip, glibc=runtime_glibc(profile.machine)
+        )
 
     def schedule_defaults(self) -> tvm.transform.Pass:
         return default_schedule(self._gpu)
 
     def runtime(self) -> Path | None:
-        return runtime_library()
+        return runtime_library(self._profile.machine)
 
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
@@ -66,14 +70,13 @@ class RocmBackend:
             (dump / "kernels.ll").write_text(code.ir)
             (dump / "kernels.s").write_text(code.assembly)
             (dump / "kernels.hsaco").write_bytes(code.code_object)
-        export_with_code_object(executable.mod, code.code_object, path)
+        export_with_code_object(executable.mod, code.code_object, path, self._profile.machine)
         return tuple(kernel_usage(self._chip, code.assembly))
 
 
-def _target(**attributes: str | int) -> tvm.target.Target:
+def _target(machine: str, **attributes: str | int) -> tvm.target.Target:
     """Made from its fields. Parsing one asks a GPU for ROCm's version, and warns if there is none."""
-    host = {"kind": "llvm", "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic"}
-    fields = [["rocm", "gpu", _OWN_TARGET], attributes, tvm.target.Target(host), ""]
+    fields = [["rocm", "gpu", _OWN_TARGET], attributes, tvm.target.Target(baseline(machine)), ""]
     graph = json.loads(tvm.ir.save_json(tvm.runtime.convert(fields)))
     nodes = graph["nodes"]
     indices = dict(zip(("keys", "attrs", "host", "tag"), nodes[graph["root_index"]]["data"], strict=True))

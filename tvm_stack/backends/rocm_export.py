@@ -25,11 +25,13 @@ def held_ir(module: tvm.runtime.Module) -> str:
     return imports[start:end].decode()
 
 
-def export_with_code_object(module: tvm.runtime.Module, code_object: bytes, path: Path) -> None:
+def export_with_code_object(
+    module: tvm.runtime.Module, code_object: bytes, path: Path, machine: str = ""
+) -> None:
     imports = packed_imports(module)
     first, start, end = _locate(imports)
     replaced = sized(imports[first : start - 8] + sized(code_object))
-    export_with_imports(module, imports[: first - 8] + replaced + imports[end:], path)
+    export_with_imports(module, imports[: first - 8] + replaced + imports[end:], path, machine)
 
 
 def _locate(imports: bytes) -> tuple[int, int, int]:

@@ -1,7 +1,6 @@
 """Vulkan libraries, through GLSL and glslang. Building needs no GPU and no driver."""
 
 import math
-import platform
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,11 @@ from tvm import tirx
 from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 
 from tvm_stack.artifact.manifest import KernelUsage
+from tvm_stack.backends.cpu_target import baseline
 from tvm_stack.backends.glsl.header import header, preserving_f16
 from tvm_stack.backends.glsl.kernel import Kernel, translate
 from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
-from tvm_stack.backends.link import link
+from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.native import oldest_glibc
 from tvm_stack.backends.vulkan_module import Shader, device_module, runtime_library
 from tvm_stack.backends.vulkan_needs import requirements
@@ -45,7 +45,7 @@ class VulkanBackend:
         templates = GpuTemplates(profile)
         self.templates: Templates = templates
         self._gpu = templates.gpu
-        self._runtime = runtime_library()
+        self._link, self._runtime = linker_for(profile.machine), runtime_library(profile.machine)
         self.requirements = replace(requirements(profile), glibc=oldest_glibc(self._runtime))
         self.target = tvm.target.Target(
             {
@@ -55,7 +55,7 @@ class VulkanBackend:
                 "max_threads_per_block": templates.gpu.threads(templates.gpu.schedule.threads),
                 "max_shared_memory_per_block": profile.shared_memory_bytes,
             },
-            host={"kind": "llvm", "mcpu": "x86-64" if platform.machine() == "x86_64" else "generic"},
+            host=baseline(profile.machine),
         )
 
     def _probe(self) -> None:
@@ -99,7 +99,7 @@ class VulkanBackend:
                 (dump / "shaders" / f"{_stem(name)}.spv").write_bytes(spirv)
         host.clear_imports()
         host.import_module(device_module([self._shader(kernel, code[kernel.name]) for kernel in kernels]))
-        executable.mod.export_library(str(path), fcompile=link)
+        executable.mod.export_library(str(path), fcompile=self._link)
         return tuple(map(_usage, kernels))
 
     def _shader(self, kernel: Kernel, spirv: bytes) -> Shader:

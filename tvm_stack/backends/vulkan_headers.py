@@ -11,11 +11,11 @@ from tvm_stack.errors import BuildError
 _OLDEST_HEADERS = (1, 3)
 
 
-def require_headers() -> list[Path]:
+def require_headers(machine: str = "") -> list[Path]:
     """The folders to add to the compiler's own. It is quick: call it before any long work."""
     includes = [Path(sdk, "include")] if (sdk := os.environ.get("VULKAN_SDK")) else []
     done = subprocess.run(
-        [find_compiler(), *(f"-I{path}" for path in includes), "-E", "-dM", "-x", "c++", "-"],
+        [find_compiler(machine), *(f"-I{path}" for path in includes), "-E", "-dM", "-x", "c++", "-"],
         input="#include <vulkan/vulkan_core.h>\n",
         capture_output=True,
         text=True,

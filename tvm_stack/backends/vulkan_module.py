@@ -67,7 +67,7 @@ class Shader:
 
 def device_module(shaders: Sequence[Shader]) -> tvm.runtime.Module:
     """What `target.build.vulkan` returns."""
-    vulkan.load_runtime(runtime_library())
+    vulkan.load_runtime(runtime_library())  # this machine's, whichever the library is for
     return tvm.get_global_func("ffi.Module.load_from_bytes.vulkan")(serialize(shaders))
 
 
@@ -91,6 +91,6 @@ def serialize(shaders: Sequence[Shader]) -> bytes:
     return b"".join(parts)
 
 
-def runtime_library() -> Path:
+def runtime_library(machine: str = "") -> Path:
     """Compiled at the first call, which takes seconds, and cached."""
-    return compile_runtime(SOURCES / "vulkan", require_headers())
+    return compile_runtime(SOURCES / "vulkan", require_headers(machine), machine)

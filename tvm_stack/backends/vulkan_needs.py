@@ -3,7 +3,7 @@
 import platform
 
 from tvm_stack.artifact.manifest import Requirements
-from tvm_stack.profiles import VulkanProfile
+from tvm_stack.profiles import VulkanProfile, machine_of
 
 _ALWAYS = (
     "bufferDeviceAddress",
@@ -27,7 +27,7 @@ def requirements(profile: VulkanProfile) -> Requirements:
     return Requirements(
         "vulkan",
         platform.system(),
-        platform.machine(),
+        machine_of(profile),
         features=(
             *_ALWAYS,
             *(_SUBGROUPS if subgroups else ()),

@@ -28,6 +28,7 @@ def targets(as_json: bool) -> None:
     if as_json:
         print_json(rows)
         return
-    click.echo(f"{'TARGET':20}{'RUNS HERE':11}DEVICES")
+    width = max(len(profile.name) for profile in shipped_profiles()) + 2
+    click.echo(f"{'TARGET':{width}}{'RUNS HERE':11}DEVICES")
     for row in rows:
-        click.echo(f"{row['name']:20}{'yes' if row['runs_here'] else 'no':11}{row['description']}")
+        click.echo(f"{row['name']:{width}}{'yes' if row['runs_here'] else 'no':11}{row['description']}")

@@ -7,12 +7,14 @@ from typing import Any
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime import host
 from tvm_stack.runtime.drivers import Card
 
 CUDA_MAJOR = 13  # what TVM's wheel is linked against
 OLDEST_DRIVER = 580  # the first release for that CUDA
 _OLDEST_CHIP = 75
 _JETSONS = (87, 110)  # Orin and Thor
+_INTEGRATED = (*_JETSONS, 121)  # and DGX Spark
 _DRIVER = "libcuda.so.1"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
@@ -79,7 +81,7 @@ def capability(index: int) -> int:
 
 def card(index: int) -> Card:
     chip = capability(index)
-    return Card(f"NVIDIA sm_{chip}", integrated=chip in _JETSONS)
+    return Card(f"NVIDIA sm_{chip}", integrated=chip in _INTEGRATED)
 
 
 def device_count() -> int:
@@ -130,7 +132,7 @@ def driver_obstacle(version: int, needed: int) -> str | None:
     if needed == CUDA_MAJOR * 1000:
         remedy += f" to release {OLDEST_DRIVER} or later"
     if device_count() and capability(0) in _JETSONS:
-        remedy = "move to a JetPack that has it, or use the CPU"
+        remedy = "move to a JetPack that has it, or use Vulkan or the CPU"
     return (
         f"The NVIDIA driver supports CUDA {release(version)}, and the library needs "
         f"{release(needed)}: {remedy}."
@@ -154,7 +156,8 @@ def free_memory(index: int) -> int:
         driver.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
     finally:
         driver.call("cuCtxPopCurrent_v2", ctypes.byref(context))
-    return free.value
+    # Of shared memory the driver counts file caches as taken, and a model that was just read fills those.
+    return host.free_memory() if card(index).integrated else free.value
 
 
 def load_runtime(path: Path | None = None) -> None:

@@ -34,9 +34,9 @@ class Choice:
         return None if self.kind == "cpu" else driver(self.kind).card(self.index)
 
     def free_memory(self) -> int:
-        if self.kind == "cpu":
-            return max(host.free_memory() - _PROCESS_BYTES, 0)
-        return driver(self.kind).free_memory(self.index)
+        card = self.card
+        free = driver(self.kind).free_memory(self.index) if card else host.free_memory()
+        return free if card and not card.integrated else max(free - _PROCESS_BYTES, 0)
 
     def load_runtime(self, folder: Path) -> None:
         if self.kind == "cpu":
@@ -124,7 +124,7 @@ class Search:
         if self._index is not None:
             return range(self._index, self._index + 1)
         kind = library.requires.device
-        return range(max(driver(kind).device_count(), 1) if kind in GPU_KINDS else 1)
+        return range(max(driver(kind).device_count(), 1) if _asks_driver(library) else 1)
 
     def _other_chip_runs(self, place: Choice) -> bool:
         """Libraries for other chips or architectures are no worse, so passing them over is no news."""
@@ -158,12 +158,20 @@ def first_that_loads(manifest: BaseManifest, device: str, load: Callable[[Choice
     raise errors[0] if len({str(error) for error in errors}) == 1 else search.failure()
 
 
+def _asks_driver(library: Library) -> bool:
+    """Drivers take time to load, and a library for another architecture is passed over without one."""
+    return library.requires.device in GPU_KINDS and library.requires.machine == platform.machine()
+
+
 def _needs_jit(place: Choice) -> bool:
-    return place.kind == "cuda" and not cuda.has_cubin(place.library.requires, place.index)
+    library = place.library
+    return (
+        place.kind == "cuda" and _asks_driver(library) and not cuda.has_cubin(library.requires, place.index)
+    )
 
 
 def _tier(place: Choice) -> int:
-    if place.kind not in GPU_KINDS:
+    if not _asks_driver(place.library):
         return _CPU if place.kind == "cpu" else _DISCRETE
     try:
         card = driver(place.kind).card(place.index)
