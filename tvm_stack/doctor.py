@@ -16,6 +16,8 @@ from tvm_stack import machine
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.backends.link import find_compiler, link
+from tvm_stack.bundling.checksums import check_runtime
+from tvm_stack.bundling.layout import CUDA_RUNTIME, Description, running_bundle
 from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
 from tvm_stack.runtime import cuda, devices, host
@@ -41,18 +43,21 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def examine(artifact: Path | None = None) -> Report:
-    linker, packages = _check("C++ compiler", _linker), _check("build packages", _build_packages)
-    tools = {kind: _check(name, partial(machine.tools, kind)) for kind, name in _TOOLS.items()}
+    if bundle := running_bundle():
+        basics, tools = [_check("bundle", partial(_bundle, *bundle))], {}
+    else:
+        basics = [_check("C++ compiler", _linker), _check("build packages", _build_packages)]
+        tools = {kind: _check(name, partial(machine.tools, kind)) for kind, name in _TOOLS.items()}
     tvm, cpu = _check("TVM", _tvm), _check("cpu", _cpu)
-    cudart, nvidia = _check("CUDA runtime", cuda.load_cudart), _check("NVIDIA driver", _driver)
+    cudart, nvidia = _check("CUDA runtime", _cudart), _check("NVIDIA driver", _driver)
     gpus = {
         kind: [_check(f"{kind}:{index}", partial(_gpu, kind, index)) for index in _indices(kind)]
         for kind in GPU_KINDS
         if kind != "cuda" or nvidia.ok
     }
-    checks = [linker, packages, *tools.values(), tvm, cpu, cudart, nvidia, *chain(*gpus.values())]
+    checks = [*basics, *tools.values(), tvm, cpu, cudart, nvidia, *chain(*gpus.values())]
 
-    builds_cpu = linker.ok and packages.ok and tvm.ok
+    builds_cpu = not bundle and all(check.ok for check in basics) and tvm.ok
     builds = {"cpu": builds_cpu, **{kind: builds_cpu and check.ok for kind, check in tools.items()}}
     runs = {"cpu": tvm.ok and cpu.ok, **{kind: any(gpu.ok for gpu in found) for kind, found in gpus.items()}}
     usable = None
@@ -76,6 +81,17 @@ def _failure(name: str, error: Exception) -> Check:
     """A broken installation can raise anything, and this is the command that must still answer."""
     known = isinstance(error, TvmStackError)
     return Check(name, False, str(error) if known else f"{type(error).__name__}: {error}")
+
+
+def _bundle(folder: Path, about: Description) -> str:
+    check_runtime(folder)
+    return f"tvmstack {about.tvmstack_version} for Python {about.python} on {about.machine}, all files intact"
+
+
+def _cudart() -> str:
+    if (bundle := running_bundle()) and CUDA_RUNTIME not in bundle[1].packages:
+        raise DeviceError("This bundle has none, as its artifact has no library for CUDA.")
+    return cuda.load_cudart()
 
 
 def _linker() -> str:
@@ -132,6 +148,7 @@ def _gpu(kind: str, index: int) -> str:
         raise DeviceError(list(problems.values())[-1])  # a family lists its least demanding member last
     _tvm()
     if kind == "cuda":
+        _cudart()
         cuda.load_runtime()
     card, free = driver(kind).card(index), format_bytes(driver(kind).free_memory(index))
     best = next(name for name, problem in problems.items() if not problem)

@@ -12,7 +12,10 @@ from tvm_stack.cli.common import json_option, print_fields, print_json
 @click.argument("artifact", required=False, type=click.Path(path_type=Path))
 @json_option
 def doctor(artifact: Path | None, as_json: bool) -> None:
-    """Say what this machine can build and run, and why not. Exits with 1 if ARTIFACT runs nowhere here."""
+    """Say what this machine can build and run, and why not.
+
+    Exits with 1 if the artifact runs nowhere here, or if this is a damaged bundle.
+    """
     from tvm_stack.doctor import examine
 
     report = examine(artifact)
@@ -29,5 +32,5 @@ def doctor(artifact: Path | None, as_json: bool) -> None:
         print_fields(
             {name: ", ".join(kinds) or "nothing" for name, kinds in verdicts.items() if kinds is not None}
         )
-    if report.artifact_runs == []:
+    if report.artifact_runs == [] or any(check.name == "bundle" and not check.ok for check in report.checks):
         sys.exit(1)

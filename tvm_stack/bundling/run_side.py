@@ -1,0 +1,43 @@
+"""The files of tvmstack itself that a bundle carries."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+
+from tvm_stack.profiles import data_folder
+
+_PACKAGE = Path(__file__).parents[1]
+# Of these, only the modules that the rest imports at its top, such as the self-test's references.
+_BUILD_SIDE = {"backends", "bundling", "compiler", "frontend", "kernels", "quant", "tuning", "verify.py"}
+_LEFT_OUT = {"__pycache__", "data", "native"}
+
+
+def run_side_files() -> dict[Path, Path]:
+    """Each one's place under the packages' folder, and the file here."""
+    waiting = [
+        path
+        for path in _PACKAGE.rglob("*")
+        if path.is_file()
+        and (parts := path.relative_to(_PACKAGE).parts)[0] not in _BUILD_SIDE
+        and not any(part in _LEFT_OUT or part.startswith(".") for part in parts)
+    ]
+    found: set[Path] = set()
+    while waiting:
+        if (path := waiting.pop()) not in found:
+            found.add(path)
+            waiting += _imported_files(path) if path.suffix == ".py" else ()
+    files = {path.relative_to(_PACKAGE.parent): path for path in found}
+    for path in (targets := data_folder("targets")).rglob("*.toml"):  # for `doctor`
+        files[Path(_PACKAGE.name, "data", "targets", path.relative_to(targets))] = path
+    return files
+
+
+def _imported_files(path: Path) -> Iterator[Path]:
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                top, *parts = (start + alias.name).split(".")
+                for count in range(1, len(parts) + 1) if top == _PACKAGE.name else ():
+                    place = _PACKAGE.joinpath(*parts[:count])
+                    yield from filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))

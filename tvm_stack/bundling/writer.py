@@ -1,0 +1,121 @@
+"""Writing a bundle, whole or not at all."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tvm_stack.artifact.keys import Trust, trusted_keys
+from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, AnyManifest
+from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+from tvm_stack.artifact.staging import staged_file, staged_folder
+from tvm_stack.bundling import layout
+from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
+from tvm_stack.bundling.checksums import read_checksums
+from tvm_stack.bundling.contents import write_runtime
+from tvm_stack.bundling.packages import RUN_SIDE
+from tvm_stack.bundling.platforms import Platform
+from tvm_stack.bundling.pruning import copy_file
+from tvm_stack.compiler.progress import Progress
+from tvm_stack.errors import ArtifactError, BuildError
+
+_OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".bz2", ".zip", ".zst", ".tzst")
+
+
+def write_bundle(
+    artifact: Path | None,
+    output: Path,
+    platform: Platform,
+    runtime_only: bool,
+    trust: Trust | None,
+    progress: Progress,
+) -> None:
+    """With `runtime_only`, an artifact is only checked to run on what is made."""
+    if artifact is None and not runtime_only:
+        raise BuildError("A bundle needs an ARTIFACT. Name one, or give --runtime-only.")
+    packed, keys = output.name.endswith(SUFFIX), trusted_keys(trust)
+    _check_name(output, packed, artifact)
+    devices = _devices(read_any_manifest(artifact), artifact, platform) if artifact else set()
+    roots = [*RUN_SIDE, *[layout.CUDA_RUNTIME] * (runtime_only or "cuda" in devices)]
+
+    def fill(folder: Path) -> None:
+        name = None
+        if artifact:
+            with progress.stage("Checking the artifact"):
+                manifest = open_any_artifact(artifact, keys)
+        if artifact and not runtime_only:
+            with progress.stage("Copying the artifact"):
+                _copy_artifact(artifact, manifest, folder / layout.ARTIFACT_FOLDER)
+                # It may have been rebuilt meanwhile.
+                name = open_any_artifact(folder / layout.ARTIFACT_FOLDER, keys).name
+        write_runtime(folder, roots, platform, name, progress)
+
+    if packed:
+        _write_packed(output, fill, progress)
+        return
+    made: set[str] = set()
+    with staged_folder(output, lambda path: _own_files(path, made), "bundle") as folder:
+        fill(folder)
+        made.update(read_checksums(folder))
+
+
+def _write_packed(output: Path, fill: Callable[[Path], None], progress: Progress) -> None:
+    if output.is_file() and output.stat().st_size and not is_archive(output):
+        raise _not_a_bundle(output)
+    with staged_file(output, "bundle") as path:
+        folder = path.with_name(f"{path.name}.d") / output.name.removesuffix(SUFFIX)
+        folder.mkdir(parents=True)
+        fill(folder)
+        with progress.stage("Compressing"):
+            write_archive(folder, path)
+
+
+def _check_name(output: Path, packed: bool, artifact: Path | None) -> None:
+    if output.name.removesuffix(SUFFIX) in ("", ".", "..") if packed else output.suffix in _OTHER_ARCHIVES:
+        raise BuildError(f"A bundle is a folder or NAME{SUFFIX}, and {output} is neither. Change -o.")
+    if artifact and output.resolve().is_relative_to(artifact.resolve()):
+        raise BuildError(f"The output {output} is inside the artifact {artifact}. Put it elsewhere.")
+
+
+def _devices(manifest: AnyManifest, artifact: Path, platform: Platform) -> set[str]:
+    needs = [library.requires for library in manifest.libraries]
+    if found := {each.device for each in needs if (each.system, each.machine) == ("Linux", platform.machine)}:
+        return found
+    held = ", ".join(sorted({f"{each.system}-{each.machine}".lower() for each in needs}))
+    target = "cpu-arm64" if platform.machine == "aarch64" else "cpu-avx2"
+    raise BuildError(
+        f"{artifact} has libraries for {held}, and the bundle is for linux-{platform.machine}. "
+        f"Change --platform, or add one with `tvmstack build ARTIFACT --target {target}`."
+    )
+
+
+def _copy_artifact(source: Path, manifest: AnyManifest, folder: Path) -> None:
+    signature = [SIGNATURE_FILE] if (source / SIGNATURE_FILE).is_file() else []
+    for name in [MANIFEST_FILE, *signature, *manifest.files]:
+        copy_file(source / name, folder / name)
+
+
+def _own_files(output: Path, made: set[str]) -> set[str]:
+    """Of an earlier bundle. `made` has the new one's, which must take the place of none of the user's."""
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return set()
+    if not (description := layout.read_description(output)) or not (listed := read_checksums(output)):
+        raise _not_a_bundle(output)
+    own = {*listed, layout.CHECKSUMS_FILE}
+    own |= {path.relative_to(output).as_posix() for path in output.glob(f"{layout.PACKAGES_FOLDER}/**/*.pyc")}
+    if description.artifact is not None:  # it may have been signed or rebuilt in place
+        try:
+            names = list(read_any_manifest(output / layout.ARTIFACT_FOLDER).files)
+        except ArtifactError:
+            names = []
+        own |= {f"{layout.ARTIFACT_FOLDER}/{name}" for name in [SIGNATURE_FILE, *names]}
+    if taken := sorted(name for name in made - own if (output / name).exists()):
+        raise BuildError(
+            f"{output / taken[0]} is not the earlier bundle's, and the new one has a file of that name. "
+            "Move it, or choose another -o."
+        )
+    return own
+
+
+def _not_a_bundle(output: Path) -> BuildError:
+    return BuildError(
+        f"{output} exists and is not a bundle, so it was left alone. Remove it, or choose another -o."
+    )
