@@ -1,6 +1,5 @@
 """Finding packages and their dependencies for a platform: as installed here, or else fetched by pip."""
 
-import errno
 import importlib.metadata
 import importlib.util
 import os
@@ -99,8 +98,6 @@ def _fetch(requirements: dict[str, str], platform: Platform, downloads: Path) ->
     environment = os.environ | {"TMPDIR": str(downloads)}  # so that a kill leaves nothing elsewhere
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        if (full := os.strerror(errno.ENOSPC)) in done.stderr:
-            raise OSError(errno.ENOSPC, full)
         reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
         raise BuildError(
             f"pip could not fetch the packages for {platform} ({reason.removeprefix('ERROR: ')}). "
