@@ -1,4 +1,4 @@
-"""`build`, `load` and `tune`. Each imports its side when called, so loading never imports the compiler."""
+"""`build`, `load`, `tune` and `bundle`. Each imports its side when called: loading imports no compiler."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
 from tvm_stack.artifact.watch import Watch, steadily, watching
+from tvm_stack.bundling.layout import refuse_in_bundle
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
 from tvm_stack.errors import BuildError, RequestError, TrustError
 
@@ -59,6 +60,7 @@ def build(
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts.
     """
+    refuse_in_bundle("Building")
     from tvm_stack.artifact.reader import looks_like_artifact
     from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
@@ -230,6 +232,7 @@ def tune(
     folder of kernels written elsewhere, whose code is run. `profile` is the file that a library of your own
     was built from. `restart` forgets what earlier runs tried. `trust` is as for `load`.
     """
+    refuse_in_bundle("Tuning")
     from tvm_stack.artifact.reader import open_any_artifact
     from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
@@ -261,3 +264,28 @@ def tune(
 
         session = Session(folder, manifest, choice, options, Progress(progress))
     return session.run(start)
+
+
+def bundle(
+    artifact: PathLike | None,
+    output: PathLike,
+    *,
+    runtime_only: bool = False,
+    platform: str | None = None,
+    python: str | None = None,
+    trust: Trust | None = None,
+    progress: bool = False,
+) -> Path:
+    """Pack an artifact with all that runs it, as a folder or as NAME.tar.zst. Returns `output`.
+
+    `platform`, such as "linux-aarch64", and `python`, such as "3.12", are the other machine's; the defaults
+    are this one's. `runtime_only` leaves the artifact out, which may then be None.
+    """
+    refuse_in_bundle("Bundling")
+    from tvm_stack.bundling.platforms import choose_platform
+    from tvm_stack.bundling.writer import write_bundle
+    from tvm_stack.compiler.progress import Progress
+
+    source, made = None if artifact is None else Path(artifact).expanduser(), Path(output).expanduser()
+    write_bundle(source, made, choose_platform(platform, python), runtime_only, trust, Progress(progress))
+    return made

@@ -8,13 +8,17 @@ from pathlib import Path
 from tvm_stack.bundling.launcher import find_python
 from tvm_stack.errors import BuildError
 
-# Checked by the source's hash, which a copy keeps, and not by its time. Paths are relative, and the order is
-# fixed, so that the bytes repeat.
+# Our own modules keep their source, whose hash the bytecode is checked by, since a copy may lose its time.
+# The dependencies' is replaced, which saves 9 MB. Relative paths and a fixed order make the bytes repeat.
 _SCRIPT = """
-import pathlib, py_compile, sys
+import os, pathlib, py_compile, sys
+mode = py_compile.PycInvalidationMode.CHECKED_HASH
 try:
     for path in sorted(map(str, pathlib.Path().rglob("*.py"))):
-        py_compile.compile(path, doraise=True, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH)
+        ours = path.startswith("tvm_stack/")
+        py_compile.compile(path, None if ours else path + "c", doraise=True, invalidation_mode=mode)
+        if not ours:
+            os.remove(path)
 except OSError as error:
     sys.exit(error.errno + 1)
 """

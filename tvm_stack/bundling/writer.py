@@ -100,7 +100,8 @@ def _own_files(output: Path, made: set[str]) -> set[str]:
     if not (description := layout.read_description(output)) or not (listed := read_checksums(output)):
         raise _not_a_bundle(output)
     own = {*listed, layout.CHECKSUMS_FILE}
-    own |= {path.relative_to(output).as_posix() for path in output.glob(f"{layout.PACKAGES_FOLDER}/**/*.pyc")}
+    cached = output.glob(f"{layout.PACKAGES_FOLDER}/**/__pycache__/*.pyc")  # by a program that imported them
+    own |= {path.relative_to(output).as_posix() for path in cached}
     if description.artifact is not None:  # it may have been signed or rebuilt in place
         try:
             names = list(read_any_manifest(output / layout.ARTIFACT_FOLDER).files)

@@ -6,7 +6,20 @@ import warnings
 
 import click
 
-from tvm_stack.cli import bench, build, doctor, inspect, profile, run, serve, sign, targets, tune, verify
+from tvm_stack.cli import (
+    bench,
+    build,
+    bundle,
+    doctor,
+    inspect,
+    profile,
+    run,
+    serve,
+    sign,
+    targets,
+    tune,
+    verify,
+)
 from tvm_stack.errors import TvmStackError
 from tvm_stack.version import __version__
 
@@ -21,6 +34,7 @@ from tvm_stack.version import __version__
         bench.bench,
         profile.profile,
         tune.tune,
+        bundle.bundle,
         sign.sign,
         sign.keygen,
         targets.targets,
@@ -33,11 +47,11 @@ def tvmstack() -> None:
     """Compile a model into one portable artifact, and serve it."""
 
 
-def main() -> None:
+def main(commands: click.Group = tvmstack) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped build cleans up
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
-        tvmstack()
+        commands()
     except TvmStackError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

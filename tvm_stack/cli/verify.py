@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from tvm_stack import api
 from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.artifact.watch import Watch, watching
+from tvm_stack.bundling.layout import running_bundle
 from tvm_stack.cli.common import (
     DEVICE_HELP,
     deterministic_option,
@@ -154,6 +155,8 @@ def _compare(
     artifact: Path,
     layers: int,
 ) -> "Report":
+    if running_bundle():
+        raise SourceError("Comparing with the source needs torch and Transformers, which a bundle lacks.")
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
         raise SourceError(
             f"Comparing with the source needs {' and '.join(missing)}, which this Python lacks."
