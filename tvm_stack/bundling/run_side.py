@@ -27,8 +27,9 @@ def run_side_files() -> dict[Path, Path]:
             found.add(path)
             waiting += _imported_files(path) if path.suffix == ".py" else ()
     files = {path.relative_to(_PACKAGE.parent): path for path in found}
-    for path in (targets := data_folder("targets")).rglob("*.toml"):  # for `doctor`
-        files[Path(_PACKAGE.name, "data", "targets", path.relative_to(targets))] = path
+    for folder in map(data_folder, ("schedules", "targets")):  # for `doctor`
+        for path in folder.rglob("*.toml"):
+            files[Path(_PACKAGE.name, "data", path.relative_to(folder.parent))] = path
     return files
 
 
