@@ -74,7 +74,7 @@ def test_a_missing_or_old_linker_is_named_before_any_work(tmp_path, monkeypatch)
 
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(BuildError, match=r"none was found\. Install it with `pip install 'tvmstack\[all\]'`"):
+    with pytest.raises(BuildError, match=r"none was found\. Install it with `pip install ziglang`"):
         RocmBackend(PROFILES["gfx90a"])
     install("ld.lld", "14.0.6")
     with pytest.raises(BuildError, match=r"ld\.lld is LLD 14\.0\.6\. Install"):

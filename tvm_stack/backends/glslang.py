@@ -30,7 +30,8 @@ class Glslang:
         if path is None:
             raise BuildError(
                 "Building for Vulkan needs glslang, and neither glslang nor glslangValidator is on PATH. "
-                f"Run `apt-get install glslang-tools` (Debian and Ubuntu), or for the newest {INSTALL}."
+                "Run `apt-get install glslang-tools libvulkan-dev` (Debian and Ubuntu), "
+                f"or for the newest {INSTALL}."
             )
         self.path = path
         done = self._run("--version")

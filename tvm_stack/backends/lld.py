@@ -32,5 +32,5 @@ def find_lld(purpose: str) -> tuple[tuple[str, ...], str]:
         rejected += f" {command[0]} is {version[0] if version else 'not LLD'}."
     raise BuildError(
         f"{purpose} needs the linker LLD {_OLDEST} or later, and none was found.{rejected} "
-        "Install it with `pip install 'tvmstack[all]'`, or on Debian and Ubuntu `apt-get install lld-19`."
+        "Install it with `pip install ziglang`, or on Debian and Ubuntu `apt-get install lld-19`."
     )

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -105,6 +106,8 @@ def serve(
             with suppress(KeyboardInterrupt):
                 urls = " and ".join(url_of(listener) + path for path in paths)
                 click.echo(f"Serving {app.name} at {urls}", err=True)
+                if sys.stderr.isatty() and not isinstance(model, TensorModel):  # scripts read the last line
+                    click.echo(f"The chat page is at {url_of(listener)}/", err=True)
                 server.run([listener])
 
 

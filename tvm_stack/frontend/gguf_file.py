@@ -113,5 +113,5 @@ def _package() -> Any:
     try:
         import gguf
     except ImportError as error:
-        raise SourceError("Reading GGUF needs the gguf package: `pip install 'tvmstack[all]'`.") from error
+        raise SourceError("Reading GGUF needs the gguf package: `pip install gguf`.") from error
     return gguf

@@ -23,10 +23,15 @@ from tvm_stack.frontend.streaming import streamed_weights
 def quiet_transformers() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    # None shows a progress bar only on a terminal.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, named: bar(*args, **{"disable": None} | named)
+    )
     try:
         yield
     finally:
         transformers.logging.set_verbosity(level)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def first_line(error: BaseException) -> str:

@@ -102,7 +102,7 @@ def _load_tokenizer(checkpoint: Path, trust_remote_code: bool) -> Any:
     if found and all(name.endswith(".model") for name in found) and not _can_read_sentencepiece():
         raise SourceError(
             f"The tokenizer in {checkpoint} is only a SentencePiece model, which needs the sentencepiece "
-            "and protobuf packages: `pip install 'tvmstack[all]'`."
+            "and protobuf packages: `pip install sentencepiece protobuf`."
         )
 
     from transformers import AutoTokenizer  # slow to import

@@ -1,0 +1,55 @@
+"""The manual's links lead somewhere, and its commands exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tvm_stack.cli.main import tvmstack
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def links(page):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in links(page):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_links_every_page():
+    assert set(PAGES[1:]) <= {ROOT / name for name, _ in links(PAGES[0])}
+
+
+@each_page
+def test_commands_and_their_flags_exist(page):
+    for name, words in re.findall(
+        r"(?:^|[`/])tvmstack ([a-z]+)\b([^`#|\n]*)", page.read_text(), re.MULTILINE
+    ):
+        if name == "compiles":  # a sentence
+            continue
+        assert name in tvmstack.commands
+        flags = {flag for param in tvmstack.commands[name].params for flag in param.opts}
+        assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", words)) <= {*flags, "--help"}, f"{name}{words}"
+
+
+def test_nothing_installs_the_project_by_name():
+    """It is on no index, so that name would find nothing, or another project."""
+    for file in [*PAGES, *ROOT.glob("tvm_stack/**/*.py")]:
+        assert not re.search(r"pip install ['\"]?tvmstack", file.read_text()), file
