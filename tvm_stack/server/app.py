@@ -16,8 +16,10 @@ from tvm_stack.errors import RequestError
 from tvm_stack.server.gate import Gate
 from tvm_stack.server.language_routes import MAX_TOKENIZER_REQUESTS as MAX_TOKENIZER_REQUESTS
 from tvm_stack.server.language_routes import LanguageRoutes
+from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
 from tvm_stack.server.settings import ServerSettings
+from tvm_stack.server.status import STATUS_PATH, Status
 from tvm_stack.server.tensor_routes import TensorRoutes
 
 
@@ -32,20 +34,27 @@ class App:
         self.service: LanguageRoutes | TensorRoutes
         if isinstance(model, TensorModel):
             self.service = TensorRoutes(model, self.name, self._check_name, settings)
+            page = tensor_page(self.name, model.info, settings.api_key is not None)
+            own = self.service.routes
         else:
             self.service = LanguageRoutes(model, self.name, self._check_name, settings)
             self.generation = self.service.generation
+            self._status = Status(model, self.generation.default_temperature)
+            page = chat_page()
+            own = [*self.service.routes, Route(STATUS_PATH, self._report_status)]
 
         routes = [
-            *self.service.routes,
+            *own,
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
             Route("/metrics", self._metrics),
+            *page,
         ]
         kinds = (RequestError, StatusError, HTTPException, Exception)
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, on_error))
-        self.gate = Gate(inner, settings.api_key, self.service.metrics, [route.path for route in routes])
+        paths, public = [route.path for route in routes], [route.path for route in page]
+        self.gate = Gate(inner, settings.api_key, self.service.metrics, paths, public)
         self._outer: ASGIApp = self.gate
         if settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
             self._outer = CORSMiddleware(
@@ -63,6 +72,13 @@ class App:
         if (reason := self._model._engine.stopped) is not None:
             return error_response(503, reason)
         return json_response({"status": "ok"})
+
+    async def _report_status(self, http: Request) -> Response:
+        if (reason := self._model._engine.stopped) is not None:
+            return error_response(503, reason)
+        response = json_response({"model": self._card(), **self._status.now()})
+        response.headers["cache-control"] = "no-store"
+        return response
 
     async def _metrics(self, http: Request) -> Response:
         return self.service.metrics.response(http.headers.get("accept", ""))

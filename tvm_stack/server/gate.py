@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvm_stack.server.metrics import HttpMetrics
 from tvm_stack.server.responses import error_response, is_inference_path
+from tvm_stack.server.status import STATUS_PATH
 
 _HUNG_UP = 499  # nginx's number for it
 _PROBES = ("/health", "/v2/health/live", "/v2/health/ready")  # an orchestrator has no key
@@ -17,12 +19,20 @@ _OPEN_IN_DRAIN = ("/metrics", "/v2/health/live")  # a failed liveness probe woul
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: HttpMetrics, routes: list[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        metrics: HttpMetrics,
+        routes: list[str],
+        public: Collection[str] = (),
+    ) -> None:
         self.draining = False
         self.open_requests = 0
         self._app = app
         self._key_digest = None if api_key is None else _digest(api_key.encode())
         self._metrics = metrics
+        self._keyless = frozenset((*_PROBES, *public))
         self._routes = frozenset(routes)
         self._patterns = [compile_path(route)[:2] for route in routes if is_inference_path(route)]
 
@@ -45,7 +55,8 @@ class Gate:
             outcome = _HUNG_UP
         finally:
             self.open_requests -= 1
-            self._metrics.answered(self._label(path), outcome)
+            if (path, outcome) != (STATUS_PATH, 200):  # an open page would drown the real traffic
+                self._metrics.answered(self._label(path), outcome)
 
     def _label(self, path: str) -> str:
         if path in self._routes:
@@ -54,7 +65,7 @@ class Gate:
 
     def _refusal(self, scope: Scope) -> Response | None:
         path = scope["path"]
-        if path not in _PROBES and not self._has_key(scope):
+        if path not in self._keyless and not self._has_key(scope):
             message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
             return error_response(401, message, code="invalid_api_key", path=path)
         if self.draining and path not in _OPEN_IN_DRAIN:

@@ -31,6 +31,8 @@ class Generation:
     ) -> None:
         self._engine = model._engine
         self._intake = model._intake
+        # OpenAI's clients expect a temperature of 1 where Python callers expect greedy decoding.
+        self.default_temperature = self._intake.generation_defaults.get("temperature", 1.0)
         self._name = name
         self._check_name = check_name
         self._admission = Admission(self._engine.max_batch + max_queue, "sequences")
@@ -82,8 +84,7 @@ class Generation:
         return body
 
     def _prepare(self, body: Body) -> Reply:
-        # OpenAI's clients expect a temperature of 1 where Python callers expect greedy decoding.
-        options = body.options(self._intake.generation_defaults.get("temperature", 1.0))
+        options = body.options(self.default_temperature)
         if isinstance(body, CompletionBody):
             return Reply(body, self._text_choices(body, options), self._name)
         assert isinstance(body, ChatBody)

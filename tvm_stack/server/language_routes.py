@@ -31,7 +31,10 @@ class LanguageRoutes:
         self._check_name = check_name
         self.generation = Generation(model, name, check_name, settings.max_queue)
         self.metrics, self.abort = self.generation.metrics, self.generation.abort
-        self.card: Json = {"max_model_len": model.runner.max_context}
+        self.card: Json = {
+            "max_model_len": model.runner.max_context,
+            "has_chat_template": model.has_chat_template,
+        }
         # Their own thread and queue, so that counting tokens and generating never wait for each other.
         self._tokenizer_worker = ThreadPoolExecutor(1, "tvmstack-tokenize")
         self._tokenizer_admission = Admission(MAX_TOKENIZER_REQUESTS, "tokenizer requests")

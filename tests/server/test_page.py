@@ -1,0 +1,369 @@
+"""The page at `/` in headless Chromium, and the routes behind it."""
+
+import re
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+from starlette.responses import PlainTextResponse
+
+import tvm_stack
+from tests.engine.fakes import DEF, PATIENCE, TEMPLATE, pages_in_use, wait_until
+from tests.server import tensor_fakes
+from tests.server.browser import HOST, NOT_FINITE, Speaker, chromium
+from tests.server.serving import metrics, serving
+
+MARKUP = '<img src="http://elsewhere.test/" onerror="alert(1)"><b>bold</b> &amp;'
+THINKING_TEMPLATE = TEMPLATE + "{# <think> </think> #}"
+WIDE, PHONE = {"width": 1000, "height": 600}, {"width": 360, "height": 600}
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """One for all tests, as each costs a process."""
+    expect.set_options(timeout=1000 * PATIENCE)
+    with chromium() as browser:
+        yield browser.new_page()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    with serving(folder, Speaker(), THINKING_TEMPLATE, served_model_name=MARKUP) as server:
+        yield server
+
+
+@pytest.fixture
+def chat(tab, server):
+    with visiting(tab, server) as chat:
+        expect(tab.locator("#facts")).to_be_visible()
+        yield chat
+    server.runner.resume()
+
+
+class Chat:
+    def __init__(self, tab):
+        self.requests = []
+        self.message = tab.get_by_role("textbox", name="Message")
+        self.error = tab.locator("#error")
+        self.turns = tab.locator(".turn")
+        parts = ("question", "answer", "note", "speed")
+        self.last = SimpleNamespace(**{part: self.turns.last.locator(f".{part}") for part in parts})
+        self._tab = tab
+
+    @property
+    def bodies(self):
+        return [request.post_data_json for request in self.requests if request.method == "POST"]
+
+    def click(self, name):
+        self._tab.get_by_role("button", name=name).click()
+
+    def send(self, text):
+        self.message.fill(text)
+        self.message.press("Enter")
+
+    def ask(self, text):
+        self.send(text)
+        self.wait()
+
+    def wait(self):
+        expect(self._tab.locator("#send")).to_have_text("Send")
+
+    def polls(self):
+        return sum(request.url.endswith("/status") for request in self.requests)
+
+
+@contextmanager
+def visiting(tab, server, path="/"):
+    """Fails on a request to anywhere else, on an exception in the page, and on a breach of its policy."""
+    url, chat, faults = f"http://{HOST}:{server.address[1]}{path}", Chat(tab), []
+    listeners = {
+        "request": lambda request: chat.requests.append(request),
+        "pageerror": lambda error: faults.append(error),
+        "console": lambda line: "Failed to load resource" in line.text or faults.append(line.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    try:
+        tab.set_viewport_size(WIDE)
+        tab.goto(url)
+        assert not tab.evaluate("isSecureContext")
+        yield chat
+    finally:
+        tab.goto("about:blank")
+        for event, listener in listeners.items():
+            tab.remove_listener(event, listener)
+    assert not faults
+    assert all(request.url.startswith(url) and "?" not in request.url for request in chat.requests)
+
+
+def step(server, count):
+    server.runner.gate.release(count)
+
+
+def test_a_conversation_goes_with_its_settings(tab, server, chat):
+    server.runner.says("é", DEF)  # 4 tokens with the end, of which the first makes no chunk
+    chat.ask("One")
+    expect(chat.last.speed).to_have_text(re.compile(r"^4 tokens · .*first token in [\d.]+ m?s$"))
+    expect(tab.locator("#spoken")).to_have_text("éDEF")
+    assert chat.bodies[0].keys() == {"model", "messages", "stream", "stream_options"}
+
+    chat.click("Settings")
+    expect(tab.get_by_label("Temperature")).to_have_attribute("placeholder", "1")
+    given = {"System prompt": "Be brief", "Temperature": ",5", "Seed": str(2**64 - 1), "Max tokens": "2"}
+    for label, value in given.items():
+        tab.get_by_label(label).fill(value)
+    chat.ask("Two")
+    expect(chat.last.note).to_contain_text("Cut off at the token limit")
+    body = chat.bodies[1]
+    assert (body["temperature"], body["seed"], body["max_tokens"]) == (0.5, 2**64 - 1, 2)
+    assert [tuple(message.values()) for message in body["messages"]] == [
+        ("system", "Be brief"),
+        ("user", "One"),
+        ("assistant", "éDEF"),
+        ("user", "Two"),
+    ]
+
+    chat.click("Clear all")
+    chat.click("New chat")
+    chat.ask("Three")
+    expect(chat.turns).to_have_count(1)
+    assert chat.bodies[2] == chat.bodies[0] | {"messages": [{"role": "user", "content": "Three"}]}
+
+
+def test_text_stays_text(tab, server, chat):
+    tab.set_viewport_size(PHONE)
+    text = f"{MARKUP}\n\n  two  spaces\t😀\n{'w' * 120}"
+    server.runner.says(f"<think>{MARKUP}</think>{text}")
+    chat.ask(f"שלום {MARKUP}")
+    assert chat.last.answer.inner_text() == text  # as it is laid out
+    assert tab.locator(".reasoning p").inner_text() == tab.locator("h1").inner_text() == MARKUP
+    assert chat.last.question.evaluate("node => getComputedStyle(node).direction") == "rtl"
+
+    refusal = {"error": {"message": MARKUP}}
+    tab.route("**/completions", lambda route: route.fulfill(status=429, json=refusal), times=1)
+    chat.ask("Again")
+    expect(chat.error).to_have_text(MARKUP)
+    expect(chat.message).to_have_value("Again")
+    assert tab.locator("b, [onerror], .text *").count() == 0
+    assert tab.evaluate("[document.documentElement, scroller].every(e => e.scrollWidth <= e.clientWidth)")
+
+
+def test_stop_frees_the_sequence_and_keeps_the_text(tab, server, chat):
+    cancelled = metrics(server.http).get("sequences_total cancelled", 0)
+    server.runner.says("abcdefgh")
+    server.runner.hold()
+    chat.send("Go")
+    step(server, 3)
+    expect(chat.last.answer).to_have_text("abc")
+    expect(tab.locator("#kv-use")).to_have_text(re.compile(r"^[1-9]\d* of 1,024 in use"))
+    chat.send("Next")  # not while it answers
+    chat.click("Stop")
+    expect(chat.last.note).to_have_text("Stopped.")
+    wait_until(lambda: metrics(server.http).get("sequences_total cancelled") == cancelled + 1)
+    server.runner.resume()
+    wait_until(lambda: not pages_in_use(server.model))
+
+    chat.click("Send")
+    chat.wait()
+    assert [message["content"] for message in chat.bodies[1]["messages"]] == ["Go", "abc", "Next"]
+
+    server.runner.hold()
+    chat.send("Never answered")
+    chat.click("Stop")
+    expect(chat.message).to_have_value("Never answered")
+    chat.message.press("Enter")
+    chat.click("New chat")
+    expect(chat.turns).to_have_count(0)
+    wait_until(lambda: not server.app.generation._admission.taken)
+
+
+def test_the_rate_is_of_tokens_and_not_of_chunks(tab, chat):
+    speed = tab.evaluate("""async () => {
+        const { Answer } = await import("./page/answer.js");
+        let now = 1000;
+        performance.now = () => now;
+        const answer = new Answer();
+        const chunk = (completion_tokens) => ({ choices: [{ text: "a" }], usage: { completion_tokens } });
+        now = 1250; answer.add([chunk(1), chunk(3)]);
+        now = 3250; answer.add([chunk(44)]);
+        return answer.speed;
+    }""")
+    assert speed == "44 tokens · 20.5 tokens/s · first token in 250 ms"
+
+
+def test_errors_lose_nothing(tab, server, chat):
+    chat.click("Settings")
+    top_p = tab.get_by_label("Top p")
+    for value, words in (("1.5", "top_p must be a number from 0 to 1"), ("1e999", "top_p is invalid")):
+        top_p.fill(value)
+        chat.ask("Kept")
+        expect(chat.error).to_contain_text(words)
+        expect(top_p).to_be_focused()
+        expect(chat.message).to_have_value("Kept")
+    top_p.fill("")
+    chat.ask("x" * 1024)
+    expect(chat.error).to_contain_text("maximum context length is 1024")
+    expect(chat.message).to_have_value("x" * 1024)
+    expect(chat.turns).to_have_count(0)
+
+    server.runner.says("part", NOT_FINITE)
+    chat.ask("x" * 990)
+    expect(chat.last.answer).to_have_text("part")
+    expect(chat.last.note).to_contain_text("finite")
+    expect(chat.error).to_be_empty()
+
+    tab.route("**/completions", lambda route: route.abort(), times=1)
+    chat.click("Retry")
+    expect(chat.error).to_contain_text("cannot be reached")
+    expect(chat.last.answer).to_have_text("part")
+
+    cut = 'data: {"choices": [{"delta": {"content": "half"}}]}\r\n\r\ndata: {"cho'
+    tab.route("**/completions", lambda route: route.fulfill(body=cut), times=1)
+    chat.click("Retry")
+    expect(chat.last.note).to_contain_text("broke before the answer was finished")
+    expect(chat.last.answer).to_have_text("half")
+
+    server.runner.says("y" * 40)
+    chat.click("Retry")
+    expect(chat.last.note).to_contain_text("the context of 1,024 tokens is full")
+    expect(chat.turns).to_have_count(1)
+
+
+def test_only_a_plain_enter_sends(tab, server, chat):
+    server.runner.says("Yes")
+    expect(chat.message).to_be_focused()
+    for key in ("Enter", "a", "Shift+Enter", "b"):
+        tab.keyboard.press(key)
+    chat.message.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    chat.message.dispatch_event("keydown", {"key": "Enter", "keyCode": 229})
+    expect(chat.message).to_have_value("a\nb")
+    tab.keyboard.press("Enter")
+    expect(chat.last.answer).to_have_text("Yes")
+    assert [body["messages"] for body in chat.bodies] == [[{"role": "user", "content": "a\nb"}]]
+
+
+def test_it_follows_an_answer_until_the_reader_scrolls_up(tab, server, chat):
+    def scrolled(letter):
+        step(server, 41)
+        expect(chat.last.answer).to_contain_text(letter)
+        return tab.evaluate("""async () => {
+            for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+            return [scroller.scrollTop, scroller.scrollHeight - scroller.clientHeight];
+        }""")
+
+    server.runner.says("".join("\n" * 40 + letter for letter in "ABC"))
+    server.runner.hold()
+    chat.send("Go")
+    top, end = scrolled("A")
+    assert top == pytest.approx(end, abs=1) and top > 100
+    tab.evaluate("scroller.scrollTop -= 10")
+    assert scrolled("B")[0] == top - 10
+    chat.click("Jump to latest")
+    top, end = scrolled("C")
+    assert top == pytest.approx(end, abs=1)
+
+
+def test_polling_rests_while_the_tab_is_hidden(tab, chat):
+    # Headless tabs are always visible. A poll's timer is fired by hand, so that nothing waits for it.
+    set_hidden = """(value) => {
+        window.timers = [];
+        window.setTimeout = (callback) => timers.push(callback);
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    with tab.expect_response("**/status"):
+        tab.evaluate(set_hidden, False)
+    wait_until(lambda: tab.evaluate("timers.length"))
+    with tab.expect_response("**/status"):
+        tab.evaluate("timers.pop()()")
+    polls = chat.polls()
+    tab.evaluate(set_hidden, True)
+    tab.evaluate("fetch('health').then(() => timers.forEach((fire) => fire())).then(() => fetch('health'))")
+    assert chat.polls() == polls
+
+
+def test_it_chats_under_a_prefix_and_without_the_status_route(tab, server, monkeypatch):
+    async def router(scope, receive, send):
+        path = scope["path"].removeprefix("/llm")
+        missing = path in (scope["path"], "/status")
+        await (PlainTextResponse("No", 404) if missing else server.app.gate)(
+            scope | {"path": path}, receive, send
+        )
+
+    monkeypatch.setattr(server.app, "_outer", router)
+    server.runner.says("Yes")
+    with visiting(tab, server, "/llm/") as chat:
+        for _ in range(2):
+            chat.ask("There?")
+            expect(chat.last.answer).to_have_text("Yes")
+        expect(tab.locator("#status")).to_be_hidden()
+        assert chat.polls() <= 2  # the first question may overtake the first poll's answer
+
+
+def test_a_key_and_a_model_with_no_template(tab, tmp_path):
+    settings = {"api_key": "s3cret", "cors_origins": ("http://elsewhere.test",)}
+    with serving(tmp_path, Speaker(), None, **settings) as server, visiting(tab, server) as chat:
+        key, complaint = tab.get_by_label("API key"), tab.locator("#key-error")
+        expect(key).to_be_focused()
+        expect(complaint).to_be_empty()
+        for wrong, words in (("clé", "only ASCII"), ("wrong", "refused that key")):
+            key.fill(wrong)
+            key.press("Enter")
+            expect(complaint).to_contain_text(words)
+        key.press("Escape")
+        chat.ask("Once:")
+        key.fill(" s3cret ")
+        key.press("Enter")
+        expect(chat.message).to_be_focused()
+        expect(chat.message).to_have_value("Once:")
+
+        tab.reload()
+        expect(tab.locator("#welcome")).to_contain_text("no chat template")
+        server.runner.says(" upon a time, and past sixteen tokens")
+        chat.ask("Once:")
+        assert chat.last.answer.inner_text() == " upon a time, and past sixteen tokens"
+        assert tab.evaluate("[localStorage.length, document.cookie]") == [0, ""]
+        assert server.http.get("/status").status_code == 401
+
+        server.model.close()
+        chat.ask("More:")
+        expect(tab.locator("#trouble")).to_contain_text("has been closed")
+        server.server.drain()
+        server.thread.join(PATIENCE)
+        chat.ask("Gone:")
+        expect(chat.error).to_contain_text("cannot be reached")
+        expect(chat.message).to_have_value("Gone:")
+
+
+def test_the_files_have_a_strict_policy_and_polls_are_not_counted(server):
+    for path, kind in (("/", "html"), ("/page/chat.js", "javascript"), ("/page/base.css", "css")):
+        headers = server.http.get(path).headers
+        assert headers["content-type"] == f"text/{kind}; charset=utf-8"
+        assert headers["x-content-type-options"] == "nosniff"
+        policy = headers["content-security-policy"]
+        assert "default-src 'none'" in policy and "unsafe" not in policy
+    for path in ("/page/", "/page/tensor.html", "/page/%2e%2e/app.py"):
+        assert server.http.get(path).status_code == 404
+    assert server.http.get("/status").json()["kv_pages"]["total"] == 1024
+    assert "requests_total /status 200" not in metrics(server.http)
+
+
+def test_a_loaded_artifact_shows_its_device_and_formats(tab, artifact):
+    model = tvm_stack.load(artifact, "cpu", threads=1)
+    with tensor_fakes.serving(model) as server, visiting(tab, server):
+        expect(tab.locator("#device")).to_have_text(f"{model.runner.choice.library.target}, 1 thread")
+        expect(tab.locator("#weight-format")).to_have_text("q8")
+        expect(tab.locator("#kv-format")).to_have_text("f16")
+
+
+@pytest.mark.parametrize("key", [None, "s3cret"])
+def test_a_tensor_models_page_says_what_is_served(tab, key):
+    with (
+        tensor_fakes.serving(*tensor_fakes.make_model(), served_model_name=MARKUP, api_key=key) as server,
+        visiting(tab, server),
+    ):
+        text = tab.locator("main").inner_text()
+        assert re.search(r"POST v2/models/\S+/infer", text) and tab.locator("b, [onerror]").count() == 0
+        assert (MARKUP in text, "float32 [batch, n, 3]" in text, "bold" in tab.content()) == (not key,) * 3

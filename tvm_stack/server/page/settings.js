@@ -1,0 +1,71 @@
+// The system prompt and the sampling settings. The server judges the values.
+
+const panel = document.getElementById("settings");
+const toggle = document.getElementById("toggle");
+const form = panel.querySelector("form");
+const inputs = [...form.querySelectorAll("input")];
+
+export function systemPrompt() {
+  const { value } = form.elements.system;
+  return value.trim() ? value : "";
+}
+
+/** A request's body: `fields`, and over them the settings that are filled in. */
+export function withSettings(fields) {
+  const members = new Map(Object.entries(fields).map(([name, value]) => [name, JSON.stringify(value)]));
+  for (const input of inputs) {
+    unmark(input);
+    if (input.value.trim()) members.set(input.name, asJson(input));
+  }
+  return `{${[...members].map(([name, json]) => `"${name}":${json}`).join(",")}}`;
+}
+
+export function showDefaults(defaults) {
+  for (const input of inputs) {
+    if (input.name in defaults) input.placeholder = defaults[input.name];
+  }
+}
+
+/** Leads to the setting that the server refused, if the field is one. */
+export function pointAt(field) {
+  const input = inputs.find(({ name }) => name === field);
+  if (!input) return;
+  show(true);
+  input.setAttribute("aria-invalid", "true");
+  input.setAttribute("aria-describedby", "error");
+  input.focus();
+}
+
+function asJson(input) {
+  const typed = input.value.trim();
+  if (/^-?\d+$/.test(typed)) return BigInt(typed).toString(); // a Number would round a 64-bit seed
+  // Many keyboards have a decimal comma. In a whole number it could mark thousands, so there it is refused.
+  const text = input.inputMode === "numeric" ? typed : typed.replace(",", ".");
+  const isNumber = input.inputMode !== "numeric" && Number.isFinite(Number(text));
+  return JSON.stringify(isNumber ? Number(text) : typed);
+}
+
+function unmark(input) {
+  input.removeAttribute("aria-invalid");
+  input.removeAttribute("aria-describedby");
+}
+
+function show(open) {
+  panel.hidden = !open;
+  toggle.setAttribute("aria-expanded", open);
+}
+
+toggle.addEventListener("click", () => show(panel.hidden));
+panel.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  show(false);
+  toggle.focus();
+});
+form.addEventListener("input", ({ target }) => {
+  unmark(target);
+  toggle.classList.toggle("changed", [...form.elements].some(({ value }) => value.trim()));
+});
+form.addEventListener("reset", () => {
+  inputs.forEach(unmark);
+  toggle.classList.remove("changed");
+});

@@ -1,0 +1,55 @@
+"""What /status reports of a language model."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from tvm_stack.engine.model import LanguageModel
+from tvm_stack.engine.options import Options, resolve
+from tvm_stack.server.responses import Json
+
+STATUS_PATH = "/status"
+
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+@runtime_checkable
+class _ArtifactRunner(Protocol):
+    """A runner that was loaded from an artifact. A program may also bring its own."""
+
+    choice: Any
+    threads: int
+    weight_format: str
+    kv_format: str
+
+
+class Status:
+    def __init__(self, model: LanguageModel, default_temperature: float) -> None:
+        self._engine = model._engine
+        defaults = resolve(Options(temperature=default_temperature), model._intake.generation_defaults)
+        self._fixed: Json = {
+            "device": None,
+            "weight_format": None,
+            "kv_format": None,
+            "defaults": {name: getattr(defaults, name) for name in _SAMPLING},
+        }
+        if isinstance(runner := model.runner, _ArtifactRunner):
+            card = runner.choice.card
+            self._fixed |= {
+                "device": {
+                    "target": runner.choice.library.target,
+                    "name": card.name if card else None,
+                    "threads": None if card else runner.threads,
+                },
+                "weight_format": runner.weight_format,
+                "kv_format": runner.kv_format,
+            }
+
+    def now(self) -> Json:
+        stats = self._engine.stats()
+        return {
+            **self._fixed,
+            "kv_pages": {"used": stats.pages_used, "cached": stats.pages_cached, "total": stats.pages_total},
+            "sequences": {"running": stats.running, "waiting": stats.waiting},
+        }
