@@ -10,7 +10,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest lint setup tools vulkan-tools qemu clean gpu-kit
+.PHONY: run test pytest lint setup tools vulkan-tools system-packages qemu clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -18,11 +18,11 @@ run: setup
 export MODEL PROMPT
 
 test: tools
-	$(MAKE) --no-print-directory --jobs 2 setup qemu
+	$(MAKE) --no-print-directory --jobs 2 setup system-packages
 	$(MAKE) --no-print-directory --jobs 2 pytest lint
 
 # tests/conftest.py puts the longest files first.
-pytest: vulkan-tools qemu
+pytest: vulkan-tools system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: setup
@@ -39,11 +39,20 @@ gpu-kit: vulkan-tools
 vulkan-tools: setup
 	$(BIN)/python tests/vulkan/tools.py
 
-# Runs the Arm kernels.
-qemu: tools
-	@command -v qemu-aarch64 >/dev/null || command -v qemu-aarch64-static >/dev/null || { \
-		command -v apt-get >/dev/null || { echo "Install qemu-user, then try again." >&2; exit 1; }; \
-		$(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no-install-recommends qemu-user; }
+# qemu runs the Arm kernels, and Chromium the chat page. tests/server/browser.py looks for the same names.
+system-packages: tools
+	@has() { for name; do command -v "$$name" >/dev/null && return; done; return 1; }; \
+	missing=""; \
+	has qemu-aarch64 qemu-aarch64-static || missing="$$missing qemu-user"; \
+	has "$$TVMSTACK_TEST_CHROMIUM" chromium-headless-shell chromium chromium-browser google-chrome \
+		|| missing="$$missing chromium-headless-shell"; \
+	[ -n "$$missing" ] || exit 0; \
+	has apt-get && $(SUDO) apt-get update -qq \
+		&& $(SUDO) apt-get install -qq -y --no-install-recommends $$missing || { \
+		echo "Install these, then try again:$$missing. Any Chromium or Chrome will do, on PATH or named by" \
+			"TVMSTACK_TEST_CHROMIUM; on Ubuntu, run: sudo snap install chromium" >&2; exit 1; }
+
+qemu: system-packages
 
 setup: tools .venv/installed
 

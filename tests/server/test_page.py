@@ -110,7 +110,7 @@ def test_a_conversation_goes_with_its_settings(tab, server, chat):
     assert chat.bodies[0].keys() == {"model", "messages", "stream", "stream_options"}
 
     chat.click("Settings")
-    expect(tab.get_by_label("Temperature")).to_have_attribute("placeholder", "1")
+    expect(tab.get_by_label("Temperature")).to_have_attribute("placeholder", "default 1")
     given = {"System prompt": "Be brief", "Temperature": ",5", "Seed": str(2**64 - 1), "Max tokens": "2"}
     for label, value in given.items():
         tab.get_by_label(label).fill(value)

@@ -2,12 +2,14 @@
 
 from typing import Any, Protocol, runtime_checkable
 
+from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.options import Options, resolve
 from tvm_stack.server.responses import Json
 
 STATUS_PATH = "/status"
 
+_KV_FLAGS = {"float32": "f32"} | {dtype: flag for flag, dtype in KV_DTYPES.items()}
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -43,7 +45,7 @@ class Status:
                     "threads": None if card else runner.threads,
                 },
                 "weight_format": runner.weight_format,
-                "kv_format": runner.kv_format,
+                "kv_format": _KV_FLAGS.get(runner.kv_format, runner.kv_format),
             }
 
     def now(self) -> Json:

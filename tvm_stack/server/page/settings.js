@@ -22,7 +22,7 @@ export function withSettings(fields) {
 
 export function showDefaults(defaults) {
   for (const input of inputs) {
-    if (input.name in defaults) input.placeholder = defaults[input.name];
+    if (input.name in defaults) input.placeholder = `default ${defaults[input.name]}`;
   }
 }
 
