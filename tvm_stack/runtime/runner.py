@@ -52,6 +52,8 @@ class VmRunner:
         library, model = choice.library, manifest.model
         self.choice, self.plan, self.threads = choice, plan, threads
         self.deterministic = deterministic or choice.kind == "cpu"
+        mixed = bool(manifest.keep or manifest.size_budget)
+        self.weight_format, self.kv_format = manifest.quant + " mixed" * mixed, model.kv_dtype
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
         self.groups: Sequence[PageGroup] = [plan.group(w) for w in group_windows(library.pool_windows)]
