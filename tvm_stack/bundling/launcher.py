@@ -111,7 +111,7 @@ def main() -> None:
         with open(os.path.join(top, "bundle.json"), encoding="utf-8") as file:
             about = json.load(file)
         obstacle, python = machine_obstacle(about["machine"], about["glibc"]), about["python"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         sys.exit(damaged.format(top, error))
     if obstacle:
         sys.exit("Error: " + obstacle)

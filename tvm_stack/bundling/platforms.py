@@ -66,7 +66,8 @@ class Platform:
 def choose_platform(name: str | None = None, python: str | None = None) -> Platform:
     """From --platform and --python. The defaults are this machine's."""
     spelled = f"{platform.system()}-{platform.machine()}" if name is None else name
-    if not (found := _SPELLING.fullmatch(re.sub(r"[-/]", "_", spelled.strip().lower()))):
+    plain = re.sub(r"[-/]", "_", spelled.strip().lower()).replace("manylinux2014", "manylinux_2_17")
+    if not (found := _SPELLING.fullmatch(plain)):
         raise BuildError(
             f"There are no bundles for the platform {spelled!r}: they are for Linux with glibc. "
             "Give --platform linux-x86_64 or linux-aarch64."

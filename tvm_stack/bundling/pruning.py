@@ -27,12 +27,16 @@ _LICENCE = re.compile(
 )
 
 
+def is_left_out(name: str) -> bool:
+    return bool(_LEFT_OUT.match(name)) and (name.startswith("../") or not _LICENCE.fullmatch(name))
+
+
 def copy_package(package: Distribution, folder: Path) -> list[Path]:
     """Returns its licence files there."""
     rows = sorted(row for row in csv.reader((package.read_text("RECORD") or "").splitlines()) if row)
     (metadata,) = (Path(name).parent for name, *_ in rows if re.fullmatch(r"[^/]+-info/METADATA", name))
-    licences = [name for name, *_ in rows if _LICENCE.fullmatch(name)]
-    rows = [row for row in rows if row[0] in licences or not _LEFT_OUT.match(row[0])]
+    licences = [name for name, *_ in rows if _LICENCE.fullmatch(name) and not is_left_out(name)]
+    rows = [row for row in rows if not is_left_out(row[0])]
     for name, *_ in rows:
         if not (source := Path(str(package.locate_file(name)))).is_file():
             raise BuildError(f"The package {package.name} lacks its file {source}. Reinstall it.")
