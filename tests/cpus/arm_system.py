@@ -1,4 +1,4 @@
-"""Debian's arm64 Python in a folder, which `make test-arm` installs by running this file, and running it.
+"""Debian's arm64 Python and lavapipe in a folder, which `make test-arm` installs by running this file.
 
 apt keeps its state in a folder of ours, so this needs no root and changes nothing of the machine's.
 """
@@ -12,7 +12,14 @@ from pathlib import Path
 
 ROOT = Path(sys.prefix).resolve() / "arm64"
 PYTHON_VERSION = "3.11"
-PACKAGES = ("python3", "libstdc++6")
+PACKAGES = ("python3", "libstdc++6", "libvulkan1", "mesa-vulkan-drivers")
+# qemu looks for each path in ROOT first. Lavapipe's subgroups are 8 wide only with vectors of 256 bits.
+LAVAPIPE = {
+    "VK_DRIVER_FILES": "/usr/share/vulkan/icd.d/lvp_icd.aarch64.json",
+    "VK_LOADER_LAYERS_DISABLE": "~implicit~",
+    "LP_NATIVE_VECTOR_WIDTH": "256",
+    "GALLIVM_PERF": "nopt",
+}
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 _SOURCE = f"deb [arch=arm64 signed-by={_KEYRING}] http://deb.debian.org/debian bookworm main\n"
 _STAMP = ROOT / "installed"
@@ -26,6 +33,7 @@ def unpack(packages, root):
     """With all that they depend on."""
     with tempfile.TemporaryDirectory() as scratch:
         state = Path(scratch)
+        state.chmod(0o755)  # root's apt downloads as another user
         for name in ("lists/partial", "archives/partial", "empty"):
             (state / name).mkdir(parents=True)
         (state / "sources.list").write_text(_SOURCE)
