@@ -10,7 +10,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest lint setup tools vulkan-tools system-packages qemu clean gpu-kit
+.PHONY: run test test-arm pytest lint setup tools vulkan-tools system-packages qemu clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -24,6 +24,13 @@ test: tools
 # tests/conftest.py puts the longest files first.
 pytest: vulkan-tools system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# A model built for the Arm boards, run from its bundle under qemu-user: docs/boards.md.
+test-arm: vulkan-tools system-packages
+	@command -v "$${CXX_AARCH64:-aarch64-linux-gnu-g++}" >/dev/null || { $(SUDO) apt-get update -qq \
+		&& $(SUDO) apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu; }
+	$(BIN)/python tests/cpus/arm_system.py
+	$(BIN)/pytest tests/cpus/on_arm.py
 
 lint: setup
 	$(BIN)/ruff check
