@@ -111,6 +111,8 @@ def _print_usage(library: Library) -> None:
 
 
 def _summary(manifest: AnyManifest) -> dict[str, str]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy the size of bf16)
+
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
     model = manifest.tensors if isinstance(manifest, TensorManifest) else manifest.model
