@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from tvm_stack import api
+from tvm_stack.artifact.keys import OwnBuild
 from tvm_stack.errors import BuildError, RequestError, UnsupportedModelError
 from tvm_stack.frontend.torch_import.context import to_numpy, to_torch
 
@@ -137,7 +138,9 @@ class _Built:
                 example_inputs=tuple(inputs),
                 dynamic_shapes=shapes if inputs else False,
             )
-            self._model = api.load(artifact, options.get("device", "auto"), threads=options.get("threads"))
+            self._model = api.load(
+                artifact, options.get("device", "auto"), threads=options.get("threads"), trust=OwnBuild()
+            )
         self._fresh = True
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
