@@ -1,22 +1,27 @@
 """Devices as data: profiles from `targets/`, and tile sizes from `schedules/`."""
 
+import contextlib
 import platform
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from tvm_stack.artifact.files import read_small
 from tvm_stack.errors import BuildError
 
-Positive = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 T = TypeVar("T")
 RECORDS_TABLE = "tuned"  # of a schedule; `tuning/records.py` reads it
 CROSS_MACHINES = ("x86_64", "aarch64")  # a library for these can be built on any machine
+_MOST_BYTES, _MOST_DOTS = 2**22, 100  # of a file, and in a line: tomllib is quadratic in a key's parts
+_MOST_MEMBERS = 200  # of a family, with those of the families in it
 
 
 class _Named(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][\w.-]*$")]
+    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][\w.-]*\Z", max_length=100)]
     description: str = ""
 
 
@@ -86,7 +91,7 @@ def shipped_profiles() -> list[Profile | Family]:
 
 def resolve_target(target: str, near: Path | None = None, within: tuple[Path, ...] = ()) -> list[Profile]:
     """The profiles that a name or a path stands for. A family has those for one kind of processor."""
-    found = _members(target, near or Path(), within, None)
+    found = _members(target, near or Path(), within, None, iter(range(_MOST_MEMBERS)))
     if not found and not within:
         raise BuildError(
             f"The target {target} has no profile for this machine's processor ({platform.machine()}). "
@@ -102,15 +107,21 @@ def resolve_target(target: str, near: Path | None = None, within: tuple[Path, ..
     return found
 
 
-def _members(target: str, near: Path, within: tuple[Path, ...], machine: str | None) -> list[Profile]:
-    """`machine` is that of the enclosing family, if there is one."""
+def _members(
+    target: str, near: Path, within: tuple[Path, ...], machine: str | None, room: Iterator[int]
+) -> list[Profile]:
+    """`machine` is that of the enclosing family, if there is one. Each file takes one item of `room`."""
+    if next(room, None) is None:
+        raise BuildError(f"The family {within[0]} has over {_MOST_MEMBERS} members. Name fewer.")
     path = _locate("targets", target, near)
     if path in within:
         raise BuildError(f"The profile {path} is a member of itself. Remove it from `members`.")
     profile = read_profile(path)
     if isinstance(profile, Family):
         machine = profile.machine or machine or platform.machine()
-        return [p for name in profile.members for p in _members(name, path.parent, (*within, path), machine)]
+        return [
+            p for name in profile.members for p in _members(name, path.parent, (*within, path), machine, room)
+        ]
     foreign = machine and isinstance(profile, CpuProfile) and machine_of(profile) != machine
     return [] if foreign else [profile]
 
@@ -142,20 +153,25 @@ def _locate(folder: str, name: str, near: Path) -> Path:
     shipped = {path.stem: path for path in data_folder(folder).glob("*.toml")}
     if name in shipped:
         return shipped[name]
-    path = near / Path(name).expanduser()
-    if path.is_file():
-        return path.resolve()
+    with contextlib.suppress(OSError, RuntimeError, ValueError):  # too long a name, or an unknown ~user
+        if (path := near / Path(name).expanduser()).is_file():
+            return path.resolve()
     raise BuildError(
-        f"There is no {folder[:-1]} named {name!r}. "
+        f"There is no {folder[:-1]} named {name!r:.300}. "
         f"Choose one of {', '.join(sorted(shipped))}, or give the path of your own TOML file."
     )
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except (OSError, ValueError) as error:
+        raw = read_small(path, _MOST_BYTES)
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if any(
+            line.count(".") > _MOST_DOTS for line in text.split("\n") if not line.lstrip().startswith("#")
+        ):
+            raise ValueError(f"a line has over {_MOST_DOTS} dots")
+        return tomllib.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
         raise BuildError(f"Cannot read {path} as TOML: {error}.") from error
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-_OPERATORS: dict[str, Callable[[int, int], int]] = {
+OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -30,7 +30,7 @@ class Term(msgspec.Struct, frozen=True, array_like=True):
 
 def evaluate(term: int | str | Term, sizes: Mapping[str, int]) -> int:
     if isinstance(term, Term):
-        return _OPERATORS[term.op](evaluate(term.left, sizes), evaluate(term.right, sizes))
+        return OPERATORS[term.op](evaluate(term.left, sizes), evaluate(term.right, sizes))
     return sizes[term] if isinstance(term, str) else term
 
 

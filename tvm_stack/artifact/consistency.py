@@ -1,12 +1,51 @@
 """What a manifest's parts must say of each other. Kernels trust these numbers, so they are checked first."""
 
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import msgspec
+
+from tvm_stack.artifact.conditions import OPERATORS, Term
 from tvm_stack.artifact.files import is_inner_name
-from tvm_stack.artifact.manifest import GRAPH_FILE, MANIFEST_FILE, SIGNATURE_FILE, AnyManifest, Manifest
+from tvm_stack.artifact.manifest import (
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    SIGNATURE_FILE,
+    AnyManifest,
+    Library,
+    Manifest,
+)
+from tvm_stack.artifact.tensors import EncoderInfo, TensorInfo
+from tvm_stack.artifact.weights import FORMATS, ArrayType, Weight
+
+_DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"}
+_DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_TARGET = re.compile(r"[A-Za-z0-9][\w.-]*")
+_MOST_AXES, _MOST_ELEMENTS, _DEEPEST_TERM = 32, 2**48, 200
+_PAGE_TOKENS, _KV_SCALE_BYTES = 16, 2
+_ENCODER_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
 
 def check_consistency(manifest: AnyManifest) -> None:
     """Raises a ValueError whose message goes on from "the manifest is damaged"."""
     _check_names(manifest)
+    _need_one_of(manifest.quant, FORMATS, "quant")
+    _need_distinct((weight.name for weight in manifest.weights), "weights")
+    _need_distinct((library.target for library in manifest.libraries), "libraries")
+    for weight in manifest.weights:
+        _need(weight.format == FORMATS.get(weight.format.name), f"{weight.name} has an unknown format")
+        _need(len(weight.shape) == 2 or not weight.format.quantized, f"{weight.name} is not a matrix")
+        _check_arrays(weight.arrays.values(), weight.name)
+    weights = {weight.name: weight for weight in manifest.weights}
+    for library in manifest.libraries:
+        _check_library(library, weights)
+    if isinstance(manifest, Manifest):
+        _check_language(manifest)
+    else:
+        _check_tensors(manifest.tensors)
 
 
 def _check_names(manifest: AnyManifest) -> None:
@@ -19,9 +58,125 @@ def _check_names(manifest: AnyManifest) -> None:
         _need(is_inner_name(name), f"it names {name!r:.80}, outside the artifact")
         _need(name in manifest.files, f"it gives no hash for {name}")
         _need(name not in (MANIFEST_FILE, SIGNATURE_FILE), f"it lists {name}, which can have no hash")
-    used = {parameter.weight for library in manifest.libraries for parameter in library.parameters}
-    if unknown := used - {weight.name for weight in manifest.weights}:
-        raise ValueError(f"it has no record of the weight {min(unknown)}")
+
+
+def _check_library(library: Library, weights: dict[str, Weight]) -> None:
+    target = library.target
+    _need(_TARGET.fullmatch(target), f"{target!r:.80} is not a target's name")
+    _need(len(library.requires.matrix_shape) in (0, 3), f"the matrix_shape of {target} is not M, N and K")
+    _need(len({type(kernel.chip) for kernel in library.kernels}) < 2, f"{target} has two kinds of chip")
+    _need(not library.step or library.requires.device != "cpu", f"{target} has a GPU's step functions")
+    _check_arrays([*library.pools, *(library.step.workspace if library.step else ())], target)
+    for parameter in library.parameters:
+        name = parameter.weight
+        _need(name in weights, f"it has no record of the weight {name}")
+        _check_arrays(parameter.arrays, name)
+        taken = list(map(_contents, parameter.arrays))
+        stored = list(map(_contents, weights[name].arrays.values()))
+        _need(taken if parameter.pack else taken == stored, f"{target} takes {name} in arrays that it lacks")
+    for name, spec in library.kernel_specs:
+        _json_object(spec or "{}", f"the spec of the kernel {name}")
+    for name, record in library.records:
+        fields = _json_object(record, f"the record {name}")
+        kernel, changes = fields.get("kernel", ""), fields.get("changes", {})
+        _need(isinstance(kernel, str) and isinstance(changes, dict), f"the record {name} is not one")
+        plain = not kernel or (is_inner_name(kernel) and "/" not in kernel)
+        _need(plain, f"the record {name} names {kernel!r:.80}, outside the folder of records")
+
+
+def _check_language(manifest: Manifest) -> None:
+    model = manifest.model
+    _need(model.layers, "the model has no layers")
+    _need(model.page_size == _PAGE_TOKENS, f"page_size is {model.page_size}, and not {_PAGE_TOKENS}")
+    _need_one_of(model.kv_dtype, ("float32", "float16", "int8"), "kv_dtype")
+    for rule in manifest.keep:
+        _need_one_of(rule.rpartition("=")[2], FORMATS, "a rule's format")
+    rows = model.input_vocab_size
+    has_table = any(rows in weight.shape for weight in manifest.weights)
+    _need(has_table, f"input_vocab_size is {rows}, and no weight has that many rows")
+    _need(model.vocab_size <= rows, f"vocab_size is over input_vocab_size, which is {rows}")
+    ends = manifest.text.end_token_ids
+    _need(all(0 <= token < model.vocab_size for token in ends), "an end token is outside the vocabulary")
+    scale = _KV_SCALE_BYTES * (model.kv_dtype == "int8")
+    pages = Counter(
+        ArrayType((2 * layer.kv_heads * model.page_size * (layer.head_dim + scale),), model.kv_dtype)
+        for layer in model.layers
+    )
+    windows = sorted(layer.window for layer in model.layers)
+    for library in manifest.libraries:
+        _need(Counter(library.pools) == pages, f"the pools of {library.target} do not fit the layers")
+        fits = sorted(library.pool_windows) in ([], windows)
+        _need(fits, f"the pool_windows of {library.target} are not the layers' windows")
+
+
+def _check_tensors(info: TensorInfo) -> None:
+    _need(info.outputs, "the model has no outputs")
+    _need_distinct((spec.name for spec in info.inputs), "inputs")
+    for spec in (*info.inputs, *info.outputs):
+        _need_one_of(spec.dtype, _DTYPES, f"the type of {spec.name}")
+    for size in info.dimensions:
+        _need(size.most is None or size.least <= size.most, f"the dimension {size.name} can have no size")
+    if info.batched:
+        shared = info.inputs and all(spec.shape and isinstance(spec.shape[0], str) for spec in info.inputs)
+        _need(shared, "the model is batched, and its inputs have no dynamic first axis")
+    for limits in info.indices:
+        _need_one_of(limits.input, [spec.name for spec in info.inputs], "an index range's input")
+    names = {size for spec in info.inputs for size in spec.shape if isinstance(size, str)}
+    for condition in info.conditions:
+        _check_term(condition, names, 0)
+    if info.encoder:
+        _check_encoder(info.encoder, info)
+
+
+def _check_term(term: int | str | Term, names: set[str], depth: int) -> None:
+    _need(depth <= _DEEPEST_TERM, f"a condition is nested over {_DEEPEST_TERM} deep")
+    if isinstance(term, str):
+        _need(term in names, f"a condition names {term!r:.80}, which is no input's dimension")
+    elif isinstance(term, Term):
+        _need_one_of(term.op, OPERATORS, "a condition's operator")
+        _check_term(term.left, names, depth + 1)
+        _check_term(term.right, names, depth + 1)
+
+
+def _check_encoder(encoder: EncoderInfo, info: TensorInfo) -> None:
+    _need_one_of(encoder.pooling, ("mean", "cls", "max", "last", "none"), "pooling")
+    for activation in encoder.dense:
+        _need_one_of(activation, ("tanh", "identity"), "a dense layer's activation")
+    shape = next((spec.shape for spec in info.outputs if spec.name == encoder.output), ())
+    fits = len(shape) == (2 if encoder.pooling == "none" else 3) and isinstance(shape[-1], int)
+    _need(fits, f"the encoder's output {encoder.output!r:.80} is absent, or does not suit its pooling")
+    takes_text = all(spec.name in _ENCODER_INPUTS and len(spec.shape) == 2 for spec in info.inputs)
+    _need(info.inputs and takes_text and encoder.max_tokens > 0, "the encoder's inputs are not those of text")
+    last = min((limits.most for limits in info.indices if limits.input == "input_ids"), default=2**31)
+    _need(0 <= encoder.pad_id <= last, "pad_id is outside the vocabulary")
+
+
+def _check_arrays(arrays: Iterable[ArrayType], owner: str) -> None:
+    for array in arrays:
+        _need_one_of(array.dtype, _DTYPES, f"the type of an array of {owner}")
+        small = len(array.shape) <= _MOST_AXES and math.prod(filter(None, array.shape)) <= _MOST_ELEMENTS
+        _need(small, f"an array of {owner} is impossibly large")
+
+
+def _contents(array: ArrayType) -> tuple[int, str]:
+    return math.prod(array.shape), array.dtype.replace("bfloat16", "uint16")  # as kernels read it
+
+
+def _json_object(text: str, what: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{what} is not a JSON object") from error
+
+
+def _need_one_of(value: str, allowed: Collection[str], what: str) -> None:
+    if value not in allowed:
+        raise ValueError(f"{what} is {value!r:.40}, and not one of {', '.join(sorted(allowed))}")
+
+
+def _need_distinct(names: Iterable[str], what: str) -> None:
+    for name, count in Counter(names).most_common(1):
+        _need(count == 1, f"{count} {what} are named {name!r:.80}")
 
 
 def _need(condition: object, problem: str) -> None:

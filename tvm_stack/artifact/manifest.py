@@ -6,7 +6,7 @@ import msgspec
 
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
-from tvm_stack.artifact.weights import ArrayType, Weight
+from tvm_stack.artifact.weights import ArrayType, Count, Weight
 
 MANIFEST_FILE = "manifest.json"
 SIGNATURE_FILE = "manifest.sig"
@@ -17,7 +17,7 @@ REFERENCE_PREFIX = "reference_"  # of a library's host functions that the self-t
 FORMAT_NAME = "tvmstack-artifact"
 FORMAT_VERSION = 1
 
-Positive = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[int, msgspec.Meta(gt=0, le=2**40)]
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,7 +33,7 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     heads: Positive
     kv_heads: Positive
     head_dim: Positive
-    window: int  # 0 means the whole context
+    window: Count  # 0 means the whole context
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -59,9 +59,9 @@ class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
     features: tuple[str, ...] = ()  # for Vulkan, as its specification names them
     subgroup_size: int = 0  # the least; with a `matrix_shape`, the only one
     matrix_shape: tuple[int, ...] = ()  # M, N and K of cooperative f16 matrices with f32 sums
-    threads: int = 0  # of the largest block
-    shared_bytes: int = 0  # the most that a block takes
-    glibc: str = ""  # the oldest that the library's runtime loads on
+    threads: Count = 0  # of the largest block
+    shared_bytes: Count = 0  # the most that a block takes
+    glibc: Annotated[str, msgspec.Meta(max_length=40)] = ""  # the oldest that the library's runtime loads on
 
 
 class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -106,7 +106,7 @@ class Library(msgspec.Struct, frozen=True):
     requires: Requirements
     max_step_tokens: Positive
     max_head_rows: Positive
-    scratch_bytes: int
+    scratch_bytes: Count
     pools: tuple[ArrayType, ...]  # one page of each layer
     parameters: tuple[Parameter, ...]
     kernels: tuple[KernelUsage, ...] = ()
@@ -115,7 +115,7 @@ class Library(msgspec.Struct, frozen=True):
     runtime: str | None = None  # the file of its device's runtime, where TVM's wheel has none
     kernel_specs: tuple[tuple[str, str], ...] = ()  # for the self-test: each name, and its op as JSON or ""
     switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
-    pool_windows: tuple[int, ...] = ()  # layers with the same window share a block table; empty if all do
+    pool_windows: tuple[Count, ...] = ()  # layers with the same window share a block table; empty if all do
     fingerprint: str = ""  # of the templates, the profile and the schedule that it was made from
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
 
@@ -125,7 +125,7 @@ class Library(msgspec.Struct, frozen=True):
 
 
 class FileRecord(msgspec.Struct, frozen=True):
-    size: int
+    size: Count
     sha256: str
 
 
@@ -163,7 +163,7 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
     kept_formats: bool = False  # each weight's format came from a quantized source; `quant` is the commonest
     requantized: tuple[str, ...] = ()  # tensors of a quantized source whose values were rounded again
     keep: tuple[str, ...] = ()  # the build's rules, as PATTERN=FORMAT
-    size_budget: int | None = None  # bytes
+    size_budget: Count | None = None  # bytes
     calibration: Calibration | None = None
 
 

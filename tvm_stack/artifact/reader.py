@@ -145,18 +145,25 @@ def check_files(folder: Path, manifest: AnyManifest) -> None:
                 f"{folder / name} does not have the SHA-256 that the manifest gives: "
                 f"it is damaged, or from another build. {COPY_AGAIN}"
             )
+    if manifest.weight_files:  # a benchmark's artifact has only the shapes
+        from tvm_stack.artifact.weight_files import WeightFiles  # which needs NumPy
+
+        with WeightFiles(folder, manifest) as stored:
+            for array in (array for weight in manifest.weights for array in weight.arrays.items()):
+                stored.find(*array)
 
 
 def _check_places_and_sizes(folder: Path, manifest: AnyManifest) -> None:
     places = places_for_files(folder)
-    for name, record in manifest.files.items():
+    for name in (*manifest.files, SIGNATURE_FILE):  # a bundle would copy the last, which has no hash
         path = folder / name
         if not any(map(Path(os.path.realpath(path)).is_relative_to, places)):
             raise ArtifactError(
                 f"{path} is a link to a place outside the artifact. If you made that link, put the file "
                 "itself there, or move the whole artifact and link to its folder."
             )
-        if not path.is_file():
+    for name, record in manifest.files.items():
+        if not (path := folder / name).is_file():
             problem = "is not an ordinary file" if path.exists() else "is missing"
             raise ArtifactError(f"{path} {problem}. {COPY_AGAIN}")
         if (size := path.stat().st_size) != record.size:

@@ -4,6 +4,7 @@ import msgspec
 
 from tvm_stack.artifact.conditions import Term, names_in
 from tvm_stack.artifact.text import TOKENIZER_FILE
+from tvm_stack.artifact.weights import Count
 
 DENSE_FILE = "pooler.safetensors"
 
@@ -11,14 +12,14 @@ DENSE_FILE = "pooler.safetensors"
 class TensorSpec(msgspec.Struct, frozen=True):
     name: str
     dtype: str  # as NumPy names it
-    shape: tuple[int | str, ...]  # a dimension's name; in an output also a formula of them, or "?"
+    shape: tuple[Count | str, ...]  # a dimension's name; in an output also a formula of them, or "?"
 
 
 class Dimension(msgspec.Struct, frozen=True, omit_defaults=True):
     """A size that each run chooses. Axes that share its name must agree."""
 
     name: str
-    least: int = 1
+    least: Count = 1
     most: int | None = None
 
 

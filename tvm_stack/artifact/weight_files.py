@@ -40,14 +40,18 @@ class WeightFiles:
                 self._index(folder / name, files.enter_context((folder / name).open("rb")).fileno())
             self._files = files.pop_all()
 
-    def read(self, name: str, expected: ArrayType, out: NDArray[Any]) -> None:
-        """`out` is contiguous, and has the bytes of an array of that type."""
+    def find(self, name: str, expected: ArrayType) -> _Entry:
         if (entry := self._entries.get(name)) is None or entry.type != expected:
             found = f"{entry.type.dtype} {list(entry.type.shape)}" if entry else "absent"
             raise ArtifactError(
                 f"The weight {name} in {self._folder} is {found}, and the manifest says "
                 f"{expected.dtype} {list(expected.shape)}. Rebuild the artifact."
             )
+        return entry
+
+    def read(self, name: str, expected: ArrayType, out: NDArray[Any]) -> None:
+        """`out` is contiguous, and has the bytes of an array of that type."""
+        entry = self.find(name, expected)
         rest, offset = out.reshape(-1).view(np.uint8), entry.offset
         while rest.size:  # one call reads at most 2 GiB
             if not (count := os.preadv(entry.descriptor, [rest.data], offset)):

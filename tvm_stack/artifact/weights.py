@@ -1,6 +1,10 @@
 """How a weight is stored: one layout that belongs to no device. Kernels are generated from these records."""
 
+from typing import Annotated
+
 import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Format(msgspec.Struct, frozen=True):
@@ -41,7 +45,7 @@ KV_DTYPES = {"f16": "float16", "q8": "int8"}
 
 
 class ArrayType(msgspec.Struct, frozen=True):
-    shape: tuple[int, ...]
+    shape: tuple[Count, ...]
     dtype: str
 
 
@@ -55,7 +59,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Weight(msgspec.Struct, frozen=True):
     name: str
-    shape: tuple[int, ...]  # a matrix is [outputs, inputs]
+    shape: tuple[Count, ...]  # a matrix is [outputs, inputs]
     format: Format
     parts: tuple[Part, ...]
 

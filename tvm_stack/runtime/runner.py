@@ -30,7 +30,7 @@ _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 def loading(folder: Path, choice: Choice) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, OSError, MemoryError, LookupError, ValueError) as error:
+    except (RuntimeError, OSError, MemoryError, LookupError, ValueError, AttributeError, TypeError) as error:
         reason = str(error).strip().rpartition("\n")[2]
         raise DeviceError(f"Cannot load {folder / choice.library.file} on {choice.kind}: {reason}") from error
 
