@@ -136,7 +136,7 @@ def fleet(monkeypatch):
             for target in ("cpu-portable", "jetson-orin")
             for profile in resolve_target(target)
         )
-    return SimpleNamespace(libraries=libraries)
+    return SimpleNamespace(libraries=libraries, files={})
 
 
 @pytest.fixture
