@@ -51,7 +51,7 @@ def trusted_keys(trust: Trust | None = None) -> Keys | None:
     entries = list(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) else [trust]
     if not all(isinstance(entry, str | os.PathLike) for entry in entries):
         raise TrustError(f"`trust` is {trust!r:.40}. Give a public key's file, or a list of them.")
-    if not (names := [name for name in map(os.fspath, entries) if name.strip()]):
+    if not (names := [name for entry in entries if (name := os.fspath(entry)).strip()]):
         raise TrustError(
             f"{origin} is empty, so no artifact is trusted. Give it a public key's file, "
             "or to load unsigned artifacts, leave it out altogether."
