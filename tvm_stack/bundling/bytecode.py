@@ -13,6 +13,7 @@ from tvm_stack.errors import BuildError
 _SCRIPT = """
 import os, pathlib, py_compile, sys
 mode = py_compile.PycInvalidationMode.CHECKED_HASH
+os.chdir(sys.argv[1])
 try:
     for path in sorted(map(str, pathlib.Path().rglob("*.py"))):
         ours = path.startswith("tvm_stack/")
@@ -31,8 +32,7 @@ def compile_modules(folder: Path, python: str) -> bool:
         return False
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     done = subprocess.run(
-        [os.path.abspath(program), "-BPSs", "-Wignore", "-c", _SCRIPT],  # noqa: PTH100
-        cwd=folder,
+        [program, "-BPSs", "-Wignore", "-c", _SCRIPT, folder],
         env=environment | {"PYTHONHASHSEED": "0"},
         capture_output=True,
         text=True,
