@@ -83,7 +83,8 @@ def _devices(manifest: AnyManifest, artifact: Path, platform: Platform) -> set[s
     target = "cpu-arm64" if platform.machine == "aarch64" else "cpu-avx2"
     raise BuildError(
         f"{artifact} has libraries for {held}, and the bundle is for linux-{platform.machine}. "
-        f"Change --platform, or add one with `tvmstack build ARTIFACT --target {target}`."
+        f"Change --platform, or add one with `tvmstack build ARTIFACT --target {target}`; "
+        "`tvmstack targets` lists others."
     )
 
 

@@ -36,5 +36,6 @@ def bundle(
         progress=True,
     )
     size = sum(path.stat().st_size for path in (made, *made.rglob("*")) if path.is_file())
-    click.echo(f"Wrote {size / 1e6:.1f} MB. Copy it to the other machine, and run its `tvmstack`.", err=True)
+    step = "Copy it to" if made.is_dir() else "Unpack it on"
+    click.echo(f"Wrote {size / 1e6:.1f} MB. {step} the other machine, and run its `tvmstack`.", err=True)
     click.echo(made)
