@@ -75,7 +75,7 @@ class FileTokenizer:
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
 
         # Decoders treat the ends of a text specially, so a token is decoded between two plain ones.
-        plain = (int(i) for i in ids if i not in added and self._decode([i]).isalnum())
+        plain = (i for i in map(int, ids) if i not in added and self._decode([i]).isalnum())
         self._anchor = next(plain, int(ids[0]))
         self._anchor_first = len(self._decode([self._anchor]))
         self._anchor_last = len(self._decode([self._anchor] * 2)) - self._anchor_first

@@ -92,10 +92,10 @@ def _quick_type_lookups() -> Iterator[None]:
 
     look_up, known = core._object_type_key_to_index, set[str]()
 
-    def checked(key: str) -> int | None:
-        if key not in known:
+    def checked(type_key: str) -> int | None:
+        if type_key not in known:
             known.update(registry.get_registered_type_keys())
-        return look_up(key) if key in known else None
+        return look_up(type_key) if type_key in known else None
 
     core._object_type_key_to_index = checked
     try:
