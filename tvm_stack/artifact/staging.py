@@ -77,6 +77,14 @@ def recover(output: Path) -> None:
             _restore(output)
 
 
+def clear_leftovers(output: Path) -> None:
+    """What killed processes left beside `output`, and in TMPDIR."""
+    output = output.resolve()
+    clear_debris(output.parent, glob.escape(beside(output, _PARTIAL).name))
+    with contextlib.suppress(OSError):  # there may be no TMPDIR
+        clear_scratch()
+
+
 def clear_partial(folder: Path) -> None:
     """What killed processes were staging in a folder of our own, under any name."""
     clear_debris(folder, f".*{_PARTIAL}")
@@ -108,12 +116,9 @@ def reuse_file(source: Path, destination: Path) -> None:
 
 
 def _working_folder(output: Path) -> contextlib.AbstractContextManager[Path]:
-    prefix = beside(output, _PARTIAL).name
+    clear_leftovers(output)
     output.parent.mkdir(parents=True, exist_ok=True)
-    clear_debris(output.parent, glob.escape(prefix))
-    with contextlib.suppress(OSError):
-        clear_scratch()
-    return working_folder(output.parent, prefix)
+    return working_folder(output.parent, beside(output, _PARTIAL).name)
 
 
 def _publish(folder: Path, output: Path, own: Collection[str]) -> None:

@@ -104,8 +104,10 @@ def staged_folder(output: Path, original: Original | None = None) -> Iterator[Pa
 def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """For changes to an artifact in place, each of which must start from the result of the last."""
     output = output.resolve()
-    with staging.write_errors(output, "artifact"), lock_file(staging.beside(output, ".turn"), waiting):
-        yield
+    with staging.write_errors(output, "artifact"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with lock_file(staging.beside(output, ".turn"), waiting):
+            yield
 
 
 def write_manifest(folder: Path, manifest: BaseManifest) -> None:

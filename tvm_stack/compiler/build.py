@@ -38,12 +38,13 @@ from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.quantize import Floats, dequantize, quantize
+from tvm_stack.quant.threads import one_thread
 from tvm_stack.version import __version__
 
 
 def build_artifact(location: Location, options: BuildOptions, output: Path, progress: Progress) -> None:
     backends = make_backends(options.profiles, options.optional)
-    with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name):
+    with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name), one_thread():
         with progress.stage(f"Importing {location.name}"):
             build = _Build(open_decoder(location), options, backends, folder, progress)
         if unused := build.source.unused:

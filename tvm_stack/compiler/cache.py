@@ -9,6 +9,8 @@ from pathlib import Path
 import tvm_stack
 from tvm_stack.artifact.manifest import MANIFEST_FILE, Source
 from tvm_stack.artifact.reader import open_any_artifact
+from tvm_stack.artifact.staging import clear_partial, recover
+from tvm_stack.artifact.writer import one_at_a_time
 from tvm_stack.compiler.options import default_targets
 from tvm_stack.errors import ArtifactError
 from tvm_stack.frontend.hub import Location, gguf_parts, locate
@@ -38,11 +40,21 @@ def cached_build(model: str, device: str) -> Path:
         key.update(path.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvmstack")
     folder = root / f"{location.name[:100]}-{key.hexdigest()[:16]}"
-    if (folder / MANIFEST_FILE).exists():
-        try:
-            open_any_artifact(folder)
-        except ArtifactError:
-            print(f"The cached build {folder} is damaged; building it again.", file=sys.stderr)
-        else:
+    clear_partial(root)  # a killed build's key may never come again
+    recover(folder)
+    if _is_whole(folder):
+        return folder
+    with one_at_a_time(folder, lambda: print(f"Waiting for another build of {model}.", file=sys.stderr)):
+        if _is_whole(folder):
             return folder
-    return tvm_stack.build(model, targets, output=folder, progress=True)
+        if (folder / MANIFEST_FILE).exists():
+            print(f"The cached build {folder} is damaged; building it again.", file=sys.stderr)
+        return tvm_stack.build(model, targets, output=folder, progress=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        open_any_artifact(folder)
+    except ArtifactError:
+        return False
+    return True

@@ -24,6 +24,7 @@ from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import vocabulary_names
 from tvm_stack.kernels.ops import Embed, GroupedLinear, Linear, TopK
+from tvm_stack.quant import products
 from tvm_stack.quant.feedback import Moments, round_with_feedback
 from tvm_stack.quant.quantize import dequantize, quantize
 
@@ -158,7 +159,7 @@ def _both_halves(
         out[rows] = epilogue(op, product, *extras[: op.bias], *(each[rows] for each in extras[op.bias :]))
 
     for exact, ours in chunks:
-        finish(exact, wanted := x[exact] @ values.T)
+        finish(exact, wanted := products.product(x[exact], values.T))
         sizes = (out[exact] if op.residual else wanted).norm(dim=1, keepdim=True)
         if op.residual and not op.activation:  # the residual stream's error can be mended here too
             wanted += extras[-1][exact] - extras[-1][ours]
@@ -167,5 +168,5 @@ def _both_halves(
         moments.add(x[ours] * shares, wanted.mul_(shares))
     rounded = torch.from_numpy(fit(values, moments))
     for _, ours in chunks:
-        finish(ours, x[ours] @ rounded.T)
+        finish(ours, products.product(x[ours], rounded.T))
     return out

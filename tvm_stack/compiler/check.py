@@ -21,6 +21,7 @@ from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, GroupedLinear, Linear, Norm, TopK
 from tvm_stack.quant.importance import Importance
+from tvm_stack.quant.products import wide_product
 from tvm_stack.selftest.answers import Answers
 
 Array = NDArray[Any]
@@ -136,8 +137,7 @@ class _Interpreter(Interpreter):
             experts = _ExpertReader(slices, op.linear.matrix.rows)
             return reference.grouped_linear(op, inputs[0], inputs[1], experts.read, *inputs[2:])
         if isinstance(op, Linear):
-            # torch converts the slices; NumPy's own threads would fight torch's for the cores.
-            products = [torch.from_numpy(inputs[0]) @ torch.from_numpy(rows).T for rows in slices]
+            products = [wide_product(torch.from_numpy(inputs[0]), torch.from_numpy(rows)) for rows in slices]
             return reference.linear_epilogue(op, torch.cat(products, dim=1).numpy(), *inputs[1:])
         if isinstance(op, Embed):
             return lookup(slices, inputs[0], op.matrix.columns)

@@ -6,6 +6,7 @@ import tvm
 from tvm.relax import transform
 
 from tvm_stack.backends.base import Backend
+from tvm_stack.compiler.fixed_order import sort_shape_functions
 from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
@@ -76,6 +77,7 @@ def vm_passes() -> list[tvm.transform.Pass]:
         transform.LowerRuntimeBuiltin(),
         transform.ComputePrimValue(),
         transform.VMShapeLower(),
+        sort_shape_functions,
         transform.AttachGlobalSymbol(),
     ]
 

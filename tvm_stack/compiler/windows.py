@@ -85,7 +85,7 @@ class WindowRunner(Interpreter):
 
     def attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
         """For one window."""
-        q, k, v = (torch.from_numpy(x).transpose(0, 1) for x in reference.attention_heads(op, inputs))
+        q, k, v = (torch.tensor(x).transpose(0, 1) for x in reference.attention_heads(op, inputs))
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
         seen = (behind >= 0) & (behind < (op.window or self._length))

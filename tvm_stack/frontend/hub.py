@@ -3,13 +3,13 @@
 import contextlib
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tvm_stack.artifact.manifest import Source
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import SourceError
 from tvm_stack.frontend.download import download_file, download_folder
 
@@ -255,7 +255,7 @@ def as_plain_utf8(folder: Path) -> Iterator[Path]:
             else None
         )
 
-    with tempfile.TemporaryDirectory() as copy:
+    with scratch_folder() as copy:
         try:
             encodings = {path: encoding(path) for path in folder.iterdir()}
             for path, marked in encodings.items():
@@ -265,7 +265,7 @@ def as_plain_utf8(folder: Path) -> Iterator[Path]:
                     Path(copy, path.name).symlink_to(path.absolute())
         except (OSError, UnicodeError) as error:
             raise SourceError(f"Cannot read the files in {folder}: {error}.") from error
-        yield Path(copy) if any(encodings.values()) else folder
+        yield copy if any(encodings.values()) else folder
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_stack.errors import BuildError, SourceError
 from tvm_stack.frontend.hub import Location, SourceOptions, locate
+from tvm_stack.quant.threads import one_thread
 
 if TYPE_CHECKING:
     from tvm_stack.frontend.tensor_source import TensorSource
@@ -30,7 +31,9 @@ def identify(
         from tvm_stack.frontend.torch_import.modules import import_object, name_of
 
         refuse_options(f"{name_of(model)} is not on Hugging Face", revision=revision)
-        return TensorReader(name_of(model), lambda: import_object(model, examples, dynamic_shapes))
+        return TensorReader(
+            name_of(model), one_thread()(lambda: import_object(model, examples, dynamic_shapes))
+        )
     if is_tensor_file(path := Path(model).expanduser()):
         if not path.is_file():
             raise SourceError(f"There is no file {os.fspath(model)!r}. Check the path.")
@@ -46,7 +49,8 @@ def identify(
     def read_checkpoint() -> "TensorSource":
         from tvm_stack.frontend.pretrained import import_pretrained
 
-        return import_pretrained(location, examples, dynamic_shapes)
+        with one_thread():
+            return import_pretrained(location, examples, dynamic_shapes)
 
     return TensorReader(location.name, read_checkpoint)
 
@@ -69,11 +73,13 @@ def read_onnx(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
     from tvm_stack.frontend.example_inputs import named_examples
     from tvm_stack.frontend.onnx_import import import_onnx
 
-    source = import_onnx(path)
+    with one_thread():
+        source = import_onnx(path)
     return source if examples is None else replace(source, examples=(named_examples(examples, source),))
 
 
 def _read_torch(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
     from tvm_stack.frontend.torch_import.files import import_file
 
-    return import_file(path, examples, dynamic_shapes)
+    with one_thread():
+        return import_file(path, examples, dynamic_shapes)

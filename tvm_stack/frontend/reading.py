@@ -1,7 +1,6 @@
 """Any kind of checkpoint as a Transformers config, and as lazy tensors under its module's names."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.checkpoint import LazyTensor, list_tensors, rearranged
 from tvm_stack.frontend.conversions import as_module_names
@@ -54,12 +54,12 @@ def make_config(location: Location, fields: dict[str, Any]) -> Any:
             f"does not have. {remedy}"
         )
     try:
-        with tempfile.TemporaryDirectory() as folder:  # AutoConfig amends some fields, and reads only files
+        with scratch_folder() as folder:  # AutoConfig amends some fields, and reads only files
             Path(folder, "config.json").write_text(json.dumps(fields), "utf-8")
             if trusted:
-                config = get_class_from_dynamic_module(own, str(location.folder)).from_pretrained(folder)
+                config = get_class_from_dynamic_module(own, str(location.folder)).from_pretrained(str(folder))
             else:
-                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+                config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
     except Exception as error:  # each configuration class validates in its own way
         reason = " ".join(str(error).split())[:300]
         fault = f"names code ({own}) that fails" if trusted else f"is not a valid {kind} configuration"

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from tvm_stack.artifact.weights import Part
 from tvm_stack.frontend.source import SourceModel
+from tvm_stack.quant.products import SharedMatmuls
 
 TOKENS, WINDOW = 1024, 256  # a window's activations are held for every layer at once
 _SLICE_ELEMENTS = 1 << 22
@@ -37,7 +38,8 @@ def measure_losses(
     source.module.set_experts_implementation("eager")
     generator, weights = torch.Generator().manual_seed(0), _MeasuredWeights(source, parts, rounded)
     for window in torch.from_numpy(windows).long():
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(weights.pack, weights.unpack):
+        hooks = torch.autograd.graph.saved_tensors_hooks(weights.pack, weights.unpack)
+        with torch.enable_grad(), hooks, SharedMatmuls():
             with weights:
                 logits = source.module(input_ids=window[None], use_cache=False).logits[0]
             labels = torch.multinomial(logits.detach().softmax(dim=1), 1, generator=generator)[:, 0]

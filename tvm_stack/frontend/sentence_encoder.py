@@ -1,7 +1,6 @@
 """Recognizes a text encoder, and reads from sentence-transformers' files how it makes an embedding."""
 
 import json
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.artifact.tensors import DENSE_FILE, EncoderInfo, TensorInfo, TensorSpec
 from tvm_stack.artifact.text import TOKENIZER_FILE
 from tvm_stack.errors import SourceError, UnsupportedModelError
@@ -96,7 +96,7 @@ def _export(root: Path, home: Path, out: Path, info: TensorInfo) -> EncoderInfo 
     if layers:
         arrays = {f"{index}.weight": weight for index, (_, weight, _) in enumerate(layers)}
         arrays |= {f"{index}.bias": bias for index, (_, _, bias) in enumerate(layers)}
-        save_file(arrays, out / DENSE_FILE)
+        (out / DENSE_FILE).write_bytes(save(arrays))
     if not listed:
         way = f"its output {_FINISHED}" if pooling == "none" else f"the mean of {output.name} over the tokens"
         warnings.warn(
@@ -248,8 +248,8 @@ def _tokenizer(home: Path, config: _Json) -> Any:
         tokenizer.no_padding()
         if _agrees(tokenizer, config):
             return tokenizer
-    with tempfile.TemporaryDirectory() as scratch:  # Transformers converts a vocabulary, or settles a dispute
-        export_text(home, Path(scratch), _NO_LIMIT)
+    with scratch_folder() as scratch:  # Transformers converts a vocabulary, or settles a dispute
+        export_text(home, scratch, _NO_LIMIT)
         return tokenizers.Tokenizer.from_file(str(Path(scratch, TOKENIZER_FILE)))
 
 

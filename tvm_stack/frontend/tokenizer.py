@@ -1,12 +1,12 @@
 """A checkpoint's tokenizer, chat template and generation settings, in the form that the engine reads."""
 
 import importlib.util
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextInfo
 from tvm_stack.engine.options import CHECKPOINT_SETTINGS, resolve
 from tvm_stack.errors import RequestError, SourceError, UnsupportedModelError
@@ -25,13 +25,13 @@ _PROBES = ("Hello, world!", " two  spaces\n\n\tdef f(x): return 12345", "naïve 
 
 def export_source_text(location: Location, out: Path, vocab_size: int) -> TextInfo:
     """An adapter's own tokenizer, where it has one, takes the place of its base model's."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         checkpoint, adapter = location.folder, location.adapter and location.adapter.parent
         if location.gguf:
             from tvm_stack.frontend.gguf_file import open_gguf  # these import torch and Transformers
             from tvm_stack.frontend.gguf_tokenizer import write_text_files
 
-            write_text_files(open_gguf(location.gguf), checkpoint := Path(scratch))
+            write_text_files(open_gguf(location.gguf), checkpoint := scratch)
         tokenizer = adapter if adapter and _vocabularies(adapter) else None
         return export_text(checkpoint, out, vocab_size, location.options.trust_remote_code, tokenizer)
 

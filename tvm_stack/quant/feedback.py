@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Format
+from tvm_stack.quant.products import add_product, in_blocks
 from tvm_stack.quant.quantize import choose_scales, level_range, pack
 
 _BLOCK = 64  # columns whose errors are passed on in one matmul
@@ -28,10 +29,10 @@ class Moments:
 
     def add(self, x: torch.Tensor, y: torch.Tensor) -> None:
         self.count += len(x)
-        self.outputs.addmm_(x.T, y)
+        add_product(self.outputs, x.T, y)
         half = x.shape[1] // 2  # it is symmetric, which saves a quarter
-        self.inputs[:half].addmm_(x.T[:half], x)
-        self.inputs[half:, half:].addmm_(x.T[half:], x[:, half:])
+        add_product(self.inputs[:half], x.T[:half], x)
+        add_product(self.inputs[half:, half:], x.T[half:], x[:, half:])
         self.inputs[half:, :half] = self.inputs[:half, half:].T
 
 
@@ -48,7 +49,7 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
     factor = torch.linalg.cholesky(hessian)
     # The damping holds the regression near the matrix's own values.
     pull = torch.addcmul(moments.outputs, damping[:, None], values.T)
-    target = torch.cholesky_solve(pull[backwards], factor).flip(0).contiguous()
+    target = _solve(pull[backwards], factor).flip(0).contiguous()
 
     # With the Hessian as U D U.T, the loss is the sum of D[j] * (column j's rounding error)**2.
     pivots, restore = factor.diagonal().flip(0), order.argsort()
@@ -57,6 +58,17 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
     steps = scales.T.astype(np.float32, order="C")
     levels = _round(target, upper, steps, (order // form.group_size).tolist(), level_range(form))
     return pack(levels[restore.numpy()].T, scales, form)
+
+
+def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """As `torch.cholesky_solve`, which would copy the factor for each block. It overwrites `right`."""
+
+    def solve(part: slice) -> None:
+        half = torch.linalg.solve_triangular(factor, right[:, part], upper=False)
+        right[:, part] = torch.linalg.solve_triangular(factor.T, half, upper=True)
+
+    in_blocks(solve, right.shape[1], factor.numel())
+    return right
 
 
 def _round(
@@ -68,7 +80,7 @@ def _round(
     exact, made = target.numpy(), errors.numpy()
     for start in range(0, len(target), _BLOCK):
         end = min(start + _BLOCK, len(target))
-        wanted = torch.addmm(target[start:end], upper[:start, start:end].T, errors[:start])
+        wanted = add_product(target[start:end].clone(), upper[:start, start:end].T, errors[:start])
         for row, weights, j in zip(wanted, upper[start:end, start:end].T, range(start, end), strict=True):
             value = row.addmv_(errors[start:j].T, weights[: j - start]).numpy()
             levels[j] = rounded = np.rint(value * inverses[groups[j]]).clip(*limits)

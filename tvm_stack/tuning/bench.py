@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tvm_stack.artifact.manifest import AnyManifest
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.kernels.ops import Attention
 from tvm_stack.profiles import Profile
@@ -39,6 +40,7 @@ class Setting:
     threads: int
     subjects: dict[str, Subject]
     incumbents: dict[str, Record]  # what the artifact's library was made with
+    manifest: AnyManifest | None = None  # as it was checked; the folder may change later
 
 
 class Bench:
@@ -85,7 +87,9 @@ class Bench:
         self._release()
         setting = self._setting
         device = f"{setting.profile.name}:{setting.choice.index}"
-        self._models = ModelPair((setting.artifact, tuned), device, setting.threads, prefill)
+        self._models = ModelPair(
+            (setting.artifact, tuned), device, setting.threads, prefill, setting.manifest
+        )
 
     def time_models(self) -> Samples:
         assert self._models

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tvm_stack.artifact.manifest import Manifest, TensorManifest
+from tvm_stack.artifact.manifest import AnyManifest, Manifest, TensorManifest
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Batch, Runner
@@ -31,13 +31,21 @@ _DRIFT, _LEAST_DRIFT = 4, 0.02
 class ModelPair:
     """Making one raises Rejected unless the two agree."""
 
-    def __init__(self, folders: tuple[Path, Path], device: str, threads: int, prefill: int) -> None:
+    def __init__(
+        self,
+        folders: tuple[Path, Path],
+        device: str,
+        threads: int,
+        prefill: int,
+        original: AnyManifest | None = None,
+    ) -> None:
+        self._manifests = original or read_any_manifest(folders[0]), read_any_manifest(folders[1])
         self._folders, self._device, self._threads, self._prefill = folders, device, threads, prefill
         self._loaded: dict[int, Steps] = {}
         self._repeats: dict[str, int] = {}
         self._round = 0
         target = device.partition(":")[0]
-        libraries = read_any_manifest(folders[0]).libraries
+        libraries = self._manifests[0].libraries
         on_host = any(each.target == target and each.requires.device == "cpu" for each in libraries)
         exact, tuned = (self._results(side, deterministic=True) for side in (0, 1))
         for name, arrays in exact.items():
@@ -87,7 +95,7 @@ class ModelPair:
 
     def _load(self, side: int, deterministic: bool) -> Steps:
         folder = self._folders[side]
-        if isinstance(manifest := read_any_manifest(folder), TensorManifest):
+        if isinstance(manifest := self._manifests[side], TensorManifest):
             step = load_tensor_step(folder, manifest, self._device, self._threads, None, deterministic)
             inputs = read_answers(folder, "input") or {}
             return {"a run": partial(step.run, [inputs[spec.name] for spec in manifest.tensors.inputs])}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from tvm_stack.artifact.full_disk import FullDiskError
 from tvm_stack.errors import BuildError, DeviceError
 from tvm_stack.tuning import space
 from tvm_stack.tuning.bench import Setting
@@ -151,6 +152,8 @@ class Search:
                 record = written_record(file.path, line.subject, line.incumbent, self._schedule)
             elif functions := self._worker.ask("write", line.subject.name, file.path):
                 record = write_kernel(self._folder, file.path.stem, line.incumbent, functions)
+        except FullDiskError:
+            raise
         except BuildError as error:
             failure = Rejected("failed", str(error))
         except Rejected as error:

@@ -8,7 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.staging import clear_leftovers, clear_partial
 from tvm_stack.artifact.writer import Original, staged_folder
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.targets import make_backends, replace_libraries
@@ -88,10 +90,13 @@ class Session:
     def _alone(self) -> Iterator[None]:
         path = self._store.folder / f"{self._device}.lock"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                yield
+            clear_partial(path.parent)
+            clear_leftovers(self._options.output)
+            with room_errors("tune", path.parent, "The artifact is unchanged, and the search will resume."):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("w") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    yield
         except BlockingIOError as error:
             raise BuildError(
                 f"Another run is tuning {path.parent.name} on this device, and each would spoil the other's "
@@ -156,6 +161,7 @@ class Session:
                 self._replace(winners)
                 return True, f"{options.output} has {len(winners)} faster kernel{'s' * (len(winners) > 1)}."
             except Rejected as error:
+                self._original.check()  # or the winners would get the blame for a rebuild
                 for line in winners if error.status in ("wrong", "reordered", "crashed") else ():
                     search.revoke(line, error)
                 reason = f"The tuned model was turned down ({error.status}: {error.detail})"
@@ -165,6 +171,7 @@ class Session:
             reason = "No candidate was tried" + ", for lack of time" * (
                 time.monotonic() > self._end - self._reserve()
             )
+        self._original.check()
         if options.output.resolve() == self._setting.artifact.resolve():
             return False, f"{reason}, so {options.output} is as it was."
         with staged_folder(options.output, self._original) as folder:

@@ -70,4 +70,4 @@ def make_setting(
         except BuildError:  # it was tuned on another machine; the whole model's times still guard it
             records[name] = Record(record.changes)
     incumbents = {name: records.get(name, Record()) for name in subjects}
-    return Setting(artifact.absolute(), profile, choice, threads, subjects, incumbents)
+    return Setting(artifact.absolute(), profile, choice, threads, subjects, incumbents, manifest)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from tvm_stack.artifact.staging import staged_file
 from tvm_stack.errors import BuildError, DeviceError
 from tvm_stack.profiles import RECORDS_TABLE, CpuProfile, Profile, read_toml
 from tvm_stack.runtime.drivers import driver
@@ -149,12 +150,5 @@ def read_kernel(folder: Path, record: Record) -> dict[str, str]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staged_file(path) as partial:
+        partial.write_bytes(data)

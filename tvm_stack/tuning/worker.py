@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tvm_stack.artifact.full_disk import lack_of_room
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.tuning.verdict import Rejected, errors_mean
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _TICK = 0.2  # seconds. Patience counts these, so that Ctrl-Z or a laptop's sleep is not taken for a hang.
 _PATIENCE_TO_START = 300
 _PR_SET_PDEATHSIG = 1
+_LEAST_ROOM = 1 << 20  # bytes
 
 
 class OutOfTime(Exception):
@@ -94,10 +96,19 @@ class Worker:
                     raise Rejected("hung", f"it gave no answer in {patience:.0f} s")
             reply = self._pipe.recv()
         except (EOFError, OSError):
-            raise Rejected("crashed", self._cause_of_death()) from None
-        if isinstance(reply, Rejected):
-            raise reply
+            reply = Rejected("crashed", self._cause_of_death())
+        if isinstance(reply, Rejected) and reply.status in ("failed", "crashed"):
+            self._require_room(reply)
+        if isinstance(reply, Rejected | OSError):
+            raise reply from None
         return reply
+
+    def _require_room(self, failure: Rejected) -> None:
+        """A full disk is not the candidate's fault, and the journal must never say that it was."""
+        if reason := lack_of_room(failure):
+            raise OSError(reason)
+        (probe := self._scratch / "room").write_bytes(bytes(_LEAST_ROOM))
+        probe.unlink()
 
     def _cause_of_death(self) -> str:
         assert self._process
@@ -121,12 +132,13 @@ def serve(descriptor: int) -> None:
             first, second = pipe.recv()
         except EOFError:
             return
+        reply: object = None
         try:
             with errors_mean("crashed"):
                 if bench is None:
-                    bench, reply = Bench(first, second), None
+                    bench = Bench(first, second)
                 else:
                     reply = getattr(bench, first)(*second)
         except Rejected as error:
-            reply = error
+            reply = OSError(reason) if (reason := lack_of_room(error)) else error
         pipe.send(reply)

@@ -1,5 +1,6 @@
 """A build, from a tensor model to an artifact."""
 
+import contextlib
 import math
 import tempfile
 import warnings
@@ -31,6 +32,7 @@ from tvm_stack.frontend.sentence_encoder import export_encoder
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
 from tvm_stack.machine import best_cpu_profile, runs_here
 from tvm_stack.profiles import CpuProfile, Profile
+from tvm_stack.quant.threads import one_thread
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.runtime.tensor_runner import TensorRunner
@@ -42,9 +44,10 @@ def build_tensor_artifact(
     name: str, read: Callable[[], TensorSource], options: BuildOptions, output: Path, progress: Progress
 ) -> None:
     backends = make_backends(options.profiles, options.optional)
-    with staged_folder(output) as folder, compiler_errors(name):
+    with staged_folder(output) as folder, compiler_errors(name), contextlib.ExitStack() as stack:
         with progress.stage(f"Importing {name}"):
             source = read()
+            stack.enter_context(one_thread())  # only now is the source's framework loaded
             info = describe_source(source)
         constants = Constants(options.matrices, options.vocabulary)
         graph, manifest = _write(source, info, constants, backends, folder, options.dump, progress)

@@ -124,6 +124,7 @@ def _onnx_runtime(model: onnx.ModelProto, outputs: list[str]) -> Callable[[dict[
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # its outputs are stored, and must not depend on the cores
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,6 +1,5 @@
 """`torch.compile(model, backend="tvmstack")`, for inference. Dynamo captures graphs, and we build each."""
 
-import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from torch import fx
 
 from tvm_stack import api
 from tvm_stack.artifact.keys import OwnBuild
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import BuildError, RequestError, UnsupportedModelError
 from tvm_stack.frontend.torch_import.context import to_numpy, to_torch
 
@@ -129,7 +129,7 @@ class _Built:
         options: dict[str, Any],
     ) -> None:
         self.state = state
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             artifact = api.build(
                 module,
                 options.get("target") or _targets_here(),

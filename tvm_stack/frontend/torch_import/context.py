@@ -58,7 +58,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 def to_torch(array: NDArray[Any]) -> torch.Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(np.array(array, np.float32)).bfloat16()
-    return torch.from_numpy(np.array(array, order="C"))
+    return torch.from_numpy(np.array(array, order="C")).clone()  # aligned, or MKL's sums could vary
 
 
 class Context:
