@@ -33,8 +33,8 @@ def lack_of_room(error: BaseException | None) -> str | None:
 
 
 @contextlib.contextmanager
-def room_errors(action: str, folder: Path, outcome: str = "") -> Iterator[None]:
-    """`action` is such as "write out", and it writes in `folder` and in TMPDIR."""
+def room_errors(action: str, folder: Path | None, outcome: str) -> Iterator[None]:
+    """`action` is such as "write out". It writes in `folder`, or else in TMPDIR."""
     try:
         yield
     except FullDiskError:
@@ -42,15 +42,14 @@ def room_errors(action: str, folder: Path, outcome: str = "") -> Iterator[None]:
     except Exception as error:
         if not (reason := lack_of_room(error)):
             raise
-        temporary = Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")
+        folder = folder or Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")
         raise FullDiskError(
-            f"Cannot {action}: {reason}. It needs room in {folder}{_free(folder)} and in {temporary}"
-            f"{_free(temporary)}, which TMPDIR chooses. Make room, and run it again. {outcome}".strip()
+            f"Cannot {action}: {reason}. Make room in {folder}{_free(folder)}, and run this again. {outcome}"
         ) from error
 
 
 def _free(folder: Path) -> str:
     try:
-        return f" ({shutil.disk_usage(folder).free / 1e6:,.0f} MB free)"
+        return f", which has {shutil.disk_usage(folder).free / 1e6:,.1f} MB free"
     except OSError:
         return ""

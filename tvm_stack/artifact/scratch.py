@@ -9,18 +9,31 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tvm_stack.artifact.full_disk import room_errors
+
 TOKEN = "[0-9a-f]" * 8  # ends a working folder's name
 _SCRATCH = "tvmstack-scratch-"
 
 
-def scratch_folder() -> contextlib.AbstractContextManager[Path]:
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
     """A private folder in TMPDIR. Those of killed processes are cleared."""
-    clear_scratch()
-    return working_folder(Path(tempfile.gettempdir()), _SCRATCH, 0o700)
+    with room_errors("write temporary files", None, "TMPDIR chooses another folder."):
+        clear_scratch()
+        with working_folder(Path(tempfile.gettempdir()), _SCRATCH, 0o700) as folder:
+            yield folder
+
+
+def temporary_files_in(folder: Path) -> dict[str, str]:
+    """An environment for a compiler or linker. Its messages are in English, for `lack_of_room`."""
+    return {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
 
 
 def clear_scratch() -> None:
-    clear_debris(Path(tempfile.gettempdir()), _SCRATCH)
+    # `gettempdir` passes over a TMPDIR that debris has filled.
+    clear_debris(wanted := Path(os.environ.get("TMPDIR") or "/tmp"), _SCRATCH)
+    if (used := Path(tempfile.gettempdir())) != wanted:
+        clear_debris(used, _SCRATCH)
 
 
 @contextlib.contextmanager

@@ -12,13 +12,11 @@ import msgspec
 
 from tvm_stack.artifact import staging
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, BaseManifest
+from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, BaseManifest
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.artifact.scratch import lock_file
 from tvm_stack.artifact.staging import reuse_file as reuse_file
 from tvm_stack.errors import ArtifactError, BuildError
-
-SIGNATURE_FILE = "manifest.sig"
 
 _Manifest = TypeVar("_Manifest", bound=BaseManifest)
 

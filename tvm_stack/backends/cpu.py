@@ -12,6 +12,7 @@ from tvm_stack.artifact.manifest import KernelUsage, Requirements
 from tvm_stack.backends.cpu_intrinsics import finalize_host
 from tvm_stack.backends.cpu_target import llvm_target
 from tvm_stack.backends.link import linker_for
+from tvm_stack.backends.object_files import export_module
 from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.kernels.cpu.default_schedule import default_schedule
 from tvm_stack.kernels.cpu.templates import CpuTemplates
@@ -40,7 +41,7 @@ class CpuBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        executable.export_library(str(path), fcompile=self.link)
+        export_module(executable.mod, path, self.link)
         if dump:
             code = executable.mod.imports[0]
             (dump / "kernels.ll").write_text(code.inspect_source("ll"))

@@ -8,6 +8,7 @@ import tvm
 
 from tvm_stack.backends.cpu_target import baseline
 from tvm_stack.backends.link import linker_for
+from tvm_stack.backends.object_files import export_module
 
 
 def packed_imports(module: tvm.runtime.Module) -> bytes:
@@ -15,13 +16,10 @@ def packed_imports(module: tvm.runtime.Module) -> bytes:
 
 
 def export_with_imports(module: tvm.runtime.Module, imports: bytes, path: Path, machine: str = "") -> None:
-    def pack_imports(_root: tvm.runtime.Module, system_lib: bool, prefix: str, workspace: str) -> str:
-        target, file = json.dumps(baseline(machine)), str(Path(workspace, "imports.o"))
-        blob = tvm.get_global_func("codegen.codegen_blob")(sized(imports), system_lib, target, prefix)
-        blob.write_to_file(file)
-        return file
-
-    module.export_library(str(path), fcompile=linker_for(machine), fpack_imports=pack_imports)
+    blob = tvm.get_global_func("codegen.codegen_blob")(
+        sized(imports), False, json.dumps(baseline(machine)), ""
+    )
+    export_module(module, path, linker_for(machine), blob)
 
 
 def sized(data: bytes) -> bytes:

@@ -3,12 +3,12 @@
 import re
 import shutil
 import subprocess
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.backends import kernel_cache
+from tvm_stack.backends.object_files import file_in_memory
 from tvm_stack.errors import BuildError
 from tvm_stack.runtime.host import usable_cores
 
@@ -52,10 +52,10 @@ class Glslang:
         return kernel_cache.cached(inputs, lambda: {"spirv": self._compile(name, source)})["spirv"]
 
     def _compile(self, name: str, source: str) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            glsl, spirv = Path(folder, "shader.comp"), Path(folder, "shader.spv")
+        with scratch_folder() as folder, file_in_memory() as spirv:
+            glsl = folder / "shader.comp"
             glsl.write_text(source, encoding="utf-8")
-            done = self._run(*_OPTIONS, "-o", str(spirv), str(glsl))
+            done = self._run(*_OPTIONS, "-o", str(spirv), str(glsl), descriptors=[int(spirv.name)])
             if done.returncode == 0:
                 return spirv.read_bytes()
         log = done.stdout + done.stderr
@@ -71,10 +71,15 @@ class Glslang:
             reason,
         )
 
-    def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+    def _run(self, *arguments: str, descriptors: Sequence[int] = ()) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
-                [self.path, *arguments], capture_output=True, text=True, errors="replace", check=False
+                [self.path, *arguments],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+                pass_fds=descriptors,
             )
         except OSError as error:
             raise BuildError(f"{self.path} does not run: {error.strerror}. Run {INSTALL}.") from error

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,6 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from tvm_stack.artifact.scratch import clear_debris, working_folder
+
+_PARTIAL = ".partial-"
 _MOST_BYTES = 1_000_000_000
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -57,13 +59,10 @@ def _read(path: Path) -> dict[str, bytes] | None:
 def _write(path: Path, parts: dict[str, bytes]) -> None:
     body = msgspec.msgpack.encode(parts)
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(".part", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_digest(path, body) + body)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    clear_debris(path.parent, _PARTIAL)
+    with working_folder(path.parent, _PARTIAL) as folder:
+        (folder / path.name).write_bytes(_digest(path, body) + body)
+        (folder / path.name).replace(path)
 
 
 def _trim(folder: Path) -> None:

@@ -4,11 +4,11 @@ import os
 import platform
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tvm_stack.backends.lld import find_lld
+from tvm_stack.artifact.scratch import scratch_folder, temporary_files_in
+from tvm_stack.backends.lld import REPORT_FULL_DISK, find_lld
 from tvm_stack.errors import BuildError
 
 _EMULATIONS = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
@@ -56,11 +56,11 @@ def linker_for(machine: str) -> Callable[..., None]:
     if not is_foreign(machine):
         return link
     lld, _ = find_lld(f"A build for {machine}")
-    command = [*lld, "-m", _EMULATIONS[machine], "-shared", "--eh-frame-hdr"]
+    command = [*lld, "-m", _EMULATIONS[machine], "-shared", "--eh-frame-hdr", REPORT_FULL_DISK]
 
     def cross_link(output: str, objects: list[str], **_: object) -> None:
         # Empty libraries put the names of the real ones in the result; the loader finds the functions.
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             stubs = [Path(folder, name) for name in _SYSTEM_LIBRARIES]
             for stub in stubs:
                 _run([*command, "-soname", stub.name, "-o", str(stub), os.devnull], output)
@@ -70,6 +70,7 @@ def linker_for(machine: str) -> Callable[..., None]:
 
 
 def _run(command: list[str], output: str) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = temporary_files_in(Path(output).parent)
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     if done.returncode:
         raise BuildError(f"Linking {output} failed: {done.stderr.strip()}")

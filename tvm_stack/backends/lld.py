@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tvm_stack.errors import BuildError
 
+REPORT_FULL_DISK = "--no-mmap-output-file"  # a mapped file would end LLD with SIGBUS
+
 _OLDEST = 15  # the first that links AMD's code object v5
 
 

@@ -1,18 +1,21 @@
 """Compiles the device runtimes that TVM's wheel lacks, from `runtime/native`, to travel in artifacts."""
 
+import atexit
+import contextlib
 import functools
 import hashlib
 import os
 import platform
 import re
 import subprocess
-import tempfile
 import threading
 from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from tvm_stack.artifact.scratch import scratch_folder, temporary_files_in
+from tvm_stack.artifact.staging import staged_file
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.backends.link import find_compiler, is_foreign
 from tvm_stack.errors import BuildError
@@ -43,12 +46,11 @@ def compile_runtime(folder: Path, includes: Sequence[Path] = (), machine: str = 
     inputs += [text for path in (_PORTABLE, *own) for text in (path.name, path.read_text())]
     with _lock:
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()
-        path = Path(_scratch().name, key, f"libtvmstack_{folder.name}.so")
+        path = Path(_scratch(), key, f"libtvmstack_{folder.name}.so")
         if not path.exists():
             parts = cached(inputs, lambda: {"library": _compile(compiler, folder, includes, machine)})
-            path.parent.mkdir(exist_ok=True)
-            path.with_suffix(".part").write_bytes(parts["library"])
-            path.with_suffix(".part").replace(path)
+            with staged_file(path) as partial:
+                partial.write_bytes(parts["library"])
     return path
 
 
@@ -65,8 +67,10 @@ def newest_version(library: bytes, family: str) -> tuple[int, ...]:
 
 
 @functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="tvmstack-runtime-")
+def _scratch() -> Path:
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch_folder())
 
 
 def _package(name: str) -> Path:
@@ -76,7 +80,7 @@ def _package(name: str) -> Path:
 
 
 def _compile(compiler: str, folder: Path, includes: Sequence[Path], machine: str) -> bytes:
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         unit, code, exports, library = (Path(scratch, name) for name in ("all.cc", "all.o", "map", "all.so"))
         unit.write_text("".join(f'#include "{path}"\n' for path in (_PORTABLE, *sorted(folder.glob("*.cc")))))
         exports.write_text(_EXPORTS)
@@ -86,7 +90,7 @@ def _compile(compiler: str, folder: Path, includes: Sequence[Path], machine: str
         _run([compiler, *_FLAGS, *prefixes, *(f"-I{path}" for path in headers), "-c", unit, "-o", code])
         _check_machine(compiler, code.read_bytes(), machine)
         link: list[str | Path] = [compiler, code, "-o", library, f"-Wl,--version-script={exports}"]
-        link += [*_against_tvm(compiler, machine, Path(scratch)), *_LINK_FLAGS]
+        link += [*_against_tvm(compiler, machine, scratch), *_LINK_FLAGS]
         _run(link)
         if any(newest_version(library.read_bytes(), name) > most for name, most in _LIBSTDCXX.items()):
             _run([*link, "-static-libstdc++"])  # so glibc is all that loading has to check
@@ -111,7 +115,9 @@ def _against_tvm(compiler: str, machine: str, scratch: Path) -> list[str | Path]
 
 
 def _run(command: Sequence[str | Path]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    with scratch_folder() as folder:
+        env = temporary_files_in(folder)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False, env=env)
     if done.returncode:
         raise BuildError(
             f"{command[0]} cannot compile the device runtime, which needs C++17 (g++ 9 or later; set CXX "

@@ -1,11 +1,11 @@
 """LLD, which makes a code object of an AMDGPU object file."""
 
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_stack.backends.lld import find_lld
+from tvm_stack.artifact.scratch import scratch_folder
+from tvm_stack.backends.lld import REPORT_FULL_DISK, find_lld
 from tvm_stack.errors import BuildError
 
 
@@ -15,9 +15,17 @@ class Linker:
     version: str
 
     def link(self, code: bytes) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             Path(folder, "kernels.o").write_bytes(code)
-            command = [*self.command, "-shared", "--no-undefined", "kernels.o", "-o", "kernels.hsaco"]
+            command = [
+                *self.command,
+                "-shared",
+                "--no-undefined",
+                REPORT_FULL_DISK,
+                "kernels.o",
+                "-o",
+                "kernels.hsaco",
+            ]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise BuildError(f"{self.version} could not link the ROCm kernels: {done.stderr.strip()}")

@@ -4,7 +4,6 @@ TVM's ROCm build is the only way to that LLVM's optimizer. It links in whatever 
 hands its object file to another. So a build of no functions, with our IR for a library, compiles that IR.
 """
 
-import tempfile
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pathlib import Path
 import tvm
 import tvm_ffi
 
+from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.backends.rocm_linker import Linker
 
@@ -33,7 +33,7 @@ class Code:
 def compile_ir(ir: str, target: tvm.target.Target, linker: Linker) -> Code:
     def make() -> dict[str, bytes]:
         objects: list[bytes] = []
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             source = Path(folder, "kernels.ll")
             source.write_text(ir)
             module = build_with(tvm.IRModule(), target, [source, _INTRINSICS], objects.append)

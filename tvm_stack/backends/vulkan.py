@@ -18,6 +18,7 @@ from tvm_stack.backends.glsl.kernel import Kernel, translate
 from tvm_stack.backends.glslang import INSTALL, Glslang, Rejected
 from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.native import oldest_glibc
+from tvm_stack.backends.object_files import export_module
 from tvm_stack.backends.vulkan_module import Shader, device_module, runtime_library
 from tvm_stack.backends.vulkan_needs import requirements
 from tvm_stack.errors import BuildError, OldToolchainError
@@ -99,7 +100,7 @@ class VulkanBackend:
                 (dump / "shaders" / f"{_stem(name)}.spv").write_bytes(spirv)
         host.clear_imports()
         host.import_module(device_module([self._shader(kernel, code[kernel.name]) for kernel in kernels]))
-        executable.mod.export_library(str(path), fcompile=self._link)
+        export_module(executable.mod, path, self._link)
         return tuple(map(_usage, kernels))
 
     def _shader(self, kernel: Kernel, spirv: bytes) -> Shader:

@@ -8,13 +8,14 @@ from pathlib import Path
 from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
+from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.errors import SourceError
 
 
 def download_folder(repo: str, revision: str | None, patterns: list[str], marker: str) -> Path:
     """The snapshot with these small files. Without a network, a cached one that has `marker` will do."""
     quiet = contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars()
-    with _explained(repo, revision), quiet:
+    with _room_for(repo), _explained(repo, revision), quiet:
         try:
             return Path(
                 snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
@@ -35,11 +36,15 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
 
 def download_file(repo: str, revision: str | None, name: str) -> Path | None:
     """None if the repository has no such file."""
-    with _explained(repo, revision, name):
+    with _room_for(repo), _explained(repo, revision, name):
         try:
             return Path(hf_hub_download(repo, name, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
+
+
+def _room_for(repo: str) -> contextlib.AbstractContextManager[None]:
+    return room_errors(f"download {repo}", Path(constants.HF_HUB_CACHE), "HF_HOME chooses another folder.")
 
 
 @contextlib.contextmanager

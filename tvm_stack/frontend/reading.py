@@ -8,6 +8,7 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from tvm_stack.artifact.full_disk import FullDiskError
 from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.checkpoint import LazyTensor, list_tensors, rearranged
@@ -60,6 +61,8 @@ def make_config(location: Location, fields: dict[str, Any]) -> Any:
                 config = get_class_from_dynamic_module(own, str(location.folder)).from_pretrained(str(folder))
             else:
                 config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
+    except FullDiskError:
+        raise
     except Exception as error:  # each configuration class validates in its own way
         reason = " ".join(str(error).split())[:300]
         fault = f"names code ({own}) that fails" if trusted else f"is not a valid {kind} configuration"

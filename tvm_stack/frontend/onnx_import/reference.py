@@ -1,5 +1,6 @@
 """What ONNX Runtime computes for a model, or ONNX's own evaluator where it cannot load it."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -121,6 +122,7 @@ def _widen(body: Any, file: ModelFile) -> None:
 
 
 def _onnx_runtime(model: onnx.ModelProto, outputs: list[str]) -> Callable[[dict[str, Array]], list[Array]]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would leave its files in TMPDIR
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -1,0 +1,48 @@
+"""From a compiled module to a shared library, in a way that reports a full disk.
+
+LLVM ends the process when a write fails, and TVM and glslang leave a short file without a word. So they write
+to memory, and Python writes the files.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import tvm
+
+from tvm_stack.artifact.scratch import scratch_folder
+
+
+@contextlib.contextmanager
+def file_in_memory() -> Iterator[Path]:
+    """Its name is the descriptor's number, for a child process to inherit."""
+    descriptor = os.memfd_create("tvmstack")
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def export_module(
+    module: tvm.runtime.Module,
+    path: Path,
+    link: Callable[..., None],
+    imports: tvm.runtime.Module | None = None,
+) -> None:
+    """As TVM's `export_library`. `imports` holds the module's imports, if not as TVM would pack them."""
+    parts = module._collect_dso_modules()
+    if imports is None and module.imports:
+        target = [part for part in parts if part.kind == "llvm"][-1].get_function("_get_target_string")()
+        imports = tvm.get_global_func("runtime.ModulePackImportsToLLVM")(module, False, target, "")
+    with file_in_memory() as library:
+        with scratch_folder() as folder:
+            objects = []
+            for index, part in enumerate([*parts, *([] if imports is None else [imports])]):
+                with file_in_memory() as code:
+                    part.write_to_file(str(code), "o")
+                    objects.append(str(shutil.copyfile(code, folder / f"lib{index}.o")))
+            link(str(folder / path.name), objects)
+            shutil.copy(folder / path.name, library)
+        shutil.copy(library, path)  # outside, so that an error names the disk that is full
