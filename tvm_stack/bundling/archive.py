@@ -19,7 +19,7 @@ def write_archive(folder: Path, path: Path) -> None:
     with (
         path.open("wb") as file,
         compressor.stream_writer(file) as stream,
-        tarfile.open(fileobj=stream, mode="w|", copybufsize=2**20, bufsize=2**20) as archive,
+        tarfile.open(fileobj=stream, mode="w|") as archive,
     ):
         for each in [folder, *paths]:
             member = tarfile.TarInfo(each.relative_to(folder.parent).as_posix())

@@ -64,7 +64,7 @@ def glibc_needed(package: Distribution, platform: Platform) -> int | None:
 
 
 def _suits(package: Distribution, platform: Platform) -> bool:
-    pythons = SpecifierSet(package.metadata.get("Requires-Python") or "")
+    pythons = SpecifierSet(",".join(package.metadata.get_all("Requires-Python") or ()))
     return (
         glibc_needed(package, platform) is not None
         and f"{platform.python}.99" in pythons
@@ -104,7 +104,7 @@ def _fetch(requirements: dict[str, str], platform: Platform, downloads: Path) ->
             "Choose a --python and --platform that have wheels, or with no network, "
             "set PIP_NO_INDEX=1 and PIP_FIND_LINKS to a folder of them."
         )
-    fetched = {canonicalize_name(p.name): p for p in importlib.metadata.distributions(path=[folder])}
+    fetched = {str(canonicalize_name(p.name)): p for p in importlib.metadata.distributions(path=[folder])}
     for name in requirements:
         if not _suits(fetched[name], platform):
             raise BuildError(
