@@ -83,6 +83,8 @@ def test_debris_in_tmpdir_and_the_kernel_cache_is_cleared(tmp_path, monkeypatch)
     with scratch.scratch_folder() as live:
         for folder in [*dead, *others]:
             (folder / "inner").mkdir(parents=True)
+        dead.append(tmp_path / ".out.turn")
+        dead[-1].touch()
         with writer.staged_folder(tmp_path / "out"):
             kernel_cache.cached(["key"], dict)
         assert not any(map(Path.exists, dead)) and all(map(Path.exists, [live, *others]))

@@ -62,6 +62,14 @@ def clear_debris(parent: Path, pattern: str) -> None:
             remove_folder(folder)
 
 
+def clear_lock(path: Path) -> None:
+    """Removes a `lock_file` that nobody holds."""
+    with contextlib.suppress(OSError), opened(path, os.O_NOFOLLOW | os.O_NONBLOCK) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if _names(path, descriptor):
+            path.unlink()
+
+
 def remove_folder(folder: Path) -> None:
     """As far as it can, with read-only folders too."""
     shutil.rmtree(folder, ignore_errors=True)

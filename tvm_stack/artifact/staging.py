@@ -13,6 +13,7 @@ from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.artifact.scratch import (
     TOKEN,
     clear_debris,
+    clear_lock,
     clear_scratch,
     lock_file,
     opened,
@@ -23,6 +24,7 @@ from tvm_stack.errors import BuildError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _PARTIAL, _EARLIER = ".partial-", ".earlier-tvmstack-"
+TURN = ".turn"  # ends the name of a lock that is held for a whole build
 
 
 @contextlib.contextmanager
@@ -81,6 +83,7 @@ def clear_leftovers(output: Path) -> None:
     """What killed processes left beside `output`, and in TMPDIR."""
     output = output.resolve()
     clear_debris(output.parent, glob.escape(beside(output, _PARTIAL).name))
+    clear_lock(beside(output, TURN))
     with contextlib.suppress(OSError):  # there may be no TMPDIR
         clear_scratch()
 
@@ -88,6 +91,8 @@ def clear_leftovers(output: Path) -> None:
 def clear_partial(folder: Path) -> None:
     """What killed processes were staging in a folder of our own, under any name."""
     clear_debris(folder, f".*{_PARTIAL}")
+    for path in folder.glob(f".*{TURN}"):
+        clear_lock(path)
 
 
 def beside(output: Path, ending: str) -> Path:

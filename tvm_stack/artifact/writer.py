@@ -104,7 +104,7 @@ def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
     output = output.resolve()
     with staging.write_errors(output, "artifact"):
         output.parent.mkdir(parents=True, exist_ok=True)
-        with lock_file(staging.beside(output, ".turn"), waiting):
+        with lock_file(staging.beside(output, staging.TURN), waiting):
             yield
 
 
