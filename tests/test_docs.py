@@ -42,7 +42,7 @@ def test_commands_and_their_flags_exist(page):
     for name, words in re.findall(
         r"(?:^|[`/])tvmstack ([a-z]+)\b([^`#|\n]*)", page.read_text(), re.MULTILINE
     ):
-        if name == "compiles":  # a sentence
+        if name in ("compiles", "manifest"):  # a sentence, and the text that is signed
             continue
         assert name in tvmstack.commands
         flags = {flag for param in tvmstack.commands[name].params for flag in param.opts}
