@@ -9,10 +9,12 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import tvm
+from typing import TYPE_CHECKING
 
 from tvm_stack.artifact.scratch import scratch_folder
+
+if TYPE_CHECKING:  # every command loads this file, and TVM takes seconds
+    import tvm
 
 
 @contextlib.contextmanager
@@ -26,12 +28,14 @@ def file_in_memory() -> Iterator[Path]:
 
 
 def export_module(
-    module: tvm.runtime.Module,
+    module: "tvm.runtime.Module",
     path: Path,
     link: Callable[..., None],
-    imports: tvm.runtime.Module | None = None,
+    imports: "tvm.runtime.Module | None" = None,
 ) -> None:
     """As TVM's `export_library`. `imports` holds the module's imports, if not as TVM would pack them."""
+    import tvm
+
     parts = module._collect_dso_modules()
     if imports is None and module.imports:
         target = [part for part in parts if part.kind == "llvm"][-1].get_function("_get_target_string")()
