@@ -1,8 +1,9 @@
 """Hiding our kernels' indices from TVM's analyzer saves time and changes no code."""
 
+import re
+
 import pytest
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tests.conformance.specs import attention_op
@@ -10,6 +11,11 @@ from tests.kernels.harness import backend
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.cpu_intrinsics import finalize_host
 from tvm_stack.kernels.ops import Linear, Matrix
+
+
+def instructions(mod, target):
+    assembly = tvm.get_global_func("target.build.llvm")(mod, target).inspect_source("s")
+    return re.findall(r"(?m)^\t[a-z][^#\n]*", assembly)
 
 
 @pytest.mark.parametrize(
@@ -25,4 +31,5 @@ def test_the_code_is_that_of_the_stock_passes(template, spec):
     bound = tirx.transform.BindTarget(cpu.target.with_host(cpu.target))(tvm.IRModule({"kernel": function}))
     lowered = tirx.get_tir_pipeline(cpu.tir_pipeline)[0](bound)
     stock = tirx.get_tir_pipeline("s_tir")[1]
-    assert tvm_ffi.structural_equal(finalize_host()(lowered), stock()(lowered), map_free_vars=True)
+    ours, theirs = (instructions(passes()(lowered), cpu.target) for passes in (finalize_host, stock))
+    assert len(ours) > 1000 and ours == theirs
