@@ -68,15 +68,16 @@ def _write(path: Path, parts: dict[str, bytes]) -> None:
 def _trim(folder: Path) -> None:
     """Drops what was used longest ago. Other builds may be doing the same."""
     stats = {}
-    for path in folder.glob("*"):
-        with suppress(OSError):
-            stats[path] = path.stat()
+    with suppress(OSError), os.scandir(folder) as entries:  # thousands, after each write: Paths are too slow
+        for entry in entries:
+            with suppress(OSError):
+                stats[entry.path] = entry.stat()
     total = 0
     for path in sorted(stats, key=lambda path: -stats[path].st_mtime_ns):
         total += stats[path].st_size
         if total > _MOST_BYTES:
             with suppress(OSError):
-                path.unlink()
+                Path(path).unlink()
 
 
 def _warn_unwritable(folder: str, reason: str | None) -> None:
