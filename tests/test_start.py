@@ -70,3 +70,9 @@ def test_an_array_that_is_absent_of_another_type_or_cut_short_is_refused(stored)
             files.read("int8", ArrayType((3, 5), "int8"), out)
     with pytest.raises(ArtifactError, match="cannot be read"):
         WeightFiles(folder, manifest)
+
+
+def test_the_command_line_and_the_server_load_neither_tvm_nor_torch():
+    script = "import sys, tvm_stack.cli.main, tvm_stack.server.app; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"tvm", "tvm_ffi", "torch", "transformers", "cryptography"} & set(loaded)
