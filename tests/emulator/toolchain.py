@@ -9,10 +9,12 @@ from pathlib import Path
 from tests.emulator.translate import translate
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
+from tvm_stack.runtime.host import cpu_flags
 
 NATIVE = Path(__file__).parent / "native"
 DRIVER, CUDART = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
 CORE, HIP = "libemulator.so", "rocm/lib/libamdhip64.so.6"
+_FOR_THIS_CPU = ["-march=native", "-ffp-contract=off"]  # wide vectors, and an instruction for fmaf
 _loaded_handlers = set()
 
 
@@ -34,13 +36,15 @@ def build_hip(folder):
 def _build(library, names, *options):
     """Through the kernel cache, which the processes of a test run share."""
     sources = [NATIVE / f"{name}.cc" for name in names.split()]
-    flags = ["-std=c++17", "-O2", "-fno-semantic-interposition", "-Wl,-rpath,$ORIGIN:$ORIGIN/../.."]
+    flags = ["-std=c++17", "-O2", "-ftree-vectorize", *_FOR_THIS_CPU, "-fno-semantic-interposition"]
+    flags.append("-Wl,-rpath,$ORIGIN:$ORIGIN/../..")
 
     def make():
         compile_library(library, *flags, *sources, *options)
         return {"library": library.read_bytes()}
 
     texts = [path.read_text() for path in (Path(__file__), *sorted(NATIVE.iterdir()))]
+    texts += sorted(cpu_flags())
     library.write_bytes(cached([library.name, _run(_compiler(), "--version"), *texts], make)["library"])
 
 
@@ -53,7 +57,7 @@ def build_kernels(fatbin, folder):
     if missing := sorted(handlers.keys() - _loaded_handlers):
         text = '#include "instructions.h"\n' + "".join(handlers[name] for name in missing)
         # Faults are exceptions that pass through this code.
-        options = ["-O1", "-fexceptions", "-fwrapv", "-ffp-contract=off", "-fno-plt", folder / CORE, "-lm"]
+        options = ["-O1", "-fexceptions", "-fwrapv", *_FOR_THIS_CPU, "-fno-plt", folder / CORE, "-lm"]
         ctypes.CDLL(_compile_c(work / f"handlers-{work.name}", text, *options), ctypes.RTLD_GLOBAL)
         _loaded_handlers.update(missing)
     return _compile_c(work / "kernels", source)

@@ -1,9 +1,9 @@
 """Counting one kernel's memory accesses. This runs in the emulator's process."""
 
-from tests.emulator import counters, device
+from tests.emulator import call, counters
+from tvm_stack.artifact.weights import ArrayType
 
 
 def of_kernel(library, inputs, outputs):
-    """Its launches. `run_kernel` makes each twice."""
-    launches = counters.count(device.run_kernel, library, "kernel", inputs, outputs)
-    return launches[: len(launches) // 2]
+    """Its launches. `outputs` is a list of (shape, dtype)."""
+    return counters.count(call.call, library, [*inputs, *(ArrayType(*each) for each in outputs)], False)

@@ -51,9 +51,13 @@ bool unordered(Access earlier, Access later) {
 
 bool same(Access a, Access b) { return !memcmp(&a, &b, sizeof a); }
 
-// Neighbouring bytes mostly have one history, which is then judged once.
+// How many of the bytes need judging: mostly they all have one history, and the first stands for them.
+u32 distinct(const Access* history, u32 size) {
+  return memcmp(history, history + 1, (size - 1) * sizeof(Access)) ? size : 1;
+}
+
 void check_order(const Access* history, u32 offset, u32 size, Access access, const char* verb) {
-  for (u32 i = offset; i < offset + size; ++i) {
+  for (u32 i = offset, end = offset + distinct(history + offset, size); i < end; ++i) {
     if (i > offset && same(history[i], history[i - 1])) continue;
     if (unordered(history[i], access)) fail("race in a", verb, DEVICE | offset);
   }
@@ -62,7 +66,8 @@ void check_order(const Access* history, u32 offset, u32 size, Access access, con
 // Records an access that does not race with others of its kind.
 void join(Access* history, u32 offset, u32 size, Access access) {
   Access before = {}, after = access;
-  for (u32 i = offset; i < offset + size; ++i) {
+  u32 count = distinct(history + offset, size);
+  for (u32 i = offset; i < offset + count; ++i) {
     if (i == offset || !same(history[i], before)) {
       before = history[i], after = access;
       if (unordered(before, access)) {
@@ -72,6 +77,7 @@ void join(Access* history, u32 offset, u32 size, Access access) {
     }
     history[i] = after;
   }
+  std::fill_n(history + offset + count, size - count, after);
 }
 
 // Returns whether every byte is written.
@@ -79,7 +85,8 @@ bool check_place(u32 offset, u32 size, const char* verb) {
   if (offset & (size - 1)) fail("misaligned", verb, DEVICE | offset);
   if (u64(offset) + size > block_bytes) fail("out-of-bounds", verb, DEVICE | offset);
   u8 any = 0, all = WRITTEN;
-  for (u32 i = offset; i < offset + size; ++i) any |= content[i], all &= content[i];
+  u32 count = memcmp(content + offset, content + offset + 1, size - 1) ? size : 1;
+  for (u32 i = offset; i < offset + count; ++i) any |= content[i], all &= content[i];
   if (any & IN_FLIGHT) fail("a copy in flight under a", verb, DEVICE | offset);
   return all;
 }
