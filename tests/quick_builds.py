@@ -1,7 +1,7 @@
 """Two shortcuts through LLVM, for the libraries that a test builds in its own process.
 
-Tiny language models have most of their CPU kernels in common, so each becomes an object file that the kernel
-cache keeps. A GPU library's host code only checks arguments and launches, and is not optimized.
+Tiny language models have most of their CPU kernels in common, so each becomes an object file that is kept.
+The self-test's references are not optimized, nor is a GPU library's host code, which only launches.
 """
 
 import contextlib
@@ -13,21 +13,22 @@ from pathlib import Path
 from unittest import mock
 
 import tvm
+import tvm_ffi
 
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.tensor.library import TensorLibrary
-from tvm_stack.kernels.builder import OWN_KERNEL
 
 _BUILD = importlib.import_module("tvm.tirx.build")
-_usual = _BUILD.tir_to_runtime
+_usual_build, _usual_generate = tvm.tirx.build, _BUILD.tir_to_runtime
 _thread = threading.local()  # `library`: the one that it compiles
+_objects = {}  # by function, as it was before TIR's passes
 
 
 @contextlib.contextmanager
 def quick_builds():
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_BUILD, "tir_to_runtime", _generate))
+        stack.enter_context(_building_by(_build, _generate))
         for kind in (LoweredLibrary, TensorLibrary):
             stack.enter_context(mock.patch.object(kind, "compile", _noting(kind.compile)))
         yield
@@ -35,7 +36,13 @@ def quick_builds():
 
 def as_shipped():
     """Within it, builds take neither shortcut."""
-    return mock.patch.object(_BUILD, "tir_to_runtime", _usual)
+    return _building_by(_usual_build, _usual_generate)
+
+
+@contextlib.contextmanager
+def _building_by(build, generate):
+    with mock.patch.object(tvm.tirx, "build", build), mock.patch.object(_BUILD, "tir_to_runtime", generate):
+        yield
 
 
 def _noting(compile):
@@ -47,28 +54,48 @@ def _noting(compile):
     return noted
 
 
-def _generate(host, devices, target):
-    if not (library := getattr(_thread, "library", None)):
-        return _usual(host, devices, target)
-    if any(device.functions for device in devices.values()):
-        return _usual(host, devices, tvm.target.Target({**target.export(), "opt-level": 0}))
-    if isinstance(library, TensorLibrary) or library._passes.dump:  # a dump shows the code of one module
-        return _usual(host, devices, target)
-    own = [{name: f} for name, f in host.functions_items() if OWN_KERNEL in f.attrs]
-    others = {name: f for name, f in host.functions_items() if OWN_KERNEL not in f.attrs}
-    whole = _usual(tvm.IRModule({}, attrs=host.attrs), {}, target)
-    for functions in filter(None, [*own, others]):
-        whole.import_module(_object(tvm.IRModule(functions, attrs=host.attrs), target))
+def _goes_by_function(target):
+    library = getattr(_thread, "library", None)
+    # A dump shows the code of one module.
+    return isinstance(library, LoweredLibrary) and not library._passes.dump and target.kind.name == "llvm"
+
+
+def _build(mod, target=None, pipeline="default"):
+    if not _goes_by_function(target):
+        return _usual_build(mod, target, pipeline)
+    if "opt-level" in target.attrs:  # the self-test's references
+        target = _unoptimized(target)
+    whole = _usual_generate(tvm.IRModule({}, attrs=mod.attrs), {}, target)
+    for name, function in mod.functions_items():
+        alone = tvm.IRModule({name: function}, attrs=mod.attrs)
+        key = str(target), pipeline, name.name_hint, tvm_ffi.StructuralKey(alone)
+        if key not in _objects:
+            with mock.patch.object(_thread, "wants_object", True, create=True):
+                _objects[key] = _usual_build(alone, target, pipeline)
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            Path(file.name).write_bytes(_objects[key])
+            whole.import_module(tvm.runtime.load_static_library(file.name, []))
     return whole
 
 
+def _generate(host, devices, target):
+    if getattr(_thread, "wants_object", False):
+        return _object(host, target)
+    if getattr(_thread, "library", None) and any(device.functions for device in devices.values()):
+        target = _unoptimized(target)
+    return _usual_generate(host, devices, target)
+
+
+def _unoptimized(target):
+    return tvm.target.Target({**target.export(), "opt-level": 0})
+
+
 def _object(mod, target):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.o")
+    """Through the kernel cache, which the processes of a run share."""
 
-        def make():
-            _usual(mod, {}, target).write_to_file(str(path))
-            return {"object": path.read_bytes()}
+    def make():
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            _usual_generate(mod, {}, target).write_to_file(file.name)
+            return {"object": Path(file.name).read_bytes()}
 
-        path.write_bytes(cached([tvm.__version__, str(target), tvm.ir.save_json(mod)], make)["object"])
-        return tvm.runtime.load_static_library(str(path), [])
+    return cached([tvm.__version__, str(target), tvm.ir.save_json(mod)], make)["object"]
