@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_kit.contents import SITE_VARIABLE
+from tests.conformance.rotation import every_case
 
 site = importlib.import_module(os.environ.get(SITE_VARIABLE, "tests.conformance.local"))
 PROFILES = site.PROFILES
@@ -77,6 +78,11 @@ CPUS = site.CPUS
 on_cpus = _on(CPUS)
 on_gpus = _on(_with("every test"))
 on_matrix_units = _on(_with("matrix unit"))
+on_each_gpu_kind = _on(
+    _with("every test")
+    if every_case()
+    else list({gpu.name.partition("-")[0]: gpu for gpu in _with("every test")}.values())
+)
 on_int8_gpus = _on(_with("int8 dot"))
 on_wide_gpus = _on(_with("every test", "64-bit offsets"))
 _SPARSE_CPUS = [cpu for cpu in CPUS if "neon" not in cpu.name]  # qemu's driver would copy the whole tensor

@@ -2,14 +2,15 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from tests.conformance.rotation import in_turns
+from tests.conformance.rotation import also, every_case, in_turns, in_turns_but
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import (
     on_all_targets,
     on_cpus,
     on_distinct_float_profiles,
+    on_each_gpu_kind,
     on_float_gpus,
-    on_gpus,
+    on_matrix_units,
     on_wide_targets,
 )
 from tvm_stack.kernels import reference
@@ -34,6 +35,7 @@ CASES = {
     "wide mqa": attention_op(8, 1, 256, rotary_dim=128, window=64),
 }
 LONG_ONLY = {"int8, odd head", "window", "wide mqa"}  # each has a twin that is cheaper to emulate
+INT8 = ["int8", "int8, short window", "int8, head of 80"]  # in turns, each profile gets one
 
 
 def sinks(op):
@@ -120,35 +122,47 @@ def test_pages_beyond_two_to_the_31_elements(target):
     np.testing.assert_array_equal(far, check(target, op, steps))
 
 
+def with_one_value(op, token, offset, value):
+    """The inputs and the plan of two tokens that are otherwise ones."""
+    source = np.ones((2, op.q.width), np.float32)
+    source[token, offset] = value
+    rope = [np.full((2, op.rotary_dim), x, np.float32) for x in (1, 0) if op.rotary_dim]
+    return [source] * 3 + rope, [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
+
+
 @on_all_targets
-@pytest.mark.parametrize(
-    ("kv_dtype", "value"), [("float16", 1e5), ("float16", -1e5), ("int8", -np.inf), ("int8", np.nan)]
-)
-def test_a_key_too_large_for_the_pool_is_not_silent(target, kv_dtype, value):
-    op = replace(CASES["seven to one"], kv_dtype=kv_dtype)
-    source = np.ones((2, op.q.width), np.float32)
-    source[0, op.k.offset] = value
-    rope = [np.ones((2, 8), np.float32), np.zeros((2, 8), np.float32)]
-    plan = [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
-    assert np.isnan(on_kernels(target, op)([source] * 3 + rope, plan)[1, :56]).all()
+@pytest.mark.parametrize("case", ["gqa", *INT8, *also("seven to one", "seven to one, int8")])
+@in_turns_but("gqa")
+def test_a_key_too_large_for_the_pool_is_not_silent(target, case):
+    op = CASES.get(case) or replace(CASES["seven to one"], kv_dtype="int8")
+    for value in (-np.inf, np.nan) if op.quantized else (1e5, -1e5):
+        result = on_kernels(target, op)(*with_one_value(op, 0, op.k.offset, value))
+        assert np.isnan(result[1, : op.q.count // op.k.count * op.head_dim]).all(), value
 
 
-@on_float_gpus
-@pytest.mark.parametrize("value", [1e5, -1e5])
-@pytest.mark.parametrize(("kv_dtype", "part"), [("float16", "q"), ("int8", "k"), ("int8", "v")])
-def test_a_value_too_large_for_a_matrix_unit_is_right_or_not_silent(target, kv_dtype, part, value):
-    op = CASES["gqa" if kv_dtype == "float16" else "int8"]
-    source = np.ones((2, op.q.width), np.float32)
-    source[1, getattr(op, part).offset] = value
-    inputs = [source] * 3 + [np.full((2, 64), x, np.float32) for x in (1, 0) if op.rotary_dim]
-    plan = [np.int32([0, 1]), np.int32([0, 0]), np.int32([[0]])]
+def check_right_or_not_silent(target, op, offset, value):
+    inputs, plan = with_one_value(op, 1, offset, value)
     result = on_kernels(target, op)(inputs, plan)
     expected = expect(op, inputs, plan, reference.empty_pool(op, 1))
     assert (np.isnan(result) | np.isclose(result, expected, rtol=1e-3)).all()
 
 
 @on_float_gpus
-@pytest.mark.parametrize("case", ["gqa", "int8, head of 80"])
+@pytest.mark.parametrize("value", [1e5, -1e5])
+def test_a_query_too_large_for_a_matrix_unit_is_right_or_not_silent(target, value):
+    check_right_or_not_silent(target, CASES["gqa"], CASES["gqa"].q.offset, value)
+
+
+@(on_float_gpus if every_case() else on_matrix_units)
+@pytest.mark.parametrize("value", [1e5, -1e5])
+@pytest.mark.parametrize("part", "kv")
+def test_an_int8_page_too_large_for_a_matrix_unit_is_right_or_not_silent(target, part, value):
+    check_right_or_not_silent(target, CASES["int8"], getattr(CASES["int8"], part).offset, value)
+
+
+@on_float_gpus
+@pytest.mark.parametrize("case", ["gqa", *INT8])
+@in_turns_but("gqa")
 def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
     op = CASES[case]
     results = [
@@ -185,7 +199,7 @@ def test_a_long_context_is_split_and_merged(target):
     step([1, 2, length - 2], [0, 0, 1])
 
 
-@on_gpus
+@on_each_gpu_kind
 def test_fusing_the_narrowing_changes_no_bit(target):
     op, steps = CASES["gqa"], [(20, 1, 0), (1, 1, 1)]
     fused = run_steps(op, steps, on_kernels(target, replace(op, out_dtype="float16")))

@@ -33,10 +33,14 @@ def random_inputs(op):
     return [source] * 3 + rope + [rng.uniform(-1, 1, op.head_dim).astype(np.float32) for _ in norms]
 
 
-def run(target, op, inputs):
+def write_pages(target, op, inputs):
     pool = target.keep(np.full((3, op.page_elements), -1 if op.quantized else np.nan, op.kv_dtype))
-    queries = target.call("write_pages", op, *inputs, *PLAN, pool)
-    return queries, target.call("attention", op, queries, *PLAN, pool)
+    return target.call("write_pages", op, *inputs, *PLAN, pool), pool
+
+
+def attend(target, op, inputs):
+    queries, pool = write_pages(target, op, inputs)
+    return target.call("attention", op, queries, *PLAN, pool)
 
 
 @on_float_gpus
@@ -45,7 +49,7 @@ def run(target, op, inputs):
 def test_normed_heads_match_numpy(target, case):
     op, inputs = CASES[case], random_inputs(CASES[case])
     expected = reference.attention(op, inputs, PLAN, reference.empty_pool(op, 3))
-    result = run(target, op, inputs)[1]
+    result = attend(target, op, inputs)
     np.testing.assert_allclose(result, expected, atol=2e-5 if op.kv_dtype == "float32" else 1e-2)
 
 
@@ -57,17 +61,18 @@ def test_queries_are_normed_and_then_rotated(target):
     q = source[:, :512].reshape(-1, 4, 128)
     q = q / np.sqrt((q * q).mean(-1, keepdims=True) + 1e-6) * weight
     expected = q * cos[:, None] + np.concatenate([-q[..., 64:], q[..., :64]], -1) * sin[:, None]
-    np.testing.assert_allclose(run(target, op, inputs)[0].reshape(q.shape), expected, atol=2e-6)
+    np.testing.assert_allclose(write_pages(target, op, inputs)[0].reshape(q.shape), expected, atol=2e-6)
 
 
-@on_gpus
+@on_float_gpus
 @pytest.mark.parametrize("case", ["qwen3", "gemma3, int8"])
 @pytest.mark.parametrize("side", "qk")
 @pytest.mark.parametrize("value", [1e20, -np.inf, np.nan])
+@in_turns
 def test_a_head_whose_norm_overflows_is_not_silent(target, case, side, value):
     op = CASES[case]
     inputs = random_inputs(op)
     inputs[0][1, getattr(op, side).offset + 77] = value
-    result = run(target, op, inputs)[1]
+    result = attend(target, op, inputs)
     assert np.isnan(result[1, : op.head_dim]).all()
     assert np.isfinite(result[PLAN[1] != 0]).all()

@@ -22,6 +22,7 @@ CASES = {  # the columns wrap around each pipeline, and end within a stage
     "q4": (Matrix(2 * 43, 2240, FORMATS["q4"], paired=True), FUSED),
     "one stage": (Matrix(1, 64, FORMATS["q8"]), {}),
 }
+WITH_RESIDUAL = ["bf16", "q8", "q4"]  # in turns, each profile gets one
 
 
 def tensor_op(target, case):
@@ -53,17 +54,18 @@ def test_every_kernel_matches_numpy(target, case):
 
 
 @on_gpu_profiles
-@pytest.mark.parametrize("case", ["q4", "bf16"])
+@pytest.mark.parametrize("case", WITH_RESIDUAL)
+@in_turns
 def test_deterministic_rows_have_the_same_bits_in_any_batch(target, case):
     rng, (matrix, options) = np.random.default_rng(1), CASES[case]
     quantized = matrix.format.quantized and target.quantizes_activations
     op = Linear(matrix, x_dtype=target.input_dtype(matrix), quantized_input=quantized, **options)
     packed, _ = random_matrix(target, matrix, rng)
-    x, (bias, residual) = random_inputs(op, 67, rng)
+    x, (*bias, residual) = random_inputs(op, 67, rng)
     x = target.call("quantize", Quantize(matrix.columns), x) if quantized else x
 
     def run(rows):
-        return target.call("linear", op, x[rows], *packed, bias, residual[rows], deterministic=True)
+        return target.call("linear", op, x[rows], *packed, *bias, residual[rows], deterministic=True)
 
     whole = run(slice(None))
     for rows in (slice(66, 67), slice(3, 5), slice(20, 29)):
@@ -86,8 +88,10 @@ def test_every_stored_integer_is_unpacked_to_its_place(target, case):
 
 @on_matrix_units
 @pytest.mark.parametrize("tokens", [2, 20, 70])
-def test_a_non_finite_activation_reaches_only_its_own_row(target, tokens):
-    rng, op = np.random.default_rng(3), tensor_op(target, "q8")
+@pytest.mark.parametrize("case", WITH_RESIDUAL)
+@in_turns
+def test_a_non_finite_activation_reaches_only_its_own_row(target, case, tokens):
+    rng, op = np.random.default_rng(3), tensor_op(target, case)
     packed, _ = random_matrix(target, op.matrix, rng)
     x, extras = random_inputs(op, tokens, rng)
     x[1, 0] = np.nan  # just past the end of row 0, which ends within a stage
@@ -110,7 +114,8 @@ def test_narrowing_rounds_to_nearest_even_and_overflows_to_nan(target, dtype):
 
 
 @on_matrix_units
-@pytest.mark.parametrize("case", ["q8", "bf16"])
+@pytest.mark.parametrize("case", WITH_RESIDUAL)
+@in_turns
 def test_fusing_the_narrowing_changes_no_bit(target, case):
     rng, op = np.random.default_rng(4), tensor_op(target, case)
     packed, _ = random_matrix(target, op.matrix, rng)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.conformance.rotation import also
 from tests.emulator import engine
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES
+from tests.gpu.harness import PTX_ONLY
 from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
@@ -21,7 +22,7 @@ from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import plan_memory
 
 # So few rows that a batch of six takes two calls of the head.
-PROFILE = msgspec.structs.replace(PROFILES["ordinary"], max_head_rows=4)
+PROFILE = msgspec.structs.replace(PTX_ONLY, max_head_rows=4)
 SAMPLED = [
     {"temperature": 0},
     {"temperature": 1, "seed": 1},
@@ -60,7 +61,8 @@ def expected_tokens(model, prompt, options):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize(("kv", "tolerance"), [(None, 2e-5), ("q8", 0.05)])
+# With q8 pages, Vulkan takes this test, and CUDA its self-test.
+@pytest.mark.parametrize(("kv", "tolerance"), [(None, 2e-5), *also(("q8", 0.05))])
 def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, kv, tolerance):
     model, artifact = llama[0], built(kv)
     rng = np.random.default_rng(0)

@@ -13,7 +13,7 @@ import pytest
 import tvm_stack
 from tests.emulator import engine
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES
+from tests.gpu.harness import PTX_ONLY
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, RequestError
@@ -21,7 +21,7 @@ from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.memory import plan_memory
 from tvm_stack.selftest.run import self_test
 
-PROFILE = msgspec.structs.replace(PROFILES["ordinary"], max_step_tokens=16, max_head_rows=4)
+PROFILE = msgspec.structs.replace(PTX_ONLY, max_step_tokens=16, max_head_rows=4)
 TEXT = np.random.default_rng(0).integers(3, 259, 200).tolist()
 SAMPLED = {"temperature": 1.5, "seed": 0, "ignore_eos": True}
 

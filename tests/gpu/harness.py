@@ -17,6 +17,8 @@ PROFILES = {
     "ordinary": replace(SHIPPED, cubins=(80,)),
     "small": replace(TURING, cubins=(80,), ptx=80, shared_memory_bytes=16384, max_threads_per_block=96),
 }
+# The emulator runs the PTX, and assembling that takes longer than making it.
+PTX_ONLY = replace(PROFILES["ordinary"], cubins=())
 
 
 def eager(profile):
@@ -38,6 +40,11 @@ EAGER["dot"] = replace(EAGER["small"], int8_dot=True)  # so that the emulator ch
 @functools.cache
 def backend(profile):
     return CudaBackend(PROFILES[profile])
+
+
+@functools.cache
+def ptx_backend():
+    return CudaBackend(PTX_ONLY)
 
 
 def export(cuda, specs, folder):

@@ -5,7 +5,7 @@ import numpy as np
 from tests.conformance.test_matmul import GATED
 from tests.emulator import traffic
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES, backend, export_functions
+from tests.gpu.harness import PROFILES, export_functions, ptx_backend
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix
 from tvm_stack.quant.quantize import quantize
@@ -14,8 +14,8 @@ from tvm_stack.quant.quantize import quantize
 def test_only_the_chosen_experts_are_read_and_each_once(tmp_path):
     linear = Linear(Matrix(64, 512, FORMATS["q4"], paired=True), activation=GATED, x_dtype="float16")
     op = GroupedLinear(linear, experts=128, k=2, shared_input=True)
-    function = backend("ordinary").templates.grouped_linear(op)
-    library = export_functions(backend("ordinary"), {"kernel": function}, tmp_path)
+    function = ptx_backend().templates.grouped_linear(op)
+    library = export_functions(ptx_backend(), {"kernel": function}, tmp_path)
     stored = quantize(np.ones((128 * 64, 512), np.float32), linear.matrix.format)
     scratch = (int(function.params[-2].shape[0]),), "int32"
     for tokens, experts, kernels in [

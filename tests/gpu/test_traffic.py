@@ -6,7 +6,7 @@ import pytest
 from tests.conformance.test_matmul import GATED
 from tests.emulator import traffic
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES, attention_op, backend, export_functions
+from tests.gpu.harness import PROFILES, attention_op, export_functions, ptx_backend
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.kernels.builder import SCRATCH
 from tvm_stack.kernels.ops import PAGE_SIZE, Linear, Matrix
@@ -15,8 +15,8 @@ from tvm_stack.quant.quantize import quantize
 
 def counter(template, spec, folder):
     """A function from a kernel's inputs to its launches."""
-    function = getattr(backend("ordinary").templates, template)(spec)
-    library = export_functions(backend("ordinary"), {"kernel": function}, folder)
+    function = getattr(ptx_backend().templates, template)(spec)
+    library = export_functions(ptx_backend(), {"kernel": function}, folder)
     scratch = [(tuple(map(int, p.shape)), "float32") for p in function.params if p.name == SCRATCH]
     width, dtype = int(function.params[-1].shape[1]), str(function.params[-1].dtype)
 

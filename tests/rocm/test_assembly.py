@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.gpu_kernels import main
+from tests.conformance.rotation import has_turn
 from tests.conformance.specs import attention_op
 from tests.dumps import passes_only_in
 from tests.gpu import harness
@@ -27,6 +28,8 @@ MATRIX_INSTRUCTION = {
 }
 # A linear layer's first two kernels are GEMVs, and attention's third is the merge.
 GEMV, GEMM, ATTENTION = r"linear\w+_kernel(_1)?", r"linear\w+_kernel_[2-9]", r"attention\w*_kernel(_1)?"
+QUANTS = ["bf16", "q4", "q8"]
+HEADS = [(64, "float16"), (256, "float16"), (256, "int8"), (128, "int8")]
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +43,17 @@ def model(tmp_path_factory):
     return dump, done.stdout
 
 
+def in_turn(chip, cases):
+    """Beside the model's own format and head, each chip gets a third of the others."""
+    return [case for i, case in enumerate(cases) if has_turn(i, list(PROFILES).index(chip))]
+
+
 @pytest.fixture(scope="module", params=PROFILES)
 def built(request, model, tmp_path_factory):
     """The chip, its two dumps, and {kernel: (usage, assembly)}."""
     chip, folder = request.param, tmp_path_factory.mktemp("kernels")
-    specs = {f"linear_{quant}": ("linear", gated_linear(chip, quant)) for quant in ("q4", "q8", "bf16")}
-    for dim, kv in [(64, "float16"), (256, "float16"), (128, "int8"), (256, "int8")]:
+    specs = {f"linear_{quant}": ("linear", gated_linear(chip, quant)) for quant in in_turn(chip, QUANTS)}
+    for dim, kv in in_turn(chip, HEADS):
         specs[f"attention_{dim}_{kv}"] = "attention", attention_op(32, 8, dim, kv, out_dtype="float16")
     harness.export(backend(chip), specs, folder)
     dumps, kernels = [folder, model[0] / f"rocm-{chip}"], {}
@@ -54,6 +62,10 @@ def built(request, model, tmp_path_factory):
         bodies = kernel_bodies(text)
         kernels |= {usage.name: (usage, bodies[usage.name]) for usage in kernel_usage(chip_named(chip), text)}
     return chip, dumps, kernels
+
+
+def least_kernels(chip):
+    return 30 + 3 * len(in_turn(chip, QUANTS) + in_turn(chip, HEADS))
 
 
 def matching(kernels, pattern, least):
@@ -73,31 +85,34 @@ def test_code_objects_are_version_5_for_any_xnack_and_sramecc(built):
 
 def test_no_kernel_has_scratch_or_spills(built):
     kernels = built[2]
-    assert len(kernels) > 50
+    assert len(kernels) >= least_kernels(built[0])
     assert [name for name, (usage, _) in kernels.items() if usage.local_bytes or usage.spill_bytes] == []
     assert [name for name, (_, body) in kernels.items() if re.search(r"\b(scratch|flat)_", body)] == []
 
 
 def test_every_barrier_waits_for_shared_memory(built):
     kernels = built[2]
-    assert sum(barrier_count(body) for _, body in kernels.values()) > 50
+    assert sum(barrier_count(body) for _, body in kernels.values()) >= least_kernels(built[0])
     assert [name for name, (_, body) in kernels.items() if bare_barriers(body)] == []
 
 
 def test_gemms_and_attention_take_the_chips_matrix_or_dot_instructions(built):
     chip, _, kernels = built
+    quants, heads = in_turn(chip, QUANTS), in_turn(chip, HEADS)
     if chip not in MATRIX_INSTRUCTION:
-        assert all("v_dot4" in body for body in matching(kernels, r"linear_q[48]\w+", 6).values())
+        least = 3 * max(1, len({"q4", "q8"}.intersection(quants)))
+        assert all("v_dot4" in body for body in matching(kernels, r"linear_q[48]\w+", least).values())
         assert not any(usage.tensor_cores for usage, _ in kernels.values())
         return
-    for name, body in (matching(kernels, GEMM, 8 * 3) | matching(kernels, ATTENTION, 5 * 2)).items():
+    gemms = matching(kernels, GEMM, (5 + len(quants)) * 3)
+    for name, body in (gemms | matching(kernels, ATTENTION, (1 + len(heads)) * 2)).items():
         assert MATRIX_INSTRUCTION[chip].format("bf16" if "bf16" in name else "f16") in body, name
         assert kernels[name][0].tensor_cores
 
 
 def test_gemvs_load_16_bytes_at_a_time(built):
     """Narrower loads are for scales and the residual."""
-    for name, body in matching(built[2], GEMV, 8 * 2).items():
+    for name, body in matching(built[2], GEMV, (5 + len(in_turn(built[0], QUANTS))) * 2).items():
         loads = [line.split()[0] for line in instructions(body) if line.startswith("global_load")]
         whole = sum(load.endswith(("dwordx4", "b128")) for load in loads)
         assert whole >= 4 and not any(
