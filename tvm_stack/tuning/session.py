@@ -168,9 +168,9 @@ class Session:
         elif any(_outcomes(line, slice(None)) for line in search.lines):
             reason = "No candidate was faster"
         else:
-            reason = "No candidate was tried" + ", for lack of time" * (
-                time.monotonic() > self._end - self._reserve()
-            )
+            reason, reserve = "No candidate was tried", self._reserve()
+            if time.monotonic() > self._end - reserve:
+                reason += f", for lack of time (give a larger --budget: the last checks take {reserve:.0f} s)"
         self._original.check()
         if options.output.resolve() == self._setting.artifact.resolve():
             return False, f"{reason}, so {options.output} is as it was."
