@@ -6,6 +6,7 @@ BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install --no-compile
 VULKAN := $(CURDIR)/.venv/vulkan
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+SELDOM_IMPORTED := /(tests?|mypyc?|transformers/models/(?!auto/)\w+|torch/(_inductor|testing)|openai/resources|pygments/lexers|sympy/physics)/
 
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
@@ -79,7 +80,7 @@ tools:
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --quiet --constraint constraints.txt --editable ".[all,dev]"
 	@# On every core, where pip takes one. A few files are for newer Pythons, and fail.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/(?!auto/)' .venv/lib/*/site-packages || true
+	@$(BIN)/python -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib/*/site-packages || true
 	touch $@
 
 clean:
