@@ -39,6 +39,11 @@ def as_shipped():
     return _building_by(_usual_build, _usual_generate)
 
 
+def lowering_anew():
+    """As in a new process. A function that was kept may have other names for its variables."""
+    return mock.patch.dict(_objects, clear=True)
+
+
 @contextlib.contextmanager
 def _building_by(build, generate):
     with mock.patch.object(tvm.tirx, "build", build), mock.patch.object(_BUILD, "tir_to_runtime", generate):

@@ -12,6 +12,7 @@ import tvm
 import tvm_stack
 from tests.artifact.test_writing import contents
 from tests.onnx_models.graphs import Graph
+from tests.quick_builds import lowering_anew
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.compiler.tensor.library import TensorLibrary
@@ -41,7 +42,8 @@ def test_another_process_builds_the_same_bytes(llama, tmp_path):
     joined = graph.Concat(graph.input("x", "n", "t", 8), graph.input("z", "n", "u", 8), axis=1)
     graph.output(y=graph.MatMul(graph.Softmax(joined, axis=1), graph.normal(8, 8)))
     sources = llama[1], graph.save(tmp_path)
-    build_both(*sources, tmp_path / "here")
+    with lowering_anew():
+        build_both(*sources, tmp_path / "here")
     env = dict.fromkeys(("PYTHONHASHSEED", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "3")
     env |= {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2]), "TZ": "Asia/Tokyo"}
     subprocess.run([sys.executable, "-c", PROGRAM, *sources], cwd=tmp_path, env=os.environ | env, check=True)

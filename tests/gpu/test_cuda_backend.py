@@ -46,6 +46,7 @@ def test_a_build_with_no_toolkit_embeds_cubins_and_ptx_and_no_source(tmp_path):
     for name in ("c++", "as", "ld"):
         (tools / name).symlink_to(shutil.which(name))
     script = (
+        "from tvm_stack.runtime.loader import import_tvm; import_tvm();"
         "import sys, pathlib; from tests.gpu.harness import SHIPPED, CudaBackend, export;"
         "from tvm_stack.kernels.ops import Norm;"
         "export(CudaBackend(SHIPPED), {'norm': ('norm', Norm(576, 1e-5))}, pathlib.Path(sys.argv[1]));"

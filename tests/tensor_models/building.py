@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import tvm
 
-import tvm_stack
+from tests.tensor_models.running import run as run
 from tvm_stack.compiler.calls import module_calls, operator_name
 from tvm_stack.machine import best_cpu_profile
 
@@ -42,12 +42,6 @@ def assert_same(ours, theirs, tolerance=1e-4):
     for name, array in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (array.dtype, array.shape), name
         np.testing.assert_allclose(ours[name], array, tolerance, tolerance, err_msg=name)
-
-
-def run(artifact, cases, device="cpu"):
-    """At module level, so that another process can call it."""
-    with tvm_stack.load(artifact, device, threads=1) as model:
-        return [model.run(inputs) for inputs in cases]
 
 
 def stored_ops(artifact):

@@ -10,6 +10,7 @@ from torch import nn
 
 import tvm_stack
 from tests.command_line import in_process
+from tests.dumps import passes_only_in
 from tests.emulator import hip
 from tests.emulator.process import emulate, scratch
 from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run, stored_ops
@@ -85,7 +86,7 @@ def test_an_index_outside_its_table_is_refused(built):
 
 @pytest.mark.parametrize("target", ["cuda-sm80", "rocm-gfx1030", "vulkan-baseline"])
 def test_a_gpu_target_is_added_without_the_source_and_matches(module, built, target, tmp_path):
-    with with_tools():
+    with with_tools(), passes_only_in():
         artifact = tvm_stack.build(built, target, output=tmp_path / "a", dump=tmp_path / "dump")
     kind, cases = target.partition("-")[0], [{name: x.numpy() for name, x in case.items()} for case in CASES]
     if kind == "vulkan":

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 import tvm_stack
+from tests.conformance.rotation import every_case
 from tests.dumps import passes_only_in
 from tests.emulator import engine
 from tests.gpu import harness
@@ -102,7 +103,8 @@ def test_the_family_loads_the_best_variant_that_the_device_has_and_passes_its_se
 def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path):
     with building.with_tools(unrolled=True), as_shipped():
         folder = tvm_stack.build(REAL_MODEL, "vulkan-subgroup", "f16", output=tmp_path / "f16")
-    ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(default_text()).input_ids[:16]
+    count = 16 if every_case() else 9  # each takes lavapipe over a second
+    ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(default_text()).input_ids[:count]
     command = [sys.executable, "-m", "tvm_stack", "serve", folder, "--device", "vulkan", "--port", "0"]
     command += ["--max-context", "128"]
     environment = lavapipe.environment(optimize=True)
@@ -122,7 +124,7 @@ def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path
     model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
     with torch.no_grad():
         whole = model.generate(torch.tensor([ids]), max_new_tokens=3, do_sample=False)[0]
-        expected = model(whole[None, :-1]).logits[0].log_softmax(-1)[range(18), whole[1:]]
+        expected = model(whole[None, :-1]).logits[0].log_softmax(-1)[range(count + 2), whole[1:]]
     gap = (torch.tensor(reply.choices[0].logprobs.token_logprobs[1:]) - expected).abs().max()
     print(f"largest gap: {gap}")
     assert gap < 0.1
