@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,15 +34,17 @@ trust_option = click.option(
 )
 
 
-def model_options(command: Command) -> Command:
+def model_options(command: Command, replicas: bool = False) -> Command:
+    """With `replicas`, `device` is a tuple."""
     for option in reversed(
         [
             click.argument("artifact"),
             click.option(
                 "--device",
-                default="auto",
+                default=["auto"] if replicas else "auto",
+                multiple=replicas,
                 show_default=True,
-                help=DEVICE_HELP,
+                help=DEVICE_HELP + " Repeat it for one replica on each, behind one address." * replicas,
             ),
             click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores."),
             click.option(
@@ -87,8 +89,7 @@ def open_model(
     from tvm_stack.engine.tensor_model import TensorModel
 
     keys = trusted_keys(trust)
-    folder = _artifact_of(artifact, device, keys)
-    drafter = draft if draft is None or draft == "ngram" else _artifact_of(draft, device, keys)
+    folder, drafter = artifacts_of(artifact, draft, [device], keys)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
     model = api.load(folder, device, draft=drafter, trust=keys, **settings)
@@ -96,7 +97,15 @@ def open_model(
     return model
 
 
-def _artifact_of(name: str, device: str, keys: Keys | None = None) -> Path:
+def artifacts_of(
+    artifact: str, draft: str | None, devices: Sequence[str], keys: Keys | None
+) -> tuple[Path, Path | str | None]:
+    """The model's, and `draft` as `load` takes it."""
+    folder = _artifact_of(artifact, devices, keys)
+    return folder, draft if draft is None or draft == "ngram" else _artifact_of(draft, devices, keys)
+
+
+def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None = None) -> Path:
     """A model's id or folder is built first, and cached."""
     from tvm_stack.artifact.reader import looks_like_artifact
 
@@ -109,7 +118,7 @@ def _artifact_of(name: str, device: str, keys: Keys | None = None) -> Path:
         )
     from tvm_stack.compiler.cache import cached_build
 
-    return cached_build(name, device)
+    return cached_build(name, *devices)
 
 
 def print_json(report: object) -> None:

@@ -71,7 +71,7 @@ def profile(
     sizes = parse_sizes(size)
     _check_files(roofline, trace)
     keys = settings["trust"] = trusted_keys(settings.get("trust"))  # once, as it may be a pipe
-    folder = _artifact_of(artifact, settings["device"], keys)
+    folder = _artifact_of(artifact, [settings["device"]], keys)
     tensors = isinstance(read_any_manifest(folder, keys), TensorManifest)
     _check_flags(tensors)
     progress = partial(click.echo, err=True)

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,12 +17,12 @@ from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
 
-_LANGUAGE_ONLY = ("max_context", "step_tokens", "draft")
+_LANGUAGE_ONLY = ("max_context", "step_tokens", "draft", "behind_router")
 _TENSOR_ONLY = ("max_body",)
 
 
 @click.command()
-@model_options
+@partial(model_options, replicas=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
@@ -56,7 +57,13 @@ _TENSOR_ONLY = ("max_body",)
     metavar="SECONDS",
     help="How long open requests may go on after SIGTERM or Ctrl-C.",
 )
+@click.option(
+    "--behind-router",
+    is_flag=True,
+    help="For a replica behind a vllm-router that you start: make up for what that drops from requests.",
+)
 def serve(
+    device: tuple[str, ...],
     host: str,
     port: int,
     served_model_name: str | None,
@@ -65,13 +72,14 @@ def serve(
     api_key: str | None,
     cors_origin: tuple[str, ...],
     drain_timeout: float,
+    behind_router: bool,
     **model_settings: Any,
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
     settings = ServerSettings(
-        served_model_name, max_queue, api_key, cors_origin, drain_timeout, max_body * 2**20
+        served_model_name, max_queue, api_key, cors_origin, drain_timeout, max_body * 2**20, behind_router
     )
 
     from tvm_stack.artifact.manifest import TensorManifest
@@ -84,13 +92,19 @@ def serve(
     if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
         _check_flags(tensors=isinstance(read_any_manifest(folder), TensorManifest))
     with bind(host, port) as listener:
+        if len(device) > 1:
+            from tvm_stack.cli.replicas import serve_replicas
+
+            _check_flags(tensors=False)
+            serve_replicas(listener, settings)
+            return
         if api_key is None and not is_loopback(listener):
             click.echo(
                 f"Warning: {host} is open to other machines and there is no API key, so anyone who "
                 f"reaches it can use the model. Set {API_KEY_VARIABLE} or --api-key.",
                 err=True,
             )
-        with open_model(**model_settings) as model:
+        with open_model(device=device[0], **model_settings) as model:
             _check_flags(tensors=isinstance(model, TensorModel))
             allow_many_connections()
             app = App(model, settings)

@@ -19,13 +19,14 @@ from tvm_stack.profiles import data_folder, resolve_target
 from tvm_stack.tuning.store import local_stores
 
 
-def cached_build(model: str, device: str) -> Path:
+def cached_build(model: str, *devices: str) -> Path:
     """The key covers the source's revision or files, the targets, their records, and this package's files."""
     if is_tensor_file(file := Path(model).expanduser()):  # its weights may lie in other files beside it
         location = Location(file.parent, Source(str(file.resolve()), None))
     else:
         location = locate(model)
-    targets = default_targets() if device == "auto" else [device.partition(":")[0]]
+    named = (default_targets() if device == "auto" else [device.partition(":")[0]] for device in devices)
+    targets = list(dict.fromkeys(target for each in named for target in each))
     key = hashlib.sha256(repr((location.source, targets, platform.machine())).encode())
     if not location.source.revision:
         files = gguf_parts(location.gguf) if location.gguf else sorted(location.folder.iterdir())

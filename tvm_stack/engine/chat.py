@@ -35,6 +35,7 @@ class ChatSettings:
     response_format: Any = None
     chat_template_kwargs: Any = None
     add_generation_prompt: Any = True
+    strict_tools: bool = False  # hold every function's arguments to its schema
 
 
 class ChatTemplate:

@@ -123,6 +123,8 @@ class Intake:
             )
         if tools and tools.required and settings.parallel_tool_calls is None and not template.knows_tools:
             tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
+        if tools and settings.strict_tools:
+            tools = replace(tools, functions=tuple(replace(each, strict=True) for each in tools.functions))
         prompt = template.render(messages, tools.definitions if tools else None, settings)
         return template, tools, _unicode(prompt, "messages")
 

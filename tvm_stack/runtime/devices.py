@@ -1,5 +1,6 @@
 """Choosing which of an artifact's libraries runs here, and on what."""
 
+import os
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,7 @@ from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import code, cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 
+FREE_MEMORY_VARIABLE = "TVMSTACK_FREE_MEMORY"  # bytes; a replica's share, from the process that starts it
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
 _DISCRETE, _INTEGRATED, _CPU, _WEAK, _SOFTWARE = range(5)  # best first
 _Loaded = TypeVar("_Loaded")
@@ -36,6 +38,7 @@ class Choice:
     def free_memory(self) -> int:
         card = self.card
         free = driver(self.kind).free_memory(self.index) if card else host.free_memory()
+        free = min(free, int(os.environ.get(FREE_MEMORY_VARIABLE) or free))
         return free if card and not card.integrated else max(free - _PROCESS_BYTES, 0)
 
     def load_runtime(self, folder: Path) -> None:

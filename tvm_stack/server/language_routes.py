@@ -29,7 +29,8 @@ class LanguageRoutes:
     ) -> None:
         self._model = model
         self._check_name = check_name
-        self.generation = Generation(model, name, check_name, settings.max_queue)
+        self._behind_router = settings.behind_router
+        self.generation = Generation(model, name, check_name, settings.max_queue, settings.behind_router)
         self.metrics, self.abort = self.generation.metrics, self.generation.abort
         self.card: Json = {
             "max_model_len": model.runner.max_context,
@@ -42,6 +43,8 @@ class LanguageRoutes:
         self.routes = [
             Route("/v1/chat/completions", Endpoint(self.generation, ChatBody), methods=["POST"]),
             Route("/v1/completions", Endpoint(self.generation, CompletionBody), methods=["POST"]),
+            Route("/v1/chat/completions/render", self._render_chat, methods=["POST"]),
+            Route("/v1/completions/render", self._render_prompts, methods=["POST"]),
             Route("/tokenize", self._tokenize, methods=["POST"]),
             Route("/detokenize", self._detokenize, methods=["POST"]),
             *refusing_routes(
@@ -59,7 +62,17 @@ class LanguageRoutes:
         intake = self._model._intake
         return await self._convert(http, tokens.DetokenizeBody, lambda b: tokens.detokenize(intake, b))
 
-    async def _convert(self, http: Request, kind: type[_B], convert: Callable[[_B], Json]) -> Response:
+    async def _render_chat(self, http: Request) -> Response:
+        intake, routed = self._model._intake, self._behind_router
+        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(intake, b, routed))
+
+    async def _render_prompts(self, http: Request) -> Response:
+        intake = self._model._intake
+        return await self._convert(http, CompletionBody, lambda b: tokens.render_prompts(intake, b))
+
+    async def _convert(
+        self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]
+    ) -> Response:
         data = await read_body(http, tokens.MAX_TOKENIZE_BYTES)
 
         def work() -> Response:

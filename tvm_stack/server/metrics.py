@@ -14,6 +14,12 @@ from tvm_stack.engine.tensor_loop import TensorEngine
 from tvm_stack.server.admission import Admission
 
 _PREFIX = "tvmstack"
+# Kubernetes inference gateways look for these under vLLM's names unless they are told others.
+_GATEWAY_NAMES = {
+    "sequences_running": "num_requests_running",
+    "sequences_waiting": "num_requests_waiting",
+    "kv_usage_ratio": "kv_cache_usage_perc",
+}
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 
 
@@ -45,8 +51,8 @@ class HttpMetrics:
 class Metrics(HttpMetrics):
     """A language model's."""
 
-    def __init__(self, engine: Engine, admission: Admission) -> None:
-        super().__init__(_Levels(engine, admission))
+    def __init__(self, engine: Engine, admission: Admission, name: str, page_size: int) -> None:
+        super().__init__(_Levels(engine, admission, name, page_size))
         self._sequences = self._counter("sequences", "Sequences that have ended.", "outcome")
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished sequences.")
         self._cached = self._counter("cached_prompt_tokens", "Those that were found in the prefix cache.")
@@ -104,9 +110,11 @@ class _TensorLevels(Collector):
 class _Levels(Collector):
     """Read at each scrape, so that a step pays nothing for them."""
 
-    def __init__(self, engine: Engine, admission: Admission) -> None:
+    def __init__(self, engine: Engine, admission: Admission, name: str, page_size: int) -> None:
         self._engine = engine
         self._admission = admission
+        self._name = name
+        self._page_size = page_size
 
     def collect(self) -> Iterator[Metric]:
         stats, admission = self._engine.stats(), self._admission
@@ -121,9 +129,18 @@ class _Levels(Collector):
             ("kv_usage_ratio", "The share of KV pages in use.", stats.pages_used / stats.pages_total),
         ):
             yield GaugeMetricFamily(f"{_PREFIX}_{name}", meaning, level)
+            if name in _GATEWAY_NAMES:
+                yield self._for_gateways(_GATEWAY_NAMES[name], meaning, level)
+        cache = {"block_size": str(self._page_size), "num_gpu_blocks": str(stats.pages_total)}
+        yield self._for_gateways("cache_config_info", "Tokens in a KV page, and all pages.", 1, **cache)
         for name, meaning, total in (
             ("preemptions", "Times that a sequence gave up its pages.", stats.preemptions),
             ("drafted_tokens", "Tokens that the draft guessed.", stats.drafted_tokens),
             ("accepted_tokens", "Guesses that were right.", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, total)
+
+    def _for_gateways(self, name: str, meaning: str, level: float, **labels: str) -> Metric:
+        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name", *labels])
+        family.add_metric([self._name, *labels.values()], level)
+        return family

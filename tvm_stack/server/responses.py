@@ -26,7 +26,7 @@ class StatusError(Exception):
         self.code = code
 
 
-def json_response(body: Json, status: int = 200) -> Response:
+def json_response(body: Json | list[Json], status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, _HEADERS.get(status), "application/json")
 
 

@@ -19,6 +19,7 @@ class ServerSettings:
     cors_origins: tuple[str, ...] = ()
     drain_timeout: float = DRAIN_TIMEOUT
     max_body: int = MAX_BODY
+    behind_router: bool = False  # requests come through vllm-router, which loses parts of some
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset shell variable, and must not leave the server open.

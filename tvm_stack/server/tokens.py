@@ -1,13 +1,15 @@
-"""/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp."""
+"""/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp, and vLLM's /render."""
 
 from typing import Any, ClassVar
 
 from tvm_stack.engine.chat import ChatSettings
 from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.options import Options
 from tvm_stack.errors import RequestError
 from tvm_stack.server.parsing import Fields, Neutral
-from tvm_stack.server.protocol import PROMPT_NEUTRAL
+from tvm_stack.server.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
 from tvm_stack.server.responses import Json
+from tvm_stack.server.routed import chat_of
 
 # No context bounds these texts, and tokenizing takes about a hundred times a text's memory.
 MAX_TOKENIZE_BYTES = 2 * 2**20
@@ -66,6 +68,16 @@ def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
 def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
     text = intake.detokenize(body.tokens)
     return {"prompt": text, "content": text}
+
+
+def render_chat(intake: Intake, body: ChatBody, behind_router: bool) -> Json:
+    """A router matches prefixes by these. Without them it would place a chat with tools by load alone."""
+    return {"token_ids": intake.tokenize(*chat_of(body, behind_router))}
+
+
+def render_prompts(intake: Intake, body: CompletionBody) -> list[Json]:
+    body.sequences()  # refuses too many
+    return [{"token_ids": intake.completion(prompt, Options()).prompt} for prompt in body.prompts()]
 
 
 def _with_piece(intake: Intake, token: int) -> Json:

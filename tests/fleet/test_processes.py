@@ -1,0 +1,231 @@
+"""`tvmstack serve --device cpu --device cpu` as real processes: deaths, restarts, the drain, and refusals."""
+
+import itertools
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from click.testing import CliRunner
+
+from tests.artifact.copies import TENSOR
+from tests.engine.fakes import PATIENCE, wait_until
+from tests.server.serving import metrics
+from tvm_stack.cli.serve import serve
+from tvm_stack.errors import DeviceError
+from tvm_stack.fleet import router
+from tvm_stack.fleet.shares import Share, share_out
+from tvm_stack.runtime import host
+
+KEY = "sesame"
+TWO = ["--port", "0", "--device", "cpu", "--device", "cpu"]
+TEXT = "/v1/completions"
+LONG = {"prompt": [5], "n": 8, "max_tokens": 690, "ignore_eos": True, "stream": True}
+
+
+@contextmanager
+def running(artifact, *options):
+    command = [sys.executable, "-m", "tvm_stack", "serve", artifact, *TWO, *options]
+    environment = {name: value for name, value in os.environ.items() if name != "TVMSTACK_API_KEY"}
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process,
+        httpx.Client(trust_env=False, timeout=PATIENCE, headers={"authorization": f"Bearer {KEY}"}) as http,
+    ):
+        fleet = SimpleNamespace(process=process, http=http, log="")
+
+        def read_until(pattern):
+            for line in process.stderr:
+                fleet.log += line
+                if found := re.search(pattern, line):
+                    return found
+            raise AssertionError(fleet.log)
+
+        try:
+            fleet.read_until, http.base_url = read_until, read_until(r"^Serving .* at (http://\S+)/v1")[1]
+            found = re.findall(r"is ready on (\S+), as process (\d+)", fleet.log)
+            fleet.replicas = {f"http://{address}": int(pid) for address, pid in found}
+            yield fleet
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def fleet(artifact):
+    """The last test that takes it stops it."""
+    options = ["--api-key", KEY, "--served-model-name", "tiny", "--max-context", "699", "--threads", "1"]
+    with running(artifact, *options, "--draft", "ngram", "--max-queue", "7") as fleet:
+        yield fleet
+
+
+def children(process):
+    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
+def metrics_of(fleet, url):
+    return metrics(SimpleNamespace(get=lambda path: fleet.http.get(url + path)))
+
+
+def workers(fleet):
+    return set(fleet.http.get("/list_workers").json()["urls"])
+
+
+def test_options_reach_the_replicas_and_the_key_is_on_no_child_s_command_line(fleet):
+    assert workers(fleet) == set(fleet.replicas) and len(children(fleet.process)) == 3
+    for url, pid in fleet.replicas.items():
+        assert url.startswith("http://127.0.0.1:")
+        card = fleet.http.get(f"{url}/v1/models").json()["data"][0]
+        assert (card["id"], card["max_model_len"]) == ("tiny", 699)
+        assert metrics_of(fleet, url)["sequences_limit"] == 64 + 7
+        assert fleet.http.get(f"{url}/v1/models", headers={"authorization": ""}).status_code == 401
+        assert {"--draft=ngram", "--behind-router"} <= set(
+            Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+        )
+    assert not any(KEY in Path(f"/proc/{pid}/cmdline").read_text() for pid in children(fleet.process))
+    assert "The router's metrics are on 127.0.0.1:" in fleet.log
+
+
+def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(fleet):
+    stop, numbers, outcomes = threading.Event(), itertools.count(), []
+
+    def client(stream):
+        while not stop.wait(0.1):
+            body = {"prompt": [next(numbers) % 250, 7], "max_tokens": 8, "ignore_eos": True, "stream": stream}
+            with fleet.http.stream("POST", TEXT, json=body) as response:
+                try:
+                    response.read()
+                except httpx.RemoteProtocolError:
+                    outcomes.append("cut" if stream else "cut, though unstreamed")
+                else:
+                    outcomes.append(response.status_code)
+
+    with fleet.http.stream("POST", TEXT, json=LONG) as begun, ThreadPoolExecutor(4) as pool:
+        next(lines := begun.iter_lines())
+        url = next(url for url in fleet.replicas if metrics_of(fleet, url)["sequences_running"])
+        os.kill(fleet.replicas[url], signal.SIGSTOP)  # so that requests gather on it
+        clients = [pool.submit(client, stream) for stream in (False, True) * 2]
+        try:
+            loads = lambda: {w["url"]: w["load"] for w in fleet.http.get("/workers").json()["workers"]}  # noqa: E731
+            body = {"prompt": [5], "max_tokens": 2}  # its prefix is there
+            with ThreadPoolExecutor(1) as another:
+                waiting = another.submit(fleet.http.post, TEXT, json=body)
+                wait_until(lambda: loads()[url] > 1 and len(outcomes) >= 4)
+                os.kill(fleet.replicas[url], signal.SIGKILL)
+                assert waiting.result().status_code == 200
+            with pytest.raises(httpx.RemoteProtocolError):
+                list(lines)
+            fleet.read_until("has stopped, and restarts in 0.5 s. It was ended by signal 9")
+            assert fleet.http.get("/health").status_code == 200
+            fleet.replicas[url] = int(fleet.read_until(r"is ready on \S+, as process (\d+)")[1])
+        finally:
+            stop.set()
+        for each in clients:
+            each.result()
+    assert set(outcomes) == {200}  # none of these had begun on it
+
+    wait_until(lambda: workers(fleet) == set(fleet.replicas))
+    with ThreadPoolExecutor(6) as pool:
+        bodies = [{"prompt": [251 + i], "max_tokens": 60, "ignore_eos": True} for i in range(6)]
+        assert {reply.status_code for reply in pool.map(lambda b: fleet.http.post(TEXT, json=b), bodies)} == {
+            200
+        }
+    assert metrics_of(fleet, url)[f"requests_total {TEXT} 200"] > 0
+
+
+def test_sigterm_finishes_open_streams_and_leaves_no_process(fleet):
+    family = children(fleet.process)
+    with fleet.http.stream("POST", TEXT, json=LONG | {"n": 1}) as response:
+        fleet.process.terminate()
+        text = response.read().decode()
+    assert '"finish_reason":"length"' in text and text.endswith("data: [DONE]\n\n")
+    assert (fleet.process.wait(PATIENCE), fleet.process.stderr.read()) == (0, "")
+    assert all(map(is_gone, family))
+
+
+def test_without_a_key_changes_to_the_router_are_undone_and_its_death_ends_the_command(artifact):
+    with running(artifact) as fleet:
+        assert fleet.log.count(f"on {max(host.usable_cores() // 2, 1)} thread") >= 1
+        assert "<!doctype html>" in fleet.http.get("/").text
+        models = fleet.http.get("/v1/models", headers={"origin": "http://app.test"})
+        assert "access-control-allow-origin" not in models.headers
+
+        first, _ = fleet.replicas
+        assert fleet.http.post(
+            "/add_worker", params={"url": first.replace("127.0.0.1", "localhost")}
+        ).is_success
+        assert fleet.http.post("/remove_worker", params={"url": first}).is_success
+        fleet.read_until("Warning: a client has added a worker")
+        wait_until(lambda: workers(fleet) == set(fleet.replicas))
+
+        family = children(fleet.process)
+        os.kill(*set(family) - set(fleet.replicas.values()), signal.SIGKILL)
+        assert fleet.process.wait(PATIENCE) == 1
+        assert "Error: The router has stopped. It was ended by signal 9." in fleet.process.stderr.read()
+        assert all(map(is_gone, family))
+
+
+def test_no_process_outlives_a_killed_parent(artifact):
+    with running(artifact) as fleet:
+        family = children(fleet.process)
+        fleet.process.kill()
+        try:
+            wait_until(lambda: all(map(is_gone, family)))
+        except AssertionError:
+            for pid in family:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            raise
+
+
+def refusal(artifact, *options):
+    done = CliRunner().invoke(serve, [str(artifact), *TWO, *options], env={"TVMSTACK_API_KEY": None})
+    return str(done.exception)
+
+
+def test_a_replica_that_cannot_start_stops_the_command_with_its_error(artifact):
+    before = children(SimpleNamespace(pid=os.getpid()))
+    assert re.match(r"Replica \d \(cpu\) cannot start. The model needs", refusal(artifact, "--memory", "1kB"))
+    assert set(children(SimpleNamespace(pid=os.getpid()))) <= set(before)
+
+
+def test_what_cannot_work_is_refused_before_anything_starts(artifact, monkeypatch):
+    assert "no library for cuda" in refusal(artifact, "--device", "cuda")
+    assert "Name them" in refusal(artifact, "--device", "auto")
+    assert "there is no API key" in refusal(artifact, "--host", "0.0.0.0")
+    assert "--max-body" in refusal(artifact, "--max-body", "1")
+    assert "tensor model, whose binary requests" in refusal(TENSOR)
+    monkeypatch.setitem(sys.modules, "vllm_router", None)
+    assert "pip install vllm-router" in refusal(artifact)
+    monkeypatch.setattr(router, "running_bundle", lambda: True)
+    assert "which a bundle does not hold" in refusal(artifact)
+
+
+def test_replicas_share_the_cores_and_the_memory_that_they_have_in_common(monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 5)
+    monkeypatch.setattr(host, "free_memory", lambda: 900)
+
+    def gpu(index, integrated=False):
+        card = SimpleNamespace(integrated=integrated, software=False)
+        return SimpleNamespace(kind="vulkan", index=index, card=card)
+
+    cpu = SimpleNamespace(kind="cpu", index=0, card=None)
+    shares = [Share(3, 300), Share(None, None), Share(2, 300), Share(None, 300)]
+    assert share_out([cpu, gpu(0), cpu, gpu(1, integrated=True)], False) == shares
+    assert share_out([cpu] * 6, True) == [Share(1, None)] * 6
+    assert share_out([gpu(0), gpu(0)], True) == [Share(None, None)] * 2
+    with pytest.raises(DeviceError, match="2 replicas would be on vulkan:0"):
+        share_out([gpu(0), gpu(0)], False)
