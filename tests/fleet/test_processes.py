@@ -16,14 +16,16 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
+import tvm_stack
 from tests.artifact.copies import TENSOR
 from tests.engine.fakes import PATIENCE, wait_until
 from tests.server.serving import metrics
 from tvm_stack.cli.serve import serve
 from tvm_stack.errors import DeviceError
-from tvm_stack.fleet import router
+from tvm_stack.fleet import replica, router
 from tvm_stack.fleet.shares import Share, share_out
 from tvm_stack.runtime import host
+from tvm_stack.server.listen import bind
 
 KEY = "sesame"
 TWO = ["--port", "0", "--device", "cpu", "--device", "cpu"]
@@ -84,6 +86,10 @@ def workers(fleet):
     return set(fleet.http.get("/list_workers").json()["urls"])
 
 
+def load_on(fleet, url):
+    return next(each["load"] for each in fleet.http.get("/workers").json()["workers"] if each["url"] == url)
+
+
 def test_options_reach_the_replicas_and_the_key_is_on_no_child_s_command_line(fleet):
     assert workers(fleet) == set(fleet.replicas) and len(children(fleet.process)) == 3
     for url, pid in fleet.replicas.items():
@@ -95,6 +101,7 @@ def test_options_reach_the_replicas_and_the_key_is_on_no_child_s_command_line(fl
         assert {"--draft=ngram", "--behind-router"} <= set(
             Path(f"/proc/{pid}/cmdline").read_text().split("\0")
         )
+        assert "\0TVMSTACK_FREE_MEMORY=" in Path(f"/proc/{pid}/environ").read_text()
     assert not any(KEY in Path(f"/proc/{pid}/cmdline").read_text() for pid in children(fleet.process))
     assert "The router's metrics are on 127.0.0.1:" in fleet.log
 
@@ -119,31 +126,29 @@ def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(f
         os.kill(fleet.replicas[url], signal.SIGSTOP)  # so that requests gather on it
         clients = [pool.submit(client, stream) for stream in (False, True) * 2]
         try:
-            loads = lambda: {w["url"]: w["load"] for w in fleet.http.get("/workers").json()["workers"]}  # noqa: E731
             body = {"prompt": [5], "max_tokens": 2}  # its prefix is there
             with ThreadPoolExecutor(1) as another:
                 waiting = another.submit(fleet.http.post, TEXT, json=body)
-                wait_until(lambda: loads()[url] > 1 and len(outcomes) >= 4)
+                wait_until(lambda: load_on(fleet, url) > 1 and len(outcomes) >= 4)
                 os.kill(fleet.replicas[url], signal.SIGKILL)
                 assert waiting.result().status_code == 200
             with pytest.raises(httpx.RemoteProtocolError):
                 list(lines)
             fleet.read_until("has stopped, and restarts in 0.5 s. It was ended by signal 9")
             assert fleet.http.get("/health").status_code == 200
-            fleet.replicas[url] = int(fleet.read_until(r"is ready on \S+, as process (\d+)")[1])
+            count = len(outcomes)
+            wait_until(lambda: len(outcomes) >= count + 4)
         finally:
             stop.set()
         for each in clients:
             each.result()
     assert set(outcomes) == {200}  # none of these had begun on it
 
+    fleet.replicas[url] = int(fleet.read_until(r"is ready on \S+, as process (\d+)")[1])
     wait_until(lambda: workers(fleet) == set(fleet.replicas))
-    with ThreadPoolExecutor(6) as pool:
-        bodies = [{"prompt": [251 + i], "max_tokens": 60, "ignore_eos": True} for i in range(6)]
-        assert {reply.status_code for reply in pool.map(lambda b: fleet.http.post(TEXT, json=b), bodies)} == {
-            200
-        }
-    assert metrics_of(fleet, url)[f"requests_total {TEXT} 200"] > 0
+    with fleet.http.stream("POST", TEXT, json=LONG | {"prompt": [251]}):  # so the next goes to the other
+        assert fleet.http.post(TEXT, json={"prompt": [252], "max_tokens": 1}).status_code == 200
+    wait_until(lambda: any(name.startswith("sequences_total") for name in metrics_of(fleet, url)))
 
 
 def test_sigterm_finishes_open_streams_and_leaves_no_process(fleet):
@@ -214,6 +219,32 @@ def test_what_cannot_work_is_refused_before_anything_starts(artifact, monkeypatc
     assert "which a bundle does not hold" in refusal(artifact)
 
 
+def test_a_stopped_engine_is_restarted_with_pauses_that_grow_until_it_has_settled(monkeypatch, capsys):
+    class Child(SimpleNamespace):
+        def __init__(self, *arguments):
+            super().__init__(alive=True, process=SimpleNamespace(pid=0), ending=lambda: "")
+
+        def kill(self):
+            self.alive = False
+
+    answers = {
+        "/v1/models": (200, {"data": [{}]}),
+        "/health": (503, {"error": {"code": None, "message": "The engine has stopped."}}),
+    }
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(replica, "Child", Child)
+    monkeypatch.setattr(replica, "ask", lambda place, path, key: answers[path])
+    monkeypatch.setattr(replica, "time", clock)
+    with bind("127.0.0.1", 0) as place:
+        one = replica.Replica("It", place, [], {})
+        for served in [1] * 8 + [61]:
+            for seconds in (0, served, 0, 30):  # ready, found sick, found dead, started again
+                clock.now += seconds
+                one.tend()
+    pauses = re.findall(r"restarts in (\S+) s", capsys.readouterr().err)
+    assert list(map(float, pauses)) == [0.5, 1, 2, 4, 8, 16, 30, 30, 0.5]
+
+
 def test_replicas_share_the_cores_and_the_memory_that_they_have_in_common(monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 5)
     monkeypatch.setattr(host, "free_memory", lambda: 900)
@@ -229,3 +260,9 @@ def test_replicas_share_the_cores_and_the_memory_that_they_have_in_common(monkey
     assert share_out([gpu(0), gpu(0)], True) == [Share(None, None)] * 2
     with pytest.raises(DeviceError, match="2 replicas would be on vulkan:0"):
         share_out([gpu(0), gpu(0)], False)
+
+
+def test_a_replica_plans_with_its_share_of_the_memory(artifact, monkeypatch):
+    monkeypatch.setenv("TVMSTACK_FREE_MEMORY", "200001000")  # all but a kilobyte is for the process itself
+    with pytest.raises(DeviceError, match="The model needs"):
+        tvm_stack.load(artifact, "cpu")
