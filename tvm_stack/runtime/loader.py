@@ -68,7 +68,7 @@ def _load(
 
 def import_tvm() -> None:
     """TVM's FFI imports torch if it can, which costs seconds and 200 MB. Hide it for that moment."""
-    if "tvm" in sys.modules:
+    if sys.modules.get("tvm"):
         return
     hide = "torch" not in sys.modules
     if hide:
