@@ -16,6 +16,7 @@ from tests.compiler.comparing import open_source
 from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.manifest import Library, Requirements
 from tvm_stack.artifact.reader import read_manifest, rebuild_command
+from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler import build
 from tvm_stack.compiler.budget import folder_bytes
 from tvm_stack.compiler.calls import module_calls
@@ -23,6 +24,7 @@ from tvm_stack.compiler.recipe import read_recipe
 from tvm_stack.compiler.rules import match_rules
 from tvm_stack.compiler.samples import token_windows
 from tvm_stack.errors import BuildError
+from tvm_stack.kernels.ops import Attention
 from tvm_stack.texts import reference_text
 
 TEXT = reference_text("objects").replace(". ", ".\n")
@@ -86,7 +88,9 @@ def test_a_size_is_spent_on_what_loses_most_and_counts_the_libraries(checkpoint,
         """In place of seconds of compiling: a library that grows with a second format, as real ones do."""
         count = len({call.weight.format for call in module_calls(graph) if call.weight})
         (folder / f"{count}.so").write_bytes(bytes(8000 * count))
-        return (Library("cpu", f"{count}.so", Requirements("cpu", "Linux", "x86_64"), 1, 1, 0, (), ()),)
+        layers = [call.op for call in module_calls(graph) if isinstance(call.op, Attention)]
+        pools = tuple(ArrayType((op.page_elements,), op.kv_dtype) for op in layers)
+        return (Library("cpu", f"{count}.so", Requirements("cpu", "Linux", "x86_64"), 1, 1, 0, pools, ()),)
 
     monkeypatch.setattr(build, "compile_libraries", compile_libraries)
     small = tvm_stack.build(checkpoint, BEST_VARIANT, "q4", keep={"lm_head": "q4"}, output=tmp_path / "small")
