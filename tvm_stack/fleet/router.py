@@ -50,6 +50,8 @@ def routing(replicas: int) -> dict[str, Any]:
         # A shared system prompt draws all to one replica until this gap sends one to another. From then on
         # new conversations tie, and go by load. A smaller gap would move conversations that have begun.
         "balance_abs_threshold": replicas,
+        # A batch's answers often end together. At its default of 1.5, the dip would move many conversations.
+        "balance_rel_threshold": 8.0,
         # A retry may go to the same dead replica, so its circuit must open with tries to spare. Yet one
         # request that fails everywhere must not open a second circuit.
         "retry_max_retries": 5,
