@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ def build(
     size: int | str | None = None,
     calibrate: PathLike | None = None,
     calibration_tokens: int | None = None,
+    tensor_parallel: int | None = None,
     trust: Trust | None = None,
 ) -> Path:
     """Compile a model, or add targets to an artifact. Returns the artifact's folder.
@@ -56,6 +58,7 @@ def build(
     For a language model, `keep` gives some matrices other formats, as in ["o_proj=q8"] or {"o_proj": "q8"}.
     `size`, such as "250MB", is the most that the artifact may take: what loses most at q4 is raised to q8.
     `calibrate` is a text file to fit the rounding to. `trust` is as for `load`, where `model` is an artifact.
+    `tensor_parallel` splits it among that many devices.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts.
@@ -64,7 +67,7 @@ def build(
     from tvm_stack.artifact.reader import looks_like_artifact
     from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
-    from tvm_stack.compiler.options import build_options
+    from tvm_stack.compiler.options import build_options, rank_option
     from tvm_stack.compiler.progress import Progress
     from tvm_stack.compiler.recipe import read_recipe
     from tvm_stack.frontend.hub import Location, SourceOptions
@@ -80,6 +83,8 @@ def build(
     tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     language_options = {"lora": lora, "rope_scaling": rope_scaling, "keep": keep or None, "size": size}
     language_options |= {"calibrate": calibrate, "calibration_tokens": calibration_tokens}
+    ranks = rank_option(tensor_parallel, size)
+    language_options |= {"tensor_parallel": ranks if ranks > 1 else None}
     if isinstance(model, str | os.PathLike):
         recover(Path(model).expanduser())
     if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
@@ -98,7 +103,9 @@ def build(
                 f"--size chooses between q4 and q8, so --quant {quant} does not apply. Leave it out."
             )
         quant = "q4"
-    options = replace(build_options(targets, quant or "q8", kv, dump), quant_given=bool(quant), recipe=recipe)
+    options = replace(
+        build_options(targets, quant or "q8", kv, dump), quant_given=bool(quant), recipe=recipe, ranks=ranks
+    )
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
     found = identify(model, revision, reading, example_inputs, dynamic_shapes)
@@ -111,6 +118,7 @@ def build(
         found.name,
         *([] if not quant and isinstance(found, Location) and found.may_be_quantized else [options.quant]),
         *recipe.words,
+        *[f"tp{ranks}"] * (ranks > 1),
         *([f"kv{kv}"] if kv else []),
         *(Path(t).stem for t in options.targets),
     ]
@@ -175,6 +183,9 @@ def load(
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
+    For a tensor-parallel artifact this starts the other ranks, and `threads` and `memory` are for each. Under
+    torchrun it returns only on rank 0; the others do their part until it closes, and then exit.
+
     `trust` is a public key's file, or a list of them, one of which must have signed the artifact and any
     draft. The default is $TVMSTACK_TRUST; where that is not set either, no signature is needed.
     """
@@ -184,14 +195,17 @@ def load(
     from tvm_stack.engine.model import LanguageModel
     from tvm_stack.engine.ngram import NgramDrafter
     from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.runtime.batch import GroupRunner
     from tvm_stack.runtime.loader import load_runners
+    from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.runtime.tensor_loader import load_tensor_step
 
     settings = EngineSettings(max_batch, batch_wait, step_tokens)
-    folder, keys = Path(path).expanduser(), trusted_keys(trust)
+    folder, keys, place = Path(path).expanduser(), trusted_keys(trust), launched_place()
 
     def read(watch: Watch) -> LanguageModel | TensorModel:
-        if isinstance(manifest := open_any_artifact(folder, keys, watch), TensorManifest):
+        manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
+        if isinstance(manifest, TensorManifest):
             unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
             if names := [
                 f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None
@@ -203,11 +217,15 @@ def load(
         if draft is not None and draft != "ngram":
             artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
         check_tokenizers(artifacts)
-        runner, *small = load_runners(
-            artifacts, device, threads, max_context, memory, max_batch, bool(deterministic)
-        )
+        options = device, threads, max_context, memory, max_batch, bool(deterministic)
+        runner, *small = load_runners(artifacts, *options)
         drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
-        return LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+        with ExitStack() as undo:
+            if isinstance(runner, GroupRunner):
+                undo.callback(runner.close)
+            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+            undo.pop_all()
+        return model
 
     return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment
 
@@ -233,7 +251,7 @@ def tune(
     was built from. `restart` forgets what earlier runs tried. `trust` is as for `load`.
     """
     refuse_in_bundle("Tuning")
-    from tvm_stack.artifact.reader import open_any_artifact
+    from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
     from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.compiler.progress import Progress
@@ -257,6 +275,7 @@ def tune(
     recover(folder)
     with watching() as watch:  # until the session has read the graph
         manifest = open_any_artifact(folder, trusted_keys(trust), watch)
+        refuse_ranks(folder, manifest, "tuned")
         check_output(options.output)
         choice = choose_device(manifest, device)
         import_tvm()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.reader import refuse_ranks
 from tvm_stack.compiler.losses import Loss, matrix_losses
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError, SourceError
@@ -48,6 +49,8 @@ def compare(
     layers: int = 0,
 ) -> Report:
     """Given the artifact's `folder`, it also finds that many of the matrices that lose most."""
+    if folder and layers:
+        refuse_ranks(folder, manifest, "measured matrix by matrix, as --layers asks")
     tokens = min(tokens, model.runner.max_context)
     if manifest.text.has_tokenizer or text is not None:
         ids = model.tokenize((default_text() if text is None else text)[: tokens * _CHARACTERS_PER_TOKEN])[

@@ -37,17 +37,17 @@ def test_a_language_model_gives_the_tokens_of_transformers(version):
     np.testing.assert_allclose(rows.max(axis=1), source["logprobs"], atol=0.1)  # activations are int8
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_tensor_model_gives_the_outputs_of_torch(version):
-    source = expected(folder := stored(version, "tensor"))
+def test_a_tensor_model_gives_the_outputs_of_torch():
+    source = expected(folder := stored(1, "tensor"))  # version 2 is only for ranks
     with tvm_stack.load(folder) as model:
         np.testing.assert_allclose(
             model.run({"input": source["input"]})["output"], source["output"], atol=1e-5
         )
 
 
-@pytest.mark.parametrize("kind", ["language", "tensor"])
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    ("version", "kind"), [(1, "tensor"), *((version, "language") for version in VERSIONS)]
+)
 def test_the_commands_take_it(version, kind):
     for command in (["inspect"], ["verify", "--self-test"]):
         done = in_process(*command, stored(version, kind))

@@ -13,10 +13,13 @@ from tvm_stack.artifact.files import is_inner_name
 from tvm_stack.artifact.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
+    ONE_DEVICE_VERSION,
     SIGNATURE_FILE,
     AnyManifest,
     Library,
     Manifest,
+    rank_count,
+    rank_folder,
 )
 from tvm_stack.artifact.tensors import EncoderInfo, TensorInfo
 from tvm_stack.artifact.weights import FORMATS, ArrayType, Weight
@@ -32,13 +35,41 @@ _ENCODER_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_id
 def check_consistency(manifest: AnyManifest) -> None:
     """Raises a ValueError whose message goes on from "the manifest is damaged"."""
     _check_names(manifest)
-    _need_one_of(manifest.quant, FORMATS, "quant")
-    _need_distinct((weight.name for weight in manifest.weights), "weights")
-    _need_distinct((library.target for library in manifest.libraries), "libraries")
-    for weight in manifest.weights:
+    split = manifest.format_version != ONE_DEVICE_VERSION
+    _need(rank_count(manifest) > 1 if split else not rank_count(manifest), "its ranks do not fit its version")
+    if isinstance(manifest, Manifest) and split:
+        _check_ranks(manifest)
+    else:
+        _check_model(manifest)
+
+
+def _check_ranks(manifest: Manifest) -> None:
+    _need(manifest.libraries == manifest.ranks[0].libraries, "its libraries are not those of rank 0")
+    _check_weights(manifest.weights)
+    for index, rank in enumerate(manifest.ranks):
+        _need(f"{rank_folder(index)}/{GRAPH_FILE}" in manifest.files, f"it lists no graph for rank {index}")
+        _need(_shared(rank.libraries) == _shared(manifest.libraries), f"rank {index} has other libraries")
+        _check_names(part := manifest.of_rank(index))
+        _check_model(part)
+
+
+def _shared(libraries: Iterable[Library]) -> list[tuple[object, ...]]:
+    """What ranks must agree on, to take the same steps."""
+    return [(each.target, each.max_step_tokens, each.max_head_rows, each.pool_windows) for each in libraries]
+
+
+def _check_weights(weights: Collection[Weight]) -> None:
+    _need_distinct((weight.name for weight in weights), "weights")
+    for weight in weights:
         _need(weight.format == FORMATS.get(weight.format.name), f"{weight.name} has an unknown format")
         _need(len(weight.shape) == 2 or not weight.format.quantized, f"{weight.name} is not a matrix")
         _check_arrays(weight.arrays.values(), weight.name)
+
+
+def _check_model(manifest: AnyManifest) -> None:
+    _need_one_of(manifest.quant, FORMATS, "quant")
+    _need_distinct((library.target for library in manifest.libraries), "libraries")
+    _check_weights(manifest.weights)
     weights = {weight.name: weight for weight in manifest.weights}
     for library in manifest.libraries:
         _check_library(library, weights)

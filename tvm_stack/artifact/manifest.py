@@ -15,7 +15,9 @@ ANSWERS_FILE = "selftest.json"
 TENSOR_ANSWERS_FILE = "selftest.tensors"  # safetensors, under a name that no weight file has
 REFERENCE_PREFIX = "reference_"  # of a library's host functions that the self-test compares kernels with
 FORMAT_NAME = "tvmstack-artifact"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest, which only an artifact with ranks needs
+ONE_DEVICE_VERSION = 1
+ALL_REDUCE = "tvm_stack.all_reduce"  # a rank's library calls it as (term, ..., out)
 
 Positive = Annotated[int, msgspec.Meta(gt=0, le=2**40)]
 
@@ -137,9 +139,17 @@ class Calibration(msgspec.Struct, frozen=True):
     unseen: tuple[str, ...] = ()  # matrices, and experts as NAME[INDEX], that none of them reached
 
 
+class Rank(msgspec.Struct, frozen=True):
+    """One device's part of a tensor-parallel model. Its own files are in `rank_folder`."""
+
+    libraries: Annotated[tuple[Library, ...], msgspec.Meta(min_length=1)]
+    weights: tuple[Weight, ...]  # its parts, and the weights that all ranks hold whole
+    layers: tuple[AttentionLayer, ...]
+
+
 class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT_NAME
-    format_version: int = FORMAT_VERSION
+    format_version: int = ONE_DEVICE_VERSION
     tvmstack_version: str
     tvm_version: str
     name: str
@@ -165,6 +175,20 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
     keep: tuple[str, ...] = ()  # the build's rules, as PATTERN=FORMAT
     size_budget: Count | None = None  # bytes
     calibration: Calibration | None = None
+    ranks: tuple[Rank, ...] = ()  # with any, `weights` describes the whole model, and `libraries` is rank 0's
+
+    def of_rank(self, index: int) -> "Manifest":
+        """As if that rank's part were a whole artifact."""
+        rank = self.ranks[index]
+        others = tuple(f"{rank_folder(other)}/" for other in range(len(self.ranks)) if other != index)
+        return msgspec.structs.replace(
+            self,
+            libraries=rank.libraries,
+            weights=rank.weights,
+            model=msgspec.structs.replace(self.model, layers=rank.layers),
+            files={name: record for name, record in self.files.items() if not name.startswith(others)},
+            ranks=(),
+        )
 
 
 class TensorManifest(BaseManifest, frozen=True, kw_only=True):
@@ -173,3 +197,12 @@ class TensorManifest(BaseManifest, frozen=True, kw_only=True):
 
 
 AnyManifest = Manifest | TensorManifest
+
+
+def rank_folder(index: int) -> str:
+    return f"rank-{index}"
+
+
+def rank_count(manifest: AnyManifest) -> int:
+    """0 for an artifact that runs on one device."""
+    return len(manifest.ranks) if isinstance(manifest, Manifest) else 0

@@ -22,6 +22,7 @@ from tvm_stack.artifact.manifest import (
     AnyManifest,
     Manifest,
     TensorManifest,
+    rank_count,
 )
 from tvm_stack.artifact.signature import check_signature
 from tvm_stack.artifact.watch import Watch, steadily
@@ -60,13 +61,25 @@ def language_manifest(folder: Path, manifest: AnyManifest) -> Manifest:
     return manifest
 
 
-def open_any_artifact(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> AnyManifest:
+def refuse_ranks(folder: Path, manifest: AnyManifest, done: str) -> None:
+    """`done` is what cannot be done to a tensor-parallel artifact, such as "tuned"."""
+    if ranks := rank_count(manifest):
+        raise ArtifactError(
+            f"{folder} is split among {ranks} ranks, and cannot be {done}. "
+            "Build one without --tensor-parallel for that."
+        )
+
+
+def open_any_artifact(
+    folder: Path, keys: Keys | None = None, watch: Watch | None = None, rank: int | None = None
+) -> AnyManifest:
     """The manifest, once this release is known to run it and every listed file matches.
 
     With `keys`, one of them must have signed it. A caller that goes on to read the files gives its `watch`.
+    Of a tensor-parallel artifact, a `rank` reads and checks only its own files.
     """
     if watch is None:
-        return steadily(lambda watch: open_any_artifact(folder, keys, watch))
+        return steadily(lambda watch: open_any_artifact(folder, keys, watch, rank))
     manifest = read_any_manifest(folder, keys, watch)
     installed = importlib.metadata.version("apache-tvm")
     if manifest.tvm_version != installed:
@@ -74,7 +87,13 @@ def open_any_artifact(folder: Path, keys: Keys | None = None, watch: Watch | Non
             f"{folder} was compiled with TVM {manifest.tvm_version}, and this machine has TVM {installed}. "
             f"Install the same, or rebuild it with `{rebuild_command(manifest, folder)}`."
         )
-    check_files(folder, manifest)
+    own = (
+        rank is not None
+        and isinstance(manifest, Manifest)
+        and rank < len(manifest.ranks)
+        and manifest.of_rank(rank)
+    )
+    check_files(folder, own or manifest)
     return manifest
 
 
@@ -116,10 +135,11 @@ def parse_manifest(data: bytes, path: Path) -> AnyManifest:
             f"{path} is not the manifest of a tvmstack artifact. Make one with `tvmstack build`."
         )
     try:
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
+        if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise ArtifactError(
                 f"{path} has format version {version!r:.20}, and tvmstack {__version__} reads "
-                f"version {FORMAT_VERSION}. Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
+                f"version 1 to {FORMAT_VERSION}. "
+                "Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
             )
         manifest = (
             msgspec.convert(fields, TensorManifest)
@@ -148,9 +168,17 @@ def check_files(folder: Path, manifest: AnyManifest) -> None:
     if manifest.weight_files:  # a benchmark's artifact has only the shapes
         from tvm_stack.artifact.weight_files import WeightFiles  # which needs NumPy
 
-        with WeightFiles(folder, manifest) as stored:
-            for array in (array for weight in manifest.weights for array in weight.arrays.items()):
-                stored.find(*array)
+        for part in _parts(manifest):
+            with WeightFiles(folder, part) as stored:
+                for array in (array for weight in part.weights for array in weight.arrays.items()):
+                    stored.find(*array)
+
+
+def _parts(manifest: AnyManifest) -> list[AnyManifest]:
+    """Each rank's manifest, or else the whole."""
+    if isinstance(manifest, Manifest) and manifest.ranks:
+        return [manifest.of_rank(rank) for rank in range(len(manifest.ranks))]
+    return [manifest]
 
 
 def _check_places_and_sizes(folder: Path, manifest: AnyManifest) -> None:
@@ -179,6 +207,7 @@ def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
     options = {
         "--quant": None if chosen else manifest.quant,
         "--kv": "q8" if isinstance(manifest, Manifest) and manifest.model.kv_dtype == "int8" else None,
+        "--tensor-parallel": str(rank_count(manifest) or ""),
         "--revision": source.revision,
         "--lora": source.lora,
         "--rope-scaling": source.rope_scaling,

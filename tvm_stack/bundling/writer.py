@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tvm_stack.artifact.keys import Trust, trusted_keys
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, AnyManifest
-from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest, refuse_ranks
 from tvm_stack.artifact.staging import staged_file, staged_folder
 from tvm_stack.bundling import layout
 from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
@@ -76,6 +76,7 @@ def _check_name(output: Path, packed: bool, artifact: Path | None) -> None:
 
 
 def _devices(manifest: AnyManifest, artifact: Path, platform: Platform) -> set[str]:
+    refuse_ranks(artifact, manifest, "bundled, since ranks need torch")
     needs = [library.requires for library in manifest.libraries]
     if found := {each.device for each in needs if (each.system, each.machine) == ("Linux", platform.machine)}:
         return found

@@ -49,6 +49,12 @@ from tvm_stack.cli.common import trust_option
     help="The KV cache's format. Default: f16, or f32 with --quant f32.",
 )
 @click.option(
+    "--tensor-parallel",
+    type=int,
+    metavar="N",
+    help="Split a language model among N devices, each with its own process.",
+)
+@click.option(
     "-o",
     "--output",
     metavar="DIR",

@@ -10,6 +10,7 @@ from tvm_stack.artifact.conditions import describe
 from tvm_stack.artifact.keys import Keys, fingerprint, trusted_keys
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, TensorManifest
 from tvm_stack.artifact.watch import Watch, steadily
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.cli.common import json_option, print_fields, print_json, trust_option
 from tvm_stack.errors import ArtifactError, TrustError
 
@@ -138,10 +139,12 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
     model, text, layers = manifest.model, manifest.text, Counter(manifest.model.layers)
-    token_bytes = sum(map(byte_size, manifest.libraries[0].pools)) / model.page_size
+    pools = [pool for part in manifest.ranks or [manifest] for pool in part.libraries[0].pools]
+    token_bytes = sum(map(byte_size, pools)) / model.page_size
     return {
         **({"requantized": f"{len(manifest.requantized)} tensors"} if manifest.requantized else {}),
         **_recipe_fields(manifest),
+        **_rank_fields(manifest),
         "layers": "; ".join(
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
             + (f", window {layer.window}" if layer.window else "")
@@ -159,6 +162,20 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
         "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token"
         + " within the windows" * any(layer.window for layer in layers),
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
+    }
+
+
+def _rank_fields(manifest: Manifest) -> dict[str, str]:
+    from tvm_stack.runtime.memory import byte_size, format_bytes
+
+    def size(weights: tuple[Weight, ...]) -> int:
+        return sum(byte_size(array) for weight in weights for array in weight.arrays.values())
+
+    return {
+        f"rank {index}": f"{format_bytes(size(rank.weights))}, "
+        f"{size(rank.weights) / size(manifest.weights):.0%} of the weights; "
+        f"{rank.layers[0].heads} heads over {rank.layers[0].kv_heads} KV heads"
+        for index, rank in enumerate(manifest.ranks)
     }
 
 

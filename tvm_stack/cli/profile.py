@@ -66,13 +66,14 @@ def profile(
 ) -> None:
     """Time each kernel against this machine's ceilings, with the time spent outside kernels."""
     from tvm_stack.artifact.manifest import TensorManifest
-    from tvm_stack.artifact.reader import read_any_manifest
+    from tvm_stack.artifact.reader import read_any_manifest, refuse_ranks
 
     sizes = parse_sizes(size)
     _check_files(roofline, trace)
     keys = settings["trust"] = trusted_keys(settings.get("trust"))  # once, as it may be a pipe
     folder = _artifact_of(artifact, [settings["device"]], keys)
-    tensors = isinstance(read_any_manifest(folder, keys), TensorManifest)
+    refuse_ranks(folder, manifest := read_any_manifest(folder, keys), "profiled")
+    tensors = isinstance(manifest, TensorManifest)
     _check_flags(tensors)
     progress = partial(click.echo, err=True)
     with open_model(str(folder), draft=None, max_batch=max(batch, MAX_BATCH), **settings) as model:

@@ -62,6 +62,11 @@ def _check_artifact(folder: Path) -> Manifest:
             f"{manifest.name} is a tensor model, whose binary requests the router cannot carry. Give one "
             "--device, and put several such servers behind any HTTP load balancer."
         )
+    if manifest.ranks:
+        raise TvmStackError(
+            f"{manifest.name} is split among {len(manifest.ranks)} ranks, which take the devices from one "
+            "--device on. For replicas of it, start several servers and put a router before them."
+        )
     return manifest
 
 

@@ -82,15 +82,18 @@ def serve(
         served_model_name, max_queue, api_key, cors_origin, drain_timeout, max_body * 2**20, behind_router
     )
 
-    from tvm_stack.artifact.manifest import TensorManifest
+    from tvm_stack.artifact.manifest import TensorManifest, rank_count
     from tvm_stack.artifact.reader import looks_like_artifact, read_any_manifest
     from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.server.app import App
     from tvm_stack.server.listen import Server, allow_many_connections, bind, is_loopback, url_of
 
     # A model's kind is known at once for an artifact, and for anything else only after its build.
     if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
-        _check_flags(tensors=isinstance(read_any_manifest(folder), TensorManifest))
+        _check_flags(tensors=isinstance(manifest := read_any_manifest(folder), TensorManifest))
+        if rank_count(manifest) and len(device) == 1 and (place := launched_place()) and place.rank:
+            open_model(device=device[0], **model_settings)  # only rank 0 listens; this ends the process
     with bind(host, port) as listener:
         if len(device) > 1:
             from tvm_stack.cli.replicas import serve_replicas
@@ -123,6 +126,8 @@ def serve(
                 if sys.stderr.isatty() and not isinstance(model, TensorModel):  # scripts read the last line
                     click.echo(f"The chat page is at {url_of(listener)}/", err=True)
                 server.run([listener])
+            if server.failure:
+                raise TvmStackError(server.failure)
 
 
 def _check_flags(tensors: bool) -> None:

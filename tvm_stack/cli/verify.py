@@ -107,7 +107,7 @@ def verify(
                 click.echo(lack, err=True)
             if not alone and (not tested or tested.passed):
                 try:
-                    layers = (5 if text else 0) if layers is None else layers
+                    layers = (5 if text and not manifest.ranks else 0) if layers is None else layers
                     report = _compare(
                         model, manifest, source, text, tokens, trust_remote_code, artifact, layers
                     )

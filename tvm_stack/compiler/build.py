@@ -10,17 +10,25 @@ import tvm
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.manifest import GRAPH_FILE, AttentionLayer, Calibration, Manifest, ModelInfo
+from tvm_stack.artifact.manifest import (
+    FORMAT_VERSION,
+    GRAPH_FILE,
+    ONE_DEVICE_VERSION,
+    Calibration,
+    Manifest,
+    ModelInfo,
+)
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.budget import Budget, folder_bytes, other_bytes, weight_bytes
 from tvm_stack.compiler.calibrate import calibrate, calibrated_weights, matrix_names
-from tvm_stack.compiler.calls import module_calls, shape_of
+from tvm_stack.compiler.calls import attention_layers, module_weights, shape_of
 from tvm_stack.compiler.check import check_graph
 from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.options import BuildOptions
+from tvm_stack.compiler.parallel.ranks import Ranks
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.rules import match_rules
@@ -34,7 +42,7 @@ from tvm_stack.frontend.sensitivity import measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.frontend.tokenizer import export_source_text
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention
+from tvm_stack.kernels.ops import PAGE_SIZE
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.quantize import Floats, dequantize, quantize
@@ -82,6 +90,7 @@ class _Build:
         matrices = {part.source for w in self._weights if _has_chosen_format(w) for part in w.parts}
         match_rules(source, options.recipe.rules, among=matrices)  # only the graph tells which are routers
         self._model = _describe(self._graph, source, options)
+        self._ranks = Ranks(self._main, self._model, options) if options.ranks > 1 else None
         self._text = export_source_text(source.location, folder, self._model.vocab_size)
         self._samples = Samples(folder, self._text, self._model, options.recipe.text)
 
@@ -95,6 +104,9 @@ class _Build:
             calibrated_weights(self._graph, self.source, self.kept)
         windows = self._samples.for_calibration() if recipe.text else None
         error = self._check(self.kept.importance)
+        if self._ranks:
+            with self._progress.stage(f"Checking its {self._options.ranks} ranks against Transformers"):
+                error = max(error, self._ranks.check(self.source))
         manifest = self._compile(error)
         if budget:
             manifest = self._fill(budget, manifest)
@@ -103,9 +115,7 @@ class _Build:
 
     @property
     def _weights(self) -> list[Weight]:
-        return list(
-            {call.weight.name: call.weight for call in module_calls(self._graph) if call.weight}.values()
-        )
+        return module_weights(self._graph)
 
     def _import(self, chosen: Mapping[str, Format]) -> tvm.IRModule:
         options = self._options
@@ -115,7 +125,9 @@ class _Build:
         graph = import_decoder(self.source, precision)
         passes = PassRunner(options.dump and options.dump / "graph")
         passes.record(graph, "Import")
-        return passes.run(graph, graph_passes())
+        *fusions, split_head = graph_passes()
+        self._main = passes.run(graph, fusions)
+        return passes.run(self._main, [split_head])
 
     def _check(self, importance: Importance | None = None) -> float:
         with self._progress.stage("Checking the graph against Transformers"):
@@ -124,7 +136,11 @@ class _Build:
     def _compile(self, check_error: float) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
         (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(self._graph), encoding="utf-8")
+        compiling = self._backends, self._folder, self._options.dump, self._progress
+        ranks = self._ranks.compile(*compiling) if self._ranks else ()
         return Manifest(
+            format_version=FORMAT_VERSION if ranks else ONE_DEVICE_VERSION,
+            ranks=ranks,
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,
             name=location.name,
@@ -136,9 +152,9 @@ class _Build:
             model=self._model,
             text=self._text,
             check_error=float(f"{check_error:.1e}"),
-            libraries=compile_libraries(
-                LoweredLibrary, self._graph, self._backends, self._folder, self._options.dump, self._progress
-            ),
+            libraries=ranks[0].libraries
+            if ranks
+            else compile_libraries(LoweredLibrary, self._graph, *compiling),
             weights=tuple(self._weights),
             files={},
         )
@@ -180,7 +196,10 @@ class _Build:
         title = f"Writing {self.kept.quant} weights"
         title += "" if windows is None else f", calibrated on {windows.size} tokens"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in weights)) as advance:
-            shards, fitted = Shards(self._folder, advance), []
+            shards = (
+                self._ranks.files(self._folder, advance) if self._ranks else Shards(self._folder, advance)
+            )
+            fitted = []
             if text and windows is not None:
                 fitted = calibrated_weights(self._graph, self.source, self.kept)
                 unseen = calibrate(self._graph, self.source, self.kept, fitted, windows, shards.add)
@@ -198,7 +217,6 @@ def _has_chosen_format(weight: Weight) -> bool:
 
 
 def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -> ModelInfo:
-    ops = [call.op for call in module_calls(graph) if isinstance(call.op, Attention)]
     inputs, outputs = len(source.module.get_input_embeddings().weight), shape_of(graph["head"].body)[1]
     if inputs < outputs:
         raise refusal(source, f"it predicts {outputs} tokens, but can read only {inputs} of them back")
@@ -210,5 +228,5 @@ def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -
         max_context=source.max_context,
         page_size=PAGE_SIZE,
         kv_dtype=options.kv_dtype,
-        layers=tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window) for op in ops),
+        layers=attention_layers(graph),
     )

@@ -9,9 +9,10 @@ import msgspec
 import tvm
 from tvm import relax, tirx
 
+from tvm_stack.artifact.manifest import AttentionLayer
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.kernels.dense_ops import DenseOp
-from tvm_stack.kernels.ops import AnyOp
+from tvm_stack.kernels.ops import AnyOp, Attention
 
 PACKED_NAME = "tvm_stack.op"
 
@@ -94,3 +95,12 @@ def module_calls(mod: tvm.IRModule) -> list[OpCall]:
     functions = [mod[name] for name in ("main", "layers", "head") if name in mod]
     bindings = (b for function in functions for block in function.body.blocks for b in block.bindings)
     return [parsed[0] for binding in bindings if (parsed := parse_call(binding.value))]
+
+
+def module_weights(mod: tvm.IRModule) -> list[Weight]:
+    return list({call.weight.name: call.weight for call in module_calls(mod) if call.weight}.values())
+
+
+def attention_layers(mod: tvm.IRModule) -> tuple[AttentionLayer, ...]:
+    ops = [call.op for call in module_calls(mod) if isinstance(call.op, Attention)]
+    return tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window) for op in ops)

@@ -16,6 +16,7 @@ from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import ExpertReader as _ExpertReader
 from tvm_stack.compiler.interpreter import Interpreter, lookup
+from tvm_stack.compiler.store import WeightSource
 from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.kernels import reference
@@ -39,18 +40,19 @@ def check_graph(
     model: ModelInfo,
     folder: Path | None = None,
     importance: Importance | None = None,
+    weights: WeightSource | None = None,
 ) -> float:
     """The largest error of a token's logits, over their spread. Raises if rounding cannot explain it.
 
     It leaves some of the source's answers in `folder`, for the artifact's self-test, and shows `importance`
-    each matrix's inputs.
+    each matrix's inputs. `weights` is for a graph whose weights are not the source's own tensors.
     """
     length = min(_LENGTH, model.max_context)
     for seed in range(_ATTEMPTS):
         tokens = np.random.default_rng(seed).integers(
             model.input_vocab_size, size=(2, length), dtype=np.int32
         )
-        interpreter = _Interpreter(source, importance)
+        interpreter = _Interpreter(weights or source, importance)
         try:
             ours = interpreter.logits(mod, tokens)
             expected = source.logits(tokens)
@@ -85,7 +87,7 @@ def _error(ours: Array, expected: Array) -> float:
 
 
 class _Interpreter(Interpreter):
-    def __init__(self, source: SourceModel, importance: Importance | None = None) -> None:
+    def __init__(self, source: WeightSource, importance: Importance | None = None) -> None:
         self._source, self._importance = source, importance
         self.met_near_tie = False
         self._pools: dict[int, Array] = {}

@@ -19,7 +19,9 @@ class Graph:
         self._builder = relax.BlockBuilder()
         self.result: relax.Expr = self._values.pop(function.body.body)
         self.order = self.ancestors(self.result)
-        self._users: dict[relax.Var, set[relax.Var | None]] = {var: {None} for var in _operands(self.result)}
+        self._users: dict[relax.Var, set[relax.Var | None]] = {
+            var: {None} for var in operands_of(self.result)
+        }
         for var in self.order:
             for operand in self.operands(var):
                 self._users.setdefault(operand, set()).add(var)
@@ -29,7 +31,7 @@ class Graph:
         return self._values.get(var) if isinstance(var, relax.Var) else None
 
     def operands(self, var: relax.Var) -> list[relax.Var]:
-        return _operands(self.value(var))
+        return operands_of(self.value(var))
 
     def match(self, var: relax.Expr, name: str) -> list[relax.Expr] | None:
         """The arguments, if `var` is defined by that Relax operator."""
@@ -61,7 +63,7 @@ class Graph:
         """The defined variables that `value` needs, operands first. The search ends where `stop` holds."""
         order: list[relax.Var] = []
         seen: set[relax.Var] = set()
-        stack = [(var, False) for var in reversed(_operands(value))]
+        stack = [(var, False) for var in reversed(operands_of(value))]
         while stack:
             var, ready = stack.pop()
             if ready:
@@ -113,11 +115,11 @@ def graph_pass(name: str) -> Callable[[Callable[[Graph], None]], tvm.transform.P
     return decorate
 
 
-def _operands(value: relax.Expr) -> list[relax.Var]:
+def operands_of(value: relax.Expr) -> list[relax.Var]:
     if isinstance(value, relax.Var):
         return [value] if not tvm.ir.is_prim_var(value) else []
     if isinstance(value, relax.TupleGetItem):
-        return _operands(value.tuple_value)
+        return operands_of(value.tuple_value)
     parts = (
         value.args
         if isinstance(value, relax.Call)
@@ -125,4 +127,4 @@ def _operands(value: relax.Expr) -> list[relax.Var]:
         if isinstance(value, relax.Tuple)
         else []
     )
-    return [var for part in parts for var in _operands(part)]
+    return [var for part in parts for var in operands_of(part)]

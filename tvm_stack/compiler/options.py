@@ -11,6 +11,8 @@ from tvm_stack.errors import BuildError
 from tvm_stack.machine import default_targets as default_targets
 from tvm_stack.profiles import Profile, resolve_target
 
+_MOST_RANKS = 128
+
 
 @dataclass(frozen=True)
 class BuildOptions:
@@ -22,6 +24,7 @@ class BuildOptions:
     optional: frozenset[str] = frozenset()  # names of profiles that came only as members of a family
     quant_given: bool = True  # otherwise `quant` is the default, and a quantized source may keep its own
     recipe: Recipe = field(default_factory=Recipe)
+    ranks: int = 1  # devices that share the model
 
     @property
     def matrices(self) -> Format:
@@ -58,3 +61,16 @@ def build_options(
         raise BuildError(f"{folder} is a file, and --dump needs a folder.")
     optional = frozenset(profiles) - {found[0].name for found in resolved if len(found) == 1}
     return BuildOptions(tuple(names), tuple(profiles.values()), quant, kv, folder, optional)
+
+
+def rank_option(tensor_parallel: int | None, size: object) -> int:
+    ranks = 1 if tensor_parallel is None else tensor_parallel
+    if type(ranks) is not int or not 1 <= ranks <= _MOST_RANKS:
+        raise BuildError(
+            f"--tensor-parallel is {ranks!r}, and must be a whole number from 1 to {_MOST_RANKS}."
+        )
+    if ranks > 1 and size is not None:
+        raise BuildError(
+            "--size is for one device. With --tensor-parallel, choose formats by --quant and --keep."
+        )
+    return ranks

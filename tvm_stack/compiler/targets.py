@@ -9,7 +9,14 @@ from pathlib import Path
 import tvm
 from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import GRAPH_FILE, AnyManifest, Library, TensorManifest
+from tvm_stack.artifact.manifest import (
+    GRAPH_FILE,
+    AnyManifest,
+    Library,
+    Manifest,
+    TensorManifest,
+    rank_folder,
+)
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.artifact.writer import Original, one_at_a_time, staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
@@ -72,15 +79,36 @@ def replace_libraries(
 ) -> None:
     """Fills `folder`, which is to become `output`, with the artifact and new libraries for those profiles."""
     names = {profile.name for profile in backends}
-    kept = [library for library in manifest.libraries if library.target not in names]
-    replaced = {name for library in manifest.libraries for name in library.files}
-    replaced -= {name for library in kept for name in library.files}
+    ranks = manifest.ranks if isinstance(manifest, Manifest) else ()
+    sets = [rank.libraries for rank in ranks] or [manifest.libraries]
+    kept = [tuple(library for library in each if library.target not in names) for each in sets]
+    replaced = {name for each in sets for library in each for name in library.files}
+    replaced -= {name for each in kept for library in each for name in library.files}
     with compiler_errors(manifest.name):
         Original(artifact, manifest).carry(sorted(manifest.files.keys() - replaced), folder, output or folder)
+        if ranks:
+            new = compile_ranks(len(ranks), backends, folder, dump, progress)
+            ranks = tuple(replace(rank, libraries=a + b) for rank, a, b in zip(ranks, kept, new, strict=True))
+            write_manifest(folder, replace(manifest, libraries=ranks[0].libraries, ranks=ranks))
+            return
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
         kind = TensorLibrary if isinstance(manifest, TensorManifest) else LoweredLibrary
         added = compile_libraries(kind, graph, backends, folder, dump, progress, records) if backends else ()
-        write_manifest(folder, replace(manifest, libraries=(*kept, *added)))
+        write_manifest(folder, replace(manifest, libraries=(*kept[0], *added)))
+
+
+def compile_ranks(
+    count: int, backends: dict[Profile, Backend], folder: Path, dump: Path | None, progress: Progress
+) -> list[tuple[Library, ...]]:
+    """From the graphs in `folder`. Ranks with the same graph share their libraries."""
+    texts = [(folder / rank_folder(rank) / GRAPH_FILE).read_text(encoding="utf-8") for rank in range(count)]
+    libraries = {}
+    for text in dict.fromkeys(texts):
+        own = dump and dump / rank_folder(texts.index(text))
+        libraries[text] = compile_libraries(
+            LoweredLibrary, tvm.ir.load_json(text), backends, folder, own, progress
+        )
+    return [libraries[text] for text in texts]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from tvm_stack.engine.scheduler import Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter, Speculator
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Batch, Runner, SamplingRunner
+from tvm_stack.runtime.batch import Batch, GroupRunner, Runner, SamplingRunner
 
 _CLOSED = "The model has been closed. Load it again to use it."
 
@@ -64,6 +64,8 @@ class Engine:
         self._submitting = threading.Lock()  # keeps a request from arriving after the last look at the inbox
         # A daemon, or the interpreter would wait for it before running the exit hook that closes it.
         self._thread = threading.Thread(target=self._run, name="tvmstack-engine", daemon=True)
+        if isinstance(runner, GroupRunner):
+            runner.watch(self._stop)
         self._thread.start()
 
     def submit(self, request: Request, listener: Listener, streaming: bool = False) -> None:
@@ -93,10 +95,13 @@ class Engine:
 
     def close(self) -> None:
         """Fail all requests, and wait for the step in progress."""
-        self.stopped = self.stopped or _CLOSED
-        self._inbox.put(None)
+        self._stop(_CLOSED)
         if threading.current_thread() is not self._thread:  # the garbage collector runs on any thread
             self._thread.join()
+
+    def _stop(self, reason: str) -> None:
+        self.stopped = self.stopped or reason
+        self._inbox.put(None)
 
     def _run(self) -> None:
         scheduler = self.scheduler
@@ -113,13 +118,15 @@ class Engine:
                     self._gather()
         except BaseException as error:  # whatever it was, nobody may be left waiting
             cause = error
-            self.stopped = f"The engine has stopped after an error: {error!r}. Load the model again."
+            self._stop(f"The engine has stopped after an error: {error!r}. Load the model again.")
         with self._submitting:
             while not self._inbox.empty():
                 self._accept(self._inbox.get())
         for request in dict.fromkeys([*self._started(), *scheduler.waiting]):
             self._fail(request, str(self.stopped), cause)
         self._deliver()
+        if isinstance(self._runner, GroupRunner):
+            self._runner.close()
 
     def _gather(self) -> None:
         """Sleep until a request comes, then give others `batch_wait` to join it."""

@@ -1,6 +1,6 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -84,6 +84,17 @@ class WindowedRunner(Runner, Protocol):
     """
 
     groups: Sequence[PageGroup]  # in the order of `group_windows`
+
+
+@runtime_checkable
+class GroupRunner(Runner, Protocol):
+    """A runner that works with other processes."""
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """It is called on any thread, with the reason, if one of them is lost."""
+
+    def close(self) -> None:
+        """Ends them. No step may follow."""
 
 
 class Draw(NamedTuple):

@@ -10,7 +10,7 @@ from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, choose_device, first_that_loads
 from tvm_stack.runtime.host import thread_count
-from tvm_stack.runtime.memory import plan_memory
+from tvm_stack.runtime.memory import MemoryPlan, plan_memory
 
 
 def load_runners(
@@ -23,6 +23,15 @@ def load_runners(
     deterministic: bool = False,
 ) -> list[Runner]:
     """A model and, after it, any draft model, on one device and within one budget."""
+    if drafts := [folder for folder, manifest in artifacts[1:] if manifest.ranks]:
+        raise DeviceError(f"The draft model {drafts[0]} is split among ranks. Build it for one device.")
+    if artifacts[0][1].ranks:
+        from tvm_stack.runtime.parallel.loader import load_ranks
+        from tvm_stack.runtime.parallel.local import RankOptions
+        from tvm_stack.runtime.parallel.place import launched_place
+
+        options = RankOptions(device, threads, max_context, memory, max_batch, deterministic)
+        return load_ranks(artifacts, options, launched_place())
     count = thread_count(threads)
     return first_that_loads(
         artifacts[0][1],
@@ -53,17 +62,27 @@ def _load(
         (manifest.model, choice.library) for (_, manifest), choice in zip(artifacts, choices, strict=True)
     ]
     plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch, first.card)
+    # A draft model chooses no token, so it keeps the fast order.
+    return [
+        make_runner(folder, manifest, choice, plan, threads, deterministic and choice is first)
+        for (folder, manifest), choice in zip(artifacts, choices, strict=True)
+    ]
+
+
+def make_runner(
+    folder: Path,
+    manifest: Manifest,
+    choice: Choice,
+    plan: MemoryPlan,
+    threads: int,
+    deterministic: bool = False,
+) -> Runner:
     import_tvm()
     from tvm_stack.runtime.gpu_runner import GpuRunner
     from tvm_stack.runtime.runner import VmRunner
 
-    # A draft model chooses no token, so it keeps the fast order.
-    return [
-        (GpuRunner if choice.library.step else VmRunner)(
-            folder, manifest, choice, plan, threads, deterministic and choice is first
-        )
-        for (folder, manifest), choice in zip(artifacts, choices, strict=True)
-    ]
+    kind = GpuRunner if choice.library.step else VmRunner
+    return kind(folder, manifest, choice, plan, threads, deterministic)
 
 
 def import_tvm() -> None:

@@ -37,7 +37,8 @@ def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTes
     if not isinstance(runner, VmRunner) or not runner.choice.library.kernel_specs:
         return None
     batches = list(_batches(runner, manifest))
-    checker = KernelChecker(folder, manifest, runner, int(batches[-1].block_table.max()) + 1)
+    own = manifest.of_rank(0) if manifest.ranks else manifest  # the other ranks show in the whole model
+    checker = KernelChecker(folder, own, runner, int(batches[-1].block_table.max()) + 1)
     for batch in batches:
         checker.start_step(every_weight=batch is batches[0])
         runner.trace(batch, checker)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import RequestError
+from tvm_stack.runtime.batch import GroupRunner
 from tvm_stack.server.gate import Gate
 from tvm_stack.server.language_routes import MAX_TOKENIZER_REQUESTS as MAX_TOKENIZER_REQUESTS
 from tvm_stack.server.language_routes import LanguageRoutes
@@ -30,6 +31,7 @@ class App:
         self.settings = settings
         self.name = settings.served_model_name or model.name
         self._model = model
+        self._in_group = isinstance(model, LanguageModel) and isinstance(model.runner, GroupRunner)
         self._created = int(time.time())
         self.service: LanguageRoutes | TensorRoutes
         if isinstance(model, TensorModel):
@@ -64,6 +66,11 @@ class App:
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "Inference-Header-Content-Length"],
             )
+
+    @property
+    def lost_rank(self) -> str | None:
+        """Why a tensor-parallel model has stopped."""
+        return self._model._engine.stopped if self._in_group else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._outer(scope, receive, send)

@@ -15,6 +15,7 @@ from tvm_stack.server.app import App
 
 _BACKLOG = 4096
 _OPEN_FILES = 10240  # the most that macOS grants
+_UNHEALTHY_SECONDS = 10  # after a rank is lost, for health checks to see it; then a supervisor can restart
 _LAST_WORDS_SECONDS = 0.5  # for the error that ends an answer to reach its client
 
 
@@ -78,6 +79,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._app = app
         self._deadline = math.inf
+        self.failure: str | None = None  # why it stopped by itself
 
     def drain(self) -> None:
         """Refuse new requests and stop once the open ones end. A second call ends those at once."""
@@ -90,6 +92,9 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         gate = self._app.gate
+        if self.failure is None and (reason := self._app.lost_rank):
+            self.failure = reason
+            asyncio.get_running_loop().call_later(_UNHEALTHY_SECONDS, self.drain)
         if gate.draining and (not gate.open_requests or time.monotonic() >= self._deadline):
             self.should_exit = True
         return await super().on_tick(counter)

@@ -1,4 +1,4 @@
-"""Makes a stored artifact with whichever tvmstack is imported: `python make.py language|tensor FOLDER`.
+"""Makes a stored artifact with whichever tvmstack is imported: `python make.py language|ranks|tensor FOLDER`.
 
 FOLDER.json gets what Transformers or torch gives. Run this once for a new format version, and never again.
 """
@@ -6,6 +6,7 @@ FOLDER.json gets what Transformers or torch gives. Run this once for a new forma
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import tokenizers
@@ -37,7 +38,7 @@ def llama(seed):
     return model
 
 
-def language(folder):
+def language(folder, **options):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -60,7 +61,7 @@ def language(folder):
     with tempfile.TemporaryDirectory() as temporary:
         model.save_pretrained(source := Path(temporary, "tiny-llama"))
         tokenizer.save_pretrained(source)
-        tvm_stack.build(source, "cpu-portable", "q4", output=folder)
+        tvm_stack.build(source, "cpu-portable", "q4", output=folder, **options)
         manifest = folder / "manifest.json"  # which names the source by its whole path
         manifest.write_text(manifest.read_text().replace(f"{temporary}/", ""))
     return {"messages": MESSAGES, "prompt": prompt, "answer": answer, "logprobs": logprobs.tolist()}
@@ -76,5 +77,7 @@ def tensor(folder):
 
 
 if __name__ == "__main__":
-    expected = {"language": language, "tensor": tensor}[sys.argv[1]](Path(sys.argv[2]))
+    expected = {"language": language, "ranks": partial(language, tensor_parallel=2), "tensor": tensor}[
+        sys.argv[1]
+    ](Path(sys.argv[2]))
     Path(f"{sys.argv[2]}.json").write_text(json.dumps(expected) + "\n")

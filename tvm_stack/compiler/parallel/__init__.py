@@ -1,0 +1,1 @@
+"""Tensor parallelism: one graph into a graph for each rank."""

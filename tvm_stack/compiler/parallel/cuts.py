@@ -1,0 +1,61 @@
+"""A rank's part of a weight. It is cut from the rounded weight, so the ranks hold one device's values."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.compiler.store import WeightSource
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Cut:
+    whole: Weight
+    rows: tuple[int, ...] | None = None  # rising; None means all
+    columns: range | None = None  # from the start of a group
+    zeros: bool = False  # a bias that another rank adds
+
+    def weight(self, name: str) -> Weight:
+        height, *rest = self.whole.shape
+        height = height if self.rows is None else len(self.rows)
+        shape = (height, *rest) if self.columns is None else (height, len(self.columns))
+        return Weight(name, shape, self.whole.format, (Part(self.whole.name, height),))
+
+    def apply(self, runs: Iterable[list[Array]], form: Format) -> Iterator[list[Array]]:
+        """Each run has some rows of all the arrays that the format stores."""
+        start, rows = 0, np.array(self.rows or (), np.intp)
+        for arrays in runs:
+            first, start = start, start + len(arrays[0])
+            if self.rows is not None:
+                own = rows[(rows >= first) & (rows < start)] - first
+                arrays = [array[own] for array in arrays]
+            if self.columns is not None:
+                arrays = [array[:, part] for array, part in zip(arrays, self._columns(form), strict=True)]
+            if len(arrays[0]):
+                yield [np.zeros_like(array) if self.zeros else array for array in arrays]
+
+    def _columns(self, form: Format) -> list[slice]:
+        assert self.columns is not None
+        if not form.quantized:
+            return [slice(self.columns.start, self.columns.stop)]
+        first, end = self.columns.start // form.group_size, -(-self.columns.stop // form.group_size)
+        size = form.group_size * form.bits // 8  # bytes
+        return [slice(first * size, end * size), slice(first, end)]
+
+
+class CutSource:
+    """The values of whole weights, and of their parts by name."""
+
+    def __init__(self, source: WeightSource, cuts: Mapping[str, Cut]) -> None:
+        self._source, self._cuts = source, cuts
+
+    def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        if (cut := self._cuts.get(weight.name)) is None:
+            return self._source.slices(weight)
+        runs = ([rows] for rows in self._source.slices(cut.whole))
+        return (np.ascontiguousarray(rows) for (rows,) in cut.apply(runs, FORMATS["f32"]))

@@ -1,0 +1,79 @@
+"""The other ranks as child processes, which end with this one."""
+
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tvm_stack.artifact.scratch import scratch_folder
+from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.parallel.place import Place
+
+_EXIT_SECONDS = 5
+
+
+class RankOptions(msgspec.Struct, frozen=True):
+    """As for `tvm_stack.load`. `threads` and `memory` are for each rank."""
+
+    device: str
+    threads: int | None
+    max_context: int | None
+    memory: int | str | None
+    max_batch: int
+    deterministic: bool
+
+
+class Orders(msgspec.Struct, frozen=True):
+    """A child's first line of input. The end of its input tells it that its parent is gone."""
+
+    folder: bytes
+    options: RankOptions
+    place: Place
+
+
+class LocalRanks:
+    def __init__(self, folder: Path, options: RankOptions, size: int) -> None:
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._scratch = ExitStack()
+        try:
+            meeting = str(self._scratch.enter_context(scratch_folder()) / "ranks")
+            self.place = Place(0, size, 0, size, meeting)
+            for rank in range(1, size):
+                self._start(Orders(bytes(folder.absolute()), options, Place(rank, size, rank, size, meeting)))
+        except OSError as error:
+            self.close(patient=False)
+            raise DeviceError(f"The other ranks could not be started: {error}.") from error
+
+    def check(self) -> None:
+        for rank, child in enumerate(self._children, 1):
+            if child.poll() is not None:
+                raise DeviceError(f"Rank {rank} ended with status {child.returncode} as it started.")
+
+    def close(self, patient: bool) -> None:
+        for child in self._children:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_EXIT_SECONDS * patient)
+            with suppress(OSError), child:
+                child.kill()
+        self._scratch.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close(patient=False)
+
+    def _start(self, orders: Orders) -> None:
+        script = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
+        command = [sys.executable, "-c", script, f"tvmstack rank {orders.place.rank}", *sys.path]
+        # In a session of its own, Ctrl-C reaches only rank 0, which can then finish its requests.
+        child = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+        )
+        self._children.append(child)
+        assert child.stdin
+        child.stdin.write(msgspec.json.encode(orders) + b"\n")
+        child.stdin.flush()

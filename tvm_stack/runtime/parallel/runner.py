@@ -1,0 +1,140 @@
+"""One rank's step. Rank 0 sends each batch to the others, and all run it together."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import ALL_REDUCE, Manifest
+from tvm_stack.errors import GenerationError, first_line
+from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.memory import MemoryPlan
+from tvm_stack.runtime.parallel.group import Group
+from tvm_stack.runtime.runner import VmRunner
+
+_stepping = threading.local()  # libraries call one function, which serves whichever runner this thread is in
+tvm.register_global_func(
+    ALL_REDUCE, lambda term, *rest: _stepping.runner._all_reduce(term, rest[-1]), override=True
+)
+
+
+class RankRunner(VmRunner):
+    """An error within a step ends the whole group, since the ranks would no longer be in step."""
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        choice: Choice,
+        plan: MemoryPlan,
+        threads: int,
+        deterministic: bool,
+        group: Group,
+        direct: bool,
+    ) -> None:
+        """`manifest` is the rank's own. Unless `direct`, a GPU's terms go through the host."""
+        super().__init__(folder, manifest, choice, plan, threads, deterministic)
+        self.group, self._direct = group, direct
+        self.after_close: Callable[[], None] = lambda: None
+        self._chunks: Iterator[NDArray[np.float32]] = iter(())
+
+    @property
+    def summary(self) -> str:
+        if self.choice.kind == "cpu":
+            way = "Gloo"
+        elif self._direct:
+            way = f"{'RCCL' if self.choice.kind == 'rocm' else 'NCCL'}, which has not been proven on hardware"
+        else:
+            way = f"Gloo through host memory, which is slow: torch has none for {self.choice.kind} here"
+        return f"{super().summary}\nThat is rank 0 of {self.group.place.size}. The ranks add up by {way}."
+
+    def submit(self, batch: Batch) -> None:
+        with self._step(batch):
+            super().submit(batch)
+        self._chunks = super().collect()
+
+    def collect(self) -> Iterator[NDArray[np.float32]]:
+        while True:
+            with self._together():
+                chunk = next(self._chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
+        """Of this rank's kernels. The others run the step as usual."""
+        with self._step(batch):
+            super().trace(batch, observe)
+
+    def follow(self) -> None:
+        """On the other ranks: runs rank 0's steps until it closes."""
+        while len(message := self.group.broadcast(None)):
+            self.submit(_decode(message))
+            deque(self.collect(), maxlen=0)
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        self.group.on_failure = on_failure
+        if self.group.failure:
+            on_failure(self.group.failure)
+
+    def close(self) -> None:
+        with suppress(GenerationError):
+            self._announce(np.zeros(0, np.int32))
+        self.group.close()
+        self.after_close()
+
+    @contextmanager
+    def _step(self, batch: Batch) -> Iterator[None]:
+        if self.group.place.rank == 0:
+            self._announce(_encode(self._checked(batch)))
+        with self._together():
+            yield
+
+    def _announce(self, message: NDArray[np.int32]) -> None:
+        deque(self.collect(), maxlen=0)  # the others run every chunk of a head, read or not
+        self.group.broadcast(message)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        _stepping.runner = self
+        try:
+            yield
+        except BaseException as error:
+            self.group.fail(f"Rank {self.group.place.rank} failed in a step: {first_line(error)}.")
+            if isinstance(error, Exception):  # which has lost its type in the VM
+                raise GenerationError(self.group.failure) from error
+            raise
+        finally:
+            _stepping.runner = None
+
+    def _all_reduce(self, term: tvm.runtime.Tensor, out: tvm.runtime.Tensor) -> None:
+        if self.choice.kind == "cpu":
+            self.group.all_reduce(term, out, ordered=True)
+        elif self._direct:
+            self._device.sync()
+            self.group.all_reduce(term, out, self.deterministic)
+        else:
+            total = np.empty(tuple(term.shape), np.float32)
+            self.group.all_reduce(term.numpy(), total, self.deterministic)
+            out.copyfrom(total)
+
+
+def _encode(batch: Batch) -> NDArray[np.int32]:
+    tables = np.stack(batch.tables)
+    sizes = len(batch.tokens), len(batch.wanted), *tables.shape
+    parts = [sizes, batch.tokens, batch.positions, batch.sequences, batch.wanted, tables.ravel()]
+    return np.concatenate(parts, dtype=np.int32)
+
+
+def _decode(message: NDArray[np.int32]) -> Batch:
+    (count, rows, *shape), rest = message[:5].tolist(), message[5:]
+    tokens, positions, sequences, wanted, flat = np.split(rest, np.cumsum([count, count, count, rows]))
+    tables = flat.reshape(shape)
+    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:])
