@@ -19,8 +19,9 @@ import tvm_stack
 from tests.artifact.copies import GREEDY, STORED, edit_manifest, expected
 from tests.command_line import in_process
 from tests.engine.fakes import PATIENCE, wait_until
-from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
+from tests.models import BEST_VARIANT, expected_logits, save, tiny_model, tvmstack
 from tests.server.test_process import running
+from tests.vulkan import building, tools
 from tvm_stack.artifact.reader import open_any_artifact, read_manifest
 from tvm_stack.errors import ArtifactError, DeviceError, GenerationError
 
@@ -87,9 +88,9 @@ def test_a_silent_rank_fails_the_request_and_is_ended(monkeypatch):
     from tvm_stack.runtime.parallel import group
 
     with tvm_stack.load(TWO_RANKS) as model:
+        monkeypatch.setattr(group, "_SILENCE", group._SILENCE / 3)  # from the next heartbeat on
         (other,) = ranks_of(os.getpid())
-        monkeypatch.setattr(group, "_SILENCE", group._SILENCE / 8)
-        wait_until(lambda: model.generate([1, 2], max_tokens=200, ignore_eos=True))
+        assert model.generate([1, 2], max_tokens=5, ignore_eos=True)
         os.kill(other, signal.SIGSTOP)
         with pytest.raises(GenerationError, match="rank has ended, or has been silent"):
             model.generate([1, 2], max_tokens=5)
@@ -170,3 +171,12 @@ def test_ranks_that_disagree_with_the_manifest_are_refused(tmp_path, change):
     edit_manifest(folder := shutil.copytree(TWO_RANKS, tmp_path / "copy"), change)
     with pytest.raises(ArtifactError, match="is damaged"):
         read_manifest(folder)
+
+
+def test_an_added_gpu_target_adds_up_through_the_host(tmp_path):
+    folder = shutil.copytree(TWO_RANKS, tmp_path / "copy")
+    with building.with_tools():
+        tvm_stack.build(folder, "vulkan-baseline")
+    done = tvmstack("verify", folder, "--self-test", "--device", "vulkan", env=tools.environment())
+    assert done.returncode == 0 and not tools.complaints(done.stderr), done.stdout + done.stderr
+    assert "passes" in done.stdout and "Gloo through host memory" in done.stderr

@@ -171,8 +171,9 @@ class Engine:
         except Exception as error:
             if not self._flights and not self.scheduler.running:
                 raise
+            reason = str(error) if isinstance(error, GenerationError) else f"{error!r}."
             for request in self._started():
-                self._fail(request, f"A step of the model failed: {error!r}.", error)
+                self._fail(request, f"A step of the model failed: {reason}", error)
             self._flights.clear()
             for group in self.scheduler.pools.groups:
                 group.clear_cache()  # it lists pages that the step may not have written

@@ -6,6 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +20,7 @@ from tvm_stack.errors import DeviceError, GenerationError, first_line
 from tvm_stack.runtime.parallel.place import LOOPBACK, Place, own_address
 
 _BEAT_SECONDS = 0.5
-_SILENCE = timedelta(seconds=8)  # after which a rank counts as dead
+_SILENCE = timedelta(seconds=6)  # after which a rank counts as dead
 _MEETING = timedelta(minutes=10)
 _FOREVER = timedelta(days=3650)  # an idle rank waits for a step, and a slow one is no dead one
 _GLANCE = timedelta(seconds=0.25)
@@ -90,12 +92,12 @@ class Group:
     def all_reduce(self, term: Any, out: Any, ordered: bool) -> None:
         """Both are f32, and go to torch by DLPack. On a GPU, `term` is complete, as `out` is on return.
 
-        A ring adds an element's terms in an order that depends on its place in the batch. With `ordered`, and
-        more than two ranks, the terms are gathered instead and added in the order of the ranks.
+        A ring adds an element's terms in an order that depends on its place in the batch. With `ordered`
+        the terms are gathered instead, in half as many hops, and added in the order of the ranks.
         """
         term, out = torch.from_dlpack(term), torch.from_dlpack(out)
         group, total = self._gpus if out.is_cuda else self._steps, _for_arithmetic(out)
-        if ordered and self.place.size > 2:
+        if ordered:
             terms = [torch.empty_like(term) for _ in range(self.place.size)]
             self._wait(group.allgather([terms], [term]), out.is_cuda)
             total[...] = _for_arithmetic(terms[0])
@@ -130,10 +132,8 @@ class Group:
     def _gloo(self, name: str) -> Any:
         options, gloo = dist.ProcessGroupGloo._Options(), dist.ProcessGroupGloo
         options._timeout, options._threads = _MEETING, 1
-        if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-            options._devices = [gloo.create_device(interface=each) for each in interface.split(",")]
-        else:
-            options._devices = [gloo.create_device(hostname=own_address(self.place))]
+        with ThreadPoolExecutor(1) as thread:
+            options._devices = thread.submit(_devices, self.place).result()
         group = gloo(dist.PrefixStore(name, self._store), self.place.rank, self.place.size, options)
         group._set_default_timeout(_FOREVER)
         return group
@@ -148,7 +148,8 @@ class Group:
                 self.fail(f"A rank has ended, or has been silent for {_SILENCE.seconds} s.")
             if not staying.item():
                 return
-            time.sleep(0.01) if self._closing.is_set() else self._closing.wait(_BEAT_SECONDS)
+            if self._closing.wait(_BEAT_SECONDS):
+                time.sleep(0.01)
 
     def _wait(self, work: Any, on_gpu: bool = False) -> None:
         while True:
@@ -176,6 +177,20 @@ def _succeeded(work: Any) -> bool:
 def _for_arithmetic(tensor: torch.Tensor) -> Any:
     """On the host torch would start threads, which take the cores from TVM's."""
     return tensor if tensor.is_cuda else tensor.numpy()
+
+
+def _devices(place: Place) -> list[Any]:
+    """Each starts a thread, which takes this thread's scheduling policy.
+
+    That thread spins while a socket's lock is held. If its waking preempted the holder, as it may under the
+    usual policy, it would spin for a whole time slice, and an all-reduce would take four times as long.
+    """
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    create = dist.ProcessGroupGloo.create_device
+    if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return [create(interface=each) for each in interfaces.split(",")]
+    return [create(hostname=own_address(place))]
 
 
 def _store(place: Place) -> Any:

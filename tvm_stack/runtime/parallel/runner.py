@@ -128,7 +128,7 @@ class RankRunner(VmRunner):
 
 def _encode(batch: Batch) -> NDArray[np.int32]:
     tables = np.stack(batch.tables)
-    sizes = len(batch.tokens), len(batch.wanted), *tables.shape
+    sizes = np.array([len(batch.tokens), len(batch.wanted), *tables.shape])
     parts = [sizes, batch.tokens, batch.positions, batch.sequences, batch.wanted, tables.ravel()]
     return np.concatenate(parts, dtype=np.int32)
 
