@@ -79,6 +79,7 @@ class Group:
 
     def broadcast(self, numbers: NDArray[np.int32] | None) -> NDArray[np.int32]:
         """Rank 0 gives them, and all get them."""
+        self._raise_failure()
         first = np.zeros(_MESSAGE, np.int32)
         if numbers is not None:
             first[0], first[1 : 1 + len(numbers)] = len(numbers), numbers[: _MESSAGE - 1]
@@ -116,8 +117,7 @@ class Group:
             return
         self.failure = reason
         self._closing.set()
-        for group in (self._beats, self._steps):  # freeing one would wait for its unfinished collective
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        _keep_forever((self._beats, self._steps))
         if self._gpus:
             self._gpus.abort()
         self.on_failure(reason)
@@ -128,6 +128,8 @@ class Group:
             self._heart.join()
         if self._gpus and not self.failure:
             self._gpus.shutdown()
+        # This joins their threads, which abort the process if they free a tensor while Python exits.
+        self._beats = self._steps = None
 
     def _gloo(self, name: str) -> Any:
         options, gloo = dist.ProcessGroupGloo._Options(), dist.ProcessGroupGloo
@@ -142,9 +144,11 @@ class Group:
         """Ends with a last beat once all the ranks are closing, so that none takes that for a death."""
         while not self.failure:
             staying = torch.tensor([not self._closing.is_set()], dtype=torch.int32)
+            work = self._beats.allreduce([staying])
             try:
-                self._beats.allreduce([staying]).wait(_SILENCE)
+                work.wait(_SILENCE)
             except RuntimeError:
+                _keep_forever(work)
                 self.fail(f"A rank has ended, or has been silent for {_SILENCE.seconds} s.")
             if not staying.item():
                 return
@@ -152,18 +156,24 @@ class Group:
                 time.sleep(0.01)
 
     def _wait(self, work: Any, on_gpu: bool = False) -> None:
-        while True:
-            self._raise_failure()
+        while not self.failure:
             try:
                 work.wait() if on_gpu else work.wait(_GLANCE)
                 return
             except RuntimeError:
                 if on_gpu or (work.is_completed() and not _succeeded(work)):
                     self.fail("A rank has ended, or its connection has broken.")
+        _keep_forever(work)
+        self._raise_failure()
 
     def _raise_failure(self) -> None:
         if self.failure:
             raise GenerationError(self.failure)
+
+
+def _keep_forever(value: object) -> None:
+    """For an unfinished collective, which may end at any time, and its group, whose freeing waits for it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _succeeded(work: Any) -> bool:
