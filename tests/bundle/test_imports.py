@@ -50,6 +50,8 @@ def test_the_run_side_imports_only_what_a_bundle_carries():
             needed = {stem + end for stem in stems for end in (".py", "/__init__.py")} & exists
             if parts[0] not in sys.stdlib_module_names and not (needed and needed <= carried):
                 missing.add(f"{name}: {module}")
+    # Loading refuses an artifact with ranks before it gets here, where there is no torch.
+    missing -= {f"runtime/parallel/group.py: {module}" for module in ("torch", "torch.distributed")}
     assert not missing, "Add the package to RUN_SIDE, or import our module at the top of the file."
     assert not {place.parts[1] for place in files} & {"compiler", "frontend", "tuning"}
 

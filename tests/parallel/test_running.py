@@ -146,6 +146,12 @@ def test_another_count_of_ranks_is_refused(monkeypatch):
         tvm_stack.load(TWO_RANKS)
 
 
+def test_without_torch_ranks_are_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(DeviceError, match="2 ranks, which need torch"):
+        tvm_stack.load(TWO_RANKS)
+
+
 def test_commands_that_need_one_device_say_so(tmp_path):
     for command in (["tune"], ["profile"], ["bundle", "-o", tmp_path / "bundle"]):
         done = in_process(*command, TWO_RANKS)

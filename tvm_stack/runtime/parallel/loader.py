@@ -42,7 +42,9 @@ def load_ranks(
     if place and place.size != size:
         raise DeviceError(f"{folder} was built for {size} ranks, and torchrun has started {place.size}.")
     if importlib.util.find_spec("torch") is None:
-        raise DeviceError(f"{folder} has {size} ranks, which need torch.distributed. Install torch.")
+        raise DeviceError(
+            f"{folder} has {size} ranks, which need torch. Run it where tvmstack is installed whole."
+        )
     if place and place.rank:
         follow(folder, lambda: manifest, options, place)
     thread_count(options.threads)
