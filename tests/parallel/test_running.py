@@ -7,7 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import httpx
@@ -24,6 +26,7 @@ from tests.server.test_process import running
 from tests.vulkan import building, tools
 from tvm_stack.artifact.reader import open_any_artifact, read_manifest
 from tvm_stack.errors import ArtifactError, DeviceError, GenerationError
+from tvm_stack.runtime.parallel.place import Place
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -95,6 +98,21 @@ def test_a_silent_rank_fails_the_request_and_is_ended(monkeypatch):
         with pytest.raises(GenerationError, match="rank has ended, or has been silent"):
             model.generate([1, 2], max_tokens=5)
     assert is_gone(other)
+
+
+def test_an_idle_rank_outwaits_the_time_allowed_for_meeting(tmp_path):
+    from tvm_stack.runtime.parallel import group
+
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as pool:
+        patch.setattr(group, "_MEETING", timedelta(seconds=1))
+        places = [Place(rank, 2, rank, 2, str(tmp_path / "ranks")) for rank in range(2)]
+        first, second = pool.map(lambda place: group.Group(place, lambda: None), places)
+        waiting = pool.submit(second.broadcast, None)
+        assert not futures.wait([waiting], timeout=1.5).done
+        first.broadcast(np.int32([4, 5]))
+        assert waiting.result().tolist() == [4, 5]
+        list(pool.map(group.Group.close, (first, second)))
+    assert first.failure is second.failure is None
 
 
 def test_a_server_listens_on_loopback_and_stops_when_a_rank_dies():

@@ -30,7 +30,9 @@ def load_runners(
         from tvm_stack.runtime.parallel.local import RankOptions
         from tvm_stack.runtime.parallel.place import launched_place
 
-        options = RankOptions(device, threads, max_context, memory, max_batch, deterministic)
+        options = RankOptions(
+            device, threads, max_context, None if memory is None else str(memory), max_batch, deterministic
+        )
         return load_ranks(artifacts, options, launched_place())
     count = thread_count(threads)
     return first_that_loads(

@@ -48,9 +48,8 @@ def load_ranks(
     if place and place.rank:
         follow(folder, lambda: manifest, options, place)
     thread_count(options.threads)
-    _choose(
-        manifest.of_rank(0), options.device, place or Place(0, size, 0, size, None)
-    )  # before the slow start
+    # What can be refused is refused before the slow start.
+    _choose(manifest.of_rank(0), options.device, place or Place(0, size, 0, size, None))
     with ExitStack() as undo:
         local = None if place else undo.enter_context(LocalRanks(folder, options, size))
         group = _join(local.place if local else place, local.check if local else lambda: None)
@@ -70,7 +69,7 @@ def load_ranks(
 
 
 def follow(folder: Path, read: Callable[[], Manifest], options: RankOptions, place: Place) -> NoReturn:
-    group = _join(place, lambda: None)
+    group, runner = _join(place, lambda: None), None
     try:
         runner, _ = _load(folder, read, options, group, ())
         runner.follow()
@@ -78,8 +77,10 @@ def follow(folder: Path, read: Callable[[], Manifest], options: RankOptions, pla
         group.fail(str(error))
         if not isinstance(error, TvmStackError | KeyboardInterrupt):
             sys.excepthook(type(error), error, error.__traceback__)
-        elif not place.meeting:  # otherwise rank 0 has said it, on the same terminal
-            print(f"Error on rank {place.rank}: {error or 'it was stopped.'}", file=sys.stderr, flush=True)
+        elif not place.meeting or (runner and runner.failed_first):  # else rank 0 says it, on this terminal
+            print(
+                f"Error on rank {place.rank}: {str(error) or 'It was stopped.'}", file=sys.stderr, flush=True
+            )
         os._exit(1)  # a collective may still be waiting
     group.close()
     sys.exit(0)

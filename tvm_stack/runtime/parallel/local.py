@@ -21,7 +21,7 @@ class RankOptions(msgspec.Struct, frozen=True):
     device: str
     threads: int | None
     max_context: int | None
-    memory: int | str | None
+    memory: str | None
     max_batch: int
     deterministic: bool
 

@@ -42,6 +42,7 @@ class RankRunner(VmRunner):
         """`manifest` is the rank's own. Unless `direct`, a GPU's terms go through the host."""
         super().__init__(folder, manifest, choice, plan, threads, deterministic)
         self.group, self._direct = group, direct
+        self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close: Callable[[], None] = lambda: None
         self._chunks: Iterator[NDArray[np.float32]] = iter(())
 
@@ -88,6 +89,7 @@ class RankRunner(VmRunner):
         with suppress(GenerationError):
             self._announce(np.zeros(0, np.int32))
         self.group.close()
+        self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close()
 
     @contextmanager
@@ -107,6 +109,7 @@ class RankRunner(VmRunner):
         try:
             yield
         except BaseException as error:
+            self.failed_first |= self.group.failure is None
             self.group.fail(f"Rank {self.group.place.rank} failed in a step: {first_line(error)}.")
             if isinstance(error, Exception):  # which has lost its type in the VM
                 raise GenerationError(self.group.failure) from error
