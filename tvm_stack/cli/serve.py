@@ -63,7 +63,6 @@ _TENSOR_ONLY = ("max_body",)
     help="For a replica behind a vllm-router that you start: make up for what that drops from requests.",
 )
 def serve(
-    device: tuple[str, ...],
     host: str,
     port: int,
     served_model_name: str | None,
@@ -72,7 +71,8 @@ def serve(
     api_key: str | None,
     cors_origin: tuple[str, ...],
     drain_timeout: float,
-    behind_router: bool,
+    device: tuple[str, ...] = ("auto",),
+    behind_router: bool = False,
     **model_settings: Any,
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""

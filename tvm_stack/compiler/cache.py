@@ -19,13 +19,13 @@ from tvm_stack.profiles import data_folder, resolve_target
 from tvm_stack.tuning.store import local_stores
 
 
-def cached_build(model: str, *devices: str) -> Path:
+def cached_build(model: str, device: str, *others: str) -> Path:
     """The key covers the source's revision or files, the targets, their records, and this package's files."""
     if is_tensor_file(file := Path(model).expanduser()):  # its weights may lie in other files beside it
         location = Location(file.parent, Source(str(file.resolve()), None))
     else:
         location = locate(model)
-    named = (default_targets() if device == "auto" else [device.partition(":")[0]] for device in devices)
+    named = (default_targets() if each == "auto" else [each.partition(":")[0]] for each in (device, *others))
     targets = list(dict.fromkeys(target for each in named for target in each))
     key = hashlib.sha256(repr((location.source, targets, platform.machine())).encode())
     if not location.source.revision:

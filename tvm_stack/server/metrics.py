@@ -51,7 +51,10 @@ class HttpMetrics:
 class Metrics(HttpMetrics):
     """A language model's."""
 
-    def __init__(self, engine: Engine, admission: Admission, name: str, page_size: int) -> None:
+    def __init__(
+        self, engine: Engine, admission: Admission, name: str = "", page_size: int | None = None
+    ) -> None:
+        page_size = page_size or engine.scheduler.limits.page_size
         super().__init__(_Levels(engine, admission, name, page_size))
         self._sequences = self._counter("sequences", "Sequences that have ended.", "outcome")
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished sequences.")
