@@ -52,6 +52,8 @@ def test_the_ranks_together_are_the_source(tmp_path, kind, quant, sizes, sums, h
             w.name for w in module_weights(graph) if re.search("down_proj|up_proj|h_to_4h|4h_to_h", w.name)
         ]
         assert names and all(name.endswith(":part") for name in names)
+        whole_qkv = [w for w in module_weights(graph) if "v_proj.weight" in w.name and ":part" not in w.name]
+        assert not whole_qkv or kind == "olmo2"
 
 
 def test_the_build_refuses_ranks_that_are_wrong(tmp_path, monkeypatch):

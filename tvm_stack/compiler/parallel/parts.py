@@ -64,7 +64,7 @@ def recipe_for(graph: Graph, var: relax.Var, wanted: Indices) -> Recipe | None:
         return _heads(wanted, *match)
     if is_row_norm(graph, var) and (match := graph.match_op(var, Norm)):
         return _rows_of_norm(wanted, *match)
-    if name == "concat":
+    if name in ("concat", "stack"):
         return _concat(graph.value(var), var, wanted)
     return _pointwise(graph.value(var), var, wanted) if name in POINTWISE else None
 
@@ -173,11 +173,12 @@ def _pointwise(value: relax.Call, var: relax.Var, wanted: Indices) -> Recipe:
 
 
 def _concat(value: relax.Call, var: relax.Var, wanted: Indices) -> Recipe | None:
-    axis = int(value.attrs.axis) % var.ty.ndim
+    axis = int(value.attrs.axis or 0) % var.ty.ndim
     if not isinstance(value.args[0], relax.Tuple) or axis == token_axis(var):
         return None
     fields = list(value.args[0].fields)
-    ends = np.cumsum([token_shape(x)[axis] for x in fields])
+    stacked = operator_name(value) == "stack"
+    ends = np.cumsum([1 if stacked else token_shape(x)[axis] for x in fields])
     places = np.split(np.arange(size_of(var)).reshape(token_shape(var)), ends[:-1], axis)
     taken = [(x, own.ravel(), np.isin(own.ravel(), wanted)) for x, own in zip(fields, places, strict=True)]
     parts = [(x, np.flatnonzero(mask)) for x, _, mask in taken if mask.any()]
