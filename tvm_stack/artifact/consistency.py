@@ -13,7 +13,6 @@ from tvm_stack.artifact.files import is_inner_name
 from tvm_stack.artifact.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
-    ONE_DEVICE_VERSION,
     SIGNATURE_FILE,
     AnyManifest,
     Library,
@@ -35,9 +34,10 @@ _ENCODER_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_id
 def check_consistency(manifest: AnyManifest) -> None:
     """Raises a ValueError whose message goes on from "the manifest is damaged"."""
     _check_names(manifest)
-    split = manifest.format_version != ONE_DEVICE_VERSION
-    _need(rank_count(manifest) > 1 if split else not rank_count(manifest), "its ranks do not fit its version")
-    if isinstance(manifest, Manifest) and split:
+    ranks, version = rank_count(manifest), manifest.format_version
+    # Version 1 has no ranks, and version 2 always has some.
+    _need(ranks != 1 and version != (1 if ranks else 2), "its ranks do not fit its version")
+    if isinstance(manifest, Manifest) and ranks:
         _check_ranks(manifest)
     else:
         _check_model(manifest)

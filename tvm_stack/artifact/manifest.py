@@ -1,6 +1,6 @@
 """manifest.json: all that an artifact holds, and what each of its libraries needs of a device."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -15,8 +15,8 @@ ANSWERS_FILE = "selftest.json"
 TENSOR_ANSWERS_FILE = "selftest.tensors"  # safetensors, under a name that no weight file has
 REFERENCE_PREFIX = "reference_"  # of a library's host functions that the self-test compares kernels with
 FORMAT_NAME = "tvmstack-artifact"
-FORMAT_VERSION = 2  # the newest, which only an artifact with ranks needs
-ONE_DEVICE_VERSION = 1
+FORMAT_VERSION = 3
+SLOT_PREFIX = "tvm_stack.slot."  # the VM calls a kernel that has variants by this and the kernel's name
 ALL_REDUCE = "tvm_stack.all_reduce"  # a rank's library calls it as (term, ..., out)
 
 Positive = Annotated[int, msgspec.Meta(gt=0, le=2**40)]
@@ -102,6 +102,15 @@ class StepFunctions(msgspec.Struct, frozen=True):
     replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
 
 
+class Variants(msgspec.Struct, frozen=True):
+    """Other forms of a library's matmul and attention kernels, among which each device chooses."""
+
+    level: Literal["none", "few", "many"]  # as the build was asked
+    catalog: str  # the file that describes them, and the kernels that they stand for
+    code: tuple[str, ...] = ()  # the files that hold them
+    slots: tuple[str, ...] = ()  # the kernels that have any
+
+
 class Library(msgspec.Struct, frozen=True):
     target: str
     file: str
@@ -120,10 +129,12 @@ class Library(msgspec.Struct, frozen=True):
     pool_windows: tuple[Count, ...] = ()  # layers with the same window share a block table; empty if all do
     fingerprint: str = ""  # of the templates, the profile and the schedule that it was made from
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
+    variants: Variants | None = None  # from format version 3 on
 
     @property
     def files(self) -> list[str]:
-        return [self.file, *filter(None, [self.runtime])]
+        variants = [self.variants.catalog, *self.variants.code] if self.variants else []
+        return [self.file, *filter(None, [self.runtime]), *variants]
 
 
 class FileRecord(msgspec.Struct, frozen=True):
@@ -149,7 +160,7 @@ class Rank(msgspec.Struct, frozen=True):
 
 class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT_NAME
-    format_version: int = ONE_DEVICE_VERSION
+    format_version: int = FORMAT_VERSION
     tvmstack_version: str
     tvm_version: str
     name: str

@@ -10,14 +10,7 @@ import tvm
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.manifest import (
-    FORMAT_VERSION,
-    GRAPH_FILE,
-    ONE_DEVICE_VERSION,
-    Calibration,
-    Manifest,
-    ModelInfo,
-)
+from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
@@ -139,7 +132,6 @@ class _Build:
         compiling = self._backends, self._folder, self._options.dump, self._progress
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
         return Manifest(
-            format_version=FORMAT_VERSION if ranks else ONE_DEVICE_VERSION,
             ranks=ranks,
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,

@@ -11,6 +11,7 @@ from tvm_stack.profiling.clock import settle
 from tvm_stack.profiling.cpu_ceilings import CpuProbes
 from tvm_stack.profiling.report import Ceilings
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.program import Program
 
 _PEAKS = {"f32": FLOAT_PROBE, "int8": INT8_PROBE}
 _FIRST_COPY, _LARGEST_COPY, _LONG_COPY = 2**24, 2**30, 0.005  # bytes, bytes and seconds
@@ -35,7 +36,7 @@ class CeilingMeter:
                 "are not measured, so every kernel is set against memory."
             )
             return
-        self._probes = CpuProbes(choice.load_library(folder), threads)
+        self._probes = CpuProbes(Program(folder, choice).module(), threads)
         if not self._probes.has(READ_PROBE):
             self.notes.append(
                 "There are no ceilings: this library is older than the kernels that measure them. Add them "

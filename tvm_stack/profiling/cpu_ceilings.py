@@ -11,7 +11,7 @@ from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.host import free_memory
 from tvm_stack.runtime.runner import start_workers
-from tvm_stack.runtime.tensors import _host_arrays
+from tvm_stack.runtime.tensors import host_arrays
 
 # Streams that a thread reads side by side, and the bytes that it prefetches ahead in each.
 PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8, 12, 16, 32) for ahead in (0, 256, 512, 2048)]
@@ -50,7 +50,7 @@ class CpuProbes:
     def bandwidth(self) -> float:
         """Bytes/s. The first call tries every pattern, and later ones only the best few."""
         if self._data is None:
-            [self._data] = _host_arrays([ArrayType((self.buffer_bytes // 4,), "int32")], huge_pages=True)
+            [self._data] = host_arrays([ArrayType((self.buffer_bytes // 4,), "int32")], huge_pages=True)
             self._data.fill(1)  # unwritten pages would all be the same page of zeros
         start_workers(self._threads)
         rates = {pattern: self._read(*pattern) for pattern in self._patterns}

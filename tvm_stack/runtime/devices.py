@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime import code, cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
+from tvm_stack.runtime.selection import Selection
 
 FREE_MEMORY_VARIABLE = "TVMSTACK_FREE_MEMORY"  # bytes; a replica's share, from the process that starts it
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
@@ -25,6 +26,7 @@ class Choice:
     index: int
     passed_over: tuple[str, ...] = ()  # why each better library or device is not used
     files: Mapping[str, FileRecord] = field(default_factory=dict, compare=False, repr=False)  # the manifest's
+    selection: Selection = field(default_factory=Selection, compare=False, repr=False)
 
     @property
     def kind(self) -> str:
@@ -53,9 +55,9 @@ class Choice:
         except DeviceError as error:
             raise DeviceError(str(error).replace(str(copy), str(folder / name))) from error
 
-    def load_library(self, folder: Path) -> Any:
-        """As a TVM module."""
-        return code.load_library(folder / self.library.file, self.files[self.library.file])
+
+# Measures the time of a like share of the model's work on a device; None where that cannot be done.
+Seconds = Callable[[Choice], float | None]
 
 
 class Search:
@@ -64,7 +66,7 @@ class Search:
     `device` is auto, a kind of device or a target's name, with an optional :index.
     """
 
-    def __init__(self, manifest: BaseManifest, device: str) -> None:
+    def __init__(self, manifest: BaseManifest, device: str, seconds: Seconds | None = None) -> None:
         parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
         if not parsed:
             raise DeviceError(
@@ -72,6 +74,7 @@ class Search:
                 "and :N after it for one GPU of several."
             )
         self._device, self._name, self._files = device, parsed[1], manifest.files
+        self._seconds = seconds
         self._index = None if parsed[2] is None else int(parsed[2])
         ranked = sorted(manifest.libraries, key=_rank)
         self._libraries = [lib for lib in ranked if self._name in ("auto", lib.requires.device, lib.target)]
@@ -138,16 +141,18 @@ class Search:
         return any(not obstacle(lib, place.index) for lib in siblings)
 
 
-def choose_device(manifest: BaseManifest, device: str) -> Choice:
-    search = Search(manifest, device)
+def choose_device(manifest: BaseManifest, device: str, seconds: Seconds | None = None) -> Choice:
+    search = Search(manifest, device, seconds)
     for choice in search:
         return choice
     raise search.failure()
 
 
-def first_that_loads(manifest: BaseManifest, device: str, load: Callable[[Choice], _Loaded]) -> _Loaded:
+def first_that_loads(
+    manifest: BaseManifest, device: str, load: Callable[[Choice], _Loaded], seconds: Seconds | None = None
+) -> _Loaded:
     """A GPU that turns out to be too small, or to fail, gives way to the next that `device` allows."""
-    search = Search(manifest, device)
+    search = Search(manifest, device, seconds)
     errors: list[DeviceError] = []
     for choice in search:
         try:

@@ -20,9 +20,10 @@ from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.cuda_queue import CudaQueue
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan, step_buffers
+from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.queue import PlainQueue, Queue, Staging, Tensor
 from tvm_stack.runtime.rocm_queue import RocmQueue
-from tvm_stack.runtime.runner import VmRunner, loading
+from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.runtime.vulkan_queue import VulkanQueue
 
 # Other devices get a PlainQueue.

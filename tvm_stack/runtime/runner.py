@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,26 +12,18 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
+from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.errors import DeviceError, RequestError
+from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import Batch, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes, pool_windows
+from tvm_stack.runtime.program import Program, kernel_name, loading
 from tvm_stack.runtime.tensors import allocate_pools, host_tensor, load_weights
 
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
-
-
-@contextmanager
-def loading(folder: Path, choice: Choice) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError, MemoryError, LookupError, ValueError, AttributeError, TypeError) as error:
-        reason = str(error).strip().rpartition("\n")[2]
-        raise DeviceError(f"Cannot load {folder / choice.library.file} on {choice.kind}: {reason}") from error
 
 
 class VmRunner:
@@ -61,14 +52,12 @@ class VmRunner:
         self.max_step_tokens = max(library.max_step_tokens // plan.step_divisor, 1)
         self.head_rows = max(library.max_head_rows // plan.step_divisor, 1)
         self._input_vocab_size = model.input_vocab_size
-        choice.load_runtime(folder)
-        self._device = tvm.device(choice.kind, choice.index)
+        self._program = program = Program(folder, choice)
+        self._device = program.device
         with loading(folder, choice):
-            self._module = module = choice.load_library(folder)
             # A library that allocates only at the start needs no pool, which would outlive the model.
-            pooled = not (library.step and library.step.replayable)
-            vm = VirtualMachine(module, self._device, memory_cfg="pooled" if pooled else "naive")
-            weights = tvm_ffi.Array(load_weights(folder, manifest, library, module, self._device, threads))
+            vm = program.virtual_machine(pooled=not (library.step and library.step.replayable))
+            weights = tvm_ffi.Array(load_weights(folder, manifest, library, program, threads))
             self._pools = tvm_ffi.Array(self._allocate_pools())
             self.weights = weights
             # The last arguments of both functions.
@@ -100,11 +89,7 @@ class VmRunner:
             )
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
-        if card and not card.software:
-            lines.append(
-                "The GPU kernels have not been proven on hardware: check them with `tvmstack verify`."
-            )
-        return "\n".join(lines)
+        return "\n".join([*lines, *choice.selection.summary])
 
     def _capacity(self) -> str:
         if not any(group.window for group in self.groups):
@@ -138,16 +123,16 @@ class VmRunner:
         """
 
         def instrument(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
-            observe(str(name), before, arguments)
+            observe(kernel_name(name), before, arguments)
             return int(VMInstrumentReturnKind.NO_OP)
 
-        vm = VirtualMachine(self._module, self._device, memory_cfg="naive")
+        vm = self._program.virtual_machine(pooled=False)
         vm.set_instrument(instrument)
         vm["head"](self._upload(batch.wanted), *self._run_layers(vm["layers"], batch), *self._constants)
         self._device.sync()
 
     def function(self, name: str) -> Any:
-        return self._module.get_function(name, query_imports=True)
+        return self._program.function(name)
 
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         batch = self._checked(batch)

@@ -9,12 +9,13 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
+from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import TensorManifest
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import byte_size, format_bytes
-from tvm_stack.runtime.runner import loading, start_workers
+from tvm_stack.runtime.program import Program, kernel_name, loading
+from tvm_stack.runtime.runner import start_workers
 from tvm_stack.runtime.tensors import load_weights
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
@@ -32,12 +33,11 @@ class TensorRunner:
     ) -> None:
         library = choice.library
         self.choice, self.threads = choice, threads
-        choice.load_runtime(folder)
-        self._device = tvm.device(choice.kind, choice.index)
+        self._program = program = Program(folder, choice)
+        self._device = program.device
         with loading(folder, choice):
-            self.module = module = choice.load_library(folder)
-            self._main = VirtualMachine(module, self._device, memory_cfg="pooled")["main"]
-            weights = load_weights(folder, manifest, library, module, self._device, threads)
+            self._main = program.virtual_machine(pooled=True)["main"]
+            weights = load_weights(folder, manifest, library, program, threads)
         self.weights = tvm_ffi.Array(weights)
         self._constants = [self.weights, int(deterministic)]
         self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
@@ -53,11 +53,7 @@ class TensorRunner:
             *(f"Passed over {reason}." for reason in choice.passed_over),
             f"Running {choice.library.target} on {place}, with {format_bytes(weights)} of weights.",
         ]
-        if choice.card and not choice.card.software:
-            lines.append(
-                "The GPU kernels have not been proven on hardware: check them with `tvmstack verify`."
-            )
-        return "\n".join(lines)
+        return "\n".join([*lines, *choice.selection.summary])
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         return self._run(self._main, inputs)
@@ -68,10 +64,10 @@ class TensorRunner:
         """A slow run that offers each call to take(name, function, arguments), which says if it made it."""
 
         def instrument(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
-            taken = before and take(str(name), function, arguments)
+            taken = before and take(kernel_name(name), function, arguments)
             return int(VMInstrumentReturnKind.SKIP_RUN if taken else VMInstrumentReturnKind.NO_OP)
 
-        vm = VirtualMachine(self.module, self._device, memory_cfg="pooled")
+        vm = self._program.virtual_machine(pooled=True)
         vm.set_instrument(instrument)
         return self._run(vm["main"], inputs)
 
@@ -91,7 +87,7 @@ class TensorRunner:
         return [x.numpy().astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes, strict=True)]
 
     def close(self) -> None:
-        self._main, self.module, self.weights, self._constants = None, None, None, []
+        self._main, self.weights, self._constants = None, None, []
         self._empty_pool()
 
     def _empty_pool(self) -> None:

@@ -18,6 +18,7 @@ from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.memory import byte_size
+from tvm_stack.runtime.program import Program
 
 _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
@@ -37,15 +38,15 @@ def load_weights(
     folder: Path,
     manifest: BaseManifest,
     library: Library,
-    module: tvm.runtime.Module,
-    device: Any,
+    program: Program,
     threads: int,
 ) -> list[tvm.runtime.Tensor]:
     """The arrays of all the library's parameters, in order."""
     on_host = library.requires.device == "cpu"
     weights = {weight.name: weight for weight in manifest.weights}
     kinds = [kind for parameter in library.parameters for kind in parameter.arrays]
-    arena = iter(_host_arrays(kinds, huge_pages=True) if on_host else [])
+    packs = {each.pack: program.function(each.pack) for each in library.parameters if each.pack}
+    arena = iter(host_arrays(kinds, huge_pages=True) if on_host else [])
 
     def read(name: str, kind: ArrayType) -> NDArray[Any]:
         array = _aligned(kind.shape, np.dtype("uint16" if kind.dtype == "bfloat16" else kind.dtype))
@@ -54,15 +55,15 @@ def load_weights(
 
     def load(parameter: Parameter, places: list[NDArray[Any]]) -> list[tvm.runtime.Tensor]:
         stored = [read(*array) for array in weights[parameter.weight].arrays.items()]
-        places = places or _host_arrays(list(parameter.arrays))
+        places = places or host_arrays(list(parameter.arrays))
         if parameter.pack:
-            pack = module.get_function(parameter.pack, query_imports=True)
+            pack = packs[parameter.pack]
             pack(*map(tvm.runtime.from_dlpack, [*stored, *places]))
         else:
             for place, array in zip(places, stored, strict=True):
                 place[...] = array
         return [
-            tvm.runtime.from_dlpack(place) if on_host else tvm.runtime.tensor(place, device)
+            tvm.runtime.from_dlpack(place) if on_host else tvm.runtime.tensor(place, program.device)
             for place in places
         ]
 
@@ -75,7 +76,7 @@ def load_weights(
 def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtime.Tensor]:
     kinds = [ArrayType((pages, *page.shape), page.dtype) for page in library.pools]
     if library.requires.device == "cpu":
-        return [tvm.runtime.from_dlpack(array) for array in _host_arrays(kinds)]
+        return [tvm.runtime.from_dlpack(array) for array in host_arrays(kinds)]
     return [tvm.runtime.empty(kind.shape, kind.dtype, device) for kind in kinds]
 
 
@@ -91,7 +92,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 
 
-def _host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:
+def host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:
     """In one mapping, which costs memory only where it is written. Huge pages make streaming it faster."""
     starts = np.cumsum([0, *(-(-byte_size(kind) // _ALIGNMENT) * _ALIGNMENT for kind in kinds)]).tolist()
     memory = mmap.mmap(-1, starts[-1] or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)

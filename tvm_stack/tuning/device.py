@@ -20,7 +20,7 @@ from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.gpu_runner import QUEUES
 from tvm_stack.runtime.queue import PlainQueue
-from tvm_stack.runtime.tensors import _host_arrays
+from tvm_stack.runtime.tensors import host_arrays
 from tvm_stack.tuning.verdict import Rejected
 
 Array = NDArray[Any]
@@ -143,7 +143,7 @@ class Device:
         if not self.on_host:
             return [[tvm.runtime.tensor(array, self._device) for array in arrays] for _ in range(count)]
         kinds = [ArrayType(array.shape, array.dtype.name) for array in arrays]
-        places = iter(_host_arrays(kinds * count, huge_pages=True))
+        places = iter(host_arrays(kinds * count, huge_pages=True))
 
         def copy(array: Array) -> Any:
             np.copyto(place := next(places), array)

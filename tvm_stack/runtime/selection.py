@@ -1,0 +1,27 @@
+"""Which variant of each kernel a loaded library runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Symbol(NamedTuple):
+    file: str  # within the artifact
+    name: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The empty selection runs the kernels of the library's main file."""
+
+    symbols: Mapping[str, Symbol] = field(
+        default_factory=dict
+    )  # by the kernel that each replaces
+    variants: Mapping[str, str] = field(default_factory=dict)  # the chosen one of each matrix and attention
+    rejected: tuple[str, ...] = ()  # each variant that failed on this device, with the reason
+    state: str = "unchecked"  # unchecked, checked, provisional, timed or tuned
+
+    @property
+    def summary(self) -> list[str]:
+        """Lines for people, at each start."""
+        return [f"Passed over the variant {reason}." for reason in self.rejected]
