@@ -4,21 +4,23 @@ from tvm_stack.backends.link import link
 
 SOURCE = """
 #include <cstddef>
+#include <cstdio>
 #include <cstdlib>
 static long setting(const char* name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 extern "C" {
 int status = setting("MOCK_STATUS", 0), version = setting("MOCK_VERSION", 13020);
-int count = setting("MOCK_COUNT", 1), chip = setting("MOCK_CHIP", 80), contexts;
+int count = setting("MOCK_COUNT", 1), chip = setting("MOCK_CHIP", 80), contexts, retained;
 int cuInit(unsigned) { return status; }
 int cuDriverGetVersion(int* out) { *out = version; return 0; }
 int cuDeviceGetCount(int* out) { *out = count; return 0; }
 int cuDeviceGet(int* out, int index) { *out = index; return 0; }
+int cuDeviceGetName(char* out, int size, int) { return snprintf(out, size, "NVIDIA Mock 80GB"), 0; }
 int cuDeviceGetAttribute(int* out, int id, int) {
   *out = id == 75 ? chip / 10 : id == 76 ? chip % 10 : -1;
   return 0;
 }
 int cuGetErrorString(int, const char** out) { *out = "driver/library mismatch"; return 0; }
-int cuDevicePrimaryCtxRetain(void** out, int) { *out = &contexts; return 0; }
+int cuDevicePrimaryCtxRetain(void** out, int) { *out = &contexts, ++retained; return 0; }
 int cuCtxPushCurrent_v2(void* context) { contexts += context == &contexts; return 0; }
 int cuCtxPopCurrent_v2(void**) { --contexts; return 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -26,7 +28,7 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
   return !contexts;
 }
 // TVM's runtime links against these too.
-void cuDeviceGetName() {} void cuFuncSetAttribute() {} void cuGetErrorName() {} void cuLaunchKernelEx() {}
+void cuFuncSetAttribute() {} void cuGetErrorName() {} void cuLaunchKernelEx() {}
 void cuModuleGetFunction() {} void cuModuleLoadData() {} void cuModuleUnload() {}
 void cuTensorMapEncodeTiled() {}
 }

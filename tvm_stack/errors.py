@@ -33,6 +33,10 @@ class DeviceError(TvmStackError):
     """No device here can run the artifact as asked."""
 
 
+class KernelError(DeviceError):
+    """A library's kernels are wrong, fault or hang on this device."""
+
+
 class RequestError(TvmStackError, ValueError):
     """A prompt or a setting is invalid. `field` names it as the caller spelled it."""
 

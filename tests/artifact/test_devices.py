@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.errors import DeviceError
+from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.runtime import cuda, devices, loader
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
@@ -135,6 +135,26 @@ def test_a_gpu_that_fails_to_load_gives_way_only_under_auto(machine, fleet, arti
     assert "Running cpu-portable" in runner.summary and words in runner.summary
     with pytest.raises(DeviceError, match=words):
         loader.load_runners([(artifact, fleet)], "cuda", 1, 64, None, 1)
+
+
+@pytest.mark.parametrize("error", [KernelError, DeviceError])
+def test_only_its_own_kernels_make_a_cpu_library_give_way_to_another(fleet, error):
+    cpu, tried = fleet.libraries[0], []
+    manifest = replace(fleet, libraries=(replace(cpu, target="cpu-first"), cpu))
+
+    def load(choice):
+        tried.append(choice.library.target)
+        if len(tried) == 1:
+            raise error("The kernel norm disagrees.")
+        return choice
+
+    if error is KernelError:
+        choice = devices.first_that_loads(manifest, "cpu", load)
+        assert choice.library == cpu and choice.passed_over == ("cpu-first: The kernel norm disagrees",)
+    else:
+        with pytest.raises(DeviceError, match=r"^The kernel norm disagrees\.$"):
+            devices.first_that_loads(manifest, "cpu", load)
+        assert tried == ["cpu-first"]
 
 
 def test_a_runtime_for_a_newer_glibc_is_refused(machine, fleet, monkeypatch):

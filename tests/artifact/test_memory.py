@@ -165,5 +165,5 @@ def test_cgroup_limits_count(monkeypatch, membership, files):
     files = {f"/sys/fs/cgroup/{name}": text for name, text in files.items()} | {
         "/proc/self/cgroup": membership
     }
-    monkeypatch.setattr(host, "_read", lambda path: files.get(str(path), ""))
+    monkeypatch.setattr(host, "system_file", lambda path: files.get(str(path), ""))
     assert (host.free_memory(), host.usable_cores()) == (2000, 1)

@@ -118,7 +118,7 @@ def test_loading_takes_the_best_variant(cross_built, monkeypatch, architecture, 
 
 def test_on_arm_the_auxiliary_vector_overrules_cpuinfo(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(host, "_read", lambda _: "flags\t: avx2\nFeatures\t: fp asimd sve mops\n")
+    monkeypatch.setattr(host, "system_file", lambda _: "flags\t: avx2\nFeatures\t: fp asimd sve mops\n")
     monkeypatch.setattr(host, "_auxiliary_value", {16: 1 << 20 | 0b11, 26: 1 << 13}.get)
     assert host.cpu_flags.__wrapped__() == {"fp", "asimd", "asimddp", "i8mm", "mops"}
 

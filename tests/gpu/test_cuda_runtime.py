@@ -90,6 +90,30 @@ def test_free_memory_leaves_no_context_current(machine):
     assert ctypes.c_int.in_dll(library, "contexts").value == 0
 
 
+@pytest.mark.parametrize(
+    ("text", "release"),
+    [
+        ("580.65.06\n", "580.65.06"),
+        ("NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.82  Sun Jul 27\nGCC version: 12.2.0", "580.82"),
+        ("NVRM version: NVIDIA UNIX Open Kernel Module for aarch64  540.4.0  Release Build", "540.4.0"),
+        ("", "unknown"),
+    ],
+)
+def test_the_identity_has_the_drivers_release_and_makes_no_context(machine, monkeypatch, text, release):
+    retained = ctypes.c_int.in_dll(machine(chip=90, retained=0), "retained")
+    monkeypatch.setattr(cuda, "_RELEASE_FILES", (Path("absent"), Path("version")))
+    monkeypatch.setattr(cuda.host, "system_file", lambda path: text if path.name == "version" else "")
+    assert cuda.identity(1) == f"NVIDIA Mock 80GB, sm_90, driver {release}, CUDA 13.2"
+    assert retained.value == 0
+
+
+def test_without_the_kernels_files_the_release_is_in_the_librarys_name(mock_driver, tmp_path):
+    (library := tmp_path / "libcuda.so.581.15.02").write_bytes(mock_driver.read_bytes())
+    script = f"cuda._DRIVER, cuda._RELEASE_FILES = {str(library)!r}, (); print(cuda.identity(0))"
+    said = subprocess.check_output([sys.executable, "-c", f"from tvm_stack.runtime import cuda; {script}"])
+    assert b"driver 581.15.02," in said
+
+
 def load_runtime(driver_folder, setup=""):
     script = (
         "import sys; from tvm_stack.runtime import cuda; assert 'tvm' not in sys.modules;"

@@ -17,6 +17,7 @@ static int setting(const char* name, int usual) { return getenv(name) ? atoi(get
 extern "C" {
 const char* hipGetErrorString(int) { return "initialization error"; }
 int hipGetDeviceCount(int* count) { *count = setting("MOCK_COUNT", 1); return setting("MOCK_STATUS", 0); }
+int hipRuntimeGetVersion(int* version) { *version = 60342134; return 0; }
 int hipMemGetInfo(size_t* free, size_t* total) { *free = 5l << 32, *total = 6l << 32; return 0; }
 int hipGetDevicePropertiesR0600(char* out, int) {
   strcpy(out, "Radeon"), strcpy(out + 1160, getenv("MOCK_CHIP") ? getenv("MOCK_CHIP") : "gfx1100");
@@ -36,8 +37,10 @@ folder, index, needs = Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[
 rocm.KERNEL_DEVICE, rocm_api.SYSTEM_FOLDER, rocm_api._NAME = folder / "kfd", folder / "opt", "libmockhip.so"
 rocm.os.access = lambda path, mode: Path(path).exists() and Path(path).stat().st_mode >> 6 & mode == mode
 sys.path.append(str(folder / "site"))
+rocm._RELEASE_FILE = folder / "version"
+card = lambda: vars(rocm.card(index)) | {"identity": rocm.identity(index)}
 reason = rocm.obstacle(Requirements("rocm", "", "", **needs), index)
-found = [] if reason else [vars(rocm.card(index)), rocm.free_memory(index), rocm_api.open_hip().file]
+found = [] if reason else [card(), rocm.free_memory(index), rocm_api.open_hip().file]
 print(json.dumps([reason, rocm.device_count(), *found]))
 """
 
@@ -99,6 +102,13 @@ def test_hip_is_found_in_order(probe, tmp_path, first):
 def test_features_after_the_chips_name_do_not_count(probe):
     reason, _, card, *_ = probe(needs={"chip": "gfx942"}, MOCK_CHIP="gfx942:sramecc+:xnack-", MOCK_APU="1")
     assert reason is None and card["name"] == "Radeon (gfx942)" and card["integrated"]
+
+
+def test_the_identity_has_the_exact_runtime_and_kernel_driver(probe, tmp_path):
+    start = "Radeon (gfx1100), HIP 6.3.42134, amdgpu"
+    assert probe()[2]["identity"] == f"{start} of Linux {os.uname().release}"
+    (tmp_path / "version").write_text("6.10.5\n")
+    assert probe(files=())[2]["identity"] == f"{start} 6.10.5"
 
 
 def test_an_overridden_chip_runs_and_says_so(probe):

@@ -59,6 +59,15 @@ def test_cards(discrete, integrated, software):
             vulkan.card(absent)
 
 
+@on_devices({"name": "Big", "driverVersion": 16}, {"name": "Big", "driverVersion": 17})
+def test_the_identity_changes_with_the_driver_and_opens_no_device(old, new):
+    opened = shim.count("bufferDeviceAddress")
+    pattern = r"Big, vendor 0x10005, device 0x0000, driver 13, version 0x10 \(Mesa \d.*\)"
+    assert re.fullmatch(pattern, vulkan.identity(old))
+    assert vulkan.identity(new) == vulkan.identity(old).replace("version 0x10", "version 0x11")
+    assert shim.count("bufferDeviceAddress") == opened
+
+
 @on_devices({}, *({feature: 0} for feature in FEATURES))
 def test_each_missing_feature_is_named_first(whole, *lacking):
     assert obstacle(whole, features=FEATURES) is None

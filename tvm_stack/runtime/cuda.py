@@ -1,6 +1,7 @@
 """NVIDIA GPUs at run time: what the driver reports, and loading TVM's CUDA runtime."""
 
 import ctypes
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _OLDEST_CHIP = 75
 _JETSONS = (87, 110)  # Orin and Thor
 _INTEGRATED = (*_JETSONS, 121)  # and DGX Spark
 _DRIVER = "libcuda.so.1"
+_RELEASE_FILES = (Path("/sys/module/nvidia/version"), Path("/proc/driver/nvidia/version"))
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 
@@ -82,6 +84,24 @@ def capability(index: int) -> int:
 def card(index: int) -> Card:
     chip = capability(index)
     return Card(f"NVIDIA sm_{chip}", integrated=chip in _INTEGRATED)
+
+
+def identity(index: int) -> str:
+    driver, name = _Driver(), ctypes.create_string_buffer(256)
+    driver.call("cuDeviceGetName", name, len(name), driver.device(index))
+    return (
+        f"{name.value.decode(errors='replace')}, sm_{capability(index)}, "
+        f"driver {_driver_release()}, CUDA {release(driver_version())}"
+    )
+
+
+def _driver_release() -> str:
+    """Such as 580.65.06. A container may hide the kernel's files, and libcuda's own name has it too."""
+    for path in _RELEASE_FILES:
+        if found := re.search(r"(?<!\S)\d+(\.\d+)+(?!\S)", host.system_file(path).partition("\n")[0]):
+            return found[0]
+    found = re.search(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)", host.system_file(Path("/proc/self/maps")))
+    return found[1] if found else "unknown"
 
 
 def device_count() -> int:

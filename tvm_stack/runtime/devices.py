@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
-from tvm_stack.errors import DeviceError
+from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.runtime import code, cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 from tvm_stack.runtime.selection import Selection
@@ -151,15 +151,18 @@ def choose_device(manifest: BaseManifest, device: str, seconds: Seconds | None =
 def first_that_loads(
     manifest: BaseManifest, device: str, load: Callable[[Choice], _Loaded], seconds: Seconds | None = None
 ) -> _Loaded:
-    """A GPU that turns out to be too small, or to fail, gives way to the next that `device` allows."""
+    """A device that turns out to be too small, or to fail, gives way to the next that `device` allows."""
     search = Search(manifest, device, seconds)
     errors: list[DeviceError] = []
+    cpu_failed = False
     for choice in search:
+        if choice.kind == "cpu" and cpu_failed:
+            continue
         try:
             return load(choice)
         except DeviceError as error:
-            if choice.kind == "cpu" and not errors:  # its other variants would fare no better
-                raise
+            # Unless this library's kernels are at fault, the CPU's other libraries would fare no better.
+            cpu_failed |= choice.kind == "cpu" and not isinstance(error, KernelError)
             errors.append(error.with_traceback(None))  # which held what had been loaded
             error.__cause__ = error.__context__ = None
             search.reject(choice, str(error))

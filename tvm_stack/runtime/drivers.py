@@ -26,6 +26,9 @@ class Driver(Protocol):
 
     def card(self, index: int) -> Card: ...
 
+    def identity(self, index: int) -> str:
+        """The product, its chip and the exact driver. It is the same at each start, and makes no context."""
+
     def obstacle(self, requires: Requirements, index: int) -> str | None:
         """Why that GPU cannot run the library, or None if it can."""
 

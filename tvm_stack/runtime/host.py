@@ -35,7 +35,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def _listed_flags(*titles: str) -> frozenset[str]:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
+    for line in system_file(Path("/proc/cpuinfo")).splitlines():
         name, _, flags = line.partition(":")
         if name.strip() in titles:
             return frozenset(flags.split())
@@ -51,7 +51,8 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         words = (
-            _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+            system_file(group / "cpu.max")
+            or system_file(group / "cpu.cfs_quota_us") + system_file(group / "cpu.cfs_period_us")
         ).split()
         if len(words) == 2 and words[0].isdigit():
             cores = min(cores, max(math.ceil(int(words[0]) / int(words[1])), 1))
@@ -63,7 +64,7 @@ def free_memory() -> int:
     available = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
     free = available or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for group in _cgroups("memory"):
-        limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
+        limit = (system_file(group / "memory.max") or system_file(group / "memory.limit_in_bytes")).strip()
         if limit.isdigit():
             used = _field(group / "memory.stat", "anon") or _field(group / "memory.stat", "total_rss")
             free = min(free, int(limit) - used)
@@ -72,7 +73,7 @@ def free_memory() -> int:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 2 or 1."""
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in system_file(Path("/proc/self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(name.lstrip("/"))
@@ -80,11 +81,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _field(path: Path, name: str) -> int:
-    lines = (line.split() for line in _read(path).splitlines())
+    lines = (line.split() for line in system_file(path).splitlines())
     return next((int(words[1]) for words in lines if words[:1] == [name]), 0)
 
 
-def _read(path: Path) -> str:
+def system_file(path: Path) -> str:
+    """Empty if this system lacks the file, or keeps it from us."""
     try:
         return path.read_text()
     except OSError:

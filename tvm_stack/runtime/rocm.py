@@ -2,15 +2,18 @@
 
 import ctypes
 import os
+import platform
 import threading
 from pathlib import Path
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime import host
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.rocm_api import NO_DEVICE, Properties, open_hip
 
 KERNEL_DEVICE = Path("/dev/kfd")
+_RELEASE_FILE = Path("/sys/module/amdgpu/version")  # absent where the driver came with the kernel
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"  # makes HIP report, and load code for, another chip
 _FILTERS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # HIP obeys all three
 _loading = threading.Lock()
@@ -19,9 +22,14 @@ _runtimes: list[ctypes.CDLL] = []  # the one that TVM knows, once there is one
 
 def runtime_version() -> str:
     """Such as 6.3."""
+    return _exact_version().rpartition(".")[0]
+
+
+def _exact_version() -> str:
+    """Such as 6.3.42134."""
     version = ctypes.c_int()
     open_hip().call("hipRuntimeGetVersion", ctypes.byref(version))
-    return f"{version.value // 10_000_000}.{version.value // 100_000 % 100}"
+    return f"{version.value // 10_000_000}.{version.value // 100_000 % 100}.{version.value % 100_000}"
 
 
 def device_count() -> int:
@@ -41,6 +49,11 @@ def card(index: int) -> Card:
     properties = _properties(index)
     name = properties.name.decode(errors="replace").strip() or "AMD GPU"
     return Card(f"{name} ({_reported_chip(index)})", integrated=bool(properties.integrated))
+
+
+def identity(index: int) -> str:
+    release = host.system_file(_RELEASE_FILE).strip() or f"of Linux {platform.release()}"
+    return f"{card(index).name}, HIP {_exact_version()}, amdgpu {release}"
 
 
 def obstacle(requires: Requirements, index: int) -> str | None:

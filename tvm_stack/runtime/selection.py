@@ -14,9 +14,7 @@ class Symbol(NamedTuple):
 class Selection:
     """The empty selection runs the kernels of the library's main file."""
 
-    symbols: Mapping[str, Symbol] = field(
-        default_factory=dict
-    )  # by the kernel that each replaces
+    symbols: Mapping[str, Symbol] = field(default_factory=dict)  # by the kernel that each replaces
     variants: Mapping[str, str] = field(default_factory=dict)  # the chosen one of each matrix and attention
     rejected: tuple[str, ...] = ()  # each variant that failed on this device, with the reason
     state: str = "unchecked"  # unchecked, checked, provisional, timed or tuned

@@ -32,6 +32,14 @@ def card(index: int) -> Card:
     return Card(device.name, device.software, device.integrated, device.largest_buffer)
 
 
+def identity(index: int) -> str:
+    device = vulkan_probe.device(index)
+    return (
+        f"{device.name}, vendor {device.vendor_id:#06x}, device {device.device_id:#06x}, "
+        f"driver {device.driver_id}, version {device.driver_version:#x} ({device.driver_info})"
+    )
+
+
 def obstacle(requires: Requirements, index: int) -> str | None:
     """Why that GPU cannot run the library, or None if it can."""
     try:

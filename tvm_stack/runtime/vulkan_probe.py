@@ -18,12 +18,15 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Device:
-    """Of one older than Vulkan 1.3, only the first four are read."""
+    """Of one older than Vulkan 1.3, only the fields without a default are read."""
 
     name: str
     version: tuple[int, int]
     software: bool
     integrated: bool
+    vendor_id: int
+    device_id: int
+    driver_version: int  # each vendor packs it in its own way
     features: frozenset[str] = frozenset()
     subgroup_sizes: tuple[int, int] = (0, 0)  # the least and the most
     pinned_subgroups: int = 0  # the most in a block whose subgroup size is pinned; 0 if it cannot be
@@ -31,6 +34,8 @@ class Device:
     threads: int = 0  # in a block of one row
     shared_bytes: int = 0
     largest_buffer: int | None = None
+    driver_id: int = 0  # a VkDriverId
+    driver_info: str = ""  # such as "Mesa 26.2.3"
 
 
 class _Instance:
@@ -98,8 +103,9 @@ def device(index: int) -> Device:
     software = basics["deviceType"] == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
     integrated = software or basics["deviceType"] == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
     identity = name, (version >> 22 & 0x7F, version >> 12 & 0x3FF), software, integrated
+    numbers = basics["vendorID"], basics["deviceID"], basics["driverVersion"]
     if version < vk.VK_API_VERSION_1_3:
-        return Device(*identity)
+        return Device(*identity, *numbers)
 
     limits = vk.VkPhysicalDeviceLimits.read(memory, vk.VkPhysicalDeviceProperties.fields["limits"][0])
     _, more = _query(
@@ -110,6 +116,12 @@ def device(index: int) -> Device:
         vk.VkPhysicalDeviceVulkan12Properties,
         vk.VkPhysicalDeviceVulkan13Properties,
     )
+    _, driver = _query(
+        library.vkGetPhysicalDeviceProperties2,
+        handle,
+        vk.VkPhysicalDeviceProperties2,
+        vk.VkPhysicalDeviceDriverProperties,
+    )
     features = _features(index)
     features.update(name for name in vk.VkPhysicalDeviceVulkan12Properties.fields if more[name])
     compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -119,6 +131,7 @@ def device(index: int) -> Device:
     pins = "subgroupSizeControl" in features and more["requiredSubgroupSizeStages"] & compute
     return Device(
         *identity,
+        *numbers,
         frozenset(features),
         (more["minSubgroupSize"], more["maxSubgroupSize"]),
         more["maxComputeWorkgroupSubgroups"] if pins else 0,
@@ -126,6 +139,8 @@ def device(index: int) -> Device:
         min(limits["maxComputeWorkGroupInvocations"], limits["maxComputeWorkGroupSize"][0]),
         limits["maxComputeSharedMemorySize"],
         min(more["maxMemoryAllocationSize"], more["maxBufferSize"], 2**31) // 256 * 256,  # as in heap.h
+        driver["driverID"],
+        driver["driverInfo"].decode(errors="replace"),
     )
 
 

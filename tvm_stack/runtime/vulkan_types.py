@@ -47,9 +47,15 @@ VkPhysicalDeviceProperties = Struct(
     824,
     None,
     apiVersion=(0, c_uint32),
+    driverVersion=(4, c_uint32),
+    vendorID=(8, c_uint32),
+    deviceID=(12, c_uint32),
     deviceType=(16, c_int32),
     deviceName=(20, c_char * 256),
     limits=(296, c_char * 504),
+)
+VkPhysicalDeviceDriverProperties = Struct(
+    536, 1000196000, driverID=(16, c_int32), driverInfo=(276, c_char * 256)
 )
 VkPhysicalDeviceLimits = Struct(
     504,
