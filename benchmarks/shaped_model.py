@@ -21,7 +21,7 @@ from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
-from tvm_stack.compiler.targets import compile_libraries, make_backends
+from tvm_stack.compiler.targets import Compiling, compile_libraries, make_backends
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
@@ -97,10 +97,11 @@ def build_shaped(
     kv: str | None = None,
     dump: Path | None = None,
     progress: bool = False,
+    variants: str = "none",
 ) -> Manifest:
     """Writes an artifact that lacks its weight files. Each of `manifest.weights` lists their `arrays`."""
-    options, shown = build_options(target, quant, kv, dump), Progress(progress)
-    backends = make_backends(options.profiles)
+    options, shown = build_options(target, quant, kv, dump, variants), Progress(progress)
+    backends, how = make_backends(options.profiles), Compiling(options.dump, shown, options.variants)
     with staged_folder(output) as folder, quiet_transformers():
         with shown.stage(f"Importing {config.model_type}"):
             source = _Shapes(config, folder)
@@ -117,7 +118,7 @@ def build_shaped(
             model=_describe(graph, source, options),
             text=TextInfo(),
             check_error=_NOT_CHECKED,
-            libraries=compile_libraries(LoweredLibrary, graph, backends, folder, options.dump, shown),
+            libraries=compile_libraries(LoweredLibrary, graph, backends, folder, how),
             weights=tuple(weights.values()),
             files={},
         )

@@ -75,14 +75,16 @@ def temporary_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv(RUN_VARIABLE, str(base))
         patch.delenv("TVMSTACK_RECORDS", raising=False)  # a user's own tuning
+        patch.setenv("TVMSTACK_AUTOTUNE", "off")  # timings mean nothing beside another test
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shortcuts():
     from tests.quick_builds import quick_builds
+    from tests.quick_loads import quick_loads
 
-    with quick_builds():
+    with quick_builds(), quick_loads():
         yield
 
 

@@ -5,21 +5,22 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
-from tvm_stack.artifact.watch import Watch, steadily, watching
-from tvm_stack.bundling.layout import refuse_in_bundle
+from tvm_stack.artifact.watch import watching
+from tvm_stack.bundling.layout import refuse_in_bundle, running_bundle
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
-from tvm_stack.errors import BuildError, RequestError, TrustError
+from tvm_stack.errors import BuildError, TrustError
 
 if TYPE_CHECKING:
     import torch
 
     from tvm_stack.compiler.progress import Progress
+    from tvm_stack.runtime.options import LoadOptions
+    from tvm_stack.tuning.options import TuneOptions
     from tvm_stack.tuning.report import TuneReport
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +48,7 @@ def build(
     calibrate: PathLike | None = None,
     calibration_tokens: int | None = None,
     tensor_parallel: int | None = None,
+    variants: str | None = None,
     trust: Trust | None = None,
 ) -> Path:
     """Compile a model, or add targets to an artifact. Returns the artifact's folder.
@@ -58,7 +60,8 @@ def build(
     For a language model, `keep` gives some matrices other formats, as in ["o_proj=q8"] or {"o_proj": "q8"}.
     `size`, such as "250MB", is the most that the artifact may take: what loses most at q4 is raised to q8.
     `calibrate` is a text file to fit the rounding to. `trust` is as for `load`, where `model` is an artifact.
-    `tensor_parallel` splits it among that many devices.
+    `tensor_parallel` splits it among that many devices. `variants` is "none", "few" or "many": how many
+    forms of each matmul and attention kernel a library carries, for its device to choose from.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts.
@@ -89,7 +92,7 @@ def build(
         recover(Path(model).expanduser())
     if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
         refuse_options(f"{path} is an artifact", revision=revision, **tensor_options, **language_options)
-        _add_targets(path, targets, quant, kv, dump, folder or path, shown, trusted_keys(trust))
+        _add_targets(path, targets, quant, kv, dump, variants, folder or path, shown, trusted_keys(trust))
         return folder or path
     if trust is not None:
         raise TrustError(
@@ -104,7 +107,10 @@ def build(
             )
         quant = "q4"
     options = replace(
-        build_options(targets, quant or "q8", kv, dump), quant_given=bool(quant), recipe=recipe, ranks=ranks
+        build_options(targets, quant or "q8", kv, dump, variants),
+        quant_given=bool(quant),
+        recipe=recipe,
+        ranks=ranks,
     )
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
@@ -140,6 +146,7 @@ def _add_targets(
     quant: str | None,
     kv: str | None,
     dump: PathLike | None,
+    variants: str | None,
     output: Path,
     progress: "Progress",
     keys: Keys | None,
@@ -149,7 +156,7 @@ def _add_targets(
     from tvm_stack.compiler.options import build_options
 
     manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
-    options = build_options(targets, quant or manifest.quant, kv, dump)
+    options = build_options(targets, quant or manifest.quant, kv, dump, variants)
     kv_dtype = manifest.model.kv_dtype if isinstance(manifest, Manifest) else None
     if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
         raise BuildError(
@@ -173,6 +180,8 @@ def load(
     step_tokens: int | None = None,
     draft: PathLike | None = None,
     deterministic: bool = False,
+    autotune: bool = True,
+    progress: bool = False,
     trust: Trust | None = None,
 ) -> Any:
     """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
@@ -183,51 +192,24 @@ def load(
     in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
+    The first load on a device checks the kernels there, and times their variants. `autotune=False` skips the
+    timing, and `progress` shows that work on stderr.
+
     For a tensor-parallel artifact this starts the other ranks, and `threads` and `memory` are for each. Under
     torchrun it returns only on rank 0; the others do their part until it closes, and then exit.
 
     `trust` is a public key's file, or a list of them, one of which must have signed the artifact and any
     draft. The default is $TVMSTACK_TRUST; where that is not set either, no signature is needed.
     """
-    from tvm_stack.artifact.manifest import TensorManifest
-    from tvm_stack.artifact.reader import open_any_artifact, open_artifact
-    from tvm_stack.engine.draft_model import ModelDrafter, check_tokenizers
-    from tvm_stack.engine.model import LanguageModel
-    from tvm_stack.engine.ngram import NgramDrafter
-    from tvm_stack.engine.tensor_model import TensorModel
-    from tvm_stack.runtime.batch import GroupRunner
-    from tvm_stack.runtime.loader import load_runners
-    from tvm_stack.runtime.parallel.place import launched_place
-    from tvm_stack.runtime.tensor_loader import load_tensor_step
+    from tvm_stack.loading import load_model
+    from tvm_stack.runtime.options import LoadOptions
 
     settings = EngineSettings(max_batch, batch_wait, step_tokens)
-    folder, keys, place = Path(path).expanduser(), trusted_keys(trust), launched_place()
-
-    def read(watch: Watch) -> LanguageModel | TensorModel:
-        manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
-        if isinstance(manifest, TensorManifest):
-            unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
-            if names := [
-                f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None
-            ]:
-                raise RequestError(f"{manifest.name} is a tensor model, so {names[0]} does not apply.")
-            step = load_tensor_step(folder, manifest, device, threads, memory, bool(deterministic))
-            return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
-        artifacts = [(folder, manifest)]
-        if draft is not None and draft != "ngram":
-            artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
-        check_tokenizers(artifacts)
-        options = device, threads, max_context, memory, max_batch, bool(deterministic)
-        runner, *small = load_runners(artifacts, *options)
-        drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
-        with ExitStack() as undo:
-            if isinstance(runner, GroupRunner):
-                undo.callback(runner.close)
-            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
-            undo.pop_all()
-        return model
-
-    return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment
+    options = LoadOptions(
+        device, threads, max_context, memory, max_batch, bool(deterministic), bool(autotune), bool(progress)
+    )
+    small = None if draft is None else os.fspath(draft)
+    return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))
 
 
 def tune(
@@ -241,6 +223,7 @@ def tune(
     profile: PathLike | None = None,
     timeout: float | str = 60,
     restart: bool = False,
+    carried: bool = False,
     progress: bool = False,
     trust: Trust | None = None,
 ) -> "TuneReport":
@@ -249,20 +232,17 @@ def tune(
     `budget` and `timeout`, which is for one candidate, are seconds, or times such as "5m". `candidates` is a
     folder of kernels written elsewhere, whose code is run. `profile` is the file that a library of your own
     was built from. `restart` forgets what earlier runs tried. `trust` is as for `load`.
+
+    With `carried`, as always in a bundle, nothing is compiled: it chooses among the variants that the library
+    carries, for later loads on this device, and the artifact stays as it is.
     """
-    refuse_in_bundle("Tuning")
     from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
-    from tvm_stack.artifact.staging import recover
-    from tvm_stack.artifact.writer import check_output
-    from tvm_stack.compiler.progress import Progress
-    from tvm_stack.runtime.devices import choose_device
+    from tvm_stack.autotune.carried import tune_carried
     from tvm_stack.runtime.host import thread_count
-    from tvm_stack.runtime.loader import import_tvm
+    from tvm_stack.runtime.options import LoadOptions
     from tvm_stack.tuning.options import TuneOptions, parse_duration
 
-    start, folder = time.monotonic(), Path(artifact).expanduser()
-    if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
-        raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which tuning needs. Unset it.")
+    start, folder, keys = time.monotonic(), Path(artifact).expanduser(), trusted_keys(trust)
     options = TuneOptions(
         budget=parse_duration(budget, "budget"),
         threads=thread_count(threads),
@@ -272,16 +252,41 @@ def tune(
         timeout=parse_duration(timeout, "timeout"),
         restart=restart,
     )
+    loading = LoadOptions(device, options.threads, progress=progress)
+    if not carried and not running_bundle():
+        return _search(folder, options, loading, keys, start)
+    for flag, value in (("--candidates", candidates), ("--output", output), ("--profile", profile)):
+        if value is not None:
+            refuse_in_bundle(f"Tuning with {flag}")
+            raise BuildError(f"{flag} is for tuning that compiles kernels. Leave it out, or --carried.")
+    with watching() as watch:
+        manifest = open_any_artifact(folder, keys, watch)
+        refuse_ranks(folder, manifest, "tuned")
+        return tune_carried(folder, manifest, options, loading, start)
+
+
+def _search(
+    folder: Path, options: "TuneOptions", loading: "LoadOptions", keys: Keys | None, start: float
+) -> "TuneReport":
+    from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
+    from tvm_stack.artifact.staging import recover
+    from tvm_stack.artifact.writer import check_output
+    from tvm_stack.compiler.progress import Progress
+    from tvm_stack.loading import prepared_choice
+    from tvm_stack.runtime.tvm_import import import_tvm
+
+    if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
+        raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which tuning needs. Unset it.")
     recover(folder)
-    with watching() as watch:  # until the session has read the graph
-        manifest = open_any_artifact(folder, trusted_keys(trust), watch)
+    with watching() as watch:  # until the session has read the catalog
+        manifest = open_any_artifact(folder, keys, watch)
         refuse_ranks(folder, manifest, "tuned")
         check_output(options.output)
-        choice = choose_device(manifest, device)
+        choice = prepared_choice(folder, manifest, loading)
         import_tvm()
         from tvm_stack.tuning.session import Session
 
-        session = Session(folder, manifest, choice, options, Progress(progress))
+        session = Session(folder, manifest, choice, options, Progress(loading.progress))
     return session.run(start)
 
 

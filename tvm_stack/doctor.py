@@ -22,9 +22,9 @@ from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
 from tvm_stack.runtime import cuda, devices, host
 from tvm_stack.runtime.drivers import GPU_KINDS, driver
-from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import format_bytes, plan_memory
 from tvm_stack.runtime.tensor_loader import check_room
+from tvm_stack.runtime.tvm_import import import_tvm
 
 _TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
 

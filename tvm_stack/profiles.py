@@ -15,6 +15,7 @@ from tvm_stack.errors import BuildError
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 T = TypeVar("T")
 RECORDS_TABLE = "tuned"  # of a schedule; `tuning/records.py` reads it
+VARIANTS_TABLE = "variants"  # and this one
 CROSS_MACHINES = ("x86_64", "aarch64")  # a library for these can be built on any machine
 _MOST_BYTES, _MOST_DOTS = 2**22, 100  # of a file, and in a line: tomllib is quadratic in a key's parts
 _MOST_MEMBERS = 200  # of a family, with those of the families in it
@@ -145,7 +146,9 @@ def read_profile(path: Path) -> Profile | Family:
 
 def read_schedule(profile: Profile, schema: type[T]) -> T:
     path = Path(profile.schedule)
-    tables = {key: value for key, value in read_toml(path).items() if key != RECORDS_TABLE}
+    tables = {
+        key: value for key, value in read_toml(path).items() if key not in (RECORDS_TABLE, VARIANTS_TABLE)
+    }
     return _convert(tables, schema, path)
 
 

@@ -9,9 +9,9 @@ from benchmarks.comparison.servers import TVMSTACK, output_of
 from benchmarks.comparison.works import WORKS
 from tvm_stack.artifact.manifest import MANIFEST_FILE, Library, Manifest
 from tvm_stack.artifact.probes import READ_PROBE
-from tvm_stack.profiling.clock import settle
-from tvm_stack.runtime.loader import import_tvm
+from tvm_stack.measure.clock import settle
 from tvm_stack.runtime.memory import byte_size
+from tvm_stack.runtime.tvm_import import import_tvm
 
 SHAPED = "Qwen3-0.6B-shaped"
 

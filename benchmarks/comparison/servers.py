@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 import httpx
 
-from tvm_stack.profiling.clock import settle
+from tvm_stack.measure.clock import settle
 
 TVMSTACK = (sys.executable, "-m", "tvm_stack")
 _START_SECONDS = 600

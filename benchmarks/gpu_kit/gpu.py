@@ -16,8 +16,8 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.devices import Search, choose_device, obstacle
-from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import byte_size, format_bytes
+from tvm_stack.runtime.tvm_import import import_tvm
 
 
 class TooLarge(Exception):

@@ -17,9 +17,11 @@ from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import DeviceError
+from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.runtime.batch import NOT_FINITE, Batch, Draw, SamplingRunner
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import byte_size, plan_memory
+from tvm_stack.runtime.options import LoadOptions
 
 _WARM_UP = 0.3  # of the time that is measured
 _TOLERANCE = 0.05  # between decode's logits and prefill's, as RMS over their deviation
@@ -57,7 +59,9 @@ class _Model:
             allocate_pools=pools,
         ):
             device = f"{library.target}:{gpu.choice.index}"
-            (runner,) = load_runners([(folder, manifest)], device, None, context, None, batch)
+            (runner,) = load_runners(
+                [(folder, manifest)], LoadOptions(device, None, context, None, batch), FixedVariants()
+            )
         assert isinstance(runner, SamplingRunner)
         self._runner = runner
         # A step reads only a row of the embedding.

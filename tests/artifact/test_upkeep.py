@@ -24,7 +24,7 @@ from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.backends import kernel_cache, link
 from tvm_stack.compiler import progress, store, targets
 from tvm_stack.errors import ArtifactError
-from tvm_stack.tuning.verdict import Rejected
+from tvm_stack.measure.verdict import Rejected
 from tvm_stack.tuning.worker import Worker
 
 

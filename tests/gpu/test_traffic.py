@@ -8,8 +8,7 @@ from tests.emulator import traffic
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES, attention_op, export_functions, ptx_backend
 from tvm_stack.artifact.weights import FORMATS
-from tvm_stack.kernels.builder import SCRATCH
-from tvm_stack.kernels.ops import PAGE_SIZE, Linear, Matrix
+from tvm_stack.kernels.ops import PAGE_SIZE, SCRATCH, Linear, Matrix
 from tvm_stack.quant.quantize import quantize
 
 

@@ -12,8 +12,8 @@ from tests.command_line import in_process
 from tests.models import run_interleaved
 from tests.tuning.helpers import GATED, HEAD, PROFILE, documented, spoiled
 from tvm_stack.artifact.reader import open_artifact
+from tvm_stack.measure.verdict import Rejected
 from tvm_stack.tuning import models, search, setting
-from tvm_stack.tuning.verdict import Rejected
 from tvm_stack.tuning.worker import Worker
 
 

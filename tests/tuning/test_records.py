@@ -16,10 +16,10 @@ from tvm_stack.errors import BuildError
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.profiles import resolve_target
 from tvm_stack.tuning import space, store
 from tvm_stack.tuning.records import Record, format_records, parse_records
-from tvm_stack.tuning.subjects import Limits, Subject
 from tvm_stack.tuning.templates import TunedTemplates, schedule_of
 
 BASE = CpuTemplates(PROFILE)

@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 
+from tests.quick_loads import skip_first_loads
 from tests.vulkan import tools
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime import loader, vulkan
@@ -65,6 +66,7 @@ def on_lavapipe(function, *arguments, width=8, optimize=False):
 def _start(log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     loader.import_tvm()
+    skip_first_loads()
 
 
 def _call(function, arguments):

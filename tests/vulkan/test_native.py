@@ -69,7 +69,7 @@ def test_too_many_arguments_are_refused_at_build_time():
 
 
 _BUILD = """
-from tvm_stack.runtime.loader import import_tvm
+from tvm_stack.runtime.tvm_import import import_tvm
 import_tvm()
 from tvm_stack.backends.vulkan_module import Shader, device_module
 module = device_module([Shader("one", b"code", ("buffer",), frozenset(), (1, 1, 1))])

@@ -20,6 +20,7 @@ SLOT_PREFIX = "tvm_stack.slot."  # the VM calls a kernel that has variants by th
 ALL_REDUCE = "tvm_stack.all_reduce"  # a rank's library calls it as (term, ..., out)
 
 Positive = Annotated[int, msgspec.Meta(gt=0, le=2**40)]
+VariantLevel = Literal["none", "few", "many"]
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -105,7 +106,7 @@ class StepFunctions(msgspec.Struct, frozen=True):
 class Variants(msgspec.Struct, frozen=True):
     """Other forms of a library's matmul and attention kernels, among which each device chooses."""
 
-    level: Literal["none", "few", "many"]  # as the build was asked
+    level: VariantLevel  # as the build was asked
     catalog: str  # the file that describes them, and the kernels that they stand for
     code: tuple[str, ...] = ()  # the files that hold them
     slots: tuple[str, ...] = ()  # the kernels that have any

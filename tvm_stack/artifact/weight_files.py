@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tvm_stack.artifact.manifest import BaseManifest
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.artifact.weights import ArrayType, Weight
 from tvm_stack.errors import ArtifactError
 
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
@@ -49,14 +49,23 @@ class WeightFiles:
             )
         return entry
 
-    def read(self, name: str, expected: ArrayType, out: NDArray[Any]) -> None:
-        """`out` is contiguous, and has the bytes of an array of that type."""
+    def read(self, name: str, expected: ArrayType, out: NDArray[Any], start: int = 0) -> None:
+        """Fills `out`, which is contiguous, with the array's bytes from `start` on."""
         entry = self.find(name, expected)
-        rest, offset = out.reshape(-1).view(np.uint8), entry.offset
+        rest, offset = out.reshape(-1).view(np.uint8), entry.offset + start
         while rest.size:  # one call reads at most 2 GiB
             if not (count := os.preadv(entry.descriptor, [rest.data], offset)):
                 raise ArtifactError(f"{entry.path} was cut short while it was read. Copy the artifact again.")
             rest, offset = rest[count:], offset + count
+
+    def read_rows(self, weight: Weight, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        """Those rows of each of a matrix's arrays. Adjacent rows are read at once."""
+        runs, arrays = np.flatnonzero(np.diff(rows) != 1) + 1, []
+        for name, kind in weight.arrays.items():
+            arrays.append(array := np.empty((len(rows), *kind.shape[1:]), kind.dtype))
+            for wanted, part in zip(np.split(rows, runs), np.split(array, runs), strict=True):
+                self.read(name, kind, part, int(wanted[0]) * array[0].nbytes)
+        return arrays
 
     def __enter__(self) -> Self:
         return self

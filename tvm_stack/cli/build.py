@@ -55,6 +55,11 @@ from tvm_stack.cli.common import trust_option
     help="Split a language model among N devices, each with its own process.",
 )
 @click.option(
+    "--variants",
+    type=click.Choice(["none", "few", "many"]),
+    help="How many forms of each matmul and attention kernel a device may choose from. Default: few.",
+)
+@click.option(
     "-o",
     "--output",
     metavar="DIR",

@@ -11,7 +11,7 @@ from tvm_stack.bundling.layout import ARTIFACT_FOLDER, refuse_in_bundle, running
 from tvm_stack.cli import main as usual
 from tvm_stack.errors import ArtifactError
 
-_RUN_SIDE = ("run", "serve", "inspect", "verify", "bench", "profile", "doctor")
+_RUN_SIDE = ("run", "serve", "inspect", "verify", "bench", "profile", "tune", "doctor")
 
 
 class _Commands(click.Group):

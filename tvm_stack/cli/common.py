@@ -25,6 +25,11 @@ deterministic_option = click.option(
     is_flag=True,
     help="On a GPU, give a request the same bits in any batch, at a cost in speed. A CPU always does.",
 )
+autotune_option = click.option(
+    "--no-autotune",
+    is_flag=True,
+    help="At the first load on a device, check the kernels but do not time their variants.",
+)
 trust_option = click.option(
     "--trust",
     multiple=True,
@@ -75,6 +80,7 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 "--draft", metavar="ngram|ARTIFACT", help="Decode speculatively; the output stays the same."
             ),
             deterministic_option,
+            autotune_option,
             trust_option,
         ]
     ):
@@ -83,7 +89,7 @@ def model_options(command: Command, replicas: bool = False) -> Command:
 
 
 def open_model(
-    artifact: str, device: str, draft: str | None, trust: Trust | None = None, **settings: Any
+    artifact: str, device: str, draft: str | None, trust: Trust | None, no_autotune: bool, **settings: Any
 ) -> Any:
     """A model of either kind. The arguments are those of `model_options`."""
     from tvm_stack.engine.tensor_model import TensorModel
@@ -92,7 +98,9 @@ def open_model(
     folder, drafter = artifacts_of(artifact, draft, [device], keys)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
-    model = api.load(folder, device, draft=drafter, trust=keys, **settings)
+    model = api.load(
+        folder, device, draft=drafter, autotune=not no_autotune, progress=True, trust=keys, **settings
+    )
     click.echo((model if isinstance(model, TensorModel) else model.runner).summary, err=True)
     return model
 

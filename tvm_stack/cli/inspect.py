@@ -1,7 +1,11 @@
 """tvmstack inspect"""
 
+import math
+import platform
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -13,6 +17,10 @@ from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.cli.common import json_option, print_fields, print_json, trust_option
 from tvm_stack.errors import ArtifactError, TrustError
+
+if TYPE_CHECKING:
+    from tvm_stack.autotune.record import DeviceRecord
+    from tvm_stack.measure.catalog import Catalog
 
 _SIGNED = {
     "unsigned": "none",
@@ -29,6 +37,7 @@ _SIGNED = {
 @json_option
 def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...] | None = None) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
+    from tvm_stack.measure.catalog import read_catalog
     from tvm_stack.runtime.devices import obstacle
 
     artifact, keys = artifact.expanduser(), trusted_keys(trust)
@@ -40,6 +49,8 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
             "Add them with `tvmstack build ARTIFACT --target cuda`, or another GPU target."
         )
     obstacles = {library.target: obstacle(library) for library in manifest.libraries}
+    own = manifest.of_rank(0) if isinstance(manifest, Manifest) and manifest.ranks else manifest
+    found = {library.target: _records(own, library) for library in manifest.libraries}
     if as_json:
         report = msgspec.to_builtins(manifest)
         for library in report["libraries"]:
@@ -47,6 +58,7 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
             if not kernels:
                 del library["kernels"], library["launches"]
             library["obstacle"] = obstacles[library["target"]]
+            library["devices"] = found[library["target"]]
         print_json(report | {"signature": signature})
         return
     libraries = {
@@ -56,6 +68,8 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
     click.echo()
     print_fields(libraries)
     for library in manifest.libraries:
+        if not obstacles[library.target] or found[library.target]:
+            _print_choices(read_catalog(artifact, own, library), library, found[library.target])
         if kernels and library.kernels:
             print_kernels(library)
 
@@ -71,6 +85,45 @@ def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[AnyManifest, d
     except TrustError:
         return manifest, {"state": "damaged"}
     return manifest, {"state": "trusted" if keys else "unchecked", "key": fingerprint(signature.key)}
+
+
+def _records(manifest: AnyManifest, library: Library) -> dict[str, "DeviceRecord"]:
+    """What this machine's devices have found out about the library, by the device and the mode."""
+    from tvm_stack.autotune.record import RecordStore
+    from tvm_stack.runtime.devices import Choice, obstacle
+    from tvm_stack.runtime.drivers import GPU_KINDS, driver
+
+    kind, found = library.requires.device, dict[str, "DeviceRecord"]()
+    asks_driver = kind in GPU_KINDS and library.requires.machine == platform.machine()
+    for index in range(driver(kind).device_count() if asks_driver else 1):
+        if not obstacle(library, index):
+            store = RecordStore(manifest, Choice(library, index), partial(click.echo, err=True))
+            records = {mode: store.read(mode) for mode in store.modes()}
+            found |= {
+                f"{store.device}, {mode}": x for mode, x in records.items() if x and "speed" not in mode
+            }
+    return found
+
+
+def _print_choices(catalog: "Catalog", library: Library, records: dict[str, "DeviceRecord"]) -> None:
+    from tvm_stack.autotune.tuner import describe as describe_state
+    from tvm_stack.tuning.records import Record
+
+    if not records:
+        count = sum(len(entry.variants) for entry in catalog.values())
+        carried = f"; it has {count} variants of {len(catalog)} kernels" if count > len(catalog) else ""
+        click.echo(f"\n{library.target} has not been loaded here{carried}.")
+    for place, record in records.items():
+        click.echo(f"\n{library.target} on {place}: {describe_state(record)}.")
+        fields = {}
+        for name, pick in record.chosen.items() if record.state != "failed" else ():
+            gain, changes = record.outcomes[name][pick].gain, Record.of(catalog[name].variant(pick).record)
+            faster = f", {math.expm1(gain):.0%} faster" if gain else ""
+            fields[f"  {name}"] = f"{pick}{faster}" + (f" ({changes})" if changes.lines else "")
+        if fields:
+            print_fields(fields)
+        for reason in record.rejected if record.state != "failed" else ():
+            click.echo(f"  Passed over {reason}.")
 
 
 def print_kernels(library: Library) -> None:

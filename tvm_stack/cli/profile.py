@@ -14,6 +14,7 @@ from tvm_stack.cli.bench import parse_sizes, stored_inputs
 from tvm_stack.cli.common import (
     DEVICE_HELP,
     _artifact_of,
+    autotune_option,
     deterministic_option,
     json_option,
     open_model,
@@ -39,6 +40,7 @@ _LANGUAGE_ONLY = ("phase", "batch", "context", "prompt_tokens")
     "--memory", help="For weights, scratch and KV cache together, such as 2GB. Default: what is free."
 )
 @deterministic_option
+@autotune_option
 @click.option("--phase", type=click.Choice(["decode", "prefill"]), help="Default: both.")
 @click.option(
     "--batch", type=click.IntRange(1, 4096), default=1, show_default=True, help="Sequences that decode."

@@ -34,6 +34,11 @@ from tvm_stack.cli.common import DEVICE_HELP, json_option, print_json, trust_opt
     help="A candidate that takes longer has hung.",
 )
 @click.option("--restart", is_flag=True, help="Forget the candidates that earlier runs tried.")
+@click.option(
+    "--carried",
+    is_flag=True,
+    help="Compile nothing, as in a bundle: choose among the variants that ARTIFACT carries, for this device.",
+)
 @trust_option
 @json_option
 def tune(artifact: str, as_json: bool, **options: Any) -> None:

@@ -2,33 +2,34 @@
 
 import importlib.util
 import sys
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 from click.core import ParameterSource
 
-from tvm_stack import api
 from tvm_stack.artifact.keys import trusted_keys
-from tvm_stack.artifact.watch import Watch, watching
+from tvm_stack.artifact.watch import watching
 from tvm_stack.bundling.layout import running_bundle
 from tvm_stack.cli.common import (
     DEVICE_HELP,
+    autotune_option,
     deterministic_option,
     json_option,
     print_fields,
     print_json,
     trust_option,
 )
-from tvm_stack.errors import SourceError
+from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.errors import DeviceError, SourceError
 
 if TYPE_CHECKING:
-    from tvm_stack.artifact.manifest import Manifest, TensorManifest
+    from tvm_stack.artifact.manifest import AnyManifest, Manifest
     from tvm_stack.engine.model import LanguageModel
-    from tvm_stack.engine.tensor_model import TensorModel
-    from tvm_stack.selftest.run import SelfTest
+    from tvm_stack.runtime.devices import Choice
+    from tvm_stack.selftest.result import SelfTest
     from tvm_stack.verify import Report
 
 
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 )
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the source.")
 @deterministic_option
+@autotune_option
 @trust_option
 @json_option
 def verify(
@@ -65,17 +67,22 @@ def verify(
     alone: bool,
     trust_remote_code: bool,
     deterministic: bool,
+    no_autotune: bool,
     as_json: bool,
-    layers: int | None = None,
-    trust: tuple[str, ...] | None = None,
+    layers: int | None,
+    trust: tuple[str, ...] | None,
 ) -> None:
     """Run an artifact's self-test, and compare it with its source in Transformers where both are here.
 
     A tensor model is compared with its source's stored outputs.
     Exits with 1 if either disagrees.
     """
-    from tvm_stack.artifact.manifest import TensorManifest
+    from tvm_stack.artifact.manifest import Manifest, TensorManifest
     from tvm_stack.artifact.reader import read_any_manifest
+    from tvm_stack.autotune.tuner import Autotuner
+    from tvm_stack.engine.model import LanguageModel
+    from tvm_stack.loading import load_model
+    from tvm_stack.runtime.options import LoadOptions
 
     context = click.get_current_context()
     asked = any(
@@ -87,62 +94,70 @@ def verify(
             "--source, --text, --layers and --tokens are for the comparison, which --self-test omits."
         )
     folder, keys = artifact.expanduser(), trusted_keys(trust)
-    load = partial(api.load, folder, device, threads=threads, deterministic=deterministic, trust=keys)
-    with watching() as watch:  # the self-test reads the artifact's files again
-        manifest, report, skipped = read_any_manifest(folder, keys, watch), None, None
-        if isinstance(manifest, TensorManifest):
-            if asked:
-                raise click.UsageError("--source, --text, --layers and --tokens are for language models.")
-            with load() as model:
-                sys.exit(0 if _verify_tensors(model, folder, manifest, as_json, watch) else 1)
-        with load() as model:
-            from tvm_stack.selftest.run import self_test
-
-            click.echo(model.runner.summary, err=True)
-            click.echo("Running the self-test ...", err=True)
-            if not (tested := self_test(model, folder, manifest)):
-                lack = "This library has no self-test: `tvmstack build ARTIFACT --target NAME` gives it one."
-                if alone:
-                    raise SourceError(lack)
-                click.echo(lack, err=True)
-            if not alone and (not tested or tested.passed):
-                try:
-                    layers = (5 if text and not manifest.ranks else 0) if layers is None else layers
-                    report = _compare(
-                        model, manifest, source, text, tokens, trust_remote_code, artifact, layers
-                    )
-                except SourceError as error:
-                    if asked or not tested:
-                        raise
-                    skipped = str(error)
-    agrees = (not tested or tested.passed) and (not report or report.agrees)
+    options = LoadOptions(
+        device, threads, deterministic=deterministic, autotune=not no_autotune, progress=True
+    )
+    tuner, report, skipped, ran = Autotuner(options, recheck=True), None, None, None
+    with watching() as watch, ExitStack() as stack:  # the comparison reads the artifact's files again
+        manifest = read_any_manifest(folder, keys, watch)
+        if asked and isinstance(manifest, TensorManifest):
+            raise click.UsageError("--source, --text, --layers and --tokens are for language models.")
+        try:
+            model: Any = stack.enter_context(load_model(folder, options, EngineSettings(), None, keys, tuner))
+        except DeviceError:
+            if all(test.passed for test in tuner.tests.values()):
+                raise
+        else:
+            runner: Any = model.runner if isinstance(model, LanguageModel) else model._engine._step
+            click.echo(runner.summary, err=True)
+            ran = runner.choice
+        # A library that failed and gave way to another is what this command is there to find.
+        tests = sorted(tuner.tests.items(), key=lambda pair: pair[1].passed)
+        target, tested = tests[0]
+        if tested.passed and isinstance(manifest, TensorManifest) and tested.limit is None:
+            raise SourceError(f"{folder} has no self-test. Build it again, with small --example-inputs.")
+        if tested.passed and not alone and isinstance(manifest, Manifest):
+            assert isinstance(model, LanguageModel)
+            try:
+                layers = (5 if text and not manifest.ranks else 0) if layers is None else layers
+                report = _compare(model, manifest, source, text, tokens, trust_remote_code, artifact, layers)
+            except SourceError as error:
+                if asked:
+                    raise
+                skipped = str(error)
+    agrees = tested.passed and (not report or report.agrees)
+    others = _other_libraries(manifest, target, tuner.tests, ran)
     if as_json:
         fields = msgspec.structs.asdict(report) if report else {}
-        print_json(fields | {"agrees": agrees, "self_test": tested, "not_compared": skipped})
+        libraries = {"library": target, "other_libraries": others}
+        print_json(fields | libraries | {"agrees": agrees, "self_test": tested, "not_compared": skipped})
     else:
-        fields = _self_test_fields(tested) | (_comparison_fields(report, manifest) if report else {})
-        print_fields(fields | ({"source": f"not compared. {skipped}"} if skipped else {}))
+        fields = {"library": target, **_self_test_fields(tested, manifest)}
+        if report and isinstance(manifest, Manifest):
+            fields |= _comparison_fields(report, manifest)
+        fields |= {"source": f"not compared. {skipped}"} if skipped else {}
+        print_fields(fields | others)
     sys.exit(0 if agrees else 1)
 
 
-def _verify_tensors(
-    model: "TensorModel", folder: Path, manifest: "TensorManifest", as_json: bool, watch: Watch
-) -> bool:
-    from tvm_stack.selftest.tensor_answers import self_test
+def _other_libraries(
+    manifest: "AnyManifest", target: str, tests: "dict[str, SelfTest]", ran: "Choice | None"
+) -> dict[str, str]:
+    """For each but `target`, why it was not run, or how it fared."""
+    from tvm_stack.runtime.devices import obstacle
 
-    click.echo(model.summary, err=True)
-    if not (tested := self_test(model, folder, manifest)):
-        raise SourceError(f"{folder} has no self-test. Build it again, with small --example-inputs.")
-    watch.check()
-    if as_json:
-        print_json({"agrees": tested.passed, "self_test": tested})
-    else:
-        fields = {name: f"{error:.2g} of its size from the source's" for name, error in tested.errors.items()}
-        verdict = "passes" if tested.passed else "FAILS"
-        print_fields(
-            fields | {"self-test": f"{verdict} (RMS error at most {tested.limit:.2g} at {manifest.quant})"}
-        )
-    return tested.passed
+    found = {}
+    for library in (each for each in manifest.libraries if each.target != target):
+        index = ran.index if ran and ran.kind == library.requires.device else 0
+        if test := tests.get(library.target):
+            found[library.target] = (
+                "passes, and runs in its place" if test.passed else f"FAILS: {test.problem}"
+            )
+        elif reason := obstacle(library, index):
+            found[library.target] = f"not run, as it cannot run here: {reason}"
+        else:
+            found[library.target] = f"not run; `--device {library.target}` checks it"
+    return found
 
 
 def _compare(
@@ -168,17 +183,16 @@ def _compare(
     return compare(model, manifest, source, content, tokens, trust_remote_code, artifact.expanduser(), layers)
 
 
-def _self_test_fields(tested: "SelfTest | None") -> dict[str, str]:
-    if not tested:
-        return {}
+def _self_test_fields(tested: "SelfTest", manifest: "AnyManifest") -> dict[str, str]:
+    fields = {name: f"{error:.2g} of its size from the source's" for name, error in tested.errors.items()}
     if not tested.passed:
-        return {"self-test": f"FAILS: {tested.problem}"}
-    whole = (
-        ""
-        if tested.divergence is None
-        else f", and the model is {tested.divergence:.2g} nats from its source"
-    )
-    return {"self-test": f"passes: {tested.kernels} kernels agree with their references{whole}"}
+        return fields | {"self-test": f"FAILS: {tested.problem}"}
+    verdict = f"passes: {tested.kernels} kernels agree with their references"
+    if tested.divergence is not None:
+        verdict += f", and the model is {tested.divergence:.2g} nats from its source"
+    if tested.limit is not None:
+        verdict += f" (RMS error at most {tested.limit:.2g} at {manifest.quant})"
+    return fields | {"self-test": verdict}
 
 
 def _comparison_fields(report: "Report", manifest: "Manifest") -> dict[str, str]:

@@ -27,8 +27,7 @@ from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.rules import match_rules
 from tvm_stack.compiler.samples import Samples
 from tvm_stack.compiler.store import Shards
-from tvm_stack.compiler.targets import add_targets as add_targets
-from tvm_stack.compiler.targets import compile_libraries, compiler_errors, make_backends
+from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder, open_decoder, refusal
 from tvm_stack.frontend.sensitivity import measure_losses
@@ -129,7 +128,8 @@ class _Build:
     def _compile(self, check_error: float) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
         (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(self._graph), encoding="utf-8")
-        compiling = self._backends, self._folder, self._options.dump, self._progress
+        how = Compiling(self._options.dump, self._progress, self._options.variants)
+        compiling = self._backends, self._folder, how
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
         return Manifest(
             ranks=ranks,

@@ -1,7 +1,6 @@
 """Artifacts that `run` and `serve` build for themselves when they are given a model."""
 
 import hashlib
-import os
 import platform
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from tvm_stack.artifact.staging import clear_partial, recover
 from tvm_stack.artifact.writer import one_at_a_time
 from tvm_stack.compiler.options import default_targets
 from tvm_stack.errors import ArtifactError
+from tvm_stack.folders import cache_folder
 from tvm_stack.frontend.hub import Location, gguf_parts, locate
 from tvm_stack.frontend.kinds import is_tensor_file
 from tvm_stack.profiles import data_folder, resolve_target
@@ -39,7 +39,7 @@ def cached_build(model: str, device: str, *others: str) -> Path:
     code = [path for path in Path(tvm_stack.__file__).parent.rglob("*.*") if path.suffix != ".pyc"]
     for path in filter(Path.is_file, sorted([*code, *data, *records])):
         key.update(path.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvmstack")
+    root = cache_folder()
     folder = root / f"{location.name[:100]}-{key.hexdigest()[:16]}"
     clear_partial(root)  # a killed build's key may never come again
     recover(folder)

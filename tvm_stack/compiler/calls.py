@@ -90,9 +90,9 @@ def _factor(size: Any) -> tuple[Any, int]:
     return size, 1
 
 
-def module_calls(mod: tvm.IRModule) -> list[OpCall]:
-    """Every call of our ops, in the order that they run."""
-    functions = [mod[name] for name in ("main", "layers", "head") if name in mod]
+def module_calls(mod: tvm.IRModule, names: Sequence[str] = ("main", "layers", "head")) -> list[OpCall]:
+    """Every call of our ops in those functions, in the order that they run."""
+    functions = [mod[name] for name in names if name in mod]
     bindings = (b for function in functions for block in function.body.blocks for b in block.bindings)
     return [parsed[0] for binding in bindings if (parsed := parse_call(binding.value))]
 

@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import KernelUsage, Library, StepFunctions
+from tvm_stack.artifact.manifest import KernelUsage, Library, StepFunctions, VariantLevel
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
@@ -20,9 +20,10 @@ from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
 from tvm_stack.compiler.probes import add_probes
 from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
+from tvm_stack.compiler.variants import VariantSet
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
+from tvm_stack.tuning.templates import TunedTemplates
 
 
 def make_backend(profile: Profile) -> Backend:
@@ -43,11 +44,12 @@ class LoweredLibrary:
         profile: Profile,
         backend: Backend,
         dump: Path | None,
-        templates: Templates | None = None,
+        tuned: TunedTemplates,
+        level: VariantLevel,
     ) -> None:
         self._profile, self._backend = profile, backend
         self._passes = PassRunner(dump and dump / profile.name)
-        self._lowering = Lowering(profile, templates or backend.templates)
+        self._lowering = Lowering(profile, tuned.templates)
         self._references = References()
         with backend.target:
             planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
@@ -58,14 +60,16 @@ class LoweredLibrary:
                 planned, self._step = add_step_functions(planned, backend.templates.gpu)
                 self._passes.record(planned, "AddStepFunctions")
             self._module = self._passes.run(planned, vm_passes())
+        self._variants = VariantSet(profile, backend, self._lowering.kernels, tuned, level)
 
     def compile(self, folder: Path) -> Library:
         profile, backend = self._profile, self._backend
+        module = self._variants.with_slots(self._module)
         executable = relax.build(
-            self._module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
+            module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
         )
         self._references.add_to(executable.mod, backend.target)
-        specs = {name: msgspec.json.encode(op).decode() for name, op in self._lowering.specs.items()}
+        specs = {name: msgspec.json.encode(op).decode() for name, op in self._lowering.kernels.specs.items()}
         file, kernels = export_library(executable, profile, backend, folder, self._passes.dump)
         return Library(
             profile.name,
@@ -83,6 +87,7 @@ class LoweredLibrary:
             runtime=store_runtime(backend, folder),
             switches_order=self._lowering.switches_order,
             pool_windows=tuple(self._lowering.pool_windows),
+            variants=self._variants.compile(folder),
         )
 
 

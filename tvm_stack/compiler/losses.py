@@ -4,9 +4,9 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from safetensors import safe_open
 
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.rules import short_name
 from tvm_stack.errors import SourceError, TvmStackError, first_line
@@ -14,7 +14,6 @@ from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.sensitivity import TOKENS, WINDOW, Floats, measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.quant.quantize import dequantize
-from tvm_stack.runtime.tensors import weight_files
 
 
 class Loss(msgspec.Struct, frozen=True):
@@ -33,19 +32,16 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
             places |= {part: (weight, start) for part, start in zip(weight.parts, starts, strict=False)}
     if not places:
         return []
-    files = weight_files(folder, manifest)
 
     def stored(part: Part, start: int, rows: Floats) -> Floats:
-        (weight, first), arrays = places[part], []
-        for name in weight.arrays:
-            with safe_open(files[name], "np") as shard:
-                arrays.append(shard.get_slice(name)[first + start : first + start + len(rows)])
+        weight, first = places[part]
+        arrays = files.read_rows(weight, first + start + np.arange(len(rows)))
         return dequantize(arrays, weight.format, weight.shape[1])
 
     count = -(-len(ids := ids[:TOKENS]) // WINDOW)
     windows = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
     try:
-        with quiet_transformers():
+        with quiet_transformers(), WeightFiles(folder, manifest) as files:
             source = SourceModel(location)
             source.require_tensors()
             losses = measure_losses(source, places, stored, windows)

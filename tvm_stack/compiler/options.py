@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast, get_args
 
+from tvm_stack.artifact.manifest import VariantLevel
 from tvm_stack.artifact.weights import FORMATS, KV_DTYPES, Format
 from tvm_stack.compiler.recipe import Recipe
 from tvm_stack.errors import BuildError
@@ -12,6 +14,7 @@ from tvm_stack.machine import default_targets as default_targets
 from tvm_stack.profiles import Profile, resolve_target
 
 _MOST_RANKS = 128
+DEFAULT_VARIANTS = "few"
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class BuildOptions:
     quant_given: bool = True  # otherwise `quant` is the default, and a quantized source may keep its own
     recipe: Recipe = field(default_factory=Recipe)
     ranks: int = 1  # devices that share the model
+    variants: VariantLevel = "few"
 
     @property
     def matrices(self) -> Format:
@@ -41,8 +45,14 @@ class BuildOptions:
 
 
 def build_options(
-    targets: str | Sequence[str] | None, quant: str, kv: str | None, dump: str | os.PathLike[str] | None
+    targets: str | Sequence[str] | None,
+    quant: str,
+    kv: str | None,
+    dump: str | os.PathLike[str] | None,
+    variants: str | None = None,
 ) -> BuildOptions:
+    if (level := variants or DEFAULT_VARIANTS) not in get_args(VariantLevel):
+        raise BuildError(f"--variants is {level!r}, and must be one of {', '.join(get_args(VariantLevel))}.")
     if quant not in FORMATS:
         raise BuildError(f"There is no weight format {quant!r}. Choose one of {', '.join(FORMATS)}.")
     if kv is not None and kv not in KV_DTYPES:
@@ -60,7 +70,15 @@ def build_options(
     if folder and folder.exists() and not folder.is_dir():
         raise BuildError(f"{folder} is a file, and --dump needs a folder.")
     optional = frozenset(profiles) - {found[0].name for found in resolved if len(found) == 1}
-    return BuildOptions(tuple(names), tuple(profiles.values()), quant, kv, folder, optional)
+    return BuildOptions(
+        tuple(names),
+        tuple(profiles.values()),
+        quant,
+        kv,
+        folder,
+        optional,
+        variants=cast(VariantLevel, level),
+    )
 
 
 def rank_option(tensor_parallel: int | None, size: object) -> int:

@@ -1,20 +1,24 @@
 """Compiling a stored graph, of either kind of model, for several targets."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import (
+    FORMAT_VERSION,
     GRAPH_FILE,
     AnyManifest,
     Library,
     Manifest,
     TensorManifest,
+    VariantLevel,
     rank_folder,
 )
 from tvm_stack.artifact.reader import open_any_artifact
@@ -29,8 +33,18 @@ from tvm_stack.errors import BuildError, OldToolchainError, TvmStackError, first
 from tvm_stack.profiles import Profile
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.tuning import store
-from tvm_stack.tuning.records import Record
+from tvm_stack.tuning.records import Record, schedule_variants
 from tvm_stack.tuning.templates import TunedTemplates, schedule_of
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """How libraries are compiled."""
+
+    dump: Path | None
+    progress: Progress
+    variants: VariantLevel
+    records: Mapping[str, Record] | None = None  # without them, each profile takes those of this machine
 
 
 def add_targets(
@@ -50,7 +64,8 @@ def add_targets(
         manifest = manifest or open_any_artifact(artifact)
         _keep_tuned(manifest, backends, options, progress)
         with staged_folder(output, Original(artifact, manifest)) as folder:
-            replace_libraries(artifact, manifest, backends, folder, options.dump, progress, output=output)
+            how = Compiling(options.dump, progress, options.variants)
+            replace_libraries(artifact, manifest, backends, folder, how, output)
 
 
 def _keep_tuned(
@@ -60,7 +75,8 @@ def _keep_tuned(
         profile = next((each for each in backends if each.name == library.target), None)
         if not profile or not library.records:
             continue
-        if library.fingerprint == store.fingerprint(profile) and store.records_folder() and not options.dump:
+        alike = library.variants and library.variants.level == options.variants and not options.dump
+        if alike and library.fingerprint == store.fingerprint(profile) and store.records_folder():
             progress.note(f"{profile.name} is tuned, and is kept. {store.VARIABLE}=off builds it anew.")
             del backends[profile]
         else:
@@ -72,9 +88,7 @@ def replace_libraries(
     manifest: AnyManifest,
     backends: dict[Profile, Backend],
     folder: Path,
-    dump: Path | None,
-    progress: Progress,
-    records: Mapping[str, Record] | None = None,
+    how: Compiling,
     output: Path | None = None,
 ) -> None:
     """Fills `folder`, which is to become `output`, with the artifact and new libraries for those profiles."""
@@ -86,28 +100,28 @@ def replace_libraries(
     replaced -= {name for each in kept for library in each for name in library.files}
     with compiler_errors(manifest.name):
         Original(artifact, manifest).carry(sorted(manifest.files.keys() - replaced), folder, output or folder)
+        if backends:  # the new libraries need it
+            manifest = replace(manifest, format_version=FORMAT_VERSION)
         if ranks:
-            new = compile_ranks(len(ranks), backends, folder, dump, progress)
+            new = compile_ranks(len(ranks), backends, folder, how)
             ranks = tuple(replace(rank, libraries=a + b) for rank, a, b in zip(ranks, kept, new, strict=True))
             write_manifest(folder, replace(manifest, libraries=ranks[0].libraries, ranks=ranks))
             return
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
         kind = TensorLibrary if isinstance(manifest, TensorManifest) else LoweredLibrary
-        added = compile_libraries(kind, graph, backends, folder, dump, progress, records) if backends else ()
+        added = compile_libraries(kind, graph, backends, folder, how) if backends else ()
         write_manifest(folder, replace(manifest, libraries=(*kept[0], *added)))
 
 
 def compile_ranks(
-    count: int, backends: dict[Profile, Backend], folder: Path, dump: Path | None, progress: Progress
+    count: int, backends: dict[Profile, Backend], folder: Path, how: Compiling
 ) -> list[tuple[Library, ...]]:
     """From the graphs in `folder`. Ranks with the same graph share their libraries."""
     texts = [(folder / rank_folder(rank) / GRAPH_FILE).read_text(encoding="utf-8") for rank in range(count)]
     libraries = {}
     for text in dict.fromkeys(texts):
-        own = dump and dump / rank_folder(texts.index(text))
-        libraries[text] = compile_libraries(
-            LoweredLibrary, tvm.ir.load_json(text), backends, folder, own, progress
-        )
+        own = dataclasses.replace(how, dump=how.dump and how.dump / rank_folder(texts.index(text)))
+        libraries[text] = compile_libraries(LoweredLibrary, tvm.ir.load_json(text), backends, folder, own)
     return [libraries[text] for text in texts]
 
 
@@ -133,6 +147,7 @@ def make_backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -
         try:
             backends[profile] = make_backend(profile)
             _tuned(profile, backends[profile], Progress(False), None)
+            schedule_variants(Path(profile.schedule), schedule_of(backends[profile].templates))
         except OldToolchainError as error:
             failures[profile] = error
     for profile, failure in failures.items():
@@ -148,16 +163,15 @@ def compile_libraries(
     graph: tvm.IRModule,
     backends: dict[Profile, Backend],
     folder: Path,
-    dump: Path | None,
-    progress: Progress,
-    records: Mapping[str, Record] | None = None,
+    how: Compiling,
 ) -> tuple[Library, ...]:
-    """Without `records`, each profile takes those that are stored for this machine."""
+    progress, records = how.progress, how.records
     tuned = {profile: _tuned(profile, backend, progress, records) for profile, backend in backends.items()}
     title = f"Compiling for {', '.join(profile.name for profile in backends)}"
     with progress.stage(title, len(backends)) as advance, ThreadPoolExecutor(usable_cores()) as pool:
         lowered = [
-            kind(graph, each, backend, dump, tuned[each].templates) for each, backend in backends.items()
+            kind(graph, each, backend, how.dump, tuned[each], how.variants)
+            for each, backend in backends.items()
         ]
         jobs = [pool.submit(library.compile, folder) for library in lowered]
         for job in jobs:

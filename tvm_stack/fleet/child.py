@@ -1,21 +1,21 @@
 """A Python process that serves HTTP, and that cannot outlive this one."""
 
-import ctypes
 import http.client
 import ipaddress
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+from tvm_stack.children import end_with_parent
+
 _PATIENCE = 2.0  # seconds for an answer; the supervisor does nothing else meanwhile
 _ERROR = "Error: "
 
@@ -28,13 +28,6 @@ class Child:
     ) -> None:
         self.label = label
         self._error: list[str] = []
-        prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-
-        def tie() -> None:
-            prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-            if os.getppid() != parent:
-                os._exit(1)
-
         # The current folder is on its path only if this package came from there.
         isolated = [] if Path(__file__).resolve().parents[2] == Path.cwd() else ["-P"]
         self.process = subprocess.Popen(
@@ -45,7 +38,7 @@ class Child:
             text=True,
             errors="replace",
             env=environment,
-            preexec_fn=tie,
+            preexec_fn=partial(end_with_parent, os.getpid()),
             start_new_session=True,  # or Ctrl-C would reach it twice, and cut its drain short
         )
         assert self.process.stdin

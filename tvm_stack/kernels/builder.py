@@ -16,9 +16,6 @@ from tvm_stack.artifact.weights import ArrayType
 Expr = Any  # a TIR expression, or a Python number where one converts
 
 OWN_KERNEL = "tvm_stack.kernel"  # marks functions that need no scheduling
-# Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
-DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0
-SCRATCH = "scratch"  # memory of a fixed shape, of no meaning outside the call
 
 
 def lane_count(value: Expr) -> int:

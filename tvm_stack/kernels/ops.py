@@ -2,7 +2,7 @@
 
 Activations are f32 matrices with one row for each token. Each docstring gives the kernel's
 parameters in order; `matrix` stands for the arrays of the target's own layout. A target may add those
-named in `builder`. An `out_dtype` other than f32 means that `out` is what Narrow would make of the result.
+named below. An `out_dtype` other than f32 means that `out` is what Narrow would make of the result.
 """
 
 import msgspec
@@ -12,6 +12,9 @@ from tvm_stack.kernels.formula import Formula
 
 PAGE_SIZE = 16  # tokens
 SCALE_BYTES = 2  # of a key or a value in an int8 pool
+# Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
+DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0
+SCRATCH = "scratch"  # memory of a fixed shape, of no meaning outside the call
 
 
 class Matrix(msgspec.Struct, frozen=True):
@@ -89,6 +92,11 @@ class Linear(Op, frozen=True):
     x_dtype: str = "float32"  # any other means that `x` is the result of Narrow
     out_dtype: str = "float32"
 
+    @property
+    def quantizing(self) -> Quantize | None:
+        """The op that makes `x`, if that is int8."""
+        return Quantize(self.matrix.columns) if self.quantized_input else None
+
 
 class TopK(Op, frozen=True):
     """(scores [n, width], out int32 [n, k]): the columns of each row's largest scores, largest first.
@@ -123,6 +131,11 @@ class GroupedLinear(Op, frozen=True):
     def inputs(self) -> int:
         """Of one token. Quantize takes it as its `parts`."""
         return 1 if self.shared_input else self.k
+
+    @property
+    def quantizing(self) -> Quantize | None:
+        """The op that makes `x`, if that is int8."""
+        return Quantize(self.linear.matrix.columns, self.inputs) if self.linear.quantized_input else None
 
 
 class Heads(msgspec.Struct, frozen=True):
@@ -179,6 +192,11 @@ class Attention(Op, frozen=True):
     @property
     def quantized(self) -> bool:
         return self.kv_dtype == "int8"
+
+    @property
+    def for_writing(self) -> "Attention":
+        """Without the fields that write_pages ignores, so that layers which differ in them share it."""
+        return msgspec.structs.replace(self, window=0, out_dtype="float32", softcap=0.0, sinks=False)
 
     @property
     def page_elements(self) -> int:

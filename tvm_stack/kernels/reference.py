@@ -96,30 +96,50 @@ def attention_heads(op: Attention, inputs: list[Array]) -> tuple[Array, Array, A
 
 
 def attention(
-    op: Attention, inputs: list[Array], plan: list[Array], pool: Array, sinks: Array | None = None
+    op: Attention,
+    inputs: list[Array],
+    plan: list[Array],
+    pool: Array,
+    sinks: Array | None = None,
+    *,
+    tokens: Array | None = None,
 ) -> Array:
-    """Both kernels of the op. `inputs` are write_pages' parameters before the plan."""
+    """Both kernels of the op. `inputs` are write_pages' parameters before the plan.
+
+    Every token is written. With `tokens`, the result has only their rows.
+    """
     positions, sequences, block_table = plan
     q, k, v = attention_heads(op, inputs)
     if op.quantized:
         k, v = round_heads(k), round_heads(v)
     pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = np.stack([k, v], axis=1)
 
-    out = np.empty(q.shape, np.float32)
-    for token, (position, sequence) in enumerate(zip(positions, sequences, strict=True)):
-        seen = np.arange(max(position + 1 - op.window, 0) if op.window else 0, position + 1)
-        cached = pool[block_table[sequence, seen // PAGE_SIZE], seen % PAGE_SIZE].astype(np.float64)
-        queries = q[token].reshape(op.k.count, -1, op.head_dim)
-        scores = np.einsum("hgd,jhd->hgj", queries, cached[:, 0]) * op.scale
+    tokens = np.arange(len(q)) if tokens is None else tokens
+    starts = np.maximum(positions + 1 - op.window, 0) if op.window else np.zeros_like(positions)
+    out = np.empty((len(tokens), *q.shape[1:]), np.float32)
+    for sequence in np.unique(sequences[tokens]):
+        rows = np.flatnonzero(sequences[tokens] == sequence)
+        seen = np.arange(starts[tokens[rows]].min(), positions[tokens[rows]].max() + 1)
+        cached = pool[block_table[sequence, seen // PAGE_SIZE], seen % PAGE_SIZE]
+        keys, values = cached.transpose(1, 2, 0, 3).astype(np.float64, order="C")  # [heads, keys, head_dim]
+        for row, token in zip(rows, tokens[rows], strict=True):
+            own = slice(starts[token] - seen[0], positions[token] + 1 - seen[0])
+            out[row] = _attend(op, q[token], keys[:, own], values[:, own], sinks)
+    return out.reshape(len(out), -1)
+
+
+def _attend(op: Attention, query: Array, keys: Array, values: Array, sinks: Array | None) -> Array:
+    """One token's [heads, head_dim]."""
+    with np.errstate(invalid="ignore"):
+        scores = query.reshape(op.k.count, -1, op.head_dim) @ keys.swapaxes(1, 2) * op.scale
         if op.softcap:
             scores = op.softcap * np.tanh(scores / op.softcap)
         if op.sinks:
             assert sinks is not None
             scores = np.concatenate([scores, sinks.reshape(op.k.count, -1, 1)], axis=-1)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights = (weights / weights.sum(axis=-1, keepdims=True))[..., : len(seen)]
-        out[token] = np.einsum("hgj,jhd->hgd", weights, cached[:, 1]).reshape(-1, op.head_dim)
-    return out.reshape(len(out), -1)
+        weights = (weights / weights.sum(axis=-1, keepdims=True))[..., : keys.shape[1]]
+        return (weights @ values).reshape(-1, op.head_dim)
 
 
 def _heads(op: Attention, source: Array, heads: Heads) -> Array:

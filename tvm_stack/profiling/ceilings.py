@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 
 from tvm_stack.artifact.probes import FLOAT_PROBE, INT8_PROBE, READ_PROBE
-from tvm_stack.profiling.clock import settle
+from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.cpu_ceilings import CpuProbes
 from tvm_stack.profiling.report import Ceilings
 from tvm_stack.runtime.devices import Choice

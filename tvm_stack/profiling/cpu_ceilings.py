@@ -1,7 +1,6 @@
 """The fastest that this processor reads memory and multiplies, from the probes in a CPU library."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import tvm
 
 from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.runtime.host import free_memory
+from tvm_stack.runtime.host import free_memory, last_level_cache
 from tvm_stack.runtime.runner import start_workers
 from tvm_stack.runtime.tensors import host_arrays
 
@@ -20,18 +19,6 @@ _CACHE_MULTIPLE, _LEAST_BYTES = 16, 2**28
 _TASKS = 32  # for each thread: a fast core takes over from a slow one, as it does in the model's kernels
 _ITERATIONS = 12_000  # about a millisecond in all: short enough that some run is not interrupted
 _TRIES = 20
-
-
-def last_level_cache() -> int:
-    """Bytes, of all its instances together; 0 where the system does not say."""
-    sizes: dict[str, dict[str, int]] = {}
-    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
-        try:
-            level, cores, size = ((cache / name).read_text() for name in ("level", "shared_cpu_list", "size"))
-            sizes.setdefault(level, {})[cores] = int(size.strip().removesuffix("K")) * 1024
-        except (OSError, ValueError):
-            continue
-    return sum(sizes[max(sizes)].values()) if sizes else 0
 
 
 class CpuProbes:

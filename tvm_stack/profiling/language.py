@@ -11,7 +11,7 @@ import numpy as np
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.request import Event
 from tvm_stack.errors import GenerationError, RequestError
-from tvm_stack.profiling.clock import settle
+from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.engine_steps import Step, watching
 from tvm_stack.profiling.replay import Replay
 from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes

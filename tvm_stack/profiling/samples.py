@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from msgspec.structs import replace
 
-from tvm_stack.profiling.clock import CallTimer
+from tvm_stack.measure.clock import CallTimer
 from tvm_stack.profiling.report import Call, Ceilings, Cost, Phase, kernel_rows
 from tvm_stack.runtime.devices import Choice
 

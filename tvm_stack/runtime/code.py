@@ -10,7 +10,7 @@ import os
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tvm_stack.artifact.files import COPY_AGAIN, read_small
 from tvm_stack.artifact.manifest import FileRecord
@@ -57,6 +57,17 @@ def runtime_copy(path: Path, record: FileRecord) -> Path:
         return _runtimes[record]
 
 
+def anonymous_file(name: str) -> IO[bytes]:
+    """A file with no path. Where it can be kept in memory, it needs no folder that can be written."""
+    if not _can_seal():
+        return tempfile.TemporaryFile()
+    return os.fdopen(os.memfd_create(name[-100:], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
+
+
+def _can_seal() -> bool:
+    return hasattr(os, "memfd_create") and hasattr(fcntl, "F_ADD_SEALS")  # some builds of Python lack them
+
+
 def _private_copy(path: Path, record: FileRecord) -> int:
     try:
         code = read_small(path, record.size)
@@ -64,14 +75,9 @@ def _private_copy(path: Path, record: FileRecord) -> int:
         raise ArtifactError(f"{path} cannot be read ({error.strerror}). {COPY_AGAIN}") from error
     if hashlib.sha256(code).hexdigest() != record.sha256:
         raise ArtifactError(f"{path} has changed since it was checked, and was not loaded. {COPY_AGAIN}")
-    sealed = hasattr(os, "memfd_create") and hasattr(fcntl, "F_ADD_SEALS")  # some builds of Python lack them
-    with (
-        os.fdopen(os.memfd_create(path.name[-100:], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
-        if sealed
-        else tempfile.TemporaryFile()
-    ) as copy:
+    with anonymous_file(path.name) as copy:
         copy.write(code)
         copy.flush()
-        if sealed:
+        if _can_seal():
             fcntl.fcntl(copy, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_WRITE)
         return os.dup(copy.fileno())

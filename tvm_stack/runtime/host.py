@@ -11,6 +11,7 @@ from pathlib import Path
 from tvm_stack.errors import DeviceError
 
 _MOST_THREADS = 1024
+_PROCESSOR_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 # Linux's names for the bits of AT_HWCAP and AT_HWCAP2 on aarch64, from the lowest.
 _ARM_CAPABILITIES = {
     16: "fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm jscvt fcma lrcpc "
@@ -45,6 +46,27 @@ def _listed_flags(*titles: str) -> frozenset[str]:
 def _auxiliary_value(entry: int) -> int:
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
     return int(getauxval(entry))
+
+
+@functools.cache
+def processor_name() -> str:
+    """A virtual machine's model name may stand for several generations, so the numbers count too."""
+    fields = [line.partition(":") for line in system_file(Path("/proc/cpuinfo")).splitlines()]
+    values = {(name.strip(), value.strip()) for name, _, value in fields}
+    found = [value for field in _PROCESSOR_FIELDS for name, value in sorted(values) if name == field]
+    return " ".join(found) or platform.machine()
+
+
+def last_level_cache() -> int:
+    """Bytes, of all its instances together; 0 where the system does not say."""
+    sizes: dict[str, dict[str, int]] = {}
+    for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
+        try:
+            level, cores, size = ((cache / name).read_text() for name in ("level", "shared_cpu_list", "size"))
+            sizes.setdefault(level, {})[cores] = int(size.strip().removesuffix("K")) * 1024
+        except (OSError, ValueError):
+            continue
+    return sum(sizes[max(sizes)].values()) if sizes else 0
 
 
 def usable_cores() -> int:

@@ -1,44 +1,37 @@
 """Putting a checked artifact on a device."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
-from tvm_stack.runtime.devices import Choice, choose_device, first_that_loads
+from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
+from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.preparer import Preparer
+from tvm_stack.runtime.tvm_import import import_tvm
 
 
 def load_runners(
-    artifacts: Sequence[tuple[Path, Manifest]],
-    device: str,
-    threads: int | None,
-    max_context: int | None,
-    memory: int | str | None,
-    max_batch: int,
-    deterministic: bool = False,
+    artifacts: Sequence[tuple[Path, Manifest]], options: LoadOptions, preparer: Preparer
 ) -> list[Runner]:
     """A model and, after it, any draft model, on one device and within one budget."""
     if drafts := [folder for folder, manifest in artifacts[1:] if manifest.ranks]:
         raise DeviceError(f"The draft model {drafts[0]} is split among ranks. Build it for one device.")
-    if artifacts[0][1].ranks:
+    folder, manifest = artifacts[0]
+    if manifest.ranks:
         from tvm_stack.runtime.parallel.loader import load_ranks
-        from tvm_stack.runtime.parallel.local import RankOptions
         from tvm_stack.runtime.parallel.place import launched_place
 
-        options = RankOptions(
-            device, threads, max_context, None if memory is None else str(memory), max_batch, deterministic
-        )
-        return load_ranks(artifacts, options, launched_place())
-    count = thread_count(threads)
+        return load_ranks(artifacts, options, preparer, launched_place())
+    threads = thread_count(options.threads)
     return first_that_loads(
-        artifacts[0][1],
-        device,
-        lambda choice: _load(artifacts, choice, count, max_context, memory, max_batch, deterministic),
+        manifest,
+        options.device,
+        lambda choice: _load(artifacts, choice, threads, options, preparer),
+        lambda choice: preparer.seconds(folder, manifest, choice, threads),
     )
 
 
@@ -46,29 +39,36 @@ def _load(
     artifacts: Sequence[tuple[Path, Manifest]],
     first: Choice,
     threads: int,
-    max_context: int | None,
-    memory: int | str | None,
-    max_batch: int,
-    deterministic: bool,
+    options: LoadOptions,
+    preparer: Preparer,
 ) -> list[Runner]:
-    if deterministic and first.kind != "cpu" and not first.library.switches_order:
+    if options.deterministic and first.kind != "cpu" and not first.library.switches_order:
         raise DeviceError(
             f"--deterministic was asked for, and the library {first.library.target} was built before it had "
             f"that switch. Rebuild it with `tvmstack build ARTIFACT --target {first.kind}`, or use the CPU."
         )
-    choices = [
-        first,
-        *(choose_device(manifest, f"{first.kind}:{first.index}") for _, manifest in artifacts[1:]),
-    ]
-    loads = [
-        (manifest.model, choice.library) for (_, manifest), choice in zip(artifacts, choices, strict=True)
-    ]
-    plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch, first.card)
+    first = preparer.prepared(*artifacts[0], first, threads)
+    choices = [first, *(draft_choice(*draft, first, threads, preparer) for draft in artifacts[1:])]
+    pairs = list(zip(artifacts, choices, strict=True))
+    plan = plan_for([(manifest, choice) for (_, manifest), choice in pairs], options)
     # A draft model chooses no token, so it keeps the fast order.
     return [
-        make_runner(folder, manifest, choice, plan, threads, deterministic and choice is first)
-        for (folder, manifest), choice in zip(artifacts, choices, strict=True)
+        make_runner(folder, manifest, choice, plan, threads, options.deterministic and choice is first)
+        for (folder, manifest), choice in pairs
     ]
+
+
+def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, preparer: Preparer) -> Choice:
+    """The first of a draft model's libraries that passes on the model's own device."""
+    device = f"{model.kind}:{model.index}"
+    return first_that_loads(manifest, device, lambda each: preparer.prepared(folder, manifest, each, threads))
+
+
+def plan_for(loads: Sequence[tuple[Manifest, Choice]], options: LoadOptions, sharers: int = 1) -> MemoryPlan:
+    """For models on one device, whose free memory is split among `sharers` processes."""
+    first, libraries = loads[0][1], [(manifest.model, choice.library) for manifest, choice in loads]
+    free = first.free_memory() // sharers
+    return plan_memory(libraries, free, options.memory, options.max_context, options.max_batch, first.card)
 
 
 def make_runner(
@@ -85,41 +85,3 @@ def make_runner(
 
     kind = GpuRunner if choice.library.step else VmRunner
     return kind(folder, manifest, choice, plan, threads, deterministic)
-
-
-def import_tvm() -> None:
-    """TVM's FFI imports torch if it can, which costs seconds and 200 MB. Hide it for that moment."""
-    if sys.modules.get("tvm"):
-        return
-    hide = "torch" not in sys.modules
-    if hide:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        with _quick_type_lookups():
-            import tvm  # noqa: F401
-    finally:
-        if hide:
-            del sys.modules["torch"]
-
-
-@contextmanager
-def _quick_type_lookups() -> Iterator[None]:
-    """Without its compiler, TVM looks up some 150 types that are absent.
-
-    Each miss is a C++ exception, whose backtrace reads the symbols of every loaded library: 0.3 s and 25 MB
-    in all. This answers from the list of types instead. The FFI's version is pinned.
-    """
-    from tvm_ffi import core, registry
-
-    look_up, known = core._object_type_key_to_index, set[str]()
-
-    def checked(type_key: str) -> int | None:
-        if type_key not in known:
-            known.update(registry.get_registered_type_keys())
-        return look_up(type_key) if type_key in known else None
-
-    core._object_type_key_to_index = checked
-    try:
-        yield
-    finally:
-        core._object_type_key_to_index = look_up

@@ -131,6 +131,9 @@ class VmRunner:
         vm["head"](self._upload(batch.wanted), *self._run_layers(vm["layers"], batch), *self._constants)
         self._device.sync()
 
+    def synchronize(self) -> None:
+        self._device.sync()
+
     def function(self, name: str) -> Any:
         return self._program.function(name)
 

@@ -1,6 +1,6 @@
 """Which variant of each kernel a loaded library runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Selection:
 
     symbols: Mapping[str, Symbol] = field(default_factory=dict)  # by the kernel that each replaces
     variants: Mapping[str, str] = field(default_factory=dict)  # the chosen one of each matrix and attention
+    usable: Mapping[str, Sequence[str]] = field(default_factory=dict)  # and all that passed, fastest first
     rejected: tuple[str, ...] = ()  # each variant that failed on this device, with the reason
     state: str = "unchecked"  # unchecked, checked, provisional, timed or tuned
 

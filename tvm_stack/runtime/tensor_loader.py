@@ -6,29 +6,29 @@ from tvm_stack.artifact.manifest import Library, TensorManifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.host import thread_count
-from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import byte_size, format_bytes, parse_bytes
+from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.tensor_step import TensorStep
+from tvm_stack.runtime.tvm_import import import_tvm
 
 
 def load_tensor_step(
-    folder: Path,
-    manifest: TensorManifest,
-    device: str,
-    threads: int | None,
-    memory: int | str | None,
-    deterministic: bool,
+    folder: Path, manifest: TensorManifest, options: LoadOptions, preparer: Preparer
 ) -> TensorStep:
-    count = thread_count(threads)
+    threads = thread_count(options.threads)
 
     def load(choice: Choice) -> TensorStep:
-        check_room(choice.library, choice.free_memory(), memory)
+        choice = preparer.prepared(folder, manifest, choice, threads)
+        check_room(choice.library, choice.free_memory(), options.memory)
         import_tvm()
         from tvm_stack.runtime.tensor_runner import TensorRunner
 
-        return TensorRunner(folder, manifest, choice, count, deterministic)
+        return TensorRunner(folder, manifest, choice, threads, options.deterministic)
 
-    return first_that_loads(manifest, device, load)
+    return first_that_loads(
+        manifest, options.device, load, lambda choice: preparer.seconds(folder, manifest, choice, threads)
+    )
 
 
 def check_room(library: Library, free: int, limit: int | str | None) -> None:

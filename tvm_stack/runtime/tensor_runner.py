@@ -71,6 +71,12 @@ class TensorRunner:
         vm.set_instrument(instrument)
         return self._run(vm["main"], inputs)
 
+    def synchronize(self) -> None:
+        self._device.sync()
+
+    def function(self, name: str) -> Any:
+        return self._program.function(name)
+
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         if not hasattr(self._local, "has_workers"):
             start_workers(self.threads)

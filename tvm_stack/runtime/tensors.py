@@ -12,7 +12,6 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from safetensors import safe_open
 
 from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
@@ -23,15 +22,6 @@ from tvm_stack.runtime.program import Program
 _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
 _INT32 = np.dtype(np.int32)
-
-
-def weight_files(folder: Path, manifest: BaseManifest) -> dict[str, Path]:
-    """By the name of each stored array."""
-    files: dict[str, Path] = {}
-    for name in manifest.weight_files:
-        with safe_open(folder / name, "np") as shard:
-            files.update(dict.fromkeys(shard.keys(), folder / name))
-    return files
 
 
 def load_weights(

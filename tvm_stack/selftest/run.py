@@ -9,45 +9,46 @@ import numpy as np
 from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import GenerationError
+from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.selftest.answers import Answers, allowed_divergence, log_softmax
-from tvm_stack.selftest.kernels import Disagreement, KernelChecker
+from tvm_stack.selftest.kernels import KernelChecker
+from tvm_stack.selftest.result import SelfTest
 
 # New tokens of two sequences in each step. Kernels choose their variants by the total.
 _STEPS = [(1, 0), (1, 1), (5, 1), (13, 0), (1, 19), (70, 1)]
+SPARE_CONTEXT = 128  # tokens; with its longest step, all that the test needs
 _DECODED = 4  # tokens
 _TIE = 0.25  # nats by which a greedy token may trail the best, since decode and prefill round differently
 
 
-class SelfTest(msgspec.Struct, frozen=True):
-    kernels: int  # that were checked
-    disagreement: Disagreement | None  # the first
-    divergence: float | None  # from the source's stored answers; None if there are none, or a kernel failed
-    problem: str | None  # in words; None if it passed
-
-    @property
-    def passed(self) -> bool:
-        return self.problem is None
+def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTest:
+    """On a model on one device that has had no request yet."""
+    assert isinstance(model.runner, VmRunner)
+    kernels = check_kernels(model.runner, folder, manifest)
+    return check_answers(model, folder, manifest, kernels) if kernels.passed else kernels
 
 
-def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTest | None:
-    """On a model that has had no request yet. None if its library was built without a self-test."""
-    runner = model.runner
-    if not isinstance(runner, VmRunner) or not runner.choice.library.kernel_specs:
-        return None
+def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTest:
+    """It overwrites pages. For a rank, `manifest` is that of its own part."""
     batches = list(_batches(runner, manifest))
-    own = manifest.of_rank(0) if manifest.ranks else manifest  # the other ranks show in the whole model
-    checker = KernelChecker(folder, own, runner, int(batches[-1].block_table.max()) + 1)
-    for batch in batches:
-        checker.start_step(every_weight=batch is batches[0])
-        runner.trace(batch, checker)
-        if found := checker.first:
-            problem = f"the kernel {found.kernel} disagrees, given {found.tokens} rows: {found.detail}"
-            return SelfTest(len(checker.checked), found, None, problem)
+    with KernelChecker(folder, manifest, runner, int(batches[-1].block_table.max()) + 1) as checker:
+        for batch in batches:
+            checker.start_step(every_weight=batch is batches[0])
+            runner.trace(batch, checker)
+            if checker.first:
+                break
+    doing("")
+    return checker.result
+
+
+def check_answers(model: LanguageModel, folder: Path, manifest: Manifest, kernels: SelfTest) -> SelfTest:
+    """Adds the comparison with the stored answers, if there are any, to the result for its kernels."""
     if ANSWERS_FILE not in manifest.files:
-        return SelfTest(len(checker.checked), None, None, None)
-    return SelfTest(len(checker.checked), None, *_whole_model(model, Answers.read(folder), manifest))
+        return kernels
+    divergence, problem = _whole_model(model, Answers.read(folder), manifest)
+    return msgspec.structs.replace(kernels, divergence=divergence, problem=problem)
 
 
 def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:

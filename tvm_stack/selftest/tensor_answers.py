@@ -1,33 +1,20 @@
-"""A tensor model's self-test: inputs, and what its source gave for them when it was built."""
+"""What a tensor model's self-test needs: inputs, and what its source gave for them when it was built."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (lets safetensors read bf16)
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from tvm_stack.artifact.manifest import TENSOR_ANSWERS_FILE, TensorManifest
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.artifact.manifest import TENSOR_ANSWERS_FILE
 
 Array = NDArray[Any]
 
 ANSWERS_FILE = TENSOR_ANSWERS_FILE
 _MOST_BYTES = 32 << 20
-# The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
-_LIMITS = {"f32": 1e-3, "f16": 2e-2, "bf16": 0.1, "q8": 0.2, "q4": 0.6}
-
-
-class TensorSelfTest(msgspec.Struct, frozen=True):
-    errors: dict[str, float]  # by output
-    limit: float
-
-    @property
-    def passed(self) -> bool:
-        return all(error <= self.limit for error in self.errors.values())
 
 
 def difference(ours: Array, expected: Array, largest: bool = True) -> float:
@@ -70,11 +57,3 @@ def read_answers(folder: Path, side: str) -> dict[str, Array] | None:
         return None
     arrays = load((folder / ANSWERS_FILE).read_bytes())
     return {name.partition(":")[2]: x for name, x in arrays.items() if name.startswith(f"{side}:")}
-
-
-def self_test(model: TensorModel, folder: Path, manifest: TensorManifest) -> TensorSelfTest | None:
-    inputs, expected = (read_answers(folder, side) for side in ("input", "output"))
-    if inputs is None or expected is None:
-        return None
-    errors = {name: difference(x, expected[name], largest=False) for name, x in model.run(inputs).items()}
-    return TensorSelfTest(errors, _LIMITS[manifest.quant] + 2 * (manifest.check_error or 0))

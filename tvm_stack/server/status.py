@@ -34,15 +34,21 @@ class Status:
             "device": None,
             "weight_format": None,
             "kv_format": None,
+            "kernels": None,
             "defaults": {name: getattr(defaults, name) for name in _SAMPLING},
         }
         if isinstance(runner := model.runner, _ArtifactRunner):
-            card = runner.choice.card
+            card, selection = runner.choice.card, runner.choice.selection
             self._fixed |= {
                 "device": {
                     "target": runner.choice.library.target,
                     "name": card.name if card else None,
                     "threads": None if card else runner.threads,
+                },
+                "kernels": {
+                    "state": selection.state,
+                    "variants": dict(selection.variants),
+                    "passed_over": list(selection.rejected),
                 },
                 "weight_format": runner.weight_format,
                 "kv_format": _KV_FLAGS.get(runner.kv_format, runner.kv_format),

@@ -11,13 +11,13 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH
+from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.profiles import RECORDS_TABLE, read_toml
+from tvm_stack.measure.subjects import Subject
+from tvm_stack.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
 from tvm_stack.tuning.records import Record, as_tables, differences, parse_records
 from tvm_stack.tuning.space import within_tables
 from tvm_stack.tuning.store import digest
-from tvm_stack.tuning.subjects import Subject
 from tvm_stack.tuning.templates import REPLACEABLE, op_key, template_of
 
 _OPAQUE = 8  # the op pattern that Relax never fuses
@@ -49,12 +49,12 @@ def written_record(path: Path, subject: Subject, incumbent: Record, schedule: ob
         if record.kernel:
             raise BuildError(f"{path} names a `kernel`. Put that kernel's Python file in the folder instead.")
         return record
-    fragment = {key: value for key, value in tables.items() if key != RECORDS_TABLE}
+    fragment = {key: value for key, value in tables.items() if key not in (RECORDS_TABLE, VARIANTS_TABLE)}
     try:
         Record(fragment).applied(schedule)
     except msgspec.ValidationError as error:
         raise BuildError(f"{path} is not part of a schedule: {error}.") from error
-    if not (changes := within_tables(fragment, subject, schedule)):
+    if not (changes := within_tables(fragment, subject.ops[0], schedule)):
         return None
     changed = Record(changes).applied(incumbent.applied(schedule))
     return Record(differences(as_tables(changed), as_tables(schedule)))

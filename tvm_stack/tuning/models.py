@@ -3,21 +3,24 @@
 import gc
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import AnyManifest, Manifest, TensorManifest
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import DeviceError
+from tvm_stack.measure.catalog import FixedVariants
+from tvm_stack.measure.compare import Array
+from tvm_stack.measure.verdict import Rejected, Samples
 from tvm_stack.runtime.batch import Batch, Runner
 from tvm_stack.runtime.loader import load_runners
+from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tensor_loader import load_tensor_step
 from tvm_stack.selftest.tensor_answers import difference, read_answers
-from tvm_stack.tuning.device import Array
-from tvm_stack.tuning.verdict import Rejected, Samples
 
 Steps = dict[str, Callable[[], list[Array]]]
 
@@ -34,6 +37,7 @@ class ModelPair:
     def __init__(
         self,
         folders: tuple[Path, Path],
+        picks: tuple[Mapping[str, str], Mapping[str, str]],
         device: str,
         threads: int,
         prefill: int,
@@ -41,6 +45,7 @@ class ModelPair:
     ) -> None:
         self._manifests = original or read_any_manifest(folders[0]), read_any_manifest(folders[1])
         self._folders, self._device, self._threads, self._prefill = folders, device, threads, prefill
+        self._picks = picks  # of each one's variants
         self._loaded: dict[int, Steps] = {}
         self._repeats: dict[str, int] = {}
         self._round = 0
@@ -94,14 +99,15 @@ class ModelPair:
         return results
 
     def _load(self, side: int, deterministic: bool) -> Steps:
-        folder = self._folders[side]
+        folder, preparer = self._folders[side], FixedVariants(self._picks[side])
+        options = LoadOptions(self._device, self._threads, deterministic=deterministic)
         if isinstance(manifest := self._manifests[side], TensorManifest):
-            step = load_tensor_step(folder, manifest, self._device, self._threads, None, deterministic)
+            step = load_tensor_step(folder, manifest, options, preparer)
             inputs = read_answers(folder, "input") or {}
             return {"a run": partial(step.run, [inputs[spec.name] for spec in manifest.tensors.inputs])}
         context = min(manifest.model.max_context, self._prefill + BATCH * manifest.model.page_size)
-        settings = self._device, self._threads, context, None, BATCH, deterministic
-        (runner,) = load_runners([(folder, manifest)], *settings)
+        options = replace(options, max_context=context, max_batch=BATCH)
+        (runner,) = load_runners([(folder, manifest)], options, preparer)
         batches = _batches(runner, manifest, min(self._prefill, runner.max_step_tokens, context - 1))
         return {name: partial(_logits, runner, batch) for name, batch in batches.items()}
 

@@ -10,7 +10,8 @@ import msgspec
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.ops import Attention, Matrix, Stack
-from tvm_stack.profiles import RECORDS_TABLE, read_toml
+from tvm_stack.measure.catalog import CONSERVATIVE, TUNED
+from tvm_stack.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
 
 VERSION = 1
 _NAME = re.compile(r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8)_\d+x\d+x\d+")
@@ -103,6 +104,20 @@ def schedule_records(path: Path, schedule: object) -> dict[str, Record]:
             "gate. Remove that line, and give the kernel's source to `tvmstack tune --candidates`."
         )
     return records
+
+
+def schedule_variants(path: Path, schedule: object) -> dict[str, Record]:
+    """The `[variants.NAME]` tables of a schedule's file, each checked against the schedule."""
+    tables = read_toml(path).get(VARIANTS_TABLE, {})
+    try:
+        variants = {name: Record(x) for name, x in msgspec.convert(tables, dict[str, dict[str, Any]]).items()}
+        for name, record in variants.items():
+            if name in (CONSERVATIVE, TUNED) or not re.fullmatch(r"[\w-]{1,40}", name, re.ASCII):
+                raise msgspec.ValidationError(f"a variant cannot be named {name!r:.60}")
+            record.applied(schedule)
+    except msgspec.ValidationError as error:
+        raise BuildError(f"The variants in {path} are not valid: {error}. Mend or remove them.") from error
+    return variants
 
 
 def format_records(records: Mapping[str, Record]) -> str:

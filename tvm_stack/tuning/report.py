@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tvm_stack.tuning.verdict import Timing
+from tvm_stack.measure.verdict import Timing
 
 
 class KernelResult(msgspec.Struct, frozen=True):

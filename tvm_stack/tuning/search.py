@@ -10,18 +10,18 @@ import msgspec
 
 from tvm_stack.artifact.full_disk import FullDiskError
 from tvm_stack.errors import BuildError, DeviceError
+from tvm_stack.measure.subjects import STEPS, Bucket, Subject
+from tvm_stack.measure.verdict import Rejected, Samples, Status, Timing, judge, promising, summarize
+from tvm_stack.measure.worker import Worker
 from tvm_stack.tuning import space
 from tvm_stack.tuning.bench import Setting
 from tvm_stack.tuning.candidates import CandidateFile, written_record
 from tvm_stack.tuning.journal import Entry, Journal
 from tvm_stack.tuning.records import Record
 from tvm_stack.tuning.store import digest, read_kernel, write_kernel
-from tvm_stack.tuning.subjects import STEPS, Bucket, Subject
-from tvm_stack.tuning.verdict import Rejected, Samples, Status, Timing, judge, promising, summarize
-from tvm_stack.tuning.worker import Worker
 
 FIRST_ROUNDS, ROUNDS, FINAL_ROUNDS = 6, 16, 30
-_SHOWN: tuple[Status, ...] = ("faster", "wrong", "crashed", "hung")  # of generated candidates
+_SHOWN: tuple[Status, ...] = ("faster", "wrong", "crashed", "killed", "hung")  # of generated candidates
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Search:
             yield self._stored[subject.name], ()
         for other in self.lines:  # what suits one matrix often suits the next
             if other.best != other.incumbent and (
-                changes := space.within_tables(other.best.changes, subject, schedule)
+                changes := space.within_tables(other.best.changes, subject.ops[0], schedule)
             ):
                 yield Record(changes), ()
         own = Counter(move for entry in line.entries for move in entry.moves)
@@ -139,7 +139,7 @@ class Search:
         for entry in (entry for other in self.lines for entry in other.entries if len(entry.moves) == 1):
             elsewhere[entry.moves[0]] += -2 if entry.status == "faster" else 1
         idle = {move for entry in line.entries if entry.status == "same" for move in entry.moves}
-        singles = [move for move in space.moves(subject, best, schedule) if str(move) not in idle]
+        singles = [move for move in space.moves(subject.ops[0], best, schedule) if str(move) not in idle]
         singles.sort(key=lambda move: (own[str(move)], move.distance + elsewhere[str(move)]))
         for moves in [*((move,) for move in singles), *space.pairs(singles)]:
             yield space.moved(best, schedule, *moves), moves

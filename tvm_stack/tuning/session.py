@@ -13,21 +13,23 @@ from tvm_stack.artifact.manifest import AnyManifest
 from tvm_stack.artifact.staging import clear_leftovers, clear_partial
 from tvm_stack.artifact.writer import Original, staged_folder
 from tvm_stack.compiler.progress import Progress
-from tvm_stack.compiler.targets import make_backends, replace_libraries
+from tvm_stack.compiler.targets import Compiling, make_backends, replace_libraries
 from tvm_stack.errors import BuildError
+from tvm_stack.measure.subjects import Bucket
+from tvm_stack.measure.verdict import Rejected, Timing, summarize
+from tvm_stack.measure.worker import OutOfTime
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.candidates import CandidateFile, candidate_files
 from tvm_stack.tuning.journal import Journal
 from tvm_stack.tuning.models import BATCH
 from tvm_stack.tuning.options import TuneOptions
+from tvm_stack.tuning.records import Record
 from tvm_stack.tuning.report import FileResult, KernelResult, TuneReport
 from tvm_stack.tuning.search import FINAL_ROUNDS, Line, Search, round_seconds
 from tvm_stack.tuning.setting import make_setting, profile_of
 from tvm_stack.tuning.store import VARIABLE, Store, device_name, records_folder
-from tvm_stack.tuning.subjects import Bucket
 from tvm_stack.tuning.templates import schedule_of
-from tvm_stack.tuning.verdict import Rejected, Timing, summarize
-from tvm_stack.tuning.worker import OutOfTime, Worker
+from tvm_stack.tuning.worker import CompilingWorker
 
 _LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # of the whole models; the most if time is left
 _LONG_PREFILL_SECONDS = 2  # past it, whole models are compared on a shorter one
@@ -50,10 +52,10 @@ class Session:
         backend = self._backends[profile]
         self._schedule, self._device = schedule_of(backend.templates), device_name(choice.kind, choice.index)
         self._store = Store(root, profile, self._device)
-        self._setting = make_setting(
-            artifact, manifest, choice, profile, backend, options.threads, self._store.folder
+        self._setting = make_setting(artifact, manifest, choice, profile, options.threads, self._store.folder)
+        self._worker = CompilingWorker(
+            self._setting, options.timeout, self._store.folder / f"{self._device}.scratch"
         )
-        self._worker = Worker(self._setting, options.timeout, self._store.folder / f"{self._device}.scratch")
         self._model: dict[str, Timing] = {}
 
     def run(self, start: float) -> TuneReport:
@@ -175,7 +177,7 @@ class Session:
         if options.output.resolve() == self._setting.artifact.resolve():
             return False, f"{reason}, so {options.output} is as it was."
         with staged_folder(options.output, self._original) as folder:
-            replace_libraries(self._setting.artifact, self._manifest, {}, folder, None, self._progress)
+            replace_libraries(self._setting.artifact, self._manifest, {}, folder, self._compiling(None))
         return False, f"{reason}, so {options.output} is a plain copy."
 
     def _replace(self, winners: Sequence[Line]) -> None:
@@ -185,18 +187,22 @@ class Session:
         records = {name: setting.incumbents[name] for name, _ in setting.choice.library.records} | new
         output = self._options.output
         with staged_folder(output, self._original) as folder:
-            replace_libraries(
-                setting.artifact, self._manifest, self._backends, folder, None, progress, records, output
-            )
+            how = self._compiling(records)
+            replace_libraries(setting.artifact, self._manifest, self._backends, folder, how, output)
             with progress.stage("Comparing the whole model with the old one"):
-                self._compare(folder)
+                self._compare(folder, list(new))
             self._original.check()
             self._store.add(new, self._schedule)
 
-    def _compare(self, tuned: Path) -> None:
+    def _compiling(self, records: dict[str, Record] | None) -> Compiling:
+        variants = self._setting.choice.library.variants
+        assert variants
+        return Compiling(None, self._progress, variants.level, records)
+
+    def _compare(self, tuned: Path, winners: list[str]) -> None:
         patience = 10 * (self._options.timeout + self._model_seconds())
         samples = defaultdict[str, list[tuple[float, float]]](list)
-        self._worker.ask("compare_models", tuned, self._prefill(), patience=patience)
+        self._worker.ask("compare_models", tuned, winners, self._prefill(), patience=patience)
         for rounds in range(1, _MOST_ROUNDS + 1):
             start = time.monotonic()
             for name, pairs in self._worker.ask("time_models", patience=patience).items():

@@ -3,19 +3,15 @@
 import shlex
 from pathlib import Path
 
-import tvm
-
-from tvm_stack.artifact.manifest import GRAPH_FILE, AnyManifest, Library, Manifest
-from tvm_stack.backends.base import Backend
+from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
 from tvm_stack.errors import ArtifactError, BuildError
+from tvm_stack.measure.catalog import limits_of, read_catalog
 from tvm_stack.profiles import Profile, resolve_target, shipped_profiles
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.selftest.tensor_answers import ANSWERS_FILE
 from tvm_stack.tuning.bench import Setting
-from tvm_stack.tuning.records import Record, schedule_records
+from tvm_stack.tuning.records import Record
 from tvm_stack.tuning.store import fingerprint, read_kernel
-from tvm_stack.tuning.subjects import LONGEST_CONTEXT, find_subjects
-from tvm_stack.tuning.templates import schedule_of
 
 
 def profile_of(artifact: Path, library: Library, given: str | None) -> Profile:
@@ -30,7 +26,7 @@ def profile_of(artifact: Path, library: Library, given: str | None) -> Profile:
             f"The library {library.target} was built from a profile of that name, which "
             f"{f'{given} is not' if given else 'is not a shipped one'}. Give its file with --profile."
         )
-    if library.fingerprint != fingerprint(found[0]):
+    if library.fingerprint != fingerprint(found[0]) or not library.variants:
         rebuild = shlex.join(["tvmstack", "build", str(artifact), "--target", target])
         raise ArtifactError(
             f"The library {library.target} was built by another release, or from another profile or "
@@ -44,7 +40,6 @@ def make_setting(
     manifest: AnyManifest,
     choice: Choice,
     profile: Profile,
-    backend: Backend,
     threads: int,
     kernels: Path,
 ) -> Setting:
@@ -54,20 +49,19 @@ def make_setting(
             f"{manifest.name} holds no inputs to compare the tuned model on. "
             "Build it with small --example-inputs."
         )
-    graph = tvm.ir.load_json((artifact / GRAPH_FILE).read_text(encoding="utf-8"))
-    context = manifest.model.max_context if isinstance(manifest, Manifest) else LONGEST_CONTEXT
-    subjects = {subject.name: subject for subject in find_subjects(graph, profile, backend, context)}
+    catalog, limits = read_catalog(artifact, manifest, choice.library), limits_of(manifest, choice.library)
+    subjects = {name: entry.subject(limits) for name, entry in catalog.items()}
     if not subjects:
         raise ArtifactError(
             f"{manifest.name} has no matmul with a weight, so there is nothing to tune in it."
         )
-    records = schedule_records(Path(profile.schedule), schedule_of(backend.templates))
-    for name, key in choice.library.records:
-        records[name] = record = Record.of(key)
+    incumbents = {}
+    for name, entry in catalog.items():
+        variant = entry.variant(choice.selection.variants.get(name, entry.variants[0].name))
+        incumbents[name] = record = Record.of(variant.record)
         try:
             if record.kernel:
                 read_kernel(kernels, record)
         except BuildError:  # it was tuned on another machine; the whole model's times still guard it
-            records[name] = Record(record.changes)
-    incumbents = {name: records.get(name, Record()) for name in subjects}
+            incumbents[name] = Record(record.changes)
     return Setting(artifact.absolute(), profile, choice, threads, subjects, incumbents, manifest)

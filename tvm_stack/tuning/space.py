@@ -10,8 +10,8 @@ import msgspec
 from tvm_stack.kernels.cpu import schedule as cpu
 from tvm_stack.kernels.gpu import schedule as gpu
 from tvm_stack.kernels.ops import Attention
+from tvm_stack.measure.subjects import TunedOp
 from tvm_stack.tuning.records import Record, as_tables, differences
-from tvm_stack.tuning.subjects import Subject
 
 Place = tuple[str | int, ...]  # of a field in a schedule
 
@@ -32,9 +32,8 @@ class Move(NamedTuple):
         return f"{self.field}={self.value}"
 
 
-def tables_of(subject: Subject, schedule: object) -> list[Place]:
-    """The parts of a schedule that the subject's kernels are made from."""
-    op = subject.ops[0]
+def tables_of(op: TunedOp, schedule: object) -> list[Place]:
+    """The parts of a schedule that the op's kernels are made from."""
     if isinstance(schedule, gpu.GpuSchedule):
         names = _GPU_ATTENTION if isinstance(op, Attention) else _GPU_MATMUL
         return [tuple(name.split(".")) for name in names.split()]
@@ -43,9 +42,9 @@ def tables_of(subject: Subject, schedule: object) -> list[Place]:
     return [(f"q{op.matrix.format.bits}" if op.matrix.format.quantized else "floats",)]
 
 
-def within_tables(changes: Mapping[str, Any], subject: Subject, schedule: object) -> dict[str, Any]:
+def within_tables(changes: Mapping[str, Any], op: TunedOp, schedule: object) -> dict[str, Any]:
     kept: dict[str, Any] = {}
-    for first, *rest in (tuple(map(str, place)) for place in tables_of(subject, schedule)):
+    for first, *rest in (tuple(map(str, place)) for place in tables_of(op, schedule)):
         if first in changes and not rest:
             kept[first] = changes[first]
         elif first in changes and rest[0] in changes[first]:
@@ -53,8 +52,8 @@ def within_tables(changes: Mapping[str, Any], subject: Subject, schedule: object
     return kept
 
 
-def moves(subject: Subject, record: Record, schedule: object) -> list[Move]:
-    tables = tables_of(subject, schedule)
+def moves(op: TunedOp, record: Record, schedule: object) -> list[Move]:
+    tables = tables_of(op, schedule)
     found = _moves(record.applied(schedule), ())
     return [move for move in found if any(move.place[: len(table)] == table for table in tables)]
 

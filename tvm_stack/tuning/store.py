@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import platform
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,19 +11,20 @@ import msgspec
 
 from tvm_stack.artifact.staging import staged_file
 from tvm_stack.errors import BuildError, DeviceError
+from tvm_stack.folders import cache_folder
 from tvm_stack.profiles import RECORDS_TABLE, CpuProfile, Profile, read_toml
 from tvm_stack.runtime.drivers import driver
+from tvm_stack.runtime.host import processor_name
 from tvm_stack.tuning.records import Record, format_records, parse_records
 
 VARIABLE = "TVMSTACK_RECORDS"  # a folder, or "off"
 _IGNORE = f"{VARIABLE}=off ignores"
-_PROCESSOR_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 
 
 def records_folder() -> Path | None:
     if setting := os.environ.get(VARIABLE):
         return None if setting == "off" else Path(setting).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tvmstack", "records")
+    return cache_folder() / "records"
 
 
 def digest(data: bytes) -> str:
@@ -48,16 +48,8 @@ def _code() -> str:
 
 def device_name(kind: str, index: int = 0) -> str:
     """As part of a file's name."""
-    name = _processor() if kind == "cpu" else driver(kind).card(index).name
+    name = processor_name() if kind == "cpu" else driver(kind).card(index).name
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:100]
-
-
-def _processor() -> str:
-    """A virtual machine's model name may stand for several generations, so the numbers count too."""
-    fields = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
-    values = {(name.strip(), value.strip()) for name, _, value in fields}
-    found = [value for field in _PROCESSOR_FIELDS for name, value in sorted(values) if name == field]
-    return " ".join(found) or platform.machine()
 
 
 class Store:

@@ -64,6 +64,10 @@ class TunedTemplates:
         """The names and keys of the given records that have made a kernel."""
         return tuple((name, self._given[name].key) for name in sorted(self._used & self._given.keys()))
 
+    def record(self, name: str) -> Record:
+        """The one in force for a matrix or a shape of attention."""
+        return self._records.get(name, Record())
+
     def __getattr__(self, name: str) -> Any:
         return partial(self._make, name) if name in _BY_RECORD else getattr(self._base, name)
 

@@ -20,9 +20,8 @@ from tvm_stack.compiler.parallel.plan import Plan
 from tvm_stack.compiler.parallel.shard import Shard, joined, shard
 from tvm_stack.compiler.passes.layout import split_head
 from tvm_stack.compiler.pipeline import PassRunner
-from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import Shards, held_by_format
-from tvm_stack.compiler.targets import compile_ranks
+from tvm_stack.compiler.targets import Compiling, compile_ranks
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.profiles import Profile
@@ -66,13 +65,11 @@ class Ranks:
         weights = CutSource(source, together.cuts)
         return check_graph(split_head(together.module), source, self._model, weights=weights)
 
-    def compile(
-        self, backends: dict[Profile, Backend], folder: Path, dump: Path | None, progress: Progress
-    ) -> tuple[Rank, ...]:
+    def compile(self, backends: dict[Profile, Backend], folder: Path, how: Compiling) -> tuple[Rank, ...]:
         for index, graph in enumerate(self._graphs):
             (own := folder / rank_folder(index)).mkdir()
             (own / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
-        libraries = compile_ranks(len(self._graphs), backends, folder, dump, progress)
+        libraries = compile_ranks(len(self._graphs), backends, folder, how)
         return tuple(
             Rank(own, tuple(module_weights(graph)), attention_layers(graph))
             for own, graph in zip(libraries, self._graphs, strict=True)

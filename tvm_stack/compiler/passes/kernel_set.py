@@ -7,10 +7,10 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import Parameter
-from tvm_stack.compiler.calls import OpCall
+from tvm_stack.compiler.calls import OpCall, module_calls
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH, kernel_type
-from tvm_stack.kernels.ops import Matrix, Stack
+from tvm_stack.kernels.builder import kernel_type
+from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH, Matrix, Stack
 from tvm_stack.kernels.templates import Templates
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
@@ -21,7 +21,9 @@ class KernelSet:
         self._templates = templates
         self._kernels: dict[tuple[str, Any], Kernel] = {}
         self._slots: dict[tuple[str, Matrix | None], range] = {}
-        self._packs: dict[Matrix, str | None] = {}
+        self.packs: dict[Matrix, str | None] = {}  # the name of each one's pack, if it has one
+        self.functions: dict[str, tirx.PrimFunc] = {}  # kernels and packs, by name
+        self.calls: list[tuple[Any, bool]] = []  # the op of each call, and whether it is in the head
         self.builder = relax.BlockBuilder()
         self.parameters: list[Parameter] = []
 
@@ -30,19 +32,29 @@ class KernelSet:
         """Each kernel's op, by the kernel's name."""
         return {str(variable.name_hint): op for (_, op), (variable, _) in self._kernels.items()}
 
-    def add_parameter(self, call: OpCall) -> None:
+    def name_of(self, template: str, op: Any) -> str:
+        return str(self._kernels[template, op][0].name_hint)
+
+    def add_parameters(self, mod: tvm.IRModule) -> None:
+        for names in (("main", "layers"), ("head",)):
+            for call in module_calls(mod, names):
+                self.calls.append((call.op, "head" in names))
+                self._add_parameter(call)
+
+    def _add_parameter(self, call: OpCall) -> None:
         matrix = getattr(call.op, "matrix", None)
         if not call.weight or (call.weight.name, matrix) in self._slots:
             return
-        if matrix and matrix not in self._packs:
-            self._packs[matrix] = None
+        if matrix and matrix not in self.packs:
+            self.packs[matrix] = None
             if (function := self._templates.pack(matrix)) is not None:
-                self._packs[matrix] = name = f"pack_{len(self._packs)}"
+                self.packs[matrix] = name = f"pack_{len(self.packs)}"
                 self.builder.add_func(function.with_attr("global_symbol", name), name)
+                self.functions[name] = function
         arrays = self._templates.matrix_arrays(matrix) if matrix else list(call.weight.arrays.values())
         start = sum(len(parameter.arrays) for parameter in self.parameters)
         self._slots[call.weight.name, matrix] = range(start, start + len(arrays))
-        pack = self._packs[matrix] if matrix else None
+        pack = self.packs[matrix] if matrix else None
         self.parameters.append(Parameter(call.weight.name, tuple(map(kernel_type, arrays)), pack))
 
     def weights_parameter(self) -> relax.Var:
@@ -60,6 +72,7 @@ class KernelSet:
         if (template, op) not in self._kernels:
             function = getattr(templates or self._templates, template)(op)
             self._kernels[template, op] = self.builder.add_func(function, _name(template, op)), function
+            self.functions[self.name_of(template, op)] = function
         return self._kernels[template, op]
 
 

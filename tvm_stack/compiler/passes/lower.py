@@ -7,10 +7,7 @@ Layers with the same window share a block table. The tables are in the order of 
 Where `Lowering.switches_order` is true, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
-from typing import Any
-
 import tvm
-from msgspec.structs import replace
 from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import Parameter
@@ -18,8 +15,7 @@ from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler.calls import module_calls, parse_call, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
-from tvm_stack.kernels.builder import DETERMINISTIC
-from tvm_stack.kernels.ops import Attention, Load
+from tvm_stack.kernels.ops import DETERMINISTIC, Attention, Load
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.batch import group_windows
@@ -31,24 +27,18 @@ class Lowering:
     """Once its pass has run, `parameters`, `pools` and `pool_windows` say what the runtime must supply."""
 
     def __init__(self, profile: Profile, templates: Templates) -> None:
-        self._profile, self._kernels = profile, KernelSet(templates)
-        self.parameters: list[Parameter] = self._kernels.parameters
+        self._profile, self.kernels = profile, KernelSet(templates)
+        self.parameters: list[Parameter] = self.kernels.parameters
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
-
-    @property
-    def specs(self) -> dict[str, Any]:
-        """Each kernel's op, by the kernel's name."""
-        return self._kernels.specs
 
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")
 
     def _run(self, mod: tvm.IRModule) -> tvm.IRModule:
         calls = module_calls(mod)
-        for call in calls:
-            self._kernels.add_parameter(call)
+        self.kernels.add_parameters(mod)
         layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
         self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]
         self.pool_windows = [op.window for _, op in layers]
@@ -59,13 +49,13 @@ class Lowering:
                 "tir_var_upper_bound": {"n": bound},
                 "relax.memory_plan_dynamic_func_output": True,
             }
-            self._kernels.builder.add_func(
+            self.kernels.builder.add_func(
                 self._lower(Graph(mod[name]), paged=name == "layers").with_attr(attrs), name
             )
-        return self._kernels.builder.get()
+        return self.kernels.builder.get()
 
     def _lower(self, graph: Graph, paged: bool) -> relax.Function:
-        weights = self._kernels.weights_parameter()
+        weights = self.kernels.weights_parameter()
         batch, width, deterministic = (tirx.Var(name, "int64") for name in ("batch", "width", DETERMINISTIC))
         sequences = relax.Var("sequences", graph.params[0].ty)
         tables, pages = {}, {}  # by window
@@ -85,7 +75,7 @@ class Lowering:
                 parsed[0],
                 [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in parsed[1]],
             )
-            arrays = self._kernels.weight_arrays(graph, weights, call)
+            arrays = self.kernels.weight_arrays(graph, weights, call)
             if isinstance(call.op, Load):
                 graph.define(var, arrays[0])
                 continue
@@ -95,7 +85,7 @@ class Lowering:
                 args = [*self._write_pages(graph, call.op, inputs, plan, pool), *arrays]
             else:
                 args = [inputs[0], *arrays, *inputs[1:]]
-            value = call_kernel(graph, self._kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
+            value = call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
             if var.ty.dtype.dtype in ("float32", "int32"):
                 graph.define(var, value)
             else:  # quantized or narrowed activations, which only our ops read
@@ -110,8 +100,7 @@ class Lowering:
         self, graph: Graph, op: Attention, inputs: list[relax.Expr], plan: list[relax.Var], pool: relax.Var
     ) -> list[relax.Expr]:
         """Attention's arguments. Reading the write's results orders the two, and keeps the write alive."""
-        plain = replace(op, window=0, out_dtype="float32", softcap=0.0, sinks=False)
-        write, function = self._kernels.kernel(plain, "write_pages")
+        write, function = self.kernels.kernel(op.for_writing, "write_pages")
         args, out = [*inputs, *plan, pool], output_type(function, shape_of(inputs[0])[0])
         written = graph.emit(relax.call_tir_inplace(write, args, [len(args) - 1, -1], [pool.ty, out]))
         pool, queries = (graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1))

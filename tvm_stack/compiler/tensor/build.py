@@ -21,7 +21,7 @@ from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import store_weights
-from tvm_stack.compiler.targets import compile_libraries, compiler_errors, make_backends
+from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.compiler.tensor.check import Checked, check_model
 from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
 from tvm_stack.compiler.tensor.library import TensorLibrary
@@ -50,7 +50,8 @@ def build_tensor_artifact(
             stack.enter_context(one_thread())  # only now is the source's framework loaded
             info = describe_source(source)
         constants = Constants(options.matrices, options.vocabulary)
-        graph, manifest = _write(source, info, constants, backends, folder, options.dump, progress)
+        how = Compiling(options.dump, progress, options.variants)
+        graph, manifest = _write(source, info, constants, backends, folder, how)
         _warn_of_slow_ops(name, graph)
         with progress.stage("Checking it against its source"):
             if options.quant == "f32" and any(isinstance(p, CpuProfile) and runs_here(p) for p in backends):
@@ -70,12 +71,12 @@ def _write(
     constants: Constants,
     backends: dict[Profile, Backend],
     folder: Path,
-    dump: Path | None,
-    progress: Progress,
+    how: Compiling,
 ) -> tuple[tvm.IRModule, TensorManifest]:
     """Writes all but the manifest's own file."""
+    progress = how.progress
     with progress.stage("Fusing"):
-        passes = PassRunner(dump and dump / "graph")
+        passes = PassRunner(how.dump and how.dump / "graph")
         passes.record(source.module, "Import")
         graph = passes.run(source.module, graph_passes(constants))
     weights = list({call.weight.name: call.weight for call in module_calls(graph) if call.weight}.values())
@@ -91,7 +92,7 @@ def _write(
         quant=quant,
         tensors=info,
         check_error=None,
-        libraries=compile_libraries(TensorLibrary, graph, backends, folder, dump, progress),
+        libraries=compile_libraries(TensorLibrary, graph, backends, folder, how),
         weights=tuple(weights),
         files={},
     )
@@ -113,7 +114,8 @@ def _check_at_f32(source: TensorSource, info: TensorInfo, beside: Path) -> Check
     backends = make_backends([best_cpu_profile()])
     with tempfile.TemporaryDirectory(dir=beside) as folder:
         constants = Constants(FORMATS["f32"], FORMATS["f32"])
-        _, manifest = _write(source, info, constants, backends, Path(folder), None, Progress(False))
+        how = Compiling(None, Progress(False), "none")
+        _, manifest = _write(source, info, constants, backends, Path(folder), how)
         return _check(source, manifest, Path(folder))
 
 

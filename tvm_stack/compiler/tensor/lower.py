@@ -3,13 +3,12 @@
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.compiler.calls import module_calls, parse_call, shape_of
+from tvm_stack.compiler.calls import parse_call, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel
-from tvm_stack.kernels.builder import DETERMINISTIC
 from tvm_stack.kernels.dense_ops import DenseOp
 from tvm_stack.kernels.dense_templates import dense_templates
-from tvm_stack.kernels.ops import Load
+from tvm_stack.kernels.ops import DETERMINISTIC, Load
 from tvm_stack.kernels.templates import Templates
 
 
@@ -24,8 +23,7 @@ class TensorLowering:
 
     def _run(self, mod: tvm.IRModule) -> tvm.IRModule:
         kernels, graph = self.kernels, Graph(mod["main"])
-        for call in module_calls(mod):
-            kernels.add_parameter(call)
+        kernels.add_parameters(mod)
         weights, deterministic = kernels.weights_parameter(), tirx.Var(DETERMINISTIC, "int64")
         retyped: dict[relax.Var, relax.Var] = {}
         for var in graph.order:

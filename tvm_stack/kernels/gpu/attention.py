@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import SCRATCH, Expr
+from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu import portable_attention, tensor_attention
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import exp2
@@ -21,7 +21,7 @@ from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Span, with_sink
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention
+from tvm_stack.kernels.ops import PAGE_SIZE, SCRATCH, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
 

@@ -15,7 +15,6 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import (
-    DETERMINISTIC,
     Array,
     Builder,
     Expr,
@@ -28,6 +27,7 @@ from tvm_stack.kernels.gpu.intrinsics import call, shuffle_xor
 from tvm_stack.kernels.gpu.numbers import BF16_BITS, narrowed
 from tvm_stack.kernels.gpu.numbers import f32 as f32
 from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.ops import DETERMINISTIC
 
 VECTOR_BYTES = 16  # the widest access
 QUAD = 4  # floats in that

@@ -6,11 +6,10 @@ have one expert. The host launches blocks for as many tiles as there can be, and
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import SCRATCH, Expr
+from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.choices import Parts, rank_key
 from tvm_stack.kernels.gpu import matmul
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
@@ -19,7 +18,7 @@ from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import GroupedLinear, TopK
+from tvm_stack.kernels.ops import SCRATCH, GroupedLinear, TopK
 
 _EXPERT, _FIRST, _END = range(3)  # a tile's record: its expert, and its places among the sorted choices
 
@@ -56,11 +55,7 @@ def top_k(gpu: Gpu, op: TopK) -> tirx.PrimFunc:
 def grouped_linear(gpu: Gpu, op: GroupedLinear) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
     layer = _Experts(b, op)
-    kernels: list[matmul.Kernel] = []
-    for kernel in matmul.kernels(gpu, op.linear, op.experts, op.k):
-        # A kernel starts half a row early: some experts get more than the average, and some get none.
-        first = (2 * kernel.first - 3) * op.experts // (2 * op.k) + 1
-        kernels.append(replace(kernel, first=max(first, kernels[-1].first + 1) if kernels else 1))
+    kernels = matmul.grouped_kernels(gpu, op)
     # No step is too long to sort. Any other caller's gets the GEMV, which needs no scratch memory.
     tokens = matmul.ordered_tokens(b, layer, kernels, layer.n)
     matmul.choose(b, layer, kernels, tirx.Select(layer.n <= layer.most_tokens, tokens, b.index(1)))

@@ -1,7 +1,7 @@
 """A linear layer is several kernels, each for a range of token counts. The host chooses at each call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tvm import tirx
@@ -14,7 +14,7 @@ from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,22 @@ def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
     layer, found = Layer(b, op), kernels(gpu, op)
     choose(b, layer, found, ordered_tokens(b, layer, found, layer.tokens))
     return b.finish()
+
+
+def grouped_kernels(gpu: Gpu, op: GroupedLinear) -> list[Kernel]:
+    """Each one's `first` counts tokens."""
+    found: list[Kernel] = []
+    for kernel in kernels(gpu, op.linear, op.experts, op.k):
+        # A kernel starts half a row early: some experts get more than the average, and some get none.
+        first = (2 * kernel.first - 3) * op.experts // (2 * op.k) + 1
+        found.append(replace(kernel, first=max(first, found[-1].first + 1) if found else 1))
+    return found
+
+
+def switches(gpu: Gpu, op: Linear | GroupedLinear) -> list[int]:
+    """The token counts, within a step's, from which another kernel takes over."""
+    found = kernels(gpu, op) if isinstance(op, Linear) else grouped_kernels(gpu, op)
+    return [kernel.first for kernel in found if kernel.first <= gpu.profile.max_step_tokens]
 
 
 def ordered_tokens(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> Expr:

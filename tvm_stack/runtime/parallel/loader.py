@@ -7,31 +7,36 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import msgspec
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.errors import ArtifactError, DeviceError, GenerationError, TvmStackError
+from tvm_stack.errors import ArtifactError, DeviceError, GenerationError, KernelError, TvmStackError
 from tvm_stack.runtime.batch import PageGroup, Runner
 from tvm_stack.runtime.devices import Choice, choose_device
 from tvm_stack.runtime.drivers import driver
 from tvm_stack.runtime.host import thread_count, usable_cores
-from tvm_stack.runtime.loader import import_tvm, make_runner
-from tvm_stack.runtime.memory import MemoryPlan, plan_memory
-from tvm_stack.runtime.parallel.local import LocalRanks, RankOptions
+from tvm_stack.runtime.loader import draft_choice, make_runner, plan_for
+from tvm_stack.runtime.memory import MemoryPlan
+from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.parallel.local import LocalRanks
 from tvm_stack.runtime.parallel.place import Place
+from tvm_stack.runtime.preparer import Preparer
+from tvm_stack.runtime.tvm_import import import_tvm
 
 if TYPE_CHECKING:
     from tvm_stack.runtime.parallel.group import Group
     from tvm_stack.runtime.parallel.runner import RankRunner
 
 _Value = TypeVar("_Value")
+_KERNELS = b"\0"  # starts the message of a KernelError
 
 
 def load_ranks(
-    artifacts: Sequence[tuple[Path, Manifest]], options: RankOptions, place: Place | None
+    artifacts: Sequence[tuple[Path, Manifest]], options: LoadOptions, preparer: Preparer, place: Place | None
 ) -> list[Runner]:
     """Rank 0's runner, and after it any draft model's. Without a `place`, this starts the other ranks.
 
@@ -46,7 +51,7 @@ def load_ranks(
             f"{folder} has {size} ranks, which need torch. Run it where tvmstack is installed whole."
         )
     if place and place.rank:
-        follow(folder, lambda: manifest, options, place)
+        follow(folder, lambda: manifest, options, preparer, place)
     thread_count(options.threads)
     # What can be refused is refused before the slow start.
     _choose(manifest.of_rank(0), options.device, place or Place(0, size, 0, size, None))
@@ -55,12 +60,10 @@ def load_ranks(
         group = _join(local.place if local else place, local.check if local else lambda: None)
         undo.callback(group.close)
         undo.callback(group.fail, "Rank 0 could not load.")
-        runner, choice = _load(folder, lambda: manifest, options, group, artifacts[1:])
+        runner, choices = _load(folder, lambda: manifest, options, preparer, group, artifacts[1:])
         drafts = [
-            make_runner(
-                *draft, choose_device(draft[1], f"{choice.kind}:{choice.index}"), runner.plan, runner.threads
-            )
-            for draft in artifacts[1:]
+            make_runner(*draft, choice, runner.plan, runner.threads)
+            for draft, choice in zip(artifacts[1:], choices, strict=True)
         ]
         if local:
             runner.after_close = lambda: local.close(patient=not group.failure)
@@ -68,10 +71,12 @@ def load_ranks(
     return [runner, *drafts]
 
 
-def follow(folder: Path, read: Callable[[], Manifest], options: RankOptions, place: Place) -> NoReturn:
+def follow(
+    folder: Path, read: Callable[[], Manifest], options: LoadOptions, preparer: Preparer, place: Place
+) -> NoReturn:
     group, runner = _join(place, lambda: None), None
     try:
-        runner, _ = _load(folder, read, options, group, ())
+        runner, _ = _load(folder, read, options, preparer, group, ())
         runner.follow()
     except BaseException as error:
         group.fail(str(error))
@@ -97,10 +102,12 @@ def _join(place: Place | None, check: Callable[[], None]) -> "Group":
 def _load(
     folder: Path,
     read: Callable[[], Manifest],
-    options: RankOptions,
+    options: LoadOptions,
+    preparer: Preparer,
     group: "Group",
     drafts: Sequence[tuple[Path, Manifest]],
-) -> tuple["RankRunner", Choice]:
+) -> tuple["RankRunner", list[Choice]]:
+    """The rank's runner, and the drafts' choices."""
     from tvm_stack.runtime.parallel.runner import RankRunner
 
     place = group.place
@@ -108,41 +115,70 @@ def _load(
     if len(set(group.exchange("artifact", hashlib.sha256(msgspec.json.encode(whole)).digest()))) > 1:
         raise ArtifactError(f"The ranks have different builds of {folder}. Copy one to all the machines.")
     manifest = whole.of_rank(place.rank)
-    choice = _step(group, "choose", lambda: _choose(manifest, options.device, place))
-    # Two libraries differ in their last bits, so they could route one token to different experts.
-    ways = group.exchange(
-        "library", (choice.library.target + " --deterministic" * options.deterministic).encode()
-    )
-    if len(set(ways)) > 1:
-        found = "; ".join(f"rank {rank}: {way.decode()}" for rank, way in enumerate(ways))
-        raise DeviceError(
-            f"The ranks must run alike, and would not ({found}). Name one library with --device."
-        )
+    threads = options.threads or max(usable_cores() // place.local_size, 1)
+    choice = _prepare(folder, manifest, options, preparer, group, threads)
+    small: list[Choice] = []
 
     def plan() -> MemoryPlan:
-        loads = [(manifest.model, choice.library)]
-        loads += [(m.model, choose_device(m, f"{choice.kind}:{choice.index}").library) for _, m in drafts]
+        small.extend(draft_choice(*draft, choice, threads, preparer) for draft in drafts)
+        loads = [(manifest, choice), *zip((each for _, each in drafts), small, strict=True)]
         card = choice.card
-        free = choice.free_memory() // (1 if card and not card.software else place.local_size)
-        return plan_memory(loads, free, options.memory, options.max_context, options.max_batch, card)
+        return plan_for(loads, options, 1 if card and not card.software else place.local_size)
 
     own = _step(group, "plan", plan)
     plans = [
         msgspec.json.decode(each, type=MemoryPlan)
         for each in group.exchange("plans", msgspec.json.encode(own))
     ]
-    threads = options.threads or max(usable_cores() // place.local_size, 1)
     direct = choice.kind != "cpu" and group.use_gpus(choice.kind, choice.index)
     settings = _tightest(own, plans), threads, options.deterministic, group, direct
-    return _step(group, "load", lambda: RankRunner(folder, manifest, choice, *settings)), choice
+    return _step(group, "load", lambda: RankRunner(folder, manifest, choice, *settings)), small
+
+
+def _prepare(
+    folder: Path, manifest: Manifest, options: LoadOptions, preparer: Preparer, group: "Group", threads: int
+) -> Choice:
+    """The first library whose kernels pass on every rank, with the same variants on all of them."""
+    reasons: list[str] = []
+    while True:
+        turn = len(reasons)
+        choice = _step(group, f"choose {turn}", partial(_choose, manifest, options.device, group.place))
+        # Libraries and variants differ in their last bits, and so could route a token to different experts.
+        way = choice.library.target + (" --deterministic" if options.deterministic else "")
+        if len(set(ways := group.exchange(f"library {turn}", way.encode()))) > 1:
+            found = "; ".join(f"rank {rank}: {way.decode()}" for rank, way in enumerate(ways))
+            raise DeviceError(
+                f"The ranks must run alike, and would not ({found}). Name one library with --device."
+            )
+        try:
+            prepare = partial(preparer.prepared, folder, manifest, choice, threads, part=True)
+            choice = _step(group, f"check {turn}", prepare)
+        except KernelError as error:
+            reasons.append(str(error).rstrip("."))
+            others = tuple(each for each in manifest.libraries if each.target != choice.library.target)
+            manifest = msgspec.structs.replace(manifest, libraries=others)
+            if not _step(group, f"others {turn}", partial(_has_choice, manifest, options.device)):
+                raise
+            continue
+        usable = group.exchange("variants", msgspec.json.encode(choice.selection.usable))
+        choice = preparer.agreed(choice, list(map(msgspec.json.decode, usable)))
+        return replace(choice, passed_over=(*choice.passed_over, *reasons))
+
+
+def _has_choice(manifest: Manifest, device: str) -> bool:
+    try:
+        return bool(choose_device(manifest, device))
+    except DeviceError:
+        return False
 
 
 def _step(group: "Group", topic: str, work: Callable[[], _Value]) -> _Value:
-    """If it fails on one rank, all raise that rank's error."""
+    """If it fails on one rank, all raise that rank's error, and a KernelError stays one."""
     try:
         result = work()
     except TvmStackError as error:
-        group.exchange(topic, str(error).encode(errors="replace"))
+        mark = _KERNELS if isinstance(error, KernelError) else b""
+        group.exchange(topic, mark + str(error).encode(errors="replace"))
         raise
     try:
         errors = group.exchange(topic, b"")
@@ -150,7 +186,8 @@ def _step(group: "Group", topic: str, work: Callable[[], _Value]) -> _Value:
         raise DeviceError(f"The model could not load. {error}") from error
     for rank, message in enumerate(errors):
         if message:
-            raise DeviceError(f"On rank {rank}: {message.decode()}")
+            kind = KernelError if message.startswith(_KERNELS) else DeviceError
+            raise kind(f"On rank {rank}: {message.removeprefix(_KERNELS).decode()}")
     return result
 
 

@@ -1,7 +1,6 @@
 """The other ranks as child processes, which end with this one."""
 
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -9,33 +8,24 @@ from typing import Self
 import msgspec
 
 from tvm_stack.artifact.scratch import scratch_folder
+from tvm_stack.children import python_command
 from tvm_stack.errors import DeviceError
+from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import Place
 
 _EXIT_SECONDS = 5
-
-
-class RankOptions(msgspec.Struct, frozen=True):
-    """As for `tvm_stack.load`. `threads` and `memory` are for each rank."""
-
-    device: str
-    threads: int | None
-    max_context: int | None
-    memory: str | None
-    max_batch: int
-    deterministic: bool
 
 
 class Orders(msgspec.Struct, frozen=True):
     """A child's first line of input. The end of its input tells it that its parent is gone."""
 
     folder: bytes
-    options: RankOptions
+    options: LoadOptions
     place: Place
 
 
 class LocalRanks:
-    def __init__(self, folder: Path, options: RankOptions, size: int) -> None:
+    def __init__(self, folder: Path, options: LoadOptions, size: int) -> None:
         self._children: list[subprocess.Popen[bytes]] = []
         self._scratch = ExitStack()
         try:
@@ -67,8 +57,7 @@ class LocalRanks:
         self.close(patient=False)
 
     def _start(self, orders: Orders) -> None:
-        script = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.child import main; main()"
-        command = [sys.executable, "-c", script, f"tvmstack rank {orders.place.rank}", *sys.path]
+        command = python_command("tvm_stack.rank", f"tvmstack rank {orders.place.rank}")
         # In a session of its own, Ctrl-C reaches only rank 0, which can then finish its requests.
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True

@@ -1,4 +1,4 @@
-"""A rank that `local.py` has started."""
+"""A rank that `runtime/parallel/local.py` has started."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ import msgspec
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import language_manifest, open_any_artifact
 from tvm_stack.artifact.watch import Watch
+from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.runtime.parallel.loader import follow
 from tvm_stack.runtime.parallel.local import Orders
 
@@ -24,7 +25,7 @@ def main() -> None:
         """Rank 0 checks the signature, and that this is its own manifest, and watches every file."""
         return language_manifest(folder, open_any_artifact(folder, None, Watch(), orders.place.rank))
 
-    follow(folder, read, orders.options, orders.place)
+    follow(folder, read, orders.options, Autotuner(orders.options), orders.place)
 
 
 def _end_with_parent() -> None:

@@ -2,21 +2,28 @@
 
 import contextlib
 import math
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from tvm_stack.errors import TvmStackError, first_line
+from tvm_stack.measure.subjects import Bucket
 
-Status = Literal["faster", "no gain", "slower", "same", "wrong", "reordered", "failed", "crashed", "hung"]
+# "killed" is for a lack of memory or a signal from outside, which says nothing of the kernel.
+Failure = Literal["wrong", "reordered", "failed", "crashed", "killed", "hung"]
+Status = Literal["faster", "no gain", "slower", "same", Failure]
 # By bucket or kind of step, for each round: the seconds of the incumbent, and of the candidate.
 Samples = Mapping[str, Sequence[tuple[float, float]]]
 
 _LEAST_GAIN, _LEAST_LOSS = 0.005, 0.01  # in the mean of the buckets, and in one; less counts as none
 _MOST_NOISE = 0.03  # a larger loss counts, however noisy the machine
+_NO_MEMORY = re.compile(r"out.?of.?(\w+.)?memory|cannot allocate", re.IGNORECASE)  # as drivers say it
 _FEWEST_KEPT = 4  # rounds
+_MOST_WAITING = 0.1  # of the time; threads that waited longer for a core did not have the machine
+_MOST_SPREAD = 1.3  # a typical round over the best; a wider spread is another program's work
 _ERRORS = 2  # standard errors that a change must pass
 _ERROR_OF_MEDIAN = 1.86  # over the median absolute deviation, for one normal sample
 
@@ -35,7 +42,29 @@ def errors_mean(status: Status) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         kind = "" if isinstance(error, TvmStackError) else f"{type(error).__name__}: "
-        raise Rejected(status, kind + first_line(error)) from error
+        short = isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
+        raise Rejected("killed" if short else status, kind + first_line(error)) from error
+
+
+class Race(NamedTuple):
+    """The times of some variants that took turns."""
+
+    seconds: dict[Bucket, list[tuple[float, ...]]]  # for each round, those of each variant
+    waiting: float  # the share of that time for which its threads waited for a core
+
+    def samples(self, index: int) -> Samples:
+        """One variant against the first."""
+        return {str(at): [(row[0], row[index]) for row in rounds] for at, rounds in self.seconds.items()}
+
+    def typical(self, index: int) -> dict[Bucket, float]:
+        return {at: statistics.median(row[index] for row in rounds) for at, rounds in self.seconds.items()}
+
+    @property
+    def disturbed(self) -> bool:
+        """Whether other work shared the cores, the memory or the card."""
+        series = (times for rounds in self.seconds.values() for times in zip(*rounds, strict=True))
+        spread = statistics.median(statistics.median(times) / min(times) for times in series)
+        return self.waiting > _MOST_WAITING or spread > _MOST_SPREAD
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -68,6 +97,14 @@ def _least_disturbed(rounds: Sequence[tuple[float, float]]) -> list[tuple[float,
 def gain(timings: Mapping[str, Timing]) -> float:
     """Each bucket counts alike."""
     return -statistics.fmean(math.log(timing.ratio) for timing in timings.values())
+
+
+def weighted_gain(timings: Mapping[str, Timing], weights: Mapping[str, float]) -> float:
+    """The share of time that is saved, as a logarithm. It is 0 where noise could explain a gain."""
+    total = sum(weights.values())
+    saved = -sum(weights[name] * math.log(timing.ratio) for name, timing in timings.items()) / total
+    error = math.hypot(*(weights[name] * timing.error for name, timing in timings.items())) / total
+    return 0.0 if 0 < saved <= max(_ERRORS * error, _LEAST_GAIN) else saved
 
 
 def promising(timings: Mapping[str, Timing]) -> bool:

@@ -1,8 +1,11 @@
-"""Timing one call, and keeping other threads out of the figure."""
+"""Timing one call, and knowing whether other work got into the figure."""
 
+import contextlib
+import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 _QUIET_SECONDS, _QUIET_SHARE, _LONGEST_WAIT = 0.05, 0.1, 2.0
@@ -17,6 +20,33 @@ def settle(cpu_seconds: Callable[[], float] = time.process_time) -> None:
         time.sleep(_QUIET_SECONDS)
         if cpu_seconds() - before < _QUIET_SHARE * _QUIET_SECONDS:
             return
+
+
+class Contention:
+    """How long this process's threads could have run, and had no core."""
+
+    def __init__(self) -> None:
+        self._seconds = self._waited = 0.0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        waited, start = _seconds_waited(), time.perf_counter()
+        yield
+        self._seconds += time.perf_counter() - start
+        self._waited += max(_seconds_waited() - waited, 0)
+
+    def share(self, threads: int) -> float:
+        """Of the time that was watched, for each of that many busy threads."""
+        return self._waited / (threads * self._seconds) if self._seconds else 0.0
+
+
+def _seconds_waited() -> float:
+    """In the kernel's run queues, so far. 0 where it keeps no count."""
+    total = 0
+    for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
+        with contextlib.suppress(OSError, IndexError):
+            total += int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1])
+    return total / 1e9
 
 
 class CallTimer:

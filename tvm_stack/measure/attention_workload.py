@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
-from tvm_stack.selftest.kernels import TOLERANCE, within
-from tvm_stack.tuning.device import Array, Device, Guarded, Kernel, Launch, unwritten
-from tvm_stack.tuning.subjects import Bucket, Subject
-from tvm_stack.tuning.workloads import Trial, Variant, copy_count
+from tvm_stack.measure.compare import TOLERANCE, Array, within
+from tvm_stack.measure.device import Device, Guarded, Kernel, Launch, unwritten
+from tvm_stack.measure.subjects import Bucket, Subject
+from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
 
 _SHORT = (1, 2, 3, 5, 15, 16, 17, 20, 31, 33, 47, 63, 64, 65, 130)  # tokens; a long sequence comes first
 _SOURCE_ROWS = 251  # distinct ones
@@ -45,11 +44,12 @@ class AttentionWorkload:
 
         self.sampled = np.union1d(self._ends - 1, rng.integers(self.size, size=_SAMPLED))
         pool, everything = reference.empty_pool(op, self._table.max() + 1), np.arange(self.size)
-        for seen, batch in ((replace(op, window=1), everything), (op, self.sampled)):  # the first only writes
-            plan = [self._positions[batch], self._sequences[batch], self._table]
-            values = reference.attention(seen, self._inputs(batch), plan, pool, *self._sinks)
+        plan = [self._positions, self._sequences, self._table]
+        values = reference.attention(
+            op, self._inputs(everything), plan, pool, *self._sinks, tokens=self.sampled
+        )
         self.expected = within(values, max(op.kv_dtype, op.out_dtype, key=TOLERANCE.__getitem__))
-        self._cold_pool = functools.lru_cache(2)(self._fill)
+        self._cold_pool = functools.lru_cache(LAYOUTS)(self._fill)
 
     def _inputs(self, batch: Array) -> list[Array]:
         return [*(source[self._source_of[batch]] for source in self._sources), *self._norms]
@@ -62,15 +62,15 @@ class AttentionWorkload:
     def _empty_pool(self) -> Guarded:
         return self._device.put(unwritten((self._table.max() + 1, self._op.page_elements), self._op.kv_dtype))
 
-    def start(self, variant: Variant) -> Trial:
-        device, pool, write = self._device, self._empty_pool(), variant.layout
+    def start(self, kernels: Kernels) -> Trial:
+        device, pool, write = self._device, self._empty_pool(), kernels.layout
         assert write
 
         def run(batch: Array, deterministic: bool) -> Array:
             plan = self._plan(batch)
             queries = device.call(write, [*self._inputs(batch), *plan, pool])
             pool.given = pool.read("pool").copy()
-            out = device.call(variant.main, [queries, *plan, pool, *self._sinks], deterministic)
+            out = device.call(kernels.main, [queries, *plan, pool, *self._sinks], deterministic)
             pool.check_unchanged("pool")
             return out
 
@@ -95,7 +95,8 @@ class AttentionWorkload:
                     taken = taken + shares
         for sequences, tokens, context in self._subject.buckets:
             ends = (starts + np.minimum(self._lengths, context))[:sequences]
-            batches.append(np.concatenate([np.arange(end - tokens, end) for end in ends]))
+            pairs = zip(starts, ends, strict=False)
+            batches.append(np.concatenate([np.arange(max(end - tokens, start), end) for start, end in pairs]))
         return batches
 
     def _fill(self, write: Kernel) -> Any:
@@ -108,8 +109,8 @@ class AttentionWorkload:
         count = max(needed, self._cold_bytes // pages[0].nbytes)
         return self._device.copies([np.resize(pages, (count, pages.shape[1]))], 1)[0][0]
 
-    def launches(self, variant: Variant, bucket: Bucket) -> list[Launch]:
-        device, (sequences, tokens, context), write = self._device, bucket, variant.layout
+    def launches(self, kernels: Kernels, bucket: Bucket, deterministic: bool) -> list[Launch]:
+        device, (sequences, tokens, context), write = self._device, bucket, kernels.layout
         assert write
         pool, size = self._cold_pool(write), sequences * _pages(context)
         table = np.arange(size, dtype=np.int32).reshape(sequences, -1)
@@ -119,11 +120,11 @@ class AttentionWorkload:
         plan = [device.put(x) for x in (positions, np.repeat(np.arange(sequences, dtype=np.int32), tokens))]
         inputs = [device.put(x) for x in self._inputs(np.arange(bucket.rows) % self.size)]
         (*before, queries), _ = device.arguments(write, [*inputs, *plan])
-        after = device.arguments(variant.main, [*plan, *map(device.put, self._sinks)])[0]
+        after = device.arguments(kernels.main, [*plan, *map(device.put, self._sinks)], deterministic)[0]
         return [
             [
                 (write.function, (*before, each, pool, queries)),
-                (variant.main.function, (queries, *after[:2], each, pool, *after[2:])),
+                (kernels.main.function, (queries, *after[:2], each, pool, *after[2:])),
             ]
             for each in tables
         ]

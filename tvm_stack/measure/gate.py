@@ -4,44 +4,55 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
+from tvm_stack.measure.compare import Array, Expected, as_floats, compare
+from tvm_stack.measure.subjects import Effort
+from tvm_stack.measure.verdict import Rejected
+from tvm_stack.measure.workloads import Kernels, Trial, Workload, row_counts
 from tvm_stack.runtime.runner import start_workers
-from tvm_stack.selftest.kernels import Expected, compare
-from tvm_stack.tuning.device import Array
-from tvm_stack.tuning.verdict import Rejected
-from tvm_stack.tuning.workloads import Trial, Variant, Workload, row_counts
+
+_OTHER_THREAD_COUNTS = {"quick": 0, "usual": 1, "thorough": 2}  # that must give the same bits too
 
 
 class Gate:
-    """For one op. `threads` is None on a GPU, where only `deterministic` calls promise the same bits."""
+    """For one op. `threads` is None on a GPU, where only the `exact` order promises the same bits."""
 
-    def __init__(self, workload: Workload, incumbent: Variant, most_rows: int, threads: int | None) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        incumbent: Kernels,
+        most_rows: int,
+        threads: int | None,
+        exact: bool,
+        fast: bool,
+    ) -> None:
         self._workload, self._most_rows, self._threads = workload, most_rows, threads
+        self._exact, self._fast = exact, fast
         trial = workload.start(incumbent)
-        self._bits = np.concatenate([_floats(trial.run(batch, True)) for batch in workload.in_order()])
+        self._bits = np.concatenate([as_floats(trial.run(batch, exact)) for batch in workload.in_order()])
         self._match_reference(np.arange(workload.size), self._bits)
 
-    def check(self, variant: Variant, thorough: bool) -> None:
+    def check(self, kernels: Kernels, effort: Effort) -> None:
         """Raises Rejected."""
-        trial = self._workload.start(variant)
-        batches = self._workload.ragged(row_counts(self._most_rows, thorough))
-        self._same_bits(trial, batches)
-        if self._threads is None:
-            trial.finish()
-            trial = self._workload.start(variant)
-            for batch in batches:
-                self._match_incumbent(batch, _floats(trial.run(batch, False)))
-        else:
-            for count in [count for count in (1, 2, 3) if count != self._threads][: 1 + thorough]:
-                some = batches[count % 2 :: 2 if thorough else 4]
+        batches = self._workload.ragged(sorted({*row_counts(self._most_rows, effort), *kernels.switches}))
+        if self._exact:
+            trial = self._workload.start(kernels)
+            self._same_bits(trial, batches)
+            others = [count for count in (1, 2, 3) if count != self._threads] if self._threads else []
+            for count in others[: _OTHER_THREAD_COUNTS[effort]]:
+                some = batches[count % 2 :: 2 if effort == "thorough" else 4]
                 _on_threads(count, partial(self._same_bits, trial, some, f" on {count} threads"))
-        trial.finish()
+            trial.finish()
+        if self._fast:
+            trial = self._workload.start(kernels)
+            for batch in batches:
+                self._match_incumbent(batch, as_floats(trial.run(batch, False)))
+            trial.finish()
 
     def _same_bits(self, trial: Trial, batches: list[Array], where: str = "") -> None:
         for batch in batches:
-            out, bits = _floats(trial.run(batch, True)), self._bits[batch]
+            out, bits = as_floats(trial.run(batch, True)), self._bits[batch]
             if (other := out.view(np.uint32) != bits.view(np.uint32)).any():
                 if count := (other & ~(np.isnan(out) & np.isnan(bits))).sum():
                     self._match_incumbent(batch, out)
@@ -69,10 +80,6 @@ def _size(values: Array) -> Array:
 def _require(batch: Array, out: Array, expected: Expected) -> None:
     if len(out) and (found := compare("", out, expected)):
         raise Rejected("wrong", f"given {len(batch)} rows, {found.detail}")
-
-
-def _floats(out: Array) -> Array:
-    return (out.view(ml_dtypes.bfloat16) if out.dtype == np.uint16 else out).astype(np.float32, copy=False)
 
 
 def _on_threads(count: int, work: Callable[[], None]) -> None:

@@ -6,20 +6,23 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_stack.selftest.kernels import Expected
-from tvm_stack.tuning.device import Array, Kernel, Launch
-from tvm_stack.tuning.subjects import Bucket
+from tvm_stack.measure.compare import Array, Expected
+from tvm_stack.measure.device import Kernel, Launch
+from tvm_stack.measure.subjects import Bucket, Effort
 
 _MOST_COPIES = 512
+LAYOUTS = 4  # whose arrays a workload keeps at once
 
 
 @dataclass(frozen=True)
-class Variant:
-    """The kernels that one record makes of one op."""
+class Kernels:
+    """What one variant has for one op."""
 
     main: Kernel
     layout: Kernel | None  # which writes what `main` streams: pack, or write_pages
     embeds: tuple[Kernel, ...] = ()
+    quantize: Kernel | None = None  # which makes the input of `main`, if that is int8
+    switches: tuple[int, ...] = ()  # the row counts at which `main` goes over to another GPU kernel
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Workload(Protocol):
     sampled: Array  # sorted indices of those that `expected` has rows for
     expected: Expected
 
-    def start(self, variant: Variant) -> Trial: ...
+    def start(self, kernels: Kernels) -> Trial: ...
 
     def in_order(self) -> list[Array]:
         """Batches that hold each input once."""
@@ -43,7 +46,7 @@ class Workload(Protocol):
     def ragged(self, counts: Sequence[int]) -> list[Array]:
         """Batches of those sizes, and of each bucket's."""
 
-    def launches(self, variant: Variant, bucket: Bucket) -> list[Launch]:
+    def launches(self, kernels: Kernels, bucket: Bucket, deterministic: bool) -> list[Launch]:
         """To be taken in turn, so that each finds its weights or pages in memory and not in a cache."""
 
     def release(self) -> None:
@@ -54,9 +57,11 @@ def copy_count(cold_bytes: int, size: int) -> int:
     return int(np.clip(-(-cold_bytes // size), 1, _MOST_COPIES))
 
 
-def row_counts(most: int, thorough: bool) -> list[int]:
-    """Around the heights of tiles and blocks."""
-    counts = {*range(1, 10), 13, 17, 31, 67, 131, most - 1, most}
-    if thorough:
+def row_counts(most: int, effort: Effort) -> list[int]:
+    """Around the heights of tiles and blocks. Between them, 7, 11 and 23 take tiles of every height."""
+    counts = {1, 2, 7, 11, 23}
+    if effort != "quick":
+        counts |= {*range(1, 10), 13, 17, 31, 67, 131, most - 1, most}
+    if effort == "thorough":
         counts |= {*range(1, 41), *(size + step for size in (48, 64, 96, 128, 256) for step in (-1, 0, 1))}
     return sorted(count for count in counts if 0 < count <= most)

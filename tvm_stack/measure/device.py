@@ -1,29 +1,24 @@
-"""Single kernels on the device under test: compiling them, calling them between guards, and timing them."""
+"""Single kernels on the device under test: calling them between guards, and timing them."""
 
 import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
-from numpy.typing import NDArray
-from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.backends.base import Backend
-from tvm_stack.kernels.builder import DETERMINISTIC, SCRATCH
-from tvm_stack.runtime.devices import Choice
+from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH
+from tvm_stack.measure.catalog import Param
+from tvm_stack.measure.compare import Array
+from tvm_stack.measure.verdict import Rejected
 from tvm_stack.runtime.gpu_runner import QUEUES
 from tvm_stack.runtime.queue import PlainQueue
 from tvm_stack.runtime.tensors import host_arrays
-from tvm_stack.tuning.verdict import Rejected
 
-Array = NDArray[Any]
 Launch = list[tuple[Any, Sequence[Any]]]  # functions with their arguments, to be called in order
 
 UNWRITTEN = 0xFF  # in every byte, it is NaN in each float type
@@ -44,8 +39,9 @@ class Guarded:
     def __init__(self, device: Any, array: Array, on_host: bool) -> None:
         self.given, self._start = np.ascontiguousarray(array), _GUARD * on_host
         size = -(-(self._start + array.nbytes + _GUARD) // _ALIGNMENT) * _ALIGNMENT
-        memory = np.full(size + _ALIGNMENT, UNWRITTEN, np.uint8)
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
         self._memory = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        self._memory[: self._start] = self._memory[self._start + array.nbytes :] = UNWRITTEN
         self._values[...] = self.given
         self._buffer = None if on_host else tvm.runtime.tensor(self._memory, device)
         if self._buffer is None:
@@ -68,51 +64,34 @@ class Guarded:
         return self._values
 
     def check_unchanged(self, name: str) -> None:
-        if not np.array_equal(self.read(name).view(np.uint8), self.given.view(np.uint8)):
+        if not np.array_equal(_words(self.read(name)), _words(self.given)):
             raise Rejected("wrong", f"it changes its input `{name}`")
+
+
+def _words(array: Array) -> Array:
+    """Its bits, in the widest integers that they fill."""
+    return array.reshape(-1).view(np.uint8).view(f"u{math.gcd(array.nbytes, 8)}")
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    source: tirx.PrimFunc
+    params: Sequence[Param]
     function: Any
 
     def unwritten(self, index: int, rows: int) -> Array:
-        kind = self.source.params[index].ty
-        shape = [int(size) if isinstance(size, tirx.IntImm) else rows for size in kind.shape]
-        return unwritten(shape, str(kind.dtype.dtype))
+        kind = self.params[index].array_type(rows)
+        return unwritten(kind.shape, kind.dtype)
 
     @property
     def names(self) -> list[str]:
-        return [str(param.name) for param in self.source.params]
+        return [param.name for param in self.params]
 
 
 class Device:
-    def __init__(self, choice: Choice, backend: Backend, artifact: Path, scratch: Path) -> None:
-        choice.load_runtime(artifact)
-        self.on_host, self._backend, self._scratch = choice.kind == "cpu", backend, scratch
-        self._device = tvm.device(choice.kind, choice.index)
-        self._queue = QUEUES.get(choice.kind, PlainQueue)(self._device)
-        self._kernels: dict[int, list[Kernel]] = {}
-        self._libraries = itertools.count()
+    def __init__(self, kind: str, device: Any) -> None:
+        self.on_host, self._device = kind == "cpu", device
+        self._queue = PlainQueue(device) if self.on_host else QUEUES[kind](device)
         self._turns = itertools.count()  # shared, so that no kernel finds in cache what another just read
-
-    def compile(self, functions: Sequence[tirx.PrimFunc]) -> list[Kernel]:
-        """Equal functions give the same object."""
-        if new := {f"kernel{i}": each for i, each in enumerate(functions) if not self._known(each)}:
-            backend, path = self._backend, self._scratch / f"kernels-{next(self._libraries)}.so"
-            named = tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in new.items()})
-            built = tirx.build(named, backend.target, pipeline=backend.tir_pipeline)
-            backend.export(tvm.runtime.Executable(built), path, None)
-            module = tvm.runtime.load_module(str(path))
-            for name, each in new.items():
-                kernel = Kernel(each, module.get_function(name, query_imports=True))
-                self._kernels.setdefault(_hash(each), []).append(kernel)
-        return [self._known(each)[0] for each in functions]
-
-    def _known(self, function: tirx.PrimFunc) -> list[Kernel]:
-        alike = self._kernels.get(_hash(function), [])
-        return [kernel for kernel in alike if tvm_ffi.structural_equal(kernel.source, function, True)]
 
     def put(self, array: Array) -> Guarded:
         return Guarded(self._device, array, self.on_host)
@@ -161,6 +140,7 @@ class Device:
 
         replay = None
         if self._queue.records:  # or Python would be what is timed
+            self._device.sync()  # the queue does not wait for the copies that made the arguments
             with self._queue.current():
                 run(launches[:1])  # which loads the kernels
                 replay = self._queue.record(lambda: run(launches))
@@ -183,7 +163,3 @@ class Device:
         first = seconds(1)
         repeats = math.ceil(_SAMPLE_SECONDS / (first if first > _SAMPLE_SECONDS else seconds(2)))
         return lambda: seconds(repeats) / (len(launches) if replay else 1)
-
-
-def _hash(function: tirx.PrimFunc) -> int:
-    return int(tvm_ffi.structural_hash(function, True))

@@ -1,0 +1,58 @@
+"""A library on a device, and the sizes at which that device tries its variants."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tvm_stack.artifact.manifest import AnyManifest, TensorManifest
+from tvm_stack.measure.catalog import Catalog, limits_of
+from tvm_stack.measure.subjects import LONGEST_STEP, Bucket, Limits, Subject
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.options import LoadOptions
+
+Weights = dict[Bucket, float]  # steps, and how much each one's speed counts
+
+# One stream's decoding counts for half, and a batch's and a prompt's share the rest.
+_HOST_STEPS = {Bucket(1, 1, 512): 0.5, Bucket(16, 1, 128): 0.2, Bucket(1, 128, 256): 0.3}
+_CARD_STEPS = {
+    Bucket(1, 1, 2048): 0.4,
+    Bucket(16, 1, 512): 0.15,
+    Bucket(128, 1, 256): 0.15,
+    Bucket(1, LONGEST_STEP, LONGEST_STEP): 0.3,
+}
+_TENSOR_STEPS = {Bucket(1, 16): 0.3, Bucket(1, 128): 0.3, Bucket(1, 512): 0.4}
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    manifest: AnyManifest  # for a rank, that of its own part
+    choice: Choice
+    catalog: Catalog
+    options: LoadOptions
+    threads: int
+    part: bool = False  # it is one rank of several, so its results are not the model's
+    steps: Weights | None = None  # in place of the usual ones, and up to the library's own limits
+
+    @property
+    def mode(self) -> str:
+        """What else the outcome depends on, beside the device and the library."""
+        if self.choice.kind == "cpu":
+            return f"{self.threads}-threads"
+        return "deterministic" if self.options.deterministic else "default"
+
+    @property
+    def weights(self) -> Weights:
+        if self.steps:
+            return self.steps
+        if isinstance(self.manifest, TensorManifest):
+            return {step._replace(context=step.tokens): weight for step, weight in _TENSOR_STEPS.items()}
+        card = self.choice.card
+        return _CARD_STEPS if card and not card.software and not card.integrated else _HOST_STEPS
+
+    @property
+    def subjects(self) -> dict[str, Subject]:
+        steps, library = tuple(self.weights), self.choice.library
+        limits = limits_of(self.manifest, library, max(step.context for step in steps))
+        rows = min(max(step.rows for step in steps), library.max_step_tokens)
+        limits = Limits(rows, limits.head_rows, limits.context)
+        return {name: replace(entry.subject(limits), steps=steps) for name, entry in self.catalog.items()}

@@ -1,0 +1,219 @@
+"""The variants that a library carries of its matmul and attention kernels, and their catalog."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tvm
+import tvm_ffi
+from msgspec.structs import replace
+from tvm import relax, tirx
+
+from tvm_stack.artifact.files import file_record
+from tvm_stack.artifact.manifest import SLOT_PREFIX, VariantLevel, Variants
+from tvm_stack.artifact.scratch import working_folder
+from tvm_stack.backends.base import Backend
+from tvm_stack.compiler.functions import compile_functions, signature
+from tvm_stack.compiler.passes.kernel_set import KernelSet
+from tvm_stack.errors import BuildError
+from tvm_stack.kernels.gpu.matmul import switches
+from tvm_stack.kernels.gpu.templates import GpuTemplates
+from tvm_stack.kernels.ops import Attention, Embed
+from tvm_stack.kernels.templates import Templates
+from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
+from tvm_stack.measure.subjects import TunedOp
+from tvm_stack.profiles import Profile
+from tvm_stack.runtime.host import usable_cores
+from tvm_stack.tuning import space
+from tvm_stack.tuning.records import Record, record_name, schedule_variants
+from tvm_stack.tuning.templates import TunedTemplates, schedule_of, template_of, with_changes
+
+_PER_FILE = 16  # functions. Files compile side by side, and a device loads only those that it uses.
+
+Source = tuple[str, Any]  # a template's name, and the op or matrix that it is given
+
+
+class VariantSet:
+    """Making one runs Python. `compile` is all native code."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        backend: Backend,
+        kernels: KernelSet,
+        tuned: TunedTemplates,
+        level: VariantLevel,
+    ) -> None:
+        self._profile, self._backend, self._kernels, self._tuned = profile, backend, kernels, tuned
+        self._level, self._schedule = level, schedule_of(backend.templates)
+        self._named = schedule_variants(Path(profile.schedule), self._schedule)
+        self._quantizers: dict[str, tirx.PrimFunc] = {}  # that only the checks call
+        self._symbols: dict[tuple[str, tvm_ffi.StructuralKey], str] = {}  # by the kernel that each stands for
+        self._functions: dict[str, tirx.PrimFunc] = {}  # that are not in the main file, by symbol
+        self._needed: set[str] = set()  # those of them that a first load may try
+        calls = defaultdict(list)
+        for op, in_head in kernels.calls:
+            if name := record_name(op):
+                calls[name].append((op, in_head))
+        self._entries = [
+            self._entry(name, found)
+            for name, found in calls.items()
+            if any(isinstance(op, TunedOp) for op, _ in found)
+        ]
+        replaced = {k for entry in self._entries for each in entry.variants[1:] for k in each.functions}
+        self._slots = sorted(replaced & kernels.specs.keys())
+
+    def with_slots(self, mod: tvm.IRModule) -> tvm.IRModule:
+        """The last pass: a kernel that has variants is called by a name that the runtime binds."""
+
+        def slot(variable: tvm.ir.GlobalVar) -> Any:
+            name = str(variable.name_hint)
+            return relax.ExternFunc(SLOT_PREFIX + name) if name in self._slots else variable
+
+        mod = mod.clone()
+        for variable, function in list(mod.functions_items()) if self._slots else ():
+            if isinstance(function, relax.Function):
+                mod[variable] = tvm_ffi.structural_map(function, (tvm.ir.GlobalVar, slot))
+        for name, function in self._quantizers.items():
+            mod[name] = function.with_attr("global_symbol", name)
+        return mod
+
+    def compile(self, folder: Path) -> Variants:
+        usual = [symbol for symbol in self._functions if symbol in self._needed]
+        extra = [symbol for symbol in self._functions if symbol not in self._needed]
+        batches = [*_batches(usual), *_batches(extra)]
+        with working_folder(folder, ".variants-") as work, ThreadPoolExecutor(usable_cores()) as pool:
+            paths = [work / f"{index}.so" for index in range(len(batches))]
+            held = list(pool.map(self._compile_batch, batches, paths))
+            kept = [(path, symbols) for path, symbols in zip(paths, held, strict=True) if symbols]
+            files = {symbol: index for index, (_, symbols) in enumerate(kept) for symbol in symbols}
+            entries = [replace(entry, variants=tuple(self._placed(entry, files))) for entry in self._entries]
+            (work / "catalog.json").write_bytes(msgspec.json.encode(entries))
+            catalog, *code = (self._store(x, folder) for x in (work / "catalog.json", *(x for x, _ in kept)))
+        return Variants(self._level, catalog, tuple(code), tuple(self._slots))
+
+    def _entry(self, name: str, calls: list[tuple[Any, bool]]) -> Entry:
+        distinct, sources = dict.fromkeys(op for op, _ in calls), dict[str, Source]()
+
+        def kernel(template: str, op: Any) -> str:
+            sources[found := self._kernels.name_of(template, op)] = template, op
+            return found
+
+        uses = []
+        for op in (op for op in distinct if isinstance(op, TunedOp)):
+            if isinstance(op, Attention):
+                layout: str | None = kernel("write_pages", op.for_writing)
+            elif layout := self._kernels.packs[op.matrix]:
+                sources[layout] = "pack", op.matrix
+            uses.append(Use(op, kernel(template_of(op), op), layout, self._quantizer(op)))
+        embeds = tuple((op, kernel("embed", op)) for op in distinct if isinstance(op, Embed))
+        in_head = Counter(head for op, head in calls if isinstance(op, TunedOp))
+        variants = tuple(self._variants(name, uses, sources))
+        return Entry(name, tuple(uses), embeds, in_head[False], in_head[True], variants)
+
+    def _quantizer(self, op: TunedOp) -> str | None:
+        """In the model, the kernel may be fused with a norm."""
+        if isinstance(op, Attention) or not (step := op.quantizing):
+            return None
+        if step in self._kernels.specs.values():
+            return self._kernels.name_of("quantize", step)
+        if (name := f"quantize_{step.parts}x{step.width}") not in self._quantizers:
+            self._quantizers[name] = self._backend.templates.quantize(step)
+        return name
+
+    def _variants(self, name: str, uses: list[Use], sources: dict[str, Source]) -> Iterator[Variant]:
+        """Each that makes other code than those before it, and that fits the profile."""
+        own, ops = self._tuned.record(name), [use.op for use in uses]
+        kernels = [*sources, *filter(None, (use.quantize for use in uses))]
+        made = self._kernels.functions | self._quantizers
+        first = {kernel: Function(kernel, signature(made[kernel])) for kernel in kernels}
+        self._symbols |= {(kernel, tvm_ffi.StructuralKey(made[kernel])): kernel for kernel in sources}
+        base = with_changes(self._backend.templates, own)
+        yield Variant(CONSERVATIVE if own == Record() else TUNED, own.key, first, _switches(base, ops))
+        seen: list[dict[str, Function]] = [{}]
+        for label, record, extra in self._candidates(ops[0], own):
+            if not (functions := self._generate(name, record, sources, first)):
+                continue
+            symbols = {kernel: self._symbol(kernel, function) for kernel, function in functions.items()}
+            others = {k: Function(s, signature(functions[k])) for k, s in symbols.items() if s != k}
+            if others not in seen:
+                seen.append(others)
+                self._functions |= {each.symbol: functions[kernel] for kernel, each in others.items()}
+                self._needed |= set() if extra else {each.symbol for each in others.values()}
+                changed = with_changes(self._backend.templates, record)
+                yield Variant(label, record.key, others, _switches(changed, ops), extra)
+
+    def _candidates(self, op: TunedOp, own: Record) -> Iterator[tuple[str, Record, bool]]:
+        """Each one's name and record, and whether it is extra."""
+        if self._level == "none":
+            return
+        if own != Record():
+            yield CONSERVATIVE, Record(), False
+        for label, record in self._named.items():
+            if changes := space.within_tables(record.changes, op, self._schedule):
+                yield label, Record(changes), False
+        if self._level == "many":
+            start = Record(own.changes)
+            for move in sorted(space.moves(op, start, self._schedule), key=lambda move: move.distance):
+                yield str(move).replace(" ", ""), space.moved(start, self._schedule, move), True
+
+    def _generate(
+        self, name: str, record: Record, sources: dict[str, Source], first: dict[str, Function]
+    ) -> dict[str, tirx.PrimFunc]:
+        """Nothing, if its tiles do not fit the profile, or it takes other scratch memory than is planned."""
+        templates = TunedTemplates(self._profile, self._backend.templates, {name: record})
+        try:
+            made = {kernel: getattr(templates, template)(op) for kernel, (template, op) in sources.items()}
+        except BuildError:
+            return {}
+
+        def planned(params: tuple[Any, ...]) -> list[Any]:
+            return [param for param in params if param.name != "matrix"]
+
+        fits = all(planned(signature(made[kernel])) == planned(first[kernel].params) for kernel in made)
+        return made if fits else {}
+
+    def _symbol(self, kernel: str, function: tirx.PrimFunc) -> str:
+        key = kernel, tvm_ffi.StructuralKey(function)
+        return self._symbols.setdefault(key, f"{kernel}_v{len(self._symbols)}")
+
+    def _compile_batch(self, symbols: list[str], path: Path) -> list[str]:
+        """Returns those to keep. An extra one that spills registers is not worth a try."""
+        usage = compile_functions(
+            self._backend, {symbol: self._functions[symbol] for symbol in symbols}, path
+        )
+        spilling = {each.name.rpartition("_kernel")[0] for each in usage if each.spill_bytes}
+        return [symbol for symbol in symbols if symbol in self._needed or symbol not in spilling]
+
+    def _placed(self, entry: Entry, files: dict[str, int]) -> Iterator[Variant]:
+        yield entry.variants[0]
+        for variant in entry.variants[1:]:
+            if all(each.symbol in files for each in variant.functions.values()):
+                functions = {
+                    k: replace(each, file=files[each.symbol]) for k, each in variant.functions.items()
+                }
+                yield replace(variant, functions=functions)
+
+    def _store(self, path: Path, folder: Path) -> str:
+        """A process that has loaded a path once keeps that code, so other code must have another name."""
+        name = f"lib/{self._profile.name}.variants-{file_record(path).sha256[:12]}{path.suffix}"
+        (folder / name).parent.mkdir(exist_ok=True)
+        path.replace(folder / name)
+        return name
+
+
+def _batches(symbols: list[str]) -> list[list[str]]:
+    """Of even sizes."""
+    count = -(-len(symbols) // _PER_FILE)
+    return [symbols[len(symbols) * i // count : len(symbols) * (i + 1) // count] for i in range(count)]
+
+
+def _switches(templates: Templates, ops: list[TunedOp]) -> tuple[int, ...]:
+    if not isinstance(templates, GpuTemplates):
+        return ()
+    found = (switches(templates.gpu, op) for op in ops if not isinstance(op, Attention))
+    return tuple(sorted(set(itertools.chain.from_iterable(found))))

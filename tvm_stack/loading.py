@@ -1,0 +1,72 @@
+"""From an artifact's folder to a model that answers: checking its files, and putting it on a device."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from tvm_stack.artifact.keys import Keys
+from tvm_stack.artifact.manifest import AnyManifest, TensorManifest
+from tvm_stack.artifact.reader import open_any_artifact, open_artifact
+from tvm_stack.artifact.watch import Watch, steadily
+from tvm_stack.autotune.tuner import Autotuner
+from tvm_stack.engine.draft_model import ModelDrafter, check_tokenizers
+from tvm_stack.engine.model import LanguageModel
+from tvm_stack.engine.ngram import NgramDrafter
+from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.errors import RequestError
+from tvm_stack.runtime.batch import GroupRunner
+from tvm_stack.runtime.devices import Choice, first_that_loads
+from tvm_stack.runtime.host import thread_count
+from tvm_stack.runtime.loader import load_runners
+from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.parallel.place import launched_place
+from tvm_stack.runtime.tensor_loader import load_tensor_step
+
+
+def prepared_choice(folder: Path, manifest: AnyManifest, options: LoadOptions) -> Choice:
+    """The library, device and variants that loading would take."""
+    tuner, threads = Autotuner(options), thread_count(options.threads)
+    return first_that_loads(
+        manifest,
+        options.device,
+        lambda choice: tuner.prepared(folder, manifest, choice, threads),
+        lambda choice: tuner.seconds(folder, manifest, choice, threads),
+    )
+
+
+def load_model(
+    folder: Path,
+    options: LoadOptions,
+    settings: EngineSettings,
+    draft: str | Path | None = None,
+    keys: Keys | None = None,
+    tuner: Autotuner | None = None,
+) -> LanguageModel | TensorModel:
+    place, tuner = launched_place(), tuner or Autotuner(options)
+
+    def read(watch: Watch) -> LanguageModel | TensorModel:
+        manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
+        if isinstance(manifest, TensorManifest):
+            unused = {"max-context": options.max_context, "step-tokens": settings.step_tokens, "draft": draft}
+            if names := [name for name, value in unused.items() if value is not None]:
+                raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")
+            step = load_tensor_step(folder, manifest, options, tuner)
+            return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
+        artifacts = [(folder, manifest)]
+        if draft is not None and draft != "ngram":
+            artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
+        check_tokenizers(artifacts)
+        runner, *small = load_runners(artifacts, options, tuner)
+        drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
+        with ExitStack() as undo:
+            if isinstance(runner, GroupRunner):
+                undo.callback(runner.close)
+            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+            undo.pop_all()
+        if manifest.ranks:
+            with ExitStack() as undo:
+                tuner.check_ranks(undo.enter_context(model), folder, manifest)
+                undo.pop_all()
+        return model
+
+    return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment

@@ -1,0 +1,1 @@
+"""The one harness for kernels: making inputs, comparing, timing and isolating. It needs no compiler."""

@@ -1,0 +1,142 @@
+"""A library's catalog: its matmul and attention kernels, and the variants that it carries of each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from tvm_stack.artifact.files import COPY_AGAIN, read_small
+from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.errors import ArtifactError, first_line
+from tvm_stack.kernels.ops import Embed
+from tvm_stack.measure.subjects import LONGEST_CONTEXT, LONGEST_STEP, Limits, Subject, TunedOp
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.selection import Symbol
+
+CONSERVATIVE = "conservative"  # the variant that the schedule's own values make
+TUNED = "tuned"  # and the one that a tuning record makes
+
+
+class Param(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None  # a size of None is known only at the call; a scalar has no shape
+
+    def array_type(self, rows: int = 0) -> ArrayType:
+        return ArrayType(tuple(rows if size is None else size for size in self.shape or ()), self.dtype)
+
+
+class Function(msgspec.Struct, frozen=True, array_like=True):
+    symbol: str
+    params: tuple[Param, ...]
+    file: int | None = None  # its place among the files of the variants' code; None for the main file
+
+
+class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    record: str  # how it changes the schedule, as the JSON of a tuning record
+    functions: dict[str, Function]  # by the name of the kernel that each replaces; the first variant has all
+    switches: tuple[int, ...] = ()  # the row counts at which a GPU's matmul goes over to another kernel
+    extra: bool = False  # only `tvmstack tune` tries it
+
+
+class Use(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An op, and the names of its kernels."""
+
+    op: TunedOp
+    main: str
+    layout: str | None = None  # which writes what `main` streams: a pack, or write_pages
+    quantize: str | None = None  # which makes the input of `main`, if that is int8
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The ops that share a matrix's layout or a shape of attention, and so must share a variant."""
+
+    name: str  # as that of their tuning record
+    uses: tuple[Use, ...]
+    embeds: tuple[tuple[Embed, str], ...]  # the lookups that read the same layout, with their kernels' names
+    layer_calls: int  # in a step
+    head_calls: int
+    variants: tuple[Variant, ...]  # the first is in the library's main file
+
+    def variant(self, name: str) -> Variant:
+        return {variant.name: variant for variant in self.variants}[name]
+
+    def function(self, variant: str, kernel: str) -> Function:
+        return self.variant(variant).functions.get(kernel) or self.variants[0].functions[kernel]
+
+    def subject(self, limits: Limits) -> Subject:
+        ops, embeds = tuple(use.op for use in self.uses), tuple(op for op, _ in self.embeds)
+        return Subject(self.name, ops, embeds, self.layer_calls, self.head_calls, limits)
+
+
+Catalog = dict[str, Entry]  # by name
+
+
+def read_catalog(folder: Path, manifest: AnyManifest, library: Library) -> Catalog:
+    """Empty for a library of format version 1 or 2."""
+    if not library.variants:
+        return {}
+    path = folder / library.variants.catalog
+    try:
+        data = read_small(path, manifest.files[library.variants.catalog].size)
+        entries = msgspec.json.decode(data, type=list[Entry])
+    except (OSError, msgspec.DecodeError, RecursionError) as error:
+        raise ArtifactError(f"{path} cannot be read ({first_line(error)}). {COPY_AGAIN}") from error
+    return {entry.name: entry for entry in entries}
+
+
+def limits_of(manifest: AnyManifest, library: Library, longest: int = LONGEST_CONTEXT) -> Limits:
+    """The sizes up to which its kernels are checked and timed. `longest` bounds the context."""
+    context = manifest.model.max_context if isinstance(manifest, Manifest) else longest
+    tokens = min(library.max_step_tokens, LONGEST_STEP)
+    return Limits(tokens, library.max_head_rows, min(context, longest))
+
+
+def symbol_of(library: Library, function: Function) -> Symbol:
+    assert library.variants
+    file = library.file if function.file is None else library.variants.code[function.file]
+    return Symbol(file, function.symbol)
+
+
+def with_variants(choice: Choice, catalog: Catalog, picks: Mapping[str, str]) -> Choice:
+    """The choice with a variant for each entry: the one that `picks` names, or else its first."""
+    names = {name: picks.get(name, entry.variants[0].name) for name, entry in catalog.items()}
+    functions = {
+        kernel: entry.function(names[name], kernel)
+        for name, entry in catalog.items()
+        for kernel in entry.variants[0].functions
+    }
+    # A variant's layout may pad a matrix otherwise.
+    parameters = tuple(
+        msgspec.structs.replace(each, arrays=(functions[each.pack].params[-1].array_type(),))
+        if each.pack in functions
+        else each
+        for each in choice.library.parameters
+    )
+    symbols = {kernel: symbol_of(choice.library, function) for kernel, function in functions.items()}
+    return replace(
+        choice,
+        library=msgspec.structs.replace(choice.library, parameters=parameters),
+        selection=replace(choice.selection, symbols=symbols, variants=names),
+    )
+
+
+class FixedVariants:
+    """A `Preparer` that checks and times nothing, for measuring given variants in a process of its own."""
+
+    def __init__(self, picks: Mapping[str, str] | None = None) -> None:
+        self._picks = picks or {}
+
+    def prepared(
+        self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int, part: bool = False
+    ) -> Choice:
+        return with_variants(choice, read_catalog(folder, manifest, choice.library), self._picks)
+
+    def agreed(self, choice: Choice, rankings: Sequence[Mapping[str, Sequence[str]]]) -> Choice:
+        return choice
+
+    def seconds(self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int) -> None:
+        return None

@@ -1,0 +1,79 @@
+"""What is tuned: each matrix and shape of attention in a model, and the sizes of step that it is timed at."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear
+
+Effort = Literal["quick", "usual", "thorough"]  # of a check: at a first load, in a search, and for a winner
+TunedOp = Linear | GroupedLinear | Attention
+
+
+class Bucket(NamedTuple):
+    sequences: int
+    tokens: int  # new ones, of each sequence
+    context: int = 0  # of each, with those; 0 for a matmul
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.tokens
+
+    def __str__(self) -> str:
+        if not self.context:
+            return f"{self.rows} row{'s' * (self.rows > 1)}"
+        return f"{self.sequences}x{self.tokens} of {self.context}"
+
+
+LONGEST_CONTEXT = LONGEST_STEP = 2048  # tokens
+STEPS = (
+    Bucket(1, 1, 128),
+    Bucket(1, 1, LONGEST_CONTEXT),
+    Bucket(4, 1, 256),
+    Bucket(16, 1, 256),
+    Bucket(64, 1, 128),
+    Bucket(1, 128, 128),
+    Bucket(1, 512, 512),
+    Bucket(1, LONGEST_STEP, LONGEST_CONTEXT),  # a CPU's steps are shorter
+)
+
+
+class Limits(NamedTuple):
+    step_tokens: int
+    head_rows: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The ops that one record serves."""
+
+    name: str
+    ops: tuple[TunedOp, ...]
+    embeds: tuple[Embed, ...]  # which read the same layout, and are checked but not timed
+    layer_calls: int  # in a step
+    head_calls: int
+    limits: Limits
+    steps: tuple[Bucket, ...] = STEPS  # that it is timed at
+
+    @property
+    def most_rows(self) -> int:
+        step, head, _ = self.limits
+        return max(step * bool(self.layer_calls), head * bool(self.head_calls))
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return sorted({bucket for step in self.steps for bucket in self.calls(step)}, key=_size)
+
+    def calls(self, step: Bucket) -> Counter[Bucket]:
+        """In such a step, within the artifact's limits."""
+        most, head_rows, context = self.limits
+        context, sequences = min(step.context, context), min(step.sequences, most)
+        step = Bucket(sequences, min(step.tokens, most // sequences, context), context)
+        own = step if isinstance(self.ops[0], Attention) else Bucket(step.rows, 1)
+        head = Bucket(min(sequences, head_rows), 1)
+        return Counter({own: self.layer_calls}) + Counter({head: self.head_calls})
+
+
+def _size(bucket: Bucket) -> tuple[int, int]:
+    return bucket.rows, bucket.context

@@ -1,0 +1,16 @@
+"""How a model is to be loaded."""
+
+import msgspec
+
+
+class LoadOptions(msgspec.Struct, frozen=True):
+    """As for `tvm_stack.load`. With ranks, `threads` and `memory` are for each."""
+
+    device: str = "auto"
+    threads: int | None = None
+    max_context: int | None = None
+    memory: int | str | None = None
+    max_batch: int = 64
+    deterministic: bool = False
+    autotune: bool = True
+    progress: bool = False

@@ -1,0 +1,18 @@
+"""What a self-test found."""
+
+import msgspec
+
+from tvm_stack.measure.compare import Disagreement
+
+
+class SelfTest(msgspec.Struct, frozen=True):
+    kernels: int  # that were checked
+    disagreement: Disagreement | None = None  # the first
+    divergence: float | None = None  # from a language model's stored answers, in nats, if it came to those
+    problem: str | None = None  # in words; None if it passed
+    errors: dict[str, float] = {}  # of a tensor model's outputs, over their size
+    limit: float | None = None  # for those
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None

@@ -1,0 +1,47 @@
+"""A tensor model's self-test: our kernels against their references, and its outputs against its source's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.engine.tensor_inputs import check_inputs
+from tvm_stack.measure.worker import doing
+from tvm_stack.runtime.tensor_runner import TensorRunner
+from tvm_stack.selftest.kernels import KernelChecker
+from tvm_stack.selftest.result import SelfTest
+from tvm_stack.selftest.tensor_answers import difference, read_answers
+
+# The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
+_LIMITS = {"f32": 1e-3, "f16": 2e-2, "bf16": 0.1, "q8": 0.2, "q4": 0.6}
+
+
+def tensor_self_test(runner: TensorRunner, folder: Path, manifest: TensorManifest) -> SelfTest:
+    """Where the artifact holds no inputs, nothing is checked, and the result has no `limit`."""
+    inputs, expected = (read_answers(folder, side) for side in ("input", "output"))
+    if inputs is None or expected is None:
+        return SelfTest(0)
+    arrays = check_inputs(manifest.tensors, inputs)
+    with KernelChecker(folder, manifest, runner, pages=0) as checker:
+
+        def take(name: str, function: Any, arguments: Sequence[Any]) -> bool:
+            if watched := name in checker.names:
+                checker(name, True, arguments)
+                function(*arguments)
+                checker(name, False, arguments)
+            return watched
+
+        checker.start_step(every_weight=True)
+        runner.trace(arrays, take)
+    if checker.first:
+        return checker.result
+    doing("")
+    pairs = zip(manifest.tensors.outputs, runner.run(arrays), strict=True)
+    errors = {spec.name: difference(x, expected[spec.name], largest=False) for spec, x in pairs}
+    limit = _LIMITS[manifest.quant] + 2 * (manifest.check_error or 0)
+    problems = (
+        f"the output {name} is {error:.2g} of its size from its source's, where {limit:.2g} is allowed"
+        for name, error in errors.items()
+        if not error <= limit
+    )
+    return SelfTest(len(checker.checked), problem=next(problems, None), errors=errors, limit=limit)
