@@ -3,13 +3,14 @@
 import ctypes
 import functools
 import itertools
+import os
 
 import numpy as np
 
+from tests.emulator.inherited import CudaTranslator
 from tests.emulator.toolchain import CUDART, DRIVER, build_kernels
 from tvm_stack.runtime import cuda, loader
 
-Translator = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 _state = {}
 _handles = itertools.count()
 _tensors = {}
@@ -19,15 +20,19 @@ def install(folder):
     """Once loaded, the stand-ins answer to their sonames, ahead of any real driver."""
 
     def translate(image, text, capacity):
-        size = 16 + ctypes.c_uint64.from_address(image + 8).value  # the fatbin's header, and what follows it
-        return reply(text, capacity, build_kernels, ctypes.string_at(image, size), folder)
+        return reply(text, capacity, build_kernels, fatbin_at(image), folder)
 
     driver, cudart = ctypes.CDLL(folder / DRIVER), ctypes.CDLL(folder / CUDART)
     _state.update(kind="cuda", driver=driver, copy=cudart.cudaMemcpyAsync)
-    _state["translator"] = Translator(translate)
+    _state["translator"] = CudaTranslator(translate)
     _state["driver"].emulator_set_translator(_state["translator"])
     loader.import_tvm()
     cuda.load_runtime()
+
+
+def fatbin_at(image):
+    """Its header takes 16 bytes, and gives the size of the rest."""
+    return ctypes.string_at(image, 16 + ctypes.c_uint64.from_address(image + 8).value)
 
 
 def reply(text, capacity, function, *arguments):
@@ -51,7 +56,8 @@ def gpu():
     return tvm.device(kind())
 
 
-def call(limits, chip, function, arguments):
+def call(limits, chip, variables, function, arguments):
+    os.environ.update(variables)  # for the processes that the function starts
     _state["limits"] = limits
     if chip:
         _state["driver"].emulator_set_chip(chip.encode())

@@ -15,10 +15,10 @@ import msgspec
 
 from tests.emulator import device
 from tests.emulator.amdgpu import translate
+from tests.emulator.inherited import HipTranslator
 from tests.emulator.toolchain import HIP, compile_library
 from tvm_stack.runtime import host, loader, rocm
 
-Translator = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int)
 _METADATA_NOTE = struct.pack("<I", 32) + b"AMDGPU\0\0"  # its type and its name, which its size precedes
 _CODE_OBJECT_V5 = 3  # as the ELF header's ABI version
 _launched = []
@@ -38,12 +38,7 @@ def install(folder, rocm_path, runtime):
     """In the emulator's process. The product finds the stand-in as it would find HIP."""
 
     def answer(image, kernel, text, capacity):
-        header = ctypes.string_at(image, 64)
-        (sections_at,), (size, count) = (
-            struct.unpack_from("<Q", header, 40),
-            struct.unpack_from("<HH", header, 58),
-        )
-        code_object = ctypes.string_at(image, sections_at + size * count)
+        code_object = code_object_at(image)
         if kernel:
             _launched.append(kernel.decode())
             return device.reply(text, capacity, _kernel_library, folder, code_object, kernel.decode())
@@ -52,9 +47,15 @@ def install(folder, rocm_path, runtime):
     os.environ["ROCM_PATH"] = str(rocm_path)
     loader.import_tvm()
     rocm.load_runtime(runtime)
-    stand_in, translator = ctypes.CDLL(folder / HIP), Translator(answer)
+    stand_in, translator = ctypes.CDLL(folder / HIP), HipTranslator(answer)
     stand_in.emulator_set_hip_translator(translator)
     device._state.update(kind="rocm", driver=stand_in, copy=stand_in.hipMemcpyAsync, translator=translator)
+
+
+def code_object_at(image):
+    """An ELF file, which ends with its table of sections."""
+    sections_at, size, count = struct.unpack_from("<Q10xHH", ctypes.string_at(image, 64), 40)
+    return ctypes.string_at(image, sections_at + size * count)
 
 
 def newly_launched():
@@ -96,7 +97,7 @@ def _build_kernel(folder, code_object, ir, name):
     kernels = {kernel[".name"]: kernel for kernel in _metadata(code_object)["amdhsa.kernels"]}
     if name not in kernels:
         raise ValueError(f"the code object has no kernel {name}")
-    is_emulated = functools.partial(hasattr, device._state["driver"])
+    is_emulated = functools.partial(hasattr, ctypes.CDLL(folder / HIP))
     source = Path(tempfile.mkdtemp(dir=folder), "kernel.ll")
     source.write_text(translate(ir, kernels[name], is_emulated) + _target())
     tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll").write_to_file(

@@ -3,13 +3,14 @@
 import atexit
 import functools
 import multiprocessing
+import os
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from tests.emulator import device, hip
+from tests.emulator import device, hip, inherited
 from tests.emulator.toolchain import HIP, build_hip, build_stand_ins
 from tvm_stack.backends.rocm_runtime import runtime_library
 from tvm_stack.profiles import RocmProfile
@@ -39,12 +40,33 @@ def _worker(amd):
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
 
 
+def environment(profile) -> dict[str, str]:
+    """This process's, with what makes any Python under it, and its children, see the profile's GPU.
+
+    It holds for as long as this process lives. ROCm libraries need `hip.register_dump`, as ever.
+    """
+    return os.environ | _variables(profile)
+
+
+def _variables(profile):
+    amd, here = isinstance(profile, RocmProfile), Path(__file__).parent
+    if amd:
+        rocm_path()
+    path = [str(here / "startup"), str(here.parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    limits = f"{profile.max_threads_per_block} {profile.shared_memory_bytes}"
+    return {
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path))),
+        inherited.VARIABLE: f"{limits} {profile.chip if amd else 'cuda'} {scratch()}",
+    }
+
+
 def emulate(profile, function, *arguments):
     """Calls a module-level function in a process whose GPU is emulated, as the profile describes it."""
     limits = profile.max_threads_per_block, profile.shared_memory_bytes
     chip = profile.chip if isinstance(profile, RocmProfile) else None
     try:
-        return _worker(bool(chip)).submit(device.call, limits, chip, function, arguments).result()
+        call = limits, chip, _variables(profile), function, arguments
+        return _worker(bool(chip)).submit(device.call, *call).result()
     except BrokenProcessPool:
         _worker.cache_clear()  # so that a crash fails only its own test
         raise

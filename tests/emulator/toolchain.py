@@ -6,16 +6,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.emulator.inherited import CUDART, DRIVER, HIP
 from tests.emulator.translate import translate
 from tvm_stack.backends.kernel_cache import cached
-from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
+from tvm_stack.runtime.cuda import nvidia_file
 from tvm_stack.runtime.host import cpu_flags
 
 NATIVE = Path(__file__).parent / "native"
-DRIVER, CUDART = "libcuda.so.1", f"libcudart.so.{CUDA_MAJOR}"
-CORE, HIP = "libemulator.so", "rocm/lib/libamdhip64.so.6"
+CORE = "libemulator.so"
 _FOR_THIS_CPU = ["-march=native", "-ffp-contract=off"]  # wide vectors, and an instruction for fmaf
-_loaded_handlers = set()
+loaded_handlers = {}  # the library that has each
 
 
 def build_stand_ins(folder):
@@ -54,12 +54,13 @@ def build_kernels(fatbin, folder):
     (work / "image.fatbin").write_bytes(fatbin)
     ptx = _run(nvidia_file("bin/cuobjdump"), "-ptx", work / "image.fatbin")
     source, handlers = translate(ptx)
-    if missing := sorted(handlers.keys() - _loaded_handlers):
+    if missing := sorted(handlers.keys() - loaded_handlers.keys()):
         text = '#include "instructions.h"\n' + "".join(handlers[name] for name in missing)
         # Faults are exceptions that pass through this code.
         options = ["-O1", "-fexceptions", "-fwrapv", *_FOR_THIS_CPU, "-fno-plt", folder / CORE, "-lm"]
-        ctypes.CDLL(_compile_c(work / f"handlers-{work.name}", text, *options), ctypes.RTLD_GLOBAL)
-        _loaded_handlers.update(missing)
+        library = _compile_c(work / f"handlers-{work.name}", text, *options)
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+        loaded_handlers.update(dict.fromkeys(missing, library))
     return _compile_c(work / "kernels", source)
 
 
