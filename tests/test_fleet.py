@@ -73,6 +73,14 @@ def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(flee
     assert refused.returncode == 1 and "Running" not in refused.stderr
 
 
+def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu(fleet):
+    environment = shim.environment(CARD | {"lose_after": 3}, validate=False)
+    said = self_test(fleet[0], environment, "--self-test")
+    assert "Running cpu-portable" in said and re.search(r"Passed over vulkan-baseline: .*was lost", said)
+    refused = tvmstack("verify", fleet[0], "--device", "vulkan", env=environment)
+    assert refused.returncode == 1 and re.search(r"^Error: .*was lost", refused.stderr, re.M)
+
+
 def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
     environment = shim.environment(CARD | {"lose_if": tmp_path / "lost"}, validate=False)
     command = [sys.executable, "-m", "tvm_stack", "serve", fleet[0], "--port", "0", "--max-batch", "1"]
@@ -91,6 +99,7 @@ def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
         finally:
             server.terminate()
         server.communicate(timeout=60)
+    assert server.returncode == 0
 
 
 def test_the_manual_brings_up_an_invented_gpu(fleet, tmp_path):

@@ -58,6 +58,7 @@ def gpu():
 
 def call(limits, chip, variables, function, arguments):
     os.environ.update(variables)  # for the processes that the function starts
+    recover()
     _state["limits"] = limits
     if chip:
         _state["driver"].emulator_set_chip(chip.encode())
@@ -66,6 +67,11 @@ def call(limits, chip, variables, function, arguments):
         return function(*arguments)
     except Exception as error:  # TVM's errors cannot be pickled
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def recover():
+    """Ends a kernel's fault, which is otherwise for good. Each `emulate` starts with this."""
+    _state["driver"].emulator_recover()
 
 
 def _set_order(backwards):

@@ -9,10 +9,14 @@ import os
 VARIABLE = (
     "TVMSTACK_EMULATOR"  # the threads, the shared bytes, AMD's chip or "cuda", and the stand-ins' folder
 )
+FAULT_VARIABLE = (
+    "TVMSTACK_EMULATOR_FAULT"  # in each process, the kernel with this number faults; 1 is the first
+)
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
 CudaTranslator = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, _INT)
 HipTranslator = ctypes.CFUNCTYPE(_INT, _POINTER, ctypes.c_char_p, _POINTER, _INT)
 DRIVER, CUDART, HIP = "libcuda.so.1", "libcudart.so.13", "rocm/lib/libamdhip64.so.6"
+CORE = "libemulator.so"
 _callbacks = []  # kept alive for the stand-ins
 
 
@@ -38,3 +42,9 @@ def install():
         stand_in.emulator_set_hip_translator(_callbacks[-1])
         stand_in.emulator_set_chip(chip.encode())
     stand_in.emulator_configure(int(threads), int(shared_bytes), False)
+    plant_fault(int(os.environ.get(FAULT_VARIABLE, 0)))
+
+
+def plant_fault(launches):
+    """In a process with an emulated GPU: the kernel that is that many from now faults. 1 is the next."""
+    ctypes.CDLL(CORE).emulator_plant_fault(launches)

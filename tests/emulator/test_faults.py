@@ -83,6 +83,28 @@ def test_a_planted_fault_is_reported(fault):
         run(REVERSE.replace(right, wrong))
 
 
+def outcomes_after(right, wrong, grid):
+    """Of a bad launch, of a good one and a query after it, and of a good one after recovering."""
+    kept, outcomes = tvm.runtime.empty((1,), "int32", tvm.cuda()), []
+    for fatbin, shape in ((wrong, grid), (right, (1, 1, 1))):
+        try:
+            outcomes.append(launch(fatbin, shape)[0])
+        except Exception as error:
+            outcomes.append(str(error))
+    outcomes.append(device._state["driver"].cuMemGetInfo_v2(*[ctypes.byref(ctypes.c_size_t())] * 2))
+    del kept
+    device.recover()
+    return [*outcomes, launch(right, (1, 1, 1))[0]]
+
+
+def test_a_fault_is_sticky_and_a_refused_launch_is_not():
+    right, wrong = raw.fatbin_of(REVERSE), raw.fatbin_of(REVERSE.replace("x[i]", "x[i + 1]"))
+    first, second, status, recovered = emulate(PROFILE, outcomes_after, right, wrong, (1, 1, 1))
+    assert "out-of-bounds" in first and "out-of-bounds" in second and (status, recovered) == (719, 63)
+    first, *rest = emulate(PROFILE, outcomes_after, right, right, (0, 1, 1))
+    assert "0 blocks along x" in first and rest == [63, 0, 63]
+
+
 @pytest.mark.parametrize(
     ("limits", "grid", "message"),
     [

@@ -6,14 +6,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.emulator.inherited import CUDART, DRIVER, HIP
+from tests.emulator.inherited import CORE, CUDART, DRIVER, HIP
 from tests.emulator.translate import translate
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.runtime.cuda import nvidia_file
 from tvm_stack.runtime.host import cpu_flags
 
 NATIVE = Path(__file__).parent / "native"
-CORE = "libemulator.so"
 _FOR_THIS_CPU = ["-march=native", "-ffp-contract=off"]  # wide vectors, and an instruction for fmaf
 loaded_handlers = {}  # the library that has each
 

@@ -3,12 +3,13 @@
 import ctypes
 import re
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host
+from tvm_stack.runtime import cuda_free, host
 from tvm_stack.runtime.drivers import Card
 
 CUDA_MAJOR = 13  # what TVM's wheel is linked against
@@ -20,6 +21,8 @@ _DRIVER = "libcuda.so.1"
 _RELEASE_FILES = (Path("/sys/module/nvidia/version"), Path("/proc/driver/nvidia/version"))
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+_CUDART = f"libcudart.so.{CUDA_MAJOR}"
+_loading = threading.Lock()
 
 
 class _Driver:
@@ -184,12 +187,19 @@ def load_runtime(path: Path | None = None) -> None:
     """TVM does this itself only with a toolkit installed and its compiler loaded, and hides any failure."""
     import tvm
 
-    if tvm.get_global_func("device_api.cuda", allow_missing=True) is not None:
-        return
+    folder = Path(tvm.__file__).parent / "lib"
+    with _loading:
+        if tvm.get_global_func("device_api.cuda", allow_missing=True) is None:
+            _open_runtime(folder / "libtvm_runtime_cuda.so")
+        device_api = tvm.get_global_func("device_api.cuda")().value
+        cuda_free.never_throw(device_api, str(folder / "libtvm_runtime.so"), _CUDART)
+
+
+def _open_runtime(path: Path) -> None:
     _Driver()
     load_cudart()
     try:
-        ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))
+        ctypes.CDLL(str(path))
     except OSError as error:
         raise DeviceError(
             f"TVM's CUDA runtime does not load ({error}). It needs an NVIDIA driver for CUDA {CUDA_MAJOR} "
@@ -199,13 +209,12 @@ def load_runtime(path: Path | None = None) -> None:
 
 def load_cudart() -> str:
     """Pip's, or else the system's. Returns the path or the name that loaded."""
-    name = f"libcudart.so.{CUDA_MAJOR}"
-    found = str(nvidia_file(f"lib/{name}") or name)
+    found = str(nvidia_file(f"lib/{_CUDART}") or _CUDART)
     try:
         ctypes.CDLL(found)
     except OSError as error:
         raise DeviceError(
-            f"Running on CUDA needs {name}, which does not load ({error}). "
+            f"Running on CUDA needs {_CUDART}, which does not load ({error}). "
             f"Run `pip install 'nvidia-cuda-runtime=={CUDA_MAJOR}.*'`."
         ) from error
     return found

@@ -1,8 +1,6 @@
 // Stands in for libcudart, with the signatures of cuda_runtime_api.h.
 #include "streams.h"
 
-#define SUCCEED(name) \
-  int name() { return 0; }
 #define REFUSE(name) \
   int name() { return status_of([] { throw Fault(#name " is not emulated"); }); }
 
@@ -51,10 +49,10 @@ int cudaDeviceGetAttribute(int* value, int attribute, int device) {
 const char* cudaGetErrorString(int) { return last_error.c_str(); }
 const char* cudaGetErrorName(int) { return last_error.c_str(); }
 
-SUCCEED(cudaSetDevice)
-SUCCEED(cudaGetLastError)
-SUCCEED(cudaPeekAtLastError)
-SUCCEED(cudaGraphUpload)
+int cudaSetDevice() { return 0; }
+int cudaGetLastError() DO()
+int cudaPeekAtLastError() DO()
+int cudaGraphUpload() DO()
 
 REFUSE(cudaGetDeviceProperties)
 REFUSE(cudaMemcpyPeerAsync)

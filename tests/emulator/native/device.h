@@ -20,7 +20,8 @@ struct Launch {
 };
 
 extern Settings settings;
-extern std::string last_error;
+extern std::string& last_error;
+extern std::string& sticky_error;  // a kernel's fault, which spoils the context; empty while it is sound
 extern const char* api;  // "cuda" or "hip", with which calls' names start
 
 // memory.cc
@@ -33,7 +34,7 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments);
 
 // Turns a fault into CUDA_ERROR_LAUNCH_FAILED or hipErrorLaunchFailure, whose text is the fault's.
 template <typename Work>
-int status_of(Work work) {
+int query_status(Work work) {
   try {
     work();
     return 0;
@@ -43,5 +44,16 @@ int status_of(Work work) {
   }
 }
 
+// For a call that needs the context, and so fails once a kernel has faulted.
+template <typename Work>
+int status_of(Work work) {
+  return query_status([&] {
+    if (!sticky_error.empty()) throw Fault(sticky_error);
+    work();
+  });
+}
+
+#define QUERY(...) \
+  { return query_status([&] { __VA_ARGS__; }); }
 #define DO(...) \
   { return status_of([&] { __VA_ARGS__; }); }

@@ -47,7 +47,7 @@ int cuGetErrorName(int status, const char** text) { return cuGetErrorString(stat
 
 // One sm_80 device, under a driver new enough for any CUDA 13 compiler.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  return status_of([&] {
+  return query_status([&] {
     switch (attribute) {
       case 1: *value = settings.max_threads; break;
       case 8: *value = settings.shared_bytes; break;
@@ -62,10 +62,10 @@ int cuDriverGetVersion(int* version) { return *version = 13990, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "PTX emulator"), 0; }
-int cuMemGetInfo_v2(size_t* available, size_t* total) { return *available = *total = 2ull << 30, 0; }
+int cuMemGetInfo_v2(size_t* available, size_t* total) DO(*available = *total = 2ull << 30)
 
 int cuInit() { return 0; }
-int cuModuleUnload() { return 0; }
+int cuModuleUnload() DO()
 int cuDevicePrimaryCtxRetain() { return 0; }
 int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }

@@ -105,13 +105,13 @@ void emulator_set_hip_translator(Translator function) { translator = function, a
 void emulator_set_chip(const char* name) { snprintf(chip, sizeof chip, "%s", name); }
 
 const char* hipGetErrorString(int) { return last_error.c_str(); }
-int hipGetLastError() { return 0; }
+int hipGetLastError() DO()
 int hipRuntimeGetVersion(int* version) { return *version = 60400000, 0; }
 int hipGetDeviceCount(int* count) { return *count = kDevices, 0; }
 int hipGetDevice(int* device) { return *device = current_device, 0; }
-int hipSetDevice(int device) DO(check_device(device); current_device = device)
-int hipGetDevicePropertiesR0600(char* properties, int device) DO(check_device(device); describe(properties))
-int hipMemGetInfo(size_t* available, size_t* total) { return *available = *total = kMemoryBytes, 0; }
+int hipSetDevice(int device) QUERY(check_device(device); current_device = device)
+int hipGetDevicePropertiesR0600(char* properties, int device) QUERY(check_device(device); describe(properties))
+int hipMemGetInfo(size_t* available, size_t* total) DO(*available = *total = kMemoryBytes)
 
 int hipMalloc(u64* address, size_t size) DO(own(*address = allocate_device(size)))
 int hipFree(u64 address) DO(release_device(address))
@@ -139,14 +139,14 @@ int hipEventElapsedTime(float* time, Event* start, Event* end) DO(*time = elapse
 int hipStreamBeginCapture(Stream* stream, int mode) DO(begin_capture(stream, mode))
 int hipStreamEndCapture(Stream* stream, Graph** graph) DO(*graph = nullptr; *graph = end_capture(stream))
 int hipGraphInstantiateWithFlags(Graph** ready, Graph* graph, unsigned long long) DO(*ready = copy_graph(graph))
-int hipGraphUpload(Graph*, Stream*) { return 0; }
+int hipGraphUpload(Graph*, Stream*) DO()
 int hipGraphLaunch(Graph* ready, Stream* stream) DO(launch_graph(ready, stream))
 int hipGraphDestroy(Graph* graph) DO(destroy_graph(graph))
 int hipGraphExecDestroy(Graph* ready) DO(refuse_in_capture("hipGraphExecDestroy"); destroy_graph(ready))
 
 int hipModuleLoadData(Module** module, const void* image)
     DO(refuse_in_capture("hipModuleLoadData"); translate(image, nullptr); *module = new Module{image, current_device})
-int hipModuleUnload(Module* module) { return delete module, 0; }
+int hipModuleUnload(Module* module) DO(delete module)
 int hipModuleGetFunction(Function** function, Module* module, const char* name)
     DO(*function = load_function(*module, name))
 int hipModuleLaunchKernel(Function* function, u32 grid_x, u32 grid_y, u32 grid_z, u32 x, u32 y, u32 z,

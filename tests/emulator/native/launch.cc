@@ -7,13 +7,15 @@
 #include "access.h"
 
 Settings settings;
-std::string last_error;
+// Never destroyed, since TVM frees tensors while the process exits.
+std::string &last_error = *new std::string, &sticky_error = *new std::string;
 const char* api = "cuda";
 void (*wave_instruction)(u32, u64);
 
 namespace {
 constexpr u32 kDefaultSharedBytes = 48 << 10;
 std::unordered_map<const Kernel*, u32> allowed_dynamic_bytes;  // by cuFuncSetAttribute
+u64 launches_to_fault;                                         // 0 for never
 
 u64 volume(const u32* sizes) { return u64(sizes[0]) * sizes[1] * sizes[2]; }
 u64 in_order(u64 step, u64 count) { return settings.backwards ? count - 1 - step : step; }
@@ -210,13 +212,22 @@ void launch(const Kernel& kernel, const Launch& shape, void** arguments) try {
   for (u32 i = 0; i < kernel.param_count; ++i) memcpy(&params[8 * i], arguments[i], kernel.param_bytes[i]);
   if (emulator_counting) start_counts();
   Block block(kernel, shape, params.data());
-  for (u64 step = 0, count = volume(shape.grid); step < count; ++step) block.run(in_order(step, count));
+  try {
+    if (launches_to_fault && !--launches_to_fault) throw Fault("a planted fault");
+    for (u64 step = 0, count = volume(shape.grid); step < count; ++step) block.run(in_order(step, count));
+  } catch (const Fault& fault) {  // unlike a launch that is refused, which leaves the context sound
+    sticky_error = kernel.name + std::string(": ") + fault.what();
+    throw;
+  }
   if (emulator_counting) report_counts(kernel, shape);
 } catch (const Fault& fault) {
   throw Fault(kernel.name + std::string(": ") + fault.what());
 }
 
 void emulator_fault(const char* what) { throw Fault(what); }
+
+// The kernel that is that many from now faults, whatever it does. 1 is the next to run, and 0 is none.
+extern "C" void emulator_plant_fault(u32 launches) { launches_to_fault = launches; }
 
 extern "C" void emulator_configure(u32 max_threads, u32 shared_bytes, int backwards) {
   settings = {max_threads, shared_bytes, backwards != 0};

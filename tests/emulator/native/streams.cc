@@ -100,6 +100,18 @@ bool is_pinned(u64 address, u64 size) {
 
 extern "C" void emulator_stream_counts(u64* out) { memcpy(out, &counts, sizeof counts); }
 
+// What no GPU offers: after a fault, the context works again. The work that was queued is dropped.
+extern "C" void emulator_recover() {
+  LOCK;
+  if (sticky_error.empty()) return;
+  sticky_error.clear();
+  for (Stream* stream : streams) {
+    stream->started += stream->queue.size();
+    stream->queue.clear();
+    stream->capture.reset();
+  }
+}
+
 Stream* create_stream(bool blocking) {
   LOCK;
   return streams.emplace_back(new Stream{blocking});

@@ -30,7 +30,10 @@ void check(const char* call, int status) {
 }
 
 void warn(const char* call, int status) {
-  if (status && status != kDeinitialized) fprintf(stderr, "tvmstack: %s\n", describe(call, status).c_str());
+  static std::atomic<int> said;  // after a fault, each of a model's tensors fails to be freed in the same way
+  if (!status || status == kDeinitialized) return;
+  std::string text = describe(call, status);
+  if (said.exchange(status) != status) fprintf(stderr, "tvmstack: %s\n", text.c_str());
 }
 
 // Takes the file that runtime/rocm_api.py found, so that both sides use one HIP. Returns null, or the error.
