@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _HEADERS = {
     "include/crt/host_defines.h": "nvidia-cuda-crt",
     "include/cccl/cuda/std/cstdint": "nvidia-cuda-cccl",
 }
+# Float arithmetic that states no rounding, which PTX lets an assembler fuse into one rounding or not.
+_FUSIBLE = re.compile(rb"(?<![\w.])(add|sub|mul)(?=(?:\.ftz)?(?:\.sat)?\.b?f(?:16|32|64))")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Toolchain:
             results = dict(
                 zip(names, pool.map(functools.partial(self._compile, source), names.values()), strict=True)
             )
-        text = results[ptx]["PTX"]
+        # A driver that compiles the PTX gets none of our options, so the text itself must forbid fusing.
+        text = _FUSIBLE.sub(rb"\1.rn", results[ptx]["PTX"])
         return DeviceCode(
             self._bundle({chip: results[chip]["CUBIN"] for chip in cubins}, ptx, text),
             _decode(text),
@@ -83,6 +87,9 @@ class Toolchain:
         # No fast math: RoPE needs the sine of angles up to a million. NVRTC's cache would go through
         # the driver where there is one, and a hit in it has no log.
         options = [f"-arch={architecture}", "-default-device", "--no-cache", "--ptxas-options=-v"]
+        # NVRTC still fuses products into sums, as the PTX shows. ptxas may fuse no more, or two kernels with
+        # the same arithmetic in their PTX could differ in their last bits.
+        options.append("--ptxas-options=--fmad=false")
         options += [f"-I{folder}" for folder in self._includes]
         return kernel_cache.cached(
             [self._identity, *options, source], lambda: self._run(source, architecture, options)
