@@ -3,10 +3,13 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from packaging.requirements import Requirement
 
 from tests.mock_driver import build_driver
 from tvm_stack.artifact.manifest import Requirements
@@ -142,3 +145,10 @@ def test_the_runtime_loads_with_a_driver_and_pips_cudart(mock_driver):
 def test_a_cudart_that_does_not_load_is_reported(mock_driver):
     done = load_runtime(mock_driver.parent, "cuda.nvidia_file = lambda _: '/dev/null';")
     assert "DeviceError: Running on CUDA needs libcudart.so.13" in done.stderr
+
+
+def test_a_plain_install_gets_the_toolchain_that_is_tested():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    wanted = [Requirement(line) for line in project["dependencies"] if line.startswith("nvidia-")]
+    assert len(wanted) == 5 and {str(each.specifier) for each in wanted} == {"==13.0.*"}
+    assert all(version(each.name) in each.specifier for each in wanted)

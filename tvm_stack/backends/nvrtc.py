@@ -150,7 +150,7 @@ def _find(pattern: str, package: str) -> Path:
         return path
     raise BuildError(
         f"Building for CUDA needs {Path(pattern).name} from the package {package}, which is not installed. "
-        f"Run `pip install '{package}=={CUDA_MAJOR}.*'`."
+        f"Run `pip install '{package}=={CUDA_MAJOR}.0.*'`."
     )
 
 

@@ -215,7 +215,7 @@ def load_cudart() -> str:
     except OSError as error:
         raise DeviceError(
             f"Running on CUDA needs {_CUDART}, which does not load ({error}). "
-            f"Run `pip install 'nvidia-cuda-runtime=={CUDA_MAJOR}.*'`."
+            f"Run `pip install 'nvidia-cuda-runtime=={CUDA_MAJOR}.0.*'`."
         ) from error
     return found
 
