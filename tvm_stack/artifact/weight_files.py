@@ -5,7 +5,7 @@ Here it only validates each header.
 """
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -30,14 +30,20 @@ class _Entry(NamedTuple):
 
 
 class WeightFiles:
-    """Any number of threads may read at once."""
+    """Any number of threads may read at once.
 
-    def __init__(self, folder: Path, manifest: BaseManifest) -> None:
-        self._folder = folder
+    With `uncached`, the files leave Linux's file cache: at the start, as they are read, and at the end.
+    """
+
+    def __init__(self, folder: Path, manifest: BaseManifest, uncached: bool = False) -> None:
+        self._folder, self._uncached = folder, uncached
         self._entries: dict[str, _Entry] = {}
         with ExitStack() as files:
             for name in manifest.weight_files:
-                self._index(folder / name, files.enter_context((folder / name).open("rb")).fileno())
+                descriptor = files.enter_context((folder / name).open("rb")).fileno()
+                self._index(folder / name, descriptor)
+                self._drop_cache(descriptor)  # which checking the file's hash has filled
+                files.callback(self._drop_cache, descriptor)
             self._files = files.pop_all()
 
     def find(self, name: str, expected: ArrayType) -> _Entry:
@@ -57,12 +63,19 @@ class WeightFiles:
             if not (count := os.preadv(entry.descriptor, [rest.data], offset)):
                 raise ArtifactError(f"{entry.path} was cut short while it was read. Copy the artifact again.")
             rest, offset = rest[count:], offset + count
+        self._drop_cache(entry.descriptor, entry.offset, out.nbytes)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._files.close()
+
+    def _drop_cache(self, descriptor: int, offset: int = 0, size: int = 0) -> None:
+        """A size of 0 reaches the file's end."""
+        if self._uncached:
+            with suppress(OSError):  # it is only advice, and a file system may take none
+                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
     def _index(self, path: Path, descriptor: int) -> None:
         try:

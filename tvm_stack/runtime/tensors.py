@@ -17,6 +17,7 @@ from safetensors import safe_open
 from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.runtime.drivers import driver
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.runtime.program import Program
 
@@ -68,8 +69,11 @@ def load_weights(
         ]
 
     places = [[next(arena) for _ in parameter.arrays] if on_host else [] for parameter in library.parameters]
+    # A driver that takes its memory from the host's may fail to allocate before Linux gives up a file cache.
+    card = None if on_host else driver(library.requires.device).card(program.device.index)
+    uncached = bool(card and card.integrated and not card.software)
     # Each thread holds one stored tensor.
-    with WeightFiles(folder, manifest) as files, ThreadPoolExecutor(min(threads, 4)) as pool:
+    with WeightFiles(folder, manifest, uncached) as files, ThreadPoolExecutor(min(threads, 4)) as pool:
         return [tensor for tensors in pool.map(load, library.parameters, places) for tensor in tensors]
 
 
