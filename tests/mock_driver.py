@@ -6,6 +6,7 @@ SOURCE = """
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 static long setting(const char* name, long usual) { return getenv(name) ? atol(getenv(name)) : usual; }
 extern "C" {
 int status = setting("MOCK_STATUS", 0), version = setting("MOCK_VERSION", 13020);
@@ -15,6 +16,8 @@ int cuDriverGetVersion(int* out) { *out = version; return 0; }
 int cuDeviceGetCount(int* out) { *out = count; return 0; }
 int cuDeviceGet(int* out, int index) { *out = index; return 0; }
 int cuDeviceGetName(char* out, int size, int) { return snprintf(out, size, "NVIDIA Mock 80GB"), 0; }
+// Each byte of a device's UUID is its index plus MOCK_FIRST, as if that many were hidden.
+int cuDeviceGetUuid(char* out, int index) { return memset(out, index + setting("MOCK_FIRST", 0), 16), 0; }
 int cuDeviceGetAttribute(int* out, int id, int) {
   *out = id == 75 ? chip / 10 : id == 76 ? chip % 10 : -1;
   return 0;

@@ -64,6 +64,16 @@ def test_an_nvidia_driver_that_is_too_old_gives_way_to_vulkan(fleet, tmp_path):
     )
 
 
+def test_vulkan_keeps_to_the_card_that_cuda_is_allowed(fleet, tmp_path):
+    cards = (CARD | {"vendorID": 0x10DE, "uuid": number} for number in (0, 1))
+    mock = {"MOCK_VERSION": "12080", "MOCK_FIRST": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    environment = shim.environment(*cards) | mock
+    environment["LD_LIBRARY_PATH"] += os.pathsep + str(build_driver(tmp_path).parent)
+    said = self_test(fleet[0], environment, "--self-test")
+    assert "Running vulkan-baseline on vulkan:1" in said
+    assert "vulkan:0 (Big) is hidden by CUDA_VISIBLE_DEVICES='1'" in said
+
+
 def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(fleet):
     environment = shim.environment(CARD | {"broken": 1}, {"name": "Pipe"})
     said = self_test(fleet[0], environment, "--self-test")

@@ -1,6 +1,7 @@
 """Which device and library an artifact for a mixed fleet takes, on machines made of fake drivers."""
 
 import platform
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.runtime import cuda, devices, loader
+from tvm_stack.runtime import cuda, devices, loader, visibility
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
 
@@ -55,7 +56,10 @@ class Driver:
 @pytest.fixture
 def machine(monkeypatch):
     drivers = {kind: Driver() for kind in ("cuda", "rocm", "vulkan")}
-    monkeypatch.setattr(devices, "driver", drivers.__getitem__)
+    for module in (devices, visibility):
+        monkeypatch.setattr(module, "driver", drivers.__getitem__)
+    for prefix in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
     return drivers
 
 
@@ -70,8 +74,8 @@ def fleet(artifact):
     return replace(manifest, libraries=(cpu, *gpus))
 
 
-def chosen(manifest, device="auto"):
-    choice = devices.choose_device(manifest, device)
+def chosen(manifest, device="auto", seconds=None):
+    choice = devices.choose_device(manifest, device, seconds)
     return choice.library.target, choice.index, "\n".join(choice.passed_over)
 
 
@@ -120,6 +124,126 @@ def test_a_device_slower_than_the_processor_is_taken_only_when_asked_for(machine
     target, _, reasons = chosen(fleet)
     assert target == "cpu-portable" and words in reasons
     assert chosen(fleet, "vulkan")[0] == "vulkan-baseline"
+
+
+PI = Card("V3D", integrated=True, small=True)
+
+
+class Timer:
+    """Gives each device's seconds, and notes what it was asked."""
+
+    def __init__(self, **times):
+        self.times, self.asked = times, []
+
+    def __call__(self, choice):
+        assert choice.files
+        self.asked.append(choice.library.target)
+        return self.times.get(f"{choice.kind}{choice.index}")
+
+
+@pytest.mark.parametrize("times", [None, {}, {"cpu0": 1}, {"vulkan0": 1}])
+def test_unmeasured_a_small_gpu_is_behind_the_cpu_whatever_it_can_run(machine, fleet, times):
+    timer = None if times is None else Timer(**times)
+    machine["vulkan"].cards = [(PI, "shuffle", "matrix")]
+    target, _, reasons = chosen(fleet, seconds=timer)
+    assert target == "cpu-portable" and "vulkan-matrix: vulkan:0 is a small integrated GPU" in reasons
+    machine["vulkan"].cards = [(INTEGRATED, "shuffle")]
+    assert chosen(fleet, seconds=timer)[0] == "vulkan-subgroup"
+
+
+@pytest.mark.parametrize("card", [PI, INTEGRATED])
+def test_a_measurement_ranks_integrated_gpus_and_the_cpu(machine, fleet, card):
+    machine["vulkan"].cards = [(card, "shuffle"), (card,)]
+    timer = Timer(cpu0=0.002, vulkan0=0.03, vulkan1=0.004)
+    target, _, reasons = chosen(fleet, seconds=timer)
+    assert target == "cpu-portable" and timer.asked == ["cpu-portable", "vulkan-subgroup", "vulkan-baseline"]
+    assert re.search(r"vulkan-subgroup: vulkan:0 took 30.00 ms .* the CPU took 2.00 ms", reasons)
+    assert "vulkan-baseline:1: vulkan:1 took 4.00 ms" in reasons and "small" not in reasons
+    target, index, reasons = chosen(fleet, seconds=Timer(cpu0=0.02, vulkan0=0.03, vulkan1=0.004))
+    assert (target, index) == ("vulkan-baseline", 1) and "cpu-portable: the CPU took 20.00 ms" in reasons
+
+
+def test_nothing_is_measured_unless_it_can_change_the_choice(machine, fleet):
+    timer = Timer(cpu0=1, vulkan0=2)
+    assert chosen(fleet, seconds=timer)[0] == "cpu-portable"
+    machine["vulkan"].cards = [(INTEGRATED, "shuffle"), (SOFTWARE,)]
+    assert chosen(fleet, "vulkan", timer)[0] == "vulkan-subgroup"
+    assert chosen(replace(fleet, libraries=fleet.libraries[1:]), seconds=timer)[0] == "vulkan-subgroup"
+    machine["cuda"].cards = [(DISCRETE,)]
+    assert devices.first_that_loads(fleet, "auto", lambda choice: choice.kind, timer) == "cuda"
+    assert timer.asked == []
+
+
+def test_one_card_is_measured_once_through_its_best_driver(machine, fleet):
+    orin, timer = Card("Orin", integrated=True, address="a"), Timer(cpu0=2, cuda0=1)
+    machine["cuda"].cards, machine["vulkan"].cards = [(orin,)], [(orin, "shuffle")]
+    order = [choice.library.target for choice in devices.Search(fleet, "auto", timer)]
+    assert order == ["cuda-tensor", "cuda-sm75", "vulkan-subgroup", "cpu-portable", "vulkan-baseline"]
+    assert timer.asked == ["cpu-portable", "cuda-tensor"]
+
+
+def test_the_slower_device_is_taken_when_the_faster_ones_do_not_load(machine, fleet):
+    machine["cuda"].cards, machine["vulkan"].cards = [(DISCRETE,)], [(INTEGRATED, "shuffle")]
+
+    def load(choice):
+        if choice.kind != "vulkan":
+            raise DeviceError(f"No room on {choice.kind}.")
+        return choice
+
+    choice = devices.first_that_loads(fleet, "auto", load, Timer(cpu0=1, vulkan0=2))
+    assert choice.library.target == "vulkan-subgroup" and "cpu-portable: No room on cpu" in choice.passed_over
+    assert not any("took" in line for line in choice.passed_over)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "variables", "listed", "taken"),
+    [
+        ("nvidia", {}, "", 0),
+        ("nvidia", {"CUDA": ""}, "", None),
+        ("nvidia", {"CUDA": "-1"}, "", None),
+        ("nvidia", {"CUDA": "0"}, "b", 1),  # the two drivers number the cards differently
+        ("nvidia", {"CUDA": "0"}, "", None),  # no driver can say which card that is
+        ("nvidia", {"HIP": "", "ROCR": ""}, "", 0),
+        ("amd", {"HIP": "1"}, "b", 1),
+        ("amd", {"ROCR": "GPU-1234"}, "b", 1),
+        ("amd", {"CUDA": ""}, "", None),
+        ("amd", {"CUDA": "", "HIP": "0"}, "a", 0),
+        ("amd", {"HIP": "0", "ROCR": ""}, "", None),
+        ("", {"CUDA": "", "HIP": ""}, "", 0),
+    ],
+)
+def test_vulkan_reaches_a_hidden_card_only_by_its_index(
+    machine, fleet, monkeypatch, vendor, variables, listed, taken
+):
+    cards = {address: (Card("big", vendor=vendor, address=address),) for address in "ab"}
+    machine["vulkan"].cards = list(cards.values())
+    machine["cuda" if vendor == "nvidia" else "rocm"].cards = [cards[address] for address in listed]
+    for prefix, value in variables.items():
+        monkeypatch.setenv(f"{prefix}_VISIBLE_DEVICES", value)
+    fleet = replace(fleet, libraries=fleet.libraries[:2])
+    target, index, reasons = chosen(fleet)
+    assert (target, index) == (("cpu-portable", 0) if taken is None else ("vulkan-baseline", taken))
+    assert bool(re.search(r"vulkan:0 \(big\) .*hidden by \w+_VISIBLE_DEVICES=", reasons)) == (taken != 0)
+    assert chosen(fleet, "vulkan:0")[:2] == ("vulkan-baseline", 0)
+    for device in ("vulkan", "vulkan-baseline"):
+        if taken is None:
+            with pytest.raises(DeviceError, match="only `--device vulkan:1` takes it"):
+                chosen(fleet, device)
+        else:
+            assert chosen(fleet, device)[1] == taken
+
+
+@pytest.mark.parametrize(("value", "target"), [("0", "vulkan-baseline"), ("1", "cpu-portable")])
+def test_a_vendors_only_card_is_number_0_without_its_own_platform(machine, fleet, monkeypatch, value, target):
+    machine["vulkan"].cards = [(Card("big", vendor="amd", address="a"),), (SOFTWARE,)]
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", value)
+    assert chosen(fleet)[0] == target
+
+
+@pytest.mark.parametrize(("carve_out", "free"), [(0, 8 * 10**8), (10**8, 8 * 10**8), (10**9, 10**9)])
+def test_the_process_takes_no_room_from_a_carve_out(machine, fleet, carve_out, free):
+    machine["vulkan"].cards = [(Card("APU", integrated=True, carve_out=carve_out),)]
+    assert devices.choose_device(fleet, "vulkan").free_memory() == free
 
 
 def test_auto_takes_no_software_device_even_as_the_last(machine, fleet):

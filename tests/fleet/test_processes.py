@@ -25,6 +25,8 @@ from tvm_stack.errors import DeviceError
 from tvm_stack.fleet import replica, router
 from tvm_stack.fleet.shares import Share, share_out
 from tvm_stack.runtime import host
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.drivers import Card
 from tvm_stack.server.listen import bind
 
 KEY = "sesame"
@@ -249,17 +251,28 @@ def test_replicas_share_the_cores_and_the_memory_that_they_have_in_common(monkey
     monkeypatch.setattr(host, "usable_cores", lambda: 5)
     monkeypatch.setattr(host, "free_memory", lambda: 900)
 
-    def gpu(index, integrated=False):
-        card = SimpleNamespace(integrated=integrated, software=False)
-        return SimpleNamespace(kind="vulkan", index=index, card=card)
+    monkeypatch.setattr(Choice, "card", property(lambda choice: choice.library.card))
 
-    cpu = SimpleNamespace(kind="cpu", index=0, card=None)
+    def place(kind, index, card):
+        return Choice(SimpleNamespace(requires=SimpleNamespace(device=kind), card=card), index)
+
+    def gpu(index, kind="vulkan", **facts):
+        return place(kind, index, Card("GPU", **facts))
+
+    cpu = place("cpu", 0, None)
     shares = [Share(3, 300), Share(None, None), Share(2, 300), Share(None, 300)]
     assert share_out([cpu, gpu(0), cpu, gpu(1, integrated=True)], False) == shares
     assert share_out([cpu] * 6, True) == [Share(1, None)] * 6
     assert share_out([gpu(0), gpu(0)], True) == [Share(None, None)] * 2
     with pytest.raises(DeviceError, match="2 replicas would be on vulkan:0"):
         share_out([gpu(0), gpu(0)], False)
+    with pytest.raises(DeviceError, match="one card, which is both cuda:0 and vulkan:1"):
+        share_out([gpu(0, "cuda", address="a"), gpu(1, address="a")], False)
+    assert share_out([gpu(0, "cuda", address="a"), gpu(0, address="b")], False) == [Share(None, None)] * 2
+    # Partitions of one card have its address, and memory of their own.
+    assert share_out([gpu(i, "rocm", address="a") for i in (0, 1)], False) == [Share(None, None)] * 2
+    apu = [gpu(0, kind, integrated=True, address="a", carve_out=8000) for kind in ("rocm", "vulkan")]
+    assert [share.free_memory for share in share_out([cpu, *apu], False)] == [300, 4300, 4300]
 
 
 def test_a_replica_plans_with_its_share_of_the_memory(artifact, monkeypatch):

@@ -70,6 +70,7 @@ _CONSTANTS = {
     "hipHostMallocDefault": 0,
 }
 _C_TYPES = {
+    ctypes.c_char: "char",
     ctypes.c_int: "int",
     ctypes.c_uint: "unsigned",
     ctypes.c_uint64: "uint64_t",

@@ -18,10 +18,12 @@ extern "C" {
 const char* hipGetErrorString(int) { return "initialization error"; }
 int hipGetDeviceCount(int* count) { *count = setting("MOCK_COUNT", 1); return setting("MOCK_STATUS", 0); }
 int hipRuntimeGetVersion(int* version) { *version = 60342134; return 0; }
+int hipDeviceGetPCIBusId(char* out, int, int) { strcpy(out, "0000:C5:00.0"); return 0; }
 int hipMemGetInfo(size_t* free, size_t* total) { *free = 5l << 32, *total = 6l << 32; return 0; }
 int hipGetDevicePropertiesR0600(char* out, int) {
   strcpy(out, "Radeon"), strcpy(out + 1160, getenv("MOCK_CHIP") ? getenv("MOCK_CHIP") : "gfx1100");
   *(size_t*)(out + 296) = 65536, *(int*)(out + 320) = 1024, *(int*)(out + 396) = setting("MOCK_APU", 0);
+  *(size_t*)(out + 288) = 6l << 32, *(int*)(out + 388) = setting("MOCK_PROCESSORS", 20);
   return 0;
 }
 }
@@ -31,12 +33,16 @@ _PROBE = """
 import ctypes, json, sys
 from pathlib import Path
 from tvm_stack.artifact.manifest import Requirements
-from tvm_stack.runtime import rocm, rocm_api
+from tvm_stack.runtime import carve_out, host, rocm, rocm_api
 
 folder, index, needs = Path(sys.argv[1]), int(sys.argv[2]), json.loads(sys.argv[3])
 rocm.KERNEL_DEVICE, rocm_api.SYSTEM_FOLDER, rocm_api._NAME = folder / "kfd", folder / "opt", "libmockhip.so"
 rocm.os.access = lambda path, mode: Path(path).exists() and Path(path).stat().st_mode >> 6 & mode == mode
+for path in folder.glob("torch/*.so"):
+    ctypes.CDLL(path)
 sys.path.append(str(folder / "site"))
+carve_out._PCI_DEVICES, host.free_memory = folder, lambda: 1000
+host.total_memory = lambda: int(rocm.os.environ.get("HOST_GIB", 64)) << 30
 rocm._RELEASE_FILE = folder / "version"
 card = lambda: vars(rocm.card(index)) | {"identity": rocm.identity(index)}
 reason = rocm.obstacle(Requirements("rocm", "", "", **needs), index)
@@ -99,6 +105,12 @@ def test_hip_is_found_in_order(probe, tmp_path, first):
     assert not found[2]["integrated"]
 
 
+def test_the_hip_that_torch_has_loaded_comes_first_though_its_name_has_no_number(probe, mocks, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "libmockhip.so").write_bytes((mocks / "new").read_bytes())
+    assert probe(LD_LIBRARY_PATH=str(tmp_path / "torch"))[-1] == "libmockhip.so"
+
+
 def test_features_after_the_chips_name_do_not_count(probe):
     reason, _, card, *_ = probe(needs={"chip": "gfx942"}, MOCK_CHIP="gfx942:sramecc+:xnack-", MOCK_APU="1")
     assert reason is None and card["name"] == "Radeon (gfx942)" and card["integrated"]
@@ -109,6 +121,23 @@ def test_the_identity_has_the_exact_runtime_and_kernel_driver(probe, tmp_path):
     assert probe()[2]["identity"] == f"{start} of Linux {os.uname().release}"
     (tmp_path / "version").write_text("6.10.5\n")
     assert probe(files=())[2]["identity"] == f"{start} 6.10.5"
+
+
+@pytest.mark.parametrize(
+    ("carve_out", "host", "own"), [(24, 64, True), (1, 64, False), (None, 8, True), (None, 64, False)]
+)
+def test_an_apu_has_its_carve_out_or_else_what_the_host_has_free(probe, tmp_path, carve_out, host, own):
+    """In GiB. HIP reports 24, and 20 of them free."""
+    if carve_out:
+        (tmp_path / "0000:c5:00.0").mkdir()
+        (tmp_path / "0000:c5:00.0" / "mem_info_vram_total").write_text(f"{carve_out << 30}\n")
+    _, _, card, free, _ = probe(MOCK_APU="1", HOST_GIB=str(host))
+    assert (card["carve_out"], free) == ((24 << 30, 20 << 30) if own else (0, 1000))
+    assert card["address"] == "0000:c5:00.0" and not card["small"]
+
+
+def test_a_desktop_processors_own_gpu_is_small(probe):
+    assert probe(MOCK_APU="1", MOCK_PROCESSORS="1")[2]["small"]
 
 
 def test_an_overridden_chip_runs_and_says_so(probe):

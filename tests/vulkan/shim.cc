@@ -181,6 +181,12 @@ VkResult vkEnumerateDeviceExtensionProperties(VkPhysicalDevice device, const cha
     if (extensions) strcpy(extensions[*count].extensionName, name);
     *count += 1;
   }
+  for (auto [setting, name] : {std::pair{"pciBus", "VK_EXT_pci_bus_info"},
+                               std::pair{"activeComputeUnitCount", "VK_AMD_shader_core_properties2"}}) {
+    if (!Of(device).Has(setting)) continue;
+    if (extensions) strcpy(extensions[*count].extensionName, name);
+    *count += 1;
+  }
   return VK_SUCCESS;
 }
 
@@ -192,7 +198,7 @@ void vkGetPhysicalDeviceProperties(VkPhysicalDevice device, VkPhysicalDeviceProp
   if (fake.Is("type", "integrated")) p->deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
   if (fake.Has("minor")) p->apiVersion = VK_MAKE_API_VERSION(0, 1, fake.Number("minor"), 0);
   SET(p->limits, maxComputeSharedMemorySize), SET(p->limits, maxComputeWorkGroupInvocations);
-  SET(p->limits, maxMemoryAllocationCount), SET(*p, driverVersion);
+  SET(p->limits, maxMemoryAllocationCount), SET(*p, driverVersion), SET(*p, vendorID);
   for (auto& most : p->limits.maxComputeWorkGroupCount) most = fake.Number("maxComputeWorkGroupCount", most);
   p->limits.nonCoherentAtomSize = kAtom;
 }
@@ -203,7 +209,12 @@ void vkGetPhysicalDeviceProperties2(VkPhysicalDevice device, VkPhysicalDevicePro
   vkGetPhysicalDeviceProperties(device, &chain->properties);
   if (auto* p = FIND(Vulkan11Properties, chain, VULKAN_1_1_PROPERTIES)) {
     SET(*p, maxMemoryAllocationSize);
+    if (fake.Has("uuid")) memset(p->deviceUUID, fake.Number("uuid"), VK_UUID_SIZE);
     if (!fake.Number("subgroupShuffle")) p->subgroupSupportedOperations &= ~VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+  }
+  if (auto* p = FIND(PCIBusInfoPropertiesEXT, chain, PCI_BUS_INFO_PROPERTIES_EXT)) SET(*p, pciBus);
+  if (auto* p = FIND(ShaderCoreProperties2AMD, chain, SHADER_CORE_PROPERTIES_2_AMD)) {
+    SET(*p, activeComputeUnitCount);
   }
   if (auto* p = FIND(Vulkan12Properties, chain, VULKAN_1_2_PROPERTIES)) {
     SET(*p, shaderSignedZeroInfNanPreserveFloat32);

@@ -3,6 +3,7 @@
     environment({"type": "discrete", "name": "Big", "lose_after": 20}, {"shaderFloat16": 0})
 
 - `name`, `type` (discrete, integrated, or software by default), `minor` (of the API), `driverVersion`.
+- `vendorID`, `pciBus`, `activeComputeUnitCount`, and `uuid`, the value of each of its bytes.
 - A feature of `Requirements.features`, `VK_KHR_cooperative_matrix` or `VK_EXT_memory_budget`: 0 removes it.
 - Limits: maxComputeSharedMemorySize, maxComputeWorkGroupInvocations, maxComputeWorkGroupCount,
   maxMemoryAllocationCount, maxMemoryAllocationSize, maxBufferSize.

@@ -13,7 +13,7 @@ from tests.vulkan.child import on_devices
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.backends.link import find_compiler
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host, vulkan, vulkan_types
+from tvm_stack.runtime import carve_out, host, vulkan, vulkan_types
 from tvm_stack.runtime.drivers import Card
 
 FEATURES = (
@@ -39,7 +39,7 @@ def test_layouts_and_constants_are_the_headers():
                 claims.append(f"offsetof({name}, {field}) == {offset}")
                 claims.append(f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}")
             if value.tag is not None:
-                words = re.findall(r"KHR|EXT|[A-Z][a-z]+|\d", name.removeprefix("Vk"))
+                words = re.findall(r"KHR|EXT|AMD|PCI|[A-Z][a-z]+|\d", name.removeprefix("Vk"))
                 claims.append(f"VK_STRUCTURE_TYPE_{'_'.join(words).upper()} == {value.tag}")
     for name, field in ("Features2", "features"), ("MemoryProperties2", "memoryProperties"):
         claims.append(f"offsetof(VkPhysicalDevice{name}, {field}) == {vulkan_types.HEADER}")
@@ -116,6 +116,51 @@ def test_free_memory(discrete, integrated, unbudgeted):
     assert free == [10**9, 1000, 8 * 10**8]
     tensor([0], unbudgeted)
     assert vulkan.free_memory(unbudgeted) == 8 * 10**8 - (64 + 4) * 2**20
+
+
+def _integrated(vendor, name="GPU", **settings):
+    return {"type": "integrated", "vendorID": vendor, "name": name, "cooperativeMatrix": 0, **settings}
+
+
+_SMALL = (
+    _integrated(0x14E4, "V3D 7.1.7.0", maxComputeSharedMemorySize=32768),
+    _integrated(0x13B5, "Mali-G610"),
+    _integrated(0x8086, "Intel(R) UHD Graphics 620 (KBL GT2)"),
+    _integrated(0x1002, activeComputeUnitCount=2),
+)
+_LARGE = (
+    _integrated(0x8086, "Intel(R) Arc(tm) Graphics (MTL)"),
+    _integrated(0x8086, "Intel(R) Graphics (LNL)", cooperativeMatrix=1),
+    _integrated(0x1002, activeComputeUnitCount=40),
+    _integrated(0x10DE, "NVIDIA Tegra Orin"),
+    _integrated(0x8086, type="discrete"),
+)
+
+
+@on_devices(*_SMALL, *_LARGE)
+def test_small_integrated_gpus_are_known_by_their_makers(*indices):
+    small = [index for index in indices if vulkan.card(index).small]
+    assert small == list(indices[: len(_SMALL)])
+
+
+@on_devices(_integrated(0x1002, pciBus=0xC5, memory=96 * 10**9), _integrated(0x8086, memory=96 * 10**9))
+def test_an_apus_carve_out_is_not_capped_at_the_hosts_memory(apu, other):
+    def found(index, **figures):
+        """In GB, on a host that has 32, and 28 of them free."""
+        folder = carve_out._PCI_DEVICES / "0000:c5:00.0"
+        files = {folder / f"mem_info_vram_{name}": f"{size * 10**9}\n" for name, size in figures.items()}
+        with mock.patch.multiple(
+            host,
+            free_memory=lambda: 28 * 10**9,
+            total_memory=lambda: 32 * 10**9,
+            system_file=lambda path: files.get(path, ""),
+        ):
+            return vulkan.card(index).carve_out / 10**9, vulkan.free_memory(index) / 10**9
+
+    assert found(apu, total=96, used=1) == (96, 96)
+    assert found(apu, total=4, used=1) == (4, 31)
+    assert found(apu) == (64, 92)
+    assert found(other) == (0, 28)
 
 
 _PROBE = """

@@ -85,8 +85,9 @@ def capability(index: int) -> int:
 
 
 def card(index: int) -> Card:
-    chip = capability(index)
-    return Card(f"NVIDIA sm_{chip}", integrated=chip in _INTEGRATED)
+    chip, driver, uuid = capability(index), _Driver(), ctypes.create_string_buffer(16)
+    driver.call("cuDeviceGetUuid", uuid, driver.device(index))
+    return Card(f"NVIDIA sm_{chip}", integrated=chip in _INTEGRATED, vendor="nvidia", address=uuid.raw.hex())
 
 
 def identity(index: int) -> str:

@@ -1,16 +1,17 @@
 """Choosing which of an artifact's libraries runs here, and on what."""
 
+import math
 import os
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.runtime import code, cuda, host
+from tvm_stack.runtime import code, cuda, host, visibility
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 from tvm_stack.runtime.selection import Selection
 
@@ -41,7 +42,18 @@ class Choice:
         card = self.card
         free = driver(self.kind).free_memory(self.index) if card else host.free_memory()
         free = min(free, int(os.environ.get(FREE_MEMORY_VARIABLE) or free))
-        return free if card and not card.integrated else max(free - _PROCESS_BYTES, 0)
+        if card and not card.integrated:
+            return free
+        return max(free - _PROCESS_BYTES, min(free, card.carve_out) if card else 0)
+
+    def shares_device_with(self, other: "Choice") -> bool:
+        """Also where two drivers reach one card. Only Vulkan overlaps with another, or with itself."""
+        if (self.kind, self.index) == (other.kind, other.index):
+            return True
+        if "vulkan" not in (self.kind, other.kind):
+            return False
+        mine, theirs = self.card, other.card
+        return bool(mine and theirs and mine.address and mine.address == theirs.address)
 
     def load_runtime(self, folder: Path) -> None:
         if self.kind == "cpu":
@@ -87,34 +99,91 @@ class Search:
         self._reasons: dict[str, list[str]] = {}  # and the targets that each holds for
 
     def __iter__(self) -> Iterator[Choice]:
-        places = [Choice(library, index) for library in self._libraries for index in self._indices(library)]
-        tiers = {id(place): _tier(place) for place in places}
-        places.sort(
-            key=lambda place: (tiers[id(place)], _rank(place.library)[0], place.index, _needs_jit(place))
-        )
+        places = [
+            Choice(library, index, files=self._files)
+            for library in self._libraries
+            for index in self._indices(library)
+        ]
+        places.sort(key=lambda place: (_tier(place), _rank(place.library)[0], place.index, _needs_jit(place)))
+        if self._name != "auto":
+            yield from map(self._explained, self._runnable(places))
+            return
+        # A software device comes last, so auto would never get to it. Say why, all the same.
+        for place in _within(places, _SOFTWARE):
+            name = _name(place)
+            self.reject(place, f"{name} is a software device, which only `--device {name}` takes")
+        yield from map(self._explained, self._runnable(_within(places, _DISCRETE)))
+        yield from self._fastest_first(_within(places, _INTEGRATED, _CPU, _WEAK))
+
+    def _fastest_first(self, places: list[Choice]) -> Iterator[Choice]:
+        """Integrated GPUs and the CPU. A measurement ranks them, or else they keep their order."""
+        leaders: list[Choice] = []  # the best library that each device can run
         for place in places:
-            # A software device comes last, so auto would never get to it. Say why, all the same.
-            if self._name == "auto" and tiers[id(place)] == _SOFTWARE:
-                name = f"{place.kind}:{place.index}"
-                self.reject(place, f"{name} is a software device, which only `--device {name}` takes")
-        for place in places:
-            if self._name == "auto" and tiers[id(place)] == _SOFTWARE:
-                continue
-            if reason := obstacle(place.library, place.index):
-                if not self._other_chip_runs(place):
-                    self.reject(place, reason)
-                continue
-            for other in places if tiers[id(place)] == _CPU else ():
-                if tiers[id(other)] == _WEAK:
-                    self.reject(
-                        other, f"{other.kind}:{other.index} is a small integrated GPU, seldom the faster"
+            if not self._obstacle(place) and not any(map(place.shares_device_with, leaders)):
+                leaders.append(place)
+        times = self._measure(leaders)
+
+        def leader(place: Choice) -> Choice:
+            return next(filter(place.shares_device_with, leaders))
+
+        def position(place: Choice) -> float:
+            """What was not measured keeps its side of the CPU."""
+            if place.kind == "cpu":
+                return times.get(_name(place), 0)
+            unmeasured = 0 if _tier(place) == _INTEGRATED else math.inf
+            if self._obstacle(place) or _tier(place) != _tier(leader(place)):
+                return unmeasured
+            return times.get(_name(leader(place)), unmeasured)
+
+        ordered = sorted(places, key=position) if times else places
+        for place in self._runnable(ordered):
+            own, remarks = times.get(_name(leader(place))), []
+            for other in leaders:
+                if other.shares_device_with(place) or ordered.index(other) < ordered.index(place):
+                    continue
+                if own is not None and (theirs := times.get(_name(other))) is not None:
+                    remarks.append(
+                        f"{_label(other)}: {_name(other)} took {_milliseconds(theirs)} for a sample of the "
+                        f"model's work, and {_name(leader(place))} took {_milliseconds(own)}"
                     )
-            yield Choice(place.library, place.index, tuple(self._lines()), self._files)
+                elif place.kind == "cpu":
+                    remarks.append(
+                        f"{_label(other)}: {_name(other)} is a small integrated GPU, seldom the faster"
+                    )
+            yield self._explained(place, *remarks)
+
+    def _measure(self, leaders: list[Choice]) -> dict[str, float]:
+        """Seconds, by the device's name. The CPU goes first: without its time, the rest are of no use."""
+        times: dict[str, float] = {}
+        if self._seconds is None or len(leaders) < 2:
+            return times
+        for place in sorted(leaders, key=lambda place: place.kind != "cpu"):
+            if (seconds := self._seconds(place)) is not None:
+                times[_name(place)] = seconds
+            elif place.kind == "cpu":
+                break
+        return times
+
+    def _runnable(self, places: list[Choice]) -> Iterator[Choice]:
+        for place in places:
+            if not (reason := self._obstacle(place)):
+                yield place
+            elif not self._other_chip_runs(place):
+                self.reject(place, reason)
+
+    def _obstacle(self, place: Choice) -> str | None:
+        if place.kind == "vulkan" and self._index is None and (card := _card(place)):
+            return visibility.hidden(card, place.index) or obstacle(place.library, place.index)
+        return obstacle(place.library, place.index)
+
+    def _explained(self, place: Choice, *remarks: str) -> Choice:
+        """The remarks hold only for this choice: what they pass over may yet be taken."""
+        return replace(place, passed_over=(*self._lines(), *remarks))
 
     def reject(self, choice: Choice, reason: str) -> None:
         targets = self._reasons.setdefault(reason.rstrip("."), [])
-        name = choice.library.target + f":{choice.index}" * (choice.index > 0)
-        targets += [name] * (name not in targets)
+        if _label(choice) not in targets:
+            targets.append(_label(choice))
 
     def failure(self) -> DeviceError:
         return DeviceError(
@@ -181,17 +250,39 @@ def _needs_jit(place: Choice) -> bool:
     )
 
 
-def _tier(place: Choice) -> int:
-    if not _asks_driver(place.library):
-        return _CPU if place.kind == "cpu" else _DISCRETE
+def _name(place: Choice) -> str:
+    return "the CPU" if place.kind == "cpu" else f"{place.kind}:{place.index}"
+
+
+def _label(place: Choice) -> str:
+    return f"{place.library.target}:{place.index}" if place.index else place.library.target
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.2f} ms"
+
+
+def _card(place: Choice) -> Card | None:
+    """None for the CPU, and for a GPU that cannot be asked, whose obstacle says why."""
     try:
-        card = driver(place.kind).card(place.index)
+        return place.card if _asks_driver(place.library) else None
     except DeviceError:
+        return None
+
+
+def _within(places: list[Choice], *tiers: int) -> list[Choice]:
+    return [place for place in places if _tier(place) in tiers]
+
+
+def _tier(place: Choice) -> int:
+    if place.kind == "cpu":
+        return _CPU
+    if not (card := _card(place)):
         return _DISCRETE  # as it might have been, so that its obstacle is reported
     if card.software:
         return _SOFTWARE
-    if card.integrated:  # one that needs the library without subgroups, as a Raspberry Pi's does
-        return _WEAK if place.library.requires.subgroup_size == 1 else _INTEGRATED
+    if card.integrated:  # without subgroups even a large one is slow
+        return _WEAK if card.small or place.library.requires.subgroup_size == 1 else _INTEGRATED
     return _DISCRETE
 
 

@@ -16,6 +16,10 @@ class Card:
     software: bool = False  # it is the host's processor in disguise
     integrated: bool = False  # it shares the host's memory
     largest_buffer: int | None = None  # bytes that kernels can address in one tensor, where that is limited
+    vendor: str = ""  # "nvidia" or "amd", whose cards more than one driver can reach
+    address: str = ""  # the same through each driver: NVIDIA's UUID, or else the PCI address; may be unknown
+    carve_out: int = 0  # bytes that an integrated GPU has to itself, and that Linux does not count
+    small: bool = False  # an integrated GPU of a sort that is seldom faster than the processor beside it
 
 
 class Driver(Protocol):

@@ -59,10 +59,15 @@ def usable_cores() -> int:
     return cores
 
 
+def total_memory() -> int:
+    """Bytes that Linux has, whatever the cgroup's limit."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def free_memory() -> int:
     """Bytes, counting file caches as free."""
     available = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    free = available or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    free = available or total_memory()
     for group in _cgroups("memory"):
         limit = (system_file(group / "memory.max") or system_file(group / "memory.limit_in_bytes")).strip()
         if limit.isdigit():

@@ -1,6 +1,7 @@
 """AMD GPUs at run time: what HIP reports, and loading our device runtime for TVM."""
 
 import ctypes
+import math
 import os
 import platform
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host
+from tvm_stack.runtime import carve_out, host
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.rocm_api import NO_DEVICE, Properties, open_hip
 
@@ -16,6 +17,7 @@ KERNEL_DEVICE = Path("/dev/kfd")
 _RELEASE_FILE = Path("/sys/module/amdgpu/version")  # absent where the driver came with the kernel
 _OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"  # makes HIP report, and load code for, another chip
 _FILTERS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # HIP obeys all three
+_FEW_PROCESSORS = 4  # HIP counts RDNA's compute units in pairs: a Radeon 760M has 4, and a desktop Ryzen 1
 _loading = threading.Lock()
 _runtimes: list[ctypes.CDLL] = []  # the one that TVM knows, once there is one
 
@@ -48,7 +50,24 @@ def chip(index: int) -> str:
 def card(index: int) -> Card:
     properties = _properties(index)
     name = properties.name.decode(errors="replace").strip() or "AMD GPU"
-    return Card(f"{name} ({_reported_chip(index)})", integrated=bool(properties.integrated))
+    integrated, text = bool(properties.integrated), ctypes.create_string_buffer(32)
+    open_hip().call("hipDeviceGetPCIBusId", text, len(text), index)
+    address = text.value.decode().lower()
+    return Card(
+        f"{name} ({_reported_chip(index)})",
+        integrated=integrated,
+        vendor="amd",
+        address=address,
+        carve_out=_own_memory(address, properties.totalGlobalMem) if integrated else 0,
+        small=integrated and properties.multiProcessorCount < _FEW_PROCESSORS,
+    )
+
+
+def _own_memory(address: str, total: int) -> int:
+    """HIP takes all of an APU's memory from its carve-out or all from the host. Its total shows which."""
+    if (size := carve_out.size(address)) is None:
+        return total if total > host.total_memory() else 0
+    return total if math.isclose(total, size, rel_tol=0.05) else 0
 
 
 def identity(index: int) -> str:
@@ -87,11 +106,11 @@ def obstacle(requires: Requirements, index: int) -> str | None:
 
 def free_memory(index: int) -> int:
     """Bytes."""
-    _check_index(index)
+    gpu = card(index)
     hip, free, total = open_hip(), ctypes.c_size_t(), ctypes.c_size_t()
     hip.call("hipSetDevice", index)
     hip.call("hipMemGetInfo", ctypes.byref(free), ctypes.byref(total))
-    return free.value
+    return min(free.value, host.free_memory()) if gpu.integrated and not gpu.carve_out else free.value
 
 
 def load_runtime(path: Path | None = None) -> None:

@@ -27,6 +27,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "hipRuntimeGetVersion": [POINTER(c_int)],
     "hipGetDeviceCount": [POINTER(c_int)],
     "hipGetDevicePropertiesR0600": [c_void_p, c_int],
+    "hipDeviceGetPCIBusId": [POINTER(c_char), c_int, c_int],
     "hipSetDevice": [c_int],
     "hipMemGetInfo": [POINTER(c_size_t), POINTER(c_size_t)],
     "hipHostMalloc": [_NEW_HANDLE, c_size_t, c_uint],
@@ -54,15 +55,18 @@ class Properties(ctypes.Structure):
 
     _fields_ = (
         ("name", c_char * 256),
-        ("_skipped0", c_char * 40),
+        ("_skipped0", c_char * 32),
+        ("totalGlobalMem", c_size_t),
         ("sharedMemPerBlock", c_size_t),
         ("_skipped1", c_char * 16),
         ("maxThreadsPerBlock", c_int),
-        ("_skipped2", c_char * 72),
+        ("_skipped2", c_char * 64),
+        ("multiProcessorCount", c_int),
+        ("_skipped3", c_char * 4),
         ("integrated", c_int),
-        ("_skipped3", c_char * 760),
+        ("_skipped4", c_char * 760),
         ("gcnArchName", c_char * 256),
-        ("_skipped4", c_char * 56),
+        ("_skipped5", c_char * 56),
     )
 
 
@@ -97,8 +101,8 @@ class Hip:
 @functools.cache
 def open_hip() -> Hip:
     """The first that is found stays: two in one process would not know each other's memory."""
-    for name in _sonames(MAJORS):
-        with contextlib.suppress(OSError):  # PyTorch may have loaded one
+    for name in (*_sonames(MAJORS), _NAME):  # PyTorch may have loaded one, and its own has no number
+        with contextlib.suppress(OSError):
             return Hip(name, ctypes.CDLL(name, os.RTLD_NOLOAD))
     failures = []
     for file in _candidates(MAJORS):

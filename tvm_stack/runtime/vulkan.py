@@ -8,13 +8,17 @@ from pathlib import Path
 
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host, vulkan_probe
+from tvm_stack.runtime import carve_out, host, vulkan_probe
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.vulkan_probe import Device
 
 INTERFACE = 1  # kInterface in module.h. Runtimes that share it can stand in for each other.
 _VERSION = (1, 3)
 _UNBUDGETED_SHARE = 0.8  # of a heap, counted as ours where the driver does not say what others use
+_NVIDIA, _AMD, _INTEL = 0x10DE, 0x1002, 0x8086  # values of vendorID
+# Of GPUs for boards and phones: Broadcom, Arm, Qualcomm, Imagination, Samsung, Vivante and VeriSilicon.
+_MOBILE_VENDORS = (0x14E4, 0x13B5, 0x5143, 0x1010, 0x144D, 0x10001, 0x10002)
+_FEW_COMPUTE_UNITS = 8  # a Radeon 760M has 8, and a desktop Ryzen 2
 _lock = threading.Lock()
 _runtime: ctypes.CDLL | None = None
 
@@ -29,7 +33,35 @@ def device_count() -> int:
 
 def card(index: int) -> Card:
     device = vulkan_probe.device(index)
-    return Card(device.name, device.software, device.integrated, device.largest_buffer)
+    return Card(
+        device.name,
+        device.software,
+        device.integrated,
+        device.largest_buffer,
+        vendor={_NVIDIA: "nvidia", _AMD: "amd"}.get(device.vendor_id, ""),
+        # AMD's drivers each make up a UUID of their own for one card.
+        address=device.uuid if device.vendor_id == _NVIDIA else device.pci_address,
+        carve_out=_carve_out(index),
+        small=device.integrated and _is_small(device),
+    )
+
+
+def _is_small(device: Device) -> bool:
+    if device.vendor_id == _INTEL:  # HD, UHD and Iris are; a driver may call a new Arc just "Graphics"
+        return "Arc" not in device.name and not device.matrix_shapes
+    if device.vendor_id == _AMD:
+        return 0 < device.compute_units < _FEW_COMPUTE_UNITS
+    return device.vendor_id in _MOBILE_VENDORS
+
+
+def _carve_out(index: int) -> int:
+    """An APU's heap spans its carve-out and some of the host's memory."""
+    device = vulkan_probe.device(index)
+    if device.vendor_id != _AMD or not device.integrated or device.version < _VERSION:
+        return 0
+    size = carve_out.size(device.pci_address)
+    # Without the driver's figure, what the host is too small to hold must be the GPU's own.
+    return max(vulkan_probe.heap(index)[0] - host.total_memory(), 0) if size is None else size
 
 
 def identity(index: int) -> str:
@@ -92,7 +124,12 @@ def free_memory(index: int) -> int:
     size, free = vulkan_probe.heap(index)
     if free is None:
         free = max(int(size * _UNBUDGETED_SHARE) - allocated(index), 0)
-    return min(free, host.free_memory()) if vulkan_probe.device(index).integrated else free
+    if not (gpu := card(index)).integrated:
+        return free
+    own = carve_out.unused(gpu.address) if gpu.carve_out else 0
+    if own is None:
+        own = max(gpu.carve_out - (size - free), 0)
+    return min(free, own + host.free_memory())
 
 
 def allocated(index: int) -> int:

@@ -12,6 +12,11 @@ from tvm_stack.runtime import vulkan_types as vk
 
 _LOADER = "libvulkan.so.1"
 _MATRICES, _BUDGET = "VK_KHR_cooperative_matrix", "VK_EXT_memory_budget"
+_OPTIONAL_PROPERTIES = {
+    "VK_EXT_pci_bus_info": vk.VkPhysicalDevicePCIBusInfoPropertiesEXT,
+    "VK_AMD_shader_core_properties2": vk.VkPhysicalDeviceShaderCoreProperties2AMD,
+}
+_PCI_ADDRESS = "{pciDomain:04x}:{pciBus:02x}:{pciDevice:02x}.{pciFunction:x}"
 _NO_DRIVER = (vk.VK_ERROR_INCOMPATIBLE_DRIVER, vk.VK_ERROR_INITIALIZATION_FAILED)
 _lock = threading.Lock()
 
@@ -36,6 +41,9 @@ class Device:
     largest_buffer: int | None = None
     driver_id: int = 0  # a VkDriverId
     driver_info: str = ""  # such as "Mesa 26.2.3"
+    uuid: str = ""  # in hex
+    pci_address: str = ""  # such as 0000:03:00.0, where the driver tells
+    compute_units: int = 0  # only AMD's drivers tell
 
 
 class _Instance:
@@ -115,12 +123,8 @@ def device(index: int) -> Device:
         vk.VkPhysicalDeviceVulkan11Properties,
         vk.VkPhysicalDeviceVulkan12Properties,
         vk.VkPhysicalDeviceVulkan13Properties,
-    )
-    _, driver = _query(
-        library.vkGetPhysicalDeviceProperties2,
-        handle,
-        vk.VkPhysicalDeviceProperties2,
         vk.VkPhysicalDeviceDriverProperties,
+        *(struct for extension, struct in _OPTIONAL_PROPERTIES.items() if extension in _extensions(index)),
     )
     features = _features(index)
     features.update(name for name in vk.VkPhysicalDeviceVulkan12Properties.fields if more[name])
@@ -139,8 +143,11 @@ def device(index: int) -> Device:
         min(limits["maxComputeWorkGroupInvocations"], limits["maxComputeWorkGroupSize"][0]),
         limits["maxComputeSharedMemorySize"],
         min(more["maxMemoryAllocationSize"], more["maxBufferSize"], 2**31) // 256 * 256,  # as in heap.h
-        driver["driverID"],
-        driver["driverInfo"].decode(errors="replace"),
+        more["driverID"],
+        more["driverInfo"].decode(errors="replace"),
+        bytes(more["deviceUUID"]).hex(),
+        _PCI_ADDRESS.format(**more) if "pciBus" in more else "",
+        more.get("activeComputeUnitCount", 0),
     )
 
 

@@ -1,7 +1,7 @@
 """What the probe needs of vulkan_core.h, under its names. A test compares all this with the header."""
 
 import ctypes
-from ctypes import c_char, c_int32, c_uint32, c_uint64, c_void_p
+from ctypes import c_char, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 VK_API_VERSION_1_3 = 1 << 22 | 3 << 12
@@ -67,6 +67,7 @@ VkPhysicalDeviceLimits = Struct(
 VkPhysicalDeviceVulkan11Properties = Struct(
     112,
     50,
+    deviceUUID=(16, c_uint8 * 16),
     subgroupSupportedStages=(68, c_uint32),
     subgroupSupportedOperations=(72, c_uint32),
     maxMemoryAllocationSize=(104, c_uint64),
@@ -87,6 +88,15 @@ VkPhysicalDeviceVulkan13Properties = Struct(
     requiredSubgroupSizeStages=(28, c_uint32),
     maxBufferSize=(208, c_uint64),
 )
+VkPhysicalDevicePCIBusInfoPropertiesEXT = Struct(
+    32,
+    1000212000,
+    pciDomain=(16, c_uint32),
+    pciBus=(20, c_uint32),
+    pciDevice=(24, c_uint32),
+    pciFunction=(28, c_uint32),
+)
+VkPhysicalDeviceShaderCoreProperties2AMD = Struct(24, 1000227000, activeComputeUnitCount=(20, c_uint32))
 VkPhysicalDeviceFeatures2 = Struct(240, 1000059000)
 VkPhysicalDeviceFeatures = Struct(220, None, shaderInt64=(160, c_uint32), shaderInt16=(164, c_uint32))
 VkPhysicalDeviceVulkan11Features = Struct(64, 49, storageBuffer16BitAccess=(16, c_uint32))

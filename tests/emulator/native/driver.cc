@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstring>
 
 #include "streams.h"
 
@@ -62,6 +63,7 @@ int cuDriverGetVersion(int* version) { return *version = 13990, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "PTX emulator"), 0; }
+int cuDeviceGetUuid(char* uuid, int) { return memset(uuid, 0xee, 16), 0; }
 int cuMemGetInfo_v2(size_t* available, size_t* total) DO(*available = *total = 2ull << 30)
 
 int cuInit() { return 0; }

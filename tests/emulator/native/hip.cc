@@ -111,6 +111,8 @@ int hipGetDeviceCount(int* count) { return *count = kDevices, 0; }
 int hipGetDevice(int* device) { return *device = current_device, 0; }
 int hipSetDevice(int device) QUERY(check_device(device); current_device = device)
 int hipGetDevicePropertiesR0600(char* properties, int device) QUERY(check_device(device); describe(properties))
+int hipDeviceGetPCIBusId(char* text, int size, int device)
+    QUERY(check_device(device); snprintf(text, size, "eeee:%02x:00.0", device))
 int hipMemGetInfo(size_t* available, size_t* total) DO(*available = *total = kMemoryBytes)
 
 int hipMalloc(u64* address, size_t size) DO(own(*address = allocate_device(size)))
