@@ -64,6 +64,16 @@ def test_an_nvidia_driver_that_is_too_old_gives_way_to_vulkan(fleet, tmp_path):
     )
 
 
+def test_vulkan_keeps_to_the_card_that_cuda_is_allowed(fleet, tmp_path):
+    cards = (CARD | {"vendorID": 0x10DE, "uuid": number} for number in (0, 1))
+    mock = {"MOCK_VERSION": "12080", "MOCK_FIRST": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    environment = shim.environment(*cards) | mock
+    environment["LD_LIBRARY_PATH"] += os.pathsep + str(build_driver(tmp_path).parent)
+    said = self_test(fleet[0], environment, "--self-test")
+    assert "Running vulkan-baseline on vulkan:1" in said
+    assert "vulkan:0 (Big) is hidden by CUDA_VISIBLE_DEVICES='1'" in said
+
+
 def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(fleet):
     environment = shim.environment(CARD | {"broken": 1}, {"name": "Pipe"})
     said = self_test(fleet[0], environment, "--self-test")
@@ -71,6 +81,14 @@ def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(flee
     assert re.search(r"Passed over vulkan-baseline: .*vulkan", said)
     refused = tvmstack("verify", fleet[0], "--device", "vulkan:0", env=environment)
     assert refused.returncode == 1 and "Running" not in refused.stderr
+
+
+def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu(fleet):
+    environment = shim.environment(CARD | {"lose_after": 3}, validate=False)
+    said = self_test(fleet[0], environment, "--self-test")
+    assert "Running cpu-portable" in said and re.search(r"Passed over vulkan-baseline: .*was lost", said)
+    refused = tvmstack("verify", fleet[0], "--device", "vulkan", env=environment)
+    assert refused.returncode == 1 and re.search(r"^Error: .*was lost", refused.stderr, re.M)
 
 
 def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
@@ -91,6 +109,7 @@ def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
         finally:
             server.terminate()
         server.communicate(timeout=60)
+    assert server.returncode == 0
 
 
 def test_the_manual_brings_up_an_invented_gpu(fleet, tmp_path):
