@@ -29,7 +29,7 @@ def test_targets():
 
 def test_inspect(artifact):
     report = json.loads(tvmstack("inspect", artifact, "--json").stdout)
-    assert (report["format_version"], report["quant"], report["model"]["vocab_size"]) == (1, "q8", 259)
+    assert (report["format_version"], report["quant"], report["model"]["vocab_size"]) == (3, "q8", 259)
     assert re.search(r"cpu-portable .*runs here", tvmstack("inspect", artifact).stdout)
     one_error(tvmstack("inspect", artifact, "--kernels"), "no GPU kernels.*--target cuda")
 

@@ -91,7 +91,7 @@ def test_the_kernel_with_a_planted_fault_is_named(artifact, tmp_path, monkeypatc
     if kernel == "attention":
         done = in_process("verify", faulty)
         assert done.returncode == 1 and "FAILS: the kernel attention disagrees" in done.stdout
-        assert "may also be in write_pages" in done.stdout
+        assert "may also be in write_pages" in done.stdout and "may also be in write_pages" in found.problem
 
 
 def test_other_weights_than_the_sources_show_in_the_whole_model(artifact, tmp_path):
@@ -107,14 +107,6 @@ def test_other_weights_than_the_sources_show_in_the_whole_model(artifact, tmp_pa
 
 def test_a_short_context_gets_shorter_steps(artifact):
     assert selftest.run(artifact, "cpu", max_context=19).passed
-
-
-def test_a_library_from_before_the_self_test_says_so(artifact, tmp_path):
-    def strip(manifest):
-        return replace(manifest, libraries=tuple(replace(x, kernel_specs=()) for x in manifest.libraries))
-
-    done = in_process("verify", rewritten(artifact, tmp_path / "old", strip), "--self-test")
-    assert done.returncode == 1 and "has no self-test" in done.stderr
 
 
 def test_tensor_core_kernels_pass_on_the_emulator(tmp_path):

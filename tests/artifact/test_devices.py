@@ -10,9 +10,11 @@ from msgspec.structs import replace
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, KernelError
+from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.runtime import cuda, devices, loader, visibility
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
+from tvm_stack.runtime.options import LoadOptions
 
 DISCRETE, INTEGRATED, SOFTWARE = Card("big"), Card("small", integrated=True), Card("pipe", software=True)
 NEEDS = {
@@ -255,10 +257,10 @@ def test_auto_takes_no_software_device_even_as_the_last(machine, fleet):
 @pytest.mark.parametrize(("free", "words"), [(1000, "The model needs"), (10**9, "does not load")])
 def test_a_gpu_that_fails_to_load_gives_way_only_under_auto(machine, fleet, artifact, free, words):
     machine["cuda"].cards, machine["cuda"].free = [(DISCRETE,)], free
-    (runner,) = loader.load_runners([(artifact, fleet)], "auto", 1, 64, None, 1)
+    (runner,) = loader.load_runners([(artifact, fleet)], LoadOptions("auto", 1, 64, None, 1), FixedVariants())
     assert "Running cpu-portable" in runner.summary and words in runner.summary
     with pytest.raises(DeviceError, match=words):
-        loader.load_runners([(artifact, fleet)], "cuda", 1, 64, None, 1)
+        loader.load_runners([(artifact, fleet)], LoadOptions("cuda", 1, 64, None, 1), FixedVariants())
 
 
 @pytest.mark.parametrize("error", [KernelError, DeviceError])

@@ -52,7 +52,7 @@ def test_each_damaged_file_is_named(artifact, copy, damage):
 @pytest.mark.parametrize(
     ("edit", "pattern"),
     [
-        (lambda m: m.update(format_version=3, libraries=7), r"format version 3.*reads version 1 to 2.*build"),
+        (lambda m: m.update(format_version=4, libraries=7), r"format version 4.*reads version 1 to 3.*build"),
         (lambda m: m.update(tvm_version="0.9.0"), r"TVM 0.9.0.*TVM 0.27.*tvmstack build"),
         (lambda m: m.pop("model"), "manifest.json is damaged"),
         (lambda m: m.update(libraries=[]), "manifest.json is damaged"),

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 # A bundle never gets as far as the imports in these functions.
 UNREACHED = {
-    "api.py": {"build", "_add_targets", "tune", "bundle"},
+    "api.py": {"build", "_add_targets", "_search", "bundle"},
     "cli/common.py": {"_artifact_of"},
     "cli/verify.py": {"_compare"},
 }
@@ -53,7 +53,9 @@ def test_the_run_side_imports_only_what_a_bundle_carries():
     # Loading refuses an artifact with ranks before it gets here, where there is no torch.
     missing -= {f"runtime/parallel/group.py: {module}" for module in ("torch", "torch.distributed")}
     assert not missing, "Add the package to RUN_SIDE, or import our module at the top of the file."
-    assert not {place.parts[1] for place in files} & {"compiler", "frontend", "tuning"}
+    assert not {place.parts[1] for place in files} & {"compiler", "frontend"}
+    tuning = {place.stem for place in files if place.parts[1] == "tuning"}
+    assert tuning == {"__init__", "options", "records", "report"}  # for tuning among the carried variants
 
 
 def test_what_it_carries_is_installed_with_tvmstack():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.emulator import device, hip, inherited
 from tests.emulator.toolchain import HIP, build_hip, build_stand_ins
+from tests.quick_loads import skip_first_loads
 from tvm_stack.backends.rocm_runtime import runtime_library
 from tvm_stack.profiles import RocmProfile
 
@@ -37,7 +38,9 @@ def _worker(amd):
     start = (
         (hip.install, (scratch(), rocm_path(), runtime_library())) if amd else (device.install, (scratch(),))
     )
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
+    pool.submit(skip_first_loads)
+    return pool
 
 
 def environment(profile) -> dict[str, str]:

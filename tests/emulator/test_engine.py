@@ -18,8 +18,10 @@ from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
 from tvm_stack.engine.sampler import Sampler
+from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import plan_memory
+from tvm_stack.runtime.options import LoadOptions
 
 # So few rows that a batch of six takes two calls of the head.
 PROFILE = msgspec.structs.replace(PTX_ONLY, max_head_rows=4)
@@ -170,7 +172,9 @@ def test_a_library_without_the_switch_refuses_deterministic(built):
     with pytest.raises(
         RuntimeError, match=r"DeviceError: --deterministic .* Rebuild it with `tvmstack build"
     ):
-        emulate(PROFILE, load_runners, artifacts, "cuda", None, 16, None, 1, True)
+        emulate(
+            PROFILE, load_runners, artifacts, LoadOptions("cuda", None, 16, None, 1, True), FixedVariants()
+        )
 
 
 def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(llama, built):

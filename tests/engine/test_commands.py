@@ -65,10 +65,10 @@ def test_bench_prints_json_alone_on_stdout():
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
 @pytest.mark.parametrize("command", [["run", "hi"], ["bench"], ["verify"], ["serve", "--port", "0"]], ids=str)
 def test_deterministic_reaches_the_loader(artifact, monkeypatch, command, flags):
-    def load_runners(*arguments):
-        raise DeviceError(f"deterministic={arguments[-1]}")
+    def load_runners(artifacts, options, preparer):
+        raise DeviceError(f"deterministic={options.deterministic}")
 
-    monkeypatch.setattr("tvm_stack.runtime.loader.load_runners", load_runners)
+    monkeypatch.setattr("tvm_stack.loading.load_runners", load_runners)
     module = importlib.import_module(f"tvm_stack.cli.{command[0]}")
     result = CliRunner().invoke(getattr(module, command[0]), [str(artifact), *command[1:], *flags])
     assert str(result.exception) == f"deterministic={bool(flags)}"

@@ -13,8 +13,8 @@ from tests.models import run_interleaved
 from tests.tuning.helpers import GATED, HEAD, PROFILE, documented, spoiled
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.measure.worker import Worker
 from tvm_stack.tuning import models, search, setting
-from tvm_stack.tuning.worker import Worker
 
 
 def library(artifact):
@@ -34,7 +34,7 @@ def test_candidates_from_files(artifact, copy, tmp_path, monkeypatch):
     (folder / "by_panel.py").write_text(documented("python")[0])
     (folder / "layout.toml").write_text(documented("toml")[1])
     (folder / "sleep.py").write_text("import time\ntime.sleep(1e6)")
-    ask, find = Worker.ask, setting.find_subjects
+    ask, find = Worker.ask, setting.read_catalog
 
     def with_made_up_times(worker, method, *arguments, patience=None):
         if method == "time":
@@ -47,7 +47,7 @@ def test_candidates_from_files(artifact, copy, tmp_path, monkeypatch):
 
     steps = []
     monkeypatch.setattr(Worker, "ask", with_made_up_times)
-    monkeypatch.setattr(setting, "find_subjects", lambda *x: [s for s in find(*x) if s.name in (HEAD, GATED)])
+    monkeypatch.setattr(setting, "read_catalog", lambda *x: {name: find(*x)[name] for name in (HEAD, GATED)})
     monkeypatch.setattr(search.Search, "_proposals", lambda *_: iter(()))
     done = in_process("tune", copy, "--candidates", folder, "--budget", "1h", "--threads", 1, "--json")
     report = json.loads(done.stdout)
@@ -76,4 +76,4 @@ def test_a_model_with_other_bits_is_turned_down(artifact, copy):
     name = next(name for name, array in arrays.items() if array.dtype == np.float32)
     save_file({**arrays, name: arrays[name] * np.float32(1.001)}, path)
     with pytest.raises(Rejected, match="other bits"):
-        models.ModelPair((artifact, copy), f"{PROFILE.name}:0", 1, 32)
+        models.ModelPair((artifact, copy), ({}, {}), f"{PROFILE.name}:0", 1, 32)

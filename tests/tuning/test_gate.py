@@ -12,7 +12,7 @@ from tvm_stack.kernels.ops import Attention, GroupedLinear, Heads, Linear, Matri
 from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.tuning.bench import Bench, Setting
+from tvm_stack.tuning.bench import CompilingBench, Setting
 from tvm_stack.tuning.records import Record
 from tvm_stack.tuning.store import write_kernel
 
@@ -30,7 +30,7 @@ def bench():
     library = Library(PROFILE.name, "", Requirements("cpu", "", ""), 32, 8, 0, (), ())
     with tempfile.TemporaryDirectory() as scratch:
         setting = Setting(Path(), PROFILE, Choice(library, 0), 1, subjects, dict.fromkeys(OPS, Record()))
-        yield Bench(setting, Path(scratch))
+        yield CompilingBench(setting, Path(scratch))
 
 
 def check(bench, records, name, source):

@@ -16,7 +16,6 @@ from tvm_stack.errors import BuildError
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.ops import Linear, Matrix
-from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.profiles import resolve_target
 from tvm_stack.tuning import space, store
 from tvm_stack.tuning.records import Record, format_records, parse_records
@@ -93,8 +92,7 @@ def test_the_cached_build_notices_records(llama, records, monkeypatch):
 def test_every_generated_record_is_valid_and_survives_toml(target):
     (profile,) = resolve_target(target)
     schedule = schedule_of(BASE if profile == PROFILE else GpuTemplates(profile))
-    subject = Subject(NAME, (Linear(MATRIX),), (), 1, 0, Limits(512, 64, 2048))
-    moves = space.moves(subject, Record(), schedule)
+    moves = space.moves(Linear(MATRIX), Record(), schedule)
     assert moves
     for move in moves:
         made = {NAME: space.moved(Record(), schedule, move)}

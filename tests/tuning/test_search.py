@@ -10,12 +10,11 @@ from tests.tuning.helpers import GATED, HEAD, PROFILE, files_of
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.kernels.cpu import schedule
 from tvm_stack.measure.verdict import Rejected, judge, summarize
-from tvm_stack.tuning import search, session, setting
+from tvm_stack.measure.worker import Worker
+from tvm_stack.tuning import search, session
 from tvm_stack.tuning.options import parse_duration
-from tvm_stack.tuning.worker import Worker
 
 CHOICES = {schedule.MatmulSchedule: {"block_bytes": (111, 222), "prefetch_bytes": (333, 444)}}
-SUBJECTS = []  # of the shared artifact, once they are known
 
 
 class Machine:
@@ -26,7 +25,7 @@ class Machine:
 
     def ask(self, worker, method, *arguments, patience=None):
         self.now += 1
-        return getattr(self, method)(worker._setting.subjects, *arguments)
+        return getattr(self, method)(worker.setting.subjects, *arguments)
 
     def survey(self, subjects, name):
         return dict.fromkeys(subjects[name].buckets, {HEAD: 1e-2}.get(name, 1e-4))
@@ -50,7 +49,7 @@ class Machine:
         buckets = subjects[name].buckets
         return {str(b): [(seconds(best, b.rows), seconds(record, b.rows))] * rounds for b in buckets}
 
-    def compare_models(self, subjects, folder, prefill):
+    def compare_models(self, subjects, folder, winners, prefill):
         if isinstance(self.model, Exception):
             raise self.model
 
@@ -60,21 +59,16 @@ class Machine:
 
 @pytest.fixture
 def machine(monkeypatch):
-    machine, find, replace = Machine(), setting.find_subjects, session.replace_libraries
+    machine, replace = Machine(), session.replace_libraries
     monkeypatch.setattr(Worker, "ask", lambda *given, **named: machine.ask(*given, **named))
     monkeypatch.setattr(schedule, "CHOICES", CHOICES)
     clock = SimpleNamespace(monotonic=lambda: machine.now)
     for module in (tvm_stack.api, session, search):
         monkeypatch.setattr(module, "time", clock)
 
-    def found_once(*arguments):
-        SUBJECTS[:] = SUBJECTS or find(*arguments)
-        return SUBJECTS
-
     def without_compiling(artifact, manifest, backends, folder, *rest):
         replace(artifact, manifest, {}, folder, *rest)
 
-    monkeypatch.setattr(setting, "find_subjects", found_once)
     monkeypatch.setattr(session, "replace_libraries", without_compiling)
     return machine
 

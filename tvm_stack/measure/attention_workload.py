@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
-from tvm_stack.measure.compare import TOLERANCE, Array, within
+from tvm_stack.measure.compare import TOLERANCE, Array, Expected, within
 from tvm_stack.measure.device import Device, Guarded, Kernel, Launch, unwritten
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
@@ -48,7 +48,8 @@ class AttentionWorkload:
         values = reference.attention(
             op, self._inputs(everything), plan, pool, *self._sinks, tokens=self.sampled
         )
-        self.expected = within(values, max(op.kv_dtype, op.out_dtype, key=TOLERANCE.__getitem__))
+        allowed = within(values, max(op.kv_dtype, op.out_dtype, key=TOLERANCE.__getitem__)).allowed
+        self.expected = Expected(values, allowed, also="write_pages")
         self._cold_pool = functools.lru_cache(LAYOUTS)(self._fill)
 
     def _inputs(self, batch: Array) -> list[Array]:

@@ -62,7 +62,7 @@ class Gate:
     def _match_reference(self, batch: Array, out: Array) -> None:
         workload, rows = self._workload, np.isin(batch, self._workload.sampled)
         at, expected = np.searchsorted(workload.sampled, batch[rows]), workload.expected
-        _require(batch, out[rows], Expected(expected.values[at], expected.allowed[at]))
+        _require(batch, out[rows], Expected(expected.values[at], expected.allowed[at], also=expected.also))
 
     def _match_incumbent(self, batch: Array, out: Array) -> None:
         """The reference, and then the rows that it has no values for."""

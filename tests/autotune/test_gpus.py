@@ -1,0 +1,89 @@
+"""The first load and tuning on the CUDA emulator and on lavapipe, through the command line."""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+import tvm_stack
+from tests.autotune import planted
+from tests.emulator import process
+from tests.gpu.harness import PTX_ONLY
+from tests.models import save, tiny_model
+from tests.shared import made_once
+from tests.vulkan import building, tools
+
+# The command line, with races whose times are made up: the variants that are named first are the fastest.
+FAVOURING = """
+import sys
+from tvm_stack.runtime.tvm_import import import_tvm
+import_tvm()
+from tests.autotune.planted import favouring, made_up_times
+from tvm_stack.cli.main import main
+with made_up_times(favouring(*sys.argv.pop(1).split())):
+    main()
+"""
+GATED = "matrix_q8_128x64_gated"
+TARGETS = {"cuda": ("cuda-sm80", {"cubins": []}), "vulkan": ("vulkan-subgroup", {})}
+
+
+def source():
+    def write(folder):
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+        model = tiny_model(max_position_embeddings=48, **sizes, **heads)
+        tvm_stack.build(save(model, folder / "model"), "cpu-portable", output=folder / "cpu", variants="none")
+
+    return made_once("one layer", write) / "cpu"
+
+
+def on(kind):
+    """The environment of a process that sees the device, and what a build for it needs."""
+    if kind == "cuda":
+        return process.environment(PTX_ONLY), contextlib.nullcontext()
+    return tools.environment(validate=False), building.with_tools()
+
+
+def command(environment, favoured, *arguments):
+    words = [sys.executable, "-c", FAVOURING, favoured, *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, env=environment, timeout=900, check=False)
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_a_wrong_and_a_faulting_variant_are_passed_over(kind, tmp_path):
+    (target, fields), (environment, tools_at_hand) = TARGETS[kind], on(kind)
+    variants = planted.marked(target, "wrong", "faulting") | {"sound": "gemv.rows = 2"}
+    with tools_at_hand:
+        profile = planted.profile_with(target, tmp_path, variants, **fields)
+        built = planted.build(source(), profile, tmp_path / "built")
+    done = command(environment, "wrong faulting sound", "verify", built, "--self-test", "--device", kind)
+    assert done.returncode == 0 and done.stdout.split()[:2] == ["library", target], done.stderr
+    kernel = f"of {GATED}: the kernel linear_q8_128x64_gated"
+    assert f"Passed over the variant wrong {kernel} disagrees with its reference" in done.stderr
+    assert f"Passed over the variant faulting {kernel} faults" in done.stderr
+    assert "not run; `--device cpu-portable` checks it" in done.stdout
+    libraries = json.loads(command(environment, "", "inspect", built, "--json").stdout)["libraries"]
+    (record,) = next(each for each in libraries if each["target"] == target)["devices"].values()
+    assert record["chosen"][GATED] == "sound"
+
+
+def test_a_card_on_which_every_variant_faults_gives_way_to_the_cpu(tmp_path):
+    profile = planted.profile_with("cuda-sm80", tmp_path, {}, cubins=[])
+    built = planted.build(source(), profile, tmp_path / "built", always="faulting")
+    done = command(on("cuda")[0], "", "bench", built, "--repeat", 1)
+    assert done.returncode == 0, done.stderr
+    assert "cuda-sm80 fails its check on this device: the kernel linear_q8_128x64_gated faults" in done.stderr
+    assert "Running cpu-portable" in done.stderr
+
+
+def test_deterministic_takes_no_variant_that_sums_in_another_order(tmp_path):
+    tiles = "{ threads = 128, tokens = 16, rows = 32, depth = 64, slices = %d, pipeline_bytes = 49152 }"
+    variants = {"unsliced": f"tensor.gemm = [{tiles % 1}]", "alike": f"tensor.gemm = [{tiles % 2}]"}
+    profile = planted.profile_with("cuda-sm80", tmp_path, variants, cubins=[])
+    built, environment = planted.build(source(), profile, tmp_path / "built"), on("cuda")[0]
+    done = command(environment, "unsliced alike", "bench", built, "--repeat", 1, "--deterministic")
+    assert done.returncode == 0 and f"variant unsliced of {GATED}" in done.stderr, done.stderr
+    shown = command(environment, "", "inspect", built).stdout
+    assert ", deterministic: the kernels pass" in shown and " alike, " in shown and " unsliced, " not in shown
