@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm.runtime.vm import VirtualMachine
 
 from tvm_stack.artifact.manifest import SLOT_PREFIX
-from tvm_stack.errors import DeviceError
+from tvm_stack.errors import DeviceError, first_line
 from tvm_stack.runtime import code
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.selection import Symbol
@@ -24,7 +24,8 @@ def loading(folder: Path, choice: Choice) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError, MemoryError, LookupError, ValueError, AttributeError, TypeError) as error:
-        reason = str(error).strip().rpartition("\n")[2]
+        # A launch after a CUDA fault names it on the first line, and then gives the grid.
+        reason = first_line(error) if "CUDALaunch" in str(error) else str(error).strip().rpartition("\n")[2]
         raise DeviceError(f"Cannot load {folder / choice.library.file} on {choice.kind}: {reason}") from error
 
 

@@ -22,6 +22,7 @@ from tvm_stack.runtime.loader import import_tvm, make_runner
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
 from tvm_stack.runtime.parallel.local import LocalRanks, RankOptions
 from tvm_stack.runtime.parallel.place import Place
+from tvm_stack.runtime.visibility import hidden
 
 if TYPE_CHECKING:
     from tvm_stack.runtime.parallel.group import Group
@@ -48,6 +49,10 @@ def load_ranks(
     if place and place.rank:
         follow(folder, lambda: manifest, options, place)
     thread_count(options.threads)
+    if any(library.requires.device == "rocm" for library in manifest.of_rank(0).libraries):
+        # Choosing opens HIP. Torch must bring its own first, or the process has two and torch finds no GPU.
+        import_tvm()
+        importlib.import_module("tvm_stack.runtime.parallel.group")
     # What can be refused is refused before the slow start.
     _choose(manifest.of_rank(0), options.device, place or Place(0, size, 0, size, None))
     with ExitStack() as undo:
@@ -165,6 +170,8 @@ def _choose(manifest: Manifest, device: str, place: Place) -> Choice:
             f"{first.kind}:{first.index} on. Start them across machines with torchrun, or use --device cpu."
         )
     own = choose_device(manifest, f"{first.library.target}:{first.index + place.local_rank}")
+    if own.kind == "vulkan" and ":" not in device and own.card and (reason := hidden(own.card, own.index)):
+        raise DeviceError(f"Rank {place.rank} has no GPU: {reason}.")
     return replace(own, passed_over=first.passed_over)
 
 
