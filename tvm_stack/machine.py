@@ -16,6 +16,7 @@ from tvm_stack.profiles import (
     GpuProfile,
     Profile,
     RocmProfile,
+    derived_profiles,
     machine_of,
     resolve_target,
 )
@@ -53,7 +54,9 @@ def obstacle(profile: GpuProfile, index: int) -> str | None:
 
 
 def gpu_profiles(kind: str) -> list[GpuProfile]:
-    return [profile for profile in resolve_target(kind) if not isinstance(profile, CpuProfile)]
+    """The members of that family. For ROCm, the profiles of all other chips come before them."""
+    members = [profile for profile in resolve_target(kind) if not isinstance(profile, CpuProfile)]
+    return [*derived_profiles(), *members] if kind == "rocm" else members
 
 
 def runs_here(profile: Profile, software: bool = True) -> bool:
@@ -71,6 +74,16 @@ def runs_here(profile: Profile, software: bool = True) -> bool:
 def best_cpu_profile() -> CpuProfile:
     profiles = [p for p in resolve_target("cpu") if isinstance(p, CpuProfile) and runs_here(p)]
     return max(profiles, key=lambda profile: len(profile.requires))
+
+
+def device_targets(device: str) -> list[str]:
+    """What to build for a value of --device. The family `rocm` may lack the chips that this machine has."""
+    name = device.partition(":")[0]
+    if device == "auto":
+        return default_targets()
+    if name == "rocm":
+        return [profile.name for profile in gpu_profiles(name) if runs_here(profile)] or [name]
+    return [name]
 
 
 def default_targets() -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import platform
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -28,8 +28,8 @@ class _Named(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind", forbid
 class _Device(_Named, frozen=True, kw_only=True):
     schedule: str  # a name in schedules/, or a path from the profile's folder
     machine: str = ""  # the processor's, or a GPU's host's, as `uname -m` prints it; empty means this one's
-    max_step_tokens: Positive = 512  # scratch memory is planned for this many tokens
-    max_head_rows: Positive = 64  # and for this many rows of logits
+    max_step_tokens: Positive = 512  # the most tokens that a step may have
+    max_head_rows: Positive = 64  # the most rows of logits that are computed at once
 
 
 class CpuProfile(_Device, frozen=True, kw_only=True, tag="cpu"):
@@ -73,6 +73,11 @@ class Family(_Named, frozen=True, kw_only=True, tag="family"):
     machine: str = ""  # CPU profiles for another are left out; empty means the build machine's
 
 
+class _DerivedChip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    like: str  # the shipped profile of its generation
+    description: str
+
+
 GpuProfile = CudaProfile | RocmProfile | VulkanProfile
 Profile = CpuProfile | GpuProfile
 
@@ -84,9 +89,28 @@ def data_folder(name: str) -> Path:
 
 
 def shipped_profiles() -> list[Profile | Family]:
-    return [
-        read_profile(path) for path in sorted(data_folder("targets").glob("*.toml"), key=lambda p: p.stem)
-    ]
+    files = map(read_profile, data_folder("targets").glob("*.toml"))
+    return sorted([*files, *derived_profiles()], key=lambda profile: profile.name)
+
+
+def derived_profiles() -> list[RocmProfile]:
+    """For the AMD chips that have no file: a code object runs only on the chip that it was compiled for."""
+    return [_derive(name, chip) for name, chip in _derived_chips().items()]
+
+
+def _derived_chips() -> dict[str, _DerivedChip]:
+    """By the name of the target."""
+    path = data_folder("targets") / "rocm" / "chips.toml"
+    chips = _convert(read_toml(path), dict[str, _DerivedChip], path)
+    return {f"rocm-{name}": chip for name, chip in chips.items()}
+
+
+def _derive(name: str, chip: _DerivedChip) -> RocmProfile:
+    like = read_profile(data_folder("targets") / f"{chip.like}.toml")
+    assert isinstance(like, RocmProfile)
+    return msgspec.structs.replace(
+        like, name=name, description=chip.description, chip=name.removeprefix("rocm-")
+    )
 
 
 def resolve_target(target: str, near: Path | None = None, within: tuple[Path, ...] = ()) -> list[Profile]:
@@ -113,7 +137,10 @@ def _members(
     """`machine` is that of the enclosing family, if there is one. Each file takes one item of `room`."""
     if next(room, None) is None:
         raise BuildError(f"The family {within[0]} has over {_MOST_MEMBERS} members. Name fewer.")
-    path = _locate("targets", target, near)
+    derived = _derived_chips()
+    if target in derived:
+        return [_derive(target, derived[target])]
+    path = _locate("targets", target, near, derived)
     if path in within:
         raise BuildError(f"The profile {path} is a member of itself. Remove it from `members`.")
     profile = read_profile(path)
@@ -149,7 +176,8 @@ def read_schedule(profile: Profile, schema: type[T]) -> T:
     return _convert(tables, schema, path)
 
 
-def _locate(folder: str, name: str, near: Path) -> Path:
+def _locate(folder: str, name: str, near: Path, others: Iterable[str] = ()) -> Path:
+    """`others` are names that have no file, for the error's list of choices."""
     shipped = {path.stem: path for path in data_folder(folder).glob("*.toml")}
     if name in shipped:
         return shipped[name]
@@ -158,7 +186,7 @@ def _locate(folder: str, name: str, near: Path) -> Path:
             return path.resolve()
     raise BuildError(
         f"There is no {folder[:-1]} named {name!r:.300}. "
-        f"Choose one of {', '.join(sorted(shipped))}, or give the path of your own TOML file."
+        f"Choose one of {', '.join(sorted([*shipped, *others]))}, or give the path of your own TOML file."
     )
 
 

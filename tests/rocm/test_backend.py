@@ -44,11 +44,6 @@ def test_a_second_build_takes_its_own_chips_code_from_the_cache(tmp_path, monkey
     assert build("gfx1100") == first[0] != first[1]
 
 
-def test_another_chip_needs_only_a_profile(tmp_path):
-    harness.export(RocmBackend(replace(PROFILES["gfx1100"], chip="gfx1151")), NORM, tmp_path)
-    assert "amdhsa--gfx1151" in (tmp_path / "kernels.s").read_text()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -11,10 +11,10 @@ from tvm_stack.artifact.manifest import MANIFEST_FILE, Source
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.artifact.staging import clear_partial, recover
 from tvm_stack.artifact.writer import one_at_a_time
-from tvm_stack.compiler.options import default_targets
 from tvm_stack.errors import ArtifactError
 from tvm_stack.frontend.hub import Location, gguf_parts, locate
 from tvm_stack.frontend.kinds import is_tensor_file
+from tvm_stack.machine import device_targets
 from tvm_stack.profiles import data_folder, resolve_target
 from tvm_stack.tuning.store import local_stores
 
@@ -25,14 +25,14 @@ def cached_build(model: str, device: str, *others: str) -> Path:
         location = Location(file.parent, Source(str(file.resolve()), None))
     else:
         location = locate(model)
-    named = (default_targets() if each == "auto" else [each.partition(":")[0]] for each in (device, *others))
+    named = map(device_targets, (device, *others))
     targets = list(dict.fromkeys(target for each in named for target in each))
     key = hashlib.sha256(repr((location.source, targets, platform.machine())).encode())
     if not location.source.revision:
         files = gguf_parts(location.gguf) if location.gguf else sorted(location.folder.iterdir())
         stats = {path.name: path.stat() for path in files if path.is_file()}
         key.update(repr([(name, stat.st_size, stat.st_ctime_ns) for name, stat in stats.items()]).encode())
-    data = [path for name in ("targets", "schedules") for path in data_folder(name).glob("*.toml")]
+    data = [path for name in ("targets", "schedules") for path in data_folder(name).rglob("*.toml")]
     records = [
         store.path for name in targets for each in resolve_target(name) for store in local_stores(each)
     ]

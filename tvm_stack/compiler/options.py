@@ -8,7 +8,7 @@ from pathlib import Path
 from tvm_stack.artifact.weights import FORMATS, KV_DTYPES, Format
 from tvm_stack.compiler.recipe import Recipe
 from tvm_stack.errors import BuildError
-from tvm_stack.machine import default_targets as default_targets
+from tvm_stack.machine import default_targets
 from tvm_stack.profiles import Profile, resolve_target
 
 _MOST_RANKS = 128
