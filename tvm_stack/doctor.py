@@ -18,12 +18,12 @@ from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.backends.link import find_compiler, link
 from tvm_stack.bundling.checksums import check_runtime
 from tvm_stack.bundling.layout import CUDA_RUNTIME, Description, running_bundle
-from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
 from tvm_stack.runtime import cuda, devices, host
 from tvm_stack.runtime.drivers import GPU_KINDS, driver
 from tvm_stack.runtime.loader import import_tvm
 from tvm_stack.runtime.memory import format_bytes, plan_memory
+from tvm_stack.runtime.step_size import chip_name
 from tvm_stack.runtime.tensor_loader import check_room
 
 _TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
@@ -142,7 +142,7 @@ def _indices(kind: str) -> range:
 
 
 def _gpu(kind: str, index: int) -> str:
-    """Against what `--target KIND` builds."""
+    """Against every shipped profile that a build with no --target would consider."""
     problems = {profile.name: machine.obstacle(profile, index) for profile in machine.gpu_profiles(kind)}
     if all(problems.values()):
         raise DeviceError(list(problems.values())[-1])  # a family lists its least demanding member last
@@ -176,7 +176,8 @@ def _library(manifest: AnyManifest, library: Library, index: int) -> str:
     choice = devices.Choice(library, index)
     free = choice.free_memory()
     if isinstance(manifest, Manifest):
-        plan = plan_memory([(manifest.model, library)], free, None, None, MAX_BATCH, choice.card)
+        loads, chip = [(manifest.model, library)], chip_name(library, index)
+        plan = plan_memory(loads, free, None, None, None, choice.card, chip)
         room = f", with a context of {plan.max_context} tokens"
     else:
         check_room(library, free, None)

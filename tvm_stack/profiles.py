@@ -42,6 +42,8 @@ class CpuProfile(_Device, frozen=True, kw_only=True, tag="cpu"):
 
 
 class _Gpu(_Device, frozen=True, kw_only=True):
+    max_step_tokens: Positive = 2048
+    max_head_rows: Positive = 256
     subgroup_size: Literal[1, 8, 16, 32, 64]  # threads that can shuffle among themselves; 1 means none can
     max_threads_per_block: Positive
     shared_memory_bytes: Positive

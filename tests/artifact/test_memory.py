@@ -57,7 +57,7 @@ def test_the_plan_fills_its_budget(wide, budget, whole_context):
     plan = plan_of(wide, memory=budget)
     assert 0 <= budget - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes < plan.kv_bytes / plan.pages
     assert (plan.max_context == 131_072) == whole_context
-    assert (plan.step_divisor > 1) == (budget < 10**9)
+    assert (plan.step.tokens < 512) == (budget < 10**9)
 
 
 def test_budgets_just_under_and_just_over_the_need(wide):
@@ -102,7 +102,7 @@ def test_any_groups_fit_their_budget_and_hold_one_whole_sequence(windowed, windo
         except DeviceError as error:
             assert budget < 9e7 and "Raise --memory" in str(error)
             continue
-        planned, step = planned + 1, 512 // plan.step_divisor
+        planned, step = planned + 1, plan.step.tokens
         assert plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes <= budget
         groups = [plan.group(window) for each in windows for window in each]
         assert sum(group.pages for group in groups) * page <= plan.kv_bytes

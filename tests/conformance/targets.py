@@ -46,7 +46,7 @@ class Gpu:
             elif param.name in given:
                 arguments.append(given.pop(param.name))
             else:
-                arguments.append(param.array_type({"n": len(inputs[0])}))
+                arguments.append(param.array_type(dict.fromkeys(("n", "room"), len(inputs[0]))))
         if given:
             raise TypeError(f"The kernel has no parameter {', '.join(given)}.")
         result = site.run(self.profile, template, spec, arguments, twice)

@@ -10,7 +10,7 @@ from tvm_stack.engine.sampler import Sampler
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 from tvm_stack.runtime.packet import id_mask, needs_search, settings_of
 
-VOCAB, ROWS = 4321, 12  # three chunks, or five in small blocks
+VOCAB = 4321  # three chunks, or five in small blocks
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 1.0},
@@ -31,7 +31,7 @@ on_profiles = pytest.mark.parametrize("profile", FLOAT_PROFILES)
 def sample(logits, draws, allowed=slice(None), profile="ordinary", both_orders=False):
     inputs = np.float32(logits), settings_of(draws), id_mask(allowed, VOCAB)
     rest = {"first": 1, "search": needs_search(draws), "drawn": np.full(len(draws) + 1, 7, np.int32)}
-    drawn = Gpu(profile).call("sample", (VOCAB, ROWS), *inputs, twice=both_orders, **rest)
+    drawn = Gpu(profile).call("sample", (VOCAB,), *inputs, twice=both_orders, **rest)
     assert drawn[0] == 7
     return drawn[1:].tolist()
 

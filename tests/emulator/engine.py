@@ -112,6 +112,12 @@ def _round(model, jobs, cancel):
     return [done[index] for index in range(len(jobs))], steps, counts() - before
 
 
+def on_chip(artifact, capability, rounds, settings):
+    """`serve`, on a card that gives that compute capability."""
+    with mock.patch("tvm_stack.runtime.step_size.cuda", mock.Mock(capability=lambda index: capability)):
+        return serve(artifact, rounds, **settings)
+
+
 def misuse(artifact):
     """The runner's errors, in order."""
 

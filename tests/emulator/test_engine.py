@@ -106,6 +106,27 @@ def test_sampled_tokens_are_the_hosts_and_a_step_is_one_upload_and_one_graph(lla
         assert facts["allocated"] - constants == plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
 
 
+@pytest.mark.parametrize(
+    ("capability", "settings", "tokens"),
+    [(90, {}, 8192), (89, {}, 2048), (89, {"step_tokens": 4096}, 4096), (90, {"step_tokens": 10**6}, 8192)],
+)
+def test_one_library_allocates_for_the_step_of_the_card_that_it_meets(built, capability, settings, tokens):
+    _, facts = emulate(PROFILE, engine.on_chip, built(), capability, [], {"max_batch": 1, **settings})
+    plan, constants = facts["plan"], 4 * 6
+    assert plan.step.tokens == tokens
+    assert facts["allocated"] - constants == plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
+
+
+def test_a_step_that_has_shrunk_allocates_less_and_fills_its_scratch_memory(llama, built):
+    manifest = read_manifest(built())
+    plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 128, 1, step_tokens=512)
+    memory = plan.weight_bytes + plan.scratch_bytes // 3 + 8 * plan.kv_bytes // plan.pages
+    job = prompts(100)[0], {"temperature": 0, "max_tokens": 3}
+    ((done, steps, _),), facts = serve(built(), [[job]], memory=memory, max_batch=1)
+    assert len(steps[0]) == facts["plan"].step.tokens < 100 and facts["allocated"] <= memory + 4 * 6
+    assert done[0].token_ids == expected_tokens(llama[0], *job)
+
+
 def test_decoding_launches_only_graphs_and_sends_only_new_pages(built):
     short, long = ([(prompt, {"temperature": 0, "max_tokens": 5})] for prompt in prompts(1, 50))
     prefill = [(long[0][0], {"temperature": 0, "max_tokens": 1})]
@@ -133,7 +154,7 @@ def test_an_ending_a_cancellation_and_a_preemption_with_a_step_in_flight(llama, 
     expected = [expected_tokens(llama[0], *job) for job in jobs]
     jobs[0][1]["ignore_eos"] = False
     manifest = read_manifest(built())
-    plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 32, 4)
+    plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 32, 4, step_tokens=512)
     memory = plan.weight_bytes + plan.scratch_bytes + 5 * plan.kv_bytes // plan.pages
     settings = {"max_context": 32, "max_batch": 4, "memory": memory, "end_ids": [expected[0][4]], "cancel": 1}
     ((done, _, _),), facts = serve(built(), [jobs], **settings)

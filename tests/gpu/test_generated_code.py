@@ -10,7 +10,7 @@ from tvm_stack.kernels.ops import HeadNorm
 
 def test_the_sampling_kernels_fit_a_small_gpu_without_local_memory(tmp_path):
     backend = harness.backend("small")
-    harness.export_functions(backend, {"sample": sampling.sample(backend.templates.gpu, 4321, 12)}, tmp_path)
+    harness.export_functions(backend, {"sample": sampling.sample(backend.templates.gpu, 4321)}, tmp_path)
     used = harness.resources(tmp_path)
     assert len(used) == 5 and all(each["local"] == 0 and each["shared"] <= 16384 for each in used.values())
 

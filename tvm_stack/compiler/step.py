@@ -1,21 +1,25 @@
 """What a GPU library has around `layers` and `head`, so that a whole step can stay on the device.
 
-scratch() -> storage, which `layers` and `head` take as one more, last, argument
+scratch(the bytes of each buffer) -> storage, which `layers` and `head` take as one more, last, argument
 unpack, unpack_rows and sample: see `kernels/gpu/packet.py` and `kernels/gpu/sampling.py`
 
 The VM's pool would lend a function's storage to others once it returns, and frees it when memory is short.
-A recorded step keeps its addresses, so the runtime must own that storage instead.
+A recorded step keeps its addresses, so the runtime must own that storage instead. It also chooses the
+sizes, since only at load is it known how long a step the card has room for.
 """
+
+import math
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_stack.artifact.manifest import StepFunctions
+from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
 from tvm_stack.compiler.calls import operator_name, shape_of
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
 from tvm_stack.kernels.gpu import packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.profiles import GpuProfile
 
 _MODEL = ("layers", "head")
 
@@ -40,21 +44,65 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
     for name, function in (
         ("unpack", packet.unpack(gpu, tables)),
         ("unpack_rows", packet.unpack_rows(gpu)),
-        ("sample", sampling.sample(gpu, vocab_size, rows)),
+        ("sample", sampling.sample(gpu, vocab_size)),
     ):
         builder.add_func(function.with_attr("global_symbol", f"step_{name}"), f"step_{name}")
     mod = builder.get()
-    return mod, StepFunctions(tuple(sampling.workspace(gpu, vocab_size, rows).values()), not _allocates(mod))
+    workspace = tuple(sampling.workspace(gpu, vocab_size, rows).values())
+    return mod, StepFunctions(workspace, not _allocates(mod), _scratch_buffers(planned, gpu.profile))
+
+
+def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[ScratchBuffer, ...]:
+    """In the order of `_lift_storage`. The tensors of one buffer take turns, so it holds the largest."""
+    buffers = []
+    for name, bound in zip(_MODEL, (profile.max_step_tokens, profile.max_head_rows), strict=True):
+        bindings = [binding for block in planned[name].body.blocks for binding in block.bindings]
+        tensors = [b.value for b in bindings if operator_name(b.value) == "memory.alloc_tensor"]
+        for storage in bindings:
+            if planned_size(storage.value):
+                needs = [_need(tensor, bound) for tensor in tensors if tensor.args[0].same_as(storage.var)]
+                each, least = (max(column) for column in zip(*needs, strict=True))
+                buffers.append(
+                    ScratchBuffer(each, 0, least) if name == "layers" else ScratchBuffer(0, each, least)
+                )
+    return tuple(buffers)
+
+
+def _need(tensor: relax.Call, bound: int) -> tuple[int, int]:
+    """Its bytes for each token or row, and its fixed bytes.
+
+    A tensor that is not in proportion to their number always gets what it takes for `bound` of them.
+    """
+    kind, analyzer = tvm.DataType(tensor.ty.dtype.dtype), tvm.sym.Analyzer()
+    item = -(-kind.bits * kind.lanes // 8)
+    size = math.prod(tensor.ty.shape.values, start=tirx.const(item, "int64"))
+    variables: list[tirx.Var] = []
+    tvm_ffi.structural_walk(size, [(tirx.Var, variables.append)])
+
+    def at(count: int) -> int:
+        known = tvm_ffi.structural_map(size, (tirx.Var, lambda _: tirx.const(count, "int64")))
+        return int(analyzer.simplify(known))
+
+    # The planner gives storage only to a tensor with a bounded size, and only that number has a bound.
+    if variables and analyzer.can_prove_equal(size, variables[0] * at(1)):
+        return at(1), 0
+    return 0, at(bound)
 
 
 def _lift_storage(planned: tvm.IRModule, builder: relax.BlockBuilder) -> None:
+    calls = [value for value in bound_values(planned) if planned_size(value)]
+    sizes = [tirx.Var(f"bytes_{index}", "int64") for index in range(len(calls))]
     storage = [
-        relax.VarBinding(relax.Var("storage", v.ty), v) for v in bound_values(planned) if planned_size(v)
+        relax.VarBinding(
+            relax.Var("storage", call.ty),
+            builder.normalize(relax.Call(call.op, [relax.ShapeExpr([size]), *call.args[1:]])),
+        )
+        for call, size in zip(calls, sizes, strict=True)
     ]
     result = builder.normalize(relax.Tuple([binding.var for binding in storage]))
     body = relax.SeqExpr([relax.BindingBlock(storage)], result)
-    function = relax.Function([], body, result.ty, is_pure=False).with_attr("global_symbol", "scratch")
-    builder.add_func(builder.normalize(function), "scratch")
+    function = relax.Function([relax.Var("sizes", relax.ShapeType(sizes))], body, result.ty, is_pure=False)
+    builder.add_func(builder.normalize(function.with_attr("global_symbol", "scratch")), "scratch")
 
     slots = iter(range(len(storage)))
     for name in _MODEL:

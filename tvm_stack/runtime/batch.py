@@ -58,6 +58,9 @@ class Runner(Protocol):
     vocab_size: int  # width of the logits; the tokenizer may know fewer tokens
     max_context: int  # positions stay below this; the engine can always fit one such sequence in the pages
     max_step_tokens: int
+    max_batch: int  # the sequences in a step that its memory was planned for
+    max_step_pairs: int | None  # prompt tokens times keys that a long step should keep within
+    on_gpu: bool
     page_size: int  # tokens
     num_pages: int  # a page costs no memory until it is first written
     cache_pages: int  # how many idle pages are worth keeping for their prefixes, at the price of that memory

@@ -19,7 +19,7 @@ from tvm_stack.runtime import packet
 from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.cuda_queue import CudaQueue
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.memory import MemoryPlan, step_buffers
+from tvm_stack.runtime.memory import MemoryPlan, sampler_workspace, step_buffers
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.queue import PlainQueue, Queue, Staging, Tensor
 from tvm_stack.runtime.rocm_queue import RocmQueue
@@ -65,7 +65,7 @@ class GpuRunner(VmRunner):
         super().__init__(folder, manifest, choice, plan, threads, deterministic)
         library = choice.library
         assert library.step
-        kinds = step_buffers(manifest.model, library, self.max_context, plan.max_batch)
+        kinds = step_buffers(manifest.model, library, self.max_context, plan.step)
         self._rows, self._width = kinds["table 0"].shape
         self._packer = packet.Packer(self._rows, self._width, len(self.groups))
         self._padding_pages = [group.pages for group in self.groups]
@@ -78,7 +78,7 @@ class GpuRunner(VmRunner):
                 self.function(f"step_{name}") for name in ("unpack", "unpack_rows", "sample")
             )
             self._buffers = {name: self._empty(kind) for name, kind in kinds.items()}
-            self._workspace = [self._empty(kind) for kind in library.step.workspace]
+            self._workspace = [self._empty(kind) for kind in sampler_workspace(library, plan.step)]
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
             with queue.current():

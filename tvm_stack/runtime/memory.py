@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +16,11 @@ from tvm_stack.runtime.batch import PageGroup, group_windows
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner
 from tvm_stack.runtime.packet import RECORD, packet_size
+from tvm_stack.runtime.step_size import StepSize, cpu_sizes, gpu_sizes
 
 _SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 _SHARE_OF_SCRATCH = 0.25  # of what the weights leave; past it, steps get shorter
-_SHORTEST_STEP = 16  # tokens
+_LARGEST_SCRATCH = 2**31 - 1  # bytes in one buffer, so that a launch's count of elements fits an int32
 _IDLE_TOKENS = 16384  # kept in the prefix cache by default, or one whole context if that is more
 _PAGE_RECORDS = 1536  # bytes that the engine spends on a page: its tokens, and its entry in the prefix cache
 _MOST_PAGES = 2**31 - 1  # block tables are int32
@@ -33,8 +35,7 @@ class MemoryPlan:
     pages: int  # of the layers with the widest window, or with none
     cache_pages: int  # the most that are kept idle for their prefixes
     max_context: int
-    step_divisor: int  # steps and chunks of logits are this many times shorter than the library allows
-    max_batch: int = 64  # sequences in a step
+    step: StepSize
     narrower: tuple[PageGroup, ...] = ()  # the other groups of layers
 
     def group(self, window: int) -> PageGroup:
@@ -70,71 +71,146 @@ def plan_memory(
     free: int,
     limit: int | str | None,
     context: int | None,
-    sequences: int,
+    sequences: int | None,
     card: Card | None = None,
+    chip: str = "",
+    step_tokens: int | None = None,
 ) -> MemoryPlan:
     """For a model and, after it, its draft model, which gets as many pages in layers with the same window.
 
-    Without a `context`, it is the model's own as far as the budget allows.
+    Without a `context`, it is the model's own as far as the budget allows. Without `sequences` or
+    `step_tokens`, they are the device's. `chip` is as `step_size.chip_name` gives it.
     """
     model, library = loads[0]
     if context is not None and not 1 <= context <= model.max_context:
         raise DeviceError(
             f"A context of {context} tokens was asked for; this model takes 1 to {model.max_context}."
         )
-    asked = int(free * _SHARE_OF_FREE) if limit is None else parse_bytes(limit)
-    budget, on_host = min(asked, free), library.requires.device == "cpu"
-    weights = sum(byte_size(array) for _, lib in loads for each in lib.parameters for array in each.arrays)
-    costs: Counter[int] = Counter()  # of a page, by window
-    for window, size in _pages(loads):
-        costs[window] += size + _PAGE_RECORDS * (on_host and window not in costs)
+    budget = _Budget(loads, free, limit, context, card)
+    if library.requires.device == "cpu":
+        return _plan_for_cpu(budget, cpu_sizes(library, sequences))
+    return _plan_for_gpu(budget, *gpu_sizes(library, chip, step_tokens, sequences))
 
-    def planner(divisor: int) -> KvPlanner:
-        step = max(max(lib.max_step_tokens for _, lib in loads) // divisor, 1)
-        return KvPlanner(costs, model.page_size, step)
 
-    def spare(divisor: int) -> int:
-        return budget - weights - planner(divisor).least_bytes(context or model.max_context)
+def _plan_for_cpu(budget: "_Budget", sizes: list[StepSize]) -> MemoryPlan:
+    """Steps shrink for the sake of the whole context, unless it would not fit even then."""
+    needs_whole = budget.context or budget.holds_context(sizes[-1])
+    fitting = (s for s in sizes if budget.is_small_share(s) and (budget.holds_context(s) or not needs_whole))
+    return budget.plan(next(fitting, sizes[-1]))
 
-    # A shorter step touches only the start of each scratch buffer, and on the host the rest costs nothing.
-    # Steps shrink for the sake of the whole context, unless it would not fit even then.
-    divisor, scratch = 1, _scratch_bytes(loads) + _step_bytes(loads, context, sequences)
-    most = max(library.max_step_tokens // _SHORTEST_STEP, 1) if on_host else 1
-    share, whole_fits = (budget - weights) * _SHARE_OF_SCRATCH, context or spare(most) >= scratch // most
-    while divisor < most and scratch // divisor > min(share, spare(divisor) if whole_fits else budget):
-        divisor = min(2 * divisor, most)
-    scratch //= divisor
 
-    kv, room = planner(divisor), budget - weights - scratch
-    if (needed := kv.least_bytes(context or 1)) > room:
-        bound = "The budget is" if asked <= free else "The device has only"
-        raise DeviceError(
-            f"The model needs {format_bytes(weights + scratch + needed)}: weights {format_bytes(weights)} "
-            f"+ scratch {format_bytes(scratch)} + KV {format_bytes(needed)} "
-            f"for {kv.whole(context or 1) * model.page_size} tokens. {bound} {format_bytes(budget)}. "
-            "Raise --memory, lower --max-context, or build with a smaller --quant."
+def _plan_for_gpu(budget: "_Budget", generous: list[StepSize], modest: list[StepSize]) -> MemoryPlan:
+    """The first modest size that fits settles the context. A generous one must leave as much."""
+
+    def fits(size: StepSize) -> bool:
+        roomy = budget.holds_context(size) or (not budget.context and budget.is_small_share(size))
+        return roomy and not budget.oversized_scratch(size)
+
+    plain = budget.plan(next(filter(fits, modest), modest[-1]))
+    for size in filter(budget.is_small_share, generous):
+        with suppress(DeviceError):  # it does not fit, so the next smaller one is tried
+            if (plan := budget.plan(size)).max_context >= plain.max_context:
+                return plan
+    return plain
+
+
+class _Budget:
+    """What the memory holds beside steps of any one size."""
+
+    def __init__(
+        self,
+        loads: Sequence[tuple[ModelInfo, Library]],
+        free: int,
+        limit: int | str | None,
+        context: int | None,
+        card: Card | None,
+    ) -> None:
+        self.context = context  # as it was asked for
+        self._loads, self._card, self._given = loads, card, limit is not None
+        self._model, self._on_host = loads[0][0], loads[0][1].requires.device == "cpu"
+        asked = int(free * _SHARE_OF_FREE) if limit is None else parse_bytes(limit)
+        self._bytes, self._over_free = min(asked, free), asked > free
+        self._weights = sum(
+            byte_size(array) for _, library in loads for each in library.parameters for array in each.arrays
         )
-    caps = dict.fromkeys(kv.windows, _MOST_PAGES)
-    if card and card.largest_buffer:
-        _check_weights(loads, card)
-        caps = {
-            w: min(_pages_in_one_buffer(loads, card, w, kv.least(w, context or 1)), caps[w]) for w in caps
-        }
-    context = context or kv.longest_context(model.max_context, room, caps, sequences)
-    # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
-    at_once = 1 if limit is None and card and (card.integrated or card.software) else sequences
-    idle = _IDLE_TOKENS // model.page_size
-    for window in kv.windows if limit is None else kv.windows[1:]:  # a given budget is there to be filled
-        useful = kv.least(window, context, at_once) + idle
-        # On the host it costs nothing to let a caller that frees no page reach the whole context.
-        caps[window] = min(caps[window], max(useful, kv.whole(context) * (limit is None and on_host)))
-    groups = []
-    for window, pages in kv.split(context, room, caps).items():
-        # Unless it was given, do not take all of the machine's memory for old prefixes.
-        cached = max(idle, kv.least(window, context)) if limit is None and on_host else pages
-        groups.append(PageGroup(window, pages, min(cached, pages)))
-    size, (_, pages, cached) = sum(group.pages * costs[group.window] for group in groups), groups[0]
-    return MemoryPlan(weights, scratch, size, pages, cached, context, divisor, sequences, tuple(groups[1:]))
+        self._costs: Counter[int] = Counter()  # of a page, by window
+        for window, size in _pages(loads):
+            self._costs[window] += size + _PAGE_RECORDS * (self._on_host and window not in self._costs)
+
+    def is_small_share(self, size: StepSize) -> bool:
+        return self._scratch(size) <= (self._bytes - self._weights) * _SHARE_OF_SCRATCH
+
+    def holds_context(self, size: StepSize) -> bool:
+        needed = self._kv(size).least_bytes(self.context or self._model.max_context)
+        return self._weights + self._scratch(size) + needed <= self._bytes
+
+    def oversized_scratch(self, size: StepSize) -> str | None:
+        """Why the device cannot address one of the scratch buffers, or None if it can."""
+        largest = max(
+            (each for _, library in self._loads for each in scratch_sizes(library, size)), default=0
+        )
+        most = min((self._card and self._card.largest_buffer) or _LARGEST_SCRATCH, _LARGEST_SCRATCH)
+        if largest <= most:
+            return None
+        return (
+            f"A step of {size.tokens} tokens needs a buffer of {format_bytes(largest)}, and one on this "
+            f"device holds at most {format_bytes(most)}. Use another --device."
+        )
+
+    def plan(self, size: StepSize) -> MemoryPlan:
+        model, card, context, weights = self._model, self._card, self.context, self._weights
+        kv, scratch = self._kv(size), self._scratch(size)
+        room = self._bytes - weights - scratch
+        if (needed := kv.least_bytes(context or 1)) > room:
+            bound = "The device has only" if self._over_free else "The budget is"
+            raise DeviceError(
+                f"The model needs {format_bytes(weights + scratch + needed)}: "
+                f"weights {format_bytes(weights)} + scratch {format_bytes(scratch)} "
+                f"+ KV {format_bytes(needed)} for {kv.whole(context or 1) * model.page_size} tokens. "
+                f"{bound} {format_bytes(self._bytes)}. "
+                "Raise --memory, lower --max-context, or build with a smaller --quant."
+            )
+        caps = dict.fromkeys(kv.windows, _MOST_PAGES)
+        if card and card.largest_buffer:
+            _check_weights(self._loads, card)
+            for window in caps:
+                pages = _pages_in_one_buffer(self._loads, card, window, kv.least(window, context or 1))
+                caps[window] = min(pages, caps[window])
+        if problem := self.oversized_scratch(size):
+            raise DeviceError(problem)
+        context = context or kv.longest_context(model.max_context, room, caps, size.sequences)
+        groups = self._groups(kv, context, room, caps, size.sequences)
+        total, (_, pages, cached) = sum(g.pages * self._costs[g.window] for g in groups), groups[0]
+        return MemoryPlan(weights, scratch, total, pages, cached, context, size, tuple(groups[1:]))
+
+    def _groups(
+        self, kv: KvPlanner, context: int, room: int, caps: dict[int, int], sequences: int
+    ) -> list[PageGroup]:
+        card, thrifty = self._card, self._on_host and not self._given
+        # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
+        at_once = 1 if not self._given and card and (card.integrated or card.software) else sequences
+        idle, caps = _IDLE_TOKENS // self._model.page_size, dict(caps)
+        for window in kv.windows[1:] if self._given else kv.windows:  # a given budget is there to be filled
+            useful = kv.least(window, context, at_once) + idle
+            # On the host it costs nothing to let a caller that frees no page reach the whole context.
+            caps[window] = min(caps[window], max(useful, kv.whole(context)) if thrifty else useful)
+        groups = []
+        for window, pages in kv.split(context, room, caps).items():
+            # Unless it was given, do not take all of the machine's memory for old prefixes.
+            cached = max(idle, kv.least(window, context)) if thrifty else pages
+            groups.append(PageGroup(window, pages, min(cached, pages)))
+        return groups
+
+    def _kv(self, size: StepSize) -> KvPlanner:
+        return KvPlanner(self._costs, self._model.page_size, size.tokens)
+
+    def _scratch(self, size: StepSize) -> int:
+        if self._on_host:
+            return sum(_host_scratch(model, library, size) for model, library in self._loads)
+        return sum(
+            _gpu_scratch(model, library, self.context or model.max_context, size)
+            for model, library in self._loads
+        )
 
 
 def _pages(loads: Sequence[tuple[ModelInfo, Library]]) -> list[tuple[int, int]]:
@@ -177,36 +253,50 @@ def _pages_in_one_buffer(
     return pages
 
 
-def step_buffers(model: ModelInfo, library: Library, context: int, sequences: int) -> dict[str, ArrayType]:
+def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSize) -> dict[str, ArrayType]:
     """What a library with step functions keeps on its device from step to step."""
-    tokens, width = library.max_step_tokens, -(-context // model.page_size)
+    (tokens, head_rows, sequences), width = size.within(library), -(-context // model.page_size)
     rows, groups = min(sequences, tokens), len(group_windows(library.pool_windows))
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
         "packet": (packet_size(tokens, groups * rows, width),),
         **{f"table {group}": (rows, width) for group in range(groups)},
-        "rows": (library.max_head_rows,),
+        "rows": (head_rows,),
         "allowed": (-(-model.vocab_size // 32),),
     }
-    settings = ArrayType((library.max_head_rows, RECORD - 1), "float32")
+    settings = ArrayType((head_rows, RECORD - 1), "float32")
     return {"settings": settings, **{name: ArrayType(shape, "int32") for name, shape in shapes.items()}}
 
 
-def _step_bytes(loads: Sequence[tuple[ModelInfo, Library]], context: int | None, sequences: int) -> int:
-    """Those buffers, the sampler's workspace, and one page for the tokens that pad a step."""
-    arrays: list[ArrayType] = []
-    for model, library in loads:
-        if library.step:
-            buffers = step_buffers(model, library, context or model.max_context, sequences)
-            arrays += [*buffers.values(), *library.step.workspace, *library.pools]
-    return sum(map(byte_size, arrays))
+def scratch_sizes(library: Library, size: StepSize) -> list[int]:
+    """The bytes of each buffer that the library's `scratch` makes. Empty if it takes no sizes."""
+    tokens, rows, _ = size.within(library)
+    buffers = library.step.scratch if library.step else ()
+    return [each.size(tokens, rows) for each in buffers]
 
 
-def _scratch_bytes(loads: Sequence[tuple[ModelInfo, Library]]) -> int:
-    """On the host, the engine's logits count too: two chunks, and the sampler's rows."""
-    copies = sum(
-        (2 * lib.max_head_rows + 8) * model.vocab_size * 4
-        for model, lib in loads
-        if lib.requires.device == "cpu"
-    )
-    return copies + sum(library.scratch_bytes for _, library in loads)
+def sampler_workspace(library: Library, size: StepSize) -> list[ArrayType]:
+    """The first axis of each array is the rows. A library whose `scratch` takes no sizes fixes that too."""
+    assert library.step
+    if not library.step.scratch:
+        return list(library.step.workspace)
+    rows = size.within(library).head_rows
+    return [ArrayType((rows, *array.shape[1:]), array.dtype) for array in library.step.workspace]
+
+
+def _gpu_scratch(model: ModelInfo, library: Library, context: int, size: StepSize) -> int:
+    """With the step's buffers, the sampler's workspace, and one page for the tokens that pad a step."""
+    if not library.step:
+        return library.scratch_bytes
+    buffers = step_buffers(model, library, context, size).values()
+    arrays = [*buffers, *sampler_workspace(library, size), *library.pools]
+    return (sum(scratch_sizes(library, size)) or library.scratch_bytes) + sum(map(byte_size, arrays))
+
+
+def _host_scratch(model: ModelInfo, library: Library, size: StepSize) -> int:
+    """With the engine's logits: two chunks, and the sampler's rows.
+
+    A shorter step touches only the start of each buffer, and on the host the rest costs nothing.
+    """
+    whole = library.scratch_bytes + (2 * library.max_head_rows + 8) * model.vocab_size * 4
+    return whole * size.within(library).tokens // library.max_step_tokens

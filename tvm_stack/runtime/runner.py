@@ -19,8 +19,9 @@ from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import Batch, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
-from tvm_stack.runtime.memory import MemoryPlan, format_bytes, pool_windows
+from tvm_stack.runtime.memory import MemoryPlan, format_bytes, pool_windows, scratch_sizes
 from tvm_stack.runtime.program import Program, kernel_name, loading
+from tvm_stack.runtime.step_size import most_pairs
 from tvm_stack.runtime.tensors import allocate_pools, host_tensor, load_weights
 
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
@@ -49,8 +50,8 @@ class VmRunner:
         self.max_context = min(plan.max_context, model.max_context)
         self.groups: Sequence[PageGroup] = [plan.group(w) for w in group_windows(library.pool_windows)]
         _, self.num_pages, self.cache_pages = min(self.groups, key=lambda group: group.pages)
-        self.max_step_tokens = max(library.max_step_tokens // plan.step_divisor, 1)
-        self.head_rows = max(library.max_head_rows // plan.step_divisor, 1)
+        self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
+        self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
         self._input_vocab_size = model.input_vocab_size
         self._program = program = Program(folder, choice)
         self._device = program.device
@@ -63,7 +64,9 @@ class VmRunner:
             # The last arguments of both functions.
             self._constants = [weights, *[int(deterministic)] * library.switches_order]
             if library.step:
-                self._constants.append(vm["scratch"]())
+                sizes = scratch_sizes(library, plan.step)
+                # The `scratch` of a library that lists no buffers takes no argument.
+                self._constants.append(vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]())
         self._vm, self._layers, self._head = vm, vm["layers"], vm["head"]
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
         self._local = threading.local()

@@ -23,8 +23,21 @@ from tvm_stack.kernels.ops import Attention, Load
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.batch import group_windows
+from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
+
+
+def _planned_bounds(profile: Profile) -> dict[str, int]:
+    """The tokens and rows for which the memory planner decides which tensors share a buffer.
+
+    A GPU's buffers get their real sizes at load (see `compiler/step.py`). Sharing is decided for the step
+    that is taken when memory is short, since that is where a poor fit would cost context.
+    """
+    tokens, rows = profile.max_step_tokens, profile.max_head_rows
+    if isinstance(profile, CpuProfile):
+        return {"layers": tokens, "head": rows}
+    return {"layers": min(tokens, MODEST_TOKENS), "head": min(rows, MODEST_ROWS)}
 
 
 class Lowering:
@@ -53,7 +66,7 @@ class Lowering:
         self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]
         self.pool_windows = [op.window for _, op in layers]
         self._pool_index = {layer: index for index, (layer, _) in enumerate(layers)}
-        for name, bound in (("layers", self._profile.max_step_tokens), ("head", self._profile.max_head_rows)):
+        for name, bound in _planned_bounds(self._profile).items():
             attrs = {
                 "global_symbol": name,
                 "tir_var_upper_bound": {"n": bound},

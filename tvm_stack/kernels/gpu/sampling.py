@@ -54,19 +54,19 @@ def workspace(gpu: Gpu, vocab_size: int, rows: int) -> dict[str, ArrayType]:
     }
 
 
-def sample(gpu: Gpu, vocab_size: int, rows: int) -> tirx.PrimFunc:
-    """(logits, settings, allowed, *workspace, first, search, drawn), for up to `rows` rows.
+def sample(gpu: Gpu, vocab_size: int) -> tirx.PrimFunc:
+    """(logits, settings, allowed, *workspace, first, search, drawn), for up to the workspace's rows.
 
     A row of `settings` is a `Draw`, and `allowed` has a bit for each id. Tokens go to `drawn[first:]`.
     Unless `search` is 1, top-k and top-p are left out, and with them all but four of the launches.
     """
-    return _Sampling(gpu, vocab_size, rows).build()
+    return _Sampling(gpu, vocab_size).build()
 
 
 class _Sampling:
     _row: Expr  # of the current block
 
-    def __init__(self, gpu: Gpu, vocab_size: int, rows: int) -> None:
+    def __init__(self, gpu: Gpu, vocab_size: int) -> None:
         self._b = b = StepBuilder(gpu)
         n = b.dim("n")
         self._rows, self._vocab_size, self._threads = n.astype("int32"), vocab_size, gpu.threads(_THREADS)
@@ -74,8 +74,10 @@ class _Sampling:
         self._chunks = ceil_div(vocab_size, self._chunk_size)
         self._logits, self._settings = b.param("logits", (n, vocab_size)), b.param("settings", (n, SETTINGS))
         self._allowed = b.param("allowed", (ceil_div(vocab_size, 32),), "int32")
+        room = b.dim("room")
         self._peaks, self._leaders, self._peak, self._sums, self._found, self._total, self._masses = (
-            b.param(name, kind.shape, kind.dtype) for name, kind in workspace(gpu, vocab_size, rows).items()
+            b.param(name, (room, *kind.shape[1:]), kind.dtype)
+            for name, kind in workspace(gpu, vocab_size, 1).items()
         )
         self._first, self._search = b.number("first"), b.number("search")
         self._drawn = b.param("drawn", (b.dim("most"),), "int32")
