@@ -93,12 +93,12 @@ def scheduling(sequences: int = 256, context: int = 1000) -> None:
     random = np.random.default_rng(0)
     seconds: list[float] = []
     intake = Intake(TextInfo(), Path(), 50_000, 8192)
-    scheduler = Scheduler(PageAllocator(10**6), Limits(16, 8192, sequences, 4096, 1024))
+    scheduler = Scheduler(PageAllocator(10**6), Limits(16, 8192, sequences, 4096))
     for _ in range(sequences):
         scheduler.add(intake.completion(random.integers(50_000, size=context).tolist(), {}))
     while len(seconds) < 500:
         start = time.perf_counter()
-        step = scheduler.schedule()
+        step = scheduler.schedule(1024)
         if step.decode_only and len(step.requests) == sequences:
             seconds.append(time.perf_counter() - start)
         for request in step.readers:

@@ -59,6 +59,8 @@ def reference_logprobs(context):
 
 
 class FakeRunner:
+    max_batch, on_gpu, max_step_pairs = 64, False, None
+
     def __init__(self, logits_of=hashed_logits, max_context=128, max_step_tokens=32, num_pages=1024):
         self.vocab_size = VOCAB
         self.max_context = max_context
@@ -114,6 +116,7 @@ class FakeGpu(FakeRunner):
     """Samples for itself, and runs a step only when its results are read."""
 
     summary = "A fake GPU."
+    max_batch, on_gpu = 256, True
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)

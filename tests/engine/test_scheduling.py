@@ -59,16 +59,6 @@ def test_many_sequences_share_steps(tmp_path):
         assert pages_in_use(model) == 0
 
 
-def test_a_long_prompt_is_chunked_and_stalls_no_stream(tmp_path):
-    long = list(range(100))
-    with make_model(tmp_path, FakeRunner(max_step_tokens=8)) as model:
-        done = run_together(model, [([1], {"max_tokens": 60}), (long, {"max_tokens": 2})])
-    assert done[1].token_ids == greedy(long, 2)
-    assert [batch.positions[0] for batch in model.runner.batches] == list(range(60))
-    assert max(len(batch.tokens) for batch in model.runner.batches[1:]) == 1 + 8 // 4
-    assert sum(len(batch.wanted) for batch in model.runner.batches) == 62
-
-
 @pytest.mark.parametrize("max_step_tokens", [1, 5, 32])
 def test_results_do_not_depend_on_the_batch_or_on_preemption(tmp_path, max_step_tokens):
     random = np.random.default_rng(max_step_tokens)

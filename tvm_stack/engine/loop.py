@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tvm_stack.engine.pacing import Pacer
 from tvm_stack.engine.pools import Run, allocators
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduler import Limits, Scheduler, Step
@@ -45,13 +46,16 @@ class Engine:
     def __init__(self, runner: Runner, settings: EngineSettings, drafter: Drafter | None = None) -> None:
         self.stopped: str | None = None  # why it can no longer answer
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
-        self.max_batch = min(settings.max_batch, step_tokens)
+        self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
         pages, *others = allocators(runner)
-        self.scheduler = Scheduler(
-            pages,
-            Limits(runner.page_size, runner.max_context, self.max_batch, step_tokens, -(-step_tokens // 4)),
-            others,
+        limits = Limits(
+            runner.page_size, runner.max_context, self.max_batch, step_tokens, runner.max_step_pairs
         )
+        self.scheduler = Scheduler(pages, limits, others)
+        pause = None if settings.max_pause is None else settings.max_pause / 1000
+        self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
+        self._timed_from: float | None = None  # when the device began the work that has not been timed yet
+        self._untimed_tokens = 0  # of prompts, in that work
         self._batch_wait = settings.batch_wait / 1000  # seconds
         self._speculator = Speculator(drafter) if drafter else None
         self._drafted = self._accepted = 0
@@ -130,6 +134,7 @@ class Engine:
 
     def _gather(self) -> None:
         """Sleep until a request comes, then give others `batch_wait` to join it."""
+        self._restart_timing(None)
         self._accept(self._inbox.get())
         deadline = time.monotonic() + self._batch_wait
         with suppress(Empty):
@@ -160,8 +165,12 @@ class Engine:
         submitted = began
         try:
             if not self._flights:
-                step = self.scheduler.schedule(speculator.propose if speculator else None)
+                step = self.scheduler.schedule(
+                    self._pacer.prompt_tokens, speculator.propose if speculator else None
+                )
                 submitted = time.perf_counter()
+                if self._timed_from is None:
+                    self._timed_from = submitted
                 self._submit(step)
             step, drawn = self._flights[0]
             if drawn and not speculator:  # a guess needs the tokens before it
@@ -175,15 +184,32 @@ class Engine:
             for request in self._started():
                 self._fail(request, f"A step of the model failed: {reason}", error)
             self._flights.clear()
+            self._restart_timing(None)
             for group in self.scheduler.pools.groups:
                 group.clear_cache()  # it lists pages that the step may not have written
             self._probe()
             return
+        self._time(step)
         if speculator and step.decode_only:
             self._drafted += step.drafted
             speculator.record(
                 len(step.requests), step.drafted, submitted - began, time.perf_counter() - submitted
             )
+
+    def _time(self, step: Step) -> None:
+        """Tell the pacer of a step that has just been read."""
+        self._untimed_tokens += step.prompt_tokens
+        if not step.readers:
+            return  # nothing has waited for a GPU to finish it, so it is timed together with the next one
+        now = time.perf_counter()
+        assert self._timed_from is not None
+        if not step.drafted:
+            self._pacer.record(self._untimed_tokens, now - self._timed_from)
+        # A step that was queued behind this one starts on the device now, and not when it was submitted.
+        self._restart_timing(now if self._flights else None)
+
+    def _restart_timing(self, start: float | None) -> None:
+        self._timed_from, self._untimed_tokens = start, 0
 
     def _submit(self, step: Step) -> None:
         batch = step.batch
@@ -204,7 +230,7 @@ class Engine:
                 scheduler.remove(request)
         try:
             if scheduler.running or scheduler.waiting:
-                self._submit(scheduler.schedule())
+                self._submit(scheduler.schedule(self._pacer.prompt_tokens))
         finally:
             for request in step.readers:
                 request.pending = []

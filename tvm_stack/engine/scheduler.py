@@ -12,6 +12,8 @@ from tvm_stack.engine.pools import Pools, extend_digests
 from tvm_stack.engine.request import Request
 from tvm_stack.runtime.batch import Batch
 
+_SHORTEST_CUT = 512  # tokens; the limit on pairs makes no step shorter than this
+
 # Given the decoding requests and how many more tokens the step can take, a guess at each one's next tokens.
 Propose = Callable[[list[Request], int], list[list[int]]]
 
@@ -21,7 +23,7 @@ class Limits(NamedTuple):
     max_context: int
     max_batch: int
     step_tokens: int
-    shared_prefill_tokens: int  # prompt tokens in a step that also decodes; this bounds a stream's pauses
+    step_pairs: int | None = None  # prompt tokens times keys; it shortens steps far into a long prompt
 
 
 class Step(NamedTuple):
@@ -29,7 +31,11 @@ class Step(NamedTuple):
     requests: list[Request]
     readers: list[Request]  # one for each wanted row of logits
     drafted: int  # how many of its tokens are guesses
-    decode_only: bool
+    prompt_tokens: int  # those that are computed again after a preemption count too
+
+    @property
+    def decode_only(self) -> bool:
+        return not self.prompt_tokens
 
 
 class Scheduler:
@@ -71,8 +77,11 @@ class Scheduler:
         elif request in self.waiting:
             self.waiting.remove(request)
 
-    def schedule(self, propose: Propose | None = None) -> Step:
-        """Plan a step, and count its tokens as computed. There must be a request."""
+    def schedule(self, prompt_tokens: int, propose: Propose | None = None) -> Step:
+        """Plan a step, and count its tokens as computed. There must be a request.
+
+        If any request decodes in it, it takes no more than `prompt_tokens` of prompts.
+        """
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
@@ -84,8 +93,12 @@ class Scheduler:
                 continue
             if length - start == 1 and length > len(request.prompt):
                 decoding += 1
-            elif decoding:
-                budget = min(budget, limits.shared_prefill_tokens)
+            else:
+                if decoding:
+                    budget = min(budget, prompt_tokens)
+                if limits.step_pairs:
+                    keys = min(length, start + budget)
+                    budget = min(budget, max(limits.step_pairs // keys, _SHORTEST_CUT))
             request.computed = end = min(length, start + budget)
             budget -= end - start
             starts.append(start)
@@ -96,7 +109,7 @@ class Scheduler:
             raise RuntimeError(f"a sequence of {length} tokens does not fit in {self.pages.num_pages} pages")
         requests, decode_only = running[: len(starts)], decoding == len(starts)
         drafts = propose(requests, budget) if propose and decode_only else [[]] * len(requests)
-        return self._assemble(requests, starts, drafts, decode_only)
+        return self._assemble(requests, starts, drafts, decoding)
 
     def _admit(self) -> bool:
         if not self.waiting or not self._free_rows or self.waiting[0] is self._blocked:
@@ -195,7 +208,7 @@ class Scheduler:
         request.computed = request.published = request.prefix = request.reach = 0
 
     def _assemble(
-        self, requests: list[Request], starts: list[int], drafts: list[list[int]], decode_only: bool
+        self, requests: list[Request], starts: list[int], drafts: list[list[int]], decoding: int
     ) -> Step:
         tokens: list[int] = []
         positions: list[int] = []
@@ -227,4 +240,4 @@ class Scheduler:
             np.array(wanted, np.int32),
             np.ascontiguousarray(self._tables[1:, sequences, :width]),
         )
-        return Step(batch, requests, readers, drafted, decode_only)
+        return Step(batch, requests, readers, drafted, len(tokens) - drafted - decoding)

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from tvm_stack.artifact.tensors import TensorInfo
-from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
 from tvm_stack.engine.tensor_inputs import Array
 from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.runtime.tensor_step import TensorStep
@@ -64,7 +64,8 @@ class TensorEngine:
 
     def __init__(self, step: TensorStep, info: TensorInfo, settings: EngineSettings) -> None:
         self.stopped: str | None = None  # why it can no longer answer
-        self.max_batch = min(settings.max_batch, info.most_rows or settings.max_batch)  # rows
+        rows = settings.max_batch or MAX_BATCH
+        self.max_batch = min(rows, info.most_rows or rows)
         self.steps = self.rows = 0  # totals of what has succeeded
         self.seconds = 0.0
         self._step = step
