@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
 from tvm_stack.artifact.watch import Watch, steadily, watching
 from tvm_stack.bundling.layout import refuse_in_bundle
-from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
+from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import BuildError, RequestError, TrustError
 
 if TYPE_CHECKING:
@@ -168,9 +168,10 @@ def load(
     threads: int | None = None,
     max_context: int | None = None,
     memory: int | str | None = None,
-    max_batch: int = MAX_BATCH,
+    max_batch: int | None = None,
     batch_wait: float = 0,
     step_tokens: int | None = None,
+    max_pause: float | None = None,
     draft: PathLike | None = None,
     deterministic: bool = False,
     trust: Trust | None = None,
@@ -179,8 +180,9 @@ def load(
 
     The result is a `LanguageModel` or a `TensorModel`, whichever the artifact holds.
 
-    `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
-    in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
+    `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
+    `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
+    `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
     For a tensor-parallel artifact this starts the other ranks, and `threads` and `memory` are for each. Under
@@ -200,13 +202,18 @@ def load(
     from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.runtime.tensor_loader import load_tensor_step
 
-    settings = EngineSettings(max_batch, batch_wait, step_tokens)
+    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause)
     folder, keys, place = Path(path).expanduser(), trusted_keys(trust), launched_place()
 
     def read(watch: Watch) -> LanguageModel | TensorModel:
         manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
         if isinstance(manifest, TensorManifest):
-            unused = {"max_context": max_context, "step_tokens": step_tokens, "draft": draft}
+            unused = {
+                "max_context": max_context,
+                "step_tokens": step_tokens,
+                "max_pause": max_pause,
+                "draft": draft,
+            }
             if names := [
                 f"--{name.replace('_', '-')}" for name, value in unused.items() if value is not None
             ]:
@@ -217,7 +224,7 @@ def load(
         if draft is not None and draft != "ngram":
             artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
         check_tokenizers(artifacts)
-        options = device, threads, max_context, memory, max_batch, bool(deterministic)
+        options = device, threads, max_context, memory, max_batch, bool(deterministic), step_tokens
         runner, *small = load_runners(artifacts, *options)
         drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
         with ExitStack() as undo:

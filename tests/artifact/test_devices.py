@@ -56,6 +56,7 @@ class Driver:
 def machine(monkeypatch):
     drivers = {kind: Driver() for kind in ("cuda", "rocm", "vulkan")}
     monkeypatch.setattr(devices, "driver", drivers.__getitem__)
+    monkeypatch.setattr(loader, "chip_name", lambda library, index: library.requires.chip)
     return drivers
 
 

@@ -66,7 +66,7 @@ def test_bench_prints_json_alone_on_stdout():
 @pytest.mark.parametrize("command", [["run", "hi"], ["bench"], ["verify"], ["serve", "--port", "0"]], ids=str)
 def test_deterministic_reaches_the_loader(artifact, monkeypatch, command, flags):
     def load_runners(*arguments):
-        raise DeviceError(f"deterministic={arguments[-1]}")
+        raise DeviceError(f"deterministic={arguments[6]}")
 
     monkeypatch.setattr("tvm_stack.runtime.loader.load_runners", load_runners)
     module = importlib.import_module(f"tvm_stack.cli.{command[0]}")

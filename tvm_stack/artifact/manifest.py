@@ -95,11 +95,23 @@ class Launches(msgspec.Struct, frozen=True):
     step: int
 
 
+class ScratchBuffer(msgspec.Struct, frozen=True):
+    """One buffer of a GPU library's scratch memory. It takes the largest of these three needs."""
+
+    token_bytes: Count  # for each token of a step
+    row_bytes: Count  # for each row of logits
+    least_bytes: Count
+
+    def size(self, tokens: int, rows: int) -> int:
+        return max(self.token_bytes * tokens, self.row_bytes * rows, self.least_bytes)
+
+
 class StepFunctions(msgspec.Struct, frozen=True):
     """A GPU library's functions around `layers` and `head`, which `compiler/step.py` adds."""
 
     workspace: tuple[ArrayType, ...]  # what `sample` needs
     replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
+    scratch: tuple[ScratchBuffer, ...] = ()  # from format version 3 on; with none, `scratch` takes no sizes
 
 
 class Variants(msgspec.Struct, frozen=True):

@@ -12,7 +12,6 @@ import msgspec
 
 from tvm_stack import api
 from tvm_stack.artifact.keys import TRUST_VARIABLE, Keys, Trust, trusted_keys
-from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import TrustError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -57,7 +56,9 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 help="For weights, scratch and KV cache together, such as 2GB. Default: what is free.",
             ),
             click.option(
-                "--max-batch", type=int, default=MAX_BATCH, show_default=True, help="Sequences at once."
+                "--max-batch",
+                type=int,
+                help="Sequences at once. Default: up to 256 for a language model on a GPU, and otherwise 64.",
             ),
             click.option(
                 "--batch-wait",
@@ -69,7 +70,13 @@ def model_options(command: Command, replicas: bool = False) -> Command:
             click.option(
                 "--step-tokens",
                 type=int,
-                help="The most tokens in a step. Fewer make streams smoother. Default: the artifact's limit.",
+                help="The most tokens in a step. Default: 512 on a CPU; up to 2048 or 8192 on a GPU.",
+            ),
+            click.option(
+                "--max-pause",
+                type=float,
+                metavar="MS",
+                help="How long a prompt may delay each token of a stream. Default: 100, or 250 on a GPU.",
             ),
             click.option(
                 "--draft", metavar="ngram|ARTIFACT", help="Decode speculatively; the output stays the same."

@@ -17,7 +17,7 @@ from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
 
-_LANGUAGE_ONLY = ("max_context", "step_tokens", "draft", "behind_router")
+_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "behind_router")
 _TENSOR_ONLY = ("max_body",)
 
 

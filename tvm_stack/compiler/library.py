@@ -56,6 +56,8 @@ class LoweredLibrary:
             self._step: StepFunctions | None = None
             if isinstance(backend.templates, GpuTemplates):
                 planned, self._step = add_step_functions(planned, backend.templates.gpu)
+                bounds = profile.max_step_tokens, profile.max_head_rows
+                self._scratch_bytes = sum(buffer.size(*bounds) for buffer in self._step.scratch)
                 self._passes.record(planned, "AddStepFunctions")
             self._module = self._passes.run(planned, vm_passes())
 

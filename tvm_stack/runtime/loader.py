@@ -11,6 +11,7 @@ from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, choose_device, first_that_loads
 from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
+from tvm_stack.runtime.step_size import chip_name
 
 
 def load_runners(
@@ -19,8 +20,9 @@ def load_runners(
     threads: int | None,
     max_context: int | None,
     memory: int | str | None,
-    max_batch: int,
+    max_batch: int | None,
     deterministic: bool = False,
+    step_tokens: int | None = None,
 ) -> list[Runner]:
     """A model and, after it, any draft model, on one device and within one budget."""
     if drafts := [folder for folder, manifest in artifacts[1:] if manifest.ranks]:
@@ -30,15 +32,16 @@ def load_runners(
         from tvm_stack.runtime.parallel.local import RankOptions
         from tvm_stack.runtime.parallel.place import launched_place
 
-        options = RankOptions(
-            device, threads, max_context, None if memory is None else str(memory), max_batch, deterministic
-        )
+        budget = None if memory is None else str(memory)
+        options = RankOptions(device, threads, max_context, budget, max_batch, deterministic, step_tokens)
         return load_ranks(artifacts, options, launched_place())
     count = thread_count(threads)
     return first_that_loads(
         artifacts[0][1],
         device,
-        lambda choice: _load(artifacts, choice, count, max_context, memory, max_batch, deterministic),
+        lambda choice: _load(
+            artifacts, choice, count, max_context, memory, max_batch, deterministic, step_tokens
+        ),
     )
 
 
@@ -48,8 +51,9 @@ def _load(
     threads: int,
     max_context: int | None,
     memory: int | str | None,
-    max_batch: int,
+    max_batch: int | None,
     deterministic: bool,
+    step_tokens: int | None,
 ) -> list[Runner]:
     if deterministic and first.kind != "cpu" and not first.library.switches_order:
         raise DeviceError(
@@ -63,7 +67,8 @@ def _load(
     loads = [
         (manifest.model, choice.library) for (_, manifest), choice in zip(artifacts, choices, strict=True)
     ]
-    plan = plan_memory(loads, first.free_memory(), memory, max_context, max_batch, first.card)
+    free, chip = first.free_memory(), chip_name(first.library, first.index)
+    plan = plan_memory(loads, free, memory, max_context, max_batch, first.card, chip, step_tokens)
     # A draft model chooses no token, so it keeps the fast order.
     return [
         make_runner(folder, manifest, choice, plan, threads, deterministic and choice is first)

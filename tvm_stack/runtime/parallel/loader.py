@@ -22,6 +22,7 @@ from tvm_stack.runtime.loader import import_tvm, make_runner
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
 from tvm_stack.runtime.parallel.local import LocalRanks, RankOptions
 from tvm_stack.runtime.parallel.place import Place
+from tvm_stack.runtime.step_size import StepSize, chip_name
 
 if TYPE_CHECKING:
     from tvm_stack.runtime.parallel.group import Group
@@ -124,7 +125,8 @@ def _load(
         loads += [(m.model, choose_device(m, f"{choice.kind}:{choice.index}").library) for _, m in drafts]
         card = choice.card
         free = choice.free_memory() // (1 if card and not card.software else place.local_size)
-        return plan_memory(loads, free, options.memory, options.max_context, options.max_batch, card)
+        asked, chip = (options.memory, options.max_context), chip_name(choice.library, choice.index)
+        return plan_memory(loads, free, *asked, options.max_batch, card, chip, options.step_tokens)
 
     own = _step(group, "plan", plan)
     plans = [
@@ -183,6 +185,6 @@ def _tightest(own: MemoryPlan, plans: list[MemoryPlan]) -> MemoryPlan:
         pages=pages,
         cache_pages=cache_pages,
         max_context=min(plan.max_context for plan in plans),
-        step_divisor=max(plan.step_divisor for plan in plans),
+        step=StepSize(*map(min, zip(*(plan.step for plan in plans), strict=True))),
         narrower=tuple(map(least, windows)),
     )

@@ -22,8 +22,9 @@ class RankOptions(msgspec.Struct, frozen=True):
     threads: int | None
     max_context: int | None
     memory: str | None
-    max_batch: int
+    max_batch: int | None
     deterministic: bool
+    step_tokens: int | None
 
 
 class Orders(msgspec.Struct, frozen=True):
