@@ -47,7 +47,12 @@ def load_model(
     def read(watch: Watch) -> LanguageModel | TensorModel:
         manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
         if isinstance(manifest, TensorManifest):
-            unused = {"max-context": options.max_context, "step-tokens": settings.step_tokens, "draft": draft}
+            unused = {
+                "max-context": options.max_context,
+                "step-tokens": settings.step_tokens,
+                "max-pause": settings.max_pause,
+                "draft": draft,
+            }
             if names := [name for name, value in unused.items() if value is not None]:
                 raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")
             step = load_tensor_step(folder, manifest, options, tuner)

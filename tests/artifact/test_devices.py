@@ -60,6 +60,7 @@ def machine(monkeypatch):
     drivers = {kind: Driver() for kind in ("cuda", "rocm", "vulkan")}
     for module in (devices, visibility):
         monkeypatch.setattr(module, "driver", drivers.__getitem__)
+    monkeypatch.setattr(loader, "chip_name", lambda library, index: library.requires.chip)
     for prefix in ("CUDA", "HIP", "ROCR"):
         monkeypatch.delenv(f"{prefix}_VISIBLE_DEVICES", raising=False)
     return drivers

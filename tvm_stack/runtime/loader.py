@@ -11,6 +11,7 @@ from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
+from tvm_stack.runtime.step_size import chip_name
 from tvm_stack.runtime.tvm_import import import_tvm
 
 
@@ -67,8 +68,9 @@ def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, 
 def plan_for(loads: Sequence[tuple[Manifest, Choice]], options: LoadOptions, sharers: int = 1) -> MemoryPlan:
     """For models on one device, whose free memory is split among `sharers` processes."""
     first, libraries = loads[0][1], [(manifest.model, choice.library) for manifest, choice in loads]
-    free = first.free_memory() // sharers
-    return plan_memory(libraries, free, options.memory, options.max_context, options.max_batch, first.card)
+    free, chip = first.free_memory() // sharers, chip_name(first.library, first.index)
+    asked = options.memory, options.max_context, options.max_batch
+    return plan_memory(libraries, free, *asked, first.card, chip, options.step_tokens)
 
 
 def make_runner(

@@ -25,6 +25,7 @@ from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.local import LocalRanks
 from tvm_stack.runtime.parallel.place import Place
 from tvm_stack.runtime.preparer import Preparer
+from tvm_stack.runtime.step_size import StepSize
 from tvm_stack.runtime.tvm_import import import_tvm
 from tvm_stack.runtime.visibility import hidden
 
@@ -227,6 +228,6 @@ def _tightest(own: MemoryPlan, plans: list[MemoryPlan]) -> MemoryPlan:
         pages=pages,
         cache_pages=cache_pages,
         max_context=min(plan.max_context for plan in plans),
-        step_divisor=max(plan.step_divisor for plan in plans),
+        step=StepSize(*map(min, zip(*(plan.step for plan in plans), strict=True))),
         narrower=tuple(map(least, windows)),
     )
