@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tvm_stack
-from tests.artifact.copies import GREEDY, STORED, expected
+from tests.artifact.copies import GREEDY, STORED, expected, rehash
 from tests.autotune import planted
 from tests.autotune.planted import GATED, HEAD, favouring, made_up_times
 from tests.command_line import in_process
@@ -159,6 +159,20 @@ def test_a_fault_that_only_the_whole_model_shows_is_blamed_on_its_variant(sound,
     with made_up_times(favouring("wide", "near")), pytest.warns(match="it fell over"):
         picks = selection(sound).variants
     assert (picks[GATED], picks[HEAD]) == ("near", "wide")
+
+
+@pytest.mark.parametrize(("shift", "loads"), [(1.1, True), (8, False)])
+def test_stored_answers_that_are_far_off_stop_the_load(artifact, tmp_path, shift, loads):
+    """The answers are moved, as coarse weights would move the model."""
+    copy = shutil.copytree(artifact, tmp_path / "copy")
+    answers = json.loads((copy / "selftest.json").read_text())
+    answers["logprobs"] = (np.array(answers["logprobs"]) - shift).tolist()
+    (copy / "selftest.json").write_text(json.dumps(answers))
+    with pytest.warns(match="nats from") if loads else pytest.raises(KernelError, match="nats from"):
+        assert "nats from" in selection(rehash(copy), device=BEST_VARIANT, autotune=False).summary[0]
+    assert (
+        in_process("verify", copy, "--self-test", "--device", BEST_VARIANT, "--no-autotune").returncode == 1
+    )
 
 
 def test_timings_from_a_busy_machine_are_taken_again(sound):

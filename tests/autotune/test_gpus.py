@@ -25,6 +25,27 @@ from tvm_stack.cli.main import main
 with made_up_times(favouring(*sys.argv.pop(1).split())):
     main()
 """
+# The search, for one matrix and the candidates' files alone. Whatever is timed second is twice as fast.
+SEARCHING = """
+import sys
+from tvm_stack.runtime.tvm_import import import_tvm
+import_tvm()
+from tvm_stack.cli.main import main
+from tvm_stack.measure.worker import Worker
+from tvm_stack.tuning import search, setting
+
+def halved(worker, method, *arguments, ask=Worker.ask, known={}, **options):
+    if method not in ("time", "time_models"):
+        return ask(worker, method, *arguments, **options)
+    if method not in known:
+        known[method] = ask(worker, method, *arguments[:3], *[1][: len(arguments)], **options)
+    return {size: [(1, 0.5)] * 6 for size in known[method]}
+
+name, read = sys.argv.pop(1), setting.read_catalog
+setting.read_catalog = lambda *given: {name: read(*given)[name]}
+Worker.ask, search.Search._proposals = halved, lambda *_: iter(())
+main()
+"""
 GATED = "matrix_q8_128x64_gated"
 TARGETS = {"cuda": ("cuda-sm80", {"cubins": []}), "vulkan": ("vulkan-subgroup", {})}
 
@@ -87,3 +108,22 @@ def test_deterministic_takes_no_variant_that_sums_in_another_order(tmp_path):
     assert done.returncode == 0 and f"variant unsliced of {GATED}" in done.stderr, done.stderr
     shown = command(environment, "", "inspect", built).stdout
     assert ", deterministic: the kernels pass" in shown and " alike, " in shown and " unsliced, " not in shown
+
+
+@pytest.mark.parametrize("kind", TARGETS)
+def test_the_search_finds_a_gpu_kernel_and_the_next_load_takes_it(kind, tmp_path):
+    (target, fields), (environment, tools_at_hand) = TARGETS[kind], on(kind)
+    environment |= {"TVMSTACK_RECORDS": str(tmp_path / "records")}
+    (folder := tmp_path / "candidates").mkdir()
+    (folder / "mine.toml").write_text(f"[tuned]\nversion = 1\n[tuned.{GATED}]\ngemv.rows = 2\n")
+    profile = planted.profile_with(target, tmp_path, {}, max_step_tokens=48, **fields)
+    with tools_at_hand:
+        built = tvm_stack.build(source(), profile, output=tmp_path / "built")
+    options = "--device", kind, "--profile", profile, "--candidates", folder, "--budget", "1h", "--json"
+    words = [sys.executable, "-c", SEARCHING, GATED, "tune", *map(str, (built, *options))]
+    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=900, check=False)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["changed"] and [each["winner"] for each in report["kernels"]] == ["gemv.rows = 2"]
+    assert command(environment, "tuned", "bench", built, "--repeat", 1, "--device", kind).returncode == 0
+    assert "tuned (gemv.rows = 2)" in command(environment, "", "inspect", built).stdout

@@ -43,6 +43,7 @@ class DeviceRecord(msgspec.Struct, omit_defaults=True):
     device: str
     state: State = "checked"
     failure: str = ""  # why the library is not used
+    doubt: str = ""  # a problem of the self-test that is small enough to come from rounded weights
     outcomes: dict[str, dict[str, Outcome]] = {}  # by entry of the catalog, and then by variant
     chosen: dict[str, str] = {}  # the variants with which the self-test passed
     answers: bool = False  # the whole model has been compared with its stored answers, or has none

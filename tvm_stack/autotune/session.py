@@ -230,8 +230,9 @@ class Session:
                 return
             self._note(f"  {len(catalog) + 1}/{len(catalog) + 1} the whole model")
             status, kernel, test = self._self_test(picks)
-            if test.passed:
+            if test.loads:
                 self.test, record.chosen, record.answers = test, picks, not self._job.part
+                record.doubt = test.problem or ""
                 return
             self._worker.close()  # what went wrong may have damaged its memory
             blamed = [name for name, entry in catalog.items() if kernel in entry.variants[0].functions]

@@ -90,9 +90,9 @@ class Autotuner:
         self.tests[target] = test = check_answers(
             model, folder, manifest, self.tests.get(target, SelfTest(0))
         )
-        if not test.passed:
+        if not test.loads:
             raise KernelError(f"The library {target} fails its check: {test.problem}.")
-        record.answers = True
+        record.answers, record.doubt = True, test.problem or ""
         store.write(job.mode, record)
 
     def job(
@@ -141,8 +141,9 @@ class Autotuner:
         self.tests |= {target: session.test} if session.test else {}
         if record.state != "failed":
             self.note(f"Done in {time.monotonic() - start:.1f} s: {describe(record)}.")
-            for reason in record.rejected if not self._options.progress else ():  # else the summary has them
-                warnings.warn(f"Passed over the variant {reason}.", stacklevel=1)
+            if not self._options.progress:  # a command shows these in its summary
+                for line in Selection(rejected=record.rejected, doubt=record.doubt).summary:
+                    warnings.warn(line, stacklevel=1)
         return record
 
 
@@ -154,7 +155,7 @@ def selected(job: Job, record: DeviceRecord) -> Choice:
             "`tvmstack verify` checks it again."
         )
     usable = {name: tuple(record.usable(name)) for name in job.catalog}
-    selection = Selection(usable=usable, rejected=record.rejected, state=record.state)
+    selection = Selection(usable=usable, rejected=record.rejected, doubt=record.doubt, state=record.state)
     return with_variants(dataclasses.replace(job.choice, selection=selection), job.catalog, record.chosen)
 
 

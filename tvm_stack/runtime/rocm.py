@@ -85,7 +85,7 @@ def obstacle(requires: Requirements, index: int) -> str | None:
         unset = f"unset {_OVERRIDE}, " if os.environ.get(_OVERRIDE) else ""
         return (
             f"The GPU rocm:{index} is {_reported_chip(index)}, and the library is for {requires.chip}: "
-            f"{unset}build with a profile whose `chip` is {found}, or use Vulkan."
+            f"{unset}build with `--target rocm-{found}`, or use Vulkan."
         )
     for needed, most, what, field in (
         (requires.threads, properties.maxThreadsPerBlock, "threads", "max_threads_per_block"),

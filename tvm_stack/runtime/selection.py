@@ -18,9 +18,13 @@ class Selection:
     variants: Mapping[str, str] = field(default_factory=dict)  # the chosen one of each matrix and attention
     usable: Mapping[str, Sequence[str]] = field(default_factory=dict)  # and all that passed, fastest first
     rejected: tuple[str, ...] = ()  # each variant that failed on this device, with the reason
+    doubt: str = ""  # what the self-test found, where rounded weights may be the cause
     state: str = "unchecked"  # unchecked, checked, provisional, timed or tuned
 
     @property
     def summary(self) -> list[str]:
         """Lines for people, at each start."""
-        return [f"Passed over the variant {reason}." for reason in self.rejected]
+        lines = [f"Passed over the variant {reason}." for reason in self.rejected]
+        if self.doubt:
+            lines.append(f"In the self-test, {self.doubt}. A larger --quant may answer better.")
+        return lines

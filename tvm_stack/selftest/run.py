@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
 from tvm_stack.engine.model import LanguageModel
@@ -14,7 +14,7 @@ from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.selftest.answers import Answers, allowed_divergence, log_softmax
 from tvm_stack.selftest.kernels import KernelChecker
-from tvm_stack.selftest.result import SelfTest
+from tvm_stack.selftest.result import MARGIN, SelfTest
 
 # New tokens of two sequences in each step. Kernels choose their variants by the total.
 _STEPS = [(1, 0), (1, 1), (5, 1), (13, 0), (1, 19), (70, 1)]
@@ -47,8 +47,20 @@ def check_answers(model: LanguageModel, folder: Path, manifest: Manifest, kernel
     """Adds the comparison with the stored answers, if there are any, to the result for its kernels."""
     if ANSWERS_FILE not in manifest.files:
         return kernels
-    divergence, problem = _whole_model(model, Answers.read(folder), manifest)
-    return msgspec.structs.replace(kernels, divergence=divergence, problem=problem)
+    try:
+        divergence, gap = _whole_model(model, Answers.read(folder))
+    except GenerationError as error:
+        return replace(kernels, problem=f"each kernel agrees, but the whole model fails: {error}")
+    most, problem = allowed_divergence(manifest), None
+    if not divergence <= most:
+        problem = (
+            f"each kernel agrees, but the whole model is {divergence:.3g} nats from its source's stored "
+            f"answers, where {most:g} is allowed"
+        )
+    elif not gap <= _TIE:
+        problem = f"each kernel agrees, but greedy decoding chose a token {gap:.2g} nats below the likeliest"
+    tolerable = bool(problem and divergence <= MARGIN * most and gap <= MARGIN * _TIE)
+    return replace(kernels, divergence=divergence, problem=problem, tolerable=tolerable)
 
 
 def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
@@ -73,29 +85,15 @@ def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
             done += counts
 
 
-def _whole_model(
-    model: LanguageModel, answers: Answers, manifest: Manifest
-) -> tuple[float | None, str | None]:
-    """Through the engine, at full speed. That shows what tracing hides: barriers, graphs and sampling."""
+def _whole_model(model: LanguageModel, answers: Answers) -> tuple[float, float]:
+    """The divergence from the answers, and the most nats by which a greedy token trails the likeliest.
+
+    It runs through the engine, at full speed. That shows what tracing hides: barriers, graphs and sampling.
+    """
     tokens = answers.tokens[: max(model.runner.max_context - _DECODED, 1)]
     room = min(model.runner.max_context - len(tokens), _DECODED)
-    try:
-        drawn = model.complete(
-            tokens, temperature=0, max_tokens=room, ignore_eos=True, repetition_penalty=1.0
-        )
-        logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
-    except GenerationError as error:
-        return None, f"each kernel agrees, but the whole model fails: {error}"
-    divergence, most = answers.divergence(logits[: len(tokens)]), allowed_divergence(manifest)
-    if not divergence <= most:
-        return divergence, (
-            f"each kernel agrees, but the whole model is {divergence:.3g} nats from its source's stored "
-            f"answers, where {most:g} is allowed"
-        )
-    for row, token in zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False):
-        if row[token] < row[model.drawable_ids].max() - _TIE:
-            return (
-                divergence,
-                f"each kernel agrees, but greedy decoding chose {token}, which is not the likeliest",
-            )
-    return divergence, None
+    drawn = model.complete(tokens, temperature=0, max_tokens=room, ignore_eos=True, repetition_penalty=1.0)
+    logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
+    pairs = zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False)
+    gaps = [row[model.drawable_ids].max() - row[token] for row, token in pairs]
+    return answers.divergence(logits[: len(tokens)]), float(np.max(gaps, initial=0))

@@ -9,7 +9,7 @@ from tvm_stack.engine.tensor_inputs import check_inputs
 from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.tensor_runner import TensorRunner
 from tvm_stack.selftest.kernels import KernelChecker
-from tvm_stack.selftest.result import SelfTest
+from tvm_stack.selftest.result import MARGIN, SelfTest
 from tvm_stack.selftest.tensor_answers import difference, read_answers
 
 # The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
@@ -44,4 +44,6 @@ def tensor_self_test(runner: TensorRunner, folder: Path, manifest: TensorManifes
         for name, error in errors.items()
         if not error <= limit
     )
-    return SelfTest(len(checker.checked), problem=next(problems, None), errors=errors, limit=limit)
+    problem = next(problems, None)
+    tolerable = bool(problem) and all(error <= MARGIN * limit for error in errors.values())
+    return SelfTest(len(checker.checked), None, None, problem, tolerable, errors, limit)
