@@ -18,9 +18,12 @@ from tests.models import BEST_VARIANT, run_interleaved
 from tests.shared import made_once
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune import session
+from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.errors import BuildError, DeviceError, KernelError
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.measure.catalog import read_catalog
+from tvm_stack.runtime.devices import choose_device
+from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.server.status import Status
 
 SOUND = {
@@ -182,6 +185,16 @@ def test_timings_from_a_busy_machine_are_taken_again(sound):
         again = selection(sound)
     assert again.state == "timed" and again.variants[GATED] == "near"
     assert {request[0] for request in asked} == {"fit", "race", "prove"}
+
+
+def test_a_devices_speed_is_measured_once_and_not_with_the_timing_off(sound, monkeypatch):
+    manifest = read_manifest(sound)
+    place = sound, manifest, choose_device(manifest, "cpu"), 1
+    assert Autotuner(LoadOptions(autotune=False)).seconds(*place) is None
+    with made_up_times(favouring()):
+        seconds = Autotuner(LoadOptions()).seconds(*place)
+    monkeypatch.setattr(session, "Session", None)
+    assert seconds > 0 and Autotuner(LoadOptions(autotune=False)).seconds(*place) == seconds
 
 
 def test_loads_that_start_together_do_the_work_once(sound):

@@ -51,9 +51,8 @@ def signed(home):
     wrapped.save_pretrained(save(model, home / "source"))
     fields = msgspec.to_builtins(PROFILES["ordinary"])
     (home / "gpu.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items()))
-    artifact = tvm_stack.build(
-        home / "source", [BEST_VARIANT, home / "gpu.toml"], "f32", output=home / "model"
-    )
+    targets = [BEST_VARIANT, home / "gpu.toml"]
+    artifact = tvm_stack.build(home / "source", targets, "f32", output=home / "model", variants="few")
     for key in ("key", "other"):
         in_process("keygen", home / key).check_returncode()
     in_process("sign", artifact, "--key", home / "key").check_returncode()
@@ -149,6 +148,14 @@ def test_reports(home, bundle):
     assert doctor["builds"] == [] and BEST_VARIANT in doctor["artifact_runs"] and checks["bundle"]["ok"]
     assert checks["CUDA runtime"]["detail"].startswith(str(bundle)) and "C++ compiler" not in checks
     assert "schedule" not in checks["rocm:0"]["detail"]
+
+
+def test_tune_chooses_among_the_carried_variants(home, bundle, signed):
+    launcher = bundle / "tvmstack"
+    report = json.loads(start(home, launcher, "tune", "--budget", "1s", "--threads", "1", "--json"))
+    assert report["target"] == BEST_VARIANT and f"{home}/.cache" in report["outcome"]
+    assert all(each["outcomes"]["passed"] > 1 for each in report["kernels"])
+    assert start(home, launcher, "run", PROMPT, *GREEDY, "--threads", "1") == signed[1] + "\n"
 
 
 def test_what_it_does_not_take(home, bundle, signed):
