@@ -24,6 +24,16 @@ def made_once(name, make):
     return folder
 
 
+def unmet_devices(folder):
+    """Variables that give a process its own records of first loads, and the run's compiled code."""
+    shared = Path(os.environ["XDG_CACHE_HOME"])
+    for name in ("tvmstack/kernels", "tvmstack/vulkan", "mesa_shader_cache"):
+        (shared / name).mkdir(parents=True, exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(shared / name)
+    return {"XDG_CACHE_HOME": str(folder)}
+
+
 @functools.cache
 def _own():
     return tempfile.TemporaryDirectory(prefix="tvmstack-tests-")

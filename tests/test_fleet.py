@@ -15,6 +15,7 @@ import tvm_stack
 from tests.dumps import passes_only_in
 from tests.mock_driver import build_driver
 from tests.models import save, tiny_model, tvmstack
+from tests.shared import unmet_devices
 from tests.vulkan import building, shim, tools
 from tvm_stack.artifact.reader import read_manifest
 
@@ -74,8 +75,8 @@ def test_vulkan_keeps_to_the_card_that_cuda_is_allowed(fleet, tmp_path):
     assert "vulkan:0 (Big) is hidden by CUDA_VISIBLE_DEVICES='1'" in said
 
 
-def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(fleet):
-    environment = shim.environment(CARD | {"broken": 1}, {"name": "Pipe"})
+def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(fleet, tmp_path):
+    environment = shim.environment(CARD | {"broken": 1}, {"name": "Pipe"}) | unmet_devices(tmp_path)
     said = self_test(fleet[0], environment, "--self-test")
     assert "Running cpu-portable" in said and "vulkan:1 is a software device" in said
     assert re.search(r"Passed over vulkan-baseline: .*vulkan", said)
@@ -83,11 +84,14 @@ def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(flee
     assert refused.returncode == 1 and "Running" not in refused.stderr
 
 
-def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu(fleet):
-    environment = shim.environment(CARD | {"lose_after": 3}, validate=False)
-    said = self_test(fleet[0], environment, "--self-test")
+def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu_until_it_recovers(fleet, tmp_path):
+    home = unmet_devices(tmp_path)
+    losing, sound = (shim.environment(CARD | x, validate=False) | home for x in ({"lose_after": 3}, {}))
+    bench = "bench", fleet[0], "--repeat=1", "--prompt-tokens=4", "--decode-tokens=2"
+    said = tvmstack(*bench, env=losing).stderr
     assert "Running cpu-portable" in said and re.search(r"Passed over vulkan-baseline: .*was lost", said)
-    refused = tvmstack("verify", fleet[0], "--device", "vulkan", env=environment)
+    assert "Running vulkan-baseline" in tvmstack(*bench, env=sound).stderr
+    refused = tvmstack(*bench, "--device", "vulkan", env=losing)
     assert refused.returncode == 1 and re.search(r"^Error: .*was lost", refused.stderr, re.M)
 
 

@@ -72,7 +72,7 @@ def test_run_builds_the_model_once_and_q8_keeps_its_quality(tmp_path):
     first, second = (tvmstack(*command, env=environment) for _ in range(2))
     assert "Paris" in first.stdout and "<|im_end|>" not in first.stdout and "tokens/s" in first.stderr
     assert "Compiling" in first.stderr and "Compiling" not in second.stderr and second.stdout == first.stdout
-    (artifact,) = (tmp_path / "tvmstack").iterdir()
+    (artifact,) = (path.parent for path in tmp_path.glob("tvmstack/*/manifest.json"))
     report = json.loads(in_process("verify", artifact, "--json").stdout)
     assert report["agrees"] and report["perplexity"] < 1.02 * report["source_perplexity"]
 

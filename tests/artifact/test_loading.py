@@ -131,7 +131,7 @@ import os, sys, tvm_stack
 model = tvm_stack.load({str(artifact)!r}, threads=3)
 before = set(os.listdir("/proc/self/task"))
 print(model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids)
-build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.kernels")
+build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.kernels.builder", "tvm_stack.compiler")
 print(len(set(os.listdir("/proc/self/task")) - before), [name for name in build_side if name in sys.modules])
 """
     environment = {"TVM_USE_RUNTIME_LIB": "1", "PATH": ""}

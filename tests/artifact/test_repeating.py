@@ -19,6 +19,7 @@ from tvm_stack.compiler.tensor.library import TensorLibrary
 from tvm_stack.profiles import resolve_target
 from tvm_stack.quant import feedback, products
 from tvm_stack.quant.threads import one_thread
+from tvm_stack.tuning.templates import TunedTemplates
 
 PROGRAM = """
 import gc, os, sys
@@ -33,8 +34,8 @@ os._exit(0)
 
 
 def build_both(checkpoint, onnx, folder):
-    tvm_stack.build(checkpoint, "cpu-portable", "q4", output=Path(folder, "language"))
-    tvm_stack.build(onnx, ["cpu-portable", "cuda-sm80"], output=Path(folder, "tensor"))
+    tvm_stack.build(checkpoint, "cpu-portable", "q4", output=Path(folder, "language"), variants="few")
+    tvm_stack.build(onnx, ["cpu-portable", "cuda-sm80"], output=Path(folder, "tensor"), variants="few")
 
 
 def test_another_process_builds_the_same_bytes(llama, tmp_path):
@@ -52,7 +53,9 @@ def test_another_process_builds_the_same_bytes(llama, tmp_path):
 
     # Two processes may agree by chance. Each of these modules stays, so the next has other addresses.
     (profile,), text = resolve_target("cpu-portable"), ours[Path("tensor/graph.json")].decode()
-    lowered = [TensorLibrary(tvm.ir.load_json(text), profile, make_backend(profile), None) for _ in range(5)]
+    backend = make_backend(profile)
+    settings = profile, backend, None, TunedTemplates(profile, backend.templates, {}), "none"
+    lowered = [TensorLibrary(tvm.ir.load_json(text), *settings) for _ in range(5)]
     assert len({tvm.ir.save_json(library._module) for library in lowered}) == 1
 
 

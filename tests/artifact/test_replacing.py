@@ -22,10 +22,10 @@ from tests.artifact.copies import (
 )
 from tests.command_line import in_process
 from tvm_stack.artifact import reader, watch
+from tvm_stack.autotune import session
 from tvm_stack.engine import model as language_model
 from tvm_stack.errors import ArtifactError
 from tvm_stack.runtime import code, runner
-from tvm_stack.selftest import run as selftest
 from tvm_stack.server.app import App
 from tvm_stack.server.listen import Server, bind, url_of
 from tvm_stack.server.settings import ServerSettings
@@ -99,7 +99,7 @@ def test_one_that_never_holds_still_is_an_error(stored, other, monkeypatch):
 
 
 def test_verify_blames_no_kernel_for_a_rebuild(stored, other, monkeypatch):
-    before(monkeypatch, (selftest, "self_test"), lambda: swap(stored, other))
+    before(monkeypatch, (session.Session, "_prove"), lambda: swap(stored, other))
     done = in_process("verify", stored, "--self-test")
     assert (done.returncode, done.stdout) == (1, "") and "changed while it was being read" in done.stderr
 

@@ -25,7 +25,7 @@ from tvm_stack.backends import kernel_cache, link
 from tvm_stack.compiler import progress, store, targets
 from tvm_stack.errors import ArtifactError
 from tvm_stack.measure.verdict import Rejected
-from tvm_stack.tuning.worker import Worker
+from tvm_stack.tuning.worker import CompilingWorker
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_a_full_disk_is_one_error(llama, artifact, earlier, tmp_path, monkeypatc
 
 
 def test_a_candidate_is_not_blamed_for_a_full_disk(tmp_path):
-    worker = Worker(None, 1, tmp_path)
+    worker = CompilingWorker(None, 1, tmp_path)
     worker._require_room(Rejected("failed", "its own fault"))
     with pytest.raises(OSError, match="No space"):
         worker._require_room(Rejected("failed", f"ld: {os.strerror(errno.ENOSPC)}"))

@@ -44,7 +44,7 @@ def answer(artifact, alone, together, kind=None):
 
     settings = {"max_context": 128, "max_batch": len(together), "step_tokens": 24, "draft": "ngram"}
     with (
-        mock.patch("tvm_stack.engine.ngram.NgramDrafter", Guesser),
+        mock.patch("tvm_stack.loading.NgramDrafter", Guesser),
         mock.patch.object(gpu_runner.GpuRunner, "submit", record),
         tvm_stack.load(artifact, kind or device.kind(), batch_wait=500, **settings) as model,
         ThreadPoolExecutor(len(together)) as pool,

@@ -11,6 +11,7 @@ import pytest
 from tests.emulator import builds
 from tests.emulator.inherited import FAULT_VARIABLE
 from tests.emulator.process import environment
+from tests.shared import unmet_devices
 
 pytestmark = pytest.mark.parametrize("kind", builds.PROFILES)
 
@@ -63,12 +64,21 @@ def python(kind, *arguments, **variables):
     )
 
 
-def test_a_fault_while_loading_gives_way_under_auto_and_is_an_error_otherwise(kind):
-    command = ["-m", "tvm_stack", "verify", builds.tiny(), "--self-test"]
-    done = python(kind, *command, **{FAULT_VARIABLE: "1"})
+def test_a_fault_while_loading_gives_way_under_auto_and_is_an_error_otherwise(kind, tmp_path):
+    command = [
+        "-m",
+        "tvm_stack",
+        "bench",
+        builds.tiny(),
+        "--repeat=1",
+        "--prompt-tokens=4",
+        "--decode-tokens=2",
+    ]
+    faulting = unmet_devices(tmp_path) | {FAULT_VARIABLE: "1"}
+    done = python(kind, *command, **faulting)
     assert done.returncode == 0 and "Running cpu-portable" in done.stderr, done.stderr
     assert re.search("Passed over .*a planted fault", done.stderr)
-    done = python(kind, *command, "--device", f"{kind}:0", **{FAULT_VARIABLE: "1"})
+    done = python(kind, *command, "--device", f"{kind}:0", **faulting)
     assert done.returncode == 1 and re.search("^Error: .*a planted fault", done.stderr, re.M), done.stderr
     assert "Traceback" not in done.stderr and done.stderr.count("tvmstack: hip") <= 1
 

@@ -18,7 +18,8 @@ from tvm_stack.runtime.parallel import loader
 
 own = Fake(libraries=[Fake(requires=Fake(device=sys.argv[1]))])
 loader._choose = lambda *_: sys.exit(print("torch" in sys.modules))
-loader.load_ranks([(None, Fake(ranks=[0, 1], of_rank=lambda _: own))], Fake(threads=1, device="auto"), None)
+artifacts = [(None, Fake(ranks=[0, 1], of_rank=lambda _: own))]
+loader.load_ranks(artifacts, Fake(threads=1, device="auto"), None, None)
 """
 
 

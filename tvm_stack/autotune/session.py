@@ -82,7 +82,8 @@ class Session:
                     f"The check of its kernels could not finish: {failure.test.problem}."
                 ) from None
             self.test, record.state, record.failure = failure.test, "failed", str(failure.test.problem)
-            record.settle(failure.status != "hung")  # a machine that was swapping looks the same
+            # A machine that was swapping looks like a hang, and a card that was being reset like a fault.
+            record.settle(failure.status == "wrong")
             return record
         finally:
             self._worker.close()

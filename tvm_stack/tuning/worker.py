@@ -29,13 +29,16 @@ class CompilingWorker(Worker):
         super().start()
 
     def _exchange(self, request: object, patience: float) -> Any:
-        """A full disk is not the candidate's fault, and the journal must never say that it was."""
         try:
             return super()._exchange(request, patience)
         except Rejected as error:
-            if error.status in ("failed", "crashed"):
-                if reason := lack_of_room(error):
-                    raise OSError(reason) from None
-                (probe := self._scratch / "room").write_bytes(bytes(_LEAST_ROOM))
-                probe.unlink()
+            self._require_room(error)
             raise
+
+    def _require_room(self, error: Rejected) -> None:
+        """A full disk is not the candidate's fault, and the journal must never say that it was."""
+        if error.status in ("failed", "crashed"):
+            if reason := lack_of_room(error):
+                raise OSError(reason) from None
+            (probe := self._scratch / "room").write_bytes(bytes(_LEAST_ROOM))
+            probe.unlink()
