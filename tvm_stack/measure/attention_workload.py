@@ -93,7 +93,7 @@ class AttentionWorkload:
                 if shares.any():
                     batches.append(np.concatenate(list(map(np.arange, taken, taken + shares))))
                     taken = taken + shares
-        for sequences, tokens, context in self._subject.buckets:
+        for sequences, tokens, context, _ in self._subject.buckets:
             ends = (starts + np.minimum(self._lengths, context))[:sequences]
             pairs = zip(starts, ends, strict=False)
             batches.append(np.concatenate([np.arange(max(end - tokens, start), end) for start, end in pairs]))
@@ -110,13 +110,13 @@ class AttentionWorkload:
         return self._device.copies([np.resize(pages, (count, pages.shape[1]))], 1)[0][0]
 
     def launches(self, kernels: Kernels, bucket: Bucket, deterministic: bool) -> list[Launch]:
-        device, (sequences, tokens, context), write = self._device, bucket, kernels.layout
+        device, (sequences, tokens, context, _), write = self._device, bucket, kernels.layout
         assert write
         pool, size = self._cold_pool(write), sequences * _pages(context)
         table = np.arange(size, dtype=np.int32).reshape(sequences, -1)
         count = min(copy_count(pool.shape[0], size), pool.shape[0] // size)
         tables = [device.put(table + turn * size).tensor for turn in range(count)]
-        positions = np.tile(np.arange(context - tokens, context, dtype=np.int32), sequences)
+        positions = np.concatenate([np.arange(end - tokens, end, dtype=np.int32) for end in bucket.contexts])
         plan = [device.put(x) for x in (positions, np.repeat(np.arange(sequences, dtype=np.int32), tokens))]
         inputs = [device.put(x) for x in self._inputs(np.arange(bucket.rows) % self.size)]
         (*before, queries), _ = device.arguments(write, [*inputs, *plan])

@@ -14,15 +14,22 @@ class Bucket(NamedTuple):
     sequences: int
     tokens: int  # new ones, of each sequence
     context: int = 0  # of each, with those; 0 for a matmul
+    shortest: int = 0  # if not 0, the contexts are ragged: they fall by equal ratios to this
 
     @property
     def rows(self) -> int:
         return self.sequences * self.tokens
 
+    @property
+    def contexts(self) -> list[int]:
+        ratio = ((self.shortest or self.context) / self.context) ** (1 / max(self.sequences - 1, 1))
+        return [max(round(self.context * ratio**index), self.tokens) for index in range(self.sequences)]
+
     def __str__(self) -> str:
         if not self.context:
             return f"{self.rows} row{'s' * (self.rows > 1)}"
-        return f"{self.sequences}x{self.tokens} of {self.context}"
+        start = f"{self.shortest} to " if self.shortest else ""
+        return f"{self.sequences}x{self.tokens} of {start}{self.context}"
 
 
 LONGEST_CONTEXT = LONGEST_STEP = 2048  # tokens
@@ -69,7 +76,8 @@ class Subject:
         """In such a step, within the artifact's limits."""
         most, head_rows, context = self.limits
         context, sequences = min(step.context, context), min(step.sequences, most)
-        step = Bucket(sequences, min(step.tokens, most // sequences, context), context)
+        tokens = min(step.tokens, most // sequences, context)
+        step = Bucket(sequences, tokens, context, min(step.shortest, context))
         own = step if isinstance(self.ops[0], Attention) else Bucket(step.rows, 1)
         head = Bucket(min(sequences, head_rows), 1)
         return Counter({own: self.layer_calls}) + Counter({head: self.head_calls})
