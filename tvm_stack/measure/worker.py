@@ -109,6 +109,8 @@ class Worker:
             self._pipe.send(request)
             while isinstance(reply := self._receive(patience), _Doing):
                 self.doing = reply.what
+                if time.monotonic() > self.deadline:
+                    raise OutOfTime
         except (EOFError, OSError):
             reply = self._cause_of_death()
         if isinstance(reply, Exception):
