@@ -12,12 +12,12 @@ from tvm_stack.measure.catalog import Param
 
 
 def compile_functions(
-    backend: Backend, functions: Mapping[str, tirx.PrimFunc], path: Path
+    backend: Backend, functions: Mapping[str, tirx.PrimFunc], path: Path, dump: Path | None = None
 ) -> tuple[KernelUsage, ...]:
-    """Exports each under its name. Returns what their GPU kernels use."""
+    """Exports each under its name, and any generated code into `dump`. Returns what their GPU kernels use."""
     named = tvm.IRModule({name: each.with_attr("global_symbol", name) for name, each in functions.items()})
     built = tirx.build(named, backend.target, pipeline=backend.tir_pipeline)
-    return backend.export(tvm.runtime.Executable(built), path, None)
+    return backend.export(tvm.runtime.Executable(built), path, dump)
 
 
 def signature(function: tirx.PrimFunc) -> tuple[Param, ...]:
