@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -33,9 +33,19 @@ exit 1
 
 
 def write_runtime(
-    folder: Path, roots: Sequence[str], platform: Platform, artifact: str | None, progress: Progress
+    folder: Path,
+    roots: Sequence[str],
+    platform: Platform,
+    artifact: str | None,
+    progress: Progress,
+    sources: Mapping[Path, Path] | None = None,
+    programs: Mapping[str, str] | None = None,
 ) -> None:
-    """All but the artifact, which is in place by now if there is one."""
+    """All but the artifact, which is in place by now if there is one.
+
+    `sources` are further files by their places among the packages, and are not compiled.
+    `programs` are as in the description.
+    """
     packages, licences = folder / layout.PACKAGES_FOLDER, folder / layout.LICENCES_FOLDER
     with (
         progress.stage(f"Collecting the packages for {platform}"),
@@ -61,7 +71,10 @@ def write_runtime(
             "Its first start will be slow, and will keep bytecode in the user's cache folder.",
             stacklevel=2,
         )
-    _write_launcher(folder / layout.LAUNCHER_FILE, platform.python)
+    for place, source in (sources or {}).items():
+        copy_file(source, packages / place)
+    for name in (layout.LAUNCHER_FILE, *(programs or {})):
+        _write_launcher(folder / name, platform.python)
     description = layout.Description(
         format=layout.FORMAT_NAME,
         tvmstack_version=__version__,
@@ -72,6 +85,7 @@ def write_runtime(
         bytecode=compiled,
         digest=digest,
         packages=versions,
+        programs=dict(programs or {}),
     )
     (folder / layout.DESCRIPTION_FILE).write_bytes(
         msgspec.json.format(msgspec.json.encode(description)) + b"\n"

@@ -5,6 +5,7 @@ It checks the machine first, so it keeps to what every Python 3 can parse.
 
 # ruff: noqa: PTH103, PTH111, PTH118, PTH120, PTH123, UP032
 
+import importlib
 import json
 import os
 import sys
@@ -105,7 +106,7 @@ def cache_bytecode(digest: str) -> None:
 
 
 def main() -> None:
-    top = os.path.dirname(os.path.realpath(__file__))
+    top, program = os.path.split(os.path.realpath(__file__))
     damaged = "Error: {} is not a whole bundle ({}). Copy all of it again; link to its `tvmstack` if need be."
     try:
         with open(os.path.join(top, "bundle.json"), encoding="utf-8") as file:
@@ -128,9 +129,7 @@ def main() -> None:
     os.environ["TVM_USE_RUNTIME_LIB"] = "1"
     try:
         check_libraries()
-        from tvm_stack.cli.bundled import main as start
-
-        start()
+        importlib.import_module(about["programs"].get(program, "tvm_stack.cli.bundled")).main()
     except ImportError as error:
         if (error.name or "").lstrip("_").partition(".")[0] in sys.stdlib_module_names:
             lack = "Error: {} lacks {}, of Python's standard library. Install all of Python."

@@ -29,6 +29,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     bytecode: bool
     digest: str  # of the packages' files; it names the cache of a bundle without bytecode
     packages: dict[str, str]  # their versions
+    programs: dict[str, str] = {}  # further launchers, and the module whose `main` each one calls
 
 
 def read_description(folder: Path) -> Description | None:
