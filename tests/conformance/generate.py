@@ -2,8 +2,8 @@
 
 import functools
 
-from benchmarks.gpu_kit.libraries import signature
 from tests.conformance import on_cuda, on_rocm, on_vulkan
+from tvm_stack.compiler.functions import signature
 from tvm_stack.kernels.gpu import attention, sampling
 
 # A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.

@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.gpu_kit.contents import SITE_VARIABLE
 from tests.conformance.rotation import every_case
+from tvm_stack.measure.compare import as_stored
 
 site = importlib.import_module(os.environ.get(SITE_VARIABLE, "tests.conformance.local"))
 PROFILES = site.PROFILES
@@ -39,14 +40,14 @@ class Gpu:
 
         If it runs `twice`, on the emulator in opposite orders of threads, the results must be equal.
         """
-        arguments = [x.view(np.uint16) if getattr(x, "dtype", None) == "bfloat16" else x for x in inputs]
+        arguments = [as_stored(x) if isinstance(x, np.ndarray) else x for x in inputs]
         for param in site.params(self.profile, template, spec)[len(inputs) :]:
             if param.shape is None:
                 arguments.append(int(given.pop(param.name, 0)))
             elif param.name in given:
                 arguments.append(given.pop(param.name))
             else:
-                arguments.append(param.array_type({"n": len(inputs[0])}))
+                arguments.append(param.array_type(len(inputs[0])))
         if given:
             raise TypeError(f"The kernel has no parameter {', '.join(given)}.")
         result = site.run(self.profile, template, spec, arguments, twice)

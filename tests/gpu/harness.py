@@ -1,5 +1,6 @@
 """Build GPU kernels for CUDA, to run them on the emulator or to read the binaries."""
 
+import copy
 import functools
 import re
 import tempfile
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op as attention_op
 from tvm_stack.backends.cuda import CudaBackend
+from tvm_stack.compiler.functions import compile_functions
 from tvm_stack.profiles import resolve_target
 
 SHIPPED, TURING = resolve_target("cuda")
@@ -54,11 +56,10 @@ def export(cuda, specs, folder):
 
 
 def export_functions(cuda, functions, folder):
-    mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
+    quick = copy.copy(cuda)
     # The host's code only checks arguments and launches. Builds of whole models optimize it.
-    target = cuda.target.with_host(tvm.target.Target({**cuda.target.host.export(), "opt-level": 0}))
-    built = tvm.tirx.build(mod, target, pipeline=cuda.tir_pipeline)
-    cuda.export(tvm.runtime.Executable(built), folder / "library.so", folder)
+    quick.target = cuda.target.with_host(tvm.target.Target({**cuda.target.host.export(), "opt-level": 0}))
+    compile_functions(quick, functions, folder / "library.so", folder)
     return folder / "library.so"
 
 

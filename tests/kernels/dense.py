@@ -2,9 +2,9 @@
 
 import functools
 
-import numpy as np
+import tvm
 
-from tests.conformance import generate
+from tests.conformance import generate, guarded
 from tests.kernels import harness
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.kernels.dense_templates import dense_templates
@@ -20,10 +20,7 @@ def kernel(target, template, spec):
 
 
 def call(target, template, spec, inputs, shape):
-    built = kernel(target, template, spec)
-    if not target.startswith("cpu"):
-        arguments = [*inputs, ArrayType(shape, "float32")]
-        return generate.machine(target).run(generate.PROFILES[target], built, arguments, True)
-    out = harness.tensor(np.full(shape, 12345, np.float32))
-    built(*map(harness.tensor, inputs), out)
-    return out.numpy()
+    built, arguments = kernel(target, template, spec), [*inputs, ArrayType(shape, "float32")]
+    if target.startswith("cpu"):
+        return guarded.call(tvm.cpu(), built, arguments)
+    return generate.machine(target).run(generate.PROFILES[target], built, arguments, True)

@@ -2,11 +2,13 @@
 
 import functools
 
-import numpy as np
 import tvm
 
+from tests.conformance import guarded
 from tests.cpus import foreign
 from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.compiler.functions import signature
+from tvm_stack.measure.device import Kernel
 from tvm_stack.profiles import resolve_target
 from tvm_stack.runtime.host import cpu_flags
 
@@ -23,26 +25,19 @@ def backend(variant):
 def compiled(variant, function):
     if variant in FOREIGN:
         return foreign.compiled(variant, backend(variant), function)
-    function = function.with_attr("global_symbol", "kernel")
-    return tvm.tirx.build(function, backend(variant).target, pipeline=backend(variant).tir_pipeline)["kernel"]
+    return foreign.module(backend(variant), function)["kernel"]  # in memory, which saves linking each one
 
 
 @functools.cache
 def kernel(variant, template, spec):
     function = getattr(backend(variant).templates, template)(spec)
-    return compiled(variant, function), function.params[-1].ty
+    return Kernel(signature(function), compiled(variant, function))
 
 
-def tensor(value):
-    if not isinstance(value, np.ndarray):
-        return value
-    return tvm.runtime.tensor(value.view(np.uint16) if value.dtype.name == "bfloat16" else value)
+def run(kernel, *inputs):
+    """Returns the output, which is its last parameter."""
+    return guarded.call(tvm.cpu(), kernel.function, [*inputs, kernel.params[-1].array_type(len(inputs[0]))])
 
 
 def call(variant, template, spec, *inputs):
-    """The output starts as a pattern that shows any element left unwritten."""
-    function, out_type = kernel(variant, template, spec)
-    shape = [int(size) if isinstance(size, tvm.tirx.IntImm) else len(inputs[0]) for size in out_type.shape]
-    out = tensor(np.full(shape, 12345, str(out_type.dtype.dtype)))
-    function(*map(tensor, inputs), out)
-    return out.numpy()
+    return run(kernel(variant, template, spec), *inputs)

@@ -7,8 +7,10 @@ import pytest
 import tvm
 from msgspec.structs import replace
 
-from tests.kernels.harness import VARIANTS, backend, compiled, tensor
+from tests.kernels import harness
+from tests.kernels.harness import VARIANTS, backend, compiled
 from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.compiler.functions import signature
 from tvm_stack.kernels.builder import Builder, run
 from tvm_stack.kernels.cpu import layout, matmul, norm
 from tvm_stack.kernels.cpu.dot import GROUP_WORDS, group_dot
@@ -16,6 +18,7 @@ from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import exp2_negative, splat
 from tvm_stack.kernels.ops import Linear, Matrix, Quantize
+from tvm_stack.measure.device import Kernel
 from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.runtime.runner import start_workers
 
@@ -23,11 +26,7 @@ BEST = VARIANTS[0]
 
 
 def call(variant, function, *inputs):
-    kind = function.params[-1].ty
-    shape = [int(size) if isinstance(size, tvm.tirx.IntImm) else len(inputs[0]) for size in kind.shape]
-    out = tensor(np.full(shape, 12345, str(kind.dtype.dtype)))
-    compiled(variant, function)(*map(tensor, inputs), out)
-    return out.numpy()
+    return harness.run(Kernel(signature(function), compiled(variant, function)), *inputs)
 
 
 def multiply(variant, matrix, stored, x, **fields):
@@ -52,7 +51,7 @@ def test_each_task_runs_once_with_any_number_of_threads():
         start_workers(threads)
         for size in (0, 1, 2, 5, 511, 513, 100_003):
             for least in (1, 3, 1000):
-                counts = tensor(np.zeros(size, np.int32))
+                counts = tvm.runtime.tensor(np.zeros(size, np.int32))
                 kernel(least, counts)
                 np.testing.assert_array_equal(counts.numpy(), 1)
 

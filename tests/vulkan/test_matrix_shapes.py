@@ -10,13 +10,13 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.gpu_kit.libraries import signature
 from tests.conformance.specs import attention_op
 from tests.conformance.test_matmul import GATED
 from tests.gpu import harness
 from tests.vulkan import building, lavapipe
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import vulkan
+from tvm_stack.compiler.functions import signature
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Linear, Matrix
 from tvm_stack.quant.quantize import dequantize, quantize
@@ -82,7 +82,7 @@ def call(request, tmp_path, monkeypatch):
         with building.with_tools():
             library = harness.export_functions(backend, {"kernel": function}, folder)
         rest = signature(function)[len(inputs) :]
-        rest = [1 if param.shape is None else param.array_type({"n": len(inputs[0])}) for param in rest]
+        rest = [1 if param.shape is None else param.array_type(len(inputs[0])) for param in rest]
         return lavapipe.on_lavapipe(lavapipe.run_kernel, backend.runtime(), library, [*inputs, *rest])
 
     monkeypatch.setattr(vulkan, "translate", substitute)
