@@ -40,7 +40,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 # A folder that tests and times the kernels on a GPU machine with no network: docs/gpu-kit.md.
-gpu-kit: vulkan-tools
+# It needs Vulkan's tools unless every --target is for CUDA or ROCm.
+KIT_TARGETS = $(filter --target=%,$(subst --target ,--target=,$(strip $(KIT_OPTIONS))))
+gpu-kit: $(if $(filter-out --target=cuda% --target=rocm%,$(or $(KIT_TARGETS),all)),vulkan-tools,setup)
 	PATH="$(VULKAN)/bin:$$PATH" VULKAN_SDK="$(VULKAN)" $(BIN)/python -m benchmarks.gpu_kit.build $(KIT_OPTIONS)
 
 # glslang, lavapipe and the validation layers, from conda-forge into .venv/vulkan.

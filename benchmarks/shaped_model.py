@@ -1,6 +1,6 @@
 """A model from its shapes alone: its libraries and manifest with no weights, or a random checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
+from tvm_stack.tuning.records import Record
 from tvm_stack.version import __version__
 
 _NOT_CHECKED = -1.0  # the check against Transformers needs weights
@@ -98,10 +99,11 @@ def build_shaped(
     dump: Path | None = None,
     progress: bool = False,
     variants: str = "none",
+    records: Mapping[str, Record] | None = None,
 ) -> Manifest:
     """Writes an artifact that lacks its weight files. Each of `manifest.weights` lists their `arrays`."""
     options, shown = build_options(target, quant, kv, dump, variants), Progress(progress)
-    backends, how = make_backends(options.profiles), Compiling(options.dump, shown, options.variants)
+    backends, how = make_backends(options.profiles), Compiling(options.dump, shown, options.variants, records)
     with staged_folder(output) as folder, quiet_transformers():
         with shown.stage(f"Importing {config.model_type}"):
             source = _Shapes(config, folder)

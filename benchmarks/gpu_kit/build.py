@@ -1,104 +1,81 @@
 """Builds a kit: `python -m benchmarks.gpu_kit.build`, which is what `make gpu-kit` runs."""
 
+import os
 import shutil
 import subprocess
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 import msgspec
-from msgspec.structs import replace
 
-from benchmarks.gpu_kit.cases import layer_kernels, timed_cases
 from benchmarks.gpu_kit.conformance import ROOT
-from benchmarks.gpu_kit.contents import (
-    ARCHIVE_FILE,
-    CONTENTS_FILE,
-    READ_KERNEL,
-    Contents,
-    Effort,
-    Kernel,
-    KernelSet,
-    quantize_key,
-)
-from benchmarks.gpu_kit.libraries import compile_kernels, read_kernel
-from benchmarks.gpu_kit.packages import carry_packages
+from benchmarks.gpu_kit.contents import CASES_FOLDER, CONTENTS_FILE, LOADER_FOLDER, PROGRAM, Contents, Sizes
+from benchmarks.gpu_kit.models import build_models
+from benchmarks.gpu_kit.run import ARCHIVE_FILE
 from benchmarks.gpu_kit.suites import build_suites
-from benchmarks.shaped_model import build_shaped, qwen3_config
+from benchmarks.shaped_model import qwen3_config
+from tvm_stack.artifact.weights import KV_DTYPES
+from tvm_stack.bundling import layout
+from tvm_stack.bundling.contents import write_runtime
+from tvm_stack.bundling.packages import RUN_SIDE
+from tvm_stack.bundling.platforms import choose_platform
+from tvm_stack.bundling.pruning import copy_file, own_licence
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.errors import BuildError, TvmStackError
-from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.ops import Attention, Linear, Quantize
-from tvm_stack.profiles import CpuProfile, CudaProfile, Profile
+from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.drivers import GPU_KINDS
+from tvm_stack.tuning.records import Record, format_records, schedule_records
+from tvm_stack.tuning.templates import schedule_of
 from tvm_stack.version import __version__
 
 MOST_BYTES = 60 * 2**20
-_FORMATS = ("f16", "q4")  # of the timed model; each is compiled for every profile
-_MARK = "python-version"  # the file by which run.py knows its Python, and a build knows an older kit
-_SOURCES = {
-    "tvm_stack": "**/*.py",
-    "benchmarks": "__init__.py",
-    "benchmarks/gpu_kit": "*.py",
-    "tests": "__init__.py",
-    "tests/conformance": "*.py",
-}
+_MARK = "python-version"  # the file by which a build knows an older kit
+_SOURCES = "benchmarks/__init__.py", "benchmarks/gpu_kit/*.py", "tests/__init__.py", "tests/conformance/*.py"
+_LOADER = "libvulkan.so.1"
+_LAUNCHER = '#!/bin/sh\nexec "${TVMSTACK_PYTHON:-python3}" "$(dirname "$0")/run.py" tvmstack "$@"\n'
 
 
-def build_kit(
-    output: Path,
-    target: str | Sequence[str] = GPU_KINDS,
-    python: str = "3.12",
-    config: Any = None,
-    formats: Sequence[str] = _FORMATS,
-    effort: Effort | None = None,
-    tests: str = "",
-    progress: bool = False,
-) -> int:
-    """Returns its size in bytes. `tests` narrows the conformance suite, as pytest's -k does."""
-    config, effort, shown = config or qwen3_config(), effort or Effort(), Progress(progress)
+@dataclass(frozen=True)
+class KitOptions:
+    targets: Sequence[str] = GPU_KINDS
+    formats: Sequence[str] = ("q8",)
+    kv: str | None = None
+    variants: str | None = None  # for the sweep; by default many for one library, and few for several
+    records: Path | None = None
+    python: str = "3.12"
+    config: Any = field(default_factory=qwen3_config)
+    sizes: Sizes = field(default_factory=Sizes)
+    tests: str = ""  # narrows the conformance suite, as pytest's -k does
+
+
+def build_kit(output: Path, options: KitOptions, progress: bool = False, level: Literal[0, 6] = 6) -> int:
+    """Returns its size in bytes. `level` is that of xz."""
     if output.exists() and not (output / _MARK).is_file() and (output.is_file() or any(output.iterdir())):
         raise BuildError(f"{output} exists, and is not a kit. Remove it, or choose another --output.")
-    options = build_options(target, formats[0], None, None)
-    profiles, targets = options.profiles, ", ".join(options.targets)
-    if cpus := [profile.name for profile in profiles if isinstance(profile, CpuProfile)]:
-        raise BuildError(f"The target {cpus[0]} is for a CPU, and a kit needs a GPU's, such as cuda.")
-    with shown.stage("Checking the build tools"):
-        for profile in profiles:  # an artifact may leave out what glslang is too old for, but not a kit
-            make_backend(profile)
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".gpu-kit-") as work:
-        kit, compiled = Path(work, "kit"), Path(work, "compiled")
-        compiled.mkdir()
-        with shown.stage(f"Collecting packages for Python {python}"):
-            versions = carry_packages(
-                kit / "python", python, any(isinstance(p, CudaProfile) for p in profiles)
-            )
-            _copy_sources(kit, python)
-        with shown.stage("Compiling the conformance tests' kernels"):
-            suites = build_suites(profiles, tests, compiled)
-        for form in formats:
-            with shown.stage(f"Compiling the model at {form}"):
-                build_shaped(config, compiled / form, options.targets, form)
-        with shown.stage("Compiling the other timed kernels"):
-            timed = tuple(_timed_kernels(profile, formats, compiled) for profile in profiles)
-        about = {"tvmstack": __version__, "commit": _commit(), "target": targets, "tests": tests or "all"}
-        about["model"] = f"{config.model_type}, {config.num_hidden_layers} layers of {config.hidden_size}"
-        cases = tuple(timed_cases(timed[0].kernels, effort))
-        contents = Contents(about | versions, effort, suites, timed, cases, {form: form for form in formats})
-        (compiled / CONTENTS_FILE).write_bytes(msgspec.json.encode(contents))
-        with shown.stage("Compressing"), tarfile.open(kit / ARCHIVE_FILE, "w:xz", preset=3) as archive:
-            archive.add(compiled, ".")
-        size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())
+        kit, bundle, shown = Path(work, "kit"), Path(work, "bundle"), Progress(progress)
+        write_bundle(bundle, options, shown)
+        copy_file(Path(__file__).with_name("run.py"), kit / "run.py")
+        copy_file(own_licence(), kit / "LICENSE")
+        copy_file(ROOT / "docs" / "gpu-kit.md", kit / "README.md")
+        (kit / _MARK).write_text(options.python + "\n")
+        (kit / layout.LAUNCHER_FILE).write_text(_LAUNCHER)
+        (kit / layout.LAUNCHER_FILE).chmod(0o755)
+        with shown.stage("Compressing"), tarfile.open(kit / ARCHIVE_FILE, "w:xz", preset=level) as archive:
+            archive.add(bundle, bundle.name)
+        size = sum(path.stat().st_size for path in kit.iterdir())
         if size >= MOST_BYTES:
             raise BuildError(
                 f"The kit has {size / 2**20:.1f} MiB, and must stay under {MOST_BYTES // 2**20}. "
-                "Choose fewer chips with --target."
+                "Choose fewer chips with --target, fewer formats, or --variants few."
             )
         if output.exists():
             shutil.rmtree(output)
@@ -106,36 +83,65 @@ def build_kit(
     return size
 
 
-def _copy_sources(kit: Path, python: str) -> None:
-    for folder, pattern in _SOURCES.items():
-        for path in (ROOT / folder).glob(pattern):
-            copy = kit / "python" / path.relative_to(ROOT)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
-    shutil.copyfile(Path(__file__).with_name("run.py"), kit / "run.py")
-    shutil.copyfile(ROOT / "LICENSE", kit / "LICENSE")
-    shutil.copyfile(ROOT / "docs" / "gpu-kit.md", kit / "README.md")
-    (kit / _MARK).write_text(python + "\n")
+def write_bundle(folder: Path, options: KitOptions, progress: Progress) -> None:
+    """A kit as it is unpacked."""
+    profiles = build_options(options.targets, options.formats[0], options.kv, None).profiles
+    if cpus := [profile.name for profile in profiles if isinstance(profile, CpuProfile)]:
+        raise BuildError(f"The target {cpus[0]} is for a CPU, and a kit needs a GPU's, such as cuda.")
+    with progress.stage("Checking the build tools"):
+        # An artifact may leave out what glslang is too old for, but not a kit.
+        kinds = {make_backend(profile).requirements.device for profile in profiles}
+    records, config = _read_records(options.records, profiles), options.config
+    variants = options.variants or ("many" if len(profiles) == 1 else "few")
+    (cases := folder / CASES_FOLDER).mkdir(parents=True)
+    for form in options.formats:
+        build_models(
+            cases, config, options.targets, form, options.kv, variants, records, options.sizes, progress
+        )
+    with progress.stage("Compiling the conformance tests' kernels"):
+        suites = build_suites(profiles, options.tests, cases)
+    about = {
+        "tvmstack": __version__,
+        "commit": _commit(),
+        "target": ", ".join(options.targets),
+        "variants": variants,
+        "records": format_records(records) if records else "",
+        "tests": options.tests or "all",
+    }
+    contents = Contents(about, config.to_dict(), tuple(options.formats), options.sizes, suites)
+    (cases / CONTENTS_FILE).write_bytes(msgspec.json.encode(contents))
+    if "vulkan" in kinds:
+        _carry_loader(folder, progress)
+    write_runtime(
+        folder,
+        [*RUN_SIDE, "pytest", *([layout.CUDA_RUNTIME] if "cuda" in kinds else [])],
+        choose_platform(python=options.python),
+        f"{config.model_type}-shaped",
+        progress,
+        sources={path.relative_to(ROOT): path for pattern in _SOURCES for path in ROOT.glob(pattern)},
+        programs={PROGRAM: "benchmarks.gpu_kit.main"},
+    )
 
 
-def _timed_kernels(profile: Profile, formats: Sequence[str], folder: Path) -> KernelSet:
-    """The models' own, and a few that no model has."""
-    kernels: dict[str, Kernel] = {}
-    for form in formats:
-        kernels |= layer_kernels(folder, form, profile)
-    templates = make_backend(profile).templates
-    assert isinstance(templates, GpuTemplates)
-    op = kernels["attention/f16"].op
-    assert isinstance(op, Attention)
-    op = replace(op, kv_dtype="int8")
-    functions = {READ_KERNEL: read_kernel(templates.gpu), "attention/q8": templates.attention(op)}
-    for each in (kernel.op for kernel in kernels.values()):
-        if isinstance(each, Linear) and each.quantized_input:
-            functions[quantize_key(each.matrix.columns)] = templates.quantize(Quantize(each.matrix.columns))
-    others = compile_kernels(profile, functions, folder, f"timed-{profile.name}")
-    kernels |= others.kernels
-    kernels["attention/q8"] = replace(kernels["attention/q8"], op=op)
-    return replace(others, kernels=kernels)
+def _read_records(path: Path | None, profiles: Sequence[Profile]) -> dict[str, Record]:
+    if path is None:
+        return {}
+    if len(profiles) > 1:
+        raise BuildError(
+            f"Records are for one library, and this kit has {len(profiles)}. "
+            f"Give as --target the one that the first line of {path} names."
+        )
+    return schedule_records(path, schedule_of(make_backend(profiles[0]).templates))
+
+
+def _carry_loader(folder: Path, progress: Progress) -> None:
+    """The SDK's, since a system's own may need a newer glibc than the card's machine has."""
+    sdk = os.environ.get("VULKAN_SDK")
+    if not sdk or not (loader := Path(sdk, "lib", _LOADER)).is_file():
+        progress.note(f"There is no $VULKAN_SDK/lib/{_LOADER}, so the card's machine needs its own loader.")
+        return
+    copy_file(loader, folder / LOADER_FOLDER / _LOADER)
+    copy_file(own_licence(), folder / layout.LICENCES_FOLDER / "vulkan-loader" / "LICENSE")  # Apache 2.0 too
 
 
 def _commit() -> str:
@@ -151,15 +157,28 @@ def _commit() -> str:
 @click.option(
     "--quant",
     multiple=True,
-    type=click.Choice(["f16", "q4", "q8"]),
-    default=_FORMATS,
-    help="Formats to time.",
+    type=click.Choice(["q8", "q4", "bf16", "f16"]),
+    default=["q8"],
+    help="The models' formats.",
+)
+@click.option(
+    "--kv", type=click.Choice(list(KV_DTYPES)), help="The KV cache's format, as in `tvmstack build`."
+)
+@click.option(
+    "--variants",
+    type=click.Choice(["few", "many"]),
+    help="For the sweep; by default many if there is one library.",
+)
+@click.option(
+    "--records",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A sweep's records, to confirm.",
 )
 @click.option("--python", type=click.Choice(["3.11", "3.12", "3.13", "3.14"]), default="3.12")
-def main(output: Path, target: tuple[str, ...], quant: tuple[str, ...], python: str) -> None:
+def main(output: Path, target: tuple[str, ...], quant: tuple[str, ...], **settings: Any) -> None:
     """Write a folder that tests and times the kernels on a GPU machine with no network."""
     try:
-        size = build_kit(output, target, python, formats=list(dict.fromkeys(quant)), progress=True)
+        size = build_kit(output, KitOptions(target, list(dict.fromkeys(quant)), **settings), progress=True)
     except (TvmStackError, OSError) as error:
         raise click.ClickException(str(error)) from error
     click.echo(f"{output}: {size / 2**20:.1f} MiB. Copy it to the GPU's machine, and run its run.py there.")

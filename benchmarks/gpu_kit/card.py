@@ -1,74 +1,107 @@
-"""What the card is, and how fast its memory is."""
+"""The card under test: what it is, which libraries it runs, and how fast its memory is."""
 
+import shutil
 import statistics
+import subprocess
+from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_kit.contents import READ_KERNEL
-from benchmarks.gpu_kit.cuda import Cuda
-from benchmarks.gpu_kit.gpu import Gpu, this_gpu
-from benchmarks.gpu_kit.random_weights import RandomTensors
-from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.runtime import rocm, vulkan_probe
+import numpy as np
+import tvm
 
-_EMULATORS = ("PTX emulator", "AMDGPU emulator")  # how their devices' names start
+from benchmarks.gpu_kit.contents import READ_KERNEL, Carried, read_contents
+from benchmarks.gpu_kit.outcomes import Figures, Skipped
+from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.errors import DeviceError
+from tvm_stack.measure.device import Device
+from tvm_stack.profiling.ceilings import CeilingMeter
+from tvm_stack.runtime.devices import Search, choose_device, obstacle
+from tvm_stack.runtime.drivers import driver
+from tvm_stack.runtime.program import Program
+
+_SMI_FIELDS = "index,name,driver_version,power.limit,clocks.max.sm,clocks.max.memory,memory.used,compute_mode"
+_BLOCK = 1_000_003  # random values, which repeat; zeros would draw less power than a model's weights
 
 
-class CardTasks:
-    def __call__(self, task: str) -> dict[str, Any]:
-        gpu = this_gpu()
-        if task == "bandwidth":
-            return _bandwidth()
-        choice, card = gpu.choice, gpu.card
-        details = {"name": card.name, **_details(gpu)}
+class Card:
+    def __init__(self, cases: Path, device: str) -> None:
+        self.contents, self._cases, self._asked = read_contents(cases), cases, device
+        self._folder = cases / self.contents.formats[0]
+        self._manifest = read_manifest(self._folder)
+        try:
+            self.choice = choose_device(self._manifest, device)
+        except DeviceError as error:  # the remedy that follows is not a kit's
+            raise Skipped(str(error).partition(" Add one with")[0]) from error
+        self.device = Program(self._folder, self.choice).device
+        self._modules: dict[str, Any] = {}
+
+    def describe(self) -> Figures:
+        choice, card = self.choice, self.choice.card
+        assert card
+        identity = driver(choice.kind).identity(choice.index)
         return {
-            **details,
-            "device": gpu.place,
-            "emulated": card.software or details["name"].startswith(_EMULATORS),
-            "software": card.software,
+            "name": identity,
+            "device": f"{choice.kind}:{choice.index}",
+            "emulated": card.software or "emulator" in identity,
             "free_bytes": choice.free_memory(),
             "largest_buffer": card.largest_buffer,
             "library": choice.library.target,
-            "libraries": gpu.libraries(),
+            "libraries": self.libraries(),
             "passed_over": choice.passed_over,
+            "nvidia_smi": _nvidia_smi(),
         }
 
+    def libraries(self) -> dict[str, str]:
+        return library_obstacles(self._manifest, self._asked)
 
-def _details(gpu: Gpu) -> dict[str, Any]:
-    index = gpu.choice.index
-    if isinstance(gpu.driver, Cuda):
-        return gpu.driver.describe()
-    if gpu.choice.kind == "rocm":
-        return {"chip": rocm.chip(index), "driver": f"HIP {rocm.runtime_version()}"}
-    device = vulkan_probe.device(index)
-    return {
-        "driver": "for Vulkan {}.{}".format(*device.version),
-        "features": sorted(device.features),
-        "subgroup_sizes": device.subgroup_sizes,
-        "matrix_shapes": device.matrix_shapes,
-    }
+    def function(self, kernel: Carried) -> Any:
+        if kernel.file not in self._modules:
+            self._modules[kernel.file] = tvm.runtime.load_module(str(self._cases / kernel.file))
+        return self._modules[kernel.file].get_function(kernel.symbol, query_imports=True)
 
-
-def _bandwidth() -> dict[str, Any]:
-    """The better of two ways, so that a share of it is not flattered. Both count bytes read and written."""
-    gpu = this_gpu()
-    effort, kernel = gpu.contents.effort, gpu.timed_kernels[READ_KERNEL]
-    width, sums = (int(param.shape[1]) for param in kernel.params if param.shape)
-    most = min(effort.bandwidth_bytes, gpu.choice.free_memory() // 3)  # there are two such tensors
-    rows = max(min(most, gpu.card.largest_buffer or most) // (4 * width), 1)
-    source = RandomTensors(gpu).normal(ArrayType((rows, width), "float32"))
-    copy, out, read = (
-        gpu.empty((rows, width), "float32"),
-        gpu.empty((rows, sums), "float32"),
-        gpu.function(kernel),
-    )
-    ways = {
-        "read": (lambda: read(source, out), 4 * rows * (width + sums)),
-        "copy": (lambda: source.copyto(copy), 8 * rows * width),
-    }
-    rates = {
-        name: statistics.median(
-            size / gpu.driver.seconds(work, effort.launches) for _ in range(effort.rounds)
+    def bandwidth(self) -> Figures:
+        """The better of two ways, so that no share of it is flattered. Both count bytes read and written."""
+        choice, sizes = self.choice, self.contents.sizes
+        assert choice.card
+        kernel, device = (
+            self.contents.suites[choice.library.target].kernels[READ_KERNEL],
+            Device(choice.kind, self.device),
         )
-        for name, (work, size) in ways.items()
-    }
-    return {"bytes_per_second": max(rates.values()), "bytes": 4 * rows * width, **rates}
+        most = min(sizes.bandwidth_bytes, choice.free_memory() // 3, choice.card.largest_buffer or 2**62)
+        rows = max(most // (4 * kernel.params[0].array_type().shape[1]), 1)
+        block = np.random.default_rng(0).standard_normal(_BLOCK, np.float32)
+        arrays = [np.resize(block, param.array_type(rows).shape) for param in kernel.params]
+        timer = device.timer([[(self.function(kernel), device.copies(arrays, 1)[0])]])
+        read = sum(array.nbytes for array in arrays) / statistics.median(timer() for _ in range(sizes.rounds))
+        del timer  # the copy needs its memory
+        meter = CeilingMeter(self._folder, choice, threads=1)
+        meter.measure()
+        copy = meter.ceilings.bytes_per_second or 0
+        return {"bytes_per_second": max(read, copy), "read": read, "copy": copy}
+
+
+def library_obstacles(manifest: Manifest, device: str) -> dict[str, str]:
+    """Why each is not tested here, or "" if it is. Those that are come first, from the chosen one on."""
+    chosen, *others = Search(manifest, device)
+    place = chosen.kind, chosen.index
+    reasons = {each.library.target: "" for each in (chosen, *others) if (each.kind, each.index) == place}
+    for library in (library for library in manifest.libraries if library.target not in reasons):
+        if (kind := library.requires.device) != chosen.kind:
+            reason = f"The library is for {kind}, and this run is on {chosen.kind}:{chosen.index}."
+        else:
+            reason = obstacle(library, chosen.index) or f"--device {device} names another library."
+        reasons[library.target] = reason
+    return reasons
+
+
+def _nvidia_smi() -> list[str]:
+    """The driver's release, power limits and clocks, of every card."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    command = ["nvidia-smi", f"--query-gpu={_SMI_FIELDS}", "--format=csv"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=10)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return [str(error)]
+    return (done.stdout + done.stderr).splitlines()

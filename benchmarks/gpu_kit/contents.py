@@ -1,97 +1,86 @@
-"""contents.json: the compiled code in a kit, and the work that there is for it."""
+"""What a kit holds beside a bundle's own files, and the sizes of its cases."""
 
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from tvm_stack.artifact.manifest import Library
-from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.kernels.ops import AnyOp
+from tvm_stack.measure.catalog import Param
+from tvm_stack.measure.subjects import Bucket
 
-CONTENTS_FILE = "contents.json"
-ARCHIVE_FILE = "compiled.tar.xz"  # holds that file, and all that it names
-FOLDER_VARIABLE = "GPU_KIT_FOLDER"  # tells a worker where the archive is unpacked
-DEVICE_VARIABLE = "GPU_KIT_DEVICE"
+CONTENTS_FILE = "cases.json"
+CASES_FOLDER = "cases"  # holds that file, the models without their weights, and single kernels
+LOGITS_FILE = "transformers.npz"  # in a shallow model's folder
+LOADER_FOLDER = "vulkan"
+PROGRAM = "gpu-kit"  # the bundle's launcher for the kit's commands
 SITE_VARIABLE = "CONFORMANCE_SITE"  # names the module in which the conformance tests find their targets
 PROFILES_VARIABLE = "GPU_KIT_PROFILES"  # gives the survey the shipped profiles, as JSON
 READ_KERNEL = "read"  # the key of the kernel that measures bandwidth
 
 
-class Param(msgspec.Struct, frozen=True):
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...] | None  # a name stands for a size known only at the call; None for a scalar
+class Carried(msgspec.Struct, frozen=True):
+    """A single kernel."""
 
-    def array_type(self, sizes: Mapping[str, int]) -> ArrayType:
-        shape = (sizes[size] if isinstance(size, str) else size for size in self.shape or ())
-        return ArrayType(tuple(shape), self.dtype)
-
-
-class Kernel(msgspec.Struct, frozen=True):
     file: str
     symbol: str
     params: tuple[Param, ...]
-    op: AnyOp | None = None  # of a timed kernel
-
-
-class KernelSet(msgspec.Struct, frozen=True):
-    """Kernels of one profile."""
-
-    library: Library  # for its target's name and its requirements
-    kernels: dict[str, Kernel]
 
 
 class Suite(msgspec.Struct, frozen=True):
-    """The conformance tests of one profile."""
+    """What the kit has for one library, beside the models."""
 
-    profile: str
-    kernels: KernelSet  # by `kernel_key`
+    kernels: dict[str, Carried]  # by `kernel_key`
     answers: dict[str, str | bool | list[str]]  # what the tests ask of its templates, by the same keys
     tests: tuple[str, ...]  # pytest's ids
+    schedule: dict[str, Any]  # the tables that its variants' records change
 
 
-class Case(msgspec.Struct, frozen=True):
-    """A kernel to time."""
+class Sizes(msgspec.Struct, frozen=True):
+    """Of the cases. Lengths are in tokens."""
 
-    name: str
-    kernel: str
-    tokens: int  # of each sequence
-    sequences: int = 1
-    context: int = 0  # positions of each sequence, those tokens included
-
-
-class Effort(msgspec.Struct, frozen=True):
-    """How much work goes into each figure."""
-
-    batches: tuple[int, ...] = (1, 16, 128)
-    prompt: int = 512  # tokens; also the context of the whole model's decode
-    long_context: int = 2048  # tokens, for decode attention alone
+    layers: int = 2  # of the shallow model
+    compared: int = 600  # the prompt whose logits are compared with Transformers'
+    positions: int = 24  # of that prompt, at which they are compared
+    batches: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256)  # sequences that decode at once
+    context: int = 512  # of each of those
+    prompts: tuple[int, ...] = (512, 2048, 8192)
+    crowd: int = 64  # sequences of a ragged step, a mixed step, top-p and the engine's load
+    answer: int = 64  # of each request in that load
     bandwidth_bytes: int = 2**30
-    rotation_bytes: int = 2**29  # weights take turns in this much memory, several times any L2 cache
-    launches: int = 32  # at least, in a recording
-    rounds: int = 5
-    round_seconds: float = 0.03  # of a kernel
-    model_seconds: float = 1.5  # of each figure of the whole model
+    rounds: int = 7
+    round_seconds: float = 0.1  # of the whole model's steps
+
+    @property
+    def longest(self) -> int:
+        return max(self.prompts)
+
+    @property
+    def ragged(self) -> Bucket:
+        return Bucket(self.crowd, 1, self.longest, shortest=16)
+
+    @property
+    def steps(self) -> tuple[Bucket, ...]:
+        """Those at which single kernels are checked and timed."""
+        decode = (Bucket(batch, 1, self.context) for batch in self.batches)
+        prefill = (Bucket(1, length, length) for length in self.prompts)
+        return *decode, Bucket(1, 1, self.longest), self.ragged, *prefill
 
 
 class Contents(msgspec.Struct, frozen=True):
-    build: dict[str, str]  # versions, the commit and the model's shape, for the report
-    effort: Effort
-    suites: tuple[Suite, ...]
-    timed: tuple[KernelSet, ...]  # one for each library of the models
-    cases: tuple[Case, ...]
-    models: dict[str, str]  # weight format -> an artifact that lacks its weights
+    build: dict[str, str]  # the commit and the build's options, for the report
+    config: dict[str, Any]  # the whole model's, as Transformers writes it
+    formats: tuple[str, ...]  # each names a whole model, and `shallow` names its first layers
+    sizes: Sizes
+    suites: dict[str, Suite]  # by library
+
+
+def shallow(form: str) -> str:
+    return f"{form}-shallow"
 
 
 def kernel_key(template: str, spec: object) -> str:
     return f"{template} {spec!r}"  # not JSON, which omits a default only if it is the very same object
 
 
-def quantize_key(width: int) -> str:
-    """Of the kernel that makes the input of a timed matmul which takes quantized activations."""
-    return f"quantize/{width}"
-
-
-def read_contents(folder: Path) -> Contents:
-    return msgspec.json.decode((folder / CONTENTS_FILE).read_bytes(), type=Contents)
+def read_contents(cases: Path) -> Contents:
+    return msgspec.json.decode((cases / CONTENTS_FILE).read_bytes(), type=Contents)

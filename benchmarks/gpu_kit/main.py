@@ -1,164 +1,201 @@
-"""A kit's run: which work comes first, and how much of the time each part may take."""
+"""The kit's command line, which the bundle's launcher `gpu-kit` starts."""
 
 import argparse
+import ctypes
 import os
 import platform
+import shutil
 import signal
 import sys
-import tarfile
-import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from benchmarks.gpu_kit import report
-from benchmarks.gpu_kit.contents import ARCHIVE_FILE, DEVICE_VARIABLE, FOLDER_VARIABLE, read_contents
-from benchmarks.gpu_kit.supervisor import Result, Supervisor
+from benchmarks.gpu_kit.commands import Commands
+from benchmarks.gpu_kit.contents import CASES_FOLDER, LOADER_FOLDER, read_contents
+from benchmarks.gpu_kit.outcomes import Result, Skipped
+from benchmarks.gpu_kit.tasks import Runner, Stage, Task
+from benchmarks.gpu_kit.weights import with_weights
+from tvm_stack.bundling import layout
+from tvm_stack.tuning.records import format_records
 
-_CLOSING_SECONDS = 10  # kept back, for a worker that is slow to die and for the report
-_WORKER = "import sys; sys.path.insert(0, sys.argv[1]); from benchmarks.gpu_kit.worker import main; main()"
-
-
-@dataclass(frozen=True)
-class Stage:
-    kind: str  # a key of the worker's KINDS
-    tasks: list[str]
-    until: float  # the share of the whole time by which it gives way to the next
+_STARTED_VARIABLE = "GPU_KIT_STARTED"  # by time.monotonic; run.py sets it before it unpacks the bundle
+_MODEL_VARIABLE = "GPU_KIT_MODEL"
+_CLOSING_SECONDS = 15  # kept back, for a worker that is slow to die and for removing the weights
+_WRITE_SECONDS = 0.5  # between two writes of the report, unless a task has failed
 
 
 class Run:
-    def __init__(self, kit: Path, folder: Path, options: argparse.Namespace, started: float) -> None:
-        self._kit, self._folder, self._options, self._started = kit, folder, options, started
-        self._contents = contents = read_contents(folder)
-        self._tests = list(dict.fromkeys(test for suite in contents.suites for test in suite.tests))
-        self._stages = [Stage("card", ["card"], 1.0), Stage("conformance", self._tests, 0.5)]
-        if not options.conformance_only:
-            first, *others = [f"decode-{batch}" for batch in contents.effort.batches]
-            models = [
-                [f"model/{form}/{step}" for step in (first, "prefill", *others)] for form in contents.models
-            ]
-            self._stages += [
-                Stage("card", ["bandwidth"], 0.6),
-                Stage("model", models[0], 0.7),
-                Stage("kernels", [case.name for case in contents.cases], 0.85),
-                *(Stage("model", tasks, 1.0) for tasks in models[1:]),
-            ]
-        self._results: dict[str, Result] = {}
-        self._left_because = "The run was stopped first."
+    def __init__(self, cases: Path, options: argparse.Namespace, started: float) -> None:
+        self._cases, self._options, self._started, self._written = cases, options, started, 0.0
+        self._contents = read_contents(cases)
+        self._end = started + options.seconds - min(_CLOSING_SECONDS, options.seconds / 5)
+        self._runner = Runner(self._end, options.patience, options.only, self._changed)
+        self._stages: list[Stage] = []
+        self._commands: Commands | None = None
 
     def work(self) -> None:
-        """What a stage leaves undone gets any time that remains after the others."""
-        seconds = max(self._options.seconds - _CLOSING_SECONDS, 0)
-        for second_turn in (False, True):
-            for stage in self._stages:
-                self._run_stage(stage, self._started + seconds * (1 if second_turn else stage.until))
-                if "card" in self._results and self._results["card"].status != "passed":
-                    self._left_because = "There is no GPU to run it on."
-                    return
-        self._left_because = "The time ran out. A larger --seconds gives more."
-
-    def _run_stage(self, stage: Stage, deadline: float) -> None:
-        tasks = [task for task in stage.tasks if task not in self._results]
-        if not tasks or time.monotonic() >= deadline:
-            return
-        title = tasks[0] if len(tasks) == 1 else f"{stage.kind}, {len(tasks)} tasks"
-        print(f"{time.monotonic() - self._started:4.0f} s: {title}", file=sys.stderr, flush=True)
-        environment = {
-            **os.environ,
-            FOLDER_VARIABLE: str(self._folder),
-            DEVICE_VARIABLE: self._options.device,
-            "TVM_USE_RUNTIME_LIB": "1",
-            "TVM_DEVICE_BACKEND_AUTOLOAD": "0",
-        }
-        # The kit is not on PYTHONPATH, since PyTorch's process must not see its packages.
-        command = [sys.executable, "-P", "-X", "faulthandler", "-c", _WORKER, str(self._kit / "python")]
-        supervisor = Supervisor([*command, stage.kind], environment, self._folder, self._options.patience)
-        for result in supervisor.run(tasks, deadline):
-            self._results[result.name] = result
-            if result.name == "card" and result.status == "passed":
-                self._choose_tests(result.figures["libraries"])
+        options, runner, tasks = self._options, self._runner, [Task("card", "check", "describe")]
         self.write()
-
-    def _choose_tests(self, libraries: dict[str, str]) -> None:
-        """Puts them in the order of the libraries, and skips those that apply to none that runs here."""
-        suites = {suite.profile: suite.tests for suite in self._contents.suites}
-        reasons: dict[str, str] = {}
-        for library, reason in libraries.items():
-            for test in suites[library]:
-                reasons.setdefault(test, reason)
-        self._tests[:] = reasons  # its stage has the same list
-        self._results |= {test: Result(test, "skipped", detail=why) for test, why in reasons.items() if why}
+        runner.work(Stage("card:Card", (self._cases, options.device), lambda: tasks, 1), tasks, self._end)
+        if not (card := runner.results.get("card")) or card.status != "passed":
+            return
+        self._commands = commands = Commands(
+            self._cases, self._contents, card.figures, options.torch_python, runner.results
+        )
+        self._stages = (
+            commands.prove(options.device)
+            if options.command == "prove"
+            else getattr(commands, options.command)()
+        )
+        self.write()
+        runner.run(self._stages)
 
     def write(self) -> report.Report:
-        results = {
-            task: self._results.get(task) or Result(task, "unfinished", detail=self._left_because)
-            for stage in self._stages
-            for task in stage.tasks
+        done, options = self._runner.results, self._options
+        roles = {
+            "card": "check",
+            **{x.name: x.role for stage in self._stages for x in self._runner.chosen(stage)},
         }
-        tests = [results.pop(test) for test in self._tests]
-        card, measurements = results["card"].figures, list(results.values())
-        emulated = card.get("emulated", False)
+        unfinished = "The time ran out, or the run was stopped. --only reruns a task."
+        results = [
+            done.get(name) or Result(name, role, "unfinished", detail=unfinished)
+            for name, role in roles.items()
+        ]
+        card, records = results[0].figures, ""
+        if options.command == "sweep" and self._commands:
+            warning = "# These times were not a GPU's. Do not ship them.\n" if card["emulated"] else ""
+            tables = format_records(self._commands.records())
+            records = f"# For {card['library']}, on {card['name']}.\n{warning}{tables}"
+            _replace(options.records, records.encode())
         made = report.Report(
-            conformance=report.verdict(tests),
-            emulated=emulated,
-            card=card,
-            headline={} if emulated else report.headline(measurements, self._contents),
+            command=options.command,
+            verdict=report.verdict(results),
+            emulated=card.get("emulated", False),
             seconds=round(time.monotonic() - self._started, 1),
+            card=card,
             build=self._contents.build,
-            machine={"system": platform.platform(), "python": sys.version, "numpy": np.__version__},
-            tests=tests,
-            measurements=measurements,
+            machine={"system": platform.platform(), "python": sys.version},
+            records=records,
+            results=results,
         )
-        self._options.report.write_bytes(msgspec.json.format(msgspec.json.encode(made)))
+        _replace(options.report, msgspec.json.format(msgspec.json.encode(made), indent=1))
+        self._written = time.monotonic()
         return made
+
+    def _changed(self, result: Result) -> None:
+        if result.failed or result.seconds + time.monotonic() - self._written > _WRITE_SECONDS:
+            self.write()
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """In one step, so that a kill leaves a whole file. A pipe or a device is written as it is."""
+    if not (path := path.resolve()).is_file():
+        path.write_bytes(data)
+        return
+    (partial := path.with_name(f"{path.name}.partial")).write_bytes(data)
+    partial.replace(path)
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Runs the conformance suite on a GPU, and then times the kernels and a whole model.",
-        epilog="The exit status is 0 if conformance passed, 1 if it failed, and 2 if it could not finish.",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        "run.py",
+        description="prove checks the kernels on a GPU, sweep finds faster variants, confirm times those.",
+        epilog="The exit status is 0 if the checks passed, 1 if a task failed, and 2 if a check is left.",
     )
-    parser.add_argument("--report", type=Path, default=Path("gpu-kit-report.json"), help="file to write")
-    parser.add_argument("--device", default="auto", help="as for tvmstack, such as vulkan or rocm:1")
-    parser.add_argument("--seconds", type=float, default=480, help="limit for the whole run")
-    parser.add_argument("--patience", type=float, default=60, help="seconds after which a task has hung")
-    parser.add_argument("--conformance-only", action="store_true", help="time nothing")
+    add = parser.add_argument
+    add("command", nargs="?", choices=["prove", "sweep", "confirm"], default="prove")
+    add(
+        "--report",
+        type=Path,
+        help="the file to write; gpu-kit-report.json for prove, else gpu-kit-COMMAND.json",
+    )
+    add("--records", type=Path, help="the file for a sweep's records; by default the report's, with .toml")
+    add("--device", default="auto", help="as for tvmstack, such as vulkan or rocm:1")
+    add("--seconds", type=float, default=480, help="the limit for the whole run (480)")
+    add("--patience", type=float, default=60, help="seconds of silence after which a task has hung (60)")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="tasks with this in their names; * is any text",
+    )
+    add(
+        "--conformance-only",
+        action="append_const",
+        dest="only",
+        const="conformance/",
+        help="--only conformance/",
+    )
+    add(
+        "--torch-python",
+        default=sys.executable,
+        metavar="PATH",
+        help="the Python that has PyTorch; by default this one",
+    )
     options = parser.parse_args()
     if not (0 < options.seconds < 1e6 and 0 < options.patience < 1e6):
         parser.error("--seconds and --patience must be above 0 and below a million.")
-    try:
-        options.report.touch()
-        options.report.open("a").close()
-    except OSError as error:
-        parser.error(f"Cannot write {options.report}: {error.strerror}. Choose another --report.")
+    if not shutil.which(options.torch_python):
+        parser.error(f"--torch-python {options.torch_python} is not a program.")
+    name = "report" if options.command == "prove" else options.command
+    options.report = options.report or Path(f"gpu-kit-{name}.json")
+    options.records = options.records or options.report.with_suffix(".toml")
+    for path in [options.report, options.records] if options.command == "sweep" else [options.report]:
+        try:
+            path.open("a").close()
+        except OSError as error:
+            parser.error(f"Cannot write {path}: {error.strerror}. Choose another --report or --records.")
     return options
 
 
-def unpack(kit: Path, folder: Path) -> None:
-    with tarfile.open(kit / ARCHIVE_FILE) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none
-        archive.extractall(folder)
+def _offer_loader(top: Path) -> None:
+    """To the processes that this one starts, if the machine has no Vulkan loader of its own."""
+    if (top / LOADER_FOLDER).is_dir():
+        try:
+            ctypes.CDLL("libvulkan.so.1")
+        except OSError:
+            folders = os.environ.get("LD_LIBRARY_PATH"), str(top / LOADER_FOLDER)
+            os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
 
 
-def main(kit: Path) -> int:
-    started, options = time.monotonic(), _options()
+def _become_tvmstack(top: Path, arguments: list[str]) -> None:
+    """Makes one of the models the bundle's artifact, and hands over to the bundle's own launcher."""
+    cases = top / CASES_FOLDER
+    models = sorted(path.name for path in cases.iterdir() if path.is_dir())
+    if (model := os.environ.get(_MODEL_VARIABLE) or read_contents(cases).formats[0]) not in models:
+        sys.exit(f"Error: {_MODEL_VARIABLE} is {model}, and this kit has {', '.join(models)}.")
+    try:
+        if arguments and "--help" not in arguments:
+            print(f"Making the seeded weights of {model} ...", file=sys.stderr)
+            with_weights(cases / model)
+    except Skipped as reason:
+        sys.exit(f"Error: {reason}")
+    (top / layout.ARTIFACT_FOLDER).unlink(missing_ok=True)
+    (top / layout.ARTIFACT_FOLDER).symlink_to(Path(CASES_FOLDER, model))
+    os.execv(sys.executable, [sys.executable, "-I", "-S", str(top / layout.LAUNCHER_FILE), *arguments])
+
+
+def main() -> None:
+    started, bundle = float(os.environ.get(_STARTED_VARIABLE, time.monotonic())), layout.running_bundle()
+    assert bundle
+    _offer_loader(top := bundle[0])
+    if sys.argv[1:2] == [layout.LAUNCHER_FILE]:
+        _become_tvmstack(top, sys.argv[2:])
+    options = _options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="gpu-kit-") as folder:
-        try:
-            unpack(kit, Path(folder))
-        except (OSError, EOFError, tarfile.TarError) as error:
-            print(f"Cannot unpack {kit / ARCHIVE_FILE} into {folder}: {error}", file=sys.stderr)
-            print("Copy the kit again, or set TMPDIR to a folder that has room.", file=sys.stderr)
-            return report.EXIT_STATUS["incomplete"]
-        run = Run(kit, Path(folder), options, started)
-        try:
-            run.work()
-        except KeyboardInterrupt:
-            print("Stopped.", file=sys.stderr)
-        made = run.write()
+    run = Run(top / CASES_FOLDER, options, started)
+    try:
+        run.work()
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal's signal comes again from run.py
+        signal.signal(number, signal.SIG_IGN)
+    made = run.write()
+    if made.card and len(made.results) == 1:
+        print(f"No task of {options.command} has such a name. The report of a whole run lists them.")
     print(f"{report.summary(made)}\nThe report is {options.report}.")
-    return report.EXIT_STATUS[made.conformance]
+    sys.exit(report.EXIT_STATUS[made.verdict])

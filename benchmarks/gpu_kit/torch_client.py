@@ -1,59 +1,31 @@
-"""Asking `torch_side.py`, in a process of its own, for PyTorch's times."""
+"""Asking the machine's own PyTorch, in a process that sees none of the kit's packages."""
 
-import importlib.util
 import json
 import os
 import subprocess
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_kit.supervisor import Lines
+from benchmarks.gpu_kit.outcomes import Figures, Skipped
+from tvm_stack.bundling.layout import running_bundle
+from tvm_stack.measure.verdict import Rejected
 
-TORCH_KINDS = ("cuda", "rocm")  # of GPU that PyTorch runs on
-_PATIENCE = 40  # seconds; less than a task has, so that our own figure outlives a hang of torch
-
-
-class TorchError(Exception):
-    pass
+_PATH_VARIABLE = "GPU_KIT_PYTHONPATH"  # run.py keeps the user's PYTHONPATH in it
 
 
-class Torch:
-    """After an error, the next request gets a new process. One that cannot start is not tried again."""
-
-    def __init__(self, index: int, kind: str = "cuda") -> None:
-        self._index, self._kind = index, kind
-        self._process: subprocess.Popen[bytes] | None = None
-        self._obstacle = "" if importlib.util.find_spec("torch") else "PyTorch is not installed."
-        self.about: dict[str, str] = {}
-
-    def ask(self, do: str, **fields: Any) -> Any:
-        if self._obstacle:
-            raise TorchError(self._obstacle)
-        if not self._process:
-            self._start()
-        assert self._process and self._process.stdin
-        try:
-            os.write(self._process.stdin.fileno(), json.dumps({"do": do, **fields}).encode() + b"\n")
-            answer = json.loads(self._lines.read(time.monotonic() + _PATIENCE))
-        except TimeoutError:
-            answer = {"error": f"PyTorch gave no answer in {_PATIENCE} s."}
-        except (EOFError, OSError, ValueError):
-            answer = {"error": "PyTorch's process crashed, or could not import it."}
-        if "error" in answer:
-            self._process.kill()
-            self._process = None
-            raise TorchError(answer["error"])
-        return answer["value"]
-
-    def _start(self) -> None:
-        command = [sys.executable, "-P", str(Path(__file__).with_name("torch_side.py"))]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert self._process.stdout
-        self._lines = Lines(self._process.stdout.fileno())
-        try:
-            self.about = self.ask("start", index=self._index, kind=self._kind)
-        except TorchError as error:
-            self._obstacle = str(error)
-            raise
+def ask_torch(python: str, work: str, **request: Any) -> Figures:
+    """Calls a function of `torch_side.py`. It waits however long, as a cold disk makes the import slow."""
+    environment = dict(os.environ)
+    if running_bundle():  # whose launcher has set these
+        environment["PYTHONPATH"] = environment.get(_PATH_VARIABLE, "")
+        del environment["PYTHONNOUSERSITE"]
+    command = [python, "-P", str(Path(__file__).with_name("torch_side.py")), work]
+    done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, env=environment)
+    if done.returncode:
+        # The fault is PyTorch's or the kit's, and says nothing of our kernels.
+        raise Rejected(
+            "killed", f"PyTorch's process ended with status {done.returncode}.\n{done.stderr[-3000:]}"
+        )
+    if "absent" in (answer := json.loads(done.stdout.splitlines()[-1])):
+        raise Skipped(answer["absent"])
+    return answer

@@ -6,14 +6,14 @@ import shutil
 import sys
 
 import pytest
+from benchmarks.gpu_kit.gpu import library_obstacles
+from benchmarks.gpu_kit.supervisor import Result
 from msgspec.structs import replace
 
 from benchmarks.gpu_kit import report
 from benchmarks.gpu_kit.build import build_kit
 from benchmarks.gpu_kit.contents import read_contents
-from benchmarks.gpu_kit.gpu import library_obstacles
 from benchmarks.gpu_kit.main import unpack
-from benchmarks.gpu_kit.supervisor import Result
 from benchmarks.shaped_model import qwen3_config
 from tests.gpu_kit.amd import emulated_hip
 from tests.gpu_kit.machine import ROOT, bare_python, lavapipe, run, site_packages

@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 import pytest
-
 from benchmarks.gpu_kit.supervisor import Supervisor
 
 WORKER = """

@@ -3,7 +3,7 @@
 It checks the machine first, so it keeps to what every Python 3 can parse.
 """
 
-# ruff: noqa: PTH103, PTH111, PTH118, PTH120, PTH123, UP032
+# ruff: noqa: PTH103, PTH111, PTH118, PTH123, UP032
 
 import importlib
 import json
