@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
 from tvm_stack.artifact.watch import watching
 from tvm_stack.bundling.layout import refuse_in_bundle, running_bundle
-from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
+from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import BuildError, TrustError
 
 if TYPE_CHECKING:
@@ -175,9 +175,10 @@ def load(
     threads: int | None = None,
     max_context: int | None = None,
     memory: int | str | None = None,
-    max_batch: int = MAX_BATCH,
+    max_batch: int | None = None,
     batch_wait: float = 0,
     step_tokens: int | None = None,
+    max_pause: float | None = None,
     draft: PathLike | None = None,
     deterministic: bool = False,
     autotune: bool = True,
@@ -188,8 +189,9 @@ def load(
 
     The result is a `LanguageModel` or a `TensorModel`, whichever the artifact holds.
 
-    `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` is
-    in milliseconds. `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
+    `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
+    `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
+    `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
     The first load on a device checks the kernels there, and times their variants. `autotune=False` skips the
@@ -204,9 +206,17 @@ def load(
     from tvm_stack.loading import load_model
     from tvm_stack.runtime.options import LoadOptions
 
-    settings = EngineSettings(max_batch, batch_wait, step_tokens)
+    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause)
     options = LoadOptions(
-        device, threads, max_context, memory, max_batch, bool(deterministic), bool(autotune), bool(progress)
+        device,
+        threads,
+        max_context,
+        memory,
+        max_batch,
+        bool(deterministic),
+        step_tokens,
+        bool(autotune),
+        bool(progress),
     )
     small = None if draft is None else os.fspath(draft)
     return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))

@@ -76,9 +76,8 @@ class Trial:
     def _plan(self, manifest: Manifest) -> MemoryPlan:
         """With no more context than the self-test takes."""
         loads, options = [(manifest, self._job.choice)], self._job.options
-        context = min(
-            plan_for(loads, options).max_context, loads[0][1].library.max_step_tokens + SPARE_CONTEXT
-        )
+        whole = plan_for(loads, options)
+        context = min(whole.max_context, whole.step.tokens + SPARE_CONTEXT)
         return plan_for(loads, replace(options, max_context=context))
 
     @functools.cached_property

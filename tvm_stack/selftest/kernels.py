@@ -38,7 +38,7 @@ from tvm_stack.selftest.weights import StoredWeights
 
 _F16_STEP = 2.0**-11
 _SAMPLED = 128, 64, 64  # outputs of a matmul: the first, the last, and some between
-_ATTENDED = 80  # tokens of a longer step that the reference attends for
+_ATTENDED, _MULTIPLIED = 80, 512  # tokens of a longer step that the references work out
 
 
 class KernelChecker(ExitStack):
@@ -132,10 +132,11 @@ class KernelChecker(ExitStack):
     def _linear(self, op: Linear, inputs: list[Any]) -> Expected:
         (maker, x), (columns, rows) = self._activations(op, inputs[0]), self._sample(op)
         bias = [read(inputs[-1 - op.residual])[rows]] if op.bias else []
-        values, allowed = Products(op, x, self._weights.rows(inputs[1], rows)).outputs(bias)
+        tokens = self._some(len(x), _MULTIPLIED)
+        values, allowed = Products(op, x[tokens], self._weights.rows(inputs[1], rows)).outputs(bias)
         if op.residual:
-            values, allowed = with_residual(op, values, allowed, read(inputs[-1])[:, columns])
-        return Expected(values, allowed, columns, maker)
+            values, allowed = with_residual(op, values, allowed, read(inputs[-1])[np.ix_(tokens, columns)])
+        return Expected(values, allowed, columns, maker, tokens)
 
     def _grouped_linear(self, op: GroupedLinear, inputs: list[Any]) -> Expected:
         linear, matrix = op.linear, op.linear.matrix
@@ -164,15 +165,19 @@ class KernelChecker(ExitStack):
         columns = np.unique(np.concatenate(picks).clip(0, outputs - 1))
         return columns, np.concatenate([columns, columns + outputs]) if op.matrix.paired else columns
 
+    def _some(self, count: int, most: int) -> Array:
+        """All of that many rows, or if they are more than `most`, about that many with the first and last."""
+        if count <= most:
+            return np.arange(count)
+        return np.union1d([0, count - 1], self._rng.integers(count, size=most))
+
     def _attention(self, name: str, op: Attention, plan: list[Array], *sinks: Array) -> Expected:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
         assert self._written
         writer, whole, inputs = self._written
         whole = msgspec.structs.replace(whole, window=op.window, softcap=op.softcap, sinks=op.sinks)
         pools = self._pools.setdefault(name, [reference.empty_pool(whole, self._pages) for _ in range(2)])
-        count, tokens = len(plan[0]), None
-        if count > _ATTENDED:
-            tokens = np.union1d([0, count - 1], self._rng.integers(count, size=_ATTENDED))
+        tokens = self._some(len(plan[0]), _ATTENDED)
         values = reference.attention(whole, inputs, plan, pools[0], *sinks, tokens=tokens)
         step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
         shaken = [x * (1 + self._rng.uniform(-step, step, x.shape)).astype(np.float32) for x in inputs]
