@@ -10,6 +10,8 @@ namespace {
 // Makes a host library of a fatbin. Leaves its path in `text` and returns 0, or leaves the reason why not.
 using Translator = int (*)(const void* image, char* text, int capacity);
 Translator translator;
+int capability = 80;
+size_t memory_bytes = 2ull << 30;
 
 // CUlaunchConfig, as far as it is read.
 struct Config {
@@ -20,6 +22,7 @@ struct Config {
 
 extern "C" {
 void emulator_set_translator(Translator function) { translator = function; }
+void emulator_set_card(int chip, size_t bytes) { capability = chip, memory_bytes = bytes; }
 
 int cuModuleLoadData(void** module, const void* image) {
   return status_of([&] {
@@ -46,15 +49,15 @@ int cuGetErrorString(int, const char** text) {
 }
 int cuGetErrorName(int status, const char** text) { return cuGetErrorString(status, text); }
 
-// One sm_80 device, under a driver new enough for any CUDA 13 compiler.
+// One device, by default sm_80, under a driver new enough for any CUDA 13 compiler.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   return query_status([&] {
     switch (attribute) {
       case 1: *value = settings.max_threads; break;
       case 8: *value = settings.shared_bytes; break;
       case 10: *value = WARP; break;
-      case 75: *value = 8; break;
-      case 76: *value = 0; break;
+      case 75: *value = capability / 10; break;
+      case 76: *value = capability % 10; break;
       default: throw Fault("device attribute " + std::to_string(attribute) + " is not emulated");
     }
   });
@@ -64,7 +67,7 @@ int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int) { return *device = 0, 0; }
 int cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "PTX emulator"), 0; }
 int cuDeviceGetUuid(char* uuid, int) { return memset(uuid, 0xee, 16), 0; }
-int cuMemGetInfo_v2(size_t* available, size_t* total) DO(*available = *total = 2ull << 30)
+int cuMemGetInfo_v2(size_t* available, size_t* total) DO(*available = *total = memory_bytes)
 
 int cuInit() { return 0; }
 int cuModuleUnload() DO()
