@@ -129,7 +129,7 @@ def _read_records(path: Path | None, profiles: Sequence[Profile]) -> dict[str, R
     if len(profiles) > 1:
         raise BuildError(
             f"Records are for one library, and this kit has {len(profiles)}. "
-            f"Give as --target the one that the first line of {path} names."
+            f"Give as --target the one that the comment in {path} names."
         )
     return schedule_records(path, schedule_of(make_backend(profiles[0]).templates))
 

@@ -1,7 +1,7 @@
 """The stages of prove, sweep and confirm. The most telling work comes first."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Commands:
         """`python` is the one that has PyTorch. `results` fills as the stages run."""
         self._cases, self._contents, self._card, self._python = cases, contents, card, python
         self._results, self._sizes = results, contents.sizes
+        self._catalog = cache(self._read_catalog)
         self._device = f"{card['library']}:{card['device'].partition(':')[2]}"
 
     def prove(self, asked: str) -> list[Stage]:
@@ -116,10 +117,10 @@ class Commands:
                     found.setdefault(entry.name, record)
         return found
 
-    def _each(self, make: Any, weight: float) -> list[Stage]:
+    def _each(self, make: Callable[[str, float], Stage], weight: float) -> list[Stage]:
         return [make(form, weight / len(self._contents.formats)) for form in self._contents.formats]
 
-    def _catalog(self, model: str) -> Catalog:
+    def _read_catalog(self, model: str) -> Catalog:
         manifest = read_manifest(self._cases / model)
         (library,) = (each for each in manifest.libraries if each.target == self._card["library"])
         return read_catalog(self._cases / model, manifest, library)

@@ -19,6 +19,7 @@ from tvm_stack.kernels.ops import Linear
 from tvm_stack.measure.catalog import read_catalog
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.runtime.gpu_runner import GpuRunner
 from tvm_stack.runtime.options import LoadOptions
 
 # Of a row's RMS error over its deviation, by whether the activations are f16, or else bf16 or int8.
@@ -62,14 +63,14 @@ class Logits:
         return about | {way: self._compare(*self._ours(way), theirs) for way in ("prefill", "decode-1")}
 
     @functools.cached_property
-    def _runner(self) -> Any:
+    def _runner(self) -> GpuRunner:
         return load_runner(self._folder, self._options)
 
     def _ours(self, way: str) -> tuple[Array, Array]:
         """Indices of the compared positions, and our logits at those."""
         runner, positions = self._runner, self._positions
         if way == "prefill":
-            found = {}
+            found: dict[int, Array] = {}
             for step in steps_of(runner, Span(self._tokens, len(self._tokens), 0)):
                 if (wanted := np.flatnonzero(np.isin(step.positions, positions)).astype(np.int32)).size:
                     step = replace(step, wanted=wanted)

@@ -24,15 +24,14 @@ from tvm_stack.tuning.records import format_records
 _STARTED_VARIABLE = "GPU_KIT_STARTED"  # by time.monotonic; run.py sets it before it unpacks the bundle
 _MODEL_VARIABLE = "GPU_KIT_MODEL"
 _CLOSING_SECONDS = 15  # kept back, for a worker that is slow to die and for removing the weights
-_WRITE_SECONDS = 0.5  # between two writes of the report, unless a task has failed
 
 
 class Run:
     def __init__(self, cases: Path, options: argparse.Namespace, started: float) -> None:
-        self._cases, self._options, self._started, self._written = cases, options, started, 0.0
+        self._cases, self._options, self._started = cases, options, started
         self._contents = read_contents(cases)
         self._end = started + options.seconds - min(_CLOSING_SECONDS, options.seconds / 5)
-        self._runner = Runner(self._end, options.patience, options.only, self._changed)
+        self._runner = Runner(self._end, options.patience, options.only, self.write)
         self._stages: list[Stage] = []
         self._commands: Commands | None = None
 
@@ -68,7 +67,8 @@ class Run:
         if options.command == "sweep" and self._commands:
             warning = "# These times were not a GPU's. Do not ship them.\n" if card["emulated"] else ""
             tables = format_records(self._commands.records())
-            records = f"# For {card['library']}, on {card['name']}.\n{warning}{tables}"
+            # It starts with a line break, so that it can be appended to any file.
+            records = f"\n# For {card['library']}, on {card['name']}.\n{warning}{tables}"
             _replace(options.records, records.encode())
         made = report.Report(
             command=options.command,
@@ -82,12 +82,7 @@ class Run:
             results=results,
         )
         _replace(options.report, msgspec.json.format(msgspec.json.encode(made), indent=1))
-        self._written = time.monotonic()
         return made
-
-    def _changed(self, result: Result) -> None:
-        if result.failed or result.seconds + time.monotonic() - self._written > _WRITE_SECONDS:
-            self.write()
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -40,7 +40,8 @@ def build_models(
     """The whole model carries the variants that a user's would. Any more go in the shallow one."""
     short = copy.deepcopy(config)
     short.num_hidden_layers, short.layer_types = sizes.layers, config.layer_types[: sizes.layers]
-    for name, settings, level in ((form, config, "few"), (shallow(form), short, variants)):
+    usual = "few" if variants == "many" else variants
+    for name, settings, level in ((form, config, usual), (shallow(form), short, variants)):
         with progress.stage(f"Compiling {name}, with {level} variants"):
             manifest = build_shaped(
                 settings, cases / name, targets, form, kv, variants=level, records=records

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.gpu_kit.contents import Sizes
 from benchmarks.gpu_kit.outcomes import Figures
-from benchmarks.gpu_kit.steps import batch_of, lay_out, load_runner, steps_of
+from benchmarks.gpu_kit.steps import batch_of, lay_out, load_runner, require_room, steps_of
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.results import Completion
@@ -41,9 +41,11 @@ class Speeds:
     ) -> None:
         self._folder, self._sizes, self._manifest = folder, sizes, read_manifest(folder)
         self._random = np.random.default_rng(0)
-        memory = int(choose_device(self._manifest, device).free_memory() * _SHARE_OF_FREE / len(sides))
+        share = int(choose_device(self._manifest, device).free_memory() * _SHARE_OF_FREE / len(sides))
         context = max(sizes.longest, sizes.context + sizes.answer) + DECODE_STEPS + 2  # the profiler's need
-        options = LoadOptions(device, max_context=context, memory=memory, max_batch=max(sizes.batches))
+        options = LoadOptions(device, max_context=context, max_batch=max(sizes.batches))
+        if require_room(folder, options) > share:
+            options = msgspec.structs.replace(options, memory=share)
         self._runners = {side: load_runner(folder, options, picks) for side, picks in sides.items()}
 
     def decode(self, contexts: list[int], top_p: bool = False) -> Figures:

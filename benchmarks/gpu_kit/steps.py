@@ -28,12 +28,14 @@ class Span(NamedTuple):
     first_page: int  # it owns those that follow too
 
 
-def require_room(folder: Path, options: LoadOptions) -> None:
+def require_room(folder: Path, options: LoadOptions) -> int:
+    """Returns the bytes that the model would take."""
     manifest = read_manifest(folder)
     try:
-        plan_for([(manifest, choose_device(manifest, options.device))], options)
+        plan = plan_for([(manifest, choose_device(manifest, options.device))], options)
     except DeviceError as error:
         raise Skipped(f"The card is too small for {folder.name}. {error}") from error
+    return plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
 
 
 def load_runner(folder: Path, options: LoadOptions, picks: Mapping[str, str] | None = None) -> GpuRunner:
@@ -62,6 +64,8 @@ def lay_out(runner: GpuRunner, sequences: Sequence[tuple[Array, int]]) -> list[S
 def steps_of(runner: GpuRunner, span: Span) -> list[Batch]:
     """As few as hold its new tokens."""
     end, most = len(span.tokens), runner.max_step_tokens
+    if runner.max_step_pairs and end:
+        most = min(most, max(runner.max_step_pairs // end, 1))
     return [
         batch_of(runner, [Span(span.tokens[: start + most], min(most, end - start), span.first_page)])
         for start in range(end - span.new, end, most)

@@ -36,9 +36,9 @@ class Stage(NamedTuple):
 
 class Runner:
     def __init__(
-        self, end: float, patience: float, only: Sequence[str], changed: Callable[[Result], None]
+        self, end: float, patience: float, only: Sequence[str], changed: Callable[[], object]
     ) -> None:
-        """`end` is by time.monotonic. `changed` is called with each result."""
+        """`end` is by time.monotonic. `changed` is called after each result."""
         self.results: dict[str, Result] = {}
         self._end, self._patience, self._changed = end, patience, changed
         self._only = re.compile("|".join(re.escape(each).replace(r"\*", ".*") for each in only))
@@ -72,7 +72,7 @@ class Runner:
                         file=sys.stderr,
                         flush=True,
                     )
-                self._changed(result)
+                self._changed()
         except OutOfTime:
             print(f"{'gave way':20} {task.name}", file=sys.stderr, flush=True)
         finally:

@@ -34,20 +34,19 @@ hip.emulator_configure({profile.max_threads_per_block}, {profile.shared_memory_b
 
 
 @contextlib.contextmanager
-def emulated_hip(packages, profile):
-    """In a site-packages folder. The kit must have been built here, with the present kernel cache."""
+def emulated_hip(folder, profile):
+    """In a bare Python's folder. The kit must have been built here, with the present kernel cache."""
     _register_cached_code()
     rocm_path()
     with Listener(family="AF_UNIX") as listener:
         source = _DRIVER.format(address=listener.address, hip=str(scratch() / HIP), profile=profile)
-        (packages / "emulated_hip.py").write_text(source)
-        (packages / "emulated_hip.pth").write_text("import emulated_hip\n")
+        (folder / "emulated_hip.py").write_text(source)
         server = threading.Thread(target=_serve, args=(listener, profile))
         server.start()
         try:
             yield
         finally:
-            (packages / "emulated_hip.pth").unlink()
+            (folder / "emulated_hip.py").unlink()
             with Client(listener.address) as connection:
                 connection.send(None)
             server.join()

@@ -1,138 +1,203 @@
-"""A tiny kit, on the emulator, in an interpreter that has only the standard library and NumPy."""
+"""A tiny kit's three commands, on the emulator, in an interpreter that has only the standard library."""
 
 import copy
-import re
-import shutil
-import subprocess
+import json
+import os
 import sys
+import tomllib
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchmarks.gpu_kit import report
-from benchmarks.gpu_kit.build import MOST_BYTES, build_kit
-from benchmarks.gpu_kit.contents import (
-    DEVICE_VARIABLE,
-    FOLDER_VARIABLE,
-    SITE_VARIABLE,
-    Effort,
-    read_contents,
-)
-from benchmarks.gpu_kit.main import unpack
+from benchmarks.gpu_kit.build import MOST_BYTES, KitOptions, build_kit
+from benchmarks.gpu_kit.contents import LOGITS_FILE, Sizes
+from benchmarks.gpu_kit.run import ARCHIVE_FILE, WORK_VARIABLE, unpacked
 from benchmarks.shaped_model import qwen3_config
-from tests.gpu_kit.machine import ROOT, bare_python, run, site_packages
+from tests.emulator.inherited import CORE
+from tests.gpu_kit.machine import bare_python, install_emulator, run, start
+from tvm_stack.compiler.library import make_backend
 from tvm_stack.errors import BuildError
+from tvm_stack.profiles import resolve_target
+from tvm_stack.tuning.records import schedule_records
+from tvm_stack.tuning.templates import schedule_of
 
-CONFIG = {"layers": 1, "hidden": 64, "heads": 2, "kv_heads": 1, "head_dim": 64, "mlp": 192, "vocabulary": 96}
-EFFORT = Effort(
-    (1, 3), 20, 32, 1, rotation_bytes=20000, launches=2, rounds=1, round_seconds=1e-9, model_seconds=0
-)
+# Few matrices differ in shape, since each shape has kernels and variants of its own.
+CONFIG = {"layers": 1, "hidden": 64, "heads": 1, "kv_heads": 1, "head_dim": 64, "mlp": 64, "vocabulary": 192}
+CONFIG["context"] = 40  # which bounds the steps of a first load
+SIZES = Sizes(1, 20, 4, (1, 3), 8, (20,), crowd=3, answer=2, bandwidth_bytes=1, rounds=1, round_seconds=0)
+PYTHON = "{}.{}".format(*sys.version_info)
 TESTS = "test_every_f16_value or test_an_overflowing_row or test_a_flat_distribution"
+TUNED = "matrix_q8_64x64"
+# Each stands in for one of NVIDIA's tools: it prints its options, and runs the program that follows them.
+TOOL = '#!/bin/sh\nwhile [ "${1##*/}" != python3 ]; do printf "%s " "$1"; shift; done; echo; exec "$@"\n'
 
 
 @pytest.fixture(scope="module")
 def kit(tmp_path_factory):
-    folder, python = tmp_path_factory.mktemp("gpu kit") / "kit", "{}.{}".format(*sys.version_info)
-    size = build_kit(folder, "cuda-sm80", python, qwen3_config(**CONFIG), ["f16"], EFFORT, TESTS)
-    assert size < MOST_BYTES
-    return folder
+    folder = tmp_path_factory.mktemp("gpu kit")
+    (records := folder / "records.toml").write_text(f"[tuned]\nversion = 1\n[tuned.{TUNED}]\ngemv.rows = 2\n")
+    options = KitOptions(
+        ["cuda-sm80"], ["q8"], None, "few", records, PYTHON, qwen3_config(**CONFIG), SIZES, TESTS
+    )
+    assert build_kit(folder / "kit", options, level=0) < MOST_BYTES
+    return folder / "kit"
+
+
+@pytest.fixture(scope="module")
+def bundle(kit):
+    return unpacked(kit / ARCHIVE_FILE, kit.parent / "work")
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    return bare_python(tmp_path_factory.mktemp("machine"))
+    install_emulator(folder := tmp_path_factory.mktemp("machine"))
+    for name in ("compute-sanitizer", "ncu"):
+        (folder / name).write_text(TOOL)
+        (folder / name).chmod(0o755)
+    return bare_python(folder)
 
 
 @pytest.fixture(scope="module")
-def whole_run(python, kit, tmp_path_factory):
-    packages = site_packages(python)
-    shutil.copy(ROOT / "tests" / "gpu_kit" / "fake_torch.py", packages / "torch.py")
-    try:
-        return run(python, kit, tmp_path_factory.mktemp("run"))
-    finally:
-        (packages / "torch.py").unlink()
+def variables(python, bundle):
+    return os.environ | {WORK_VARIABLE: str(bundle.parent), "PATH": f"{python.parent}:{os.environ['PATH']}"}
 
 
-def test_it_carries_licences_and_no_compiler(kit):
-    assert not list(kit.rglob("libtvm_compiler*")) and list(kit.rglob("libcudart.so.13"))
-    assert all(list(package.rglob("licenses/*")) for package in kit.glob("python/*.dist-info"))
+@pytest.fixture(scope="module")
+def command(python, kit, variables, tmp_path_factory):
+    def command(*arguments, python=python):
+        folder = tmp_path_factory.mktemp("run")
+        done, found = run(python, kit / "run.py", folder, *arguments, variables=variables)
+        done.folder = folder
+        return done, found, {each.name: each for each in found.results}
+
+    return command
 
 
-def test_everything_runs_and_the_emulator_shows_no_speed(whole_run):
-    done, found = whole_run
-    assert done.returncode == 0, done.stdout
-    assert {test.status for test in found.tests} == {"passed"} and len(found.tests) == 3
-    assert [each for each in found.measurements if each.status != "passed"] == []
-    compared = [each.figures for each in found.measurements if re.match("(linear|attention)/f16", each.name)]
-    assert [each["torch_seconds"] for each in compared] == pytest.approx([0.001] * 15)
-    assert found.emulated and found.headline == {}
-    assert "on the emulator" in done.stdout and "/s" not in done.stdout and "%" not in done.stdout
+@pytest.fixture(scope="module")
+def confirmed(command):
+    return command("confirm")
 
 
-def test_the_summary_of_a_card(whole_run, kit, tmp_path):
-    """The emulator's measurements, with figures put in whose ratios are known."""
-    found = copy.deepcopy(whole_run[1])
-    unpack(kit, tmp_path)
-    figures = {each.name: each.figures for each in found.measurements}
-    # One layer and the head in f16, five norms in f32, and 20 keys and values.
-    size = 2 * 64 * (256 + 128 + 3 * 192 + 96) + 4 * 64 * 5 + 20 * 2 * 64 * 2
-    figures["bandwidth"]["bytes_per_second"] = size / figures["model/f16/decode-1"]["seconds"] / 0.75
-    for name, each in figures.items():
-        if name.startswith("linear/f16/20/"):
-            each["torch_seconds"] = 0.6 * each["seconds"]
-    figures["attention/f16/prefill/20"].pop("torch_seconds")
-    figures["attention/f16/prefill/20"]["torch_error"] = "PyTorch is not installed."
-    found.emulated, found.headline = False, report.headline(found.measurements, read_contents(tmp_path))
-    assert found.headline["models"]["f16"]["bandwidth_share"] == pytest.approx(0.75, rel=1e-6)
+def others(results):
+    """Than those that passed."""
+    return {name: (each.status, each.detail) for name, each in results.items() if each.status != "passed"}
+
+
+def test_it_carries_licences_and_no_compiler(bundle):
+    assert not list(bundle.rglob("libtvm_compiler*")) and list(bundle.rglob("libcudart.so.13"))
+    packages = json.loads((bundle / "bundle.json").read_text())["packages"]
+    assert {"numpy", "pytest"} <= packages.keys() <= {path.name for path in bundle.glob("licenses/*")}
+
+
+def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
+    done, found, results = command("--torch-python", sys.executable)
+    assert not others(results) and done.returncode == 0 and found.command == "prove"
+    kinds = [name.partition("/")[0] for name in results]
+    counts = {kind: kinds.count(kind) for kind in ("conformance", "gate", "logits", "first-load", "model")}
+    assert counts == {"conformance": 3, "gate": 4, "logits": 5, "first-load": 2, "model": 3}
+    assert 0 < results["logits/q8/live"].figures["prefill"]["error"] < 0.003
+    assert "3x1 of 16 to 20" in results["gate/q8/attention_float16_1x1x64/conservative"].figures["sizes"]
+    assert found.emulated and "tokens/s" not in done.stdout and "GB/s" not in done.stdout
+
+
+def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
+    done, found, results = command("sweep")
+    assert not others(results) and done.returncode == 0
+    races = {name: each.figures for name, each in results.items() if name.startswith("race/")}
+    assert f"race/q8/{TUNED}/conservative" in races and len(races) >= 8
+    assert all(name.replace("race/", "gate/") in results for name in races)
+    (profile,) = resolve_target("cuda-sm80")
+    text = (done.folder / "gpu-kit-sweep.toml").read_text()
+    (schedule := done.folder / "gpu.toml").write_text(Path(profile.schedule).read_text() + text)
+    records = schedule_records(schedule, schedule_of(make_backend(profile).templates))
+    winners = {name.split("/")[2] for name, race in races.items() if race["verdict"] == "faster"}
+    assert records.keys() - {TUNED} == winners - {TUNED}
+    assert "Do not ship" in text and tomllib.loads(found.records) == tomllib.loads(text)
+
+
+def test_confirm_sets_the_records_against_the_conservative_variants(confirmed):
+    done, _, results = confirmed
+    assert others(results).keys() == {"torch"} and "has no torch" in results["torch"].detail
+    assert done.returncode == 0 and f"gate/q8/{TUNED}/tuned" in results
+    for step in ("decode-1", "decode-3", "prefill-20", "mixed", "top-p", "ragged", "engine"):
+        assert list(results[f"model/q8/{step}"].figures["sides"]) == ["tuned", "conservative"]
+    assert any("attention" in row["name"] for row in results["model/q8/profile/decode-3"].figures["kernels"])
+    assert "--tool racecheck" in results["compute-sanitizer/racecheck"].figures["output"][0]
+    assert "--clock-control none" in results["ncu"].figures["output"][0]
+
+
+def test_the_summary_of_a_card(confirmed):
+    """The emulator's report, with figures put in whose ratios are known."""
+    found = copy.deepcopy(confirmed[1])
+    results = {each.name: each for each in found.results}
+    # A layer and the head at 34 bytes a group, five norms in f32, and 8 keys and values.
+    size = 68 * (192 + 64 + 3 * 64 + 192) + 4 * 64 * 5 + 8 * 2 * 64 * 2
+    seconds = results["model/q8/decode-1"].figures["sides"]["tuned"]["seconds"]
+    results["bandwidth"].figures["bytes_per_second"] = size / seconds / 0.75
+    matmuls = {"64x64": {"20": 0.6 * results[f"kernel/q8/{TUNED}"].figures["seconds"]["20 rows"]}}
+    results["torch"].figures = {"label": "Not vLLM.", "steps": {"decode-3": 0.01}, "matmuls": matmuls}
+    results["torch"].status, found.emulated = "passed", False
     text = report.summary(found)
-    assert "that bandwidth: 75% (target 80%)" in text and "GEMM, over PyTorch's: 60% (target 80%)" in text
-    assert "prefill: not measured" in text and "PyTorch is not installed" in text
+    assert "(75% of the bandwidth)" in text and "PyTorch 300 tokens/s" in text
+    assert "60% at 20" in text and "Not vLLM." in text
 
 
-def test_a_wrong_result_fails_the_run_and_the_rest_goes_on(python, kit, tmp_path):
-    shutil.copytree(kit, tmp_path / "kit")
-    tests = tmp_path / "kit" / "python" / "tests" / "conformance" / "test_matmul.py"
+def test_its_launcher_runs_the_model(python, kit, variables):
+    arguments = "run", "w1 w2", "--max-tokens", "3", "--no-autotune"
+    done = start("sh", kit / "tvmstack", *arguments, variables=variables, capture_output=True, text=True)
+    assert [word[0] for word in done.stdout.split()] == ["w"] * 3, done.stderr
+
+
+def test_wrong_results_fail_the_run_and_the_rest_goes_on(command, bundle):
+    tests, stored = bundle / "lib/tests/conformance/test_matmul.py", bundle / "cases/q8-shallow" / LOGITS_FILE
+    kept, arrays = {path: path.read_bytes() for path in (tests, stored)}, dict(np.load(stored))
     tests.write_text(tests.read_text().replace("values.astype(np.float32))", "-values.astype(np.float32))"))
-    done, found = run(python, tmp_path / "kit", tmp_path, "--conformance-only")
-    assert done.returncode == 1 and "FAILED" in done.stdout and "Arrays are not equal" in done.stdout
-    assert [test.status for test in found.tests] == ["failed", "passed", "passed"]
-    found.emulated = False
-    assert "FAILED" in report.summary(found) and "bandwidth" not in report.summary(found)
+    arrays["tokens"][3] ^= 1  # the last position sees this only through attention
+    np.savez(stored, **arrays)
+    try:
+        done, _, results = command("--conformance-only", "--only", "logits/*/decode-1")
+    finally:
+        for path, data in kept.items():
+            path.write_bytes(data)
+    assert done.returncode == 1 and "Arrays are not equal" in done.stdout and "At position 19" in done.stdout
+    assert [each.status for each in results.values()] == ["passed", "failed", "failed", "passed", "passed"]
 
 
-def test_a_run_without_time_does_not_pass(python, kit, tmp_path):
-    done, found = run(python, kit, tmp_path, "--seconds", "1")
-    assert done.returncode == 2 and found.conformance == "incomplete"
-    assert all(each.status == "unfinished" for each in found.tests + found.measurements)
+def test_a_fault_costs_only_its_own_task(command, python, tmp_path):
+    """The first kernel of each process faults."""
+    driver = (python.parent / "emulated_driver.py").read_text()
+    (tmp_path / "emulated_driver.py").write_text(f"{driver}ctypes.CDLL({CORE!r}).emulator_plant_fault(1)\n")
+    done, _, results = command("--only", "gate/q8/matrix_q8_1", python=bare_python(tmp_path))
+    assert [each.status for each in results.values()] == ["passed", "crashed", "crashed"]
+    assert done.returncode == 1 and len({each.detail for each in results.values()}) == 3
 
 
-def test_a_machine_without_a_gpu_is_told_why(kit, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done, found = run(bare_python(tmp_path / "machine", emulator=False), kit, tmp_path)
+def test_a_run_without_time_does_not_pass(command):
+    done, found, _ = command("--seconds", "0.01")
+    assert done.returncode == 2 and {each.status for each in found.results} == {"unfinished"}
+
+
+def test_a_machine_without_a_gpu_is_told_why(command, variables, tmp_path, monkeypatch):
+    monkeypatch.setitem(variables, "CUDA_VISIBLE_DEVICES", "")
+    done, found, _ = command(python=bare_python(tmp_path))
     assert done.returncode == 2 and "NVIDIA driver" in done.stdout and not found.card
 
 
 def test_a_folder_that_is_no_kit_is_not_replaced(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(BuildError, match="is not a kit"):
-        build_kit(tmp_path)
+        build_kit(tmp_path, KitOptions())
 
 
 def test_a_missing_build_tool_is_named_before_any_work(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(BuildError, match="apt-get install glslang-tools"):
-        build_kit(tmp_path / "kit", ["cuda", "vulkan"])
+        build_kit(tmp_path / "kit", KitOptions(["cuda", "vulkan"]))
     assert not list(tmp_path.iterdir())
 
 
-def test_every_conformance_file_loads_in_the_kit(python, kit, tmp_path):
-    """Also those that this kit's few tests are not from."""
-    unpack(kit, tmp_path)
-    environment = {
-        FOLDER_VARIABLE: tmp_path,
-        DEVICE_VARIABLE: "auto",
-        SITE_VARIABLE: "tests.conformance.prebuilt",
-    }
-    names = [f"tests.conformance.{path.stem}" for path in (ROOT / "tests" / "conformance").glob("test_*.py")]
-    subprocess.run(
-        [python, "-c", f"import {', '.join(names)}"], cwd=kit / "python", env=environment, check=True
-    )
+def test_records_are_for_one_library(tmp_path):
+    with pytest.raises(BuildError, match="Records are for one library, and this kit has 2"):
+        build_kit(tmp_path / "kit", KitOptions(["cuda"], records=tmp_path / "records.toml"))

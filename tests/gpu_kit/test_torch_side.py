@@ -1,37 +1,30 @@
-"""What can be shown of PyTorch's side without a GPU."""
+"""What can be shown of PyTorch's baseline without a GPU."""
+
+import sys
 
 import pytest
-import torch
 
-from benchmarks.gpu_kit.torch_client import Torch, TorchError
-from benchmarks.gpu_kit.torch_side import workloads
+from benchmarks.gpu_kit.outcomes import Skipped
+from benchmarks.gpu_kit.torch_client import ask_torch
+from benchmarks.gpu_kit.torch_side import measure
+from benchmarks.shaped_model import qwen3_config
 
-HEADS = {"op": "attention", "heads": 4, "kv_heads": 2, "head_dim": 8, "sequences": 3, "context": 20}
+CONFIG = qwen3_config(layers=2, hidden=32, heads=4, kv_heads=2, head_dim=16, mlp=48, vocabulary=50).to_dict()
 
 
-@pytest.mark.parametrize(
-    ("request_", "shape"),
-    [
-        ({"op": "linear", "tokens": 3, "rows": 24, "columns": 16}, (3, 24)),
-        ({**HEADS, "tokens": 1}, (3, 4, 1, 8)),
-        ({**HEADS, "tokens": 20}, (3, 4, 20, 8)),
-    ],
-)
-def test_each_copy_has_inputs_of_its_own(request_, shape):
-    first, second = (call() for call in workloads({**request_, "dtype": "float16", "copies": 2}, "cpu"))
-    assert first.shape == shape and first.dtype == torch.float16 and first.isfinite().all()
-    assert not torch.equal(first, second)
+def test_each_step_draws_a_token_for_each_sequence_and_a_matmul_is_one_copy_s_time():
+    def size(work):
+        """In place of seconds."""
+        made = work()
+        return sum(each.numel() for each in made) if isinstance(made, list) else len(made)
+
+    found = measure(
+        CONFIG, {"decode": (3, 1, 20), "prefill": (1, 20, 20)}, {"m": (24, 16, [1, 5])}, "cpu", size
+    )
+    assert found == {"steps": {"decode": 3, "prefill": 1}, "matmuls": {"m": {1: 24, 5: 120}}}
 
 
 def test_a_torch_without_a_gpu_says_so(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    client = Torch(0)
-    for _ in range(2):
-        with pytest.raises(TorchError, match="sees no GPU"):
-            client.ask("release")
-
-
-def test_no_torch_says_so(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(TorchError, match="not installed"):
-        Torch(0).ask("release")
+    with pytest.raises(Skipped, match="sees no GPU"):
+        ask_torch(sys.executable, "baseline", kind="cuda", index=0, config=CONFIG, steps={}, matmuls={})
