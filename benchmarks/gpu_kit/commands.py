@@ -13,8 +13,6 @@ from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Catalog, Entry, read_catalog
 from tvm_stack.tuning.records import Record
 
-_FINALISTS = 8  # of an entry's faster variants, that are gated before those of the next entry
-
 
 def _stage(make: str, arguments: tuple[Any, ...], tasks: Sequence[Task], weight: float) -> Stage:
     return Stage(make, arguments, lambda: tasks, weight)
@@ -92,7 +90,7 @@ class Commands:
             *self._each(self._logits, 30),
             *self._each(self._gates, 70),
             *self._each(self._speeds, 170),
-            *self._each(self._first_loads, 60),
+            *self._each(partial(self._first_loads, whole_only=True), 60),
             *self._each(self._kernel_speeds, 20),
             self._programs([torch], 50),
             self._programs(tools, 75),
@@ -100,21 +98,12 @@ class Commands:
 
     def records(self) -> dict[str, Record]:
         """Of the variants that were faster, and that passed the gate."""
-        found, schedule = dict[str, Record](), self._contents.suites[self._card["library"]].schedule
+        found = {}
         for form in self._contents.formats:
             for entry in self._entries(form):
-                gates = {
-                    name: self._results.get(self._gate(form, entry, name).name)
-                    for name in self._faster(form, entry)
-                }
-                winners = [
-                    entry.variant(name).record
-                    for name, gate in gates.items()
-                    if gate and gate.status == "passed"
-                ]
-                record = merge(schedule, Record.of(entry.variants[0].record), list(map(Record.of, winners)))
-                if record != Record():
-                    found.setdefault(entry.name, record)
+                winners = [x for x in self._faster(form, entry) if self._gated(form, entry, x) == "passed"]
+                if (record := self._merged(entry, winners)) != Record():
+                    found[entry.name] = record
         return found
 
     def _each(self, make: Callable[[str, float], Stage], weight: float) -> list[Stage]:
@@ -181,20 +170,32 @@ class Commands:
         }
         return sorted(gains, key=lambda name: -gains[name])
 
+    def _merged(self, entry: Entry, variants: Sequence[str]) -> Record:
+        own, *winners = (
+            Record.of(entry.variant(name).record) for name in (entry.variants[0].name, *variants)
+        )
+        return merge(self._contents.suites[self._card["library"]].schedule, own, winners)
+
     def _finalists(self, form: str, entry: Entry) -> list[Task]:
-        return [
-            self._gate(form, entry, name)
-            for name in [*self._faster(form, entry)[:_FINALISTS], entry.variants[0].name]
-        ]
+        """The gates of those that the record would take. One that has failed leaves its place to the next."""
+        taken: list[str] = []
+        for name in self._faster(form, entry):
+            adds = self._merged(entry, [*taken, name]) != self._merged(entry, taken)
+            if adds and self._gated(form, entry, name) in ("passed", "unfinished"):
+                taken.append(name)
+        return [self._gate(form, entry, name) for name in taken]
+
+    def _gated(self, form: str, entry: Entry, variant: str) -> str:
+        result = self._results.get(self._gate(form, entry, variant).name)
+        return result.status if result else "unfinished"
 
     def _programs(self, tasks: Sequence[Task], weight: float) -> Stage:
         return _stage("programs:Programs", (self._cases, self._device, self._contents), tasks, weight)
 
-    def _first_loads(self, form: str, weight: float) -> Stage:
-        tasks = [
-            Task(f"first-load/{model}", "check", "first_load", (model,), SLOW)
-            for model in (shallow(form), form)
-        ]
+    def _first_loads(self, form: str, weight: float, whole_only: bool = False) -> Stage:
+        """The shallow model's has Transformers' answers, and the whole one's is as long as a user's."""
+        models = [form] if whole_only else [shallow(form), form]
+        tasks = [Task(f"first-load/{model}", "check", "first_load", (model,), SLOW) for model in models]
         return self._programs(tasks, weight)
 
     def _speeds(self, form: str, weight: float, brief: bool = False) -> Stage:
@@ -208,7 +209,7 @@ class Commands:
         decode = [task(f"decode-{batch}", "decode", [sizes.context] * batch) for batch in batches]
         prefill = [task(f"prefill-{n}", "prefill", n) for n in ([middle] if brief else sizes.prompts)]
         others = [
-            task("mixed", "mixed", sizes.crowd, middle),
+            task("mixed", "mixed", sizes.crowd - 1, middle),
             task("top-p", "decode", [sizes.context] * sizes.crowd, True),
             task("ragged", "decode", sizes.ragged.contexts),
             task("engine", "engine"),

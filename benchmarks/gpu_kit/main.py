@@ -66,6 +66,8 @@ class Run:
         card, records = results[0].figures, ""
         if options.command == "sweep" and self._commands:
             warning = "# These times were not a GPU's. Do not ship them.\n" if card["emulated"] else ""
+            if disturbed := sum(each.figures.get("disturbed", False) for each in results):
+                warning += f"# Other work disturbed {disturbed} of the races.\n"
             tables = format_records(self._commands.records())
             # It starts with a line break, so that it can be appended to any file.
             records = f"\n# For {card['library']}, on {card['name']}.\n{warning}{tables}"

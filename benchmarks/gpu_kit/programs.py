@@ -33,7 +33,8 @@ class Programs:
 
     def first_load(self, model: str) -> Figures:
         """As a user meets it, with no record of this device, and then again with one."""
-        require_room(folder := self._cases / model, LoadOptions(self._device))
+        folder, batch = self._cases / model, max(self._contents.sizes.batches)
+        require_room(folder, LoadOptions(self._device, max_batch=batch))
         with_weights(folder)
         os.environ.pop("TVMSTACK_AUTOTUNE", None)
         seconds = []
@@ -41,7 +42,7 @@ class Programs:
             os.environ["XDG_CACHE_HOME"] = cache
             for _ in range(2):
                 start = time.monotonic()
-                with tvm_stack.load(folder, self._device) as loaded:
+                with tvm_stack.load(folder, self._device, max_batch=batch) as loaded:
                     seconds.append(time.monotonic() - start)
                     loaded.complete([1, 2, 3], max_tokens=_ANSWER, temperature=0, ignore_eos=True)
                     summary, selection = loaded.runner.summary, loaded.runner.choice.selection

@@ -145,7 +145,7 @@ def test_the_summary_of_a_card(confirmed):
 
 
 def test_its_launcher_runs_the_model(python, kit, variables):
-    arguments = "run", "w1 w2", "--max-tokens", "3", "--no-autotune"
+    arguments = "run", "w1 w2", "--max-tokens", "3", "--no-autotune", "--max-batch", "1"
     done = start("sh", kit / "tvmstack", *arguments, variables=variables, capture_output=True, text=True)
     assert [word[0] for word in done.stdout.split()] == ["w"] * 3, done.stderr
 
