@@ -13,6 +13,13 @@ from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Catalog, Entry, read_catalog
 from tvm_stack.tuning.records import Record
 
+CARD = f"{__package__}.card:Card"
+_CONFORMANCE = f"{__package__}.conformance:Conformance"
+_KERNELS = f"{__package__}.kernels:Kernels"
+_LOGITS = f"{__package__}.logits:Logits"
+_PROGRAMS = f"{__package__}.programs:Programs"
+_SPEEDS = f"{__package__}.speeds:Speeds"
+
 
 def _stage(make: str, arguments: tuple[Any, ...], tasks: Sequence[Task], weight: float) -> Stage:
     return Stage(make, arguments, lambda: tasks, weight)
@@ -44,7 +51,7 @@ class Commands:
             self._bandwidth(),
             *self._each(self._logits, 40),
             *self._each(self._gates, 90),
-            _stage("conformance:Conformance", (self._cases, asked), conformance, 150),
+            _stage(_CONFORMANCE, (self._cases, asked), conformance, 150),
             *self._each(self._first_loads, 80),
             *self._each(partial(self._speeds, brief=True), 50),
             *self._each(self._live_logits, 40),
@@ -64,12 +71,12 @@ class Commands:
                     for each in entry.variants[1:]
                 ]
                 first += [
-                    _stage("kernels:Kernels", arguments, races, 2),
-                    Stage("kernels:Kernels", arguments, partial(self._finalists, form, entry), 1),
+                    _stage(_KERNELS, arguments, races, 2),
+                    Stage(_KERNELS, arguments, partial(self._finalists, form, entry), 1),
                 ]
                 last.append(
                     _stage(
-                        "kernels:Kernels",
+                        _KERNELS,
                         arguments,
                         [self._gate(form, entry, each.name) for each in entry.variants[1:]],
                         0,
@@ -122,16 +129,12 @@ class Commands:
         return (entry for entry in entries if entry.name not in earlier)
 
     def _bandwidth(self) -> Stage:
-        return _stage(
-            "card:Card", (self._cases, self._device), [Task("bandwidth", "timing", "bandwidth")], 15
-        )
+        return _stage(CARD, (self._cases, self._device), [Task("bandwidth", "timing", "bandwidth")], 15)
 
     def _logits(self, form: str, weight: float) -> Stage:
         ways = ["prefill", "decode-1", "mixed", *(f"decode-{batch}" for batch in self._sizes.batches[1:])]
         tasks = [Task(f"logits/{form}/{way}", "check", "stored", (way,), SLOW) for way in ways]
-        return _stage(
-            "logits:Logits", (self._cases / shallow(form), self._device, self._contents), tasks, weight
-        )
+        return _stage(_LOGITS, (self._cases / shallow(form), self._device, self._contents), tasks, weight)
 
     def _live_logits(self, form: str, weight: float) -> Stage:
         task = Task(f"logits/{form}/live", "timing", "live", (self._python,), PATIENT)
@@ -149,9 +152,7 @@ class Commands:
 
     def _gates(self, form: str, weight: float) -> Stage:
         tasks = [self._gate(form, entry, entry.variants[0].name) for entry in self._entries(form)]
-        return _stage(
-            "kernels:Kernels", (self._cases / shallow(form), self._device, self._sizes), tasks, weight
-        )
+        return _stage(_KERNELS, (self._cases / shallow(form), self._device, self._sizes), tasks, weight)
 
     def _kernel_speeds(self, form: str, weight: float) -> Stage:
         tasks = [
@@ -190,7 +191,7 @@ class Commands:
         return result.status if result else "unfinished"
 
     def _programs(self, tasks: Sequence[Task], weight: float) -> Stage:
-        return _stage("programs:Programs", (self._cases, self._device, self._contents), tasks, weight)
+        return _stage(_PROGRAMS, (self._cases, self._device, self._contents), tasks, weight)
 
     def _first_loads(self, form: str, weight: float, whole_only: bool = False) -> Stage:
         """The shallow model's has Transformers' answers, and the whole one's is as long as a user's."""
@@ -230,4 +231,4 @@ class Commands:
         )
         if picks and not brief:
             sides[CONSERVATIVE] = picks
-        return _stage("speeds:Speeds", (self._cases / form, self._device, sizes, sides), tasks, weight)
+        return _stage(_SPEEDS, (self._cases / form, self._device, sizes, sides), tasks, weight)

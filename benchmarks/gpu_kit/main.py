@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.gpu_kit import report
-from benchmarks.gpu_kit.commands import Commands
+from benchmarks.gpu_kit.commands import CARD, Commands
 from benchmarks.gpu_kit.contents import CASES_FOLDER, LOADER_FOLDER, read_contents
 from benchmarks.gpu_kit.outcomes import Result, Skipped
 from benchmarks.gpu_kit.tasks import Runner, Stage, Task
@@ -38,7 +38,7 @@ class Run:
     def work(self) -> None:
         options, runner, tasks = self._options, self._runner, [Task("card", "check", "describe")]
         self.write()
-        runner.work(Stage("card:Card", (self._cases, options.device), lambda: tasks, 1), tasks, self._end)
+        runner.work(Stage(CARD, (self._cases, options.device), lambda: tasks, 1), tasks, self._end)
         if not (card := runner.results.get("card")) or card.status != "passed":
             return
         self._commands = commands = Commands(

@@ -36,7 +36,6 @@ class Programs:
         folder, batch = self._cases / model, max(self._contents.sizes.batches)
         require_room(folder, LoadOptions(self._device, max_batch=batch))
         with_weights(folder)
-        os.environ.pop("TVMSTACK_AUTOTUNE", None)
         seconds = []
         with tempfile.TemporaryDirectory(dir=self._cases) as cache:
             os.environ["XDG_CACHE_HOME"] = cache
@@ -53,6 +52,7 @@ class Programs:
         return {
             "first_seconds": seconds[0],
             "later_seconds": seconds[1],
+            "state": selection.state,
             "chosen": dict(selection.variants),
             "summary": summary,
         }

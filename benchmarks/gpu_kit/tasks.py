@@ -28,7 +28,7 @@ class Task(NamedTuple):
 class Stage(NamedTuple):
     """Tasks that share a worker."""
 
-    make: str  # the class whose methods they are, as "module:name" within this package
+    make: str  # the class whose methods they are, as "module:name"
     arguments: tuple[Any, ...]
     tasks: Callable[[], Sequence[Task]]  # it may depend on the results so far
     weight: float  # its part of the time, beside the other stages'; with 0, only what they leave
@@ -110,7 +110,7 @@ class Host:
             with errors_mean("crashed"):
                 try:
                     if self._object is None:
-                        self._object = pkgutil.resolve_name(f"{__package__}.{self._make}")(*self._arguments)
+                        self._object = pkgutil.resolve_name(self._make)(*self._arguments)
                     return getattr(self._object, method)(*arguments)
                 except Skipped as reason:
                     return str(reason)

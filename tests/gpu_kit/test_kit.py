@@ -16,7 +16,7 @@ from benchmarks.gpu_kit.contents import LOGITS_FILE, Sizes
 from benchmarks.gpu_kit.run import ARCHIVE_FILE, WORK_VARIABLE, unpacked
 from benchmarks.shaped_model import qwen3_config
 from tests.emulator.inherited import CORE
-from tests.gpu_kit.machine import bare_python, install_emulator, run, start
+from tests.gpu_kit.machine import ROOT, bare_python, install_emulator, run, start
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.errors import BuildError
 from tvm_stack.profiles import resolve_target
@@ -38,8 +38,11 @@ TOOL = '#!/bin/sh\nwhile [ "${1##*/}" != python3 ]; do printf "%s " "$1"; shift;
 def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu kit")
     (records := folder / "records.toml").write_text(f"[tuned]\nversion = 1\n[tuned.{TUNED}]\ngemv.rows = 2\n")
+    # Steps are short, since a first load times the longest that the library has.
+    shipped = (ROOT / "targets" / "cuda-sm80.toml").read_text()
+    (profile := folder / "cuda-sm80.toml").write_text(f"{shipped}max_step_tokens = 12\nmax_head_rows = 4\n")
     options = KitOptions(
-        ["cuda-sm80"], ["q8"], None, "few", records, PYTHON, qwen3_config(**CONFIG), SIZES, TESTS
+        [str(profile)], ["q8"], None, "few", records, PYTHON, qwen3_config(**CONFIG), SIZES, TESTS
     )
     assert build_kit(folder / "kit", options, level=0) < MOST_BYTES
     return folder / "kit"
@@ -91,7 +94,8 @@ def test_it_carries_licences_and_no_compiler(bundle):
     assert {"numpy", "pytest"} <= packages.keys() <= {path.name for path in bundle.glob("licenses/*")}
 
 
-def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
+def test_prove_is_the_default_and_the_emulator_shows_no_speed(command, variables, monkeypatch):
+    monkeypatch.delitem(variables, "TVMSTACK_AUTOTUNE")
     done, found, results = command("--torch-python", sys.executable)
     assert not others(results) and done.returncode == 0 and found.command == "prove"
     kinds = [name.partition("/")[0] for name in results]
@@ -99,6 +103,7 @@ def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
     assert counts == {"conformance": 3, "gate": 4, "logits": 5, "first-load": 2, "model": 3}
     assert 0 < results["logits/q8/live"].figures["prefill"]["error"] < 0.003
     assert "3x1 of 16 to 20" in results["gate/q8/attention_float16_1x1x64/conservative"].figures["sizes"]
+    assert results["first-load/q8"].figures["state"] in ("timed", "provisional")
     assert found.emulated and "tokens/s" not in done.stdout and "GB/s" not in done.stdout
 
 
@@ -136,12 +141,12 @@ def test_the_summary_of_a_card(confirmed):
     size = 68 * (192 + 64 + 3 * 64 + 192) + 4 * 64 * 5 + 8 * 2 * 64 * 2
     seconds = results["model/q8/decode-1"].figures["sides"]["tuned"]["seconds"]
     results["bandwidth"].figures["bytes_per_second"] = size / seconds / 0.75
-    matmuls = {"64x64": {"20": 0.6 * results[f"kernel/q8/{TUNED}"].figures["seconds"]["20 rows"]}}
+    matmuls = {"64x64": {"3": 0.6 * results[f"kernel/q8/{TUNED}"].figures["seconds"]["3 rows"]}}
     results["torch"].figures = {"label": "Not vLLM.", "steps": {"decode-3": 0.01}, "matmuls": matmuls}
     results["torch"].status, found.emulated = "passed", False
     text = report.summary(found)
     assert "(75% of the bandwidth)" in text and "PyTorch 300 tokens/s" in text
-    assert "60% at 20" in text and "Not vLLM." in text
+    assert "60% at 3" in text and "Not vLLM." in text
 
 
 def test_its_launcher_runs_the_model(python, kit, variables):

@@ -78,7 +78,9 @@ def test_every_variant_that_a_card_can_run_is_tested(bundle, monkeypatch, device
         for profile in reversed(resolve_target("vulkan"))
     ]
     features = frozenset({"bufferDeviceAddress"}.union(*(each.requires.features for each in libraries)))
-    card = vulkan_probe.Device("played", (1, 3), False, False, features, (32, 32), 32, (shape,), 1024, 49152)
+    card = vulkan_probe.Device(
+        "played", (1, 3), False, False, 0, 0, 0, features, (32, 32), 32, (shape,), 1024, 49152
+    )
     monkeypatch.setattr(vulkan_probe, "count", lambda: 1)
     monkeypatch.setattr(vulkan_probe, "device", lambda index: card)
     found = library_obstacles(replace(manifest, libraries=tuple(libraries)), device)

@@ -12,38 +12,50 @@ from tvm_stack.measure.worker import doing
 
 
 class Work:
-    def do(self, what):
-        if what == "crash":
-            os.kill(os.getpid(), 11)
-        if what == "hang":
-            time.sleep(600)
-        while what == "endless":
-            doing(what)
-            time.sleep(0.01)
-        if what == "skip":
-            raise Skipped("It does not apply.")
+    def plain(self):
         return {"worker": os.getpid()}
 
+    def crash(self):
+        os.kill(os.getpid(), 11)
 
-def run(*stages, seconds=120, patience=60):
-    runner = Runner(time.monotonic() + seconds, patience, [], lambda: None)
-    lists = [[Task(name, "check", "do", (name,)) for name in names] for names in stages]
-    runner.run([Stage(f"{__name__}:Work", (), tasks.copy, 1) for tasks in lists])
+    def hang(self):
+        time.sleep(600)
+
+    def skip(self):
+        raise Skipped("It does not apply.")
+
+    def wait_for(self, path):
+        while not path.exists():
+            doing("waiting")
+            time.sleep(0.01)
+
+    def touch(self, path):
+        path.touch()
+
+
+def run(*stages):
+    """Each stage is a weight and its tasks."""
+    runner = Runner(time.monotonic() + 120, 60, [], lambda: None)
+    runner.run([Stage(f"{__name__}:Work", (), tasks.copy, weight) for weight, tasks in stages])
     return runner.results
 
 
 def test_a_crash_or_a_hang_costs_only_its_own_task():
-    results = run(["a", "skip", "b", "crash", "hang", "c"], patience=2)
-    statuses = ["passed", "skipped", "passed", "crashed", "hung", "passed"]
+    methods = {"a": "plain", "skip": "skip", "b": "plain", "crash": "crash", "c": "plain"}
+    tasks = [Task(name, "check", method) for name, method in methods.items()]
+    results = run((1, [*tasks, Task("hang", "check", "hang", patience=0.01), Task("d", "check", "plain")]))
+    statuses = ["passed", "skipped", "passed", "crashed", "passed", "hung", "passed"]
     assert [result.status for result in results.values()] == statuses
-    first, second, last = (results[name].figures["worker"] for name in "abc")
-    assert first == second != last
+    workers = [results[name].figures["worker"] for name in "abcd"]
+    assert workers[0] == workers[1] and len(set(workers)) == 3
 
 
-def test_an_endless_task_gives_way_to_the_next_stage_and_is_not_blamed():
-    start = time.monotonic()
-    assert run(["endless", "a"], ["b"], seconds=4).keys() == {"b"}
-    assert time.monotonic() - start < 6
+def test_a_busy_task_gives_way_to_the_next_stage_and_gets_the_time_that_is_left(tmp_path):
+    first, second = (
+        [Task(method, "check", method, (tmp_path / "file",))] for method in ("wait_for", "touch")
+    )
+    results = run((1, first), (49, second))
+    assert [(name, x.status) for name, x in results.items()] == [("touch", "passed"), ("wait_for", "passed")]
 
 
 @pytest.mark.parametrize(
