@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -39,7 +40,9 @@ def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu kit")
     (records := folder / "records.toml").write_text(f"[tuned]\nversion = 1\n[tuned.{TUNED}]\ngemv.rows = 2\n")
     # Steps are short, since a first load times the longest that the library has.
-    shipped = (ROOT / "targets" / "cuda-sm80.toml").read_text()
+    shipped = re.sub(
+        r"(?m)^max_(step_tokens|head_rows) .*", "", (ROOT / "targets/cuda-sm80.toml").read_text()
+    )
     (profile := folder / "cuda-sm80.toml").write_text(f"{shipped}max_step_tokens = 12\nmax_head_rows = 4\n")
     options = KitOptions(
         [str(profile)], ["q8"], None, "few", records, PYTHON, qwen3_config(**CONFIG), SIZES, TESTS
@@ -79,8 +82,10 @@ def command(python, kit, variables, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def confirmed(command):
-    return command("confirm")
+def confirmed(command, variables):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(variables, "TVMSTACK_AUTOTUNE")
+        return command("confirm")
 
 
 def others(results):
@@ -94,8 +99,7 @@ def test_it_carries_licences_and_no_compiler(bundle):
     assert {"numpy", "pytest"} <= packages.keys() <= {path.name for path in bundle.glob("licenses/*")}
 
 
-def test_prove_is_the_default_and_the_emulator_shows_no_speed(command, variables, monkeypatch):
-    monkeypatch.delitem(variables, "TVMSTACK_AUTOTUNE")
+def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
     done, found, results = command("--torch-python", sys.executable)
     assert not others(results) and done.returncode == 0 and found.command == "prove"
     kinds = [name.partition("/")[0] for name in results]
@@ -103,7 +107,6 @@ def test_prove_is_the_default_and_the_emulator_shows_no_speed(command, variables
     assert counts == {"conformance": 3, "gate": 4, "logits": 5, "first-load": 2, "model": 3}
     assert 0 < results["logits/q8/live"].figures["prefill"]["error"] < 0.003
     assert "3x1 of 16 to 20" in results["gate/q8/attention_float16_1x1x64/conservative"].figures["sizes"]
-    assert results["first-load/q8"].figures["state"] in ("timed", "provisional")
     assert found.emulated and "tokens/s" not in done.stdout and "GB/s" not in done.stdout
 
 
@@ -129,6 +132,7 @@ def test_confirm_sets_the_records_against_the_conservative_variants(confirmed):
     for step in ("decode-1", "decode-3", "prefill-20", "mixed", "top-p", "ragged", "engine"):
         assert list(results[f"model/q8/{step}"].figures["sides"]) == ["tuned", "conservative"]
     assert any("attention" in row["name"] for row in results["model/q8/profile/decode-3"].figures["kernels"])
+    assert results["first-load/q8"].figures["state"] in ("timed", "provisional")
     assert "--tool racecheck" in results["compute-sanitizer/racecheck"].figures["output"][0]
     assert "--clock-control none" in results["ncu"].figures["output"][0]
 
