@@ -23,7 +23,10 @@ def call(device, function, arguments):
             value = np.full(byte_size(value), _UNWRITTEN, np.uint8).view(value.dtype).reshape(value.shape)
         if not isinstance(value, np.ndarray):
             return value
-        return Guarded(device, as_stored(value), on_host=device == tvm.cpu())
+        placed = Guarded(device, as_stored(value), on_host=device == tvm.cpu())
+        if not value.size:  # NumPy gives such an array strides of 0, which a kernel refuses
+            placed.tensor = tvm.runtime.tensor(placed.given, device)
+        return placed
 
     placed = list(map(place, arguments))
     function(*(x.tensor if isinstance(x, Guarded) else x for x in placed))
