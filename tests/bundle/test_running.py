@@ -23,7 +23,7 @@ import tvm_stack
 from tests.command_line import in_process
 from tests.engine.fakes import byte_tokenizer
 from tests.gpu.harness import PROFILES
-from tests.gpu_kit.machine import install_emulator
+from tests.gpu_kit.machine import bare_python, install_emulator
 from tests.models import BEST_VARIANT, SIZES, expected_logits, save, tiny_model
 from tvm_stack.bundling import contents
 
@@ -186,9 +186,9 @@ except tvm_stack.TvmStackError as error:
 def test_cuda_on_the_emulator(home, bundle, signed, tmp_path):
     """The stand-ins for the driver load first. They need the tools, to translate the kernels."""
     install_emulator(tmp_path)
-    code = f"import runpy, sys; held = runpy.run_path({str(tmp_path / 'emulated_driver.py')!r}); "
-    code += "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-    command = ["python3", "-ISc", code, bundle / "tvmstack", "run", PROMPT, *GREEDY, "--device", "cuda"]
+    python = bare_python(tmp_path)  # the first load's worker needs the stand-ins too
+    command = [python, bundle / "tvmstack", "run", PROMPT, *GREEDY, "--device", "cuda"]
+    command += ["--no-autotune", "--max-batch", "1"]  # an emulator's times mean nothing, and take long
     tools = {name: os.environ[name] for name in ("PATH", "XDG_CACHE_HOME")}
     assert start(home, *command, **tools) == signed[1] + "\n"
 
