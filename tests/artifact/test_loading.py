@@ -125,6 +125,21 @@ def test_stale_pages_change_nothing(artifact):
         np.testing.assert_array_equal(run_interleaved(model.runner, [[5, 6, 7]], [(3,)])[0], clean)
 
 
+def test_an_error_of_tvm_is_raised_after_empty_files_have_taken_the_free_descriptors(artifact):
+    program = f"""
+import tempfile, tvm_stack
+model = tvm_stack.load({str(artifact)!r})
+files = [tempfile.TemporaryFile() for _ in range(20)]
+import tvm_ffi
+try:
+    tvm_ffi.load_module("/no/such/library.so")
+except RuntimeError:
+    print("raised")
+"""
+    environment = os.environ | {"TVM_USE_RUNTIME_LIB": "1"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "raised\n"
+
+
 def test_the_run_side_needs_no_compiler_and_uses_its_threads(artifact):
     program = f"""
 import os, sys, tvm_stack

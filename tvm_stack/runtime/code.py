@@ -4,6 +4,7 @@ So the code that runs is the code that was checked, and a file that is overwritt
 """
 
 import fcntl
+import functools
 import hashlib
 import itertools
 import os
@@ -34,17 +35,16 @@ def load_library(path: Path, record: FileRecord) -> Any:
     with _lock:
         if (key := (path.absolute(), record)) in _libraries:
             return load(_libraries[key])
-        descriptor = _private_copy(path, record)
-        # Descriptors are used again, and for a name that it knows, dlopen gives the old code. So each
-        # library spells its path in its own way.
+        copy = _private_copy(path, record)
+        descriptor = os.dup2(copy, _shared_descriptor(), inheritable=False)
+        os.close(copy)
+        # For a name that it knows, dlopen gives the old code. So each library spells the path in its own way.
         spelling = f"{next(_numbers):b}".replace("0", "/").replace("1", "./")
         name = f"/proc/self/fd/{spelling}{descriptor}"
         try:
             module = load(name)
         except RuntimeError as error:
             raise RuntimeError(str(error).replace(name, path.name)) from error
-        finally:
-            os.close(descriptor)
         _libraries[key] = name
         return module
 
@@ -62,6 +62,15 @@ def anonymous_file(name: str) -> IO[bytes]:
     if not _can_seal():
         return tempfile.TemporaryFile()
     return os.fdopen(os.memfd_create(name[-100:], os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb")
+
+
+@functools.cache
+def _shared_descriptor() -> int:
+    """All libraries load through this one, which never closes.
+
+    To trace an error, TVM maps each library's path. If that had become an empty file, the process would end.
+    """
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 def _can_seal() -> bool:
