@@ -197,8 +197,9 @@ def test_a_devices_speed_is_measured_once_and_not_with_the_timing_off(sound, mon
     assert seconds > 0 and Autotuner(LoadOptions(autotune=False)).seconds(*place) == seconds
 
 
-def test_loads_that_start_together_do_the_work_once(sound):
-    with made_up_times(favouring("near")) as asked, ThreadPoolExecutor(3) as pool:
+@pytest.mark.parametrize("waiting", [0, 0.5])
+def test_loads_that_start_together_do_the_work_once(sound, waiting):
+    with made_up_times(favouring("near"), waiting) as asked, ThreadPoolExecutor(3) as pool:
         first, *others = pool.map(selection, [sound] * 3)
     assert others == [first] * 2 and [request[0] for request in asked].count("prove") == 1
 

@@ -47,8 +47,10 @@ class Autotuner:
         record = store.read(job.mode, quiet=True)
         if self._recheck or not self._is_final(job, record):
             with self.turn(store, self._times):
-                record = store.read(job.mode)  # another process may have done the work meanwhile
-                if self._recheck or not self._is_final(job, record):
+                earlier, record = record, store.read(job.mode)
+                # Another process may have done the work meanwhile. If that was disturbed, so would this be.
+                just_timed = record and record != earlier and record.state == "provisional"
+                if self._recheck or not (just_timed or self._is_final(job, record)):
                     record = self._try(job, store, record)
         assert record
         self._parts += [(job, store, record)] if part else []
