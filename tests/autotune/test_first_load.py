@@ -14,7 +14,7 @@ from tests.artifact.copies import GREEDY, STORED, expected, rehash
 from tests.autotune import planted
 from tests.autotune.planted import GATED, HEAD, favouring, made_up_times
 from tests.command_line import in_process
-from tests.models import BEST_VARIANT, run_interleaved
+from tests.models import BEST_VARIANT, run_interleaved, save, tiny_model
 from tests.shared import made_once
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune import session
@@ -176,6 +176,34 @@ def test_stored_answers_that_are_far_off_stop_the_load(artifact, tmp_path, shift
     assert (
         in_process("verify", copy, "--self-test", "--device", BEST_VARIANT, "--no-autotune").returncode == 1
     )
+
+
+def test_tiny_logits_under_a_cap_are_no_fault(tmp_path):
+    model = tiny_model("gemma2", num_hidden_layers=1, tie_word_embeddings=False)
+    model.lm_head.weight.data *= 1e-4
+    built = tvm_stack.build(
+        save(model, tmp_path / "model"), BEST_VARIANT, "f32", output=tmp_path / "a", variants="none"
+    )
+    assert selection(built).state == "checked"
+
+
+def test_an_overflowing_kv_cache_is_blamed_on_the_model_and_on_no_kernel(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
+    built = tvm_stack.build(
+        save(model, tmp_path / "model"), BEST_VARIANT, output=tmp_path / "a", variants="none"
+    )
+    with pytest.raises(KernelError, match=r"each kernel agrees, but .*NaN or infinite"):
+        selection(built)
+
+
+def test_a_tensor_model_with_bf16_outputs_is_checked(tmp_path):
+    x = torch.linspace(-1, 1, 6).reshape(2, 3).bfloat16()
+    with tvm_stack.load(
+        tvm_stack.build(torch.nn.ReLU(), BEST_VARIANT, example_inputs=x, output=tmp_path / "a")
+    ) as model:
+        (output,) = model.run({"input": x.float().numpy()}).values()
+    np.testing.assert_array_equal(output.astype(np.float32), x.relu().float())
 
 
 def test_timings_from_a_busy_machine_are_taken_again(sound):

@@ -30,6 +30,9 @@ class Formula(msgspec.Struct, frozen=True, array_like=True):
         function = _ARITHMETIC.get(self.op) or functions[self.op]
         return function(*(arg.evaluate(inputs, functions) for arg in self.args))
 
+    def uses(self, op: str) -> bool:
+        return self.op == op or any(arg.uses(op) for arg in self.args)
+
 
 def apply(op: str, *args: Formula | float) -> Formula:
     return Formula(op, tuple(a if isinstance(a, Formula) else Formula("constant", value=a) for a in args))

@@ -17,7 +17,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "minimum": np.minimum,
     "exp": np.exp,
-    "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
 }
 
@@ -46,12 +45,13 @@ def narrow(x: Array, dtype: str) -> Array:
     return held.astype(kind).astype(np.float32)
 
 
-def linear_epilogue(op: Linear, product: Array, *extras: Array) -> Array:
+def linear_epilogue(op: Linear, product: Array, *extras: Array, tanh_error: float = 0) -> Array:
     """The rest of a Linear, given x @ matrix.T. `extras` are the bias and the residual, where it has them."""
+    functions = _FUNCTIONS | {"tanh": lambda x: np.tanh(x) + tanh_error}
     out = product + extras[0] if op.bias else product
     if op.activation:
         with np.errstate(over="ignore"):
-            out = op.activation.evaluate(np.split(out, 2 if op.matrix.paired else 1, axis=1), _FUNCTIONS)
+            out = op.activation.evaluate(np.split(out, 2 if op.matrix.paired else 1, axis=1), functions)
     return out + extras[-1] if op.residual else out
 
 

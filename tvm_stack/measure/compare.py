@@ -15,6 +15,7 @@ Array = NDArray[Any]
 
 # Of an element's size plus its row's. Rounding costs a small share of these, and a fault far more.
 TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "int8": 1e-2, "bfloat16": 3e-2}
+_TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even where it is near zero
 _GROUP = 32  # of int8 activations
 
 
@@ -58,6 +59,9 @@ class Products:
         op, product = self._op, self._products[:, rows]
         values = reference.linear_epilogue(op, product, *bias)
         allowed = within(values, max(op.x_dtype, op.out_dtype, key=TOLERANCE.__getitem__)).allowed
+        if op.activation and op.activation.uses("tanh"):
+            shifted = reference.linear_epilogue(op, product, *bias, tanh_error=_TANH_ERROR)
+            allowed = allowed + np.abs(shifted - values)
         if self._slack is not None:
             slack, count, parts = self._slack[:, rows], product.shape[1], 1 + op.matrix.paired
             for part in np.arange(count) * parts // count == np.arange(parts)[:, None]:

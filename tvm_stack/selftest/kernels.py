@@ -63,7 +63,7 @@ class KernelChecker(ExitStack):
         self._quantized: list[tuple[Any, str, Callable[[], Array]]] = []  # a tensor, its maker, its values
         self._expected: Expected | None = None
         self._seen: set[str] = set()
-        self._every_weight = False
+        self._every_weight = self._overflowed = False
         self.checked: set[str] = set()
         self.first: Disagreement | None = None
 
@@ -76,10 +76,10 @@ class KernelChecker(ExitStack):
 
     def start_step(self, every_weight: bool) -> None:
         """With `every_weight`, later calls of a matmul are checked too."""
-        self._seen, self._every_weight = set(), every_weight
+        self._seen, self._every_weight, self._overflowed = set(), every_weight, False
 
     def __call__(self, name: str, before: bool, arguments: Sequence[Any]) -> None:
-        if name not in self._ops or self.first:
+        if name not in self._ops or self.first or self._overflowed:
             return
         tensors = [argument for argument in arguments if isinstance(argument, tvm.runtime.Tensor)]
         if before:
@@ -171,7 +171,7 @@ class KernelChecker(ExitStack):
             return np.arange(count)
         return np.union1d([0, count - 1], self._rng.integers(count, size=most))
 
-    def _attention(self, name: str, op: Attention, plan: list[Array], *sinks: Array) -> Expected:
+    def _attention(self, name: str, op: Attention, plan: list[Array], *sinks: Array) -> Expected | None:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
         assert self._written
         writer, whole, inputs = self._written
@@ -179,6 +179,10 @@ class KernelChecker(ExitStack):
         pools = self._pools.setdefault(name, [reference.empty_pool(whole, self._pages) for _ in range(2)])
         tokens = self._some(len(plan[0]), _ATTENDED)
         values = reference.attention(whole, inputs, plan, pools[0], *sinks, tokens=tokens)
+        if np.isinf(pools[0]).any():
+            # These tokens overflow the KV cache, which real text may not. The step then has no right values.
+            self._overflowed = True
+            return None
         step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
         shaken = [x * (1 + self._rng.uniform(-step, step, x.shape)).astype(np.float32) for x in inputs]
         again = reference.attention(whole, shaken, plan, pools[1], *sinks, tokens=tokens)

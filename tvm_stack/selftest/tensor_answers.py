@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (lets safetensors read bf16)
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load, save
+from safetensors.numpy import load_file, save
 
 from tvm_stack.artifact.manifest import TENSOR_ANSWERS_FILE
 
@@ -55,5 +55,5 @@ def read_answers(folder: Path, side: str) -> dict[str, Array] | None:
     """The inputs or the outputs, if the artifact has them."""
     if not (folder / ANSWERS_FILE).is_file():
         return None
-    arrays = load((folder / ANSWERS_FILE).read_bytes())
+    arrays = load_file(folder / ANSWERS_FILE)  # `load` does not know bf16
     return {name.partition(":")[2]: x for name, x in arrays.items() if name.startswith(f"{side}:")}
