@@ -59,7 +59,7 @@ class Session:
         self.record = record = copy.deepcopy(earlier)
         self.test: SelfTest | None = None  # if it was run
         self.exhausted = True  # every variant was tried
-        self.tried = 0  # variants, in this session
+        self.tried = 0  # variants that it has gated
         self._proved = dict(record.chosen) if record.answers or (job.part and record.chosen) else None
         self._disturbed = False
         for name in job.catalog:
