@@ -93,6 +93,10 @@ def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu_until_it_recov
     assert "Running vulkan-baseline" in tvmstack(*bench, env=sound).stderr
     refused = tvmstack(*bench, "--device", "vulkan", env=losing)
     assert refused.returncode == 1 and re.search(r"^Error: .*was lost", refused.stderr, re.M)
+    checked = tvmstack("verify", fleet[0], "--self-test", "--json", env=losing)
+    report = json.loads(checked.stdout)
+    assert checked.returncode == 1 and "was lost" in report["self_test"]["problem"]
+    assert report["other_libraries"]["cpu-portable"].startswith("passes")
 
 
 def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):

@@ -146,8 +146,9 @@ import os, sys, tvm_stack
 model = tvm_stack.load({str(artifact)!r}, threads=3)
 before = set(os.listdir("/proc/self/task"))
 print(model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids)
-build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.kernels.builder", "tvm_stack.compiler")
+build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.compiler")
 print(len(set(os.listdir("/proc/self/task")) - before), [name for name in build_side if name in sys.modules])
+print(*sorted(name.split(".", 2)[2] for name in sys.modules if name.startswith("tvm_stack.kernels.")))
 """
     environment = {"TVM_USE_RUNTIME_LIB": "1", "PATH": ""}
     done = subprocess.run(
@@ -155,4 +156,5 @@ print(len(set(os.listdir("/proc/self/task")) - before), [name for name in build_
     )
     with tvm_stack.load(artifact) as model:
         expected = model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids
-    assert done.stdout.splitlines() == [str(expected), "2 []"]  # two workers beside the engine thread
+    # Two workers beside the engine thread, and of the kernels only their specs.
+    assert done.stdout.splitlines() == [str(expected), "2 []", "formula ops"]
