@@ -8,8 +8,8 @@ import tokenizers
 
 from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextInfo
-from tvm_stack.engine.options import CHECKPOINT_SETTINGS, resolve
-from tvm_stack.errors import RequestError, SourceError, UnsupportedModelError
+from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.generation import end_token_ids, generation_defaults
 from tvm_stack.frontend.hub import Location, as_plain_utf8, read_json
 
 _VOCABULARY_FILES = (
@@ -44,10 +44,7 @@ def export_text(
     tokenizer_folder: Path | None = None,
 ) -> TextInfo:
     """Write the tokenizer and the chat template of the folder `checkpoint` into the folder `out`."""
-    config = _read_json(checkpoint / "config.json")
-    generation = _read_json(checkpoint / "generation_config.json")
-    sections = (config, config.get("text_config") or {}, generation)
-    end_ids = [token for section in sections for token in _end_ids(section, checkpoint)]
+    end_ids = end_token_ids(checkpoint)
     template: Any = None
     tool_template = None
     special_tokens = {}
@@ -74,7 +71,7 @@ def export_text(
         # The model cannot produce an id outside its vocabulary, so such an id ends nothing.
         end_token_ids=tuple(sorted({token for token in end_ids if 0 <= token < vocab_size})),
         special_tokens=special_tokens,
-        generation_defaults=_generation_defaults(generation, checkpoint),
+        generation_defaults=generation_defaults(checkpoint, vocab_size),
     )
 
 
@@ -153,31 +150,6 @@ def _write_tokenizer(tokenizer: Any, path: Path) -> None:
                 f"but as {found} without it. {remedy}"
             )
     plain.save(str(path), pretty=False)
-
-
-def _end_ids(section: dict[str, Any], checkpoint: Path) -> list[int]:
-    value = section.get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(token, int) for token in ids):
-        raise SourceError(
-            f"eos_token_id in {checkpoint} is {value!r}, but must be an integer or a list of them. "
-            "Correct config.json or generation_config.json."
-        )
-    return ids
-
-
-def _generation_defaults(generation: dict[str, Any], checkpoint: Path) -> dict[str, float]:
-    if generation.get("do_sample") is False:  # only its penalty is in force
-        generation = {"repetition_penalty": generation.get("repetition_penalty")}
-    try:
-        defaults = {
-            name: float(generation[name]) for name in CHECKPOINT_SETTINGS if generation.get(name) is not None
-        }
-        resolve({}, defaults)  # a bad default would otherwise fail every request
-    except (RequestError, TypeError, ValueError, OverflowError) as error:
-        path = checkpoint / "generation_config.json"
-        raise SourceError(f"{path} has a bad sampling setting ({error}). Correct or remove it.") from error
-    return {"temperature": 1.0} | defaults if generation.get("do_sample") else defaults
 
 
 def _read_json(path: Path) -> dict[str, Any]:
