@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     logprobs: int | None
     prompt_logprobs: int | None
+    cache_salt: str | None
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each generated token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for each prompt token
+    cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
 
     def __post_init__(self) -> None:
         _check_number("max_tokens", self.max_tokens, Integral, 0)
