@@ -79,7 +79,7 @@ def test_a_reader_that_stalls_holds_no_place_and_loses_no_text(tmp_path):
 
         app = App(server.model, ServerSettings(max_queue=0))
         exchange = asyncio.create_task(app(scope, inbox.get, send))
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as http:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
             while 'tvmstack_sequences_total{outcome="length"} 1' not in (await http.get("/metrics")).text:
                 await asyncio.sleep(0.002)
             assert (await http.post("/v1/completions", json={"prompt": "y"})).status_code == 200

@@ -17,7 +17,7 @@ from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
 
-_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "behind_router")
+_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes")
 _TENSOR_ONLY = ("max_body",)
 
 
@@ -58,9 +58,15 @@ _TENSOR_ONLY = ("max_body",)
     help="How long open requests may go on after SIGTERM or Ctrl-C.",
 )
 @click.option(
-    "--behind-router",
+    "--allowed-host",
+    multiple=True,
+    metavar="NAME",
+    help="The name of a proxy in front of a server with no API key. Repeatable.",
+)
+@click.option(
+    "--share-prefixes",
     is_flag=True,
-    help="For a replica behind a vllm-router that you start: make up for what that drops from requests.",
+    help="Share cached prefixes among the users that requests name. One can then tell what another sent.",
 )
 def serve(
     host: str,
@@ -72,14 +78,22 @@ def serve(
     cors_origin: tuple[str, ...],
     drain_timeout: float,
     device: tuple[str, ...] = ("auto",),
-    behind_router: bool = False,
+    allowed_host: tuple[str, ...] = (),
+    share_prefixes: bool = False,
     **model_settings: Any,
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
     settings = ServerSettings(
-        served_model_name, max_queue, api_key, cors_origin, drain_timeout, max_body * 2**20, behind_router
+        served_model_name=served_model_name,
+        max_queue=max_queue,
+        api_key=api_key,
+        cors_origins=cors_origin,
+        drain_timeout=drain_timeout,
+        max_body=max_body * 2**20,
+        allowed_hosts=allowed_host,
+        share_prefixes=share_prefixes,
     )
 
     from tvm_stack.artifact.manifest import TensorManifest, rank_count

@@ -1,28 +1,43 @@
-"""The bound on how much work a server holds."""
+"""The bounds on how much a server holds: sequences, requests and bytes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from starlette.types import Scope
+
 from tvm_stack.server.responses import StatusError
+
+HELD_BYTES = 96 * 2**20  # of all open requests: their bodies, their tokens and their unread answers
+FREE_BYTES = 2**13  # a request this small is never refused for memory; the count of connections bounds those
+MEMORY_KEY = "tvmstack.memory"
 
 
 class Admission:
-    """Counts places, from before a request is parsed until the engine is done with it.
+    """Counts places, from before a request is parsed until the server is done with it.
+
+    A request for more than a 64th of the places must leave an eighth of them free, unless it is alone. A few
+    large requests therefore cannot keep the small ones out.
 
     Only the event loop calls it, so nothing comes between a check and the taking of a place.
     """
 
-    def __init__(self, capacity: int, unit: str) -> None:
+    def __init__(self, capacity: int, unit: str, always: int = 0) -> None:
+        """A request may `always` take so many places, even past the capacity."""
         self.capacity = capacity
         self.taken = 0
         self._unit = unit
+        self._always = always
 
-    def check(self, count: int = 1) -> None:
-        if self.taken + count > self.capacity:
+    def check(self, places: int = 1, held: int = 0) -> None:
+        """Refuse a request that would take so many places in all, of which it has `held`."""
+        others = self.taken - held
+        large = places > max(self.capacity // 64, 1)
+        limit = self.capacity - self.capacity // 8 if large and others > self._always else self.capacity
+        if places > max(held, self._always) and others + places > limit:
             raise StatusError(
                 429,
                 f"The server is busy: it holds {self.taken} {self._unit} of at most {self.capacity}, "
-                f"and this request needs {count} more. Try again shortly.",
+                f"and this request needs {places - held} more. Try again shortly.",
                 code="queue_full",
             )
 
@@ -42,9 +57,19 @@ class Ticket:
 
     def __init__(self, admission: Admission) -> None:
         self.places = 0
-        self._admission = admission
+        self.admission = admission
 
     def resize(self, places: int) -> None:
-        self._admission.check(places - self.places)
-        self._admission.taken += places - self.places
+        self.admission.check(places, self.places)
+        self.count(places)
+
+    def count(self, places: int) -> None:
+        """Record what the request holds already, and so cannot be refused."""
+        self.admission.taken += places - self.places
         self.places = places
+
+
+def memory_of(scope: Scope) -> Ticket:
+    """The bytes that a request holds. The gate keeps this ticket until the client has the whole answer."""
+    ticket: Ticket = scope[MEMORY_KEY]
+    return ticket

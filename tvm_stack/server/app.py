@@ -14,6 +14,8 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import GroupRunner
+from tvm_stack.server.access import Access
+from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.gate import Gate
 from tvm_stack.server.language_routes import MAX_TOKENIZER_REQUESTS as MAX_TOKENIZER_REQUESTS
 from tvm_stack.server.language_routes import LanguageRoutes
@@ -37,13 +39,13 @@ class App:
         if isinstance(model, TensorModel):
             self.service = TensorRoutes(model, self.name, self._check_name, settings)
             page = tensor_page(self.name, model.info, settings.api_key is not None)
-            own = self.service.routes
+            own, held = self.service.routes, max(HELD_BYTES, 2 * settings.max_body)
         else:
             self.service = LanguageRoutes(model, self.name, self._check_name, settings)
             self.generation = self.service.generation
             self._status = Status(model, self.generation.default_temperature)
             page = chat_page()
-            own = [*self.service.routes, Route(STATUS_PATH, self._report_status)]
+            own, held = [*self.service.routes, Route(STATUS_PATH, self._report_status)], HELD_BYTES
 
         routes = [
             *own,
@@ -56,7 +58,7 @@ class App:
         kinds = (RequestError, StatusError, HTTPException, Exception)
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, on_error))
         paths, public = [route.path for route in routes], [route.path for route in page]
-        self.gate = Gate(inner, settings.api_key, self.service.metrics, paths, public)
+        self.gate = Gate(inner, Access(settings), held, self.service.metrics, paths, public)
         self._outer: ASGIApp = self.gate
         if settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
             self._outer = CORSMiddleware(

@@ -1,43 +1,49 @@
-"""What every request passes first: the key, the refusal during a drain, and the count."""
+"""What every request passes first: who may enter, the drain, the bytes that it holds, and the count."""
 
-import hashlib
-import hmac
 from collections.abc import Collection
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tvm_stack.server.access import Access
+from tvm_stack.server.admission import FREE_BYTES, MEMORY_KEY, Admission, Ticket
 from tvm_stack.server.metrics import HttpMetrics
-from tvm_stack.server.responses import error_response, is_inference_path
+from tvm_stack.server.responses import StatusError, error_response, is_inference_path
 from tvm_stack.server.status import STATUS_PATH
 
 _HUNG_UP = 499  # nginx's number for it
 _PROBES = ("/health", "/v2/health/live", "/v2/health/ready")  # an orchestrator has no key
 _OPEN_IN_DRAIN = ("/metrics", "/v2/health/live")  # a failed liveness probe would cut the drain short
+_SLICE_BYTES = 2**16
 
 
 class Gate:
     def __init__(
         self,
         app: ASGIApp,
-        api_key: str | None,
+        access: Access,
+        held_bytes: int,
         metrics: HttpMetrics,
         routes: list[str],
         public: Collection[str] = (),
     ) -> None:
+        self.access = access
+        self.memory = Admission(held_bytes, "bytes of requests and answers", always=FREE_BYTES)
         self.draining = False
         self.open_requests = 0
         self._app = app
-        self._key_digest = None if api_key is None else _digest(api_key.encode())
         self._metrics = metrics
-        self._keyless = frozenset((*_PROBES, *public))
+        self._public = frozenset(public)
         self._routes = frozenset(routes)
         self._patterns = [compile_path(route)[:2] for route in routes if is_inference_path(route)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, outcome = _HUNG_UP, _HUNG_UP
+        path = scope["path"]
+        memory = scope[MEMORY_KEY] = Ticket(self.memory)
 
         async def observe(message: Message) -> None:
             nonlocal status, outcome
@@ -45,15 +51,15 @@ class Gate:
                 status = message["status"]
             elif not message.get("more_body"):
                 outcome = status
-            await send(message)
+            await (_in_slices(message, memory, send) if _is_large(message) else send(message))
 
-        path = scope["path"]
         self.open_requests += 1
         try:
             await (self._refusal(scope) or self._app)(scope, receive, observe)
         except ClientDisconnect:  # part-way through the body
             outcome = _HUNG_UP
         finally:
+            memory.count(0)
             self.open_requests -= 1
             if (path, outcome) != (STATUS_PATH, 200):  # an open page would drown the real traffic
                 self._metrics.answered(self._label(path), outcome)
@@ -65,9 +71,11 @@ class Gate:
 
     def _refusal(self, scope: Scope) -> Response | None:
         path = scope["path"]
-        if path not in self._keyless and not self._has_key(scope):
-            message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
-            return error_response(401, message, code="invalid_api_key", path=path)
+        try:
+            if path not in _PROBES:
+                self.access.check(Headers(scope=scope), needs_key=path not in self._public)
+        except StatusError as error:
+            return error_response(error.status, str(error), code=error.code, path=path)
         if self.draining and path not in _OPEN_IN_DRAIN:
             message = "The server is shutting down and takes no new requests. Try another, or try later."
             response = error_response(503, message, code="shutting_down", path=path)
@@ -75,13 +83,16 @@ class Gate:
             return response
         return None
 
-    def _has_key(self, scope: Scope) -> bool:
-        if self._key_digest is None:
-            return True
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(_digest(key.strip()), self._key_digest)
+
+def _is_large(message: Message) -> bool:
+    return len(message.get("body", b"")) > _SLICE_BYTES
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so the time to compare them does not give away the key's."""
-    return hashlib.sha256(key).digest()
+async def _in_slices(message: Message, memory: Ticket, send: Send) -> None:
+    """Each slice waits for the client, so the socket keeps no copy and an unread answer stays counted."""
+    body = message["body"]
+    memory.count(max(memory.places, len(body)))
+    for start in range(0, len(body), _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        more = end < len(body) or message.get("more_body", False)
+        await send(message | {"body": bytes(body[start:end]), "more_body": more})  # type: ignore[operator]

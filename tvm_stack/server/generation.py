@@ -19,7 +19,7 @@ from tvm_stack.server.parsing import parse, read_body
 from tvm_stack.server.protocol import Body, ChatBody, CompletionBody
 from tvm_stack.server.replies import Reply
 from tvm_stack.server.responses import StatusError
-from tvm_stack.server.routed import chat_of
+from tvm_stack.server.settings import ServerSettings
 
 _Kind = type[ChatBody] | type[CompletionBody]
 
@@ -32,8 +32,7 @@ class Generation:
         model: LanguageModel,
         name: str,
         check_name: Callable[[str], None],
-        max_queue: int,
-        behind_router: bool = False,
+        settings: ServerSettings,
     ) -> None:
         self._engine = model._engine
         self._intake = model._intake
@@ -41,8 +40,8 @@ class Generation:
         self.default_temperature = self._intake.generation_defaults.get("temperature", 1.0)
         self._name = name
         self._check_name = check_name
-        self._behind_router = behind_router
-        self._admission = Admission(self._engine.max_batch + max_queue, "sequences")
+        self._share_prefixes = settings.share_prefixes
+        self._admission = Admission(self._engine.max_batch + settings.max_queue, "sequences")
         self.metrics = Metrics(self._engine, self._admission, name, model.runner.page_size)
         self._relay = Relay()
         self._exchanges: set[Exchange] = set()
@@ -95,8 +94,7 @@ class Generation:
         if isinstance(body, CompletionBody):
             return Reply(body, self._text_choices(body, options), self._name)
         assert isinstance(body, ChatBody)
-        messages, settings = chat_of(body, self._behind_router)
-        pairs = self._intake.chats(messages, options, settings)
+        pairs = self._intake.chats(body.messages, options, body.settings())
         choices = [ChatChoice(request, self._intake.tokenizer, parser) for request, parser in pairs]
         return Reply(body, choices, self._name)
 

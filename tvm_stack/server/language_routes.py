@@ -29,8 +29,7 @@ class LanguageRoutes:
     ) -> None:
         self._model = model
         self._check_name = check_name
-        self._behind_router = settings.behind_router
-        self.generation = Generation(model, name, check_name, settings.max_queue, settings.behind_router)
+        self.generation = Generation(model, name, check_name, settings)
         self.metrics, self.abort = self.generation.metrics, self.generation.abort
         self.card: Json = {
             "max_model_len": model.runner.max_context,
@@ -63,8 +62,8 @@ class LanguageRoutes:
         return await self._convert(http, tokens.DetokenizeBody, lambda b: tokens.detokenize(intake, b))
 
     async def _render_chat(self, http: Request) -> Response:
-        intake, routed = self._model._intake, self._behind_router
-        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(intake, b, routed))
+        intake = self._model._intake
+        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(intake, b))
 
     async def _render_prompts(self, http: Request) -> Response:
         intake = self._model._intake

@@ -12,6 +12,7 @@ import uvicorn
 
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.app import App
+from tvm_stack.server.connection import IDLE_SECONDS, Connection
 
 _BACKLOG = 4096
 _OPEN_FILES = 10240  # the most that macOS grants
@@ -73,10 +74,11 @@ class Server(uvicorn.Server):
             ws="none",
             proxy_headers=False,
             backlog=_BACKLOG,
-            # Longer than clients keep an idle connection, so that none is closed just as it is reused.
-            timeout_keep_alive=75,
+            http=Connection,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
+        app.gate.access.loopback = is_loopback(listener)
         self._app = app
         self._deadline = math.inf
         self.failure: str | None = None  # why it stopped by itself
@@ -97,6 +99,11 @@ class Server(uvicorn.Server):
             asyncio.get_running_loop().call_later(_UNHEALTHY_SECONDS, self.drain)
         if gate.draining and (not gate.open_requests or time.monotonic() >= self._deadline):
             self.should_exit = True
+        if counter % 10 == 0:  # once a second
+            now = time.monotonic()
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.expire(now)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

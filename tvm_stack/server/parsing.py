@@ -1,27 +1,41 @@
 """Reading a request's body, within limits, into a typed structure."""
 
+import asyncio
+import difflib
 import json
 import math
 import re
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
 from tvm_stack.errors import RequestError
+from tvm_stack.server.admission import memory_of
+from tvm_stack.server.responses import StatusError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
+# Parsed, a value takes up to 30 times its bytes, and the parser holds up every other thread.
+MAX_VALUES = 1_200_000
+MAX_OBJECTS = 200_000  # strings, arrays and objects
+MAX_FIELDS = 256
+UPLOAD_SECONDS = 30  # that an upload may pause, or fall behind the rate below
+UPLOAD_RATE = 2**14  # bytes a second
+
+_DIAGNOSED_BYTES = 2**18
 
 Neutral = dict[str, tuple[object, ...]]
 
 
 class Fields(msgspec.Struct, kw_only=True):
-    """A body. A null stands for the default, and unknown fields are dropped."""
+    """A body. A null stands for the default. An unknown field is dropped, unless it looks misspelt."""
 
     # Known fields that would change the answer, and that we cannot honour. Each is accepted only as
     # null or with one of these values, which ask for nothing.
     neutral: ClassVar[Neutral] = {}
+    # Known fields that have no bearing on the answer.
+    idle: ClassVar[frozenset[str]] = frozenset()
 
     model: str = ""
 
@@ -30,42 +44,47 @@ _B = TypeVar("_B", bound=Fields)
 
 
 async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "Send less") -> bytes:
+    """Its bytes count against the server's memory as they arrive, so a stalled upload reserves nothing."""
+
     def check(size: int) -> None:
         if size > limit:
             raise RequestError(
                 f"The request body has {size} bytes or more, which is over the limit of {limit}. {remedy}."
             )
 
-    check(int(http.headers.get("content-length", 0)))  # the HTTP parser has made sure of a number
-    data = bytearray()
-    async for chunk in http.stream():
-        data += chunk
-        check(len(data))
-    return bytes(data)
+    memory, now = memory_of(http.scope), asyncio.get_running_loop().time
+    check(size := int(http.headers.get("content-length", 0)))  # the HTTP parser has made sure of a number
+    memory.admission.check(size)
+    data, began = bytearray(), now()
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
+            async for chunk in http.stream():
+                data += chunk
+                check(len(data))
+                memory.resize(len(data))
+                timeout.reschedule(min(now(), began + len(data) / UPLOAD_RATE) + UPLOAD_SECONDS)
+        return bytes(data)
+    except TimeoutError:
+        message = f"The request body stalled after {len(data)} bytes. Send it again."
+        raise StatusError(408, message, code="upload_timeout") from None
+    finally:
+        data.clear()  # an error's traceback would keep it until the next collection
 
 
 def parse(data: bytes, kind: type[_B]) -> _B:
-    # The standard parser lets NaN and lone surrogates through, so that their field can be named.
-    try:
-        fields = json.loads(data)
-    except RecursionError:
-        raise RequestError(f"The request body nests deeper than the limit of {MAX_NESTING} levels.") from None
-    except ValueError as error:
-        raise RequestError(f"The request body is not valid JSON: {error}.") from None
+    fields = decode_json(data)
     if not isinstance(fields, dict):
-        raise RequestError(f"The request body must be a JSON object, but is {json.dumps(fields):.40}.")
+        raise RequestError(f"The request body must be a JSON object, but is {_shown(fields)}.")
+    if len(fields) > MAX_FIELDS:
+        raise RequestError(f"The request body has {len(fields)} fields, but the limit is {MAX_FIELDS}.")
 
     fields = {name: value for name, value in fields.items() if value is not None}
     for name, value in fields.items():
-        _check_value(name, "A field name", None, 0)
-        _check_value(value, name, name, 1)
-        if name in kind.neutral and value not in kind.neutral[name]:
-            allowed = " or ".join(json.dumps(neutral) for neutral in kind.neutral[name]) or "null"
-            raise RequestError(
-                f"{name} is {json.dumps(value):.40}, which this endpoint does not support. "
-                f"Leave it out, or set it to {allowed}.",
-                name,
-            )
+        _check_nesting(value, name)
+        if name in kind.neutral:
+            _check_neutral(name, value, kind.neutral[name])
+        elif name not in kind.__struct_fields__ and name not in kind.idle:
+            _check_spelling(name, kind)
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -77,15 +96,89 @@ def parse(data: bytes, kind: type[_B]) -> _B:
         ) from None
 
 
-def _check_value(value: object, label: str, field: str | None, depth: int) -> None:
-    if isinstance(value, str):
-        if not value.isascii() and re.search("[\ud800-\udfff]", value):
-            raise RequestError(f"{label} has a lone surrogate, which is not text. Send valid Unicode.", field)
-    elif isinstance(value, float):
-        if not math.isfinite(value):
-            raise RequestError(f"{label} has the number {value}; numbers must be finite.", field)
-    elif isinstance(value, list | dict):
-        if depth >= MAX_NESTING:
-            raise RequestError(f"{label} nests deeper than the limit of {MAX_NESTING} levels.", field)
+def decode_json(data: bytes) -> Any:
+    """Any JSON value within the limits, whose numbers are finite and whose strings are text."""
+    try:
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding).encode()
+        check_counts(data)
+        return msgspec.json.decode(data)
+    except RecursionError:
+        raise RequestError(f"The request body nests deeper than the limit of {MAX_NESTING} levels.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        if len(data) <= _DIAGNOSED_BYTES:
+            _name_bad_field(data)
+        raise RequestError(f"The request body is not valid JSON: {error}.") from None
+
+
+def check_counts(data: bytes, max_values: int = MAX_VALUES) -> None:
+    """Refuse UTF-8 JSON with too many values, without making any of them."""
+    if len(data) <= min(MAX_OBJECTS, max_values):
+        return
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    objects, values = data.count(b'"') // 2, 0
+    if objects <= MAX_OBJECTS:
+        outside = b"".join(data.split(b'"')[::2])
+        objects += outside.count(b"[") + outside.count(b"{")
+        values = outside.count(b",") + 1
+    if objects > MAX_OBJECTS or values > max_values:
+        raise RequestError(
+            f"The request body has more than {max_values} values, or more than {MAX_OBJECTS} strings, "
+            "arrays and objects. Split it into several requests."
+        )
+
+
+def _check_nesting(value: object, field: str) -> None:
+    level = [value] if type(value) in (list, dict) else []
+    for _ in range(MAX_NESTING - 1):
+        if not level:
+            return
+        inside: Any = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in inside for item in items if type(item) is list or type(item) is dict]
+    if level:
+        raise RequestError(f"{field:.80} nests deeper than the limit of {MAX_NESTING} levels.", field[:80])
+
+
+def _check_neutral(name: str, value: object, neutral: tuple[object, ...]) -> None:
+    if value not in neutral:
+        allowed = " or ".join(map(json.dumps, neutral)) or "null"
+        raise RequestError(
+            f"{name} is {_shown(value)}, which this endpoint does not support. "
+            f"Leave it out, or set it to {allowed}.",
+            name,
+        )
+
+
+def _check_spelling(name: str, kind: type[Fields]) -> None:
+    """Clients add fields of their own, which are no fault. A near miss of a setting asks for that setting."""
+    plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name[:64]).lower()
+    for meant in difflib.get_close_matches(plain, kind.__struct_fields__, 1, 0.8):
+        if not plain.startswith(f"{meant}_"):  # such as user_id or model_item
+            raise RequestError(f"There is no field {name!r:.80}. Did you mean {meant}?", name[:80])
+
+
+def _name_bad_field(data: bytes) -> None:
+    """The standard parser lets NaN and lone surrogates through, so it can tell which field has them."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError):
+        return
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        _check_value(name, "A field name", None)
+        _check_nesting(value, name)
+        _check_value(value, name[:80], name[:80])
+
+
+def _check_value(value: object, label: str, field: str | None) -> None:
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise RequestError(f"{label} has a lone surrogate, which is not text. Send valid Unicode.", field)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise RequestError(f"{label} has the number {value}; numbers must be finite.", field)
+    if isinstance(value, list | dict):
         for item in value if isinstance(value, list) else [*value, *value.values()]:
-            _check_value(item, label, field, depth + 1)
+            _check_value(item, label, field)
+
+
+def _shown(value: object) -> str:
+    return msgspec.json.encode(value)[:40].decode(errors="ignore")

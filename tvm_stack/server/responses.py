@@ -12,8 +12,8 @@ from tvm_stack.errors import RequestError
 
 Json = dict[str, Any]
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 class StatusError(Exception):

@@ -19,7 +19,8 @@ class ServerSettings:
     cors_origins: tuple[str, ...] = ()
     drain_timeout: float = DRAIN_TIMEOUT
     max_body: int = MAX_BODY
-    behind_router: bool = False  # requests come through vllm-router, which loses parts of some
+    allowed_hosts: tuple[str, ...] = ()  # names of proxies, for a server without a key; * for any
+    share_prefixes: bool = False  # among the users that requests name; a cache_salt still keeps them apart
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset shell variable, and must not leave the server open.
@@ -34,6 +35,12 @@ class ServerSettings:
                 raise TvmStackError(
                     f"--cors-origin is {origin!r}, which no browser sends. Give a scheme and a host with "
                     "no path, such as http://localhost:3000, or * for any."
+                )
+        for host in self.allowed_hosts:
+            if not re.fullmatch(r"\*|[\w.-]+(:\d+)?", host):
+                raise TvmStackError(
+                    f"--allowed-host is {host!r}, which is no host. Give a name with no scheme or path, "
+                    "such as llm.example.com, or * for any."
                 )
         if not self.drain_timeout >= 0:
             raise TvmStackError(f"--drain-timeout is {self.drain_timeout}; give 0 or more seconds.")

@@ -9,7 +9,6 @@ from tvm_stack.errors import RequestError
 from tvm_stack.server.parsing import Fields, Neutral
 from tvm_stack.server.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
 from tvm_stack.server.responses import Json
-from tvm_stack.server.routed import chat_of
 
 # No context bounds these texts, and tokenizing takes about a hundred times a text's memory.
 MAX_TOKENIZE_BYTES = 2 * 2**20
@@ -70,9 +69,9 @@ def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
     return {"prompt": text, "content": text}
 
 
-def render_chat(intake: Intake, body: ChatBody, behind_router: bool) -> Json:
-    """A router matches prefixes by these. Without them it would place a chat with tools by load alone."""
-    return {"token_ids": intake.tokenize(*chat_of(body, behind_router))}
+def render_chat(intake: Intake, body: ChatBody) -> Json:
+    """A router in front of several servers can match prefixes by these."""
+    return {"token_ids": intake.tokenize(body.messages, body.settings())}
 
 
 def render_prompts(intake: Intake, body: CompletionBody) -> list[Json]:

@@ -1,0 +1,35 @@
+"""Threads for the work that is too slow for the event loop, such as parsing and tokenizing."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_LANE_BYTES = (2**12, 2**16, 2**20)  # the largest work of each lane but the last
+
+
+class Lane(asyncio.Lock):
+    """One thread, which keeps the order of arrival and leaves the other cores to the kernels.
+
+    A request holds the lock across its calls, so that only one for each lane has its parsed body in memory.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1, "tvmstack-prepare")
+
+    async def run(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await asyncio.wrap_future(self._thread.submit(work, *args, **kwargs))
+
+
+class Lanes:
+    """Work waits only behind work of about its own size."""
+
+    def __init__(self) -> None:
+        self._lanes = [Lane() for _ in range(len(_LANE_BYTES) + 1)]
+
+    def for_bytes(self, size: int) -> Lane:
+        return self._lanes[sum(size > limit for limit in _LANE_BYTES)]
