@@ -1,0 +1,65 @@
+"""Tokenizing a long text a window at a time, since all at once takes up to 200 times its memory."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+import tokenizers
+
+from tvm_stack.errors import RequestError
+
+WHOLE_BYTES = 2**17  # a text up to this size is tokenized at once
+
+_WINDOW, _OVERLAP, _MARGIN = 2**15, 2**11, 2**9  # characters
+_WIDEST_BYTES = 2**18
+
+
+def is_long(text: str) -> bool:
+    return len(text) > WHOLE_BYTES // 4 and (len(text) > WHOLE_BYTES or len(text.encode()) > WHOLE_BYTES)
+
+
+def encode_in_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
+    """The ids that the whole text has, without the special tokens that a tokenizer puts around it.
+
+    Windows overlap. One takes over from the last only where both give the same tokens, away from their ends.
+    """
+    window, first = _Window(backend, text, 0, _WINDOW if is_long(text) else len(text)), 0
+    while window.end < len(text):
+        start = window.boundary_after(window.end - _OVERLAP)
+        following = _Window(backend, text, start, start + _WINDOW)
+        low, high = start + _MARGIN, window.end - _MARGIN
+        (last, ours), (resumed, theirs) = window.between(low, high), following.between(low, high)
+        # How a run of white space is split can depend on what ends it, however far away.
+        if len(ours) > 1 and ours == theirs and text[ours[0][1] : ours[-1][2]].strip():
+            yield window.ids[first:last]
+            window, first = following, resumed
+        else:
+            end = window.end + _WINDOW // 4
+            if len(text[window.start : end].encode()) > _WIDEST_BYTES:
+                raise RequestError(
+                    f"The text has about {window.end - window.start} characters with no break, such as white "
+                    f"space alone, up to position {window.end}. That is too long to tokenize. Shorten it."
+                )
+            window = _Window(backend, text, window.start, end)
+    yield window.ids[first:]
+
+
+class _Window:
+    def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, end: int) -> None:
+        self.start, self.end = start, min(end, len(text))
+        # Only the batch form lets go of the GIL, which the engine thread needs.
+        (self._encoding,) = backend.encode_batch([text[start:end]], add_special_tokens=False)
+        self.ids: list[int] = self._encoding.ids
+
+    def boundary_after(self, position: int) -> int:
+        """Where a word starts soon after that position, or else a token."""
+        index, tokens = self.between(position, position + _MARGIN)
+        word = self._encoding.token_to_word
+        words = (start for i, (_, start, _) in enumerate(tokens, index) if i and word(i) != word(i - 1))
+        return next(words, tokens[0][1] if tokens else position)
+
+    def between(self, low: int, high: int) -> tuple[int, list[tuple[int, int, int]]]:
+        """The index of the first token within those positions, and each such token's id, start and end."""
+        spans = self._encoding.offsets
+        index = next((i for i, span in enumerate(spans) if self.start + span[0] >= low), len(spans))
+        inside = takewhile(lambda i: self.start + spans[i][1] <= high, range(index, len(spans)))
+        return index, [(self.ids[i], self.start + spans[i][0], self.start + spans[i][1]) for i in inside]
