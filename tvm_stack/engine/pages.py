@@ -4,8 +4,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-# A prefix is named by a number that is never used again, and 0 is the empty one. Keys hold the tokens
-# themselves and not a hash, so two prefixes can never be confused. Windowed layers bring names of their own.
+# A prefix is named by a number that is never used again. Keys hold the tokens themselves and not a hash, so
+# two prefixes can never be confused. The empty prefix, and those of windowed layers, bring their own names.
 Key = tuple[int, tuple[int, ...]]  # the prefix before a page, and the page's tokens
 
 

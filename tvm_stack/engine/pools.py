@@ -28,6 +28,14 @@ def allocators(runner: Runner) -> list[PageAllocator]:
     return [PageAllocator(runner.num_pages, runner.cache_pages)]
 
 
+def empty_prefix(salt: str) -> int:
+    """The name from which a request's prefixes descend, so that only equal salts share pages.
+
+    It is not a SHA-256, or a salt could be chosen to spell one of the names that `extend_digests` makes.
+    """
+    return int.from_bytes(hashlib.blake2s(salt.encode(errors="surrogatepass")).digest())
+
+
 def extend_digests(digests: list[int], tokens: Sequence[int], pages: int, page_size: int) -> None:
     """Item i names the first i pages of tokens, as a chain of SHA-256. Adds items up to number `pages`.
 

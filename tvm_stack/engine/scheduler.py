@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_stack.engine.pages import PageAllocator
-from tvm_stack.engine.pools import Pools, extend_digests
+from tvm_stack.engine.pools import Pools, empty_prefix, extend_digests
 from tvm_stack.engine.request import Request
 from tvm_stack.runtime.batch import Batch
 
@@ -131,7 +131,9 @@ class Scheduler:
 
     def _share(self, request: Request) -> None:
         """Start after the longest prefix for which every group has cached all that the next token sees."""
-        size, pools, prefixes = self.limits.page_size, self.pools, [0]
+        size, pools, prefixes = self.limits.page_size, self.pools, [empty_prefix(request.params.cache_salt)]
+        if request.digests[:1] != prefixes:
+            request.digests = prefixes.copy()
         count = request.next_row // size  # positions whose logits are needed must be computed, even if cached
         if not self.pages.window:
             for index in range(count):
