@@ -57,6 +57,8 @@ def load_model(
                 raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")
             step = load_tensor_step(folder, manifest, options, tuner)
             return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
+        if settings.pooling is not None:
+            raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
         artifacts = [(folder, manifest)]
         if draft is not None and draft != "ngram":
             artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tvm_stack.errors import RequestError
 
 MAX_BATCH = 64  # rows in a tensor model's batch, by default
+POOLINGS = ("mean", "cls", "last", "max")  # that a user may name
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class EngineSettings:
     batch_wait: float = 0.0  # milliseconds that an idle engine waits for more requests
     step_tokens: int | None = None  # at most the runner's own limit, which is the default
     max_pause: float | None = None  # milliseconds that prompts may add to a step that also decodes
+    pooling: str | None = None  # for an encoder whose checkpoint states none
 
     def __post_init__(self) -> None:
         for name, value, kind, low, high in (
@@ -23,3 +25,6 @@ class EngineSettings:
         ):
             if not isinstance(value, kind) or not low <= value <= high:
                 raise RequestError(f"{name} must be from {low} to {high}, but is {value!r:.40}.", name)
+        if self.pooling not in (None, *POOLINGS):
+            message = f"pooling must be one of {', '.join(POOLINGS)}, but is {self.pooling!r:.40}."
+            raise RequestError(message, "pooling")

@@ -43,7 +43,9 @@ _NO_LIMIT = 10**9  # tokenizers without a limit give a number above this
 _Json = dict[str, Any]
 
 
-def export_encoder(source_folder: Path | None, artifact_folder: Path, info: TensorInfo) -> EncoderInfo | None:
+def export_encoder(
+    source_folder: Path | None, artifact_folder: Path, info: TensorInfo, trust_remote_code: bool = False
+) -> EncoderInfo | None:
     """Writes the result's `files` into the artifact. A model that is not an encoder gives None."""
     if source_folder is None or "input_ids" not in (spec.name for spec in info.inputs):
         return None
