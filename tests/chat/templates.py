@@ -77,7 +77,8 @@ def joined(pieces):
 
 def answer(intake, wanted="", seed=0, end=END, **settings):
     """The parsed answer of a model that would like to write `wanted`, and is otherwise random."""
-    ((request, parser),) = intake.chats(QUESTION, [{"max_tokens": 1500}], ChatSettings(**settings))
+    task = intake.chat_task(QUESTION, ChatSettings(**settings))
+    request, parser = intake.request(task, intake.plan({"max_tokens": 1500}, task)), task.new_parser()
     script = [*intake.tokenize(wanted), end] if wanted else []
     random, pieces = np.random.default_rng(seed), []
     while not request.finished:

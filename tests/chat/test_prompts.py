@@ -14,7 +14,7 @@ from tvm_stack.errors import RequestError
 
 
 def prompt(intake, messages, **settings):
-    return intake.detokenize(intake.tokenize(messages, ChatSettings(**settings)))
+    return "".join(intake.detokenize(intake.tokenize(messages, ChatSettings(**settings))))
 
 
 @pytest.mark.parametrize("style", ["hermes", "open", "llama", "mistral", "named"])
@@ -29,7 +29,7 @@ def test_tools_calls_and_thoughts_give_the_ids_of_transformers(tmp_path, style):
         )
         settings = ChatSettings(TOOLS, chat_template_kwargs=kwargs, add_generation_prompt=prompts)
         assert intake.tokenize(history(), settings) == expected
-        assert intake.chats(history(), [{}], settings)[0][0].prompt == expected
+        assert intake.chat(history(), {}, settings).prompt == expected
 
 
 def test_a_template_that_ignores_tools_gets_them_in_words(tmp_path):

@@ -152,7 +152,11 @@ def test_a_checkpoint_may_have_no_tokenizer(tmp_path):
     write_json(tmp_path / "config.json", {"eos_token_id": 2})
     write_json(tmp_path / "generation_config.json", {"do_sample": False, "temperature": 0.6})
     info = export_text(tmp_path, tmp_path / "out", 300)
-    assert (info.has_tokenizer, info.end_token_ids, info.generation_defaults) == (False, (2,), {})
+    assert (info.has_tokenizer, info.end_token_ids, info.generation_defaults) == (
+        False,
+        (2,),
+        {"temperature": 0},
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,38 @@
 """What an artifact knows about text, beside its tokenizer and chat template files."""
 
 import itertools
+from typing import Annotated
 
 import msgspec
 
 TOKENIZER_FILE = "tokenizer.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "tool_template.jinja"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+_Bias = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+
+
+class GenerationRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A checkpoint's generation settings beside those of sampling, under Transformers' names. 0 is off."""
+
+    max_new_tokens: _Count = 0
+    max_length: _Count = 0  # of the prompt and the answer together
+    min_new_tokens: _Count | None = None
+    min_length: _Count = 0
+    stop_strings: tuple[str, ...] = ()
+    banned: tuple[tuple[int, ...], ...] = ()  # from bad_words_ids and suppress_tokens
+    sequence_bias: tuple[tuple[tuple[int, ...], _Bias], ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    no_repeat_ngram_size: _Count = 0
+    encoder_no_repeat_ngram_size: _Count = 0  # for a decoder, of the prompt
+    forced_bos_token_id: int | None = None  # after a prompt of one token
+    forced_eos_token_id: tuple[int, ...] = ()  # as the last token that an answer has room for
+
+    def fits(self, vocab_size: int) -> bool:
+        words = [*self.banned, *(word for word, _ in self.sequence_bias)]
+        singles = [*self.begin_suppress_tokens, *self.forced_eos_token_id, self.forced_bos_token_id or 0]
+        return all(words) and all(0 <= token < vocab_size for token in itertools.chain(singles, *words))
 
 
 class TextInfo(msgspec.Struct, frozen=True):
@@ -16,6 +42,7 @@ class TextInfo(msgspec.Struct, frozen=True):
     special_tokens: dict[str, str] = {}  # variables of the chat template, such as bos_token
     generation_defaults: dict[str, float] = {}  # sampling settings from generation_config.json
     has_tool_template: bool = False  # a second template, for requests with tools
+    generation_rules: GenerationRules = GenerationRules()
 
     @property
     def files(self) -> list[str]:

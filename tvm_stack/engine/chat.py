@@ -35,13 +35,14 @@ class ChatSettings:
     response_format: Any = None
     chat_template_kwargs: Any = None
     add_generation_prompt: Any = True
-    strict_tools: bool = False  # hold every function's arguments to its schema
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], longest: int) -> None:
+        """A render may make no text of more than `longest` characters."""
         self.knows_thinking = THINK_START in source or THINK_END in source
-        self._source = source
+        self.source = source
+        self._longest = longest
         self._special_tokens = special_tokens
 
     @property
@@ -53,9 +54,11 @@ class ChatTemplate:
     def knows_tools(self) -> bool:
         return self._own_markup is not None
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None, settings: ChatSettings) -> str:
-        """The prompt for the assistant's next turn. `tools` are checked already."""
-        plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    def plain(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        return [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+    def render(self, plain: list[dict[str, Any]], tools: list[Any] | None, settings: ChatSettings) -> str:
+        """The prompt for the assistant's next turn, after `plain` messages. `tools` are checked already."""
         variables = self._variables(settings)
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in plain):
             if self._own_markup is None:
@@ -90,7 +93,7 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> Template:
-        return Template(self._source)
+        return Template(self.source, self._longest)
 
     @cached_property
     def _own_markup(self) -> CallMarkup | None:
@@ -165,7 +168,7 @@ class ChatTemplate:
         return given | {"role": role, "content": _text_of(content, f"{field}.content")}
 
     def _names(self, role: str) -> bool:
-        return bool(role) and (f"'{role}'" in self._source or f'"{role}"' in self._source)
+        return bool(role) and (f"'{role}'" in self.source or f'"{role}"' in self.source)
 
 
 def _text_of(content: object, field: str) -> str:

@@ -1,6 +1,9 @@
 """Tokens into text as they arrive. Nothing that is given out is ever taken back."""
 
 import codecs
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 from tvm_stack.engine.tokenizer import Tokenizer
 
@@ -31,18 +34,41 @@ class Detokenizer:
         self.length += len(text)
         return text
 
+    def pieces(self, tokens: Iterable[int]) -> Iterator[str]:
+        yield from map(self.push, tokens)
+        yield self.flush()
+
+
+class Stops:
+    """Stop strings. A hidden token adds no text, so where one is spelled, a stand-in is matched for it."""
+
+    def __init__(self, strings: tuple[str, ...], hidden: Mapping[int, str] | None = None) -> None:
+        """`hidden` has the spellings of those tokens."""
+        spellings = sorted(set((hidden or {}).values()), key=len, reverse=True)
+        # Decoded text has no surrogates. Past the 2,048 that there are, planes that Unicode leaves empty.
+        codes = itertools.chain(range(0xD800, 0xE000), itertools.count(0x40000))
+        characters = dict(zip(spellings, map(chr, codes), strict=False))
+        self.stand_ins = {token: characters[spelling] for token, spelling in (hidden or {}).items()}
+        self.unseen = dict.fromkeys(map(ord, characters.values()))
+        marked = [functools.reduce(lambda s, pair: s.replace(*pair), characters.items(), s) for s in strings]
+        self.strings = tuple(dict.fromkeys([*strings, *marked]))
+
 
 class StopMatcher:
     """Cuts text at the first stop string, and holds back what may yet become one."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
+    def __init__(self, stops: Stops) -> None:
         self.stopped = False
-        self._stops = stops
+        self._stops, self._stand_ins, self._unseen = stops.strings, stops.stand_ins, stops.unseen
         self._held = ""
 
-    def push(self, text: str, final: bool = False, may_stop: bool = True) -> str:
-        if not self._stops:
-            return text
+    def push(self, token: int, text: str, final: bool = False, may_stop: bool = True) -> str:
+        """`text` is what the token adds."""
+        if not self._stand_ins:
+            return self._cut(text, final, may_stop) if self._stops else text
+        return self._cut(text + self._stand_ins.get(token, ""), final, may_stop).translate(self._unseen)
+
+    def _cut(self, text: str, final: bool, may_stop: bool) -> str:
         text, self._held = self._held + text, ""
         if may_stop and (matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]):
             self.stopped = True

@@ -1,22 +1,29 @@
-"""A caller's prompt and options into a checked request. It runs on the caller's thread."""
+"""A caller's prompt and options into checked requests. It runs on the caller's thread."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+import re
+import reprlib
+from array import array
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, TextInfo
-from tvm_stack.engine.adjustments import Adjustments
+from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GenerationRules, TextInfo
+from tvm_stack.engine.adjustments import Adjustments, Constraint
 from tvm_stack.engine.answers import AnswerParser
 from tvm_stack.engine.chat import ChatSettings, ChatTemplate, Message
 from tvm_stack.engine.constraints import GrammarCompiler
-from tvm_stack.engine.detokenizer import Detokenizer
+from tvm_stack.engine.controls import Controls
+from tvm_stack.engine.detokenizer import Detokenizer, Stops
 from tvm_stack.engine.grammar import Grammar, answer_grammar
+from tvm_stack.engine.long_texts import is_long
 from tvm_stack.engine.markup import THINK_END, THINK_START
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import Request
+from tvm_stack.engine.rules import Rules
 from tvm_stack.engine.sampler import Sampler
 from tvm_stack.engine.tokenizer import load_tokenizer
 from tvm_stack.engine.tools import Toolbox, toolbox
@@ -24,23 +31,49 @@ from tvm_stack.errors import ArtifactError, RequestError
 
 Prompt = str | Sequence[int]
 
-# Tokenizing takes about a hundred times the text's memory, so a huge prompt is first tried in part.
-_TRIAL_CHARACTERS_PER_TOKEN = 16
-_MIN_TRIAL_CHARACTERS = 2**18
+# A rendered chat may have so many characters for each token of the context, and at least the second number.
+CHAT_CHARACTERS_PER_TOKEN, LEAST_CHAT_CHARACTERS = 16, 2**21
+
+_SHORT_PROMPT = 256  # tokens
 
 
 def is_chat(prompt: object) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
+@dataclass(frozen=True)
+class Task:
+    """A prompt as token ids, and the form of its answer."""
+
+    ids: list[int]
+    field: str  # that holds the prompt
+    starts_text: bool  # the answer continues no text of the prompt's
+    hidden: frozenset[int]  # tokens that add no text
+    grammar: Grammar | None = None
+    new_parser: Callable[[], AnswerParser] | None = None  # for a chat
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Checked options and a compiled grammar, which all prompts and choices of a request share."""
+
+    params: SamplingParams
+    rules: Rules
+    stops: Stops
+    new_constraint: Callable[[], Constraint] | None
+
+
 class Intake:
     def __init__(self, text: TextInfo, folder: Path, vocab_size: int, max_context: int) -> None:
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
-        self.template = _load_template(text, folder / CHAT_TEMPLATE_FILE) if text.has_chat_template else None
-        self._tool_template = (
-            _load_template(text, folder / TOOL_TEMPLATE_FILE) if text.has_tool_template else self.template
-        )
+        longest = max(CHAT_CHARACTERS_PER_TOKEN * max_context, LEAST_CHAT_CHARACTERS)
+        load = partial(_load_template, text, longest)
+        self.template = load(folder / CHAT_TEMPLATE_FILE) if text.has_chat_template else None
+        self._tool_template = load(folder / TOOL_TEMPLATE_FILE) if text.has_tool_template else self.template
+        if not text.generation_rules.fits(vocab_size):
+            raise ArtifactError("The manifest's generation rules name unknown tokens. Rebuild the artifact.")
         self.generation_defaults = text.generation_defaults
+        self._rules, self._no_rules = Rules(text.generation_rules), Rules(GenerationRules())
         self._vocab_size = vocab_size
         self._max_context = max_context
         self._end_ids = frozenset(text.end_token_ids)
@@ -56,48 +89,73 @@ class Intake:
         """`add_special_tokens` is for text: a chat template writes its own."""
         if isinstance(text_or_messages, str):
             return self.tokenizer.encode(_unicode(text_or_messages, "prompt"), add_special_tokens)
-        *_, prompt = self._render(text_or_messages, settings or ChatSettings())
-        return self.tokenizer.encode(prompt, add_special_tokens=False)
+        *_, ids = self._render(text_or_messages, settings or ChatSettings(), np.inf)
+        return ids
 
-    def detokenize(self, ids: Sequence[int]) -> str:
-        """The text of token ids, special tokens included."""
+    def detokenize(self, ids: Sequence[int]) -> Iterator[str]:
+        """The text of token ids, special tokens included, in pieces."""
         ids = _token_ids(ids, "tokens", "a list of token ids")
         self._check_ids(ids, "tokens", "tokens")
-        detokenizer = Detokenizer(self.tokenizer, frozenset(), starts_text=True)
-        return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
+        return Detokenizer(self.tokenizer, frozenset(), starts_text=True).pieces(array("i", ids))
 
-    def completions(
-        self, prompt: Prompt, options: Sequence[Options], response_format: Mapping[str, Any] | None = None
-    ) -> list[Request]:
-        """For each entry of `options`, a request to continue text or token ids."""
-        grammar = answer_grammar(response_format)
+    def text_task(self, prompt: Prompt, grammar: Grammar | None = None) -> Task:
+        """To continue text or token ids."""
         if isinstance(prompt, str):
-            ids = self._encode(_unicode(prompt, "prompt"), "prompt", add_special_tokens=True)
+            ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, self._max_context) if prompt else []
         else:
             ids = _token_ids(prompt, "prompt", "text or a list of token ids")
-        starts_text = all(token in self._hidden_ids for token in ids)
-        return self._requests(ids, options, "prompt", starts_text, self._hidden_ids, grammar)
+        ids = self._checked(ids, "prompt", whole=not isinstance(prompt, str) or not is_long(prompt))
+        return Task(ids, "prompt", self._hidden_ids.issuperset(ids), self._hidden_ids, grammar)
 
-    def chats(
-        self, messages: Sequence[Message], options: Sequence[Options], settings: ChatSettings
-    ) -> list[tuple[Request, AnswerParser]]:
-        """For each entry of `options`, a request for the assistant's next turn, and a parser for its text."""
-        template, tools, prompt = self._render(messages, settings)
+    def chat_task(self, messages: Sequence[Message], settings: ChatSettings) -> Task:
+        """To write the assistant's next turn."""
+        template, tools, prompt, ids = self._render(messages, settings, self._max_context)
         thinking = template.thinking(prompt, settings)
         markup = template.markup if tools else None
         grammar = answer_grammar(settings.response_format, thinking, tools, markup)
-        # The template writes BOS itself if the model wants one.
-        ids = self._encode(prompt, "messages", add_special_tokens=False)
-        markers = [*(markup.tokens if markup else ()), *(THINK_START, THINK_END) * template.knows_thinking]
-        requests = self._requests(ids, options, "messages", True, self._hidden_but(markers), grammar)
+        markers = [*(markup.tokens if markup else ())]
+        if template.knows_thinking:
+            markers += [THINK_START, THINK_END]
         names = {function.name for function in tools.functions} if tools else set()
-        return [(request, AnswerParser(thinking, markup, names)) for request in requests]
+        new_parser = partial(AnswerParser, thinking, markup, names)
+        ids = self._checked(ids, "messages", whole=not is_long(prompt))
+        return Task(ids, "messages", True, self._hidden_but(markers), grammar, new_parser)
 
-    def completion(self, prompt: Prompt, options: Options) -> Request:
-        return self.completions(prompt, [options])[0]
+    def plan(self, options: Options, task: Task) -> Plan:
+        """It also serves any other task with the same grammar and hidden tokens."""
+        params = resolve(options, self.generation_defaults)
+        self._check_ids(params.logit_bias, "logit_bias", "logit_bias")
+        if task.grammar and params.ignore_eos:
+            raise RequestError(
+                f"ignore_eos asks for text after the answer's end, which {task.grammar.field} forbids. "
+                "Give only one.",
+                "ignore_eos",
+            )
+        rules = self._rules if params.checkpoint_settings else self._no_rules
+        strings = params.stop if params.ignore_eos else (*params.stop, *rules.settings.stop_strings)
+        stops = Stops(strings, self._hidden_named(strings, task.hidden))
+        return Plan(params, rules, stops, task.grammar and self._grammars.compile(task.grammar, task.hidden))
 
-    def chat(self, messages: Sequence[Message], options: Options) -> Request:
-        return self.chats(messages, [options], ChatSettings())[0][0]
+    def request(self, task: Task, plan: Plan, choice: int = 0) -> Request:
+        """Each choice of a prompt has a random stream of its own."""
+        params, ids, ends = plan.params, task.ids, self._end_ids
+        most = self._most_tokens(task, plan)
+        adjustments = Adjustments(params, ids, most, ends, plan.rules, plan.new_constraint)
+        sampler = Sampler(params, self.tokenizer.known_ids, adjustments, choice)
+        detokenizer = Detokenizer(self.tokenizer, task.hidden, task.starts_text)
+        return Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
+
+    def completion(
+        self, prompt: Prompt, options: Options, response_format: Mapping[str, Any] | None = None
+    ) -> Request:
+        task = self.text_task(prompt, answer_grammar(response_format))
+        return self.request(task, self.plan(options, task))
+
+    def chat(
+        self, messages: Sequence[Message], options: Options, settings: ChatSettings | None = None
+    ) -> Request:
+        task = self.chat_task(messages, settings or ChatSettings())
+        return self.request(task, self.plan(options, task))
 
     def either(self, prompt: Prompt | Sequence[Message], options: Options) -> Request:
         if is_chat(prompt):
@@ -105,14 +163,17 @@ class Intake:
         return self.completion(cast(Prompt, prompt), options)
 
     def _render(
-        self, messages: Sequence[Message], settings: ChatSettings
-    ) -> tuple[ChatTemplate, Toolbox | None, str]:
+        self, messages: Sequence[Message], settings: ChatSettings, limit: float
+    ) -> tuple[ChatTemplate, Toolbox | None, str, list[int]]:
+        """The template and the tools in use, the prompt, and its ids up to a little past `limit`."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise RequestError(
                 f"messages is {messages!r:.40}, but must be a list with at least one message, "
                 'such as [{"role": "user", "content": "Hello"}].',
                 "messages",
             )
+        if len(messages) > limit:
+            raise self._too_long(f"{len(messages)} messages", "messages")
         tools = toolbox(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
         template = self._tool_template if tools else self.template
         if template is None:
@@ -123,65 +184,72 @@ class Intake:
             )
         if tools and tools.required and settings.parallel_tool_calls is None and not template.knows_tools:
             tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
-        if tools and settings.strict_tools:
-            tools = replace(tools, functions=tuple(replace(each, strict=True) for each in tools.functions))
-        prompt = template.render(messages, tools.definitions if tools else None, settings)
-        return template, tools, _unicode(prompt, "messages")
+        plain = template.plain(messages)
+        render = partial(template.render, tools=tools.definitions if tools else None, settings=settings)
+        prompt = _unicode(render(plain), "messages")
+        if self._controls is None:  # the model has no tokenizer, which says so
+            return template, tools, prompt, self.tokenizer.encode(prompt)
+        if (aliased := self._controls.template_only(prompt, plain, render)) is None:
+            ids = self.tokenizer.encode(
+                prompt, False, limit
+            )  # the template writes BOS if the model wants one
+            if not self._controls.has_more(ids, prompt):
+                return template, tools, prompt, ids
+            aliased = self._controls.aliased(prompt)
+        return template, tools, prompt, self._controls.encode(aliased, limit)
+
+    @cached_property
+    def _controls(self) -> Controls | None:
+        sources = "".join(template.source for template in (self.template, self._tool_template) if template)
+        return self.tokenizer.controls(sources, self._end_ids)
+
+    @cached_property
+    def _hidden_spellings(self) -> dict[int, str]:
+        spell = self.tokenizer.token_bytes
+        spellings = {token: spell(token).decode(errors="replace").strip() for token in self._hidden_ids}
+        return {token: spelling for token, spelling in spellings.items() if spelling}
+
+    def _hidden_named(self, stops: Sequence[str], hidden: frozenset[int]) -> dict[int, str]:
+        """The hidden tokens that a stop string spells."""
+        text = "\0".join(stops)
+        named = self._hidden_spellings.items() if text else ()
+        return {token: spelling for token, spelling in named if spelling in text and token in hidden}
 
     def _hidden_but(self, markers: Collection[str]) -> frozenset[int]:
         """The parser must see markers, even those that are special tokens."""
         if not markers:
             return self._hidden_ids
-        wanted = {marker.encode() for marker in markers if marker}
-        special = self._hidden_ids - self._end_ids
-        return self._hidden_ids - {t for t in special if self.tokenizer.token_bytes(t).strip() in wanted}
+        shown = {token for token, spelling in self._hidden_spellings.items() if spelling in markers}
+        return self._hidden_ids - (shown - self._end_ids)
 
-    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        trial = max(_MIN_TRIAL_CHARACTERS, _TRIAL_CHARACTERS_PER_TOKEN * self._max_context)
-        if len(text) > trial and (count := len(self.tokenizer.encode(text[:trial]))) > 2 * self._max_context:
-            raise self._too_long(f"more than {count}", field)
-        return self.tokenizer.encode(text, add_special_tokens) if text else []
-
-    def _requests(
-        self,
-        ids: list[int],
-        options: Sequence[Options],
-        field: str,
-        starts_text: bool,
-        hidden: frozenset[int],
-        grammar: Grammar | None,
-    ) -> list[Request]:
-        settings = [resolve(entry, self.generation_defaults) for entry in options]
+    def _checked(self, ids: list[int], field: str, whole: bool) -> list[int]:
+        """Unless `whole`, tokenizing may have stopped once the context was full."""
         if not ids:
             raise RequestError("The prompt is empty; it needs at least one token.", field)
-        room = self._max_context - len(ids)
-        if any(room < (0 if params.max_tokens == 0 else 1) for params in settings):
-            raise self._too_long(str(len(ids)), field)
+        if len(ids) > self._max_context:
+            raise self._too_long(f"{len(ids)} tokens" if whole else f"{len(ids)} tokens or more", field)
         self._check_ids(ids, "The prompt", field)
-        for params in settings:
-            self._check_params(params, grammar)
-        constraint = self._grammars.compile(grammar, hidden) if grammar else lambda: None
-        known, ends = self.tokenizer.known_ids, self._end_ids
-        return [
-            Request(
-                ids,
-                params,
-                room if params.max_tokens is None else min(params.max_tokens, room),
-                ends,
-                Sampler(params, known, Adjustments(params, ids, ends, constraint())),
-                Detokenizer(self.tokenizer, hidden, starts_text),
-            )
-            for params in settings
-        ]
+        return ids if len(ids) <= _SHORT_PROMPT else list(map(self._every_id.__getitem__, ids))
 
-    def _check_params(self, params: SamplingParams, grammar: Grammar | None) -> None:
-        self._check_ids(params.logit_bias, "logit_bias", "logit_bias")
-        if grammar and params.ignore_eos:
-            raise RequestError(
-                f"ignore_eos asks for text after the answer's end, which {grammar.field} forbids. "
-                "Give only one.",
-                "ignore_eos",
-            )
+    @cached_property
+    def _every_id(self) -> list[int]:
+        """A prompt that shares these objects takes 8 bytes a token, and not 40."""
+        return list(range(self._vocab_size))
+
+    def _most_tokens(self, task: Task, plan: Plan) -> int:
+        most, length, rules = plan.params.max_tokens, len(task.ids), plan.rules.settings
+        if length == self._max_context and most != 0:
+            raise self._too_long(f"{length} tokens", task.field)
+        if most is None and (rules.max_new_tokens or rules.max_length):
+            most = rules.max_new_tokens or rules.max_length - length
+            if most < 1:
+                raise RequestError(
+                    f"The prompt has {length} tokens, and the checkpoint's max_length ends an answer at "
+                    f"{rules.max_length}. Give max_tokens.",
+                    "max_tokens",
+                )
+            most = max(most, plan.params.min_tokens)
+        return self._max_context - length if most is None else min(most, self._max_context - length)
 
     def _check_ids(self, ids: Collection[int], subject: str, field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -192,17 +260,17 @@ class Intake:
                     field,
                 )
 
-    def _too_long(self, count: str, field: str) -> RequestError:
+    def _too_long(self, size: str, field: str) -> RequestError:
         return RequestError(
-            f"The prompt has {count} tokens, but the maximum context length is {self._max_context} tokens, "
+            f"The prompt has {size}, but the maximum context length is {self._max_context} tokens, "
             "the answer included. Shorten the prompt, or load the model with a longer context.",
             field,
         )
 
 
-def _load_template(text: TextInfo, path: Path) -> ChatTemplate:
+def _load_template(text: TextInfo, longest: int, path: Path) -> ChatTemplate:
     try:
-        return ChatTemplate(path.read_text(encoding="utf-8"), text.special_tokens)
+        return ChatTemplate(path.read_text(encoding="utf-8"), text.special_tokens, longest)
     except (OSError, UnicodeDecodeError) as error:
         raise ArtifactError(f"Cannot read {path}: {error}. Rebuild the artifact.") from error
 
@@ -212,18 +280,15 @@ def _token_ids(prompt: Any, field: str, wanted: str) -> list[int]:
     if (
         not isinstance(ids, Sequence)
         or isinstance(ids, bytes | bytearray)
-        or not all(type(token) is int or isinstance(token, np.integer) for token in ids)
+        or not all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, ids)))
     ):
-        raise RequestError(f"{field} must be {wanted}, but is {prompt!r:.40}.", field)
+        raise RequestError(f"{field} must be {wanted}, but is {reprlib.repr(prompt):.40}.", field)
     return list(map(int, ids))
 
 
 def _unicode(text: str, field: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
+    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
         raise RequestError(
-            f"{field} has the lone surrogate {text[error.start]!r}, which is not text. Give valid Unicode.",
-            field,
-        ) from None
+            f"{field} has the lone surrogate {found[0]!r}, which is not text. Give valid Unicode.", field
+        )
     return text

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Self, Unpack
@@ -125,8 +126,19 @@ class LanguageModel:
                 event = events.get()
                 if isinstance(event, GenerationError):
                     raise event
-                yield event
                 if event.completion is not None:
+                    yield event._replace(completion=_with_lists(event.completion))
                     return
+                yield event
         finally:  # also on Ctrl-C, and when a stream is dropped
             self._engine.cancel(request)
+
+
+def _with_lists(completion: Completion) -> Completion:
+    """The engine keeps logprobs packed, and programs expect lists."""
+    answer, prompt = completion.logprobs, completion.prompt_logprobs
+    return replace(
+        completion,
+        logprobs=None if answer is None else list(answer),
+        prompt_logprobs=None if prompt is None else list(prompt),
+    )

@@ -21,6 +21,9 @@ CHECKPOINT_SETTINGS = {
     "top_k": int,
     "top_p": float,
     "min_p": float,
+    "typical_p": float,
+    "epsilon_cutoff": float,
+    "eta_cutoff": float,
     "repetition_penalty": float,
 }
 
@@ -33,6 +36,9 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
+    epsilon_cutoff: float | None
+    eta_cutoff: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
     repetition_penalty: float | None
@@ -44,6 +50,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     cache_salt: str | None
+    checkpoint_settings: bool | None
 
 
 @dataclass(frozen=True)
@@ -55,24 +62,32 @@ class SamplingParams:
     top_k: int = 0  # 0 or -1: off
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0  # end tokens and stop strings do not end an answer before this
-    seed: int | None = None
+    seed: int | None = None  # None or -1: random
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each generated token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for each prompt token
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
+    checkpoint_settings: bool = True  # false leaves out all that the checkpoint says of generation
 
     def __post_init__(self) -> None:
         _check_number("max_tokens", self.max_tokens, Integral, 0)
         _check_number("temperature", self.temperature, Real, 0, MAX_TEMPERATURE)
         _check_number("top_k", self.top_k, Integral, -1)
         _check_number("top_p", self.top_p, Real, 0, 1)
-        _check_number("min_p", self.min_p, Real, 0, 1)
+        for name in ("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
+            _check_number(name, getattr(self, name), Real, 0, 1)
+        for name, kind in (("ignore_eos", bool), ("checkpoint_settings", bool), ("cache_salt", str)):
+            if not isinstance(value := getattr(self, name), kind):
+                raise RequestError(f"{name} must be a {kind.__name__}, but is {value!r:.40}.", name)
         _check_number("presence_penalty", self.presence_penalty, Real, -2, 2)
         _check_number("frequency_penalty", self.frequency_penalty, Real, -2, 2)
         _check_number("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
@@ -107,7 +122,7 @@ def resolve(options: Options, generation_defaults: dict[str, float]) -> Sampling
     values: dict[str, Any] = {
         name: kind(generation_defaults[name])
         for name, kind in CHECKPOINT_SETTINGS.items()
-        if name in generation_defaults
+        if name in generation_defaults and options.get("checkpoint_settings") is not False
     }
     values |= {name: value for name, value in options.items() if value is not None}
     values["stop"] = _stop_strings(values.get("stop", ()))

@@ -1,17 +1,20 @@
 """One sequence in flight: its tokens, its pages, and the answer so far."""
 
+import io
 import time
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.engine.detokenizer import Detokenizer, StopMatcher
+from tvm_stack.engine.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.pools import Run
-from tvm_stack.engine.results import Completion, FinishReason, TokenLogprob
+from tvm_stack.engine.results import Completion, FinishReason
 from tvm_stack.engine.sampler import Row, Sampler, is_finite, log_softmax, score
+from tvm_stack.engine.scores import Scores
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 
@@ -43,6 +46,7 @@ class Request:
         end_ids: frozenset[int],
         sampler: Sampler,
         detokenizer: Detokenizer,
+        stops: Stops,
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -65,16 +69,16 @@ class Request:
         # While the step after an unread one is planned: what stands for the token that the device is drawing.
         self.pending: list[int] = []
 
-        self.logprobs: list[TokenLogprob] = []
-        self.prompt_logprobs: list[TokenLogprob | None] = [None]
-        self.text_offsets: list[int] = []  # where each generated token starts in the text
+        self.logprobs = Scores()
+        self.prompt_logprobs = Scores(unscored=1)
+        self.text_offsets = array("i")  # where each generated token starts in the text
 
         self._max_length = len(prompt) + max_tokens
         self._end_ids = end_ids
         self._sampler = sampler
         self._detokenizer = detokenizer
-        self._stops = StopMatcher(params.stop)
-        self._pieces: list[str] = []
+        self._stops = StopMatcher(stops)
+        self._text = io.StringIO(newline="")
         self._first_token_at = 0.0
         self._distributions: NDArray[np.float32] | None = None
 
@@ -97,7 +101,7 @@ class Request:
         """How a device may sample that position's row, or None if the host needs its logits."""
         last = len(self.prompt) - 1
         scored = self.params.logprobs is not None or self._distributions is not None
-        if scored or self._sampler.adjusts or not self.room or position - last < self.params.min_tokens:
+        if scored or not self.room or self._sampler.needs_host(position - last):
             return None
         return self._sampler.draw(position - max(self.next_row, last))
 
@@ -140,8 +144,8 @@ class Request:
         ended = token in self._end_ids and not self.params.ignore_eos
         final = ended or len(self.tokens) == self._max_length
         text += self._detokenizer.flush() if final else ""
-        text = self._stops.push(text, final, may_stop=len(self.text_offsets) > self.params.min_tokens)
-        self._pieces.append(text)
+        text = self._stops.push(token, text, final, may_stop=len(self.text_offsets) > self.params.min_tokens)
+        self._text.write(text)
         if ended or self._stops.stopped:
             return self._finish(text, "stop")
         if final:
@@ -150,8 +154,9 @@ class Request:
 
     def _finish(self, text: str, reason: FinishReason) -> Delta:
         self.finished = True
+        self._sampler.release()
         completion = Completion(
-            text="".join(self._pieces),
+            text=self._text.getvalue(),
             token_ids=self.tokens[len(self.prompt) :],
             finish_reason=reason,
             prompt_token_ids=self.prompt,

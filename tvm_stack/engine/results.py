@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,8 +24,8 @@ class Completion:
     token_ids: list[int]  # every sampled token, the end token too
     finish_reason: FinishReason
     prompt_token_ids: list[int]
-    logprobs: list[TokenLogprob] | None  # one for each of token_ids
-    prompt_logprobs: list[TokenLogprob | None] | None  # nothing predicts the first token, so it has None
+    logprobs: Sequence[TokenLogprob] | None  # one for each of token_ids
+    prompt_logprobs: Sequence[TokenLogprob | None] | None  # nothing predicts the first token: it has None
     cached_tokens: int  # of the prompt, that were found in the prefix cache
     prefill_seconds: float  # from submission to the first token, with any wait in the queue
     decode_seconds: float  # from the first token to the last

@@ -3,6 +3,7 @@
 Everything here sees one row at a time, so a result cannot depend on the rest of the batch.
 """
 
+import hashlib
 import math
 from collections import deque
 
@@ -30,20 +31,22 @@ class Sampler:
         params: SamplingParams,
         allowed: slice | NDArray[np.intp],
         adjustments: Adjustments | None = None,
+        choice: int = 0,
     ) -> None:
         """`allowed` selects the ids that may be sampled: a slice from 0, or sorted ids."""
         self._params = params
         self._allowed = allowed
         self._adjustments = adjustments
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-        seed = None if params.seed is None else int(params.seed) % 2**64
-        self._random = None if greedy else np.random.default_rng(seed)
+        self._random = None if greedy else np.random.default_rng(_seed_of(params.seed, choice))
+        self._by_entropy = not greedy and bool(
+            params.typical_p < 1 or params.epsilon_cutoff or params.eta_cutoff
+        )
         self._uniforms: deque[float] = deque()  # taken from the stream for tokens still to come
 
-    @property
-    def adjusts(self) -> bool:
-        """Whether every row's logits must change first, which only the host can do."""
-        return bool(self._adjustments and self._adjustments.always)
+    def needs_host(self, index: int) -> bool:
+        """Whether the answer's token of that index takes more than a device's sampler does."""
+        return self._by_entropy or bool(self._adjustments and self._adjustments.change(index))
 
     def draw(self, ahead: int) -> Draw:
         """How a device samples the token that comes so many after the next one. It uses nothing up."""
@@ -62,6 +65,10 @@ class Sampler:
         if self._adjustments:
             self._adjustments.advance(token)
         return token
+
+    def release(self) -> None:
+        """The answer has ended, though its request may be held until a client has read it."""
+        self._adjustments = None
 
     def sample(self, logits: Row) -> int:
         logits = (self._adjustments.apply(logits) if self._adjustments else logits)[self._allowed]
@@ -91,8 +98,42 @@ class Sampler:
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         if self._params.min_p:
             weights[weights < self._params.min_p] = 0  # the largest weight is 1
+        if self._by_entropy:
+            _truncate(weights, self._params)
         index = _draw(weights, uniform)
         return index if ids is None else int(ids[index])
+
+
+def _seed_of(seed: int | None, choice: int) -> int | None:
+    """Hashed, because with seed + choice, requests with neighbouring seeds would share answers."""
+    if seed is None or seed == -1:
+        return None
+    if choice == 0:
+        return int(seed) % 2**64
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
+
+
+def _truncate(weights: Row, params: SamplingParams) -> None:
+    """Zero the weights that `typical_p`, `epsilon_cutoff` and `eta_cutoff` leave out, in that order."""
+
+    def distribution() -> tuple[NDArray[np.intp], NDArray[np.float64], float]:
+        ids = np.flatnonzero(weights)
+        chances = weights[ids] / weights.sum(dtype=np.float64)
+        return ids, chances, float(-(chances * np.log(chances)).sum())
+
+    if params.typical_p < 1:
+        ids, chances, entropy = distribution()
+        surprise = np.abs(np.log(chances) + entropy)
+        order = np.argsort(surprise)
+        last = min(int(chances[order].cumsum().searchsorted(params.typical_p)), len(ids) - 1)
+        weights[ids[surprise > surprise[order[last]]]] = 0
+    if 0 < params.epsilon_cutoff < 1:
+        ids, chances, _ = distribution()
+        weights[ids[chances < min(params.epsilon_cutoff, chances.max())]] = 0
+    if 0 < params.eta_cutoff < 1:
+        ids, chances, entropy = distribution()
+        floor = min(params.eta_cutoff, math.sqrt(params.eta_cutoff) * math.exp(-entropy), chances.max())
+        weights[ids[chances < floor]] = 0
 
 
 def _largest(values: Row, count: int) -> NDArray[np.intp]:

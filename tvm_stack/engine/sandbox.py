@@ -20,7 +20,6 @@ from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_LENGTH = 2**25  # of the prompt, and of any value on the way
 MAX_STEPS = 2_000_000  # turns of loops, calls and operations
 MAX_SECONDS = 5  # of the thread's processor time, for steps that are each slow
 _MAX_BUILT = 2**30  # the lengths of all values together
@@ -32,7 +31,9 @@ _GROWING = _PADDING | _FORMATTING | {"replace", "join"}
 
 
 class Template:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, longest: int) -> None:
+        """`longest` bounds the length of the prompt, and of any value on the way."""
+        self._longest = longest
         environment = _Environment()
         tree = environment.parse(source)
         _meter(tree)
@@ -40,7 +41,7 @@ class Template:
         self._template = environment.from_string(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        token = _budget.set(_Budget())
+        token = _budget.set(_Budget(self._longest))
         try:
             return self._template.render(variables)
         finally:
@@ -48,7 +49,8 @@ class Template:
 
 
 class _Budget:
-    def __init__(self) -> None:
+    def __init__(self, longest: int) -> None:
+        self.longest = longest
         self._steps = self._built = self._written = 0
         self._deadline = time.thread_time() + MAX_SECONDS
 
@@ -173,8 +175,8 @@ def _check_growth(name: str, values: list[Any]) -> None:
 
 
 def _check_length(length: int) -> None:
-    if length > MAX_LENGTH:
-        raise SecurityError(f"it makes more than {MAX_LENGTH} characters")
+    if length > (longest := _budget.get().longest):
+        raise SecurityError(f"it makes more than {longest} characters, which is too long for the context")
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -1,6 +1,8 @@
 """Text to token ids, and each token id to its bytes."""
 
+import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -9,9 +11,11 @@ import tokenizers
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.text import TOKENIZER_FILE, TextInfo
+from tvm_stack.engine.controls import Controls
+from tvm_stack.engine.long_texts import encode_in_parts, is_long
 from tvm_stack.errors import ArtifactError, RequestError
 
-_LONG_TEXT = 2048  # characters; encoding this many takes about a millisecond
+_SLOW_TEXT = 2048  # characters; encoding this many takes about a millisecond
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # GPT-2's alphabet: printable bytes stand for themselves, and the others are numbered from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,7 +28,11 @@ class Tokenizer(Protocol):
     known_ids: slice | NDArray[np.intp]  # selects from the logits the ids that have a token
     special_ids: frozenset[int]  # control tokens, which stay out of generated text
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+    def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
+        """A long text may be left unfinished once it has more than `limit` tokens."""
+
+    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
+        """For chats through those templates. None if the model has no text."""
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to the text; nothing for an unknown id. The first may lose a leading space."""
@@ -34,7 +42,9 @@ class Tokenizer(Protocol):
 
 
 def load_tokenizer(text: TextInfo, folder: Path, vocab_size: int) -> Tokenizer:
-    return FileTokenizer(folder / TOKENIZER_FILE, vocab_size) if text.has_tokenizer else NoTokenizer()
+    if not text.has_tokenizer:
+        return NoTokenizer()
+    return FileTokenizer(folder / TOKENIZER_FILE, vocab_size, text.special_tokens.get("unk_token"))
 
 
 class NoTokenizer:
@@ -44,7 +54,10 @@ class NoTokenizer:
         self.known_ids: slice | NDArray[np.intp] = slice(None)
         self.special_ids: frozenset[int] = frozenset()
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
+        return None
+
+    def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
         raise RequestError(
             "The prompt is text, but this model's checkpoint had no tokenizer. "
             "Give token ids, or rebuild from a checkpoint with tokenizer files.",
@@ -61,7 +74,8 @@ class NoTokenizer:
 class FileTokenizer:
     """A tokenizer.json. Safe to share between threads."""
 
-    def __init__(self, path: Path, vocab_size: int) -> None:
+    def __init__(self, path: Path, vocab_size: int, unknown: str | None = None) -> None:
+        self._unknown = unknown
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
@@ -81,8 +95,13 @@ class FileTokenizer:
         self._anchor_last = len(self._decode([self._anchor] * 2)) - self._anchor_first
         self._bytes: dict[tuple[int, bool], bytes] = {}
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) < _LONG_TEXT:
+    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
+        return Controls(self._backend, templates, end_ids, self._unknown)
+
+    def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
+        if is_long(text):
+            return self._encode_long(text, add_special_tokens, limit)
+        if len(text) < _SLOW_TEXT:
             encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         else:  # only the batch form lets go of the GIL, which the engine thread needs
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -99,6 +118,20 @@ class FileTokenizer:
 
     def vocabulary(self, size: int) -> list[bytes] | None:
         return [self._find_bytes(token, first=False) for token in range(size)]
+
+    def _encode_long(self, text: str, add_special_tokens: bool, limit: float) -> list[int]:
+        frame = self._backend.encode(self._decode([self._anchor]), add_special_tokens=add_special_tokens)
+        own = [index for index, added in enumerate(frame.special_tokens_mask) if not added]
+        before, after = frame.ids[: own[0]], frame.ids[own[-1] + 1 :]
+        ids: list[int] = []
+        seen: dict[int, int] = {}  # equal ids share one object
+        for part in encode_in_parts(self._backend, text):
+            ids += map(seen.setdefault, part, part)
+            if len(ids) > limit:
+                break
+        ids[:0] = [] if before == ids[:1] else before
+        ids += after
+        return ids
 
     def _find_bytes(self, token: int, first: bool) -> bytes:
         name = self._backend.id_to_token(token)

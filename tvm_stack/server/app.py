@@ -74,6 +74,11 @@ class App:
         """Why a tensor-parallel model has stopped."""
         return self._model._engine.stopped if self._in_group else None
 
+    def recount(self) -> None:
+        """To be called about once a second."""
+        if isinstance(self.service, LanguageRoutes):
+            self.service.generation.recount()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._outer(scope, receive, send)
 

@@ -2,7 +2,9 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tvm_stack.engine.answers import AnswerParser, CallStart, Content, Piece, Reasoning
@@ -10,7 +12,10 @@ from tvm_stack.engine.detokenizer import Detokenizer
 from tvm_stack.engine.request import Delta, Request
 from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.engine.tokenizer import Tokenizer
+from tvm_stack.server.pieces import Later
 from tvm_stack.server.responses import Json
+
+_BATCH = 16  # tokens whose logprobs are written at once
 
 
 class Choice(ABC):
@@ -66,8 +71,8 @@ class ChatChoice(Choice):
             message = {"role": "assistant"} | message
         logprobs = None
         if self.request.params.logprobs is not None:
-            entries = self.request.logprobs[self._reported : delta.generated]
-            logprobs = {"content": [self._scored(entry) for entry in entries]}
+            entries = self.request.logprobs.between(self._reported, delta.generated)
+            logprobs = {"content": Later(map(self._scored, entries), _BATCH)}
         reason: str | None = delta.completion.finish_reason if delta.completion else None
         return {
             "delta" if streaming else "message": message,
@@ -117,12 +122,12 @@ def _call_id() -> str:
 
 class Echo(NamedTuple):
     text: str
-    offsets: list[int]  # where each token starts
+    offsets: Sequence[int]  # where each token starts
 
 
 def echo_of(prompt: str | list[int], ids: list[int], tokenizer: Tokenizer) -> Echo:
     detokenizer = Detokenizer(tokenizer, frozenset(), starts_text=True)
-    offsets, pieces = [], []
+    offsets, pieces = array("i"), []
     for token in ids:
         offsets.append(detokenizer.length)
         pieces.append(detokenizer.push(token))
@@ -130,7 +135,7 @@ def echo_of(prompt: str | list[int], ids: list[int], tokenizer: Tokenizer) -> Ec
     if not isinstance(prompt, str):
         return Echo(text, offsets)
     added = max(text.rfind(prompt), 0)  # characters that the tokenizer put in front, such as BOS
-    return Echo(prompt, [min(max(offset - added, 0), len(prompt)) for offset in offsets])
+    return Echo(prompt, array("i", (min(max(offset - added, 0), len(prompt)) for offset in offsets)))
 
 
 class TextChoice(Choice):
@@ -147,18 +152,20 @@ class TextChoice(Choice):
         }
 
     def _logprobs(self, delta: Delta, echo: Echo | None) -> Json:
-        request, tokens = self.request, slice(self._reported, delta.generated)
+        request, first, end = self.request, self._reported, delta.generated
         start = len(self._echo.text) if self._echo else 0
-        entries: list[TokenLogprob | None] = [*request.logprobs[tokens]]
-        offsets = [start + offset for offset in request.text_offsets[tokens]]
-        if echo:
-            entries, offsets = request.prompt_logprobs + entries, echo.offsets + offsets
-        return {
-            "tokens": [self._name(entry.token_id if entry else request.prompt[0]) for entry in entries],
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and self._top(entry) for entry in entries],
-            "text_offset": offsets,
+        offsets = (start + offset for offset in request.text_offsets[first:end])
+
+        def entries() -> Iterator[TokenLogprob | None]:
+            return chain(request.prompt_logprobs if echo else (), request.logprobs.between(first, end))
+
+        columns = {
+            "tokens": (self._name(entry.token_id if entry else request.prompt[0]) for entry in entries()),
+            "token_logprobs": (entry and entry.logprob for entry in entries()),
+            "top_logprobs": (entry and self._top(entry) for entry in entries()),
+            "text_offset": chain(echo.offsets if echo else (), offsets),
         }
+        return {name: Later(column, _BATCH) for name, column in columns.items()}
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}

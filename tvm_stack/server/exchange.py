@@ -3,11 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from starlette.types import Receive, Send
 
 from tvm_stack.engine.loop import Engine
@@ -15,6 +14,7 @@ from tvm_stack.engine.request import Delta, Event
 from tvm_stack.errors import GenerationError
 from tvm_stack.server.admission import Ticket
 from tvm_stack.server.metrics import Metrics
+from tvm_stack.server.pieces import Writer, pieces_of
 from tvm_stack.server.replies import Reply
 from tvm_stack.server.responses import Json, StatusError, error_body
 
@@ -26,7 +26,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
 ]
-_JSON_HEADER = (b"content-type", b"application/json")
 
 
 async def until_hangup(receive: Receive, work: Coroutine[None, None, None]) -> None:
@@ -82,17 +81,23 @@ class Exchange:
         self._engine = engine
         self._metrics = metrics
         self._ticket = ticket
-        self._reply = reply
+        self.reply = reply
         self._arrival = arrival
         self._unfinished: set[int] = set()
         self._backlog: dict[int, list[Delta]] = {}
         self._failure: StatusError | None = None
         self._news = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._dropped = False
 
-    async def run(self, relay: Relay, send: Send) -> None:
+    async def run(self, relay: Relay, writer: Writer, send: Send) -> None:
+        self._task = asyncio.current_task()
         try:
             self._submit(relay)
-            await (self._stream(send) if self._reply.streaming else self._whole(send))
+            await (self._stream(writer, send) if self.reply.streaming else self._whole(writer, send))
+        except asyncio.CancelledError:
+            if not self._dropped:
+                raise
         finally:
             self._cancel("cancelled")
 
@@ -103,12 +108,20 @@ class Exchange:
             self._cancel("error")
             self._news.set()
 
+    def drop(self, failure: StatusError) -> None:
+        """Fail it. If it only waits for a client that does not read, cut its answer off."""
+        if self._unfinished:
+            self.fail(failure)
+        elif self._task:
+            self._dropped = True
+            self._task.cancel()
+
     def _submit(self, relay: Relay) -> None:
         loop = asyncio.get_running_loop()
-        for index, request in enumerate(self._reply.requests):
+        for index, request in enumerate(self.reply.requests):
             listener = partial(relay.post, loop, partial(self._receive, index))
             try:
-                self._engine.submit(request, listener, self._reply.streaming)
+                self._engine.submit(request, listener, self.reply.streaming)
             except GenerationError as error:
                 raise StatusError(503, str(error)) from None
             self._unfinished.add(index)
@@ -127,14 +140,14 @@ class Exchange:
         if event.completion is not None:
             self._unfinished.remove(index)
             self._ticket.resize(len(self._unfinished))
-            self._metrics.finished(event.completion, self._reply.requests[index].submitted_at - self._arrival)
+            self._metrics.finished(event.completion, self.reply.requests[index].submitted_at - self._arrival)
             self._forget_listener(index)
         self._news.set()
 
     def _cancel(self, outcome: str) -> None:
         while self._unfinished:
             index = self._unfinished.pop()
-            request = self._reply.requests[index]
+            request = self.reply.requests[index]
             self._engine.cancel(request)
             self._metrics.ended(outcome, len(request.text_offsets))
             self._forget_listener(index)
@@ -142,48 +155,45 @@ class Exchange:
 
     def _forget_listener(self, index: int) -> None:
         # It closes a cycle through this exchange, which would keep the prompt until a full collection.
-        self._reply.requests[index].listener = _ignore
+        self.reply.requests[index].listener = _ignore
 
-    async def _whole(self, send: Send) -> None:
+    async def _whole(self, writer: Writer, send: Send) -> None:
         while self._unfinished:
             await self._news.wait()
             self._news.clear()
         if self._failure is not None:
             raise self._failure
-        deltas = [self._backlog[index][-1] for index in range(len(self._reply.requests))]
+        deltas = [self._backlog[index][-1] for index in range(len(self.reply.requests))]
+        await writer.write_json(send, self.reply.whole(deltas))
 
-        def encode() -> bytes:
-            return msgspec.json.encode(self._reply.whole(deltas))
-
-        # The logprobs of a long prompt take a while to format, so they are kept off the event loop.
-        body = await asyncio.to_thread(encode) if self._reply.has_logprobs else encode()
-        headers = [_JSON_HEADER, (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, writer: Writer, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while True:
             await self._news.wait()
             self._news.clear()
             backlog, self._backlog = self._backlog, {}
-            chunks = [
-                chunk
-                for index, deltas in backlog.items()
-                for delta in deltas
-                for chunk in self._reply.chunks(index, delta)
-            ]
-            if (failure := self._failure) is not None:
-                chunks.append(error_body(failure.status, str(failure), code=failure.code))
-            if not self._unfinished:
-                await send({"type": "http.response.body", "body": _events(chunks) + b"data: [DONE]\n\n"})
+            last = not self._unfinished
+            await writer.write(send, self._events(backlog, self._failure, last), last)
+            if last:
                 return
-            if chunks:
-                await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+
+    def _events(
+        self, backlog: dict[int, list[Delta]], failure: StatusError | None, last: bool
+    ) -> Iterator[bytes]:
+        for index, deltas in backlog.items():
+            for delta in deltas:
+                for chunk in self.reply.chunks(index, delta):
+                    yield from _event(chunk)
+        if failure is not None:
+            yield from _event(error_body(failure.status, str(failure), code=failure.code))
+        if last:
+            yield b"data: [DONE]\n\n"
 
 
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
+def _event(chunk: Json) -> Iterator[bytes]:
+    yield b"data: "
+    yield from pieces_of(chunk)
+    yield b"\n\n"
 
 
 def _ignore(event: Event) -> None:

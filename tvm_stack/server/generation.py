@@ -1,81 +1,107 @@
 """The way of a completion or chat request: admission, preparation, then the exchange."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.options import Options
 from tvm_stack.errors import RequestError
-from tvm_stack.server.admission import Admission
-from tvm_stack.server.choices import ChatChoice, Choice, TextChoice, echo_of
+from tvm_stack.server.admission import HELD_BYTES, Admission, Ticket, memory_of
 from tvm_stack.server.exchange import Exchange, Relay, until_hangup
+from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import Metrics
+from tvm_stack.server.order import Order
 from tvm_stack.server.parsing import parse, read_body
-from tvm_stack.server.protocol import Body, ChatBody, CompletionBody
-from tvm_stack.server.replies import Reply
+from tvm_stack.server.pieces import Writer
+from tvm_stack.server.protocol import DEFAULT_TEMPERATURE, Body, ChatBody, CompletionBody
+from tvm_stack.server.replies import GENERATED_BYTES, Reply
 from tvm_stack.server.responses import StatusError
 from tvm_stack.server.settings import ServerSettings
 
 _Kind = type[ChatBody] | type[CompletionBody]
 
-_INLINE_PARSE_BYTES = 2**14  # parsing this much costs less than a trip to another thread
+# Parsing a body, and making requests, of these sizes costs less than a trip to another thread.
+_INLINE_PARSE_BYTES, _INLINE_HELD_BYTES = 2**12, 2**16
 
 
 class Generation:
     def __init__(
-        self,
-        model: LanguageModel,
-        name: str,
-        check_name: Callable[[str], None],
-        settings: ServerSettings,
+        self, model: LanguageModel, name: str, check_name: Callable[[str], None], settings: ServerSettings
     ) -> None:
         self._engine = model._engine
         self._intake = model._intake
-        # OpenAI's clients expect a temperature of 1 where Python callers expect greedy decoding.
-        self.default_temperature = self._intake.generation_defaults.get("temperature", 1.0)
+        self.default_temperature = self._intake.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
+        self.lanes, self.writer = Lanes(), Writer()
+        self._grammar_lane = Lane()  # a short schema can be slow to compile
         self._name = name
         self._check_name = check_name
         self._share_prefixes = settings.share_prefixes
         self._admission = Admission(self._engine.max_batch + settings.max_queue, "sequences")
         self.metrics = Metrics(self._engine, self._admission, name, model.runner.page_size)
         self._relay = Relay()
-        self._exchanges: set[Exchange] = set()
-        # Off the event loop, so that tokenizing a long prompt holds up no stream. One thread keeps the
-        # order of arrival, and leaves the other cores to the kernels.
-        self._worker = ThreadPoolExecutor(1, "tvmstack-prepare")
+        self._exchanges: dict[Exchange, Ticket] = {}  # with the bytes that each holds
+        # Sequences that fit in the KV cache are never ended for the sake of their own tokens.
+        self._most_held = HELD_BYTES + GENERATED_BYTES * model.runner.num_pages * model.runner.page_size
 
     def abort(self, message: str) -> None:
         """End every running and queued request with a 503."""
         for exchange in self._exchanges:
             exchange.fail(StatusError(503, message, code="shutting_down"))
 
+    def recount(self) -> None:
+        """Answers grow after they are admitted. If they outgrow their memory, end the largest."""
+        for exchange, memory in self._exchanges.items():
+            memory.count(exchange.reply.held_bytes())
+        sizes = {exchange: memory.places for exchange, memory in self._exchanges.items()}
+        while sum(sizes.values()) > self._most_held:
+            largest = max(sizes, key=sizes.__getitem__)
+            message = (
+                f"The answers that the server holds have outgrown {self._most_held} bytes, and this is the "
+                "largest. Ask for fewer choices, tokens or logprobs at once."
+            )
+            largest.drop(StatusError(400 if sizes.pop(largest) > HELD_BYTES else 429, message))
+
     async def answer(self, kind: _Kind, scope: Scope, receive: Receive, send: Send) -> None:
         arrival = time.perf_counter()
         # No place is taken yet, or clients that upload slowly could fill the queue.
         self._admission.check()
-        data = await read_body(Request(scope, receive))
-        await until_hangup(receive, self._run(kind, data, arrival, send))
+        upload = [await read_body(Request(scope, receive))]  # a list, so that the bytes can be let go
+        await until_hangup(receive, self._run(kind, upload, memory_of(scope), arrival, send))
 
-    async def _run(self, kind: _Kind, data: bytes, arrival: float, send: Send) -> None:
-        loop = asyncio.get_running_loop()
-        with self._admission.enter() as ticket:
-            if len(data) <= _INLINE_PARSE_BYTES:
-                body = self._parse(kind, data)
-            else:
-                body = await loop.run_in_executor(self._worker, self._parse, kind, data)
-            ticket.resize(body.sequences())
-            reply = await loop.run_in_executor(self._worker, self._prepare, body)
-            exchange = Exchange(self._engine, self.metrics, ticket, reply, arrival)
-            self._exchanges.add(exchange)
+    async def _run(
+        self, kind: _Kind, upload: list[bytes], memory: Ticket, arrival: float, send: Send
+    ) -> None:
+        with self._admission.enter() as places:
+            reply = await self._prepare(kind, upload, places, memory)
+            exchange = Exchange(self._engine, self.metrics, places, reply, arrival)
+            self._exchanges[exchange] = memory
             try:
-                await exchange.run(self._relay, send)
+                await exchange.run(self._relay, self.writer, send)
             finally:
-                self._exchanges.remove(exchange)
+                del self._exchanges[exchange]
+
+    async def _prepare(self, kind: _Kind, upload: list[bytes], places: Ticket, memory: Ticket) -> Reply:
+        size = len(upload[0])
+        lane, order = self.lanes.for_bytes(size), Order(self._intake, self._name)
+        try:
+            async with lane:
+                if size <= _INLINE_PARSE_BYTES:
+                    body = self._parse(kind, upload.pop())
+                else:
+                    body = await lane.run(self._parse, kind, upload.pop())
+                places.resize(body.sequences())
+                await lane.run(order.read, body, self.default_temperature, self._share_prefixes)
+                del body
+            memory.resize(order.held_bytes)
+            if order.has_grammar:
+                await self._grammar_lane.run(order.make_plan)
+            if order.held_bytes <= _INLINE_HELD_BYTES:
+                return order.reply()
+            return await self.lanes.for_bytes(order.held_bytes // 16).run(order.reply)
+        finally:
+            order.abandoned = True
 
     def _parse(self, kind: _Kind, data: bytes) -> Body:
         body: Body = parse(data, kind)
@@ -88,29 +114,6 @@ class Generation:
                 "n" if body.n > capacity else "prompt",
             )
         return body
-
-    def _prepare(self, body: Body) -> Reply:
-        options = body.options(self.default_temperature)
-        if isinstance(body, CompletionBody):
-            return Reply(body, self._text_choices(body, options), self._name)
-        assert isinstance(body, ChatBody)
-        pairs = self._intake.chats(body.messages, options, body.settings())
-        choices = [ChatChoice(request, self._intake.tokenizer, parser) for request, parser in pairs]
-        return Reply(body, choices, self._name)
-
-    def _text_choices(self, body: CompletionBody, options: list[Options]) -> list[Choice]:
-        tokenizer, prompts = self._intake.tokenizer, body.prompts()
-        choices: list[Choice] = []
-        for index, prompt in enumerate(prompts):
-            try:
-                requests = self._intake.completions(prompt, options, body.response_format)
-            except RequestError as error:
-                if error.field == "prompt" and len(prompts) > 1:
-                    raise RequestError(f"prompt[{index}]: {error}", f"prompt[{index}]") from None
-                raise
-            echo = echo_of(prompt, requests[0].prompt, tokenizer) if body.echo else None
-            choices += [TextChoice(request, tokenizer, echo) for request in requests]
-        return choices
 
 
 class Endpoint:

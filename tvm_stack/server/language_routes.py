@@ -1,25 +1,26 @@
 """The routes of a language model."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.server import tokens
-from tvm_stack.server.admission import Admission
+from tvm_stack.server.admission import Admission, memory_of
+from tvm_stack.server.exchange import until_hangup
 from tvm_stack.server.generation import Endpoint, Generation
 from tvm_stack.server.parsing import Fields, parse, read_body
 from tvm_stack.server.protocol import ChatBody, CompletionBody
-from tvm_stack.server.responses import Json, json_response, refusing_routes
+from tvm_stack.server.responses import Json, refusing_routes
 from tvm_stack.server.settings import ServerSettings
 
 MAX_TOKENIZER_REQUESTS = 256
 
+_HELD_PER_BYTE = 5  # of a body: itself, and a packed id, until the client has read the answer
 _B = TypeVar("_B", bound=Fields)
 
 
@@ -35,8 +36,7 @@ class LanguageRoutes:
             "max_model_len": model.runner.max_context,
             "has_chat_template": model.has_chat_template,
         }
-        # Their own thread and queue, so that counting tokens and generating never wait for each other.
-        self._tokenizer_worker = ThreadPoolExecutor(1, "tvmstack-tokenize")
+        # Their own queue, so that counting tokens takes no place from a sequence.
         self._tokenizer_admission = Admission(MAX_TOKENIZER_REQUESTS, "tokenizer requests")
 
         self.routes = [
@@ -72,12 +72,30 @@ class LanguageRoutes:
     async def _convert(
         self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]
     ) -> Response:
+        self._tokenizer_admission.check()
         data = await read_body(http, tokens.MAX_TOKENIZE_BYTES)
 
-        def work() -> Response:
+        def work() -> Json | list[Json]:
             body = parse(data, kind)
             self._check_name(body.model)
-            return json_response(convert(body))
+            return convert(body)
 
-        with self._tokenizer_admission.enter():
-            return await asyncio.get_running_loop().run_in_executor(self._tokenizer_worker, work)
+        async def answer(send: Send) -> None:
+            lane = self.generation.lanes.for_bytes(len(data))
+            with self._tokenizer_admission.enter():
+                async with lane:
+                    memory_of(http.scope).resize(_HELD_PER_BYTE * len(data))
+                    value = await lane.run(work)
+            await self.generation.writer.write_json(send, value)
+
+        return _Deferred(answer)
+
+
+class _Deferred(Response):
+    """It does its work as it is sent, and stops if the client hangs up."""
+
+    def __init__(self, answer: Callable[[Send], Coroutine[None, None, None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_hangup(receive, self._answer(send))

@@ -100,6 +100,7 @@ class Server(uvicorn.Server):
         if gate.draining and (not gate.open_requests or time.monotonic() >= self._deadline):
             self.should_exit = True
         if counter % 10 == 0:  # once a second
+            self._app.recount()
             now = time.monotonic()
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from tvm_stack.engine.chat import ChatSettings
-from tvm_stack.engine.options import MAX_TOP_LOGPROBS, Options
+from tvm_stack.engine.options import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Options
 from tvm_stack.errors import RequestError
 from tvm_stack.server.parsing import Fields, Neutral
 
+DEFAULT_TEMPERATURE = 1.0  # OpenAI's clients expect it, where Python callers expect greedy decoding
 MAX_N = 128
 MAX_SEQUENCES = 256  # prompts times n
 
@@ -26,7 +27,6 @@ _NEUTRAL: Neutral = PROMPT_NEUTRAL | {
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "repeat_penalty": (1,),
-    "typical_p": (1,),
     "mirostat": (0,),
     "dynatemp_range": (0,),
     "dry_multiplier": (0,),
@@ -43,7 +43,17 @@ _NEUTRAL: Neutral = PROMPT_NEUTRAL | {
     "truncate_prompt_tokens": (),
     "prompt_logprobs": (),
     "prompt_embeds": (),
-    "cache_salt": (),
+    "do_sample": (),
+    "max_new_tokens": (),
+    "min_new_tokens": (),
+    "num_beams": (1,),
+    "no_repeat_ngram_size": (0,),
+    "stop_sequences": ([],),
+    "top_a": (0,),
+    "top_n_sigma": (0, -1),
+    "tfs_z": (1,),
+    "samplers": (),
+    "spaces_between_special_tokens": (True,),
     "priority": (0,),
     "lora": ([],),
     "suffix": ("",),
@@ -60,7 +70,16 @@ _NEUTRAL: Neutral = PROMPT_NEUTRAL | {
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
+    "moderation": (),
 }
+# They are for OpenAI's own storage, billing and speed, or tune what the fields above leave off.
+_IDLE = frozenset(
+    (
+        *("store", "metadata", "service_tier", "prediction", "request_id"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt"),
+        *("repeat_last_n", "mirostat_tau", "mirostat_eta", "min_keep"),
+    )
+)
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Alternatives = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -74,6 +93,8 @@ class StreamOptions(msgspec.Struct):
 class Body(Fields, kw_only=True):
     """What both endpoints take. The engine checks the ranges of the settings that it shares by name."""
 
+    idle: ClassVar[frozenset[str]] = _IDLE
+
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_N)] = 1
     best_of: int | None = None
     max_tokens: int | None = None
@@ -82,6 +103,7 @@ class Body(Fields, kw_only=True):
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -90,34 +112,52 @@ class Body(Fields, kw_only=True):
     stop: str | list[str] | None = None
     ignore_eos: bool = False
     response_format: dict[str, Any] | None = None
+    checkpoint_settings: bool = True
+    # Some clients give an object for the user.
+    user: Any = None
+    safety_identifier: Any = None
+    cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
 
     def sequences(self) -> int:
         return self.n
 
-    def options(self, default_temperature: float) -> list[Options]:
-        """One for each of a prompt's choices."""
+    def options(self, default_temperature: float, share_prefixes: bool) -> Options:
         if self.best_of not in (None, self.n):
             raise RequestError(
                 f"best_of is {self.best_of}, but this server does not rank answers. "
                 f"Leave it out, or set it to n, which is {self.n}.",
                 "best_of",
             )
-        shared = self._own_options() | Options(
+        if len(self.logit_bias) > MAX_LOGIT_BIASES:
+            raise RequestError(f"logit_bias must have at most {MAX_LOGIT_BIASES} entries.", "logit_bias")
+        if not self.checkpoint_settings:
+            default_temperature = DEFAULT_TEMPERATURE
+        return self._own_options() | Options(
             min_tokens=self.min_tokens,
             temperature=default_temperature if self.temperature is None else self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
+            typical_p=self.typical_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
             logit_bias={_token_id(key): bias for key, bias in self.logit_bias.items()},
             stop=self.stop or None,
             ignore_eos=self.ignore_eos,
+            seed=self.seed,
+            cache_salt=self._salt(share_prefixes),
+            checkpoint_settings=self.checkpoint_settings,
         )
-        return [shared | Options(seed=_seed_of(self.seed, choice)) for choice in range(self.n)]
+
+    def _salt(self, share_prefixes: bool) -> str:
+        """Requests share prefixes only if they agree in all that says whose they are."""
+        owner = [self.cache_salt, *((None, None) if share_prefixes else (self.user, self.safety_identifier))]
+        if all(part in ("", None) for part in owner):
+            return ""
+        return hashlib.sha256(msgspec.json.encode(owner, order="sorted")).hexdigest()
 
     def _own_options(self) -> Options:
         """Those that the endpoints spell differently."""
@@ -203,10 +243,3 @@ def _token_id(key: str) -> int:
             "logit_bias",
         )
     return int(key)
-
-
-def _seed_of(seed: int | None, choice: int) -> int | None:
-    """Hashed, because with seed + choice, requests with neighbouring seeds would share answers."""
-    if seed is None or choice == 0:
-        return seed
-    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())

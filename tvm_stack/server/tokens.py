@@ -1,17 +1,19 @@
 """/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp, and vLLM's /render."""
 
+from array import array
 from typing import Any, ClassVar
 
 from tvm_stack.engine.chat import ChatSettings
 from tvm_stack.engine.intake import Intake
-from tvm_stack.engine.options import Options
 from tvm_stack.errors import RequestError
 from tvm_stack.server.parsing import Fields, Neutral
+from tvm_stack.server.pieces import Later
 from tvm_stack.server.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
 from tvm_stack.server.responses import Json
 
-# No context bounds these texts, and tokenizing takes about a hundred times a text's memory.
-MAX_TOKENIZE_BYTES = 2 * 2**20
+MAX_TOKENIZE_BYTES = 2 * 2**20  # no context bounds these texts
+
+_BATCH = 1024  # tokens that are written at once
 
 
 class TokenizeBody(Fields, kw_only=True):
@@ -60,23 +62,25 @@ def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
             add_generation_prompt=body.add_generation_prompt,
         )
         ids = intake.tokenize(body.messages, settings)
-    tokens = [_with_piece(intake, token) for token in ids] if body.with_pieces else ids
-    return {"tokens": tokens, "count": len(ids), "max_model_len": max_context}
+    packed = array("i", ids)
+    tokens = (_with_piece(intake, token) for token in packed) if body.with_pieces else packed
+    return {"tokens": Later(tokens, _BATCH), "count": len(ids), "max_model_len": max_context}
 
 
 def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
-    text = intake.detokenize(body.tokens)
-    return {"prompt": text, "content": text}
+    return {name: Later(intake.detokenize(body.tokens), _BATCH, text=True) for name in ("prompt", "content")}
 
 
 def render_chat(intake: Intake, body: ChatBody) -> Json:
     """A router in front of several servers can match prefixes by these."""
-    return {"token_ids": intake.tokenize(body.messages, body.settings())}
+    return {"token_ids": Later(array("i", intake.tokenize(body.messages, body.settings())), _BATCH)}
 
 
 def render_prompts(intake: Intake, body: CompletionBody) -> list[Json]:
     body.sequences()  # refuses too many
-    return [{"token_ids": intake.completion(prompt, Options()).prompt} for prompt in body.prompts()]
+    return [
+        {"token_ids": Later(array("i", intake.text_task(prompt).ids), _BATCH)} for prompt in body.prompts()
+    ]
 
 
 def _with_piece(intake: Intake, token: int) -> Json:
