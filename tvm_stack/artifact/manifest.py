@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.weights import ArrayType, Count, Weight
@@ -39,6 +40,14 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     window: Count  # 0 means the whole context
 
 
+class LengthRule(msgspec.Struct, frozen=True):
+    """How a model's RoPE depends on the length of the text, as with longrope and dynamic scaling."""
+
+    threshold: Positive  # tokens; all texts up to this length are rotated alike
+    gradual: bool  # each greater length has its own rotation; otherwise they share one
+    recomputes: bool  # an answer that outgrows the threshold has all its keys and values computed again
+
+
 class ModelInfo(msgspec.Struct, frozen=True):
     model_type: str
     parameters: int
@@ -48,6 +57,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     page_size: Positive
     kv_dtype: str
     layers: tuple[AttentionLayer, ...]
+    length_rule: LengthRule | None = None  # with one, `layers` takes each token's text length after positions
 
 
 class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -143,6 +153,7 @@ class Library(msgspec.Struct, frozen=True):
     fingerprint: str = ""  # of the templates, the profile and the schedule that it was made from
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
     variants: Variants | None = None  # from format version 3 on
+    buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of a tensor model's run: a count, and bytes
 
     @property
     def files(self) -> list[str]:

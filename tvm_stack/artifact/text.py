@@ -43,6 +43,7 @@ class TextInfo(msgspec.Struct, frozen=True):
     generation_defaults: dict[str, float] = {}  # sampling settings from generation_config.json
     has_tool_template: bool = False  # a second template, for requests with tools
     generation_rules: GenerationRules = GenerationRules()
+    control_tokens: tuple[str, ...] | None = None  # beside the special ones; None: those that a template has
 
     @property
     def files(self) -> list[str]:

@@ -60,9 +60,10 @@ class Request:
         self.runs: list[Run] = []  # its pages in each group of layers, while it runs
         self.reach = 0  # the length up to which those need not change
         self.computed = 0  # tokens whose keys and values are in those pages
+        self.least_length = len(prompt)  # RoPE takes each of its tokens as part of a text at least this long
         self.published = 0  # pages that are known to the prefix cache
         self.prefix = 0  # the cache's name for their tokens
-        self.digests = [0]  # each prefix's name in windowed layers, by its number of pages
+        self.digests: list[int] = []  # each prefix's name in windowed layers, by its number of pages
         self.cached_tokens: int | None = None  # set when it first runs
         # The first position whose logits are still needed. Preemption keeps it, so no row is seen twice.
         self.next_row = len(prompt) - 1 if params.prompt_logprobs is None else 0
