@@ -58,6 +58,8 @@ class TensorInfo(msgspec.Struct, frozen=True):
     indices: tuple[IndexRange, ...] = ()
     encoder: EncoderInfo | None = None
     conditions: tuple[Term, ...] = ()  # on the dimensions, beyond their ranges
+    # What a run can find wrong with values that the graph computes, such as an index. `{}` is the value.
+    checks: tuple[str, ...] = ()
 
     def dimension(self, name: str) -> Dimension:
         return next((found for found in self.dimensions if found.name == name), Dimension(name))
