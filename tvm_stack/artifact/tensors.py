@@ -23,6 +23,15 @@ class Dimension(msgspec.Struct, frozen=True, omit_defaults=True):
     most: int | None = None
 
 
+class ValueCheck(msgspec.Struct, frozen=True):
+    """Values that the graph computes, such as indices, and the range outside which its source fails."""
+
+    problem: str  # the start of the error, such as "Gather in layer.0 got the index"
+    least: int | str | Term
+    most: int | str | Term
+    flags: bool = False  # the values only say whether there is a fault, so `problem` is the whole error
+
+
 class IndexRange(msgspec.Struct, frozen=True):
     """An input whose values select rows of a table, and so must lie from `least` to `most`."""
 
@@ -58,8 +67,7 @@ class TensorInfo(msgspec.Struct, frozen=True):
     indices: tuple[IndexRange, ...] = ()
     encoder: EncoderInfo | None = None
     conditions: tuple[Term, ...] = ()  # on the dimensions, beyond their ranges
-    # What a run can find wrong with values that the graph computes, such as an index. `{}` is the value.
-    checks: tuple[str, ...] = ()
+    checks: tuple[ValueCheck, ...] = ()  # for each, `main` gives one more result after the outputs
 
     def dimension(self, name: str) -> Dimension:
         return next((found for found in self.dimensions if found.name == name), Dimension(name))
