@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Shifts = tuple[tuple[int, int], ...]  # each a column and an exponent
 
 
 class Format(msgspec.Struct, frozen=True):
@@ -57,11 +58,12 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     transposed: bool = False  # the checkpoint holds it as [columns, rows]
 
 
-class Weight(msgspec.Struct, frozen=True):
+class Weight(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     shape: tuple[Count, ...]  # a matrix is [outputs, inputs]
     format: Format
     parts: tuple[Part, ...]
+    shifts: Shifts = ()  # columns that are stored times a power of two, which the graph takes out again
 
     @property
     def arrays(self) -> dict[str, ArrayType]:
