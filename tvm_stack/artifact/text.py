@@ -44,6 +44,7 @@ class TextInfo(msgspec.Struct, frozen=True):
     has_tool_template: bool = False  # a second template, for requests with tools
     generation_rules: GenerationRules = GenerationRules()
     control_tokens: tuple[str, ...] | None = None  # beside the special ones; None: those that a template has
+    sanitize_control_tokens: bool = False  # they stay text in every message, and in tools and variables
 
     @property
     def files(self) -> list[str]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm_stack.engine.markup import HERMES, MARKUPS, MISTRAL, THINK_END, THINK_START, CallMarkup, Thinking
 from tvm_stack.engine.sandbox import Template
@@ -37,6 +37,14 @@ class ChatSettings:
     add_generation_prompt: Any = True
 
 
+class Chat(NamedTuple):
+    """What a template reads."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None
+    variables: dict[str, Any]  # add_generation_prompt, and the request's own
+
+
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str], longest: int) -> None:
         """A render may make no text of more than `longest` characters."""
@@ -54,12 +62,14 @@ class ChatTemplate:
     def knows_tools(self) -> bool:
         return self._own_markup is not None
 
-    def plain(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        return [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    def check(self, messages: Sequence[Message], tools: list[Any] | None, settings: ChatSettings) -> Chat:
+        """`tools` are checked already."""
+        plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        return Chat(plain, tools, self._variables(settings))
 
-    def render(self, plain: list[dict[str, Any]], tools: list[Any] | None, settings: ChatSettings) -> str:
-        """The prompt for the assistant's next turn, after `plain` messages. `tools` are checked already."""
-        variables = self._variables(settings)
+    def render(self, chat: Chat) -> str:
+        """The prompt for the assistant's next turn."""
+        plain, tools, variables = chat
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in plain):
             if self._own_markup is None:
                 plain, tools = in_plain_words(plain, tools, self._has_system_role), None
@@ -68,7 +78,7 @@ class ChatTemplate:
         try:
             return self._render(plain, tools, variables)
         except Exception as error:  # a template is a program, and can fail in any way
-            given = " and chat_template_kwargs" if settings.chat_template_kwargs else ""
+            given = " and chat_template_kwargs" if len(variables) > 1 else ""
             raise RequestError(
                 f"The model's chat template failed on these messages{given}: {error!s:.500}", "messages"
             ) from error

@@ -3,20 +3,20 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import tokenizers
 
+from tvm_stack.artifact.text import TextInfo
+from tvm_stack.engine.chat import Chat
 from tvm_stack.engine.long_texts import encode_in_parts
 from tvm_stack.errors import RequestError
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # the application writes these itself
 _PRIVATE_USE = range(0xE000, 0xF900)
 _MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # such as <|user|>, which a template may build from a role
-
-Messages = list[dict[str, Any]]
 
 
 class Controls:
@@ -26,43 +26,39 @@ class Controls:
     character that could begin one. What is then left is the template's own, however it joins or cuts text.
     """
 
-    def __init__(
-        self, backend: tokenizers.Tokenizer, templates: str, end_ids: Collection[int], unknown: str | None
-    ) -> None:
-        """`unknown` is the token that stands for a character which the vocabulary lacks."""
+    def __init__(self, backend: tokenizers.Tokenizer, info: TextInfo, templates: str) -> None:
+        def is_control(token: int, entry: tokenizers.AddedToken) -> bool:
+            if entry.special or token in info.end_token_ids:
+                return True
+            named = info.control_tokens
+            return _is_markup(entry.content, templates) if named is None else entry.content in named
+
+        self._everywhere = info.sanitize_control_tokens
         self._backend = backend
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
         self._ids = {
             entry.content: token
             for token, entry in self._added.items()
-            if entry.content.strip()
-            and (entry.special or token in end_ids or _is_markup(entry.content, templates))
+            if entry.content.strip() and is_control(token, entry)
         }
         self._id_set = frozenset(self._ids.values())
+        unknown = info.special_tokens.get("unk_token")  # it also stands for what the vocabulary lacks
         self._unknown = backend.token_to_id(unknown) if unknown else None
         spellings = sorted(self._ids, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._openers = sorted({spelling.lstrip()[0] for spelling in spellings})
         self._alias = secrets.token_hex(8)
 
-    def template_only(self, prompt: str, messages: Messages, render: Callable[[Messages], str]) -> str | None:
+    def template_only(self, prompt: str, chat: Chat, render: Callable[[Chat], str]) -> str | None:
         """The prompt for `encode`, or None if all its control tokens are the template's.
 
-        `prompt` is what `render` gives for the messages.
+        `prompt` is what `render` gives for the chat.
         """
         free = (c for c in map(chr, _PRIVATE_USE) if c not in prompt and _escaped(c) not in prompt)
         stand_ins = dict(zip(self._openers, free, strict=False))
         if len(stand_ins) < len(self._openers):
             raise RequestError("messages has nearly every private-use character. Remove some.", "messages")
-        masked = [
-            message
-            if message["role"] in _TRUSTED_ROLES
-            else {
-                key: value if key == "role" else _replaced(value, stand_ins) for key, value in message.items()
-            }
-            for message in messages
-        ]
-        if masked == messages:
+        if (masked := self._masked(chat, stand_ins)) == chat:
             return None
         text = render(masked)
         if self._pattern.findall(text) == self._pattern.findall(prompt):
@@ -101,6 +97,17 @@ class Controls:
                 break
         return ids
 
+    def _masked(self, chat: Chat, stand_ins: dict[str, str]) -> Chat:
+        messages = [
+            message
+            if message["role"] in _TRUSTED_ROLES and not self._everywhere
+            else {key: each if key == "role" else _replaced(each, stand_ins) for key, each in message.items()}
+            for message in chat.messages
+        ]
+        if not self._everywhere:
+            return chat._replace(messages=messages)
+        return Chat(messages, _replaced(chat.tools, stand_ins), _replaced(chat.variables, stand_ins))
+
     def _alias_of(self, spelling: str) -> str:
         return f"<{self._alias}-{self._ids[spelling]}>"
 
@@ -124,10 +131,8 @@ class Controls:
 
 
 def _is_markup(spelling: str, templates: str) -> bool:
-    """Added tokens may also be plain words, or tags of HTML, which stay what they are."""
-    return bool(
-        _MARKER.fullmatch(spelling) or (re.fullmatch(r"[<\[].+[>\]]", spelling) and spelling in templates)
-    )
+    """Other added tokens, such as words or tags of HTML, are the model's own way to read that text."""
+    return bool(_MARKER.fullmatch(spelling)) or (spelling in templates and not spelling.isalnum())
 
 
 def _escaped(character: str) -> str:

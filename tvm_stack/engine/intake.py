@@ -74,6 +74,7 @@ class Intake:
             raise ArtifactError("The manifest's generation rules name unknown tokens. Rebuild the artifact.")
         self.generation_defaults = text.generation_defaults
         self._rules, self._no_rules = Rules(text.generation_rules), Rules(GenerationRules())
+        self._text = text
         self._vocab_size = vocab_size
         self._max_context = max_context
         self._end_ids = frozenset(text.end_token_ids)
@@ -184,12 +185,11 @@ class Intake:
             )
         if tools and tools.required and settings.parallel_tool_calls is None and not template.knows_tools:
             tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
-        plain = template.plain(messages)
-        render = partial(template.render, tools=tools.definitions if tools else None, settings=settings)
-        prompt = _unicode(render(plain), "messages")
+        chat = template.check(messages, tools.definitions if tools else None, settings)
+        prompt = _unicode(template.render(chat), "messages")
         if self._controls is None:  # the model has no tokenizer, which says so
             return template, tools, prompt, self.tokenizer.encode(prompt)
-        if (aliased := self._controls.template_only(prompt, plain, render)) is None:
+        if (aliased := self._controls.template_only(prompt, chat, template.render)) is None:
             ids = self.tokenizer.encode(
                 prompt, False, limit
             )  # the template writes BOS if the model wants one
@@ -201,7 +201,7 @@ class Intake:
     @cached_property
     def _controls(self) -> Controls | None:
         sources = "".join(template.source for template in (self.template, self._tool_template) if template)
-        return self.tokenizer.controls(sources, self._end_ids)
+        return self.tokenizer.controls(self._text, sources)
 
     @cached_property
     def _hidden_spellings(self) -> dict[int, str]:

@@ -33,7 +33,7 @@ def encode_in_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[i
             yield window.ids[first:last]
             window, first = following, resumed
         else:
-            end = window.end + _WINDOW // 4
+            end = 2 * window.end - window.start
             if len(text[window.start : end].encode()) > _WIDEST_BYTES:
                 raise RequestError(
                     f"The text has about {window.end - window.start} characters with no break, such as white "

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -31,7 +30,7 @@ class Tokenizer(Protocol):
     def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
         """A long text may be left unfinished once it has more than `limit` tokens."""
 
-    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
+    def controls(self, text: TextInfo, templates: str) -> Controls | None:
         """For chats through those templates. None if the model has no text."""
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
@@ -44,7 +43,7 @@ class Tokenizer(Protocol):
 def load_tokenizer(text: TextInfo, folder: Path, vocab_size: int) -> Tokenizer:
     if not text.has_tokenizer:
         return NoTokenizer()
-    return FileTokenizer(folder / TOKENIZER_FILE, vocab_size, text.special_tokens.get("unk_token"))
+    return FileTokenizer(folder / TOKENIZER_FILE, vocab_size)
 
 
 class NoTokenizer:
@@ -54,7 +53,7 @@ class NoTokenizer:
         self.known_ids: slice | NDArray[np.intp] = slice(None)
         self.special_ids: frozenset[int] = frozenset()
 
-    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
+    def controls(self, text: TextInfo, templates: str) -> Controls | None:
         return None
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
@@ -74,8 +73,7 @@ class NoTokenizer:
 class FileTokenizer:
     """A tokenizer.json. Safe to share between threads."""
 
-    def __init__(self, path: Path, vocab_size: int, unknown: str | None = None) -> None:
-        self._unknown = unknown
+    def __init__(self, path: Path, vocab_size: int) -> None:
         try:
             self._backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
@@ -95,8 +93,8 @@ class FileTokenizer:
         self._anchor_last = len(self._decode([self._anchor] * 2)) - self._anchor_first
         self._bytes: dict[tuple[int, bool], bytes] = {}
 
-    def controls(self, templates: str, end_ids: Collection[int]) -> Controls | None:
-        return Controls(self._backend, templates, end_ids, self._unknown)
+    def controls(self, text: TextInfo, templates: str) -> Controls | None:
+        return Controls(self._backend, text, templates)
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
         if is_long(text):

@@ -153,8 +153,9 @@ def _check_neutral(name: str, value: object, neutral: tuple[object, ...]) -> Non
 def _check_spelling(name: str, kind: type[Fields]) -> None:
     """Clients add fields of their own, which are no fault. A near miss of a setting asks for that setting."""
     plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name[:64]).lower()
-    for meant in difflib.get_close_matches(plain, kind.__struct_fields__, 1, 0.8):
-        if not plain.startswith(f"{meant}_"):  # such as user_id or model_item
+    settings = set(kind.__struct_fields__) - {"model"}
+    for meant in difflib.get_close_matches(plain, settings, 1, 0.8):
+        if not plain.startswith(f"{meant}_"):  # such as user_id
             raise RequestError(f"There is no field {name!r:.80}. Did you mean {meant}?", name[:80])
 
 
