@@ -1,0 +1,77 @@
+"""How to build an artifact again as it was: for the same devices, and with the same options."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, VariantLevel, rank_count
+from tvm_stack.artifact.origins import with_paths
+from tvm_stack.errors import BuildError
+from tvm_stack.profiles import Family, resolve_target, shipped_profiles
+
+
+def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
+    """For a shell, or for Python where the source was a PyTorch module."""
+    manifest = with_paths(manifest)
+    source, targets = manifest.source, target_names([library.target for library in manifest.libraries])
+    if not isinstance(manifest, Manifest) and "/" not in source.model and not source.revision:
+        return (
+            f"tvm_stack.build(model, {targets}, {manifest.quant!r}, example_inputs=..., "
+            f"variants={variant_level(manifest.libraries)!r}, output={str(folder)!r})"
+        )
+    chosen = isinstance(manifest, Manifest) and (manifest.kept_formats or manifest.size_budget)
+    level = variant_level(manifest.libraries)
+    options = {
+        "--quant": None if chosen else manifest.quant,
+        "--kv": _kv_option(manifest) if isinstance(manifest, Manifest) else None,
+        "--tensor-parallel": str(rank_count(manifest) or ""),
+        "--revision": source.revision,
+        "--lora": source.lora,
+        "--rope-scaling": source.rope_scaling,
+        "--variants": None if level == "few" else level,
+    }
+    words = [word for flag, value in options.items() if value for word in (flag, value)]
+    words += _recipe_words(manifest) if isinstance(manifest, Manifest) else []
+    words += ["--trust-remote-code"] * source.trust_remote_code
+    words += [word for target in targets for word in ("--target", target)]
+    return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])
+
+
+def target_names(libraries: Sequence[str]) -> list[str]:
+    """Values of --target for those libraries: a family where all of it is there, or a profile's own file."""
+    shipped = shipped_profiles()
+    families = {each.name: _members(each.name) for each in shipped if isinstance(each, Family)}
+    names = {name: name if name in {each.name for each in shipped} else f"{name}.toml" for name in libraries}
+    for family in sorted(families, key=lambda name: (len(families[name]), -len(name))):  # the last wins
+        if len(members := families[family]) > 1 and members <= names.keys():
+            names |= dict.fromkeys(members, family)
+    return list(dict.fromkeys(names.values()))
+
+
+def variant_level(libraries: Sequence[Library]) -> VariantLevel | None:
+    """The highest that any was built with. None for libraries from before there were variants."""
+    levels = [library.variants.level for library in libraries if library.variants]
+    return max(levels, key=get_args(VariantLevel).index, default=None)
+
+
+def _members(family: str) -> set[str]:
+    try:
+        return {profile.name for profile in resolve_target(family)}
+    except BuildError:  # it has nothing for this machine's processor
+        return set()
+
+
+def _kv_option(manifest: Manifest) -> str | None:
+    if manifest.model.kv_dtype == "int8":
+        return "q8"
+    return "f16" if manifest.model.kv_dtype == "float16" and manifest.quant == "f32" else None
+
+
+def _recipe_words(manifest: Manifest) -> list[str]:
+    words = [word for rule in manifest.keep for word in ("--keep", rule)]
+    if manifest.size_budget:
+        words += ["--size", str(manifest.size_budget)]
+    if text := manifest.calibration:
+        words += ["--calibrate", text.file, "--calibration-tokens", str(text.token_limit)]
+    return words
