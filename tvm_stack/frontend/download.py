@@ -13,13 +13,19 @@ from tvm_stack.errors import SourceError
 
 
 def download_folder(repo: str, revision: str | None, patterns: list[str], marker: str) -> Path:
-    """The snapshot with these small files. Without a network, a cached one that has `marker` will do."""
+    """The snapshot with these small files. Without a network, a cached one that has `marker` will do.
+
+    A pattern reaches into a subfolder only if it names one.
+    """
     quiet = contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars()
     with _room_for(repo), _explained(repo, revision), quiet:
         try:
-            return Path(
+            folder = Path(
                 snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
             )
+            if nested := [pattern for pattern in patterns if "/" in pattern]:
+                snapshot_download(repo, revision=folder.name, allow_patterns=nested)
+            return folder
         except errors.LocalEntryNotFoundError:
             # Transformers fetches only the files that it reads, and ours are wider patterns.
             cached = try_to_load_from_cache(repo, marker, revision=revision)

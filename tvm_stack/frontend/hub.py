@@ -3,21 +3,26 @@
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.artifact.scratch import scratch_folder
-from tvm_stack.errors import SourceError
+from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.download import download_file, download_folder
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (SINGLE_FILE, "pytorch_model.bin")  # in order of preference; either may have an index instead
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+TEMPLATE_FOLDER = "additional_chat_templates"
+GENERATION_CODE = "custom_generate/generate.py"
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", f"{TEMPLATE_FOLDER}/*.jinja"]
+_CODE_FILES = ["*.py", "*.bpe", "*.spm", "*.codes", "*.tokenizer", GENERATION_CODE]  # with what code may read
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -55,17 +60,69 @@ class Location:
 def locate(model: str, revision: str | None = None, options: SourceOptions | None = None) -> Location:
     """Fetches only the small files, so that a model can be refused before its weights download."""
     options, gguf = options or SourceOptions(), None
+    adapter, lora, lora_commit = (None, None, None) if options.lora is None else _locate_adapter(options)
+    if adapter and not revision and _is_hub_id(model) and not Path(model).is_dir():
+        stated = read_json(adapter.parent / ADAPTER_CONFIG)
+        if stated.get("base_model_name_or_path") == model and stated.get("revision"):
+            revision = str(stated["revision"])  # the one that the adapter was trained on
     path = Path(model).expanduser()
     if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()):
         gguf, name, commit = _locate_gguf(model, revision)
         folder = gguf.parent
     else:
-        patterns = _SMALL_FILES + ["*.py"] * options.trust_remote_code
-        folder, name, commit = _locate_folder(model, revision, patterns, "config.json")
+        folder, name, commit = _locate_folder(model, revision, options, "config.json")
         _require_config(folder, model)
-    adapter, lora, lora_commit = (None, None, None) if options.lora is None else _locate_adapter(options)
+        if commit:
+            _download_modules(folder, name, commit)
+        if _holds_adapter(folder, name, commit) and not (adapter and adapter.parent.samefile(folder)):
+            return _with_own_adapter(folder, name, commit, options)
     source = Source(name, commit, lora, lora_commit, options.rope_scaling, options.trust_remote_code)
     return Location(folder, source, options, gguf, adapter)
+
+
+def _holds_adapter(folder: Path, name: str, commit: str | None) -> bool:
+    """A config that training left behind without its weights is no adapter."""
+    return (folder / ADAPTER_CONFIG).is_file() and any(
+        _is_at_hand(folder, name, commit, file) for file in _ADAPTER_FILES
+    )
+
+
+def _with_own_adapter(folder: Path, name: str, commit: str | None, options: SourceOptions) -> Location:
+    """As Transformers does: a folder's adapter goes on its own weights, and a repository's on its base."""
+    base = commit and read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if options.lora is not None or (commit and not (isinstance(base, str) and hub_id_of(base))):
+        reason = "only one can be merged" if options.lora else f"its base, {base}, is not on Hugging Face"
+        raise UnsupportedModelError(
+            f"{name} holds a PEFT adapter ({ADAPTER_CONFIG}), and {reason}. If its own weights have that "
+            "adapter merged in already, build from a copy without the file."
+        )
+    warnings.warn(
+        f"{name} holds a PEFT adapter, which is merged into {base or 'the weights beside it'}, as "
+        f"Transformers applies it. To build its own weights alone, use a copy without {ADAPTER_CONFIG}.",
+        stacklevel=2,
+    )
+    options = replace(options, lora=name, lora_revision=commit)
+    return locate(base or name, commit if base == name else None, options)
+
+
+def _download_modules(folder: Path, repo: str, commit: str) -> None:
+    """The subfolders that sentence-transformers' modules.json lists, each with one copy of its weights."""
+    try:
+        paths = {str(module["path"]) for module in json.loads((folder / "modules.json").read_bytes())} - {""}
+    except (OSError, ValueError, TypeError, KeyError):
+        return  # there is none, or whoever reads it will say what is wrong
+    for choice in _WEIGHT_FILES:
+        lacking = [path for path in paths if not any((folder / path / x).is_file() for x in _WEIGHT_FILES)]
+        if patterns := [f"{path}/{file}" for path in lacking for file in (*_SMALL_FILES, choice)]:
+            download_folder(repo, commit, patterns, "modules.json")
+
+
+def hub_id_of(name: str) -> str | None:
+    """OWNER/REPOSITORY, from an id, a GGUF file's id, or a path into the Hub cache."""
+    if cached := re.search(r"models--([^/]+?)--([^/]+)", name):
+        return f"{cached[1]}/{cached[2]}"
+    match = re.fullmatch(r"([\w-][\w.-]*/[\w.-]+)(/[^/]+\.gguf)?", name)
+    return match[1] if match else None
 
 
 def locate_again(source: Source, moved_to: str | None = None, trust_remote_code: bool = False) -> Location:
@@ -80,14 +137,16 @@ def _is_hub_id(name: str, slashes: int = 1) -> bool:
 
 
 def _locate_folder(
-    name: str, revision: str | None, patterns: list[str], marker: str
+    name: str, revision: str | None, options: SourceOptions, marker: str
 ) -> tuple[Path, str, str | None]:
     """The folder, and the name and commit by which to find it again."""
     path = Path(name).expanduser()
     if not (name and path.is_dir()):
         if not _is_hub_id(name):
             raise SourceError(f"There is no folder {name!r}. Check the path, or give a Hugging Face id.")
-        folder = download_folder(name, revision, patterns, marker)
+        folder = download_folder(
+            name, revision, _SMALL_FILES + _CODE_FILES * options.trust_remote_code, marker
+        )
         return folder, name, folder.name
     if (path / "snapshots").is_dir() and not (path / marker).exists():
         path = _snapshot(path, revision or "main")
@@ -108,6 +167,11 @@ def _snapshot(cache: Path, revision: str) -> Path:
 
 def _require_config(folder: Path, model: str) -> None:
     if (folder / "config.json").is_file():
+        if versions := read_json(folder / "config.json").get("configuration_files"):
+            raise UnsupportedModelError(
+                f"The config.json of {model} refers to others by configuration_files ({versions}). "
+                "In a copy of the checkpoint, put the newest of them in its place."
+            )
         return
     if (folder / ADAPTER_CONFIG).is_file():
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
@@ -154,7 +218,7 @@ def gguf_parts(path: Path) -> list[Path]:
 
 def _locate_adapter(options: SourceOptions) -> tuple[Path, str, str | None]:
     assert options.lora is not None
-    folder, name, commit = _locate_folder(options.lora, options.lora_revision, _SMALL_FILES, ADAPTER_CONFIG)
+    folder, name, commit = _locate_folder(options.lora, options.lora_revision, options, ADAPTER_CONFIG)
     if not (folder / ADAPTER_CONFIG).is_file():
         raise SourceError(f"{options.lora} has no {ADAPTER_CONFIG}. Give --lora a folder that PEFT saved.")
     files = _find_weights(folder, name, commit, _ADAPTER_FILES)
@@ -165,7 +229,23 @@ def weight_files(location: Location) -> list[Path]:
     """The checkpoint's one file or its shards, downloaded if need be."""
     if location.gguf:
         return gguf_parts(location.gguf)
-    return _find_weights(location.folder, location.source.model, location.source.revision, _WEIGHT_FILES)
+    folder, model, commit = location.folder, location.source.model, location.source.revision
+    config = folder / "config.json"
+    if (named := read_json(config).get("transformers_weights") if config.is_file() else None) is None:
+        return _find_weights(folder, model, commit, _WEIGHT_FILES)
+    if not re.fullmatch(r"(?!/|.*\.\./).+\.safetensors(\.index\.json)?", str(named)):
+        raise SourceError(
+            f"transformers_weights in {config} is {named!r}, but must name a safetensors file or index in "
+            "that folder. Correct it."
+        )
+    listed = named.endswith(".json") and _is_at_hand(folder, model, commit, named)
+    names = _shards(folder / named) if listed else [named]
+    return [file for name in names for file in _find_weights(folder, model, commit, (name,))]
+
+
+def _is_at_hand(folder: Path, model: str, commit: str | None, name: str) -> bool:
+    """Downloads the file if it must and can."""
+    return (folder / name).is_file() or bool(commit and download_file(model, commit, name))
 
 
 def _find_weights(folder: Path, model: str, commit: str | None, choices: tuple[str, ...]) -> list[Path]:
@@ -178,10 +258,7 @@ def _find_weights(folder: Path, model: str, commit: str | None, choices: tuple[s
     def here(name: str) -> bool:
         return (folder / name).is_file()
 
-    def fetched(name: str) -> bool:
-        return here(name) or bool(commit and download_file(model, commit, name))
-
-    for present in (here, fetched):
+    for present in (here, partial(_is_at_hand, folder, model, commit)):
         for names in options.values():
             if all(map(present, names)):
                 for name in names:
@@ -257,12 +334,14 @@ def as_plain_utf8(folder: Path) -> Iterator[Path]:
 
     with scratch_folder() as copy:
         try:
-            encodings = {path: encoding(path) for path in folder.iterdir()}
+            paths = [path for path in folder.iterdir() if path.name != TEMPLATE_FOLDER]
+            encodings = {path: encoding(path) for path in (*paths, *folder.glob(f"{TEMPLATE_FOLDER}/*"))}
+            (copy / TEMPLATE_FOLDER).mkdir()
             for path, marked in encodings.items():
                 if marked:
-                    Path(copy, path.name).write_text(path.read_text(marked), "utf-8")
+                    (copy / path.relative_to(folder)).write_text(path.read_text(marked), "utf-8")
                 else:
-                    Path(copy, path.name).symlink_to(path.absolute())
+                    (copy / path.relative_to(folder)).symlink_to(path.absolute())
         except (OSError, UnicodeError) as error:
             raise SourceError(f"Cannot read the files in {folder}: {error}.") from error
         yield copy if any(encodings.values()) else folder

@@ -3,7 +3,9 @@
 import tvm
 
 from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.compiler.calls import attention_layers
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.cached_generation import context_with_cache, refuse_cache_settings
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import Precision, to_relax
@@ -27,10 +29,17 @@ def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
 
 
 def _import(source: SourceModel, precision: Precision) -> tvm.IRModule:
+    config = source.config.get_text_config(decoder=True)
     try:
-        return to_relax(source, *trace(source), precision)
+        refuse_cache_settings(config)
+        module = to_relax(source, *trace(source), precision)
     except UnsupportedModelError as error:
         raise refusal(source, str(error)) from error
+    windows = [layer.window for layer in attention_layers(module)]
+    if (context := context_with_cache(config, windows, source.max_context)) < source.max_context:
+        source.max_context = context
+        return _import(source, precision)
+    return module
 
 
 def refusal(source: SourceModel, reason: str) -> UnsupportedModelError:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +9,42 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.adapter_config import is_target, read_adapter_config
 from tvm_stack.frontend.checkpoint import FLOAT_TYPES, Computed, Encoding, LazyTensor, list_tensors, take
-from tvm_stack.frontend.hub import ADAPTER_CONFIG, read_json
+from tvm_stack.frontend.hub import ADAPTER_CONFIG
 
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_[AB]|magnitude_vector)(?:\.weight)?")
 _VOCABULARY = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.base_layer)?\.weight$")
-# Options that change what the adapter computes. Any other `use_*` or `*_config` is refused with them.
-_UNMERGEABLE = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-)
-_HARMLESS = ("use_rslora", "use_dora", "runtime_config", "megatron_config", "eva_config", "loftq_config")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base model's weights
 
 
 class Adapter:
     def __init__(self, file: Path) -> None:
-        self._file, self._config = file, _read_config(file.parent / ADAPTER_CONFIG)
+        self._file, self._config = file, read_adapter_config(file.parent / ADAPTER_CONFIG)
         self._factors: dict[str, dict[str, LazyTensor]] = {}  # by module
         self._whole: dict[str, LazyTensor] = {}  # tensors that replace the base model's
         for key, tensor in list_tensors([file]).items():
             name = key.removeprefix("base_model.model.")
-            if match := _FACTOR.fullmatch(name):
-                self._factors.setdefault(match[1], {})[match[2]] = tensor
-            else:
+            if not (match := _FACTOR.fullmatch(name)):
                 self._whole[name] = tensor
+            elif switch := self._left_out_by(*match.groups()):
+                raise SourceError(
+                    f"{file} has the tensor {key}, but {switch} in its {ADAPTER_CONFIG} leaves that out. "
+                    "Restore the config, or save the adapter again with PEFT."
+                )
+            else:
+                self._factors.setdefault(match[1], {})[match[2]] = tensor
         if not self._factors and not self._whole:
             raise SourceError(f"{file} holds no tensors. Save the adapter again.")
+
+    def _left_out_by(self, owner: str, factor: str) -> str | None:
+        """The key of the config by which PEFT would pass over a saved tensor."""
+        switch = {"magnitude_vector": "use_dora", "B.bias": "lora_bias"}.get(factor)
+        if switch and not self._config.get(switch):
+            return switch
+        tied = self._config.get("ensure_weight_tying") and _VOCABULARY.search(f".{owner}.weight")
+        if tied or is_target(self._config, owner):
+            return None
+        return "target_modules, exclude_modules or layers_to_transform"
 
     @property
     def vocabulary_size(self) -> int | None:
@@ -53,7 +59,7 @@ class Adapter:
                 self._amend(merged, owner, owner, bool(self._config.get("fan_in_fan_out")))
         return merged
 
-    def merge(self, module: Any, tensors: dict[str, LazyTensor], model: str) -> dict[str, LazyTensor]:
+    def merge(self, module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         """The rest, under the module's names."""
         known, merged = module.state_dict(), dict(tensors)
         ties: dict[int, list[str]] = {}
@@ -76,7 +82,7 @@ class Adapter:
                 raise self._mismatch(f"it adapts {owner}, which that model lacks")
             adapted.add(layer := name.removesuffix(".weight"))
             self._amend(merged, owner, layer, isinstance(module.get_submodule(layer), Conv1D))
-        self._check_base(module, adapted, model)
+        self._check_depth(module, adapted)
         return merged
 
     def _is_copy(self, name: str) -> bool:
@@ -142,7 +148,7 @@ class Adapter:
                 return value
         return self._config.get(name, 8)
 
-    def _check_base(self, module: Any, adapted: set[str], model: str) -> None:
+    def _check_depth(self, module: Any, adapted: set[str]) -> None:
         """The shapes agree. A deeper model of the same width shows by layers that the adapter missed."""
         targets = self._config.get("target_modules")
         partial = self._config.get("layers_to_transform") is not None or self._config.get("exclude_modules")
@@ -151,10 +157,6 @@ class Adapter:
             for name, _ in module.named_modules():
                 if name not in adapted and re.sub(r"\d+", "", name) in kinds and name.endswith(ends):
                     raise self._mismatch(f"it targets {name}, but has no weights for it")
-        base = str(self._config.get("base_model_name_or_path") or "")
-        both_ids = all(re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", name) for name in (base, model))
-        if both_ids and Path(base).name.lower() != Path(model).name.lower():
-            warnings.warn(f"The adapter was trained on {base}, and is merged into {model}.", stacklevel=2)
 
     def _mismatch(self, reason: str) -> SourceError:
         base = self._config.get("base_model_name_or_path") or "another model"
@@ -171,32 +173,3 @@ def _with_lengths(matrix: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
 def _name_in(module: Any, known: dict[str, Any], name: str) -> str | None:
     """An adapter may have been trained on the model without its head."""
     return next((full for full in (name, f"{module.base_model_prefix}.{name}") if full in known), None)
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    kind, start = str(config.get("peft_type")).upper(), config.get("init_lora_weights", True)
-    uses = [
-        name
-        for name, value in config.items()
-        if value and name not in _HARMLESS
-        if name in _UNMERGEABLE or name.startswith("use_") or name.endswith("_config")
-    ]
-    if start not in _PLAIN_STARTS:
-        uses = [f"init_lora_weights={start}"]
-    elif start is True:  # converted to plain LoRA, with the record of how it began
-        uses = [name for name in uses if name not in ("corda_config", "lora_ga_config", "astra_config")]
-    if kind != "LORA" or uses:
-        raise UnsupportedModelError(
-            f"{path} describes {f'LoRA with {uses[0]}' if kind == 'LORA' else f'a {kind} adapter'}, which "
-            "cannot be merged here. If PEFT's `merge_and_unload` can, save its result and build that."
-        )
-    try:
-        patterns = [config.get(name) or {} for name in ("rank_pattern", "alpha_pattern")]
-        numbers = [config.get("r", 8), config.get("lora_alpha", 8)]
-        numbers += [value for found in patterns for key, value in found.items() if re.compile(key)]
-        if not all(math.isfinite(number) for number in numbers) or numbers[0] < 1:
-            raise ValueError("out of range")
-    except (AttributeError, TypeError, ValueError, re.error) as error:
-        raise SourceError(f"{path} has a bad rank, alpha or pattern ({error}). Correct it.") from error
-    return config

@@ -11,11 +11,19 @@ from transformers.pytorch_utils import Conv1D
 from tvm_stack.artifact.full_disk import FullDiskError
 from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.adapter_config import require_its_base
 from tvm_stack.frontend.checkpoint import LazyTensor, list_tensors, rearranged
 from tvm_stack.frontend.conversions import as_module_names
 from tvm_stack.frontend.gguf_file import open_gguf
 from tvm_stack.frontend.gguf_model import gguf_config, gguf_tensors
-from tvm_stack.frontend.hub import Location, quantization_of, read_json, weight_files
+from tvm_stack.frontend.hub import (
+    ADAPTER_CONFIG,
+    GENERATION_CODE,
+    Location,
+    quantization_of,
+    read_json,
+    weight_files,
+)
 from tvm_stack.frontend.lora import Adapter
 from tvm_stack.frontend.quantized.methods import unpacker
 
@@ -34,8 +42,16 @@ def config_fields(location: Location) -> dict[str, Any]:
     for key in _QUANTIZATION_KEYS:
         fields.pop(key, None)
         text.pop(key, None)
-    if location.adapter and (size := Adapter(location.adapter).vocabulary_size):
-        text["vocab_size"] = size
+    if location.adapter:
+        if location.adapter.parent != location.folder:
+            require_its_base(location.adapter.parent / ADAPTER_CONFIG, location.source.model)
+        if size := Adapter(location.adapter).vocabulary_size:
+            text["vocab_size"] = size
+    if location.options.trust_remote_code and (code := location.folder / GENERATION_CODE).is_file():
+        raise UnsupportedModelError(
+            f"{code} would take the place of Transformers' way of generating, and the engine cannot run it. "
+            "Build without --trust-remote-code, or from a copy of the checkpoint without that file."
+        )
     return fields
 
 
@@ -91,4 +107,4 @@ def module_tensors(location: Location, module: Any) -> dict[str, LazyTensor]:
         tensor = named.get(f"{name}.weight")
         if isinstance(layer, Conv1D) and tensor and tensor.key.endswith(".qweight"):
             named[f"{name}.weight"] = rearranged(tensor, lambda values: values.T)
-    return adapter.merge(module, named, location.source.model) if adapter else named
+    return adapter.merge(module, named) if adapter else named

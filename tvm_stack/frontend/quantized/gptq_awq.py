@@ -60,7 +60,8 @@ def gptq(config: dict[str, Any]) -> Unpacker:
 
 
 def awq(config: dict[str, Any]) -> Unpacker:
-    layouts = {str(config.get(key) or "gemm").lower() for key in ("version", "format")} - {"gemm"}
+    layouts = {str(config.get(key) or "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+    layouts.discard("gemm")
     bits, size = (
         config.get("bits", config.get("w_bit", 4)),
         config.get("group_size", config.get("q_group_size")),

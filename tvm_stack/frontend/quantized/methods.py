@@ -29,6 +29,8 @@ def unpacker(config: dict[str, Any], model: str) -> Callable[[Tensors], Tensors]
     try:
         if method not in choose:
             raise UnknownKindError(method)
+        if config.get("adapter"):  # GPTQModel's low-rank correction, whose tensors lie elsewhere
+            raise UnknownKindError(f"{method} and an `adapter`")
         suffixes, unpack = choose[method](config)
     except UnknownKindError as kind:
         raise UnsupportedModelError(

@@ -41,6 +41,9 @@ def _per_row(tensor: LazyTensor, count: int, height: int) -> Reader:
 
 
 def fp8(config: dict[str, Any]) -> Unpacker:
+    for key, known in {"expert_dtype": ("fp8",), "scale_fmt": ("float", "ue8m0")}.items():
+        if config.get(key) not in (None, *known):
+            raise UnknownKindError(f"FP8 with {key} = {config[key]}")
     height, width = map(int, config.get("weight_block_size") or (128, 128))
     if min(height, width) < 1:
         raise ValueError("weight_block_size must be positive")
@@ -76,7 +79,7 @@ def _compressed_schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def compressed_tensors(config: dict[str, Any]) -> Unpacker:
-    schemes = _compressed_schemes(config)
+    schemes = _compressed_schemes(config | (config.get("quantization_config") or {}))  # early files nest it
     sizes = {(1, int(scheme["group_size"])) for scheme in schemes if (scheme.get("group_size") or 0) > 0}
     sizes |= {
         (int(block[0]), int(block[1])) for scheme in schemes if (block := scheme.get("block_structure"))
