@@ -14,7 +14,8 @@ from tests.checkpoints.test_gguf import SIZES
 from tests.checkpoints.test_lora import adapt
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, expected_logits, tiny_model
-from tvm_stack.artifact.reader import read_manifest, rebuild_command
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.artifact.rebuilding import rebuild_command
 from tvm_stack.quant.quantize import dequantize
 
 
@@ -35,7 +36,7 @@ def test_a_gguf_file_of_mixed_formats_with_an_adapter(tmp_path):
         expected = torch.cat([original[part.source] for part in weight.parts])
         assert np.array_equal(values, expected) != (weight.name in manifest.requantized)
     hint = shlex.split(rebuild_command(manifest, artifact))
-    assert hint[2:-2] == [str(path), "--lora", str(tmp_path / "lora")]
+    assert hint[2:-2] == [str(path), "--lora", str(tmp_path / "lora"), "--target", BEST_VARIANT]
 
     tokens = np.random.default_rng(0).integers(259, size=40)
     with tvm_stack.load(artifact) as loaded:
