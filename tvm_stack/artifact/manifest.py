@@ -174,6 +174,29 @@ class Calibration(msgspec.Struct, frozen=True):
     unseen: tuple[str, ...] = ()  # matrices, and experts as NAME[INDEX], that none of them reached
 
 
+class Rounding(msgspec.Struct, frozen=True):
+    """What the build's formats lose on its sample text, as the mean KL divergence from the source in nats."""
+
+    loss: float
+    unmended_loss: float  # had the build changed nothing below
+    rescaled: tuple[str, ...] = ()  # matrices that took over the scale of their input's outlier channels
+    widened: dict[str, str] = {}  # matrices kept in a wider format than was asked, and that format
+    wider_pages: dict[int, str] = {}  # the same for KV pages: an index into `model.layers`, and its dtype
+
+    @property
+    def summary(self) -> str:
+        counts = {
+            "matrices rescaled": len(self.rescaled),
+            "matrices widened": len(self.widened),
+            "layers with wider KV pages": len(self.wider_pages),
+        }
+        mends = ", ".join(f"{what}: {count}" for what, count in counts.items() if count)
+        return (
+            f"KL {self.loss:.2g} from the source"
+            + f" ({self.unmended_loss:.2g} unmended; {mends})" * bool(mends)
+        )
+
+
 class Rank(msgspec.Struct, frozen=True):
     """One device's part of a tensor-parallel model. Its own files are in `rank_folder`."""
 
@@ -210,6 +233,7 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
     keep: tuple[str, ...] = ()  # the build's rules, as PATTERN=FORMAT
     size_budget: Count | None = None  # bytes
     calibration: Calibration | None = None
+    rounding: Rounding | None = None  # None in an artifact from before builds measured it
     ranks: tuple[Rank, ...] = ()  # with any, `weights` describes the whole model, and `libraries` is rank 0's
 
     def of_rank(self, index: int) -> "Manifest":
