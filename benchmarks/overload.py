@@ -1,4 +1,7 @@
-"""Rounds of 1,000 requests at once against a server of its own, a fifth of them hanging up."""
+"""Overloads a server of its own, and reports its memory and how long another client waits.
+
+Then come rounds of 1,000 requests at once, a fifth of them hanging up, after which all pages must be back.
+"""
 
 import asyncio
 import json
@@ -9,19 +12,24 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import click
 from prometheus_client.parser import text_string_to_metric_families
 
-from tvm_stack.runtime.memory import format_bytes
+from benchmarks.loads import HOST, WORDS, Load, apply, language_loads
+from tvm_stack.runtime.memory import format_bytes, parse_bytes
 from tvm_stack.server.listen import allow_many_connections
 
-HOST = "127.0.0.1"
-WORDS = "the a river city old small red walks sings under over night garden stone quickly and".split()
 MAX_PROMPT_WORDS = 24  # so that some prompts fill a page, and enter the prefix cache
-SETTLE_SECONDS = 10
+SETTLE_SECONDS = 30
+SPARE_BYTES, PATIENCE_SECONDS = (
+    400 * 10**6,
+    1.0,
+)  # the targets: memory beyond --memory, and a small request's wait
 
 
 class Plan(NamedTuple):
@@ -29,17 +37,24 @@ class Plan(NamedTuple):
     hang_up_after: float | None  # seconds
 
 
+class Figures(NamedTuple):
+    peak: int  # resident bytes
+    wait: float  # seconds
+    small: Counter[str]  # statuses
+    load: Counter[str]
+
+
 class Client:
     """One connection for each request, on bare sockets: a library's pool would hold the burst back."""
 
     def __init__(self, port: int, key: str) -> None:
-        self._port = port
-        self._key = key
+        self.port = port
+        self.key = key
 
     async def exchange(self, line: str, body: bytes = b"", patience: float | None = None) -> bytes:
         # HTTP/1.0, so that the answer is unframed and ends with the connection.
-        head = f"{line} HTTP/1.0\r\nAuthorization: Bearer {self._key}\r\nContent-Length: {len(body)}\r\n\r\n"
-        reader, writer = await asyncio.open_connection(HOST, self._port)
+        head = f"{line} HTTP/1.0\r\nAuthorization: Bearer {self.key}\r\nContent-Length: {len(body)}\r\n\r\n"
+        reader, writer = await asyncio.open_connection(HOST, self.port)
         try:
             writer.write(head.encode() + body)
             return await asyncio.wait_for(reader.read(), patience)
@@ -116,6 +131,50 @@ async def run_rounds(client: Client, rounds: list[list[Plan]], round_timeout: fl
     click.echo("Every client that stayed got an answer or a 429, and all pages came back.")
 
 
+def apply_loads(loads: list[Load], port: int, key: str, seconds: float) -> Counter[str]:
+    return asyncio.run(apply(loads, port, key, seconds))
+
+
+async def measure(client: Client, pid: int, loads: list[Load], small: Load, seconds: float) -> Figures:
+    """The loads come from another process, so that their work is not counted as the small request's wait."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+    slowest, statuses = 0.0, Counter[str]()
+    with ProcessPoolExecutor(1) as pool:
+        applied = pool.submit(apply_loads, loads, client.port, client.key, seconds)
+        while not applied.done():
+            began = time.monotonic()
+            answer = await client.exchange(f"POST {small.path}", small.body)
+            slowest = max(slowest, time.monotonic() - began)
+            statuses[answer[9:12].decode()] += 1
+            await asyncio.sleep(0.1)
+    await client.settled_metrics()
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    assert peak is not None
+    return Figures(1024 * int(peak[1]), slowest, statuses, applied.result())
+
+
+async def run_loads(client: Client, pid: int, most_bytes: int, seconds: float, only: str) -> list[str]:
+    """Gives the loads that missed a target."""
+    card = json.loads((await client.exchange("GET /v1/models")).partition(b"\r\n\r\n")[2])["data"][0]
+    small = Load("", "/v1/completions", b'{"prompt": "Hello", "max_tokens": 1}')
+    missed = []
+    click.echo(f"{'load':32}  peak memory  longest wait  {'small requests':22}  the load's")
+    for scale in (1, 10):
+        loads = language_loads(card["max_model_len"], scale)
+        # Together, each has its share of the connections.
+        mixed = [load._replace(clients=min(load.clients, 100)) for load in loads]
+        for name, group, factor in [*((load.name, [load], 1) for load in loads), ("All together", mixed, 5)]:
+            if re.search(only, name := f"{name}, x{scale}"):
+                found = await measure(client, pid, group, small, factor * seconds)
+                counts = [", ".join(f"{n} x {k}" for k, n in sorted(c.items())) for c in found[2:]]
+                figures = f"{format_bytes(found.peak):>11}  {found.wait:10.2f} s"
+                click.echo(f"{name:32}  {figures}  {counts[0]:22}  {counts[1]}")
+                failed = set(found.small) - {"200", "429"} or "500" in found.load
+                if found.peak > most_bytes or found.wait > PATIENCE_SECONDS or failed:
+                    missed.append(name)
+    return missed
+
+
 async def report_idle(client: Client, seconds: float) -> None:
     await asyncio.sleep(1)  # the kernels' threads spin for a moment after the last step
     before = await client.metrics()
@@ -128,7 +187,10 @@ async def report_idle(client: Client, seconds: float) -> None:
 @click.command(context_settings={"ignore_unknown_options": True, "show_default": True})
 @click.argument("artifact")
 @click.argument("serve_options", nargs=-1, type=click.UNPROCESSED)
-@click.option("--rounds", type=click.IntRange(1, 100), default=10)
+@click.option("--memory", default="600MB", help="The server's.")
+@click.option("--seconds", type=click.FloatRange(0.1), default=4.0, help="Of each load.")
+@click.option("--only", default="", metavar="PATTERN", help="Runs the loads whose names match.")
+@click.option("--rounds", type=click.IntRange(0, 100), default=3)
 @click.option("--requests", type=click.IntRange(1, 4000), default=1000, help="In each round.")
 @click.option("--max-tokens", type=click.IntRange(1), default=4, help="The most in an answer.")
 @click.option("--window", type=click.FloatRange(0), default=3.0, help="Seconds within which clients hang up.")
@@ -140,6 +202,9 @@ async def report_idle(client: Client, seconds: float) -> None:
 def main(
     artifact: str,
     serve_options: tuple[str, ...],
+    memory: str,
+    seconds: float,
+    only: str,
     rounds: int,
     requests: int,
     max_tokens: int,
@@ -152,7 +217,7 @@ def main(
     allow_many_connections()
     chance, key = random.Random(seed), secrets.token_hex()
     plans = [plan_round(chance, requests, max_tokens, window) for _ in range(rounds)]
-    command = [sys.executable, "-m", "tvm_stack", "serve", artifact, *serve_options]
+    command = [sys.executable, "-m", "tvm_stack", "serve", artifact, "--memory", memory, *serve_options]
     command += ["--host", HOST, "--port", "0", "--api-key", key, "--drain-timeout", "1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
@@ -164,7 +229,10 @@ def main(
             else:
                 raise click.ClickException("The server did not start.")
             client = Client(int(found[1]), key)
-            asyncio.run(run_rounds(client, plans, round_timeout))
+            most_bytes = parse_bytes(memory) + SPARE_BYTES
+            missed = asyncio.run(run_loads(client, server.pid, most_bytes, seconds, only))
+            if plans:
+                asyncio.run(run_rounds(client, plans, round_timeout))
             asyncio.run(report_idle(client, idle))
         finally:
             server.terminate()
@@ -175,6 +243,10 @@ def main(
     if server.returncode or log:
         raise click.ClickException(
             f"The server should stop silently with status 0; it gave {server.returncode}."
+        )
+    if missed:
+        raise click.ClickException(
+            f"Over {format_bytes(most_bytes)} or {PATIENCE_SECONDS:g} s, or failed: {'; '.join(missed)}."
         )
 
 

@@ -22,7 +22,8 @@ A, B, C, D = b"abcd"
 def logits_of(context):
     """Four letters and the end compete, so that repeats and banned words come up."""
     logits = np.full(KNOWN, -50, np.float32)
-    logits[[A, B, C, D, END]] = np.random.default_rng(list(context)).standard_normal(5) + [1, 1, 1, 1, 0.5]
+    logits[[A, B, C, D, END]] = np.random.default_rng(list(context)).standard_normal(5) + 1
+    logits[END] -= 0.5
     return logits - np.arange(KNOWN, dtype=np.float32) / 1000
 
 

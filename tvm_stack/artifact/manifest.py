@@ -191,10 +191,8 @@ class Rounding(msgspec.Struct, frozen=True):
             "layers with wider KV pages": len(self.wider_pages),
         }
         mends = ", ".join(f"{what}: {count}" for what, count in counts.items() if count)
-        return (
-            f"KL {self.loss:.2g} from the source"
-            + f" ({self.unmended_loss:.2g} unmended; {mends})" * bool(mends)
-        )
+        loss = f"KL {self.loss:.2g} from the source"
+        return f"{loss} ({self.unmended_loss:.2g} unmended; {mends})" if mends else loss
 
 
 class Rank(msgspec.Struct, frozen=True):

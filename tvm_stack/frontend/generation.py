@@ -159,7 +159,3 @@ def _end_ids(section: dict[str, Any], checkpoint: Path) -> list[int]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def generation_defaults(checkpoint: Path, vocab_size: int) -> dict[str, float]:
-    return generation_settings(checkpoint, vocab_size, ())[0]
