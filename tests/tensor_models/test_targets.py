@@ -14,6 +14,7 @@ from tests.dumps import passes_only_in
 from tests.emulator import hip
 from tests.emulator.process import emulate, scratch
 from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run, stored_ops
+from tests.tensor_models.running import outcomes
 from tests.vulkan.building import with_tools
 from tests.vulkan.lavapipe import on_lavapipe
 from tvm_stack.artifact.reader import read_any_manifest
@@ -38,7 +39,11 @@ class Both(nn.Module):
         text = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
         y = self.stem(image)
         y = y + self.pointwise(nn.functional.silu(self.depthwise(y)))
-        return {"text": text, "picture": y.mean((2, 3)), "count": mask.sum(1)}
+        return {
+            "text": text,
+            "picture": y.mean((2, 3)),
+            "count": mask.gather(1, mask.sum(1, keepdim=True) - 1),
+        }
 
 
 def batch(rows, tokens):
@@ -89,12 +94,15 @@ def test_a_gpu_target_is_added_without_the_source_and_matches(module, built, tar
     with with_tools(), passes_only_in():
         artifact = tvm_stack.build(built, target, output=tmp_path / "a", dump=tmp_path / "dump")
     kind, cases = target.partition("-")[0], [{name: x.numpy() for name, x in case.items()} for case in CASES]
+    cases = [cases[1] | {"mask": cases[1]["mask"] * factor} for factor in (0, 2)] + cases
     if kind == "vulkan":
-        results = on_lavapipe(run, artifact, cases, kind)
+        results = on_lavapipe(outcomes, artifact, cases, kind)
     else:
         hip.register_dump(scratch(), tmp_path / "dump")
-        results = emulate(resolve_target(target)[0], run, artifact, cases, kind)
-    for inputs, outputs in zip(CASES, results, strict=True):
+        results = emulate(resolve_target(target)[0], outcomes, artifact, cases, kind)
+    for index, error in zip((-1, 25), results, strict=False):
+        assert f"gather in the top module got the index {index}, which must be from 0 to 18" in error
+    for inputs, outputs in zip(CASES, results[2:], strict=True):
         assert_same(outputs, expected(module, inputs))
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.manifest import Source
-from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorSpec
+from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorSpec, ValueCheck
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -33,6 +33,7 @@ class TensorSource:
     examples: tuple[Tensors, ...] = ()  # valid inputs, where they are known
     folder: Path | None = None  # where a tokenizer and a sentence encoder's settings may lie
     conditions: tuple[Term, ...] = ()
-    indices: tuple[IndexRange, ...] = ()  # where none are given, the compiler looks for them
+    indices: tuple[IndexRange, ...] = ()
+    checks: tuple[ValueCheck, ...] = ()  # the tensor that each is about follows the outputs in the result
     rounds_to_half: bool = False  # the reference computes in 16-bit floats
     output_dtypes: tuple[str, ...] = ()  # if not the graph's own: it takes and gives bf16 as f32

@@ -11,7 +11,9 @@ import tvm_ffi
 from numpy.typing import NDArray
 from tvm.runtime.vm import VMInstrumentReturnKind
 
+from tvm_stack.artifact.conditions import evaluate
 from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.errors import RequestError
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import byte_size, format_bytes
 from tvm_stack.runtime.program import Program, kernel_name, loading
@@ -40,6 +42,7 @@ class TensorRunner:
             weights = load_weights(folder, manifest, library, program, threads)
         self.weights = tvm_ffi.Array(weights)
         self._constants = [self.weights, int(deterministic)]
+        self._info = manifest.tensors
         self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
         self._local = threading.local()
@@ -83,20 +86,41 @@ class TensorRunner:
             self._local.has_workers = True
         shapes = tuple(array.shape for array in inputs)
         if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
-            self._empty_pool()
+            self.empty_pool()
         self._shapes.add(shapes)
         # A library takes and gives bf16 as f32.
         arrays = [
             np.asarray(x, np.float32 if x.dtype.name == "bfloat16" else None, order="C") for x in inputs
         ]
         outputs = main(*(tvm.runtime.tensor(x, self._device) for x in arrays), *self._constants)
+        if self._info.checks:
+            outputs, count = list(outputs), len(self._dtypes)
+            self._check_values(shapes, outputs[count:])
+            del outputs[count:]
         return [x.numpy().astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes, strict=True)]
+
+    def _check_values(self, shapes: Sequence[Sequence[int]], extremes: Sequence[Any]) -> None:
+        """Each of the `extremes` is the largest of some computed values, and -1 less the smallest."""
+        pairs = (
+            zip(spec.shape, shape, strict=True) for spec, shape in zip(self._info.inputs, shapes, strict=True)
+        )
+        sizes = {name: size for axes in pairs for name, size in axes if isinstance(name, str)}
+        for check, found in zip(self._info.checks, extremes, strict=True):
+            high, flipped = found.numpy().tolist()
+            least, most = evaluate(check.least, sizes), evaluate(check.most, sizes)
+            if high > most or ~flipped < least:
+                value = f" {high if high > most else ~flipped}, which must be from {least} to {most}"
+                raise RequestError(
+                    f"The model cannot run on these inputs: {check.problem}{'' if check.flags else value}. "
+                    "Correct the inputs that this is computed from.",
+                    "inputs",
+                )
 
     def close(self) -> None:
         self._main, self.weights, self._constants = None, None, []
-        self._empty_pool()
+        self.empty_pool()
 
-    def _empty_pool(self) -> None:
+    def empty_pool(self) -> None:
         """It frees only buffers that no model is using."""
         self._shapes.clear()
         tvm.get_global_func("vm.builtin.memory_manager.clear")()

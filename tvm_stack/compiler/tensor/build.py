@@ -48,7 +48,7 @@ def build_tensor_artifact(
         with progress.stage(f"Importing {name}"):
             source = read()
             stack.enter_context(one_thread())  # only now is the source's framework loaded
-            info = describe_source(source)
+            source, info = describe_source(source)
         constants = Constants(options.matrices, options.vocabulary)
         how = Compiling(options.dump, progress, options.variants)
         graph, manifest = _write(source, info, constants, backends, folder, how)
@@ -60,7 +60,8 @@ def build_tensor_artifact(
                 checked = _check_at_f32(source, info, folder)
         if checked.case and not write_answers(folder, *checked.case):
             warnings.warn(f"{name} has no self-test, as its inputs and outputs are too large.", stacklevel=3)
-        info = replace(checked.info, encoder=export_encoder(source.folder, folder, checked.info))
+        encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
+        info = replace(checked.info, encoder=encoder)
         error = None if checked.error is None else float(f"{checked.error:.1e}")
         write_manifest(folder, replace(manifest, tensors=info, check_error=error))
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tvm_stack.artifact.conditions import names_in
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.compiler.tensor.examples import Examples
-from tvm_stack.errors import UnsupportedModelError, first_line
+from tvm_stack.errors import RequestError, UnsupportedModelError, first_line
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
 from tvm_stack.selftest.tensor_answers import difference
 
@@ -128,7 +128,9 @@ def _rows_are_independent(
     name = str(shapes[0][0])
     if any(name in str(size) for shape in shapes for size in shape[1:] if size == name or size not in sizes):
         return False
-    if info.dimension(name).least > 1 or any(name in names_in(condition) for condition in info.conditions):
+    # An index whose range grows with the batch could reach the rows of another request.
+    terms = [*info.conditions, *(end for check in info.checks for end in (check.least, check.most))]
+    if info.dimension(name).least > 1 or any(name in names_in(term) for term in terms):
         return False
     if (count := min(info.dimension(name).most or 4, 4)) < 2:
         return False
@@ -136,7 +138,10 @@ def _rows_are_independent(
     if not checker.expected(inputs):  # such values may not be safe to run on
         return False
     together = checker.run(inputs)
-    apart = [checker.run({key: x[row : row + 1] for key, x in inputs.items()}) for row in range(count)]
+    try:
+        apart = [checker.run({key: x[row : row + 1] for key, x in inputs.items()}) for row in range(count)]
+    except RequestError:
+        return False
     # On a processor a row's bits do not depend on its batch, but for the order of a few sums.
     return all(
         difference(np.concatenate([part[key] for part in apart]), x) < 1e-5 for key, x in together.items()

@@ -10,6 +10,7 @@ from tvm_stack.artifact.manifest import Library, VariantLevel
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.library import export_library, store_runtime
 from tvm_stack.compiler.pipeline import PassRunner, vm_passes
+from tvm_stack.compiler.tensor.buffers import run_buffers
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.pipeline import target_passes
 from tvm_stack.compiler.variants import VariantSet
@@ -33,7 +34,9 @@ class TensorLibrary:
         self._passes = PassRunner(dump and dump / profile.name)
         self._lowering = TensorLowering(backend.templates, tuned.templates)
         with backend.target:
-            self._module = self._passes.run(graph, [*target_passes(backend, self._lowering), *vm_passes()])
+            planned = self._passes.run(graph, target_passes(backend, self._lowering))
+            self._module = self._passes.run(planned, vm_passes())
+        self._buffers = run_buffers(planned)
         self._variants = VariantSet(profile, backend, self._lowering.kernels, tuned, level)
 
     def compile(self, folder: Path) -> Library:
@@ -58,4 +61,5 @@ class TensorLibrary:
             runtime=store_runtime(backend, folder),
             switches_order=True,
             variants=self._variants.compile(folder),
+            buffers=self._buffers,
         )

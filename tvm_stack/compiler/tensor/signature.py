@@ -8,38 +8,41 @@ import tvm_ffi
 from tvm import relax
 
 from tvm_stack.artifact.conditions import Term, describe
-from tvm_stack.artifact.tensors import IndexRange, TensorInfo, TensorSpec
+from tvm_stack.artifact.tensors import TensorInfo, TensorSpec
 from tvm_stack.compiler.calls import shape_of
 from tvm_stack.compiler.tensor.conditions import tidied
 from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
-from tvm_stack.compiler.tensor.sizes import Size, as_term, equal, product
+from tvm_stack.compiler.tensor.ranges import settle_checks
+from tvm_stack.compiler.tensor.sizes import Size, as_term, bounded_analyzer, equal, product
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.tensor_source import TensorSource
 
-_KEEP_VALUES = {"reshape", "astype", "expand_dims", "squeeze", "flatten", "permute_dims", "broadcast_to"}
 
-
-def describe_source(source: TensorSource) -> TensorInfo:
+def describe_source(source: TensorSource) -> tuple[TensorSource, TensorInfo]:
+    """Also gives the source as it is to be compiled, with its checks settled."""
     main = source.module["main"]
     bindings = [binding for block in main.body.blocks for binding in block.bindings]
     tensors = [b.var for b in bindings if isinstance(b.var.ty, relax.TensorType)]
     if any(isinstance(b, relax.MatchCast) for b in bindings) or any(x.ty.shape is None for x in tensors):
         raise UnsupportedModelError(f"{source.name} cannot be compiled: a tensor's shape depends on values.")
+    source = settle_checks(source)
+    main = source.module["main"]
     graph, sizes = TensorGraph(main), []
     tvm_ffi.structural_walk(main, (tvm.ir.Constant, lambda x: sizes.append(_elements(x))))
-    kinds = graph.result.ty.fields
+    kinds = list(graph.result.ty.fields)[: len(source.outputs)]
     dtypes = source.output_dtypes or [str(kind.dtype.dtype) for kind in kinds]
     outputs = [
         TensorSpec(name, dtype, tuple(map(_shown, kind.shape.values)))
         for name, dtype, kind in zip(source.outputs, dtypes, kinds, strict=True)
     ]
-    return TensorInfo(
+    return source, TensorInfo(
         source.model_type,
         sum(sizes),
         source.inputs,
         tuple(outputs),
         source.dimensions,
-        indices=source.indices or _index_ranges(graph, source),
+        indices=source.indices,
+        checks=source.checks,
         conditions=tidied([*source.conditions, *_conditions(graph, source)], source.dimensions),
     )
 
@@ -59,12 +62,7 @@ def _shown(size: Size) -> int | str:
 
 def _conditions(graph: TensorGraph, source: TensorSource) -> list[Term]:
     """Kernels trust that no size is negative, and views that a reshape keeps the number of elements."""
-    analyzer, found = tvm.sym.Analyzer(), []
-    variables = {str(s.name): s for x in graph.params for s in shape_of(x) if tvm.ir.is_prim_var(s)}
-    for dimension in source.dimensions:
-        if dimension.name in variables:
-            bound = tvm.sym.ConstIntBound(dimension.least, dimension.most or 2**31)
-            analyzer.update(variables[dimension.name], bound)
+    analyzer, found = bounded_analyzer(graph.params, source.dimensions), []
     seen: set[str] = set()
     for var in graph.order:
         if not isinstance(var.ty, relax.TensorType):
@@ -79,18 +77,3 @@ def _conditions(graph: TensorGraph, source: TensorSource) -> list[Term]:
                 if not equal(before, after):
                     found.append(Term("==", as_term(before), as_term(after)))
     return found
-
-
-def _index_ranges(graph: TensorGraph, source: TensorSource) -> tuple[IndexRange, ...]:
-    """Inputs that go straight into a table."""
-    rows: dict[str, int] = {}
-    for var in graph.order:
-        if not (args := graph.match(var, "take")) or (axis := graph.attrs(var).axis) is None:
-            continue
-        (table, indices), size = args, shape_of(args[0])[axis]
-        while graph.name(indices) in _KEEP_VALUES:
-            indices = graph.args(indices)[0]
-        for spec, param in zip(source.inputs, graph.params, strict=True):
-            if param.same_as(indices) and "int" in spec.dtype and graph.is_constant(table):
-                rows[spec.name] = min(size, rows.get(spec.name, size))
-    return tuple(IndexRange(name, 0, count - 1) for name, count in rows.items())

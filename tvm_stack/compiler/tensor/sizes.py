@@ -2,13 +2,14 @@
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
-from tvm import tirx
+from tvm import relax, tirx
 
 from tvm_stack.artifact.conditions import Term
+from tvm_stack.artifact.tensors import Dimension
 
 Size = Any  # an int, or an expression of the model's dimensions
 
@@ -43,6 +44,17 @@ def is_static(*sizes: Size) -> bool:
     return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
+def bounded_analyzer(inputs: Sequence[relax.Var], dimensions: Sequence[Dimension]) -> Any:
+    """One that knows the range of each dimension of these inputs."""
+    analyzer = tvm.sym.Analyzer()
+    variables = {str(s.name): s for x in inputs for s in x.ty.shape.values if tvm.ir.is_prim_var(s)}
+    for dimension in dimensions:
+        if dimension.name in variables:
+            bound = tvm.sym.ConstIntBound(dimension.least, dimension.most or 2**31)
+            analyzer.update(variables[dimension.name], bound)
+    return analyzer
+
+
 def as_term(size: Size) -> int | str | Term:
     if isinstance(size, int | tirx.IntImm):
         return int(size)
@@ -54,6 +66,9 @@ def as_term(size: Size) -> int | str | Term:
     if kind == "FloorMod":
         a, b = as_term(size.a), as_term(size.b)
         return Term("-", a, Term("*", b, Term("//", a, b)))
+    if kind == "Div":  # toward zero, by a positive size
+        a, b = as_term(size.a), as_term(size.b)
+        return Term("-", *(Term("//", Term("max", x, 0), b) for x in (a, Term("-", 0, a))))
     if kind not in _OPERATORS:
         raise ValueError(f"the size {size} is no formula of integers")
     return Term(_OPERATORS[kind], as_term(size.a), as_term(size.b))

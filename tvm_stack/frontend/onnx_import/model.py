@@ -66,6 +66,7 @@ def import_onnx(path: Path) -> TensorSource:
         folder=path.parent if (path.parent / "tokenizer.json").is_file() else folder,
         conditions=tuple(graph.dimensions.conditions),
         indices=tuple(IndexRange(name, *limits) for name, limits in graph.index_ranges.items()),
+        checks=tuple(check for check, _ in graph.checks),
     )
 
 
@@ -147,7 +148,7 @@ def _build_main(
             values[spec.name] = _input_value(graph, spec, parameter)
         results = _results(file, walker.outputs(values), refusals)
         refusals.raise_any(str(file.path))
-        result = builder.emit_output(relax.Tuple(list(results.values())))
+        result = builder.emit_output(relax.Tuple([*results.values(), *(x for _, x in graph.checks)]))
     finally:  # the builder's own context managers leave the block open on an error, and TVM then warns
         block = builder._end_block()
     body = builder.normalize(relax.SeqExpr([block], result))

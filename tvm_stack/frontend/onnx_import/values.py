@@ -11,6 +11,7 @@ import tvm
 from numpy.typing import DTypeLike, NDArray
 from tvm import relax
 
+from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.frontend.onnx_import import sizes
 from tvm_stack.frontend.onnx_import.dimensions import Dimensions
 from tvm_stack.frontend.onnx_import.refusals import Refused
@@ -40,6 +41,8 @@ class Graph:
     dimensions: Dimensions
     stated: Mapping[str, Sequence[int | str | None]]  # the shapes that the file gives its inputs and outputs
     index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # of inputs that select rows
+    checks: list[tuple[ValueCheck, relax.Expr]] = field(default_factory=list)  # and what each is about
+    place: str = ""  # the node that is being converted, as an error names it
     # For the check: inputs that must hold one value, which may depend on the dimensions.
     example_values: dict[str, Dim] = field(default_factory=dict)
     single: set[str] = field(default_factory=set)  # and dimensions that must be 1
@@ -159,6 +162,27 @@ def span_of(x: Value) -> Span | None:
     if x.array is not None and x.array.size == 1 and x.dtype.kind in "iu":
         return x.array.item(), x.array.item()
     return (0, 1) if x.dtype.kind == "b" else x.span
+
+
+def require_within(x: Value, least: Dim, most: Dim, what: str) -> None:
+    """Has a run refuse other values. `what` is one of them in words, such as "index"."""
+    span = span_of(x)
+    if 0 in x.shape or (span and sizes.at_most(least, span[0]) and sizes.at_most(span[1], most)):
+        return
+    if x.view_of and isinstance(least, int) and isinstance(most, int):
+        low, high = graph().index_ranges.get(x.view_of, (least, most))
+        graph().index_ranges[x.view_of] = max(low, least), min(high, most)
+    else:
+        check = ValueCheck(f"{graph().place} got the {what}", sizes.as_term(least), sizes.as_term(most))
+        graph().checks.append((check, x.expr))
+
+
+def forbid(faults: Value, problem: str) -> None:
+    """Has a run fail where any of these bools is true. `problem` follows the node's name in the error."""
+    if faults.constant is None:
+        graph().checks.append((ValueCheck(f"{graph().place} {problem}", 0, 0, flags=True), faults.expr))
+    elif faults.constant.any():
+        raise Refused(f"it {problem}")
 
 
 def _sizes_tensor(array: Array, dtype: str) -> relax.Expr:

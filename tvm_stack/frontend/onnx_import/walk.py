@@ -22,7 +22,7 @@ from tvm_stack.frontend.onnx_import.protos import (
 )
 from tvm_stack.frontend.onnx_import.refusals import NEVER_FOLDED, REASONS, Refusals, Refused
 from tvm_stack.frontend.onnx_import.standard import definition, evaluate, schema_of
-from tvm_stack.frontend.onnx_import.values import Value, known
+from tvm_stack.frontend.onnx_import.values import Value, graph, known
 
 NEWEST_OPSET = 29  # that the converters were written against
 _DEEPEST = 48  # functions and subgraphs within each other
@@ -168,6 +168,7 @@ class Walker:
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
         run = functools.partial(self._subgraph, scope)
         node = Node(proto, scope.opsets.get(domain_of(proto), 1), inputs, attributes, wanted, run)
+        graph().place = " in ".join(_blame(proto, scope))
         converted = CONVERTERS[domain_of(proto), proto.op_type](node)
         results = [converted] if isinstance(converted, Value) else list(converted)
         for name in attributes.keys() - node.read - {"consumed_inputs"}:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import fx
 from tvm import relax
 
+from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.compiler.calls import shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph, constant
-from tvm_stack.compiler.tensor.sizes import Size, is_one
+from tvm_stack.compiler.tensor.sizes import Size, as_term, is_one, simplified
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.torch_import.dimensions import Dimensions, expression_of
 
@@ -29,6 +30,9 @@ _FLOAT_FUNCTIONS: dict[str, Any] = {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), relax.op.divide),
     **dict.fromkeys(("Pow", "FloatPow"), relax.op.power),
 }
+_LOGIC = {"And": relax.op.logical_and, "Or": relax.op.logical_or}
+_RELATIONS = {"==": relax.op.equal, "!=": relax.op.not_equal, "<": relax.op.less, "<=": relax.op.less_equal}
+_RELATIONS |= {">": relax.op.greater, ">=": relax.op.greater_equal}
 
 
 def converts(*names: str) -> Callable[[Converter], Converter]:
@@ -64,6 +68,22 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
 class Context:
     def __init__(self, graph: TensorGraph, dimensions: Dimensions, node: fx.Node) -> None:
         self.graph, self.emit, self.dimensions, self.node = graph, graph.emit, dimensions, node
+        self.checks: list[tuple[ValueCheck, relax.Expr]] = []  # and what each is about
+
+    @property
+    def origin(self) -> str:
+        """The op that this one is, or is a part of, such as index_add."""
+        return str(self.node.meta.get("original_aten") or self.node.target).split(".")[1]
+
+    def require_indices(self, indices: relax.Expr, size: Size, wraps: bool = False) -> None:
+        """Has a run fail on an index outside an axis. With `wraps`, a negative one counts from the end."""
+        least, most = as_term(simplified(0 - size)) if wraps else 0, as_term(simplified(size - 1))
+        problem = f"{self.origin} in {module_of(self.node)} got the index"
+        self.checks.append((ValueCheck(problem, least, most), indices))
+
+    def forbid(self, faults: relax.Expr, problem: str) -> None:
+        """Has a run fail where any of these bools is true. `problem` follows the module's name."""
+        self.checks.append((ValueCheck(f"{module_of(self.node)} {problem}", 0, 0, flags=True), faults))
 
     @property
     def result(self) -> torch.Tensor:
@@ -123,9 +143,27 @@ class Context:
             return constant(np.int64(size))
         return self.graph.reshape(self.emit(relax.op.arange(size, size + 1, 1, "int64")), [])
 
+    def truth(self, claim: Any) -> relax.Expr:
+        """A SymPy claim about sizes and the results of `.item()`, as a bool tensor."""
+        if claim in self.dimensions.items:
+            return self.graph.cast(self._number(claim), "bool")
+        if (kind := type(claim).__name__) in _LOGIC:
+            parts = [self.truth(arg) for arg in claim.args]
+            return self.emit(functools.reduce(_LOGIC[kind], parts))
+        if not claim.is_Relational:
+            raise UnsupportedModelError(f"it asserts {claim}")
+        dtype = "int64" if all(side.is_integer for side in claim.args) else "float32"
+        return self.emit(
+            _RELATIONS[claim.rel_op](*(self.graph.cast(self._number(x), dtype) for x in claim.args))
+        )
+
     def _number(self, value: Any) -> relax.Expr:
         if value in self.dimensions.items:
             return self.graph.reshape(self.dimensions.items[value], [])
+        if value.is_integer and value.free_symbols & self.dimensions.items.keys():
+            if (kind := type(value).__name__) in ("Add", "Mul"):
+                parts = [self.graph.cast(self._number(arg), "int64") for arg in value.args]
+                return self.emit(functools.reduce(_FLOAT_FUNCTIONS[kind], parts))
         if value.is_integer:
             return self.integer(self.dimensions.size(value))
         if value.is_Number:
@@ -146,6 +184,11 @@ class Context:
 def name_of(node: fx.Node) -> str:
     """Such as add.Tensor."""
     return "getitem" if node.target is operator.getitem else str(node.target).removeprefix("aten.")
+
+
+def module_of(node: fx.Node) -> str:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0] if stack else "") or "the top module"
 
 
 def converter_of(node: fx.Node) -> Converter | None:

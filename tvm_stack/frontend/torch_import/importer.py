@@ -9,14 +9,23 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 from tvm import relax
 
+from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.compiler.calls import shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph, constant
 from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.torch_import import layers, movement, pointwise, reductions  # noqa: F401  (converters)
-from tvm_stack.frontend.torch_import.context import Context, converter_of, dtype_name, name_of, to_numpy
+from tvm_stack.frontend.torch_import.context import (
+    Context,
+    converter_of,
+    dtype_name,
+    module_of,
+    name_of,
+    to_numpy,
+)
 from tvm_stack.frontend.torch_import.dimensions import Dimensions, expression_of
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_ASSERTIONS = ("_assert_scalar", "_assert_async")
 _LARGEST_FOLDED = 1 << 16  # elements, for a constant that is larger than what it is made from
 
 
@@ -29,9 +38,10 @@ class Importer:
             self._values[node] = relax.Var(node.name, kind)
         self._graph = TensorGraph.empty(list(self._values.values()))
         self._constants: dict[int, relax.Expr] = {}
+        self._checks: list[tuple[ValueCheck, relax.Expr]] = []
 
-    def run(self) -> tuple[tvm.IRModule, list[int]]:
-        """The module, and which of the program's outputs are tensors and so are its results."""
+    def run(self) -> tuple[tvm.IRModule, list[int], tuple[ValueCheck, ...]]:
+        """The module, which of the program's outputs are tensors and so are its results, and its checks."""
         signature, nodes = self._program.graph_signature, list(self._program.graph.nodes)
         if changed := [str(s.target) for s in signature.output_specs if s.kind != OutputKind.USER_OUTPUT]:
             raise UnsupportedModelError(f"it changes {', '.join(changed[:3])} in place")
@@ -51,14 +61,14 @@ class Importer:
         problems: dict[str, list[str]] = {}
         for node in _needed(nodes, list(outputs.values())):
             if problem := self._visit(node):
-                stack = list(node.meta.get("nn_module_stack", {}).values())
-                problems.setdefault(problem, []).append((stack[-1][0] if stack else "") or "the top module")
+                problems.setdefault(problem, []).append(module_of(node))
         if problems:
             listed = (f"{op} in {', '.join(list(dict.fromkeys(at))[:3])}" for op, at in problems.items())
             raise UnsupportedModelError(f"it uses ops that cannot be imported: {'; '.join(listed)}")
-        result = relax.Tuple([self._in_relax(self._values[node]) for node in outputs.values()])
+        result = [self._in_relax(self._values[node]) for node in outputs.values()]
+        result = relax.Tuple([*result, *(x for _, x in self._checks)])
         main = self._graph.function(result=result).with_attr("global_symbol", "main")
-        return tvm.IRModule({"main": main}), list(outputs)
+        return tvm.IRModule({"main": main}), list(outputs), tuple(check for check, _ in self._checks)
 
     def _visit(self, node: fx.Node) -> str | None:
         """Gives the node a value if it can, and otherwise may say why. It goes on, so as to list every op."""
@@ -68,11 +78,8 @@ class Importer:
             if name.split(".")[0] in ("item", "_local_scalar_dense"):  # usable as an operand, never as a size
                 self._dimensions.items[described.node.expr] = self._in_relax(self._values.get(node.args[0]))
             return None
-        if name.startswith("_assert_scalar"):
-            claim = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else node.args[0]
-            if not any(str(symbol).startswith("u") for symbol in expression_of(claim).free_symbols):
-                self._dimensions.require(claim)
-            return None
+        if name.startswith(_ASSERTIONS):
+            return self._assert(node)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not converter_of(node):
             return f"{name} (random)"
         known = all(source in self._values for source in node.all_input_nodes)
@@ -95,6 +102,33 @@ class Importer:
         finally:
             if node not in self._values and (stand_in := self._stand_in(described)) is not None:
                 self._values[node] = stand_in
+        return None
+
+    def _assert(self, node: fx.Node) -> str | None:
+        """One about sizes becomes a condition, and one about values is checked by each run."""
+        context, claim = Context(self._graph, self._dimensions, node), node.args[0]
+        if name_of(node).startswith("_assert_async"):
+            if not isinstance(claim, fx.Node) or claim not in self._values:  # an op before it was refused
+                return None
+            holds = self._graph.cast(self._in_relax(self._values[claim]), "bool")
+        else:
+            claim = expression_of(claim.meta["val"] if isinstance(claim, fx.Node) else claim)
+            of_values = {symbol for symbol in claim.free_symbols if str(symbol).startswith(("u", "zu"))}
+            if not of_values:
+                self._dimensions.require(claim)
+            items = {
+                symbol
+                for item, x in self._dimensions.items.items()
+                if x is not None
+                for symbol in item.free_symbols
+            }
+            if not of_values or of_values - items:  # or about the size of a result that nothing reads
+                return None
+            holds = context.truth(claim)
+        if not (self._graph.is_constant(holds) and self._graph.array(holds).all()):
+            words = str(node.args[1]).partition("\n")[0].rstrip(".") if len(node.args) > 1 else "no message"
+            context.forbid(self._graph.emit(relax.op.logical_not(holds)), f"fails its assertion ({words})")
+        self._checks += context.checks
         return None
 
     def _stand_in(self, described: Any) -> Any:
@@ -127,6 +161,7 @@ class Importer:
         results = converter(
             context, *fx.node.map_arg(given, lambda source: self._in_relax(self._values[source]))
         )
+        self._checks += context.checks
         if isinstance(results, list):
             return [
                 self._conform(x, described) for x, described in zip(results, node.meta["val"], strict=False)
@@ -157,8 +192,8 @@ class Importer:
 
 
 def _needed(nodes: list[fx.Node], outputs: list[fx.Node]) -> list[fx.Node]:
-    """The calls that the outputs depend on, and assertions about sizes. A size needs no tensor computed."""
-    live = {*outputs, *(node for node in nodes if name_of(node).startswith("_assert_scalar"))}
+    """The calls that the outputs depend on, and assertions. A size needs no tensor computed."""
+    live = {*outputs, *(node for node in nodes if name_of(node).startswith(_ASSERTIONS))}
     for node in reversed(nodes):
         if node in live and not name_of(node).startswith("sym_size"):
             live.update(node.all_input_nodes)

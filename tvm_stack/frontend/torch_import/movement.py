@@ -12,6 +12,17 @@ from tvm_stack.compiler.tensor.graph import dtype_of
 from tvm_stack.compiler.tensor.sizes import Size, equal, product, simplified
 from tvm_stack.frontend.torch_import.context import Context, converts
 
+# Ops that torch writes as an indexing, whose indices it keeps in range itself.
+_OWN_INDICES = (
+    "_unsafe_index",
+    "upsample",
+    "_upsample",
+    "reflection_pad",
+    "replication_pad",
+    "grid_sampler",
+    "max_unpool",
+)
+
 
 @converts("squeeze", "unsqueeze")
 def _regroup(c: Context, x: relax.Expr, *_: object) -> relax.Expr:
@@ -152,21 +163,26 @@ def _select_scatter(c: Context, x: relax.Expr, part: relax.Expr, axis: int, inde
 
 @converts("embedding")
 def _embedding(c: Context, table: relax.Expr, indices: relax.Expr, *_: object) -> relax.Expr:
+    c.require_indices(indices, shape_of(table)[0])
     return c.emit(op.take(table, indices, 0))
 
 
 @converts("index_select")
 def _index_select(c: Context, x: relax.Expr, axis: int, indices: relax.Expr) -> relax.Expr:
+    if c.origin != "roll":
+        c.require_indices(indices, shape_of(x)[axis])
     return c.emit(op.take(x, indices, axis % x.ty.ndim))
 
 
 @converts("gather")
 def _gather(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, *_: object) -> relax.Expr:
+    c.require_indices(indices, shape_of(x)[axis])
     return c.emit(op.gather_elements(x, indices, axis % x.ty.ndim))
 
 
 @converts("scatter.src", "scatter.value", "scatter_add")
 def _scatter(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, values: Any) -> relax.Expr:
+    c.require_indices(indices, shape_of(x)[axis])
     values = c.tensor(values)
     for other, size in enumerate(shape_of(indices) if values.ty.ndim else []):
         values = cut(c, values, other, 0, size)
@@ -192,12 +208,10 @@ def _flatten_indexed(
     flat, zero = None, c.integer(0)
     for axis in axes:
         index, size = c.tensor(indices[axis], "int64"), c.integer(shape[axis])
+        if not c.origin.startswith(_OWN_INDICES):
+            c.require_indices(index, shape[axis], wraps=c.origin not in ("index_add", "index_copy"))
         index = c.emit(op.where(op.less(index, zero), op.add(index, size), index))
-        if flat is not None:  # an index outside its own axis must not land in another row
-            inside = c.emit(op.logical_and(op.greater_equal(index, zero), op.less(index, size)))
-            joined = c.apply(op.add, c.emit(op.multiply(flat, size)), index)
-            index = c.apply(op.where, inside, joined, c.integer(-1))
-        flat = index
+        flat = index if flat is None else c.apply(op.add, c.emit(op.multiply(flat, size)), index)
     order = [*others[:place], *axes, *others[place:]]
     sizes = [shape[axis] for axis in others]
     sizes.insert(place, product(shape[axis] for axis in axes))

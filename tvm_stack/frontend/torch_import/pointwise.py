@@ -38,7 +38,17 @@ _COMPARISONS |= {"gt": op.greater, "ge": op.greater_equal}
 
 def _arithmetic(name: str, c: Context, *args: Any) -> relax.Expr:
     function = _ON_BOOLS.get(name, _ARITHMETIC[name]) if c.dtype == "bool" else _ARITHMETIC[name]
-    return c.apply(function, *map(c.tensor, args))
+    operands = [c.tensor(arg) for arg in args]
+    if name in ("remainder", "fmod"):
+        operands[1] = _divisor(c, operands[1])
+    return c.apply(function, *operands)
+
+
+def _divisor(c: Context, x: Any) -> relax.Expr:
+    x = c.tensor(x)
+    if "float" not in c.dtype and not (c.graph.is_constant(x) and c.graph.array(x).all()):
+        c.forbid(c.emit(op.equal(x, c.tensor(0))), "divides an integer by zero")
+    return x
 
 
 def _compare(function: Callable[..., Any], c: Context, a: Any, b: Any) -> relax.Expr:
@@ -77,8 +87,8 @@ def _add(c: Context, a: Any, b: Any, alpha: Any = 1) -> relax.Expr:
 @converts("div")
 def _divide(c: Context, a: Any, b: Any, rounding: str | None = None) -> relax.Expr:
     if rounding == "floor":
-        return c.apply(op.floor_divide, c.tensor(a), c.tensor(b))
-    quotient = c.apply(op.divide, c.tensor(a), c.tensor(b))  # of integers, it is truncated
+        return c.apply(op.floor_divide, c.tensor(a), _divisor(c, b))
+    quotient = c.apply(op.divide, c.tensor(a), _divisor(c, b))  # of integers, it is truncated
     return c.emit(op.trunc(quotient)) if rounding and "float" in c.dtype else quotient
 
 

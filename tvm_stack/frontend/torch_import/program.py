@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -80,7 +81,7 @@ def _import(
     }
     inputs = {key: arguments[place][1] for key, place in places.items()}
     dimensions = Dimensions(core, inputs, shared_batch)
-    graph, kept = Importer(core, inputs, dimensions).run()
+    graph, kept, checks = Importer(core, inputs, dimensions).run()
     names = list(_output_names(program.call_spec.out_spec))
     outputs = {names[index]: index for index in kept}
 
@@ -116,6 +117,7 @@ def _import(
         reference,
         examples=({key: to_numpy(given[place]) for key, place in places.items()},) if real else (),
         conditions=tuple(dimensions.conditions),
+        checks=checks,
         output_dtypes=tuple(outer_dtype(results[index].meta["val"].dtype) for index in kept),
         rounds_to_half=bool(dtypes & {torch.float16, torch.bfloat16}),
     )
@@ -140,7 +142,16 @@ def _name(size: Any) -> int | str:
 def _decompositions() -> dict[Any, Any]:
     table = torch.export.default_decompositions().materialize()
     table |= torch._decomp.get_decompositions([getattr(torch.ops.aten, name) for name in _OPENED])
+    for op in (torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default):
+        table[op] = functools.partial(_unpool, table[op])
     return {op: rule for op, rule in table.items() if str(op).split(".")[1] not in _KEPT}
+
+
+def _unpool(rule: Callable[..., Any], x: Any, indices: Any, size: list[Any], *rest: Any) -> Any:
+    """Torch's rule would let an index that is out of range land in another channel."""
+    inside = (indices >= 0) & (indices < math.prod(size))
+    torch._assert_async(inside.all(), "an index of max_unpool lies outside its output")
+    return rule(x, indices, size, *rest)
 
 
 def _output_names(tree: Any, path: tuple[str, ...] = ()) -> Iterator[str]:

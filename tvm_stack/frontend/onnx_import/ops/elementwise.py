@@ -9,7 +9,7 @@ from tvm_stack.frontend.onnx_import import arrays
 from tvm_stack.frontend.onnx_import.arithmetic import add, apply, cast, divide, multiply, subtract, where
 from tvm_stack.frontend.onnx_import.node import MICROSOFT, Node, converts, numpy_type
 from tvm_stack.frontend.onnx_import.refusals import Refused
-from tvm_stack.frontend.onnx_import.values import Value, emit, known
+from tvm_stack.frontend.onnx_import.values import Value, emit, forbid, known
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Round Sigmoid Sign Sin"
@@ -57,7 +57,17 @@ def _operands(node: Node) -> tuple[Value, Value]:
 
 @converts(*_BINARY)
 def _binary(node: Node) -> Value:
-    return apply(_BINARY[node.op], *_operands(node))
+    a, b = _operands(node)
+    if node.op == "Div":
+        _forbid_zero(a, b)
+    return apply(_BINARY[node.op], a, b)
+
+
+def _forbid_zero(dividend: Value, divisor: Value) -> None:
+    """Where a size divides a size, the dimensions' own ranges keep it from zero."""
+    of_sizes = dividend.array is not None and divisor.array is not None and divisor.constant is None
+    if not divisor.is_float and not of_sizes:
+        forbid(apply("equal", divisor, 0), "divides an integer by zero")
 
 
 @converts(*_VARIADIC)
@@ -69,6 +79,7 @@ def _variadic(node: Node) -> Value:
 @converts("Mod")
 def _remainder(node: Node) -> Value:
     a, b = node[0], node[1]
+    _forbid_zero(a, b)
     if node.attribute("fmod", 0):
         return apply("mod", a, b)
     if not a.is_float:

@@ -15,11 +15,11 @@ from tvm_stack.frontend.onnx_import.ops.attention import (
     rotate,
     swap_heads,
 )
-from tvm_stack.frontend.onnx_import.ops.indexing import gather, limit_input, take_along
+from tvm_stack.frontend.onnx_import.ops.indexing import gather, take_along
 from tvm_stack.frontend.onnx_import.ops.shapes import pad
 from tvm_stack.frontend.onnx_import.refusals import Refused
 from tvm_stack.frontend.onnx_import.sizes import Dim
-from tvm_stack.frontend.onnx_import.values import Value, graph, known, require_at_most, static
+from tvm_stack.frontend.onnx_import.values import Value, graph, known, require_at_most, require_within, static
 
 
 def _padding(mask: Value, batch: Dim, keys: Dim) -> Value:
@@ -88,9 +88,10 @@ def _cache_length(node: Node, stored: Dim, new: Dim) -> tuple[Dim, Dim]:
         past, present = map(graph().stated.get, (node.proto.input[3], [*node.proto.output, ""][1]))
         most = stored if past and present and past[2] is not None and past[2] == present[2] else stored + new
         require_at_most(new, most)
-    if isinstance(most, int):
-        limit_input(lengths, 0, most - 1)
-        limit_input(total, 1, most)
+    room = most if isinstance(most, int) else sizes.maximum(most, stored)
+    require_within(lengths, 0, room - 1, "length less one")
+    if total.array is None:
+        require_within(total, 1, room, "total length")
     for value, example in ((lengths, most - 1), (total, most)):
         # Where it is not an input, it is the sum of a mask.
         graph().example_values |= (

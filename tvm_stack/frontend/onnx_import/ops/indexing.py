@@ -23,26 +23,18 @@ from tvm_stack.frontend.onnx_import.values import (
     Array,
     Value,
     emit,
-    graph,
     known,
     require_at_most,
+    require_within,
     span_of,
     static,
 )
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-_OUTSIDE = 1 << 40  # of any axis, also once it is joined with others
-
-
-def limit_input(x: Value, least: int, most: int) -> None:
-    """Has a run refuse other values, where `x` is an input."""
-    if x.view_of:
-        low, high = graph().index_ranges.get(x.view_of, (least, most))
-        graph().index_ranges[x.view_of] = max(low, least), min(high, most)
 
 
 def safe_indices(indices: Value, size: Dim) -> Value:
-    """Negative ones wrap. Those that follow from sizes limit the sizes; other bad ones give NaN."""
+    """Negative ones wrap. Those that follow from sizes limit the sizes; other bad ones fail the run."""
     indices = cast(indices, "int64")
     if 0 in indices.shape:
         return indices
@@ -53,10 +45,8 @@ def safe_indices(indices: Value, size: Dim) -> Value:
             raise Refused(f"its indices run from {span[0]} to {span[1]}, outside an axis of {size}")
         require_at_most(span[1], size - 1)
         require_at_most(-size, span[0])
-    elif not (span and at_most(-size, span[0]) and at_most(span[1], size - 1)):
-        if isinstance(size, int):
-            limit_input(indices, -size, size - 1)
-        indices = where(apply("equal", indices, clip(indices, -size, size - 1)), indices, _OUTSIDE)
+    else:
+        require_within(indices, -size, size - 1, "index")
     if span and at_most(0, span[0]):
         return indices
     return where(apply("less", indices, 0), add(indices, size), indices)
@@ -164,8 +154,8 @@ def _tensor_scatter(node: Node) -> Value:
     offsets = subtract(arrays.along(arange(size), axis, cache.rank), starts)
     if node.attribute("mode", "linear") == "circular":
         offsets = apply("floor_mod", offsets, size)
-    elif isinstance(size, int) and isinstance(count, int):
-        limit_input(starts, 0, size - count)
+    else:
+        require_within(starts, 0, size - count, "write index")
     inside = clip(offsets, 0, count - 1)
     chosen = take_along(update, arrays.broadcast_to(inside, cache.shape), axis)
     return where(apply("equal", inside, offsets), chosen, cache)
@@ -188,8 +178,7 @@ def _one_hot(node: Node) -> Value:
 @converts("ReverseSequence")
 def _reverse_sequence(node: Node) -> Value:
     x, time = node[0], node.attribute("time_axis", 0)
-    if isinstance(size := x.shape[time], int):
-        limit_input(node[1], 0, size)
+    require_within(node[1], 0, size := x.shape[time], "length")
     lengths = arrays.along(clip(node[1], 0, size), node.attribute("batch_axis", 1), x.rank)
     steps = arrays.along(arange(size), time, x.rank)
     places = where(apply("less", steps, lengths), subtract(subtract(lengths, 1), steps), steps)

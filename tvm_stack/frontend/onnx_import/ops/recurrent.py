@@ -8,7 +8,7 @@ from tvm_stack.frontend.onnx_import.arithmetic import add, apply, clip, matmul, 
 from tvm_stack.frontend.onnx_import.node import Node, converts
 from tvm_stack.frontend.onnx_import.ops.control import unrolled
 from tvm_stack.frontend.onnx_import.refusals import Refused
-from tvm_stack.frontend.onnx_import.values import Value, known, static
+from tvm_stack.frontend.onnx_import.values import Value, known, require_within, static
 
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
@@ -77,6 +77,8 @@ def _recurrent(node: Node) -> list[Value]:
     activations = node.attribute("activations", _DEFAULTS[node.op] * directions)
     biases = node.get(3) or arrays.full([directions, 2 * width], 0, x.dtype)
     lengths, peepholes = node.get(4), node.get(7)
+    if lengths:
+        require_within(lengths, 0, length, "length")
     initial = [
         arrays.move_axis(given, batch_first, 0)
         if given
