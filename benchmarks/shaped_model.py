@@ -24,6 +24,7 @@ from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.targets import Compiling, compile_libraries, make_backends
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder
+from tvm_stack.frontend.rotary import Rotary
 from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.tuning.records import Record
@@ -84,6 +85,7 @@ class _Shapes(SourceModel):
         self.location = Location(folder, Source(f"{config.model_type}-shaped", None))
         self.config, self.module = config, _weightless(config)
         self.max_context = config.max_position_embeddings
+        self.rotary = Rotary(self.module, self.max_context)
         self._bind_parameters({})
 
     def require_tensors(self) -> None:

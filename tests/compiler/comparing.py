@@ -42,8 +42,11 @@ def fused_graph(source, quant="f32"):
     return PassRunner(None).run(graph, graph_passes())
 
 
-def compare_graph(source, reference, length):
-    """On two interleaved, chunked sequences."""
-    texts = np.random.default_rng(0).integers(259, size=(2, length), dtype=np.int32)
-    for text, logits in zip(texts, _Interpreter(source).logits(fused_graph(source), texts), strict=True):
-        assert_close(logits, expected_logits(reference, text))
+def compare_graph(source, reference, *lengths):
+    """On two interleaved, chunked sequences of each length."""
+    graph = fused_graph(source)
+    for length in lengths:
+        texts = np.random.default_rng(0).integers(259, size=(2, length), dtype=np.int32)
+        ours = _Interpreter(source).logits(graph, texts, (length, length))
+        for text, logits in zip(texts, ours, strict=True):
+            assert_close(logits, expected_logits(reference, text))

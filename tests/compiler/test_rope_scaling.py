@@ -2,18 +2,26 @@
 
 import json
 
+import numpy as np
 import pytest
 import transformers
 
-from tests.compiler.comparing import build_and_compare, compare_graph, open_source
-from tests.models import save, tiny_model
+import tvm_stack
+from tests.compiler.comparing import assert_close, build_and_compare, compare_graph, fused_graph, open_source
+from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
+from tvm_stack.artifact.manifest import LengthRule
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import BuildError, UnsupportedModelError
+from tvm_stack.frontend import rotary
 from tvm_stack.frontend.rope_scaling import apply_rope_scaling
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]}
 LONGROPE = {"rope_type": "longrope", **ORIGINAL, **FACTORS}
+DYNAMIC = {"rope_type": "dynamic", "factor": 3.0}
+MSCALES, EXPERTS = {"short_mscale": 1.1, "long_mscale": 1.4}, {"num_local_experts": 3}
+LATENT = {"num_key_value_heads": 6, "qk_rope_head_dim": 12, "qk_nope_head_dim": 8, "v_head_dim": 8}
+LATENT |= {"kv_lora_rank": 16, "q_lora_rank": 16, "first_k_dense_replace": 1}
 
 
 def model_with(scaling, context, kind="llama", **options):
@@ -25,20 +33,22 @@ def model_with(scaling, context, kind="llama", **options):
 
 # llama3 and linear are among the whole builds of test_architectures.py and test_refusals.py.
 @pytest.mark.parametrize(
-    ("kind", "scaling", "options"),
+    ("kind", "scaling", "options", "rule"),
     [
-        ("llama", {"rope_type": "dynamic", "factor": 3.0}, {}),
-        ("llama", {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5}, {}),
-        ("phi3", LONGROPE, ORIGINAL),
+        ("llama", DYNAMIC, {}, None),
+        ("llama", {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5}, {}, None),
+        ("phi3", LONGROPE | {"long_factor": FACTORS["short_factor"]}, ORIGINAL, None),
+        # Its rotation is a complex number.
+        ("deepseek_v2", LONGROPE | {"factor": 1.5}, LATENT, LengthRule(32, gradual=False, recomputes=False)),
         # Its rotary module also chooses a scale by the largest position.
-        ("phimoe", LONGROPE | {"short_mscale": 1.1, "long_mscale": 1.4}, {"num_local_experts": 3}),
+        ("phimoe", LONGROPE | MSCALES, EXPERTS | ORIGINAL, LengthRule(32, gradual=False, recomputes=True)),
     ],
 )
-def test_a_text_as_long_as_the_context_matches_in_every_chunk(kind, scaling, options, tmp_path):
+def test_a_short_and_a_long_text_match_in_every_chunk(kind, scaling, options, rule, tmp_path):
     model = model_with(scaling, 48, kind, **options)
     source = open_source(save(model, tmp_path))
-    assert source.max_context == 48
-    compare_graph(source, model, 48)
+    assert (source.max_context, source.rotary.rule) == (48, rule)
+    compare_graph(source, model, 32, 48)
 
 
 def test_an_override_with_yarn_extends_the_context(tmp_path):
@@ -49,18 +59,46 @@ def test_an_override_with_yarn_extends_the_context(tmp_path):
     assert read_manifest(tmp_path / "out").model.max_context == 96
 
 
-def test_an_override_with_dynamic_scaling_is_fixed_at_the_extended_context(tmp_path):
-    dynamic = {"rope_type": "dynamic", "factor": 2.0}
-    source = open_source(save(model_with({}, 24), tmp_path), rope_scaling=json.dumps(dynamic))
-    assert source.max_context == 48
-    compare_graph(source, model_with(dynamic, 24), 48)
+def test_an_override_with_dynamic_scaling_changes_only_full_attention(tmp_path):
+    def gemma(scaling):
+        plain = {"rope_type": "default", "rope_theta": 100.0}
+        rope = {"sliding_attention": plain, "full_attention": plain | scaling}
+        return tiny_model(
+            "gemma3_text", max_position_embeddings=24, layer_types=[*rope], rope_parameters=rope
+        )
+
+    source = open_source(save(gemma({}), tmp_path), rope_scaling=json.dumps(DYNAMIC))
+    assert (source.max_context, source.rotary.rule) == (72, LengthRule(24, gradual=True, recomputes=False))
+    compare_graph(source, gemma(DYNAMIC), 40)
 
 
 def test_a_short_context_takes_longropes_short_factors(tmp_path):
     model = model_with(LONGROPE, 64, "phi3", **ORIGINAL)
-    compare_graph(
-        open_source(save(model, tmp_path), rope_scaling='{"max_position_embeddings": 32}'), model, 32
-    )
+    source = open_source(save(model, tmp_path), rope_scaling='{"max_position_embeddings": 32}')
+    assert source.rotary.rule is None
+    compare_graph(source, model, 32)
+
+
+def test_the_source_forgets_a_longer_text(tmp_path):
+    """Transformers' own module keeps the frequencies of the longest text that it has seen."""
+    source = open_source(save(model_with({}, 24), tmp_path), rope_scaling=json.dumps(DYNAMIC))
+    tokens = np.arange(60, dtype=np.int32)[None]
+    source.logits(tokens)
+    assert_close(source.logits(tokens[:, :30])[0], expected_logits(model_with(DYNAMIC, 24), tokens[0, :30]))
+
+
+@pytest.mark.parametrize("choose", [lambda _, long, short: long, lambda _, long, short: short])
+def test_the_builds_check_sees_both_sides_of_the_threshold(tmp_path, monkeypatch, choose):
+    monkeypatch.setattr(rotary, "_choose", choose)
+    source = save(model_with(LONGROPE, 64, "phi3", **ORIGINAL), tmp_path / "model")
+    with pytest.raises(UnsupportedModelError, match="does not reproduce it"):
+        tvm_stack.build(source, BEST_VARIANT, "f32", output=tmp_path / "out")
+
+
+def test_any_other_look_at_the_length_is_refused(tmp_path):
+    model = model_with({"rope_type": "linear", "factor": 2.0, **ORIGINAL, **MSCALES}, 48, "phimoe", **EXPERTS)
+    with pytest.raises(UnsupportedModelError, match=r"depend on the data in model\.rotary_emb"):
+        fused_graph(open_source(save(model, tmp_path)))
 
 
 def config_of(kind="llama", **fields):

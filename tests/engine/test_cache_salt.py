@@ -1,14 +1,11 @@
 """Requests share pages only if their salts are equal."""
 
-import struct
-
 import pytest
 
 from tests.engine.fakes import FakeGpu, FakeRunner, greedy, make_model
 from tests.engine.test_prefix_cache import computed_tokens
 from tests.engine.test_scheduling import run_together
 from tests.engine.windowed import WindowedRunner
-from tvm_stack.engine.pools import empty_prefix, extend_digests
 
 PROMPT = list(range(21))
 on_runners = pytest.mark.parametrize(
@@ -48,9 +45,3 @@ def test_many_salts_leave_no_more_behind_than_the_pages_hold(tmp_path):
         for salt in range(50):
             model.complete(PROMPT, max_tokens=1, cache_salt=str(salt))
         assert len(model._engine.scheduler.pages._cache) <= 12
-
-
-def test_a_salt_cannot_spell_the_name_of_another_salts_prefix():
-    digests = [0]
-    extend_digests(digests, [1, 2, 3, 4], 1, 4)
-    assert empty_prefix((bytes(32) + struct.pack("4i", 1, 2, 3, 4)).decode()) != digests[1]

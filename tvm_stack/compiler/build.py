@@ -221,4 +221,5 @@ def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -
         page_size=PAGE_SIZE,
         kv_dtype=options.kv_dtype,
         layers=attention_layers(graph),
+        length_rule=source.rotary.rule,
     )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import ExpertReader as _ExpertReader
-from tvm_stack.compiler.interpreter import Interpreter, lookup
+from tvm_stack.compiler.interpreter import Interpreter, layer_inputs, lookup
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel, first_line
@@ -47,15 +47,17 @@ def check_graph(
     It leaves some of the source's answers in `folder`, for the artifact's self-test, and shows `importance`
     each matrix's inputs. `weights` is for a graph whose weights are not the source's own tensors.
     """
-    length = min(_LENGTH, model.max_context)
+    length = min(_LENGTH, model.length_rule.threshold if model.length_rule else model.max_context)
+    # Where RoPE follows the length of the text, the second sequence is the start of the longest text.
+    lengths = length, model.max_context
     for seed in range(_ATTEMPTS):
         tokens = np.random.default_rng(seed).integers(
             model.input_vocab_size, size=(2, length), dtype=np.int32
         )
         interpreter = _Interpreter(weights or source, importance)
         try:
-            ours = interpreter.logits(mod, tokens)
-            expected = source.logits(tokens)
+            ours = interpreter.logits(mod, tokens, lengths)
+            expected = source.logits(tokens, lengths=lengths)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             raise refusal(
                 source, f"it could not be checked against Transformers ({first_line(error)})"
@@ -71,7 +73,9 @@ def check_graph(
     if error_found <= _TOLERANCE:
         return error_found
     # How far the source moves when its own weights change in their last bits.
-    if error_found <= _LOOSEST and error_found <= 20 * _error(source.logits(tokens, 1 + 2**-22), expected):
+    if error_found <= _LOOSEST and error_found <= 20 * _error(
+        source.logits(tokens, 1 + 2**-22, lengths), expected
+    ):
         return error_found
     raise refusal(
         source,
@@ -93,7 +97,7 @@ class _Interpreter(Interpreter):
         self._pools: dict[int, Array] = {}
         self._plan: list[Array] = []
 
-    def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32]) -> Array:
+    def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32], lengths: tuple[int, int]) -> Array:
         length = tokens.shape[1]
         cut, pages = length * 3 // 4, -(-length // PAGE_SIZE)
         steps = [
@@ -108,7 +112,8 @@ class _Interpreter(Interpreter):
                 places = [(sequence, p) for sequence, start, end in step for p in range(start, end)]
                 sequences, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
                 self._plan = [positions, sequences, block_table]
-                states = vm["layers"](*map(tvm.runtime.tensor, (tokens[sequences, positions], positions)))
+                inputs = tokens[sequences, positions], positions, np.take(lengths, sequences)
+                states = vm["layers"](*layer_inputs(mod, *inputs))
                 rows = np.arange(len(places), dtype=np.int32)[::-1].copy()
                 result = vm["head"](tvm.runtime.tensor(rows), *states).numpy()
                 logits.update(zip(reversed(places), result, strict=True))

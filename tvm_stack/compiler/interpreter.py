@@ -48,6 +48,12 @@ class Interpreter:
         return tvm.runtime.tensor(np.asarray(result, dtype, order="C"))
 
 
+def layer_inputs(mod: tvm.IRModule, tokens: Array, positions: Array, lengths: Array) -> list[Any]:
+    """Each is [tokens]. Only a model whose RoPE follows the length of the text takes that length."""
+    arrays = [tokens, positions, lengths][: len(mod["layers"].params)]
+    return [tvm.runtime.tensor(np.ascontiguousarray(array, np.int32)) for array in arrays]
+
+
 class ExpertReader:
     """Cuts experts, asked for in rising order, out of the slices of their weight."""
 

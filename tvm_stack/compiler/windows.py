@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall
-from tvm_stack.compiler.interpreter import Array, ExpertReader, Interpreter, lookup
+from tvm_stack.compiler.interpreter import Array, ExpertReader, Interpreter, layer_inputs, lookup
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Norm, TopK
@@ -53,7 +53,8 @@ class WindowRunner(Interpreter):
         count, self._length = windows.shape
         positions = np.tile(np.arange(self._length, dtype=np.int32), count)
         with contextlib.suppress(_Finished), self.running(mod, opt_level=1) as vm:
-            states = vm["layers"](*map(tvm.runtime.tensor, (windows.ravel(), positions)))
+            lengths = np.full_like(positions, self._length)
+            states = vm["layers"](*layer_inputs(mod, windows.ravel(), positions, lengths))
             vm["head"](tvm.runtime.tensor(np.arange(windows.size, dtype=np.int32)), *states)
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:

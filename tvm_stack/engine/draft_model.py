@@ -40,6 +40,7 @@ def check_tokenizers(artifacts: Sequence[tuple[Path, Manifest]]) -> None:
 class _Sequence:
     rate: HitRate
     runs: list[Run]
+    prompt_length: int
     computed: int = 0  # tokens of the request that are in those pages
     guess: list[int] = field(default_factory=list)  # it follows them
 
@@ -61,7 +62,7 @@ class ModelDrafter:
         if request not in self._sequences:
             self._overall.add(True)  # so that a drafter that has stopped paying is tried again some day
             rate = HitRate(self._overall.value * _FIRST_TRIES, _FIRST_TRIES)
-            self._sequences[request] = _Sequence(rate, self.pools.new_runs())
+            self._sequences[request] = _Sequence(rate, self.pools.new_runs(), len(request.prompt))
         sequence = self._sequences[request]
         guess, sequence.guess = sequence.guess, []
         for index, (guessed, actual) in enumerate(
@@ -122,13 +123,16 @@ class ModelDrafter:
         for row, (sequence, _, _) in enumerate(chunks):
             for table, run in zip(tables, sequence.runs, strict=True):
                 table[row, run.first : run.end] = run.pages
+        positions = np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32)
+        prompts = np.array([sequence.prompt_length for sequence, _, _ in chunks], np.int32).repeat(counts)
         batch = Batch(
             np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
-            np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32),
+            positions,
             np.arange(len(chunks), dtype=np.int32).repeat(counts),
             tables[0],
             np.cumsum(counts[:rows], dtype=np.int32) - 1,
             tables[1:],
+            np.maximum(positions + 1, prompts),
         )
         if self._device:
             self._device.submit(batch, [Draw()] * rows)

@@ -49,7 +49,12 @@ class Engine:
         self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
         pages, *others = allocators(runner)
         limits = Limits(
-            runner.page_size, runner.max_context, self.max_batch, step_tokens, runner.max_step_pairs
+            runner.page_size,
+            runner.max_context,
+            self.max_batch,
+            step_tokens,
+            runner.max_step_pairs,
+            runner.length_rule,
         )
         self.scheduler = Scheduler(pages, limits, others)
         pause = None if settings.max_pause is None else settings.max_pause / 1000

@@ -28,12 +28,12 @@ def allocators(runner: Runner) -> list[PageAllocator]:
     return [PageAllocator(runner.num_pages, runner.cache_pages)]
 
 
-def empty_prefix(salt: str) -> int:
-    """The name from which a request's prefixes descend, so that only equal salts share pages.
+def empty_prefix(salt: str, regime: int) -> int:
+    """The name from which a request's prefixes descend, so that only equal salts and regimes share pages.
 
     It is not a SHA-256, or a salt could be chosen to spell one of the names that `extend_digests` makes.
     """
-    return int.from_bytes(hashlib.blake2s(salt.encode(errors="surrogatepass")).digest())
+    return int.from_bytes(hashlib.blake2s(f"{regime} {salt}".encode(errors="surrogatepass")).digest())
 
 
 def extend_digests(digests: list[int], tokens: Sequence[int], pages: int, page_size: int) -> None:

@@ -3,10 +3,13 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from tvm_stack.artifact.manifest import LengthRule
+from tvm_stack.engine.lengths import recomputed_after, regime_end
 from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.pools import Pools, empty_prefix, extend_digests
 from tvm_stack.engine.request import Request
@@ -24,6 +27,7 @@ class Limits(NamedTuple):
     max_batch: int
     step_tokens: int
     step_pairs: int | None = None  # prompt tokens times keys; it shortens steps far into a long prompt
+    length_rule: LengthRule | None = None
 
 
 class Step(NamedTuple):
@@ -50,6 +54,9 @@ class Scheduler:
 
     Windowed layers release a page once the first token that is not yet computed cannot see it. A guess
     counts as computed only when it has proved right, so a wrong one never needs a page back.
+
+    Where RoPE follows the length of the text, a request shares only the pages of the regime that it was
+    read in. If the model recomputes at its threshold, a request that gets there starts over, as the youngest.
     """
 
     def __init__(self, pages: PageAllocator, limits: Limits, others: Sequence[PageAllocator] = ()) -> None:
@@ -88,9 +95,14 @@ class Scheduler:
         while budget and (len(starts) < len(running) or self._admit()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
-            if length > request.reach and not self._fit(request, start, length):
-                self._preempt_youngest()
-                continue
+            if length > request.reach:
+                if length > self._longest(request):
+                    self._requeue(running.pop(len(starts)))
+                    continue
+                if not self._fit(request, start, length):
+                    self._requeue(running.pop())
+                    self.preemptions += 1
+                    continue
             if length - start == 1 and length > len(request.prompt):
                 decoding += 1
             else:
@@ -115,12 +127,14 @@ class Scheduler:
         if not self.waiting or not self._free_rows or self.waiting[0] is self._blocked:
             return False
         request = self.waiting[0]
+        if (length := len(request.tokens) + len(request.pending)) > self._longest(request):
+            request.least_length = length
         request.row, request.runs = heapq.heappop(self._free_rows), self.pools.new_runs()
         self._share(request)
         for table, run in zip(self._tables, request.runs, strict=True):
             table[request.row, run.first : run.end] = run.pages
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
-        if not self._fit(request, request.computed, len(request.tokens) + len(request.pending)):
+        if not self._fit(request, request.computed, length):
             self._release(request)
             self._blocked = request
             return False
@@ -131,10 +145,12 @@ class Scheduler:
 
     def _share(self, request: Request) -> None:
         """Start after the longest prefix for which every group has cached all that the next token sees."""
-        size, pools, prefixes = self.limits.page_size, self.pools, [empty_prefix(request.params.cache_salt)]
+        size, pools, regime = self.limits.page_size, self.pools, self._regime_end(request)
+        prefixes = [empty_prefix(request.params.cache_salt, regime)]
         if request.digests[:1] != prefixes:
             request.digests = prefixes.copy()
-        count = request.next_row // size  # positions whose logits are needed must be computed, even if cached
+        # Positions whose logits are needed must be computed, even if they are cached.
+        count = min(request.next_row, regime) // size
         if not self.pages.window:
             for index in range(count):
                 if not (found := self.pages.share(prefixes[-1], self._page_tokens(request, index))):
@@ -167,6 +183,13 @@ class Scheduler:
                 count = index
         return count
 
+    def _regime_end(self, request: Request) -> int:
+        return regime_end(self.limits.length_rule, request.least_length)
+
+    def _longest(self, request: Request) -> int:
+        """The most tokens that it may have before it must start over."""
+        return recomputed_after(self.limits.length_rule, request.least_length)
+
     def _page_tokens(self, request: Request, index: int) -> list[int]:
         return request.tokens[index * self.limits.page_size : (index + 1) * self.limits.page_size]
 
@@ -180,12 +203,19 @@ class Scheduler:
             table[request.row, end : run.end] = run.pages[end - run.first :]
             if len(run.pages) < held:
                 self._blocked = None
-        request.reach = self.pools.reach(request.runs)
+        request.reach = min(self.pools.reach(request.runs), self._longest(request))
         return fits
 
+    def _fit_guess(self, request: Request, start: int, length: int) -> bool:
+        """A guess is not worth a preemption, nor starting over."""
+        return length <= request.reach or (
+            length <= self._longest(request) and self._fit(request, start, length)
+        )
+
     def _publish(self, request: Request) -> None:
+        end = min(request.computed, len(request.tokens), self._regime_end(request))
         size = self.limits.page_size
-        for index in range(request.published, min(request.computed, len(request.tokens)) // size):
+        for index in range(request.published, end // size):
             tokens = self._page_tokens(request, index)
             for group, run in zip(self.pools.groups, request.runs, strict=True):
                 if group.window:
@@ -195,11 +225,9 @@ class Scheduler:
                     request.prefix = group.publish(run.pages[index], request.prefix, tokens)
             request.published = index + 1
 
-    def _preempt_youngest(self) -> None:
-        request = self.running.pop()
+    def _requeue(self, request: Request) -> None:
         self._release(request)
         self.waiting.appendleft(request)
-        self.preemptions += 1
 
     def _release(self, request: Request) -> None:
         assert request.row is not None
@@ -222,8 +250,7 @@ class Scheduler:
             tokens += request.tokens[start:end]
             if end > len(request.tokens):
                 tokens += request.pending
-            # A guess is not worth a preemption.
-            if draft and (end + len(draft) <= request.reach or self._fit(request, start, end + len(draft))):
+            if draft and self._fit_guess(request, start, end + len(draft)):
                 tokens += draft
                 end += len(draft)
                 drafted += len(draft)
@@ -242,4 +269,7 @@ class Scheduler:
             np.array(wanted, np.int32),
             np.ascontiguousarray(self._tables[1:, sequences, :width]),
         )
+        if self.limits.length_rule:
+            least = np.array([request.least_length for request in requests], np.int32).repeat(counts)
+            batch = replace(batch, lengths=np.maximum(batch.positions + 1, least))
         return Step(batch, requests, readers, drafted, len(tokens) - drafted - decoding)

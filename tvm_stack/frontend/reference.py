@@ -6,7 +6,7 @@ import transformers
 from tvm_stack.errors import SourceError, TvmStackError, first_line
 from tvm_stack.frontend.hub import Location, as_plain_utf8, weight_files
 from tvm_stack.frontend.reading import config_fields, make_config
-from tvm_stack.frontend.rope_scaling import apply_rope_scaling, fix_frequencies
+from tvm_stack.frontend.rope_scaling import apply_rope_scaling
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 
 
@@ -20,7 +20,7 @@ def source_logits(location: Location, ids: list[int]) -> torch.Tensor:
                 source.require_tensors()
                 return torch.from_numpy(source.logits(tokens.int().numpy()))[0]
             config = make_config(location, config_fields(location))
-            context = apply_rope_scaling(config, options.rope_scaling)
+            apply_rope_scaling(config, options.rope_scaling)
             weight_files(location)
             with as_plain_utf8(location.folder) as folder:
                 model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -30,7 +30,6 @@ def source_logits(location: Location, ids: list[int]) -> torch.Tensor:
                     attn_implementation="eager",
                     trust_remote_code=options.trust_remote_code,
                 )
-            fix_frequencies(model, context)
             return model(tokens, use_cache=False).logits[0]
     except TvmStackError as error:
         raise SourceError(str(error)) from error

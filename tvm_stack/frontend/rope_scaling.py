@@ -1,14 +1,11 @@
-"""RoPE scaling: the user's override, the context that a scaling gives, and frequencies that stay fixed."""
+"""RoPE scaling: the user's override, and the context that a scaling gives."""
 
 import json
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
-import torch
-from torch.overrides import TorchFunctionMode
 
-from tvm_stack.errors import BuildError, UnsupportedModelError
+from tvm_stack.errors import BuildError
 
 _EXAMPLE = """'{"rope_type": "yarn", "factor": 4}'"""
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
@@ -160,38 +157,3 @@ def _replace_scaling(config: Any, scaling: dict[str, Any]) -> int:
     if "factor" in scaling:
         return int(original * scaling["factor"])
     return before if kind == "longrope" else original
-
-
-def fix_frequencies(model: Any, context: int) -> None:
-    """Dynamic and longrope scaling follow the longest sequence in a batch: make that always `context`."""
-    for name, module in model.named_modules():
-        kinds = getattr(module, "rope_type", None)
-        by_layer = kinds if isinstance(kinds, dict) else {None: kinds}
-        moving = [layer for layer, kind in by_layer.items() if "dynamic" in str(kind) or kind == "longrope"]
-        for layer in moving:
-            try:  # it keeps the frequencies of the last call
-                module(torch.zeros(1), torch.tensor([[context - 1]]), *([layer] if layer else []))
-            except Exception as error:  # the model's own code
-                raise UnsupportedModelError(
-                    f"Transformers cannot apply the {by_layer[layer]} RoPE scaling of {name} "
-                    f"({type(error).__name__}: {error})."
-                ) from error
-        if moving:
-            fixed = by_layer | dict.fromkeys(moving, "fixed")
-            module.rope_type = fixed if isinstance(kinds, dict) else "fixed"
-            module.forward = _with_last_position(module.forward, context - 1)
-
-
-def _with_last_position(forward: Callable[..., Any], last: int) -> Callable[..., Any]:
-    """Some rotary modules also take the largest position themselves."""
-
-    class LastPosition(TorchFunctionMode):
-        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            whole = function in (torch.max, torch.Tensor.max) and len(args) == 1 and not kwargs
-            return last if whole and not args[0].is_floating_point() else function(*args, **(kwargs or {}))
-
-    def fixed_forward(*args: Any, **kwargs: Any) -> Any:
-        with LastPosition():
-            return forward(*args, **kwargs)
-
-    return fixed_forward

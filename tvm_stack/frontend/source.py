@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.reading import config_fields, make_config, module_tensors, names_own_model
-from tvm_stack.frontend.rope_scaling import apply_rope_scaling, fix_frequencies
+from tvm_stack.frontend.rope_scaling import apply_rope_scaling
+from tvm_stack.frontend.rotary import Rotary
 from tvm_stack.frontend.streaming import streamed_weights
 
 
@@ -47,7 +48,7 @@ class SourceModel:
         self.config = _read_config(location)
         self.max_context = apply_rope_scaling(self.config, location.options.rope_scaling)
         self.module = _weightless(self.config, location.options.trust_remote_code)
-        fix_frequencies(self.module, self.max_context)
+        self.rotary = Rotary(self.module, self.max_context)
         stored = module_tensors(location, self.module) if weights else {}
         self.tensors = self._bind_parameters(stored)
         self._load_buffers(stored)
@@ -65,12 +66,17 @@ class SourceModel:
             tensor = self.tensors[part.source]
             yield from tensor.slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
 
-    def logits(self, tokens: NDArray[np.int32], weight_scale: float = 1.0) -> NDArray[np.float32]:
-        """What Transformers gives for [sequences, length] tokens, with one weight in memory at a time."""
+    def logits(
+        self, tokens: NDArray[np.int32], weight_scale: float = 1.0, lengths: Sequence[int] | None = None
+    ) -> NDArray[np.float32]:
+        """What Transformers gives for [sequences, length] tokens, with one weight in memory at a time.
+
+        With `lengths`, each sequence is the start of a text that long, which matters to some kinds of RoPE.
+        """
         self.module.set_attn_implementation("eager")
         self.module.set_experts_implementation("eager")  # the one that reads an expert at a time
         stored = {id(value): self.tensors[name] for name, value in self.module.named_parameters()}
-        with torch.no_grad(), streamed_weights(stored, weight_scale):
+        with torch.no_grad(), streamed_weights(stored, weight_scale), self.rotary.in_texts_of(lengths):
             return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
 
     def _bind_parameters(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:

@@ -60,7 +60,10 @@ def to_relax(
     layers: list[AttentionCall],
     precision: Precision,
 ) -> tvm.IRModule:
-    """`main(tokens, positions)` gives logits. Weights are named in the ops, and are no parameters yet."""
+    """`main(tokens, positions)` gives logits. Weights are named in the ops, and are no parameters yet.
+
+    If RoPE follows the length of the text, `lengths` is a third parameter.
+    """
     return _Importer(source, program, layers, precision).run()
 
 
@@ -97,13 +100,14 @@ class _Importer(TokenOps):
 
     def run(self) -> tvm.IRModule:
         self._survey([n for n in self.nodes if n.op == "call_function" and n not in self.constants])
-        tokens = relax.Var("tokens", self.positions.ty)
+        names = ["tokens", "lengths"] if self.source.rotary.rule else ["tokens"]
+        tokens, *lengths = inputs = [relax.Var(name, self.positions.ty) for name in names]
+        given = dict(zip(self.program.graph_signature.user_inputs, inputs, strict=False))
         builder = self.block_builder
-        with builder.function("main", [tokens, self.positions]):
+        with builder.function("main", [tokens, self.positions, *lengths]):
             with builder.dataflow():
                 for node in self.nodes[:-1]:
-                    is_input = node.name in self.program.graph_signature.user_inputs
-                    self.env[node] = tokens if is_input else self._convert_or_note(node)
+                    self.env[node] = given[node.name] if node.name in given else self._convert_or_note(node)
                 logits = builder.emit_output(self.env[self.nodes[-1].args[0][-1]])
             builder.emit_func_output(logits)
         self.refusals.raise_any()

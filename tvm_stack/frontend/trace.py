@@ -26,11 +26,12 @@ _STATEFUL_LAYERS = {
 
 
 class _Step(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, rotary_inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._give = model, rotary_inputs.extend
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        self._give([] if lengths is None else [lengths])
         # The model numbers the tokens itself, since some start at an offset and some ignore `position_ids`.
         # Without a padding mask, Transformers would look for packed sequences in those numbers.
         padding = torch.ones_like(tokens[None])
@@ -38,7 +39,10 @@ class _Step(torch.nn.Module):
 
 
 def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
-    """A program from tokens [n] to logits [n, vocabulary], and its attention layers."""
+    """A program from tokens [n] to logits [n, vocabulary], and its attention layers.
+
+    If RoPE follows the length of the text, it also takes that length for each token, [n].
+    """
     _refuse_stateful_layers(source.config.get_text_config())
     _use_our_ops(source.module)
     if source.max_context < 3:
@@ -49,9 +53,11 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     attention_calls.set(calls)
     tokens = torch.export.Dim("n", min=2, max=source.max_context)
     example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
+    inputs = example, example.clone() if source.rotary.rule else None
+    shapes = [None if x is None else {0: tokens} for x in inputs]
     try:
-        with torch.no_grad(), quiet_export():
-            program = torch.export.export(_Step(source.module), (example,), dynamic_shapes=({0: tokens},))
+        with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths:
+            program = torch.export.export(_Step(source.module, lengths), inputs, dynamic_shapes=shapes)
             program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
         raise UnsupportedModelError(_explain(error, source.module)) from error

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-_NO_TABLES = np.zeros((0, 0, 0), np.int32)
+from tvm_stack.artifact.manifest import LengthRule
+
+_NO_TABLES, _NO_LENGTHS = np.zeros((0, 0, 0), np.int32), np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Batch:
     wanted: NDArray[np.int32]  # [rows], indices of the tokens whose logits are needed; may be empty
     # [groups - 1, sequences, pages]
     other_tables: NDArray[np.int32] = field(default_factory=lambda: _NO_TABLES)
+    # [tokens], the length of text for which each token is rotated. Only a runner with a `length_rule` reads
+    # them, and without them it takes each token for the last of its text.
+    lengths: NDArray[np.int32] = field(default_factory=lambda: _NO_LENGTHS)
 
     @property
     def tables(self) -> list[NDArray[np.int32]]:
@@ -60,6 +65,7 @@ class Runner(Protocol):
     max_step_tokens: int
     max_batch: int  # the sequences in a step that its memory was planned for
     max_step_pairs: int | None  # prompt tokens times keys that a long step should keep within
+    length_rule: LengthRule | None  # if RoPE depends on the length of the text
     on_gpu: bool
     page_size: int  # tokens
     num_pages: int  # a page costs no memory until it is first written

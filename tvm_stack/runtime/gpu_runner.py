@@ -82,7 +82,8 @@ class GpuRunner(VmRunner):
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
             with queue.current():
-                sizes = kinds["packet"].shape[0], self.max_step_tokens
+                # For the packet, the drawn tokens and any lengths.
+                sizes = kinds["packet"].shape[0], *[self.max_step_tokens] * (2 if self.length_rule else 1)
                 self._slots = itertools.cycle([tuple(map(queue.staging, sizes)) for _ in range(_IN_FLIGHT)])
                 for size in self.buckets:
                     self._record(size)
@@ -171,9 +172,13 @@ class GpuRunner(VmRunner):
 
     def _send(self, batch: Batch, draws: Sequence[Draw | None]) -> Staging:
         """Uploads the plan. Returns the place for the step's tokens."""
-        plan, tokens = next(self._slots)
+        plan, tokens, *others = next(self._slots)
         plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
         plan.upload(self._buffers["packet"], self._packer.write(plan.array, batch, draws))
+        for lengths in others:
+            lengths.wait()
+            lengths.array[: len(batch.lengths)] = batch.lengths
+            lengths.upload(self._buffers["lengths"], len(batch.lengths))
         return tokens
 
     def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
@@ -182,6 +187,8 @@ class GpuRunner(VmRunner):
         plan = [self._first(name, count) for name in ("tokens", "positions", "sequences")]
         plan += [self._first(f"table {group}", rows) for group in range(len(self.groups))]
         self._unpack(buffers["packet"], buffers["drawn"], *plan)
+        if self.length_rule:
+            plan.insert(2, self._first("lengths", count))
         states = self._layers(*plan, self._pools, *self._constants)
 
         def chunk(first: int) -> Tensor:

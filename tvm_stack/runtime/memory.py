@@ -259,6 +259,7 @@ def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSiz
     rows, groups = min(sequences, tokens), len(group_windows(library.pool_windows))
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
+        **({"lengths": (tokens,)} if model.length_rule else {}),
         "packet": (packet_size(tokens, groups * rows, width),),
         **{f"table {group}": (rows, width) for group in range(groups)},
         "rows": (head_rows,),

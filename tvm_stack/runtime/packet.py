@@ -45,13 +45,13 @@ def padded(batch: Batch, size: int, spare_page: int, *other_spares: int) -> Batc
     """With that many tokens, sequences and wanted rows. Each new token is alone on its table's spare page."""
     count, (rows, width) = len(batch.tokens), batch.block_table.shape
     spare_pages = spare_page, *other_spares
-    tokens, positions, wanted = np.zeros((3, size), np.int32)
+    tokens, positions, wanted, lengths = np.zeros((4, size), np.int32)
     sequences, tables = np.arange(size, dtype=np.int32), np.zeros((len(spare_pages), size, width), np.int32)
     tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
-    wanted[: len(batch.wanted)] = batch.wanted
+    wanted[: len(batch.wanted)], lengths[: len(batch.lengths)] = batch.wanted, batch.lengths
     for table, given, spare in zip(tables, batch.tables, spare_pages, strict=True):
         table[:rows], table[rows:, 0] = given, spare
-    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:])
+    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:], lengths)
 
 
 class Packer:

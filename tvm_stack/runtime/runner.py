@@ -52,6 +52,7 @@ class VmRunner:
         _, self.num_pages, self.cache_pages = min(self.groups, key=lambda group: group.pages)
         self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
+        self.length_rule = model.length_rule
         self._input_vocab_size = model.input_vocab_size
         self._program = program = Program(folder, choice)
         self._device = program.device
@@ -145,7 +146,8 @@ class VmRunner:
         if not hasattr(self._local, "has_workers"):
             start_workers(self.threads)
             self._local.has_workers = True
-        plan = map(self._upload, (batch.tokens, batch.positions, batch.sequences, *batch.tables))
+        lengths = [batch.lengths] if self.length_rule else []
+        plan = map(self._upload, (batch.tokens, batch.positions, *lengths, batch.sequences, *batch.tables))
         return layers(*plan, self._pools, *self._constants)
 
     def collect(self) -> Iterator[NDArray[np.float32]]:
@@ -170,6 +172,13 @@ class VmRunner:
                 f"A step's other_tables have the shape {batch.other_tables.shape}, and must have {others}: "
                 "a table like block_table for each group of layers after the first."
             )
+        if self.length_rule and len(batch.lengths) != len(batch.tokens):
+            if len(batch.lengths):
+                raise RequestError(
+                    f"A step has {len(batch.tokens)} tokens and {len(batch.lengths)} lengths, "
+                    "and must have a length for each token, or none."
+                )
+            batch = replace(batch, lengths=batch.positions + 1)
         ids = batch.tokens
         if drawn_rows:
             ids = ids[(ids >= 0) | (ids < -drawn_rows)]

@@ -81,7 +81,8 @@ def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
             positions = np.concatenate([start + np.arange(n) for start, n in zip(done, counts, strict=True)])
             tokens = rng.integers(manifest.model.input_vocab_size, size=total, dtype=np.int32)
             plan = positions.astype(np.int32), np.repeat(np.arange(2, dtype=np.int32), counts), table
-            yield Batch(tokens, *plan, np.arange(total, dtype=np.int32)[-runner.head_rows :])
+            lengths = np.repeat(np.array([runner.max_context, 1], np.int32), counts)  # both ways of rotating
+            yield Batch(tokens, *plan, np.arange(total, dtype=np.int32)[-runner.head_rows :], lengths=lengths)
             done += counts
 
 
@@ -90,8 +91,11 @@ def _whole_model(model: LanguageModel, answers: Answers) -> tuple[float, float]:
 
     It runs through the engine, at full speed. That shows what tracing hides: barriers, graphs and sampling.
     """
-    tokens = answers.tokens[: max(model.runner.max_context - _DECODED, 1)]
-    room = min(model.runner.max_context - len(tokens), _DECODED)
+    context = model.runner.max_context
+    if rule := model.runner.length_rule:  # a longer text would be rotated otherwise than the answers'
+        context = min(context, rule.threshold)
+    tokens = answers.tokens[: max(context - _DECODED, 1)]
+    room = min(context - len(tokens), _DECODED)
     drawn = model.complete(tokens, temperature=0, max_tokens=room, ignore_eos=True, repetition_penalty=1.0)
     logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
     pairs = zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False)

@@ -131,13 +131,22 @@ class RankRunner(VmRunner):
 
 def _encode(batch: Batch) -> NDArray[np.int32]:
     tables = np.stack(batch.tables)
-    sizes = np.array([len(batch.tokens), len(batch.wanted), *tables.shape])
-    parts = [sizes, batch.tokens, batch.positions, batch.sequences, batch.wanted, tables.ravel()]
+    sizes = np.array([len(batch.tokens), len(batch.wanted), len(batch.lengths), *tables.shape])
+    parts = [
+        sizes,
+        batch.tokens,
+        batch.positions,
+        batch.sequences,
+        batch.wanted,
+        batch.lengths,
+        tables.ravel(),
+    ]
     return np.concatenate(parts, dtype=np.int32)
 
 
 def _decode(message: NDArray[np.int32]) -> Batch:
-    (count, rows, *shape), rest = message[:5].tolist(), message[5:]
-    tokens, positions, sequences, wanted, flat = np.split(rest, np.cumsum([count, count, count, rows]))
+    (count, rows, stated, *shape), rest = message[:6].tolist(), message[6:]
+    ends = np.cumsum([count, count, count, rows, stated])
+    tokens, positions, sequences, wanted, lengths, flat = np.split(rest, ends)
     tables = flat.reshape(shape)
-    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:])
+    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:], lengths)
