@@ -146,6 +146,30 @@ def test_torch_compile_follows_new_sizes_and_changed_weights_and_refuses_gradien
         result.sum().backward()
 
 
+def test_torch_compile_follows_any_edit_of_one_element_and_builds_only_for_those(monkeypatch):
+    module, ids = nn.Embedding(64, 64).requires_grad_(False), torch.tensor([7, 8])
+    module.weight.data = torch.from_numpy(outside := module.weight.numpy().copy())
+    compiled = torch.compile(module, backend="tvmstack", options={"target": CPU})
+    assert torch.equal(compiled(ids), module(ids))
+    module.weight.data[7, 5] = 1.0
+    assert torch.equal(compiled(ids), module(ids))
+    outside[8, [3, 9]] = outside[8, [9, 3]]
+    assert torch.equal(compiled(ids), module(ids))
+    monkeypatch.delattr(tvm_stack.api, "build")
+    module.weight.mul_(1)
+    assert torch.equal(compiled(ids), module(ids))
+    with pytest.raises(RequestError, match="64"):
+        compiled(torch.tensor([7, 64]))
+
+
+def test_torch_compile_with_frozen_weights_still_follows_the_edits_that_torch_counts():
+    module = nn.PReLU().requires_grad_(False)
+    compiled = torch.compile(module, backend="tvmstack", options={"target": CPU, "freezing": True})
+    for _ in range(2):
+        torch.testing.assert_close(compiled(noise(9)), module(noise(9)))
+        module.weight.mul_(2)
+
+
 def test_torch_compile_carries_sizes_and_numbers_across_a_break_in_the_graph():
     def function(x, factor):
         rows, y = x.shape[0] * 2, x.sin() * factor

@@ -1,20 +1,22 @@
 """`torch.compile(model, backend="tvmstack")`, for inference. Dynamo captures graphs, and we build each."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch import fx
 
 from tvm_stack import api
 from tvm_stack.artifact.keys import OwnBuild
 from tvm_stack.artifact.scratch import scratch_folder
+from tvm_stack.engine.tensor_inputs import check_shapes
 from tvm_stack.errors import BuildError, RequestError, UnsupportedModelError
 from tvm_stack.frontend.torch_import.context import to_numpy, to_torch
 
-_OPTIONS = {"device", "quant", "target", "threads"}
-_SAMPLES = 16  # of each weight, compared at every call: a change through `.data` leaves no other trace
+_OPTIONS = {"device", "freezing", "quant", "target", "threads"}
 
 
 def backend(
@@ -23,7 +25,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
     **rest: Any,
 ) -> Callable[..., Any]:
-    """`options` may give `target` and `quant` as for `build`, and `device` and `threads` as for `load`."""
+    """`options` may give `target` and `quant` as for `build`, and `device` and `threads` as for `load`.
+
+    `freezing` promises that no weight is edited behind torch's back, which spares a call from reading them.
+    """
     if unknown := sorted({*(options or {})} - _OPTIONS | {name for name, value in rest.items() if value}):
         raise BuildError(
             f"The tvmstack backend has no {unknown[0]}. Its options are {', '.join(sorted(_OPTIONS))}."
@@ -62,8 +67,9 @@ class _Compiled:
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
         weights, inputs = ([args[place] for place in places] for places in (self._weights, self._inputs))
-        key = tuple(args[place] for place in self._numbers), tuple(map(id, weights))
-        state = [_state(weight) for weight in weights]
+        key = tuple(repr(args[place]) for place in self._numbers), tuple(map(id, weights))
+        weights += [*self._graph.parameters(), *self._graph.buffers()]  # those that Dynamo does not pass
+        state = list(map(_version if self._options.get("freezing") else _digest, weights))
         with self._lock:
             built = self._built[key] = [found for found in self._built.get(key, []) if found.state == state]
             for found in built:
@@ -141,18 +147,16 @@ class _Built:
             self._model = api.load(
                 artifact, options.get("device", "auto"), threads=options.get("threads"), trust=OwnBuild()
             )
-        self._fresh = True
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
         """None if it was built for other sizes."""
-        named = {spec.name: to_numpy(x) for spec, x in zip(self._model.inputs, inputs, strict=True)}
-        fresh, self._fresh = self._fresh, False
         try:
-            outputs = self._model.run(named)
+            check_shapes(self._model.info, [x.shape for x in inputs])
         except RequestError:
-            if fresh:
-                raise
             return None
+        outputs = self._model.run(
+            {spec.name: to_numpy(x) for spec, x in zip(self._model.inputs, inputs, strict=True)}
+        )
         return [to_torch(output).to(inputs[0].device if inputs else "cpu") for output in outputs.values()]
 
 
@@ -173,10 +177,15 @@ def _is_weight(node: fx.Node, tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or "._buffers[" in str(getattr(source, "name", ""))
 
 
-def _state(weight: torch.Tensor) -> tuple[int, int, bytes]:
-    flat = weight.detach().reshape(-1)
-    version = 0 if weight.is_inference() else weight._version
-    return weight.data_ptr(), version, to_numpy(flat[:: len(flat) // _SAMPLES or 1]).tobytes()
+def _digest(weight: torch.Tensor) -> bytes:
+    """Of all its bytes, since an edit through `.data`, NumPy or shared memory leaves no other trace."""
+    flat = weight.detach().cpu().contiguous()
+    # By address, as `numpy()` would forbid the user to resize the tensor ever after.
+    return xxhash.xxh3_128_digest((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
+
+
+def _version(weight: torch.Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 def _targets_here() -> list[str]:
