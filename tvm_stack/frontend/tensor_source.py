@@ -30,7 +30,8 @@ class TensorSource:
     outputs: tuple[str, ...]
     dimensions: tuple[Dimension, ...]
     reference: Callable[[Tensors], Tensors]  # what the source's own framework computes
-    examples: tuple[Tensors, ...] = ()  # valid inputs, where they are known
+    examples: tuple[Tensors, ...] = ()  # the user's own inputs, of which an artifact may hold nothing
+    made_up: tuple[Tensors, ...] = ()  # valid inputs, where random ones would not be
     folder: Path | None = None  # where a tokenizer and a sentence encoder's settings may lie
     conditions: tuple[Term, ...] = ()
     indices: tuple[IndexRange, ...] = ()

@@ -58,7 +58,7 @@ def build_tensor_artifact(
                 checked = _check(source, manifest, folder)
             else:
                 checked = _check_at_f32(source, info, folder)
-        if checked.case and not write_answers(folder, *checked.case):
+        if checked.public and not write_answers(folder, *checked.public):
             warnings.warn(f"{name} has no self-test, as its inputs and outputs are too large.", stacklevel=3)
         encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
         info = replace(checked.info, encoder=encoder)

@@ -1,7 +1,8 @@
 """Each build runs the compiled model beside its source, on this machine's processor and with f32 weights."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from tvm_stack.frontend.tensor_source import Tensors, TensorSource
 from tvm_stack.selftest.tensor_answers import difference
 
 Run = Callable[[Tensors], Tensors]
+Case = tuple[Tensors, Tensors]  # inputs, and the source's outputs
 
 _TOLERANCE = 1e-3  # of an output's size; f32 rounding gives about 1e-6
 _HALF_TOLERANCE = 3e-2  # where the model rounds to 16 bits, which it may do in other places than we
@@ -24,32 +26,38 @@ _LOOSEST = 0.1  # for a model that amplifies its own rounding errors
 @dataclass(frozen=True)
 class Checked:
     info: TensorInfo  # with what the check found out
-    error: float | None  # None if the source took none of the inputs
-    case: tuple[Tensors, Tensors] | None  # small inputs, and the source's outputs
+    error: float | None  # on `public` if there is one; None if the source took none of the inputs
+    public: Case | None  # made up, so that an artifact may hold it
 
 
 def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:
-    checker, examples = _Checker(source, info, run), Examples(info, source.examples)
-    cases = [(inputs, checker.expected(inputs)) for inputs in source.examples]
+    given = source.examples or source.made_up
+    checker, examples = _Checker(source, info, run), Examples(info, given)
+    cases = [(inputs, expected) for inputs in given if (expected := checker.expected(inputs))]
     for sizes in examples.other_sizes():
         if expected := checker.expected(inputs := examples.at(sizes)):
             cases.append((inputs, expected))
             break
-    if not (cases := [case for case in cases if case[1]]):
+    errors = [checker.require(*case) for case in cases]
+    small = sorted((inputs for inputs, _ in cases), key=lambda inputs: sum(x.nbytes for x in inputs.values()))
+    tried = [examples.sizes_of(small[0])] if small else examples.other_sizes()
+    found = _public_case(checker, itertools.chain(source.made_up, *map(examples.invented, tried)))
+    if not found and not cases:
         warnings.warn(
             f"{source.name} could not be checked against its source, which refused the inputs that were made "
             f"up for it ({checker.failure}). Give it real ones with --example-inputs.",
             stacklevel=4,
         )
         return Checked(info, None, None)
-    errors = []
-    for inputs, expected in cases:
-        error, problem = checker.compare(inputs, expected)
-        if problem:
-            raise UnsupportedModelError(
-                f"{source.name} cannot be compiled: the imported graph does not reproduce it. {problem}."
-            )
-        errors.append(error)
+    public, error = found or (None, max(errors))
+    if public is None:
+        warnings.warn(
+            f"{source.name} has no self-test: it refused the inputs that were made up for one "
+            f"({checker.failure}), and example inputs are never stored.",
+            stacklevel=4,
+        )
+    elif not cases:
+        cases, examples = [public], Examples(info, [public[0]])
     sizes = examples.sizes_of(cases[-1][0])
     dimensions = []
     for dimension in info.dimensions:  # traced code often takes another path where a size is 1
@@ -64,7 +72,30 @@ def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:
         dimensions.append(dimension)
     info = replace(info, dimensions=tuple(dimensions))
     info = replace(info, batched=_rows_are_independent(info, examples, sizes, checker))
-    return Checked(info, max(errors), min(cases, key=lambda case: sum(x.nbytes for x in case[0].values())))
+    return Checked(info, error, public)
+
+
+def _public_case(checker: "_Checker", candidates: Iterable[Tensors]) -> tuple[Case, float] | None:
+    """The first whose outputs are all finite, or else the nearest to that; and our error on it.
+
+    A tie in a sort may make the two differ on one candidate, but not on all.
+    """
+    best, best_share, differing = None, -1.0, None
+    for inputs in candidates:
+        if not (expected := checker.expected(inputs)):
+            continue
+        share = min(float(np.isfinite(x).mean()) if x.size else 1.0 for x in expected.values())
+        if share > best_share:
+            error, problem = checker.compare(inputs, expected)
+            if problem:
+                differing = differing or (inputs, expected)
+            else:
+                best, best_share = ((inputs, expected), error), share
+        if best_share == 1:
+            break
+    if differing and not best:
+        checker.require(*differing)
+    return best
 
 
 class _Checker:
@@ -81,6 +112,15 @@ class _Checker:
         except Exception as error:  # it is the model's own code, or its framework's
             self.failure = first_line(error)
             return {}
+
+    def require(self, inputs: Tensors, expected: Tensors) -> float:
+        """The largest error. It refuses the model if rounding cannot explain that."""
+        error, problem = self.compare(inputs, expected)
+        if problem:
+            raise UnsupportedModelError(
+                f"{self._source.name} cannot be compiled: the imported graph does not reproduce it. {problem}."
+            )
+        return error
 
     def compare(self, inputs: Tensors, expected: Tensors) -> tuple[float, str | None]:
         """The largest error, and what is wrong if rounding cannot explain it."""

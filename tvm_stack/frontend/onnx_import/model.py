@@ -62,7 +62,7 @@ def import_onnx(path: Path) -> TensorSource:
         outputs=tuple(dict.fromkeys(output.name for output in file.model.graph.output)),
         dimensions=graph.dimensions.described(),
         reference=Reference(file),
-        examples=make_examples(graph, inputs),
+        made_up=make_examples(graph, inputs),
         folder=path.parent if (path.parent / "tokenizer.json").is_file() else folder,
         conditions=tuple(graph.dimensions.conditions),
         indices=tuple(IndexRange(name, *limits) for name, limits in graph.index_ranges.items()),
