@@ -20,6 +20,7 @@ from tests.chat.templates import (
 from tests.engine.fakes import END, PLAIN_END, VOCAB
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.chat import ChatSettings
+from tvm_stack.engine.grammar import answer_grammar
 from tvm_stack.engine.intake import Intake
 from tvm_stack.errors import RequestError
 
@@ -67,7 +68,9 @@ def test_answers_fit_the_schema_and_end_on_either_end_token(intakes, schema):
 def test_each_choice_has_its_own_place_in_the_grammar_and_cannot_stall(intakes):
     logits = np.zeros(VOCAB, np.float32)
     logits[[ord(" "), ord("\n"), ord("\t"), ord("}"), VOCAB - 1]] = 5, 6, 4, 3, 9
-    for request in intakes["plain"].completions("x", [{"max_tokens": 30}] * 2, {"type": "json_object"}):
+    task = intakes["plain"].text_task("x", answer_grammar({"type": "json_object"}))
+    plan = intakes["plain"].plan({"max_tokens": 30}, task)
+    for request in [intakes["plain"].request(task, plan, choice) for choice in range(2)]:
         while not request.finished:
             completion = request.consume(logits).completion
         assert (json.loads(completion.text), completion.finish_reason) == ({}, "stop")
@@ -144,11 +147,18 @@ def nested(depth):
         ({"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"not": {"type": "string"}}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"$recursiveRef": "#"}, "recursiveRef"),
-        ({"x-guidance": {"lenient": True}, "not": {}}, "x-guidance"),
+        ({"x-guidance": {"lenient": True}}, "x-guidance"),
         ({"const": 10**30}, "rounded"),
+        ({"minimum": 10**30}, "beyond 2"),
+        ({"const": "a\x01"}, "control character"),
+        ({"pattern": r"^a\x01$"}, "control character"),
+        ({"pattern": r"(?=a)(\w)\1"}, "back-reference"),
+        ({"pattern": "^(?!.{30}a)"}, "too large"),
+        ({"type": "object", "minProperties": 2}, "repeating a key"),
+        ({"$ref": "#/default", "default": {"$dynamicRef": "#"}}, "dynamicRef"),
+        ({"$ref": "#/default", "default": {"$ref": "other.json"}}, "nothing is fetched"),
         ({"properties": {"enum": {"$ref": "other.json"}}}, "nothing is fetched"),
         ({"$ref": "#/$defs/absent"}, "does not exist"),
         ({"$ref": "#"}, "finite"),
@@ -163,7 +173,7 @@ def nested(depth):
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(intakes, schema, words):
     with pytest.raises(RequestError, match=words) as caught:
-        intakes["plain"].completions("x", [{}], {"type": "json_schema", "json_schema": {"schema": schema}})
+        intakes["plain"].completion("x", {}, {"type": "json_schema", "json_schema": {"schema": schema}})
     assert caught.value.field == SCHEMA_FIELD
 
 
@@ -200,12 +210,12 @@ def tool(**function):
 )
 def test_bad_settings_are_refused_by_field(intakes, settings, field):
     with pytest.raises(RequestError) as caught:
-        intakes["hermes"].chats(QUESTION, [{}], ChatSettings(**settings))
+        intakes["hermes"].chat(QUESTION, {}, ChatSettings(**settings))
     assert caught.value.field == field
 
 
 def test_a_grammar_needs_an_end_and_a_tokenizer(intakes, tmp_path):
     with pytest.raises(RequestError, match="ignore_eos"):
-        intakes["plain"].completions("x", [{"ignore_eos": True}], {"type": "json_object"})
+        intakes["plain"].completion("x", {"ignore_eos": True}, {"type": "json_object"})
     with pytest.raises(RequestError, match="lacks a tokenizer"):
-        Intake(TextInfo(), tmp_path, VOCAB, 64).completions([1], [{}], {"type": "json_object"})
+        Intake(TextInfo(), tmp_path, VOCAB, 64).completion([1], {}, {"type": "json_object"})

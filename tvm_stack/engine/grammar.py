@@ -3,23 +3,29 @@
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from tvm_stack.engine.markup import THINK_END, THINK_START, CallMarkup, Thinking
-from tvm_stack.engine.schemas import Schema, enforceable, response_schema
+from tvm_stack.engine.schemas import Schema, response_schema
 from tvm_stack.engine.tools import Toolbox
 
-# Forcing would need the model's own tokenization of text in mid-answer, which a tokenizer does not give.
-_OPTIONS = '%llguidance {"no_forcing": true}'
-# Enough for indented JSON, but a model cannot stall in it.
-_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,20}"}}
 _ANY = "/(?s:.*)/"
+
+_Schemas = dict[str, tuple[Schema, str]]  # the rules for JSON values, by name: a schema and its field
 
 
 @dataclass(frozen=True)
 class Grammar:
-    source: str
+    rules: dict[str, str]  # by name
+    schemas: _Schemas
     field: str  # what asked for it
-    parts: dict[str, str]  # by field, each schema as a grammar of its own, to find the one at fault
+
+    @cached_property
+    def source(self) -> str:
+        """The rules, the schemas and the field to blame for the whole, as one line of JSON."""
+        fields = [field for _, field in self.schemas.values()]
+        field = fields[0] if len(fields) == 1 else self.field.replace("tool_choice", "tools")
+        return json.dumps([self.rules, self.schemas, field])
 
 
 def answer_grammar(
@@ -30,10 +36,10 @@ def answer_grammar(
 ) -> Grammar | None:
     """None if the answer is free."""
     rules: dict[str, str] = {}
-    schemas: dict[str, str] = {}
+    schemas: _Schemas = {}
     answers = []
     if response := response_schema(response_format):
-        rules["value"] = schemas[response[1]] = _json_rule(*response)
+        schemas["value"] = response
         answers.append('" "? value')  # SentencePiece models start with a space
     if tools and markup and (field := _reason(tools, bool(response))):
         _add_calls(rules, schemas, tools, markup)
@@ -54,9 +60,7 @@ def answer_grammar(
         start = r"thought /\n{1,2}/? answer"
         if thinking is Thinking.POSSIBLE:
             start = f"answer | {_text(THINK_START)} {start}"
-    rules = {"start": start, "answer": " | ".join(answers)} | rules
-    parts = {name: _source({"start": rule}) for name, rule in schemas.items()}
-    return Grammar(_source(rules), field, parts)
+    return Grammar({"start": start, "answer": " | ".join(answers)} | rules, schemas, field)
 
 
 def _reason(tools: Toolbox, has_format: bool) -> str | None:
@@ -70,11 +74,11 @@ def _reason(tools: Toolbox, has_format: bool) -> str | None:
     return None if tools.parallel else "parallel_tool_calls"
 
 
-def _add_calls(rules: dict[str, str], schemas: dict[str, str], tools: Toolbox, markup: CallMarkup) -> None:
+def _add_calls(rules: dict[str, str], schemas: _Schemas, tools: Toolbox, markup: CallMarkup) -> None:
     calls = []
     for index, function in enumerate(tools.functions):
         schema = function.parameters if tools.required or function.strict else {"type": "object"}
-        rules[f"arguments_{index}"] = schemas[function.field] = _json_rule(schema, function.field)
+        schemas[f"arguments_{index}"] = schema | {"nullable": False}, function.field  # always an object
         head = f'{{"name": "{function.name}", "{markup.arguments_key}": '
         calls.append(f'{_text(head)} arguments_{index} "}}"')
     rules["call"] = " | ".join(calls)
@@ -100,13 +104,5 @@ def _add_prose(rules: dict[str, str], markup: CallMarkup, thinking: Thinking) ->
     return "PROSE | preamble calls"
 
 
-def _json_rule(schema: Schema, field: str) -> str:
-    return "%json " + json.dumps(enforceable(schema, field) | _JSON_OPTIONS)
-
-
 def _text(text: str) -> str:
     return json.dumps(text) if text else ""
-
-
-def _source(rules: dict[str, str]) -> str:
-    return "\n".join([_OPTIONS, *(f"{name}: {rule}" for name, rule in rules.items())])
