@@ -64,6 +64,9 @@ def _check_weights(weights: Collection[Weight]) -> None:
         _need(weight.format == FORMATS.get(weight.format.name), f"{weight.name} has an unknown format")
         _need(len(weight.shape) == 2 or not weight.format.quantized, f"{weight.name} is not a matrix")
         _check_arrays(weight.arrays.values(), weight.name)
+        for column, exponent in weight.shifts:
+            inside = weight.shape and 0 <= column < weight.shape[-1] and abs(exponent) < 128
+            _need(inside, f"{weight.name} has a shift out of range")
 
 
 def _check_model(manifest: AnyManifest) -> None:
@@ -128,11 +131,11 @@ def _check_language(manifest: Manifest) -> None:
     _need(model.vocab_size <= rows, f"vocab_size is over input_vocab_size, which is {rows}")
     ends = manifest.text.end_token_ids
     _need(all(0 <= token < model.vocab_size for token in ends), "an end token is outside the vocabulary")
-    scale = _KV_SCALE_BYTES * (model.kv_dtype == "int8")
-    pages = Counter(
-        ArrayType((2 * layer.kv_heads * model.page_size * (layer.head_dim + scale),), model.kv_dtype)
-        for layer in model.layers
-    )
+    wider, pages = manifest.rounding.wider_pages if manifest.rounding else {}, Counter[ArrayType]()
+    for index, layer in enumerate(model.layers):
+        _need_one_of(dtype := wider.get(index, model.kv_dtype), ("float32", "float16", "int8"), "a KV dtype")
+        width = layer.head_dim + _KV_SCALE_BYTES * (dtype == "int8")
+        pages[ArrayType((2 * layer.kv_heads * model.page_size * width,), dtype)] += 1
     windows = sorted(layer.window for layer in model.layers)
     for library in manifest.libraries:
         _need(Counter(library.pools) == pages, f"the pools of {library.target} do not fit the layers")
