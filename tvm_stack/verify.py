@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.origins import ELIDED, with_paths
 from tvm_stack.artifact.reader import refuse_ranks
 from tvm_stack.compiler.losses import Loss, matrix_losses
 from tvm_stack.engine.model import LanguageModel
@@ -90,8 +91,12 @@ def _divergence(source: torch.Tensor, ours: torch.Tensor) -> float:
 
 
 def _locate(manifest: Manifest, source: str | None, trust_remote_code: bool) -> Location:
+    known = with_paths(manifest).source
+    for flag, name in (("--source", source or known.model), ("--lora", known.lora or "")):
+        if name.startswith(ELIDED):
+            raise SourceError(f"This machine has no record of where {name} is. Name it with {flag}.")
     try:
-        return locate_again(manifest.source, source, trust_remote_code)
+        return locate_again(known, source, trust_remote_code)
     except SourceError as error:
         raise SourceError(f"{error} If the artifact's source has moved, name it with --source.") from error
 

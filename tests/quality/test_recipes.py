@@ -15,7 +15,8 @@ from tests.command_line import in_process
 from tests.compiler.comparing import open_source
 from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.manifest import Library, Requirements
-from tvm_stack.artifact.reader import read_manifest, rebuild_command
+from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.artifact.rebuilding import rebuild_command
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler import build
 from tvm_stack.compiler.budget import folder_bytes
@@ -68,7 +69,7 @@ def test_rules_split_fused_matrices_and_calibration_is_recorded(checkpoint, text
     }
     manifest, digest = read_manifest(artifact), hashlib.sha256(TEXT.encode()).hexdigest()
     assert (manifest.calibration.sha256, manifest.calibration.tokens) == (digest, 1024)
-    assert shlex.split(rebuild_command(manifest, artifact))[3:-2] == flags
+    assert shlex.split(rebuild_command(manifest, artifact))[3:-2] == [*flags, "--target", BEST_VARIANT]
     shown = in_process("inspect", artifact).stdout
     assert "v_proj=q8, up_proj=q4" in shown and f"1024 tokens of {text} (SHA-256 {digest[:12]})" in shown
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("artifact", type=click.Path(path_type=Path))
 @click.option("--source", metavar="MODEL", help="The source's id or folder, if it has moved since the build.")
+@click.option("--lora", metavar="DIR", help="The adapter that the build merged, if that has moved.")
 @click.option(
     "--text", type=click.Path(path_type=Path), help="A text file. Default: Python's language reference."
 )
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
 def verify(
     artifact: Path,
     source: str | None,
+    lora: str | None,
     text: Path | None,
     tokens: int,
     device: str,
@@ -78,6 +80,7 @@ def verify(
     Exits with 1 if either disagrees.
     """
     from tvm_stack.artifact.manifest import Manifest, TensorManifest
+    from tvm_stack.artifact.origins import with_paths
     from tvm_stack.artifact.reader import read_any_manifest
     from tvm_stack.autotune.tuner import Autotuner
     from tvm_stack.engine.model import LanguageModel
@@ -87,11 +90,11 @@ def verify(
     context = click.get_current_context()
     asked = any(
         context.get_parameter_source(name) != ParameterSource.DEFAULT
-        for name in ("source", "text", "tokens", "layers")
+        for name in ("source", "lora", "text", "tokens", "layers")
     )
     if alone and asked:
         raise click.UsageError(
-            "--source, --text, --layers and --tokens are for the comparison, which --self-test omits."
+            "--source, --lora, --text, --layers and --tokens are for the comparison, which --self-test omits."
         )
     folder, keys = artifact.expanduser(), trusted_keys(trust)
     options = LoadOptions(
@@ -99,9 +102,14 @@ def verify(
     )
     tuner, report, skipped, ran = Autotuner(options, recheck=True), None, None, None
     with watching() as watch, ExitStack() as stack:  # the comparison reads the artifact's files again
-        manifest = read_any_manifest(folder, keys, watch)
+        manifest = with_paths(read_any_manifest(folder, keys, watch))
         if asked and isinstance(manifest, TensorManifest):
-            raise click.UsageError("--source, --text, --layers and --tokens are for language models.")
+            raise click.UsageError("--source, --lora, --text, --layers and --tokens are for language models.")
+        if lora is not None:
+            if not manifest.source.lora:
+                raise click.UsageError(f"{folder} was built with no adapter, so --lora does not apply.")
+            moved = msgspec.structs.replace(manifest.source, lora=lora, lora_revision=None)
+            manifest = msgspec.structs.replace(manifest, source=moved)
         try:
             model: Any = stack.enter_context(load_model(folder, options, EngineSettings(), None, keys, tuner))
         except DeviceError:
