@@ -64,6 +64,11 @@ class ChatTemplate:
 
     def check(self, messages: Sequence[Message], tools: list[Any] | None, settings: ChatSettings) -> Chat:
         """`tools` are checked already."""
+        # A template may drop earlier reasoning, so this is only a first bound.
+        if (length := _length(messages)) > 2 * self._longest:
+            raise RequestError(
+                f"messages has {length} characters, which is too long for the context. Shorten it.", "messages"
+            )
         plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
         return Chat(plain, tools, self._variables(settings))
 
@@ -179,6 +184,14 @@ class ChatTemplate:
 
     def _names(self, role: str) -> bool:
         return bool(role) and (f"'{role}'" in self.source or f'"{role}"' in self.source)
+
+
+def _length(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_length, (*value, *value.values())))
+    if isinstance(value, list | tuple):
+        return sum(map(_length, value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def _text_of(content: object, field: str) -> str:

@@ -32,7 +32,7 @@ from tvm_stack.errors import ArtifactError, RequestError
 Prompt = str | Sequence[int]
 
 # A rendered chat may have so many characters for each token of the context, and at least the second number.
-CHAT_CHARACTERS_PER_TOKEN, LEAST_CHAT_CHARACTERS = 16, 2**21
+CHAT_CHARACTERS_PER_TOKEN, LEAST_CHAT_CHARACTERS = 16, 2**20
 
 _SHORT_PROMPT = 256  # tokens
 

@@ -1,5 +1,6 @@
 """JSON responses, and errors in the shape of the path's protocol."""
 
+import traceback
 from typing import Any
 
 import msgspec
@@ -60,6 +61,8 @@ def refusing_routes(paths: list[str], reason: str) -> list[Route]:
 
 async def on_error(http: Request, error: Exception) -> Response:
     path = http.scope["path"]
+    if isinstance(error, StatusError | RequestError):
+        _release_frames(error)
     if isinstance(error, StatusError):
         return error_response(error.status, str(error), error.field, error.code, path)
     if isinstance(error, RequestError):
@@ -69,3 +72,10 @@ async def on_error(http: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     return error_response(500, "The server failed on this request; its log has the details.", path=path)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """They hold the parsed body, in a cycle with the error that only a full collection would free."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
