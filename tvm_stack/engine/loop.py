@@ -260,7 +260,7 @@ class Engine:
             try:
                 delta = request.consume(logits)
             except GenerationError as error:
-                self._fail(request, str(error), None)
+                self._fail(request, str(error), None, type(error))
                 continue
             if request.finished:
                 request.computed = min(request.computed, position + 1)  # cache nothing of the next step
@@ -282,8 +282,14 @@ class Engine:
         finally:
             pools.release(runs)
 
-    def _fail(self, request: Request, message: str, cause: BaseException | None) -> None:
-        error = GenerationError(message)  # one for each request, as each is raised in its own thread
+    def _fail(
+        self,
+        request: Request,
+        message: str,
+        cause: BaseException | None,
+        kind: type[GenerationError] = GenerationError,
+    ) -> None:
+        error = kind(message)  # one for each request, as each is raised in its own thread
         error.__cause__ = cause
         request.finished = True
         self._remove(request)
