@@ -88,6 +88,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8, "state_size": 8},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
+    "moshi": {"sliding_window": CONTEXT},  # only its cache has a window, so a shorter one limits the context
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": (40, 40), "axial_pos_shape": (8, 12)},

@@ -36,7 +36,15 @@ def test_a_gguf_file_of_mixed_formats_with_an_adapter(tmp_path):
         expected = torch.cat([original[part.source] for part in weight.parts])
         assert np.array_equal(values, expected) != (weight.name in manifest.requantized)
     hint = shlex.split(rebuild_command(manifest, artifact))
-    assert hint[2:-2] == [str(path), "--lora", str(tmp_path / "lora"), "--target", BEST_VARIANT]
+    assert hint[2:-2] == [
+        str(path),
+        "--lora",
+        str(tmp_path / "lora"),
+        "--variants",
+        "none",
+        "--target",
+        BEST_VARIANT,
+    ]
 
     tokens = np.random.default_rng(0).integers(259, size=40)
     with tvm_stack.load(artifact) as loaded:

@@ -103,6 +103,24 @@ def test_a_config_that_transformers_amends(tmp_path):
     assert_same_logits(read(tmp_path), model)
 
 
+@pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
+def test_weights_that_the_config_names(tmp_path, shard_size):
+    save(tiny_model(initializer_range=0.3), tmp_path)
+    (tmp_path / "model.safetensors").rename(decoy := tmp_path / "decoy")
+    save(model := tiny_model(), tmp_path, max_shard_size=shard_size)
+    (stated,) = tmp_path.glob("model.safetensors*")
+    stated.rename(tmp_path / f"own-{stated.name}")
+    decoy.rename(tmp_path / "model.safetensors")
+    edit_config(tmp_path, transformers_weights=f"own-{stated.name}")
+    assert_same_logits(read(tmp_path), model)
+    edit_config(tmp_path, transformers_weights="../model.safetensors")
+    with pytest.raises(SourceError, match=r"transformers_weights .* must name a safetensors file"):
+        read(tmp_path)
+    edit_config(tmp_path, configuration_files=["config.4.0.0.json"])
+    with pytest.raises(UnsupportedModelError, match="configuration_files"):
+        read(tmp_path)
+
+
 def test_a_tokenizer_that_is_only_sentencepiece(tmp_path):
     folder = tmp_path / "modèle à moi"
     tiny_model().config.save_pretrained(folder)

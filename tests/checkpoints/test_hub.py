@@ -13,17 +13,20 @@ import torch
 from huggingface_hub import constants
 
 from tests.checkpoints.gguf_writer import write_gguf
-from tests.checkpoints.reading import assert_same_logits, read
+from tests.checkpoints.reading import assert_same_logits, edit_config, read
+from tests.checkpoints.test_lora import adapt
+from tests.engine.test_text import sentencepiece_checkpoint
 from tests.models import save, tiny_model
-from tvm_stack.errors import SourceError
-from tvm_stack.frontend.hub import locate, locate_again, weight_files
+from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.hub import SourceOptions, locate, locate_again, weight_files
 from tvm_stack.frontend.source import SourceModel
+from tvm_stack.frontend.tokenizer import export_source_text
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folders`, by branch, as org/model and as the gated org/gated."""
+    """Serves `server.folders`, by branch, as org/model and the gated org/gated; `adapter` is org/tuned."""
 
     def do_GET(self):
         pattern = r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/(\w+))?(?:/(.+))?"
@@ -32,11 +35,12 @@ class Hub(BaseHTTPRequestHandler):
         branch = next((key for key, commit in COMMITS.items() if (revision or "main") in (key, commit)), None)
         if self.server.down:
             return self.reply(404, b"")
-        if repo not in ("org/model", "org/gated"):
+        if repo not in ("org/model", "org/gated", "org/tuned"):
             return self.fail(404, "RepoNotFound")
         if not branch:
             return self.fail(404, "RevisionNotFound")
-        files = {path.name: path.read_bytes() for path in self.server.folders[branch].glob("*.*")}
+        folder = self.server.folders["adapter" if repo == "org/tuned" else branch]
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
         digests = {key: hashlib.sha1(value).hexdigest() for key, value in files.items()}
         if action == "tree":
             tree = [
@@ -134,6 +138,48 @@ def test_a_gguf_file_of_a_repository(hub):
     assert hub.served == {"tiny.gguf"} and locate_again(source.location.source) == source.location
     with pytest.raises(SourceError, match=r"org/model has no file other.gguf"):
         locate("org/model/other.gguf")
+
+
+def write(folder, name, text="{}"):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text(text)
+
+
+def test_the_subfolders_that_a_build_reads(hub, tmp_path, caplog):
+    folder = hub.folders["main"]
+    shutil.copytree(sentencepiece_checkpoint(tmp_path / "text"), folder, dirs_exist_ok=True)
+    wanted = ["additional_chat_templates/tool_use.jinja", "pool/config.json", "a/model.safetensors"]
+    wanted += ["b/config.json", "b/pytorch_model.bin"]
+    for name in (*wanted, "a/pytorch_model.bin", "checkpoint-9/config.json", "custom_generate/generate.py"):
+        write(folder, name)
+    write(folder, "modules.json", json.dumps([{"path": path} for path in ("", "pool", "a", "b", "absent")]))
+    assert export_source_text(locate("org/model"), tmp_path / "out", 259).has_tool_template
+    assert {name for name in hub.served if "/" in name} == set(
+        wanted
+    ) and "No files matched" not in caplog.text
+    with pytest.raises(UnsupportedModelError, match=r"custom_generate/generate.py would take the place"):
+        read("org/model", trust_remote_code=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_and_the_base_that_it_names(hub, tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    save(model, hub.folders["v1"])
+    tuned = hub.folders["adapter"] = tmp_path / "tuned"
+    adapted = adapt(model, tuned)
+    edit_config(tuned, "adapter_config.json", base_model_name_or_path="org/model", revision="v1")
+    assert_same_logits(read("org/model", lora=str(tuned)), adapted)
+    assert locate("org/model", "main", SourceOptions(lora=str(tuned))).source.revision == COMMITS["main"]
+
+    model.config.save_pretrained(tuned)  # Transformers still takes the weights from the base
+    with pytest.warns(UserWarning, match="holds a PEFT adapter, which is merged into org/model"):
+        source = read("org/tuned")
+    assert_same_logits(source, adapted)
+    assert locate_again(source.location.source) == source.location
+
+    edit_config(tuned, "adapter_config.json", base_model_name_or_path="org/model-Instruct")
+    with pytest.raises(SourceError, match=r"trained on org/model-Instruct, .* for org/model\."):
+        read("org/model", lora=str(tuned))
 
 
 def test_each_failure_has_its_own_message(hub, tmp_path, monkeypatch):

@@ -1,8 +1,12 @@
 """Merged adapters beside PEFT's own unmerged forward pass."""
 
+import contextlib
+import json
+
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.reading import assert_same_logits, edit_config, read, stored
@@ -10,6 +14,7 @@ from tests.checkpoints.test_quantized import DOWN, GPTQ, quantized_checkpoint
 from tests.engine.test_text import sentencepiece_checkpoint
 from tests.models import save, tiny_model
 from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.adapter_config import require_its_base
 from tvm_stack.frontend.tokenizer import export_source_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::PendingDeprecationWarning:peft")
@@ -37,6 +42,8 @@ CASES = {
     ),
     "rslora": ({}, {"use_rslora": True, "target_modules": "all-linear"}),
     "some layers": ({}, {"layers_to_transform": [1]}),
+    "named layers": ({}, {"layers_to_transform": 0, "layers_pattern": "layers"}),
+    "regex": ({}, {"target_modules": r".*mlp\..*_proj", "exclude_modules": ["0.mlp.up_proj"]}),
     "dora": ({"mlp_bias": True}, {"use_dora": True}),
     "biases": ({"mlp_bias": True, "attention_bias": True}, {"bias": "all"}),
     "lora_bias": ({"mlp_bias": True}, {"lora_bias": True, "target_modules": ["up_proj"]}),
@@ -120,6 +127,11 @@ def test_the_wrong_base(tmp_path, base, pattern):
         ({"lora_alpha": "16"}, SourceError, "bad rank, alpha"),
         ({"r": 8}, SourceError, "factors of rank 8"),
         ({"use_dora": True}, SourceError, "lacks .*magnitude_vector"),
+        ({"arrow_config": {}}, UnsupportedModelError, "arrow_config"),
+        ({"target_modules": "("}, SourceError, "bad rank, alpha or pattern"),
+        ({"target_modules": ["q_proj"]}, SourceError, "down_proj.* target_modules, .* leaves that out"),
+        ({"exclude_modules": ".*q_proj"}, SourceError, "q_proj.* leaves that out"),
+        ({"layers_to_transform": [0]}, SourceError, "layers.1.* leaves that out"),
     ],
 )
 def test_adapters_that_cannot_be_merged(llama, tmp_path, changes, error, pattern):
@@ -127,6 +139,48 @@ def test_adapters_that_cannot_be_merged(llama, tmp_path, changes, error, pattern
     edit_config(tmp_path, "adapter_config.json", **changes)
     with pytest.raises(error, match=pattern):
         read(llama[1], lora=str(tmp_path))
+
+
+def test_lengths_that_the_config_turns_off(llama, tmp_path):
+    adapt(tiny_model(), tmp_path, use_dora=True)
+    edit_config(tmp_path, "adapter_config.json", use_dora=False)
+    with pytest.raises(SourceError, match=r"magnitude_vector.* use_dora in its"):
+        read(llama[1], lora=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "same"),
+    [
+        ("unsloth/Meta-Llama-3.1-8B-Instruct-unsloth-bnb-4bit", "meta-llama/Llama-3.1-8B-Instruct", True),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", True),
+        ("Qwen/Qwen3-4B", "someone/Qwen_Qwen3-4B-GGUF/Qwen3-4B-Q4_0.gguf", True),
+        ("google/gemma-2-2b-it", "someone/gemma-2-2b-it-quantized.w4a16", True),
+        ("/data/base", "Qwen/Qwen3-4B", True),  # a folder's name proves nothing
+        ("Qwen/Qwen3-4B", "/models/mine", True),
+        ("Qwen/Qwen3-4B", "Qwen/Qwen3-4B-Base", False),
+        ("mistralai/Mistral-7B-v0.1", "someone/Mistral-7B-v0.2-AWQ", False),
+        ("Qwen/Qwen2.5-7B", "someone/Qwen2.5-7B-Instruct-GGUF/a.gguf", False),
+        ("/hub/models--Qwen--Qwen3-4B/snapshots/a", "/hub/models--Qwen--Qwen3-4B-Base/snapshots/b", False),
+    ],
+)
+def test_a_base_of_the_same_shapes(tmp_path, trained, given, same):
+    (path := tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": trained}))
+    with contextlib.nullcontext() if same else pytest.raises(SourceError, match="was trained on"):
+        require_its_base(path, given)
+
+
+def test_an_adapter_beside_the_weights(tmp_path):
+    model = tiny_model()
+    save(model, tmp_path)
+    adapt(model, tmp_path)
+    with pytest.warns(UserWarning, match="holds a PEFT adapter"):
+        source = read(tmp_path)
+    assert_same_logits(source, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    adapt(tiny_model(), tmp_path / "other")
+    with pytest.raises(UnsupportedModelError, match="only one can be merged"):
+        read(tmp_path, lora=str(tmp_path / "other"))
+    (tmp_path / "adapter_model.safetensors").unlink()
+    assert_same_logits(read(tmp_path), tiny_model())
 
 
 def test_folders_in_the_wrong_places(llama, tmp_path):

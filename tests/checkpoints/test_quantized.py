@@ -77,6 +77,11 @@ def eight_bit_floats(rng, shape, block):
 def fp8(rng, shape, config):
     block = config.get("weight_block_size")
     weight, scales, values = eight_bit_floats(rng, shape, block or shape)
+    if config.get("scale_fmt") == "ue8m0":
+        scales, values = (
+            torch.full(scales.shape, 2**-9).to(torch.float8_e8m0fnu),
+            weight.float().numpy() / 512,
+        )
     scale = {"weight_scale_inv": scales} if block else {"weight_scale": scales.reshape(())}
     return {"weight": weight, "input_scale": np.ones(1, np.float32)} | scale, values
 
@@ -142,6 +147,7 @@ KINDS = {
     "awq": (AWQ, "q8"),
     "fp8": ({"quant_method": "fp8"}, None),
     "fp8 blocks": ({"quant_method": "fp8", "weight_block_size": [64, 128]}, None),
+    "fp8 powers of two": ({"quant_method": "fp8", "weight_block_size": [64, 64], "scale_fmt": "ue8m0"}, None),
     "w4a16": (scheme(group_size=32), "q4"),
     "w4a16 asymmetric": (scheme(group_size=64, symmetric=False), "q8"),
     "w4a16 act-order": (scheme(group_size=64, actorder="group"), None),
@@ -197,6 +203,13 @@ def test_the_config_of_early_tools(tmp_path):
     assert_same_logits(read(tmp_path), model)
 
 
+def test_the_nested_config_of_early_compressed_tensors(tmp_path):
+    model = quantized_checkpoint(tmp_path, inner := scheme(group_size=32))
+    outer = {"quant_method": "compressed-tensors", "quantization_config": inner}
+    edit_config(tmp_path, quantization_config=outer)
+    assert_same_logits(read(tmp_path), model)
+
+
 @pytest.mark.parametrize(
     ("config", "name"),
     [
@@ -206,7 +219,10 @@ def test_the_config_of_early_tools(tmp_path):
         ({"group_size": 64, "bits": 4}, "MLX"),
         (GPTQ | {"bits": 3}, "3-bit GPTQ"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "gptq and an `adapter`"),
         (AWQ | {"version": "gemv"}, "AWQ in the gemv layout"),
+        (AWQ | {"checkpoint_format": "gemv_fast"}, "AWQ in the gemv_fast layout"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "FP8 with expert_dtype = fp4"),
         (scheme("nvfp4-pack-quantized", type="float"), "compressed-tensors in the nvfp4-pack-quantized"),
         (scheme() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "compressed-tensors in the sparse"),
         (scheme() | {"transform_config": {"config_groups": {}}}, "compressed-tensors with rotations"),

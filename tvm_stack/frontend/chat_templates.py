@@ -22,6 +22,7 @@ _AS_PARTS = (
     "{% set in_parts.messages = in_parts.messages + [parted] %}"
     "{% endfor %}{% set messages = in_parts.messages %}\n"
 )
+_LONGEST_PROBE = 2**20  # characters of a trial's prompt
 
 
 def named(stated: Any, folder: Path) -> Templates:
@@ -77,7 +78,7 @@ def for_plain_text(template: str, special_tokens: dict[str, str]) -> str:
     def shows_text(source: str) -> bool:
         variables = {"messages": [{"role": "user", "content": "probe_text"}], "add_generation_prompt": True}
         try:
-            return "probe_text" in Template(source).render(special_tokens | variables)
+            return "probe_text" in Template(source, _LONGEST_PROBE).render(special_tokens | variables)
         except Exception:  # a template is a program, and can fail in any way
             return False
 

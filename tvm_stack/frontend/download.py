@@ -20,11 +20,13 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
     quiet = contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars()
     with _room_for(repo), _explained(repo, revision), quiet:
         try:
-            folder = Path(
-                snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+            # The client's `*` also matches a slash, and it complains when nothing matches at all.
+            top = snapshot_download(
+                repo, revision=revision, allow_patterns=[marker, *patterns], ignore_patterns=["*/*"]
             )
-            if nested := [pattern for pattern in patterns if "/" in pattern]:
-                snapshot_download(repo, revision=folder.name, allow_patterns=nested)
+            folder, nested = Path(top), [pattern for pattern in patterns if "/" in pattern]
+            if (folder / marker).is_file():
+                snapshot_download(repo, revision=folder.name, allow_patterns=[marker, *nested])
             return folder
         except errors.LocalEntryNotFoundError:
             # Transformers fetches only the files that it reads, and ours are wider patterns.
