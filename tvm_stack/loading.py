@@ -20,7 +20,7 @@ from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import launched_place
-from tvm_stack.runtime.tensor_loader import load_tensor_step
+from tvm_stack.runtime.tensor_loader import load_tensor_step, step_memory
 
 
 def prepared_choice(folder: Path, manifest: AnyManifest, options: LoadOptions) -> Choice:
@@ -56,7 +56,8 @@ def load_model(
             if names := [name for name, value in unused.items() if value is not None]:
                 raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")
             step = load_tensor_step(folder, manifest, options, tuner)
-            return TensorModel(step, manifest.tensors, folder, manifest.name, settings)
+            memory = step_memory(manifest, step.choice, options.memory)
+            return TensorModel(step, manifest.tensors, folder, manifest.name, settings, memory)
         if settings.pooling is not None:
             raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
         artifacts = [(folder, manifest)]

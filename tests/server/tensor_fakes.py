@@ -1,6 +1,7 @@
 """Tensor models in NumPy, and a server for them."""
 
 import json
+import math
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.server.serving import clients
 from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorInfo, TensorSpec
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.runtime.tensor_memory import StepMemory
 from tvm_stack.server.app import App
 from tvm_stack.server.listen import Server, bind, url_of
 from tvm_stack.server.settings import ServerSettings
@@ -50,6 +52,7 @@ class Step:
     def __init__(self, info, function):
         self.info, self.function = info, function
         self.shapes, self.threads, self.closed = [], set(), False
+        self.pooled = 0  # the first of `shapes` whose buffers a device would still hold
         self.open = threading.Event()
         self.open.set()
 
@@ -62,13 +65,18 @@ class Step:
             assert array.flags.c_contiguous and array.flags.aligned and array.flags.writeable
         return self.function(*inputs)
 
+    def empty_pool(self):
+        self.pooled = len(self.shapes)
+
     def close(self):
         self.closed = True
 
 
-def make_model(info=INFO, function=lookup, folder=Path(), **settings):
+def make_model(info=INFO, function=lookup, folder=Path(), room=math.inf, **settings):
     step = Step(info, function)
-    return TensorModel(step, info, folder, "tiny", EngineSettings(**settings)), step
+    return TensorModel(
+        step, info, folder, "tiny", EngineSettings(**settings), StepMemory(info, room=room)
+    ), step
 
 
 def echo_model(dtype, shape=("n",)):

@@ -93,11 +93,11 @@ def checkpoint(folder, modules=("Transformer", "Pooling", "Normalize"), files=No
     return folder
 
 
-def encoder(source, info=None, function=attend):
+def encoder(source, info=None, function=attend, **settings):
     info, out = info or info_of(), source / "artifact"
     found = export_encoder(source, out, info)
     assert sorted(path.name for path in out.iterdir()) == sorted(found.files)
-    return make_model(replace(info, encoder=found), function, out)
+    return make_model(replace(info, encoder=found), function, out, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +112,7 @@ def test_texts_of_like_length_share_a_padded_step(tmp_path):
         assert_close(model.embed("a b"), expected(["a b"])[0])
         step.shapes.clear()
         assert_close(model.embed(TEXTS), expected(TEXTS))
-        assert step.shapes == [(4, 9), (1, 20), (1, 32)]
+        assert step.shapes == [(1, 32), (1, 20), (4, 9)]
         assert_close(model.embed([np.array(ids_of("j")), "a"] * 150), expected(["j", "a"] * 150))
         assert max(step.shapes)[0] == 64
         assert model.embed([]).shape == (0, WIDTH)
@@ -179,11 +179,29 @@ def test_an_export_that_holds_its_modules_is_not_pooled_again(tmp_path):
         assert_close(model.embed(TEXTS), [unit(states_of(text)[0, :2]) for text in TEXTS])
 
 
-def test_without_modules_it_takes_the_normalized_mean_and_says_so(tmp_path):
-    with pytest.warns(UserWarning, match="the mean of last_hidden_state over the tokens, normalized"):
-        model, _ = encoder(checkpoint(tmp_path, modules=[]))
-    with model:
-        assert_close(model.embed(TEXTS), expected(TEXTS))
+def test_an_export_may_hold_modules_of_any_kind_and_needs_no_list_of_them(tmp_path):
+    info = replace(info_of(), outputs=(TensorSpec("sentence_embedding", "float32", ("batch", WIDTH)),))
+    for name, modules in (("listed", ["Transformer", "Pooling", "LayerNorm"]), ("bare", [])):
+        source = checkpoint(tmp_path / name, modules)
+        with encoder(source, info, lambda *inputs: [attend(*inputs)[0][:, 0]])[0] as model:
+            assert_close(model.embed(TEXTS), [states_of(text)[0] for text in TEXTS])
+
+
+@pytest.mark.filterwarnings("ignore:The model has no modules.json")
+def test_a_pooling_that_the_checkpoint_does_not_state_is_never_guessed(tmp_path):
+    source = checkpoint(tmp_path / "bare", modules=[])
+    with pytest.warns(UserWarning, match="serve it with the --pooling"), serving(*encoder(source)) as server:
+        with pytest.raises(openai.NotFoundError, match=r"no modules.json.*Give --pooling"):
+            server.client.embeddings.create(model="any", input="a")
+        with pytest.raises(RequestError, match="Give --pooling"):
+            server.model.embed("a")
+    for pooling, pool in (("mean", lambda states: states.mean(0)), ("cls", lambda states: states[0])):
+        with encoder(source, pooling=pooling)[0] as model:
+            assert_close(model.embed(TEXTS), [unit(pool(states_of(text))) for text in TEXTS])
+    with pytest.raises(RequestError, match="has its own pooling, mean, so --pooling does not apply"):
+        encoder(checkpoint(tmp_path / "stated"), pooling="cls")
+    with pytest.raises(RequestError, match="is no sentence encoder, so --pooling"):
+        make_model(pooling="mean")
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "vocab.txt"])
@@ -209,12 +227,8 @@ def test_transformers_settles_what_the_file_alone_would_get_wrong(tmp_path, file
             "GELU",
         ),
         ({"files": {"1_Pooling/config.json": None}}, info_of(), "1_Pooling"),
-        (
-            {"files": {"1_Pooling/config.json": {"pooling_mode_cls_token": True}}},
-            info_of(),
-            "mean_tokens and cls",
-        ),
-        ({"files": {"1_Pooling/config.json": {"pooling_mode": "weightedmean"}}}, info_of(), "weightedmean"),
+        ({"files": {"1_Pooling/config.json": {"pooling_mode": "median"}}}, info_of(), "median"),
+        ({"files": {"modules.json": [{"type": "a", "path": "../a"}]}}, info_of(), "outside the model"),
         ({"files": {"modules.json": {"not": "a list"}}}, info_of(), "modules.json"),
         ({"files": {"tokenizer.json": {"not": "a tokenizer"}}}, info_of(), "tokenizer.json"),
         ({}, info_of(names=["input_ids", "task_id"]), "task_id"),
@@ -271,6 +285,32 @@ def test_a_long_text_is_cut_only_on_request(server):
     assert embed(fits + "c " * 40_000, truncate=True) == embed(fits)
     assert_close(embed(fits, truncate_prompt_tokens=4), expected(["b b"])[0])
     assert_close(server.model.embed(f"{fits}c", truncate=True), embed(fits))
+    assert embed(ids_of(f"{fits}c"), truncate=True) == embed(fits)  # the last id stays
+    for text in (f"c {fits}", ids_of(f"c {fits}"), "c " * 40_000 + fits):
+        assert embed(text, truncate=True, truncation_side="left") == embed(fits)
+
+
+@pytest.mark.parametrize("ids", [[5, 6, 7], [2, 5, 6], [5, 6, 3], [2], [3]])
+def test_ids_without_the_framing_are_refused(server, ids):
+    words = r"do not begin with \[2\] \(.+CLS.+ and end with \[3\].*check_embedding_ctx_length=False"
+    for fields in ({}, {"truncate": True}):
+        with pytest.raises(openai.BadRequestError, match=words):  # as LangChain sends them
+            server.client.embeddings.create(model="any", input=[ids], extra_body=fields)
+    with pytest.raises(RequestError, match=words):
+        server.model.embed([ids])
+
+
+@pytest.mark.parametrize("template", ["$A", "[CLS] $A"])
+def test_a_server_takes_no_ids_that_it_could_not_tell_from_others(tmp_path, template):
+    """2 is `#` in OpenAI's tokenizers, so any heading would pass for a text that begins with [CLS]."""
+    tokenizer = Tokenizer.from_file(str(checkpoint(tmp_path) / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=[("[CLS]", 2)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ids = ids_of("a b")[template == "$A" : -1]
+    with serving(*encoder(tmp_path)) as server:
+        with pytest.raises(openai.BadRequestError, match=r"no special tokens that would tell.*Send text"):
+            server.client.embeddings.create(model="any", input=[ids])
+        assert_close(server.model.embed([ids, "a b"]), [unit(attend(np.array([ids]))[0][0].mean(0))] * 2)
 
 
 @pytest.mark.parametrize(
@@ -280,10 +320,12 @@ def test_a_long_text_is_cut_only_on_request(server):
         ({"input": []}, "input"),
         ({"input": ["a"] * 2049}, "input"),
         ({"input": "a " * 40_000}, "input"),
-        ({"input": [2, len(WORDS)]}, "input"),
-        ({"input": [2, "a"]}, "input"),
-        ({"input": [[2], [-1]]}, "input[1]"),
-        ({"input": [[2], []]}, "input[1]"),
+        ({"input": [2, len(WORDS), 3]}, "input"),
+        ({"input": [2, "a", 3]}, "input"),
+        ({"input": [[2, 3], [2, -1, 3]]}, "input[1]"),
+        ({"input": [[2, 3], []]}, "input[1]"),
+        ({"input": [2, *[5] * LONGEST, 3]}, "input"),
+        ({"truncation_side": "left", "truncation_direction": "Right"}, "truncation_side"),
         ({"input": ["a", None]}, "input[1]"),
         ({"dimensions": WIDTH + 1}, "dimensions"),
         ({"dimensions": 0}, "dimensions"),

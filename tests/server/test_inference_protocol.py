@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+from starlette.responses import Response
 
 from tests.engine.fakes import wait_until
 from tests.server import serving as language
@@ -23,7 +24,6 @@ from tests.server.tensor_fakes import (
     serving,
 )
 from tvm_stack.server import tensor_protocol
-from tvm_stack.server.inference import HELD_BODIES
 
 INFER = "/v2/models/tiny/infer"
 LENGTH = "Inference-Header-Content-Length"
@@ -210,8 +210,12 @@ def test_every_type_comes_back_as_it_went(dtype, datatype, shape, values):
 
     def exchange(model, tensor, tail, binary):
         head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": binary}}).encode()
-        arrays, wanted = tensor_protocol.read_request(head + tail, str(len(head)), model.info)
-        return tensor_protocol.write_response("tiny", wanted, model.run(arrays))
+        outline = tensor_protocol.read_outline(head + tail, str(len(head)), model.info)
+        (x,) = tensor_protocol.read_inputs(outline, model.info, lambda: None)
+        answer = tensor_protocol.write_response(
+            "tiny", outline.wanted, [model.run({"x": x})["y"]], lambda: None
+        )
+        return Response(b"".join(answer.pieces), headers=answer.headers)
 
     with echo_model(dtype, ("n",) if shape else ())[0] as model:
         response = exchange(model, tensor | {"data": values}, b"", True)
@@ -283,18 +287,6 @@ def test_a_batch_survives_a_hangup_a_failure_and_a_full_queue():
         found = metrics(server.http)
         assert (found["requests_held"], found["batch_rows_total"]) == (0, 3)
         assert found["requests_total /v2/models/{name}/infer 499"] == 1
-
-
-def test_the_queue_is_bounded_in_bytes_too():
-    data = json.dumps(body_of(INPUTS)).ljust(1000)
-    with serving(*make_model(), max_body=1000) as server, ThreadPoolExecutor(HELD_BODIES) as pool:
-        server.step.open.clear()
-        replies = [pool.submit(server.http.post, INFER, content=data) for _ in range(HELD_BODIES)]
-        wait_until(lambda: metrics(server.http)["requests_held"] == HELD_BODIES)
-        assert server.http.post(INFER, content=data).status_code == 429
-        server.step.open.set()
-        for reply in replies:
-            assert_answers(INPUTS, reply.result())
 
 
 def test_a_lost_device_makes_the_server_unhealthy():

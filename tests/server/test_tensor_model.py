@@ -27,9 +27,9 @@ def assert_answers(inputs, outputs):
 def queue_behind_a_step(model, step, requests):
     """The futures of requests that all wait, in this order, when the engine next looks."""
     step.open.clear()
-    model._engine.submit([model._job(sample(99, 1, 6))])
+    model._engine.submit([model._job([*sample(99, 1, 6).values()])])
     wait_until(lambda: step.shapes)
-    jobs = [model._job(inputs) for inputs in requests]
+    jobs = [model._job([*inputs.values()]) for inputs in requests]
     for job in jobs:
         model._engine.submit([job])
     return [job.result for job in jobs]

@@ -20,7 +20,7 @@ from tvm_stack.artifact.manifest import (
     rank_count,
     rank_folder,
 )
-from tvm_stack.artifact.tensors import EncoderInfo, TensorInfo
+from tvm_stack.artifact.tensors import POOLING_MODES, EncoderInfo, TensorInfo
 from tvm_stack.artifact.weights import FORMATS, ArrayType, Weight
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"}
@@ -79,7 +79,7 @@ def _check_model(manifest: AnyManifest) -> None:
     if isinstance(manifest, Manifest):
         _check_language(manifest)
     else:
-        _check_tensors(manifest.tensors)
+        _check_tensors(manifest.tensors, manifest.libraries)
 
 
 def _check_names(manifest: AnyManifest) -> None:
@@ -143,7 +143,7 @@ def _check_language(manifest: Manifest) -> None:
         _need(fits, f"the pool_windows of {library.target} are not the layers' windows")
 
 
-def _check_tensors(info: TensorInfo) -> None:
+def _check_tensors(info: TensorInfo, libraries: Iterable[Library]) -> None:
     _need(info.outputs, "the model has no outputs")
     _need_distinct((spec.name for spec in info.inputs), "inputs")
     for spec in (*info.inputs, *info.outputs):
@@ -156,8 +156,9 @@ def _check_tensors(info: TensorInfo) -> None:
     for limits in info.indices:
         _need_one_of(limits.input, [spec.name for spec in info.inputs], "an index range's input")
     names = {size for spec in info.inputs for size in spec.shape if isinstance(size, str)}
-    for condition in info.conditions:
-        _check_term(condition, names, 0)
+    bounds = [bound for check in info.checks for bound in (check.least, check.most)]
+    for term in (*info.conditions, *bounds, *(size for library in libraries for _, size in library.buffers)):
+        _check_term(term, names, 0)
     if info.encoder:
         _check_encoder(info.encoder, info)
 
@@ -173,7 +174,9 @@ def _check_term(term: int | str | Term, names: set[str], depth: int) -> None:
 
 
 def _check_encoder(encoder: EncoderInfo, info: TensorInfo) -> None:
-    _need_one_of(encoder.pooling, ("mean", "cls", "max", "last", "none"), "pooling")
+    for mode in () if encoder.pooling in ("", "none") else encoder.pooling.split("+"):
+        _need_one_of(mode, POOLING_MODES, "pooling")
+    _need(encoder.dimensions is None or encoder.dimensions > 0, "the encoder keeps no dimensions")
     for activation in encoder.dense:
         _need_one_of(activation, ("tanh", "identity"), "a dense layer's activation")
     shape = next((spec.shape for spec in info.outputs if spec.name == encoder.output), ())

@@ -1,12 +1,15 @@
 """What a tensor model takes and gives."""
 
+from typing import Any
+
 import msgspec
 
 from tvm_stack.artifact.conditions import Term, names_in
-from tvm_stack.artifact.text import TOKENIZER_FILE
+from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from tvm_stack.artifact.weights import Count
 
 DENSE_FILE = "pooler.safetensors"
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len", "weightedmean", "last")
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
@@ -40,21 +43,32 @@ class IndexRange(msgspec.Struct, frozen=True):
     most: int
 
 
+class ChatFraming(msgspec.Struct, frozen=True):
+    """A text goes through the artifact's chat template as a user's message, and a prompt as the system's."""
+
+    structured: bool  # a message's content is a list of parts, and not a string
+    variables: dict[str, Any]
+
+
 class EncoderInfo(msgspec.Struct, frozen=True):
     """How text becomes an embedding: the artifact's tokenizer.json, the model, and then pooling."""
 
     output: str  # [batch, tokens, width], or [batch, width] where `pooling` is "none"
-    pooling: str  # mean, cls, max, last or none
+    pooling: str  # POOLING_MODES joined by +, whose vectors are concatenated; none; or "" if it is not stated
     normalize: bool
     max_tokens: int
     pad_id: int = 0
     lower_case: bool = False
     prefix: str = ""  # the checkpoint's default prompt, put before each text
     dense: tuple[str, ...] = ()  # tanh or identity for each layer N after pooling; N.weight is in DENSE_FILE
+    dimensions: int | None = None  # by default only so many numbers are kept, after normalizing
+    unpooled: Count = 0  # tokens at the start, which belong to the prompt and are left out of the pooling
+    keeps_end: bool = False  # a text that must be cut loses its start
+    chat: ChatFraming | None = None
 
     @property
     def files(self) -> list[str]:
-        return [TOKENIZER_FILE, DENSE_FILE] if self.dense else [TOKENIZER_FILE]
+        return [TOKENIZER_FILE, *[DENSE_FILE] * bool(self.dense), *[CHAT_TEMPLATE_FILE] * bool(self.chat)]
 
 
 class TensorInfo(msgspec.Struct, frozen=True):

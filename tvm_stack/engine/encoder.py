@@ -1,48 +1,37 @@
-"""Sentence embeddings: text to padded rows of a tensor model, and its hidden states to one vector."""
+"""Sentence embeddings: token ids to padded rows of a tensor model, and its hidden states to one vector."""
 
+import reprlib
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from tvm_stack.artifact.tensors import DENSE_FILE, TensorInfo
-from tvm_stack.artifact.text import TOKENIZER_FILE
+from tvm_stack.engine.encoder_text import EncoderText
 from tvm_stack.engine.tensor_inputs import Array, check_shapes
-from tvm_stack.engine.tensor_loop import Job, Rows, TensorEngine
+from tvm_stack.engine.tensor_jobs import Job, Part, Rows
+from tvm_stack.engine.tensor_loop import TensorEngine
 from tvm_stack.errors import ArtifactError, GenerationError, RequestError
+from tvm_stack.runtime.tensor_memory import Shapes
 
 Text = str | Sequence[int]
+Ids = NDArray[np.int32]
 
-# Tokenizing takes a hundred times a text's memory, and no real text has this many characters to a token.
-_CHARACTERS_PER_TOKEN = 256
-_ROUND_BATCHES = 4
 _PADDING_TOLERANCE = 1e-3  # of a vector's length; a model that rounds worse only loses some batching
 
 
-class Tokens(NamedTuple):
-    """A checked text."""
-
-    ids: NDArray[np.int64]
-    group: Hashable | None
-
-
 class Encoder:
-    """Each text is a job of its own, so that texts of like length share a step whoever sent them."""
+    """A job holds a request's texts of like length, so that those share a step whoever sent them."""
 
     def __init__(self, info: TensorInfo, folder: Path, engine: TensorEngine) -> None:
         assert info.encoder is not None
         self._info, self._settings, self._engine = info, info.encoder, engine
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-        except Exception as error:  # the library raises nothing narrower
-            message = f"Cannot read {folder / TOKENIZER_FILE}: {error}. Rebuild the artifact."
-            raise ArtifactError(message) from error
+        self.text = EncoderText(self._settings, folder)
         try:
             self._dense = load_file(folder / DENSE_FILE) if self._settings.dense else {}
         except (OSError, SafetensorError) as error:
@@ -51,51 +40,60 @@ class Encoder:
             ) from error
 
         self.max_tokens = self._settings.max_tokens
-        self.normalizes = self._settings.normalize
+        self._modes = self._settings.pooling.split("+")
         self._output = [spec.name for spec in info.outputs].index(self._settings.output)
         last = self._dense.get(f"{len(self._settings.dense) - 1}.bias")
-        self.width = int(info.outputs[self._output].shape[-1]) if last is None else len(last)
+        pooled = int(info.outputs[self._output].shape[-1]) * len(self._modes)
+        self._full_width = pooled if last is None else len(last)
         rows, tokens = info.inputs[0].shape
         self._least_rows = rows if isinstance(rows, int) else info.dimension(rows).least
         self._least_tokens = tokens if isinstance(tokens, int) else info.dimension(tokens).least
         self._masked = any(spec.name == "attention_mask" for spec in info.inputs)
         tables = [limits.most for limits in info.indices if limits.input == "input_ids"]
-        self._last_id = min(tables, default=self._tokenizer.get_vocab_size() - 1)
+        self._last_id = min(tables, default=self.text.vocab_size - 1)
 
-    def check_dimensions(self, dimensions: int | None) -> None:
-        if dimensions is not None and not (_is_integer(dimensions) and 1 <= dimensions <= self.width):
-            message = f"dimensions must be from 1 to {self.width}, but is {dimensions!r:.40}."
+    def width(self, dimensions: int | None) -> int:
+        """Of the vectors of a request, whose `dimensions` it checks."""
+        if dimensions is not None and not (_is_integer(dimensions) and 1 <= dimensions <= self._full_width):
+            message = f"dimensions must be from 1 to {self._full_width}, but is {dimensions!r:.40}."
             raise RequestError(message, "dimensions")
+        return min(dimensions or self._settings.dimensions or self._full_width, self._full_width)
 
-    def tokenize(self, texts: Sequence[Text], field: str, keep: int | None = None) -> list[Tokens]:
-        """A text is cut to its first `keep` tokens. Without `keep`, one that is too long is refused."""
+    def normalizes(self, dimensions: int | None) -> bool:
+        """The checkpoint's own `truncate_dim` cuts a vector that has been normalized."""
+        return self._settings.normalize and (dimensions is not None or self.width(None) == self._full_width)
+
+    def tokenize(
+        self, texts: Sequence[Text], field: str, keep: int | None = None, keeps_end: bool | None = None
+    ) -> Iterator[Ids]:
+        """A text is cut to `keep` tokens. Without `keep`, one that is too long is refused."""
         if not isinstance(texts, Sequence | np.ndarray):
             message = f"{field} must be a string or a list, but is of type {type(texts).__name__}."
             raise RequestError(message, field)
-        labels = [f"{field}[{index}]" for index in range(len(texts))] if len(texts) > 1 else [field]
-        rows = [self._tokens(text, label, keep) for text, label in zip(texts, labels, strict=False)]
-        return [Tokens(ids, self._group(len(ids))) for ids in rows]
+        keeps_end = self._settings.keeps_end if keeps_end is None else keeps_end
+        for index, text in enumerate(texts):
+            yield self._tokens(text, f"{field}[{index}]" if len(texts) > 1 else field, keep, keeps_end)
 
-    def rounds(self, texts: Sequence[Tokens]) -> Iterator[tuple[list[int], list[Job]]]:
-        """Texts' places and jobs, by length and a few batches at a time, so that other callers get turns."""
-        order = sorted(range(len(texts)), key=lambda place: len(texts[place].ids))
-        size = _ROUND_BATCHES * self._engine.max_batch
-        for start in range(0, len(order), size):
-            places = order[start : start + size]
-            yield places, [Job([texts[place].ids], self, texts[place].group) for place in places]
+    def jobs(self, texts: Sequence[Ids], dimensions: int | None) -> tuple[list[Job], list[int]]:
+        """The jobs, and for each of their rows in turn the place of its text."""
+        groups: dict[Hashable, list[int]] = {}
+        for place in sorted(range(len(texts)), key=lambda place: -len(texts[place])):
+            groups.setdefault(self._group(len(texts[place])), []).append(place)
+        finish, most = partial(self._finish, dimensions), self._engine.max_batch
+        jobs = [
+            Job([texts[place] for place in places], self, group, len(places), most, finish)
+            for group, places in groups.items()
+        ]
+        return jobs, [place for places in groups.values() for place in places]
 
-    def finish(self, results: Sequence[list[Array]], dimensions: int | None) -> NDArray[np.float32]:
-        """[texts, dimensions], from the results of their jobs."""
-        vectors = np.stack([vector[:dimensions] for (vector,) in results])
-        if not np.isfinite(vectors).all():
-            raise GenerationError("The model gave an embedding that is not finite. Try an f32 build.")
-        if self.normalizes:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors
+    def shapes(self, parts: Sequence[Part]) -> Shapes:
+        rows = max(sum(part.rows for part in parts), self._least_rows)
+        tokens = max(self._least_tokens, *(len(part.job.inputs[part.start]) for part in parts))
+        return ((rows, tokens),) * len(self._info.inputs)
 
-    def join(self, jobs: Sequence[Job]) -> list[Array]:
+    def join(self, parts: Sequence[Part]) -> list[Array]:
         """Pads on the right, so that positions stay as they are. A fixed batch is filled with repeats."""
-        rows = [job.inputs[0] for job in jobs]
+        rows = [row for job, start, end in parts for row in job.inputs[start:end]]
         rows += rows[:1] * (self._least_rows - len(rows))
         lengths = np.array([len(row) for row in rows])
         positions = np.arange(max(lengths.max(), self._least_tokens))
@@ -111,21 +109,19 @@ class Encoder:
         check_shapes(self._info, [ids.shape] * len(self._info.inputs))  # for the model's conditions
         return [made[spec.name].astype(spec.dtype) for spec in self._info.inputs]
 
-    def split(self, jobs: Sequence[Job], outputs: list[Array]) -> list[list[Array]]:
-        states = outputs[self._output]
-        return [[self._project(self._pool(states[row], len(job.inputs[0])))] for row, job in enumerate(jobs)]
+    def split(self, parts: Sequence[Part], outputs: list[Array]) -> list[list[Array]]:
+        states = iter(outputs[self._output])
+        return [
+            [np.stack([self._project(self._pool(next(states), len(ids))) for ids in job.inputs[start:end]])]
+            for job, start, end in parts
+        ]
 
     def _pool(self, states: Array, length: int) -> Array:
         if self._settings.pooling == "none":
             return states.astype(np.float32)
-        states = states[:length].astype(np.float32)  # [tokens, width]
-        match self._settings.pooling:
-            case "mean":
-                return states.mean(axis=0)
-            case "max":
-                return states.max(axis=0)
-            case place:
-                return states[{"cls": 0, "last": -1}[place]].copy()
+        first = self._settings.unpooled
+        states = states[first:length].astype(np.float32)  # [tokens, width]
+        return np.concatenate([_pooled(mode, states, first) for mode in self._modes])
 
     def _project(self, vector: Array) -> Array:
         for index, activation in enumerate(self._settings.dense):
@@ -136,58 +132,31 @@ class Encoder:
             vector = np.tanh(vector) if activation == "tanh" else vector
         return vector
 
-    def _tokens(self, text: Text, label: str, keep: int | None) -> NDArray[np.int64]:
+    def _finish(self, dimensions: int | None, results: list[Array]) -> list[Array]:
+        vectors = results[0][:, :dimensions]
+        if not np.isfinite(vectors).all():
+            raise GenerationError("The model gave an embedding that is not finite. Try an f32 build.")
+        if self._settings.normalize:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return [vectors[:, : self.width(dimensions)].copy()]
+
+    def _tokens(self, text: Text, label: str, keep: int | None, keeps_end: bool) -> Ids:
         if isinstance(text, str):
-            ids: Sequence[int] = self._encode(text, label, keep)
+            ids: list[Any] = self.text.encode(text, label, keep, keeps_end)
         elif isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1):
-            ids = text[:keep]
+            ids = self.text.check_ids(text, label, keep, keeps_end)
         else:
-            raise RequestError(
-                f"{label} must be a string or a list of token ids, but is {text!r:.40}.", label
-            )
-        if len(ids) > self.max_tokens:
-            raise self._too_long(label, f"{len(ids)} tokens")
-        least = 1 if self._masked else self._least_tokens
+            problem = f"must be a string or a list of token ids, but is of type {type(text).__name__}"
+            raise RequestError(f"{label} {problem}.", label)
+        least = max(1 if self._masked else self._least_tokens, self._settings.unpooled + 1)
         if len(ids) < least:
             raise RequestError(f"{label} has {len(ids)} tokens, but the model needs {least} or more.", label)
         for token in ids:
             if not _is_integer(token) or not 0 <= token <= self._last_id:
-                message = f"{label} has the token id {token!r:.40}, but ids are from 0 to {self._last_id}."
+                shown = reprlib.repr(token)
+                message = f"{label} has the token id {shown}, but ids are from 0 to {self._last_id}."
                 raise RequestError(message, label)
-        return np.array(ids, np.int64)
-
-    def _encode(self, text: str, label: str, keep: int | None) -> list[int]:
-        most = max(self.max_tokens * _CHARACTERS_PER_TOKEN, 2**16)
-        if len(text) > most and keep is None:
-            raise self._too_long(label, f"{len(text)} characters")
-        start = self._settings.prefix + text[:most]
-        try:
-            start.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{label} has a lone surrogate, which is not text.", label) from None
-        start = start.lower() if self._settings.lower_case else start
-        # Only the batch form lets go of the GIL, which the engine thread needs.
-        (encoding,) = self._tokenizer.encode_batch_fast([start], add_special_tokens=False)
-        if keep is not None:  # the special tokens stay, as in Transformers
-            room = keep - self._tokenizer.num_special_tokens_to_add(False)
-            if room < 1:
-                raise RequestError(
-                    f"{label} cannot be cut to {keep} tokens: none of it would be left.", label
-                )
-            if len(text) > most and len(encoding) <= room:
-                raise RequestError(
-                    f"{label} has too few tokens in its first {most} characters to cut.", label
-                )
-            encoding.truncate(room)
-        ids: list[int] = self._tokenizer.post_process(encoding).ids
-        return ids
-
-    def _too_long(self, label: str, found: str) -> RequestError:
-        return RequestError(
-            f"{label} has {found}, but the model reads at most {self.max_tokens} tokens. "
-            "Split the text, or set truncate to keep only its start.",
-            label,
-        )
+        return np.array(ids, np.int32)
 
     def _group(self, length: int) -> Hashable | None:
         if self._engine.max_batch == 1:
@@ -202,15 +171,38 @@ class Encoder:
     @cached_property
     def _ignores_padding(self) -> bool:
         """A mask hides padding from attention, but not from a convolution along the tokens. So try it."""
-        short = max(self._least_tokens, 3)
+        short = max(self._least_tokens, self._settings.unpooled + 3)
         long = min(short + 8, self.max_tokens)
         if not self._masked or long <= short or self._info.conditions:
             return False
-        ids = np.linspace(self._last_id // 4, self._last_id, long).astype(np.int64)
-        texts = [Job([ids[:length]], self, None) for length in (short, long)]
+        ids = np.linspace(self._last_id // 4, self._last_id, long).astype(np.int32)
+        texts = [Part(Job([ids[:length]], self, None), 0, 1) for length in (short, long)]
         steps = [Job(self.join(batch), Rows(), None) for batch in (texts[:1], texts)]
         alone, padded = (self.split(texts[:1], outputs)[0][0] for outputs in self._engine.wait(steps))
         return bool(np.linalg.norm(alone - padded) <= _PADDING_TOLERANCE * np.linalg.norm(alone))
+
+
+def in_order(results: Sequence[list[Array]], places: list[int], width: int) -> NDArray[np.float32]:
+    """[texts, width], from the results and the places of `Encoder.jobs`."""
+    vectors, start = np.empty((len(places), width), np.float32), 0
+    for (rows,) in results:
+        vectors[places[start : start + len(rows)]] = rows
+        start += len(rows)
+    return vectors
+
+
+def _pooled(mode: str, states: Array, first: int) -> Array:
+    """`states` is [tokens, width], from the position `first` on."""
+    match mode:
+        case "mean":
+            return np.asarray(states.mean(axis=0))
+        case "mean_sqrt_len":
+            return np.asarray(states.sum(axis=0) / len(states) ** 0.5)
+        case "weightedmean":
+            return np.average(states, 0, np.arange(first + 1, first + 1 + len(states), dtype=np.float32))
+        case "max":
+            return np.asarray(states.max(axis=0))
+    return np.asarray(states[{"cls": 0, "last": -1}[mode]])
 
 
 def _is_integer(value: object) -> bool:

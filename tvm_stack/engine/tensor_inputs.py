@@ -27,9 +27,16 @@ def check_inputs(info: TensorInfo, given: Mapping[str, object]) -> list[Array]:
     check_names(info, given)
     arrays = [convert(spec, given[spec.name]) for spec in info.inputs]
     check_shapes(info, [array.shape for array in arrays])
+    for place, spec in enumerate(info.inputs):
+        if any(limits.input == spec.name for limits in info.indices):
+            arrays[place] = arrays[place].copy()  # or another thread could change it after the check
+    check_indices(info, arrays)
+    return arrays
+
+
+def check_indices(info: TensorInfo, arrays: Sequence[Array]) -> None:
     for limits in info.indices:
-        place = next(i for i, spec in enumerate(info.inputs) if spec.name == limits.input)
-        array = arrays[place] = arrays[place].copy()  # or another thread could change it after the check
+        array = next(x for spec, x in zip(info.inputs, arrays, strict=True) if spec.name == limits.input)
         if array.size and not limits.least <= array.min() <= array.max() <= limits.most:
             found = _first(array, ~((array >= limits.least) & (array <= limits.most)))
             raise input_error(
@@ -37,7 +44,6 @@ def check_inputs(info: TensorInfo, given: Mapping[str, object]) -> list[Array]:
                 f"has {found}, but its values select rows of a table, "
                 f"so they must be from {limits.least} to {limits.most}",
             )
-    return arrays
 
 
 def check_names(info: TensorInfo, names: Collection[str]) -> None:
@@ -108,17 +114,18 @@ def convert(spec: TensorSpec, value: Any) -> Array:
     return result
 
 
-def round_floats(spec: TensorSpec, array: Array) -> Array:
-    """To the input's own float type, whose range the values must fit."""
+def round_floats(spec: TensorSpec, array: Array, start: int = 0) -> Array:
+    """To the input's own float type, whose range the values must fit. A piece of it begins at `start`."""
     with np.errstate(all="ignore"):
         result = array.astype(spec.dtype, order="C")
-    _check_nothing_lost(spec, array, np.isinf(result) & np.isfinite(array))
+    _check_nothing_lost(spec, array, np.isinf(result) & np.isfinite(array), start)
     return result
 
 
-def _check_nothing_lost(spec: TensorSpec, array: Array, lost: Array) -> None:
+def _check_nothing_lost(spec: TensorSpec, array: Array, lost: Array, start: int = 0) -> None:
     if lost.any():
-        raise input_error(spec.name, f"must hold {spec.dtype}, which cannot represent {_first(array, lost)}")
+        found = _first(array, lost) + (f", counting from value {start}" if start else "")
+        raise input_error(spec.name, f"must hold {spec.dtype}, which cannot represent {found}")
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:

@@ -1,76 +1,63 @@
-"""The thread of a tensor model: it joins waiting jobs into batches, and is the only caller of the step."""
+"""The thread of a tensor model: it fills steps with the rows of waiting jobs, and alone runs them."""
 
+import math
 import threading
 import time
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from queue import Empty, SimpleQueue
-from typing import Protocol
-
-import numpy as np
 
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
 from tvm_stack.engine.tensor_inputs import Array
+from tvm_stack.engine.tensor_jobs import Job, Part, first_rows
 from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.runtime.memory import format_bytes
+from tvm_stack.runtime.tensor_memory import Shapes, StepMemory
 from tvm_stack.runtime.tensor_step import TensorStep
 
 _CLOSED = "The model has been closed. Load it again to use it."
+_LIGHT = 8  # every other step is for the requests that weigh at most so many times the lightest
+_QUICK_BYTES = 2**20  # a step this small is never cut for its time
 
 
-class Packing(Protocol):
-    """How one or more jobs become a step's inputs, and its outputs become their results."""
+class Pace:
+    """The bytes of a step that takes about `seconds`, learnt from the steps so far."""
 
-    def join(self, jobs: Sequence["Job"]) -> list[Array]: ...
+    def __init__(self, seconds: float) -> None:
+        self.bytes: float = _QUICK_BYTES
+        self._seconds = seconds
+        self._fastest = math.inf
 
-    def split(self, jobs: Sequence["Job"], outputs: list[Array]) -> list[list[Array]]: ...
-
-
-@dataclass(eq=False)
-class Job:
-    """Checked inputs. Cancelling `result` drops the job, unless its step has begun."""
-
-    inputs: list[Array]
-    packing: Packing
-    group: Hashable | None  # only jobs of one group share a step; None runs alone
-    rows: int = 1
-    result: Future[list[Array]] = field(default_factory=Future)
-    submitted_at: float = 0.0
-
-
-class Rows:
-    """Packs tensors along their first axis."""
-
-    def join(self, jobs: Sequence[Job]) -> list[Array]:
-        if len(jobs) == 1:
-            return jobs[0].inputs
-        return [np.concatenate(parts) for parts in zip(*(job.inputs for job in jobs), strict=True)]
-
-    def split(self, jobs: Sequence[Job], outputs: list[Array]) -> list[list[Array]]:
-        if len(jobs) == 1:
-            return [outputs]
-        edges = [0, *accumulate(job.rows for job in jobs)]
-        if any(len(output) != edges[-1] for output in outputs):
-            raise ValueError(f"an output does not have the {edges[-1]} rows of the inputs")
-        # Copies, so that keeping one result does not keep the whole batch.
-        return [[output[start:end].copy() for output in outputs] for start, end in pairwise(edges)]
+    def observe(self, size: int, seconds: float) -> None:
+        # A large model takes long just to read its weights, and would otherwise never share a step.
+        self._fastest = min(self._fastest, seconds)
+        wanted = max(self._seconds, 2 * self._fastest)
+        fitting = max(size * wanted / max(seconds, 1e-6), _QUICK_BYTES)
+        # A step that is a little late changes nothing, as steps of one shape reuse their buffers.
+        self.bytes = fitting if seconds > 1.5 * wanted else max(self.bytes, fitting)
 
 
 class TensorEngine:
     """Runs steps while there are jobs, and sleeps otherwise. Any thread may call its methods."""
 
-    def __init__(self, step: TensorStep, info: TensorInfo, settings: EngineSettings) -> None:
+    def __init__(
+        self, step: TensorStep, info: TensorInfo, settings: EngineSettings, memory: StepMemory
+    ) -> None:
         self.stopped: str | None = None  # why it can no longer answer
         rows = settings.max_batch or MAX_BATCH
         self.max_batch = min(rows, info.most_rows or rows)
+        self.memory = memory
+        self.pace: Pace | None = None  # a server sets it, so that no client waits long for another's step
         self.steps = self.rows = 0  # totals of what has succeeded
         self.seconds = 0.0
         self._step = step
         self._batch_wait = settings.batch_wait / 1000  # seconds
-        self._groups: dict[Hashable, list[Job]] = {}  # waiting jobs, each list oldest first
+        self._waiting: list[Job] = []  # oldest first
+        self._light_turn = False
+        self._pooled: set[Shapes] = set()  # the steps whose buffers the device may still hold
+        self._pooled_bytes = 0
         self._known_good: list[Array] | None = None  # the smallest inputs that have run
         self._inbox: SimpleQueue[Sequence[Job]] = SimpleQueue()  # its `put` is safe in a finalizer
         self._submitting = threading.Lock()  # keeps a job from arriving after the last look at the inbox
@@ -79,12 +66,26 @@ class TensorEngine:
         self._thread.start()
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        """The jobs of one request. A job's first row is its largest."""
+        weight = 0
         for job in jobs:
-            job.submitted_at = time.monotonic()
+            shapes = job.packing.shapes([Part(job, 0, 1)])
+            self.check_room(shapes)
+            weight += job.rows * self.memory.step_bytes(shapes)
+        for job in jobs:
+            job.submitted_at, job.weight = time.monotonic(), weight
         with self._submitting:
             if self.stopped is not None:
                 raise GenerationError(self.stopped)
             self._inbox.put(jobs)
+
+    def check_room(self, shapes: Shapes) -> None:
+        if (needed := self.memory.step_bytes(shapes)) > self.memory.room:
+            raise RequestError(
+                f"The smallest step of this request has the shapes {', '.join(str([*s]) for s in shapes)} "
+                f"and needs {format_bytes(min(needed, 10**30))}, but only {format_bytes(self.memory.room)} "
+                "is left beside the weights. Send smaller inputs, or raise --memory."
+            )
 
     def wait(self, jobs: Sequence[Job]) -> list[list[Array]]:
         """Submit jobs, and return their results."""
@@ -103,85 +104,109 @@ class TensorEngine:
             self._thread.join()
 
     def _run(self) -> None:
-        batch: list[Job] = []
         cause = None
         try:
             while self.stopped is None:
-                if batch := self._gather():
-                    self._answer(batch)
-                    batch = []  # an idle engine holds nobody's tensors
+                if parts := self._gather():
+                    self._answer(parts)
+                    parts = []  # an idle engine holds nobody's tensors
         except BaseException as error:  # whatever it was, nobody may be left waiting
             cause = error
             self.stopped = f"The engine has stopped after an error: {error!r}. Load the model again."
         with self._submitting:
             while not self._inbox.empty():
-                self._accept(self._inbox.get())
-        for group in self._groups.values():
-            batch += [job for job in group if job.result.set_running_or_notify_cancel()]
-        self._groups.clear()
-        for job in batch:
-            if not job.result.done():
-                _fail(job, str(self.stopped), cause)
+                self._waiting += self._inbox.get()
+        while self._waiting:
+            _fail(self._waiting.pop(), _failure(str(self.stopped), cause))
         self._step.close()
 
-    def _accept(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            self._groups.setdefault(job if job.group is None else job.group, []).append(job)
-
-    def _gather(self) -> list[Job]:
-        """The batch of the oldest job that need wait no longer; or nothing, after sleeping for news."""
+    def _gather(self) -> list[Part]:
+        """The step of the oldest job that need wait no longer; or nothing, after sleeping for news."""
         for _ in range(self._inbox.qsize()):  # only what has come so far, so that a flood holds up no step
-            self._accept(self._inbox.get())
-        self._groups = {
-            key: wanted
-            for key, group in self._groups.items()
-            if (wanted := [job for job in group if not job.result.cancelled()])
-        }
+            self._waiting += self._inbox.get()
+        jobs = self._waiting = [job for job in self._waiting if not job.result.done()]
         now = time.monotonic()
-        groups = sorted(self._groups.values(), key=lambda group: group[0].submitted_at)
-        for group in groups:
-            full = group[0].group is None or sum(job.rows for job in group) >= self.max_batch
-            if full or now >= group[0].submitted_at + self._batch_wait:
+        if jobs:
+            self._light_turn = not self._light_turn
+            limit = _LIGHT * min(job.weight for job in jobs) if self._light_turn else math.inf
+            light = [job for job in jobs if job.weight <= limit]
+            if group := self._ready(light, now) or self._ready(jobs, now):
                 return self._take(group)
         if self.stopped is None:
             with suppress(Empty):
-                timeout = groups[0][0].submitted_at + self._batch_wait - now if groups else None
-                self._accept(self._inbox.get(timeout=timeout))
+                timeout = max(jobs[0].submitted_at + self._batch_wait - now, 0) if jobs else None
+                self._waiting += self._inbox.get(timeout=timeout)
         return []
 
-    def _take(self, group: list[Job]) -> list[Job]:
-        """A job of more rows than `max_batch` runs whole, and alone."""
-        count = max(sum(rows <= self.max_batch for rows in accumulate(job.rows for job in group)), 1)
-        batch, group[:] = group[:count], group[count:]
-        return [job for job in batch if job.result.set_running_or_notify_cancel()]
+    def _ready(self, jobs: list[Job], now: float) -> list[Job] | None:
+        groups: dict[Hashable, list[Job]] = {}
+        for job in jobs:
+            groups.setdefault(job if job.group is None else job.group, []).append(job)
+        for group in groups.values():
+            first = group[0]
+            full = first.group is None or first.done or sum(job.rows for job in group) >= self.max_batch
+            if full or now >= first.submitted_at + self._batch_wait:
+                return group
+        return None
 
-    def _answer(self, jobs: list[Job]) -> None:
-        packing, began = jobs[0].packing, time.perf_counter()
+    def _take(self, group: list[Job]) -> list[Part]:
+        """Jobs share a step while they fit in `max_batch` rows. Fewer rows run if they take too much."""
+        totals = list(accumulate(job.rows - job.done for job in group))
+        rows = max((total for total in totals if total <= self.max_batch), default=group[0].most_rows)
+        limit = min(self.memory.room, self.pace.bytes if self.pace else math.inf)
+        parts = first_rows(group if totals[0] <= self.max_batch else group[:1], rows)
+        while (rows := sum(part.rows for part in parts)) > 1:
+            if (size := self.memory.step_bytes(group[0].packing.shapes(parts))) <= limit:
+                break
+            parts = first_rows(group, max(min(int(rows * limit / size), rows - 1), 1))
+        return parts
+
+    def _answer(self, parts: list[Part]) -> None:
+        packing, began = parts[0].job.packing, time.perf_counter()
         try:
-            inputs = packing.join(jobs)
-            results = packing.split(jobs, self._step.run(inputs))
+            size = self._make_room(packing.shapes(parts))
+            inputs = packing.join(parts)
+            results = packing.split(parts, self._step.run(inputs))
+            results = [part.job.finish(result) for part, result in zip(parts, results, strict=True)]
         except Exception as error:
             if not isinstance(error, RequestError):
                 self._probe()
-            if len(jobs) > 1:  # find whose fault it was
-                for job in jobs:
-                    self._answer([job])
-            elif isinstance(error, RequestError):
-                jobs[0].result.set_exception(error)
+            if len(parts) > 1:  # find whose fault it was
+                for part in parts:
+                    self._answer([part])
+            elif isinstance(error, RequestError | GenerationError):
+                _fail(parts[0].job, error.with_traceback(None))
             else:
-                _fail(jobs[0], f"A step of the model failed: {error!r}.", error)
+                _fail(parts[0].job, _failure(f"A step of the model failed: {error!r}.", error))
             return
+        seconds = time.perf_counter() - began
         self.steps += 1
-        self.rows += sum(job.rows for job in jobs)
-        self.seconds += time.perf_counter() - began
+        self.rows += sum(part.rows for part in parts)
+        self.seconds += seconds
+        if self.pace:
+            self.pace.observe(size, seconds)
         if self._known_good is None or _bytes(inputs) < _bytes(self._known_good):
             self._known_good = [array.copy() for array in inputs]
-        for job, result in zip(jobs, results, strict=True):
-            job.result.set_result(result)
+        for part, result in zip(parts, results, strict=True):
+            part.job.keep(part, result)
+            if part.end == part.job.rows and part.job.result.set_running_or_notify_cancel():
+                part.job.result.set_result(part.job.kept)
+
+    def _make_room(self, shapes: Shapes) -> int:
+        """The device keeps the buffers of earlier shapes, until they would crowd out this step's."""
+        size = self.memory.step_bytes(shapes)
+        if shapes not in self._pooled and self.memory.room < math.inf:
+            if self._pooled_bytes + size > self.memory.room:
+                self._step.empty_pool()
+                self._pooled, self._pooled_bytes = set(), 0
+            self._pooled.add(shapes)
+            self._pooled_bytes += size
+        return size
 
     def _probe(self) -> None:
         """After a failed step, repeat one that worked. If the device is lost, this raises and stops us."""
         if self._known_good is not None:
+            self._make_room(tuple(array.shape for array in self._known_good))
             self._step.run(self._known_good)
 
 
@@ -189,7 +214,13 @@ def _bytes(arrays: list[Array]) -> int:
     return sum(array.nbytes for array in arrays)
 
 
-def _fail(job: Job, message: str, cause: BaseException | None) -> None:
+def _failure(message: str, cause: BaseException | None) -> GenerationError:
     error = GenerationError(message)  # one for each job, as each is raised in its own thread
     error.__cause__ = cause
-    job.result.set_exception(error)
+    return error
+
+
+def _fail(job: Job, error: Exception) -> None:
+    job.inputs, job.kept = [], []  # the error's traceback may keep the job until the next collection
+    if not job.result.done() and job.result.set_running_or_notify_cancel():
+        job.result.set_exception(error)

@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.tensors import TensorInfo
-from tvm_stack.engine.encoder import Encoder, Text
-from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.encoder import Encoder, Text, in_order
+from tvm_stack.engine.settings import POOLINGS, EngineSettings
 from tvm_stack.engine.tensor_inputs import Array, check_inputs
-from tvm_stack.engine.tensor_loop import Job, Rows, TensorEngine
+from tvm_stack.engine.tensor_jobs import Job, Rows
+from tvm_stack.engine.tensor_loop import TensorEngine
 from tvm_stack.errors import RequestError
+from tvm_stack.runtime.tensor_memory import StepMemory
 from tvm_stack.runtime.tensor_step import TensorStep
 
 
@@ -31,22 +34,31 @@ class TensorModel:
         folder: Path,
         name: str,
         settings: EngineSettings | None = None,
+        memory: StepMemory | None = None,
     ) -> None:
+        settings = settings or EngineSettings()
         self.name = name
         self.folder = folder
-        self.info = info
         self.inputs = info.inputs
         self.outputs = info.outputs
         self.summary = step.summary
-        # These two, and `_job`, are shared with the server, and are no part of the public interface.
-        self._engine = TensorEngine(step, info, settings or EngineSettings())
+        # These, and `_job`, are shared with the server, and are no part of the public interface.
+        self._engine = TensorEngine(step, info, settings, memory or StepMemory(info))
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)
-        self._encoder = None if info.encoder is None else Encoder(info, folder, self._engine)
+        self.info = _with_pooling(info, name, settings.pooling)
+        self._encoder = Encoder(self.info, folder, self._engine) if self.info.encoder else None
+        self._no_encoder = (  # why, if there is none
+            f"{name} has no modules.json to say how its tokens are pooled into an embedding. Give --pooling "
+            f"the one that it was trained for: {', '.join(POOLINGS)}."
+            if info.encoder
+            else f"{name} is not a sentence encoder: its build found no tokenizer, or no way from its "
+            "outputs to an embedding of text."
+        )
 
     def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
         """Every output by name. An input is a NumPy array, a torch tensor or nested lists."""
-        (outputs,) = self._engine.wait([self._job(inputs)])
+        (outputs,) = self._engine.wait([self._job(check_inputs(self.info, inputs))])
         return {spec.name: output for spec, output in zip(self.outputs, outputs, strict=True)}
 
     def embed(
@@ -56,19 +68,12 @@ class TensorModel:
 
         `dimensions` keeps the start of each vector. `truncate` cuts a text that is too long for the model.
         """
-        if self._encoder is None:
-            raise RequestError(
-                f"{self.name} is not a sentence encoder: its build found no tokenizer, or no way from its "
-                "outputs to an embedding. Use `run`.",
-                "texts",
-            )
-        encoder = self._encoder
-        encoder.check_dimensions(dimensions)
-        limit = encoder.max_tokens if truncate else None
-        tokens = encoder.tokenize([texts] if isinstance(texts, str) else texts, "texts", limit)
-        vectors = np.empty((len(tokens), dimensions or encoder.width), np.float32)
-        for places, jobs in encoder.rounds(tokens):
-            vectors[places] = encoder.finish(self._engine.wait(jobs), dimensions)
+        if (encoder := self._encoder) is None:
+            raise RequestError(f"{self._no_encoder} For tensors, use `run`.", "texts")
+        width, limit = encoder.width(dimensions), encoder.max_tokens if truncate else None
+        tokens = list(encoder.tokenize([texts] if isinstance(texts, str) else texts, "texts", limit))
+        jobs, places = encoder.jobs(tokens, dimensions)
+        vectors = in_order(self._engine.wait(jobs), places, width)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def close(self) -> None:
@@ -81,8 +86,18 @@ class TensorModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _job(self, inputs: Mapping[str, object]) -> Job:
-        arrays = check_inputs(self.info, inputs)
-        if self._engine.max_batch == 1:
+    def _job(self, arrays: list[Array]) -> Job:
+        """Of checked inputs."""
+        if self.info.most_rows == 1 or not (rows := len(arrays[0])):
             return Job(arrays, Rows(), None)
-        return Job(arrays, Rows(), tuple(array.shape[1:] for array in arrays), len(arrays[0]))
+        return Job(arrays, Rows(), tuple(array.shape[1:] for array in arrays), rows, rows)
+
+
+def _with_pooling(info: TensorInfo, name: str, pooling: str | None) -> TensorInfo:
+    """An encoder that states no pooling is one only if the user names it."""
+    if info.encoder and not info.encoder.pooling:
+        return replace(info, encoder=replace(info.encoder, pooling=pooling) if pooling else None)
+    if pooling and not (info.encoder and info.encoder.pooling == pooling):
+        problem = f"has its own pooling, {info.encoder.pooling}" if info.encoder else "is no sentence encoder"
+        raise RequestError(f"{name} {problem}, so --pooling does not apply. Leave it out.", "pooling")
+    return info

@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.hub import Location, as_plain_utf8, read_json, weight_files
 from tvm_stack.frontend.kinds import read_onnx
-from tvm_stack.frontend.sentence_encoder import MODULE_FILES
+from tvm_stack.frontend.sentence_files import Backbone, is_sentence_model, read_backbone
 from tvm_stack.frontend.tensor_source import TensorSource
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
@@ -22,8 +22,11 @@ _IMAGE_SIZE = 224  # where neither the model nor its preprocessor gives one
 
 def import_pretrained(location: Location, examples: Any, dynamic_shapes: Any) -> TensorSource:
     """From its PyTorch weights, or from its ONNX export if that is all that it has."""
-    if (location.folder / "modules.json").is_file():
-        _fetch(location, MODULE_FILES)
+    if location.adapter:
+        raise UnsupportedModelError(
+            f"{location.name} holds a PEFT adapter, which is merged only into a language model. "
+            "Save the result of PEFT's merge_and_unload, and build that."
+        )
     try:
         weight_files(location)
     except SourceError:
@@ -72,13 +75,30 @@ def _load(location: Location) -> Any:
         )
     kind = getattr(transformers, str((fields.get("architectures") or [""])[0]) or "AutoModel", None)
     whole = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    if not whole or fields.get("auto_map") or (location.folder / "modules.json").is_file():
+    embeds, backbone = is_sentence_model(location.folder), Backbone()
+    if embeds:
+        with contextlib.suppress(SourceError, UnsupportedModelError):  # the encoder's export reports it
+            backbone = read_backbone(location.folder)
+    if embeds and fields.get("model_type") in ("t5", "mt5", "umt5"):
+        kind = transformers.AutoModelForTextEncoding
+    elif not whole or fields.get("auto_map") or embeds:
         kind = transformers.AutoModel
     assert kind
+    # Kernels of other kinds compute what the eager code does, and SDPA may leave out a soft cap.
+    attention = None if backbone.attn_implementation in (None, "sdpa") else "eager"
     try:
         with quiet_transformers(), _no_progress_bars(), as_plain_utf8(location.folder) as folder:
+            config = (
+                transformers.AutoConfig.from_pretrained(
+                    folder, trust_remote_code=trusted, **backbone.config_kwargs
+                )
+                if backbone.config_kwargs
+                else None
+            )
             model, report = kind.from_pretrained(
                 folder,
+                config=config,
+                attn_implementation=attention,
                 dtype=torch.float32,
                 output_loading_info=True,
                 trust_remote_code=trusted,

@@ -1,6 +1,7 @@
 """Putting a checked tensor model on a device."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tvm_stack.artifact.manifest import Library, TensorManifest
 from tvm_stack.errors import DeviceError
@@ -9,16 +10,21 @@ from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import byte_size, format_bytes, parse_bytes
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
-from tvm_stack.runtime.tensor_step import TensorStep
+from tvm_stack.runtime.tensor_memory import StepMemory
 from tvm_stack.runtime.tvm_import import import_tvm
+
+if TYPE_CHECKING:
+    from tvm_stack.runtime.tensor_runner import TensorRunner
+
+_SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 
 
 def load_tensor_step(
     folder: Path, manifest: TensorManifest, options: LoadOptions, preparer: Preparer
-) -> TensorStep:
+) -> "TensorRunner":
     threads = thread_count(options.threads)
 
-    def load(choice: Choice) -> TensorStep:
+    def load(choice: Choice) -> "TensorRunner":
         choice = preparer.prepared(folder, manifest, choice, threads)
         check_room(choice.library, choice.free_memory(), options.memory)
         import_tvm()
@@ -33,7 +39,7 @@ def load_tensor_step(
 
 def check_room(library: Library, free: int, limit: int | str | None) -> None:
     """For the weights. What a run needs beside them depends on its shapes."""
-    needed = sum(byte_size(array) for parameter in library.parameters for array in parameter.arrays)
+    needed = _weight_bytes(library)
     budget = free if limit is None else min(parse_bytes(limit), free)
     if needed > budget:
         raise DeviceError(
@@ -41,3 +47,14 @@ def check_room(library: Library, free: int, limit: int | str | None) -> None:
             f"{'free' if budget == free else 'allowed by --memory'}. "
             "Give it more memory, or build with a smaller --quant."
         )
+
+
+def step_memory(manifest: TensorManifest, choice: Choice, limit: int | str | None) -> StepMemory:
+    """For a model that is on its device."""
+    free, library = choice.free_memory(), choice.library
+    room = free * _SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - _weight_bytes(library), free)
+    return StepMemory(manifest.tensors, library.buffers, room)
+
+
+def _weight_bytes(library: Library) -> int:
+    return sum(byte_size(array) for parameter in library.parameters for array in parameter.arrays)

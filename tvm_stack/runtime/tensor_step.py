@@ -15,4 +15,7 @@ class TensorStep(Protocol):
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Both are in the manifest's order. The caller has checked the inputs' types, shapes and indices."""
 
+    def empty_pool(self) -> None:
+        """Free the buffers that earlier runs left for later ones of the same shapes."""
+
     def close(self) -> None: ...

@@ -2,36 +2,47 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tvm_stack.engine.encoder import Tokens
+from tvm_stack.engine.encoder import in_order
 from tvm_stack.engine.tensor_inputs import Array
-from tvm_stack.engine.tensor_loop import Job
+from tvm_stack.engine.tensor_jobs import Job
+from tvm_stack.engine.tensor_loop import Pace
 from tvm_stack.engine.tensor_model import TensorModel
-from tvm_stack.errors import GenerationError
+from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.server import embeddings, tensor_protocol
-from tvm_stack.server.admission import Admission, Ticket
+from tvm_stack.server.admission import Admission, Ticket, memory_of
 from tvm_stack.server.exchange import until_hangup
+from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
 from tvm_stack.server.parsing import MAX_BODY_BYTES, parse, read_body
+from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError
 from tvm_stack.server.settings import ServerSettings
+from tvm_stack.server.tensor_json import Body
+from tvm_stack.server.tensor_protocol import Answer, Wanted
 
-HELD_BODIES = 16  # the requests that a server holds may be as large as this many of the largest
+STEP_SECONDS = 0.15  # a small request waits for two or three steps
 
 _INLINE_BYTES = 2**14  # converting this much costs less than a trip to another thread
+_SMALL_BYTES = 2**10  # the last eighth of the queue is kept for bodies up to this size
+_TEXT_BYTES = 128  # a text costs as much time and memory as so many more bytes
+_EXPANSION = 1032  # the most that deflate achieves
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
-_Work = Callable[[bytes, Ticket], Awaitable[Response]]
+# The body comes in a list, so that taking it out frees it.
+_Work = Callable[[list[Body], Ticket], Awaitable[Response]]
 
 
 class Inference:
@@ -44,13 +55,11 @@ class Inference:
         self._check_name = check_name
         self._max_body = settings.max_body
         self._admission = Admission(self._engine.max_batch + settings.max_queue, "requests")
-        self._memory = Admission(HELD_BODIES * settings.max_body, "bytes of requests")
         self.metrics = TensorMetrics(self._engine, self._admission)
         self._open: set[asyncio.Task[Any]] = set()
         self._aborted: str | None = None
-        # Off the event loop. One thread each keeps the order of arrival, and leaves cores to the kernels.
-        self._decoder = ThreadPoolExecutor(1, "tvmstack-prepare")
-        self._encoder = ThreadPoolExecutor(1, "tvmstack-reply")
+        self._lanes, self._writer = Lanes(), Writer()
+        self._engine.pace = Pace(STEP_SECONDS)
 
     def abort(self, message: str) -> None:
         """End every running and queued request with a 503."""
@@ -69,7 +78,7 @@ class Inference:
         # No place is taken yet, or clients that upload slowly could fill the queue.
         self._admission.check()
         remedy = "Send less, or raise --max-body" if limit == self._max_body else "Send less"
-        data = await read_body(http, limit, remedy)
+        body: list[Body] = [await read_body(http, limit, remedy)]
         response: Response = _NoResponse()
 
         async def run() -> None:
@@ -78,9 +87,9 @@ class Inference:
             assert task is not None
             self._open.add(task)
             try:
-                with self._admission.enter(), self._memory.enter() as size:
-                    size.resize(len(data))
-                    response = await work(data, size)
+                self._admission.check(1 + self._admission.capacity // 64 * (len(body[0]) > _SMALL_BYTES))
+                with self._admission.enter():
+                    response = await work(body, memory_of(http.scope))
                 self.metrics.finished(time.perf_counter() - arrival)
             except asyncio.CancelledError:
                 if self._aborted is None:
@@ -92,43 +101,67 @@ class Inference:
             finally:
                 self._open.remove(task)
 
-        await until_hangup(http.receive, run())
+        try:
+            await until_hangup(http.receive, run())
+        finally:
+            body.clear()
         return response
 
-    async def _infer(self, http: Request, data: bytes, size: Ticket) -> Response:
+    async def _infer(self, http: Request, body: list[Body], memory: Ticket) -> Response:
         if encoding := http.headers.get("content-encoding"):
-            expand = partial(tensor_protocol.decompress, data, encoding, self._max_body)
-            data = await _convert(self._decoder, expand)
-            size.resize(len(data))
-
-        def prepare() -> tuple[Job, tensor_protocol.Wanted]:
-            json_length = http.headers.get(tensor_protocol.JSON_LENGTH)
-            arrays, wanted = tensor_protocol.read_request(data, json_length, self._model.info)
-            return self._model._job(arrays), wanted
-
-        job, wanted = await _convert(self._decoder, prepare, len(data))
-        (arrays,) = await self._run([job])
-        outputs = {spec.name: array for spec, array in zip(self._model.outputs, arrays, strict=True)}
+            async with (lane := self._lanes.for_bytes(len(body[0]) * _EXPANSION)):
+                expand = partial(tensor_protocol.decompress, encoding=encoding, limit=self._max_body)
+                body[0] = await _on(lane, lambda proceed: expand(body[0], proceed=proceed))
+                memory.resize(len(body[0]))
+        job, wanted = await self._decode(body.pop(), http.headers.get(tensor_protocol.JSON_LENGTH), memory)
+        (outputs,) = await self._run([job])
+        memory.count(size := sum(array.nbytes for array in outputs))
         write = partial(tensor_protocol.write_response, self._name, wanted, outputs)
-        return await _convert(self._encoder, write, sum(outputs[name].nbytes for name in wanted.outputs))
+        is_quick = len(set(wanted.outputs.values())) == 1  # or its JSON must be measured first
+        return self._response(await _on(None if is_quick else self._lane(size), write), size)
 
-    async def _embed(self, data: bytes, size: Ticket) -> Response:
+    async def _decode(self, data: Body, json_length: str | None, memory: Ticket) -> tuple[Job, Wanted]:
+        """All that the request will hold is counted before any of its values is read."""
+        info, sizes = self._model.info, self._engine.memory
+        async with (lane := self._lane(len(data))) or nullcontext():
+            outline = await _on(lane, lambda _: tensor_protocol.read_outline(data, json_length, info))
+            places = [[spec.name for spec in info.outputs].index(name) for name in outline.wanted.outputs]
+            outputs = sizes.output_bytes(outline.shapes)
+            held = sizes.input_bytes(outline.shapes) + max(len(data), sum(outputs[place] for place in places))
+            _hold(memory, held, "Send fewer rows, ask for fewer outputs")
+            arrays = await _on(lane, partial(tensor_protocol.read_inputs, outline, info))
+        job = self._model._job(arrays)
+        job.finish = lambda results: [results[place] for place in places]
+        return job, outline.wanted
+
+    async def _embed(self, body: list[Body], memory: Ticket) -> Response:
         encoder = self._model._encoder
         assert encoder is not None
 
-        def prepare() -> tuple[embeddings.EmbeddingBody, list[Tokens]]:
-            body = parse(data, embeddings.EmbeddingBody)
-            self._check_name(body.model)
-            return body, embeddings.tokenize(body, encoder)
+        def prepare(proceed: Callable[[], None]) -> tuple[list[Job], list[int], int, str]:
+            fields = parse(bytes(body.pop()), embeddings.EmbeddingBody)
+            self._check_name(fields.model)
+            jobs, places = encoder.jobs(embeddings.tokenize(fields, encoder, proceed), fields.dimensions)
+            return jobs, places, encoder.width(fields.dimensions), fields.encoding_format
 
-        body, texts = await _convert(self._decoder, prepare)
-        vectors = np.empty((len(texts), body.dimensions or encoder.width), np.float32)
-        for places, jobs in encoder.rounds(texts):
-            vectors[places] = encoder.finish(await self._run(jobs), body.dimensions)
-        tokens = sum(len(text.ids) for text in texts)
+        work = len(body[0]) + _TEXT_BYTES * body[0].count(b",", 0, 2**20)
+        async with (lane := self._lanes.for_bytes(work)):
+            jobs, places, width, encoding_format = await _on(lane, prepare)
+            tokens = sum(len(ids) for job in jobs for ids in job.inputs)
+            _hold(memory, 4 * tokens + len(places) * (4 * width + _TEXT_BYTES), "Send fewer texts")
+        vectors = in_order(await self._run(jobs), places, width)
+        memory.count(vectors.nbytes)
         self.metrics.embedded(tokens)
-        write = partial(embeddings.write_response, self._name, body.encoding_format, vectors, tokens)
-        return await _convert(self._encoder, write, vectors.nbytes)
+        answer = embeddings.write_response(self._name, encoding_format, vectors, tokens)
+        return self._response(answer, vectors.nbytes + _TEXT_BYTES * len(vectors))
+
+    def _lane(self, size: int) -> Lane | None:
+        return self._lanes.for_bytes(size) if size > _INLINE_BYTES else None
+
+    def _response(self, answer: Answer, size: int) -> Response:
+        if size > _INLINE_BYTES:
+            return _InPieces(answer, self._writer)
+        return Response(b"".join(answer.pieces), headers=answer.headers)
 
     async def _run(self, jobs: Sequence[Job]) -> list[list[Array]]:
         try:
@@ -146,7 +179,36 @@ class _NoResponse(Response):
         return
 
 
-async def _convert(worker: ThreadPoolExecutor, convert: Callable[[], _T], size: int | None = None) -> _T:
-    if size is not None and size <= _INLINE_BYTES:
-        return convert()
-    return await asyncio.get_running_loop().run_in_executor(worker, convert)
+class _InPieces(Response):
+    """Written as fast as the client reads, and no further once it has hung up."""
+
+    def __init__(self, answer: Answer, writer: Writer) -> None:
+        self._answer, self._writer = answer, writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [(name.encode(), value.encode()) for name, value in self._answer.headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await until_hangup(receive, self._writer.write(send, self._answer.pieces, last=True))
+
+
+def _hold(memory: Ticket, size: int, remedy: str) -> None:
+    if size > memory.admission.capacity:
+        raise RequestError(
+            f"The request and its answer take {format_bytes(min(size, 10**30))}, but the server holds at "
+            f"most {format_bytes(memory.admission.capacity)}. {remedy}, or raise --max-body."
+        )
+    memory.resize(size)
+
+
+async def _on(lane: Lane | None, work: Callable[[Callable[[], None]], _T]) -> _T:
+    """Without a lane it runs here. It is given a function to call often, which raises once nobody waits."""
+    gone = threading.Event()
+
+    def proceed() -> None:
+        if gone.is_set():
+            raise CancelledError
+
+    try:
+        return await lane.run(work, proceed) if lane else work(proceed)
+    finally:
+        gone.set()

@@ -3,17 +3,20 @@
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
-from starlette.responses import Response
 
 from tvm_stack.artifact.tensors import TensorInfo, TensorSpec
-from tvm_stack.engine.tensor_inputs import Array, check_names, check_shapes, input_error, round_floats
+from tvm_stack.engine.tensor_inputs import Array, check_indices, check_names, check_shapes, input_error
 from tvm_stack.errors import RequestError
-from tvm_stack.server.responses import Json, json_response
+from tvm_stack.runtime.tensor_memory import Shapes
+from tvm_stack.server.pieces import pieces_of
+from tvm_stack.server.responses import Json
+from tvm_stack.server.tensor_json import Body, from_json, take_out_data, to_json
 
 VERSION = "1"  # of the model: a server has only one
 JSON_LENGTH = "inference-header-content-length"  # the header that says where the binary data begins
@@ -24,11 +27,7 @@ _DATATYPES = {
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
     **{f"{sign}int{bits}": f"{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
-# JSON has no such numbers, so they travel as the strings that Protocol Buffers, NumPy and JavaScript read.
-_Float = float | Literal["NaN", "Infinity", "-Infinity"]
-# Python's encoders write them bare. The first branch steps over strings.
-_BARE_WORDS = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
-_OPENING = re.compile(rb"[\[\s]*")
+_PIECE_BYTES = 2**16
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -73,30 +72,49 @@ class Wanted(NamedTuple):
     outputs: dict[str, bool]  # in order, each name and whether it goes as binary data
 
 
+class Outline(NamedTuple):
+    """A request whose names, types and shapes have been checked, and whose values are still to decode."""
+
+    shapes: Shapes
+    data: dict[str, tuple[memoryview, bool]]  # each input's values, and whether they are binary
+    wanted: Wanted
+
+
+class Answer(NamedTuple):
+    """A response whose bytes are made as they are sent."""
+
+    pieces: Iterator[bytes]
+    headers: dict[str, str]
+
+
 def tensor_metadata(spec: TensorSpec) -> Json:
     shape = [size if isinstance(size, int) else -1 for size in spec.shape]
     return {"name": spec.name, "datatype": _DATATYPES[spec.dtype], "shape": shape}
 
 
-def decompress(data: bytes, encoding: str, limit: int) -> bytes:
+def decompress(data: Body, encoding: str, limit: int, proceed: Callable[[], None]) -> Body:
     if encoding.lower() in ("", "identity"):
         return data
     if encoding.lower() not in ("gzip", "deflate"):
         raise RequestError(f"The Content-Encoding is {encoding!r:.40}. Use gzip, deflate or none.")
     stream = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # takes either header
-    try:
-        data = stream.decompress(data, limit + 1)
-    except zlib.error as error:
-        raise RequestError(f"The request body is not valid {encoding} data: {error}.") from None
-    if len(data) > limit:
-        raise RequestError(f"The request body expands past the limit of {limit} bytes. Send less.")
+    expanded = bytearray()
+    for start in range(0, len(data), 2**12):  # each may expand a thousandfold
+        proceed()
+        try:
+            expanded += stream.decompress(data[start : start + 2**12])
+        except zlib.error as error:
+            raise RequestError(f"The request body is not valid {encoding} data: {error}.") from None
+        if len(expanded) > limit:
+            raise RequestError(f"The request body expands past the limit of {limit} bytes. Send less.")
+        if stream.unused_data:
+            break
     if not stream.eof or stream.unused_data:
         raise RequestError(f"The request body is not exactly one {encoding} stream.")
-    return data
+    return expanded
 
 
-def read_request(data: bytes, json_length: str | None, info: TensorInfo) -> tuple[dict[str, Array], Wanted]:
-    """Names, types and shapes are checked before any tensor's values are decoded."""
+def read_outline(data: Body, json_length: str | None, info: TensorInfo) -> Outline:
     if json_length is not None and not (
         re.fullmatch("[0-9]{1,18}", json_length) and 0 < int(json_length) <= len(data)
     ):
@@ -105,7 +123,8 @@ def read_request(data: bytes, json_length: str | None, info: TensorInfo) -> tupl
             f"at the start of the body, which has {len(data)} bytes."
         )
     start = len(data) if json_length is None else int(json_length)
-    body = _parse(data[:start])
+    text, arrays = take_out_data(data, start)
+    body = _parse(text)
     given = {tensor.name: tensor for tensor in body.inputs}
     _check_distinct([tensor.name for tensor in body.inputs], "input")
     check_names(info, given)
@@ -114,42 +133,65 @@ def read_request(data: bytes, json_length: str | None, info: TensorInfo) -> tupl
     check_shapes(info, list(shapes.values()))
     wanted = _wanted(body, info)
 
-    arrays, rest = {}, memoryview(data)[start:]
+    values, rest = {}, memoryview(data)[start:]
     for name, tensor in given.items():
-        size = _supported(tensor.parameters, f"The input {name!r}").binary_data_size
-        if (size is None) == (bytes(memoryview(tensor.data)[:4]) in (b"", b"null")):
+        size, text = _supported(tensor.parameters, f"The input {name!r}").binary_data_size, bytes(tensor.data)
+        if (size is None) == (text in (b"", b"null")):
             raise input_error(name, "must have either data or the parameter binary_data_size")
         if size is None:
-            arrays[name] = _from_json(bytes(tensor.data), specs[name], shapes[name])
+            values[name] = arrays.get(text, memoryview(text)), False
         else:
-            arrays[name], rest = _from_binary(rest, size, specs[name], shapes[name]), rest[size:]
+            _check_binary_size(size, len(rest), specs[name], shapes[name])
+            values[name], rest = (rest[:size], True), rest[size:]
     if rest:
         raise RequestError(f"The request body has {len(rest)} bytes that no input's binary_data_size counts.")
-    return arrays, wanted
+    return Outline(tuple(shapes.values()), values, wanted)
 
 
-def write_response(model: str, wanted: Wanted, outputs: Mapping[str, Array]) -> Response:
-    entries, parts = [], []
-    for name, binary in wanted.outputs.items():
-        array = outputs[name]
-        entry: Json = {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
-        if binary:
-            parts.append(array.tobytes())  # every target is little-endian, as the protocol is
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-        else:
-            entry["data"] = _to_json(array.reshape(-1))
-        entries.append(entry)
-    named = {} if wanted.id is None else {"id": wanted.id}
-    body = {"model_name": model, "model_version": VERSION, **named, "outputs": entries}
-    if not parts:
-        return json_response(body)
-    head = msgspec.json.encode(body)
-    return Response(b"".join([head, *parts]), 200, {JSON_LENGTH: str(len(head))}, "application/octet-stream")
+def read_inputs(outline: Outline, info: TensorInfo, proceed: Callable[[], None]) -> list[Array]:
+    """Checked arrays, in the model's order. `proceed` may raise to stop the work."""
+    arrays = []
+    for spec, shape in zip(info.inputs, outline.shapes, strict=True):
+        data, is_binary = outline.data[spec.name]
+        flat = _from_binary(data, spec) if is_binary else from_json(data, spec, shape, proceed)
+        try:
+            arrays.append(flat.reshape(shape))
+        except ValueError:  # an empty tensor's other sizes are bounded by no data
+            raise input_error(spec.name, f"has the shape {list(shape)}, which is too large") from None
+    check_indices(info, arrays)
+    return arrays
+
+
+def write_response(
+    model: str, wanted: Wanted, outputs: Sequence[Array], proceed: Callable[[], None]
+) -> Answer:
+    """`outputs` are the wanted ones, in their order."""
+
+    def head() -> Iterator[bytes]:
+        entries = [
+            {"name": name, "datatype": _DATATYPES[array.dtype.name], "shape": array.shape}
+            | ({"parameters": {"binary_data_size": array.nbytes}} if is_binary else {"data": to_json(array)})
+            for (name, is_binary), array in zip(wanted.outputs.items(), outputs, strict=True)
+        ]
+        named = {} if wanted.id is None else {"id": wanted.id}
+        return pieces_of({"model_name": model, "model_version": VERSION, **named, "outputs": entries})
+
+    binary = [array for array, is_binary in zip(outputs, wanted.outputs.values(), strict=True) if is_binary]
+    if not binary:
+        return Answer(head(), {"content-type": "application/json"})
+    length = 0
+    for piece in head():  # written twice, since a header must give its length and it may be too large to keep
+        proceed()
+        length += len(piece)
+    headers = {
+        "content-type": "application/octet-stream",
+        "content-length": str(length + sum(array.nbytes for array in binary)),
+        JSON_LENGTH: str(length),
+    }
+    return Answer(chain(head(), *map(_to_binary, binary)), headers)
 
 
 def _parse(text: bytes) -> _Body:
-    if b"NaN" in text or b"Infinity" in text:
-        text = _BARE_WORDS.sub(lambda match: b'"%b"' % match[1] if match[1] else match[0], text)
     try:
         return msgspec.json.decode(text, type=_Body)
     except msgspec.ValidationError as error:
@@ -205,64 +247,22 @@ def _check_distinct(names: Sequence[str], kind: str) -> None:
         seen.add(name)
 
 
-def _from_binary(rest: memoryview, size: int, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
+def _check_binary_size(size: int, left: int, spec: TensorSpec, shape: tuple[int, ...]) -> None:
     needed = math.prod(shape) * np.dtype(spec.dtype).itemsize
     if size != needed:
         raise input_error(spec.name, f"has a binary_data_size of {size}, but its shape needs {needed} bytes")
-    if size > len(rest):
-        problem = (
-            f"needs {size} bytes, but the body has {len(rest)} left. Check Inference-Header-Content-Length"
-        )
+    if size > left:
+        problem = f"needs {size} bytes, but the body has {left} left. Check Inference-Header-Content-Length"
         raise input_error(spec.name, problem)
-    # As bytes, a bool other than 0 or 1 meets the same check as any value that its type cannot hold.
-    return _reshape(np.frombuffer(rest[:size], "uint8" if spec.dtype == "bool" else spec.dtype), spec, shape)
 
 
-def _from_json(text: bytes, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
-    """The values are flat, or nested as the shape is."""
-    count, opening = math.prod(shape), _OPENING.match(text)
-    depth = opening[0].count(b"[") if opening else 0
-    # Counting punctuation first keeps a wrong request from becoming a large heap of objects.
-    found = 0 if not text.translate(None, b"[], \t\r\n") else text.count(b",") + 1
-    if found != count:
-        raise input_error(spec.name, f"has {found} values, but its shape {list(shape)} needs {count}")
-    if count == 0:
-        return _reshape(np.zeros(0, spec.dtype), spec, shape)
-    misshapen = input_error(spec.name, f"has data that is neither flat nor nested as its shape {list(shape)}")
-    if depth not in (1, len(shape)):
-        raise misshapen
-    floats = "float" in spec.dtype
-    kind: Any = _Float if floats else bool if spec.dtype == "bool" else int
-    for _ in range(depth):
-        kind = list[kind]
-    values = _decode(text, kind, spec.name, "data")
-    try:
-        array = np.array(values, np.float64 if floats else spec.dtype)
-    except OverflowError as error:
-        raise input_error(
-            spec.name, f"has a value that {_DATATYPES[spec.dtype]} cannot hold: {error}"
-        ) from None
-    except ValueError:
-        raise misshapen from None
-    if depth > 1 and array.shape != shape:
-        raise misshapen
-    array = array.reshape(shape)
-    return round_floats(spec, array) if floats else array
+def _from_binary(data: memoryview, spec: TensorSpec) -> Array:
+    if spec.dtype == "bool" and (largest := np.frombuffer(data, np.uint8).max(initial=0)) > 1:
+        raise input_error(spec.name, f"must hold bool, which cannot represent the byte {largest}")
+    return np.frombuffer(data, spec.dtype).copy()  # aligned, and free of the body
 
 
-def _reshape(flat: Array, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
-    try:
-        return flat.reshape(shape)
-    except ValueError:  # an empty tensor's other sizes are bounded by no data
-        raise input_error(spec.name, f"has the shape {list(shape)}, which is too large") from None
-
-
-def _to_json(flat: Array) -> list[Any]:
-    if "float" not in flat.dtype.name:
-        return flat.tolist()
-    flat = flat.astype(np.float64)
-    values = flat.tolist()
-    for index in np.flatnonzero(~np.isfinite(flat)).tolist():
-        value = values[index]
-        values[index] = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    return values
+def _to_binary(array: Array) -> Iterator[bytes]:
+    """Every target is little-endian, as the protocol is."""
+    flat, count = array.reshape(-1), _PIECE_BYTES // array.itemsize
+    return (flat[start : start + count].tobytes() for start in range(0, len(flat), count))

@@ -44,7 +44,7 @@ class TensorRoutes:
 
         use = f"POST /v2/models/{name}/infer"
         if encoder is None:
-            reason = f"{name} is not a sentence encoder, so it gives no embeddings of text. Use {use}."
+            reason = f"{model._no_encoder} For tensors, use {use}."
             self.routes += refusing_routes(["/v1/embeddings"], reason)
         else:
             self.routes.append(Route("/v1/embeddings", inference.embed, methods=["POST"]))
