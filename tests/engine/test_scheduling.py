@@ -21,6 +21,7 @@ from tests.engine.fakes import (
     wait_until,
 )
 from tvm_stack.engine.pages import PageAllocator
+from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
 
 
@@ -194,3 +195,51 @@ def test_a_process_exits_cleanly_in_the_middle_of_an_answer(tmp_path):
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=root, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def order_of_ends(tmp_path, jobs, runner, max_batch=None):
+    """The jobs' indices as they finish, and the steps until then. All but the first come during a step."""
+    ends, requests = [], []
+    with make_model(tmp_path, runner, settings=EngineSettings(max_batch=max_batch)) as model:
+        runner.hold()
+        for index, (prompt, count, leads, after) in enumerate(jobs):
+            while len(runner.batches) < after:
+                steps = len(runner.batches)
+                if steps:
+                    runner.gate.release()
+                wait_until(lambda steps=steps: len(runner.batches) > steps)
+            requests.append(request := model._intake.completion(prompt, {"max_tokens": count}))
+            request.leads = leads
+            model._engine.submit(request, lambda _, index=index: ends.append((index, len(runner.batches))))
+        runner.resume()
+        wait_until(lambda: len(ends) == len(jobs))
+    for request, (prompt, count, *_) in zip(requests, jobs, strict=True):
+        assert request.tokens == prompt + greedy(prompt, count)
+    return dict(ends)
+
+
+LONG = [[token] * 100 for token in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    ("ahead", "count", "options"),
+    [
+        ([(prompt, 1, True) for prompt in LONG], 1, {}),
+        ([([token], 100, True) for token in range(6)], 1, {"max_batch": 3}),
+        ([([1], 100, not choice) for choice in range(6)], 30, {"max_batch": 3}),
+        ([([token] * 20, 8, not token) for token in range(6)], 1, {"num_pages": 12}),
+    ],
+    ids=["long prompts", "a full batch", "many choices", "no pages"],
+)
+def test_a_short_request_overtakes_what_would_hold_it_up(tmp_path, ahead, count, options):
+    jobs = [(*job, min(index, 1)) for index, job in enumerate(ahead)] + [([9, 9], count, True, 2)]
+    runner = FakeRunner(num_pages=options.get("num_pages", 1024))
+    assert order_of_ends(tmp_path, jobs, runner, options.get("max_batch"))[len(ahead)] == 2 + count
+
+
+def test_a_flood_of_short_requests_takes_at_most_half_from_a_long_one(tmp_path):
+    flood = [([token, *[7] * 15], 1, True, 1) for token in range(100)]
+    runner = FakeRunner(max_context=1024)
+    ends = order_of_ends(tmp_path, [([200] * 1000, 1, True, 0), *flood], runner)
+    assert sum(len(batch.tokens) for batch in runner.batches[: ends[0]]) < 2 * 1000 + 5 * 32
+    assert [index for index in ends if index] == list(range(1, 101))

@@ -66,10 +66,11 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(prompt=PROMPTS, count=st.integers(1, 12), copies=st.integers(1, 3), scored=st.booleans())
     def submit(self, prompt, count, copies, scored):
-        for _ in range(copies):
+        for copy in range(copies):
             request = self.intake.completion(
                 prompt, {"max_tokens": count, "prompt_logprobs": 0 if scored else None}
             )
+            request.leads = not copy
             request.listener = lambda event, request=request: self.finish(request, event, count)
             self.open.append(request)
             self.engine._accept(request)

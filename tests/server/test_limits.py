@@ -131,7 +131,7 @@ def test_the_largest_answer_ends_when_answers_outgrow_their_memory(tmp_path):
 
 def test_a_grammar_is_compiled_once_and_holds_up_no_other_request(tmp_path, monkeypatch):
     with serving(tmp_path) as server:
-        compiler, calls, go = server.model._intake._grammars, [], threading.Event()
+        compiler, calls, go = server.model._intake.grammars, [], threading.Event()
         compile_grammar = compiler.compile
         monkeypatch.setattr(
             compiler,

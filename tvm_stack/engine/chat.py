@@ -67,7 +67,8 @@ class ChatTemplate:
         # A template may drop earlier reasoning, so this is only a first bound.
         if (length := _length(messages)) > 2 * self._longest:
             raise RequestError(
-                f"messages has {length} characters, which is too long for the context. Shorten it.", "messages"
+                f"messages has {length} characters, which is too long for the context. Shorten it.",
+                "messages",
             )
         plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
         return Chat(plain, tools, self._variables(settings))

@@ -12,10 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GenerationRules, TextInfo
-from tvm_stack.engine.adjustments import Adjustments, Constraint
+from tvm_stack.engine.adjustments import Adjustments
 from tvm_stack.engine.answers import AnswerParser
 from tvm_stack.engine.chat import ChatSettings, ChatTemplate, Message
-from tvm_stack.engine.constraints import GrammarCompiler
+from tvm_stack.engine.constraints import CompiledGrammar, GrammarCompiler
 from tvm_stack.engine.controls import Controls
 from tvm_stack.engine.detokenizer import Detokenizer, Stops
 from tvm_stack.engine.grammar import Grammar, answer_grammar
@@ -60,7 +60,7 @@ class Plan:
     params: SamplingParams
     rules: Rules
     stops: Stops
-    new_constraint: Callable[[], Constraint] | None
+    grammar: CompiledGrammar | None
 
 
 class Intake:
@@ -79,7 +79,7 @@ class Intake:
         self._max_context = max_context
         self._end_ids = frozenset(text.end_token_ids)
         self._hidden_ids = self._end_ids | self.tokenizer.special_ids
-        self._grammars = GrammarCompiler(self.tokenizer, vocab_size, self._end_ids)
+        self.grammars = GrammarCompiler(self.tokenizer, vocab_size, self._end_ids)
 
     def tokenize(
         self,
@@ -135,13 +135,13 @@ class Intake:
         rules = self._rules if params.checkpoint_settings else self._no_rules
         strings = params.stop if params.ignore_eos else (*params.stop, *rules.settings.stop_strings)
         stops = Stops(strings, self._hidden_named(strings, task.hidden))
-        return Plan(params, rules, stops, task.grammar and self._grammars.compile(task.grammar, task.hidden))
+        return Plan(params, rules, stops, task.grammar and self.grammars.compile(task.grammar, task.hidden))
 
     def request(self, task: Task, plan: Plan, choice: int = 0) -> Request:
         """Each choice of a prompt has a random stream of its own."""
         params, ids, ends = plan.params, task.ids, self._end_ids
         most = self._most_tokens(task, plan)
-        adjustments = Adjustments(params, ids, most, ends, plan.rules, plan.new_constraint)
+        adjustments = Adjustments(params, ids, most, ends, plan.rules, plan.grammar)
         sampler = Sampler(params, self.tokenizer.known_ids, adjustments, choice)
         detokenizer = Detokenizer(self.tokenizer, task.hidden, task.starts_text)
         return Request(ids, params, most, ends, sampler, detokenizer, plan.stops)

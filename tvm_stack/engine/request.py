@@ -52,6 +52,7 @@ class Request:
         self.params = params
         self.tokens = list(prompt)  # the prompt, then the answer
         self.streaming = False
+        self.leads = True  # it is no further choice or prompt of a client's request
         self.submitted_at = 0.0
         self.cancelled = False
         self.finished = False

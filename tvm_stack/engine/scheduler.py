@@ -10,6 +10,7 @@ import numpy as np
 
 from tvm_stack.artifact.manifest import LengthRule
 from tvm_stack.engine.lengths import recomputed_after, regime_end
+from tvm_stack.engine.overtaking import Overtaking, displaced_by, is_held_up
 from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.pools import Pools, empty_prefix, extend_digests
 from tvm_stack.engine.request import Request
@@ -43,11 +44,11 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served.
+    """First come, first served, but that a short request may overtake what would hold it up.
 
-    A request starts only if the step has tokens to spare, so only the youngest running one can be
-    part-way through its prompt, and the others decode in every step. When pages run out, the youngest
-    gives up its own and is recomputed later; the oldest always fits, so it always makes progress.
+    Running requests take a step's tokens in order, and one starts only if there are some to spare, so those
+    that decode come first and get a token in every step. An overtaker goes between them and the prompts. When
+    pages run out, the last gives up its own and is recomputed later; the first always fits.
 
     A page is shared as soon as it is scheduled, since a step writes every key before it reads any.
     Steps run in order, so a page may also be given away while a step that uses it is still running.
@@ -64,7 +65,7 @@ class Scheduler:
         self.pages = pages
         self.pools = Pools([pages, *others], limits.page_size, limits.max_context)
         self.limits = limits
-        self.running: list[Request] = []  # oldest first
+        self.running: list[Request] = []  # in the order that they take tokens
         self.waiting: deque[Request] = deque()  # these hold no pages
         self.preemptions = 0
         rows = min(limits.max_batch, limits.step_tokens)
@@ -72,9 +73,11 @@ class Scheduler:
         self._tables = np.zeros((1 + len(others), rows, -(-limits.max_context // limits.page_size)), np.int32)
         self._free_rows = list(range(rows))  # a heap
         self._blocked: Request | None = None  # it did not fit, and no page has been released since
+        self._overtaking = Overtaking(limits.step_tokens)
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
+        self._overtaking.add(request)
 
     def remove(self, request: Request) -> None:
         """Forget a request and take back its pages. It may be gone already."""
@@ -83,16 +86,18 @@ class Scheduler:
             self._release(request)
         elif request in self.waiting:
             self.waiting.remove(request)
+            self._overtaking.forget(request)
 
     def schedule(self, prompt_tokens: int, propose: Propose | None = None) -> Step:
         """Plan a step, and count its tokens as computed. There must be a request.
 
-        If any request decodes in it, it takes no more than `prompt_tokens` of prompts.
+        If any request decodes in it or overtakes, it takes no more than `prompt_tokens` of prompts.
         """
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
-        while budget and (len(starts) < len(running) or self._admit()):
+        overtaker = self._overtake(prompt_tokens) if self.waiting else None
+        while budget and (len(starts) < len(running) or self._admit_next()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
             if length > request.reach:
@@ -100,13 +105,14 @@ class Scheduler:
                     self._requeue(running.pop(len(starts)))
                     continue
                 if not self._fit(request, start, length):
-                    self._requeue(running.pop())
+                    spared = running[-1] is overtaker and len(running) > max(len(starts) + 1, 2)
+                    self._requeue(running.pop(-2 if spared else -1))
                     self.preemptions += 1
                     continue
             if length - start == 1 and length > len(request.prompt):
                 decoding += 1
             else:
-                if decoding:
+                if (decoding or overtaker) and request is not overtaker:
                     budget = min(budget, prompt_tokens)
                 if limits.step_pairs:
                     keys = min(length, start + budget)
@@ -119,14 +125,43 @@ class Scheduler:
         if not starts:
             length = len(self.waiting[0].tokens)
             raise RuntimeError(f"a sequence of {length} tokens does not fit in {self.pages.num_pages} pages")
+        self._overtaking.earn(sum(r.computed - start for r, start in zip(running, starts, strict=False)))
         requests, decode_only = running[: len(starts)], decoding == len(starts)
         drafts = propose(requests, budget) if propose and decode_only else [[]] * len(requests)
         return self._assemble(requests, starts, drafts, decoding)
 
-    def _admit(self) -> bool:
+    def _overtake(self, prompt_tokens: int) -> Request | None:
+        """Start a short request before its turn, if the next step would not have room for it."""
+        running, request = self.running, self._overtaking.candidate()
+        if request is None:
+            return None
+        place = self.waiting.index(request)
+        stuck = place >= len(self._free_rows) or self.waiting[0] is self._blocked
+        if not stuck and not is_held_up(request, running, self.waiting, prompt_tokens):
+            return None
+        blocked = self._blocked
+        while not (self._free_rows and self._admit(request)):
+            if (displaced := displaced_by(request, running)) is None:
+                return None
+            running.remove(displaced)
+            self._requeue(displaced)
+            self.preemptions += 1
+            blocked = None
+        self._blocked = blocked
+        self._overtaking.charge(request)
+        running.pop()
+        reading = (i for i, other in enumerate(running) if len(other.tokens) - other.computed > 1)
+        running.insert(next(reading, len(running)), request)
+        return request
+
+    def _admit_next(self) -> bool:
         if not self.waiting or not self._free_rows or self.waiting[0] is self._blocked:
             return False
-        request = self.waiting[0]
+        if not (admitted := self._admit(self.waiting[0])):
+            self._blocked = self.waiting[0]
+        return admitted
+
+    def _admit(self, request: Request) -> bool:
         if (length := len(request.tokens) + len(request.pending)) > self._longest(request):
             request.least_length = length
         request.row, request.runs = heapq.heappop(self._free_rows), self.pools.new_runs()
@@ -136,11 +171,12 @@ class Scheduler:
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
         if not self._fit(request, request.computed, length):
             self._release(request)
-            self._blocked = request
             return False
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(request)
+        self._overtaking.forget(request)
+        self.running.append(request)
         return True
 
     def _share(self, request: Request) -> None:

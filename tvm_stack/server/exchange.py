@@ -9,6 +9,7 @@ from functools import partial
 
 from starlette.types import Receive, Send
 
+from tvm_stack.engine.constraints import FormatError
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.request import Delta, Event
 from tvm_stack.errors import GenerationError
@@ -128,6 +129,9 @@ class Exchange:
 
     def _receive(self, index: int, event: Event) -> None:
         if index not in self._unfinished:
+            return
+        if isinstance(event, FormatError):
+            self.fail(StatusError(400, str(event)))
             return
         if isinstance(event, GenerationError):
             _log.error("A request failed. %s", event)

@@ -35,6 +35,7 @@ class Generation:
         self.default_temperature = self._intake.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
         self.lanes, self.writer = Lanes(), Writer()
         self._grammar_lane = Lane()  # a short schema can be slow to compile
+        self._intake.grammars.prepare()  # now, since it would pause every stream
         self._name = name
         self._check_name = check_name
         self._share_prefixes = settings.share_prefixes
@@ -97,6 +98,7 @@ class Generation:
             memory.resize(order.held_bytes)
             if order.has_grammar:
                 await self._grammar_lane.run(order.make_plan)
+                memory.resize(order.held_bytes)
             if order.held_bytes <= _INLINE_HELD_BYTES:
                 return order.reply()
             return await self.lanes.for_bytes(order.held_bytes // 16).run(order.reply)

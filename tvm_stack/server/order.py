@@ -14,7 +14,6 @@ from tvm_stack.server.replies import Reply, ReplyFormat
 
 # What Python holds for each of these, about.
 _SEQUENCE_BYTES, _TOKEN_BYTES, _BIAS_BYTES = 4096, 8, 128
-_GRAMMAR_BYTES, _GRAMMAR_BYTES_PER_CHARACTER = 2**18, 256
 
 
 class Order:
@@ -44,13 +43,16 @@ class Order:
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         self.held_bytes += _BIAS_BYTES * len(body.logit_bias) + 2 * sum(map(sys.getsizeof, stops))
         if grammar := self._tasks[0][0].grammar:
-            self.held_bytes += _GRAMMAR_BYTES + _GRAMMAR_BYTES_PER_CHARACTER * len(grammar.source)
+            self.held_bytes += sys.getsizeof(grammar.source)
         else:
             self.make_plan()
         self._check_size("prompt")
 
     def make_plan(self) -> None:
         self._plan = self._intake.plan(self._options, self._tasks[0][0])
+        if self._plan.grammar:
+            self.held_bytes += self._plan.grammar.held_bytes
+            self._check_size("response_format")
 
     def reply(self) -> Reply:
         intake, choices = self._intake, list[Choice]()
@@ -60,6 +62,7 @@ class Order:
                     request = intake.request(task, self._plan, choice)
                 except RequestError as error:
                     raise _of_prompt(error, index, len(self._tasks)) from None
+                request.leads = not choices
                 if task.new_parser:
                     choices.append(ChatChoice(request, intake.tokenizer, task.new_parser()))
                 else:
@@ -90,8 +93,8 @@ class Order:
     def _check_size(self, field: str) -> None:
         if self.held_bytes > HELD_BYTES:  # not a 429: no wait would help
             raise RequestError(
-                f"The request's prompts, choices and logprobs would take more than {HELD_BYTES} bytes of the "
-                "server's memory, which is the limit. Split it into several requests.",
+                f"The request's prompts, choices, logprobs and schemas would take more than {HELD_BYTES} "
+                "bytes of the server's memory, which is the limit. Split it into several requests.",
                 field,
             )
 
