@@ -12,7 +12,7 @@ from unittest import mock
 from tvm_stack.cli.main import main
 
 
-def in_process(*args, cwd="."):
+def in_process(*args, cwd=".", input=b""):
     """As `tests.models.tvmstack`. An error that would end the process with a traceback is raised."""
     command, out, err = ["tvmstack", *map(str, args)], io.StringIO(), io.StringIO()
     with contextlib.ExitStack() as stack:
@@ -20,6 +20,7 @@ def in_process(*args, cwd="."):
         for context in (
             mock.patch.object(sys, "argv", command),
             mock.patch.object(warnings, "formatwarning", warnings.formatwarning),
+            mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(input))),
             mock.patch.dict(os.environ),
             contextlib.chdir(cwd),
             contextlib.redirect_stdout(out),

@@ -13,7 +13,7 @@ from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
 from tvm_stack.artifact.watch import watching
 from tvm_stack.bundling.layout import refuse_in_bundle, running_bundle
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.errors import BuildError, TrustError
+from tvm_stack.errors import BuildError, RequestError, TrustError, TvmStackError
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ def build(
     forms of each matmul and attention kernel a library carries, for its device to choose from.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
-    folder under ./artifacts.
+    folder under ./artifacts. Without `targets`, an artifact that `output` replaces keeps its own too.
     """
     refuse_in_bundle("Building")
     from tvm_stack.artifact.reader import looks_like_artifact
@@ -78,6 +78,11 @@ def build(
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
+    _check_switches(BuildError, progress=progress, trust_remote_code=trust_remote_code)
+    names = {"quant": quant, "variants": variants, "output": output, "dump": dump, "revision": revision}
+    for name, value in (names | {"lora": lora, "rope-scaling": rope_scaling}).items():
+        if isinstance(value, str) and not value:  # as from a shell variable that was never set
+            raise BuildError(f"--{name} is empty. Give it a value, or leave it out.")
     shown, folder = Progress(progress), None if output is None else Path(output).expanduser()
     if folder:
         check_output(folder)
@@ -92,6 +97,9 @@ def build(
         recover(Path(model).expanduser())
     if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
         refuse_options(f"{path} is an artifact", revision=revision, **tensor_options, **language_options)
+        targets = targets or _default_targets(
+            None if folder and folder.resolve() == path.resolve() else folder, shown
+        )
         _add_targets(path, targets, quant, kv, dump, variants, folder or path, shown, trusted_keys(trust))
         return folder or path
     if trust is not None:
@@ -107,7 +115,7 @@ def build(
             )
         quant = "q4"
     options = replace(
-        build_options(targets, quant or "q8", kv, dump, variants),
+        build_options(targets or _default_targets(folder, shown), quant or "q8", kv, dump, variants),
         quant_given=bool(quant),
         recipe=recipe,
         ranks=ranks,
@@ -140,6 +148,33 @@ def build(
     return folder
 
 
+def _check_switches(kind: type[TvmStackError], **switches: object) -> None:
+    """A text such as "false" would count as true."""
+    for name, value in switches.items():
+        if value not in (True, False, None):
+            raise kind(f"`{name}` is {value!r:.40}, and must be True or False.")
+
+
+def _default_targets(output: Path | None, progress: "Progress") -> list[str]:
+    """This machine's, and those of the artifact that the build replaces, which would be lost otherwise."""
+    from tvm_stack.artifact.rebuilding import target_names
+    from tvm_stack.artifact.writer import earlier_targets
+    from tvm_stack.machine import default_targets
+    from tvm_stack.profiles import resolve_target
+
+    targets = default_targets()
+    here = {profile.name for target in targets for profile in resolve_target(target)}
+    others = target_names([name for name in earlier_targets(output) if name not in here]) if output else []
+    if own := [name.removesuffix(".toml") for name in others if name.endswith(".toml")]:
+        raise BuildError(
+            f"{output} has a library for {own[0]}, which is not a shipped profile, and this build would drop "
+            "it. Name each target to keep with --target, and that one by its file."
+        )
+    if others:
+        progress.note(f"{output} has libraries for {', '.join(others)}, which are built again too.")
+    return [*targets, *others]
+
+
 def _add_targets(
     path: Path,
     targets: str | Sequence[str] | None,
@@ -153,6 +188,7 @@ def _add_targets(
 ) -> None:
     from tvm_stack.artifact.manifest import Manifest
     from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+    from tvm_stack.artifact.rebuilding import variant_level
     from tvm_stack.compiler.options import build_options
 
     manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
@@ -163,6 +199,10 @@ def _add_targets(
             f"{path} has {manifest.quant} weights and {f'a {kv_dtype}' if kv_dtype else 'no'} KV cache. "
             "For other formats, build from the source model."
         )
+    if variants is None:  # as the libraries that are replaced have, or else the others
+        names = {profile.name for profile in options.profiles}
+        level = variant_level([library for library in manifest.libraries if library.target in names])
+        options = replace(options, variants=level or variant_level(manifest.libraries) or options.variants)
     from tvm_stack.compiler.targets import add_targets
 
     add_targets(path, options, output, progress, manifest if keys else None)
@@ -180,6 +220,7 @@ def load(
     step_tokens: int | None = None,
     max_pause: float | None = None,
     draft: PathLike | None = None,
+    pooling: str | None = None,
     deterministic: bool = False,
     autotune: bool = True,
     progress: bool = False,
@@ -192,6 +233,7 @@ def load(
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
     `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
     `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
+    `pooling` is mean, cls, last or max, for a text encoder whose checkpoint does not state its own.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
     The first load on a device checks the kernels there, and times their variants. `autotune=False` skips the
@@ -206,7 +248,8 @@ def load(
     from tvm_stack.loading import load_model
     from tvm_stack.runtime.options import LoadOptions
 
-    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause)
+    _check_switches(RequestError, deterministic=deterministic, autotune=autotune, progress=progress)
+    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause, pooling)
     options = LoadOptions(
         device,
         threads,
@@ -252,6 +295,7 @@ def tune(
     from tvm_stack.runtime.options import LoadOptions
     from tvm_stack.tuning.options import TuneOptions, parse_duration
 
+    _check_switches(BuildError, restart=restart, carried=carried, progress=progress)
     start, folder, keys = time.monotonic(), Path(artifact).expanduser(), trusted_keys(trust)
     options = TuneOptions(
         budget=parse_duration(budget, "budget"),
@@ -320,6 +364,7 @@ def bundle(
     from tvm_stack.bundling.writer import write_bundle
     from tvm_stack.compiler.progress import Progress
 
+    _check_switches(BuildError, runtime_only=runtime_only, progress=progress)
     source, made = None if artifact is None else Path(artifact).expanduser(), Path(output).expanduser()
     write_bundle(source, made, choose_platform(platform, python), runtime_only, trust, Progress(progress))
     return made

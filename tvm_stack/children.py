@@ -14,7 +14,8 @@ def python_command(module: str, *arguments: str) -> list[str]:
     if sys.pycache_prefix:
         flags += ["-X", f"pycache_prefix={sys.pycache_prefix}"]
     path = list(map(os.fspath, sys.path))
-    code = f"import sys; sys.path[:] = {path!r}; from {module} import main; main()"
+    code = f"import sys; sys.path[:] = {path!r}; from tvm_stack.terminal import guard_streams; "
+    code += f"guard_streams(); from {module} import main; main()"
     return [sys.executable, *flags, "-c", code, *arguments]
 
 

@@ -13,17 +13,17 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack import machine
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.keys import trusted_keys
+from tvm_stack.artifact.manifest import AnyManifest, Library
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.backends.link import find_compiler, link
 from tvm_stack.bundling.checksums import check_runtime
 from tvm_stack.bundling.layout import CUDA_RUNTIME, Description, running_bundle
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
-from tvm_stack.runtime import cuda, devices, host
+from tvm_stack.readiness import check_library
+from tvm_stack.runtime import cuda, host
 from tvm_stack.runtime.drivers import GPU_KINDS, driver
-from tvm_stack.runtime.memory import format_bytes, plan_memory
-from tvm_stack.runtime.step_size import chip_name
-from tvm_stack.runtime.tensor_loader import check_room
+from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.runtime.tvm_import import import_tvm
 
 _TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
@@ -157,7 +157,7 @@ def _gpu(kind: str, index: int) -> str:
 
 def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     try:
-        manifest = open_any_artifact(folder)
+        manifest = open_any_artifact(folder.expanduser(), trusted_keys())
     except Exception as error:
         return _failure("artifact", error), []
     libraries = []
@@ -171,18 +171,8 @@ def _artifact(folder: Path) -> tuple[Check, list[Check]]:
 
 def _library(manifest: AnyManifest, library: Library, index: int) -> str:
     """The steps of loading, up to the artifact's own code."""
-    if problem := devices.obstacle(library, index):
-        raise DeviceError(problem)
-    choice = devices.Choice(library, index)
-    free = choice.free_memory()
-    if isinstance(manifest, Manifest):
-        loads, chip = [(manifest.model, library)], chip_name(library, index)
-        plan = plan_memory(loads, free, None, None, None, choice.card, chip)
-        room = f", with a context of {plan.max_context} tokens"
-    else:
-        check_room(library, free, None)
-        room = ""
+    fit = check_library(manifest, library, index)
     _tvm()
     if library.requires.device == "cuda":
         cuda.load_runtime()
-    return f"fits in {format_bytes(free)}{room}"
+    return fit

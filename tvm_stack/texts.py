@@ -1,7 +1,8 @@
-"""The text that a model is calibrated or measured on."""
+"""The text that a model is calibrated on, measured on or given."""
 
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import BinaryIO
 
 from tvm_stack.errors import RequestError
 
@@ -14,12 +15,22 @@ def reference_text(*names: str) -> str:
 def read_text(path: Path, most_bytes: int | None = None) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(-1 if most_bytes is None else most_bytes + 1)
+            return read_stream(file, str(path), most_bytes).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise RequestError(f"Cannot read {path} as UTF-8 text: {error}.") from error
+
+
+def read_stream(file: BinaryIO, name: str, most_bytes: int | None = None) -> str:
+    """All of it, as UTF-8, or as UTF-16 after a byte-order mark. `name` is for messages."""
+    try:
+        raw = file.read(-1 if most_bytes is None else most_bytes + 1)
         if most_bytes is not None and len(raw) > most_bytes:
-            raise RequestError(f"{path} is over the limit of {most_bytes // 10**6} MB. Give a part of it.")
+            raise RequestError(
+                f"Cannot read {name}: it is over the limit of {most_bytes // 10**6} MB. Give a part of it."
+            )
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise RequestError(f"Cannot read {path} as UTF-8 text: {error}.") from error
+        raise RequestError(f"Cannot read {name} as UTF-8 text: {error}.") from error
     if "\0" in text:
-        raise RequestError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise RequestError(f"Cannot read {name} as UTF-8 text: it holds zero bytes. Save it as UTF-8.")
+    return text

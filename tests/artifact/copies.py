@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from tvm_stack.artifact.writer import staged_folder
 from tvm_stack.backends.link import find_compiler
 
 STORED = Path(__file__).parent / "stored"
@@ -55,6 +56,19 @@ def other_build(folder):
     template = folder / "chat_template.jinja"
     template.write_text(template.read_text().replace("assistant", "ASSISTANT"))
     return edit_manifest(rehash(folder), lambda manifest: manifest.update(name="other"))
+
+
+def stand_in_builds(monkeypatch):
+    """Each build gives a copy of the stored tensor model at once. Returns the list of their outputs."""
+    outputs = []
+
+    def build(*_, output, **__):
+        with staged_folder(output) as folder:
+            shutil.copytree(TENSOR, folder, dirs_exist_ok=True)
+        outputs.append(output)
+
+    monkeypatch.setattr("tvm_stack.build", build)
+    return outputs
 
 
 def marking_library(folder):

@@ -16,7 +16,8 @@ import tvm_stack
 from tests.artifact.copies import LANGUAGE, TENSOR, edit_manifest, fields_of
 from tests.command_line import in_process
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.reader import parse_manifest, rebuild_command
+from tvm_stack.artifact.reader import parse_manifest
+from tvm_stack.artifact.rebuilding import rebuild_command
 from tvm_stack.cli import inspect
 from tvm_stack.errors import ArtifactError, BuildError, DeviceError
 from tvm_stack.kernels.cpu.schedule import CpuSchedule

@@ -48,6 +48,18 @@ def test_raw_skips_the_template(prompts):
     assert (result.exit_code, result.stdout, prompts) == (0, "[\n", ["Q:"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_goes_before_the_prompt(prompts, encoding):
+    result = CliRunner().invoke(run, ["model", "why"], input="é\n b\n".encode(encoding))
+    assert result.exit_code == 0 and prompts == ["<start>user:é\n b\n\nwhy<end><start>assistant:"]
+
+
+def test_piped_bytes_that_are_no_text_are_refused(prompts):
+    result = CliRunner().invoke(run, ["model", "why"], input=b"%PDF\xe2\xe3")
+    assert "the piped input as UTF-8" in str(result.exception)
+    assert not prompts
+
+
 def test_a_chat_keeps_its_history_and_ends_at_eof(prompts):
     result = CliRunner().invoke(run, ["model"], input="a\n\nb\n")
     assert (result.exit_code, result.stdout) == (0, "[b]ok\n[b]ok\n")

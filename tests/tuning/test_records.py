@@ -7,7 +7,7 @@ import pytest
 import tvm_ffi
 from msgspec.structs import replace
 
-import tvm_stack
+from tests.artifact.copies import stand_in_builds
 from tests.tuning.helpers import PROFILE, documented
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler import cache
@@ -82,10 +82,12 @@ def test_a_stored_kernel_holds_only_as_it_was_checked(tmp_path):
 
 
 def test_the_cached_build_notices_records(llama, records, monkeypatch):
-    monkeypatch.setattr(tvm_stack, "build", lambda *_, output, **__: output)
-    before = cache.cached_build(str(llama[1]), PROFILE.name)
+    builds = stand_in_builds(monkeypatch)
+    for _ in range(2):
+        cache.cached_build(str(llama[1]), PROFILE.name)
     saved(records)
-    assert cache.cached_build(str(llama[1]), PROFILE.name) != before
+    cache.cached_build(str(llama[1]), PROFILE.name)
+    assert len(builds) == 2
 
 
 @pytest.mark.parametrize("target", [PROFILE.name, "cuda-sm80"])

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -81,11 +80,11 @@ def open_any_artifact(
     if watch is None:
         return steadily(lambda watch: open_any_artifact(folder, keys, watch, rank))
     manifest = read_any_manifest(folder, keys, watch)
-    installed = importlib.metadata.version("apache-tvm")
-    if manifest.tvm_version != installed:
+    if reason := tvm_obstacle(manifest):
+        from tvm_stack.artifact.rebuilding import rebuild_command
+
         raise ArtifactError(
-            f"{folder} was compiled with TVM {manifest.tvm_version}, and this machine has TVM {installed}. "
-            f"Install the same, or rebuild it with `{rebuild_command(manifest, folder)}`."
+            f"{folder} {reason}. Install the same, or rebuild it with `{rebuild_command(manifest, folder)}`."
         )
     own = (
         rank is not None
@@ -95,6 +94,13 @@ def open_any_artifact(
     )
     check_files(folder, own or manifest)
     return manifest
+
+
+def tvm_obstacle(manifest: AnyManifest) -> str | None:
+    """Why none of the artifact's libraries can load, as the end of a sentence about it."""
+    if manifest.tvm_version == (installed := importlib.metadata.version("apache-tvm")):
+        return None
+    return f"was compiled with TVM {manifest.tvm_version}, and this machine has TVM {installed}"
 
 
 def read_any_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> AnyManifest:
@@ -199,29 +205,3 @@ def _check_places_and_sizes(folder: Path, manifest: AnyManifest) -> None:
     # The one file that is read if it is there, whatever the manifest says.
     if TENSOR_ANSWERS_FILE not in manifest.files and os.path.lexists(path := folder / TENSOR_ANSWERS_FILE):
         raise ArtifactError(f"{path} is not in the manifest, so it is from another build. Remove it.")
-
-
-def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
-    source = manifest.source
-    chosen = isinstance(manifest, Manifest) and (manifest.kept_formats or manifest.size_budget)
-    options = {
-        "--quant": None if chosen else manifest.quant,
-        "--kv": "q8" if isinstance(manifest, Manifest) and manifest.model.kv_dtype == "int8" else None,
-        "--tensor-parallel": str(rank_count(manifest) or ""),
-        "--revision": source.revision,
-        "--lora": source.lora,
-        "--rope-scaling": source.rope_scaling,
-    }
-    words = [word for flag, value in options.items() if value for word in (flag, value)]
-    words += _recipe_words(manifest) if isinstance(manifest, Manifest) else []
-    words += ["--trust-remote-code"] * source.trust_remote_code
-    return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])
-
-
-def _recipe_words(manifest: Manifest) -> list[str]:
-    words = [word for rule in manifest.keep for word in ("--keep", rule)]
-    if manifest.size_budget:
-        words += ["--size", str(manifest.size_budget)]
-    if text := manifest.calibration:
-        words += ["--calibrate", text.file, "--calibration-tokens", str(text.token_limit)]
-    return words

@@ -20,7 +20,7 @@ def scratch_folder() -> Iterator[Path]:
     """A private folder in TMPDIR. Those of killed processes are cleared."""
     with room_errors("write temporary files", None, "TMPDIR chooses another folder."):
         clear_scratch()
-        with working_folder(Path(tempfile.gettempdir()), _SCRATCH, 0o700) as folder:
+        with working_folder(Path(tempfile.gettempdir()), _SCRATCH) as folder:
             yield folder
 
 
@@ -37,11 +37,11 @@ def clear_scratch() -> None:
 
 
 @contextlib.contextmanager
-def working_folder(parent: Path, prefix: str, mode: int = 0o777) -> Iterator[Path]:
-    """A new folder, locked while the block runs. Whatever has its name at the end is removed."""
+def working_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new private folder, locked while the block runs. Whatever has its name at the end is removed."""
     while True:  # until it is locked, another process may take it for debris
         folder = parent / (prefix + secrets.token_hex(4))
-        folder.mkdir(mode)
+        folder.mkdir(0o700)
         with contextlib.ExitStack() as stack:
             stack.callback(remove_folder, folder)
             try:

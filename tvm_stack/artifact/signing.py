@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tvm_stack.artifact.access import copy_access
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE
 from tvm_stack.artifact.reader import check_files, manifest_bytes, parse_manifest
 from tvm_stack.artifact.signature import Signature
@@ -44,8 +45,10 @@ def _write(folder: Path, data: bytes) -> None:
             debris.unlink()
     partial = folder / f"{_PARTIAL}{os.urandom(4).hex()}"
     try:
-        with partial.open("xb") as file:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
+            earlier = folder / SIGNATURE_FILE
+            copy_access(earlier if earlier.is_file() else folder / MANIFEST_FILE, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

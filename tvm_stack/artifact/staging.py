@@ -6,9 +6,11 @@ import glob
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from tvm_stack.artifact.access import copy_access, most_private
 from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.artifact.scratch import (
     TOKEN,
@@ -29,31 +31,47 @@ TURN = ".turn"  # ends the name of a lock that is held for a whole build
 
 @contextlib.contextmanager
 def staged_folder(
-    output: Path, check: Callable[[Path], Collection[str]], kind: str = "output"
+    output: Path,
+    check: Callable[[Path], Collection[str]],
+    kind: str = "output",
+    restrict: Callable[[Path], None] = lambda _: None,
 ) -> Iterator[Path]:
     """Yields an empty folder. If the block ends without an error, that folder becomes `output`.
 
     `check(output)` refuses the output, or returns the names of its own files, which are dropped; all others
     there are the user's, and stay. It is called first, and again while no other process can publish.
+
+    Nobody else can read the folder until it is in place. It then has the earlier output's owners and modes,
+    which `restrict(folder)` may narrow.
     """
     output = output.resolve()
     with write_errors(output, kind):
         recover(output)
         check(output)
-        with _working_folder(output) as folder:
+        with _working_folder(output) as private:
+            (folder := private / "new").mkdir()
             yield folder
             for path in folder.rglob("*"):  # the slow part, before the lock
                 _sync(path)
             with locked(output):
                 _restore(output)
-                _publish(folder, output, check(output))
+                own = check(output)
+                if output.exists():
+                    _inherit(folder, output, own)
+                restrict(folder)
+                _publish(folder, output)
     with contextlib.suppress(OSError):  # too late to say that nothing changed
         _sync(output.parent)
 
 
 @contextlib.contextmanager
-def staged_file(output: Path, kind: str = "file") -> Iterator[Path]:
-    """Yields a free path. If the block ends without an error, the file written there becomes `output`."""
+def staged_file(
+    output: Path, kind: str = "file", restrict: Callable[[Path], None] = lambda _: None
+) -> Iterator[Path]:
+    """Yields a free path. If the block ends without an error, the file written there becomes `output`.
+
+    Who can read it is as for `staged_folder`.
+    """
     output = output.resolve()
     with write_errors(output, kind):
         if output.exists() and not output.is_file():
@@ -61,6 +79,9 @@ def staged_file(output: Path, kind: str = "file") -> Iterator[Path]:
         with _working_folder(output) as folder:
             yield (path := folder / output.name)
             _sync(path)
+            if output.exists():
+                copy_access(output, path)
+            restrict(path)
             path.replace(output)
     with contextlib.suppress(OSError):
         _sync(output.parent)
@@ -126,23 +147,58 @@ def _working_folder(output: Path) -> contextlib.AbstractContextManager[Path]:
     return working_folder(output.parent, beside(output, _PARTIAL).name)
 
 
-def _publish(folder: Path, output: Path, own: Collection[str]) -> None:
-    for path in output.rglob("*"):
-        name = path.relative_to(output).as_posix()
-        if name not in own and (path.is_symlink() or path.is_file()) and not os.path.lexists(folder / name):
-            reuse_file(path, folder / name)
-    for path in [*folder.rglob("*"), folder]:
+def _inherit(folder: Path, output: Path, own: Collection[str]) -> None:
+    """Gives `folder` the user's files and folders in `output`, and its owners and modes."""
+    made = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    earlier = [path.relative_to(output) for path in _contents(output)]
+    ours = [output / name for name in earlier if name.as_posix() in own and (output / name).is_file()]
+    # A file with a new name, such as one more of weights, follows the most private of its kind.
+    models = {
+        suffix: most_private([path for path in ours if path.suffix == suffix] or ours)
+        for suffix in {name.suffix for name in made}
+    }
+    for name in made:
+        if model := output / name if (output / name).is_file() else models[name.suffix]:
+            copy_access(model, folder / name)
+    our_folders = {parent for name in own for parent in Path(name).parents}
+    for name in earlier:
+        if name.as_posix() in own or os.path.lexists(folder / name):
+            continue
+        if (output / name).is_symlink() or not (output / name).is_dir():
+            reuse_file(output / name, folder / name)
+        elif name not in our_folders:
+            (folder / name).mkdir(parents=True)
+    for path in reversed([folder, *_contents(folder)]):  # a read-only folder closes after all that is in it
+        if path.is_dir() and not path.is_symlink():
+            name = path.relative_to(folder)
+            copy_access(next(filter(Path.is_dir, (output / each for each in (name, *name.parents)))), path)
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    """Each folder comes before what it holds. One that cannot be listed is an error, as it would be lost."""
+    for path in folder.iterdir():
+        yield path
+        if path.is_dir() and not path.is_symlink():
+            yield from _contents(path)
+
+
+def _publish(folder: Path, output: Path) -> None:
+    for path in [*_contents(folder), folder]:
         _sync(path)
-    if not output.exists():
-        folder.rename(output)
-    elif not _exchange(folder, output):
-        # This file system cannot swap. Between the renames, the earlier output is whole under this name.
-        earlier = output.with_name(_earlier_prefix(output) + secrets.token_hex(4))
-        try:
-            output.rename(earlier)
+    with opened(folder) as descriptor, contextlib.ExitStack() as stack:
+        if not (mode := stat.S_IMODE(os.fstat(descriptor).st_mode)) & stat.S_IWUSR:
+            folder.chmod(mode | stat.S_IWUSR)  # a read-only folder cannot move to another parent
+            stack.callback(os.chmod, descriptor, mode)
+        if not output.exists():
             folder.rename(output)
-        finally:
-            _restore(output)
+        elif not _exchange(folder, output):
+            # These cannot be swapped. Between the renames, the earlier output is whole under this name.
+            earlier = output.with_name(_earlier_prefix(output) + secrets.token_hex(4))
+            try:
+                output.rename(earlier)
+                folder.rename(output)
+            finally:
+                _restore(output)
 
 
 def _earlier_prefix(output: Path) -> str:
@@ -172,6 +228,6 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _sync(path: Path) -> None:
-    if not path.is_symlink():
+    if not path.is_symlink() and (path.is_file() or path.is_dir()):
         with opened(path) as descriptor:
             os.fsync(descriptor)

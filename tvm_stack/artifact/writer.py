@@ -11,8 +11,10 @@ from typing import TypeVar
 import msgspec
 
 from tvm_stack.artifact import staging
+from tvm_stack.artifact.access import Readers
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, BaseManifest
+from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, BaseManifest, FileRecord
+from tvm_stack.artifact.origins import remember_paths, without_paths
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.artifact.scratch import lock_file
 from tvm_stack.artifact.staging import reuse_file as reuse_file
@@ -32,6 +34,12 @@ class Original:
             if read_any_manifest(self.folder) == self.manifest:
                 return
         raise self._replaced()
+
+    def readers(self) -> Readers:
+        try:
+            return Readers.of(self.folder, [MANIFEST_FILE, *self.manifest.files])
+        except FileNotFoundError:
+            raise self._replaced() from None
 
     def carry(self, names: Iterable[str], folder: Path, output: Path) -> None:
         """Two artifacts never share a file, or a write to one would change both."""
@@ -70,12 +78,25 @@ def check_output(output: Path) -> set[str]:
     )
 
 
+def earlier_targets(output: Path) -> list[str]:
+    """The names of the libraries in an artifact that is about to be replaced, as far as they can be read."""
+    try:
+        return [
+            str(each["target"]) for each in json.loads((output / MANIFEST_FILE).read_bytes())["libraries"]
+        ]
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return []
+
+
 @contextlib.contextmanager
 def staged_folder(output: Path, original: Original | None = None) -> Iterator[Path]:
     """Yields an empty folder. If the block ends without an error, that folder becomes `output`.
 
     An `original` that is the output too must not have changed by then, or that change would be lost.
+    A copy elsewhere is closed to those who cannot read the original.
     """
+    readers = original.readers() if original and original.folder != output.resolve() else Readers()
+    made: list[Path] = []
     staged: Path | None = None
     unsigned = False
 
@@ -86,10 +107,11 @@ def staged_folder(output: Path, original: Original | None = None) -> Iterator[Pa
         own = check_output(output)
         if staged:
             unsigned = _loses_signature(staged, [output, *([original.folder] if original else [])])
+            made[:] = [staged, *staged.rglob("*")]
         debris = output.glob(f".{SIGNATURE_FILE}.partial-*")  # of a killed `sign`
         return own | {x.relative_to(output).as_posix() for path in debris for x in (path, *path.glob("*"))}
 
-    with staging.staged_folder(output, check, "artifact") as folder:
+    with staging.staged_folder(output, check, "artifact", lambda _: readers.restrict(made)) as folder:
         yield (staged := folder)
     if unsigned:
         warnings.warn(
@@ -109,20 +131,25 @@ def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
 
 
 def write_manifest(folder: Path, manifest: BaseManifest) -> None:
-    text = msgspec.json.format(msgspec.json.encode(with_files(folder, manifest)), indent=1)
+    """Its local paths go to this machine's cache instead."""
+    remember_paths(manifest := msgspec.structs.replace(manifest, files=_file_records(folder)))
+    text = msgspec.json.format(msgspec.json.encode(without_paths(manifest)), indent=1)
     (folder / MANIFEST_FILE).unlink(missing_ok=True)  # it may be a link to another's
     (folder / MANIFEST_FILE).write_bytes(text + b"\n")
 
 
 def with_files(folder: Path, manifest: _Manifest) -> _Manifest:
-    """With a record of every file now in the folder, but for the manifest and its signature."""
-    files = {
+    """As `write_manifest` would write it now."""
+    return without_paths(msgspec.structs.replace(manifest, files=_file_records(folder)))
+
+
+def _file_records(folder: Path) -> dict[str, FileRecord]:
+    return {
         name: file_record(path)
         for path in sorted(folder.rglob("*"))
         if path.is_file()
         and (name := path.relative_to(folder).as_posix()) not in (MANIFEST_FILE, SIGNATURE_FILE)
     }
-    return msgspec.structs.replace(manifest, files=files)
 
 
 def _loses_signature(folder: Path, earlier: list[Path]) -> bool:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from tvm_stack.selftest.result import SelfTest
 
 VARIABLE = "TVMSTACK_AUTOTUNE"  # "off" skips the timing, as --no-autotune does
+_SETTINGS = dict.fromkeys(("", "on", "1", "true", "yes"), True) | dict.fromkeys(
+    ("off", "0", "false", "no"), False
+)
 _RANKING_STEPS = {Bucket(1, 1, 64): 1.0, Bucket(1, 64, 64): 1.0}
 
 
@@ -36,7 +39,9 @@ class Autotuner:
 
     def __init__(self, options: LoadOptions, recheck: bool = False) -> None:
         self._options, self._recheck = options, recheck
-        self._times = options.autotune and os.environ.get(VARIABLE, "").lower() not in ("off", "0")
+        if (setting := os.environ.get(VARIABLE, "")).lower() not in _SETTINGS:
+            raise DeviceError(f"{VARIABLE} is {setting!r:.40}, and must be on or off.")
+        self._times = options.autotune and _SETTINGS[setting.lower()]
         self.tests: dict[str, SelfTest] = {}  # those that were run, by the library's target
         self._parts: list[tuple[Job, RecordStore, DeviceRecord]] = []
 

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import zstandard
 
-from tvm_stack.bundling.layout import DESCRIPTION_FILE, LAUNCHER_FILE
+from tvm_stack.bundling.layout import ARTIFACT_FOLDER, DESCRIPTION_FILE, LAUNCHER_FILE
 
 SUFFIX = ".tar.zst"
 _TIME = 1_577_836_800  # of every member, so that the bytes repeat; tar warns of 0
 
 
-def write_archive(folder: Path, path: Path) -> None:
-    """The description comes first, by which `is_archive` knows one."""
+def write_archive(folder: Path, path: Path, private: bool = False) -> None:
+    """The description comes first, by which `is_archive` knows one.
+
+    A `private` artifact is unpacked for its owner alone.
+    """
     paths = sorted(folder.rglob("*"), key=lambda each: (each != folder / DESCRIPTION_FILE, each.parts))
     # With worker threads, the bytes do not depend on their number.
     compressor = zstandard.ZstdCompressor(level=6, threads=-1, write_checksum=True)
@@ -25,6 +28,8 @@ def write_archive(folder: Path, path: Path) -> None:
             member = tarfile.TarInfo(each.relative_to(folder.parent).as_posix())
             member.mtime = _TIME
             member.mode = 0o755 if each.is_dir() or each == folder / LAUNCHER_FILE else 0o644
+            if private and each.is_relative_to(folder / ARTIFACT_FOLDER):
+                member.mode &= 0o700
             if each.is_dir():
                 member.type = tarfile.DIRTYPE
                 archive.addfile(member)

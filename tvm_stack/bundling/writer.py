@@ -1,12 +1,16 @@
 """Writing a bundle, whole or not at all."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from tvm_stack.artifact.access import Readers
 from tvm_stack.artifact.keys import Trust, trusted_keys
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, AnyManifest
+from tvm_stack.artifact.origins import without_paths
 from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest, refuse_ranks
 from tvm_stack.artifact.staging import staged_file, staged_folder
+from tvm_stack.artifact.writer import Original, write_manifest
 from tvm_stack.bundling import layout
 from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
 from tvm_stack.bundling.checksums import read_checksums
@@ -31,41 +35,51 @@ def write_bundle(
     """With `runtime_only`, an artifact is only checked to run on what is made."""
     if artifact is None and not runtime_only:
         raise BuildError("A bundle needs an ARTIFACT. Name one, or give --runtime-only.")
+    if artifact is None and trust is not None:
+        raise BuildError("--trust checks an artifact's signature, and no ARTIFACT was named. Leave it out.")
     packed, keys = output.name.endswith(SUFFIX), trusted_keys(trust)
     _check_name(output, packed, artifact)
     devices = _devices(read_any_manifest(artifact), artifact, platform) if artifact else set()
     roots = [*RUN_SIDE, *[layout.CUDA_RUNTIME] * (runtime_only or "cuda" in devices)]
 
-    def fill(folder: Path) -> None:
-        name = None
+    def fill(folder: Path) -> Readers:
+        name, readers = None, Readers()
         if artifact:
             with progress.stage("Checking the artifact"):
                 manifest = open_any_artifact(artifact, keys)
         if artifact and not runtime_only:
             with progress.stage("Copying the artifact"):
+                readers = Original(artifact, manifest).readers()
                 _copy_artifact(artifact, manifest, folder / layout.ARTIFACT_FOLDER)
                 # It may have been rebuilt meanwhile.
                 name = open_any_artifact(folder / layout.ARTIFACT_FOLDER, keys).name
         write_runtime(folder, roots, platform, name, progress)
+        return readers
 
     if packed:
         _write_packed(output, fill, progress)
         return
     made: set[str] = set()
-    with staged_folder(output, lambda path: _own_files(path, made), "bundle") as folder:
-        fill(folder)
+
+    def restrict(folder: Path) -> None:
+        copied = [folder / name for name in made if name.startswith(f"{layout.ARTIFACT_FOLDER}/")]
+        readers.restrict([*copied, folder / layout.ARTIFACT_FOLDER])
+
+    with staged_folder(output, lambda path: _own_files(path, made), "bundle", restrict) as folder:
+        readers = fill(folder)
         made.update(read_checksums(folder))
 
 
-def _write_packed(output: Path, fill: Callable[[Path], None], progress: Progress) -> None:
+def _write_packed(output: Path, fill: Callable[[Path], Readers], progress: Progress) -> None:
     if output.is_file() and output.stat().st_size and not is_archive(output):
         raise _not_a_bundle(output)
-    with staged_file(output, "bundle") as path:
+    readers = Readers()
+    with staged_file(output, "bundle", lambda path: readers.restrict([path])) as path:
         folder = path.with_name(f"{path.name}.d") / output.name.removesuffix(SUFFIX)
         folder.mkdir(parents=True)
-        fill(folder)
+        readers = fill(folder)
         with progress.stage("Compressing"):
-            write_archive(folder, path)
+            write_archive(folder, path, private=not readers.everyone)
 
 
 def _check_name(output: Path, packed: bool, artifact: Path | None) -> None:
@@ -93,6 +107,16 @@ def _copy_artifact(source: Path, manifest: AnyManifest, folder: Path) -> None:
     signature = [SIGNATURE_FILE] if (source / SIGNATURE_FILE).is_file() else []
     for name in [MANIFEST_FILE, *signature, *manifest.files]:
         copy_file(source / name, folder / name)
+    if without_paths(manifest) == manifest:  # only earlier releases wrote paths there
+        return
+    if not signature:
+        write_manifest(folder, open_any_artifact(folder))
+        return
+    warnings.warn(
+        f"The manifest of {source} names paths on the machine that built it, and its signature covers them, "
+        f"so they are in the bundle. To drop them, run `tvmstack build {source}` and sign it again.",
+        stacklevel=2,
+    )
 
 
 def _own_files(output: Path, made: set[str]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tvm_stack.cli.common import model_options, open_model
+from tvm_stack.cli.common import model_options, open_model, refuse_flags
 from tvm_stack.errors import ArtifactError
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ def bench(
     dimensions = parse_sizes(sizes)
     with open_model(**model_settings) as model:
         if isinstance(model, TensorModel):
+            refuse_flags(("prompt_tokens", "decode_tokens"), "a tensor model", "Use --size.")
             _bench_tensors(model, dimensions, repeat, as_json)
             return
-        if sizes:
-            raise click.UsageError("--size is for tensor models. Use --prompt-tokens and --decode-tokens.")
+        refuse_flags(("sizes",), "a language model", "Use --prompt-tokens and --decode-tokens.")
         result = measure(model, prompt_tokens, decode_tokens, repeat, partial(click.echo, err=True))
     if as_json:
         click.echo(json.dumps({"model": model.name, **dataclasses.asdict(result)}, indent=2))
@@ -60,7 +60,9 @@ def parse_sizes(sizes: tuple[str, ...]) -> dict[str, int]:
     pairs = [re.fullmatch(r"(.+)=(\d{1,9})", size) for size in sizes]
     if not all(pairs):
         raise click.UsageError("Write --size as a dimension's name and a number, such as batch=8.")
-    return {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(found := {pair[1]: int(pair[2]) for pair in pairs if pair}) < len(sizes):
+        raise click.UsageError("--size names a dimension twice. Give each one size.")
+    return found
 
 
 def stored_inputs(model: "TensorModel", sizes: dict[str, int]) -> dict[str, Any]:

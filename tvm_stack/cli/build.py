@@ -8,6 +8,7 @@ import click
 from tvm_stack import api
 from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
 from tvm_stack.cli.common import trust_option
+from tvm_stack.terminal import write_result
 
 
 @click.command()
@@ -16,7 +17,8 @@ from tvm_stack.cli.common import trust_option
     "--target",
     "targets",
     multiple=True,
-    help="A name from `tvmstack targets` or a profile's path; repeatable. Default: what this machine has.",
+    help="A name from `tvmstack targets` or a profile's path; repeatable. Default: what this machine has, "
+    "and the targets of an artifact that -o replaces.",
 )
 @click.option(
     "--quant",
@@ -57,7 +59,8 @@ from tvm_stack.cli.common import trust_option
 @click.option(
     "--variants",
     type=click.Choice(["none", "few", "many"]),
-    help="How many forms of each matmul and attention kernel a device may choose from. Default: few.",
+    help="How many forms of each matmul and attention kernel a device may choose from. Default: few, "
+    "or as ARTIFACT has.",
 )
 @click.option(
     "-o",
@@ -97,4 +100,4 @@ def build(
     start = time.monotonic()
     folder = api.build(model, targets, quant, kv=kv, output=output, dump=dump, progress=True, **reading)
     click.echo(f"Built in {time.monotonic() - start:.0f} s.", err=True)
-    click.echo(folder)
+    write_result(f"{folder}\n")

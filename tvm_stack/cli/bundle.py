@@ -6,6 +6,7 @@ import click
 
 from tvm_stack import api
 from tvm_stack.cli.common import trust_option
+from tvm_stack.terminal import write_result
 
 
 @click.command()
@@ -38,4 +39,4 @@ def bundle(
     size = sum(path.stat().st_size for path in (made, *made.rglob("*")) if path.is_file())
     step = "Copy it to" if made.is_dir() else "Unpack it on"
     click.echo(f"Wrote {size / 1e6:.1f} MB. {step} the other machine, and run its `tvmstack`.", err=True)
-    click.echo(made)
+    write_result(f"{made}\n")

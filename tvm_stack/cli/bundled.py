@@ -9,12 +9,13 @@ import click
 from tvm_stack.artifact.reader import looks_like_artifact
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, refuse_in_bundle, running_bundle
 from tvm_stack.cli import main as usual
+from tvm_stack.cli.common import Commands
 from tvm_stack.errors import ArtifactError
 
 _RUN_SIDE = ("run", "serve", "inspect", "verify", "bench", "profile", "tune", "doctor")
 
 
-class _Commands(click.Group):
+class _Commands(Commands):
     def __init__(self, artifact: Path | None, about: str) -> None:
         whole = usual.tvmstack
         super().__init__(whole.name, params=whole.params, context_settings=whole.context_settings, help=about)

@@ -3,12 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from tvm_stack import api
 from tvm_stack.artifact.keys import TRUST_VARIABLE, Keys, Trust, trusted_keys
@@ -36,6 +38,30 @@ trust_option = click.option(
     callback=lambda _context, _option, keys: keys or None,  # an empty list of keys is an error
     help=f"Refuse an artifact that this public key did not sign; repeatable. Default: ${TRUST_VARIABLE}.",
 )
+
+
+class Commands(click.Group):
+    """Refuses a second name or text for an option that takes one, where click would drop the first."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            lenient = click.Context(command, ctx, resilient_parsing=True)
+            for option, count in Counter(command.make_parser(lenient).parse_args(list(rest))[2]).items():
+                named = isinstance(option.type, click.types.StringParamType | click.Path)
+                if count > 1 and named and not option.multiple:
+                    ctx.fail(f"{option.opts[-1]} is given {count} times, and `{name}` takes only one.")
+        return name, command, rest
+
+
+def refuse_flags(names: Iterable[str], reason: str, remedy: str = "Leave it out.") -> None:
+    """Refuses the first of the running command's options, by their parameters' names, that was typed."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{option.opts[-1]} is not for {reason}. {remedy}")
 
 
 def model_options(command: Command, replicas: bool = False) -> Command:

@@ -1,7 +1,6 @@
 """tvmstack inspect"""
 
 import math
-import platform
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, TensorMa
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.cli.common import json_option, print_fields, print_json, trust_option
-from tvm_stack.errors import ArtifactError, TrustError
+from tvm_stack.errors import ArtifactError, DeviceError, TrustError
 
 if TYPE_CHECKING:
     from tvm_stack.autotune.record import DeviceRecord
@@ -37,8 +36,10 @@ _SIGNED = {
 @json_option
 def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...] | None = None) -> None:
     """Check an artifact's files, and show what it holds and where it runs. None of its code is loaded."""
+    from tvm_stack.artifact.origins import with_paths
+    from tvm_stack.artifact.reader import tvm_obstacle
+    from tvm_stack.artifact.rebuilding import rebuild_command
     from tvm_stack.measure.catalog import read_catalog
-    from tvm_stack.runtime.devices import obstacle
 
     artifact, keys = artifact.expanduser(), trusted_keys(trust)
     manifest, signature = steadily(lambda watch: _read(artifact, keys, watch))
@@ -48,7 +49,8 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
             f"{artifact} records no GPU kernels; it has {held}. "
             "Add them with `tvmstack build ARTIFACT --target cuda`, or another GPU target."
         )
-    obstacles = {library.target: obstacle(library) for library in manifest.libraries}
+    outlooks = {library.target: _outlook(manifest, library) for library in manifest.libraries}
+    obstacles = {target: obstacle for target, (obstacle, _) in outlooks.items()}
     own = manifest.of_rank(0) if isinstance(manifest, Manifest) and manifest.ranks else manifest
     found = {library.target: _records(own, library) for library in manifest.libraries}
     if as_json:
@@ -62,9 +64,14 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
         print_json(report | {"signature": signature})
         return
     libraries = {
-        library.target: _describe(library, obstacles[library.target]) for library in manifest.libraries
+        library.target: _describe(library, *outlooks[library.target]) for library in manifest.libraries
     }
-    print_fields(_summary(manifest) | {"signature": _SIGNED[signature["state"]].format(**signature)})
+    fields = _summary(known := with_paths(manifest))
+    if known != manifest:
+        fields["paths"] = "from this machine's cache; the artifact has only their last names"
+    if tvm_obstacle(manifest):
+        fields["to rebuild"] = rebuild_command(manifest, artifact)
+    print_fields(fields | {"signature": _SIGNED[signature["state"]].format(**signature)})
     click.echo()
     print_fields(libraries)
     for library in manifest.libraries:
@@ -87,17 +94,33 @@ def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[AnyManifest, d
     return manifest, {"state": "trusted" if keys else "unchecked", "key": fingerprint(signature.key)}
 
 
+def _outlook(manifest: AnyManifest, library: Library) -> tuple[str | None, str | None]:
+    """Why no device here would load the library; or the --device that it needs, if `auto` will not do."""
+    from tvm_stack.readiness import check_library
+    from tvm_stack.runtime.devices import needs_naming, places_of
+
+    reasons, devices = [], []
+    for place in places_of(library):
+        try:
+            check_library(manifest, library, place.index)
+        except DeviceError as error:
+            reasons.append(str(error))
+        else:
+            devices.append(f"{library.target}:{place.index}" if needs_naming(place) else None)
+    if not devices:
+        return reasons[0], None
+    return None, devices[0] if all(devices) else None
+
+
 def _records(manifest: AnyManifest, library: Library) -> dict[str, "DeviceRecord"]:
     """What this machine's devices have found out about the library, by the device and the mode."""
     from tvm_stack.autotune.record import RecordStore
-    from tvm_stack.runtime.devices import Choice, obstacle
-    from tvm_stack.runtime.drivers import GPU_KINDS, driver
+    from tvm_stack.runtime.devices import obstacle, places_of
 
-    kind, found = library.requires.device, dict[str, "DeviceRecord"]()
-    asks_driver = kind in GPU_KINDS and library.requires.machine == platform.machine()
-    for index in range(driver(kind).device_count() if asks_driver else 1):
-        if not obstacle(library, index):
-            store = RecordStore(manifest, Choice(library, index), partial(click.echo, err=True))
+    found = dict[str, "DeviceRecord"]()
+    for place in places_of(library):
+        if not obstacle(library, place.index):
+            store = RecordStore(manifest, place, partial(click.echo, err=True))
             records = {mode: store.read(mode) for mode in store.modes()}
             found |= {
                 f"{store.device}, {mode}": x for mode, x in records.items() if x and "speed" not in mode
@@ -260,16 +283,19 @@ def _tensor_fields(manifest: TensorManifest) -> dict[str, str]:
         "requests are joined along the first axis" if info.batched else "one request at a time"
     )
     if encoder := info.encoder:
+        pooling = f"{encoder.pooling} pooling" if encoder.pooling else "only with --pooling"
         normalized = ", normalized" * encoder.normalize
-        fields["embeddings"] = f"{encoder.pooling} pooling{normalized}; up to {encoder.max_tokens} tokens"
+        fields["embeddings"] = f"{pooling}{normalized}; up to {encoder.max_tokens} tokens"
     checked = (
         "not run" if error is None else f"outputs within {error:g} of their size from the source's, at f32"
     )
     return fields | {"graph check": checked}
 
 
-def _describe(library: Library, obstacle: str | None) -> str:
+def _describe(library: Library, obstacle: str | None, device: str | None) -> str:
     needs = library.requires
     chips = [f"sm_{chip}" for chip in needs.cubins] + ([f"PTX {needs.ptx}"] if needs.ptx else [])
     code = ", ".join([f"{needs.system} {needs.machine}", *chips, *filter(None, [needs.chip])])
-    return f"{code}; not here: {obstacle}" if obstacle else f"{code}; runs here"
+    if obstacle:
+        return f"{code}; not here: {obstacle}"
+    return f"{code}; only with --device {device}" if device else f"{code}; runs here"

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import contextlib
 import signal
 import sys
 import warnings
@@ -20,11 +21,14 @@ from tvm_stack.cli import (
     tune,
     verify,
 )
+from tvm_stack.cli.common import Commands
 from tvm_stack.errors import TvmStackError
+from tvm_stack.terminal import guard_streams
 from tvm_stack.version import __version__
 
 
 @click.group(
+    cls=Commands,
     commands=[
         build.build,
         run.run,
@@ -50,8 +54,13 @@ def tvmstack() -> None:
 def main(commands: click.Group = tvmstack) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped build cleans up
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    guard_streams()
     try:
-        commands()
+        try:
+            commands()
+        finally:
+            with contextlib.suppress(BrokenPipeError):
+                print(end="", flush=True)
     except TvmStackError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(1)

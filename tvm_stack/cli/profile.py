@@ -1,5 +1,6 @@
 """tvmstack profile"""
 
+import contextlib
 import json
 import os
 from functools import partial
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
 from tvm_stack.artifact.keys import trusted_keys
+from tvm_stack.artifact.staging import staged_file
 from tvm_stack.cli.bench import parse_sizes, stored_inputs
 from tvm_stack.cli.common import (
     DEVICE_HELP,
@@ -19,6 +20,7 @@ from tvm_stack.cli.common import (
     json_option,
     open_model,
     print_json,
+    refuse_flags,
     trust_option,
 )
 from tvm_stack.engine.settings import MAX_BATCH
@@ -30,6 +32,10 @@ if TYPE_CHECKING:
 _POSITIVE = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 _LANGUAGE_ONLY = ("phase", "batch", "context", "prompt_tokens")
+_OTHER_PHASE: dict[str | None, tuple[str, ...]] = {
+    "decode": ("prompt_tokens",),
+    "prefill": ("batch", "context"),
+}
 
 
 @click.command()
@@ -76,7 +82,11 @@ def profile(
     folder = _artifact_of(artifact, [settings["device"]], keys)
     refuse_ranks(folder, manifest := read_any_manifest(folder, keys), "profiled")
     tensors = isinstance(manifest, TensorManifest)
-    _check_flags(tensors)
+    if tensors:
+        refuse_flags(_LANGUAGE_ONLY, "a tensor model", "Use --size.")
+    else:
+        refuse_flags(("size",), "a language model", "Use --batch, --context or --prompt-tokens.")
+        refuse_flags(_OTHER_PHASE.get(phase, ()), f"--phase {phase}")
     progress = partial(click.echo, err=True)
     with open_model(str(folder), draft=None, max_batch=max(batch, MAX_BATCH), **settings) as model:
         from tvm_stack.profiling.measure import PHASES, profile_language, profile_tensors
@@ -97,20 +107,14 @@ def _check_files(roofline: Path | None, trace: Path | None) -> None:
     if roofline and trace and roofline.resolve() == trace.resolve():
         raise click.UsageError(f"--roofline and --trace are both {trace}. Give each its own file.")
     for file in (roofline, trace):
-        if file and not file.exists() and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-            raise click.UsageError(
-                f"Cannot write {file}: {file.parent} is not a folder that takes new files."
-            )
+        if file and not _is_stream(file):
+            if not (folder := file.resolve().parent).is_dir() or not os.access(folder, os.W_OK):
+                raise click.UsageError(f"Cannot write {file}: {folder} is not a folder that takes new files.")
 
 
-def _check_flags(tensors: bool) -> None:
-    source = click.get_current_context().get_parameter_source
-    for name in _LANGUAGE_ONLY if tensors else ("size",):
-        if source(name) is ParameterSource.COMMANDLINE:
-            kind, remedy = (
-                ("tensor", "--size") if tensors else ("language", "--batch, --context or --prompt-tokens")
-            )
-            raise click.UsageError(f"--{name.replace('_', '-')} is not for a {kind} model. Use {remedy}.")
+def _is_stream(file: Path) -> bool:
+    """A pipe or a device is written to, where a file is replaced whole."""
+    return file.exists() and not file.is_file()
 
 
 def _show(report: "Profile", as_json: bool, roofline: Path | None, trace: Path | None) -> None:
@@ -125,7 +129,8 @@ def _show(report: "Profile", as_json: bool, roofline: Path | None, trace: Path |
     for file, render in ((roofline, as_roofline), (trace, lambda report: json.dumps(as_trace(report)))):
         if file:
             try:
-                file.write_text(render(report), encoding="utf-8")
+                with contextlib.nullcontext(file) if _is_stream(file) else staged_file(file) as path:
+                    path.write_text(render(report), encoding="utf-8")
             except OSError as error:
                 raise TvmStackError(f"Cannot write {file}: {error.strerror}. Choose another file.") from error
             click.echo(f"Wrote {file}", err=True)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import io
+import os
+import select
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +14,14 @@ import click
 
 from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import RequestError
+from tvm_stack.terminal import write_result
 
 if TYPE_CHECKING:
     from tvm_stack.engine.model import LanguageModel, Stream
     from tvm_stack.engine.options import Options
+
+_MOST_PIPED_BYTES = 64 * 10**6
+_QUIET_SECONDS = 1
 
 
 @click.command()
@@ -34,7 +43,10 @@ def run(
     raw: bool,
     **model_settings: Any,
 ) -> None:
-    """Answer PROMPT, or without one, chat: each line of standard input is a turn."""
+    """Answer PROMPT, or without one, chat: each line of standard input is a turn.
+
+    Text that is piped in goes before PROMPT.
+    """
     from tvm_stack.engine.options import resolve
     from tvm_stack.engine.tensor_model import TensorModel
 
@@ -56,7 +68,21 @@ def run(
         if prompt is None:
             _converse(model, history, options)
         else:
-            _answer(model, prompt, history, options)
+            _answer(model, "\n\n".join(filter(None, [_piped_text(), prompt])), history, options)
+
+
+def _piped_text() -> str:
+    """All of standard input unless that is a terminal, without its last line ends."""
+    from tvm_stack.texts import read_stream
+
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    with contextlib.suppress(io.UnsupportedOperation):  # a stream in memory
+        if fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # as nohup leaves it
+            return ""
+        if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+            click.echo("Waiting for the text on standard input. To give none, add `< /dev/null`.", err=True)
+    return read_stream(sys.stdin.buffer, "the piped input", _MOST_PIPED_BYTES).rstrip("\r\n")
 
 
 def _converse(model: LanguageModel, history: list[dict[str, str]] | None, options: Options) -> None:
@@ -100,8 +126,7 @@ def _print(stream: Stream) -> str:
     with stream:
         try:
             for piece in stream:
-                sys.stdout.write(piece.encode(encoding, "replace").decode(encoding))  # it may not be UTF-8
-                sys.stdout.flush()
+                write_result(piece.encode(encoding, "replace").decode(encoding))  # it may not be UTF-8
         finally:
             print(flush=True)
     done = stream.completion

@@ -40,10 +40,11 @@ def sign(artifact: Path, key: str) -> None:
     "--passphrase",
     "locked",
     is_flag=True,
-    help=f"Encrypt the private key with one that is asked for, or taken from ${PASSPHRASE_VARIABLE}.",
+    help=f"Encrypt the private key with one that is asked for. ${PASSPHRASE_VARIABLE} gives one instead.",
 )
 def keygen(file: Path, locked: bool) -> None:
     """Make a key pair: FILE for `sign --key`, and FILE.pub for --trust. Neither may exist."""
+    locked = locked or bool(os.environ.get(PASSPHRASE_VARIABLE))
     passphrase = _passphrase("New passphrase", confirm=True) if locked else ""
     public_file, public = make_key_pair(file.expanduser(), passphrase)
     click.echo(f"Wrote {file}, to keep secret, and {public_file}, to hand out: {fingerprint(public)}")

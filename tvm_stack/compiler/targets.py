@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import shutil
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from msgspec.structs import replace
 from tvm_stack.artifact.manifest import (
     FORMAT_VERSION,
     GRAPH_FILE,
+    MANIFEST_FILE,
+    SIGNATURE_FILE,
     AnyManifest,
     Library,
     Manifest,
@@ -100,6 +103,10 @@ def replace_libraries(
     replaced -= {name for each in kept for library in each for name in library.files}
     with compiler_errors(manifest.name):
         Original(artifact, manifest).carry(sorted(manifest.files.keys() - replaced), folder, output or folder)
+        if not backends and (artifact / SIGNATURE_FILE).is_file():  # the signature is of these very bytes
+            shutil.copyfile(artifact / MANIFEST_FILE, folder / MANIFEST_FILE)
+            Original(artifact, manifest).check()
+            return
         if backends:  # the new libraries need it
             manifest = replace(manifest, format_version=FORMAT_VERSION)
         if ranks:

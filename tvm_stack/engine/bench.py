@@ -74,5 +74,5 @@ def _seconds(model: LanguageModel, prompt_tokens: int, new_tokens: int, random: 
         )
     prompt = random.integers(model.runner.vocab_size, size=prompt_tokens).tolist()
     start = time.perf_counter()
-    model.complete(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+    model.complete(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True, checkpoint_settings=False)
     return time.perf_counter() - start

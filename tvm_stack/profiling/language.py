@@ -18,7 +18,7 @@ from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes
 from tvm_stack.runtime.runner import VmRunner
 
 DECODE_STEPS = 16  # in a round
-_GREEDY: Any = {"temperature": 0, "ignore_eos": True}
+_GREEDY: Any = {"temperature": 0, "ignore_eos": True, "checkpoint_settings": False}
 
 
 class LanguageProfiler:

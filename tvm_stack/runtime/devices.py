@@ -41,7 +41,9 @@ class Choice:
     def free_memory(self) -> int:
         card = self.card
         free = driver(self.kind).free_memory(self.index) if card else host.free_memory()
-        free = min(free, int(os.environ.get(FREE_MEMORY_VARIABLE) or free))
+        if not (share := os.environ.get(FREE_MEMORY_VARIABLE) or str(max(free, 0))).isdecimal():
+            raise DeviceError(f"{FREE_MEMORY_VARIABLE} is {share!r:.40}, and must be a number of bytes.")
+        free = min(free, int(share))
         if card and not card.integrated:
             return free
         return max(free - _PROCESS_BYTES, min(free, card.carve_out) if card else 0)
@@ -100,9 +102,9 @@ class Search:
 
     def __iter__(self) -> Iterator[Choice]:
         places = [
-            Choice(library, index, files=self._files)
+            replace(place, files=self._files)
             for library in self._libraries
-            for index in self._indices(library)
+            for place in (places_of(library) if self._index is None else [Choice(library, self._index)])
         ]
         places.sort(key=lambda place: (_tier(place), _rank(place.library)[0], place.index, _needs_jit(place)))
         if self._name != "auto":
@@ -194,13 +196,6 @@ class Search:
     def _lines(self) -> list[str]:
         return [f"{', '.join(targets)}: {reason}" for reason, targets in self._reasons.items()]
 
-    def _indices(self, library: Library) -> range:
-        """With no device, the first index all the same: its obstacle says why."""
-        if self._index is not None:
-            return range(self._index, self._index + 1)
-        kind = library.requires.device
-        return range(max(driver(kind).device_count(), 1) if _asks_driver(library) else 1)
-
     def _other_chip_runs(self, place: Choice) -> bool:
         """Libraries for other chips or architectures are no worse, so passing them over is no news."""
         needs = place.library.requires
@@ -236,6 +231,19 @@ def first_that_loads(
             error.__cause__ = error.__context__ = None
             search.reject(choice, str(error))
     raise errors[0] if len({str(error) for error in errors}) == 1 else search.failure()
+
+
+def places_of(library: Library) -> list[Choice]:
+    """Each device here of its kind. With none, the first index all the same: its obstacle says why."""
+    count = driver(library.requires.device).device_count() if _asks_driver(library) else 1
+    return [Choice(library, index) for index in range(max(count, 1))]
+
+
+def needs_naming(place: Choice) -> bool:
+    """Whether `auto` passes over a device that can run the library: it is in software, or hidden."""
+    if place.kind != "vulkan" or not (card := _card(place)):
+        return False
+    return card.software or bool(visibility.hidden(card, place.index))
 
 
 def _asks_driver(library: Library) -> bool:
