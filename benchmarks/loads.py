@@ -20,14 +20,16 @@ WORDS = "the a river city old small red walks sings under over night garden ston
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
 _PAUSE_SECONDS = 0.5  # before a client asks again
 
+# Whether a client reads its answer, leaves it unread, leaves after a second, or holds back its last byte.
+Manner = Literal["reads", "unread", "hangs up", "stalls"]
+
 
 class Load(NamedTuple):
     name: str
     path: str
     body: bytes
     clients: int = 4
-    # Whether a client reads its answer, leaves it unread, leaves after a second, or holds back its last byte.
-    manner: Literal["reads", "unread", "hangs up", "stalls"] = "reads"
+    manner: Manner = "reads"
     headers: str = ""  # further lines, each with its line end
 
 
@@ -36,9 +38,9 @@ def language_loads(context: int, scale: int) -> list[Load]:
     chance = random.Random(scale)
     completions, chat, most = "/v1/completions", "/v1/chat/completions", (MAX_BODY_BYTES - 2**12) * scale
 
-    def load(name: str, path: str, clients: int = 4, manner: str = "reads", **fields: object) -> Load:
+    def load(name: str, path: str, clients: int = 4, manner: Manner = "reads", /, **fields: object) -> Load:
         body = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
-        return Load(name, path, body, clients, manner)  # type: ignore[arg-type]
+        return Load(name, path, body, clients, manner)
 
     def text(size: int) -> str:
         return (" ".join(chance.choices(WORDS, k=5000)) * (size // 20_000 + 1))[:size]

@@ -181,7 +181,7 @@ class Rounding(msgspec.Struct, frozen=True):
     unmended_loss: float  # had the build changed nothing below
     rescaled: tuple[str, ...] = ()  # matrices that took over the scale of their input's outlier channels
     widened: dict[str, str] = {}  # matrices kept in a wider format than was asked, and that format
-    wider_pages: dict[int, str] = {}  # the same for KV pages: an index into `model.layers`, and its dtype
+    wider_pages: tuple[tuple[int, str], ...] = ()  # likewise KV pages: an index of `model.layers`, a dtype
 
     @property
     def summary(self) -> str:

@@ -127,7 +127,8 @@ class Controls:
                 for token, entry in self._added.items()
             ]
         )
-        return backend, {backend.token_to_id(spelling): token for token, spelling in spellings.items()}
+        ids = {entry.content: token for token, entry in backend.get_added_tokens_decoder().items()}
+        return backend, {ids[spelling]: token for token, spelling in spellings.items()}
 
 
 def _is_markup(spelling: str, templates: str) -> bool:

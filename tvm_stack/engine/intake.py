@@ -135,7 +135,8 @@ class Intake:
         rules = self._rules if params.checkpoint_settings else self._no_rules
         strings = params.stop if params.ignore_eos else (*params.stop, *rules.settings.stop_strings)
         stops = Stops(strings, self._hidden_named(strings, task.hidden))
-        return Plan(params, rules, stops, task.grammar and self.grammars.compile(task.grammar, task.hidden))
+        grammar = self.grammars.compile(task.grammar, task.hidden) if task.grammar else None
+        return Plan(params, rules, stops, grammar)
 
     def request(self, task: Task, plan: Plan, choice: int = 0) -> Request:
         """Each choice of a prompt has a random stream of its own."""
