@@ -14,11 +14,12 @@ import click
 from click.core import ParameterSource
 
 from tvm_stack.cli.common import model_options, open_model
+from tvm_stack.engine.settings import POOLINGS
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
 
 _LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes")
-_TENSOR_ONLY = ("max_body",)
+_TENSOR_ONLY = ("max_body", "pooling")
 
 
 @click.command()
@@ -44,6 +45,9 @@ _TENSOR_ONLY = ("max_body",)
     show_default=True,
     metavar="MIB",
     help="The largest request to a tensor model.",
+)
+@click.option(
+    "--pooling", type=click.Choice(POOLINGS), help="For a text encoder whose checkpoint does not state one."
 )
 @click.option("--api-key", help=f"The key that clients must send. Default: ${API_KEY_VARIABLE}, or none.")
 @click.option(
