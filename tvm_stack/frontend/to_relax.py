@@ -14,6 +14,7 @@ from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.compiler.calls import OpCall, as_rows, call_op
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.decompose import decompose_unknown
+from tvm_stack.frontend.integers import overflowing
 from tvm_stack.frontend.interfaces import AttentionCall
 from tvm_stack.frontend.masks import NOT_POSITIONAL, window_of
 from tvm_stack.frontend.refusals import Refusals
@@ -129,6 +130,10 @@ class _Importer(TokenOps):
                 self._survey_attention(node)
         if mixing:
             self.refusals.raise_any()
+        context, vocabulary = self.source.max_context, len(self.source.module.get_input_embeddings().weight)
+        largest = dict(zip(self.program.graph_signature.user_inputs, (vocabulary - 1, context), strict=True))
+        for node in overflowing(self.nodes, self.constants, largest, context):
+            self.refusals.add_op("its integers need more than 32 bits", node)
 
     def _survey_attention(self, node: fx.Node) -> None:
         layer, sinks = self.layers[node.args[5]], node.args[3]
