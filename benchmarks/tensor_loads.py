@@ -35,16 +35,17 @@ def tensor_loads(metadata: Metadata, context: int | None, scale: int) -> list[Lo
         load = _infer(metadata, name, max(body // max(row, 1) - 1, 1), size, **form)
         return load._replace(clients=clients, manner=manner)
 
+    beyond = most * min(scale, 2)  # any excess is refused by its header, and more would only fill the client
     least = min(metadata["outputs"], key=lambda output: len(output["shape"]))["name"]
     bomb = infer("Compressed tensors", most, 20 * scale, only=least)
     structure = b'{"inputs":[%b{}]}' % (b'{"name":""},' * (most // 12))
     return [
         *(_text_loads(context, scale) if context else ()),
-        infer("The largest JSON", most * scale, only=least),
+        infer("The largest JSON", beyond, only=least),
         infer("Large JSON", most // 6, 12 * scale, only=least),
         infer("The same, hanging up", most // 6, 12 * scale, "hangs up", only=least),
         infer("Nested JSON", most // 6, 12 * scale, only=least, nested=True),
-        infer("The largest binary", most * scale, only=least, binary=True),
+        infer("The largest binary", beyond, only=least, binary=True),
         infer("JSON outputs", 2**17, 4 * scale),
         infer("JSON outputs, unread", 2**17, 40 * scale, "unread"),
         infer("Binary outputs", 2**19, 4 * scale, binary=True),
