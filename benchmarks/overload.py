@@ -1,6 +1,6 @@
 """Overloads a server of its own, and reports its memory and how long another client waits.
 
-Then come rounds of 1,000 requests at once, a fifth of them hanging up, after which all pages must be back.
+A language model then gets rounds of 1,000 requests, a fifth hanging up, after which all pages must be back.
 """
 
 import asyncio
@@ -15,17 +15,19 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.loads import HOST, WORDS, Load, apply, language_loads
+from benchmarks.tensor_loads import small_request, tensor_loads
 from tvm_stack.runtime.memory import format_bytes, parse_bytes
 from tvm_stack.server.listen import allow_many_connections
 
 MAX_PROMPT_WORDS = 24  # so that some prompts fill a page, and enter the prefix cache
 SETTLE_SECONDS = 30
+HELD = ("kv_pages_used", "sequences_running", "sequences_waiting", "requests_held")
 SPARE_BYTES, PATIENCE_SECONDS = (
     400 * 10**6,
     1.0,
@@ -50,6 +52,9 @@ class Client:
     def __init__(self, port: int, key: str) -> None:
         self.port = port
         self.key = key
+
+    async def get(self, path: str) -> Any:
+        return json.loads((await self.exchange(f"GET {path}")).partition(b"\r\n\r\n")[2])
 
     async def exchange(self, line: str, body: bytes = b"", patience: float | None = None) -> bytes:
         # HTTP/1.0, so that the answer is unframed and ends with the connection.
@@ -85,7 +90,7 @@ class Client:
         deadline = time.monotonic() + SETTLE_SECONDS
         while True:
             found = await self.metrics()
-            left = {name: found[name] for name in ("kv_pages_used", "sequences_running", "sequences_waiting")}
+            left = {name: found[name] for name in HELD if name in found}
             if not any(left.values()):
                 return found
             if time.monotonic() > deadline:
@@ -153,14 +158,18 @@ async def measure(client: Client, pid: int, loads: list[Load], small: Load, seco
     return Figures(1024 * int(peak[1]), slowest, statuses, applied.result())
 
 
-async def run_loads(client: Client, pid: int, most_bytes: int, seconds: float, only: str) -> list[str]:
-    """Gives the loads that missed a target."""
-    card = json.loads((await client.exchange("GET /v1/models")).partition(b"\r\n\r\n")[2])["data"][0]
+async def run_loads(
+    client: Client, pid: int, most_bytes: int, seconds: float, only: str, tensors: str | None
+) -> list[str]:
+    """Gives the loads that missed a target. `tensors` is a tensor model's path."""
+    context = (await client.get("/v1/models"))["data"][0].get("max_model_len")
     small = Load("", "/v1/completions", b'{"prompt": "Hello", "max_tokens": 1}')
+    if metadata := tensors and await client.get(tensors):
+        small = small_request(metadata, context)
     missed = []
     click.echo(f"{'load':32}  peak memory  longest wait  {'small requests':22}  the load's")
     for scale in (1, 10):
-        loads = language_loads(card["max_model_len"], scale)
+        loads = tensor_loads(metadata, context, scale) if metadata else language_loads(context, scale)
         # Together, each has its share of the connections.
         mixed = [load._replace(clients=min(load.clients, 100)) for load in loads]
         for name, group, factor in [*((load.name, [load], 1) for load in loads), ("All together", mixed, 5)]:
@@ -224,14 +233,14 @@ def main(
         try:
             for line in server.stderr:
                 click.echo(line, nl=False)
-                if found := re.search(r" at http://\S+:(\d+)/v1$", line):
+                if found := re.search(r" at http://\S+:(\d+)(?:/v1$|(/v2/\S+))", line):
                     break
             else:
                 raise click.ClickException("The server did not start.")
             client = Client(int(found[1]), key)
             most_bytes = parse_bytes(memory) + SPARE_BYTES
-            missed = asyncio.run(run_loads(client, server.pid, most_bytes, seconds, only))
-            if plans:
+            missed = asyncio.run(run_loads(client, server.pid, most_bytes, seconds, only, found[2]))
+            if plans and not found[2]:
                 asyncio.run(run_rounds(client, plans, round_timeout))
             asyncio.run(report_idle(client, idle))
         finally:
