@@ -1,6 +1,8 @@
 """`tvmstack serve --device cpu --device cpu` as real processes: deaths, restarts, the drain, and refusals."""
 
 import itertools
+import json
+import math
 import os
 import re
 import signal
@@ -53,7 +55,7 @@ def running(artifact, *options):
             raise AssertionError(fleet.log)
 
         try:
-            fleet.read_until, http.base_url = read_until, read_until(r"^Serving .* at (http://\S+)/v1")[1]
+            fleet.read_until, http.base_url = read_until, read_until(r"^Serving .* at (http://[^/]+)/v")[1]
             found = re.findall(r"is ready on (\S+), as process (\d+)", fleet.log)
             fleet.replicas = {f"http://{address}": int(pid) for address, pid in found}
             yield fleet
@@ -65,7 +67,7 @@ def running(artifact, *options):
 def fleet(artifact):
     """The last test that takes it stops it."""
     options = ["--api-key", KEY, "--served-model-name", "tiny", "--max-context", "699", "--threads", "1"]
-    with running(artifact, *options, "--draft", "ngram", "--max-queue", "7") as fleet:
+    with running(artifact, *options, "--draft", "ngram", "--max-queue", "7", "--share-prefixes") as fleet:
         yield fleet
 
 
@@ -84,28 +86,33 @@ def metrics_of(fleet, url):
     return metrics(SimpleNamespace(get=lambda path: fleet.http.get(url + path)))
 
 
-def workers(fleet):
-    return set(fleet.http.get("/list_workers").json()["urls"])
+def listening_ports(pid):
+    sockets = {str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = (path.read_text().splitlines()[1:] for path in Path(f"/proc/{pid}/net").glob("tcp*"))
+    rows = [line.split() for table in tables for line in table]
+    return {int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def load_on(fleet, url):
-    return next(each["load"] for each in fleet.http.get("/workers").json()["workers"] if each["url"] == url)
+def connections_to(url):
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    port = httpx.URL(url).port
+    return sum(int(row[1][-4:], 16) == port and row[3] == "01" for row in rows)
 
 
 def test_options_reach_the_replicas_and_the_key_is_on_no_child_s_command_line(fleet):
-    assert workers(fleet) == set(fleet.replicas) and len(children(fleet.process)) == 3
+    (front,) = set(children(fleet.process)) - set(fleet.replicas.values())
+    assert listening_ports(front) == {fleet.http.base_url.port} and len(fleet.replicas) == 2
     for url, pid in fleet.replicas.items():
         assert url.startswith("http://127.0.0.1:")
         card = fleet.http.get(f"{url}/v1/models").json()["data"][0]
         assert (card["id"], card["max_model_len"]) == ("tiny", 699)
         assert metrics_of(fleet, url)["sequences_limit"] == 64 + 7
         assert fleet.http.get(f"{url}/v1/models", headers={"authorization": ""}).status_code == 401
-        assert {"--draft=ngram", "--behind-router"} <= set(
+        assert {"--draft=ngram", "--share-prefixes"} <= set(
             Path(f"/proc/{pid}/cmdline").read_text().split("\0")
         )
         assert "\0TVMSTACK_FREE_MEMORY=" in Path(f"/proc/{pid}/environ").read_text()
     assert not any(KEY in Path(f"/proc/{pid}/cmdline").read_text() for pid in children(fleet.process))
-    assert "The router's metrics are on 127.0.0.1:" in fleet.log
 
 
 def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(fleet):
@@ -128,10 +135,9 @@ def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(f
         os.kill(fleet.replicas[url], signal.SIGSTOP)  # so that requests gather on it
         clients = [pool.submit(client, stream) for stream in (False, True) * 2]
         try:
-            body = {"prompt": [5], "max_tokens": 2}  # its prefix is there
             with ThreadPoolExecutor(1) as another:
-                waiting = another.submit(fleet.http.post, TEXT, json=body)
-                wait_until(lambda: load_on(fleet, url) > 1 and len(outcomes) >= 4)
+                waiting = another.submit(fleet.http.post, TEXT, json={"prompt": [5], "max_tokens": 2})
+                wait_until(lambda: connections_to(url) > 3)
                 os.kill(fleet.replicas[url], signal.SIGKILL)
                 assert waiting.result().status_code == 200
             with pytest.raises(httpx.RemoteProtocolError):
@@ -147,10 +153,14 @@ def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(f
     assert set(outcomes) == {200}  # none of these had begun on it
 
     fleet.replicas[url] = int(fleet.read_until(r"is ready on \S+, as process (\d+)")[1])
-    wait_until(lambda: workers(fleet) == set(fleet.replicas))
-    with fleet.http.stream("POST", TEXT, json=LONG | {"prompt": [251]}):  # so the next goes to the other
-        assert fleet.http.post(TEXT, json={"prompt": [252], "max_tokens": 1}).status_code == 200
-    wait_until(lambda: any(name.startswith("sequences_total") for name in metrics_of(fleet, url)))
+
+    def served_there():
+        assert (
+            fleet.http.post(TEXT, json={"prompt": [next(numbers) % 250], "max_tokens": 1}).status_code == 200
+        )
+        return any(name.startswith("sequences_total") for name in metrics_of(fleet, url))
+
+    wait_until(served_there)
 
 
 def test_sigterm_finishes_open_streams_and_leaves_no_process(fleet):
@@ -163,20 +173,19 @@ def test_sigterm_finishes_open_streams_and_leaves_no_process(fleet):
     assert all(map(is_gone, family))
 
 
-def test_without_a_key_changes_to_the_router_are_undone_and_its_death_ends_the_command(artifact):
-    with running(artifact) as fleet:
+def test_without_a_key_foreign_pages_are_refused_and_the_router_s_death_ends_the_command(artifact):
+    with running(artifact, "--allowed-host", "llm.test", "--cors-origin", "http://app.test") as fleet:
         assert fleet.log.count(f"on {max(host.usable_cores() // 2, 1)} thread") >= 1
         assert "<!doctype html>" in fleet.http.get("/").text
-        models = fleet.http.get("/v1/models", headers={"origin": "http://app.test"})
-        assert "access-control-allow-origin" not in models.headers
-
-        first, _ = fleet.replicas
-        assert fleet.http.post(
-            "/add_worker", params={"url": first.replace("127.0.0.1", "localhost")}
-        ).is_success
-        assert fleet.http.post("/remove_worker", params={"url": first}).is_success
-        fleet.read_until("Warning: a client has added a worker")
-        wait_until(lambda: workers(fleet) == set(fleet.replicas))
+        for name, value, status in [
+            ("host", "other.test", 403),
+            ("host", "llm.test", 200),
+            ("origin", "http://other.test", 403),
+            ("origin", "http://app.test", 200),
+            ("origin", str(fleet.http.base_url).rstrip("/"), 200),
+        ]:
+            response = fleet.http.post(TEXT, json={"prompt": [5], "max_tokens": 1}, headers={name: value})
+            assert response.status_code == status, value
 
         family = children(fleet.process)
         os.kill(*set(family) - set(fleet.replicas.values()), signal.SIGKILL)
@@ -185,8 +194,17 @@ def test_without_a_key_changes_to_the_router_are_undone_and_its_death_ends_the_c
         assert all(map(is_gone, family))
 
 
-def test_no_process_outlives_a_killed_parent(artifact):
-    with running(artifact) as fleet:
+def test_a_tensor_model_has_replicas_and_no_process_outlives_a_killed_parent():
+    with running(TENSOR) as fleet:
+        path = re.search(r"^Serving .* at http://[^/]+(\S+)", fleet.log, re.MULTILINE)[1]
+        inputs = [
+            each | {"shape": (shape := [abs(n) for n in each["shape"]]), "data": [1] * math.prod(shape)}
+            for each in fleet.http.get(path).json()["inputs"]
+        ]
+        places = ["", *fleet.replicas]
+        answers = [fleet.http.post(f"{url}{path}/infer", json={"inputs": inputs}).json() for url in places]
+        assert answers[0]["outputs"] == answers[1]["outputs"] == answers[2]["outputs"]
+
         family = children(fleet.process)
         fleet.process.kill()
         try:
@@ -212,19 +230,27 @@ def test_a_replica_that_cannot_start_stops_the_command_with_its_error(artifact):
 def test_what_cannot_work_is_refused_before_anything_starts(artifact, monkeypatch):
     assert "no library for cuda" in refusal(artifact, "--device", "cuda")
     assert "Name them" in refusal(artifact, "--device", "auto")
-    assert "there is no API key" in refusal(artifact, "--host", "0.0.0.0")
     assert "--max-body" in refusal(artifact, "--max-body", "1")
-    assert "tensor model, whose binary requests" in refusal(TENSOR)
-    monkeypatch.setitem(sys.modules, "vllm_router", None)
-    assert "pip install vllm-router" in refusal(artifact)
-    monkeypatch.setattr(router, "running_bundle", lambda: True)
-    assert "which a bundle does not hold" in refusal(artifact)
+    monkeypatch.setattr(router.shutil, "which", lambda *arguments, **options: None)
+    assert "apt-get install haproxy" in refusal(artifact)
+
+
+@pytest.mark.parametrize(("loopback", "flags"), [(True, []), (False, ["--allowed-host=*"])])
+def test_behind_a_public_address_replicas_take_any_host(artifact, monkeypatch, loopback, flags):
+    def started(launches, *others):
+        raise DeviceError(json.dumps([flag for flag in launches[0].arguments if "host=" in flag]))
+
+    monkeypatch.setattr("tvm_stack.cli.replicas.is_loopback", lambda public: loopback)
+    monkeypatch.setattr("tvm_stack.cli.replicas.started", started)
+    assert json.loads(refusal(artifact)) == flags
 
 
 def test_a_stopped_engine_is_restarted_with_pauses_that_grow_until_it_has_settled(monkeypatch, capsys):
     class Child(SimpleNamespace):
         def __init__(self, *arguments):
-            super().__init__(alive=True, process=SimpleNamespace(pid=0), ending=lambda: "")
+            super().__init__(
+                alive=True, announcement="Serving", process=SimpleNamespace(pid=0), ending=lambda: ""
+            )
 
         def kill(self):
             self.alive = False

@@ -1,26 +1,25 @@
 """The real router in front of two servers whose answers depend on every token of the prompt."""
 
-import argparse
 import asyncio
 import json
 import re
-import shlex
 import socket
+import threading
 from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
-from vllm_router.router_args import RouterArgs
 
 from benchmarks.load_test import Endpoint
 from benchmarks.replicas import Chats, hit_rate
 from tests.engine.fakes import PATIENCE, FakeRunner, pages_in_use, wait_until
 from tests.server.serving import held, metrics, serving
-from tvm_stack.fleet.router import Router, routing
+from tvm_stack.fleet.child import ask
+from tvm_stack.fleet.router import configuration, start_router
 from tvm_stack.server.listen import bind, url_of
-from tvm_stack.server.settings import ServerSettings
 
 KEY = "sesame"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -47,23 +46,117 @@ def server(folder, **settings):
         yield served
 
 
+@contextmanager
+def routed(addresses):
+    public = bind("127.0.0.1", 0)
+    url, address = url_of(public), public.getsockname()
+    router = start_router(public, ["{}:{}".format(*each) for each in addresses])
+    try:
+        wait_until(lambda: ask(address, "/readiness", None)[0] or not router.alive)
+        with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
+            http.headers["authorization"] = f"Bearer {KEY}"
+            yield SimpleNamespace(http=http, address=address, router=router)
+    finally:
+        router.kill()
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """`direct` is a third server, which no router knows."""
-    settings = {"api_key": KEY, "served_model_name": "tiny"}
+    settings = {"api_key": KEY, "served_model_name": "tiny", "cors_origins": ("http://app.test",)}
     with ExitStack() as stack:
         direct, *replicas = (
-            stack.enter_context(server(tmp_path_factory.mktemp("replica"), behind_router=routed, **settings))
-            for routed in (False, True, True)
+            stack.enter_context(server(tmp_path_factory.mktemp("replica"), **settings)) for _ in range(3)
         )
-        public, other = (stack.enter_context(bind("127.0.0.1", 0)) for _ in range(2))
-        urls = ["http://{}:{}".format(*replica.address) for replica in replicas]
-        router = Router(public, other, urls, ServerSettings(cors_origins=("http://app.test",), **settings))
-        stack.callback(router.child.kill)
-        wait_until(lambda: router.replicas() == set(urls))
-        http = stack.enter_context(httpx.Client(base_url=url_of(public), trust_env=False, timeout=PATIENCE))
-        http.headers["authorization"] = f"Bearer {KEY}"
-        yield SimpleNamespace(http=http, direct=direct, replicas=replicas, address=public.getsockname())
+        front = stack.enter_context(routed([replica.address for replica in replicas]))
+        yield SimpleNamespace(**vars(front), direct=direct, replicas=replicas)
+
+
+class Recorder(BaseHTTPRequestHandler):
+    """A replica that keeps what it is sent, and answers with its port."""
+
+    wbufsize = -1  # each answer in one piece
+
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("content-length", "5")
+        self.end_headers()
+        self.wfile.write(b"%5d" % self.server.server_port)
+
+    def do_POST(self):
+        self.server.seen.append(
+            (self.path, self.headers, self.rfile.read(int(self.headers["content-length"])))
+        )
+        self.do_GET()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Recorder)) for _ in range(2)]
+        seen = []
+        for replica in replicas:
+            replica.seen = seen
+            threading.Thread(target=replica.serve_forever, args=(0.05,), daemon=True).start()
+            stack.callback(replica.shutdown)
+        front = stack.enter_context(routed([replica.server_address for replica in replicas]))
+        yield SimpleNamespace(**vars(front), seen=seen, ports=[replica.server_port for replica in replicas])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{ "messages": [{"content": "\\u00e9", "role": "user", "x": 1}], "temperature": 0.10000000001 }\n',
+        b'{"prompt": "a", "response_format": {"type": "json_object", "schema": {}}, "seed": 1e999}',
+        b"",
+        b"[" * 60_000,
+        json.dumps({"messages": [HELLO | {"content": "long " * 400_000}]}).encode(),
+        bytes(range(256)) * 1000,
+    ],
+    ids=["chat", "completion", "empty", "deep", "long", "binary"],
+)
+def test_a_request_reaches_a_replica_as_it_was_sent(recorded, body):
+    headers = {"host": "llm.test:1", "origin": "http://app.test", "inference-header-content-length": "7"}
+    for path in (CHAT, f"{TEXT}?a=%2f", "/v2/models/a%20b/infer"):
+        response = recorded.http.post(path, content=body, headers=headers)
+        got_path, got_headers, got_body = recorded.seen.pop()
+        assert (response.status_code, got_path) == (200, path) and got_body == body
+        sent_headers = {
+            name: value for name, value in response.request.headers.items() if name != "connection"
+        }
+        assert dict(got_headers) == sent_headers
+
+
+@pytest.mark.parametrize(
+    "system", [[], [{"role": "system", "content": "Be brief. " * 200}]], ids=["", "system"]
+)
+@pytest.mark.parametrize("content", [str, lambda text: [{"type": "text", "text": text}]], ids=["", "parts"])
+def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, system, content):
+    homes = []
+    for number in range(20):
+        messages, ports = list(system), set()
+        for turn in range(3):
+            messages.append({"role": "user", "content": content(f"Question {number}.{turn}")})
+            ports.add(int(recorded.http.post(CHAT, json={"seed": turn, "messages": messages}).text))
+            messages.append({"role": "assistant", "content": "So."})
+        assert len(ports) == 1
+        homes += ports
+    assert min(map(homes.count, recorded.ports)) >= 4
+
+
+def test_each_replica_s_metrics_have_an_address(recorded):
+    for number, port in [*enumerate(recorded.ports, 1)] * 2:
+        assert int(recorded.http.get(f"/metrics?replica={number}").text) == port
+
+
+def test_without_a_replica_the_router_says_so_in_json():
+    with bind("127.0.0.1", 0) as closed, routed([closed.getsockname()]) as front:
+        wait_until(lambda: front.http.get("/readiness").status_code == 503)
+        for response in (front.http.get("/health"), front.http.post(TEXT, json={"prompt": "Hi"})):
+            assert response.status_code == 503 and "No replica" in response.json()["error"]["message"]
 
 
 def total(fleet, name):
@@ -82,83 +175,18 @@ def answer(http, path, body):
     return re.sub(r'"id": "[^"]*"', "", json.dumps(reply["choices"])), reply["usage"]["total_tokens"]
 
 
-SHARED = [
-    {"seed": 2**62 + 1},
-    {"temperature": 0.3},
-    {"top_k": 2},
-    {"top_p": 0.3},
-    {"min_p": 0.6},
-    {"presence_penalty": -2, "temperature": 0.5, "max_tokens": 40},
-    {"frequency_penalty": -2, "temperature": 0.5, "max_tokens": 40},
-    {"repetition_penalty": 0.2},
-    {"logit_bias": {"65": 100}},
-    {"logit_bias": {"259": 100}, "min_tokens": 3},
-    {"logit_bias": {"259": 100}, "ignore_eos": True},
-    {"logit_bias": {"65": 100}, "stop": ["AAA"]},
-    {"n": 2},
-    {"max_tokens": 3},
-    {"response_format": {"type": "json_object"}},
-    {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}},
-]
-OF_TEXT = [
-    {"prompt": [72, 106]},
-    {"prompt": [[72], [105, 33]]},
-    {"prompt": ["a", "b"]},
-    {"echo": True},
-    {"logprobs": 2},
-    {"echo": True, "logprobs": 0, "max_tokens": 0},
-    {"stream": True, "stream_options": {"include_usage": True}},
-]
-OF_CHAT = [
-    {"max_completion_tokens": 2},
-    {"logprobs": True, "top_logprobs": 2},
-    {"chat_template_kwargs": {"mood": "calm"}},
-    {"add_generation_prompt": False},
-    {"tools": TOOLS, **LETTERS},
-    {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200},
-    {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 200},
-    {"messages": [{"role": "developer", "content": "Be brief"}, HELLO | {"name": "Ann"}]},
-    {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 2}]},
-    {"messages": [HELLO, {"role": "assistant", "content": "Hi", "reasoning_content": "Hm"}, HELLO]},
-    {"messages": [HELLO, {"role": "assistant", "content": None, "tool_calls": [CALL]}, RESULT]},
-]
-
-
 @pytest.mark.parametrize(
-    ("path", "start", "cases"), [(TEXT, {"prompt": "Hi"}, OF_TEXT), (CHAT, {"messages": [HELLO]}, OF_CHAT)]
-)
-def test_each_field_changes_the_answer_as_it_does_without_a_router(fleet, path, start, cases):
-    """No request names a model. One that leaves out the temperature shows that none is filled in."""
-    start = start | {"seed": 1, "max_tokens": 8}
-    plain = answer(fleet.direct.http, path, start)
-    assert answer(fleet.http, path, start) == plain
-    for fields in [*SHARED, *cases]:
-        routed = answer(fleet.http, path, start | fields)
-        assert plain != answer(fleet.direct.http, path, start | fields) == routed, fields
-
-
-def test_a_strict_function_stays_strict(fleet):
-    """The router drops the word, and only a grammar refuses a schema that it cannot hold an answer to."""
-    listed = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": listed, "strict": True}}]
-    body = {"messages": [HELLO], "tools": tools, "max_tokens": 1}
-    refusal = fleet.direct.http.post(CHAT, json=body)
-    assert refusal.status_code == 400
-    assert fleet.http.post(CHAT, json=body).json() == refusal.json()
-
-
-@pytest.mark.parametrize(
-    "messages",
+    ("path", "body"),
     [
-        [{"role": "user", "content": {"type": "text", "text": "Hi"}}],
-        [HELLO, {"role": "assistant", "content": "Let me see", "tool_calls": [CALL | {"id": None}]}, RESULT],
-        [HELLO, {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "f", "arguments": {}}}]}],
+        (TEXT, {"prompt": "Hi", "response_format": {"type": "json_object", "schema": SCHEMA}}),
+        (TEXT, {"prompt": [72, 105], "stream": True, "stream_options": {"include_usage": True}}),
+        (CHAT, {"messages": [HELLO], "tools": TOOLS, "tool_choice": "required"}),
+        (CHAT, {"messages": [HELLO, {"role": "assistant", "tool_calls": [CALL | {"id": None}]}, RESULT]}),
     ],
 )
-def test_a_chat_that_the_router_has_emptied_is_refused(fleet, messages):
-    response = fleet.http.post(CHAT, json={"messages": messages, "max_tokens": 1})
-    assert response.status_code == 400
-    assert "router" in response.json()["error"]["message"]
+def test_answers_are_those_of_one_server(fleet, path, body):
+    body = body | {"seed": 1, "max_tokens": 40}
+    assert answer(fleet.http, path, body) == answer(fleet.direct.http, path, body)
 
 
 def test_the_other_routes_pass_through(fleet):
@@ -177,14 +205,29 @@ def test_render_gives_the_prompt_that_would_run(fleet):
     assert rendered == [{"token_ids": [72, 105]}, {"token_ids": [33]}]
 
 
-def test_the_key_guards_every_route_and_only_the_given_origin_may_call(fleet):
-    routes = ["GET /list_workers", "GET /v1/models", "GET /metrics", "POST /tokenize", f"POST {TEXT}"]
-    url = "http://{}:{}".format(*fleet.direct.address)
-    routes += [f"POST /add_worker?url={url}", f"POST /remove_worker?url={url}", "POST /workers"]
-    for route in routes:
+def test_there_is_no_admin_route_and_the_key_and_origins_hold(fleet):
+    admin = [
+        "GET /list_workers",
+        "POST /add_worker",
+        "POST /remove_worker",
+        "GET /workers",
+        "GET /haproxy?stats",
+    ]
+    for route in admin:
+        assert fleet.http.request(*route.split()).status_code == 404, route
+    for route in [
+        "GET /v1/models",
+        "GET /metrics",
+        "GET /metrics?replica=1",
+        "POST /tokenize",
+        f"POST {TEXT}",
+    ]:
         for key in ("", "Bearer wrong"):
-            body, headers = {"prompt": "Hi", "url": url}, {"authorization": key, "connection": "close"}
-            assert fleet.http.request(*route.split(), json=body, headers=headers).status_code == 401, route
+            response = fleet.http.request(
+                *route.split(), json={"prompt": "Hi"}, headers={"authorization": key}
+            )
+            assert response.json()["error"]["code"] == "invalid_api_key", route
+    assert "over the limit" in fleet.http.post(TEXT, content=b" " * 20_000_000).json()["error"]["message"]
     for origin, allowed in {"http://app.test": "http://app.test", "http://other.test": None}.items():
         response = fleet.http.post(TEXT, json={"prompt": "Hi"}, headers={"origin": origin})
         assert response.headers.get("access-control-allow-origin") == allowed
@@ -209,7 +252,7 @@ def paused(fleet):
     wait_until(lambda: not any(held(each.http) or pages_in_use(each.model) for each in fleet.replicas))
 
 
-def test_refusals_reach_the_client_and_open_no_circuit(fleet):
+def test_refusals_reach_the_client(fleet):
     for fields, status in [({"top_p": 1.5}, 400), ({"suffix": "a"}, 400), ({"model": "other"}, 404)] * 3:
         response = fleet.http.post(TEXT, json={"prompt": "Hi", **fields})
         assert (response.status_code, response.json()["error"]["param"]) == (status, *fields)
@@ -234,6 +277,14 @@ def test_a_hang_up_frees_the_sequence(fleet, stream):
         wait_until(lambda: total(fleet, "sequences_total cancelled") == before + 1)
 
 
+def test_requests_that_begin_alike_overflow_to_the_other_replica(fleet):
+    with paused(fleet), ExitStack() as stack:
+        for count in range(1, 17):
+            stack.enter_context(sent(fleet.address, prompt="Hi", max_tokens=500))
+            wait_until(lambda count=count: sum(held(each.http) for each in fleet.replicas) == count)
+        assert min(held(each.http) for each in fleet.replicas) >= 4
+
+
 def test_conversations_keep_their_prefixes_and_spread_despite_one_system_prompt(fleet):
     chats = Chats(conversations=24, turns=4, words=5, answer_tokens=4)
 
@@ -247,7 +298,7 @@ def test_conversations_keep_their_prefixes_and_spread_despite_one_system_prompt(
     shares = [(now - then) / 96 for now, then in zip(counts(), before, strict=True)]
     print(f"hit rates {alone:.3f} and {routed:.3f}; shares {shares}")
     assert alone > 0.5 and routed >= 0.9 * alone
-    assert min(shares) >= 0.15  # common openings draw conversations, so it is seldom a half
+    assert min(shares) >= 0.15
 
 
 def test_gateways_find_their_gauges(fleet):
@@ -264,8 +315,6 @@ def test_gateways_find_their_gauges(fleet):
     assert sample in replica.http.get("/metrics").text
 
 
-def test_the_manual_gives_the_router_the_same_settings():
-    page = (Path(__file__).parents[2] / "docs/replicas.md").read_text().replace("\\\n", " ")
-    RouterArgs.add_cli_args(parser := argparse.ArgumentParser())
-    given = vars(parser.parse_args(shlex.split(re.search(r"^vllm-router (.*)", page, re.MULTILINE)[1])))
-    assert routing(len(given["worker_urls"])).items() <= given.items()
+def test_the_example_is_the_router_s_own_configuration():
+    example = (Path(__file__).parents[2] / "examples/haproxy.cfg").read_text().partition("\n\n")[2]
+    assert example == configuration("127.0.0.1:8000", ["a:8001", "b:8001"])

@@ -1,1 +1,1 @@
-"""Replicas of one model on this machine, behind vllm-router. Requests never pass through this code."""
+"""Replicas of one model on this machine, behind HAProxy. Requests never pass through this code."""

@@ -1,37 +1,41 @@
-"""A Python process that serves HTTP, and that cannot outlive this one."""
+"""A process that serves HTTP, and that cannot outlive this one."""
 
 import http.client
 import ipaddress
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tvm_stack.children import end_with_parent
 
 _PATIENCE = 2.0  # seconds for an answer; the supervisor does nothing else meanwhile
 _ERROR = "Error: "
+_CHATTER = ("[NOTICE]", "[WARNING]")  # HAProxy's, about what the supervisor reports too
 
 
 class Child:
     """Its log goes to ours, under `label`. Start it from the main thread: the kernel ties it to that."""
 
     def __init__(
-        self, label: str, arguments: Sequence[str], environment: Mapping[str, str], stdin: str = ""
+        self,
+        label: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        stdin: str = "",
+        descriptors: Sequence[int] = (),
     ) -> None:
         self.label = label
+        self.announcement = ""  # a replica's line that says what it serves, and where
         self._error: list[str] = []
-        # The current folder is on its path only if this package came from there.
-        isolated = [] if Path(__file__).resolve().parents[2] == Path.cwd() else ["-P"]
         self.process = subprocess.Popen(
-            [sys.executable, *isolated, *arguments],
+            command,
+            pass_fds=descriptors,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -68,7 +72,9 @@ class Child:
             for line in map(str.rstrip, log):
                 if self._error or line.startswith(_ERROR):
                     self._error.append(line)
-                elif not line.startswith("Serving "):  # scripts take that line for the public address
+                elif line.startswith("Serving "):  # scripts would take it for the public address
+                    self.announcement = line
+                elif not line.startswith(_CHATTER):
                     say(f"{self.label}: {line}")
 
 
@@ -78,14 +84,14 @@ def say(line: str) -> None:
         sys.stderr.flush()
 
 
-def ask(place: socket.socket, path: str, key: str | None, method: str = "GET") -> tuple[int, Any]:
-    """The status and any JSON from whatever listens at `place`'s address. The status is 0 for no answer."""
-    host, port = place.getsockname()[:2]
-    if ipaddress.ip_address(host).is_unspecified:
-        host = "::1" if place.family == socket.AF_INET6 else "127.0.0.1"
+def ask(address: tuple[str, int], path: str, key: str | None) -> tuple[int, Any]:
+    """The status and any JSON from whatever listens at an address. The status is 0 for no answer."""
+    host, port = address
+    if (parsed := ipaddress.ip_address(host)).is_unspecified:
+        host = "::1" if parsed.version == 6 else "127.0.0.1"
     try:
         with closing(http.client.HTTPConnection(host, port, timeout=_PATIENCE)) as connection:
-            connection.request(method, path, headers={"Authorization": f"Bearer {key}"} if key else {})
+            connection.request("GET", path, headers={"Authorization": f"Bearer {key}"} if key else {})
             response = connection.getresponse()
             data = response.read()
     except (OSError, http.client.HTTPException):

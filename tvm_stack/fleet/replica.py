@@ -3,8 +3,8 @@
 import socket
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from tvm_stack.children import python_command
 from tvm_stack.fleet.child import Child, ask, say
 from tvm_stack.server.listen import url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE
@@ -22,11 +22,12 @@ class Replica:
     ) -> None:
         self.label, self.url = label, url_of(place)
         self.ready = False
-        self.card: dict[str, Any] = {}  # its entry in /v1/models
+        self.context: int | None = None  # a language model's, in tokens
         self.failed_starts = 0  # in a row
-        self._place, self._environment = place, environment
-        self._host, self._port = place.getsockname()
-        self._command = ["-m", "tvm_stack", "serve", f"--host={self._host}", f"--port={self._port}"]
+        self._place: tuple[str, int] = place.getsockname()
+        host, port = self._place
+        self.address, self._environment = f"{host}:{port}", environment
+        self._command = python_command("tvm_stack.cli.main", "serve", f"--host={host}", f"--port={port}")
         self._command += arguments
         self._pause = _FIRST_PAUSE
         self._ready_since: float | None = None
@@ -36,13 +37,14 @@ class Replica:
 
     def look(self) -> None:
         """Whether a starting replica answers yet."""
-        if self._ready_since is not None:
+        if self._ready_since is not None or not self.child.announcement:
             return
         status, models = ask(self._place, "/v1/models", self._environment.get(API_KEY_VARIABLE))
-        if status == 200:
-            self.ready, self.card, self.failed_starts = True, models["data"][0], 0
+        if status in (200, 404):  # not every tensor model has that route
+            self.ready, self.failed_starts = True, 0
+            self.context = models["data"][0].get("max_model_len") if status == 200 else None
             self._ready_since = time.monotonic()
-            say(f"{self.label} is ready on {self._host}:{self._port}, as process {self.child.process.pid}.")
+            say(f"{self.label} is ready on {self.address}, as process {self.child.process.pid}.")
 
     def tend(self) -> None:
         now = time.monotonic()

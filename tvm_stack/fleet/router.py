@@ -1,106 +1,116 @@
-"""vllm-router: its settings, its process and its list of replicas."""
+"""HAProxy: its configuration and its process. It passes requests on unchanged, for replicas to judge."""
 
-import importlib.util
 import json
 import os
+import resource
+import shutil
 import socket
 from collections.abc import Sequence
-from typing import Any
-from urllib.parse import urlencode, urlsplit
 
-from tvm_stack.bundling.layout import running_bundle
 from tvm_stack.errors import TvmStackError
-from tvm_stack.fleet.child import Child, ask
-from tvm_stack.server.listen import url_of
-from tvm_stack.server.parsing import MAX_BODY_BYTES
-from tvm_stack.server.settings import API_KEY_VARIABLE, ServerSettings
+from tvm_stack.fleet.child import Child
+from tvm_stack.server.connection import IDLE_SECONDS, MAX_CONNECTIONS
 
-# Its own command cannot check clients' keys, and would show ours to other users of the machine.
-_LAUNCH = """
-import json, sys
-try:
-    from vllm_router.router import Router, policy_from_str
-    options = json.load(sys.stdin)
-    Router(**options | {"policy": policy_from_str(options["policy"])}).start()
-except Exception as error:
-    sys.exit(f"Error: {error}")
-"""
+_SPARE_FILES = 256  # descriptors for health checks and for HAProxy itself
+
+# It uses only directives that HAProxy 2.4 has. examples/haproxy.cfg is a copy.
+_CONFIGURATION = """\
+global
+    nbthread 1
+    maxconn {connections}
+    # A request that fits in this many bytes can be sent again after a replica has taken it and died.
+    tune.bufsize 65536
+
+defaults
+    mode http
+    option abortonclose
+    option http-no-delay
+    timeout connect 2s
+    timeout check 5s
+    timeout client {idle}s
+    timeout http-request {idle}s
+    timeout server 24h
+    retries 4
+    option redispatch 1
+    retry-on conn-failure empty-response 503
+{errors}
+
+frontend clients
+    bind {address}
+    option disable-h2-upgrade
+    monitor-uri /readiness
+    monitor fail if {{ nbsrv(least_busy) eq 0 }}
+    http-request wait-for-body time 1s if METH_POST
+    use_backend by_conversation if {{ path /v1/chat/completions /v1/completions }}
+    use_backend replica%[url_param(replica)] if {{ path /metrics }} {{ url_param(replica) -m found }}
+    default_backend least_busy
+
+backend least_busy
+    balance leastconn
+    option httpchk GET /health
+    default-server check inter 1s fall 2 rise 1
+{checked}
+
+backend by_conversation
+    # The last of these that is found names the conversation: at best, the user's first message.
+    http-request set-var(txn.opening) req.body,bytes(0,256)
+    http-request set-var(txn.opening) req.body,json_query('$.prompt'),bytes(0,256)
+    http-request set-var(txn.opening) req.body,json_query('$.messages[0].content')
+    http-request set-var(txn.opening) req.body,json_query('$.messages[0].content[0].text')
+    acl user_is_second req.body,json_query('$.messages[1].role') -m str user
+    http-request set-var(txn.opening) req.body,json_query('$.messages[1].content') if user_is_second
+    http-request set-var(txn.opening) req.body,json_query('$.messages[1].content[0].text') if user_is_second
+    # Its checksum stands in for the client's address, which is what HAProxy 2.4 can hash.
+    http-request set-src var(txn.opening),crc32
+    balance source
+    hash-type consistent
+    hash-balance-factor 150
+    default-server weight 100
+{tracking}
+{alone}"""
+_ERRORS = {
+    400: "The request is not valid HTTP, or its headers are too long.",
+    408: "The request did not arrive in time.",
+    502: "The replica stopped before it answered. Try again.",
+    503: "No replica can take the request now. Try again later.",
+    504: "The replica did not answer in time. Try again.",
+}
 
 
-def require_router() -> None:
-    if running_bundle():
-        raise TvmStackError(
-            "More than one --device needs vllm-router, which a bundle does not hold. Start one server for "
-            "each device with --behind-router and its own --port, and put vllm-router in front of them."
-        )
-    if not importlib.util.find_spec("vllm_router"):
-        raise TvmStackError(
-            "More than one --device needs vllm-router, which is not installed. "
-            "On Linux, install it with `pip install vllm-router==0.1.17`."
-        )
+def find_haproxy() -> str:
+    folders = [*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"]  # a user's PATH often lacks these
+    if program := shutil.which("haproxy", path=os.pathsep.join(folders)):
+        return program
+    raise TvmStackError(
+        "More than one --device needs HAProxy 2.4 or later, which is not installed. Install the system's "
+        "package, as with `sudo apt-get install haproxy`, or put the program on PATH."
+    )
 
 
-def routing(replicas: int) -> dict[str, Any]:
-    """The settings that hold on any machine. docs/replicas.md gives them as flags."""
-    return {
-        # The hash policy keys a chat on a session's id, which plain clients do not send.
-        "policy": "cache_aware",
-        # Follow the longest prefix however short it is, as a long new message hides a conversation's.
-        "cache_threshold": 0.0,
-        # A shared system prompt draws all to one replica until this gap sends one to another. From then on
-        # new conversations tie, and go by load. A smaller gap would move conversations that have begun.
-        "balance_abs_threshold": replicas,
-        # A batch's answers often end together. At its default of 1.5, the dip would move many conversations.
-        "balance_rel_threshold": 8.0,
-        # A retry may go to the same dead replica, so its circuit must open with tries to spare. Yet one
-        # request that fails everywhere must not open a second circuit.
-        "retry_max_retries": 5,
-        "cb_failure_threshold": 3,
-        "cb_timeout_duration_secs": 2,
-        "health_check_interval_secs": 1,
-        "health_success_threshold": 1,
-        "worker_startup_check_interval": 1,
-        "request_timeout_secs": 86400,  # it counts a whole stream
-        "max_payload_size": MAX_BODY_BYTES,
-    }
+def configuration(address: str, replicas: Sequence[str], connections: int = MAX_CONNECTIONS) -> str:
+    """Each of `replicas` is a host and a port."""
+    servers = [(f"replica{number}", place) for number, place in enumerate(replicas, 1)]
+    return _CONFIGURATION.format(
+        address=address,
+        connections=connections,
+        idle=IDLE_SECONDS,
+        errors="\n".join(map(_error_line, _ERRORS)),
+        checked="\n".join(f"    server {name} {place}" for name, place in servers),
+        tracking="\n".join(f"    server {name} {place} track least_busy/{name}" for name, place in servers),
+        alone="".join(f"\nbackend {name}\n    server {name} {place}\n" for name, place in servers),
+    )
 
 
-class Router:
-    """`public` and `metrics` are bound and do not listen, so it can take their addresses."""
+def start_router(public: socket.socket, replicas: Sequence[str]) -> Child:
+    """It takes over `public`, which is closed here so that the port closes when the router lets it go."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    connections = min(MAX_CONNECTIONS, max(files - _SPARE_FILES, 2) // 2)  # each also has one to a replica
+    with public:
+        text = configuration(f"fd@{public.fileno()}", replicas, connections)
+        return Child("The router", [find_haproxy(), "-db", "-f", "/dev/stdin"], {}, text, [public.fileno()])
 
-    def __init__(
-        self, public: socket.socket, metrics: socket.socket, urls: Sequence[str], settings: ServerSettings
-    ) -> None:
-        self._public, self._key = public, settings.api_key
-        host, _, port = urlsplit(url_of(public)).netloc.rpartition(":")
-        origins = list(settings.cors_origins) or ["none"]  # to the router, an empty list allows all
-        options = routing(len(urls)) | {
-            "worker_urls": list(urls),
-            "host": host,
-            "port": int(port),
-            "prometheus_host": metrics.getsockname()[0],
-            "prometheus_port": metrics.getsockname()[1],
-            "cors_allowed_origins": [] if "*" in origins else origins,
-            "log_level": "error",
-        }
-        if self._key:
-            # It asks a replica once whether a key is good, and then guards all its routes, its own too.
-            options |= {"api_key": self._key, "api_key_validation_urls": [f"{u}/v1/models" for u in urls]}
-        environment = {  # or it would reach loopback through the user's proxy
-            name: value
-            for name, value in os.environ.items()
-            if name != API_KEY_VARIABLE and not name.lower().endswith("_proxy")
-        }
-        self.child = Child("The router", ["-c", _LAUNCH], environment, json.dumps(options))
 
-    def replicas(self) -> set[str] | None:
-        """None if it does not answer."""
-        status, body = ask(self._public, "/list_workers", self._key)
-        return set(body.get("urls", ())) if status == 200 and isinstance(body, dict) else None
-
-    def add(self, url: str) -> None:
-        ask(self._public, f"/add_worker?{urlencode({'url': url})}", self._key, "POST")
-
-    def remove(self, url: str) -> None:
-        """It then forgets that replica's prefixes too."""
-        ask(self._public, f"/remove_worker?{urlencode({'url': url})}", self._key, "POST")
+def _error_line(status: int) -> str:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    body = json.dumps({"error": {"message": _ERRORS[status], "type": kind, "param": None, "code": None}})
+    return f"    http-error status {status} content-type application/json string '{body}'"

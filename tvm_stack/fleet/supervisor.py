@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from types import FrameType
 
 from tvm_stack.errors import TvmStackError
-from tvm_stack.fleet.child import say
+from tvm_stack.fleet.child import Child, ask
 from tvm_stack.fleet.replica import Replica
-from tvm_stack.fleet.router import Router
+from tvm_stack.fleet.router import start_router
 from tvm_stack.server.listen import bind
-from tvm_stack.server.settings import ServerSettings
 
 _TICK = 0.05  # seconds
-_AUDIT_EVERY = 1.0
 _ROUTER_START = 60.0
-_LAST_WORDS = 3.0  # for the errors that end answers to reach their clients
+_LAST_WORDS = 3.0  # for the ends of answers to reach their clients
 _HOPELESS = 5  # failed starts in a row, of every replica
 
 
@@ -30,13 +28,11 @@ class Launch:
 
 
 class Supervisor:
-    def __init__(self, replicas: Sequence[Replica], router: Router, drain_timeout: float) -> None:
+    def __init__(self, replicas: Sequence[Replica], router: Child, drain_timeout: float) -> None:
         self.replicas = replicas
         self._router = router
         self._drain_timeout = drain_timeout
         self._deadline: float | None = None
-        self._listed = {replica.url for replica in replicas}  # as the router should have them
-        self._audit_at = 0.0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the open requests at once."""
@@ -45,50 +41,32 @@ class Supervisor:
     def run(self) -> None:
         """Until a drain has ended."""
         while self._deadline is None:
-            if not self._router.child.alive and self._deadline is None:
-                raise TvmStackError(f"The router has stopped. {self._router.child.ending()}")
+            if not self._router.alive and self._deadline is None:
+                raise TvmStackError(f"The router has stopped. {self._router.ending()}")
             for replica in self.replicas:
                 replica.tend()
             if all(replica.failed_starts >= _HOPELESS for replica in self.replicas):
                 raise TvmStackError("No replica can be started again; their errors are above.")
-            self._update_router()
             time.sleep(_TICK)
         self._drain()
 
-    def _update_router(self) -> None:
-        """The last replicas stay on its list while they are down: with none, it would call itself healthy."""
-        wanted = {replica.url for replica in self.replicas if replica.ready} or self._listed
-        if wanted == self._listed and time.monotonic() < self._audit_at:
-            return
-        if (found := self._router.replicas()) is None:
-            return
-        if found - {replica.url for replica in self.replicas}:
-            say("Warning: a client has added a worker to the router. It is being removed.")
-        for replica in self.replicas:
-            if replica.ready and replica.url not in found:
-                self._router.add(replica.url)
-        for url in found - wanted:
-            self._router.remove(url)
-        self._listed, self._audit_at = wanted, time.monotonic() + _AUDIT_EVERY
-
     def _drain(self) -> None:
-        """The router goes first, so that whatever it has accepted still finds a replica."""
-        router, replicas = self._router.child, [replica.child for replica in self.replicas]
-        router.process.terminate()
-        while router.alive and time.monotonic() < (self._deadline or 0):
+        """The router's own end tells little, as a client's idle connection can keep it running."""
+        replicas = [replica.child for replica in self.replicas]
+        self._router.process.send_signal(signal.SIGUSR1)  # it closes the port, and passes on open answers
+        for child in replicas:
+            child.process.terminate()
+        while any(child.alive for child in replicas) and time.monotonic() < (self._deadline or 0):
             time.sleep(_TICK)
-        for child in replicas:  # two kinds of signal, as two of a kind may arrive as one
-            child.process.send_signal(signal.SIGTERM)
+        for child in replicas:  # another kind of signal, as two of a kind may arrive as one
             child.process.send_signal(signal.SIGINT)
         end = time.monotonic() + _LAST_WORDS
-        while any(child.alive for child in (router, *replicas)) and time.monotonic() < end:
+        while any(child.alive for child in (self._router, *replicas)) and time.monotonic() < end:
             time.sleep(_TICK)
 
 
 @contextmanager
-def started(
-    launches: Sequence[Launch], public: socket.socket, settings: ServerSettings
-) -> Iterator[Supervisor]:
+def started(launches: Sequence[Launch], public: socket.socket, drain_timeout: float) -> Iterator[Supervisor]:
     """Gives a fleet that answers, and leaves no process behind."""
     with ExitStack() as stack:
         replicas: list[Replica] = []
@@ -103,16 +81,16 @@ def started(
                     raise TvmStackError(f"{replica.label} cannot start. {replica.child.ending()}")
                 replica.look()
 
-        urls, metrics = [replica.url for replica in replicas], stack.enter_context(bind("127.0.0.1", 0))
-        router = Router(public, metrics, urls, settings)
-        stack.callback(router.child.kill)
-        # This also has it learn the key now. Asked while no replica answers, it would refuse that for good.
+        address = public.getsockname()[:2]
+        router = start_router(public, [replica.address for replica in replicas])
+        stack.callback(router.kill)
         end = time.monotonic() + _ROUTER_START
-        while router.replicas() != set(urls):
-            if not router.child.alive:
-                raise TvmStackError(f"The router cannot start. {router.child.ending()}")
+        while ask(address, "/health", None)[0] != 200:
+            if not router.alive:
+                raise TvmStackError(
+                    f"The router cannot start. {router.ending()} It needs HAProxy 2.4 or later."
+                )
             if time.monotonic() > end:
                 raise TvmStackError(f"The router did not answer within {_ROUTER_START:g} seconds.")
             time.sleep(_TICK)
-        say("The router's metrics are on {}:{}.".format(*metrics.getsockname()))
-        yield Supervisor(replicas, router, settings.drain_timeout)
+        yield Supervisor(replicas, router, drain_timeout)
