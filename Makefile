@@ -49,11 +49,13 @@ gpu-kit: $(if $(filter-out --target=cuda% --target=rocm%,$(or $(KIT_TARGETS),all
 vulkan-tools: setup
 	$(BIN)/python tests/vulkan/tools.py
 
-# qemu runs the Arm kernels, and Chromium the chat page. tests/server/browser.py looks for the same names.
+# qemu runs the Arm kernels, HAProxy fronts replicas, and Chromium runs the chat page.
+# tests/server/browser.py looks for the same names.
 system-packages: tools
 	@has() { for name; do command -v "$$name" >/dev/null && return; done; return 1; }; \
 	missing=""; \
 	has qemu-aarch64 qemu-aarch64-static || missing="$$missing qemu-user"; \
+	has haproxy /usr/sbin/haproxy || missing="$$missing haproxy"; \
 	has "$$TVMSTACK_TEST_CHROMIUM" chromium-headless-shell chromium chromium-browser google-chrome \
 		|| missing="$$missing chromium-headless-shell"; \
 	[ -n "$$missing" ] || exit 0; \

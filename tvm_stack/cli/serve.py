@@ -113,18 +113,17 @@ def serve(
         if rank_count(manifest) and len(device) == 1 and (place := launched_place()) and place.rank:
             open_model(device=device[0], **model_settings)  # only rank 0 listens; this ends the process
     with bind(host, port) as listener:
-        if len(device) > 1:
-            from tvm_stack.cli.replicas import serve_replicas
-
-            _check_flags(tensors=False)
-            serve_replicas(listener, settings)
-            return
         if api_key is None and not is_loopback(listener):
             click.echo(
                 f"Warning: {host} is open to other machines and there is no API key, so anyone who "
                 f"reaches it can use the model. Set {API_KEY_VARIABLE} or --api-key.",
                 err=True,
             )
+        if len(device) > 1:
+            from tvm_stack.cli.replicas import serve_replicas
+
+            serve_replicas(listener, settings)
+            return
         with open_model(device=device[0], **model_settings) as model:
             _check_flags(tensors=isinstance(model, TensorModel))
             allow_many_connections()
