@@ -121,6 +121,20 @@ def test_an_onnx_files_data_and_tokenizer_count_and_its_neighbours_do_not(rebuil
         assert not rebuilds(path), name
 
 
+def test_a_hub_model_follows_its_commit_and_not_its_own_download(rebuilds, tmp_path, monkeypatch):
+    snapshots, build = [write(tmp_path / "first/config.json", {}).parent], tvm_stack.build
+    monkeypatch.setattr(cache, "_SMALL_BYTES", 100)
+    monkeypatch.setattr("tvm_stack.frontend.hub.download_folder", lambda *_, **__: snapshots[-1])
+    monkeypatch.setattr(
+        tvm_stack, "build", lambda *_, **named: (write(snapshots[-1] / "model.safetensors"), build(**named))
+    )
+    assert rebuilds("owner/model") and not rebuilds("owner/model")
+    write(snapshots[-1] / "config.json", {"edited": True})
+    assert rebuilds("owner/model")
+    snapshots.append(shutil.copytree(snapshots[-1], tmp_path / "second"))
+    assert rebuilds("owner/model")
+
+
 def test_no_file_that_a_tokenizer_of_transformers_names_is_taken_for_a_note(tmp_path):
     code = "".join(map(Path.read_text, Path(transformers.__file__).parent.rglob("tokenization_*.py")))
     names = set(re.findall(r'_files?"\s*:\s*"(\w[\w.-]*)"', code))

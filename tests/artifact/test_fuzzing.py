@@ -168,7 +168,7 @@ def use_manifest(data):
     str(inspect._summary(manifest)).encode()
     rebuild_command(manifest, LANGUAGE)
     for library in manifest.libraries:
-        inspect._describe(library, None)
+        inspect._describe(library, None, None)
         inspect.print_kernels(library)
         if isinstance(manifest, Manifest):
             with contextlib.suppress(DeviceError):

@@ -1,5 +1,6 @@
 """How to build an artifact again as it was: for the same devices, and with the same options."""
 
+import functools
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,9 +41,8 @@ def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
 
 def target_names(libraries: Sequence[str]) -> list[str]:
     """Values of --target for those libraries: a family where all of it is there, or a profile's own file."""
-    shipped = shipped_profiles()
-    families = {each.name: _members(each.name) for each in shipped if isinstance(each, Family)}
-    names = {name: name if name in {each.name for each in shipped} else f"{name}.toml" for name in libraries}
+    shipped, families = _shipped()
+    names = {name: name if name in shipped else f"{name}.toml" for name in libraries}
     for family in sorted(families, key=lambda name: (len(families[name]), -len(name))):  # the last wins
         if len(members := families[family]) > 1 and members <= names.keys():
             names |= dict.fromkeys(members, family)
@@ -53,6 +53,14 @@ def variant_level(libraries: Sequence[Library]) -> VariantLevel | None:
     """The highest that any was built with. None for libraries from before there were variants."""
     levels = [library.variants.level for library in libraries if library.variants]
     return max(levels, key=get_args(VariantLevel).index, default=None)
+
+
+@functools.cache
+def _shipped() -> tuple[set[str], dict[str, set[str]]]:
+    """The names of all shipped targets, and each family's members."""
+    shipped = shipped_profiles()
+    families = {each.name: _members(each.name) for each in shipped if isinstance(each, Family)}
+    return {each.name for each in shipped}, families
 
 
 def _members(family: str) -> set[str]:

@@ -35,7 +35,7 @@ def cached_build(model: str, device: str, *others: str) -> Path:
     else:
         location = locate(model)
     source = location.source
-    # What the build reads, and whether each is local. A name on the Hub may stand for an adapter and its base.
+    # What the build reads, and whether each is local. One name may stand for an adapter and its base.
     parts = {path if is_tensor_file(path) else location.gguf or location.folder: not source.revision}
     parts |= {location.adapter.parent: not source.lora_revision} if location.adapter else {}
     named = map(device_targets, (device, *others))
