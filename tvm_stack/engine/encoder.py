@@ -52,6 +52,11 @@ class Encoder:
         tables = [limits.most for limits in info.indices if limits.input == "input_ids"]
         self._last_id = min(tables, default=self.text.vocab_size - 1)
 
+    @property
+    def never_waits(self) -> bool:
+        """The first call of `jobs` may wait for the engine, to try whether padding changes a vector."""
+        return self._engine.max_batch == 1 or "_ignores_padding" in vars(self)
+
     def width(self, dimensions: int | None) -> int:
         """Of the vectors of a request, whose `dimensions` it checks."""
         if dimensions is not None and not (_is_integer(dimensions) and 1 <= dimensions <= self._full_width):

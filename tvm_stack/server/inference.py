@@ -36,8 +36,10 @@ from tvm_stack.server.tensor_protocol import Answer, Wanted
 STEP_SECONDS = 0.15  # a small request waits for two or three steps
 
 _INLINE_BYTES = 2**14  # converting this much costs less than a trip to another thread
+_INLINE_TEXT_BYTES = 2**9  # and so does tokenizing this much
 _SMALL_BYTES = 2**10  # the last eighth of the queue is kept for bodies up to this size
 _TEXT_BYTES = 128  # a text costs as much time and memory as so many more bytes
+_TURN_SECONDS = 0.005  # of work on another thread, for each round of the event loop
 _EXPANSION = 1032  # the most that deflate achieves
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -145,7 +147,8 @@ class Inference:
             return jobs, places, encoder.width(fields.dimensions), fields.encoding_format
 
         work = len(body[0]) + _TEXT_BYTES * body[0].count(b",", 0, 2**20)
-        async with (lane := self._lanes.for_bytes(work)):
+        lane = None if work <= _INLINE_TEXT_BYTES and encoder.never_waits else self._lanes.for_bytes(work)
+        async with lane or nullcontext():
             jobs, places, width, encoding_format = await _on(lane, prepare)
             tokens = sum(len(ids) for job in jobs for ids in job.inputs)
             _hold(memory, 4 * tokens + len(places) * (4 * width + _TEXT_BYTES), "Send fewer texts")
@@ -202,13 +205,25 @@ def _hold(memory: Ticket, size: int, remedy: str) -> None:
 
 async def _on(lane: Lane | None, work: Callable[[Callable[[], None]], _T]) -> _T:
     """Without a lane it runs here. It is given a function to call often, which raises once nobody waits."""
-    gone = threading.Event()
+    if lane is None:
+        return work(lambda: None)
+    loop, gone, resumed = asyncio.get_running_loop(), False, time.monotonic()
+    turn = threading.Event()
 
     def proceed() -> None:
-        if gone.is_set():
+        nonlocal resumed
+        # Beside a busy thread, each system call of the event loop would wait 5 ms for the GIL.
+        if time.monotonic() > resumed + _TURN_SECONDS:
+            turn.clear()
+            if not gone:
+                loop.call_soon_threadsafe(turn.set)
+                turn.wait()
+            resumed = time.monotonic()
+        if gone:
             raise CancelledError
 
     try:
-        return await lane.run(work, proceed) if lane else work(proceed)
+        return await lane.run(work, proceed)
     finally:
-        gone.set()
+        gone = True
+        turn.set()

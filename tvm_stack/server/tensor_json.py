@@ -62,6 +62,7 @@ def from_json(
     """The flat values of an array that is flat, or nested as the shape is. `proceed` may raise to stop."""
     count, found, is_empty = math.prod(shape), 0, True
     for piece in _pieces(text, spec):
+        proceed()
         found += piece.count(b",") + 1
         is_empty = is_empty and not piece.translate(None, b"[], \t\r\n")
     if (found := 0 if is_empty else found) != count:
