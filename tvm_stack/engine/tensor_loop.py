@@ -13,7 +13,6 @@ from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
 from tvm_stack.engine.tensor_inputs import Array
 from tvm_stack.engine.tensor_jobs import Job, Part, first_rows
 from tvm_stack.errors import GenerationError, RequestError
-from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.runtime.tensor_memory import Shapes, StepMemory
 from tvm_stack.runtime.tensor_step import TensorStep
 
@@ -70,7 +69,7 @@ class TensorEngine:
         weight = 0
         for job in jobs:
             shapes = job.packing.shapes([Part(job, 0, 1)])
-            self.check_room(shapes)
+            self._check_room(shapes)
             weight += job.rows * self.memory.step_bytes(shapes)
         for job in jobs:
             job.submitted_at, job.weight = time.monotonic(), weight
@@ -79,12 +78,12 @@ class TensorEngine:
                 raise GenerationError(self.stopped)
             self._inbox.put(jobs)
 
-    def check_room(self, shapes: Shapes) -> None:
+    def _check_room(self, shapes: Shapes) -> None:
         if (needed := self.memory.step_bytes(shapes)) > self.memory.room:
             raise RequestError(
                 f"The smallest step of this request has the shapes {', '.join(str([*s]) for s in shapes)} "
-                f"and needs {format_bytes(min(needed, 10**30))}, but only {format_bytes(self.memory.room)} "
-                "is left beside the weights. Send smaller inputs, or raise --memory."
+                f"and needs {needed:,} bytes, but only {int(self.memory.room):,} "
+                "are left beside the weights. Send smaller inputs, or raise --memory."
             )
 
     def wait(self, jobs: Sequence[Job]) -> list[list[Array]]:

@@ -20,9 +20,9 @@ from tvm_stack.engine.tensor_jobs import Job
 from tvm_stack.engine.tensor_loop import Pace
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import GenerationError, RequestError
-from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.server import embeddings, tensor_protocol
 from tvm_stack.server.admission import Admission, Ticket, memory_of
+from tvm_stack.server.allocator import return_large_blocks
 from tvm_stack.server.exchange import until_hangup
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
@@ -62,6 +62,7 @@ class Inference:
         self._aborted: str | None = None
         self._lanes, self._writer = Lanes(), Writer()
         self._engine.pace = Pace(STEP_SECONDS)
+        return_large_blocks()
 
     def abort(self, message: str) -> None:
         """End every running and queued request with a 503."""
@@ -197,8 +198,8 @@ class _InPieces(Response):
 def _hold(memory: Ticket, size: int, remedy: str) -> None:
     if size > memory.admission.capacity:
         raise RequestError(
-            f"The request and its answer take {format_bytes(min(size, 10**30))}, but the server holds at "
-            f"most {format_bytes(memory.admission.capacity)}. {remedy}, or raise --max-body."
+            f"The request and its answer take {size:,} bytes, but the server holds at "
+            f"most {memory.admission.capacity:,}. {remedy}, or raise --max-body."
         )
     memory.resize(size)
 
