@@ -186,6 +186,14 @@ def test_templates_that_are_only_names(tmp_path):
     assert Text(tmp_path, tools_only).pieces(USER) == ["a", "zz"]
 
 
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "  {% set a = 1 %}\n"])
+@pytest.mark.parametrize("added", [True, False])
+def test_a_chat_begins_with_one_bos_if_the_file_or_the_template_asks(tmp_path, start, added):
+    metadata = byte_level({"<s>": CONTROL}, bos_token_id=0, add_bos_token=added)
+    metadata["tokenizer.chat_template"] = start + "{{ messages[0].content }}"
+    assert Text(tmp_path, metadata).pieces(USER) == ["<s>"] * (added or "bos" in start) + ["zz"]
+
+
 def generation(**sampling):
     metadata = {f"general.sampling.{key}": value for key, value in sampling.items()}
     return gguf_generation(GgufFile("a.gguf", metadata | {"None.context_length": 700}, {}))

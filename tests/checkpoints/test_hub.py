@@ -93,7 +93,7 @@ def hub(llama, tmp_path, monkeypatch):
 
 
 def test_shards_come_only_when_needed_and_then_serve_offline(hub, llama, monkeypatch):
-    for name in ("pytorch_model.bin", "code.py"):
+    for name in ("pytorch_model.bin", "code.py", "scores.json"):
         (hub.folders["main"] / name).write_text("unwanted")
     location = locate("org/model")
     assert location.source.revision == COMMITS["main"] and all(name.endswith(".json") for name in hub.served)
@@ -112,9 +112,12 @@ def test_shards_come_only_when_needed_and_then_serve_offline(hub, llama, monkeyp
     for path in (location.folder, location.folder.parent.parent):
         assert locate(str(path)).name == "model"
         assert weight_files(locate(str(path))) == weight_files(location)
-    (location.folder / "generation_config.json").unlink()
+    (location.folder / "scores.json").unlink()
     with pytest.warns(UserWarning, match="cache holds only part of org/model"):
         assert locate("org/model") == location
+    (location.folder / "generation_config.json").unlink()
+    with pytest.raises(SourceError, match=r"cached org/model lacks generation_config.json"):
+        locate("org/model")
     shutil.rmtree(location.folder.parent.parent / "blobs")
     with pytest.raises(SourceError, match="broken link"):
         locate(str(location.folder))

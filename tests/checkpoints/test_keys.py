@@ -80,7 +80,7 @@ def test_gguf_settings_of_a_model(architecture):
 
 
 _GGUF_IDLE = re.compile(
-    # What describes a model, and the keys of other kinds of file, which `general.type` or the architecture refuses.
+    # What describes a model, and the keys of other kinds of file, which are refused whole.
     r"general\.(name|author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi"
     r"|uuid|repo_url|tags|languages|license.*|(source|base_model|dataset)\..*)"
     r"|(adapter|clip|imatrix|diffusion|xielu|quantize)\..*"
@@ -125,7 +125,8 @@ def test_gguf_settings_of_text():
 
 def test_peft(tmp_path):
     followed = words(
-        "peft_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora use_dora",
+        "peft_type base_model_name_or_path revision r",
+        "lora_alpha rank_pattern alpha_pattern use_rslora use_dora",
         "target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out lora_bias",
         "modules_to_save ensure_weight_tying init_lora_weights",
         "bias task_type",  # by the tensors that they put into the file
@@ -186,7 +187,7 @@ def test_quantization(name, read, told_by_tensors, idle):
 
 
 def test_a_models_config():
-    """A model's own keys act through its code, which is traced. These are what the library reads beside it."""
+    """A model's own keys act through its code, which is traced. The library reads these beside it."""
     keys = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     keys |= found_in(r'kwargs\.(?:pop|get)\("(\w+)"', transformers.PreTrainedConfig.__post_init__)
     keys |= found_in(
@@ -197,7 +198,8 @@ def test_a_models_config():
     assert keys == words(
         # Transformers' own classes apply these for us too.
         "model_type architectures auto_map per_layer_config rope_scaling rope_theta head_dim",
-        "num_key_value_heads vocab_size tie_word_embeddings first_k_dense_replace mlp_layer_types ple_layer_ids",
+        "num_key_value_heads vocab_size tie_word_embeddings",
+        "first_k_dense_replace mlp_layer_types ple_layer_ids",
         "chunk_size_feed_forward id2label label2id num_labels problem_type",
         # We follow or refuse these ourselves.
         "transformers_weights configuration_files quantization_config is_encoder_decoder",
@@ -239,17 +241,20 @@ def test_a_tokenizers_config():
     pattern = r'(?:kwargs|tokenizer_config)(?:\.pop\(|\.get\(|\[)\s*"([a-z]\w+)"'
     assert found_in(pattern, *readers, transformers.AutoTokenizer.from_pretrained) == words(
         # Transformers puts these into the tokenizer that we export.
-        "tokenizer_class auto_map init_inputs fast_tokenizer_files add_bos_token add_eos_token add_prefix_space",
+        "tokenizer_class auto_map init_inputs",
+        "fast_tokenizer_files add_bos_token add_eos_token add_prefix_space",
         "added_tokens_decoder additional_special_tokens extra_special_tokens model_specific_special_tokens",
         "vocab merges unk_id post_processor vocab_file tokenizer_file tokenizer_object",
         # We follow or refuse these ourselves.
         "chat_template chat_control_tokens sanitize_control_tokens fix_mistral_regex split_special_tokens",
-        "clean_up_tokenization_spaces clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+        "clean_up_tokenization_spaces",
+        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
         # These act only where a caller pads, truncates, batches or parses, and never on a prompt's ids.
         "model_max_length max_len padding_side truncation_side tokenizer_padding tokenizer_truncation",
         "model_input_names response_template response_schema",
         # Records, and arguments of the call that loads it.
-        "backend files_loaded name_or_path processor_class verbose is_local local_files_only gguf_file proxies",
+        "backend files_loaded name_or_path processor_class",
+        "verbose is_local local_files_only gguf_file proxies",
         "subfolder tokenizer cache_dir code_revision config mistral_format revision token tokenizer_type",
         "trust_remote_code use_fast",
     )

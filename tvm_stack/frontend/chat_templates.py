@@ -72,15 +72,21 @@ def gguf_templates(metadata: dict[str, Any], path: Path) -> Templates:
     return templates
 
 
-def for_plain_text(template: str, special_tokens: dict[str, str]) -> str:
-    """The engine gives a message's content as a string, which a template written for parts would drop."""
+def for_engine(template: str, special_tokens: dict[str, str], with_bos: bool) -> str:
+    """The engine gives a message's content as a string, which a template written for parts would drop.
 
-    def shows_text(source: str) -> bool:
+    With `with_bos`, a prompt begins with BOS even where the template leaves that to the program.
+    """
+
+    def trial(source: str) -> str:
         variables = {"messages": [{"role": "user", "content": "probe_text"}], "add_generation_prompt": True}
         try:
-            return "probe_text" in Template(source, _LONGEST_PROBE).render(special_tokens | variables)
+            return Template(source, _LONGEST_PROBE).render(special_tokens | variables)
         except Exception:  # a template is a program, and can fail in any way
-            return False
+            return ""
 
-    wants_parts = not shows_text(template) and shows_text(_AS_PARTS + template)
-    return _AS_PARTS + template if wants_parts else template
+    if "probe_text" not in trial(template) and "probe_text" in trial(_AS_PARTS + template):
+        template = _AS_PARTS + template
+    if with_bos and (text := trial(template)) and not text.startswith(special_tokens["bos_token"]):
+        template = "{{ bos_token }}{# llama.cpp adds it #}\n" + template
+    return template

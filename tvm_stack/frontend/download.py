@@ -1,15 +1,29 @@
 """Files from Hugging Face, and what to tell the user when they do not come."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    hf_hub_download,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
 from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.errors import SourceError
+
+# Files whose absence changes what a model answers, where any other's stops the build or changes nothing.
+_DECISIVE = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|adapter_config|modules"
+    r"|sentence_bert_config|config_sentence_transformers)\.json|chat_template\.jinja|additional_chat_templates/.*"
+)
 
 
 def download_folder(repo: str, revision: str | None, patterns: list[str], marker: str) -> Path:
@@ -33,7 +47,13 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
             cached = try_to_load_from_cache(repo, marker, revision=revision)
             if not isinstance(cached, str):
                 raise
-    folder = Path(cached).parent
+        folder = Path(cached).parent
+        listed = [entry.path for entry in get_cached_repo_tree(repo, revision=folder.name)]
+    if missing := [name for name in listed if _DECISIVE.fullmatch(name) and not (folder / name).is_file()]:
+        raise SourceError(
+            f"Hugging Face cannot be reached, and the cached {repo} lacks {', '.join(missing)}, without "
+            "which it would answer otherwise. Build it once with a network."
+        )
     warnings.warn(
         f"Hugging Face cannot be reached, and the cache holds only part of {repo}: "
         f"{', '.join(sorted(path.name for path in folder.iterdir()))}. These files are used.",

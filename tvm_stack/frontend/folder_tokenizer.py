@@ -13,12 +13,8 @@ from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.hub import as_plain_utf8, read_json
 
 _VOCABULARY_FILES = (
-    "tokenizer.json",
-    "tokenizer.*.json",
-    "*.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
+    *("tokenizer.json", "tokenizer.*.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece*.model", "spm*.model", "tiktoken.model"),
 )
 _PROBES = ("Hello, world!", " two  spaces\n\n\tdef f(x): return 12345", "naïve 你好 🙂")
 _MISTRAL_TYPES = ("mistral", "mistral3", "voxtral", "ministral", "pixtral")

@@ -67,8 +67,8 @@ def gguf_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
         ]
     )
     usual = {"bos": model == "llama" or split in _WHOLE_WORDS_FIRST, "eos": False}
-    edges = {role: vocabulary.id_of(role) for role in usual if get(f"add_{role}_token", usual[role])}
-    edges = {role: n for role, n in edges.items() if n is not None}
+    added = [role for role in usual if get(f"add_{role}_token", usual[role])]
+    edges = {role: n for role in added if (n := vocabulary.id_of(role)) is not None}
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[role for role in ("bos", "$A", "eos") if role in ("$A", *edges)],
         special_tokens=[

@@ -8,13 +8,7 @@ from typing import Any
 from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, TextInfo
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.chat_templates import (
-    Templates,
-    folder_templates,
-    for_plain_text,
-    gguf_templates,
-    named,
-)
+from tvm_stack.frontend.chat_templates import Templates, folder_templates, for_engine, gguf_templates, named
 from tvm_stack.frontend.folder_tokenizer import load_tokenizer, plain_tokenizer, vocabularies
 from tvm_stack.frontend.generation import end_token_ids, generation_settings
 from tvm_stack.frontend.hub import Location
@@ -28,6 +22,7 @@ class _Text:
     templates: Templates = field(default_factory=dict)
     control_tokens: tuple[str, ...] | None = None
     sanitize_control_tokens: bool = False
+    bos_in_chats: bool = False  # even where the template does not write it
 
 
 def export_source_text(location: Location, out: Path, vocab_size: int) -> TextInfo:
@@ -39,11 +34,11 @@ def export_source_text(location: Location, out: Path, vocab_size: int) -> TextIn
         else:
             text = _folder_text(checkpoint := location.folder, trusted, source.model)
         if location.adapter and (folder := location.adapter.parent) != location.folder:
-            own = (
-                _folder_text(folder, trusted, str(source.lora), checkpoint) if vocabularies(folder) else None
-            )
-            templates = own.templates if own else folder_templates(folder)
-            text = replace(own or text, templates=templates or text.templates)
+            if vocabularies(folder):
+                own = _folder_text(folder, trusted, str(source.lora), checkpoint)
+            else:
+                own = replace(text, templates=folder_templates(folder))
+            text = replace(own, templates=own.templates or text.templates)
         return _export(text, checkpoint, out, vocab_size)
 
 
@@ -61,7 +56,8 @@ def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int) -> TextIn
         text.tokenizer.save(str(out / TOKENIZER_FILE), pretty=False)
     for name, file in (("default", CHAT_TEMPLATE_FILE), ("tool_use", TOOL_TEMPLATE_FILE)):
         if name in templates:
-            (out / file).write_text(for_plain_text(templates[name], text.special_tokens), encoding="utf-8")
+            template = for_engine(templates[name], text.special_tokens, text.bos_in_chats)
+            (out / file).write_text(template, encoding="utf-8")
     return TextInfo(
         has_tokenizer=text.tokenizer is not None,
         has_chat_template="default" in templates,
@@ -98,7 +94,8 @@ def _gguf_text(path: Path, folder: Path) -> _Text:
         ids = {name: vocabulary.id_of(role) for name, role in roles.items()}
         special = {name: vocabulary.tokens[token] for name, token in ids.items() if token is not None}
         ends = sorted(vocabulary.end_ids)
-        text = _Text(tokenizer, special, templates=gguf_templates(file.metadata, path))
+        adds_bos = "bos_token" in special and tokenizer.encode("a").special_tokens_mask[:1] == [1]
+        text = _Text(tokenizer, special, templates=gguf_templates(file.metadata, path), bos_in_chats=adds_bos)
     generation = gguf_generation(file) | {"eos_token_id": ends}
     (folder / "generation_config.json").write_text(json.dumps(generation), "utf-8")
     return text
