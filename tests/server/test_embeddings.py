@@ -330,6 +330,7 @@ def test_a_server_takes_no_ids_that_it_could_not_tell_from_others(tmp_path, temp
         ({"dimensions": WIDTH + 1}, "dimensions"),
         ({"dimensions": 0}, "dimensions"),
         ({"encoding_format": "int8"}, "encoding_format"),
+        ({"input_type": "query"}, "input_type"),
         ({"normalize": False}, "normalize"),
         ({"truncate_prompt_tokens": LONGEST + 1}, "truncate_prompt_tokens"),
         ({"truncate_prompt_tokens": 2}, "input"),

@@ -18,13 +18,16 @@ MAX_INPUTS = 2048  # as at OpenAI
 
 
 class EmbeddingBody(Fields, kw_only=True):
-    # From vLLM and Text Embeddings Inference.
+    # From vLLM, llama.cpp, Text Embeddings Inference and hosted services.
     neutral: ClassVar[Neutral] = {
         "add_special_tokens": (True,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
         "messages": (),
-        "prompt_name": (),
+        **dict.fromkeys(("prompt_name", "input_type", "task", "instruction", "chat_template"), ()),
+        **dict.fromkeys(("pooling_type", "embd_normalize"), ()),
+        "output_dtype": ("float",),
+        "use_activation": (True,),
     }
     idle: ClassVar[frozenset[str]] = frozenset({"user", "priority", "request_id"})
 
