@@ -93,10 +93,10 @@ def listening_ports(pid):
     return {int(row[1][-4:], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def connections_to(url):
+def has_unread_request(url):
+    """Whether more bytes wait at a replica's port than a health check has."""
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
-    port = httpx.URL(url).port
-    return sum(int(row[1][-4:], 16) == port and row[3] == "01" for row in rows)
+    return any(int(row[1][-4:], 16) == httpx.URL(url).port and int(row[4][-8:], 16) > 150 for row in rows)
 
 
 def test_options_reach_the_replicas_and_the_key_is_on_no_child_s_command_line(fleet):
@@ -135,11 +135,8 @@ def test_a_death_fails_only_the_streams_begun_there_and_the_replica_comes_back(f
         os.kill(fleet.replicas[url], signal.SIGSTOP)  # so that requests gather on it
         clients = [pool.submit(client, stream) for stream in (False, True) * 2]
         try:
-            with ThreadPoolExecutor(1) as another:
-                waiting = another.submit(fleet.http.post, TEXT, json={"prompt": [5], "max_tokens": 2})
-                wait_until(lambda: connections_to(url) > 3)
-                os.kill(fleet.replicas[url], signal.SIGKILL)
-                assert waiting.result().status_code == 200
+            wait_until(lambda: has_unread_request(url) and len(outcomes) >= 4)
+            os.kill(fleet.replicas[url], signal.SIGKILL)
             with pytest.raises(httpx.RemoteProtocolError):
                 list(lines)
             fleet.read_until("has stopped, and restarts in 0.5 s. It was ended by signal 9")

@@ -277,12 +277,29 @@ def test_a_hang_up_frees_the_sequence(fleet, stream):
         wait_until(lambda: total(fleet, "sequences_total cancelled") == before + 1)
 
 
-def test_requests_that_begin_alike_overflow_to_the_other_replica(fleet):
+def test_requests_that_begin_alike_go_by_load(fleet):
     with paused(fleet), ExitStack() as stack:
         for count in range(1, 17):
             stack.enter_context(sent(fleet.address, prompt="Hi", max_tokens=500))
             wait_until(lambda count=count: sum(held(each.http) for each in fleet.replicas) == count)
-        assert min(held(each.http) for each in fleet.replicas) >= 4
+        assert [held(each.http) for each in fleet.replicas] == [8, 8]
+
+
+def test_conversations_leave_a_crowded_replica_for_an_idle_one(fleet):
+    def counts():
+        return [metrics(replica.http).get(f"requests_total {TEXT} 200", 0) for replica in fleet.replicas]
+
+    prompts = []
+    for number in range(16):
+        before = counts()
+        fleet.http.post(TEXT, json={"prompt": f"Story {number}", "max_tokens": 1})
+        wait_until(lambda before=before: counts() != before)
+        prompts += [f"Story {number}"] * (counts()[0] > before[0])
+    with paused(fleet), ExitStack() as stack:
+        for count, prompt in enumerate(prompts[:5], 1):
+            stack.enter_context(sent(fleet.address, prompt=prompt, max_tokens=500))
+            wait_until(lambda count=count: sum(held(each.http) for each in fleet.replicas) == count)
+        assert [held(each.http) for each in fleet.replicas] == [4, 1]
 
 
 def test_conversations_keep_their_prefixes_and_spread_despite_one_system_prompt(fleet):

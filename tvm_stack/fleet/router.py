@@ -39,35 +39,37 @@ frontend clients
     bind {address}
     option disable-h2-upgrade
     monitor-uri /readiness
-    monitor fail if {{ nbsrv(least_busy) eq 0 }}
-    http-request wait-for-body time 1s if METH_POST
-    use_backend by_conversation if {{ path /v1/chat/completions /v1/completions }}
+    monitor fail if {{ nbsrv(replicas) eq 0 }}
     use_backend replica%[url_param(replica)] if {{ path /metrics }} {{ url_param(replica) -m found }}
-    default_backend least_busy
+    default_backend replicas
 
-backend least_busy
+backend replicas
     balance leastconn
     option httpchk GET /health
-    default-server check inter 1s fall 2 rise 1
-{checked}
 
-backend by_conversation
     # The last of these that is found names the conversation: at best, the user's first message.
-    http-request set-var(txn.opening) req.body,bytes(0,256)
-    http-request set-var(txn.opening) req.body,json_query('$.prompt'),bytes(0,256)
-    http-request set-var(txn.opening) req.body,json_query('$.messages[0].content')
-    http-request set-var(txn.opening) req.body,json_query('$.messages[0].content[0].text')
-    acl user_is_second req.body,json_query('$.messages[1].role') -m str user
-    http-request set-var(txn.opening) req.body,json_query('$.messages[1].content') if user_is_second
-    http-request set-var(txn.opening) req.body,json_query('$.messages[1].content[0].text') if user_is_second
-    # Its checksum stands in for the client's address, which is what HAProxy 2.4 can hash.
-    http-request set-src var(txn.opening),crc32
-    balance source
-    hash-type consistent
-    hash-balance-factor 150
-    default-server weight 100
-{tracking}
+    acl text path /v1/chat/completions /v1/completions
+    acl after_system req.body,json_query('$.messages[1].role') -m str user
+    http-request wait-for-body time 1s if text
+    http-request set-var(txn.name) req.body,bytes(0,256) if text
+    http-request set-var(txn.name) req.body,json_query('$.prompt'),bytes(0,256) if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[0].content') if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[0].content[0].text') if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[1].content') if text after_system
+    http-request set-var(txn.name) req.body,json_query('$.messages[1].content[0].text') if text after_system
+
+    # It returns to its last replica, unless it has another request open, or a replica idles in a crowd.
+    stick-table type integer size 100k expire 1h store conn_cur
+    http-request track-sc0 var(txn.name),crc32 if text
+    acl crowd be_conn gt {crowd}
+{idle_rules}
+    stick match var(txn.name),crc32 unless {{ sc0_conn_cur gt 1 }} || crowd {{ var(txn.idle) -m found }}
+    stick store-request var(txn.name),crc32
+
+    default-server check inter 1s fall 2 rise 1
+{servers}
 {alone}"""
+_IDLE_RULE = "    http-request set-var(txn.idle) int(1) if {{ srv_is_up({0}) }} {{ srv_conn({0}) eq 0 }}"
 _ERRORS = {
     400: "The request is not valid HTTP, or its headers are too long.",
     408: "The request did not arrive in time.",
@@ -95,8 +97,9 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
         connections=connections,
         idle=IDLE_SECONDS,
         errors="\n".join(map(_error_line, _ERRORS)),
-        checked="\n".join(f"    server {name} {place}" for name, place in servers),
-        tracking="\n".join(f"    server {name} {place} track least_busy/{name}" for name, place in servers),
+        crowd=2 * len(servers),
+        idle_rules="\n".join(_IDLE_RULE.format(name) for name, _ in servers),
+        servers="\n".join(f"    server {name} {place}" for name, place in servers),
         alone="".join(f"\nbackend {name}\n    server {name} {place}\n" for name, place in servers),
     )
 
