@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import traceback
 from typing import Any, TextIO
 
 from tvm_stack.errors import TvmStackError
@@ -71,6 +72,8 @@ def guard_streams() -> None:
         sys.stdout = _Results(sys.stdout)
     if sys.stderr and not isinstance(sys.stderr, Escaping):
         sys.stderr = Escaping(sys.stderr)
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = traceback.print_exception  # Python's own adds colours, from 3.13 on
 
 
 def write_result(text: str) -> None:
