@@ -204,6 +204,24 @@ CASES = {
         *["n m int64"] * 2,
         prepare=spread_wide,
     ),
+    "overflow": Case(
+        lambda a: op.floor_mod(op.multiply(a, long(3)), long(3)),
+        lambda a: a * 3 % 3,
+        "n m int64",
+        prepare=lambda a: [a << 58],
+    ),
+    "edges": Case(
+        stacked(
+            op.power,
+            lambda x, y: op.multiply(x, relax.const(0.0)),
+            lambda x, y: op.divide(relax.const(0.0), x),
+        ),
+        np_stacked(np.power, lambda x, y: x * 0, lambda x, y: 0 / x),
+        *["11 11"] * 2,
+        prepare=lambda *_: np.meshgrid(
+            *[np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -2, 3, -3])] * 2
+        ),
+    ),
     "long casts": Case(
         lambda a: op.sum(op.astype(op.astype(a, "float32"), "int64"), 1),
         lambda a: np.int64(np.float32(a)).sum(1),

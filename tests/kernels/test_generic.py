@@ -16,8 +16,18 @@ CPU = harness.VARIANTS[0]
 CHOSEN = {
     CPU: list(CASES),
     "vulkan-baseline": list(CASES),
-    "ordinary": ["softmax", "argmax", "any", "scalar", "halves", "longs", "top k", "functions"],
-    on_rocm.COMPLETE[0]: ["softmax", "max", "bools", "halves", "long casts", "scatter rows", "functions"],
+    "ordinary": ["softmax", "argmax", "any", "scalar", "halves", "longs", "top k", "functions", "overflow"],
+    on_rocm.COMPLETE[0]: [
+        "softmax",
+        "max",
+        "bools",
+        "halves",
+        "long casts",
+        "scatter rows",
+        "functions",
+        "overflow",
+        "edges",
+    ],
 }
 
 

@@ -102,3 +102,34 @@ def test_ops_match_pytorch(kind, cases, tmp_path):
     artifact = tvm_stack.build(module, CPU, example_inputs=cases[0], output=tmp_path / "a")
     for inputs, outputs in zip(cases, run(artifact, cases), strict=True):
         assert_same(outputs, expected(module, inputs))
+
+
+class Edges(nn.Module):
+    def forward(self, x, y, n, u):
+        pairs = torch.stack([x, y], 1)
+        return {
+            "sign": x.sign(),
+            "floor_divide": x // y,
+            "remainder": x % y,
+            "times zero": torch.stack([x * 0, x.add(y, alpha=0), F.leaky_relu(x, 0.0)]),
+            "count": pairs.norm(0, 1),
+            "max_pool": F.max_pool1d(pairs, 2, 1, 1),
+            "bf16": x.bfloat16().float(),
+            "wrapped": torch.stack([n * 3 % 3, (n + 1 > n).long()]),
+            "unsigned": torch.stack([u.sign(), -u, u[:, None].any(1)]),
+        }
+
+
+def test_ops_match_pytorch_on_nan_infinities_and_the_ends_of_integers(tmp_path):
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 1, -1, 0.1, -2.5, 1e6])
+    x, y = torch.cartesian_prod(values, values).T
+    inputs = {
+        "x": x,
+        "y": y,
+        "n": torch.tensor([2**63 - 1, -(2**63), 5]),
+        "u": torch.tensor([0, 1, 200]).byte(),
+    }
+    artifact = tvm_stack.build(
+        Edges(), CPU, example_inputs=inputs, dynamic_shapes=False, output=tmp_path / "a"
+    )
+    assert_same(run(artifact, [inputs])[0], expected(Edges(), inputs), 1e-7)

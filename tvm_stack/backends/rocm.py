@@ -21,6 +21,7 @@ from tvm_stack.backends.rocm_toolchain import compile_ir, stock_codegen
 from tvm_stack.backends.rocm_usage import kernel_usage
 from tvm_stack.backends.rocm_warnings import no_gpu_warnings
 from tvm_stack.kernels.builder import OWN_KERNEL, Expr
+from tvm_stack.kernels.generic.arithmetic import wrap_in_llvm
 from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
@@ -53,7 +54,7 @@ class RocmBackend:
         )
 
     def schedule_defaults(self) -> tvm.transform.Pass:
-        return default_schedule(self._gpu)
+        return default_schedule(self._gpu, wrap=wrap_in_llvm)
 
     def runtime(self) -> Path | None:
         return runtime_library(self._profile.machine)

@@ -1,4 +1,4 @@
-"""What a tensor model's self-test needs: made-up inputs, and what its source gave for them when it was built."""
+"""What a tensor model's self-test needs: made-up inputs, and what its source gave for them at its build."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -118,7 +118,8 @@ class _Checker:
         error, problem = self.compare(inputs, expected)
         if problem:
             raise UnsupportedModelError(
-                f"{self._source.name} cannot be compiled: the imported graph does not reproduce it. {problem}."
+                f"{self._source.name} cannot be compiled: the imported graph does not reproduce it. "
+                f"{problem}."
             )
         return error
 

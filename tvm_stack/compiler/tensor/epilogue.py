@@ -131,6 +131,9 @@ def _read_formula(
         if len(inner) > _LARGEST_FORMULA or (part := _read_formula(graph, arg, root, inner, leaves)) is None:
             return None
         args.append(part)
+    zero = any(arg.op == "constant" and not arg.value for arg in args)
+    if (zero and name in ("multiply", "divide")) or (name == "nn.leakyrelu" and not graph.attrs(x).alpha):
+        return None  # in a formula, TVM would fold these to 0, also for NaN and infinity
     if name == "nn.leakyrelu":
         below = apply("multiply", apply("minimum", args[0], 0.0), float(graph.attrs(x).alpha))
         return apply("add", apply("maximum", args[0], 0.0), below)

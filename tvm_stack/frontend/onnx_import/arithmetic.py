@@ -161,7 +161,8 @@ def apply(name: str, *given: Operand) -> Value:
     neutral = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}.get(name)
     last = operands[-1].constant
     if neutral is not None and last is not None and last.shape == () and last == neutral:
-        return first
+        if name != "add" or not first.is_float or not isinstance(given[-1], Value):  # -0 + 0 is 0
+            return first
     result = _broadcast(getattr(relax.op, name), operands)
     spans = [span for x in operands if dtype.kind == "i" and dtype.itemsize >= 4 and (span := span_of(x))]
     result.span = _joined_span(name, *spans) if len(spans) == len(operands) == 2 else None
@@ -253,7 +254,8 @@ def reduce(name: str, x: Value, axes: Sequence[int], keep: bool = False) -> Valu
     if count == 1:
         return arrays.reshape(x, shape)
     if name == "mean" and not x.is_float:
-        return divide(reduce("sum", x, axes, keep), count)
+        wide = x if x.dtype.itemsize == 8 else cast(x, "int64")  # the sum may not fit where the mean does
+        return cast(divide(reduce("sum", wide, axes, keep), count), x.dtype)
     if x.constant is not None or (x.array is not None and name in ("sum", "prod")):
         return known(getattr(np, name)(x.array, tuple(axes), keepdims=keep), x.dtype)
     if x.dtype.kind == "b":

@@ -66,6 +66,7 @@ def import_onnx(path: Path) -> TensorSource:
         folder=path.parent if (path.parent / "tokenizer.json").is_file() else folder,
         conditions=tuple(graph.dimensions.conditions),
         indices=tuple(IndexRange(name, *limits) for name, limits in graph.index_ranges.items()),
+        rounds_to_half=graph.rounds_to_half,
         checks=tuple(check for check, _ in graph.checks),
     )
 

@@ -102,6 +102,24 @@ def _tensors(body: Any) -> Iterator[TensorProto]:
     yield from (a.t for node in body.node for a in node.attribute if a.HasField("t"))
 
 
+def _keep_round_trips(body: Any) -> list[onnx.NodeProto]:
+    """A cast from 16 bits that follows a cast to them gets a copy of that one. Gives all but the copies."""
+    narrowing: dict[str, onnx.NodeProto] = {}
+    nodes, shift = list(body.node), 0
+    for place, node in enumerate(nodes):
+        if node.op_type != "Cast":
+            continue
+        if any(attribute.name == "to" and attribute.i in _HALVES for attribute in node.attribute):
+            narrowing[node.output[0]] = node
+        elif first := narrowing.get(node.input[0]):
+            copy = helper.make_node("Cast", [node.input[0]], [f"{node.output[0]} rounded"])
+            copy.attribute.extend(first.attribute)
+            node.input[0] = copy.output[0]
+            body.node.insert(place + shift, copy)
+            shift += 1
+    return nodes
+
+
 def _widen(body: Any, file: ModelFile) -> None:
     del body.value_info[:]
     for entry in (*body.input, *body.output):
@@ -111,7 +129,7 @@ def _widen(body: Any, file: ModelFile) -> None:
         if tensor.data_type in _HALVES or tensor.data_location == TensorProto.EXTERNAL:
             array = file.read(tensor)
             tensor.CopyFrom(numpy_helper.from_array(array.astype(widened(array.dtype)), tensor.name))
-    for node in body.node:
+    for node in _keep_round_trips(body):
         for attribute in node.attribute:
             if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _HALVES:
                 attribute.i = TensorProto.FLOAT

@@ -42,6 +42,7 @@ class Graph:
     stated: Mapping[str, Sequence[int | str | None]]  # the shapes that the file gives its inputs and outputs
     index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # of inputs that select rows
     checks: list[tuple[ValueCheck, relax.Expr]] = field(default_factory=list)  # and what each is about
+    rounds_to_half: bool = False
     place: str = ""  # the node that is being converted, as an error names it
     # For the check: inputs that must hold one value, which may depend on the dimensions.
     example_values: dict[str, Dim] = field(default_factory=dict)
@@ -80,6 +81,7 @@ class Value:
     var: relax.Expr | None = None
     span: Span | None = None  # bounds on an integer tensor's elements, where the graph implies them
     view_of: str | None = None  # the input whose every element this holds
+    cast_to: str | None = None  # the 16-bit float type of the Cast that made it, which did not round
     sources: frozenset[str] = frozenset()  # the inputs whose values it depends on
 
     @property

@@ -10,7 +10,7 @@ from tvm import relax
 from tvm.relax import op
 
 from tvm_stack.compiler.tensor.graph import dtype_of
-from tvm_stack.frontend.torch_import.context import CONVERTERS, Context, converts, dtype_name
+from tvm_stack.frontend.torch_import.context import CONVERTERS, Context, converts, dtype_name, name_of
 
 _SAME_NAME = "abs acos acosh asin asinh atan atanh cos cosh erf exp log rsqrt sigmoid sin sinh sqrt tan tanh"
 _ARITHMETIC = {
@@ -21,8 +21,6 @@ _ARITHMETIC = {
     "mul": op.multiply,
     "maximum": op.maximum,
     "minimum": op.minimum,
-    "remainder": op.floor_mod,
-    "fmod": op.mod,
     **{f"bitwise_{name}": getattr(op, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     **{f"logical_{name}": getattr(op, f"logical_{name}") for name in ("and", "or", "xor", "not")},
 }
@@ -38,10 +36,7 @@ _COMPARISONS |= {"gt": op.greater, "ge": op.greater_equal}
 
 def _arithmetic(name: str, c: Context, *args: Any) -> relax.Expr:
     function = _ON_BOOLS.get(name, _ARITHMETIC[name]) if c.dtype == "bool" else _ARITHMETIC[name]
-    operands = [c.tensor(arg) for arg in args]
-    if name in ("remainder", "fmod"):
-        operands[1] = _divisor(c, operands[1])
-    return c.apply(function, *operands)
+    return c.apply(function, *map(c.tensor, args))
 
 
 def _divisor(c: Context, x: Any) -> relax.Expr:
@@ -86,10 +81,40 @@ def _add(c: Context, a: Any, b: Any, alpha: Any = 1) -> relax.Expr:
 
 @converts("div")
 def _divide(c: Context, a: Any, b: Any, rounding: str | None = None) -> relax.Expr:
+    if rounding == "floor" and "float" in c.dtype:
+        return _floor_quotient(c, c.tensor(a), c.tensor(b))
     if rounding == "floor":
         return c.apply(op.floor_divide, c.tensor(a), _divisor(c, b))
     quotient = c.apply(op.divide, c.tensor(a), _divisor(c, b))  # of integers, it is truncated
     return c.emit(op.trunc(quotient)) if rounding and "float" in c.dtype else quotient
+
+
+@converts("fmod")
+def _fmod(c: Context, a: Any, b: Any) -> relax.Expr:
+    return c.apply(op.mod, c.tensor(a), _divisor(c, b))
+
+
+@converts("remainder")
+def _remainder(c: Context, a: Any, b: Any) -> relax.Expr:
+    if "float" not in c.dtype:
+        return c.apply(op.floor_mod, c.tensor(a), _divisor(c, b))
+    rest, b = _fmod(c, a, b), c.tensor(b)
+    return c.apply(op.where, _has_other_sign(c, rest, b), c.apply(op.add, rest, b), rest)
+
+
+def _has_other_sign(c: Context, rest: relax.Expr, divisor: relax.Expr) -> relax.Expr:
+    zero = c.tensor(0)
+    tests = (op.less(divisor, zero), op.greater(rest, zero), op.less(rest, zero))
+    return c.apply(op.where, *map(c.emit, tests))
+
+
+def _floor_quotient(c: Context, a: relax.Expr, b: relax.Expr) -> relax.Expr:
+    """From the exact remainder, since a / b may round up to a whole number: 1 // 0.1 is 9."""
+    rest, plain, zero = _fmod(c, a, b), c.apply(op.divide, a, b), c.tensor(0)
+    whole = c.emit(op.round(c.apply(op.divide, c.apply(op.subtract, a, rest), b)))
+    whole = c.emit(op.subtract(whole, c.tensor(_has_other_sign(c, rest, b))))
+    signed = c.emit(op.where(op.equal(whole, zero), op.multiply(plain, zero), whole))
+    return c.apply(op.where, c.emit(op.equal(b, zero)), plain, signed)
 
 
 @converts("reciprocal")
@@ -166,6 +191,13 @@ def _leaky_relu(c: Context, x: relax.Expr, slope: float) -> relax.Expr:
 
 @converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy", "contiguous")
 def _copy(c: Context, x: relax.Expr, *_: object) -> relax.Expr:
+    """f32 stands in for bf16, and rounds only in a cast to bf16 and back, which has no other effect."""
+    before = c.node.all_input_nodes[0]
+    if (
+        name_of(before).startswith("_to_copy")
+        and before.meta["val"].dtype == torch.bfloat16 != c.result.dtype
+    ):
+        x = c.graph.cast(c.graph.cast(x, "bfloat16"), "float32")
     return c.tensor(x)
 
 

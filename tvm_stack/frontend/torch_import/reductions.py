@@ -13,7 +13,7 @@ from tvm_stack.compiler.tensor.sizes import product
 from tvm_stack.frontend.torch_import.context import CONVERTERS, Context, converts
 
 _REDUCTIONS = {"sum": op.sum, "mean": op.mean, "prod": op.prod, "amax": op.max, "amin": op.min}
-_REDUCTIONS |= {"max.default": op.max, "min.default": op.min, "any": op.max}
+_REDUCTIONS |= {"max.default": op.max, "min.default": op.min}
 
 
 def _axes(x: relax.Expr, axes: Any) -> list[int]:
@@ -32,6 +32,12 @@ def _reduce(function: Any, c: Context, x: relax.Expr, axes: Any = None, *_: obje
 
 
 CONVERTERS.update({name: partial(_reduce, function) for name, function in _REDUCTIONS.items()})
+
+
+@converts("any")
+def _any(c: Context, x: relax.Expr, *rest: Any) -> relax.Expr:
+    """Of uint8, its result is uint8 too, but still 0 or 1."""
+    return _reduce(op.max, c, c.tensor(x, "bool"), *rest)
 
 
 @converts("argmax", "argmin")
@@ -73,7 +79,7 @@ def _vector_norm(c: Context, x: relax.Expr, order: float, axes: Any, *_: object)
     if math.isinf(order):
         norm = (op.max if order > 0 else op.min)(sizes, axes)
     elif order in (0, 1):
-        norm = op.sum(sizes if order else op.sign(sizes), axes)
+        norm = op.sum(sizes if order else op.astype(op.not_equal(sizes, c.tensor(0, dtype)), dtype), axes)
     elif order == 2:
         norm = op.sqrt(op.sum(op.multiply(sizes, sizes), axes))
     else:

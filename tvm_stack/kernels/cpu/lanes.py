@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Builder, Expr, Register, element_type, lane_count, run
 from tvm_stack.kernels.cpu import vector
 from tvm_stack.kernels.cpu.vector import fold, like, splat, take
-from tvm_stack.kernels.generic.arithmetic import Arithmetic, builtin, spread
+from tvm_stack.kernels.generic.arithmetic import Arithmetic, builtin, spread, wrap_in_llvm
 from tvm_stack.kernels.generic.functions import Composed, small_power
 from tvm_stack.kernels.generic.indices import loads, long, static, substitute, uses
 from tvm_stack.kernels.generic.stages import Plan
@@ -25,7 +25,7 @@ _IN_LLVM = ("sqrt", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "isn
 
 class Lanes(Values):
     def __init__(self, plan: Plan, b: Builder) -> None:
-        super().__init__(plan, Arithmetic(b, _function))
+        super().__init__(plan, Arithmetic(b, _function, wrap_in_llvm))
         self._lane: Expr = tirx.Var("lane", "int64")  # stands for all lanes at once
         self._width = 1
         self._single: Expr | None = None  # the lane, while going one by one

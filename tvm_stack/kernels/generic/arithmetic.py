@@ -1,13 +1,14 @@
 """TIR's operators as we compute them, on scalars or vectors.
 
 f16 is computed in f32, and rounded only by a cast or a store. A maximum or a minimum keeps NaN. An integer
-division by zero gives zero, where a processor would end the process.
+overflow wraps around, and a division by zero gives zero, where a processor would end the process.
 """
 
 import math
 from collections.abc import Callable
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, vector_type
@@ -16,6 +17,7 @@ from tvm_stack.kernels.generic.nests import NotALoopNest
 
 DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 Function = Callable[[Builder, str, list[Expr]], Expr]  # computes a math function, given its name
+Wrap = Callable[[str, Expr, Expr], Expr]  # Add, Sub or Mul of integers, modulo their range
 
 
 def is_float(dtype: str) -> bool:
@@ -41,11 +43,28 @@ def poison(dtype: str) -> float:
     return 0 if dtype == "bool" else max(int(np.iinfo(dtype).min), 1 - 2**63)
 
 
+def wrap_in_llvm(node: str, first: Expr, second: Expr) -> Expr:
+    """TVM promises LLVM that no integer overflows, signed or not. Twice as wide, none does.
+
+    LLVM narrows it again, to one instruction.
+    """
+    dtype, bits = element_type(first), tvm.DataType(element_type(first)).bits
+    wide = (cast(cast(x, f"int{bits}"), f"int{2 * bits}") for x in (first, second))
+    return cast(getattr(tirx, node)(*wide), dtype)
+
+
+def wrap_in_c(node: str, first: Expr, second: Expr) -> Expr:
+    """Only an unsigned overflow is defined there."""
+    dtype = element_type(first)
+    return cast(getattr(tirx, node)(*(cast(x, "u" + dtype.lstrip("u")) for x in (first, second))), dtype)
+
+
 class Arithmetic:
     """Each `dtype` is TIR's own type of a value, whatever the value is computed in."""
 
-    def __init__(self, b: Builder, function: Function) -> None:
-        self.b, self._function = b, function
+    def __init__(self, b: Builder, function: Function, wrap: Wrap | None = None) -> None:
+        """Sizes and offsets never overflow, and need no `wrap`."""
+        self.b, self._function, self._wrap = b, function, wrap
 
     def keep(self, value: Expr) -> Expr:
         """Computes it once, here."""
@@ -100,6 +119,8 @@ class Arithmetic:
         if node in DIVISIONS and not is_float(dtype):
             return self._divide(node, dtype, first, second)
         first, second = alike(first, second)
+        if self._wrap and node in ("Add", "Sub", "Mul") and dtype.endswith(("int32", "int64")):
+            return self._wrap(node, first, second)
         if node == "NE":  # TVM's own is false for NaN
             return tirx.Not(tirx.EQ(first, second))
         if is_float(dtype) and node in ("Max", "Min"):

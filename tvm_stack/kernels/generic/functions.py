@@ -18,7 +18,7 @@ _LARGE = 1e9  # beside its square, 1 is nothing
 
 
 class Composed:
-    """`base(name, *arguments)` gives exp and log, and for `tan` sin and cos."""
+    """`base(name, *arguments)` gives exp and log, for `tan` sin and cos, and for `pow` that of a size."""
 
     NAMES = (
         *(
@@ -35,7 +35,7 @@ class Composed:
             "asin",
             "acos",
         ),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "hypot", "copysign", "fmod"),
+        *("sinh", "cosh", "asinh", "acosh", "atanh", "hypot", "copysign", "fmod", "pow"),
     )
 
     def __init__(self, b: Builder, base: Callable[..., Expr]) -> None:
@@ -77,6 +77,20 @@ class Composed:
 
     def _exp10(self, x: Expr) -> Expr:
         return builtin("pow", [like(10.0, x), x])
+
+    def _pow(self, x: Expr, y: Expr) -> Expr:
+        """With C's results for a base that is negative, zero, one or infinite, which devices vary on."""
+        zero, one, infinity, nan = (like(value, x) for value in (0.0, 1.0, math.inf, math.nan))
+        base, whole, half = self._b.let(_size(x)), self("floor", y), self._b.let(y * 0.5)
+        size = tirx.Select(
+            tirx.EQ(base, zero), tirx.Select(y > zero, zero, infinity), self._base("pow", base, y)
+        )
+        size = tirx.Select(tirx.any(tirx.isnan(x), tirx.isnan(y)), nan, size)
+        size = self._b.let(tirx.Select(tirx.any(tirx.EQ(y, zero), tirx.EQ(base, one)), one, size))
+        signed = tirx.Select(self("floor", half) < half, self("copysign", size, x), size)
+        return tirx.Select(
+            tirx.EQ(whole, y), signed, tirx.Select(tirx.all(x < zero, base < infinity), nan, size)
+        )
 
     def _log10(self, x: Expr) -> Expr:
         return self("log", x) * (1 / math.log(10))

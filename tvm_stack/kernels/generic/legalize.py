@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, te, tirx, topi
 
 from tvm_stack.errors import BuildError
@@ -26,6 +28,14 @@ _COMBINES: dict[str, serial.Combine | None] = {
 
 def legalize(skip_ops: Sequence[str] = ()) -> tvm.transform.Pass:
     rules: dict[str, Callable[[relax.BlockBuilder, relax.Call], relax.Expr]] = {
+        **{
+            name: partial(_arithmetic, getattr(topi, name))
+            for name in ("add", "subtract", "multiply", "divide")
+        },
+        **{f"nn.max_pool{rank}d": _max_pool for rank in (1, 2, 3)},
+        "nn.leakyrelu": _leaky_relu,
+        "sign": partial(_unless_unsigned, lambda x, number: relax.op.minimum(x, number(1))),
+        "negative": partial(_unless_unsigned, lambda x, number: relax.op.subtract(number(0), x)),
         "cumsum": partial(_scan, operator.add, 0),
         "cumprod": partial(_scan, operator.mul, 1),
         "max": partial(_extreme, topi.any),
@@ -43,6 +53,46 @@ def legalize(skip_ops: Sequence[str] = ()) -> tvm.transform.Pass:
     }
     named = {f"relax.{name}": rule for name, rule in rules.items()}
     return relax.transform.LegalizeOps(named, skip_ops=list(skip_ops))
+
+
+def _usual(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return call.op.get_attr("FLegalize")(bb, call)
+
+
+def _arithmetic(function: Any, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """A zero stays a tensor. As a number, TVM would fold x * 0 and 0 / x to 0, also for NaN and infinity."""
+    numbers = [x for x in call.args if isinstance(x, tvm.ir.Constant) and isinstance(x.ty, relax.TensorType)]
+    if is_float(str(call.ty.dtype)) and any(not x.ty.ndim and x.value.numpy() == 0 for x in numbers):
+        return bb.call_te(function, *call.args)
+    return _usual(bb, call)
+
+
+def _leaky_relu(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    if call.attrs.alpha:
+        return _usual(bb, call)
+    x, zero = call.args[0], relax.const(0, str(call.ty.dtype))
+    return relax.op.where(relax.op.greater(x, zero), x, relax.op.multiply(x, zero))
+
+
+def _unless_unsigned(ours: Callable[..., relax.Expr], bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """For a rule of TVM's that needs a -1. `ours` takes the argument, and a maker of constants."""
+    if not (dtype := str(call.ty.dtype)).startswith("uint"):
+        return _usual(bb, call)
+    return ours(call.args[0], partial(relax.const, dtype=dtype))
+
+
+def _max_pool(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM pads with the lowest finite float, which would win over -inf."""
+    result, dtype = _usual(bb, call), str(call.ty.dtype)
+    if dtype.startswith("float"):
+
+        def unbounded(x: Expr) -> Expr:
+            return tirx.const(-math.inf, dtype) if x.value <= float(np.finfo(dtype).min) else x
+
+        function = bb.get()[result.args[0]]
+        body = tvm_ffi.structural_map(function.body, (tirx.FloatImm, unbounded))
+        bb.update_func(result.args[0], function.with_body(body))
+    return result
 
 
 def _along(x: te.Tensor, axis: Any) -> tuple[te.Tensor, int]:
@@ -63,7 +113,7 @@ def _scan(combine: serial.Combine, first: int, bb: relax.BlockBuilder, call: rel
 def _extreme(reduce: Any, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM has none for bools, where these are `any` and `all`."""
     if str(call.ty.dtype) != "bool":
-        return call.op.get_attr("FLegalize")(bb, call)
+        return _usual(bb, call)
 
     def any_or_all(x: te.Tensor) -> te.Tensor:
         axes = None if call.attrs.axis is None else list(call.attrs.axis)
@@ -99,7 +149,7 @@ def _arg_extreme(extreme: Any, bb: relax.BlockBuilder, call: relax.Call) -> rela
 def _take(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM's own warns of reads out of bounds, which the default schedules do not make."""
     if call.attrs.mode != "fast" or not isinstance(call.args[1].ty, relax.TensorType):
-        return call.op.get_attr("FLegalize")(bb, call)
+        return _usual(bb, call)
 
     def take(x: te.Tensor, indices: te.Tensor) -> te.Tensor:
         x, axis = _along(x, call.attrs.axis)

@@ -1,5 +1,6 @@
 """A GPU kernel for any op that we do not own: a thread for each element, or some threads for each row."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -8,13 +9,13 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, run
-from tvm_stack.kernels.generic.arithmetic import Arithmetic, builtin
+from tvm_stack.kernels.generic.arithmetic import Arithmetic, Wrap, builtin, wrap_in_c
 from tvm_stack.kernels.generic.functions import Composed, small_power
 from tvm_stack.kernels.generic.indices import long, static, substitute
 from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
 from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
 from tvm_stack.kernels.generic.values import Point, Values, lowered
-from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, f32
 from tvm_stack.kernels.gpu.longs import PairedLongs
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.trigonometry import QUARTER_TURNS, sine
@@ -24,8 +25,9 @@ _LANES = 64  # threads for a row whose length is not known
 _IN_BACKENDS = ("tanh", "erf")  # which the templates use too
 
 
-def default_schedule(gpu: Gpu, has_longs: bool = True) -> tvm.transform.Pass:
-    """Without `has_longs`, the device has no 64-bit integers."""
+def default_schedule(gpu: Gpu, has_longs: bool = True, wrap: Wrap = wrap_in_c) -> tvm.transform.Pass:
+    """Without `has_longs`, the device has no 64-bit integers. `wrap` suits the language of its code."""
+    arithmetic = functools.partial(Arithmetic if has_longs else PairedLongs, function=_function, wrap=wrap)
 
     @tvm.transform.module_pass(opt_level=0, name="DefaultSchedule")
     def apply(mod: tvm.IRModule, _: object) -> tvm.IRModule:
@@ -33,7 +35,7 @@ def default_schedule(gpu: Gpu, has_longs: bool = True) -> tvm.transform.Pass:
         for variable, function in mod.functions_items():
             if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_scheduled", False):
                 try:
-                    mod[variable] = lowered(function, lambda plan: _Lowering(plan, gpu, has_longs).build())
+                    mod[variable] = lowered(function, lambda plan: _Lowering(plan, gpu, arithmetic).build())
                 except NotALoopNest as error:
                     raise BuildError(
                         f"The op {variable.name_hint} has {error}, which cannot be spread over a GPU's "
@@ -47,7 +49,10 @@ def default_schedule(gpu: Gpu, has_longs: bool = True) -> tvm.transform.Pass:
 def _function(b: Builder, name: str, arguments: list[Expr]) -> Expr:
     def base(name: str, *arguments: Expr) -> Expr:
         if name in QUARTER_TURNS:
-            return sine(b, arguments[0], QUARTER_TURNS[name])
+            x, result = arguments[0], sine(b, arguments[0], QUARTER_TURNS[name])
+            return (
+                tirx.Select(tirx.EQ(x, f32(0)), x, result) if name == "sin" else result
+            )  # -0 keeps its sign
         return builtin(name, list(arguments))
 
     if name == "pow" and (product := small_power(*arguments)) is not None:
@@ -58,9 +63,9 @@ def _function(b: Builder, name: str, arguments: list[Expr]) -> Expr:
 
 
 class _Lowering:
-    def __init__(self, plan: Plan, gpu: Gpu, has_longs: bool) -> None:
+    def __init__(self, plan: Plan, gpu: Gpu, arithmetic: Callable[[Builder], Arithmetic]) -> None:
         self.plan, self.b = plan, GpuBuilder(gpu)
-        self.values = Values(plan, (Arithmetic if has_longs else PairedLongs)(self.b, _function))
+        self.values = Values(plan, arithmetic(self.b))
         self.threads = gpu.threads(gpu.schedule.threads)
 
     def build(self) -> tirx.PrimFunc:

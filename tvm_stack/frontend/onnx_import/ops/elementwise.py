@@ -1,5 +1,6 @@
 """Elementwise ops."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -9,7 +10,7 @@ from tvm_stack.frontend.onnx_import import arrays
 from tvm_stack.frontend.onnx_import.arithmetic import add, apply, cast, divide, multiply, subtract, where
 from tvm_stack.frontend.onnx_import.node import MICROSOFT, Node, converts, numpy_type
 from tvm_stack.frontend.onnx_import.refusals import Refused
-from tvm_stack.frontend.onnx_import.values import Value, emit, forbid, known
+from tvm_stack.frontend.onnx_import.values import HALVES, Value, emit, forbid, graph, known
 
 _SAME_NAME = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Round Sigmoid Sign Sin"
@@ -44,6 +45,8 @@ def _unary(node: Node) -> Value:
     x = node[0]
     if node.op == "Erf" and not x.is_float:
         return cast(apply("erf", cast(x, "float32")), x.dtype)
+    if node.op == "Sign" and x.is_float and x.array is None:  # Relax's own gives 0 for NaN, as torch's does
+        return where(apply("isnan", x), x, apply("sign", x))
     return x if node.op == "Abs" and x.dtype.kind == "u" else apply(_UNARY[node.op], x)
 
 
@@ -174,6 +177,11 @@ def _elu(node: Node) -> Value:
     return multiply(result, node.attribute("gamma", 1.0507010221481323)) if scaled else result
 
 
+@converts("ThresholdedRelu")
+def _thresholded_relu(node: Node) -> Value:
+    return where(apply("greater", node[0], node.attribute("alpha", 1.0)), node[0], 0)
+
+
 @converts("PRelu")
 def _prelu(node: Node) -> Value:
     x, slope = node[0], node[1]
@@ -210,7 +218,22 @@ def _where(node: Node) -> Value:
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Value:
     node.ignore("saturate", "round_mode")  # of 8-bit floats, which are refused
-    return cast(node[0], node[1].dtype if node.op == "CastLike" else numpy_type(node.attribute("to")))
+    x, dtype = node[0], node[1].dtype if node.op == "CastLike" else numpy_type(node.attribute("to"))
+    if node.op == "Cast" and dtype.name in HALVES:
+        return dataclasses.replace(cast(x, dtype), cast_to=dtype.name)
+    if node.op == "Cast" and x.cast_to:  # there and back, whose one effect is to round
+        x = _rounded(x, x.cast_to)
+    return cast(x, dtype)
+
+
+def _rounded(x: Value, half: str) -> Value:
+    if x.constant is not None:
+        with np.errstate(over="ignore"):
+            return known(x.constant.astype(half))
+    if x.array is not None:  # sizes, which must stay known
+        return x
+    graph().rounds_to_half = True
+    return emit(relax.op.astype(relax.op.astype(x.expr, half), "float32"), x.shape)
 
 
 @converts("Identity")

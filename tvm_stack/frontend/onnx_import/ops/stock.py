@@ -19,7 +19,7 @@ def _by_tvm(node: Node, shape: Sequence[Dim], *attributes: str) -> Value:
 
 
 @converts("HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Softplus", "Softsign", folds=False)
-@converts("ThresholdedRelu", "InstanceNormalization", "Gelu", folds=False)
+@converts("InstanceNormalization", "Gelu", folds=False)
 def _same_shape(node: Node) -> Value:
     return _by_tvm(node, node[0].shape, "alpha", "beta", "epsilon", "approximate")
 
