@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.artifact.manifest import TensorManifest, rank_count
 from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
 from tvm_stack.cli.common import artifacts_of
 from tvm_stack.errors import TvmStackError
 from tvm_stack.fleet.replica import Replica
@@ -28,6 +29,8 @@ _NOT_FOR_REPLICAS = ("host", "port", "api_key")
 
 def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
     values = click.get_current_context().params
+    if (bundle := running_bundle()) and "artifact" not in values:  # its command takes none
+        values = values | {"artifact": str(bundle[0] / ARTIFACT_FOLDER)}
     find_haproxy()
     if "auto" in (device.partition(":")[0] for device in values["device"]):
         raise TvmStackError(
