@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
-	$(BIN)/tvmstack run "$$MODEL" "$$PROMPT" --device cpu --temperature 0 --max-tokens 200
+	$(BIN)/tvmstack run "$$MODEL" "$$PROMPT" --device cpu --temperature 0 --max-tokens 200 </dev/null
 export MODEL PROMPT
 
 test: tools

@@ -70,6 +70,7 @@ class Server(uvicorn.Server):
             app,
             log_level="warning",
             access_log=False,
+            use_colors=False,
             lifespan="off",
             ws="none",
             proxy_headers=False,

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import io
 import json
 import math
 import re
@@ -55,20 +56,20 @@ async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "S
     memory, now = memory_of(http.scope), asyncio.get_running_loop().time
     check(size := int(http.headers.get("content-length", 0)))  # the HTTP parser has made sure of a number
     memory.admission.check(size)
-    data, began = bytearray(), now()
+    data, began = io.BytesIO(), now()
     try:
         async with asyncio.timeout(UPLOAD_SECONDS) as timeout:
             async for chunk in http.stream():
-                data += chunk
-                check(len(data))
-                memory.resize(len(data))
-                timeout.reschedule(min(now(), began + len(data) / UPLOAD_RATE) + UPLOAD_SECONDS)
-        return bytes(data)
+                data.write(chunk)
+                check(size := data.tell())
+                memory.resize(size)
+                timeout.reschedule(min(now(), began + size / UPLOAD_RATE) + UPLOAD_SECONDS)
+        return data.getvalue()  # this makes no copy
     except TimeoutError:
-        message = f"The request body stalled after {len(data)} bytes. Send it again."
+        message = f"The request body stalled after {data.tell()} bytes. Send it again."
         raise StatusError(408, message, code="upload_timeout") from None
     finally:
-        data.clear()  # an error's traceback would keep it until the next collection
+        data.close()  # an error's traceback would keep it until the next collection
 
 
 def parse(data: bytes, kind: type[_B]) -> _B:
