@@ -107,7 +107,7 @@ def hostile_schema(random):
 
 
 def constraint_maker(intake, schema):
-    return intake.plan({}, intake.text_task("x", answer_grammar(schema_format(schema)))).new_constraint
+    return intake.plan({}, intake.text_task("x", answer_grammar(schema_format(schema)))).grammar
 
 
 def accepts(new_constraint, text):

@@ -283,7 +283,7 @@ class _Rewriter:
 
     def _of_type(self, kind: type, key: str, value: object) -> Any:
         if not isinstance(value, kind):
-            wanted = {dict: "an object", list: "an array", str: "a string"}[kind]
+            wanted = {"dict": "an object", "list": "an array", "str": "a string"}[kind.__name__]
             self._refuse(f"has {json.dumps(value):.40} for {key}. Give {wanted}")
         return value
 
