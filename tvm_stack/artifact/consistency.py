@@ -131,7 +131,7 @@ def _check_language(manifest: Manifest) -> None:
     _need(model.vocab_size <= rows, f"vocab_size is over input_vocab_size, which is {rows}")
     ends = manifest.text.end_token_ids
     _need(all(0 <= token < model.vocab_size for token in ends), "an end token is outside the vocabulary")
-    wider, pages = manifest.rounding.wider_pages if manifest.rounding else {}, Counter[ArrayType]()
+    wider, pages = dict(manifest.rounding.wider_pages if manifest.rounding else ()), Counter[ArrayType]()
     for index, layer in enumerate(model.layers):
         _need_one_of(dtype := wider.get(index, model.kv_dtype), ("float32", "float16", "int8"), "a KV dtype")
         width = layer.head_dim + _KV_SCALE_BYTES * (dtype == "int8")

@@ -238,6 +238,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
         "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token"
         + " within the windows" * any(layer.window for layer in layers),
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
+        **({"rounding": manifest.rounding.summary} if manifest.rounding else {}),
     }
 
 

@@ -1,5 +1,6 @@
 """A build, from a checkpoint to an artifact."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping
@@ -10,22 +11,27 @@ import tvm
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo
-from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo, Rounding
+from tvm_stack.artifact.weights import FORMATS, Format, Part, Shifts, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.budget import Budget, folder_bytes, other_bytes, weight_bytes
 from tvm_stack.compiler.calibrate import calibrate, calibrated_weights, matrix_names
-from tvm_stack.compiler.calls import attention_layers, module_weights, shape_of
-from tvm_stack.compiler.check import check_graph
+from tvm_stack.compiler.calls import attention_layers, module_calls, module_weights, shape_of
+from tvm_stack.compiler.check import check_graph, source_logits
+from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.library import LoweredLibrary
+from tvm_stack.compiler.mending import Meter, describe_mends, mend
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.parallel.ranks import Ranks
+from tvm_stack.compiler.passes.layout import split_head
+from tvm_stack.compiler.passes.mend import Mends, apply_mends
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.rules import match_rules
 from tvm_stack.compiler.samples import Samples
+from tvm_stack.compiler.spool import Spool
 from tvm_stack.compiler.store import Shards
 from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.frontend.hub import Location
@@ -34,11 +40,13 @@ from tvm_stack.frontend.sensitivity import measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.frontend.tokenizer import export_source_text
-from tvm_stack.kernels.ops import PAGE_SIZE
+from tvm_stack.kernels.ops import PAGE_SIZE, TopK
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.quantize import Floats, dequantize, quantize
+from tvm_stack.quant.shifts import factors
 from tvm_stack.quant.threads import one_thread
+from tvm_stack.selftest.answers import Answers, allowed_divergence, divergence_limit
 from tvm_stack.version import __version__
 
 
@@ -53,7 +61,10 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
                 f"describes, and are left out: {', '.join(unused[:3])}.",
                 stacklevel=3,
             )
-        manifest = build.run()
+        try:
+            manifest = build.run()
+        finally:
+            build.spool.keep_only()
         if build.kept.notice:
             warnings.warn(build.kept.notice, stacklevel=3)
         if unseen := manifest.calibration and manifest.calibration.unseen:
@@ -77,6 +88,7 @@ class _Build:
     ) -> None:
         self.source, self.kept = source, KeptValues(source, options)
         self._options, self._backends, self._folder, self._progress = options, backends, folder, progress
+        self.spool, self._mends = Spool(folder, self.kept.encode), Mends()
         self._ruled = match_rules(source, options.recipe.rules)
         self._graph = self._import(self._ruled)
         matrices = {part.source for w in self._weights if _has_chosen_format(w) for part in w.parts}
@@ -96,14 +108,28 @@ class _Build:
             calibrated_weights(self._graph, self.source, self.kept)
         windows = self._samples.for_calibration() if recipe.text else None
         error = self._check(self.kept.importance)
+        with self._progress.stage(
+            f"Rounding the weights to {self.kept.quant}, and measuring what that loses"
+        ):
+            meter = self._meter()
+            rounding = self._mend(meter)
+        if self._mends:
+            self._progress.note(describe_mends(rounding))
+            error = self._check()
+            self._ranks = self._ranks and Ranks(self._main, self._model, self._options)
         if self._ranks:
             with self._progress.stage(f"Checking its {self._options.ranks} ranks against Transformers"):
                 error = max(error, self._ranks.check(self.source))
-        manifest = self._compile(error)
+        manifest = self._compile(error, rounding)
         if budget:
             manifest = self._fill(budget, manifest)
-        calibration = self._store(windows)
-        return replace(manifest, requantized=self.kept.requantized, calibration=calibration)
+        calibration = None if windows is None else self._calibrate(windows)
+        if budget or calibration:
+            rounding = self._measure_again(meter, rounding, allowed_divergence(manifest))
+        self._store()
+        return replace(
+            manifest, requantized=self.kept.requantized, calibration=calibration, rounding=rounding
+        )
 
     @property
     def _weights(self) -> list[Weight]:
@@ -115,17 +141,47 @@ class _Build:
             options.matrices, options.vocabulary, options.kv_dtype, self.kept.formats, chosen
         )
         graph = import_decoder(self.source, precision)
-        passes = PassRunner(options.dump and options.dump / "graph")
-        passes.record(graph, "Import")
-        *fusions, split_head = graph_passes()
-        self._main = passes.run(graph, fusions)
-        return passes.run(self._main, [split_head])
+        self._passes = PassRunner(options.dump and options.dump / "graph")
+        self._passes.record(graph, "Import")
+        self._main = self._passes.run(graph, graph_passes()[:-1])
+        return self._finish()
+
+    def _finish(self) -> tvm.IRModule:
+        """`_main` gets the mends, which it has not had yet."""
+        self._main = self._passes.run(self._main, [apply_mends(self._mends)] if self._mends else [])
+        return self._passes.run(self._main, [split_head])
 
     def _check(self, importance: Importance | None = None) -> float:
         with self._progress.stage("Checking the graph against Transformers"):
-            return check_graph(self._graph, self.source, self._model, self._folder, importance)
+            return check_graph(self._graph, self.source, self._model, importance)
 
-    def _compile(self, check_error: float) -> Manifest:
+    def _meter(self) -> Meter:
+        """It also leaves the source's answers in the folder, for the artifact's self-test."""
+        tokens = self._samples.for_measuring()
+        (expected,) = source_logits(self.source, tokens[None])
+        routed = any(isinstance(call.op, TopK) for call in module_calls(self._graph))
+        Answers.of(tokens, expected, routed).write(self._folder)
+        targets = [backend.templates for backend in self._backends.values()]
+        return Meter(self.source, self.kept, self.spool, targets, tokens, expected)
+
+    def _mend(self, meter: Meter) -> Rounding:
+        recipe = self._options.recipe
+        formats = [self.kept.quant, *(rule.format.name for rule in recipe.rules)]
+        limit, budgeted = divergence_limit(formats, self._model.kv_dtype), recipe.size is not None
+        fixed = [w.name for w in self._weights if budgeted or any(p.source in self._ruled for p in w.parts)]
+        self._mends, rounding = mend(meter, self._main, self._graph, fixed, limit)
+        if self._mends:
+            self._graph = self._finish()
+        if not budgeted:
+            meter.refuse_over(limit, self._graph, rounding.loss)
+        return rounding
+
+    def _measure_again(self, meter: Meter, rounding: Rounding, limit: float) -> Rounding:
+        with self._progress.stage("Measuring what these weights lose"):
+            meter.refuse_over(limit, self._graph, loss := meter.loss(self._graph))
+        return replace(rounding, loss=loss, unmended_loss=rounding.unmended_loss if self._mends else loss)
+
+    def _compile(self, check_error: float, rounding: Rounding | None) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
         (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(self._graph), encoding="utf-8")
         how = Compiling(self._options.dump, self._progress, self._options.variants)
@@ -144,6 +200,7 @@ class _Build:
             model=self._model,
             text=self._text,
             check_error=float(f"{check_error:.1e}"),
+            rounding=rounding,
             libraries=ranks[0].libraries
             if ranks
             else compile_libraries(LoweredLibrary, self._graph, *compiling),
@@ -163,7 +220,7 @@ class _Build:
                 self._graph, raised = self._import(self._ruled | choice), choice
             for name in {name for library in manifest.libraries for name in library.files}:
                 (self._folder / name).unlink()
-            manifest = self._compile(self._check())
+            manifest = self._compile(self._check(), manifest.rounding)
             needed = self._other_bytes(manifest)
             if weight_bytes(manifest.weights) + needed <= budget.size:
                 break
@@ -180,27 +237,40 @@ class _Build:
         return other_bytes(self._folder, replace(manifest, requantized=encoded, calibration=record))
 
     def _at_four_bits(self, part: Part, _start: int, rows: Floats) -> Floats:
-        form = FORMATS["q4"]
-        return dequantize(quantize(rows, form, self.kept.importance.of(part)), form, rows.shape[1])
+        form, columns = FORMATS["q4"], rows.shape[1]
+        shifts = self._shifts.get(part, ())
+        scale, importance = factors(shifts, columns), self.kept.importance.of(part, shifts)
+        return dequantize(quantize(rows * scale, form, importance), form, columns) / scale
 
-    def _store(self, windows: NDArray[np.int32] | None) -> Calibration | None:
-        weights, text, record = self._weights, self._options.recipe.text, None
-        title = f"Writing {self.kept.quant} weights"
-        title += "" if windows is None else f", calibrated on {windows.size} tokens"
+    @functools.cached_property
+    def _shifts(self) -> dict[Part, Shifts]:
+        return {part: weight.shifts for weight in self._weights for part in weight.parts}
+
+    def _calibrate(self, windows: NDArray[np.int32]) -> Calibration:
+        text, fitted = self._options.recipe.text, calibrated_weights(self._graph, self.source, self.kept)
+        assert text
+        self.spool.keep_only(set(self._weights) - set(fitted))
+        title = f"Calibrating on {windows.size} tokens"
+        with self._progress.stage(title, sum(math.prod(w.shape) for w in fitted)) as advance:
+
+            def sink(weight: Weight, runs: list[list[Array]]) -> None:
+                self.spool.add(weight, runs)
+                advance(math.prod(weight.shape))
+
+            unseen = calibrate(self._graph, self.source, self.kept, fitted, windows, sink)
+        return Calibration(str(text.path), text.sha256, windows.size, text.tokens, unseen)
+
+    def _store(self) -> None:
+        weights, title = self._weights, f"Writing {self.kept.quant} weights"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in weights)) as advance:
             shards = (
                 self._ranks.files(self._folder, advance) if self._ranks else Shards(self._folder, advance)
             )
-            fitted = []
-            if text and windows is not None:
-                fitted = calibrated_weights(self._graph, self.source, self.kept)
-                unseen = calibrate(self._graph, self.source, self.kept, fitted, windows, shards.add)
-                record = Calibration(str(text.path), text.sha256, windows.size, text.tokens, unseen)
-            for weight in weights:
-                if weight not in fitted:
-                    shards.add(weight, self.kept.encode(weight))
+            for index, weight in enumerate(weights):
+                self.spool.keep_only(weights[index:])
+                shards.add(weight, self.spool.runs(weight))
             shards.flush()
-        return record
+        self.kept.keep_only(weights)
 
 
 def _has_chosen_format(weight: Weight) -> bool:

@@ -18,7 +18,7 @@ from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall, module_calls
 from tvm_stack.compiler.interpreter import Array, lookup
 from tvm_stack.compiler.kept import KeptValues
-from tvm_stack.compiler.store import held_by_format
+from tvm_stack.compiler.store import Shifted, held_by_format
 from tvm_stack.compiler.windows import WindowRunner, epilogue
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
@@ -79,7 +79,7 @@ def calibrate(
 
 class _Calibrator(WindowRunner):
     def __init__(self, source: SourceModel, kept: KeptValues, weights: Sequence[Weight], sink: Sink) -> None:
-        super().__init__(source, weights)
+        super().__init__(Shifted(source), weights)
         self._kept, self._sink = kept, sink
         self._experts: list[list[NDArray[Any]]] = []  # the arrays of this weight's, so far
         self.unseen: list[str] = []
@@ -136,7 +136,9 @@ class _Calibrator(WindowRunner):
             if moments.inputs.any():
                 return round_with_feedback(values, moments, weight.format)
             self.unseen.append(name)
-            return quantize(values.numpy(), weight.format, self._kept.importance.of(weight.parts[0]))
+            return quantize(
+                values.numpy(), weight.format, self._kept.importance.of(weight.parts[0], weight.shifts)
+            )
 
 
 def _first_half_twice(rows: Array) -> Array:

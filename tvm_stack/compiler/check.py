@@ -3,7 +3,8 @@
 Our ops run as their NumPy references and TVM compiles the others, so the check is the same for any target.
 """
 
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,13 @@ from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import ExpertReader as _ExpertReader
 from tvm_stack.compiler.interpreter import Interpreter, layer_inputs, lookup
-from tvm_stack.compiler.store import WeightSource
+from tvm_stack.compiler.store import Shifted, WeightSource
 from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel, first_line
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, GroupedLinear, Linear, Norm, TopK
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.products import wide_product
-from tvm_stack.selftest.answers import Answers
 
 Array = NDArray[Any]
 
@@ -38,14 +38,13 @@ def check_graph(
     mod: tvm.IRModule,
     source: SourceModel,
     model: ModelInfo,
-    folder: Path | None = None,
     importance: Importance | None = None,
     weights: WeightSource | None = None,
 ) -> float:
     """The largest error of a token's logits, over their spread. Raises if rounding cannot explain it.
 
-    It leaves some of the source's answers in `folder`, for the artifact's self-test, and shows `importance`
-    each matrix's inputs. `weights` is for a graph whose weights are not the source's own tensors.
+    It shows `importance` each matrix's inputs. `weights` is for a graph whose weights are not the source's
+    own tensors.
     """
     length = min(_LENGTH, model.length_rule.threshold if model.length_rule else model.max_context)
     # Where RoPE follows the length of the text, the second sequence is the start of the longest text.
@@ -54,22 +53,14 @@ def check_graph(
         tokens = np.random.default_rng(seed).integers(
             model.input_vocab_size, size=(2, length), dtype=np.int32
         )
-        interpreter = _Interpreter(weights or source, importance)
-        try:
+        interpreter = _Interpreter(weights or Shifted(source), importance)
+        with _refusing(source):
             ours = interpreter.logits(mod, tokens, lengths)
-            expected = source.logits(tokens, lengths=lengths)
-        except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            raise refusal(
-                source, f"it could not be checked against Transformers ({first_line(error)})"
-            ) from error
-        if not np.isfinite(expected).all():
-            raise refusal(source, "Transformers itself gives it logits that are not finite")
+        expected = source_logits(source, tokens, lengths)
         error_found = _error(ours, expected)
         # After a near tie the two sides may have chosen different experts, and both be right.
         if error_found <= _TOLERANCE or not interpreter.met_near_tie:
             break
-    if folder:
-        Answers.of(tokens[0], expected[0]).write(folder)
     if error_found <= _TOLERANCE:
         return error_found
     # How far the source moves when its own weights change in their last bits.
@@ -83,6 +74,27 @@ def check_graph(
         f"{error_found:.2g} of their spread, where {_TOLERANCE:g} is allowed). "
         "It probably handles positions or masks in a way of its own",
     )
+
+
+def source_logits(
+    source: SourceModel, tokens: NDArray[np.int32], lengths: tuple[int, int] | None = None
+) -> Array:
+    """Raises unless Transformers gives finite logits for [sequences, length] tokens."""
+    with _refusing(source):
+        logits = source.logits(tokens, lengths=lengths)
+    if not np.isfinite(logits).all():
+        raise refusal(source, "Transformers itself gives it logits that are not finite")
+    return logits
+
+
+@contextlib.contextmanager
+def _refusing(source: SourceModel) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise refusal(
+            source, f"it could not be checked against Transformers ({first_line(error)})"
+        ) from error
 
 
 def _error(ours: Array, expected: Array) -> float:

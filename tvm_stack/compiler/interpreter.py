@@ -1,6 +1,7 @@
 """Running a fused graph with our ops as Python functions. TVM compiles the other ops."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +19,11 @@ Array = NDArray[Any]
 _registry_lock = threading.Lock()  # the packed function's name is global
 
 
+@functools.lru_cache(maxsize=1)  # a build checks a graph, and then measures the same one
+def _compiled(mod: tvm.IRModule, opt_level: int) -> Any:
+    return relax.build(mod, tvm.target.Target({"kind": "llvm", "opt-level": opt_level}))
+
+
 class Interpreter:
     _failure: BaseException | None = None  # an error loses its type on the way through the VM
 
@@ -27,7 +33,7 @@ class Interpreter:
     @contextlib.contextmanager
     def running(self, mod: tvm.IRModule, opt_level: int) -> Iterator[Any]:
         """Yields a VM that calls `evaluate` for each of our ops."""
-        executable = relax.build(mod, tvm.target.Target({"kind": "llvm", "opt-level": opt_level}))
+        executable = _compiled(mod, opt_level)
         with _registry_lock:
             tvm.register_global_func(PACKED_NAME, self._call, override=True)
             try:

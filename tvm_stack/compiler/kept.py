@@ -3,7 +3,7 @@
 import collections
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import FORMATS, Format, Weight
 from tvm_stack.compiler.options import BuildOptions
+from tvm_stack.compiler.store import Shifted
 from tvm_stack.frontend.checkpoint import LazyTensor
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.quant.importance import Importance
@@ -25,7 +26,7 @@ class KeptValues:
 
     def __init__(self, source: SourceModel, options: BuildOptions) -> None:
         self._source = source
-        self._rounded: dict[str, tuple[str, str]] = {}  # by tensor: from what, and to what
+        self._changes: dict[Weight, dict[str, tuple[str, str]]] = collections.defaultdict(dict)
         self.formats: dict[str, Format] = {}  # of matrices, by parameter
         self.importance = Importance()  # the check fills it
         self.quant = options.quant  # the commonest of them
@@ -36,6 +37,15 @@ class KeptValues:
                     self.formats[name] = FORMATS[form := _exact_format(tensor) or options.quant]
                     sizes[form] += math.prod(tensor.shape) * bool(tensor.encoding)
             self.quant = max(sizes, key=sizes.__getitem__)
+
+    @property
+    def _rounded(self) -> dict[str, tuple[str, str]]:
+        """By tensor: from what, and to what."""
+        return {name: change for changes in self._changes.values() for name, change in changes.items()}
+
+    def keep_only(self, weights: Iterable[Weight]) -> None:
+        """Forgets the weights that were rounded on trial."""
+        self._changes = collections.defaultdict(dict, {weight: self._changes[weight] for weight in weights})
 
     @property
     def requantized(self) -> tuple[str, ...]:
@@ -67,7 +77,7 @@ class KeptValues:
         """For a weight that is not stored through `encode`."""
         for part in weight.parts:
             if encoding := self._source.tensors[part.source].encoding:
-                self._rounded[part.source] = encoding.name, weight.format.name
+                self._changes[weight][part.source] = encoding.name, weight.format.name
 
     def encode(self, weight: Weight) -> Iterator[list[NDArray[Any]]]:
         """The weight's arrays, in runs of rows."""
@@ -75,13 +85,13 @@ class KeptValues:
         for part in weight.parts:
             encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
             steps = self._steps(single) if form.quantized and encoding and encoding.exact else None
-            for rows in self._source.slices(single):
+            for rows in Shifted(self._source).slices(single):
                 if steps and (exact := quantize_exactly(rows, next(steps), form)):
                     yield exact
                     continue
-                arrays = quantize(rows, form, self.importance.of(part))
+                arrays = quantize(rows, form, self.importance.of(part, weight.shifts))
                 if encoding and (form.quantized or not np.array_equal(arrays[0], rows)):
-                    self._rounded[part.source] = encoding.name, form.name
+                    self._changes[weight][part.source] = encoding.name, form.name
                 yield arrays
 
     def _steps(self, weight: Weight) -> Iterator[NDArray[np.float32]]:

@@ -14,6 +14,7 @@ from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.sensitivity import TOKENS, WINDOW, Floats, measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.quant.quantize import dequantize
+from tvm_stack.quant.shifts import factors
 
 
 class Loss(msgspec.Struct, frozen=True):
@@ -36,7 +37,7 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
     def stored(part: Part, start: int, rows: Floats) -> Floats:
         weight, first = places[part]
         arrays = files.read_rows(weight, first + start + np.arange(len(rows)))
-        return dequantize(arrays, weight.format, weight.shape[1])
+        return dequantize(arrays, weight.format, weight.shape[1]) / factors(weight.shifts, weight.shape[1])
 
     count = -(-len(ids := ids[:TOKENS]) // WINDOW)
     windows = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)

@@ -1,5 +1,6 @@
 """A text as windows of tokens."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,20 @@ from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.compiler.recipe import FEWEST_TOKENS, Text
 from tvm_stack.engine.tokenizer import Tokenizer, load_tokenizer
-from tvm_stack.errors import BuildError
+from tvm_stack.errors import BuildError, RequestError
 from tvm_stack.frontend import sensitivity
 from tvm_stack.texts import reference_text
 
 _WINDOW = 512  # tokens
 _CHARACTERS_PER_TOKEN = 16  # more than enough, so that a huge file is not tokenized whole
+_MEASURED = 64  # tokens, on which every build is measured and which its self-test repeats
+_SAMPLE = (
+    "The harbour froze in 1947, so nobody sailed until March.\n\n"
+    'Why? "Ice is heavier than it looks," said Maria, who kept the accounts.\n'
+    "def total(rows):\n    return sum(row.price for row in rows)\n"
+    "Most of the crew found other work that winter, and a few of them never went back to sea. "
+    "Those who did spoke of little else for years, though their children soon grew tired of the story."
+)
 
 
 class Samples:
@@ -41,6 +50,16 @@ class Samples:
             return np.random.default_rng(1).integers(self._model.input_vocab_size, size=shape, dtype=np.int32)
         text = self._text.content if self._text else reference_text("assignment", "calls", "comparisons")
         return self._windows(text, tokens, length)
+
+    def for_measuring(self) -> NDArray[np.int32]:
+        """[tokens] of a fixed text, or random ones where the model cannot read it."""
+        model, rule = self._model, self._model.length_rule
+        length = min(_MEASURED, rule.threshold if rule else model.max_context)
+        with contextlib.suppress(RequestError):  # no tokenizer, or one that lacks these characters
+            ids = load_tokenizer(self._info, self._folder, model.input_vocab_size).encode(_SAMPLE)[:length]
+            if len(ids) == length and len(set(ids)) > length // 4 and max(ids) < model.input_vocab_size:
+                return np.array(ids, np.int32)
+        return np.random.default_rng(2).integers(model.input_vocab_size, size=length, dtype=np.int32)
 
     def _windows(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
         tokenizer = load_tokenizer(self._info, self._folder, self._model.input_vocab_size)

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import BuildError
 from tvm_stack.quant.quantize import quantize
+from tvm_stack.quant.shifts import factors
 
 SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
 
@@ -23,6 +24,20 @@ Encoder = Callable[[Weight], Iterator[list[NDArray[Any]]]]  # its arrays, in run
 class WeightSource(Protocol):
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
         """The weight's values, in runs of its first axis."""
+
+
+class Shifted:
+    """A source's weights as the graph takes them, with their `shifts`."""
+
+    def __init__(self, source: WeightSource) -> None:
+        self._source = source
+
+    def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        slices = self._source.slices(weight)
+        if not weight.shifts:
+            return slices
+        scale = factors(weight.shifts, weight.shape[-1])
+        return (rows * scale for rows in (slices if len(weight.shape) > 1 else [np.concatenate([*slices])]))
 
 
 class Shards:

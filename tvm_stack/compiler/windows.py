@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 import tvm
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import Array, ExpertReader, Interpreter, layer_inputs, lookup
-from tvm_stack.frontend.source import SourceModel
+from tvm_stack.compiler.store import WeightSource
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Norm, TopK
 
@@ -27,10 +28,10 @@ class _Finished(Exception):
 
 
 class WindowRunner(Interpreter):
-    """Subclasses supply the matmuls. The run ends with the last weight that they want to see."""
+    """Subclasses supply the matmuls. Given `wanted`, the run ends with the last of those weights."""
 
-    def __init__(self, source: SourceModel, wanted: Collection[Weight]) -> None:
-        self.source, self.pending = source, set(wanted)
+    def __init__(self, source: WeightSource, wanted: Collection[Weight] = ()) -> None:
+        self.source, self.pending, self._ends_early = source, set(wanted), bool(wanted)
         self._length = 0
 
     def linear(self, op: Linear, weight: Weight, x: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
@@ -48,27 +49,27 @@ class WindowRunner(Interpreter):
         """`x` has the rows that chose this expert, in order, and may have none."""
         raise NotImplementedError
 
-    def run(self, mod: tvm.IRModule, windows: NDArray[np.int32]) -> None:
-        """`windows` is [count, length], and each is a sequence of its own."""
+    def run(self, mod: tvm.IRModule, windows: NDArray[np.int32], opt_level: int = 1) -> Array | None:
+        """The logits, unless it ends early. `windows` is [count, length], each a sequence of its own."""
         count, self._length = windows.shape
         positions = np.tile(np.arange(self._length, dtype=np.int32), count)
-        with contextlib.suppress(_Finished), self.running(mod, opt_level=1) as vm:
+        with contextlib.suppress(_Finished), self.running(mod, opt_level) as vm:
             lengths = np.full_like(positions, self._length)
             states = vm["layers"](*layer_inputs(mod, windows.ravel(), positions, lengths))
-            vm["head"](tvm.runtime.tensor(np.arange(windows.size, dtype=np.int32)), *states)
+            logits = vm["head"](tvm.runtime.tensor(np.arange(windows.size, dtype=np.int32)), *states)
+            return np.asarray(logits.numpy()).reshape(windows.size, -1)
+        return None
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
         op, weight = call.op, call.weight
-        if not self.pending:
+        if self._ends_early and not self.pending:
             raise _Finished
         if isinstance(op, Norm):
             return reference.norm(op, *inputs)
         if isinstance(op, TopK):
             return reference.top_k(op, inputs[0])
         if isinstance(op, Attention):
-            sinks = torch.from_numpy(self.whole(weight)) if weight else None
-            windows = zip(*(np.split(x, len(x) // self._length) for x in inputs), strict=True)
-            return np.concatenate([self.attend(op, list(window), sinks) for window in windows])
+            return self.attention(call, inputs, "float32")
         assert weight
         if isinstance(op, Embed):
             return lookup(self.source.slices(weight), inputs[0], op.matrix.columns)
@@ -84,9 +85,20 @@ class WindowRunner(Interpreter):
     def whole(self, weight: Weight) -> Array:
         return np.concatenate(list(self.source.slices(weight))).reshape(weight.shape)
 
-    def attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
+    def attention(self, call: OpCall, inputs: list[Array], kv_dtype: str) -> Array:
+        assert isinstance(call.op, Attention)
+        op = replace(call.op, kv_dtype=kv_dtype)
+        sinks = torch.from_numpy(self.whole(call.weight)) if call.weight else None
+        windows = zip(*(np.split(x, len(x) // self._length) for x in inputs), strict=True)
+        return np.concatenate([self._attend(op, list(window), sinks) for window in windows])
+
+    def _attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
         """For one window."""
-        q, k, v = (torch.tensor(x).transpose(0, 1) for x in reference.attention_heads(op, inputs))
+        queries, *cached = reference.attention_heads(op, inputs)
+        cached = [
+            reference.round_heads(x) if op.quantized else reference.narrow(x, op.kv_dtype) for x in cached
+        ]
+        q, k, v = (torch.tensor(x).transpose(0, 1) for x in (queries, *cached))
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
         seen = (behind >= 0) & (behind < (op.window or self._length))

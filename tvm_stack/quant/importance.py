@@ -5,8 +5,9 @@ A model's large channels are much the same for any input, so the check's few ran
 
 import numpy as np
 
-from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.artifact.weights import Part, Shifts, Weight
 from tvm_stack.quant.search import Floats
+from tvm_stack.quant.shifts import factors
 
 _FLOOR = 0.3  # of the median column's: one that these tokens left idle may still be used
 
@@ -24,10 +25,11 @@ class Importance:
         for part in weight.parts:
             self._sums[part] = self._sums.get(part, 0) + shares
 
-    def of(self, part: Part) -> Floats | None:
+    def of(self, part: Part, shifts: Shifts = ()) -> Floats | None:
         """[columns], or None for a matrix that got no input."""
         if (sums := self._sums.get(part)) is None or not sums.any():
             return None
+        sums = sums / np.square(factors(shifts, len(sums)))
         # In steps of half an octave, so that the last bits of a matmul hardly ever change a stored value.
         steps = np.rint(2 * np.log2(sums / np.median(sums[sums > 0]) + _FLOOR))
         return np.exp2(steps.astype(np.float64) / 2).astype(np.float32)

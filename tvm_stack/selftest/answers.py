@@ -1,5 +1,6 @@
 """What the source model said at build time, kept in the artifact."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
 
-_KEPT = 16  # of the likeliest tokens, at each position
+_KEPT = 16  # of the likeliest tokens at each position, and as many of the others
 # Mean KL divergence in nats: several times what rounding costs a small model, and far below a fault.
 _MAX_KL = {"f32": 1e-4, "f16": 1e-3, "bf16": 1e-2, "q8": 0.05, "q4": 0.8}
 _MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}
@@ -17,7 +18,18 @@ _MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}
 
 def allowed_divergence(manifest: Manifest) -> float:
     formats = [manifest.quant, *(rule.rpartition("=")[2] for rule in manifest.keep)]
-    return max(*(_MAX_KL[name] for name in formats), _MAX_KL_OF_KV[manifest.model.kv_dtype])
+    return divergence_limit(formats, manifest.model.kv_dtype)
+
+
+def divergence_limit(formats: Iterable[str], kv_dtype: str) -> float:
+    """For the formats that a build was asked for."""
+    return max(*(_MAX_KL[name] for name in formats), _MAX_KL_OF_KV[kv_dtype])
+
+
+def mean_divergence(expected: NDArray[Any], logits: NDArray[Any]) -> float:
+    """The mean KL divergence of [tokens, vocabulary] logits from the expected ones, in nats."""
+    rows = zip(map(log_softmax, expected), map(log_softmax, logits), strict=True)
+    return max(float(np.mean([(np.exp(source) * (source - ours)).sum() for source, ours in rows])), 0.0)
 
 
 def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
@@ -26,15 +38,30 @@ def log_softmax(logits: NDArray[Any]) -> NDArray[np.float64]:
 
 
 class Answers(msgspec.Struct, frozen=True):
+    """The source's distribution after each token: its head exactly, and a sample of its tail."""
+
     tokens: list[int]
-    likeliest: list[list[int]]  # after each of them
+    likeliest: list[list[int]]
     logprobs: list[list[float]]
+    sampled: list[
+        list[int]
+    ] = []  # of the other tokens, each as often as it is likely; none in early artifacts
+    sampled_logprobs: list[list[float]] = []
+    routed: bool = False  # the model chooses experts
 
     @classmethod
-    def of(cls, tokens: NDArray[np.int32], logits: NDArray[np.float32]) -> Self:
-        likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :_KEPT]
-        logprobs = np.take_along_axis(log_softmax(logits), likeliest, axis=1)
-        return cls(tokens.tolist(), likeliest.tolist(), logprobs.round(6).tolist())
+    def of(cls, tokens: NDArray[np.int32], logits: NDArray[np.float32], routed: bool = False) -> Self:
+        answers = cls(tokens.tolist(), [], [], routed=routed)
+        for row in map(log_softmax, logits):
+            order = np.argsort(-row, kind="stable")
+            head, tail = order[:_KEPT], order[min(_KEPT, len(row) - 1) :]
+            shares = np.cumsum(np.exp(row[tail] - row[tail[0]]))
+            sampled = tail[np.searchsorted(shares, (np.arange(_KEPT) + 0.5) / _KEPT * shares[-1])]
+            answers.likeliest.append(head.tolist())
+            answers.logprobs.append(row[head].round(6).tolist())
+            answers.sampled.append(sampled.tolist())
+            answers.sampled_logprobs.append(row[sampled].round(6).tolist())
+        return answers
 
     def write(self, folder: Path) -> None:
         (folder / ANSWERS_FILE).write_bytes(msgspec.json.encode(self))
@@ -44,10 +71,21 @@ class Answers(msgspec.Struct, frozen=True):
         return msgspec.json.decode((folder / ANSWERS_FILE).read_bytes(), type=cls)
 
     def divergence(self, logits: NDArray[np.float32]) -> float:
-        """The median KL divergence of these logits from the source's, with all other tokens as one."""
-        count = len(logits)
-        ours = np.take_along_axis(log_softmax(logits), np.array(self.likeliest[:count]), axis=1)
+        """An estimate of these logits' mean KL divergence from the source's.
+
+        It is the divergence with the tail as one token, plus the tail's share times that within the tail.
+        """
+        count, logprobs = len(logits), log_softmax(logits)
+        ours = np.take_along_axis(logprobs, np.array(self.likeliest[:count]), axis=1)
         kept = np.exp(np.stack([np.array(self.logprobs[:count]), ours]))
         shares = np.concatenate([kept, 1 - kept.sum(axis=-1, keepdims=True)], axis=-1).clip(1e-9)
         source, ours = shares / shares.sum(axis=-1, keepdims=True)
-        return float(np.median((source * np.log(source / ours)).sum(axis=-1)))
+        each = (source * np.log(source / ours)).sum(axis=-1)
+        if not self.sampled:  # no build made sure of such an artifact's mean, so it keeps its own test
+            return float(np.median(each))
+        errors = np.take_along_axis(logprobs, np.array(self.sampled[:count]), axis=1)
+        errors -= np.array(self.sampled_logprobs[:count])
+        each += source[:, -1] * (-log_softmax(errors).mean(axis=1) - np.log(errors.shape[1]))
+        if self.routed and np.isfinite(each).all():  # at a near tie, any rounding may pick another expert
+            each = np.sort(each)[: count - count // 4]
+        return float(each.mean())

@@ -96,7 +96,7 @@ def _whole_model(model: LanguageModel, answers: Answers) -> tuple[float, float]:
         context = min(context, rule.threshold)
     tokens = answers.tokens[: max(context - _DECODED, 1)]
     room = min(context - len(tokens), _DECODED)
-    drawn = model.complete(tokens, temperature=0, max_tokens=room, ignore_eos=True, repetition_penalty=1.0)
+    drawn = model.complete(tokens, temperature=0, max_tokens=room, ignore_eos=True, checkpoint_settings=False)
     logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
     pairs = zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False)
     gaps = [row[model.drawable_ids].max() - row[token] for row, token in pairs]

@@ -20,7 +20,7 @@ from tvm_stack.compiler.parallel.plan import Plan
 from tvm_stack.compiler.parallel.shard import Shard, joined, shard
 from tvm_stack.compiler.passes.layout import split_head
 from tvm_stack.compiler.pipeline import PassRunner
-from tvm_stack.compiler.store import Shards, held_by_format
+from tvm_stack.compiler.store import Shards, Shifted, held_by_format
 from tvm_stack.compiler.targets import Compiling, compile_ranks
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
@@ -62,7 +62,7 @@ class Ranks:
 
     def check(self, source: SourceModel) -> float:
         together = joined(self._plan)
-        weights = CutSource(source, together.cuts)
+        weights = CutSource(Shifted(source), together.cuts)
         return check_graph(split_head(together.module), source, self._model, weights=weights)
 
     def compile(self, backends: dict[Profile, Backend], folder: Path, how: Compiling) -> tuple[Rank, ...]:
