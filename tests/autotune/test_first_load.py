@@ -15,6 +15,7 @@ from tests.autotune import planted
 from tests.autotune.planted import GATED, HEAD, favouring, made_up_times
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, run_interleaved, save, tiny_model
+from tests.quality.outliers import unmended
 from tests.shared import made_once
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune import session
@@ -190,9 +191,10 @@ def test_tiny_logits_under_a_cap_are_no_fault(tmp_path):
 def test_an_overflowing_kv_cache_is_blamed_on_the_model_and_on_no_kernel(tmp_path):
     model = tiny_model(num_hidden_layers=1)
     model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
-    built = tvm_stack.build(
-        save(model, tmp_path / "model"), BEST_VARIANT, output=tmp_path / "a", variants="none"
-    )
+    with unmended():
+        built = tvm_stack.build(
+            save(model, tmp_path / "model"), BEST_VARIANT, output=tmp_path / "a", variants="none"
+        )
     with pytest.raises(KernelError, match=r"each kernel agrees, but .*NaN or infinite"):
         selection(built)
 

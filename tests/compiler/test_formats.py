@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 import tvm_stack
 from tests.kernels.harness import VARIANTS
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
+from tests.quality.outliers import unmended
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.errors import BuildError, GenerationError
@@ -86,6 +87,7 @@ def test_a_weight_too_large_for_f16_is_refused_by_name(tmp_path):
 def test_values_too_large_for_the_f16_cache_fail_the_request(tmp_path):
     model = tiny_model(num_hidden_layers=1)
     model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
-    artifact = tvm_stack.build(save(model, tmp_path / "model"), BEST_VARIANT, output=tmp_path / "out")
+    with unmended():  # as if the build's sample text had not met them
+        artifact = tvm_stack.build(save(model, tmp_path / "model"), BEST_VARIANT, output=tmp_path / "out")
     with tvm_stack.load(artifact) as loaded, pytest.raises(GenerationError, match="NaN or infinite"):
         loaded.generate([5, 6, 7], max_tokens=3)

@@ -14,6 +14,7 @@ import tvm_stack
 from tests.command_line import in_process
 from tests.compiler.comparing import open_source
 from tests.models import BEST_VARIANT, save, tiny_model
+from tests.quality.outliers import unmended
 from tvm_stack.artifact.manifest import Library, Requirements
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
@@ -31,17 +32,28 @@ from tvm_stack.texts import reference_text
 TEXT = reference_text("objects").replace(". ", ".\n")
 
 
+def save_byte_tokenizer(folder):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i + 3 for i, c in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+
+
+@pytest.fixture(autouse=True)
+def as_asked():
+    """These tests follow a loss that a build would otherwise mend."""
+    with unmended():
+        yield
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """Its down projection has one huge column that no input uses, so it loses by far the most at q4."""
     model, folder = tiny_model(num_hidden_layers=1, tie_word_embeddings=True), tmp_path_factory.mktemp("tiny")
     mlp = model.model.layers[0].mlp
     mlp.down_proj.weight.data[:, ::8], mlp.up_proj.weight.data[::8] = 2, 0
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i + 3 for i, c in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    save_byte_tokenizer(folder)
     (folder.parent / "a text.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     return save(model, folder)
 

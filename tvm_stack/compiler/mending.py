@@ -5,13 +5,14 @@ Then matrices get wider formats. A mend must halve the loss to be kept, unless t
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Rounding
+from tvm_stack.artifact.weights import Shifts
 from tvm_stack.compiler.calls import module_calls
 from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.kept import KeptValues
@@ -155,9 +156,12 @@ class _Mender:
             for site, found in self._findings.items()
             if found.shifted_errors and found.shifted_errors[found.asked] < found.errors[found.asked] / 2
         }
-        self._try(Mends(self._for_unusual([site for site in self._free if isinstance(site, int)]), shifts))
+        pages = self._for_unusual([site for site in self._free if isinstance(site, int)])
+        self._try(pages, shifts)
         if not _is_harmless(self.loss / 4, self._limit):  # wider matrices cost speed and memory
-            self._try(Mends({**self.mends.formats, **self._for_unusual(self._free)}, self.mends.shifts))
+            matrices = self._for_unusual([site for site in self._free if isinstance(site, str)])
+            if self._try(matrices, {}) and not _is_harmless(self.loss, self._limit):
+                self._try(pages, shifts)  # a larger loss may have hidden their gain
         if self.loss > self._goal:
             self._widen_until_sound()
 
@@ -165,14 +169,15 @@ class _Mender:
         """Largest error first."""
         return sorted(self._findings, key=lambda site: -self._error(site))
 
-    def _try(self, mends: Mends) -> None:
+    def _try(self, formats: Mapping[Site, str], shifts: Mapping[Site, Shifts]) -> bool:
+        """Adds them to the mends, if they gain enough."""
+        mends = Mends({**self.mends.formats, **formats}, {**self.mends.shifts, **shifts})
         if mends == self.mends:
-            return
-        loss = self._measure(mends)
-        if loss <= self.loss / 2 or (
-            self.loss > self._goal and (loss <= 0.9 * self.loss or self.loss == _OVERFLOW)
-        ):
+            return False
+        loss, needed = self._measure(mends), 0.9 if self.loss > self._goal else 0.5
+        if gains := loss <= needed * self.loss or self.loss == _OVERFLOW:
             self.mends, self.loss = mends, loss
+        return gains
 
     def _errors(self, site: Site) -> dict[str, float]:
         found = self._findings[site]
@@ -192,7 +197,8 @@ class _Mender:
         for site in sites:
             found = self._findings[site]
             most = max(least, _UNUSUAL.get("q8" if found.exact else found.asked, 0))
-            if self._error(site) > most:
+            if (now := self._error(site)) > most:
+                most = max(most, now / 20) if math.isfinite(now) else most  # or is all but gone
                 formats[site] = next(name for name, error in self._errors(site).items() if error <= most)
         return formats
 
