@@ -154,7 +154,7 @@ def test_the_self_test_fails_an_unmended_build_as_verify_does(tmp_path, plant, k
 
 
 @pytest.mark.parametrize("spread", [0.3, 2, 8])
-@pytest.mark.parametrize("spoiled", [slice(None), slice(3, None, 8)], ids=["all tokens", "some tokens"])
+@pytest.mark.parametrize("spoiled", [slice(None), slice(3, None, 4)], ids=["all tokens", "some tokens"])
 def test_stored_answers_estimate_the_whole_divergence(spread, spoiled):
     random = np.random.default_rng(0)
     source = random.normal(0, spread, (64, 20_000)).astype(np.float32)
