@@ -81,7 +81,8 @@ def test_rules_split_fused_matrices_and_calibration_is_recorded(checkpoint, text
     }
     manifest, digest = read_manifest(artifact), hashlib.sha256(TEXT.encode()).hexdigest()
     assert (manifest.calibration.sha256, manifest.calibration.tokens) == (digest, 1024)
-    assert shlex.split(rebuild_command(manifest, artifact))[3:-2] == [*flags, "--target", BEST_VARIANT]
+    words = [*flags[:2], "--variants", "none", *flags[2:], "--target", BEST_VARIANT]
+    assert shlex.split(rebuild_command(manifest, artifact))[3:-2] == words
     shown = in_process("inspect", artifact).stdout
     assert "v_proj=q8, up_proj=q4" in shown and f"1024 tokens of {text} (SHA-256 {digest[:12]})" in shown
 
