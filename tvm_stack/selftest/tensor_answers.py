@@ -39,11 +39,15 @@ def difference(ours: Array, expected: Array, largest: bool = True) -> float:
     return float(errors.max() if largest else np.sqrt(np.square(errors).mean()))
 
 
-def write_answers(folder: Path, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> bool:
-    """False if they are too large to keep."""
+def write_answers(
+    folder: Path, inputs: Mapping[str, Array], outputs: Mapping[str, Array], losses: Mapping[str, float]
+) -> bool:
+    """`losses` are the RMS errors that rounding should give the outputs. False if it is too much to keep."""
+    rounded = {name: np.float32(f"{loss:.1e}") for name, loss in losses.items()}
+    sides: dict[str, Mapping[str, Any]] = {"input": inputs, "output": outputs, "loss": rounded}
     arrays = {
         f"{side}:{name}": np.asarray(array, order="C")
-        for side, tensors in (("input", inputs), ("output", outputs))
+        for side, tensors in sides.items()
         for name, array in tensors.items()
     }
     if fits := sum(array.nbytes for array in arrays.values()) <= _MOST_BYTES:
@@ -52,7 +56,7 @@ def write_answers(folder: Path, inputs: Mapping[str, Array], outputs: Mapping[st
 
 
 def read_answers(folder: Path, side: str) -> dict[str, Array] | None:
-    """The inputs or the outputs, if the artifact has them."""
+    """`side` is input, output or loss. None if the artifact has no self-test."""
     if not (folder / ANSWERS_FILE).is_file():
         return None
     arrays = load_file(folder / ANSWERS_FILE)  # `load` does not know bf16

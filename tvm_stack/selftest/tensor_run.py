@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tvm_stack.artifact.manifest import TensorManifest
 from tvm_stack.engine.tensor_inputs import check_inputs
 from tvm_stack.measure.worker import doing
@@ -12,8 +14,17 @@ from tvm_stack.selftest.kernels import KernelChecker
 from tvm_stack.selftest.result import MARGIN, SelfTest
 from tvm_stack.selftest.tensor_answers import difference, read_answers
 
-# The RMS error over an output's RMS. Rounded weights cost a small share of these, and a faulty kernel more.
-_LIMITS = {"f32": 1e-3, "f16": 2e-2, "bf16": 0.1, "q8": 0.2, "q4": 0.6}
+# Each is an RMS error over an output's RMS. An output may be off by some times what its build measured, and
+# by the first figure, which covers rounding in another order. The second is for where nothing was measured,
+# and for the share of integers that differ, since a class changes at any near tie.
+_LIMITS = {
+    "f32": (1e-3, 1e-3),
+    "f16": (2e-3, 2e-2),
+    "bf16": (0.01, 0.1),
+    "q8": (0.01, 0.2),
+    "q4": (0.01, 0.6),
+}
+_TIMES_MEASURED = 2
 
 
 def tensor_self_test(runner: TensorRunner, folder: Path, manifest: TensorManifest) -> SelfTest:
@@ -38,12 +49,19 @@ def tensor_self_test(runner: TensorRunner, folder: Path, manifest: TensorManifes
     doing("")
     pairs = zip(manifest.tensors.outputs, runner.run(arrays), strict=True)
     errors = {spec.name: difference(x, expected[spec.name], largest=False) for spec, x in pairs}
-    limit = _LIMITS[manifest.quant] + 2 * (manifest.check_error or 0)
+    least, most = _LIMITS[manifest.quant]
+    losses = read_answers(folder, "loss") or {}  # which an early artifact lacks
+    limits = {}
+    for name, x in expected.items():
+        loss = float(losses.get(name, np.inf))
+        allowed = _TIMES_MEASURED * loss + least if np.isfinite(loss) else most
+        allowed = max(allowed, most) if x.dtype.kind in "biu" else allowed
+        limits[name] = allowed + 2 * (manifest.check_error or 0)
     problems = (
-        f"the output {name} is {error:.2g} of its size from its source's, where {limit:.2g} is allowed"
+        f"the output {name} is {error:.2g} of its size from its source's, where {limits[name]:.2g} is allowed"
         for name, error in errors.items()
-        if not error <= limit
+        if not error <= limits[name]
     )
-    problem = next(problems, None)
-    tolerable = bool(problem) and all(error <= MARGIN * limit for error in errors.values())
+    problem, limit = next(problems, None), max(limits.values())
+    tolerable = bool(problem) and all(error <= MARGIN * limits[name] for name, error in errors.items())
     return SelfTest(len(checker.checked), None, None, problem, tolerable, errors, limit)

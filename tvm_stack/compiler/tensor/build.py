@@ -4,28 +4,32 @@ import contextlib
 import math
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import tvm
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import GRAPH_FILE, TensorManifest
 from tvm_stack.artifact.tensors import TensorInfo
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.artifact.writer import staged_folder, with_files, write_manifest
 from tvm_stack.backends.base import Backend
-from tvm_stack.compiler.calls import module_calls
+from tvm_stack.compiler.calls import module_weights
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.store import store_weights
 from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
-from tvm_stack.compiler.tensor.check import Checked, check_model
+from tvm_stack.compiler.tensor.check import check_model
+from tvm_stack.compiler.tensor.formats import asked_plan, format_passes
 from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
 from tvm_stack.compiler.tensor.library import TensorLibrary
+from tvm_stack.compiler.tensor.mending import mend
 from tvm_stack.compiler.tensor.pipeline import graph_passes
+from tvm_stack.compiler.tensor.shipped import Shipped, Take
 from tvm_stack.compiler.tensor.signature import describe_source
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.frontend.sentence_encoder import export_encoder
@@ -49,16 +53,37 @@ def build_tensor_artifact(
             source = read()
             stack.enter_context(one_thread())  # only now is the source's framework loaded
             source, info = describe_source(source)
-        constants = Constants(options.matrices, options.vocabulary)
-        how = Compiling(options.dump, progress, options.variants)
-        graph, manifest = _write(source, info, constants, backends, folder, how)
+        constants, how = Constants(), Compiling(options.dump, progress, options.variants)
+        with progress.stage("Fusing"):
+            passes = PassRunner(how.dump and how.dump / "graph")
+            passes.record(source.module, "Import")
+            graph = passes.run(source.module, graph_passes(constants))
         _warn_of_slow_ops(name, graph)
-        with progress.stage("Checking it against its source"):
-            if options.quant == "f32" and any(isinstance(p, CpuProfile) and runs_here(p) for p in backends):
-                checked = _check(source, manifest, folder)
-            else:
-                checked = _check_at_f32(source, info, folder)
-        if checked.public and not write_answers(folder, *checked.public):
+        write, losses = partial(_write, source, info, constants), {}
+        if options.quant == "f32" and any(isinstance(p, CpuProfile) and runs_here(p) for p in backends):
+            manifest = write(graph, "f32", backends, folder, how)
+            with progress.stage("Checking it against its source"), _loaded(manifest, folder) as (_, run):
+                checked = check_model(source, info, run)
+        else:  # on a library of its own, as the artifact has none that runs here without rounding
+            with contextlib.ExitStack() as scratch:
+                with progress.stage("Checking it against its source"):
+                    place = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+                    quiet = Compiling(None, Progress(False), "none")
+                    manifest = write(graph, "f32", make_backends([best_cpu_profile()]), place, quiet)
+                    runner, run = scratch.enter_context(_loaded(manifest, place))
+                    checked = check_model(source, info, run)
+                if options.quant != "f32":
+                    with progress.stage(f"Measuring it at {options.quant}"):
+                        asked = asked_plan(graph, options.matrices, options.vocabulary)
+                        shipped = Shipped(manifest, runner, run, constants)
+                        mended = mend(shipped, asked, options.quant, checked.examples, checked.public)
+                        graph, losses = (
+                            passes.run(graph, format_passes(constants, mended.plan)),
+                            mended.losses,
+                        )
+                    progress.note(mended.summary)
+            manifest = write(graph, options.quant, backends, folder, how)
+        if checked.public and not write_answers(folder, *checked.public, losses):
             warnings.warn(f"{name} has no self-test, as its inputs and outputs are too large.", stacklevel=3)
         encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
         info = replace(checked.info, encoder=encoder)
@@ -70,22 +95,18 @@ def _write(
     source: TensorSource,
     info: TensorInfo,
     constants: Constants,
+    graph: tvm.IRModule,
+    quant: str,
     backends: dict[Profile, Backend],
     folder: Path,
     how: Compiling,
-) -> tuple[tvm.IRModule, TensorManifest]:
+) -> TensorManifest:
     """Writes all but the manifest's own file."""
-    progress = how.progress
-    with progress.stage("Fusing"):
-        passes = PassRunner(how.dump and how.dump / "graph")
-        passes.record(source.module, "Import")
-        graph = passes.run(source.module, graph_passes(constants))
-    weights = list({call.weight.name: call.weight for call in module_calls(graph) if call.weight}.values())
-    quant = constants.matrices.name
-    with progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
-        store_weights(constants, weights, folder, advance)
+    weights = module_weights(graph)
+    with how.progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
+        store_weights(constants, weights, folder, advance, constants.encoded)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
-    return graph, TensorManifest(
+    return TensorManifest(
         tvmstack_version=__version__,
         tvm_version=tvm.__version__,
         name=source.name,
@@ -110,26 +131,20 @@ def _warn_of_slow_ops(name: str, mod: tvm.IRModule) -> None:
         )
 
 
-def _check_at_f32(source: TensorSource, info: TensorInfo, beside: Path) -> Checked:
-    """On a library of its own, as the artifact has none that runs here without rounding."""
-    backends = make_backends([best_cpu_profile()])
-    with tempfile.TemporaryDirectory(dir=beside) as folder:
-        constants = Constants(FORMATS["f32"], FORMATS["f32"])
-        how = Compiling(None, Progress(False), "none")
-        _, manifest = _write(source, info, constants, backends, Path(folder), how)
-        return _check(source, manifest, Path(folder))
-
-
-def _check(source: TensorSource, manifest: TensorManifest, folder: Path) -> Checked:
+@contextlib.contextmanager
+def _loaded(manifest: TensorManifest, folder: Path) -> Iterator[tuple[TensorRunner, Callable[..., Tensors]]]:
+    """On this machine's processor. The function runs it on named inputs, or traces it if given a `take`."""
     manifest, info = with_files(folder, manifest), manifest.tensors
     runner = TensorRunner(folder, manifest, choose_device(manifest, "cpu"), usable_cores())
     with ThreadPoolExecutor(1) as thread:  # TVM's workers end with the thread that started them
 
-        def run(inputs: Tensors) -> Tensors:
-            outputs = thread.submit(runner.run, [inputs[spec.name] for spec in info.inputs]).result()
+        def run(inputs: Tensors, take: Take | None = None) -> Tensors:
+            arrays = [inputs[spec.name] for spec in info.inputs]
+            call = partial(np.errstate(all="ignore")(runner.trace), take=take) if take else runner.run
+            outputs = thread.submit(call, arrays).result()
             return {spec.name: output for spec, output in zip(info.outputs, outputs, strict=True)}
 
         try:
-            return check_model(source, info, run)
+            yield runner, run
         finally:
             runner.close()

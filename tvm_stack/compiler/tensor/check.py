@@ -28,12 +28,14 @@ class Checked:
     info: TensorInfo  # with what the check found out
     error: float | None  # on `public` if there is one; None if the source took none of the inputs
     public: Case | None  # made up, so that an artifact may hold it
+    examples: tuple[Tensors, ...] = ()  # those of the user's that the source took
 
 
 def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:
     given = source.examples or source.made_up
     checker, examples = _Checker(source, info, run), Examples(info, given)
     cases = [(inputs, expected) for inputs in given if (expected := checker.expected(inputs))]
+    taken = tuple(inputs for inputs, _ in cases if source.examples)
     for sizes in examples.other_sizes():
         if expected := checker.expected(inputs := examples.at(sizes)):
             cases.append((inputs, expected))
@@ -72,7 +74,7 @@ def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:
         dimensions.append(dimension)
     info = replace(info, dimensions=tuple(dimensions))
     info = replace(info, batched=_rows_are_independent(info, examples, sizes, checker))
-    return Checked(info, error, public)
+    return Checked(info, error, public, taken)
 
 
 def _public_case(checker: "_Checker", candidates: Iterable[Tensors]) -> tuple[Case, float] | None:

@@ -90,7 +90,7 @@ def _scaled(
     call = found.call
     if call.weight:
         matrix = constants.array(call.weight) * scale[:, None]
-        call = replace(call, weight=constants.weight(matrix, call.weight.format))
+        call = replace(call, weight=constants.weight(matrix))
     return found.redone(graph, var, [x, *rest], call)
 
 

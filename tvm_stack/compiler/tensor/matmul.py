@@ -13,7 +13,7 @@ from tvm_stack.kernels.ops import Embed, Linear, Matrix
 
 def linear(graph: TensorGraph, constants: Constants, x: relax.Expr, matrix: Array) -> relax.Expr:
     """x @ matrix.T, over the last axis."""
-    weight, rows = constants.weight(matrix, constants.matrices), graph.rows(x)
+    weight, rows = constants.weight(matrix), graph.rows(x)
     call = OpCall(Linear(Matrix(len(matrix), matrix.shape[1], weight.format)), weight)
     out = graph.call(call, [rows], [shape_of(rows)[0], len(matrix)])
     return graph.reshape(out, [*shape_of(x)[:-1], len(matrix)])
@@ -69,6 +69,6 @@ def lookup(constants: Constants, graph: TensorGraph, var: relax.Var) -> relax.Ex
     low, high = (constant(np.int64(bound)) for bound in bounds)
     wide = graph.emit(relax.op.maximum(graph.cast(indices, "int64"), low))
     narrow = graph.cast(graph.emit(relax.op.minimum(wide, high)), "int32")
-    count, weight = product(shape_of(indices)), constants.weight(graph.array(table), constants.tables)
+    count, weight = product(shape_of(indices)), constants.weight(graph.array(table))
     call = OpCall(Embed(Matrix(rows, columns, weight.format)), weight)
     return graph.reshape(graph.call(call, [graph.reshape(narrow, [count])], [count, columns]), shape_of(var))

@@ -16,7 +16,7 @@ from tvm_stack.kernels.generic.legalize import legalize
 
 
 def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
-    """For every target alike. The artifact stores their result, and `constants` holds its weights."""
+    """For every target alike. Their result is at f32, and `constants` holds its weights."""
     return [
         transform.CanonicalizeBindings(),
         rewrite_pass("Simplify", simplify.fold, simplify.batch_norm, simplify.widen),

@@ -11,6 +11,7 @@ from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.compiler.calls import OpCall, operator_name, shape_of
 from tvm_stack.compiler.tensor.graph import Array, TensorGraph, dtype_of
 from tvm_stack.kernels.ops import Load
+from tvm_stack.quant.quantize import quantize
 
 _INLINE_ELEMENTS = 16  # a constant this small stays in the library
 _SLICE_ELEMENTS = 1 << 22
@@ -19,11 +20,11 @@ _SLICE_ELEMENTS = 1 << 22
 class Constants:
     """Equal arrays are stored once."""
 
-    def __init__(self, matrices: Format, tables: Format) -> None:
-        self.matrices, self.tables = matrices, tables
+    def __init__(self) -> None:
         self._arrays: dict[str, Array] = {}
+        self._encoded: dict[str, list[list[Array]]] = {}
 
-    def weight(self, array: Array, form: Format) -> Weight:
+    def weight(self, array: Array, form: Format = FORMATS["f32"]) -> Weight:
         """In f32, whatever `form` is, if it is no ordinary weight but holds infinities as a mask does."""
         array = np.ascontiguousarray(array, np.float32)
         form = form if np.isfinite(array).all() else FORMATS["f32"]
@@ -39,6 +40,14 @@ class Constants:
         array, step = self.array(weight), max(_SLICE_ELEMENTS // math.prod(weight.shape[1:]), 1)
         return (array[start : start + step] for start in range(0, len(array), step))
 
+    def encoded(self, weight: Weight) -> Iterator[list[Array]]:
+        """Its stored arrays, in runs of rows. Raises OverflowError if its format cannot hold it."""
+        if weight.format.bits == 32:
+            return ([rows] for rows in self.slices(weight))
+        if weight.name not in self._encoded:  # measuring the model needs them many times
+            self._encoded[weight.name] = [quantize(rows, weight.format) for rows in self.slices(weight)]
+        return iter(self._encoded[weight.name])
+
     def store_rest(self, graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
         """A rule: biases and the like are loaded too, so that several libraries hold no copies of them."""
 
@@ -51,7 +60,7 @@ class Constants:
                 or math.prod(shape_of(x)) <= _INLINE_ELEMENTS
             ):
                 return x
-            return graph.call(OpCall(Load(), self.weight(graph.array(x), FORMATS["f32"])), [], shape_of(x))
+            return graph.call(OpCall(Load(), self.weight(graph.array(x))), [], shape_of(x))
 
         if not operator_name(value := graph.value(var)):
             return None
