@@ -17,7 +17,7 @@ import torch
 _NAMESPACES = ("aten", "prim", "prims", "higher_order", "profiler", "quantized")
 _OUTWARD_OPS = ("save", "from_file", "PythonOp", "IgnoredPythonOp", "CallMethod", "CallFunction")
 _SIZE_OP = re.compile(r"(_operator|math)\.[a-z]\w*|torch\._?sym_\w+")
-_PLAIN = re.compile(r"[\w .+/@-]*")  # a name that torch can write into Python code without harm
+_PLAIN = re.compile(r"[\w .*+/@-]*")  # a name that torch can write into Python code without harm
 _SYMPY_NAME = re.compile(r"[A-Z]\w*|[a-z]{1,3}\d+|(int_)?oo|true|false|floor|ceiling")
 _SYMPY_NODES = (
     ast.Expression,
