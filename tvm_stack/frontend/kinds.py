@@ -38,8 +38,11 @@ def identify(
         if not path.is_file():
             raise SourceError(f"There is no file {os.fspath(model)!r}. Check the path.")
         refuse_options(f"{path} is a file", revision=revision)
-        read = read_onnx if path.suffix.lower() == ".onnx" else _read_torch
-        return TensorReader(path.stem, lambda: read(path, examples, dynamic_shapes))
+        if path.suffix.lower() == ".onnx":
+            return TensorReader(path.stem, lambda: read_onnx(path, examples, dynamic_shapes))
+        return TensorReader(
+            path.stem, lambda: _read_torch(path, examples, dynamic_shapes, options.trust_remote_code)
+        )
     location = locate(os.fspath(model), revision, options)
     from tvm_stack.frontend.pretrained_kind import is_tensor_model
 
@@ -78,8 +81,8 @@ def read_onnx(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
     return source if examples is None else replace(source, examples=(named_examples(examples, source),))
 
 
-def _read_torch(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
+def _read_torch(path: Path, examples: Any, dynamic_shapes: Any, trusted: bool) -> "TensorSource":
     from tvm_stack.frontend.torch_import.files import import_file
 
     with one_thread():
-        return import_file(path, examples, dynamic_shapes)
+        return import_file(path, examples, dynamic_shapes, trusted)
