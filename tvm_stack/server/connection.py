@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 MAX_CONNECTIONS = 4096
@@ -11,6 +12,8 @@ IDLE_SECONDS = 75
 UNREAD_SECONDS = 60  # in which a client takes nothing of an answer that waits for it
 
 _READ_BYTES = 2**24  # of one read from every connection together
+_LARGEST_READ = 2**18
+_SKIPS_PER_SECOND = 1000  # reads of refused uploads, in all
 _WRITE_BYTES = 2**14  # past this many unsent bytes, a response waits for its client
 
 
@@ -32,6 +35,8 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         self._size_reads()
         super().data_received(data)
+        if self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
+            self._skip_slowly()
 
     def resume_writing(self) -> None:
         self._read_at = time.monotonic()
@@ -51,10 +56,16 @@ class Connection(H11Protocol):
         if unread or (self._is_idle() and not unsent and now - self._idle_since > IDLE_SECONDS):
             self.transport.abort()
 
+    def _skip_slowly(self) -> None:
+        """Most clients read a refusal only once their upload has ended, so the rest is read and dropped."""
+        self.transport.max_size = _LARGEST_READ  # type: ignore[attr-defined]
+        self.transport.pause_reading()
+        self.loop.call_later(len(self.connections) / _SKIPS_PER_SECOND, self.transport.resume_reading)
+
     def _is_idle(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
     def _size_reads(self) -> None:
         """A burst of uploads is read before any of them can be refused, so each read shrinks with a crowd."""
-        size = min(max(_READ_BYTES // len(self.connections), 2**12), 2**18)
+        size = min(max(_READ_BYTES // len(self.connections), 2**12), _LARGEST_READ)
         self.transport.max_size = size  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from tvm_stack.errors import TvmStackError
+from tvm_stack.server.allocator import return_free_pages
 from tvm_stack.server.app import App
 from tvm_stack.server.connection import IDLE_SECONDS, Connection
 
@@ -102,6 +103,8 @@ class Server(uvicorn.Server):
             self.should_exit = True
         if counter % 10 == 0:  # once a second
             self._app.recount()
+            if gate.memory.taken > gate.memory.capacity // 8:
+                return_free_pages()
             now = time.monotonic()
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
