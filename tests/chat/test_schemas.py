@@ -26,10 +26,10 @@ from tests.chat.schemas import (
     wrapped,
 )
 from tests.chat.templates import QUESTION, STYLES, make_intake
-from tvm_stack.engine import constraints, grammar_trial
+from tvm_stack.engine import grammar_trial
 from tvm_stack.engine.chat import ChatSettings
 from tvm_stack.engine.lookahead import without_lookahead
-from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.errors import RequestError
 
 # As Pydantic 2.12 writes a Decimal with five digits and two places, and as Zod 4 writes the others.
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
@@ -226,13 +226,6 @@ def test_an_answer_goes_on_past_llguidance_s_own_limits(intake):
     new_constraint = constraint_maker(intake, {"properties": {"a": {}, "b": WIDE}})
     assert accepts(new_constraint, '{"a": 1, "b": {"0": 1, "1": 2, "699": 3}}')
     assert "generous" in vars(new_constraint)
-
-
-def test_costly_answers_share_a_budget_that_ordinary_ones_do_not_need(intake, monkeypatch):
-    monkeypatch.setattr(constraints, "COSTLY_STEP_SECONDS", -1)
-    assert allowed_values(intake, {"type": "object"}, [{"a": 1}]) == [{"a": 1}]
-    with pytest.raises(GenerationError, match="Too many answers with costly schemas"):
-        allowed_values(intake, WIDE, [{"0": 1, "1": 2}])
 
 
 def test_a_renewed_matcher_gives_the_same_masks(intake):

@@ -1,12 +1,15 @@
 """Batching, paging, preemption, cancellation and failure, through the engine thread."""
 
 import gc
+import itertools
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -243,3 +246,24 @@ def test_a_flood_of_short_requests_takes_at_most_half_from_a_long_one(tmp_path):
     ends = order_of_ends(tmp_path, [([200] * 1000, 1, True, 0), *flood], runner)
     assert sum(len(batch.tokens) for batch in runner.batches[: ends[0]]) < 2 * 1000 + 5 * 32
     assert [index for index in ends if index] == list(range(1, 101))
+
+
+def test_slow_grammars_take_turns_and_hold_up_no_other_request(tmp_path, monkeypatch):
+    """By this clock each mask takes 0.06 s, so three of them fit in a step once they have been timed."""
+    clock = itertools.count(step=0.06)
+    times = SimpleNamespace(thread_time=lambda: next(clock), perf_counter=time.perf_counter)
+    monkeypatch.setattr("tvm_stack.engine.request.time", times)
+    runner, form = FakeRunner(), {"type": "json_schema", "json_schema": {"schema": {"const": "abcdefgh"}}}
+    with make_model(tmp_path, runner) as model:
+        runner.hold()
+        submit(model, [1], max_tokens=1)
+        wait_until(lambda: runner.batches)
+        slow = [SimpleQueue() for _ in range(12)]
+        for events in slow:
+            model._engine.submit(model._intake.completion([2], {}, form), events.put)
+        submit(model, [3, 3], max_tokens=1)
+        runner.resume()
+        answers = [events.get(timeout=PATIENCE).completion.text.strip() for events in slow]
+    assert answers == ['"abcdefgh"'] * 12
+    assert 3 in runner.batches[1].tokens
+    assert max(len(batch.wanted) for batch in runner.batches[2:]) == 3 + 1  # one overtakes, untimed

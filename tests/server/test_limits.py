@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine.fakes import PATIENCE, FakeRunner, wait_until
 from tests.server.serving import connect, held, raw_request, serving
+from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import RequestError
 from tvm_stack.server import connection, parsing
 from tvm_stack.server.parsing import MAX_OBJECTS, MAX_VALUES, check_counts, decode_json
@@ -162,3 +163,15 @@ def test_a_hang_up_stops_the_work_between_prompts(tmp_path, monkeypatch):
         go.set()
         assert status(server) == 200
         assert read == ["a", "x"]
+
+
+def test_a_brief_request_is_answered_beside_a_full_queue(tmp_path):
+    with serving(tmp_path, engine=EngineSettings(max_batch=2), max_queue=14) as server, ExitStack() as stack:
+        server.runner.hold()
+        stack.enter_context(connect(server.address, raw_request(prompt="x", max_tokens=100, n=16)))
+        wait_until(lambda: held(server.http) == 16)
+        brief = stack.enter_context(connect(server.address, raw_request(**SMALL)))
+        wait_until(lambda: server.app.generation._spare.taken)
+        assert [status(server), status(server, max_tokens=17)] == [429, 429]
+        server.runner.resume()
+        assert brief.recv(12) == b"HTTP/1.1 200"

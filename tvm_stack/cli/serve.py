@@ -106,6 +106,7 @@ def serve(
     from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.server.app import App
     from tvm_stack.server.listen import Server, allow_many_connections, bind, is_loopback, url_of
+    from tvm_stack.server.process import set_up_process
 
     # A model's kind is known at once for an artifact, and for anything else only after its build.
     if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
@@ -134,6 +135,7 @@ def serve(
                 if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
                     message = f"This model's requests cannot share a batch, whatever is given for {flags}."
                     click.echo(f"Warning: {message}", err=True)
+            set_up_process()
             server = Server(app, listener)
             # For the moments before and after the server has its own handlers.
             signal.signal(signal.SIGTERM, server.handle_exit)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # These are seconds of work on masks. In 0.01 s, a matcher's caches grow by 1 MB, or at worst 8.
-COSTLY_STEP_SECONDS = 0.2  # for all costly answers in one step
 _COSTLY_CACHE_SECONDS = 0.15  # in the caches of all costly answers
 _MAY_RENEW, _MUST_RENEW = 0.02, 0.1  # in the caches of one answer
 
@@ -28,7 +27,6 @@ class FormatError(GenerationError):
 
 class _Usage(NamedTuple):
     when: float
-    last_mask: float  # seconds
     cached: float  # seconds
 
 
@@ -39,15 +37,10 @@ class _Budget:
         self.next_renewal = 0.0  # so that answers of one length do not all renew in one step
         self.costly: dict[int, _Usage] = {}  # by the answer's id
 
-    def admit(self, answer: int) -> float:
-        """Call this before a costly answer's mask. Gives the seconds that the others have cached."""
+    def cached_by_others(self, answer: int) -> float:
+        """The seconds of masks in the caches of the other costly answers."""
         recent = time.monotonic() - 1
         self.costly = {key: use for key, use in self.costly.items() if key != answer and use.when > recent}
-        if sum(use.last_mask for use in self.costly.values()) > COSTLY_STEP_SECONDS:
-            raise GenerationError(
-                "Too many answers with costly schemas are running, and they would hold up all others. "
-                "Try again later, ask for fewer at once, or simplify the schema."
-            )
         return sum(use.cached for use in self.costly.values())
 
 
@@ -113,7 +106,7 @@ class GrammarConstraint:
         the answer so far keeps far less, and gives the same masks.
         """
         budget, matcher = self._grammar.budget, self._matcher
-        cached_by_others = budget.admit(id(self)) if self._costly else 0
+        cached_by_others = budget.cached_by_others(id(self)) if self._costly else 0
         began = time.thread_time()
         due = _MAY_RENEW if time.monotonic() > budget.next_renewal else _MUST_RENEW
         if matcher is None or self._cached > due:
@@ -131,7 +124,7 @@ class GrammarConstraint:
         if self._costly:
             if cached_by_others + self._cached + seconds > _COSTLY_CACHE_SECONDS and not matcher.is_error():
                 self._matcher = None
-            budget.costly[id(self)] = _Usage(time.monotonic(), seconds, self._cached + seconds)
+            budget.costly[id(self)] = _Usage(time.monotonic(), self._cached + seconds)
         return None if matcher.is_error() else bits
 
 

@@ -22,7 +22,7 @@ from tvm_stack.engine.grammar import Grammar, answer_grammar
 from tvm_stack.engine.long_texts import is_long
 from tvm_stack.engine.markup import THINK_END, THINK_START
 from tvm_stack.engine.options import Options, SamplingParams, resolve
-from tvm_stack.engine.request import Request
+from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
 from tvm_stack.engine.rules import Rules
 from tvm_stack.engine.sampler import Sampler
 from tvm_stack.engine.tokenizer import load_tokenizer
@@ -145,7 +145,9 @@ class Intake:
         adjustments = Adjustments(params, ids, most, ends, plan.rules, plan.grammar)
         sampler = Sampler(params, self.tokenizer.known_ids, adjustments, choice)
         detokenizer = Detokenizer(self.tokenizer, task.hidden, task.starts_text)
-        return Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
+        request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
+        request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0
+        return request
 
     def completion(
         self, prompt: Prompt, options: Options, response_format: Mapping[str, Any] | None = None

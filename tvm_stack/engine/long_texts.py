@@ -1,5 +1,6 @@
 """Tokenizing a long text a window at a time, since all at once takes up to 200 times its memory."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -59,7 +60,10 @@ class _Window:
 
     def between(self, low: int, high: int) -> tuple[int, list[tuple[int, int, int]]]:
         """The index of the first token within those positions, and each such token's id, start and end."""
-        spans = self._encoding.offsets
-        index = next((i for i, span in enumerate(spans) if self.start + span[0] >= low), len(spans))
-        inside = takewhile(lambda i: self.start + spans[i][1] <= high, range(index, len(spans)))
-        return index, [(self.ids[i], self.start + spans[i][0], self.start + spans[i][1]) for i in inside]
+        index = bisect_left(range(len(self.ids)), low, key=lambda i: self._token(i)[1])
+        following = map(self._token, range(index, len(self.ids)))
+        return index, list(takewhile(lambda token: token[2] <= high, following))
+
+    def _token(self, index: int) -> tuple[int, int, int]:
+        start, end = self._encoding.token_to_chars(index) or (0, 0)
+        return self.ids[index], self.start + start, self.start + end

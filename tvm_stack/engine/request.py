@@ -18,6 +18,9 @@ from tvm_stack.engine.scores import Scores
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 
+FIRST_MASK_SECONDS = 0.02  # assumed until a request's first token
+_LEAST_MASK_SECONDS = 1e-6
+
 
 class Delta(NamedTuple):
     text: str  # new since the last delta; may be empty
@@ -54,6 +57,7 @@ class Request:
         self.streaming = False
         self.leads = True  # it is no further choice or prompt of a client's request
         self.submitted_at = 0.0
+        self.mask_seconds = 0.0  # what a token of its grammar takes of the engine thread; 0 without one
         self.cancelled = False
         self.finished = False
 
@@ -133,7 +137,10 @@ class Request:
             self._first_token_at = time.perf_counter()
             if len(self.prompt) == self._max_length:
                 return self._finish("", "length")
+        began = time.thread_time() if self.mask_seconds else 0
         token = self._sampler.sample(logits)
+        if self.mask_seconds:
+            self.mask_seconds = max(time.thread_time() - began, _LEAST_MASK_SECONDS)
         if params.logprobs is not None:
             self.logprobs.append(score(logits, token, params.logprobs))
         return self._generate(token)

@@ -53,6 +53,7 @@ class _Budget:
         self.longest = longest
         self._steps = self._built = self._written = 0
         self._deadline = time.thread_time() + MAX_SECONDS
+        self._earliest = time.monotonic() + MAX_SECONDS  # this clock takes no system call
 
     def spend(self, value: Any = None) -> Any:
         self._steps += 1
@@ -61,7 +62,11 @@ class _Budget:
             self._built += len(value)
         if self._steps > MAX_STEPS or self._built > _MAX_BUILT:
             raise SecurityError(f"it takes more than {MAX_STEPS} steps or builds too much text")
-        if self._steps % 16 == 0 and time.thread_time() > self._deadline:
+        if (
+            self._steps % 16 == 0
+            and time.monotonic() > self._earliest
+            and time.thread_time() > self._deadline
+        ):
             raise SecurityError(f"it runs for more than {MAX_SECONDS} seconds")
         return value
 

@@ -4,6 +4,7 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from tvm_stack.engine.request import Request
 from tvm_stack.runtime.batch import Batch
 
 _SHORTEST_CUT = 512  # tokens; the limit on pairs makes no step shorter than this
+MASK_SECONDS = 0.1  # of all grammars in a step; past it no more start, and past twice that the slowest wait
 
 # Given the decoding requests and how many more tokens the step can take, a guess at each one's next tokens.
 Propose = Callable[[list[Request], int], list[list[int]]]
@@ -96,6 +98,7 @@ class Scheduler:
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
+        self._shed_masks()
         overtaker = self._overtake(prompt_tokens) if self.waiting else None
         while budget and (len(starts) < len(running) or self._admit_next()):
             request = running[len(starts)]
@@ -130,13 +133,32 @@ class Scheduler:
         drafts = propose(requests, budget) if propose and decode_only else [[]] * len(requests)
         return self._assemble(requests, starts, drafts, decoding)
 
+    def _shed_masks(self) -> None:
+        while self._mask_seconds() > 2 * MASK_SECONDS:
+            others = [request for request in self.running if request.mask_seconds][1:]  # the first goes on
+            if not others:
+                return
+            self.running.remove(slowest := max(others, key=lambda request: request.mask_seconds))
+            self._requeue(slowest)
+            self.preemptions += 1
+
+    def _mask_seconds(self) -> float:
+        return sum([request.mask_seconds for request in self.running])
+
+    def _must_wait(self, request: Request) -> bool:
+        """Whether it lacked pages when it was last tried, or the step has no time for its grammar."""
+        taken = self._mask_seconds() if request.mask_seconds else 0
+        return request is self._blocked or 0 < taken > MASK_SECONDS - request.mask_seconds
+
     def _overtake(self, prompt_tokens: int) -> Request | None:
         """Start a short request before its turn, if the next step would not have room for it."""
         running, request = self.running, self._overtaking.candidate()
         if request is None:
             return None
         place = self.waiting.index(request)
-        stuck = place >= len(self._free_rows) or self.waiting[0] is self._blocked
+        masks = sum(other.mask_seconds for other in islice(self.waiting, place))
+        stuck = place >= len(self._free_rows) or self._must_wait(self.waiting[0])
+        stuck = stuck or 0 < masks > MASK_SECONDS - self._mask_seconds()
         if not stuck and not is_held_up(request, running, self.waiting, prompt_tokens):
             return None
         blocked = self._blocked
@@ -155,7 +177,7 @@ class Scheduler:
         return request
 
     def _admit_next(self) -> bool:
-        if not self.waiting or not self._free_rows or self.waiting[0] is self._blocked:
+        if not self.waiting or not self._free_rows or self._must_wait(self.waiting[0]):
             return False
         if not (admitted := self._admit(self.waiting[0])):
             self._blocked = self.waiting[0]

@@ -18,7 +18,7 @@ class Admission:
     A request for more than a 64th of the places must leave an eighth of them free, unless it is alone. A few
     large requests therefore cannot keep the small ones out.
 
-    Only the event loop calls it, so nothing comes between a check and the taking of a place.
+    Only the event loop takes places, so nothing comes between a check and the taking of a place.
     """
 
     def __init__(self, capacity: int, unit: str, always: int = 0) -> None:
@@ -42,10 +42,10 @@ class Admission:
             )
 
     @contextmanager
-    def enter(self) -> Iterator["Ticket"]:
-        """Take one place. Whatever the ticket still holds at the end comes back."""
+    def enter(self, places: int = 1) -> Iterator["Ticket"]:
+        """Take places. Whatever the ticket still holds at the end comes back."""
         ticket = Ticket(self)
-        ticket.resize(1)
+        ticket.resize(places)
         try:
             yield ticket
         finally:

@@ -23,7 +23,7 @@ from tvm_stack.server.settings import ServerSettings
 _Kind = type[ChatBody] | type[CompletionBody]
 
 # Parsing a body, and making requests, of these sizes costs less than a trip to another thread.
-_INLINE_PARSE_BYTES, _INLINE_HELD_BYTES = 2**12, 2**16
+_SMALL_BYTES, _INLINE_HELD_BYTES = 2**10, 2**16
 
 
 class Generation:
@@ -40,6 +40,8 @@ class Generation:
         self._check_name = check_name
         self._share_prefixes = settings.share_prefixes
         self._admission = Admission(self._engine.max_batch + settings.max_queue, "sequences")
+        # Beyond a full queue. Brief requests overtake the others, so they need not wait for those to end.
+        self._spare = Admission(self._admission.capacity // 16, "brief requests beside a full queue")
         self.metrics = Metrics(self._engine, self._admission, name, model.runner.page_size)
         self._relay = Relay()
         self._exchanges: dict[Exchange, Ticket] = {}  # with the bytes that each holds
@@ -65,17 +67,37 @@ class Generation:
             largest.drop(StatusError(400 if sizes.pop(largest) > HELD_BYTES else 429, message))
 
     async def answer(self, kind: _Kind, scope: Scope, receive: Receive, send: Send) -> None:
-        arrival = time.perf_counter()
+        arrival, http = time.perf_counter(), Request(scope, receive)
         # No place is taken yet, or clients that upload slowly could fill the queue.
-        self._admission.check()
-        upload = [await read_body(Request(scope, receive))]  # a list, so that the bytes can be let go
+        if int(http.headers.get("content-length", 0)) > _SMALL_BYTES:
+            self._admission.check()
+        upload = [await read_body(http)]  # a list, so that the bytes can be let go
         await until_hangup(receive, self._run(kind, upload, memory_of(scope), arrival, send))
 
     async def _run(
         self, kind: _Kind, upload: list[bytes], memory: Ticket, arrival: float, send: Send
     ) -> None:
-        with self._admission.enter() as places:
-            reply = await self._prepare(kind, upload, places, memory)
+        lane = self.lanes.for_bytes(len(upload[0]))
+        body = self._parse(kind, upload.pop()) if len(upload[0]) <= _SMALL_BYTES else None
+        full = self._admission.taken >= self._admission.capacity
+        admission = (
+            self._spare if full and self._spare.capacity and body and body.is_brief() else self._admission
+        )
+        order = Order(self._intake, self._name)
+
+        def read() -> int:
+            """As one job, so that a lane has one parsed body in memory, and never waits for the loop."""
+            fields = body or self._parse(kind, upload.pop())
+            admission.check(count := fields.sequences(), places.places)  # before the work, and again after it
+            order.read(fields, self.default_temperature, self._share_prefixes)
+            return count
+
+        with admission.enter(body.sequences() if body else 1) as places:
+            try:
+                places.resize(await lane.run(read))
+                reply = await self._reply(order, memory)
+            finally:
+                order.abandoned = True
             exchange = Exchange(self._engine, self.metrics, places, reply, arrival)
             self._exchanges[exchange] = memory
             try:
@@ -83,27 +105,14 @@ class Generation:
             finally:
                 del self._exchanges[exchange]
 
-    async def _prepare(self, kind: _Kind, upload: list[bytes], places: Ticket, memory: Ticket) -> Reply:
-        size = len(upload[0])
-        lane, order = self.lanes.for_bytes(size), Order(self._intake, self._name)
-        try:
-            async with lane:
-                if size <= _INLINE_PARSE_BYTES:
-                    body = self._parse(kind, upload.pop())
-                else:
-                    body = await lane.run(self._parse, kind, upload.pop())
-                places.resize(body.sequences())
-                await lane.run(order.read, body, self.default_temperature, self._share_prefixes)
-                del body
+    async def _reply(self, order: Order, memory: Ticket) -> Reply:
+        memory.resize(order.held_bytes)
+        if order.has_grammar:
+            await self._grammar_lane.run(order.make_plan)
             memory.resize(order.held_bytes)
-            if order.has_grammar:
-                await self._grammar_lane.run(order.make_plan)
-                memory.resize(order.held_bytes)
-            if order.held_bytes <= _INLINE_HELD_BYTES:
-                return order.reply()
-            return await self.lanes.for_bytes(order.held_bytes // 16).run(order.reply)
-        finally:
-            order.abandoned = True
+        if order.held_bytes <= _INLINE_HELD_BYTES:
+            return order.reply()
+        return await self.lanes.for_bytes(order.held_bytes // 16).run(order.reply)
 
     def _parse(self, kind: _Kind, data: bytes) -> Body:
         body: Body = parse(data, kind)

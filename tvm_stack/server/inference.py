@@ -22,7 +22,6 @@ from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.server import embeddings, tensor_protocol
 from tvm_stack.server.admission import Admission, Ticket, memory_of
-from tvm_stack.server.allocator import return_large_blocks
 from tvm_stack.server.exchange import until_hangup
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
@@ -62,7 +61,6 @@ class Inference:
         self._aborted: str | None = None
         self._lanes, self._writer = Lanes(), Writer()
         self._engine.pace = Pace(STEP_SECONDS)
-        return_large_blocks()
 
     def abort(self, message: str) -> None:
         """End every running and queued request with a 503."""

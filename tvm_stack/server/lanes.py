@@ -14,7 +14,7 @@ _LANE_BYTES = (2**12, 2**16, 2**20)  # the largest work of each lane but the las
 class Lane(asyncio.Lock):
     """One thread, which keeps the order of arrival and leaves the other cores to the kernels.
 
-    A request holds the lock across its calls, so that only one for each lane has its parsed body in memory.
+    A request whose work takes several calls holds the lock, so that only one has a parsed body in memory.
     """
 
     def __init__(self) -> None:

@@ -83,9 +83,8 @@ class LanguageRoutes:
         async def answer(send: Send) -> None:
             lane = self.generation.lanes.for_bytes(len(data))
             with self._tokenizer_admission.enter():
-                async with lane:
-                    memory_of(http.scope).resize(_HELD_PER_BYTE * len(data))
-                    value = await lane.run(work)
+                memory_of(http.scope).resize(_HELD_PER_BYTE * len(data))
+                value = await lane.run(work)
             await self.generation.writer.write_json(send, value)
 
         return _Deferred(answer)

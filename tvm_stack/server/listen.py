@@ -11,9 +11,9 @@ from types import FrameType
 import uvicorn
 
 from tvm_stack.errors import TvmStackError
-from tvm_stack.server.allocator import return_free_pages
 from tvm_stack.server.app import App
 from tvm_stack.server.connection import IDLE_SECONDS, Connection
+from tvm_stack.server.process import return_free_pages
 
 _BACKLOG = 4096
 _OPEN_FILES = 10240  # the most that macOS grants

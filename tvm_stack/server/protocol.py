@@ -8,6 +8,7 @@ import msgspec
 
 from tvm_stack.engine.chat import ChatSettings
 from tvm_stack.engine.options import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Options
+from tvm_stack.engine.overtaking import BRIEF_ANSWER
 from tvm_stack.errors import RequestError
 from tvm_stack.server.parsing import Fields, Neutral
 
@@ -122,6 +123,10 @@ class Body(Fields, kw_only=True):
 
     def sequences(self) -> int:
         return self.n
+
+    def is_brief(self) -> bool:
+        most = self._own_options()["max_tokens"]
+        return self.sequences() == 1 and most is not None and most <= BRIEF_ANSWER
 
     def options(self, default_temperature: float, share_prefixes: bool) -> Options:
         if self.best_of not in (None, self.n):
