@@ -30,6 +30,25 @@ def results(tmp_path_factory):
         return built.model.run(feeds), dict(zip(g.outputs, built.session.run(None, feeds), strict=True))
 
 
+def test_a_sequence_of_no_steps_ends_in_the_state_that_onnx_runtime_gives(tmp_path):
+    g = Graph()
+    x, lengths, first = g.input("x", 1, 2, 1), g.input("lengths", 2, dtype="int32"), g.normal(1, 2, 2)
+    for op, gates, states in (("RNN", 1, 1), ("GRU", 3, 1), ("LSTM", 4, 2)):
+        weights = g.normal(1, 2 * gates, 1), g.normal(1, 2 * gates, 2), None
+        g.output(
+            **{op: g.node(op, x, *weights, lengths, *[first] * states, hidden_size=2, outputs=1 + states)}
+        )
+    with Built(g, tmp_path) as built:
+        assert not built.mismatches(g.feeds(lengths=[0, 1]))
+
+
+def test_a_graph_that_folds_to_a_constant_builds(tmp_path):
+    g = Graph()
+    g.output(y=g.Range(1.0, 5.0, 2.0))
+    with Built(g, tmp_path) as built:
+        assert built.model.run({})["y"].tolist() == [1, 3]
+
+
 def test_the_sign_of_nan_is_nan(results):
     np.testing.assert_array_equal(results[0]["Sign"][[5, 0, 6]], [1, np.nan, -1])
 

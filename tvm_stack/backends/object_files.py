@@ -36,7 +36,8 @@ def export_module(
     """As TVM's `export_library`. `imports` holds the module's imports, if not as TVM would pack them."""
     import tvm
 
-    parts = module._collect_dso_modules()
+    # Our host code is all LLVM's. C source is only TVM's placeholder, for a graph with no kernels.
+    parts = [part for part in module._collect_dso_modules() if part.kind != "c"]
     if imports is None and module.imports:
         target = [part for part in parts if part.kind == "llvm"][-1].get_function("_get_target_string")()
         imports = tvm.get_global_func("runtime.ModulePackImportsToLLVM")(module, False, target, "")

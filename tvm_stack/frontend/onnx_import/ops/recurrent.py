@@ -102,6 +102,7 @@ def _recurrent(node: Node) -> list[Value]:
             state = [where(running, new, old) for new, old in zip(fresh, state, strict=True)]
             outputs[step] = where(running, fresh[0], 0)
         sequences.append(arrays.stack([outputs[step] for step in range(length)], 0))
-        finals.append(state)
+        started = apply("greater", arrays.unsqueeze(lengths, 1), 0) if lengths else known(True)
+        finals.append([where(started, part, 0) for part in state])  # ONNX Runtime's state for no steps
     states = [arrays.stack(parts, batch_first) for parts in zip(*finals, strict=True)]
     return [arrays.move_axis(arrays.stack(sequences, 1), 2, 0 if batch_first else 2), *states]
