@@ -132,7 +132,8 @@ def test_edges_of_arithmetic(tmp_path):
             built.model.run(feeds)["certain"][1, 1], -np.exp(-20) - np.exp(-25), rtol=1e-4
         )
         # A processor traps on these two.
-        built.model.run(g.feeds(a=[1, -(2**63), 0, 0], b=[0, -1, 1, 1]))
+        with pytest.raises(RequestError, match="divides an integer by zero"):
+            built.model.run(g.feeds(a=[1, -(2**63), 0, 0], b=[0, -1, 1, 1]))
 
 
 def test_functions_branches_and_loops_of_an_old_opset(tmp_path):

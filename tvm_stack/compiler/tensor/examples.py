@@ -68,7 +68,7 @@ class Examples:
             for spec in specs:
                 size = tuple(int(sizes.get(str(s), s)) for s in spec.shape)
                 if "float" in spec.dtype:
-                    values = rng.uniform(*floats, size) if floats else rng.standard_normal(size)
+                    values = rng.uniform(floats[0], floats[1], size) if floats else rng.standard_normal(size)
                 else:
                     values = self._invented_integers(spec, size, integers, rng)
                 inputs[spec.name] = np.asarray(values).astype(spec.dtype)
@@ -91,7 +91,7 @@ class Examples:
 
     def _bounds(self, spec: TensorSpec) -> tuple[int, int] | None:
         found = next((found for found in self._info.indices if found.input == spec.name), None)
-        return found and (max(found.least, 0), found.most)
+        return (max(found.least, 0), found.most) if found else None
 
     def _values(self, spec: TensorSpec, shape: list[int | str]) -> Array:
         size, rng = tuple(map(int, shape)), self._rng
