@@ -11,6 +11,8 @@ import tvm_stack
 from tests.checkpoints.gguf_writer import write_gguf
 from tests.command_line import in_process
 from tests.emulator import selftest
+from tests.emulator.process import emulate
+from tests.gpu.harness import PROFILES
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
 from tests.quality import outliers
 from tests.quality.outliers import EXPERTS, planted, unmended
@@ -90,6 +92,20 @@ def test_a_mended_build_loses_what_a_sound_one_does(tmp_path, plants, kind, opti
     rounding = read_manifest(built := build(model, tmp_path, **options)).rounding
     assert (len(rounding.rescaled), rounding.widened, rounding.wider_pages) == (rescaled, {}, pages)
     assert loss(model, built) < most < rounding.unmended_loss / 3
+
+
+def test_a_gpu_runs_rescaled_inputs_and_pages_of_three_types(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 16}
+    model = planted(outliers.past_f16, outliers.into_down, num_hidden_layers=3, **sizes)
+    attention = model.model.layers[1].self_attn
+    outliers.scale(200, attention.v_proj.weight, axis=0, channels=[5, 21])
+    outliers.scale(1 / 200, attention.o_proj.weight, channels=[5, 21, 37, 53])
+    built = tvm_stack.build(save(model, tmp_path / "model"), "cuda-sm80", kv="q8", output=tmp_path / "out")
+    manifest = read_manifest(built)
+    print(manifest.rounding)
+    assert len({pool.dtype for pool in manifest.libraries[0].pools}) == 3 and manifest.rounding.rescaled
+    found = emulate(PROFILES["ordinary"], selftest.run, built, "cuda")
+    assert found.passed and found.divergence < 0.01, found
 
 
 def test_experts_on_two_ranks(tmp_path):

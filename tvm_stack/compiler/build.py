@@ -161,8 +161,7 @@ class _Build:
         (expected,) = source_logits(self.source, tokens[None])
         routed = any(isinstance(call.op, TopK) for call in module_calls(self._graph))
         Answers.of(tokens, expected, routed).write(self._folder)
-        targets = [backend.templates for backend in self._backends.values()]
-        return Meter(self.source, self.kept, self.spool, targets, tokens, expected)
+        return Meter(self.source, self.kept, self.spool, tokens, expected)
 
     def _mend(self, meter: Meter) -> Rounding:
         recipe = self._options.recipe

@@ -26,7 +26,6 @@ from tvm_stack.compiler.survey import Finding, Survey
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.kernels.ops import Attention
-from tvm_stack.kernels.templates import Templates
 from tvm_stack.selftest.answers import mean_divergence
 
 _OVERFLOW = 1000.0  # the loss that stands for logits that are not finite, since JSON has no infinity
@@ -39,22 +38,16 @@ class Meter:
     """The mean KL divergence of a build from its source on one sequence, in nats."""
 
     def __init__(
-        self,
-        source: SourceModel,
-        kept: KeptValues,
-        spool: Spool,
-        targets: Collection[Templates],
-        tokens: NDArray[np.int32],
-        expected: Array,
+        self, source: SourceModel, kept: KeptValues, spool: Spool, tokens: NDArray[np.int32], expected: Array
     ) -> None:
-        self._source, self._kept, self._spool, self._targets = source, kept, spool, targets
+        self._source, self._kept, self._spool = source, kept, spool
         self._tokens, self._expected = tokens, expected
         self.routes: list[Array] = []  # the experts that exact routers choose, once surveyed
 
     def loss(self, graph: tvm.IRModule, steered: bool = False) -> float:
         """`steered` tokens keep the source's experts. At a near tie any rounding may pick another one."""
         routes = self.routes if steered else []
-        logits = shipped_logits(graph, self._spool, self._targets, self._tokens, routes)
+        logits = shipped_logits(graph, self._spool, self._tokens, routes)
         loss = mean_divergence(self._expected, logits) if np.isfinite(logits).all() else _OVERFLOW
         return float(f"{loss:.1e}")
 
@@ -76,7 +69,7 @@ class Meter:
 
     def survey(self, graph: tvm.IRModule) -> dict[Site, Finding]:
         """From then on, losses are from the graph's own exact logits, which go with `routes`."""
-        survey = Survey(Shifted(self._source), self._kept, self._targets)
+        survey = Survey(Shifted(self._source), self._kept)
         logits = survey.run(graph, self._tokens[None], opt_level=0)
         assert logits is not None
         self._expected, self.routes = logits, survey.routes

@@ -5,7 +5,6 @@ hide what the others lose.
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +19,7 @@ from tvm_stack.compiler.passes.mend import Site
 from tvm_stack.compiler.shipped import rounded_inputs
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.compiler.windows import WindowRunner, epilogue
-from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Matrix, TopK
-from tvm_stack.kernels.templates import Templates
+from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant.products import product
 from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.quant.shifts import balancing_shifts, factors
@@ -48,9 +46,9 @@ class Finding:
 class Survey(WindowRunner):
     """Run it on one window. It fills `findings`, and `routes` with what each router chose."""
 
-    def __init__(self, source: WeightSource, kept: KeptValues, targets: Collection[Templates]) -> None:
+    def __init__(self, source: WeightSource, kept: KeptValues) -> None:
         super().__init__(source)
-        self._kept, self._targets = kept, targets
+        self._kept = kept
         self.findings: dict[Site, Finding] = {}
         self.routes: list[Array] = []
         self._experts: list[Sample] = []  # of this weight's, so far
@@ -66,7 +64,7 @@ class Survey(WindowRunner):
             self.findings[call.layer] = Finding(errors | {"float32": 0.0})
         elif isinstance(op, Embed) and call.weight:
             self._looked_up[call.weight] = out
-            self._examine(call.weight, op.matrix, [])
+            self._examine(call.weight, [])
         return out
 
     def linear(self, op: Linear, weight: Weight, x: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
@@ -74,7 +72,7 @@ class Survey(WindowRunner):
         for rows in self.source.slices(weight):
             parts.append(product(x, torch.from_numpy(rows).T))
             some.append(rows[:: max(op.matrix.rows // _ROWS, 1)].copy())
-        self._examine(weight, op.matrix, [(x.numpy(), np.concatenate(some))])
+        self._examine(weight, [(x.numpy(), np.concatenate(some))])
         return epilogue(op, torch.cat(parts, dim=1), *extras)
 
     def expert(
@@ -89,11 +87,11 @@ class Survey(WindowRunner):
         if len(x):
             self._experts.append((x.numpy(), matrix[:: max(len(matrix) // _EXPERT_ROWS, 1)].copy()))
         if index == op.experts - 1:
-            self._examine(weight, op.linear.matrix, self._experts)
+            self._examine(weight, self._experts)
             self._experts = []
         return epilogue(op.linear, product(x, torch.from_numpy(matrix).T), *bias)
 
-    def _examine(self, weight: Weight, matrix: Matrix, samples: list[Sample]) -> None:
+    def _examine(self, weight: Weight, samples: list[Sample]) -> None:
         """A weight that is used again, as a tied head is, goes by its last use and by its lookups."""
         form = weight.format
         if form.bits == 32:
@@ -103,24 +101,25 @@ class Survey(WindowRunner):
         def errors(shifts: Shifts) -> dict[str, float]:
             names = form.name, *(() if exact else _WIDER.get(form.name, ()))
             weights = (replace(weight, format=FORMATS[name], shifts=shifts) for name in names)
-            return {w.format.name: self._error(w, weight, matrix, samples) for w in weights} | {"f32": 0.0}
+            return {w.format.name: self._error(w, weight, samples) for w in weights} | {"f32": 0.0}
 
         shifts: Shifts = ()
         if samples and form.quantized and not exact:
             shifts = balancing_shifts(*(np.concatenate(side) for side in zip(*samples, strict=True)))
         self.findings[weight.name] = Finding(errors(()), shifts, errors(shifts) if shifts else None, exact)
 
-    def _error(self, tried: Weight, asked: Weight, matrix: Matrix, samples: list[Sample]) -> float:
-        scale, form = factors(tried.shifts, matrix.columns), tried.format
+    def _error(self, tried: Weight, asked: Weight, samples: list[Sample]) -> float:
+        form, columns = tried.format, tried.shape[1]
+        scale = factors(tried.shifts, columns)
         importance = self._kept.importance.of(tried.parts[0], tried.shifts)
 
         def stored(rows: Array) -> Array:
             if form.quantized and self._kept.is_exact(tried):
                 return rows
-            return dequantize(quantize(rows * scale, form, importance), form, matrix.columns) / scale
+            return dequantize(quantize(rows * scale, form, importance), form, columns) / scale
 
         def taken(x: Array) -> Array:
-            return rounded_inputs(x / scale, replace(matrix, format=form), self._targets) * scale
+            return rounded_inputs(x / scale, form) * scale
 
         try:
             table = self._looked_up.get(asked)
@@ -136,7 +135,9 @@ class Survey(WindowRunner):
 
 
 def _channel_error(ours: Array, exact: Array) -> float:
-    return _share([ours - exact], [np.broadcast_to(exact.var(axis=0), exact.shape)])
+    variance, square = exact.var(axis=0), np.square(exact).mean(axis=0)
+    variance = np.where(variance > 1e-8 * square, variance, square)  # a constant goes by its own size
+    return _share([ours - exact], [np.broadcast_to(variance, exact.shape)])
 
 
 def _share(errors: list[Array], variances: list[Array]) -> float:

@@ -29,7 +29,7 @@ class Importance:
         """[columns], or None for a matrix that got no input."""
         if (sums := self._sums.get(part)) is None or not sums.any():
             return None
-        sums = sums / np.square(factors(shifts, len(sums)))
+        sums = np.divide(sums, np.square(factors(shifts, len(sums))), dtype=np.float32)
         # In steps of half an octave, so that the last bits of a matmul hardly ever change a stored value.
         steps = np.rint(2 * np.log2(sums / np.median(sums[sums > 0]) + _FLOOR))
         return np.exp2(steps.astype(np.float64) / 2).astype(np.float32)

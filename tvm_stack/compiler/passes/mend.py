@@ -40,7 +40,7 @@ def apply_mends(mends: Mends) -> tvm.transform.Pass:
                 call = replace(call, op=replace(op, kv_dtype=mends.formats[call.layer]))
                 graph.define(var, call_op(call, inputs, shape))
             elif isinstance(op, Embed | Linear | GroupedLinear) and call.weight:
-                call, shifts = _mended(call, mends), mends.shifts.get(call.weight.name, ())
+                shifts, call = mends.shifts.get(call.weight.name, ()), _mended(call, mends)
                 if shifts and isinstance(op, Embed):  # the table is also the head's matrix
                     graph.define(var, _unshifted(graph.emit(call_op(call, inputs, shape)), shifts, shape[1]))
                     continue
