@@ -83,9 +83,8 @@ def test_outliers_before_every_matmul_move_into_the_weights(tmp_path):
         ([outliers.keys], SLOW_ROPE, {"kv": "q8"}, 0.002, 0, ((0, "float16"),)),
         ([outliers.into_head], {"tie_word_embeddings": True}, {}, 0.002, 1, ()),
         ([outliers.after_layer_norm], GPT2, {}, 0.001, 2, ()),
-        ([outliers.past_f16], {}, {}, 0.004, 0, ((0, "float32"),)),
     ],
-    ids=["q4 and values", "keys", "tied head", "layer norm", "overflow"],
+    ids=["q4 and values", "keys", "tied head", "layer norm"],
 )
 def test_a_mended_build_loses_what_a_sound_one_does(tmp_path, plants, kind, options, most, rescaled, pages):
     model = planted(*plants, **kind)
@@ -94,16 +93,14 @@ def test_a_mended_build_loses_what_a_sound_one_does(tmp_path, plants, kind, opti
     assert loss(model, built) < most < rounding.unmended_loss / 3
 
 
-def test_a_gpu_runs_rescaled_inputs_and_pages_of_three_types(tmp_path):
+def test_a_gpu_runs_a_rescaled_input_and_values_that_overflowed_f16(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 16}
-    model = planted(outliers.past_f16, outliers.into_down, num_hidden_layers=3, **sizes)
-    attention = model.model.layers[1].self_attn
-    outliers.scale(200, attention.v_proj.weight, axis=0, channels=[5, 21])
-    outliers.scale(1 / 200, attention.o_proj.weight, channels=[5, 21, 37, 53])
+    model = planted(outliers.past_f16, outliers.into_down, **sizes)
     built = tvm_stack.build(save(model, tmp_path / "model"), "cuda-sm80", kv="q8", output=tmp_path / "out")
-    manifest = read_manifest(built)
-    print(manifest.rounding)
-    assert len({pool.dtype for pool in manifest.libraries[0].pools}) == 3 and manifest.rounding.rescaled
+    rounding = read_manifest(built).rounding
+    assert rounding.rescaled == ("model.layers.0.mlp.down_proj.weight",)
+    assert rounding.widened == {"model.layers.0.self_attn.o_proj.weight": "f32"}
+    assert rounding.wider_pages == ((0, "float32"),)
     found = emulate(PROFILES["ordinary"], selftest.run, built, "cuda")
     assert found.passed and found.divergence < 0.01, found
 

@@ -94,11 +94,12 @@ class WindowRunner(Interpreter):
 
     def _attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
         """For one window."""
-        queries, *cached = reference.attention_heads(op, inputs)
-        cached = [
-            reference.round_heads(x) if op.quantized else reference.narrow(x, op.kv_dtype) for x in cached
-        ]
-        q, k, v = (torch.tensor(x).transpose(0, 1) for x in (queries, *cached))
+        heads = list(reference.attention_heads(op, inputs))
+        if op.quantized:
+            heads[1:] = map(reference.round_heads, heads[1:])
+        if op.kv_dtype != "float32":  # a GPU's matrix unit takes all three as f16, also from int8 pages
+            heads = [reference.narrow(x, "float16") for x in heads]
+        q, k, v = (torch.tensor(x).transpose(0, 1) for x in heads)
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
         seen = (behind >= 0) & (behind < (op.window or self._length))
