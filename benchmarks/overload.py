@@ -153,9 +153,27 @@ async def measure(client: Client, pid: int, loads: list[Load], small: Load, seco
             statuses[answer[9:12].decode()] += 1
             await asyncio.sleep(0.1)
     await client.settled_metrics()
+    return Figures(peak_bytes(pid), slowest, statuses, applied.result())
+
+
+def peak_bytes(pid: int) -> int:
+    """Of a process and its children, such as the one that tries grammars, as if all had peaked together."""
     peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    assert peak is not None
-    return Figures(1024 * int(peak[1]), slowest, statuses, applied.result())
+    children = [
+        int(c) for file in Path(f"/proc/{pid}/task").glob("*/children") for c in file.read_text().split()
+    ]
+    return (1024 * int(peak[1]) if peak else 0) + sum(map(peak_bytes, children))
+
+
+async def fill_pages(client: Client, context: int) -> None:
+    """A page takes memory only once it has been written."""
+    chance, cached = random.Random(0), -1.0
+    while cached < (cached := (await client.settled_metrics())["kv_pages_cached"]):
+        fields = {
+            "prompt": [chance.choices(range(10, 100), k=context // 8) for _ in range(8)],
+            "max_tokens": 1,
+        }
+        await client.exchange("POST /v1/completions", json.dumps(fields).encode())
 
 
 async def run_loads(
@@ -166,6 +184,8 @@ async def run_loads(
     small = Load("", "/v1/completions", b'{"prompt": "Hello", "max_tokens": 1}')
     if metadata := tensors and await client.get(tensors):
         small = small_request(metadata, context)
+    else:
+        await fill_pages(client, context)
     missed = []
     click.echo(f"{'load':32}  peak memory  longest wait  {'small requests':22}  the load's")
     for scale in (1, 10):
@@ -178,7 +198,7 @@ async def run_loads(
                 counts = [", ".join(f"{n} x {k}" for k, n in sorted(c.items())) for c in found[2:]]
                 figures = f"{format_bytes(found.peak):>11}  {found.wait:10.2f} s"
                 click.echo(f"{name:32}  {figures}  {counts[0]:22}  {counts[1]}")
-                failed = set(found.small) - {"200", "429"} or "500" in found.load
+                failed = set(found.small) - {"200"} or "500" in found.load
                 if found.peak > most_bytes or found.wait > PATIENCE_SECONDS or failed:
                     missed.append(name)
     return missed

@@ -43,7 +43,7 @@ BUILD = """
 --output              out          FFFFFFFF
 --dump                dump         FFFFFFFF
 --revision            v2           FRRRRRRR
---trust-remote-code   -            FFFFNNNN  # the last four come with no code of their own
+--trust-remote-code   -            FFFFNFNN  # ONNX files and artifacts come with no code of their own
 --lora                adapter      FFFRRRRR
 --rope-scaling        {}           FFFRRRRR
 --example-inputs      inputs.npz   RRRFFFRR

@@ -140,7 +140,7 @@ except RuntimeError:
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "raised\n"
 
 
-def test_the_run_side_needs_no_compiler_and_uses_its_threads(artifact):
+def test_the_run_side_needs_no_compiler_and_uses_its_threads(artifact, tmp_path):
     program = f"""
 import os, sys, tvm_stack
 model = tvm_stack.load({str(artifact)!r}, threads=3)
@@ -150,11 +150,12 @@ build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.compiler")
 print(len(set(os.listdir("/proc/self/task")) - before), [name for name in build_side if name in sys.modules])
 print(*sorted(name.split(".", 2)[2] for name in sys.modules if name.startswith("tvm_stack.kernels.")))
 """
-    environment = {"TVM_USE_RUNTIME_LIB": "1", "PATH": ""}
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
-    )
+    environment = {"TVM_USE_RUNTIME_LIB": "1", "PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
+    environment["TVMSTACK_AUTOTUNE"] = "off"
+    command = [sys.executable, "-c", program]
+    first, later = (subprocess.check_output(command, env=environment, text=True) for _ in range(2))
     with tvm_stack.load(artifact) as model:
         expected = model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids
-    # Two workers beside the engine thread, and of the kernels only their specs.
-    assert done.stdout.splitlines() == [str(expected), "2 []", "formula ops"]
+    # Two workers beside the engine thread, and of the kernels only their specs. A first load checks them.
+    assert first.splitlines() == [str(expected), "2 []", "formula ops reference"]
+    assert later.splitlines() == [str(expected), "2 []", "formula ops"]

@@ -261,7 +261,7 @@ def test_refusals_reach_the_client(fleet):
             stack.enter_context(sent(replica.address, prompt="Hi", n=64))
             wait_until(lambda replica=replica: held(replica.http) == 64)
         for stream in (False, True):
-            busy = fleet.http.post(TEXT, json={"prompt": "Hi", "stream": stream})
+            busy = fleet.http.post(TEXT, json={"prompt": "Hi", "max_tokens": 17, "stream": stream})
             assert (busy.status_code, busy.headers["retry-after"]) == (429, "1")
             assert busy.json()["error"]["code"] == "queue_full"
     assert fleet.http.post(TEXT, json={"prompt": "Hi"}).status_code == 200

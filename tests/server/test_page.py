@@ -14,6 +14,7 @@ from tests.server import tensor_fakes
 from tests.server.browser import HOST, NOT_FINITE, Speaker, chromium
 from tests.server.serving import metrics, serving
 
+NAMED = {"allowed_hosts": (HOST,)}
 MARKUP = '<img src="http://elsewhere.test/" onerror="alert(1)"><b>bold</b> &amp;'
 THINKING_TEMPLATE = TEMPLATE + "{# <think> </think> #}"
 WIDE, PHONE = {"width": 1000, "height": 600}, {"width": 360, "height": 600}
@@ -30,7 +31,7 @@ def tab():
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    with serving(folder, Speaker(), THINKING_TEMPLATE, served_model_name=MARKUP) as server:
+    with serving(folder, Speaker(), THINKING_TEMPLATE, served_model_name=MARKUP, **NAMED) as server:
         yield server
 
 
@@ -304,7 +305,7 @@ def test_it_chats_under_a_prefix_and_without_the_status_route(tab, server, monke
 
 def test_a_key_and_a_model_with_no_template(tab, tmp_path):
     settings = {"api_key": "s3cret", "cors_origins": ("http://elsewhere.test",)}
-    with serving(tmp_path, Speaker(), None, **settings) as server, visiting(tab, server) as chat:
+    with serving(tmp_path, Speaker(), None, **NAMED, **settings) as server, visiting(tab, server) as chat:
         key, complaint = tab.get_by_label("API key"), tab.locator("#key-error")
         expect(key).to_be_focused()
         expect(complaint).to_be_empty()
@@ -352,7 +353,7 @@ def test_the_files_have_a_strict_policy_and_polls_are_not_counted(server):
 
 def test_a_loaded_artifact_shows_its_device_and_formats(tab, artifact):
     model = tvm_stack.load(artifact, "cpu", threads=1)
-    with tensor_fakes.serving(model) as server, visiting(tab, server):
+    with tensor_fakes.serving(model, **NAMED) as server, visiting(tab, server):
         expect(tab.locator("#device")).to_have_text(f"{model.runner.choice.library.target}, 1 thread")
         expect(tab.locator("#weight-format")).to_have_text("q8")
         expect(tab.locator("#kv-format")).to_have_text("f16")
@@ -361,7 +362,9 @@ def test_a_loaded_artifact_shows_its_device_and_formats(tab, artifact):
 @pytest.mark.parametrize("key", [None, "s3cret"])
 def test_a_tensor_models_page_says_what_is_served(tab, key):
     with (
-        tensor_fakes.serving(*tensor_fakes.make_model(), served_model_name=MARKUP, api_key=key) as server,
+        tensor_fakes.serving(
+            *tensor_fakes.make_model(), served_model_name=MARKUP, api_key=key, **NAMED
+        ) as server,
         visiting(tab, server),
     ):
         text = tab.locator("main").inner_text()

@@ -23,6 +23,7 @@ RUN_SIDE = (
     "apache-tvm-ffi",
     "click",
     "cryptography",
+    "h11",
     "jinja2",
     "llguidance",
     "ml-dtypes",

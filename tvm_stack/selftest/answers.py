@@ -43,9 +43,8 @@ class Answers(msgspec.Struct, frozen=True):
     tokens: list[int]
     likeliest: list[list[int]]
     logprobs: list[list[float]]
-    sampled: list[
-        list[int]
-    ] = []  # of the other tokens, each as often as it is likely; none in early artifacts
+    # Of the other tokens, each as often as it is likely. Artifacts before format version 3 have none.
+    sampled: list[list[int]] = []
     sampled_logprobs: list[list[float]] = []
     routed: bool = False  # the model chooses experts
 
