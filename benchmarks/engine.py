@@ -12,6 +12,7 @@ import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.pacing import Budget
 from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.scheduler import Limits, Scheduler
 from tvm_stack.runtime.memory import byte_size
@@ -98,7 +99,7 @@ def scheduling(sequences: int = 256, context: int = 1000) -> None:
         scheduler.add(intake.completion(random.integers(50_000, size=context).tolist(), {}))
     while len(seconds) < 500:
         start = time.perf_counter()
-        step = scheduler.schedule(1024)
+        step = scheduler.schedule(Budget(1024, scheduler.limits.step_tokens))
         if step.decode_only and len(step.requests) == sequences:
             seconds.append(time.perf_counter() - start)
         for request in step.readers:

@@ -165,3 +165,9 @@ def test_the_batch_is_the_devices_unless_it_is_given(bench, kind, given, taken):
 def test_a_bad_pause_is_refused(value):
     with pytest.raises(RequestError, match="max_pause must be from 1 to"):
         EngineSettings(max_pause=value)
+
+
+def test_a_slow_cpu_cuts_a_lone_prompts_steps_so_that_a_new_request_starts_soon(bench):
+    counts, gaps = bench(Cpu, (0.01, 0.001), 512).prompt(2048)
+    assert counts == [512, *[256] * 6]
+    assert max(gaps[1:]) < 0.3

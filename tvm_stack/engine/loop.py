@@ -170,9 +170,7 @@ class Engine:
         submitted = began
         try:
             if not self._flights:
-                step = self.scheduler.schedule(
-                    self._pacer.prompt_tokens, speculator.propose if speculator else None
-                )
+                step = self.scheduler.schedule(self._pacer.budget, speculator.propose if speculator else None)
                 submitted = time.perf_counter()
                 if self._timed_from is None:
                     self._timed_from = submitted
@@ -204,7 +202,7 @@ class Engine:
     def _time(self, step: Step) -> None:
         """Tell the pacer of a step that has just been read."""
         self._untimed_tokens += step.prompt_tokens
-        if not step.readers:
+        if not step.readers and self._runner.on_gpu:
             return  # nothing has waited for a GPU to finish it, so it is timed together with the next one
         now = time.perf_counter()
         assert self._timed_from is not None
@@ -235,7 +233,7 @@ class Engine:
                 scheduler.remove(request)
         try:
             if scheduler.running or scheduler.waiting:
-                self._submit(scheduler.schedule(self._pacer.prompt_tokens))
+                self._submit(scheduler.schedule(self._pacer.budget))
         finally:
             for request in step.readers:
                 request.pending = []

@@ -12,6 +12,7 @@ import numpy as np
 from tvm_stack.artifact.manifest import LengthRule
 from tvm_stack.engine.lengths import recomputed_after, regime_end
 from tvm_stack.engine.overtaking import Overtaking, displaced_by, is_held_up
+from tvm_stack.engine.pacing import Budget
 from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.pools import Pools, empty_prefix, extend_digests
 from tvm_stack.engine.request import Request
@@ -90,16 +91,13 @@ class Scheduler:
             self.waiting.remove(request)
             self._overtaking.forget(request)
 
-    def schedule(self, prompt_tokens: int, propose: Propose | None = None) -> Step:
-        """Plan a step, and count its tokens as computed. There must be a request.
-
-        If any request decodes in it or overtakes, it takes no more than `prompt_tokens` of prompts.
-        """
+    def schedule(self, prompts: Budget, propose: Propose | None = None) -> Step:
+        """Plan a step, and count its tokens as computed. There must be a request."""
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
         self._shed_masks()
-        overtaker = self._overtake(prompt_tokens) if self.waiting else None
+        overtaker = self._overtake(prompts.beside_streams) if self.waiting else None
         while budget and (len(starts) < len(running) or self._admit_next()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
@@ -115,8 +113,8 @@ class Scheduler:
             if length - start == 1 and length > len(request.prompt):
                 decoding += 1
             else:
-                if (decoding or overtaker) and request is not overtaker:
-                    budget = min(budget, prompt_tokens)
+                if request is not overtaker:
+                    budget = min(budget, prompts.beside_streams if decoding or overtaker else prompts.alone)
                 if limits.step_pairs:
                     keys = min(length, start + budget)
                     budget = min(budget, max(limits.step_pairs // keys, _SHORTEST_CUT))

@@ -34,7 +34,7 @@ class Generation:
         self._intake = model._intake
         self.default_temperature = self._intake.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
         self.lanes, self.writer = Lanes(), Writer()
-        self._grammar_lane = Lane()  # a short schema can be slow to compile
+        self._grammar_lane = Lane(yields=True)  # a short schema can be slow to compile
         self._intake.grammars.prepare()  # now, since it would pause every stream
         self._name = name
         self._check_name = check_name
