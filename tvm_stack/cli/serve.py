@@ -135,7 +135,7 @@ def serve(
                 if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
                     message = f"This model's requests cannot share a batch, whatever is given for {flags}."
                     click.echo(f"Warning: {message}", err=True)
-            set_up_process(large_tensors=isinstance(model, TensorModel))
+            set_up_process()
             server = Server(app, listener)
             # For the moments before and after the server has its own handlers.
             signal.signal(signal.SIGTERM, server.handle_exit)

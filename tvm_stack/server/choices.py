@@ -3,7 +3,7 @@
 import uuid
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ class ChatChoice(Choice):
         logprobs = None
         if self.request.params.logprobs is not None:
             entries = self.request.logprobs.between(self._reported, delta.generated)
-            logprobs = {"content": Later(map(self._scored, entries), _BATCH)}
+            logprobs = {"content": _array(map(self._scored, entries), delta.generated - self._reported)}
         reason: str | None = delta.completion.finish_reason if delta.completion else None
         return {
             "delta" if streaming else "message": message,
@@ -114,6 +114,10 @@ class ChatChoice(Choice):
             "logprob": logprob,
             "bytes": list(self._tokenizer.token_bytes(token)),
         }
+
+
+def _array(items: Iterable[object], count: int) -> list[object] | Later:
+    return list(items) if count <= _BATCH else Later(items, _BATCH)
 
 
 def _call_id() -> str:
@@ -165,7 +169,8 @@ class TextChoice(Choice):
             "top_logprobs": (entry and self._top(entry) for entry in entries()),
             "text_offset": chain(echo.offsets if echo else (), offsets),
         }
-        return {name: Later(column, _BATCH) for name, column in columns.items()}
+        count = end - first + (len(request.prompt) if echo else 0)
+        return {name: _array(column, count) for name, column in columns.items()}
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         top: dict[str, float] = {}

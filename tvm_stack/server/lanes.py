@@ -20,7 +20,7 @@ class Lane(asyncio.Lock):
     """
 
     def __init__(self, yields: bool) -> None:
-        """If it `yields`, it has a lower priority: a kernel waits for any of its threads that lacks a core."""
+        """If it `yields`, its priority is low, since a kernel waits for each of its threads to get a core."""
         super().__init__()
         # On Linux, a thread has a priority of its own.
         self._thread = ThreadPoolExecutor(1, "tvmstack-prepare", os.nice, (_NICENESS if yields else 0,))

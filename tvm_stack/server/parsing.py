@@ -13,6 +13,7 @@ from starlette.requests import Request
 
 from tvm_stack.errors import RequestError
 from tvm_stack.server.admission import memory_of
+from tvm_stack.server.process import return_large_blocks
 from tvm_stack.server.responses import StatusError
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -25,6 +26,7 @@ UPLOAD_SECONDS = 30  # that an upload may pause, or fall behind the rate below
 UPLOAD_RATE = 2**14  # bytes a second
 
 _DIAGNOSED_BYTES = 2**18
+_LARGE_BYTES = 2**20
 
 Neutral = dict[str, tuple[object, ...]]
 
@@ -63,6 +65,8 @@ async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "S
                 data.write(chunk)
                 check(size := data.tell())
                 memory.resize(size)
+                if size > _LARGE_BYTES:
+                    return_large_blocks()
                 timeout.reschedule(min(now(), began + size / UPLOAD_RATE) + UPLOAD_SECONDS)
         return data.getvalue()  # this makes no copy
     except TimeoutError:
