@@ -12,10 +12,10 @@ import pytest
 import torch
 import transformers
 
+from tests.checkpoints.texts import export_text
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, REAL_MODEL, tvmstack
 from tvm_stack.frontend.hub import locate
-from tvm_stack.frontend.tokenizer import export_text
 from tvm_stack.verify import default_text
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -42,11 +42,6 @@ def export_source_text(location: Location, out: Path, vocab_size: int) -> TextIn
         return _export(text, checkpoint, out, vocab_size)
 
 
-def export_text(checkpoint: Path, out: Path, vocab_size: int, trust_remote_code: bool = False) -> TextInfo:
-    """Write the tokenizer and the chat template of the folder `checkpoint` into the folder `out`."""
-    return _export(_folder_text(checkpoint, trust_remote_code), checkpoint, out, vocab_size)
-
-
 def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int) -> TextInfo:
     end_ids = [*end_token_ids(checkpoint), *text.end_ids]
     defaults, rules = generation_settings(checkpoint, vocab_size, end_ids)
@@ -101,7 +96,7 @@ def _gguf_text(path: Path, folder: Path) -> _Text:
     return text
 
 
-def _folder_text(folder: Path, trust_remote_code: bool, name: str = "", base: Path | None = None) -> _Text:
+def _folder_text(folder: Path, trust_remote_code: bool, name: str, base: Path | None = None) -> _Text:
     if (tokenizer := load_tokenizer(folder, trust_remote_code, name, base)) is None:
         return _Text()
     control = tokenizer.chat_control_tokens
