@@ -11,7 +11,7 @@ SELDOM_IMPORTED := /(tests?|mypyc?|transformers/models/(?!auto/)\w+|torch/(_indu
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-arm pytest lint setup tools vulkan-tools system-packages qemu clean gpu-kit
+.PHONY: run test test-full test-arm pytest lint setup tools vulkan-tools system-packages clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -21,6 +21,13 @@ export MODEL PROMPT
 test: tools
 	$(MAKE) --no-print-directory --jobs 2 setup system-packages
 	$(MAKE) --no-print-directory --jobs 2 pytest lint
+
+# Every pair of a case and a profile, the Arm boards, every architecture, and all of ONNX's node tests.
+test-full:
+	TVMSTACK_TEST_EVERY_CASE=1 $(MAKE) --no-print-directory test
+	$(MAKE) --no-print-directory test-arm
+	$(BIN)/python -m benchmarks.architectures
+	$(BIN)/python -m benchmarks.onnx_node_tests
 
 # tests/conftest.py puts the longest files first.
 pytest: vulkan-tools system-packages
@@ -63,8 +70,6 @@ system-packages: tools
 		&& $(SUDO) apt-get install -qq -y --no-install-recommends $$missing || { \
 		echo "Install these, then try again:$$missing. Any Chromium or Chrome will do, on PATH or named by" \
 			"TVMSTACK_TEST_CHROMIUM; on Ubuntu, run: sudo snap install chromium" >&2; exit 1; }
-
-qemu: system-packages
 
 setup: tools .venv/installed
 

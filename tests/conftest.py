@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance.rotation import out_of_turn
+from tests.conformance.rotation import describe, out_of_turn, seed
 from tests.shared import RUN_VARIABLE, made_once
 
 # Idle threads spin, and take the cores from the other test process. Libraries read these as they load.
@@ -37,6 +37,14 @@ FIRST = (
     "tests/gpu_kit/",
 )
 LAST = ("tests/engine/", "tests/server/", "tests/chat/")
+
+
+def pytest_configure():
+    seed()  # before the workers of a parallel run start
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(describe())
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,15 +1,34 @@
 """Sharing a test's cases out among the GPU profiles, since each pair compiles kernels of its own.
 
 Every case runs on every CPU variant and on about a third of the GPU profiles, and every profile gets about
-a third of the cases. The GPU kit, and a run with TVMSTACK_TEST_EVERY_CASE=1, take every pair.
+a third of the cases. Which third depends on the seed, so that a few commits cover every pair between them.
+The GPU kit, and a run with TVMSTACK_TEST_EVERY_CASE=1, take every pair.
 """
 
 import functools
 import os
+import subprocess
+import zlib
+from pathlib import Path
 
 from benchmarks.gpu_kit.contents import SITE_VARIABLE
 
-_TURNS = 3
+SEED_VARIABLE = "TVMSTACK_TEST_SEED"
+_ROOT = Path(__file__).parents[2]
+
+
+def seed_of(root):
+    """The commit's first digits, or a checksum of the source in a tree that is no git checkout."""
+    if (root / ".git").exists():
+        return int(subprocess.check_output(["git", "-C", root, "rev-parse", "HEAD"])[:6], 16)
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(root.glob("tvm_stack/**/*.py"))))
+
+
+def seed():
+    """The seed is kept in the environment, so that all processes of a run collect the same tests."""
+    if SEED_VARIABLE not in os.environ:
+        os.environ[SEED_VARIABLE] = str(seed_of(_ROOT))
+    return int(os.environ[SEED_VARIABLE])
 
 
 def every_case():
@@ -31,9 +50,13 @@ def in_turns_but(case):
     return functools.partial(in_turns, but=case)
 
 
-def has_turn(case, profile):
-    """By their numbers."""
-    return every_case() or (case + profile) % _TURNS == 0
+def has_turn(case, profile, turns=3):
+    """Whether this run takes the pair of a case's number and a profile's. One seed in `turns` does."""
+    return every_case() or (case + profile + seed()) % turns == 0
+
+
+def describe():
+    return "GPU cases: every pair" if every_case() else f"GPU cases: those of {SEED_VARIABLE}={seed()}"
 
 
 def out_of_turn(items):

@@ -42,7 +42,7 @@ def sinks(op):
     """As a list of arguments. They range from no weight to all of it, with most among the scores."""
     values = np.random.default_rng(2).uniform(0, 6, op.q.count).astype(np.float32)
     values[-2:] = -np.inf, 200
-    return [values] * op.sinks
+    return [values] if op.sinks else []
 
 
 def expect(op, inputs, plan, pool):
@@ -140,24 +140,30 @@ def test_a_key_too_large_for_the_pool_is_not_silent(target, case):
         assert np.isnan(result[1, : op.q.count // op.k.count * op.head_dim]).all(), value
 
 
-def check_right_or_not_silent(target, op, offset, value):
-    inputs, plan = with_one_value(op, 1, offset, value)
-    result = on_kernels(target, op)(inputs, plan)
-    expected = expect(op, inputs, plan, reference.empty_pool(op, 1))
-    assert (np.isnan(result) | np.isclose(result, expected, rtol=1e-3)).all()
+def check_right_or_not_silent(target, op, part, value):
+    """The value is in the second token's first head of Q, K or V. Only a matrix unit may answer with NaN."""
+    inputs, plan = with_one_value(op, 1, getattr(op, part).offset, value)
+    result = on_kernels(target, op)(inputs, plan).reshape(2, op.q.count, op.head_dim)
+    expected = expect(op, inputs, plan, reference.empty_pool(op, 1)).reshape(result.shape)
+    assert np.isfinite(expected).all()
+    excused, group = np.zeros(result.shape, bool), op.q.count // op.k.count
+    # The first token gives the second's V a weight of 0, and 0 times infinity is NaN.
+    reached = {"q": np.s_[1, 0], "k": np.s_[1, :group], "v": np.s_[:, :group]}[part]
+    excused[reached] = target.rounds_attention(op) & np.isnan(result[reached])
+    np.testing.assert_allclose(result[~excused], expected[~excused], rtol=1e-3)
 
 
 @on_float_gpus
 @pytest.mark.parametrize("value", [1e5, -1e5])
 def test_a_query_too_large_for_a_matrix_unit_is_right_or_not_silent(target, value):
-    check_right_or_not_silent(target, CASES["gqa"], CASES["gqa"].q.offset, value)
+    check_right_or_not_silent(target, CASES["gqa"], "q", value)
 
 
 @(on_float_gpus if every_case() else on_matrix_units)
 @pytest.mark.parametrize("value", [1e5, -1e5])
 @pytest.mark.parametrize("part", "kv")
 def test_an_int8_page_too_large_for_a_matrix_unit_is_right_or_not_silent(target, part, value):
-    check_right_or_not_silent(target, CASES["int8"], getattr(CASES["int8"], part).offset, value)
+    check_right_or_not_silent(target, CASES["int8"], part, value)
 
 
 @on_float_gpus

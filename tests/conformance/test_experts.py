@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.conformance.rotation import every_case
+from tests.conformance.rotation import has_turn
 from tests.conformance.targets import CPUS, PROFILES, Gpu, on_all_targets
 from tests.conformance.test_matmul import GATED, linear_op
 from tvm_stack.artifact.weights import FORMATS
@@ -21,8 +21,8 @@ CASES = {  # format, columns, gated. A matrix unit takes all but "ragged" and "f
     "bf16": ("bf16", 72, True),
     "f32": ("f32", 21, False),
 }
-# Compiling every case for every target would take minutes, so CI shares them out. The GPU kit runs them all.
-SHARES = {
+# Compiling every case for every target would take minutes. A target runs these, and one more in turns.
+ALWAYS = {
     "cpu-avx512vnni": ["q4", "ragged"],
     "cpu-avx2": ["q4", "ragged", "bf16", "f32"],
     "cpu-portable": ["ragged", "f16"],
@@ -31,14 +31,10 @@ SHARES = {
     "cuda-dot": ["ragged"],
     "rocm-gfx90a": ["q8"],
     "rocm-gfx1100": ["f16"],
-    "rocm-gfx1201": [],
     "vulkan-baseline": ["f32"],
-    "vulkan-subgroup": [],
     "vulkan-dot": ["ragged"],
     "vulkan-lavapipe": ["f16"],
 }
-if every_case():
-    SHARES = {}
 
 
 class Layer:
@@ -54,7 +50,7 @@ class Layer:
         stored[-1].reshape(EXPERTS, -1)[UNUSED] = np.nan
         self.values = dequantize(stored, matrix.format, matrix.columns).reshape(EXPERTS, -1, matrix.columns)
         self.packed = target.pack(matrix, stored)
-        self.bias = [self.rng.standard_normal(matrix.rows, np.float32)] * linear.bias
+        self.bias = [self.rng.standard_normal(matrix.rows, np.float32)] if linear.bias else []
 
     def inputs(self, n):
         """One expert gets most choices, often several of one token's, and another gets very few."""
@@ -91,7 +87,12 @@ def layer(target, case):
 
 
 def on_each(targets):
-    pairs = [(target, case) for target in targets for case in SHARES.get(target.name, CASES)]
+    pairs = [
+        (target, case)
+        for i, target in enumerate(targets)
+        for j, case in enumerate(CASES)
+        if case in ALWAYS.get(target.name, ()) or has_turn(j, i, len(CASES))
+    ]
     return pytest.mark.parametrize(("target", "case"), pairs, ids=lambda x: getattr(x, "name", x))
 
 
@@ -111,7 +112,7 @@ def test_every_gpu_kernel_matches_numpy_and_deterministic_rows_keep_their_bits(t
     experts = layer(target, case)
     rounding = 0 if experts.op.linear.out_dtype == "float32" else 2**-8
     # Each kernel in turn. The last count is more than a step may have, and than scratch memory holds.
-    for n in (1, 2, 11, 80, 150, *[513] * (case == "f32")):
+    for n in (1, 2, 11, 80, 150, 513) if case == "f32" else (1, 2, 11, 80, 150):
         x, chosen = experts.inputs(n)
         result = experts.run(x, chosen, twice=n < 100)
         np.testing.assert_allclose(result, experts.expected(x, chosen), atol=3e-5, rtol=rounding)
