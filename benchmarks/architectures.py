@@ -29,10 +29,10 @@ from tvm_stack.compiler.build import _describe
 from tvm_stack.compiler.check import check_graph
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
-from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.hub import locate
 from tvm_stack.frontend.huggingface import import_decoder
-from tvm_stack.frontend.source import SourceModel, first_line
+from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.profiles import resolve_target
 from tvm_stack.runtime.batch import Batch, Runner

@@ -42,7 +42,7 @@ class Report(msgspec.Struct, frozen=True):
     checks: list[Check]
 
 
-def examine(artifact: Path | None = None) -> Report:
+def examine(artifact: Path | None) -> Report:
     if bundle := running_bundle():
         basics, tools = [_check("bundle", partial(_bundle, *bundle))], {}
     else:

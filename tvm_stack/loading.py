@@ -38,8 +38,8 @@ def load_model(
     folder: Path,
     options: LoadOptions,
     settings: EngineSettings,
-    draft: str | Path | None = None,
-    keys: Keys | None = None,
+    draft: str | Path | None,
+    keys: Keys | None,
     tuner: Autotuner | None = None,
 ) -> LanguageModel | TensorModel:
     place, tuner = launched_place(), tuner or Autotuner(options)

@@ -20,7 +20,7 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
         raise RequestError(f"Cannot read {path} as UTF-8 text: {error}.") from error
 
 
-def read_stream(file: BinaryIO, name: str, most_bytes: int | None = None) -> str:
+def read_stream(file: BinaryIO, name: str, most_bytes: int | None) -> str:
     """All of it, as UTF-8, or as UTF-16 after a byte-order mark. `name` is for messages."""
     try:
         raw = file.read(-1 if most_bytes is None else most_bytes + 1)

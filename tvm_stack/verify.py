@@ -16,7 +16,6 @@ from tvm_stack.errors import RequestError, SourceError
 from tvm_stack.frontend.hub import Location, locate_again
 from tvm_stack.frontend.reference import source_logits
 from tvm_stack.selftest.answers import allowed_divergence
-from tvm_stack.texts import read_text as read_text
 from tvm_stack.texts import reference_text
 
 _MAX_F32_GAP = 0.02

@@ -37,7 +37,7 @@ def rebuilds(root, monkeypatch):
 
     def rebuilds(model):
         builds.clear()
-        assert [cache.cached_build(str(model), "cpu-portable")] == list(root.iterdir())
+        assert [cache.cached_build(str(model), ["cpu-portable"])] == list(root.iterdir())
         return bool(builds)
 
     return rebuilds
@@ -66,12 +66,12 @@ def test_a_change_of_pooling_is_served_and_a_note_is_not_built(root, tmp_path):
         (states,) = model(torch.tensor([ids := [2, 5, 6, 3]])).last_hidden_state.numpy()
     for pooling, wanted in (("mean", states.mean(axis=0)), ("cls", states[0])):
         write(source / "1_Pooling/config.json", {"pooling_mode": pooling})
-        with tvm_stack.load(folder := cache.cached_build(str(source), BEST_VARIANT)) as loaded:
+        with tvm_stack.load(folder := cache.cached_build(str(source), [BEST_VARIANT])) as loaded:
             np.testing.assert_allclose(loaded.embed([ids])[0], wanted, atol=1e-4)
     built = (folder / "manifest.json").stat()
     write(source / "notes.txt")
     (source / "config.json").touch()
-    assert list(root.iterdir()) == [cache.cached_build(str(source), BEST_VARIANT)]
+    assert list(root.iterdir()) == [cache.cached_build(str(source), [BEST_VARIANT])]
     assert os.path.samestat(built, (folder / "manifest.json").stat()) and not folder.stat().st_mode & 0o077
 
 
@@ -164,5 +164,5 @@ def test_neither_an_earlier_releases_copy_nor_a_failed_build_stays(rebuilds, roo
 
     monkeypatch.setattr(tvm_stack, "build", fail)
     with pytest.raises(SourceError):
-        cache.cached_build(str(source), "cpu-avx2")
+        cache.cached_build(str(source), ["cpu-avx2"])
     assert len(list(root.iterdir())) == 1

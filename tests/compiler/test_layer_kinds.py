@@ -6,8 +6,8 @@ import torch
 
 from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
-from tvm_stack.compiler import check
 from tvm_stack.compiler.calls import module_calls
+from tvm_stack.compiler.interpreter import ExpertReader
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, TopK
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -90,6 +90,6 @@ def test_only_the_router_is_never_quantized(tmp_path):
 @pytest.mark.parametrize("slice_rows", [1, 3, 4, 9, 24])
 def test_the_check_finds_an_expert_however_its_weight_is_sliced(slice_rows):
     weight = np.arange(48).reshape(24, 2)
-    reader = check._ExpertReader(iter(np.split(weight, range(slice_rows, 24, slice_rows))), 4)
+    reader = ExpertReader(iter(np.split(weight, range(slice_rows, 24, slice_rows))), 4)
     for expert in (1, 2, 5):
         np.testing.assert_array_equal(reader.read(expert), weight[4 * expert : 4 * expert + 4])

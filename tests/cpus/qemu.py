@@ -27,7 +27,7 @@ _CODES = {"i": 0, "u": 1, "f": 2}  # DLPack's, by NumPy's kind
 def _tools():
     """qemu, LLD, and the driver's object file."""
     qemu = shutil.which("qemu-aarch64") or shutil.which("qemu-aarch64-static")
-    assert qemu, "qemu-aarch64 is missing: run `make qemu`, or install qemu-user."
+    assert qemu, "qemu-aarch64 is missing: run `make system-packages`, or install qemu-user."
     lld, _ = find_lld("The emulator")
     assert Path(lld[0]).name == "zig", "The driver needs the C compiler of the ziglang package."
 

@@ -15,6 +15,7 @@ from tests.emulator import device
 from tests.emulator.streams import counts
 from tests.engine.fakes import wait_until
 from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime.queue import PlainQueue
 
 OPTIONS = {"temperature": 0, "max_tokens": 7, "ignore_eos": True, "logprobs": 10}
 
@@ -75,7 +76,7 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **setting
 
     patches = {
         "graphs": [],
-        "plain queue": [mock.patch.dict(gpu_runner.QUEUES, clear=True)],
+        "plain queue": [mock.patch.dict(gpu_runner.QUEUES, dict.fromkeys(gpu_runner.QUEUES, PlainQueue))],
         "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
     }
     with ExitStack() as stack:

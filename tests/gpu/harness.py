@@ -9,7 +9,6 @@ from pathlib import Path
 import tvm
 from msgspec.structs import replace
 
-from tests.conformance.specs import attention_op as attention_op
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.compiler.functions import compile_functions
 from tvm_stack.profiles import resolve_target

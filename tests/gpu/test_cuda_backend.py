@@ -10,7 +10,8 @@ import tvm
 import tvm_ffi
 from msgspec.structs import replace
 
-from tests.gpu.harness import PROFILES, SHIPPED, TURING, attention_op, backend, export, resources
+from tests.conformance.specs import attention_op
+from tests.gpu.harness import PROFILES, SHIPPED, TURING, backend, export, resources
 from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import nvrtc
 from tvm_stack.backends.cuda import CudaBackend

@@ -13,10 +13,9 @@ from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.functions import signature
 from tvm_stack.kernels.builder import Builder, run
 from tvm_stack.kernels.cpu import layout, matmul, norm
-from tvm_stack.kernels.cpu.dot import GROUP_WORDS, group_dot
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
-from tvm_stack.kernels.cpu.vector import exp2_negative, splat
+from tvm_stack.kernels.cpu.vector import exp2_negative
 from tvm_stack.kernels.ops import Linear, Matrix, Quantize
 from tvm_stack.measure.device import Kernel
 from tvm_stack.quant.quantize import dequantize, quantize
@@ -80,31 +79,6 @@ def test_sums_of_int16_hold_the_largest_groups(variant):
     stored = [levels[:, :16] | levels[:, 16:] << 4, np.ones((9, 1), np.float16)]
     result = multiply(variant, Matrix(9, 32, FORMATS["q4"]), stored, x, tile_rows=(2,))
     np.testing.assert_array_equal(result, x @ (levels - 8.0).T)
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_kernel_of_ones_own_takes_a_groups_products(variant):
-    b, cpu = Builder(), backend(variant).templates.cpu
-    x, w = b.param("x", (2, 32)), b.param("w", (4, cpu.lanes), "int32")
-    out, rows = b.param("out", (2, cpu.lanes), "int32"), b.alloc("rows", (2, GROUP_WORDS), "int32")
-    for row in range(2):
-        norm.store_group(b, rows, row, 0, x[row, run(0, 32)])
-    products = group_dot(
-        b,
-        cpu.profile.int8_dot,
-        4,
-        (2, 1),
-        lambda step: [w[step, run(0, cpu.lanes)]],
-        lambda row, word: splat(rows[row, word], cpu.lanes),
-    )
-    for row in range(2):
-        out[row, run(0, cpu.lanes)] = products[row][0]
-    rng = np.random.default_rng(0)
-    values, levels = rng.integers(-20, 128, (2, 32)) * [[1], [-1]], rng.integers(16, size=(cpu.lanes, 32))
-    values[:, 0] = 127
-    words = np.uint8(levels[:, :16] | levels[:, 16:] << 4).view(np.int32).T.copy()
-    result = call(variant, b.finish(), np.float32(values), words)
-    np.testing.assert_array_equal(result, values @ (levels - 8).T)
 
 
 def test_powers_of_two():

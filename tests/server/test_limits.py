@@ -124,7 +124,7 @@ def test_the_largest_answer_ends_when_answers_outgrow_their_memory(tmp_path):
             connect(server.address, raw_request(**long)) as small,
         ):
             wait_until(lambda: held(server.http) == 21)
-            server.app.generation._most_held = 50_000
+            server.app.service.generation._most_held = 50_000
             assert large.recv(12) == b"HTTP/1.1 429"
             server.runner.resume()
             assert small.recv(12) == b"HTTP/1.1 200"
@@ -171,7 +171,7 @@ def test_a_brief_request_is_answered_beside_a_full_queue(tmp_path):
         stack.enter_context(connect(server.address, raw_request(prompt="x", max_tokens=100, n=16)))
         wait_until(lambda: held(server.http) == 16)
         brief = stack.enter_context(connect(server.address, raw_request(**SMALL)))
-        wait_until(lambda: server.app.generation._spare.taken)
+        wait_until(lambda: server.app.service.generation._spare.taken)
         assert [status(server), status(server, max_tokens=17)] == [429, 429]
         server.runner.resume()
         assert brief.recv(12) == b"HTTP/1.1 200"

@@ -177,7 +177,7 @@ def test_stop_frees_the_sequence_and_keeps_the_text(tab, server, chat):
     chat.message.press("Enter")
     chat.click("New chat")
     expect(chat.turns).to_have_count(0)
-    wait_until(lambda: not server.app.generation._admission.taken)
+    wait_until(lambda: not server.app.service.generation._admission.taken)
 
 
 def test_the_rate_is_of_tokens_and_not_of_chunks(tab, chat):

@@ -205,7 +205,10 @@ from types import SimpleNamespace
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.tensor_model import TensorModel
 step = SimpleNamespace(summary="", run=lambda inputs: [], close=lambda: print("closed"))
-model = TensorModel(step, TensorInfo("onnx", 0, (), ()), None, "")
+from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.runtime.tensor_memory import StepMemory
+info = TensorInfo("onnx", 0, (), ())
+model = TensorModel(step, info, None, "", EngineSettings(), StepMemory(info))
 print(model.run({}), {"torch", "tvm"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import tvm
 
-from tests.tensor_models.running import run as run
 from tvm_stack.compiler.calls import module_calls, operator_name
 from tvm_stack.machine import best_cpu_profile
 

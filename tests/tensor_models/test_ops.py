@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import tvm_stack
-from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run
+from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized
+from tests.tensor_models.running import run
 
 
 class Pointwise(nn.Module):

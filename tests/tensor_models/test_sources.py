@@ -7,7 +7,8 @@ from torch import nn
 
 import tvm_stack
 from tests.command_line import in_process
-from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run
+from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized
+from tests.tensor_models.running import run
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import BuildError, RequestError, SourceError, UnsupportedModelError
 from tvm_stack.frontend.torch_import import context, pointwise  # noqa: F401

@@ -13,8 +13,8 @@ from tests.command_line import in_process
 from tests.dumps import passes_only_in
 from tests.emulator import hip
 from tests.emulator.process import emulate, scratch
-from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, run, stored_ops
-from tests.tensor_models.running import outcomes
+from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, stored_ops
+from tests.tensor_models.running import outcomes, run
 from tests.vulkan.building import with_tools
 from tests.vulkan.lavapipe import on_lavapipe
 from tvm_stack.artifact.reader import read_any_manifest

@@ -84,9 +84,9 @@ def test_a_stored_kernel_holds_only_as_it_was_checked(tmp_path):
 def test_the_cached_build_notices_records(llama, records, monkeypatch):
     builds = stand_in_builds(monkeypatch)
     for _ in range(2):
-        cache.cached_build(str(llama[1]), PROFILE.name)
+        cache.cached_build(str(llama[1]), [PROFILE.name])
     saved(records)
-    cache.cached_build(str(llama[1]), PROFILE.name)
+    cache.cached_build(str(llama[1]), [PROFILE.name])
     assert len(builds) == 2
 
 

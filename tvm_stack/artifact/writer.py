@@ -17,7 +17,7 @@ from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FI
 from tvm_stack.artifact.origins import remember_paths, without_paths
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.artifact.scratch import lock_file
-from tvm_stack.artifact.staging import reuse_file as reuse_file
+from tvm_stack.artifact.staging import reuse_file
 from tvm_stack.errors import ArtifactError, BuildError
 
 _Manifest = TypeVar("_Manifest", bound=BaseManifest)

@@ -1,6 +1,5 @@
 """Tuning with no compiler: a longer trial of all the variants that a library carries."""
 
-import dataclasses
 import time
 from collections import Counter
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import AnyManifest
-from tvm_stack.autotune.job import Job, Weights
+from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord
 from tvm_stack.autotune.session import Plan, Session
 from tvm_stack.autotune.tuner import Autotuner, selected
@@ -30,13 +29,12 @@ def tune_carried(
     options: TuneOptions,
     loading: LoadOptions,
     start: float,
-    steps: Weights | None = None,
 ) -> TuneReport:
-    """`start` is when the budget began, by time.monotonic. `steps` are timed in place of the usual ones."""
+    """`start` is when the budget began, by time.monotonic."""
     tuner = Autotuner(loading)
 
     def tune(choice: Choice) -> TuneReport:
-        job = dataclasses.replace(tuner.job(folder, manifest, choice, options.threads), steps=steps)
+        job = tuner.job(folder, manifest, choice, options.threads)
         if not any(len(entry.variants) > 1 for entry in job.catalog.values()):
             raise ArtifactError(
                 f"The library {choice.library.target} carries no variants to choose from. Where tvmstack is "

@@ -19,7 +19,7 @@ def cuda_source(module: tvm.runtime.Module) -> str:
     return found[0].inspect_source("cuda")
 
 
-def export_with_fatbin(module: tvm.runtime.Module, fatbin: bytes, path: Path, machine: str = "") -> None:
+def export_with_fatbin(module: tvm.runtime.Module, fatbin: bytes, path: Path, machine: str) -> None:
     imports = _replace_source(packed_imports(module), cuda_source(module).encode(), fatbin)
     export_with_imports(module, imports, path, machine)
 

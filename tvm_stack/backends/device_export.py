@@ -15,7 +15,7 @@ def packed_imports(module: tvm.runtime.Module) -> bytes:
     return tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()[8:]
 
 
-def export_with_imports(module: tvm.runtime.Module, imports: bytes, path: Path, machine: str = "") -> None:
+def export_with_imports(module: tvm.runtime.Module, imports: bytes, path: Path, machine: str) -> None:
     blob = tvm.get_global_func("codegen.codegen_blob")(
         sized(imports), False, json.dumps(baseline(machine)), ""
     )

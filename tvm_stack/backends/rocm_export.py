@@ -25,9 +25,7 @@ def held_ir(module: tvm.runtime.Module) -> str:
     return imports[start:end].decode()
 
 
-def export_with_code_object(
-    module: tvm.runtime.Module, code_object: bytes, path: Path, machine: str = ""
-) -> None:
+def export_with_code_object(module: tvm.runtime.Module, code_object: bytes, path: Path, machine: str) -> None:
     imports = packed_imports(module)
     first, start, end = _locate(imports)
     replaced = sized(imports[first : start - 8] + sized(code_object))

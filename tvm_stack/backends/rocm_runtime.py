@@ -10,6 +10,6 @@ def runtime_library(machine: str = "") -> Path:
     return compile_runtime(SOURCES / "rocm", machine=machine)
 
 
-def runtime_glibc(machine: str = "") -> str:
+def runtime_glibc(machine: str) -> str:
     """For `Requirements.glibc`."""
     return oldest_glibc(runtime_library(machine))

@@ -11,7 +11,7 @@ SUFFIX = ".tar.zst"
 _TIME = 1_577_836_800  # of every member, so that the bytes repeat; tar warns of 0
 
 
-def write_archive(folder: Path, path: Path, private: bool = False) -> None:
+def write_archive(folder: Path, path: Path, private: bool) -> None:
     """The description comes first, by which `is_archive` knows one.
 
     A `private` artifact is unpacked for its owner alone.

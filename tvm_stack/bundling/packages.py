@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -38,9 +38,7 @@ RUN_SIDE = (
 UNUSED = ("huggingface-hub",)  # tokenizers needs it only to download
 
 
-def find_packages(
-    roots: Iterable[str], platform: Platform, downloads: Path, without: Collection[str] = UNUSED
-) -> dict[str, Distribution]:
+def find_packages(roots: Iterable[str], platform: Platform, downloads: Path) -> dict[str, Distribution]:
     """By name, at the versions installed here. Those that pip fetched lie under `downloads`."""
     found: dict[str, Distribution] = {}
     wanted = {name: Requirement(name) for name in roots}
@@ -53,10 +51,10 @@ def find_packages(
                 found[name] = here
             else:
                 missing[name] = f"{name}=={here.version}" if here else f"{name}{requirement.specifier}"
-            wanted |= _dependencies(here, platform, {*found, *missing, *without}) if here else {}
+            wanted |= _dependencies(here, platform, {*found, *missing, *UNUSED}) if here else {}
         found |= (fetched := _fetch(missing, platform, downloads))
         for package in fetched.values():
-            wanted |= _dependencies(package, platform, {*found, *without})
+            wanted |= _dependencies(package, platform, {*found, *UNUSED})
     return dict(sorted(found.items()))
 
 

@@ -146,7 +146,7 @@ def artifacts_of(
     return folder, draft if draft is None or draft == "ngram" else _artifact_of(draft, devices, keys)
 
 
-def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None = None) -> Path:
+def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None) -> Path:
     """A model's id or folder is built first, and cached."""
     from tvm_stack.artifact.reader import looks_like_artifact
 
@@ -159,7 +159,7 @@ def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None = None) ->
         )
     from tvm_stack.compiler.cache import cached_build
 
-    return cached_build(name, *devices)
+    return cached_build(name, devices)
 
 
 def print_json(report: object) -> None:

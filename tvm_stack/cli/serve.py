@@ -81,9 +81,9 @@ def serve(
     api_key: str | None,
     cors_origin: tuple[str, ...],
     drain_timeout: float,
-    device: tuple[str, ...] = ("auto",),
-    allowed_host: tuple[str, ...] = (),
-    share_prefixes: bool = False,
+    device: tuple[str, ...],
+    allowed_host: tuple[str, ...],
+    share_prefixes: bool,
     **model_settings: Any,
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""

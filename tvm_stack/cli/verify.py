@@ -64,15 +64,15 @@ def verify(
     lora: str | None,
     text: Path | None,
     tokens: int,
+    layers: int | None,
     device: str,
     threads: int | None,
     alone: bool,
     trust_remote_code: bool,
     deterministic: bool,
     no_autotune: bool,
-    as_json: bool,
-    layers: int | None,
     trust: tuple[str, ...] | None,
+    as_json: bool,
 ) -> None:
     """Run an artifact's self-test, and compare it with its source in Transformers where both are here.
 
@@ -185,7 +185,8 @@ def _compare(
             f"Comparing with the source needs {' and '.join(missing)}, which this Python lacks."
         )
     click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
-    from tvm_stack.verify import compare, read_text
+    from tvm_stack.texts import read_text
+    from tvm_stack.verify import compare
 
     content = read_text(text) if text else None
     return compare(model, manifest, source, content, tokens, trust_remote_code, artifact.expanduser(), layers)

@@ -43,7 +43,8 @@ from tvm_stack.frontend.tokenizer import export_source_text
 from tvm_stack.kernels.ops import PAGE_SIZE, TopK
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
-from tvm_stack.quant.quantize import Floats, dequantize, quantize
+from tvm_stack.quant.quantize import dequantize, quantize
+from tvm_stack.quant.search import Floats
 from tvm_stack.quant.shifts import factors
 from tvm_stack.quant.threads import one_thread
 from tvm_stack.selftest.answers import Answers, allowed_divergence, divergence_limit

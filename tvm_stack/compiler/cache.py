@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import platform
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import tvm_stack
@@ -28,7 +29,7 @@ _SMALL_BYTES = 2**24  # a file up to this size is known by its contents
 _PACKAGES = ("apache-tvm", "torch", "transformers", "tokenizers")
 
 
-def cached_build(model: str, device: str, *others: str) -> Path:
+def cached_build(model: str, devices: Sequence[str]) -> Path:
     """Each model has one folder for each set of targets, which is built again when any input has changed."""
     if is_tensor_file(path := Path(model).expanduser()):
         location = Location(path.parent, Source(str(path.resolve()), None))
@@ -38,8 +39,7 @@ def cached_build(model: str, device: str, *others: str) -> Path:
     # What the build reads, and whether each is local. One name may stand for an adapter and its base.
     parts = {path if is_tensor_file(path) else location.gguf or location.folder: not source.revision}
     parts |= {location.adapter.parent: not source.lora_revision} if location.adapter else {}
-    named = map(device_targets, (device, *others))
-    targets = list(dict.fromkeys(target for each in named for target in each))
+    targets = list(dict.fromkeys(target for device in devices for target in device_targets(device)))
     key = repr((str(path.resolve()) if path.exists() else model, targets, platform.machine()))
     root, tools = cache_folder(), _tools(targets)
     folder = root / f"{location.name[:100]}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"

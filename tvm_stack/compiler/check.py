@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.compiler.calls import OpCall
-from tvm_stack.compiler.interpreter import ExpertReader as _ExpertReader
-from tvm_stack.compiler.interpreter import Interpreter, layer_inputs, lookup
+from tvm_stack.compiler.interpreter import ExpertReader, Interpreter, layer_inputs, lookup
 from tvm_stack.compiler.store import Shifted, WeightSource
+from tvm_stack.errors import first_line
 from tvm_stack.frontend.huggingface import refusal
-from tvm_stack.frontend.source import SourceModel, first_line
+from tvm_stack.frontend.source import SourceModel
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, GroupedLinear, Linear, Norm, TopK
 from tvm_stack.quant.importance import Importance
@@ -153,7 +153,7 @@ class _Interpreter(Interpreter):
         ):
             self._importance.observe(call.weight, inputs[0])
         if isinstance(op, GroupedLinear):
-            experts = _ExpertReader(slices, op.linear.matrix.rows)
+            experts = ExpertReader(slices, op.linear.matrix.rows)
             return reference.grouped_linear(op, inputs[0], inputs[1], experts.read, *inputs[2:])
         if isinstance(op, Linear):
             products = [wide_product(torch.from_numpy(inputs[0]), torch.from_numpy(rows)) for rows in slices]

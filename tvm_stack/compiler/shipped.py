@@ -21,7 +21,7 @@ from tvm_stack.quant.products import product
 
 
 def shipped_logits(
-    mod: tvm.IRModule, weights: WeightSource, tokens: NDArray[np.int32], routes: Sequence[Array] = ()
+    mod: tvm.IRModule, weights: WeightSource, tokens: NDArray[np.int32], routes: Sequence[Array]
 ) -> Array:
     """[tokens, vocabulary] for one sequence. `routes` replace the routers' own choices, in turn."""
     logits = _Shipped(weights, routes).run(mod, tokens[None], opt_level=0)

@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import BuildError
-from tvm_stack.quant.quantize import quantize
 from tvm_stack.quant.shifts import factors
 
 SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
@@ -74,20 +73,12 @@ class Shards:
 
 
 def store_weights(
-    source: WeightSource,
-    weights: list[Weight],
-    folder: Path,
-    advance: Callable[[int], None],
-    encode: Encoder | None = None,
+    weights: list[Weight], encode: Encoder, folder: Path, advance: Callable[[int], None]
 ) -> None:
-    """`advance` is told how many elements each slice had. `encode` replaces the rounding of the slices."""
-
-    def rounded(weight: Weight) -> Iterator[list[NDArray[Any]]]:
-        return (quantize(rows, weight.format) for rows in source.slices(weight))
-
+    """Writes the arrays that `encode` gives. `advance` is told how many elements each slice had."""
     shards = Shards(folder, advance)
     for weight in weights:
-        shards.add(weight, (encode or rounded)(weight))
+        shards.add(weight, encode(weight))
     shards.flush()
 
 

@@ -55,7 +55,7 @@ def add_targets(
     options: BuildOptions,
     output: Path,
     progress: Progress,
-    manifest: AnyManifest | None = None,
+    manifest: AnyManifest | None,
 ) -> None:
     """Compile an artifact's own graph for more targets. Its source is not needed.
 

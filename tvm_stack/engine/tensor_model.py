@@ -33,17 +33,16 @@ class TensorModel:
         info: TensorInfo,
         folder: Path,
         name: str,
-        settings: EngineSettings | None = None,
-        memory: StepMemory | None = None,
+        settings: EngineSettings,
+        memory: StepMemory,
     ) -> None:
-        settings = settings or EngineSettings()
         self.name = name
         self.folder = folder
         self.inputs = info.inputs
         self.outputs = info.outputs
         self.summary = step.summary
         # These, and `_job`, are shared with the server, and are no part of the public interface.
-        self._engine = TensorEngine(step, info, settings, memory or StepMemory(info))
+        self._engine = TensorEngine(step, info, settings, memory)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)
         self.info = _with_pooling(info, name, settings.pooling)

@@ -15,7 +15,7 @@ from tvm_stack.artifact.scratch import scratch_folder
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.download import download_file, download_folder
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHT_FILES = (SINGLE_FILE, "pytorch_model.bin")  # in order of preference; either may have an index instead
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")

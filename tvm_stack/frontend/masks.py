@@ -55,7 +55,7 @@ class _Replacing(TorchFunctionMode):
 
 
 @functools.lru_cache(maxsize=8)
-def window_of(mask: Mask, context: int, fills: tuple[float, ...] = ()) -> int:
+def window_of(mask: Mask, context: int, fills: tuple[float, ...]) -> int:
     """0 for plain causal attention. It probes the whole context, which no short check reaches.
 
     Each of the mask's tensors holds one value throughout, which `fills` gives.

@@ -11,7 +11,7 @@ import transformers
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.reading import config_fields, make_config, module_tensors, names_own_model
@@ -33,10 +33,6 @@ def quiet_transformers() -> Iterator[None]:
     finally:
         transformers.logging.set_verbosity(level)
         transformers.logging.set_tqdm_hook(hook)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
 
 
 class SourceModel:

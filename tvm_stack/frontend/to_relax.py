@@ -12,14 +12,14 @@ from tvm import relax
 
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
 from tvm_stack.compiler.calls import OpCall, as_rows, call_op
-from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.decompose import decompose_unknown
 from tvm_stack.frontend.integers import overflowing
 from tvm_stack.frontend.interfaces import AttentionCall
 from tvm_stack.frontend.masks import NOT_POSITIONAL, window_of
 from tvm_stack.frontend.refusals import Refusals
 from tvm_stack.frontend.simplify import is_random, simplify
-from tvm_stack.frontend.source import SourceModel, first_line
+from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.token_axis import argument, fill_value, mixes_tokens, op_name
 from tvm_stack.frontend.token_ops import COMPLEX_OPS, TokenOps
 from tvm_stack.kernels.ops import (

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
 from tvm_stack.frontend.masks import is_mask_misuse
 from tvm_stack.frontend.quiet import quiet_export
-from tvm_stack.frontend.source import SourceModel, first_line
+from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.writes import without_writes
 
 _EXAMPLE_TOKENS = 11

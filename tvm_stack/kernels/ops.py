@@ -11,6 +11,7 @@ from tvm_stack.artifact.weights import Format
 from tvm_stack.kernels.formula import Formula
 
 PAGE_SIZE = 16  # tokens
+GROUP = 32  # int8 activations that share a scale
 SCALE_BYTES = 2  # of a key or a value in an int8 pool
 # Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
 DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0

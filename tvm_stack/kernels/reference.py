@@ -8,7 +8,17 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention, GroupedLinear, HeadNorm, Heads, Linear, Norm, TopK
+from tvm_stack.kernels.ops import (
+    GROUP,
+    PAGE_SIZE,
+    Attention,
+    GroupedLinear,
+    HeadNorm,
+    Heads,
+    Linear,
+    Norm,
+    TopK,
+)
 
 Array = NDArray[Any]
 
@@ -30,9 +40,9 @@ def norm(op: Norm, x: Array, *affine: Array) -> Array:
     return x + affine[-1] if op.bias else x
 
 
-def round_activations(x: Array, group_size: int = 32) -> Array:
+def round_activations(x: Array) -> Array:
     """The values that the result of Quantize stands for."""
-    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % group_size))).reshape(len(x), -1, group_size)
+    groups = np.pad(x, ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), -1, GROUP)
     peak = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
     rounded = np.rint(groups * (np.float32(127) / peak)) * (peak / np.float32(127))
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.kernels.ops import GROUP, Linear
 
 Array = NDArray[Any]
 
 # Of an element's size plus its row's. Rounding costs a small share of these, and a fault far more.
 TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "int8": 1e-2, "bfloat16": 3e-2}
 _TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even where it is near zero
-_GROUP = 32  # of int8 activations
 
 
 class Disagreement(msgspec.Struct, frozen=True):
@@ -80,7 +79,7 @@ def with_residual(op: Linear, values: Array, allowed: Array, residual: Array) ->
 
 def _doubtful_steps(x: Array) -> Array:
     """One int8 step for each value so near halfway between two levels that it may round either way."""
-    groups = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % _GROUP))).reshape(len(x), -1, _GROUP)
+    groups = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % GROUP))).reshape(len(x), -1, GROUP)
     step = np.maximum(groups.max(axis=-1, keepdims=True), 1e-30) / 127
     doubtful: Array = step * (np.abs(groups / step % 1 - 0.5) < 2e-3)
     return doubtful.reshape(len(x), -1)[:, : x.shape[1]]

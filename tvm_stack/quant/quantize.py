@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Format
-from tvm_stack.quant.search import Floats as Floats
-from tvm_stack.quant.search import search_scales
+from tvm_stack.quant.search import Floats, search_scales
 
 
 def quantize(values: Floats, form: Format, importance: Floats | None = None) -> list[NDArray[Any]]:
@@ -26,7 +25,7 @@ def quantize(values: Floats, form: Format, importance: Floats | None = None) -> 
         ]
 
 
-def choose_scales(values: Floats, form: Format, importance: Floats | None = None) -> NDArray[np.float16]:
+def choose_scales(values: Floats, form: Format, importance: Floats | None) -> NDArray[np.float16]:
     """[rows, groups]. Raises OverflowError if f16 cannot hold one."""
     groups = _groups(values, form).reshape(len(values), -1, form.group_size)
     with np.errstate(over="ignore", invalid="ignore"):

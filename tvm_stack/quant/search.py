@@ -11,7 +11,7 @@ _BLOCK = 1 << 16  # elements; the temporaries of so many stay in the cache
 _LARGEST = float(np.finfo(np.float16).max)
 
 
-def search_scales(groups: Floats, importance: Floats | None = None) -> NDArray[np.float16]:
+def search_scales(groups: Floats, importance: Floats | None) -> NDArray[np.float16]:
     """For [rows, groups, size] values, the [rows, groups] scales with the least weighted squared error.
 
     `importance` is [groups, size], and positive. Without it, large values count for more: the plain

@@ -21,12 +21,11 @@ from tvm_stack.runtime.cuda_queue import CudaQueue
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan, sampler_workspace, step_buffers
 from tvm_stack.runtime.program import loading
-from tvm_stack.runtime.queue import PlainQueue, Queue, Staging, Tensor
+from tvm_stack.runtime.queue import Queue, Staging, Tensor
 from tvm_stack.runtime.rocm_queue import RocmQueue
 from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.runtime.vulkan_queue import VulkanQueue
 
-# Other devices get a PlainQueue.
 QUEUES: dict[str, Callable[[Any], Queue]] = {"cuda": CudaQueue, "rocm": RocmQueue, "vulkan": VulkanQueue}
 _IN_FLIGHT = 2  # steps
 
@@ -73,7 +72,7 @@ class GpuRunner(VmRunner):
         self._drawn_rows = 0  # of the last step, whose tokens the next one may take
         self._graphs: dict[tuple[int, bool], _Graph] = {}
         with loading(folder, choice):
-            self._queue = queue = QUEUES.get(choice.kind, PlainQueue)(self._device)
+            self._queue = queue = QUEUES[choice.kind](self._device)
             self._unpack, self._unpack_rows, self._sample = (
                 self.function(f"step_{name}") for name in ("unpack", "unpack_rows", "sample")
             )

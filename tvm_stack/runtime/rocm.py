@@ -22,11 +22,6 @@ _loading = threading.Lock()
 _runtimes: list[ctypes.CDLL] = []  # the one that TVM knows, once there is one
 
 
-def runtime_version() -> str:
-    """Such as 6.3."""
-    return _exact_version().rpartition(".")[0]
-
-
 def _exact_version() -> str:
     """Such as 6.3.42134."""
     version = ctypes.c_int()

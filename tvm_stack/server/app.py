@@ -17,7 +17,6 @@ from tvm_stack.runtime.batch import GroupRunner
 from tvm_stack.server.access import Access
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.gate import Gate
-from tvm_stack.server.language_routes import MAX_TOKENIZER_REQUESTS as MAX_TOKENIZER_REQUESTS
 from tvm_stack.server.language_routes import LanguageRoutes
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
@@ -42,8 +41,7 @@ class App:
             own, held = self.service.routes, max(HELD_BYTES, 2 * settings.max_body)
         else:
             self.service = LanguageRoutes(model, self.name, self._check_name, settings)
-            self.generation = self.service.generation
-            self._status = Status(model, self.generation.default_temperature)
+            self._status = Status(model, self.service.generation.default_temperature)
             page = chat_page()
             own, held = [*self.service.routes, Route(STATUS_PATH, self._report_status)], HELD_BYTES
 

@@ -42,7 +42,7 @@ class Generation:
         self._admission = Admission(self._engine.max_batch + settings.max_queue, "sequences")
         # Beyond a full queue. Brief requests overtake the others, so they need not wait for those to end.
         self._spare = Admission(self._admission.capacity // 16, "brief requests beside a full queue")
-        self.metrics = Metrics(self._engine, self._admission, name, model.runner.page_size)
+        self.metrics = Metrics(self._engine, self._admission, name)
         self._relay = Relay()
         self._exchanges: dict[Exchange, Ticket] = {}  # with the bytes that each holds
         # Sequences that fit in the KV cache are never ended for the sake of their own tokens.

@@ -49,13 +49,10 @@ class HttpMetrics:
 
 
 class Metrics(HttpMetrics):
-    """A language model's."""
+    """What the server of a language model reports."""
 
-    def __init__(
-        self, engine: Engine, admission: Admission, name: str = "", page_size: int | None = None
-    ) -> None:
-        page_size = page_size or engine.scheduler.limits.page_size
-        super().__init__(_Levels(engine, admission, name, page_size))
+    def __init__(self, engine: Engine, admission: Admission, name: str) -> None:
+        super().__init__(_Levels(engine, admission, name))
         self._sequences = self._counter("sequences", "Sequences that have ended.", "outcome")
         self._prompt = self._counter("prompt_tokens", "Prompt tokens of finished sequences.")
         self._cached = self._counter("cached_prompt_tokens", "Those that were found in the prefix cache.")
@@ -113,11 +110,11 @@ class _TensorLevels(Collector):
 class _Levels(Collector):
     """Read at each scrape, so that a step pays nothing for them."""
 
-    def __init__(self, engine: Engine, admission: Admission, name: str, page_size: int) -> None:
+    def __init__(self, engine: Engine, admission: Admission, name: str) -> None:
         self._engine = engine
         self._admission = admission
         self._name = name
-        self._page_size = page_size
+        self._page_size = engine.scheduler.limits.page_size
 
     def collect(self) -> Iterator[Metric]:
         stats, admission = self._engine.stats(), self._admission

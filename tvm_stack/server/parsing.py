@@ -116,9 +116,9 @@ def decode_json(data: bytes) -> Any:
         raise RequestError(f"The request body is not valid JSON: {error}.") from None
 
 
-def check_counts(data: bytes, max_values: int = MAX_VALUES) -> None:
+def check_counts(data: bytes) -> None:
     """Refuse UTF-8 JSON with too many values, without making any of them."""
-    if len(data) <= min(MAX_OBJECTS, max_values):
+    if len(data) <= min(MAX_OBJECTS, MAX_VALUES):
         return
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -127,9 +127,9 @@ def check_counts(data: bytes, max_values: int = MAX_VALUES) -> None:
         outside = b"".join(data.split(b'"')[::2])
         objects += outside.count(b"[") + outside.count(b"{")
         values = outside.count(b",") + 1
-    if objects > MAX_OBJECTS or values > max_values:
+    if objects > MAX_OBJECTS or values > MAX_VALUES:
         raise RequestError(
-            f"The request body has more than {max_values} values, or more than {MAX_OBJECTS} strings, "
+            f"The request body has more than {MAX_VALUES} values, or more than {MAX_OBJECTS} strings, "
             "arrays and objects. Split it into several requests."
         )
 

@@ -104,7 +104,7 @@ def _write(
     """Writes all but the manifest's own file."""
     weights = module_weights(graph)
     with how.progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
-        store_weights(constants, weights, folder, advance, constants.encoded)
+        store_weights(weights, constants.encoded, folder, advance)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
     return TensorManifest(
         tvmstack_version=__version__,

@@ -15,8 +15,8 @@ from tvm_stack.kernels.templates import Templates
 class TensorLowering:
     """Once its pass has run, `kernels.parameters` says what the runtime must supply."""
 
-    def __init__(self, templates: Templates, tuned: Templates | None = None) -> None:
-        self._templates, self.kernels = templates, KernelSet(tuned or templates)
+    def __init__(self, templates: Templates, tuned: Templates) -> None:
+        self._templates, self.kernels = templates, KernelSet(tuned)
 
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")

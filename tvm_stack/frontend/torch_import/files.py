@@ -15,7 +15,7 @@ from tvm_stack.frontend.torch_import import file_code
 from tvm_stack.frontend.torch_import.modules import RECIPE, import_object
 
 
-def import_file(path: Path, examples: Any, dynamic_shapes: Any, trusted: bool = False) -> TensorSource:
+def import_file(path: Path, examples: Any, dynamic_shapes: Any, trusted: bool) -> TensorSource:
     """Unless it is `trusted`, a file that could run code of its own is refused before any does."""
     try:
         archive = zipfile.ZipFile(path)

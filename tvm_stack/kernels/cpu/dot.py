@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm_stack.kernels.builder import Builder, Expr, lane_count
-from tvm_stack.kernels.cpu.vector import bitcast, like, splat, take, unrolled
+from tvm_stack.kernels.cpu.vector import bitcast, like, splat, unrolled
 
 # A quantized row is, for each group: 8 words of int8, an f32 scale, and a word from `Dot.offset`.
-GROUP = 32
 SCALE_WORD, OFFSET_WORD, GROUP_WORDS = 8, 9, 10
 
-Weights = Callable[[Expr], list[Expr]]  # a step's vector of words for each column
-Inputs = Callable[[int, Expr], Expr]  # a row's word of activations, in every lane
 Products = Iterator[tuple[int, int, Expr]]  # a row, a column, and its vector of sums: int32 or float32
 
 
@@ -29,7 +26,7 @@ class Tile:
     inputs: Callable[[int, Expr, int], Expr]  # (row, first word, count): words of its quantized activations
 
     def input(self, row: int, word: Expr) -> Expr:
-        """In every lane."""
+        """That word of the row's activations, repeated in every lane."""
         return splat(self.inputs(row, word, 1), self.lanes)
 
     def byte_vectors(self) -> Iterator[tuple[Expr, list[Expr]]]:
@@ -45,14 +42,14 @@ class Tile:
 
 
 class Dot:
-    """One instruction set's way. This one needs no special instruction."""
+    """The portable dot product. An instruction set that has a faster one overrides it."""
 
     # Steps of a channel that lie together: [step // word_run][channel][step % word_run]. The vector of
     # `weights(step, column)` is then part `step % word_run` of the column's run.
     word_run = 1
 
     def byte_flip(self, bits: int) -> int:
-        """XORed into each stored word as it is packed."""
+        """The mask that is XORed into each stored word as it is packed."""
         return 0
 
     def offset(self, word: Expr) -> Expr:
@@ -93,22 +90,6 @@ class Dot:
     def _add_halves(self, b: Builder, pairs: Expr) -> Expr:
         words = b.let(bitcast(pairs, "int32"))
         return _low_half(words, 16) + (words >> 16)
-
-
-def group_dot(
-    b: Builder, kind: str, bits: int, shape: tuple[int, int], weights: Weights, inputs: Inputs
-) -> list[list[Expr]]:
-    """The products as [row][column], for a kernel of one's own. `kind` is `portable` or one of x86's."""
-    from tvm_stack.kernels.cpu.dots import DOTS
-
-    def words(row: int, word: Expr, _: int) -> Expr:
-        value = take(inputs(row, word), 0, 1)
-        return DOTS[kind].offset(value) if isinstance(word, int) and word == OFFSET_WORD else value
-
-    lanes = lane_count(inputs(0, OFFSET_WORD))
-    tile = Tile(b, bits, *shape, lanes, bits, lambda step, column: weights(step)[column], words)
-    found = {(row, column): sums for row, column, sums in DOTS[kind].products(tile)}
-    return [[found[row, column] for column in range(shape[1])] for row in range(shape[0])]
 
 
 def _low_half(value: Expr, bits: int) -> Expr:

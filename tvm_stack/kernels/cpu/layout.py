@@ -70,13 +70,11 @@ class Panels:
         return self.matrix.format.group_size * self.matrix.format.bits // 32
 
     @property
-    def block_words(self) -> int:
-        return self.channels // 2 + self.steps * self.channels
-
-    @property
     def block_size(self) -> int:
-        """In the array's elements."""
-        return self.block_words if self.matrix.format.quantized else self.depth * self.channels
+        """The length of a block, in the array's elements."""
+        if self.matrix.format.quantized:
+            return self.channels // 2 + self.steps * self.channels
+        return self.depth * self.channels
 
     @property
     def item_bytes(self) -> int:

@@ -5,10 +5,10 @@ import operator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, run
-from tvm_stack.kernels.cpu.dot import GROUP, GROUP_WORDS, OFFSET_WORD, SCALE_WORD, Dot
+from tvm_stack.kernels.cpu.dot import GROUP_WORDS, OFFSET_WORD, SCALE_WORD, Dot
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, fold, like, llvm, pad, round_to_int, spans, splat
-from tvm_stack.kernels.ops import Norm, Quantize
+from tvm_stack.kernels.ops import GROUP, Norm, Quantize
 
 _TINY_BITS = 0x0DA24260  # 1e-30, which keeps 127 / peak finite
 
@@ -64,7 +64,7 @@ def norm(cpu: Cpu, op: Norm) -> tirx.PrimFunc:
     return b.finish()
 
 
-def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr, dot: Dot | None = None) -> None:
+def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr, dot: Dot) -> None:
     values = b.let(pad(values, GROUP))
     # As integers, NaN and infinity are the largest magnitudes, so they reach the scale and the product.
     bits = bitcast(values, "int32")
@@ -75,4 +75,4 @@ def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr, do
     out[row, run(base, SCALE_WORD)] = bitcast(cast(levels, "int8"), "int32")
     out[row, base + SCALE_WORD] = bitcast(peak / splat(127.0, 1), "int32")
     offset = llvm("llvm.vector.reduce.add", "int32", levels) * -8
-    out[row, base + OFFSET_WORD] = dot.offset(offset) if dot else offset
+    out[row, base + OFFSET_WORD] = dot.offset(offset)

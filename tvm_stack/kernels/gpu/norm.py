@@ -9,9 +9,9 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
-from tvm_stack.kernels.gpu.quantized import GROUP, Quantized
+from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import Narrow, Norm, Quantize
+from tvm_stack.kernels.ops import GROUP, Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4
 

@@ -15,8 +15,8 @@ from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.ops import GROUP
 
-GROUP = 32  # values
 GROUP_WORDS = GROUP // 4
 _TINY_BITS, _INFINITY_BITS = 0x0DA24260, 0x7F800000  # the first is 1e-30
 
