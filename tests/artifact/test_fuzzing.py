@@ -149,6 +149,7 @@ def language_fields():
     }
     step = {"workspace": [{"shape": [4], "dtype": "int32"}], "replayable": True}
     gpu = {"target": "cuda", "requires": needs, "kernels": [usage, dict(usage)], "step": step}
+    gpu["switches_order"] = True
     return fields | {"libraries": [library, copy.deepcopy(library) | gpu]}
 
 

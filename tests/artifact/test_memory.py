@@ -77,7 +77,9 @@ def load_with(artifact, windows, named=True):
     """For the plan alone: that artifact with other layers."""
     manifest = read_manifest(artifact)
     pools = manifest.libraries[0].pools[:1] * len(windows)
-    return manifest.model, replace(manifest.libraries[0], pools=pools, pool_windows=windows * named)
+    return manifest.model, replace(
+        manifest.libraries[0], pools=pools, pool_windows=windows if named else (0,) * len(windows)
+    )
 
 
 def test_five_windowed_layers_to_one_full_give_a_longer_context_or_more_sequences(windowed):

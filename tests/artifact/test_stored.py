@@ -15,6 +15,7 @@ from tests.artifact.copies import GREEDY, STORED, TENSOR, edit_manifest, expecte
 from tests.command_line import in_process
 from tests.models import tvmstack
 from tvm_stack.artifact import manifest, tensors, text, weights
+from tvm_stack.errors import ArtifactError
 
 VERSIONS = range(1, manifest.FORMAT_VERSION + 1)
 PAGE = (Path(__file__).parents[2] / "docs" / "artifact.md").read_text()
@@ -52,6 +53,13 @@ def test_the_commands_take_it(version, kind):
     for command in (["inspect"], ["verify", "--self-test"]):
         done = in_process(*command, stored(version, kind))
         assert done.returncode == 0, done.stderr
+
+
+def test_a_gpu_library_that_could_not_be_deterministic_is_refused(tmp_path):
+    folder = shutil.copytree(stored(1, "language"), tmp_path / "copy")
+    edit_manifest(folder, lambda fields: fields["libraries"][0]["requires"].update(device="cuda"))
+    with pytest.raises(ArtifactError, match="older than any release"):
+        tvm_stack.load(folder)
 
 
 def test_inspect_knows_bf16_in_a_new_process(tmp_path):

@@ -18,10 +18,7 @@ from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
 from tvm_stack.engine.sampler import Sampler
-from tvm_stack.measure.catalog import FixedVariants
-from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.memory import plan_memory
-from tvm_stack.runtime.options import LoadOptions
 
 # So few rows that a batch of six takes two calls of the head.
 PROFILE = msgspec.structs.replace(PTX_ONLY, max_head_rows=4)
@@ -184,18 +181,6 @@ def test_only_deterministic_gives_the_same_bits_alone_batched_chunked_and_cached
     first, *rest = (done[-1].logprobs for done, _, _ in (alone, cached, chunked, batched))
     assert cached[0][0].cached_tokens == 32
     assert all(logprobs == first for logprobs in rest) == deterministic
-
-
-def test_a_library_without_the_switch_refuses_deterministic(built):
-    manifest = read_manifest(built())
-    old = msgspec.structs.replace(manifest.libraries[0], switches_order=False)
-    artifacts = [(built(), msgspec.structs.replace(manifest, libraries=(old,)))]
-    with pytest.raises(
-        RuntimeError, match=r"DeviceError: --deterministic .* Rebuild it with `tvmstack build"
-    ):
-        emulate(
-            PROFILE, load_runners, artifacts, LoadOptions("cuda", None, 16, None, 1, True), FixedVariants()
-        )
 
 
 def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(llama, built):

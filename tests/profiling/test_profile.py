@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from xml.etree import ElementTree
 
 import msgspec
@@ -121,17 +120,10 @@ def test_the_plot_has_each_counted_kernel_and_keeps_names_as_text(report, files)
     assert odd.find(".//{*}text").text.startswith("<script>& ")
 
 
-def test_a_library_with_no_probes_and_no_ops_is_profiled_with_notes(artifact, tmp_path, monkeypatch):
-    old = shutil.copytree(artifact, tmp_path / "old")
-    manifest = json.loads((old / "manifest.json").read_text())
-    for library in manifest["libraries"]:
-        del library["kernel_specs"]
-    (old / "manifest.json").write_text(json.dumps(manifest))
+def test_a_library_with_no_probes_is_refused(artifact, monkeypatch):
     monkeypatch.setattr(cpu_ceilings.CpuProbes, "has", lambda *_: False)
-    done = in_process("profile", old, "--phase", "decode", "--repeat", 1, "--roofline", tmp_path / "a.svg")
-    assert done.returncode == 0 and "Prefill" not in done.stdout
-    for words in ("Ceilings: not measured", "There are no ceilings", "records no kernel's op", "linear_q8_"):
-        assert words in done.stdout
+    done = in_process("profile", artifact, "--phase", "decode", "--repeat", 1)
+    assert done.returncode == 1 and "Add them with `tvmstack build ARTIFACT" in done.stderr
 
 
 @pytest.mark.parametrize(

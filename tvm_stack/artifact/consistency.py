@@ -139,7 +139,7 @@ def _check_language(manifest: Manifest) -> None:
     windows = sorted(layer.window for layer in model.layers)
     for library in manifest.libraries:
         _need(Counter(library.pools) == pages, f"the pools of {library.target} do not fit the layers")
-        fits = sorted(library.pool_windows) in ([], windows)
+        fits = sorted(library.pool_windows) in (windows, [0] * len(windows))
         _need(fits, f"the pool_windows of {library.target} are not the layers' windows")
 
 

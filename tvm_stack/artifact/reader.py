@@ -150,12 +150,27 @@ def parse_manifest(data: bytes, path: Path) -> AnyManifest:
         manifest = (
             msgspec.convert(fields, TensorManifest)
             if "tensors" in fields
-            else msgspec.convert(fields, Manifest)
+            else _upgrade(msgspec.convert(fields, Manifest), path)
         )
         check_consistency(manifest)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ArtifactError(f"{path} is damaged ({first_line(error)}). {COPY_AGAIN}") from error
     return manifest
+
+
+def _upgrade(manifest: Manifest, path: Path) -> Manifest:
+    """States what an earlier release left unsaid. Any other field that it lacked has a default that fits."""
+    libraries = []
+    for library in manifest.libraries:
+        if manifest.format_version < 3 and library.requires.device != "cpu" and not library.switches_order:
+            raise ArtifactError(
+                f"{path} lists the library {library.target!r:.80}, which is older than any release of "
+                "tvmstack. Build the artifact again from its source."
+            )
+        # Without windows, all layers share one block table, and keep every page.
+        windows = library.pool_windows or (0,) * len(library.pools)
+        libraries.append(msgspec.structs.replace(library, pool_windows=windows))
+    return msgspec.structs.replace(manifest, libraries=tuple(libraries))
 
 
 def check_files(folder: Path, manifest: AnyManifest) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 
 from tvm_stack.artifact.probes import FLOAT_PROBE, INT8_PROBE, READ_PROBE
+from tvm_stack.errors import ArtifactError
 from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.cpu_ceilings import CpuProbes
 from tvm_stack.profiling.report import Ceilings
@@ -38,11 +39,11 @@ class CeilingMeter:
             return
         self._probes = CpuProbes(Program(folder, choice).module(), threads)
         if not self._probes.has(READ_PROBE):
-            self.notes.append(
-                "There are no ceilings: this library is older than the kernels that measure them. Add them "
-                f"with `tvmstack build ARTIFACT --target {choice.library.target}`."
+            raise ArtifactError(
+                f"{folder} lacks the kernels that measure a machine's ceilings. Add them with "
+                f"`tvmstack build ARTIFACT --target {choice.library.target}`."
             )
-        elif not self._probes.has(INT8_PROBE):
+        if not self._probes.has(INT8_PROBE):
             self.notes.append("This library has no kernel that measures its int8 peak.")
 
     @property
@@ -56,7 +57,7 @@ class CeilingMeter:
         if (probes := self._probes) is None:
             rates = {"memory": _copy_rate(self._choice)}
         else:
-            rates = {"memory": self._bandwidth(probes)} if probes.has(READ_PROBE) else {}
+            rates = {"memory": self._bandwidth(probes)}
             rates |= {name: probes.peak(probe) for name, probe in _PEAKS.items() if probes.has(probe)}
         self._best = {name: max(rate, self._best.get(name, 0.0)) for name, rate in rates.items()}
 

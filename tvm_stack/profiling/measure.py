@@ -88,12 +88,6 @@ def _device_notes(choice: Choice, device: str) -> list[str]:
             "Each kernel was launched alone and waited for, so its time includes the launch. A real step "
             "overlaps launches, and may take less than the sum."
         )
-    if not choice.library.kernel_specs:
-        notes.append(
-            "The library records no kernel's op, so operations are not counted, and bytes are those of whole "
-            "arguments, which overstates embeddings and attention. An older library gets the records from "
-            f"`tvmstack build ARTIFACT --target {choice.library.target}`."
-        )
     return notes
 
 

@@ -299,7 +299,7 @@ def _rank(library: Library) -> tuple[int, ...]:
     needs, kinds = library.requires, (*GPU_KINDS, "cpu")
     asks = len(needs.cpu_flags), needs.ptx, bool(needs.matrix_shape), len(needs.features), needs.subgroup_size
     kind = kinds.index(needs.device) if needs.device in kinds else -1
-    return kind, *(-amount for amount in asks), not library.switches_order
+    return kind, *(-amount for amount in asks)
 
 
 def obstacle(library: Library, index: int = 0) -> str | None:

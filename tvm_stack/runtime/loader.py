@@ -43,11 +43,6 @@ def _load(
     options: LoadOptions,
     preparer: Preparer,
 ) -> list[Runner]:
-    if options.deterministic and first.kind != "cpu" and not first.library.switches_order:
-        raise DeviceError(
-            f"--deterministic was asked for, and the library {first.library.target} was built before it had "
-            f"that switch. Rebuild it with `tvmstack build ARTIFACT --target {first.kind}`, or use the CPU."
-        )
     first = preparer.prepared(*artifacts[0], first, threads)
     choices = [first, *(draft_choice(*draft, first, threads, preparer) for draft in artifacts[1:])]
     pairs = list(zip(artifacts, choices, strict=True))

@@ -43,11 +43,6 @@ class MemoryPlan:
         return next((group for group in self.narrower if group.window == window), widest)
 
 
-def pool_windows(library: Library) -> tuple[int, ...]:
-    """A library with one block table for all its layers keeps every page, whatever their windows."""
-    return library.pool_windows or (0,) * len(library.pools)
-
-
 def byte_size(array: ArrayType) -> int:
     return math.prod(array.shape) * np.dtype(array.dtype).itemsize
 
@@ -218,7 +213,7 @@ def _pages(loads: Sequence[tuple[ModelInfo, Library]]) -> list[tuple[int, int]]:
     return [
         (window, byte_size(pool))
         for _, library in loads
-        for window, pool in zip(pool_windows(library), library.pools, strict=True)
+        for window, pool in zip(library.pool_windows, library.pools, strict=True)
     ]
 
 

@@ -19,7 +19,7 @@ from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import Batch, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
-from tvm_stack.runtime.memory import MemoryPlan, format_bytes, pool_windows, scratch_sizes
+from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
 from tvm_stack.runtime.program import Program, kernel_name, loading
 from tvm_stack.runtime.step_size import most_pairs
 from tvm_stack.runtime.tensors import allocate_pools, host_tensor, load_weights
@@ -110,7 +110,7 @@ class VmRunner:
     def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
         """In the order of the layers."""
         library, made = self.choice.library, {}
-        windows = pool_windows(library)
+        windows = library.pool_windows
         for window, pages, _ in self.groups:
             own = tuple(pool for pool, each in zip(library.pools, windows, strict=True) if each == window)
             part = msgspec.structs.replace(library, pools=own)
