@@ -1,6 +1,7 @@
 """Devices as data: profiles from `targets/`, and tile sizes from `schedules/`."""
 
 import contextlib
+import json
 import platform
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -198,7 +199,7 @@ def _locate(folder: str, name: str, near: Path, others: Iterable[str] = ()) -> P
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = read_small(path, _MOST_BYTES)
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
         if any(
             line.count(".") > _MOST_DOTS for line in text.split("\n") if not line.lstrip().startswith("#")
         ):

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack.artifact.scratch import clear_debris, working_folder
+from tvm_stack.folders import cache_folder
 
 _PARTIAL = ".partial-"
 _MOST_BYTES = 1_000_000_000
@@ -19,11 +20,10 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 def cached(inputs: Sequence[str], make: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
     """What `make` returns, which must depend on `inputs` alone."""
     key = hashlib.sha256(msgspec.msgpack.encode([os.fsencode(text) for text in inputs])).hexdigest()
-    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        path = Path(root, "tvmstack", "kernels", key).expanduser()
+        path = cache_folder() / "kernels" / key
     except RuntimeError:  # a user with no home folder
-        _warn_unwritable(root, "there is no home folder")
+        _warn_unwritable("~/.cache", "there is no home folder")
         return make()
     if (parts := _read(path)) is not None:
         return parts

@@ -317,25 +317,21 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[Path]:
-    """The folder, or a linked copy without the byte-order marks that Transformers cannot read."""
+    """Yields the folder, or a linked copy without the byte-order marks that Transformers cannot read."""
 
-    def encoding(path: Path) -> str | None:
+    def marked_encoding(path: Path) -> str | None:
         if not any(map(path.match, ("*.json", "*.txt", "*.jinja"))) or not path.is_file():
             return None
         with path.open("rb") as file:
-            start = file.read(3)
-        return (
-            "utf-8-sig"
-            if start == b"\xef\xbb\xbf"
-            else "utf-16"
-            if start[:2] in (b"\xff\xfe", b"\xfe\xff")
-            else None
-        )
+            encoding = json.detect_encoding(file.read(3))  # given no more, it goes by the mark alone
+        return None if encoding == "utf-8" else encoding
 
     with scratch_folder() as copy:
         try:
             paths = [path for path in folder.iterdir() if path.name != TEMPLATE_FOLDER]
-            encodings = {path: encoding(path) for path in (*paths, *folder.glob(f"{TEMPLATE_FOLDER}/*"))}
+            encodings = {
+                path: marked_encoding(path) for path in (*paths, *folder.glob(f"{TEMPLATE_FOLDER}/*"))
+            }
             (copy / TEMPLATE_FOLDER).mkdir()
             for path, marked in encodings.items():
                 if marked:
