@@ -35,7 +35,7 @@ from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.profiles import resolve_target
-from tvm_stack.runtime.batch import Batch, Runner
+from tvm_stack.runtime.batch import Batch, Runner, run_logits
 from tvm_stack.runtime.host import cpu_flags
 
 MATCHES, CHECKED, REFUSED, UNUSABLE, WRONG, CRASHED = (
@@ -124,8 +124,8 @@ def _run_interleaved(runner: Runner, texts: NDArray[np.int32]) -> NDArray[np.flo
         places = [(s, len(logits[s]) + i) for s, count in enumerate(counts) for i in range(count)]
         sequences, positions = np.array(places, np.int32).T.copy()
         wanted = np.arange(len(places), dtype=np.int32)
-        runner.submit(Batch(texts[sequences, positions], positions, sequences, table, wanted))
-        for sequence, row in zip(sequences, np.concatenate(list(runner.collect())), strict=True):
+        batch = Batch(texts[sequences, positions], positions, sequences, table, wanted)
+        for sequence, row in zip(sequences, run_logits(runner, batch), strict=True):
             logits[sequence].append(row)
     return np.array(logits)
 

@@ -13,8 +13,8 @@ from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.intake import Intake
 from tvm_stack.engine.pacing import Budget
-from tvm_stack.engine.pages import PageAllocator
 from tvm_stack.engine.scheduler import Limits, Scheduler
+from tvm_stack.runtime.batch import PageGroup
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.verify import default_text
 
@@ -94,7 +94,7 @@ def scheduling(sequences: int = 256, context: int = 1000) -> None:
     random = np.random.default_rng(0)
     seconds: list[float] = []
     intake = Intake(TextInfo(), Path(), 50_000, 8192)
-    scheduler = Scheduler(PageAllocator(10**6), Limits(16, 8192, sequences, 4096))
+    scheduler = Scheduler([PageGroup(0, 10**6, 10**6)], Limits(16, 8192, sequences, 4096))
     for _ in range(sequences):
         scheduler.add(intake.completion(random.integers(50_000, size=context).tolist(), {}))
     while len(seconds) < 500:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.kernels.harness import VARIANTS
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, run_logits
 
 BEST_VARIANT = VARIANTS[0]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,8 +64,8 @@ def run_interleaved(runner, texts, steps):
         places = [(s, len(logits[s]) + i) for s, count in enumerate(counts) for i in range(count)]
         sequences, positions = np.int32(places).T.copy()
         tokens = np.int32([texts[s][p] for s, p in places])
-        runner.submit(Batch(tokens, positions, sequences, table, np.arange(len(places), dtype=np.int32)))
-        for sequence, row in zip(sequences, np.concatenate(list(runner.collect())), strict=True):
+        batch = Batch(tokens, positions, sequences, table, np.arange(len(places), dtype=np.int32))
+        for sequence, row in zip(sequences, run_logits(runner, batch), strict=True):
             logits[sequence].append(row)
     return [np.stack(rows) for rows in logits]
 

@@ -50,7 +50,7 @@ def test_alone_batched_cached_preempted_drafted_and_at_any_thread_count(built, a
         assert same(warm) and all(done.cached_tokens >= 16 for done in warm)
         plan = model.runner.plan
 
-    tight = plan.weight_bytes + plan.scratch_bytes // 32 + 12 * plan.kv_bytes // plan.pages
+    tight = plan.weight_bytes + plan.scratch_bytes // 32 + 12 * plan.kv_bytes // plan.groups[0].pages
     with tvm_stack.load(built, memory=tight, max_batch=8, batch_wait=2000) as model:
         assert same(together(model)) and model._engine.stats().preemptions > 0
 

@@ -14,7 +14,6 @@ from tvm_stack.engine.ngram import NgramDrafter
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.batch import GroupRunner
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.loader import load_runners
@@ -67,8 +66,7 @@ def load_model(
         runner, *small = load_runners(artifacts, options, tuner)
         drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
         with ExitStack() as undo:
-            if isinstance(runner, GroupRunner):
-                undo.callback(runner.close)
+            undo.callback(runner.close)
             model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
             undo.pop_all()
         if manifest.ranks:

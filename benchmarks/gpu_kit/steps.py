@@ -13,7 +13,7 @@ from tvm_stack.errors import DeviceError
 from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.worker import doing
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, run_logits
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.gpu_runner import GpuRunner
 from tvm_stack.runtime.loader import load_runners, plan_for
@@ -90,5 +90,4 @@ def batch_of(runner: GpuRunner, spans: Sequence[Span]) -> Batch:
 
 
 def logits(runner: GpuRunner, batch: Batch) -> Array:
-    runner.submit(batch)
-    return np.concatenate(list(runner.collect()))
+    return run_logits(runner, batch)

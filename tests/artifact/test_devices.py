@@ -302,7 +302,10 @@ def test_the_largest_buffer_bounds_pools_and_weights(fleet):
     def plan(limit, context=None):
         return plan_memory(loads, 10**9, None, context, 4, Card("small", largest_buffer=limit))
 
-    assert (plan(pages * page).pages, plan(pages * page).max_context) == (pages - 1, (pages - 1) * 16)
+    assert (plan(pages * page).groups[0].pages, plan(pages * page).max_context) == (
+        pages - 1,
+        (pages - 1) * 16,
+    )
     with pytest.raises(DeviceError, match=rf"one buffer of small holds.*--max-context to {(pages - 1) * 16}"):
         plan(pages * page, pages * 16)
     with pytest.raises(DeviceError, match=r"The weight \S+ takes .* one buffer of small holds"):

@@ -96,7 +96,7 @@ def test_the_variant_follows_the_processor(artifact, monkeypatch):
 def test_the_memory_budget_bounds_the_context(artifact):
     with tvm_stack.load(artifact) as model:
         plan = model.runner.plan  # a tight budget shortens steps, and so scratch, to a 32nd
-    fixed, page = plan.weight_bytes + plan.scratch_bytes // 32, plan.kv_bytes // plan.pages
+    fixed, page = plan.weight_bytes + plan.scratch_bytes // 32, plan.kv_bytes // plan.groups[0].pages
     with tvm_stack.load(artifact, memory=fixed + 3 * page, max_context=48) as model:
         assert (model.runner.num_pages, model.runner.max_context) == (3, 48)
     with pytest.raises(DeviceError, match=r"weights .* \+ scratch .* \+ KV .* for 64 tokens"):
@@ -107,11 +107,11 @@ def test_the_memory_budget_bounds_the_context(artifact):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("tokens", 259), ("tokens", -1), ("positions", 16), ("block_table", 2**30), ("wanted", 1)],
+    [("tokens", 259), ("tokens", -1), ("positions", 16), ("tables", 2**30), ("wanted", 1)],
 )
 def test_an_index_out_of_range_never_reaches_a_kernel(artifact, field, value):
     arrays = {name: np.zeros(1, np.int32) for name in ("tokens", "positions", "sequences", "wanted")}
-    arrays["block_table"] = np.zeros((1, 1), np.int32)
+    arrays["tables"] = np.zeros((1, 1), np.int32)
     arrays[field][...] = value
     with tvm_stack.load(artifact) as model, pytest.raises(RequestError, match=f"{value} is out of range"):
         model.runner.submit(Batch(**arrays))

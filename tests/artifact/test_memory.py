@@ -55,15 +55,21 @@ def plan_of(artifact, **options):
 )
 def test_the_plan_fills_its_budget(wide, budget, whole_context):
     plan = plan_of(wide, memory=budget)
-    assert 0 <= budget - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes < plan.kv_bytes / plan.pages
+    assert (
+        0
+        <= budget - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes
+        < plan.kv_bytes / plan.groups[0].pages
+    )
     assert (plan.max_context == 131_072) == whole_context
     assert (plan.step.tokens < 512) == (budget < 10**9)
 
 
 def test_budgets_just_under_and_just_over_the_need(wide):
     shortest = plan_of(wide, memory="25MB")
-    need = shortest.weight_bytes + shortest.scratch_bytes + 8192 * shortest.kv_bytes // shortest.pages
-    assert plan_of(wide, memory=need, max_context=131_072).pages == 8192
+    need = (
+        shortest.weight_bytes + shortest.scratch_bytes + 8192 * shortest.kv_bytes // shortest.groups[0].pages
+    )
+    assert plan_of(wide, memory=need, max_context=131_072).groups[0].pages == 8192
     with pytest.raises(DeviceError, match=f"needs {need / 1e6:.1f} MB: weights .* for 131072 tokens"):
         plan_of(wide, memory=need - 1, max_context=131_072)
 
@@ -87,9 +93,12 @@ def test_five_windowed_layers_to_one_full_give_a_longer_context_or_more_sequence
     before, after = (plan_memory(loads, 10**10, "150MB", None, 64) for loads in (old, new))
     assert after.max_context > 2.5 * before.max_context
     assert after.group(512).pages >= 16 * visible_pages(512, 1, 16)  # and it still serves a crowd
-    assert plan_memory(new, 10**10, "102MB", 131_072, 64).pages == 8192  # if it is asked for
+    assert plan_memory(new, 10**10, "102MB", 131_072, 64).groups[0].pages == 8192  # if it is asked for
     before, after = (plan_memory(loads, 10**10, "300MB", 4096, 64) for loads in (old, new))
-    assert after.pages > 2.3 * before.pages and after.group(512).pages >= after.pages // 4
+    assert (
+        after.groups[0].pages > 2.3 * before.groups[0].pages
+        and after.group(512).pages >= after.groups[0].pages // 4
+    )
 
 
 @pytest.mark.parametrize("windows", [[(0, 64, 64)], [(4096, 100)], [(64,), (0,)], [(0, 700), (33, 700)]])

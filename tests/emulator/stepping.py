@@ -4,12 +4,12 @@ import numpy as np
 
 import tvm_stack
 from tests.emulator import counters, device
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, run_logits
 
 
 def _step(runner, tokens, positions, sequences, table):
-    runner.submit(Batch(*map(np.int32, (tokens, positions, sequences, table, np.arange(len(tokens))))))
-    return np.concatenate(list(runner.collect()))
+    batch = Batch(*map(np.int32, (tokens, positions, sequences, table, np.arange(len(tokens)))))
+    return run_logits(runner, batch)
 
 
 def logits(artifact, text, counts):

@@ -119,7 +119,7 @@ def test_one_library_allocates_for_the_step_of_the_card_that_it_meets(built, cap
 def test_a_step_that_has_shrunk_allocates_less_and_fills_its_scratch_memory(llama, built):
     manifest = read_manifest(built())
     plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 128, 1, step_tokens=512)
-    memory = plan.weight_bytes + plan.scratch_bytes // 3 + 8 * plan.kv_bytes // plan.pages
+    memory = plan.weight_bytes + plan.scratch_bytes // 3 + 8 * plan.kv_bytes // plan.groups[0].pages
     job = prompts(100)[0], {"temperature": 0, "max_tokens": 3}
     ((done, steps, _),), facts = serve(built(), [[job]], memory=memory, max_batch=1)
     assert len(steps[0]) == facts["plan"].step.tokens < 100 and facts["allocated"] <= memory + 4 * 6
@@ -154,7 +154,7 @@ def test_an_ending_a_cancellation_and_a_preemption_with_a_step_in_flight(llama, 
     jobs[0][1]["ignore_eos"] = False
     manifest = read_manifest(built())
     plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 32, 4, step_tokens=512)
-    memory = plan.weight_bytes + plan.scratch_bytes + 5 * plan.kv_bytes // plan.pages
+    memory = plan.weight_bytes + plan.scratch_bytes + 5 * plan.kv_bytes // plan.groups[0].pages
     settings = {"max_context": 32, "max_batch": 4, "memory": memory, "end_ids": [expected[0][4]], "cancel": 1}
     ((done, _, _),), facts = serve(built(), [jobs], **settings)
     assert (done[0].token_ids, done[0].finish_reason) == (expected[0][:5], "stop")

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.conformance.sampling import probabilities
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.runtime.batch import NOT_FINITE
+from tvm_stack.runtime.batch import NOT_FINITE, PageGroup
 
 # Ids 0 to 255 are single bytes. The model has more ids than the tokenizer.
 PIECES = ["DEF", "HI", "<plain-end>"]
@@ -60,13 +60,14 @@ def reference_logprobs(context):
 
 class FakeRunner:
     max_batch, on_gpu, max_step_pairs, length_rule = 64, False, None, None
+    samples = has_ranks = False
 
     def __init__(self, logits_of=hashed_logits, max_context=128, max_step_tokens=32, num_pages=1024):
         self.vocab_size = VOCAB
         self.max_context = max_context
         self.max_step_tokens = max_step_tokens
         self.page_size = 4
-        self.num_pages = self.cache_pages = num_pages
+        self.num_pages, self.groups = num_pages, [PageGroup(0, num_pages, num_pages)]
         self.logits_of = logits_of
         self.batches = []
         self.threads = set()
@@ -82,11 +83,12 @@ class FakeRunner:
         if gate is not None:
             gate.release()
 
-    def submit(self, batch):
-        assert self._rows is None, "the last step was not collected"
+    def submit(self, batch, draws=None):
+        assert self._rows is None, "the last step was not read"
         assert 0 < len(batch.tokens) <= self.max_step_tokens
         assert 0 <= batch.tokens.min() <= batch.tokens.max() < self.vocab_size
-        assert 0 <= batch.block_table.min() <= batch.block_table.max() < self.num_pages
+        for table, group in zip(batch.tables, self.groups, strict=True):
+            assert table.ndim == 2 and 0 <= table.min() <= table.max() < group.pages
         assert batch.positions.max() < self.max_context
         assert all(array.dtype == np.int32 for array in vars(batch).values())
         gate = self.gate
@@ -98,13 +100,24 @@ class FakeRunner:
             self._page(batch, row, position // self.page_size)[position % self.page_size] = token
         self._rows = [self.logits_of(self._context(batch, index)) for index in batch.wanted]
 
-    def collect(self):
-        for start in range(0, len(self._rows), 3):
-            yield np.stack(self._rows[start : start + 3])
+    def results(self):
+        yield from map(np.array, self._rows)
         self._rows = None
 
+    def reset(self):
+        self._rows = None
+
+    def allow(self, ids):
+        self._allowed = np.arange(self.vocab_size)[ids]
+
+    def watch(self, on_failure):
+        pass
+
+    def close(self):
+        pass
+
     def _page(self, batch, row, index):
-        return self._pages.setdefault(int(batch.block_table[row, index]), [-1] * self.page_size)
+        return self._pages.setdefault(int(batch.tables[0, row, index]), [-1] * self.page_size)
 
     def _context(self, batch, index):
         length, row = batch.positions[index] + 1, batch.sequences[index]
@@ -116,15 +129,12 @@ class FakeGpu(FakeRunner):
     """Samples for itself, and runs a step only when its results are read."""
 
     summary = "A fake GPU."
-    max_batch, on_gpu = 256, True
+    max_batch, on_gpu, samples = 256, True, True
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.queue, self.drawn = deque(), []
         self.overlapped = self.host_rows = 0  # steps submitted behind an unread one; rows of logits given
-
-    def allow(self, ids):
-        self._allowed = np.arange(self.vocab_size)[ids]
 
     def submit(self, batch, draws=None):
         assert len(self.queue) < 2 and not any(None in earlier for _, earlier in self.queue)
@@ -140,9 +150,6 @@ class FakeGpu(FakeRunner):
         self.host_rows += draws.count(None)
         self.drawn = [self._draw(row, draw) if draw else row for row, draw in zip(rows, draws, strict=True)]
         return iter(self.drawn)
-
-    def collect(self):
-        return (row[None] for row in self.results())
 
     def reset(self):
         self.queue.clear()
@@ -177,7 +184,7 @@ def make_model(folder: Path, runner=None, template=TEMPLATE, settings=None, draf
 
 
 def pages_in_use(model):
-    return model._engine.scheduler.pages.used
+    return model._engine.stats().pages_used
 
 
 def wait_until(condition):

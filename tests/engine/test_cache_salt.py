@@ -44,4 +44,4 @@ def test_many_salts_leave_no_more_behind_than_the_pages_hold(tmp_path):
     with make_model(tmp_path, FakeRunner(num_pages=12)) as model:
         for salt in range(50):
             model.complete(PROMPT, max_tokens=1, cache_salt=str(salt))
-        assert len(model._engine.scheduler.pages._cache) <= 12
+        assert len(model._engine.scheduler.pools.groups[0]._cache) <= 12

@@ -35,7 +35,7 @@ def generate(rule, prompt, count):
 
 
 class Rotating(WindowedRunner):
-    def submit(self, batch):
+    def submit(self, batch, draws=None):
         pairs = zip(batch.tokens.tolist(), batch.lengths.tolist(), strict=True)
         super().submit(replace(batch, tokens=np.int32([rotated(self.length_rule, *each) for each in pairs])))
 

@@ -76,7 +76,7 @@ def test_the_step_after_an_ending_leaves_no_trace(tmp_path, length, options):
         with make_model(tmp_path, kind(scripted(length, list(b"abc")))) as model:
             done = model.complete([1] * length, **options)
             wait_until(lambda: not model._engine._flights)
-            steps, cache = len(model.runner.batches), set(model._engine.scheduler.pages._cache)
+            steps, cache = len(model.runner.batches), set(model._engine.scheduler.pools.groups[0]._cache)
             again = model.complete([1] * length + done.token_ids + [9], max_tokens=1)
             found.append((outcome(done), cache, again.cached_tokens, steps - (kind is FakeGpu)))
     assert found[0] == found[1]

@@ -16,7 +16,7 @@ H100, SLOW_GPU, FAST_CPU, SLOW_CPU = (0.006, 0.00005), (0.025, 0.0016), (0.004, 
 
 
 class Cpu(FakeRunner):
-    def submit(self, batch):
+    def submit(self, batch, draws=None):
         self.clock.now += self.seconds(batch)
         super().submit(batch)
 

@@ -44,7 +44,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end(tmp_path):
 
 def test_idle_prefixes_touch_no_more_pages_than_allowed(tmp_path):
     runner = FakeRunner()
-    runner.cache_pages = 6
+    runner.groups = [runner.groups[0]._replace(cache_pages=6)]
     with make_model(tmp_path, runner) as model:
         for token in range(40):
             cached(model, [token] * 13)
@@ -54,7 +54,7 @@ def test_idle_prefixes_touch_no_more_pages_than_allowed(tmp_path):
 def test_max_batch_bounds_a_step(tmp_path):
     with make_model(tmp_path, settings=EngineSettings(max_batch=3)) as model:
         run_together(model, [([token], {"max_tokens": 4}) for token in range(8)])
-    assert max(len(batch.block_table) for batch in model.runner.batches) == 3
+    assert max(batch.tables.shape[1] for batch in model.runner.batches) == 3
 
 
 def test_batch_wait_holds_the_first_step_until_the_batch_is_full(tmp_path):

@@ -59,7 +59,7 @@ def test_many_sequences_share_steps(tmp_path):
     with make_model(tmp_path) as model:
         done = run_together(model, [(prompt, {"max_tokens": 12}) for prompt in prompts])
         assert [completion.token_ids for completion in done] == [greedy(prompt, 12) for prompt in prompts]
-        assert max(len(batch.block_table) for batch in model.runner.batches) == 24
+        assert max(batch.tables.shape[1] for batch in model.runner.batches) == 24
         assert pages_in_use(model) == 0
 
 

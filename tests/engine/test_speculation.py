@@ -26,7 +26,7 @@ def timed(monkeypatch):
             super().__init__(logits_of, **{"max_context": 400, "max_step_tokens": 128, **options})
             self.fixed, self.each = fixed, each
 
-        def submit(self, batch):
+        def submit(self, batch, draws=None):
             clock.now += self.fixed + self.each * len(batch.tokens)
             super().submit(batch)
 
@@ -64,7 +64,7 @@ def test_tokens_and_logprobs_are_those_of_plain_decoding(tmp_path, timed, kind, 
             stats = model._engine.stats()
     assert results[1] == results[0]
     assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.pages_used == 0
-    assert kind == "ngram" or drafter.pages.used == 0
+    assert kind == "ngram" or drafter.pools.groups[0].used == 0
 
 
 def test_a_perfect_draft_model_is_always_right(tmp_path, timed):

@@ -10,7 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.engine.fakes import FakeGpu, FakeRunner, greedy, make_model
 from tests.engine.windowed import WindowedGpu, WindowedRunner
+from tvm_stack.engine.lengths import regime_end
 from tvm_stack.engine.loop import Engine
+from tvm_stack.engine.pages import PrefixChain
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import visible_pages
@@ -53,10 +55,11 @@ class Traffic(RuleBasedStateMachine):
     )
     def start(self, pages, cache, tokens, batch):
         self.runner = self.runner_type(max_context=CONTEXT, max_step_tokens=tokens, num_pages=pages)
-        self.runner.cache_pages = cache
-        self.start_engine(batch)
+        self.start_engine(batch, cache)
 
-    def start_engine(self, batch):
+    def start_engine(self, batch, cache):
+        self.runner.groups = [group._replace(cache_pages=cache) for group in self.runner.groups]
+        self.page_tokens = {}  # by key, of every full page that a request has had
         with tempfile.TemporaryDirectory() as folder, make_model(Path(folder), self.runner) as model:
             self.intake = model._intake
         self.engine = Engine(self.runner, EngineSettings(max_batch=batch))
@@ -76,6 +79,7 @@ class Traffic(RuleBasedStateMachine):
             self.engine._accept(request)
 
     def finish(self, request, event, count):
+        self.note_pages(request)
         self.open.remove(request)
         if isinstance(event, GenerationError):
             assert "planted" in str(event)
@@ -111,6 +115,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(index=st.integers(0, 50))
     def cancel(self, index):
         request = self.open.pop(index % len(self.open))
+        self.note_pages(request)
         request.cancelled = True
         self.engine._accept(request)
 
@@ -120,8 +125,16 @@ class Traffic(RuleBasedStateMachine):
         assert {*self.engine._started(), *scheduler.waiting} == set(self.open)
         assert len(scheduler.running) <= self.engine.max_batch
         assert not any(request.runs for request in scheduler.waiting)
+        for request in self.open:
+            self.note_pages(request)
         for index, pages in enumerate(scheduler.pools.groups):
             self.group_adds_up(index, pages, self.runner.page_size)
+
+    def note_pages(self, request):
+        size = self.runner.page_size
+        chain = PrefixChain(request.tokens, size, "", regime_end(None, 0))
+        for page in range(len(request.tokens) // size):
+            self.page_tokens[chain.key(page)] = tuple(request.tokens[page * size : (page + 1) * size])
 
     def group_adds_up(self, index, pages, size):
         runs = {request: request.runs[index] for request in self.scheduler.running}
@@ -134,7 +147,8 @@ class Traffic(RuleBasedStateMachine):
             for batch, _ in getattr(self.runner, "queue", ())
             for row, position in zip(batch.sequences, batch.positions, strict=True)
         }
-        for (_, tokens), (page, _) in pages._cache.items():
+        for key, page in pages._cache.items():
+            tokens = self.page_tokens[key]
             assert min(tokens) >= 0 and (page in unwritten or self.holds(index, page, tokens))
         for request, run in runs.items():  # it will write only to pages that are its alone
             for page in run.pages[request.computed // size - run.first :]:
@@ -188,8 +202,7 @@ class WindowedTraffic(Traffic):
         self.runner = (WindowedGpu if gpu else WindowedRunner)(
             pages, max_context=CONTEXT, max_step_tokens=tokens
         )
-        self.runner.groups = [group._replace(cache_pages=cache) for group in self.runner.groups]
-        self.start_engine(batch)
+        self.start_engine(batch, cache)
         if gpu:
             self.engine._speculator = None
 

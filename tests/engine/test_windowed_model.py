@@ -79,7 +79,7 @@ def test_on_cpu_the_smallest_pool_gives_the_bits_of_a_large_one(gemma):
         assert self_test(model, artifact, read_manifest(artifact)).passed
         for pool in model.runner._pools:
             pool.copyfrom(np.full(pool.shape, np.nan, np.float32))
-        model._engine.scheduler.pages.clear_cache()
+        model._engine.scheduler.pools.groups[0].clear_cache()
         done = list(threads.map(functools.partial(model.complete, **options), prompts))
         first = model.complete(TEXT[50:], **{**options, "max_tokens": 20})
         turn = model.complete(TEXT[50:] + first.token_ids + TEXT[:9], **{**options, "max_tokens": 20})
@@ -100,11 +100,11 @@ def test_one_table_serves_every_group_and_a_bad_table_reaches_no_kernel(gemma):
     zero = np.zeros(1, np.int32)
     with tvm_stack.load(artifact, "cpu", **tightest(artifact, "cpu", 256, 1)) as model:
         batch = Batch(zero, zero, zero, np.int32([[3]]), zero)
-        for bad in (batch, replace(batch, other_tables=np.int32([[[3]]]))):
+        for bad in (batch, replace(batch, tables=np.int32([[[0]], [[3]]]))):
             with pytest.raises(RequestError, match="page 3 is out of range: it must be from 0 to 2"):
                 model.runner.submit(bad)
-        with pytest.raises(RequestError, match=r"shape \(1, 1, 2\), and must have \(1, 1, 1\)"):
-            model.runner.submit(replace(batch, other_tables=np.int32([[[0, 0]]])))
+        with pytest.raises(RequestError, match=r"shape \(1, 1, 2\), and must be .* each of the 2 groups"):
+            model.runner.submit(replace(batch, tables=np.int32([[[0, 0]]])))
 
 
 def test_on_a_gpu_through_padded_graphs_and_overlapped_steps(gemma):
@@ -119,6 +119,6 @@ def test_on_a_gpu_through_padded_graphs_and_overlapped_steps(gemma):
         for each in done:
             assert_like_transformers(source, each)
     plan = facts["plan"]
-    assert (plan.pages, plan.group(11).pages, facts["stats"].pages_used) == (6, 3, 0)
+    assert (plan.groups[0].pages, plan.group(11).pages, facts["stats"].pages_used) == (6, 3, 0)
     constants = facts["allocated"] - plan.weight_bytes - plan.scratch_bytes - plan.kv_bytes
     assert constants == 2 * 4 * 6  # RoPE's frequencies, which are part of the library

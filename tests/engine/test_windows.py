@@ -51,7 +51,7 @@ def test_sequences_that_have_filled_their_windows_never_preempt_each_other(tmp_p
     with make_model(tmp_path, WindowedRunner({10: 5 + 2 * 4}, max_step_tokens=8)) as model:
         assert [done.token_ids for done in run_together(model, jobs)] == [greedy(p, 50) for p, _ in jobs]
         assert model._engine.stats().preemptions == 0
-    assert max(len(batch.block_table) for batch in model.runner.batches) == 3
+    assert max(batch.tables.shape[1] for batch in model.runner.batches) == 3
 
 
 @pytest.mark.parametrize("pages", [None, {6: 5}, {0: 32, 3: 5}])

@@ -1,7 +1,5 @@
 """Fake runners with a block table for each window, which check every slot that a kernel would read."""
 
-import numpy as np
-
 from tests.engine.fakes import FakeGpu, FakeRunner
 from tvm_stack.runtime.batch import PageGroup
 
@@ -17,11 +15,8 @@ class WindowedRunner(FakeRunner):
         self.groups = [PageGroup(window, count, count) for window, count in pages.items()]
         self.slots = [{} for _ in pages]  # (page, slot) -> text
 
-    def submit(self, batch):
-        assert len(batch.tables) == len(self.groups)
-        for table, group in zip(batch.tables, self.groups, strict=True):
-            assert table.shape == batch.block_table.shape and 0 <= table.min() <= table.max() < group.pages
-        tables, self._texts = np.stack(batch.tables).tolist(), []
+    def submit(self, batch, draws=None):
+        tables, self._texts = batch.tables.tolist(), []
         places = list(zip(batch.sequences.tolist(), batch.positions.tolist(), strict=True))
 
         def slot(group, row, position):
@@ -35,11 +30,7 @@ class WindowedRunner(FakeRunner):
             for group, (window, _, _) in enumerate(self.groups):
                 for seen in range(max(position + 1 - window, 0) if window else 0, position + 1):
                     assert self.slots[group][slot(group, row, seen)] == text[: seen + 1]
-        self.num_pages, least = self.groups[0].pages, self.num_pages  # which bounds the first table
-        try:
-            super().submit(batch)
-        finally:
-            self.num_pages = least
+        super().submit(batch)
 
     def _context(self, batch, index):
         return list(self._texts[index])

@@ -18,7 +18,7 @@ def test_buckets_end_at_the_largest_batch():
 
 
 def test_packets_carry_the_changes_of_the_block_table_and_no_more():
-    rng, packer = np.random.default_rng(0), Packer(5, 9)
+    rng, packer = np.random.default_rng(0), Packer(5, 9, 1)
     out, table = np.zeros(packet_size(1, 5, 9), np.int32), rng.integers(99, size=(5, 9), dtype=np.int32)
     device, one = np.full_like(table, -7), np.zeros(1, np.int32)
     for _ in range(200):
@@ -27,11 +27,11 @@ def test_packets_carry_the_changes_of_the_block_table_and_no_more():
         if rng.random() < 0.1:
             device[:] = -7
             packer.forget()
-        batch = Batch(one, one, one, table[:rows, :width], one[:0])
+        batch = Batch(one, one, one, table[None, :rows, :width], one[:0])
         sent = out[: packer.write(out, batch, [])]
         for row, (column, length, source) in enumerate(sent[3 : records_start(1, rows)].reshape(3, rows).T):
             device[row, column : column + length] = sent[source : source + length]
-        np.testing.assert_array_equal(device[:rows, :width], batch.block_table)
+        np.testing.assert_array_equal(device[:rows, :width], batch.tables[0])
         assert packer.write(out, batch, []) == records_start(1, rows)
 
 

@@ -10,11 +10,11 @@ import tokenizers
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.text import TOKENIZER_FILE
-from tvm_stack.engine.pools import Pools, Run, allocators
+from tvm_stack.engine.pools import Pools, Run
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.speculation import HitRate
 from tvm_stack.errors import ArtifactError
-from tvm_stack.runtime.batch import Batch, Draw, Runner, SamplingRunner
+from tvm_stack.runtime.batch import Batch, Draw, Runner
 
 _HOPEFUL_RATE, _FIRST_TRIES = 0.8, 8
 _LONGEST_LAG = 4  # tokens
@@ -48,13 +48,10 @@ class _Sequence:
 class ModelDrafter:
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is the large model's. Either may be padded beyond their common tokenizer."""
-        self.pools = Pools(allocators(runner), runner.page_size, runner.max_context)
-        self.pages = self.pools.groups[0]
+        self.pools = Pools(runner.groups, runner.page_size, runner.max_context)
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.vocab_size)
-        self._device = runner if isinstance(runner, SamplingRunner) else None
-        if self._device:
-            self._device.allow(slice(self._vocab_size))
+        runner.allow(slice(self._vocab_size))
         self._sequences: dict[Request, _Sequence] = {}
         self._overall = HitRate(_HOPEFUL_RATE * _FIRST_TRIES, _FIRST_TRIES)
 
@@ -129,13 +126,12 @@ class ModelDrafter:
             np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
             positions,
             np.arange(len(chunks), dtype=np.int32).repeat(counts),
-            tables[0],
+            tables,
             np.cumsum(counts[:rows], dtype=np.int32) - 1,
-            tables[1:],
             np.maximum(positions + 1, prompts),
         )
-        if self._device:
-            self._device.submit(batch, [Draw()] * rows)
-            return [max(int(token), 0) for token in self._device.results()]  # any guess will do for a NaN
-        self._runner.submit(batch)
-        return [int(row[: self._vocab_size].argmax()) for logits in self._runner.collect() for row in logits]
+        self._runner.submit(batch, [Draw()] * rows)
+        return [
+            max(row, 0) if isinstance(row, int) else int(row[: self._vocab_size].argmax())
+            for row in self._runner.results()  # any guess will do for a NaN
+        ]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_stack.engine.pacing import Pacer
-from tvm_stack.engine.pools import Run, allocators
+from tvm_stack.engine.pools import Run
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduler import Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter, Speculator
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Batch, GroupRunner, Runner, SamplingRunner
+from tvm_stack.runtime.batch import Batch, Runner, run_logits
 
 _CLOSED = "The model has been closed. Load it again to use it."
 
@@ -47,7 +47,6 @@ class Engine:
         self.stopped: str | None = None  # why it can no longer answer
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
         self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
-        pages, *others = allocators(runner)
         limits = Limits(
             runner.page_size,
             runner.max_context,
@@ -56,7 +55,7 @@ class Engine:
             runner.max_step_pairs,
             runner.length_rule,
         )
-        self.scheduler = Scheduler(pages, limits, others)
+        self.scheduler = Scheduler(runner.groups, limits)
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
@@ -65,7 +64,6 @@ class Engine:
         self._speculator = Speculator(drafter) if drafter else None
         self._drafted = self._accepted = 0
         self._runner = runner
-        self._device = runner if isinstance(runner, SamplingRunner) else None
         self._flights: list[_Flight] = []  # oldest first; between steps there is at most one
         # New requests, cancelled ones, and None to wake the thread. Its `put` is safe in a finalizer.
         self._inbox: SimpleQueue[Request | None] = SimpleQueue()
@@ -73,8 +71,7 @@ class Engine:
         self._submitting = threading.Lock()  # keeps a request from arriving after the last look at the inbox
         # A daemon, or the interpreter would wait for it before running the exit hook that closes it.
         self._thread = threading.Thread(target=self._run, name="tvmstack-engine", daemon=True)
-        if isinstance(runner, GroupRunner):
-            runner.watch(self._stop)
+        runner.watch(self._stop)
         self._thread.start()
 
     def submit(self, request: Request, listener: Listener, streaming: bool = False) -> None:
@@ -134,8 +131,7 @@ class Engine:
         for request in dict.fromkeys([*self._started(), *scheduler.waiting]):
             self._fail(request, str(self.stopped), cause)
         self._deliver()
-        if isinstance(self._runner, GroupRunner):
-            self._runner.close()
+        self._runner.close()
 
     def _gather(self) -> None:
         """Sleep until a request comes, then give others `batch_wait` to join it."""
@@ -215,14 +211,11 @@ class Engine:
         self._timed_from, self._untimed_tokens = start, 0
 
     def _submit(self, step: Step) -> None:
-        batch = step.batch
-        if self._device is None:
-            self._flights.append(_Flight(step, drawn=False))
-            self._runner.submit(batch)
-            return
-        draws = list(map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
-        self._flights.append(_Flight(step, None not in draws))
-        self._device.submit(batch, draws)
+        batch, draws = step.batch, None
+        if self._runner.samples:
+            draws = list(map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
+        self._flights.append(_Flight(step, draws is not None and None not in draws))
+        self._runner.submit(batch, draws)
 
     def _submit_after(self, step: Step) -> None:
         """Queue the next step behind this unread one, as if none of its tokens ended an answer."""
@@ -239,12 +232,7 @@ class Engine:
                 request.pending = []
 
     def _read(self, step: Step) -> None:
-        batch = step.batch
-        rows = (
-            self._device.results()
-            if self._device
-            else (logits for chunk in self._runner.collect() for logits in chunk)
-        )
+        batch, rows = step.batch, self._runner.results()
         places = batch.positions[batch.wanted].tolist(), batch.tokens[batch.wanted].tolist()
         for request, position, token, logits in zip(step.readers, *places, rows, strict=True):
             # Skip what follows an ending or a failure, and rows computed from a wrong guess.
@@ -268,15 +256,13 @@ class Engine:
 
     def _probe(self) -> None:
         """Run one token after a failed step. If the device is lost, this raises and the engine stops."""
-        if self._device:
-            self._device.reset()
+        self._runner.reset()
         zero, pools = np.zeros(1, np.int32), self.scheduler.pools
         # The failed requests have just given up theirs.
         runs = [Run(0, group.allocate(1)) for group in pools.groups]
         tables = np.array([[run.pages] for run in runs], np.int32)
         try:
-            self._runner.submit(Batch(zero, zero, zero, tables[0], zero, tables[1:]))
-            list(self._runner.collect())
+            run_logits(self._runner, Batch(zero, zero, zero, tables, zero))
         finally:
             pools.release(runs)
 

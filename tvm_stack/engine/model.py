@@ -20,7 +20,7 @@ from tvm_stack.engine.results import Completion
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Runner, SamplingRunner
+from tvm_stack.runtime.batch import Runner
 
 
 class Stream(Iterator[str]):
@@ -69,8 +69,7 @@ class LanguageModel:
         # These two are shared with the server, and are no part of the public interface.
         self._intake = Intake(text, folder, runner.vocab_size, runner.max_context)
         self.drawable_ids = self._intake.tokenizer.known_ids  # an index into a row of logits
-        if isinstance(runner, SamplingRunner):
-            runner.allow(self.drawable_ids)
+        runner.allow(self.drawable_ids)
         self._engine = Engine(runner, settings or EngineSettings(), drafter)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)

@@ -1,12 +1,27 @@
 """The KV cache's pages: who holds them, and which hold a known prefix."""
 
-import itertools
+import hashlib
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-# A prefix is named by a number that is never used again. Keys hold the tokens themselves and not a hash, so
-# two prefixes can never be confused. The empty prefix, and those of windowed layers, bring their own names.
-Key = tuple[int, tuple[int, ...]]  # the prefix before a page, and the page's tokens
+
+class PrefixChain:
+    """The keys of a sequence's full pages. Each is the SHA-256 of the key before it and the page's tokens."""
+
+    def __init__(self, tokens: Sequence[int], page_size: int, salt: str, regime: int) -> None:
+        """Only sequences with equal salts and regimes share keys. `tokens` may grow."""
+        self.regime = regime
+        self._tokens, self._size = tokens, page_size
+        # The root is no SHA-256, or a salt could be chosen to spell the key of another salt's page.
+        self._keys = [hashlib.blake2s(f"{regime} {salt}".encode(errors="surrogatepass")).digest()]
+
+    def key(self, page: int) -> bytes:
+        keys, size = self._keys, self._size
+        while len(keys) <= page + 1:
+            end = len(keys) * size
+            keys.append(hashlib.sha256(keys[-1] + array("i", self._tokens[end - size : end])).digest())
+        return keys[page + 1]
 
 
 class PageAllocator:
@@ -24,9 +39,8 @@ class PageAllocator:
         self._freed: list[int] = []  # a stack: the most recently used page is the likeliest to be in cache
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
         self._touched = 0  # no page from this number up has ever been handed out
-        self._cache: dict[Key, tuple[int, int]] = {}  # the page, and the prefix that ends with it
-        self._keys: dict[int, Key] = {}
-        self._prefixes = itertools.count(1)
+        self._cache: dict[bytes, int] = {}  # pages, by their keys in a `PrefixChain`
+        self._keys: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
@@ -58,22 +72,20 @@ class PageAllocator:
                 else:
                     self._freed.append(page)
 
-    def has(self, prefix: int, tokens: Sequence[int]) -> bool:
-        return (prefix, tuple(tokens)) in self._cache
+    def has(self, key: bytes) -> bool:
+        return key in self._cache
 
-    def share(self, prefix: int, tokens: Sequence[int]) -> tuple[int, int] | None:
-        """Hold the cached page that has these tokens after that prefix. Gives it, and the longer prefix."""
-        if found := self._cache.get((prefix, tuple(tokens))):
-            self._idle.pop(found[0], None)
-            self._references[found[0]] = self._references.get(found[0], 0) + 1
-        return found
+    def share(self, key: bytes) -> int:
+        """Hold the cached page that has this key."""
+        page = self._cache[key]
+        self._idle.pop(page, None)
+        self._references[page] = self._references.get(page, 0) + 1
+        return page
 
-    def publish(self, page: int, prefix: int, tokens: Sequence[int]) -> int:
-        """Offer a full page for sharing. Gives the prefix that ends with it."""
-        key = prefix, tuple(tokens)
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page for sharing, unless another one has the same key."""
         if key not in self._cache:
-            self._cache[key], self._keys[page] = (page, next(self._prefixes)), key
-        return self._cache[key][1]
+            self._cache[key], self._keys[page] = page, key
 
     def clear_cache(self) -> None:
         self._freed.extend(self._idle)

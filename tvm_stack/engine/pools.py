@@ -1,12 +1,10 @@
 """Which pages a sequence holds in each group of layers: all of its own, or only those within a window."""
 
-import hashlib
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tvm_stack.engine.pages import PageAllocator
-from tvm_stack.runtime.batch import Runner, WindowedRunner, visible_pages
+from tvm_stack.engine.pages import PageAllocator, PrefixChain
+from tvm_stack.runtime.batch import PageGroup, visible_pages
 
 
 @dataclass
@@ -21,36 +19,11 @@ class Run:
         return self.first + len(self.pages)
 
 
-def allocators(runner: Runner) -> list[PageAllocator]:
-    """One for each of the runner's block tables."""
-    if isinstance(runner, WindowedRunner):
-        return [PageAllocator(group.pages, group.cache_pages, group.window) for group in runner.groups]
-    return [PageAllocator(runner.num_pages, runner.cache_pages)]
-
-
-def empty_prefix(salt: str, regime: int) -> int:
-    """The name from which a request's prefixes descend, so that only equal salts and regimes share pages.
-
-    It is not a SHA-256, or a salt could be chosen to spell one of the names that `extend_digests` makes.
-    """
-    return int.from_bytes(hashlib.blake2s(f"{regime} {salt}".encode(errors="surrogatepass")).digest())
-
-
-def extend_digests(digests: list[int], tokens: Sequence[int], pages: int, page_size: int) -> None:
-    """Item i names the first i pages of tokens, as a chain of SHA-256. Adds items up to number `pages`.
-
-    The allocator's own names last only while all the pages before are cached, and a window's are not.
-    """
-    for end in range(len(digests) * page_size, pages * page_size + 1, page_size):
-        text = digests[-1].to_bytes(32) + struct.pack(f"{page_size}i", *tokens[end - page_size : end])
-        digests.append(int.from_bytes(hashlib.sha256(text).digest()))
-
-
 class Pools:
     """A sequence has one `Run` for each allocator. That of full layers, if there are any, comes first."""
 
-    def __init__(self, groups: Sequence[PageAllocator], page_size: int, max_context: int) -> None:
-        self.groups = groups
+    def __init__(self, groups: Sequence[PageGroup], page_size: int, max_context: int) -> None:
+        self.groups = [PageAllocator(group.pages, group.cache_pages, group.window) for group in groups]
         self.windowed = any(group.window for group in groups)
         self._size, self._width = page_size, -(-max_context // page_size)
 
@@ -60,6 +33,33 @@ class Pools:
     def first_seen(self, group: PageAllocator, position: int) -> int:
         """The first column that the token at this position, or any later one, attends to."""
         return max(position + 1 - group.window, 0) // self._size if group.window else 0
+
+    def cached_pages(self, chain: PrefixChain, most: int) -> int:
+        """The longest prefix, in pages, for which every group has cached all that the next token sees."""
+        count, first = most, self.groups[0]
+        if not first.window:
+            count = next((page for page in range(most) if not first.has(chain.key(page))), most)
+        windowed = [group for group in self.groups if group.window]
+        for page in reversed(range(count)):
+            needing = [group for group in windowed if page >= self.first_seen(group, count * self._size)]
+            if not needing:
+                break
+            if not all(group.has(chain.key(page)) for group in needing):
+                count = page
+        return count
+
+    def share(self, chain: PrefixChain, count: int) -> list[Run]:
+        """Hold what the token after so many `cached_pages` sees."""
+        firsts = [self.first_seen(group, count * self._size) for group in self.groups]
+        return [
+            Run(first, [group.share(chain.key(page)) for page in range(first, count)])
+            for group, first in zip(self.groups, firsts, strict=True)
+        ]
+
+    def publish(self, runs: list[Run], chain: PrefixChain, page: int) -> None:
+        key = chain.key(page)
+        for group, run in zip(self.groups, runs, strict=True):
+            group.publish(run.pages[page - run.first], key)
 
     def fit(self, runs: list[Run], start: int, length: int, step: int) -> bool:
         """For computing positions `start` to `length`, up to `step` at once. False if pages are short.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.engine.options import SamplingParams
+from tvm_stack.engine.pages import PrefixChain
 from tvm_stack.engine.pools import Run
 from tvm_stack.engine.results import Completion, FinishReason
 from tvm_stack.engine.sampler import Row, Sampler, is_finite, log_softmax, score
@@ -67,8 +68,7 @@ class Request:
         self.computed = 0  # tokens whose keys and values are in those pages
         self.least_length = len(prompt)  # RoPE takes each of its tokens as part of a text at least this long
         self.published = 0  # pages that are known to the prefix cache
-        self.prefix = 0  # the cache's name for their tokens
-        self.digests: list[int] = []  # each prefix's name in windowed layers, by its number of pages
+        self.chain: PrefixChain | None = None  # the keys of its pages there, once it has tried to start
         self.cached_tokens: int | None = None  # set when it first runs
         # The first position whose logits are still needed. Preemption keeps it, so no row is seen twice.
         self.next_row = len(prompt) - 1 if params.prompt_logprobs is None else 0
@@ -87,11 +87,6 @@ class Request:
         self._text = io.StringIO(newline="")
         self._first_token_at = 0.0
         self._distributions: NDArray[np.float32] | None = None
-
-    @property
-    def pages(self) -> list[int]:
-        """Those that it holds in the first group of layers."""
-        return self.runs[0].pages if self.runs else []
 
     @property
     def room(self) -> int:

@@ -13,10 +13,10 @@ from tvm_stack.artifact.manifest import LengthRule
 from tvm_stack.engine.lengths import recomputed_after, regime_end
 from tvm_stack.engine.overtaking import Overtaking, displaced_by, is_held_up
 from tvm_stack.engine.pacing import Budget
-from tvm_stack.engine.pages import PageAllocator
-from tvm_stack.engine.pools import Pools, empty_prefix, extend_digests
+from tvm_stack.engine.pages import PrefixChain
+from tvm_stack.engine.pools import Pools
 from tvm_stack.engine.request import Request
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, PageGroup
 
 _SHORTEST_CUT = 512  # tokens; the limit on pairs makes no step shorter than this
 MASK_SECONDS = 0.1  # of all grammars in a step; past it no more start, and past twice that the slowest wait
@@ -63,17 +63,15 @@ class Scheduler:
     read in. If the model recomputes at its threshold, a request that gets there starts over, as the youngest.
     """
 
-    def __init__(self, pages: PageAllocator, limits: Limits, others: Sequence[PageAllocator] = ()) -> None:
-        """`pages` is for the first group of layers, and `others` for the rest, which are windowed."""
-        self.pages = pages
-        self.pools = Pools([pages, *others], limits.page_size, limits.max_context)
+    def __init__(self, groups: Sequence[PageGroup], limits: Limits) -> None:
+        self.pools = Pools(groups, limits.page_size, limits.max_context)
         self.limits = limits
         self.running: list[Request] = []  # in the order that they take tokens
         self.waiting: deque[Request] = deque()  # these hold no pages
         self.preemptions = 0
         rows = min(limits.max_batch, limits.step_tokens)
         # Columns behind a window keep their old pages, so that a GPU need not be sent them again.
-        self._tables = np.zeros((1 + len(others), rows, -(-limits.max_context // limits.page_size)), np.int32)
+        self._tables = np.zeros((len(groups), rows, -(-limits.max_context // limits.page_size)), np.int32)
         self._free_rows = list(range(rows))  # a heap
         self._blocked: Request | None = None  # it did not fit, and no page has been released since
         self._overtaking = Overtaking(limits.step_tokens)
@@ -90,6 +88,7 @@ class Scheduler:
         elif request in self.waiting:
             self.waiting.remove(request)
             self._overtaking.forget(request)
+        request.chain = None
 
     def schedule(self, prompts: Budget, propose: Propose | None = None) -> Step:
         """Plan a step, and count its tokens as computed. There must be a request."""
@@ -125,7 +124,7 @@ class Scheduler:
                 self._publish(request)
         if not starts:
             length = len(self.waiting[0].tokens)
-            raise RuntimeError(f"a sequence of {length} tokens does not fit in {self.pages.num_pages} pages")
+            raise RuntimeError(f"a sequence of {length} tokens does not fit in the KV cache")
         self._overtaking.earn(sum(r.computed - start for r, start in zip(running, starts, strict=False)))
         requests, decode_only = running[: len(starts)], decoding == len(starts)
         drafts = propose(requests, budget) if propose and decode_only else [[]] * len(requests)
@@ -184,7 +183,7 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if (length := len(request.tokens) + len(request.pending)) > self._longest(request):
             request.least_length = length
-        request.row, request.runs = heapq.heappop(self._free_rows), self.pools.new_runs()
+        request.row = heapq.heappop(self._free_rows)
         self._share(request)
         for table, run in zip(self._tables, request.runs, strict=True):
             table[request.row, run.first : run.end] = run.pages
@@ -200,44 +199,14 @@ class Scheduler:
         return True
 
     def _share(self, request: Request) -> None:
-        """Start after the longest prefix for which every group has cached all that the next token sees."""
-        size, pools, regime = self.limits.page_size, self.pools, self._regime_end(request)
-        prefixes = [empty_prefix(request.params.cache_salt, regime)]
-        if request.digests[:1] != prefixes:
-            request.digests = prefixes.copy()
+        """Start after the longest prefix that is cached."""
+        size, regime = self.limits.page_size, self._regime_end(request)
+        if request.chain is None or request.chain.regime != regime:
+            request.chain = PrefixChain(request.tokens, size, request.params.cache_salt, regime)
         # Positions whose logits are needed must be computed, even if they are cached.
-        count = min(request.next_row, regime) // size
-        if not self.pages.window:
-            for index in range(count):
-                if not (found := self.pages.share(prefixes[-1], self._page_tokens(request, index))):
-                    break
-                request.pages.append(found[0])
-                prefixes.append(found[1])
-            count = len(request.pages)
-        if pools.windowed:
-            count = self._cached_windows(request, count)
-            self.pages.release(request.pages[count:])
-            del request.pages[count:], prefixes[count + 1 :]
-        for group, run in zip(pools.groups, request.runs, strict=True):
-            if group.window:
-                run.first = pools.first_seen(group, count * size)
-                for index in range(run.first, count):
-                    found = group.share(request.digests[index], self._page_tokens(request, index))
-                    assert found
-                    run.pages.append(found[0])
-        request.prefix, request.published, request.computed = prefixes[-1], count, count * size
-
-    def _cached_windows(self, request: Request, count: int) -> int:
-        """The most pages, up to `count`, after which no window lacks a page."""
-        size, windowed = self.limits.page_size, [group for group in self.pools.groups if group.window]
-        extend_digests(request.digests, request.tokens, count, size)
-        for index in reversed(range(count)):
-            needing = [group for group in windowed if index >= self.pools.first_seen(group, count * size)]
-            if not needing:
-                break
-            if not all(g.has(request.digests[index], self._page_tokens(request, index)) for g in needing):
-                count = index
-        return count
+        count = self.pools.cached_pages(request.chain, min(request.next_row, regime) // size)
+        request.runs = self.pools.share(request.chain, count)
+        request.published, request.computed = count, count * size
 
     def _regime_end(self, request: Request) -> int:
         return regime_end(self.limits.length_rule, request.least_length)
@@ -245,9 +214,6 @@ class Scheduler:
     def _longest(self, request: Request) -> int:
         """The most tokens that it may have before it must start over."""
         return recomputed_after(self.limits.length_rule, request.least_length)
-
-    def _page_tokens(self, request: Request, index: int) -> list[int]:
-        return request.tokens[index * self.limits.page_size : (index + 1) * self.limits.page_size]
 
     def _fit(self, request: Request, start: int, length: int) -> bool:
         """Give it pages for computing from position `start` to that length, if there are enough."""
@@ -269,17 +235,11 @@ class Scheduler:
         )
 
     def _publish(self, request: Request) -> None:
-        end = min(request.computed, len(request.tokens), self._regime_end(request))
-        size = self.limits.page_size
-        for index in range(request.published, end // size):
-            tokens = self._page_tokens(request, index)
-            for group, run in zip(self.pools.groups, request.runs, strict=True):
-                if group.window:
-                    extend_digests(request.digests, request.tokens, index, size)
-                    group.publish(run.pages[index - run.first], request.digests[index], tokens)
-                else:
-                    request.prefix = group.publish(run.pages[index], request.prefix, tokens)
-            request.published = index + 1
+        assert request.chain
+        end = min(request.computed, len(request.tokens), request.chain.regime)
+        for page in range(request.published, end // self.limits.page_size):
+            self.pools.publish(request.runs, request.chain, page)
+            request.published = page + 1
 
     def _requeue(self, request: Request) -> None:
         self._release(request)
@@ -291,7 +251,7 @@ class Scheduler:
         self.pools.release(request.runs)
         heapq.heappush(self._free_rows, request.row)
         request.row, request.runs, self._blocked = None, [], None
-        request.computed = request.published = request.prefix = request.reach = 0
+        request.computed = request.published = request.reach = 0
 
     def _assemble(
         self, requests: list[Request], starts: list[int], drafts: list[list[int]], decoding: int
@@ -321,9 +281,8 @@ class Scheduler:
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
             np.arange(len(requests), dtype=np.int32).repeat(counts),
-            self._tables[0, sequences, :width],
+            np.ascontiguousarray(self._tables[:, sequences, :width]),
             np.array(wanted, np.int32),
-            np.ascontiguousarray(self._tables[1:, sequences, :width]),
         )
         if self.limits.length_rule:
             least = np.array([request.least_length for request in requests], np.int32).repeat(counts)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_stack.runtime.batch import Batch, SamplingRunner
+from tvm_stack.runtime.batch import Batch
 
 
 @dataclass
@@ -18,16 +18,11 @@ class Step:
     in_reader: float = 0.0  # in which the engine held a result, and sampled from it
 
 
-def reader_name(runner: Any) -> str:
-    return "results" if isinstance(runner, SamplingRunner) else "collect"
-
-
 @contextmanager
 def watching(runner: Any, on_step: Callable[[Step], None] = lambda step: None) -> Iterator[list[Step]]:
     """The engine must be idle on the way in and out. `on_step` runs on its thread."""
     steps: list[Step] = []
-    name = reader_name(runner)
-    submit, read = runner.submit, getattr(runner, name)
+    submit, read = runner.submit, runner.results
 
     def watched_submit(batch: Batch, *arguments: Any) -> None:
         steps.append(step := Step(batch, arguments, time.perf_counter()))
@@ -45,10 +40,8 @@ def watching(runner: Any, on_step: Callable[[Step], None] = lambda step: None) -
             step.in_reader += asked - given
         step.in_runner += time.perf_counter() - asked
 
-    runner.submit = watched_submit
-    setattr(runner, name, watched_read)
+    runner.submit, runner.results = watched_submit, watched_read
     try:
         yield steps
     finally:
-        del runner.submit
-        delattr(runner, name)
+        del runner.submit, runner.results

@@ -132,7 +132,7 @@ class LanguageProfiler:
             batch = step.batch
             if done.is_set():
                 return
-            if len(batch.tokens) == len(batch.wanted) == len(batch.block_table) == len(prompts):
+            if len(batch.tokens) == len(batch.wanted) == batch.tables.shape[1] == len(prompts):
                 full.append(step)
             else:
                 full.clear()

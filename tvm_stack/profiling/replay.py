@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tvm_stack.profiling.costs import Costs, is_kernel
-from tvm_stack.profiling.engine_steps import Step, reader_name
+from tvm_stack.profiling.engine_steps import Step
 from tvm_stack.profiling.report import Cost
 from tvm_stack.profiling.samples import call_timer
 from tvm_stack.runtime.runner import VmRunner
@@ -50,5 +50,5 @@ class Replay:
         """Of the same step through the runner and its VM."""
         start = time.perf_counter()
         self._runner.submit(self._batch, *self._arguments)
-        deque(getattr(self._runner, reader_name(self._runner))(), maxlen=0)
+        deque(self._runner.results(), maxlen=0)
         return time.perf_counter() - start

@@ -50,6 +50,7 @@ class _Step:
 
 
 class GpuRunner(VmRunner):
+    samples = True
     _spare_pages = 1  # for the tokens that pad a step
 
     def __init__(
@@ -103,14 +104,14 @@ class GpuRunner(VmRunner):
         draws = [None] * len(batch.wanted) if draws is None else draws
         batch = self._checked(batch, self._drawn_rows)
         self._check_step(batch, draws)
-        count, rows = len(batch.tokens), len(batch.block_table)
+        count, rows = len(batch.tokens), batch.tables.shape[1]
         search, for_host = packet.needs_search(draws), None in draws
         # Graphs suit steps that want every row. A graph keeps only its last chunk of logits.
         bucket = bisect.bisect_left(self.buckets, count)
         size = self.buckets[bucket] if rows <= count == len(draws) and bucket < len(self.buckets) else 0
         graph = None if for_host and size > self.head_rows else self._graphs.get((size, search))
         with self._queue.current():
-            tokens = self._send(packet.padded(batch, size, *self._padding_pages) if graph else batch, draws)
+            tokens = self._send(packet.padded(batch, size, self._padding_pages) if graph else batch, draws)
             if graph:
                 graph.launch()
                 chunks = iter([graph.logits])
@@ -146,9 +147,6 @@ class GpuRunner(VmRunner):
                         results += list(queue.read(logits, first, count))
             yield from results
 
-    def collect(self) -> Iterator[NDArray[np.float32]]:
-        return (row[None] for row in self.results() if isinstance(row, np.ndarray))
-
     def reset(self) -> None:
         self._steps.clear()
         self._drawn_rows = 0
@@ -159,9 +157,9 @@ class GpuRunner(VmRunner):
     def _check_step(self, batch: Batch, draws: Sequence[Draw | None]) -> None:
         if len(self._steps) >= _IN_FLIGHT or any(step.chunks for step in self._steps):
             raise RequestError("An earlier step is in the way of this one: read its results first.")
-        if len(batch.block_table) > self._rows:
+        if batch.tables.shape[1] > self._rows:
             raise RequestError(
-                f"A step has {len(batch.block_table)} sequences, and may have {self._rows}. Raise max_batch."
+                f"A step has {batch.tables.shape[1]} sequences, and may have {self._rows}. Raise max_batch."
             )
         if not len(draws) == len(batch.wanted) <= self.max_step_tokens:
             raise RequestError(
@@ -205,8 +203,8 @@ class GpuRunner(VmRunner):
     def _record(self, size: int) -> None:
         """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""
         nothing, tables = np.zeros(0, np.int32), np.zeros((len(self.groups), 0, 1), np.int32)
-        empty = Batch(nothing, nothing, nothing, tables[0], nothing, tables[1:])
-        self._send(packet.padded(empty, size, *self._padding_pages), [])
+        empty = Batch(nothing, nothing, nothing, tables, nothing)
+        self._send(packet.padded(empty, size, self._padding_pages), [])
         logits = list(self._launch(size, size, size, search=True, sample=True))
         for search in (False, True):
 

@@ -32,15 +32,12 @@ class MemoryPlan:
     weight_bytes: int
     scratch_bytes: int
     kv_bytes: int
-    pages: int  # of the layers with the widest window, or with none
-    cache_pages: int  # the most that are kept idle for their prefixes
+    groups: tuple[PageGroup, ...]  # of the model and any draft model, in the order of `group_windows`
     max_context: int
     step: StepSize
-    narrower: tuple[PageGroup, ...] = ()  # the other groups of layers
 
     def group(self, window: int) -> PageGroup:
-        widest = PageGroup(window, self.pages, self.cache_pages)
-        return next((group for group in self.narrower if group.window == window), widest)
+        return next(group for group in self.groups if group.window == window)
 
 
 def byte_size(array: ArrayType) -> int:
@@ -175,8 +172,8 @@ class _Budget:
             raise DeviceError(problem)
         context = context or kv.longest_context(model.max_context, room, caps, size.sequences)
         groups = self._groups(kv, context, room, caps, size.sequences)
-        total, (_, pages, cached) = sum(g.pages * self._costs[g.window] for g in groups), groups[0]
-        return MemoryPlan(weights, scratch, total, pages, cached, context, size, tuple(groups[1:]))
+        total = sum(group.pages * self._costs[group.window] for group in groups)
+        return MemoryPlan(weights, scratch, total, tuple(groups), context, size)
 
     def _groups(
         self, kv: KvPlanner, context: int, room: int, caps: dict[int, int], sequences: int

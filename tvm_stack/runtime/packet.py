@@ -41,23 +41,23 @@ def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]
     return np.packbits(flags, bitorder="little").view("<i4")
 
 
-def padded(batch: Batch, size: int, spare_page: int, *other_spares: int) -> Batch:
-    """With that many tokens, sequences and wanted rows. Each new token is alone on its table's spare page."""
-    count, (rows, width) = len(batch.tokens), batch.block_table.shape
-    spare_pages = spare_page, *other_spares
+def padded(batch: Batch, size: int, spare_pages: Sequence[int]) -> Batch:
+    """Pads its tokens, sequences and wanted rows to `size`. Each new token is alone on a spare page."""
+    count, (groups, rows, width) = len(batch.tokens), batch.tables.shape
     tokens, positions, wanted, lengths = np.zeros((4, size), np.int32)
-    sequences, tables = np.arange(size, dtype=np.int32), np.zeros((len(spare_pages), size, width), np.int32)
+    sequences, tables = np.arange(size, dtype=np.int32), np.zeros((groups, size, width), np.int32)
     tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
     wanted[: len(batch.wanted)], lengths[: len(batch.lengths)] = batch.wanted, batch.lengths
-    for table, given, spare in zip(tables, batch.tables, spare_pages, strict=True):
-        table[:rows], table[rows:, 0] = given, spare
-    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:], lengths)
+    tables[:, :rows] = batch.tables
+    for table, spare in zip(tables, spare_pages, strict=True):
+        table[rows:, 0] = spare
+    return Batch(tokens, positions, sequences, tables, wanted, lengths)
 
 
 class Packer:
     """Keeps a copy of the device's block tables, so that a long context costs no more to send."""
 
-    def __init__(self, rows: int, width: int, groups: int = 1) -> None:
+    def __init__(self, rows: int, width: int, groups: int) -> None:
         self._tables = np.zeros((groups, rows, width), np.int32)
         self.forget()
 
@@ -67,11 +67,8 @@ class Packer:
 
     def write(self, out: NDArray[np.int32], batch: Batch, draws: Sequence[Draw | None]) -> int:
         """Returns the packet's length. Wanted rows beyond the draws are greedy."""
-        count, groups, rows = len(batch.tokens), len(self._tables), len(batch.block_table)
-        width, start = (
-            min(batch.block_table.shape[1], self._tables.shape[2]),
-            records_start(count, groups * rows),
-        )
+        count, (groups, rows, width) = len(batch.tokens), batch.tables.shape
+        width, start = min(width, self._tables.shape[2]), records_start(count, groups * rows)
         end = start + RECORD * len(batch.wanted)
         out[: 3 * count] = np.concatenate([batch.tokens, batch.positions, batch.sequences])
         runs, records = out[3 * count : start].reshape(groups, 3, rows), out[start:end].reshape(-1, RECORD)

@@ -16,7 +16,7 @@ from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.batch import Batch, PageGroup, group_windows
+from tvm_stack.runtime.batch import Batch, Draw, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
@@ -30,6 +30,7 @@ _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 class VmRunner:
     """Runs any library, and gives its logits to the host."""
 
+    samples = has_ranks = False
     _spare_pages = 0
 
     def __init__(
@@ -44,12 +45,13 @@ class VmRunner:
         library, model = choice.library, manifest.model
         self.choice, self.plan, self.threads = choice, plan, threads
         self.deterministic = deterministic or choice.kind == "cpu"
-        mixed = bool(manifest.keep or manifest.size_budget)
-        self.weight_format, self.kv_format = manifest.quant + " mixed" * mixed, model.kv_dtype
+        mixed = manifest.keep or manifest.size_budget
+        self.weight_format = f"{manifest.quant} mixed" if mixed else manifest.quant
+        self.kv_format = model.kv_dtype
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
         self.groups: Sequence[PageGroup] = [plan.group(w) for w in group_windows(library.pool_windows)]
-        _, self.num_pages, self.cache_pages = min(self.groups, key=lambda group: group.pages)
+        self.num_pages = min(group.pages for group in self.groups)
         self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
         self.length_rule = model.length_rule
@@ -63,7 +65,7 @@ class VmRunner:
             self._pools = tvm_ffi.Array(self._allocate_pools())
             self.weights = weights
             # The last arguments of both functions.
-            self._constants = [weights, *[int(deterministic)] * library.switches_order]
+            self._constants = [weights, int(deterministic)] if library.switches_order else [weights]
             if library.step:
                 sizes = scratch_sizes(library, plan.step)
                 # The `scratch` of a library that lists no buffers takes no argument.
@@ -117,8 +119,29 @@ class VmRunner:
             made[window] = iter(allocate_pools(part, pages + self._spare_pages, self._device))
         return [next(made[window]) for window in windows]
 
-    def submit(self, batch: Batch) -> None:
+    def allow(self, ids: slice | NDArray[np.intp]) -> None:
+        """It draws no tokens, so there is nothing to restrict."""
+
+    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
         self._pending = self._run_layers(self._layers, batch), batch.wanted
+
+    def results(self) -> Iterator[int | NDArray[np.float32]]:
+        assert self._pending, "results follows submit"
+        (states, wanted), self._pending = self._pending, None
+        size, on_host = self.head_rows, self.choice.kind == "cpu"
+        for start in range(0, len(wanted), size):
+            logits = self._head(self._upload(wanted[start : start + size]), *states, *self._constants)
+            # A copy: the VM uses the same memory for the next chunk.
+            yield from np.array(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
+
+    def reset(self) -> None:
+        self._pending = None
+
+    def watch(self, on_failure: Callable[[str], None]) -> None:
+        """It has no other ranks to lose."""
+
+    def close(self) -> None:
+        """It has no other ranks to end, and its memory goes when the last reference to it does."""
 
     def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
         """A slow step that calls observe(name, before, arguments) on both sides of each function.
@@ -150,27 +173,17 @@ class VmRunner:
         plan = map(self._upload, (batch.tokens, batch.positions, *lengths, batch.sequences, *batch.tables))
         return layers(*plan, self._pools, *self._constants)
 
-    def collect(self) -> Iterator[NDArray[np.float32]]:
-        assert self._pending, "collect follows submit"
-        (states, wanted), self._pending = self._pending, None
-        size, on_host = self.head_rows, self.choice.kind == "cpu"
-        for start in range(0, len(wanted), size):
-            logits = self._head(self._upload(wanted[start : start + size]), *states, *self._constants)
-            # A copy: the VM uses the same memory for the next chunk.
-            yield np.array(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
-
     def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
         return host_tensor(array) if self.choice.kind == "cpu" else tvm.runtime.tensor(array, self._device)
 
     def _checked(self, batch: Batch, drawn_rows: int = 0) -> Batch:
-        """With a table for each group. Kernels trust its indices: a bad one would leave its buffer."""
-        others = len(self.groups) - 1, *batch.block_table.shape
-        if others[0] and not len(batch.other_tables):
-            batch = replace(batch, other_tables=np.repeat(batch.block_table[None], others[0], axis=0))
-        elif len(batch.other_tables) and batch.other_tables.shape != others:
+        """Fills in what it left out. Kernels trust its indices, and a bad one would leave its buffer."""
+        if batch.tables.ndim == 2:
+            batch = replace(batch, tables=np.repeat(batch.tables[None], len(self.groups), axis=0))
+        elif batch.tables.shape[:-2] != (len(self.groups),):
             raise RequestError(
-                f"A step's other_tables have the shape {batch.other_tables.shape}, and must have {others}: "
-                "a table like block_table for each group of layers after the first."
+                f"A step's tables have the shape {batch.tables.shape}, and must be one table, or one for "
+                f"each of the {len(self.groups)} groups of layers."
             )
         if self.length_rule and len(batch.lengths) != len(batch.tokens):
             if len(batch.lengths):
@@ -182,7 +195,7 @@ class VmRunner:
         ids = batch.tokens
         if drawn_rows:
             ids = ids[(ids >= 0) | (ids < -drawn_rows)]
-        count, (sequences, width) = len(batch.tokens), batch.block_table.shape
+        count, (_, sequences, width) = len(batch.tokens), batch.tables.shape
         if not 0 < count <= self.max_step_tokens:
             raise RequestError(f"A step has {count} tokens, and must have 1 to {self.max_step_tokens}.")
         for name, values, end in (

@@ -33,7 +33,7 @@ def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTes
 def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTest:
     """It overwrites pages. For a rank, `manifest` is that of its own part."""
     batches = list(_batches(runner, manifest))
-    with KernelChecker(folder, manifest, runner, int(batches[-1].block_table.max()) + 1) as checker:
+    with KernelChecker(folder, manifest, runner, int(batches[-1].tables.max()) + 1) as checker:
         for batch in batches:
             checker.start_step(every_weight=batch is batches[0])
             runner.trace(batch, checker)
@@ -66,7 +66,9 @@ def check_answers(model: LanguageModel, folder: Path, manifest: Manifest, kernel
 def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
     """A real GPU also gets its longest step, which has its own tiles, and then decodes after it."""
     card, rng, size = runner.choice.card, np.random.default_rng(0), runner.page_size
-    steps = [*_STEPS, *[(runner.max_step_tokens, 0)] * bool(card and not card.software), (1, 1)]
+    steps = (
+        [*_STEPS, (runner.max_step_tokens, 0), (1, 1)] if card and not card.software else [*_STEPS, (1, 1)]
+    )
     pages = [-(-min(total, runner.max_context) // size) for total in map(sum, zip(*steps, strict=True))]
     pages[0] = min(pages[0], runner.num_pages)
     pages[1] = min(pages[1], runner.num_pages - pages[0])

@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor_model import TensorModel
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.batch import GroupRunner
 from tvm_stack.server.access import Access
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.gate import Gate
@@ -32,7 +31,7 @@ class App:
         self.settings = settings
         self.name = settings.served_model_name or model.name
         self._model = model
-        self._in_group = isinstance(model, LanguageModel) and isinstance(model.runner, GroupRunner)
+        self._in_group = isinstance(model, LanguageModel) and model.runner.has_ranks
         self._created = int(time.time())
         self.service: LanguageRoutes | TensorRoutes
         if isinstance(model, TensorModel):

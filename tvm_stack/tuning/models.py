@@ -16,7 +16,7 @@ from tvm_stack.errors import DeviceError
 from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.verdict import Rejected, Samples
-from tvm_stack.runtime.batch import Batch, Runner
+from tvm_stack.runtime.batch import Batch, Runner, run_logits
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tensor_loader import load_tensor_step
@@ -136,8 +136,7 @@ def _batches(runner: Runner, manifest: Manifest, count: int) -> dict[str, Batch]
 
 
 def _logits(runner: Runner, batch: Batch) -> list[Array]:
-    runner.submit(batch)
-    return list(runner.collect())
+    return [run_logits(runner, batch)]
 
 
 def _same_bits(first: Array, second: Array) -> bool:

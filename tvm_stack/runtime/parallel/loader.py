@@ -217,17 +217,14 @@ def _tightest(own: MemoryPlan, plans: list[MemoryPlan]) -> MemoryPlan:
     """All ranks take rank 0's block tables, so each has as many pages as the one with least room."""
 
     def least(window: int) -> PageGroup:
-        groups = [plan.group(window) for plan in plans]
-        return PageGroup(window, min(g.pages for g in groups), min(g.cache_pages for g in groups))
+        alike = [group for plan in plans for group in plan.groups if group.window == window]
+        return PageGroup(window, min(g.pages for g in alike), min(g.cache_pages for g in alike))
 
-    _, pages, cache_pages = least(-1)  # no group has that window, so this is the widest
-    windows = sorted({group.window for plan in plans for group in plan.narrower}, reverse=True)
+    groups = tuple(least(group.window) for group in own.groups)
     return replace(
         own,
-        kv_bytes=own.kv_bytes * pages // own.pages,
-        pages=pages,
-        cache_pages=cache_pages,
+        kv_bytes=own.kv_bytes * groups[0].pages // own.groups[0].pages,
+        groups=groups,
         max_context=min(plan.max_context for plan in plans),
         step=StepSize(*map(min, zip(*(plan.step for plan in plans), strict=True))),
-        narrower=tuple(map(least, windows)),
     )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ALL_REDUCE, Manifest
 from tvm_stack.errors import GenerationError, first_line
-from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.parallel.group import Group
@@ -27,6 +27,8 @@ tvm.register_global_func(
 
 class RankRunner(VmRunner):
     """An error within a step ends the whole group, since the ranks would no longer be in step."""
+
+    has_ranks = True
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class RankRunner(VmRunner):
         self.group, self._direct = group, direct
         self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close: Callable[[], None] = lambda: None
-        self._chunks: Iterator[NDArray[np.float32]] = iter(())
+        self._rows: Iterator[int | NDArray[np.float32]] = iter(())
 
     @property
     def summary(self) -> str:
@@ -56,18 +58,21 @@ class RankRunner(VmRunner):
             way = f"Gloo through host memory, which is slow: torch has none for {self.choice.kind} here"
         return f"{super().summary}\nThat is rank 0 of {self.group.place.size}. The ranks add up by {way}."
 
-    def submit(self, batch: Batch) -> None:
+    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
         with self._step(batch):
             super().submit(batch)
-        self._chunks = super().collect()
+        self._rows = super().results()
 
-    def collect(self) -> Iterator[NDArray[np.float32]]:
+    def results(self) -> Iterator[int | NDArray[np.float32]]:
         while True:
             with self._together():
-                chunk = next(self._chunks, None)
-            if chunk is None:
+                row = next(self._rows, None)
+            if row is None:
                 return
-            yield chunk
+            yield row
+
+    def reset(self) -> None:
+        """An unread step stays, since the other ranks wait for its head."""
 
     def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
         """Of this rank's kernels. The others run the step as usual."""
@@ -78,7 +83,7 @@ class RankRunner(VmRunner):
         """On the other ranks: runs rank 0's steps until it closes."""
         while len(message := self.group.broadcast(None)):
             self.submit(_decode(message))
-            deque(self.collect(), maxlen=0)
+            deque(self.results(), maxlen=0)
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
         self.group.on_failure = on_failure
@@ -100,7 +105,7 @@ class RankRunner(VmRunner):
             yield
 
     def _announce(self, message: NDArray[np.int32]) -> None:
-        deque(self.collect(), maxlen=0)  # the others run every chunk of a head, read or not
+        deque(self.results(), maxlen=0)  # the others run every chunk of a head, read or not
         self.group.broadcast(message)
 
     @contextmanager
@@ -130,23 +135,13 @@ class RankRunner(VmRunner):
 
 
 def _encode(batch: Batch) -> NDArray[np.int32]:
-    tables = np.stack(batch.tables)
-    sizes = np.array([len(batch.tokens), len(batch.wanted), len(batch.lengths), *tables.shape])
-    parts = [
-        sizes,
-        batch.tokens,
-        batch.positions,
-        batch.sequences,
-        batch.wanted,
-        batch.lengths,
-        tables.ravel(),
-    ]
-    return np.concatenate(parts, dtype=np.int32)
+    sizes = [len(batch.tokens), len(batch.wanted), len(batch.lengths), *batch.tables.shape]
+    parts = batch.tokens, batch.positions, batch.sequences, batch.wanted, batch.lengths, batch.tables.ravel()
+    return np.concatenate([sizes, *parts], dtype=np.int32)
 
 
 def _decode(message: NDArray[np.int32]) -> Batch:
     (count, rows, stated, *shape), rest = message[:6].tolist(), message[6:]
     ends = np.cumsum([count, count, count, rows, stated])
     tokens, positions, sequences, wanted, lengths, flat = np.split(rest, ends)
-    tables = flat.reshape(shape)
-    return Batch(tokens, positions, sequences, tables[0], wanted, tables[1:], lengths)
+    return Batch(tokens, positions, sequences, flat.reshape(shape), wanted, lengths)
