@@ -19,7 +19,7 @@ from tvm_stack.kernels.cpu.vector import exp2_negative
 from tvm_stack.kernels.ops import Linear, Matrix, Quantize
 from tvm_stack.measure.device import Kernel
 from tvm_stack.quant.quantize import dequantize, quantize
-from tvm_stack.runtime.runner import start_workers
+from tvm_stack.runtime.loaded import start_workers
 
 BEST = VARIANTS[0]
 

@@ -1,13 +1,11 @@
-"""The engine thread: the only caller of the runner."""
+"""The thread of a language model: it plans each step, runs it, and gives the requests their tokens."""
 
-import threading
 import time
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
+from tvm_stack.engine.device_thread import DeviceThread, failure
 from tvm_stack.engine.pacing import Pacer
 from tvm_stack.engine.pools import Run
 from tvm_stack.engine.request import Event, Listener, Request
@@ -16,8 +14,6 @@ from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation import Drafter, Speculator
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Batch, Runner, run_logits
-
-_CLOSED = "The model has been closed. Load it again to use it."
 
 
 class Stats(NamedTuple):
@@ -40,11 +36,11 @@ class _Flight(NamedTuple):
     drawn: bool  # the device draws all its rows, so the next step need not wait for it
 
 
-class Engine:
-    """Runs steps while there are requests, and sleeps otherwise. Any thread may call its methods."""
+class Engine(DeviceThread[Request]):
+    """Its inbox takes new requests, and cancelled ones."""
 
     def __init__(self, runner: Runner, settings: EngineSettings, drafter: Drafter | None = None) -> None:
-        self.stopped: str | None = None  # why it can no longer answer
+        super().__init__()
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
         self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
         limits = Limits(
@@ -65,12 +61,7 @@ class Engine:
         self._drafted = self._accepted = 0
         self._runner = runner
         self._flights: list[_Flight] = []  # oldest first; between steps there is at most one
-        # New requests, cancelled ones, and None to wake the thread. Its `put` is safe in a finalizer.
-        self._inbox: SimpleQueue[Request | None] = SimpleQueue()
         self._outbox: list[tuple[Request, Event]] = []
-        self._submitting = threading.Lock()  # keeps a request from arriving after the last look at the inbox
-        # A daemon, or the interpreter would wait for it before running the exit hook that closes it.
-        self._thread = threading.Thread(target=self._run, name="tvmstack-engine", daemon=True)
         runner.watch(self._stop)
         self._thread.start()
 
@@ -82,10 +73,7 @@ class Engine:
         """
         request.listener, request.streaming = listener, streaming
         request.submitted_at = time.perf_counter()
-        with self._submitting:
-            if self.stopped is not None:
-                raise GenerationError(self.stopped)
-            self._inbox.put(request)
+        self._post(request)
 
     def cancel(self, request: Request) -> None:
         """Drop a request before the next step, unless it has finished."""
@@ -99,52 +87,30 @@ class Engine:
         counts = len(scheduler.running), len(scheduler.waiting), used, cached, total
         return Stats(*counts, scheduler.preemptions, self._drafted, self._accepted)
 
-    def close(self) -> None:
-        """Fail all requests, and wait for the step in progress."""
-        self._stop(_CLOSED)
-        if threading.current_thread() is not self._thread:  # the garbage collector runs on any thread
-            self._thread.join()
+    def _work(self) -> None:
+        if self.scheduler.running or self.scheduler.waiting or self._flights:
+            self._step()
+            self._deliver()
+        else:
+            self._gather()
 
-    def _stop(self, reason: str) -> None:
-        self.stopped = self.stopped or reason
-        self._inbox.put(None)
-
-    def _run(self) -> None:
-        scheduler = self.scheduler
-        cause = None
-        try:
-            while self.stopped is None:
-                # Only what has come so far, so that a flood of arrivals holds up no step.
-                for _ in range(self._inbox.qsize()):
-                    self._accept(self._inbox.get())
-                if scheduler.running or scheduler.waiting or self._flights:
-                    self._step()
-                    self._deliver()
-                elif self.stopped is None:
-                    self._gather()
-        except BaseException as error:  # whatever it was, nobody may be left waiting
-            cause = error
-            self._stop(f"The engine has stopped after an error: {error!r}. Load the model again.")
-        with self._submitting:
-            while not self._inbox.empty():
-                self._accept(self._inbox.get())
-        for request in dict.fromkeys([*self._started(), *scheduler.waiting]):
-            self._fail(request, str(self.stopped), cause)
+    def _shut_down(self, reason: str, cause: BaseException | None) -> None:
+        for request in dict.fromkeys([*self._started(), *self.scheduler.waiting]):
+            self._fail(request, reason, cause)
         self._deliver()
         self._runner.close()
 
     def _gather(self) -> None:
         """Sleep until a request comes, then give others `batch_wait` to join it."""
         self._restart_timing(None)
-        self._accept(self._inbox.get())
+        self._wait()
         deadline = time.monotonic() + self._batch_wait
-        with suppress(Empty):
-            while 0 < len(self.scheduler.waiting) < self.max_batch and self.stopped is None:
-                self._accept(self._inbox.get(timeout=max(deadline - time.monotonic(), 0)))
+        while 0 < len(self.scheduler.waiting) < self.max_batch and self.stopped is None:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return
+            self._wait(seconds)
 
-    def _accept(self, request: Request | None) -> None:
-        if request is None:
-            return
+    def _accept(self, request: Request) -> None:
         if request.cancelled:
             request.finished = True  # a step in flight may still have a row for it
             self._remove(request)
@@ -273,11 +239,9 @@ class Engine:
         cause: BaseException | None,
         kind: type[GenerationError] = GenerationError,
     ) -> None:
-        error = kind(message)  # one for each request, as each is raised in its own thread
-        error.__cause__ = cause
         request.finished = True
         self._remove(request)
-        self._outbox.append((request, error))
+        self._outbox.append((request, failure(message, cause, kind)))
 
     def _deliver(self) -> None:
         # After the step, so that woken threads do not compete with sampling for the GIL.

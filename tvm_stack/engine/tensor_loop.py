@@ -1,14 +1,12 @@
 """The thread of a tensor model: it fills steps with the rows of waiting jobs, and alone runs them."""
 
 import math
-import threading
 import time
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from itertools import accumulate
-from queue import Empty, SimpleQueue
 
 from tvm_stack.artifact.tensors import TensorInfo
+from tvm_stack.engine.device_thread import DeviceThread, failure
 from tvm_stack.engine.settings import MAX_BATCH, EngineSettings
 from tvm_stack.engine.tensor_inputs import Array
 from tvm_stack.engine.tensor_jobs import Job, Part, first_rows
@@ -16,7 +14,6 @@ from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.runtime.tensor_memory import Shapes, StepMemory
 from tvm_stack.runtime.tensor_step import TensorStep
 
-_CLOSED = "The model has been closed. Load it again to use it."
 _LIGHT = 8  # every other step is for the requests that weigh at most so many times the lightest
 _QUICK_BYTES = 2**20  # a step this small is never cut for its time
 
@@ -38,13 +35,11 @@ class Pace:
         self.bytes = fitting if seconds > 1.5 * wanted else max(self.bytes, fitting)
 
 
-class TensorEngine:
-    """Runs steps while there are jobs, and sleeps otherwise. Any thread may call its methods."""
-
+class TensorEngine(DeviceThread[Sequence[Job]]):
     def __init__(
         self, step: TensorStep, info: TensorInfo, settings: EngineSettings, memory: StepMemory
     ) -> None:
-        self.stopped: str | None = None  # why it can no longer answer
+        super().__init__()
         rows = settings.max_batch or MAX_BATCH
         self.max_batch = min(rows, info.most_rows or rows)
         self.memory = memory
@@ -58,10 +53,6 @@ class TensorEngine:
         self._pooled: set[Shapes] = set()  # the steps whose buffers the device may still hold
         self._pooled_bytes = 0
         self._known_good: list[Array] | None = None  # the smallest inputs that have run
-        self._inbox: SimpleQueue[Sequence[Job]] = SimpleQueue()  # its `put` is safe in a finalizer
-        self._submitting = threading.Lock()  # keeps a job from arriving after the last look at the inbox
-        # A daemon, or the interpreter would wait for it before running the exit hook that closes it.
-        self._thread = threading.Thread(target=self._run, name="tvmstack-engine", daemon=True)
         self._thread.start()
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -73,10 +64,7 @@ class TensorEngine:
             weight += job.rows * self.memory.step_bytes(shapes)
         for job in jobs:
             job.submitted_at, job.weight = time.monotonic(), weight
-        with self._submitting:
-            if self.stopped is not None:
-                raise GenerationError(self.stopped)
-            self._inbox.put(jobs)
+        self._post(jobs)
 
     def _check_room(self, shapes: Shapes) -> None:
         if (needed := self.memory.step_bytes(shapes)) > self.memory.room:
@@ -95,34 +83,16 @@ class TensorEngine:
             for job in jobs:
                 job.result.cancel()
 
-    def close(self) -> None:
-        """Fail the waiting jobs, wait for the step in progress, and free the device."""
-        self.stopped = self.stopped or _CLOSED
-        self._inbox.put(())
-        if threading.current_thread() is not self._thread:  # the garbage collector runs on any thread
-            self._thread.join()
+    def _accept(self, jobs: Sequence[Job]) -> None:
+        self._waiting += jobs
 
-    def _run(self) -> None:
-        cause = None
-        try:
-            while self.stopped is None:
-                if parts := self._gather():
-                    self._answer(parts)
-                    parts = []  # an idle engine holds nobody's tensors
-        except BaseException as error:  # whatever it was, nobody may be left waiting
-            cause = error
-            self.stopped = f"The engine has stopped after an error: {error!r}. Load the model again."
-        with self._submitting:
-            while not self._inbox.empty():
-                self._waiting += self._inbox.get()
+    def _shut_down(self, reason: str, cause: BaseException | None) -> None:
         while self._waiting:
-            _fail(self._waiting.pop(), _failure(str(self.stopped), cause))
+            _fail(self._waiting.pop(), failure(reason, cause))
         self._step.close()
 
-    def _gather(self) -> list[Part]:
-        """The step of the oldest job that need wait no longer; or nothing, after sleeping for news."""
-        for _ in range(self._inbox.qsize()):  # only what has come so far, so that a flood holds up no step
-            self._waiting += self._inbox.get()
+    def _work(self) -> None:
+        """Run the step of the oldest job that need wait no longer, or else sleep until one may."""
         jobs = self._waiting = [job for job in self._waiting if not job.result.done()]
         now = time.monotonic()
         if jobs:
@@ -130,12 +100,9 @@ class TensorEngine:
             limit = _LIGHT * min(job.weight for job in jobs) if self._light_turn else math.inf
             light = [job for job in jobs if job.weight <= limit]
             if group := self._ready(light, now) or self._ready(jobs, now):
-                return self._take(group)
-        if self.stopped is None:
-            with suppress(Empty):
-                timeout = max(jobs[0].submitted_at + self._batch_wait - now, 0) if jobs else None
-                self._waiting += self._inbox.get(timeout=timeout)
-        return []
+                self._answer(self._take(group))
+                return
+        self._wait(max(jobs[0].submitted_at + self._batch_wait - now, 0) if jobs else None)
 
     def _ready(self, jobs: list[Job], now: float) -> list[Job] | None:
         groups: dict[Hashable, list[Job]] = {}
@@ -176,7 +143,7 @@ class TensorEngine:
             elif isinstance(error, RequestError | GenerationError):
                 _fail(parts[0].job, error.with_traceback(None))
             else:
-                _fail(parts[0].job, _failure(f"A step of the model failed: {error!r}.", error))
+                _fail(parts[0].job, failure(f"A step of the model failed: {error!r}.", error))
             return
         seconds = time.perf_counter() - began
         self.steps += 1
@@ -211,12 +178,6 @@ class TensorEngine:
 
 def _bytes(arrays: list[Array]) -> int:
     return sum(array.nbytes for array in arrays)
-
-
-def _failure(message: str, cause: BaseException | None) -> GenerationError:
-    error = GenerationError(message)  # one for each job, as each is raised in its own thread
-    error.__cause__ = cause
-    return error
 
 
 def _fail(job: Job, error: Exception) -> None:

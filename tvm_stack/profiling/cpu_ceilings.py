@@ -9,7 +9,7 @@ import tvm
 from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.runtime.host import free_memory, last_level_cache
-from tvm_stack.runtime.runner import start_workers
+from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.tensors import host_arrays
 
 # Streams that a thread reads side by side, and the bytes that it prefetches ahead in each.

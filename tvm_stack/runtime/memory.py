@@ -18,7 +18,7 @@ from tvm_stack.runtime.kv_plan import KvPlanner
 from tvm_stack.runtime.packet import RECORD, packet_size
 from tvm_stack.runtime.step_size import StepSize, cpu_sizes, gpu_sizes
 
-_SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
+SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 _SHARE_OF_SCRATCH = 0.25  # of what the weights leave; past it, steps get shorter
 _LARGEST_SCRATCH = 2**31 - 1  # bytes in one buffer, so that a launch's count of elements fits an int32
 _IDLE_TOKENS = 16384  # kept in the prefix cache by default, or one whole context if that is more
@@ -42,6 +42,11 @@ class MemoryPlan:
 
 def byte_size(array: ArrayType) -> int:
     return math.prod(array.shape) * np.dtype(array.dtype).itemsize
+
+
+def parameter_bytes(library: Library) -> int:
+    """The bytes that the weights take on the library's device."""
+    return sum(byte_size(array) for parameter in library.parameters for array in parameter.arrays)
 
 
 def format_bytes(count: float) -> str:
@@ -120,11 +125,9 @@ class _Budget:
         self.context = context  # as it was asked for
         self._loads, self._card, self._given = loads, card, limit is not None
         self._model, self._on_host = loads[0][0], loads[0][1].requires.device == "cpu"
-        asked = int(free * _SHARE_OF_FREE) if limit is None else parse_bytes(limit)
+        asked = int(free * SHARE_OF_FREE) if limit is None else parse_bytes(limit)
         self._bytes, self._over_free = min(asked, free), asked > free
-        self._weights = sum(
-            byte_size(array) for _, library in loads for each in library.parameters for array in each.arrays
-        )
+        self._weights = sum(parameter_bytes(library) for _, library in loads)
         self._costs: Counter[int] = Counter()  # of a page, by window
         for window, size in _pages(loads):
             self._costs[window] += size + _PAGE_RECORDS * (self._on_host and window not in self._costs)

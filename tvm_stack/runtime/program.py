@@ -67,8 +67,3 @@ class Program:
             finally:
                 for name in slots:
                     tvm_ffi.remove_global_func(name)
-
-
-def kernel_name(called: object) -> str:
-    """The name in the manifest of a function that the VM reports calling."""
-    return str(called).removeprefix(SLOT_PREFIX)

@@ -1,7 +1,5 @@
 """One step on the Relax VM."""
 
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,22 +10,20 @@ import numpy as np
 import tvm
 import tvm_ffi
 from numpy.typing import NDArray
-from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import Batch, Draw, PageGroup, group_windows
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
+from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
-from tvm_stack.runtime.program import Program, kernel_name, loading
+from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.step_size import most_pairs
-from tvm_stack.runtime.tensors import allocate_pools, host_tensor, load_weights
-
-_SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
+from tvm_stack.runtime.tensors import allocate_pools, host_tensor
 
 
-class VmRunner:
+class VmRunner(LoadedProgram):
     """Runs any library, and gives its logits to the host."""
 
     samples = has_ranks = False
@@ -43,7 +39,10 @@ class VmRunner:
         deterministic: bool = False,
     ) -> None:
         library, model = choice.library, manifest.model
-        self.choice, self.plan, self.threads = choice, plan, threads
+        # A library that allocates only at the start needs no pool, which would outlive the model.
+        pooled = not (library.step and library.step.replayable)
+        super().__init__(folder, manifest, choice, threads, deterministic, pooled)
+        self.plan = plan
         self.deterministic = deterministic or choice.kind == "cpu"
         mixed = manifest.keep or manifest.size_budget
         self.weight_format = f"{manifest.quant} mixed" if mixed else manifest.quant
@@ -56,33 +55,21 @@ class VmRunner:
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
         self.length_rule = model.length_rule
         self._input_vocab_size = model.input_vocab_size
-        self._program = program = Program(folder, choice)
-        self._device = program.device
+        vm = self._vm
         with loading(folder, choice):
-            # A library that allocates only at the start needs no pool, which would outlive the model.
-            vm = program.virtual_machine(pooled=not (library.step and library.step.replayable))
-            weights = tvm_ffi.Array(load_weights(folder, manifest, library, program, threads))
             self._pools = tvm_ffi.Array(self._allocate_pools())
-            self.weights = weights
-            # The last arguments of both functions.
-            self._constants = [weights, int(deterministic)] if library.switches_order else [weights]
             if library.step:
                 sizes = scratch_sizes(library, plan.step)
                 # The `scratch` of a library that lists no buffers takes no argument.
                 self._constants.append(vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]())
-        self._vm, self._layers, self._head = vm, vm["layers"], vm["head"]
+        self._layers, self._head = vm["layers"], vm["head"]
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
-        self._local = threading.local()
 
     @property
     def summary(self) -> str:
         choice, plan = self.choice, self.plan
-        card, threads = choice.card, f"{self.threads} thread{'s' * (self.threads > 1)}"
-        place = f"{choice.kind}:{choice.index} ({card.name})" if card else threads
         total = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
         lines = [
-            *(f"Passed over {reason}." for reason in choice.passed_over),
-            f"Running {choice.library.target} on {place}, with a context of {plan.max_context} tokens.",
             f"Memory: weights {format_bytes(plan.weight_bytes)} + scratch {format_bytes(plan.scratch_bytes)} "
             f"+ KV {format_bytes(plan.kv_bytes)} = {format_bytes(total)}; "
             f"{self._capacity()}, and steps of up to {self.max_step_tokens}.",
@@ -95,7 +82,7 @@ class VmRunner:
             )
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
-        return "\n".join([*lines, *choice.selection.summary])
+        return self._summary(f"a context of {plan.max_context} tokens", lines)
 
     def _capacity(self) -> str:
         if not any(group.window for group in self.groups):
@@ -148,27 +135,13 @@ class VmRunner:
 
         It overwrites pages, so no engine may have used them.
         """
-
-        def instrument(_: Any, name: str, before: bool, result: Any, *arguments: Any) -> int:
-            observe(kernel_name(name), before, arguments)
-            return int(VMInstrumentReturnKind.NO_OP)
-
-        vm = self._program.virtual_machine(pooled=False)
-        vm.set_instrument(instrument)
+        vm = self._traced_vm(lambda name, _, before, given: observe(name, before, given), pooled=False)
         vm["head"](self._upload(batch.wanted), *self._run_layers(vm["layers"], batch), *self._constants)
         self._device.sync()
 
-    def synchronize(self) -> None:
-        self._device.sync()
-
-    def function(self, name: str) -> Any:
-        return self._program.function(name)
-
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         batch = self._checked(batch)
-        if not hasattr(self._local, "has_workers"):
-            start_workers(self.threads)
-            self._local.has_workers = True
+        self._need_workers()
         lengths = [batch.lengths] if self.length_rule else []
         plan = map(self._upload, (batch.tokens, batch.positions, *lengths, batch.sequences, *batch.tables))
         return layers(*plan, self._pools, *self._constants)
@@ -209,12 +182,3 @@ class VmRunner:
                 bad = values[(values < 0) | (values >= end)][0]
                 raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")
         return batch
-
-
-def start_workers(threads: int) -> None:
-    """Size the calling thread's pool. Left alone, TVM would take half the cores."""
-    # It would also pin its threads, to cores that may not be ours. Unpinned, the list gives only the count.
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
-    cores = sorted(os.sched_getaffinity(0))
-    listed = [str(cores[index % len(cores)]) for index in range(threads)]
-    tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, threads, listed)

@@ -7,7 +7,7 @@ from tvm_stack.artifact.manifest import Library, TensorManifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.host import thread_count
-from tvm_stack.runtime.memory import byte_size, format_bytes, parse_bytes
+from tvm_stack.runtime.memory import SHARE_OF_FREE, format_bytes, parameter_bytes, parse_bytes
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.tensor_memory import StepMemory
@@ -15,8 +15,6 @@ from tvm_stack.runtime.tvm_import import import_tvm
 
 if TYPE_CHECKING:
     from tvm_stack.runtime.tensor_runner import TensorRunner
-
-_SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 
 
 def load_tensor_step(
@@ -39,7 +37,7 @@ def load_tensor_step(
 
 def check_room(library: Library, free: int, limit: int | str | None) -> None:
     """For the weights. What a run needs beside them depends on its shapes."""
-    needed = _weight_bytes(library)
+    needed = parameter_bytes(library)
     budget = free if limit is None else min(parse_bytes(limit), free)
     if needed > budget:
         raise DeviceError(
@@ -52,9 +50,5 @@ def check_room(library: Library, free: int, limit: int | str | None) -> None:
 def step_memory(manifest: TensorManifest, choice: Choice, limit: int | str | None) -> StepMemory:
     """For a model that is on its device."""
     free, library = choice.free_memory(), choice.library
-    room = free * _SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - _weight_bytes(library), free)
+    room = free * SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - parameter_bytes(library), free)
     return StepMemory(manifest.tensors, library.buffers, room)
-
-
-def _weight_bytes(library: Library) -> int:
-    return sum(byte_size(array) for parameter in library.parameters for array in parameter.arrays)

@@ -1,30 +1,26 @@
 """A tensor model on the Relax VM."""
 
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from numpy.typing import NDArray
-from tvm.runtime.vm import VMInstrumentReturnKind
 
 from tvm_stack.artifact.conditions import evaluate
 from tvm_stack.artifact.manifest import TensorManifest
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.memory import byte_size, format_bytes
-from tvm_stack.runtime.program import Program, kernel_name, loading
-from tvm_stack.runtime.runner import start_workers
-from tvm_stack.runtime.tensors import load_weights
+from tvm_stack.runtime.loaded import LoadedProgram
+from tvm_stack.runtime.memory import format_bytes, parameter_bytes
+from tvm_stack.runtime.program import loading
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
 _POOLED_SHAPES = 4
 
 
-class TensorRunner:
+class TensorRunner(LoadedProgram):
     def __init__(
         self,
         folder: Path,
@@ -33,30 +29,16 @@ class TensorRunner:
         threads: int,
         deterministic: bool = False,
     ) -> None:
-        library = choice.library
-        self.choice, self.threads = choice, threads
-        self._program = program = Program(folder, choice)
-        self._device = program.device
+        super().__init__(folder, manifest, choice, threads, deterministic, pooled=True)
         with loading(folder, choice):
-            self._main = program.virtual_machine(pooled=True)["main"]
-            weights = load_weights(folder, manifest, library, program, threads)
-        self.weights = tvm_ffi.Array(weights)
-        self._constants = [self.weights, int(deterministic)]
+            self._main = self._vm["main"]
         self._info = manifest.tensors
         self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
-        self._local = threading.local()
 
     @property
     def summary(self) -> str:
-        choice, threads = self.choice, f"{self.threads} thread{'s' * (self.threads > 1)}"
-        place = f"{choice.kind}:{choice.index} ({choice.card.name})" if choice.card else threads
-        weights = sum(byte_size(array) for each in choice.library.parameters for array in each.arrays)
-        lines = [
-            *(f"Passed over {reason}." for reason in choice.passed_over),
-            f"Running {choice.library.target} on {place}, with {format_bytes(weights)} of weights.",
-        ]
-        return "\n".join([*lines, *choice.selection.summary])
+        return self._summary(f"{format_bytes(parameter_bytes(self.choice.library))} of weights")
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         return self._run(self._main, inputs)
@@ -66,24 +48,13 @@ class TensorRunner:
     ) -> list[NDArray[Any]]:
         """A slow run that offers each call to take(name, function, arguments), which says if it made it."""
 
-        def instrument(function: Any, name: str, before: bool, _: Any, *arguments: Any) -> int:
-            taken = before and take(kernel_name(name), function, arguments)
-            return int(VMInstrumentReturnKind.SKIP_RUN if taken else VMInstrumentReturnKind.NO_OP)
+        def observe(name: str, function: Any, before: bool, arguments: Sequence[Any]) -> bool:
+            return before and take(name, function, arguments)
 
-        vm = self._program.virtual_machine(pooled=True)
-        vm.set_instrument(instrument)
-        return self._run(vm["main"], inputs)
-
-    def synchronize(self) -> None:
-        self._device.sync()
-
-    def function(self, name: str) -> Any:
-        return self._program.function(name)
+        return self._run(self._traced_vm(observe, pooled=True)["main"], inputs)
 
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        if not hasattr(self._local, "has_workers"):
-            start_workers(self.threads)
-            self._local.has_workers = True
+        self._need_workers()
         shapes = tuple(array.shape for array in inputs)
         if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
             self.empty_pool()
@@ -117,7 +88,7 @@ class TensorRunner:
                 )
 
     def close(self) -> None:
-        self._main, self.weights, self._constants = None, None, []
+        self._vm, self._main, self.weights, self._constants = None, None, None, []
         self.empty_pool()
 
     def empty_pool(self) -> None:
