@@ -60,8 +60,7 @@ def call(limits, chip, variables, function, arguments):
     os.environ.update(variables)  # for the processes that the function starts
     recover()
     _state["limits"] = limits
-    if chip:
-        _state["driver"].emulator_set_chip(chip.encode())
+    _state["driver"].emulator_set_chip(chip.encode())
     _set_order(backwards=False)
     try:
         return function(*arguments)

@@ -6,9 +6,7 @@ Every such process pays for `install`, so the translators are imported when a fi
 import ctypes
 import os
 
-VARIABLE = (
-    "TVMSTACK_EMULATOR"  # the threads, the shared bytes, AMD's chip or "cuda", and the stand-ins' folder
-)
+VARIABLE = "TVMSTACK_EMULATOR"  # the threads, the shared bytes, the chip, and the stand-ins' folder
 FAULT_VARIABLE = (
     "TVMSTACK_EMULATOR_FAULT"  # in each process, the kernel with this number faults; 1 is the first
 )
@@ -31,7 +29,7 @@ def install():
 
         return getattr(translations, name)(folder, *arguments)
 
-    if chip == "cuda":
+    if chip.startswith("sm_"):
         stand_in = ctypes.CDLL(f"{folder}/{DRIVER}")
         ctypes.CDLL(f"{folder}/{CUDART}")
         _callbacks.append(CudaTranslator(lambda *arguments: translate("for_cuda", *arguments)))
@@ -40,7 +38,7 @@ def install():
         stand_in = ctypes.CDLL(f"{folder}/{HIP}")
         _callbacks.append(HipTranslator(lambda *arguments: translate("for_hip", *arguments)))
         stand_in.emulator_set_hip_translator(_callbacks[-1])
-        stand_in.emulator_set_chip(chip.encode())
+    stand_in.emulator_set_chip(chip.encode())
     stand_in.emulator_configure(int(threads), int(shared_bytes), False)
     plant_fault(int(os.environ.get(FAULT_VARIABLE, 0)))
 

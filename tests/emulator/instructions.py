@@ -6,8 +6,12 @@ INT, BITS, FLOAT = r"[us](?:8|16|32|64)", r"b(?:8|16|32|64)", r"(?:b?f16|f32|f64
 ANY = f"(?:{INT}|{BITS}|{FLOAT}|pred)"
 # Threads run one at a time, so neither ordering nor caching changes a result.
 ORDER = r"(?:\.(?:volatile|weak|relaxed|acquire|release|acq_rel))?(?:\.(?:cta|gpu|sys))?"
-SPACE = ORDER + r"(?:\.(param|const|global|shared|local)(?:::cta)?)?"
+SPACE = ORDER + r"(?:\.(param|const|global|shared|shared::cluster|local)(?:::cta)?)?"
 CACHE = r"(?:\.(?:nc|ca|cg|cs|lu|cv|wb|wt|L1::no_allocate|L[12]::evict_\w+|L2::(?:64|128|256)B))*"
+READS = dict.fromkeys(("param", "const"), "memcpy(v,(void*){0},sizeof v);") | {
+    "shared::cluster": "emulator_cluster_access(v,{0},sizeof v,0);"
+}
+WRITES = {"shared::cluster": "emulator_cluster_access(v,{0},sizeof v,1);"}
 
 COMMON = {"add": "{0}+{1}", "sub": "{0}-{1}", "mul": "{0}*{1}", "div": "{0}/{1}", "neg": "-{0}"}
 INTEGER_OPS = COMMON | {
@@ -89,6 +93,11 @@ def wait(state, mask=0, offer=0):
     return f"t->mask={mask};t->offer={offer};return suspend(t,{state},SITE,next);{RESUME}"
 
 
+def poll(condition):
+    """The start of a handler, to which the thread comes back until the condition holds."""
+    return f"if(!{condition})return suspend(t,POLLING,SITE,s);"
+
+
 def matrix_instruction(operation, operands, results):
     give = "".join(f"t->words[{i}]={operand};" for i, operand in enumerate(operands))
     take = "".join(f"{result}=t->words[{i}];" for i, result in enumerate(results))
@@ -116,11 +125,13 @@ def _exit(a):
     return "return suspend(t,DONE,SITE,0);"
 
 
-@rule(r"bar(?:rier)?\.sync(?:\.aligned)?")
-def _barrier(a):
-    if len(a) > 1:
-        raise NotImplementedError("unknown PTX instruction bar.sync for part of a block")
-    return f'if({a[0]})emulator_fault("named barriers are not emulated");' + wait("AT_BARRIER")
+@rule(r"bar(?:rier)?(?:\.cta)?\.(sync|arrive)(?:\.aligned)?")
+def _barrier(a, action):
+    if len(a) == 1:
+        return f'if({a[0]})emulator_fault("a named barrier needs a count here");' + wait("AT_BARRIER")
+    waits = action == "sync"
+    arrive = wait("AT_SHUFFLE", "~0u") + f"emulator_barrier_arrive({a[0]},{a[1]},t->mask,{int(waits)});"
+    return arrive + (RESUME + poll(f"emulator_barrier_wait({a[0]})")) * waits
 
 
 @rule(r"bar\.warp\.sync")
@@ -181,12 +192,17 @@ def _wait_all(a):
     return "emulator_commit_group();emulator_wait_group(0);"
 
 
-@rule(r"membar\.(?:cta|gl|sys)|fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|prefetch\.global\.L[12]")
+@rule(r"membar\.(?:cta|gl|sys)|fence(?:\.sc|\.acq_rel)?\.(?:cta|gpu|sys)|griddepcontrol\.launch_dependents")
 def _no_effect(a):
     return ""
 
 
-@rule(rf"(atom|red){SPACE}{ORDER}\.({'|'.join(ATOMICS)})\.([usb](?:32|64))")
+@rule(r"prefetch\.global\.L[12]")
+def _prefetch(a):
+    return f"emulator_prefetch({a[0][1:-1]},1,1);"
+
+
+@rule(rf"(atom|red)(?!.*::cluster){SPACE}{ORDER}\.({'|'.join(ATOMICS)})\.([usb](?:32|64))")
 def _atomic(a, form, space, op, kind):
     """Integers only: a float sum would depend on the order."""
     result, place, *values = a if form == "atom" else ["_", *a]
@@ -196,16 +212,17 @@ def _atomic(a, form, space, op, kind):
     return update + (f"{result}=old;" if result != "_" else "")
 
 
-@rule(r"cvta(\.to)?\.(global|shared|local|const)\.u64")
+@rule(r"cvta(\.to)?\.(global|shared|local|const|param)\.u64")
 def _convert_address(a, to, space):
     return f"{a[0]}=(u32){a[1]};" if to and space == "shared" else f"{a[0]}={address(a[1], space)};"
 
 
-@rule(rf"ldu?{SPACE}{CACHE}(?:\.v[24])?\.({ANY})")
-def _load(a, space, kind):
+@rule(rf"ldu?{SPACE}({CACHE})(?:\.v[24])?\.({ANY})")
+def _load(a, space, cache, kind):
     targets, element = vector(a[0]), kind if kind[0] == "s" else f"u{width(kind)}"
-    unchecked = space in ("param", "const")
-    read = "memcpy(v,(void*){},sizeof v);" if unchecked else "emulator_read(v,{},sizeof v,SITE);"
+    read = READS.get(space, "emulator_read(v,{0},sizeof v,SITE);")
+    if ".nc" in cache:
+        read = "if(emulator_dependent)emulator_check_read_only({0});" + read
     unpack = "".join(f"{target}=v[{i}];" for i, target in enumerate(targets) if target != "_")
     return f"{element} v[{len(targets)}];" + read.format(address(a[1], space)) + unpack
 
@@ -213,7 +230,8 @@ def _load(a, space, kind):
 @rule(rf"st{SPACE}{CACHE}(?:\.v[24])?\.({ANY})")
 def _store(a, space, kind):
     values = ",".join(vector(a[1]))
-    return f"u{width(kind)} v[]={{{values}}};emulator_write(v,{address(a[0], space)},sizeof v,SITE);"
+    write = WRITES.get(space, "emulator_write(v,{0},sizeof v,SITE);")
+    return f"u{width(kind)} v[]={{{values}}};" + write.format(address(a[0], space))
 
 
 @rule(rf"mov\.({ANY})")

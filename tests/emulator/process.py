@@ -52,24 +52,29 @@ def environment(profile) -> dict[str, str]:
 
 
 def _variables(profile):
-    amd, here = isinstance(profile, RocmProfile), Path(__file__).parent
-    if amd:
+    here = Path(__file__).parent
+    if isinstance(profile, RocmProfile):
         rocm_path()
     path = [str(here / "startup"), str(here.parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     limits = f"{profile.max_threads_per_block} {profile.shared_memory_bytes}"
     return {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path))),
-        inherited.VARIABLE: f"{limits} {profile.chip if amd else 'cuda'} {scratch()}",
+        inherited.VARIABLE: f"{limits} {_chip(profile)} {scratch()}",
     }
+
+
+def _chip(profile):
+    if isinstance(profile, RocmProfile):
+        return profile.chip
+    return "sm_90" if profile.matrix_unit == "wgmma" else "sm_80"
 
 
 def emulate(profile, function, *arguments):
     """Calls a module-level function in a process whose GPU is emulated, as the profile describes it."""
     limits = profile.max_threads_per_block, profile.shared_memory_bytes
-    chip = profile.chip if isinstance(profile, RocmProfile) else None
     try:
-        call = limits, chip, _variables(profile), function, arguments
-        return _worker(bool(chip)).submit(device.call, *call).result()
+        call = limits, _chip(profile), _variables(profile), function, arguments
+        return _worker(isinstance(profile, RocmProfile)).submit(device.call, *call).result()
     except BrokenProcessPool:
         _worker.cache_clear()  # so that a crash fails only its own test
         raise

@@ -109,6 +109,14 @@ PACKED = {
 
 
 @pytest.mark.parametrize("code", PACKED)
+def test_packed_bfloats(code):
+    operands = np.random.default_rng(0).standard_normal((3, 4096)).astype(bfloat16)
+    mantissas, exponents = np.frexp(PACKED[code](*operands.astype(np.float64)))
+    expected = np.ldexp(np.rint(256 * mantissas), exponents - 8).astype(bfloat16)
+    assert_same_floats(compute(code.replace(".f16", ".bf16"), *operands), expected)
+
+
+@pytest.mark.parametrize("code", PACKED)
 @pytest.mark.parametrize("ftz", [False, True])
 def test_packed_halves_round_once(code, ftz):
     def flush(x):

@@ -19,7 +19,7 @@ loaded_handlers = {}  # the library that has each
 
 def build_stand_ins(folder):
     """NVIDIA's, and the device that all stand-ins share."""
-    _build(folder / CORE, "launch memory shared matrix counters streams")
+    _build(folder / CORE, "launch memory order shared barriers bulk matrix wgmma counters streams")
     _build(folder / DRIVER, "driver", folder / CORE)
     _build(folder / CUDART, "cudart", folder / DRIVER, folder / CORE, "-Wl,--default-symver")
 

@@ -6,8 +6,10 @@ work does not grow with the size or the number of kernels.
 
 import functools
 import hashlib
+import math
 import re
 
+from tests.emulator import hopper
 from tests.emulator.instructions import RESUME, to_c, vector
 
 STATEMENT = re.compile(r"\s*([{}]|[$\w]+:(?!:)|[^;]+;)")
@@ -17,10 +19,20 @@ VARIABLE = re.compile(r"\.(shared|local) \.align (\d+) \.[usbf](\d+) ([$\w]+)(?:
 DYNAMIC = re.compile(r"\.extern \.shared \.align (\d+) .* (\w+)\[\];")
 TOKEN = re.compile(r"(?<!\w)-?\d[\w.]*|[%$\w.]+")
 WORD = "@"  # in C, stands for the next of the step's words
-SPECIAL = {"%laneid": ("t->laneid", None), "_": ("_", None)} | {
-    f"%{name}.{axis}": (f"t->{name}[{index}]", None)
-    for name in ("tid", "ntid", "ctaid", "nctaid")
-    for index, axis in enumerate("xyz")
+PARAMETER = re.compile(r"\.param (?:\.align \d+ )?\.[usbf](\d+)[^,]*? (\w+)(?:\[(\d+)\])?\s*(?:,|$)")
+SHARED = f"(((u64)t->rank<<RANK_SHIFT)+{WORD})"
+SPECIAL = {
+    name: (expression, None)
+    for name, expression in {
+        "_": "_",
+        "%laneid": "t->laneid",
+        **{
+            f"%{name}.{axis}": f"t->{name}[{index}]"
+            for name in ("tid", "ntid", "ctaid", "nctaid")
+            for index, axis in enumerate("xyz")
+        },
+        **hopper.SPECIAL,
+    }.items()
 }
 
 
@@ -38,7 +50,7 @@ def translate(ptx):
 
 @functools.cache
 def _handlers(opcode, operands):
-    """One handler, or two for an instruction that waits. Their words are the site and then the operands'."""
+    """One handler, or more for an instruction that waits. Their words are the site and then the operands'."""
     first, *rest = operands.split(WORD)
     numbered = first + "".join(f"s[{i}]{text}" for i, text in enumerate(rest, 2))
     body = to_c(opcode, [x.strip() for x in re.findall(r"\s*(\{[^}]*\}|[^,]+)", numbered)])
@@ -54,32 +66,45 @@ class Kernel:
     def __init__(self, name, dynamic, tables, handlers):
         self.name, self.dynamic, self.tables, self.handlers = name, dynamic, tables, handlers
         # PTX's names, each as a C expression and the word in it.
-        self.symbols = SPECIAL | dict.fromkeys(dynamic, (WORD, self._label("dynamic")))
+        self.symbols = SPECIAL | dict.fromkeys(dynamic, (SHARED, self._label("dynamic")))
         self.declared = {}  # registers, and their types
         self.labels = set()  # those passed so far
         self.register_count = self.shared_bytes = self.local_bytes = 0
         self.lines = []  # of assembly, which is much quicker to compile than an array in C
 
     def to_c(self, signature, directives, body):
-        params = re.findall(r"\.param \.[usbf](\d+)[^,]*? (\w+)\s*(?:,|$)", signature.strip())
-        self.symbols |= {param: (f"((u64)t->params+{WORD})", 8 * i) for i, (_, param) in enumerate(params)}
-        self.symbols |= {label: (WORD, self._label(label)) for label in re.findall(r"([$\w]+):(?!:)", body)}
+        sizes = self._parameters(signature)
         start = [text for name in self.tables if name in body for text in self._table(name)]
-        for site, text in enumerate([*start, *STATEMENT.findall(body), "ret"], 1):
-            self._statement(text.rstrip(";"), site)
+        statements = _unscoped([text.rstrip(";") for text in [*start, *STATEMENT.findall(body), "ret"]])
+        self.symbols |= {
+            text[:-1]: (WORD, self._label(text[:-1])) for text in statements if text.endswith(":")
+        }
+        self.operands = hopper.Operands(body)
+        for site, text in enumerate(statements, 1):
+            self._statement(text, site)
         alignment = max([16, *(n for array, n in self.dynamic.items() if array in body)])
         local, shared = _align(self.local_bytes, 16), _align(self.shared_bytes, alignment)
         frame = _align(local + 8 * self.register_count + 1, 16)
-        bound = re.search(r"\.maxntid ([\d, ]+)", directives)
-        threads = bound[1].replace(",", "*") if bound else 1024
-        sizes = ",".join(str(int(bits) // 8) for bits, _ in params)
+        threads, cluster = _directive(directives, "maxntid"), _directive(directives, "reqnctapercluster")
+        registers = _directive(directives, "maxnreg") or hopper.first_registers(
+            threads, _directive(directives, "minnctapersm")
+        )
         steps, dynamic = f"steps_{self.name}", f".set {self._label('dynamic')},{shared}"
         assembly = ";".join([".pushsection .data", ".balign 8", dynamic, f"{steps}:", *self.lines])
         return (
             f'asm("{assembly};.popsection");\nextern const u64 {steps}[];\n'
-            f'const Kernel kernel_{self.name}={{{steps},"{self.name}",{local},{frame},{shared},{threads},'
-            f"{len(params)},{{{sizes}}}}};\n"
+            f'const Kernel kernel_{self.name}={{{steps},"{self.name}",{local},{frame},{shared},'
+            f"{threads or 1024},{len(sizes)},{{{','.join(map(str, sizes))}}},{registers},{cluster}}};\n"
         )
+
+    def _parameters(self, signature):
+        """Lays them out as `Parameters` does in launch.cc, and returns their sizes."""
+        sizes, end = [], 0
+        for bits, name, count in PARAMETER.findall(signature.strip()):
+            sizes.append(int(bits) // 8 * int(count or 1))
+            start = _align(end, 64 if sizes[-1] > 8 else 8)
+            self.symbols[name], end = (f"((u64)t->params+{WORD})", start), start + sizes[-1]
+        return sizes
 
     def _label(self, name):
         return f".L{self.name}.{name}"
@@ -96,7 +121,7 @@ class Kernel:
         size = int(bits) // 8 * int(count or 1)
         if space == "shared":
             start = _align(self.shared_bytes, int(alignment))
-            self.symbols[name], self.shared_bytes = (WORD, start), start + size
+            self.symbols[name], self.shared_bytes = (SHARED, start), start + size
         else:
             start = _align(self.local_bytes, int(alignment))
             self.symbols[name], self.local_bytes = (f"((u64)t->frame+{WORD})", start), start + size
@@ -123,6 +148,8 @@ class Kernel:
             self._step(site, "jump_unless", f"{'~' * len(negate)}{guard},$skip")
         if operands in self.labels:
             self._step(site, "count_jump_back", "")
+        for check in self.operands.checks(opcode, operands):
+            self._step(site, *check)
         self._step(site, opcode, operands)
         if guard:
             self.lines.append(f"{self._label(site)}:")
@@ -143,12 +170,34 @@ class Kernel:
     def _token(self, token):
         if token in self.declared:
             self.symbols[token] = f"(r[{WORD}])", self.register_count
-            self.register_count += 1
+            self.register_count += 1 + (token in self.operands.held)
             return self.symbols[token]
         try:
             return WORD, int(re.sub(r"^0[fFdD](?=\w{8})", "0x", token).removesuffix("U"), 0) % 2**64
         except ValueError:
             raise NotImplementedError(f"unknown PTX operand {token}") from None
+
+
+def _unscoped(statements):
+    """Gives each label in braces a name of its own, since inline assembly repeats them."""
+    scopes, labels, result = [], {}, list(statements)
+    for end, text in enumerate(statements):
+        if text == "{":
+            scopes.append(end)
+        elif text.endswith(":") and scopes:
+            labels.setdefault(scopes[-1], []).append(text[:-1])
+        elif text == "}":
+            start = scopes.pop()
+            for label in labels.get(start, ()):
+                name = re.compile(rf"(?<![%$\w.]){re.escape(label)}(?=:?$)")
+                result[start:end] = [name.sub(f"{label}_in_{start}", line) for line in result[start:end]]
+    return result
+
+
+def _directive(directives, name):
+    """The product of its numbers, or 0 if it is absent."""
+    found = re.search(rf"\.{name} ([\d, ]+)", directives)
+    return math.prod(map(int, found[1].split(","))) if found else 0
 
 
 def _align(size, alignment):

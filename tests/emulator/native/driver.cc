@@ -10,19 +10,44 @@ namespace {
 // Makes a host library of a fatbin. Leaves its path in `text` and returns 0, or leaves the reason why not.
 using Translator = int (*)(const void* image, char* text, int capacity);
 Translator translator;
-int capability = 80;
 size_t memory_bytes = 2ull << 30;
 
-// CUlaunchConfig, as far as it is read.
-struct Config {
-  Launch shape;
-  Stream* stream;
+// CUlaunchAttribute and CUlaunchConfig.
+struct Attribute {
+  u32 id;
+  alignas(8) u32 values[16];
 };
+
+struct Config {
+  u32 grid[3], block[3], dynamic_shared_bytes;
+  Stream* stream;
+  const Attribute* attributes;
+  u32 attribute_count;
+};
+
+Launch launch_of(const Config& config) {
+  constexpr u32 kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
+  Launch shape = {{}, {}, config.dynamic_shared_bytes};
+  memcpy(shape.grid, config.grid, sizeof shape.grid), memcpy(shape.block, config.block, sizeof shape.block);
+  for (u32 i = 0; i < config.attribute_count; ++i) {
+    auto& [id, values] = config.attributes[i];
+    if (settings.capability < 90) throw Fault("a launch attribute on a GPU older than sm_90");
+    if (id == kProgrammaticStreamSerialization) {
+      shape.dependent = values[0];
+    } else if (id == kClusterDimension && values[0] && values[1] == 1 && values[2] == 1) {
+      shape.cluster = values[0];
+    } else {
+      throw Fault("launch attribute " + std::to_string(id) + " is not emulated with those values");
+    }
+  }
+  return shape;
+}
 }  // namespace
 
 extern "C" {
 void emulator_set_translator(Translator function) { translator = function; }
-void emulator_set_card(int chip, size_t bytes) { capability = chip, memory_bytes = bytes; }
+void emulator_set_card(int chip, size_t bytes) { settings.capability = chip, memory_bytes = bytes; }
+void emulator_set_chip(const char* name) { sscanf(name, "sm_%d", &settings.capability); }
 
 int cuModuleLoadData(void** module, const void* image) {
   return status_of([&] {
@@ -40,7 +65,7 @@ int cuModuleGetFunction(void** kernel, void* module, const char* name) {
 }
 
 int cuLaunchKernelEx(const Config* config, const Kernel* kernel, void** arguments, void**) {
-  return status_of([&] { enqueue_launch(config->stream, *kernel, config->shape, arguments); });
+  return status_of([&] { enqueue_launch(config->stream, *kernel, launch_of(*config), arguments); });
 }
 
 int cuGetErrorString(int, const char** text) {
@@ -56,8 +81,9 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
       case 1: *value = settings.max_threads; break;
       case 8: *value = settings.shared_bytes; break;
       case 10: *value = WARP; break;
-      case 75: *value = capability / 10; break;
-      case 76: *value = capability % 10; break;
+      case 16: *value = MULTIPROCESSORS; break;
+      case 75: *value = settings.capability / 10; break;
+      case 76: *value = settings.capability % 10; break;
       default: throw Fault("device attribute " + std::to_string(attribute) + " is not emulated");
     }
   });
@@ -74,5 +100,4 @@ int cuModuleUnload() DO()
 int cuDevicePrimaryCtxRetain() { return 0; }
 int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }
-int cuTensorMapEncodeTiled() { return status_of([] { throw Fault("tensor maps are not emulated"); }); }
 }

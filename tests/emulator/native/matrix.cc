@@ -2,8 +2,8 @@
 // elements, columns 2 * pair and 2 * pair + 1 of row `group`.
 #include <cstring>
 
-#include "access.h"
 #include "floats.h"
+#include "shared.h"
 
 namespace {
 // A lane's words are a0-a3, b0-b1 and c0-c3, and d0-d3 afterwards. The sum is rounded once.
@@ -29,12 +29,15 @@ void multiply(Thread* lanes, Decode decode) {
   }
 }
 
-// Lane 8 * i + row gives, in its first word, the address of that row of matrix i.
+// Lane 8 * i + row gives, in its first word, the address of that row of matrix i. The row goes to other
+// lanes, so the reader is the warp.
 void load(Thread* lanes, u32 first_thread, int count, bool transposed) {
   u16 rows[WARP][8];
+  running.thread = first_thread;
+  Actor warp = {warp_agent(), NO_AGENT, common_clock(first_thread, WARP)};
   for (int lane = 0; lane < 8 * count; ++lane) {
     running.thread = first_thread + lane;
-    read_matrix_row(rows[lane], lanes[lane].words[0]);
+    memcpy(rows[lane], read_chunk(warp, lanes[lane].words[0], "read"), CHUNK);
     if (emulator_counting) count_shared(lanes->site, lanes[lane].words[0], 16);
   }
   if (emulator_counting) count_warp();

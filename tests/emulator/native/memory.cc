@@ -4,16 +4,20 @@
 #include <cstring>
 #include <vector>
 
-#include "access.h"
+#include "shared.h"
 
 namespace {
 struct Allocation {
   u8 *data, *written;  // a flag for each byte
   u64 size;
+  u64 changed;  // `host_waits` when a kernel last wrote to it
 };
 
 // Slot 0 stands for shared memory. Never destroyed, since TVM frees tensors while the process exits.
 auto& allocations = *new std::vector<Allocation>(1);
+u64 host_waits = 1;
+bool has_waited;  // some thread of the launch, for the grids before it
+Signal earlier_grids;
 
 Allocation locate(u64 address, u64 size, const char* verb) {
   u64 slot = slot_of(address), offset = offset_of(address);
@@ -35,8 +39,21 @@ void count(u64 address, u32 size, u32 site, bool write) {
   if (slot < allocations.size()) count_global(address, write, allocations[slot].size);
 }
 
-u8* locate_written(u64 address, u32 size, const char* verb) {
+bool has_changed(u64 address) { return allocations[slot_of(address)].changed == host_waits; }
+
+// Until its wait, a dependent launch runs beside any number of the kernels before it.
+void check_wait(u64 address, const char* verb) {
+  if (!own_clock().covers(order.earlier_grids, 1)) fail("no griddepcontrol.wait before a", verb, address);
+}
+
+void note_write(u64 address, const char* verb) {
+  if (emulator_dependent) check_wait(address, verb);
+  allocations[slot_of(address)].changed = host_waits;
+}
+
+u8* locate_written(u64 address, u64 size, const char* verb) {
   Allocation place = locate(address, size, verb);
+  if (emulator_dependent && has_changed(address)) check_wait(address, verb);
   if (memchr(place.written, 0, size)) fail("unwritten memory in a", verb, address);
   return place.data;
 }
@@ -77,7 +94,7 @@ void copy(u64 to, u64 from, u64 size) {
 
 void emulator_read(void* value, u64 address, u32 size, u32 site) {
   if (emulator_counting) count(address, size, site, false);
-  if (is_shared(address)) return read_shared(value, address, size);
+  if (is_shared(address)) return read_shared(value, own(address, "read"), size);
   if (address & (size - 1)) fail("misaligned", "read", address);
   if (is_local(address, size)) return void(memcpy(value, (void*)address, size));
   memcpy(value, locate_written(address, size, "read"), size);
@@ -85,20 +102,23 @@ void emulator_read(void* value, u64 address, u32 size, u32 site) {
 
 void emulator_write(const void* value, u64 address, u32 size, u32 site) {
   if (emulator_counting) count(address, size, site, true);
-  if (is_shared(address)) return write_shared(value, address, size);
+  if (is_shared(address)) return write_shared(value, own(address, "write"), size);
   if (address & (size - 1)) fail("misaligned", "write", address);
   if (is_local(address, size)) return void(memcpy((void*)address, value, size));
   Allocation place = locate(address, size, "write");
+  note_write(address, "write");
   memcpy(place.data, value, size);
   memset(place.written, 1, size);
 }
 
 void* emulator_atomic(u64 address, u32 size, u32 site) {
   if (emulator_counting) count(address, size, site, true);
-  if (is_shared(address)) return update_shared(address, size);
+  if (is_shared(address)) return update_shared(own(address, "atomic"), size);
   if (address & (size - 1)) fail("misaligned", "atomic", address);
   if (emulator_counting) count(address, size, site, false);
-  return locate_written(address, size, "atomic");
+  u8* data = locate_written(address, size, "atomic");
+  note_write(address, "atomic");
+  return data;
 }
 
 void emulator_copy_async(u32 to, u64 from, u32 size, u32 source_size, u32 site) {
@@ -111,4 +131,44 @@ void emulator_copy_async(u32 to, u64 from, u32 size, u32 source_size, u32 site) 
   }
   if (emulator_counting) count_shared(site, to, size);
   start_copy(value, to, size);
+}
+
+const u8* read_global(u64 address, u64 size, const char* verb) {
+  const u8* data = locate_written(address, size, verb);
+  for (u64 at = 0; emulator_counting && at < size; at += CHUNK) count(address + at, CHUNK, 0, false);
+  return data;
+}
+
+void emulator_prefetch(u64 address, u32 size, u32 alignment) {
+  if ((address | size) % alignment) fail("misaligned", "prefetch", address);
+  locate(address, size, "prefetch");
+}
+
+int emulator_dependent;
+
+void note_host_wait() { ++host_waits; }
+
+void start_grid(bool dependent) {
+  emulator_dependent = dependent, has_waited = false;
+  earlier_grids = {};
+}
+
+// Or else the launch could end before the kernels ahead of it, and the next one's wait would not cover those.
+void end_grid() {
+  if (emulator_dependent && !has_waited) throw Fault("a dependent launch in which no thread waits");
+}
+
+void emulator_wait_for_grids() {
+  if (!has_waited) {
+    Clock clock;
+    Clock::raise(clock.seen, order.earlier_grids, 1);
+    earlier_grids = {std::make_shared<const Clock>(clock)}, has_waited = true;
+  }
+  if (!own_clock().covers(order.earlier_grids, 1)) earlier_grids.acquire();
+}
+
+// ptxas may move such a load ahead of the wait.
+void emulator_check_read_only(u64 address) {
+  locate(address, 1, "read");
+  if (has_changed(address)) fail("ld.global.nc of what a kernel has written, in a dependent launch's", "read", address);
 }

@@ -1,21 +1,34 @@
-// The block's shared memory: which accesses are ordered, and which bytes asynchronous copies are filling.
+// Each access is checked against the history of its bytes.
+#include "shared.h"
+
 #include <algorithm>
 #include <cstring>
-#include <vector>
-
-#include "access.h"
+#include <map>
 
 namespace {
-constexpr u32 kMostShared = 256 << 10, kSeveral = 0xfff;
-enum Content : u8 { UNWRITTEN, WRITTEN, IN_FLIGHT };
+constexpr u32 kMostShared = 256 << 10;
 
-// Who last touched a byte, and between which barriers.
 struct Access {
-  u64 thread : 12, warp : 12, warp_epoch : 20, epoch : 20;
+  u32 time;
+  u16 agent, bytes;  // a bit for each byte of the chunk
+};
+using History = std::vector<Access>;
+
+struct Chunk {
+  u8 data[CHUNK];
+  u16 written, in_flight, mbarriers;  // a bit for each byte; in flight is under a cp.async
+  Swizzle swizzle;                    // of the tensor copy that wrote it
+  History writes, reads, atomics;     // the last write of each byte, and the others since
 };
 
+struct Memory {
+  std::vector<Chunk> chunks;
+  std::map<u32, u32> visits;  // the latest time of each agent that the block has to wait for
+  bool exited;
+} memories[MAX_CLUSTER];
+
 struct Copy {
-  u32 offset, size, group;
+  u32 address, size, group;
 };
 
 struct Copies {
@@ -23,166 +36,221 @@ struct Copies {
   u32 committed;
 };
 
-u8 data[kMostShared], content[kMostShared];
-Access last_write[kMostShared], last_read[kMostShared], last_atomic[kMostShared];
-Copies copies[MAX_THREADS];
-u32 block_bytes, epoch, warp_epochs[MAX_THREADS / WARP];
-bool has_atomics;
+std::vector<Copies> copies;  // by thread
+u32 block_count, block_bytes;
 
-// The lanes that have missed a barrier of their wave since the last one that all of them reached.
-struct Absence {
-  u64 lanes;
-  u32 since;  // a warp epoch
-} absences[MAX_THREADS / WARP];
+// The bytes of one access.
+struct Place {
+  Chunk& chunk;
+  u32 address;
+  u16 bytes;
+  const char* verb;
 
-Access now(u32 thread) {
-  u32 warp = running.thread / running.lanes;
-  return {thread, warp, warp_epochs[warp], epoch};
+  u8* data() const { return chunk.data + address % CHUNK; }
+  bool written() const { return (chunk.written & bytes) == bytes; }
+  [[noreturn]] void fail(const std::string& what) const { fail_shared(what, verb, address); }
+};
+
+Place place_of(u32 address, u32 size, const char* verb) {
+  Chunk& chunk = memories[rank_of(address)].chunks[in_block(0, address) / CHUNK];
+  return {chunk, address, u16(((1 << size) - 1) << address % CHUNK), verb};
 }
+
+inline Place locate(u32 address, u32 size, const char* verb) {
+  if (address & (size - 1)) fail_shared("misaligned", verb, address);
+  if (rank_of(address) >= block_count || in_block(0, address) + size > block_bytes) {
+    fail_shared("out-of-bounds", verb, address);
+  }
+  Place place = place_of(address, size, verb);
+  if (place.chunk.in_flight & place.bytes) place.fail("a copy in flight under a");
+  if (place.chunk.mbarriers & place.bytes) place.fail("an mbarrier under a");
+  return place;
+}
+
+Actor running_thread() { return {thread_agent(), thread_agent(), own_clock()}; }
 
 // Only barriers order accesses: the lanes of a warp do not move in lockstep.
-bool unordered(Access earlier, Access later) {
-  if (earlier.epoch != later.epoch || earlier.thread == later.thread) return false;
-  if (earlier.warp != later.warp || earlier.warp_epoch == later.warp_epoch) return true;
-  const Absence& absence = absences[later.warp];
-  auto absent = [&](u32 thread) { return thread != kSeveral && absence.lanes >> thread % running.lanes & 1; };
-  return absence.lanes && earlier.warp_epoch >= absence.since && (absent(earlier.thread) || absent(later.thread));
+bool ordered(Access earlier, const Actor& actor) {
+  return earlier.agent == actor.thread || actor.clock.covers(earlier.agent, earlier.time);
 }
 
-bool same(Access a, Access b) { return !memcmp(&a, &b, sizeof a); }
-
-// How many of the bytes need judging: mostly they all have one history, and the first stands for them.
-u32 distinct(const Access* history, u32 size) {
-  return memcmp(history, history + 1, (size - 1) * sizeof(Access)) ? size : 1;
+[[noreturn]] void fail_race(const Place& place, u32 agent) {
+  if (!is_async(agent)) place.fail("race in a");
+  place.fail(std::string("race with a ") + order.async[agent - order.earlier_grids - 1] + " in a");
 }
 
-void check_order(const Access* history, u32 offset, u32 size, Access access, const char* verb) {
-  for (u32 i = offset, end = offset + distinct(history + offset, size); i < end; ++i) {
-    if (i > offset && same(history[i], history[i - 1])) continue;
-    if (unordered(history[i], access)) fail("race in a", verb, DEVICE | offset);
+inline void check_order(const History& history, const Place& place, const Actor& actor) {
+  for (Access earlier : history) {
+    if (earlier.bytes & place.bytes && !ordered(earlier, actor)) fail_race(place, earlier.agent);
   }
 }
 
-// Records an access that does not race with others of its kind.
-void join(Access* history, u32 offset, u32 size, Access access) {
-  Access before = {}, after = access;
-  u32 count = distinct(history + offset, size);
-  for (u32 i = offset; i < offset + count; ++i) {
-    if (i == offset || !same(history[i], before)) {
-      before = history[i], after = access;
-      if (unordered(before, access)) {
-        after.thread = kSeveral;
-        if (before.warp != access.warp) after.warp = kSeveral;
-      }
+// The async proxy sees an ordinary store only through a fence, which any thread on the way may make.
+void check_proxy(const Place& place, const Actor& actor) {
+  for (const History* history : {&place.chunk.writes, &place.chunk.atomics}) {
+    for (Access store : *history) {
+      if (is_async(store.agent) || Clock::reaches(actor.clock.fenced, store.agent, store.time)) continue;
+      if (store.agent == actor.thread && order.threads[actor.thread].fenced_at >= store.time) continue;
+      place.fail("no fence.proxy.async between a store and a");
     }
-    history[i] = after;
   }
-  std::fill_n(history + offset + count, size - count, after);
 }
 
-// Returns whether every byte is written.
-bool check_place(u32 offset, u32 size, const char* verb) {
-  if (offset & (size - 1)) fail("misaligned", verb, DEVICE | offset);
-  if (u64(offset) + size > block_bytes) fail("out-of-bounds", verb, DEVICE | offset);
-  u8 any = 0, all = WRITTEN;
-  u32 count = memcmp(content + offset, content + offset + 1, size - 1) ? size : 1;
-  for (u32 i = offset; i < offset + count; ++i) any |= content[i], all &= content[i];
-  if (any & IN_FLIGHT) fail("a copy in flight under a", verb, DEVICE | offset);
-  return all;
+// Records an access that does not race with others of its kind. Before the history grows, it loses the
+// accesses that nothing can race with unless it races with this one too.
+inline void join(History& history, const Place& place, const Actor& actor) {
+  if (history.size() == history.capacity()) {
+    auto needless = [&](Access earlier) {
+      if (earlier.time < order.settled && !is_async(earlier.agent)) return true;
+      return !(earlier.bytes & ~place.bytes) && ordered(earlier, actor);
+    };
+    history.erase(std::remove_if(history.begin(), history.end(), needless), history.end());
+    history.reserve(2 * history.size() + 2);
+  }
+  history.push_back({order.now, u16(actor.agent), place.bytes});
 }
 
-void check_write(u32 offset, u32 size, const char* verb) {
-  Access access = now(running.thread);
-  check_order(last_write, offset, size, access, verb);
-  check_order(last_read, offset, size, access, verb);
-  if (has_atomics) check_order(last_atomic, offset, size, access, verb);
+void check_write(const Place& place, const Actor& actor) {
+  check_order(place.chunk.writes, place, actor);
+  check_order(place.chunk.reads, place, actor);
+  check_order(place.chunk.atomics, place, actor);
 }
 
-void mark_written(u32 offset, u32 size) {
-  std::fill_n(last_write + offset, size, now(running.thread));
-  memset(content + offset, WRITTEN, size);
+inline void forget(History& history, u16 bytes) {
+  auto kept = history.begin();
+  for (Access access : history) {
+    if (access.bytes &= ~bytes) *kept++ = access;
+  }
+  history.erase(kept, history.end());
 }
 
-void read_as(u32 thread, void* value, u32 offset, u32 size) {
-  bool written = check_place(offset, size, "read");
-  Access access = now(thread);
-  check_order(last_write, offset, size, access, "read");
-  if (has_atomics) check_order(last_atomic, offset, size, access, "read");
-  if (!written) fail("unwritten memory in a", "read", DEVICE | offset);
-  join(last_read, offset, size, access);
-  memcpy(value, data + offset, size);
+void mark_written(const Place& place, u32 agent, Swizzle swizzle = NO_SWIZZLE) {
+  Chunk& chunk = place.chunk;
+  forget(chunk.writes, place.bytes), forget(chunk.reads, place.bytes), forget(chunk.atomics, place.bytes);
+  chunk.writes.push_back({order.now, u16(agent), place.bytes});
+  chunk.written |= place.bytes, chunk.in_flight &= ~place.bytes, chunk.swizzle = swizzle;
+}
+
+inline const u8* read_as(const Actor& actor, const Place& place) {
+  check_order(place.chunk.writes, place, actor);
+  check_order(place.chunk.atomics, place, actor);
+  if (!place.written()) place.fail("unwritten memory in a");
+  join(place.chunk.reads, place, actor);
+  return place.data();
 }
 }  // namespace
 
-void read_shared(void* value, u32 offset, u32 size) { read_as(running.thread, value, offset, size); }
-
-// The row goes to other lanes than the one that named it, so the reader is none of the block's threads.
-void read_matrix_row(void* row, u32 offset) { read_as(MAX_THREADS + running.thread / running.lanes, row, offset, 16); }
-
-void write_shared(const void* value, u32 offset, u32 size) {
-  // Storing what is there already changes nothing in any order.
-  if (check_place(offset, size, "write") && !has_atomics && !memcmp(data + offset, value, size)) return;
-  check_write(offset, size, "write");
-  memcpy(data + offset, value, size);
-  mark_written(offset, size);
+void fail_shared(const std::string& what, const char* verb, u32 address) {
+  if (rank_of(address) >= block_count || block_count == 1) fail(what.c_str(), verb, DEVICE | address);
+  throw Fault(what + " shared " + verb + " at offset " + std::to_string(in_block(0, address)) + " of rank " +
+              std::to_string(rank_of(address)));
 }
 
-void* update_shared(u32 offset, u32 size) {
-  bool written = check_place(offset, size, "atomic");
-  Access access = now(running.thread);
-  check_order(last_write, offset, size, access, "atomic");
-  check_order(last_read, offset, size, access, "atomic");
-  if (!written) fail("unwritten memory in a", "atomic", DEVICE | offset);
-  join(last_atomic, offset, size, access);
-  has_atomics = true;
-  return data + offset;
+void read_shared(void* value, u32 address, u32 size) {
+  memcpy(value, read_as(running_thread(), locate(address, size, "read")), size);
 }
 
-void start_copy(const void* value, u32 offset, u32 size) {
-  check_place(offset, size, "cp.async");
-  check_write(offset, size, "cp.async");
-  memcpy(data + offset, value, size);
-  memset(content + offset, IN_FLIGHT, size);
-  Copies& own = copies[running.thread];
-  own.in_flight.push_back({offset, size, own.committed});
+void write_shared(const void* value, u32 address, u32 size) {
+  Place place = locate(address, size, "write");
+  // Storing what is there already changes nothing in any order, unless something else is changing it.
+  if (place.written() && place.chunk.atomics.empty() && !memcmp(place.data(), value, size)) {
+    if (!is_async(place.chunk.writes[0].agent)) return;
+  }
+  check_write(place, running_thread());
+  memcpy(place.data(), value, size);
+  mark_written(place, thread_agent());
 }
 
-void emulator_commit_group() { ++copies[running.thread].committed; }
+void* update_shared(u32 address, u32 size) {
+  Place place = locate(address, size, "atomic");
+  check_order(place.chunk.writes, place, running_thread());
+  check_order(place.chunk.reads, place, running_thread());
+  if (!place.written()) place.fail("unwritten memory in a");
+  join(place.chunk.atomics, place, running_thread());
+  return place.data();
+}
+
+const void* read_chunk(const Actor& actor, u32 address, const char* verb, Swizzle swizzle) {
+  Place place = locate(own(address, verb), CHUNK, verb);
+  const u8* data = read_as(actor, place);
+  if (!is_async(actor.agent)) return data;
+  check_proxy(place, actor);
+  if (place.chunk.swizzle && place.chunk.swizzle != swizzle) place.fail("another swizzle than the tensor copy's in a");
+  return data;
+}
+
+void fill_chunk(const Actor& actor, const void* value, u32 address, Swizzle swizzle) {
+  Place place = locate(address, CHUNK, "bulk copy");
+  check_write(place, actor);
+  check_proxy(place, actor);
+  memcpy(place.data(), value, CHUNK);
+  mark_written(place, actor.agent, swizzle);
+}
+
+void reserve_mbarrier(u32 address) {
+  Place place = locate(own(address, "mbarrier.init"), 8, "mbarrier.init");
+  check_write(place, running_thread());
+  place.chunk.mbarriers |= place.bytes;
+}
+
+void start_copy(const void* value, u32 address, u32 size) {
+  Place place = locate(own(address, "cp.async"), size, "cp.async");
+  check_write(place, running_thread());
+  memcpy(place.data(), value, size);
+  place.chunk.in_flight |= place.bytes;
+  Copies& mine = copies[thread_agent()];
+  mine.in_flight.push_back({address, size, mine.committed});
+}
+
+void emulator_commit_group() { ++copies[thread_agent()].committed; }
 
 // A copy counts as a write that its thread makes here.
 void emulator_wait_group(u32 pending) {
-  Copies& own = copies[running.thread];
-  auto copy = own.in_flight.begin();
-  for (; copy != own.in_flight.end() && copy->group + pending < own.committed; ++copy) {
-    mark_written(copy->offset, copy->size);
+  Copies& mine = copies[thread_agent()];
+  auto copy = mine.in_flight.begin();
+  for (; copy != mine.in_flight.end() && copy->group + pending < mine.committed; ++copy) {
+    mark_written(place_of(copy->address, copy->size, "cp.async"), thread_agent());
   }
-  own.in_flight.erase(own.in_flight.begin(), copy);
+  mine.in_flight.erase(mine.in_flight.begin(), copy);
 }
 
-void end_thread() {
-  auto& left = copies[running.thread].in_flight;
-  if (!left.empty()) fail("an exit with no wait for a", "cp.async", DEVICE | left[0].offset);
+void end_copies() {
+  auto& left = copies[thread_agent()].in_flight;
+  if (!left.empty()) fail_shared("an exit with no wait for a", "cp.async", left[0].address);
 }
 
-void start_block(u32 shared_bytes, u32 threads) {
-  if (shared_bytes > kMostShared) throw Fault("more shared memory than the emulator has");
-  block_bytes = shared_bytes;
-  has_atomics = false;
-  memset(content, UNWRITTEN, shared_bytes);
-  for (u32 i = 0; i < threads; ++i) copies[i].in_flight.clear(), copies[i].committed = 0;
-  pass_barrier();
+void visit(u32 address, u32 agent, const char* verb) {
+  if (rank_of(address) >= block_count) fail_shared("out-of-bounds", verb, address);
+  if (rank_of(address) == running.rank && !is_async(agent)) return;
+  Memory& memory = memories[rank_of(address)];
+  if (memory.exited) fail_shared("a block has exited before a", verb, address);
+  memory.visits[agent] = order.now;
 }
 
-void pass_barrier() {
-  memset(warp_epochs, 0, sizeof warp_epochs);
-  memset(absences, 0, sizeof absences);
-  if (++epoch < 1 << 20) return;
-  for (Access* history : {last_write, last_read, last_atomic}) std::fill_n(history, kMostShared, Access{});
-  epoch = 1;
+void end_shared() {
+  Memory& memory = memories[running.rank];
+  memory.exited = true;
+  const Member* first = &order.threads[thread_agent(0)];
+  for (std::pair<u32, u32> visit : memory.visits) {
+    auto has_seen = [=](const Member& member) { return member.clock->covers(visit.first, visit.second); };
+    if (std::any_of(first, first + order.block_threads, has_seen)) continue;
+    throw Fault(is_async(visit.first) ? "an exit with no wait for a bulk copy"
+                                      : "a block exits while another may still touch its shared memory");
+  }
 }
 
-void pass_warp_barrier(int warp, u64 absent_lanes) {
-  ++warp_epochs[warp];
-  absences[warp].lanes |= absent_lanes;
-  if (!absent_lanes) absences[warp] = {0, warp_epochs[warp]};
+void start_shared(u32 blocks, u32 bytes) {
+  if (bytes > kMostShared) throw Fault("more shared memory than the emulator has");
+  block_count = blocks, block_bytes = bytes;
+  u32 count = (bytes + CHUNK - 1) / CHUNK;
+  for (Memory* memory = memories; memory < memories + blocks; ++memory) {
+    if (memory->chunks.size() < count) memory->chunks.resize(count);
+    for (Chunk* chunk = memory->chunks.data(); chunk < memory->chunks.data() + count; ++chunk) {
+      chunk->written = chunk->in_flight = chunk->mbarriers = 0;
+      chunk->writes.clear(), chunk->reads.clear(), chunk->atomics.clear();
+    }
+    memory->visits.clear(), memory->exited = false;
+  }
+  if (copies.size() < order.threads.size()) copies.resize(order.threads.size());
+  for (u32 i = 0; i < order.threads.size(); ++i) copies[i].in_flight.clear(), copies[i].committed = 0;
 }

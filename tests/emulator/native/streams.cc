@@ -125,14 +125,8 @@ void destroy_stream(Stream* stream) {
 
 void enqueue_launch(Stream* stream, const Kernel& kernel, const Launch& shape, void** arguments) {
   LOCK;
-  std::vector<u64> values(kernel.param_count);  // as they are now
-  for (u32 i = 0; i < kernel.param_count; ++i) memcpy(&values[i], arguments[i], kernel.param_bytes[i]);
   counts.launches += !stream || !stream->capture;
-  enqueue(stream, [&kernel, shape, values]() mutable {
-    std::vector<void*> pointers;
-    for (u64& value : values) pointers.push_back(&value);
-    launch(kernel, shape, pointers.data());
-  });
+  enqueue(stream, [&kernel, shape, parameters = Parameters(kernel, arguments)] { launch(kernel, shape, parameters); });
 }
 
 void enqueue_copy(Stream* stream, u64 to, u64 from, u64 size, int kind) {
@@ -153,6 +147,7 @@ void enqueue_copy(Stream* stream, u64 to, u64 from, u64 size, int kind) {
   }
   enqueue(stream, [=] { copy(to, from, size); });
   if (stream && pageable) drain(stream);
+  if (pageable && direction == kToHost) note_host_wait();
 }
 
 void synchronize(Stream* stream) {
