@@ -6,8 +6,11 @@ from tests.emulator import device
 from tvm_stack.artifact.weights import ArrayType
 
 
-def call(library, arguments, both_orders):
-    """Returns the last argument. An ArrayType stands for memory that is unwritten."""
+def call(library, arguments, both_orders, activations=()):
+    """Returns the last argument. An ArrayType stands for memory that is unwritten.
+
+    `activations` are the places of the arguments that a dependent launch may not read before its wait.
+    """
     import tvm
 
     results = []
@@ -19,6 +22,8 @@ def call(library, arguments, both_orders):
             else device._upload(x)
             for x in arguments
         ]
+        for place in activations:
+            device.mark_written(tensors[place])
         device._module(library)["kernel"](*tensors)
         results.append(tensors[-1].numpy())
     np.testing.assert_array_equal(results[0], results[-1], "depends on the threads' order")

@@ -77,6 +77,11 @@ def _set_order(backwards):
     _state["driver"].emulator_configure(*_state["limits"], backwards)
 
 
+def mark_written(tensor):
+    """Until the host next waits, a dependent launch must take it for the work of the kernel before it."""
+    _state["driver"].emulator_mark_changed(ctypes.c_uint64(tensor.data_ptr()))
+
+
 class Resident(int):
     """Stands for a tensor that stays on the device between calls."""
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator import raw
+from tests.emulator import device, raw
 from tests.emulator.hopper_kernels import PRELUDE, planted
 from tests.emulator.process import emulate
 
@@ -54,8 +54,10 @@ def launch_both(fatbin, between, dependent):
 
     def both():
         raw.start(first, values[:1], 64, stream=stream)
-        if between == "sync":
+        if between in ("sync", "mark"):
             queue.finish()
+        if between == "mark":
+            device.mark_written(tensors[0])
         raw.start(second, values, 64, 1, 264, dependent=dependent, stream=stream)
 
     (queue.record(both) if between == "graph" else both)()
@@ -75,7 +77,7 @@ def test_a_wait_covers_the_threads_that_are_ordered_after_it(between):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_reported(fault):
     *change, message = FAULTS[fault]
-    for between in (None, "graph"):
+    for between in (None, "graph", "mark"):
         with pytest.raises(RuntimeError, match=message):
             run(planted(KERNELS, *change), between)
 

@@ -148,6 +148,8 @@ int emulator_dependent;
 
 void note_host_wait() { ++host_waits; }
 
+extern "C" void emulator_mark_changed(u64 address) { allocations.at(slot_of(address)).changed = host_waits; }
+
 void start_grid(bool dependent) {
   emulator_dependent = dependent, has_waited = false;
   earlier_grids = {};
