@@ -28,8 +28,8 @@ FAMILIES = {
     "gpt2": ({**MHA, "intermediate_size": None}, 4, 2, 0),
     "gpt_neox": ({**MHA, "rotary_pct": 0.5}, 4, 2, 6),
     "opt": ({**MHA, "ffn_dim": 172, "word_embed_proj_dim": 72, "init_std": 0.1}, 4, 2, 0),
-    # Its interleaved RoPE and its own norm are not ours, so they run on the default schedule.
-    "cohere": ({}, 4, None, 0),
+    # Its interleaved RoPE is not ours, so it runs on the default schedule.
+    "cohere": ({}, 4, 1, 0),
 }
 
 
@@ -39,6 +39,6 @@ def test_family_matches_transformers(kind, tmp_path):
     ops = build_and_compare(tiny_model(kind, **options), tmp_path)
     counts = Counter(map(type, ops))
     assert counts[Linear] == 2 * matmuls + 1
-    assert norms is None or counts[Norm] == 2 * norms + 1
+    assert counts[Norm] == 2 * norms + 1
     assert [op.rotary_dim for op in ops if isinstance(op, Attention)] == [rotary_dim] * 2
     assert sum(op.activation is not None for op in ops if isinstance(op, Linear)) >= 2

@@ -29,6 +29,7 @@ class Both(nn.Module):
         super().__init__()
         self.words, self.norm = nn.Embedding(50, 36), nn.LayerNorm(36)
         self.q, self.k, self.v, self.out = (nn.Linear(36, 36) for _ in range(4))
+        self.gate, self.up = nn.Linear(36, 36), nn.Linear(36, 36)
         self.stem = nn.Sequential(nn.Conv2d(3, 36, 3, 2, 1), nn.BatchNorm2d(36), nn.ReLU(), nn.MaxPool2d(2))
         self.depthwise, self.pointwise = nn.Conv2d(36, 36, 3, padding=1, groups=36), nn.Conv2d(36, 36, 1)
 
@@ -37,6 +38,7 @@ class Both(nn.Module):
         q, k, v = (f(x).unflatten(-1, (3, 12)).transpose(1, 2) for f in (self.q, self.k, self.v))
         scores = (q @ k.transpose(-1, -2) / 12**0.5).masked_fill(mask[:, None, None] == 0, -torch.inf)
         text = x + self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
+        text = nn.functional.silu(self.gate(text)) * self.up(text)
         y = self.stem(image)
         y = y + self.pointwise(nn.functional.silu(self.depthwise(y)))
         return {
@@ -69,10 +71,11 @@ def built(module, tmp_path_factory):
 
 def test_the_heavy_ops_are_ours_with_their_epilogues_fused(built):
     ours, others = stored_ops(built)
-    kinds = [Embed, Norm, *[Linear] * 3, DenseAttention, Linear, Patches, Linear, GroupedConv, Linear]
+    kinds = [Embed, Norm, Linear, DenseAttention, Linear, Linear, Patches, Linear, GroupedConv, Linear]
     assert [type(op) for op in ours] == kinds
-    assert ours[1].weight and ours[1].bias and ours[8].activation and ours[9].activation
-    assert all(op.bias for op in ours if isinstance(op, Linear)) and ours[6].residual and ours[10].residual
+    assert ours[1].weight and ours[1].bias and ours[7].activation and ours[8].activation
+    assert all(op.bias for op in ours if isinstance(op, Linear)) and ours[4].residual and ours[9].residual
+    assert ours[2].matrix.rows == 3 * 36 and ours[5].matrix.paired
     assert not others.keys() & {"matmul", "nn.softmax", "nn.conv2d", "add", "multiply"}
     assert others["permute_dims"] == 1  # of the image, to channels last
 

@@ -54,6 +54,10 @@ def shape_of(value: relax.Expr) -> list[Any]:
     return [int(size) if isinstance(size, tirx.IntImm) else size for size in value.ty.shape.values]
 
 
+def dtype_of(value: relax.Expr) -> str:
+    return str(value.ty.dtype.dtype)
+
+
 def token_axis(value: relax.Expr) -> int | None:
     if not isinstance(value.ty, relax.TensorType):
         return None

@@ -1,12 +1,14 @@
 """A Relax dataflow function as a graph that passes edit in place."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm
+from numpy.typing import NDArray
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, operator_name, parse_call
+from tvm_stack.compiler.calls import OpCall, operator_name, parse_call, shape_of
 
 
 class Graph:
@@ -29,6 +31,31 @@ class Graph:
     def value(self, var: relax.Expr) -> relax.Expr:
         """None for a parameter or a constant."""
         return self._values.get(var) if isinstance(var, relax.Var) else None
+
+    def resolve(self, x: relax.Expr) -> relax.Expr:
+        """Follows the variables that a pass has made mere names of other values."""
+        while isinstance(value := self.value(x), relax.Var | tvm.ir.Constant):
+            x = value
+        return x
+
+    def name(self, x: relax.Expr) -> str:
+        return operator_name(self.value(self.resolve(x)))
+
+    def attrs(self, x: relax.Expr) -> Any:
+        return self.value(self.resolve(x)).attrs
+
+    def is_constant(self, x: relax.Expr) -> bool:
+        return isinstance(self.resolve(x), tvm.ir.Constant) and isinstance(x.ty, relax.TensorType)
+
+    def array(self, x: relax.Expr) -> NDArray[Any]:
+        """The values of a constant."""
+        return self.resolve(x).value.numpy()
+
+    def scalar(self, x: relax.Expr) -> float | None:
+        """The number, if it is a constant of one element."""
+        if isinstance(x, tvm.tirx.FloatImm | tvm.tirx.IntImm):
+            return float(x.value)
+        return float(self.array(x).item()) if self.is_constant(x) and math.prod(shape_of(x)) == 1 else None
 
     def operands(self, var: relax.Var) -> list[relax.Var]:
         return operands_of(self.value(var))

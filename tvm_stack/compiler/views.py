@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tvm
 from numpy.typing import NDArray
 from tvm import relax
 
@@ -65,13 +64,6 @@ def movement(graph: Graph, var: relax.Expr) -> Callable[[Indices], Indices] | No
 
 
 _MOVES = {"reshape", "permute_dims", "broadcast_to", "strided_slice", "expand_dims", "squeeze"}
-
-
-def scalar(value: relax.Expr) -> float | None:
-    """The number, if it is a constant of one element."""
-    if isinstance(value, tvm.ir.Constant) and isinstance(value.ty, relax.TensorType) and value.ty.ndim == 0:
-        return float(value.value.numpy())
-    return None
 
 
 def both_orders(args: list[relax.Expr] | None) -> list[tuple[relax.Expr, relax.Expr]]:

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from tvm import relax
 
 from tvm_stack.compiler.calls import call_op, operator_name, shape_of, token_axis, token_shape
-from tvm_stack.compiler.elementwise import ELEMENTWISE
+from tvm_stack.compiler.formulas import ELEMENTWISE
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.activations import match_matmul
 from tvm_stack.compiler.views import movement
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Load, Norm
 
-POINTWISE = {*ELEMENTWISE, "clip", "abs", "log", "power", "sqrt", "rsqrt", "nn.softplus"}
+POINTWISE = {*ELEMENTWISE, "abs", "log", "power", "sqrt", "rsqrt", "nn.softplus"}
 _DEEPEST = 24  # ops between the two ends of a block; it bounds the walk up a residual stream
 _FLOAT_COLUMNS = 8  # a float matrix is cut at multiples of a vector
 

@@ -12,7 +12,7 @@ from tvm import relax
 from tvm_stack.compiler.calls import as_rows, call_op, shape_of
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.rope import locate_heads
-from tvm_stack.compiler.views import both_orders, scalar, view_of
+from tvm_stack.compiler.views import both_orders, view_of
 from tvm_stack.kernels.ops import Attention, HeadNorm, Heads, Norm
 
 
@@ -55,7 +55,7 @@ def _before_norm(graph: Graph, var: relax.Expr, heads: Heads, dim: int) -> _Inpu
         return None
     offset = 0.0
     for stored, constant in both_orders(graph.match(weights[0], "add") if weights else None):
-        if (value := scalar(constant)) is not None:
+        if (value := graph.scalar(constant)) is not None:
             weights, offset = [stored], value
     norm = HeadNorm(op.epsilon, op.weight, offset)
     return _Input(as_rows(graph.emit, before.source), located, norm, tuple(weights))

@@ -1,5 +1,7 @@
 """Fusions around matmuls: Q, K and V as one; gate and up with the activation; the residual add."""
 
+from functools import partial
+
 import numpy as np
 from msgspec.structs import replace
 from tvm import relax
@@ -9,20 +11,18 @@ from tvm_stack.compiler.calls import (
     OpCall,
     as_rows,
     call_op,
-    operator_name,
+    dtype_of,
     shape_of,
     token_axis,
     token_shape,
     tokens_first,
 )
-from tvm_stack.compiler.elementwise import ELEMENTWISE
+from tvm_stack.compiler.formulas import formula_roots, read_formula
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.activations import changed, match_matmul
-from tvm_stack.compiler.views import View, both_orders, scalar, view_of
+from tvm_stack.compiler.views import View, both_orders, view_of
 from tvm_stack.kernels.formula import Formula
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Load
-
-_LARGEST_FORMULA = 32  # variables; it bounds the walk up a residual stream
 
 
 @graph_pass("FuseQKV")
@@ -50,13 +50,14 @@ def fuse_activation(graph: Graph) -> None:
     A GroupedLinear has two halves for each choice.
     """
     absorbed: set[relax.Var] = set()
-    for var in reversed(graph.order):  # so that the largest formula is found first
-        if var in absorbed or operator_name(graph.value(var)) not in ELEMENTWISE or not tokens_first(var):
+    for var in formula_roots(graph, absorbed):
+        if not tokens_first(var):
             continue
         leaves: list[View] = []
-        inner: set[relax.Var] = set()
-        activation = _read_formula(graph, var, token_shape(var), leaves, inner)
-        if activation is None or not graph.only_feeds(inner - {var}, var):
+        inner: list[relax.Var] = []
+        activation = read_formula(graph, var, partial(_input_index, graph, var, leaves), inner)
+        passed = {*inner, *(step for leaf in leaves for step in leaf.chain)} - {var}
+        if activation is None or not graph.only_feeds(passed, var):
             continue
         source = _formula_source(graph, leaves)
         if source is None or not (match := match_matmul(graph, source)):
@@ -67,7 +68,7 @@ def fuse_activation(graph: Graph) -> None:
         op = changed(op, activation=activation, matrix=replace(_linear(op).matrix, paired=len(leaves) == 2))
         tokens, width = shape_of(source)
         graph.define_reshaped(var, call_op(replace(call, op=op), inputs, (tokens, width // len(leaves))))
-        absorbed |= inner
+        absorbed |= passed
 
 
 @graph_pass("FuseResidual")
@@ -123,34 +124,20 @@ def _stacked_weight(calls: list[OpCall]) -> Weight:
     return Weight("+".join(weight.name for weight in weights), shape, weights[0].format, parts)
 
 
-def _read_formula(
-    graph: Graph, var: relax.Expr, shape: list[int], leaves: list[View], inner: set[relax.Var]
-) -> Formula | None:
-    """Adds the matmul results that it reads to `leaves`, and every variable that it passes to `inner`."""
-    if (constant := scalar(var)) is not None:
-        return Formula("constant", value=constant)
-    if token_axis(var) is None or token_shape(var) != shape or var.ty.dtype.dtype != "float32":
+def _input_index(graph: Graph, root: relax.Var, leaves: list[View], x: relax.Expr) -> int | None:
+    """Adds `x` to `leaves`, if it is a view of a matmul whose epilogue is still open."""
+    if token_axis(x) is None or token_shape(x) != token_shape(root) or dtype_of(x) != "float32":
         return None
-    value = graph.value(var)
-    if operator_name(value) in ELEMENTWISE:
-        inner.add(var)
-        args = []
-        for arg in value.args:
-            args.append(_read_formula(graph, arg, shape, leaves, inner))
-            if args[-1] is None or len(inner) > _LARGEST_FORMULA:
-                return None
-        return ELEMENTWISE[operator_name(value)](*args)
-    view = view_of(graph, var)
+    view = view_of(graph, x)
     match = match_matmul(graph, view.source)
     if not match or _linear(match[0]).activation or _linear(match[0]).residual:
         return None
-    inner.update(view.chain)
-    same = [
-        leaf.source.same_as(view.source) and np.array_equal(leaf.indices, view.indices) for leaf in leaves
-    ]
-    if True not in same:
-        leaves.append(view)
-    return Formula("input", value=[*same, True].index(True))
+    for index, leaf in enumerate(leaves):
+        if leaf.source.same_as(view.source) and np.array_equal(leaf.indices, view.indices):
+            leaves[index] = View(leaf.source, leaf.indices, leaf.chain + view.chain)
+            return index
+    leaves.append(view)
+    return len(leaves) - 1
 
 
 def _formula_source(graph: Graph, leaves: list[View]) -> relax.Var | None:

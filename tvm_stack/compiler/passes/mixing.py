@@ -16,7 +16,7 @@ from tvm import relax, te, tirx
 
 from tvm_stack.compiler.calls import as_rows, operator_name, shape_of, token_shape, tokens_first
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.compiler.views import both_orders, movement, scalar, view_of
+from tvm_stack.compiler.views import both_orders, movement, view_of
 
 _MOST_CHOICES = 32  # they are unrolled
 _MOST_INLINED = 12  # operators, of which one may be a sum: each use repeats its expression
@@ -123,7 +123,7 @@ class _Inlined:
         if movement(self._graph, var):
             args = [value.args[0]]
         elif name in (_ARITHMETIC if var.ty.dtype.dtype == "float32" else _CLAMPS):
-            args = [arg for arg in value.args if scalar(arg) is None]
+            args = [arg for arg in value.args if self._graph.scalar(arg) is None]
         elif name == "sum" and [int(a) % value.args[0].ty.ndim for a in value.attrs.axis or []] == [1]:
             args = [value.args[0]]
         elif name == "gather_elements" and var.ty.ndim == 2 and int(value.attrs.axis) % 2 == 1:
@@ -134,7 +134,7 @@ class _Inlined:
         return args if args and small else None
 
     def elements(self, var: relax.Expr, token: Any, rows: dict[relax.Expr, te.Tensor]) -> NDArray[Any]:
-        if (constant := scalar(var)) is not None:
+        if (constant := self._graph.scalar(var)) is not None:
             dtype = var.ty.dtype.dtype
             return _each(lambda _: tirx.const(constant if "float" in dtype else int(constant), dtype), 0)
         if var not in self._inner:

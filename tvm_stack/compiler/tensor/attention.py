@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, shape_of
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant, dtype_of
+from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
+from tvm_stack.compiler.tensor.graph import TensorGraph, constant
+from tvm_stack.compiler.tensor.producers import can_stack, producer, stacked
 from tvm_stack.compiler.tensor.sizes import equal, is_one, is_static, same_shape
+from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.compiler.views import both_orders
 from tvm_stack.kernels.dense_ops import BiasAxes, DenseAttention
 from tvm_stack.kernels.ops import Heads
@@ -106,6 +109,25 @@ def attend(
     )
     out = graph.call(OpCall(op), inputs, [batch, queries, heads * value_dim])
     return graph.permute(graph.reshape(out, [batch, queries, heads, value_dim]), _HEADS_FIRST)
+
+
+def fuse_qkv(constants: Constants, graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
+    """Stacks the projections of one input that go straight into an attention, which then reads the stack."""
+    if not (match := graph.match_op(var, DenseAttention)):
+        return None
+    op, _, inputs = match
+    found = {index: producer(graph, x, x) for index, x in enumerate(inputs[:3])}
+    own = {index: each for index, each in found.items() if each and graph.only_feeds(each.chain, var)}
+    # In self-attention all three share V's input, and in cross-attention K does.
+    parts = {index: each for index, each in own.items() if 2 in own and can_stack(graph, each, own[2])}
+    if len(parts) < 2 or len({each.chain[-1] for each in parts.values()}) < len(parts):
+        return None
+    stack, heads, offset = stacked(constants, graph, list(parts.values())), [op.q, op.k, op.v], 0
+    width = shape_of(stack)[1]
+    for index in parts:
+        inputs[index] = graph.reshape(stack, [*shape_of(inputs[index])[:2], width])
+        heads[index], offset = replace(heads[index], width=width, offset=offset), offset + heads[index].width
+    return graph.call(OpCall(replace(op, q=heads[0], k=heads[1], v=heads[2])), inputs, shape_of(var))
 
 
 def _read_scores(graph: TensorGraph, x: relax.Expr, depth: int = 6) -> _Scores | None:

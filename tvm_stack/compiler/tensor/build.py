@@ -17,7 +17,7 @@ from tvm_stack.artifact.manifest import GRAPH_FILE, TensorManifest
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.writer import staged_folder, with_files, write_manifest
 from tvm_stack.backends.base import Backend
-from tvm_stack.compiler.calls import module_weights
+from tvm_stack.compiler.calls import dtype_of, module_weights
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.pipeline import PassRunner
 from tvm_stack.compiler.progress import Progress
@@ -25,7 +25,7 @@ from tvm_stack.compiler.store import store_weights
 from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.compiler.tensor.check import check_model
 from tvm_stack.compiler.tensor.formats import asked_plan, format_passes
-from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
+from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.library import TensorLibrary
 from tvm_stack.compiler.tensor.mending import mend
 from tvm_stack.compiler.tensor.pipeline import graph_passes

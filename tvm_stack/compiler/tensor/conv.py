@@ -2,9 +2,9 @@
 
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, shape_of
-from tvm_stack.compiler.elementwise import ELEMENTWISE
-from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
+from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
+from tvm_stack.compiler.formulas import ELEMENTWISE
+from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.matmul import linear
 from tvm_stack.compiler.tensor.sizes import is_static, product, same_shape
 from tvm_stack.compiler.tensor.weights import Constants

@@ -8,15 +8,11 @@ import tvm
 from numpy.typing import NDArray
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, call_op, operator_name, shape_of
+from tvm_stack.compiler.calls import OpCall, call_op, dtype_of, operator_name, shape_of
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.compiler.tensor.sizes import Size, is_one, product, same_shape
+from tvm_stack.compiler.tensor.sizes import Size, product, same_shape
 
 Array = NDArray[Any]
-
-
-def dtype_of(value: relax.Expr) -> str:
-    return str(value.ty.dtype.dtype)
 
 
 def constant(array: Any) -> relax.Expr:
@@ -40,37 +36,12 @@ class TensorGraph(Graph):
             value = relax.Call(value.op, args, value.attrs, value.ty_args)
         return super().emit(value, name)
 
-    def resolve(self, x: relax.Expr) -> relax.Expr:
-        """Past any variables that a pass has made other names of it."""
-        while isinstance(value := self.value(x), relax.Var | tvm.ir.Constant):
-            x = value
-        return x
-
-    def name(self, x: relax.Expr) -> str:
-        return operator_name(self.value(self.resolve(x)))
-
-    def attrs(self, x: relax.Expr) -> Any:
-        return self.value(self.resolve(x)).attrs
-
     def match(self, var: relax.Expr, name: str) -> list[relax.Expr] | None:
         args = super().match(self.resolve(var), name)
         return args and [self.resolve(arg) for arg in args]
 
     def args(self, x: relax.Expr) -> list[relax.Expr]:
         return self.match(x, name) or [] if (name := self.name(x)) else []
-
-    def is_constant(self, x: relax.Expr) -> bool:
-        return isinstance(self.resolve(x), tvm.ir.Constant) and isinstance(x.ty, relax.TensorType)
-
-    def array(self, x: relax.Expr) -> Array:
-        """Of a constant."""
-        return self.resolve(x).value.numpy()
-
-    def scalar(self, x: relax.Expr) -> float | None:
-        """The number, if it is a constant of one element."""
-        if isinstance(x, tvm.tirx.FloatImm | tvm.tirx.IntImm):
-            return float(x.value)
-        return float(self.array(x).item()) if self.is_constant(x) and all(map(is_one, shape_of(x))) else None
 
     def order_of(self, x: relax.Expr) -> list[int] | None:
         """The axes of the transposition that defines it."""

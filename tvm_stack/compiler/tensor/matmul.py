@@ -3,8 +3,8 @@
 import numpy as np
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, shape_of
-from tvm_stack.compiler.tensor.graph import Array, TensorGraph, constant, dtype_of
+from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
+from tvm_stack.compiler.tensor.graph import Array, TensorGraph, constant
 from tvm_stack.compiler.tensor.sizes import is_one, is_static, product
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.kernels.dense_ops import BatchMatmul

@@ -10,8 +10,8 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.conditions import OPERATORS, Term
 from tvm_stack.artifact.tensors import IndexRange, ValueCheck
-from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant, dtype_of
+from tvm_stack.compiler.calls import dtype_of, shape_of
+from tvm_stack.compiler.tensor.graph import TensorGraph, constant
 from tvm_stack.compiler.tensor.sizes import Size, as_term, bounded_analyzer, product, simplified
 from tvm_stack.frontend.tensor_source import TensorSource
 

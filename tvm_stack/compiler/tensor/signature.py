@@ -9,9 +9,9 @@ from tvm import relax
 
 from tvm_stack.artifact.conditions import Term, describe
 from tvm_stack.artifact.tensors import TensorInfo, TensorSpec
-from tvm_stack.compiler.calls import shape_of
+from tvm_stack.compiler.calls import dtype_of, shape_of
 from tvm_stack.compiler.tensor.conditions import tidied
-from tvm_stack.compiler.tensor.graph import TensorGraph, dtype_of
+from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.ranges import settle_checks
 from tvm_stack.compiler.tensor.sizes import Size, as_term, bounded_analyzer, equal, product
 from tvm_stack.errors import UnsupportedModelError

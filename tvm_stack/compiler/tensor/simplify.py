@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant, dtype_of
+from tvm_stack.compiler.calls import dtype_of, shape_of
+from tvm_stack.compiler.tensor.graph import TensorGraph, constant
 from tvm_stack.compiler.tensor.sizes import is_one
 
 _RESHAPES = {"reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten"}

@@ -8,8 +8,8 @@ import numpy as np
 from tvm import relax
 
 from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
-from tvm_stack.compiler.calls import OpCall, operator_name, shape_of
-from tvm_stack.compiler.tensor.graph import Array, TensorGraph, dtype_of
+from tvm_stack.compiler.calls import OpCall, dtype_of, operator_name, shape_of
+from tvm_stack.compiler.tensor.graph import Array, TensorGraph
 from tvm_stack.kernels.ops import Load
 from tvm_stack.quant.quantize import quantize
 

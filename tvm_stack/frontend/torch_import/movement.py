@@ -7,8 +7,7 @@ import torch
 from tvm import relax, tirx
 from tvm.relax import op
 
-from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.tensor.graph import dtype_of
+from tvm_stack.compiler.calls import dtype_of, shape_of
 from tvm_stack.compiler.tensor.sizes import Size, equal, product, simplified
 from tvm_stack.frontend.torch_import.context import Context, converts
 

@@ -9,7 +9,7 @@ from torch import fx
 from tvm import relax
 from tvm.relax import op
 
-from tvm_stack.compiler.tensor.graph import dtype_of
+from tvm_stack.compiler.calls import dtype_of
 from tvm_stack.frontend.torch_import.context import CONVERTERS, Context, converts, dtype_name, name_of
 
 _SAME_NAME = "abs acos acosh asin asinh atan atanh cos cosh erf exp log rsqrt sigmoid sin sinh sqrt tan tanh"

@@ -7,8 +7,7 @@ from typing import Any
 from tvm import relax
 from tvm.relax import op
 
-from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.tensor.graph import dtype_of
+from tvm_stack.compiler.calls import dtype_of, shape_of
 from tvm_stack.compiler.tensor.sizes import product
 from tvm_stack.frontend.torch_import.context import CONVERTERS, Context, converts
 
