@@ -70,7 +70,7 @@ def test_cuda_build_holds_real_cubins(tmp_path):
     artifact = tmp_path / done.stdout.strip()
     assert artifact.parent == tmp_path / "artifacts"
     libraries = json.loads(tvmstack("inspect", artifact, "--kernels", "--json").stdout)["libraries"]
-    assert [listed["requires"]["cubins"] for listed in libraries] == [[80, 86, 89, 90, 100, 120], [75]]
+    assert [listed["requires"]["cubins"] for listed in libraries] == [[90], [80, 86, 89, 90, 100, 120], [75]]
     for listed in libraries:
         (library,), chips = artifact.glob(f"lib/{listed['target']}-*.so"), listed["requires"]["cubins"]
         data = library.read_bytes()

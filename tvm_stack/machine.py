@@ -6,7 +6,7 @@ import warnings
 from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.backends import vulkan_needs
 from tvm_stack.backends.glslang import Glslang
-from tvm_stack.backends.nvrtc import Toolchain
+from tvm_stack.backends.nvrtc import Toolchain, cuda_requirements
 from tvm_stack.backends.rocm_linker import find_linker
 from tvm_stack.backends.vulkan_headers import require_headers
 from tvm_stack.errors import BuildError
@@ -45,7 +45,7 @@ def obstacle(profile: GpuProfile, index: int) -> str | None:
             version = Toolchain().version
         except BuildError:
             version = cuda.CUDA_MAJOR * 1000
-        needs = Requirements("cuda", *here, cubins=profile.cubins, ptx=profile.ptx, cuda_version=version)
+        needs = cuda_requirements(profile, version)
     elif isinstance(profile, RocmProfile):
         needs = Requirements("rocm", *here, chip=profile.chip)
     else:

@@ -55,7 +55,7 @@ class _Gpu(_Device, frozen=True, kw_only=True):
 class CudaProfile(_Gpu, frozen=True, kw_only=True, tag="cuda"):
     cubins: tuple[Positive, ...]  # compute capabilities that get machine code, such as 86
     ptx: Positive  # later chips compile this one's PTX in their driver
-    matrix_unit: Literal["none", "mma"] = "none"  # "mma" needs sm_80
+    matrix_unit: Literal["none", "mma", "wgmma"] = "none"  # "mma" needs sm_80, and "wgmma" just sm_90
 
 
 class RocmProfile(_Gpu, frozen=True, kw_only=True, tag="rocm"):

@@ -103,6 +103,13 @@ def test_machine_code_comes_before_newer_ptx(machine, fleet, monkeypatch, chip, 
     assert chosen(replace(fleet, libraries=libraries))[0] == target
 
 
+@pytest.mark.parametrize(("has", "target"), [(["sm_90a"], "cuda-sm90"), ([], "cuda-tensor")])
+def test_a_chips_own_cuda_library_comes_first_and_is_no_news_to_other_chips(machine, fleet, has, target):
+    machine["cuda"].cards, library = [(DISCRETE, *has)], fleet.libraries[-1]
+    own = replace(library, target="cuda-sm90", requires=replace(library.requires, ptx=0, chip="sm_90a"))
+    assert chosen(replace(fleet, libraries=(*fleet.libraries, own))) == (target, 0, "")
+
+
 def test_the_library_for_the_chip_is_taken_and_a_missing_one_is_announced(machine, fleet):
     machine["rocm"].cards, machine["vulkan"].cards = [(DISCRETE, "gfx1100")], [(DISCRETE, "shuffle")]
     assert chosen(fleet, "rocm") == ("rocm-gfx1100", 0, "")

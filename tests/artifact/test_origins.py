@@ -112,7 +112,7 @@ def test_after_an_upgrade_of_tvm_the_advice_keeps_the_targets_and_nothing_runs_h
         f"--variants many --target cpu-portable --target cuda -o {shlex.quote(str(older))}"
     )
     assert command in shown and "runs here" not in shown
-    assert shown.count("not here: the artifact was compiled with TVM 0.1") == 3
+    assert shown.count("not here: the artifact was compiled with TVM 0.1") == 4
     assert rebuild_command(read_any_manifest(TENSOR), TENSOR).startswith("tvm_stack.build(model, ['cpu-port")
 
 

@@ -4,7 +4,7 @@ import functools
 
 from tests.conformance import on_cuda, on_rocm, on_vulkan
 from tvm_stack.compiler.functions import signature
-from tvm_stack.kernels.gpu import attention, sampling
+from tvm_stack.kernels.gpu import attention, matmul, sampling
 
 # A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.
 _MACHINES = [on_cuda, on_rocm, on_vulkan]
@@ -38,6 +38,8 @@ def answer(profile, question, spec):
     templates = backend(profile).templates
     if question == "rounds_attention":
         return attention.attender(templates.gpu, spec, lone=False).rounds
+    if question == "packs":
+        return matmul.is_packed(templates.gpu, spec)
     return getattr(templates, question)(spec)
 
 
@@ -48,6 +50,7 @@ def _traits(name):
         "64-bit offsets": machine(name).WIDE_OFFSETS,
         "matrix unit": profile.matrix_unit != "none",
         "bf16 matrices": profile.matrix_unit not in ("none", "cooperative"),
+        "warpgroups": profile.matrix_unit == "wgmma",
         "int8 dot": profile.int8_dot,
     }
     return [trait for trait, present in traits.items() if present]

@@ -9,10 +9,12 @@ from tests.emulator import call, device
 from tests.emulator.process import emulate, scratch
 from tests.gpu import harness
 from tvm_stack.backends.cuda import CudaBackend
+from tvm_stack.compiler.functions import signature
 
 PROFILES = harness.EAGER
-COMPLETE = ["ordinary"]  # these run every test, and the others only those whose tiles depend on the profile
+COMPLETE = ["ordinary", "sm90"]  # these run every test, the others those whose tiles depend on the profile
 WIDE_OFFSETS = True  # an array may pass 2**31 elements
+_activations = {}  # of each library: the places of the arrays that the launch before it may still be writing
 
 
 def backend(profile):
@@ -21,11 +23,14 @@ def backend(profile):
 
 def build(backend, function):
     """A library whose function `kernel` is this one."""
-    return harness.export_functions(backend, {"kernel": function}, Path(tempfile.mkdtemp(dir=scratch())))
+    library = harness.export_functions(backend, {"kernel": function}, Path(tempfile.mkdtemp(dir=scratch())))
+    params = enumerate(signature(function))
+    _activations[library] = [i for i, param in params if param.shape is not None and param.name != "matrix"]
+    return library
 
 
 def run(profile, library, arguments, twice):
-    return emulate(profile, call.call, library, arguments, twice)
+    return emulate(profile, call.call, library, arguments, twice, _activations[library])
 
 
 def keep(profile, rows, first_row):

@@ -61,7 +61,10 @@ class Gpu:
         return site.ask(self.profile, "rounds_attention", op)
 
     def pack(self, matrix, stored):
-        return stored
+        return [self.call("pack", matrix, *stored)] if self.packs(matrix) else stored
+
+    def packs(self, matrix):
+        return site.ask(self.profile, "packs", matrix)
 
     def keep(self, rows, first_row=0):
         return site.keep(self.profile, rows, first_row)
@@ -84,6 +87,7 @@ on_each_gpu_kind = _on(
     if every_case()
     else list({gpu.name.partition("-")[0]: gpu for gpu in _with("every test")}.values())
 )
+on_warpgroups = _on(_with("warpgroups"))
 on_int8_gpus = _on(_with("int8 dot"))
 on_wide_gpus = _on(_with("every test", "64-bit offsets"))
 _SPARSE_CPUS = [cpu for cpu in CPUS if "neon" not in cpu.name]  # qemu's driver would copy the whole tensor

@@ -205,6 +205,28 @@ def test_a_long_context_is_split_and_merged(target):
     step([1, 2, length - 2], [0, 0, 1])
 
 
+@on_float_gpus
+def test_many_sequences_each_get_their_own_work(target):
+    """The tokens outnumber a block's threads, and the lone ones a subgroup's lanes."""
+    op, rng, count = CASES["gqa"], np.random.default_rng(3), 45
+    table = rng.permutation(count * 3).reshape(count, 3).astype(np.int32)
+    pool = reference.empty_pool(op, table.size)
+    pages, done = (
+        target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype)),
+        np.zeros(count, int),
+    )
+    for counts in (np.resize([1, 1, 1, 2, 1, 1, 43, 1, 1, 1, 24], count), np.ones(count, int)):
+        positions = np.concatenate(
+            [np.arange(a, a + n, dtype=np.int32) for a, n in zip(done, counts, strict=True)]
+        )
+        source = rng.standard_normal((len(positions), op.q.width), np.float32)
+        inputs = [source] * 3 + [np.full((len(positions), 64), x, np.float32) for x in (1, 0)]
+        plan, done = [positions, np.repeat(np.arange(count, dtype=np.int32), counts), table], done + counts
+        queries = target.call("write_pages", op, *inputs, *plan, pages)
+        result = target.call("attention", op, queries, *plan, pages, *sinks(op))
+        np.testing.assert_allclose(result, expect(op, inputs, plan, pool), atol=tolerance(target, op))
+
+
 @on_each_gpu_kind
 def test_fusing_the_narrowing_changes_no_bit(target):
     op, steps = CASES["gqa"], [(20, 1, 0), (1, 1, 1)]

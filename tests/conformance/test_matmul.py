@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
@@ -160,7 +161,8 @@ def test_every_f16_value_is_widened_exactly(target):
 @on_wide_gpus  # packing it for a CPU would touch every page
 def test_a_matrix_beyond_two_to_the_31_elements(target):
     matrix = Matrix(2**19 + 3, 4096, FORMATS["f16"])
-    row = np.random.default_rng(3).standard_normal((1, 4096)).astype(np.float16)
-    last = matrix.rows - 1
-    result = target.call("embed", Embed(matrix), np.int32([last]), target.keep(row, last))
-    np.testing.assert_array_equal(result, row)
+    rows = np.random.default_rng(3).standard_normal((3, 4096)).astype(np.float16)
+    (tail,) = target.pack(replace(matrix, rows=3), [rows])
+    before = 2**19 // 128 if target.packs(matrix) else 2**19  # rows of the array; a packed one holds 128
+    result = target.call("embed", Embed(matrix), np.int32([matrix.rows - 1]), target.keep(tail, before))
+    np.testing.assert_array_equal(result, rows[-1:])

@@ -48,7 +48,7 @@ def test_every_kernel_matches_numpy(target, case):
     for n in TOKENS:
         x, extras = random_inputs(op, n, rng)
         # A GEMV multiplies by the exact weights. A matrix unit takes them rounded to 16 bits.
-        values = exact if n <= 2 else reference.narrow(exact, op.x_dtype)
+        values = exact if n <= 2 and not target.packs(op.matrix) else reference.narrow(exact, op.x_dtype)
         expected = reference.linear_epilogue(op, x.astype(np.float64) @ values.T, *extras)
         np.testing.assert_allclose(target.call("linear", op, x, *packed, *extras), expected, atol=3e-5)
 
@@ -83,7 +83,8 @@ def test_every_stored_integer_is_unpacked_to_its_place(target, case):
     values, op = dequantize([data, scales], matrix.format, 64).T, Linear(matrix, x_dtype="float16")
     packed, x = target.pack(matrix, [data, scales]), np.eye(64, dtype=np.float16)
     np.testing.assert_array_equal(target.call("linear", op, x, *packed), values.astype(np.float16))
-    np.testing.assert_array_equal(target.call("linear", op, x[21:23], *packed), values[21:23])
+    few = values[21:23].astype(np.float16) if target.packs(matrix) else values[21:23]  # or else by a GEMV
+    np.testing.assert_array_equal(target.call("linear", op, x[21:23], *packed), few)
 
 
 @on_matrix_units

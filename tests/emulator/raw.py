@@ -5,15 +5,14 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import replace
 
 from tests.emulator.process import emulate
+from tests.gpu.harness import HOPPER as HOPPER
 from tests.gpu.harness import PROFILES
 from tvm_stack.backends.nvrtc import Toolchain
 from tvm_stack.runtime import cuda
 
 PROFILE = PROFILES["ordinary"]
-HOPPER = replace(PROFILE, cubins=(90,), ptx=90, matrix_unit="wgmma", shared_memory_bytes=232448)
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 
@@ -27,18 +26,9 @@ class TensorMap:
     swizzle: int = 3  # of 0, 32, 64 or 128 bytes
 
 
-class _ForHopper(Toolchain):
-    def _compile(self, source, architecture):
-        return super()._compile(source, architecture + "a")
-
-    def _call(self, name, *args):
-        super()._call(name, *(b"90a" if x == b"90" else x for x in args))
-
-
 def fatbin_of(source, profile=PROFILE):
-    if profile.matrix_unit == "wgmma":
-        return _ForHopper().compile(source, [], profile.ptx).fatbin
-    return Toolchain().compile(source, [], PROFILE.ptx).fatbin
+    chip, suffix = (90, "a") if profile.matrix_unit == "wgmma" else (PROFILE.ptx, "")
+    return Toolchain().compile(source, [], chip, suffix).fatbin
 
 
 def load(fatbin, name):

@@ -13,7 +13,7 @@ from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.compiler.functions import compile_functions
 from tvm_stack.profiles import resolve_target
 
-SHIPPED, TURING = resolve_target("cuda")
+HOPPER, SHIPPED, TURING = resolve_target("cuda")
 PROFILES = {
     "ordinary": replace(SHIPPED, cubins=(80,)),
     "small": replace(TURING, cubins=(80,), ptx=80, shared_memory_bytes=16384, max_threads_per_block=96),
@@ -27,7 +27,7 @@ def eager(profile):
     text = Path(profile.schedule).read_text()
     for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
-        assert found == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
+        assert bool(found) == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
     path = Path(_FOLDER.name, f"{profile.name}.toml")
     path.write_text(text)
     return replace(profile, schedule=str(path))
@@ -36,6 +36,7 @@ def eager(profile):
 _FOLDER = tempfile.TemporaryDirectory(prefix="schedules-")
 EAGER = {name: eager(profile) for name, profile in PROFILES.items()}  # the conformance suite's
 EAGER["dot"] = replace(EAGER["small"], int8_dot=True)  # so that the emulator checks those kernels for races
+EAGER["sm90"] = eager(HOPPER)
 
 
 @functools.cache

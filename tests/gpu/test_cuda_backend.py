@@ -82,11 +82,13 @@ def test_requirements():
     assert requires.cuda_version // 1000 == 13
 
 
-@pytest.mark.parametrize(("name", "chip"), [("cuda-orin", 87), *((f"cuda-sm{chip}", chip) for chip in CHIPS)])
+@pytest.mark.parametrize(
+    ("name", "chip"), [("cuda-orin", 87), *((f"cuda-sm{chip}", chip) for chip in CHIPS if chip != 90)]
+)
 def test_a_narrow_profile_is_the_wide_one_for_one_chip(name, chip):
     (profile,) = resolve_target(name)
     assert CudaBackend(profile).requirements.cubins == (chip,)
-    own = {"cubins": (chip,), "ptx": chip, "max_step_tokens": 8192 if chip in (80, 90, 100) else 2048}
+    own = {"cubins": (chip,), "ptx": chip, "max_step_tokens": 8192 if chip in (80, 100) else 2048}
     assert profile == replace(SHIPPED, name=name, description=profile.description, **own)
 
 
@@ -107,7 +109,7 @@ def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):
     assert {name.partition("_kernel")[0] for name in used} == set(specs)
     assert {name: kernel["local"] for name, kernel in used.items() if kernel["local"]} == {}
     for code in (tmp_path / "kernels.ptx").read_text().split(".entry ")[1:]:
-        if code.startswith(("linear", "gated", "attention", "norm")):
+        if re.match(r"linear|gated|norm|attention_\d+_kernel_", code):  # attention's first only lists work
             assert re.search(r"ld\.global(\.nc)?\.v4|cp\.async\.cg", code), code[:40]
 
 

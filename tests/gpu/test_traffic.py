@@ -70,5 +70,21 @@ def test_attention_reads_each_page_once_for_its_query_heads(kv_dtype, dim, tmp_p
     split, merge = step([length - 1])
     assert split.grid[0] >= 8
     assert 1 <= (split.traffic.read + merge.traffic.read) / pool.nbytes <= 1.1
-    (prefill,) = step(range(100, 140))
+    _, prefill = step(range(100, 140))
     assert all(launch.wavefronts and not launch.bank_conflicts for launch in (split, prefill))
+
+
+def test_attention_blocks_are_busy_and_a_long_sequence_is_split_in_a_large_batch(tmp_path):
+    op = attention_op(4, 1, 16)
+    pool, count = np.zeros((1, op.page_elements), op.kv_dtype), counter("attention", op, tmp_path)
+
+    def step(positions, sequences):
+        table = np.zeros((max(sequences) + 1, max(positions) // PAGE_SIZE + 1), np.int32)
+        queries = np.ones((len(positions), 64), np.float32)
+        return count(queries, np.int32(positions), np.int32(sequences), table, pool)
+
+    _, prefill = step(range(512), [0] * 512)
+    assert prefill.grid[0] <= 1.1 * 512 // 16  # a span has 16 tokens of 4 heads
+    split, _ = step([2**15 - 1, *[200] * 127], range(128))
+    # A part's result is 4 rows of 16 sums. Its keys and values have at least `least_bytes`.
+    assert split.traffic.written >= (127 * 4 * 16 * 4) + 2**15 * 64 // 65536 * 4 * 16 * 4

@@ -68,7 +68,7 @@ class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
     cubins: tuple[int, ...] = ()  # compute capabilities
     ptx: int = 0
     cuda_version: int = 0  # of the compiler that made it, as 1000 * major + 10 * minor
-    chip: str = ""  # for ROCm, such as gfx1100
+    chip: str = ""  # the only one that can run it, such as gfx1100 or sm_90a
     features: tuple[str, ...] = ()  # for Vulkan, as its specification names them
     subgroup_size: int = 0  # the least; with a `matrix_shape`, the only one
     matrix_shape: tuple[int, ...] = ()  # M, N and K of cooperative f16 matrices with f32 sums

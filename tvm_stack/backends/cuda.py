@@ -1,7 +1,6 @@
 """CUDA libraries, through TVM's CUDA source and NVRTC. Building needs no GPU, driver or toolkit."""
 
 import os
-import platform
 import re
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,24 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvm_stack.artifact.manifest import KernelUsage, Requirements
+from tvm_stack.artifact.manifest import KernelUsage
+from tvm_stack.backends import wgmma
 from tvm_stack.backends.cpu_target import baseline
 from tvm_stack.backends.cuda_export import cuda_source, export_with_fatbin
 from tvm_stack.backends.cuda_usage import kernel_usage
 from tvm_stack.backends.link import linker_for
-from tvm_stack.backends.nvrtc import Toolchain
+from tvm_stack.backends.nvrtc import Toolchain, cuda_requirements
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.kernels.gpu import intrinsics, lowering
+from tvm_stack.kernels.gpu.block import DEPENDENT_LAUNCH
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.profiles import CudaProfile, machine_of
+from tvm_stack.profiles import CudaProfile
 
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
-_FIRST_WITH_MMA, _WARP = 80, 32
+_FIRST_WITH_MMA, _HOPPER, _WARP = 80, 90, 32
 _INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
 # TVM includes this in all its sources. No kernel uses it, and it takes NVRTC most of a second.
 _TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{.*?\}", re.DOTALL)
@@ -47,6 +48,12 @@ class CudaBackend:
             raise BuildError(
                 f"The profile {profile.name} asks for tensor-core kernels on sm_{min(chips)}, and they need "
                 f'sm_{_FIRST_WITH_MMA}. Set `matrix_unit = "none"`, or give that chip a profile of its own.'
+            )
+        if profile.matrix_unit == "wgmma" and (chips != {_HOPPER} or profile.int8_dot):
+            raise BuildError(
+                f"The profile {profile.name} asks for `wgmma`, which only sm_{_HOPPER} has, and which takes "
+                f"no int8 activations. Set `cubins` and `ptx` to {_HOPPER} without `int8_dot`, or set "
+                '`matrix_unit = "mma"`.'
             )
         if profile.subgroup_size != _WARP:
             raise BuildError(
@@ -70,14 +77,7 @@ class CudaBackend:
             },
             host=baseline(profile.machine),
         )
-        self.requirements = Requirements(
-            "cuda",
-            platform.system(),
-            machine_of(profile),
-            cubins=tuple(sorted(set(profile.cubins))),
-            ptx=profile.ptx,
-            cuda_version=self._toolchain.version,
-        )
+        self.requirements = cuda_requirements(profile, self._toolchain.version)
 
     def schedule_defaults(self) -> tvm.transform.Pass:
         return default_schedule(self._gpu)
@@ -88,10 +88,13 @@ class CudaBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        source = _INTRINSICS.read_text() + _TYPE_TRAITS.sub("", cuda_source(executable.mod), count=1)
+        source, suffix = _TYPE_TRAITS.sub("", cuda_source(executable.mod), count=1), ""
+        if self._gpu.has_warpgroups:
+            source, suffix = wgmma.with_intrinsics(source), "a"
+        source = _INTRINSICS.read_text() + source
         if dump:  # first, since a failure to compile is when it is wanted most
             (dump / "kernels.cu").write_text(source)
-        code = self._toolchain.compile(source, self.requirements.cubins, self.requirements.ptx)
+        code = self._toolchain.compile(source, sorted(set(self._profile.cubins)), self._profile.ptx, suffix)
         if dump:
             (dump / "kernels.ptx").write_text(code.ptx)
             for chip, log in code.logs.items():
@@ -108,9 +111,25 @@ def _on_device(function: tirx.PrimFunc) -> bool:
     return function.attrs["target"].kind.name == "cuda"
 
 
-def _forbid_spills(function: tirx.PrimFunc) -> tirx.PrimFunc:
+def _set_launch_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Left to choose, ptxas spills a few registers whenever that fits one more block on a multiprocessor."""
-    return function.with_attr("tirx.launch_bounds_min_blocks_per_sm", 1) if _on_device(function) else function
+    if not _on_device(function):
+        return function
+    blocks = [1]
+
+    def note(statement: tirx.Evaluate) -> None:
+        name, *count = getattr(statement.value, "args", None) or [None]
+        if getattr(name, "value", None) == intrinsics.PREFIX + "note_resident_blocks":
+            blocks.append(int(count[0]))
+
+    tvm_ffi.structural_walk(function.body, [(tirx.Evaluate, note)])
+    return function.with_attr("tirx.launch_bounds_min_blocks_per_sm", max(blocks))
+
+
+def _unrestrict(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Given a restricted pointer, the compiler may move a load above the wait for the last launch."""
+    overlaps = DEPENDENT_LAUNCH in function.attrs.get("tirx.kernel_launch_params", ())
+    return function.without_attr("tirx.noalias") if overlaps else function
 
 
 def _keep_stores_whole(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -133,7 +152,8 @@ def _pipeline() -> tuple[Any, Any, Any]:
 
     def lower(mod: tvm.IRModule) -> tvm.IRModule:
         lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        lowered = passes.Apply(_keep_stores_whole)(passes.Apply(_forbid_spills)(lowered))
+        for change in (_set_launch_bounds, _unrestrict, _keep_stores_whole):
+            lowered = passes.Apply(change)(lowered)
         others = stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod))
         lowered.update(others)
         lowered.update(finish_stock(passes.Filter(_on_device)(others)))

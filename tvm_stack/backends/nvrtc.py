@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
+from tvm_stack.artifact.manifest import Requirements
 from tvm_stack.backends import kernel_cache
 from tvm_stack.errors import BuildError
+from tvm_stack.profiles import CudaProfile, machine_of
 from tvm_stack.runtime.cuda import CUDA_MAJOR, nvidia_file
 from tvm_stack.runtime.host import usable_cores
 
@@ -30,6 +35,14 @@ class DeviceCode:
     ptx: str
     logs: dict[int, str]  # by compute capability: ptxas' count of registers, spills and shared memory
     chip_ptx: dict[int, str]  # what each cubin was assembled from
+
+
+def cuda_requirements(profile: CudaProfile, version: int) -> Requirements:
+    """What a library needs that was built by that version of NVRTC."""
+    needs = Requirements("cuda", platform.system(), machine_of(profile), cuda_version=version)
+    if profile.matrix_unit == "wgmma":  # no later chip can compile its PTX
+        return replace(needs, cubins=(profile.ptx,), chip=f"sm_{profile.ptx}a")
+    return replace(needs, cubins=tuple(sorted(set(profile.cubins))), ptx=profile.ptx)
 
 
 class Toolchain:
@@ -67,9 +80,10 @@ class Toolchain:
         self._call("nvrtcGetSupportedArchs", found)
         return list(found)
 
-    def compile(self, source: str, cubins: Sequence[int], ptx: int) -> DeviceCode:
+    def compile(self, source: str, cubins: Sequence[int], ptx: int, suffix: str = "") -> DeviceCode:
+        """With the suffix "a", the code may use a chip's own instructions, and runs on no other."""
         # A cubin's compilation gives that chip's PTX too.
-        names = {ptx: f"compute_{ptx}"} | {chip: f"sm_{chip}" for chip in cubins}
+        names = {ptx: f"compute_{ptx}{suffix}"} | {chip: f"sm_{chip}{suffix}" for chip in cubins}
         with ThreadPoolExecutor(usable_cores()) as pool:
             results = dict(
                 zip(names, pool.map(functools.partial(self._compile, source), names.values()), strict=True)
@@ -77,7 +91,9 @@ class Toolchain:
         # A driver that compiles the PTX gets none of our options, so the text itself must forbid fusing.
         text = _FUSIBLE.sub(rb"\1.rn", results[ptx]["PTX"])
         return DeviceCode(
-            self._bundle({chip: results[chip]["CUBIN"] for chip in cubins}, ptx, text),
+            self._bundle(
+                {f"{chip}{suffix}": results[chip]["CUBIN"] for chip in cubins}, f"{ptx}{suffix}", text
+            ),
             _decode(text),
             {chip: _decode(results[chip]["ProgramLog"]) for chip in cubins},
             {chip: _decode(results[chip]["PTX"]) for chip in cubins},
@@ -113,16 +129,16 @@ class Toolchain:
     def _fetch(self, program: ctypes.c_void_p, part: str) -> bytes:
         return self._read(program, f"nvrtcGet{part}Size", f"nvrtcGet{part}")
 
-    def _bundle(self, cubins: dict[int, bytes], ptx: int, text: bytes) -> bytes:
+    def _bundle(self, cubins: dict[str, bytes], ptx: str, text: bytes) -> bytes:
         handle = ctypes.c_void_p()
         self._call("nvFatbinCreate", ctypes.byref(handle), _strings(["-compress=false"]), ctypes.c_size_t(1))
         try:
             for chip, code in cubins.items():
                 self._call(
-                    "nvFatbinAddCubin", handle, code, ctypes.c_size_t(len(code)), b"%d" % chip, b"kernels"
+                    "nvFatbinAddCubin", handle, code, ctypes.c_size_t(len(code)), chip.encode(), b"kernels"
                 )
             self._call(
-                "nvFatbinAddPTX", handle, text, ctypes.c_size_t(len(text)), b"%d" % ptx, b"kernels", b""
+                "nvFatbinAddPTX", handle, text, ctypes.c_size_t(len(text)), ptx.encode(), b"kernels", b""
             )
             return self._read(handle, "nvFatbinSize", "nvFatbinGet")
         finally:

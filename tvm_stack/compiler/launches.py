@@ -89,7 +89,7 @@ def _launches(statement: tirx.Stmt | None, values: Values) -> int:
 
     if isinstance(statement, tirx.SeqStmt):
         return sum(_launches(part, values) for part in statement.seq)
-    if isinstance(statement, tirx.Bind):
+    if isinstance(statement, tirx.Bind) and not isinstance(statement.var.ty, tvm.ir.PointerType):
         values[statement.var] = _evaluate(statement.value, values.get)
     if isinstance(statement, tirx.IfThenElse):
         return _launches(statement.then_case if decide(statement.condition) else statement.else_case, values)

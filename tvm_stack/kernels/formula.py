@@ -22,12 +22,12 @@ class Formula(msgspec.Struct, frozen=True, array_like=True):
     value: float = 0  # the constant, or the input's index
 
     def evaluate(self, inputs: Sequence[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
-        """`functions` supplies constant, maximum, minimum, exp, tanh and erf for the inputs' type."""
+        """`functions` supplies the ops for the inputs' type. Arithmetic defaults to Python's operators."""
         if self.op == "input":
             return inputs[int(self.value)]
         if self.op == "constant":
             return functions["constant"](self.value)
-        function = _ARITHMETIC.get(self.op) or functions[self.op]
+        function = functions.get(self.op) or _ARITHMETIC[self.op]
         return function(*(arg.evaluate(inputs, functions) for arg in self.args))
 
     def uses(self, op: str) -> bool:

@@ -34,7 +34,7 @@ class Templates(Protocol):
         """The layout on the device."""
 
     def pack(self, matrix: Matrix) -> tirx.PrimFunc | None:
-        """A host function (*stored arrays, *device arrays) run at load, or None if the two are the same."""
+        """A kernel (*stored arrays, *device arrays) that runs at load, or None if the two are the same."""
 
     def embed(self, op: Embed) -> tirx.PrimFunc: ...
 

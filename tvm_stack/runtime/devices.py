@@ -201,7 +201,7 @@ class Search:
         needs = place.library.requires
         siblings = [lib for lib in self._libraries if lib.requires.device == place.kind]
         if needs.machine == platform.machine():
-            siblings = [lib for lib in siblings if lib.requires.chip and needs.chip]
+            siblings = siblings if needs.chip else []
         return any(not obstacle(lib, place.index) for lib in siblings)
 
 
@@ -297,9 +297,9 @@ def _tier(place: Choice) -> int:
 def _rank(library: Library) -> tuple[int, ...]:
     """The kind of device, and then the variant that asks the most of it."""
     needs, kinds = library.requires, (*GPU_KINDS, "cpu")
-    asks = len(needs.cpu_flags), needs.ptx, bool(needs.matrix_shape), len(needs.features), needs.subgroup_size
+    asks = len(needs.cpu_flags), bool(needs.chip), needs.ptx, bool(needs.matrix_shape), len(needs.features)
     kind = kinds.index(needs.device) if needs.device in kinds else -1
-    return kind, *(-amount for amount in asks)
+    return kind, *(-amount for amount in asks), -needs.subgroup_size
 
 
 def obstacle(library: Library, index: int = 0) -> str | None:

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -36,8 +38,11 @@ def load_weights(
     on_host = library.requires.device == "cpu"
     weights = {weight.name: weight for weight in manifest.weights}
     kinds = [kind for parameter in library.parameters for kind in parameter.arrays]
-    packs = {each.pack: program.function(each.pack) for each in library.parameters if each.pack}
+    packs: dict[str | None, Any] = {
+        each.pack: program.function(each.pack) for each in library.parameters if each.pack
+    }
     arena = iter(host_arrays(kinds, huge_pages=True) if on_host else [])
+    uploading = threading.Lock()  # so that a GPU holds only one matrix in both layouts
 
     def read(name: str, kind: ArrayType) -> NDArray[Any]:
         array = _aligned(kind.shape, np.dtype("uint16" if kind.dtype == "bfloat16" else kind.dtype))
@@ -46,17 +51,25 @@ def load_weights(
 
     def load(parameter: Parameter, places: list[NDArray[Any]]) -> list[tvm.runtime.Tensor]:
         stored = [read(*array) for array in weights[parameter.weight].arrays.items()]
-        places = places or host_arrays(list(parameter.arrays))
-        if parameter.pack:
-            pack = packs[parameter.pack]
+        pack = packs.get(parameter.pack)
+        if not on_host:
+            return upload(stored, parameter.arrays, pack)
+        if pack:
             pack(*map(tvm.runtime.from_dlpack, [*stored, *places]))
         else:
             for place, array in zip(places, stored, strict=True):
                 place[...] = array
-        return [
-            tvm.runtime.from_dlpack(place) if on_host else tvm.runtime.tensor(place, program.device)
-            for place in places
-        ]
+        return list(map(tvm.runtime.from_dlpack, places))
+
+    def upload(stored: list[NDArray[Any]], kinds: Sequence[ArrayType], pack: Any) -> list[tvm.runtime.Tensor]:
+        with uploading:
+            tensors = [tvm.runtime.tensor(array, program.device) for array in stored]
+            if pack:
+                packed = [tvm.runtime.empty(kind.shape, kind.dtype, program.device) for kind in kinds]
+                pack(*tensors, *packed)
+                program.device.sync()
+                tensors = packed
+        return tensors
 
     places = [[next(arena) for _ in parameter.arrays] if on_host else [] for parameter in library.parameters]
     # A driver that takes its memory from the host's may fail to allocate before Linux gives up a file cache.

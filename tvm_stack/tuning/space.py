@@ -15,8 +15,11 @@ from tvm_stack.tuning.records import Record, as_tables, differences
 
 Place = tuple[str | int, ...]  # of a field in a schedule
 
-_GPU_MATMUL = "gemv gemm tensor.gemv_tokens tensor.integer_gemv_tokens tensor.busy_blocks tensor.gemm"
-_GPU_ATTENTION = "prefill decode split tensor.prefill tensor.decode"
+_GPU_MATMUL = (
+    "gemv gemm tensor.gemv_tokens tensor.integer_gemv_tokens tensor.busy_blocks tensor.gemm "
+    "warpgroup.busy_blocks warpgroup.gemm"
+)
+_GPU_ATTENTION = "prefill decode split tensor.prefill tensor.decode warpgroup.prefill"
 
 
 class Move(NamedTuple):

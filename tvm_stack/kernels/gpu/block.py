@@ -25,10 +25,10 @@ from tvm_stack.kernels.builder import (
 )
 from tvm_stack.kernels.gpu.intrinsics import call, shuffle_xor
 from tvm_stack.kernels.gpu.numbers import BF16_BITS, narrowed
-from tvm_stack.kernels.gpu.numbers import f32 as f32
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.ops import DETERMINISTIC
 
+DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # as TVM spells it
 VECTOR_BYTES = 16  # the widest access
 QUAD = 4  # floats in that
 _LOADS_IN_FLIGHT = 4  # for each thread, while it fills a tile; more would cost too many registers
@@ -67,23 +67,45 @@ class GpuBuilder(Builder):
         """Adds that parameter, and gives it as a condition."""
         return self.scalar(DETERMINISTIC) > 0
 
-    def launch(self, grid: Sequence[Expr], threads: int) -> Iterator[list[Expr]]:
+    def launch(
+        self, grid: Sequence[Expr], threads: int, cluster: Expr | None = None, waits: bool = True
+    ) -> Iterator[list[Expr]]:
         """One kernel. Yields the block's place in `grid`, whose last axis varies fastest.
 
-        The device's grid has only an x axis, the one that is not limited to 65,535.
+        The device's grid has only an x axis, the one that is not limited to 65,535. A `cluster` is so many
+        adjacent blocks. Unless it `waits`, the kernel itself must call `wait_for_inputs`.
         """
         self.threads, self._shared_bytes = threads, 0
         blocks = self.index(math.prod(grid))
         with (
             self.when(blocks > 0),
             self._bind("blockIdx.x", blocks) as block,
+            nullcontext() if cluster is None else self._bind("clusterCtaIdx.x", cluster),
             self._bind("threadIdx.x", self.index(threads)) as self.thread,
         ):
+            if self.gpu.overlaps_launches:
+                self.do("start_next_launch")
+            if waits:
+                self.wait_for_inputs()
             place = []
             for size in reversed(grid[1:]):
                 place.append(self.let(block % size, "block"))
                 block = block // size
             yield [self.let(block, "block"), *reversed(place)]
+
+    def wait_for_inputs(self) -> None:
+        """Where launches overlap, a thread may read only weights before this, and write nothing global."""
+        if self.gpu.overlaps_launches:
+            self.do("wait_for_last_launch")
+
+    def do(self, intrinsic: str, *arguments: Any) -> None:
+        self.call(call("void", intrinsic, *arguments))
+
+    def finish(self) -> tirx.PrimFunc:
+        function = super().finish()
+        if not self.gpu.overlaps_launches:
+            return function
+        return function.with_attr("tirx.kernel_launch_params", [DEPENDENT_LAUNCH])
 
     @contextmanager
     def _bind(self, axis: str, extent: Expr) -> Iterator[Expr]:
@@ -105,11 +127,11 @@ class GpuBuilder(Builder):
             )
         return self.alloc(name, shape, dtype, "shared")
 
-    def pool(self, words: int) -> Array:
+    def pool(self, words: int, dynamic: bool = False) -> Array:
         """All of a kernel's shared memory, which it divides itself. It may take the profile's whole limit."""
-        if 4 * words <= self.gpu.static_bytes:
+        if 4 * words <= self.gpu.static_bytes and not dynamic:
             return self.shared("tiles", (words,), "uint32")
-        self.call(call("void", "note_dynamic_shared", 4 * words))
+        self.do("note_dynamic_shared", 4 * words)
         return self.alloc("dynamic", (words,), "uint32", "shared.dyn")
 
     def barrier(self) -> None:
@@ -205,6 +227,21 @@ class GpuBuilder(Builder):
                 result.value = combine(result.value, partial[first + (i + 1) * stride])
             stride *= fan
         return result.value
+
+    def prefix_sum(self, value: Expr, lanes: int) -> Expr:
+        """The sum of an integer over the threads before this one, in its run of `lanes`. As for `across`."""
+        before, total, stride = self.register(self.index(0)), self.register(value), 1
+        while stride < min(lanes, self.gpu.profile.subgroup_size):
+            other = self.let(shuffle_xor(total.value, stride))
+            before.value = before.value + other * (self.thread // stride % 2)
+            total.value, stride = total.value + other, 2 * stride
+        if stride < lanes:
+            totals = self.shared("totals", (self.threads,), "int32")
+            totals[self.thread] = total.value
+            self.barrier()
+            for i in self.loop(self.thread % lanes // stride):
+                before.value = before.value + totals[self.thread - (i + 1) * stride]
+        return before.value
 
     def sum_across(self, value: Expr, lanes: int) -> Expr:
         return self.across(value, lanes, operator.add)

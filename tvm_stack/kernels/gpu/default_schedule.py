@@ -15,8 +15,9 @@ from tvm_stack.kernels.generic.indices import long, static, substitute
 from tvm_stack.kernels.generic.nests import Axis, NotALoopNest
 from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
 from tvm_stack.kernels.generic.values import Point, Values, lowered
-from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, f32
+from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.longs import PairedLongs
+from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.trigonometry import QUARTER_TURNS, sine
 

@@ -13,7 +13,8 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.dense_ops import DenseAttention
 from tvm_stack.kernels.dense_params import AttentionParams
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32, shared_bytes
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
 

@@ -81,7 +81,7 @@ class _Experts(Layer):
         self.weights = Weights(b, op.matrix)
         self._chosen = b.param("chosen", (n, op.k), "int32")
         self._bias = b.param("bias", (op.matrix.rows,)) if linear.bias else None
-        self._residual = None
+        self.residual = None
         self.deterministic = b.deterministic()
         # The sorted choices, and then the records of tiles, which hold two or more.
         self._records = self.most_tokens * op.k

@@ -10,6 +10,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Expr
 
 PREFIX = "tvmstack_"
+_F16_MANTISSA, _F16_BIAS = 10, 15
 
 
 def word(value: int) -> Expr:
@@ -56,6 +57,22 @@ def pick_bytes(source: Expr, selector: Expr) -> Expr:
 def mask_and_flip(source: Expr, mask: int, flip: int) -> Expr:
     """source & mask ^ flip, which is one instruction on some devices."""
     return call("uint32", "mask_and_flip", source, word(mask), word(flip))
+
+
+def scaled_pair(source: Expr, at: int, bits: int, zero: int, scale: Expr, signed: bool = False) -> Expr:
+    """The pair (integer - zero) * scale, for the integers at bit `at` of each half of a word.
+
+    Each integer is set under an exponent that makes its last bit worth 1, and then freed by a subtraction.
+    """
+    if at + bits > _F16_MANTISSA:
+        source, at = source >> word(8), at - 8
+    sign, exponent = 1 << bits - 1 if signed else 0, _F16_BIAS + _F16_MANTISSA - at << _F16_MANTISSA
+    biased = mask_and_flip(source, _twice((1 << bits) - 1 << at), _twice(exponent | sign << at))
+    return multiply_f16(subtract_f16(biased, word(_twice(exponent | zero + sign << at))), scale)
+
+
+def _twice(bits: int) -> int:
+    return bits << 16 | bits
 
 
 def dot4(first: Expr, second: Expr, total: Expr) -> Expr:

@@ -12,9 +12,12 @@ from tvm_stack.kernels.gpu import integer_gemm, tensor_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
+from tvm_stack.kernels.gpu.hopper import gemm as warpgroup_gemm
+from tvm_stack.kernels.gpu.hopper.packed import PackedWeights
 from tvm_stack.kernels.gpu.layer import Layer
+from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix
+from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix, Stack
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
     return "bfloat16" if matrix.format.name == "bf16" else "float16"
 
 
+def is_packed(gpu: Gpu, matrix: Matrix) -> bool:
+    return gpu.has_warpgroups and not isinstance(matrix, Stack) and input_dtype(gpu, matrix) != "float32"
+
+
+def reader(gpu: Gpu, matrix: Matrix) -> type[Weights]:
+    return PackedWeights if is_packed(gpu, matrix) else Weights
+
+
 def gemv_tokens(gpu: Gpu, op: Linear) -> int:
     """The most that a GEMV takes. Integer weights come so fast that a matrix unit pays sooner."""
     most, tensor = gpu.schedule.gemv.max_tokens, gpu.schedule.tensor
@@ -44,7 +55,7 @@ def gemv_tokens(gpu: Gpu, op: Linear) -> int:
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    layer, found = Layer(b, op), kernels(gpu, op)
+    layer, found = Layer(b, op, reader(gpu, op.matrix)), kernels(gpu, op)
     choose(b, layer, found, ordered_tokens(b, layer, found, layer.tokens))
     return b.finish()
 
@@ -84,6 +95,8 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
     """With `experts`, of which a token chooses k, each kernel's `first` counts the rows of one expert."""
     if op.x_dtype not in ("float32", wanted := input_dtype(gpu, op.matrix)):
         raise BuildError(f"{op} has {op.x_dtype} activations, and {gpu.profile.name} takes {wanted} for it.")
+    if op.x_dtype != "float32" and not experts and is_packed(gpu, op.matrix):
+        return _warpgroup_kernels(gpu, op.matrix)
     tensor = gpu.schedule.tensor if op.x_dtype != "float32" and gpu.has_matrix_unit else None
     # Once choices have been sorted, the smallest tensor tile serves them as well as a GEMV would.
     most = 1 if experts and tensor else gemv_tokens(gpu, op)
@@ -103,4 +116,22 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
             first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), found[-1].first) + 1
         if not index or first <= longest:
             found.append(Kernel(first, partial(tensor_gemm.gemm, tiling=tiling), tiling.slices))
+    return found
+
+
+def _warpgroup_kernels(gpu: Gpu, matrix: Matrix) -> list[Kernel]:
+    """A tile takes over where the one before it is full. A deterministic call splits none, so any will do."""
+    assert gpu.schedule.warpgroup
+    found, first = list[Kernel](), 1
+    for tiling in warpgroup_gemm.tilings(gpu, matrix):
+        if found and tiling.tile.persistent:
+            token_blocks = ceil_div(gpu.schedule.warpgroup.busy_blocks, tiling.layout.tiles)
+            first = max(first, tiling.tile.tokens * (token_blocks - 1) + 1)
+        if first <= gpu.profile.max_step_tokens:
+            found.append(Kernel(first, partial(warpgroup_gemm.gemm, tiling=tiling), "warpgroups"))
+        first = max(first, tiling.tile.tokens) + 1
+    if not found:
+        raise BuildError(
+            f"No tile in [warpgroup] of {gpu.profile.schedule} fits {gpu.profile.name}. Add a smaller one."
+        )
     return found

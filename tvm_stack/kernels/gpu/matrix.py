@@ -70,11 +70,11 @@ class Weights:
         return values if fetched.scale is None else [value * fetched.scale for value in values]
 
 
-def embed(gpu: Gpu, op: Embed) -> tirx.PrimFunc:
+def embed(gpu: Gpu, op: Embed, reader: type[Weights]) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
     n = b.dim("n")
     indices = b.param("indices", (n,), "int32")
-    weights = Weights(b, op.matrix)
+    weights = reader(b, op.matrix)
     out = b.param("out", (n, op.matrix.columns))
     threads = gpu.threads(min(gpu.schedule.threads, power_above(weights.pieces)))
     for (token,) in b.launch([n.astype("int32")], threads):

@@ -65,7 +65,7 @@ class MatrixUnit(ABC):
     def end_batch(self) -> None:
         """Where operands are large, keeps the compiler from loading later ones before this point."""
         if self.words > QUAD:
-            self._b.call(call("void", "schedule_barrier"))
+            self._b.do("schedule_barrier")
 
     def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
         """From f32 values that lie as sums do, to f16."""
@@ -110,12 +110,12 @@ class _Mma(MatrixUnit):
         self._load("ldmatrix_transposed", into, tile, row + self._lane % 16, step * 2 + self._lane // 16)
 
     def _load(self, name: str, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
-        self._b.call(call("void", name, _first(into), address(tile.pool, tile.word(row, chunk))))
+        self._b.do(name, _first(into), address(tile.pool, tile.word(row, chunk)))
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         for half in range(2):
             operands = _first(sums, 4 * half), _first(left), _first(right, 2 * half)
-            self._b.call(call("void", f"mma_{self._type}", *operands))
+            self._b.do(f"mma_{self._type}", *operands)
 
 
 class _RowPerLane(MatrixUnit):
@@ -190,7 +190,13 @@ class _Wmma11(_RowPerLane):
             into[0][into[1], index] = pack_f16(tirx.Select(odd, other, own), tirx.Select(odd, own, other))
 
 
-UNITS: dict[str, type[MatrixUnit]] = {"mma": _Mma, "mfma": _Mfma, "wmma11": _Wmma11, "wmma12": _Wmma12}
+UNITS: dict[str, type[MatrixUnit]] = {
+    "mma": _Mma,
+    "wgmma": _Mma,
+    "mfma": _Mfma,
+    "wmma11": _Wmma11,
+    "wmma12": _Wmma12,
+}
 
 
 def matrix_unit(b: GpuBuilder, dtype: str) -> MatrixUnit:

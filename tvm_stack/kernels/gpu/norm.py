@@ -2,18 +2,20 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Expr
+from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.choices import Parts
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, f32
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.ops import GROUP, Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4
+_HELD_VECTORS = 5  # of a thread; a longer row is read again for each pass
 
 
 def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
@@ -29,36 +31,29 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
     rows, count = n.astype("int32"), math.gcd(op.width, QUAD)
     threads, vectors = gpu.threads(gpu.schedule.threads), op.width // count
     lanes = min(threads, power_above(vectors))
-
-    def values(row: Expr, vector: Expr, mean: Expr | None) -> list[Expr]:
-        loaded = b.load(x, row, vector, count)
-        return [loaded[i] if mean is None else loaded[i] - mean for i in range(count)]
-
-    def average(row: Expr, mean: Expr | None, squares: bool) -> Expr:
-        total = b.register(f32(0))
-        for vector in b.strided(vectors, b.thread % lanes, lanes, _LOADS_IN_FLIGHT):
-            for value in values(row, vector, mean):
-                total.value = total.value + (value * value if squares else value)
-        return b.let(b.sum_across(total.value, lanes) / f32(op.width))
+    size = GROUP if quantized else count  # of the pieces that are written
+    terms = [(array, combine) for array, combine in ((weight, operator.mul), (bias, operator.add)) if array]
+    held = not quantized and vectors <= _HELD_VECTORS * lanes
 
     for (block,) in b.launch([ceil_div(rows, threads // lanes)], threads):
         own = b.let(block * (threads // lanes) + b.thread // lanes, "own")
         row = b.clamped(own, rows)
-        mean = average(row, None, squares=False) if op.centered else None
-        root = b.let(tirx.sqrt(average(row, mean, squares=True) + f32(op.epsilon)))
+        pieces = _Pieces(b, [(x, row), *((array, None) for array, _ in terms)], lanes, count if held else 0)
+        mean = pieces.average(count, lambda value: value) if op.centered else None
+
+        def centered(value: Expr, mean: Expr | None = mean) -> Expr:
+            return value if mean is None else value - mean
+
+        variance = pieces.average(count, lambda value: centered(value) * centered(value))
+        root = b.let(tirx.sqrt(variance + f32(op.epsilon)))
         # An overflowed sum of squares would scale the row to zeros; root / root makes it NaN instead.
         factor = b.let(root / root / root)
         with b.when(own < rows):
-            size = GROUP if quantized else count
-            ragged, unroll = op.width % size > 0, 1 if quantized else _LOADS_IN_FLIGHT
-            for index in b.strided(ceil_div(op.width, size), b.thread % lanes, lanes, unroll):
-                loaded = b.load(x, row, index, size, ragged)
-                result = [(loaded[i] if mean is None else loaded[i] - mean) * factor for i in range(size)]
-                for array, combine in ((weight, operator.mul), (bias, operator.add)):
-                    if array:
-                        terms = b.load(array, None, index, size, ragged)
-                        result = [combine(value, terms[i]) for i, value in enumerate(result)]
-                if ragged:
+            for index, (loaded, *others) in pieces.each(size, 1 + len(terms)):
+                result = [centered(loaded[i]) * factor for i in range(size)]
+                for (_, combine), term in zip(terms, others, strict=True):
+                    result = [combine(value, term[i]) for i, value in enumerate(result)]
+                if op.width % size:
                     result = [
                         tirx.Select(index * size + i < op.width, v, f32(0)) for i, v in enumerate(result)
                     ]
@@ -67,6 +62,39 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
                 else:
                     b.store(out, row, index, result)
     return b.finish()
+
+
+class _Pieces:
+    """A thread's pieces of some rows. With a `held` size above 0, all are loaded once, and together."""
+
+    def __init__(self, b: GpuBuilder, rows: list[tuple[Array, Expr | None]], lanes: int, held: int) -> None:
+        self._b, self._rows, self._lanes, self._width = b, rows, lanes, int(rows[0][0].buffer.shape[1])
+        self._held = []
+        for first in range(0, self._width // held, lanes) if held else ():
+            index, last = b.let(first + b.thread % lanes, "index"), (first + lanes) * held > self._width
+            source = b.clamped(index, b.index(self._width // held), last)
+            self._held.append((index, last, [b.load(array, row, source, held) for array, row in rows]))
+
+    def each(self, size: int, rows: int) -> Iterator[tuple[Expr, list[Array]]]:
+        """An index, and that piece of the first so many rows."""
+        b, count = self._b, ceil_div(self._width, size)
+        for index, last, loaded in self._held:
+            with b.guard(last, index < count):
+                yield index, loaded[:rows]
+        if not self._held:
+            for index in b.strided(
+                count, b.thread % self._lanes, self._lanes, _LOADS_IN_FLIGHT if size <= QUAD else 1
+            ):
+                ragged = self._width % size > 0
+                yield index, [b.load(array, row, index, size, ragged) for array, row in self._rows[:rows]]
+
+    def average(self, size: int, term: Callable[[Expr], Expr]) -> Expr:
+        """Over the whole of the first row."""
+        total = self._b.register(f32(0))
+        for _, (loaded,) in self.each(size, 1):
+            for i in range(size):
+                total.value = total.value + term(loaded[i])
+        return self._b.let(self._b.sum_across(total.value, self._lanes) / f32(self._width))
 
 
 def row_pieces(b: GpuBuilder, rows: Expr, count: int) -> Iterator[tuple[Expr, Expr]]:

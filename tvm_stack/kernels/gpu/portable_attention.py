@@ -154,7 +154,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         scores.add_product(query_tile, cached)
         scores.settle()
         for row, key, cell in scores.cells():
-            scaled = span.score(scores.values[cell])
+            scaled = span.capped(scores.values[cell] * span.query_factor)
             softmax.scores.array[row, key] = tirx.Select(
                 span.visible(row, first + key), scaled, f32(-math.inf)
             )

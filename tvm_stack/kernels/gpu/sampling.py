@@ -14,7 +14,8 @@ from tvm import tirx
 
 from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu.block import ceil_div, f32
+from tvm_stack.kernels.gpu.block import ceil_div
+from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.packet import SETTINGS, StepBuilder
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.runtime.batch import NOT_FINITE, Draw

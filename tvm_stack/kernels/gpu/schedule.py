@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import GpuProfile as GpuProfile
-from tvm_stack.profiles import Positive
+from tvm_stack.profiles import GpuProfile, Positive
 
 Threads = Literal[16, 32, 64, 128, 256, 512, 1024]
 TileSize = Literal[4, 8, 16, 32, 64, 128, 256]
@@ -70,6 +69,35 @@ class TensorSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     decode: TensorAttentionTile
 
 
+class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """It has 128 rows of the matrix."""
+
+    tokens: Literal[8, 16, 32, 64, 128, 256]
+    depth: Literal[64, 128]  # columns in a stage
+    pipeline_bytes: Positive
+    blocks: Positive  # K is split while that makes no more than this; or the most that are persistent
+    prefetch_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**20)] = 0  # into L2, of weights past the stages
+    persistent: bool = False
+    multicast: bool = False  # two persistent blocks share each copy of the activations
+
+
+class WarpgroupAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """It has 128 rows: tokens times query heads."""
+
+    keys: Literal[64, 128]  # in a stage
+    pipeline_bytes: Positive
+    blocks: Positive  # they are persistent
+    alternates: bool = False  # the warpgroups start their products in turns
+
+
+class WarpgroupSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """For profiles with `wgmma`."""
+
+    busy_blocks: Positive  # a persistent tile is used only if it makes this many
+    gemm: tuple[WarpgroupTile, ...]  # from the smallest
+    prefill: WarpgroupAttentionTile
+
+
 class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads  # for kernels without tiles
     gemv: GemvSchedule
@@ -78,6 +106,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     decode: AttentionSchedule
     split: SplitSchedule = SplitSchedule()
     tensor: TensorSchedule | None = None
+    warpgroup: WarpgroupSchedule | None = None
 
 
 # What `tvmstack tune` tries. Values that change the order of a deterministic sum fail its gate.
@@ -115,6 +144,13 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "slices": (1, 2, 4, 8),
         "pipeline_bytes": (24576, 49152, 101376, 166912),  # which sets the count of stages
     },
+    WarpgroupSchedule: {"busy_blocks": (48, 96, 128)},
+    WarpgroupTile: {
+        "depth": (64, 128),
+        "pipeline_bytes": (75776, 112640, 232448),  # with which 3, 2 and 1 blocks share a multiprocessor
+        "blocks": (132, 264),
+    },
+    WarpgroupAttentionTile: {"keys": (64, 128), "alternates": (False, True)},
     TensorAttentionTile: {
         "threads": (32, 64, 128, 256),
         "keys": (16, 32, 64, 128),
@@ -135,6 +171,20 @@ class Gpu:
                 f"The profile {self.profile.name} has a matrix unit, and {self.profile.schedule} has no "
                 '[tensor] table. Copy that from the shipped gpu.toml, or set `matrix_unit = "none"`.'
             )
+        if self.has_warpgroups and not self.schedule.warpgroup:
+            raise BuildError(
+                f"The profile {self.profile.name} has `wgmma`, and {self.profile.schedule} has no "
+                '[warpgroup] table. Copy that from the shipped hopper.toml, or set `matrix_unit = "mma"`.'
+            )
+
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.profile.matrix_unit == "wgmma"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel starts while the one before it still runs."""
+        return self.has_warpgroups
 
     @property
     def has_matrix_unit(self) -> bool:
@@ -143,7 +193,7 @@ class Gpu:
 
     @property
     def copies_asynchronously(self) -> bool:
-        return self.profile.matrix_unit == "mma"  # the two came with the same chips
+        return self.profile.matrix_unit in ("mma", "wgmma")  # the two came with the same chips
 
     def threads(self, wanted: int) -> int:
         """A block's size, which is always a power of two, and whole subgroups."""

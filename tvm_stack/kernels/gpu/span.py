@@ -83,16 +83,14 @@ class Span:
     sinks: Array | None = None
 
     @property
-    def scale(self) -> Expr:
-        """Scores are kept as powers of two."""
-        return f32(self.cache.op.scale * _LOG2_E)
+    def query_factor(self) -> Expr:
+        """Scores are kept as powers of two. With a softcap, `capped` takes them there."""
+        op = self.cache.op
+        return f32(op.scale if op.softcap else op.scale * _LOG2_E)
 
-    def score(self, product: Expr) -> Expr:
-        """From a query's product with a key."""
-        scale, cap = self.cache.op.scale, self.cache.op.softcap
-        if cap:
-            return tirx.tanh(product * f32(scale / cap)) * f32(cap * _LOG2_E)
-        return product * self.scale
+    def capped(self, product: Expr) -> Expr:
+        cap = self.cache.op.softcap
+        return tirx.tanh(product * f32(1 / cap)) * f32(cap * _LOG2_E) if cap else product
 
     @property
     def turns(self) -> Expr:

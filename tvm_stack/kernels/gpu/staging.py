@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import address, call, pack_f16, word
+from tvm_stack.kernels.gpu.intrinsics import address, pack_f16, word
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 
 _BANK_CHUNKS = 8  # shared memory serves this many chunks at once, if they lie in different banks
@@ -84,18 +84,18 @@ def pipeline(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tu
 
 def _asynchronous(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tuple[Expr, Expr]]:
     def copy(size: int, target: Place, source: Place, wanted: Expr) -> None:
-        b.call(call("void", f"copy_{size}", address(*target), address(*source), wanted))
+        b.do(f"copy_{size}", address(*target), address(*source), wanted)
 
     def start(turn: Expr, stage: Expr) -> None:
         with b.when(turn < turns):
             fill(turn, stage, copy)
-        b.call(call("void", "commit_copies"))  # an empty group keeps the count right
+        b.do("commit_copies")  # an empty group keeps the count right
 
     for turn in b.loop(stages - 1, "turn"):
         start(turn, turn)
     emptied = b.register(b.index(stages - 1))
     for turn in b.loop(turns, "turn"):
-        b.call(call("void", "wait_for_copies", stages - 2))
+        b.do("wait_for_copies", stages - 2)
         b.barrier()  # all threads' copies are here, and all have left the stage that is filled next
         start(b.let(turn + (stages - 1), "ahead"), b.let(emptied.value, "emptied"))
         emptied.value = (emptied.value + 1) * (emptied.value < stages - 1).astype("int32")

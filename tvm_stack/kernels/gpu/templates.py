@@ -5,8 +5,9 @@ from tvm import tirx
 from tvm_stack.artifact.weights import ArrayType, array_types
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu import attention, experts, matmul, norm, pages
+from tvm_stack.kernels.gpu.hopper import packed
 from tvm_stack.kernels.gpu.matrix import embed
-from tvm_stack.kernels.gpu.schedule import Gpu, GpuProfile, GpuSchedule
+from tvm_stack.kernels.gpu.schedule import Gpu, GpuSchedule
 from tvm_stack.kernels.ops import (
     Attention,
     Embed,
@@ -18,7 +19,7 @@ from tvm_stack.kernels.ops import (
     Quantize,
     TopK,
 )
-from tvm_stack.profiles import read_schedule
+from tvm_stack.profiles import GpuProfile, read_schedule
 
 
 class GpuTemplates:
@@ -34,13 +35,15 @@ class GpuTemplates:
         return matmul.input_dtype(self.gpu, matrix)
 
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
+        if matmul.is_packed(self.gpu, matrix):
+            return [packed.Layout(matrix).array]
         return array_types((matrix.rows, matrix.columns), matrix.format)
 
-    def pack(self, matrix: Matrix) -> None:
-        return None
+    def pack(self, matrix: Matrix) -> tirx.PrimFunc | None:
+        return packed.pack(self.gpu, matrix) if matmul.is_packed(self.gpu, matrix) else None
 
     def embed(self, op: Embed) -> tirx.PrimFunc:
-        return embed(self.gpu, op)
+        return embed(self.gpu, op, matmul.reader(self.gpu, op.matrix))
 
     def norm(self, op: Norm) -> tirx.PrimFunc:
         if op.quantize and not self.quantizes_activations:

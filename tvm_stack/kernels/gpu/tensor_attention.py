@@ -6,26 +6,24 @@ Several subgroups may share their rows: each then computes all the scores, and a
 """
 
 import math
-import operator
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import exp2, pack_f16
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, UNITS, matrix_unit
-from tvm_stack.kernels.gpu.numbers import f32, level, within_f16
+from tvm_stack.kernels.gpu.numbers import f32, level
+from tvm_stack.kernels.gpu.online_softmax import Rows, scaled_query
 from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
+from tvm_stack.kernels.gpu.span import Shape, Span
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.kernels.paged import LARGEST_F16
 
 _WIDEST_HEAD = 256  # a wider one would not fit in registers
 _QUERY_REGISTERS = 32  # queries that need more wait in shared memory
-_LIFT = 15  # a power of two on all weights, which their total cancels
 _ENOUGH_STAGES = 3  # with asynchronous copies
 # Without those, K and V pass through registers, and these bounds leave room for that.
 _RELAY_REGISTERS, _RESULT_REGISTERS = 32, 64
@@ -184,14 +182,12 @@ class _Block:
         if sharing > 1:
             self._first_written = b.let(subgroup % sharing * self._own_steps, "written")
             self._first_step = b.let(tirx.min(self._first_written, self._steps - self._own_steps), "step")
-        self._result = unit.sums("result", self._own_steps)
-        # For each of this lane's rows. The totals are of its own columns.
-        self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
-        self._totals = [b.register(f32(0)) for _ in unit.rows]
+        self._rows = Rows(b, unit, span, self._row, self._own_steps)
 
     def emit(self) -> None:
-        b, unit, span = self._b, self._unit, self._span
-        tiles, queries = _Tiles(b, self._tiling, span, self._pool), self._queries()
+        b, unit, span, rows = self._b, self._unit, self._span, self._rows
+        tiles = _Tiles(b, self._tiling, span, self._pool)
+        queries = self._park_queries() if self._tiling.query_words else rows.queries()
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
             keys, values = tiles.ready(turn, stage)
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
@@ -202,85 +198,21 @@ class _Block:
                     unit.load_right((right, 0), keys, group * SIDE, step)
                     unit.multiply((scores, group), (queries, step), (right, 0))
                 unit.end_batch()
-            weights = self._softmax(scores, b.let(span.first_key(turn), "first"))
+            rows.decay(rows.weigh(scores, b.let(span.first_key(turn), "first")))
+            weights = unit.operands("weights", self._groups)
+            rows.pack(scores, weights)
             for group in b.unrolled(self._groups, "group"):
                 for step in b.unrolled(self._own_steps, "step"):
                     unit.load_right_transposed((right, 0), values, group * SIDE, self._first_step + step)
-                    unit.multiply((self._result, step), (weights, group), (right, 0))
+                    unit.multiply((rows.result, step), (weights, group), (right, 0))
                     unit.end_batch()
-        self._write()
+        rows.write(self._first_step, self._first_written if self._steps % self._tiling.sharing else None)
 
-    def _queries(self) -> Array:
-        b, unit, span = self._b, self._unit, self._span
-        queries = unit.operands("queries", self._steps)
-        if self._tiling.query_words:
-            self._park_queries()
-            return queries
-        for word in range(unit.words):
-            row, column = unit.left_pair(word)
-            token, head = span.query(b, self._row + row)
-            for step in b.unrolled(self._steps, "step"):
-                pair = b.load(span.queries, token, (head * self._steps + step) * (SIDE // 2) + column // 2, 2)
-                queries[step, word] = pack_f16(within_f16(pair[0]), within_f16(pair[1]))
-        return queries
-
-    def _park_queries(self) -> None:
-        """The pipeline's first barrier shares them."""
+    def _park_queries(self) -> Array:
+        """Puts them in shared memory, for the pipeline's first barrier to share. Returns their registers."""
         b, tile = self._b, self._query_tile
         for row, chunk in b.spread(tile.rows, tile.chunks):
             token, head = self._span.query(b, row)
             values = b.load(self._span.queries, token, head * tile.chunks + chunk, 2 * QUAD)
-            tile.store(b, row, chunk, [within_f16(values[i]) for i in range(2 * QUAD)])
-
-    def _softmax(self, scores: Array, first_key: Expr) -> Array:
-        """The turn's weights, as left operands. It scales all earlier sums to the new peaks."""
-        b, unit, span = self._b, self._unit, self._span
-        cells = [(index, *unit.cell(index)) for index in range(unit.cells)]
-        for group in b.unrolled(self._groups, "group"):
-            for i in b.unrolled(unit.cells):
-                scores[group, i] = span.score(scores[group, i])
-        with b.when(span.hides_any(first_key)):
-            for group in b.unrolled(self._groups, "group"):
-                for i, row, column in cells:
-                    visible = span.visible(self._row + unit.rows[row], first_key + group * SIDE + column)
-                    scores[group, i] = tirx.Select(visible, scores[group, i], f32(-math.inf))
-
-        before = [b.let(peak.value) for peak in self._peaks]
-        for group in b.unrolled(self._groups, "group"):
-            for i, row, _ in cells:
-                self._peaks[row].value = tirx.max(self._peaks[row].value, scores[group, i])
-        decays = []
-        for old, peak, total in zip(before, self._peaks, self._totals, strict=True):
-            peak.value = unit.across_row(peak.value, tirx.max)
-            decays.append(b.let(exp2(old - peak.value)))
-            total.value = total.value * decays[-1]
-        for step in b.unrolled(self._own_steps, "step"):
-            for i, row, _ in cells:
-                self._result[step, i] = self._result[step, i] * decays[row]
-
-        weights = unit.operands("weights", self._groups)
-        for group in b.unrolled(self._groups, "group"):
-            powers = [scores[group, i] - self._peaks[row].value for i, row, _ in cells]
-            if unit.flushes:  # weights below 2**-14 would be lost, and in a long context they add up
-                powers = [power + f32(_LIFT) for power in powers]
-            values = [b.let(exp2(power)) for power in powers]
-            for i, row, _ in cells:
-                self._totals[row].value = self._totals[row].value + values[i]
-            unit.pack_left((weights, group), values)
-        return weights
-
-    def _write(self) -> None:
-        b, unit, count = self._b, self._unit, self._unit.adjacent
-        for index, row in enumerate(unit.rows):
-            total = unit.across_row(self._totals[index].value, operator.add)
-            peak = self._peaks[index].value
-            if unit.flushes and self._tiling.op.sinks:  # the sink's weight must be lifted too
-                peak = peak - f32(_LIFT)
-            for write in self._span.writer(b, self._row + row, peak, total):
-                for step in b.unrolled(self._own_steps, "step"):
-                    place = self._first_step + step
-                    with b.guard(self._steps % self._tiling.sharing > 0, place >= self._first_written):
-                        for first in range(0, unit.cells, count):
-                            if unit.cell(first)[0] == index:
-                                sums = [self._result[step, first + i] for i in range(count)]
-                                write(place * (SIDE // count) + unit.cell(first)[1] // count, sums)
+            tile.store(b, row, chunk, [scaled_query(self._span, values[i]) for i in range(2 * QUAD)])
+        return self._unit.operands("queries", self._steps)

@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_stack.artifact.weights import Format
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import mask_and_flip, multiply_f16, pick_bytes, subtract_f16, word
+from tvm_stack.kernels.gpu.intrinsics import pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
@@ -23,7 +23,6 @@ from tvm_stack.kernels.ops import Matrix
 GROUP = 2 * SIDE  # columns
 _HALVES = VECTOR_BYTES // 2  # in a chunk
 _PADDING = 8  # words after a row of sums, which put the rows that a subgroup writes in different banks
-_F16_1024 = 0x6400  # the last bit of this number's mantissa is worth 1
 
 
 @dataclass(frozen=True)
@@ -210,18 +209,14 @@ class _Block:
             unit.end_batch()
 
     def _unpack(self, stage: _Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
-        """Two adjacent weights as a pair. Each integer is set in the last bits of 1024, then freed."""
+        """Two adjacent weights as a pair."""
         form = self._tiling.format
         chunk, shift = (group, 4 * half) if form.bits == 4 else (group * 2 + half, 0)
         stored = self._pool[stage.weights.word(row, chunk) + column // 4]
         spread = pick_bytes(stored, word(0x4140) + (column % 4).astype("uint32") * word(0x0101))
-        sign = 0 if form.zero_point else 1 << form.bits - 1
-        biased = mask_and_flip(spread >> word(shift), _twice((1 << form.bits) - 1), _twice(_F16_1024 | sign))
-        levels = subtract_f16(biased, word(_twice(_F16_1024 + form.zero_point + sign)))
         scales = self._pool[stage.scales(row, group // 2)]
-        return multiply_f16(
-            levels, pick_bytes(scales, word(0x1010) + (group % 2).astype("uint32") * word(0x2222))
-        )
+        scale = pick_bytes(scales, word(0x1010) + (group % 2).astype("uint32") * word(0x2222))
+        return scaled_pair(spread, shift, form.bits, form.zero_point, scale, signed=not form.zero_point)
 
     def _sums_at(self, token: Expr, row: Expr, count: int) -> run:
         return run(token * (self._tiling.rows + _PADDING) + row, count)
@@ -281,7 +276,3 @@ class _Block:
             ]
             token = t + (t // part * (rounds - 1) + round_index) * part if rounds > 1 else t
             self._layer.finish(self._first_token + token, self._first_output // count + index, sums)
-
-
-def _twice(bits: int) -> int:
-    return bits << 16 | bits

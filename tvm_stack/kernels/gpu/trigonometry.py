@@ -8,7 +8,7 @@ import math
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Builder, Expr
-from tvm_stack.kernels.gpu.block import f32
+from tvm_stack.kernels.gpu.numbers import f32
 
 QUARTER_TURNS = {"sin": 0, "cos": 1}  # cos x = sin(x + pi / 2)
 # 1 / (2 pi) in binary: a word before the point, and six after it.

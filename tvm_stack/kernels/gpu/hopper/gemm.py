@@ -1,0 +1,383 @@
+"""The GEMM for any number of tokens. It computes the transpose, so that the tokens are `wgmma`'s free size.
+
+One warp copies a tile's weights, and starts before the last launch has ended. Another copies activations.
+The two warpgroups unpack 64 rows each into registers, and multiply them with all the tile's tokens.
+
+A tile that is not persistent has a cluster of blocks, which split K and add their parts in a fixed order.
+A persistent block takes many tiles, and copies the next while it writes one. Every tile sums K in the same
+order unless it is split.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.hopper import warpgroup
+from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, Layout, offset
+from tvm_stack.kernels.gpu.hopper.warpgroup import (
+    CONSUMERS,
+    PANEL,
+    PANEL_WORDS,
+    WARP,
+    WARPGROUP,
+    Operand,
+    Ring,
+)
+from tvm_stack.kernels.gpu.intrinsics import address, call, pick_bytes, scaled_pair, word
+from tvm_stack.kernels.gpu.layer import Addends, Layer
+from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupTile
+from tvm_stack.kernels.ops import Matrix
+
+_OCTET = 8  # tokens, of which a thread has a quad of sums
+_MOST_SPLITS = 8  # the largest cluster that every chip allows
+_LEAST_TURNS = 2  # of each part of a split
+_MOST_STAGES = 16
+_BAND = 2048  # tokens, whose activations stay in L2 while the blocks go through the rows
+_SHARED_WORDS, _RESERVED_WORDS, _REGISTERS = (
+    228 * 256,
+    256,
+    65536,
+)  # of a multiprocessor; each block reserves some
+_OTHER_REGISTERS = 28  # of a thread, beside its sums and operands
+_LINE_FLOATS = 32  # in a line of L2
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: WarpgroupTile
+    layout: Layout
+    budget: int  # words of shared memory
+
+    @property
+    def slabs(self) -> int:
+        """In a stage."""
+        return self.tile.depth // PANEL
+
+    @property
+    def turns(self) -> int:
+        return self.layout.slabs // self.slabs
+
+    @property
+    def x_words(self) -> int:
+        return self.slabs * self.tile.tokens * PANEL_WORDS
+
+    @property
+    def weight_words(self) -> int:
+        return self.slabs * self.layout.slab_words
+
+    @property
+    def stages(self) -> int:
+        return max(min(self.budget // (self.x_words + self.weight_words + Ring.words(1)), _MOST_STAGES), 2)
+
+    @property
+    def barriers_at(self) -> int:
+        """The parts of a split meet where the stages were."""
+        parts = 0 if self.tile.persistent else CONSUMERS * self.tile.tokens // 2
+        return max(self.stages * (self.x_words + self.weight_words), parts)
+
+    @property
+    def words(self) -> int:
+        return self.barriers_at + Ring.words(self.stages)
+
+    @property
+    def resident(self) -> int:
+        """Blocks that a multiprocessor is to hold, which may be those of the next launch."""
+        if self.tile.persistent:
+            return 1
+        registers = self.tile.tokens // 2 + self.tile.depth // 4 + _OTHER_REGISTERS
+        return max(
+            min(
+                _SHARED_WORDS // (self.words + _RESERVED_WORDS),
+                _REGISTERS // self.threads // 8 * 8 // registers,
+            ),
+            1,
+        )
+
+    @property
+    def threads(self) -> int:
+        return CONSUMERS + (WARPGROUP if self.tile.persistent else 2 * WARP)
+
+
+def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
+    """Those of the schedule that fit the profile."""
+    assert gpu.schedule.warpgroup
+    most = gpu.profile.shared_memory_bytes
+    every = (Tiling(x, Layout(matrix), min(x.pipeline_bytes, most) // 4) for x in gpu.schedule.warpgroup.gemm)
+    return [tiling for tiling in every if 4 * tiling.words <= most]
+
+
+def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
+    (_Persistent if tiling.tile.persistent else _Split)(b, layer, tiling).emit()
+
+
+@dataclass(frozen=True)
+class _Work:
+    tile: Expr  # of the matrix's rows; one past the last if a pair of blocks has only one left
+    token: Expr
+    first_turn: Expr
+    turns: Expr
+
+
+class _Kernel:
+    _rank: Expr  # of the block in its cluster
+
+    def __init__(self, b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
+        self._b, self._layer, self._tiling, self._tile = b, layer, tiling, tiling.tile
+        self._sharers = 2 if self._tile.multicast and self._tile.persistent else 1  # of the activations
+        self._token_blocks = b.let(ceil_div(layer.tokens, self._tile.tokens), "token_blocks")
+        rows, columns = layer.x.buffer.shape[0], layer.op.matrix.columns
+        self._map = warpgroup.tensor_map(b, layer.x, rows, columns, self._tile.tokens // self._sharers)
+
+    def _works(self) -> Iterator[_Work]:
+        raise NotImplementedError
+
+    def _start(self) -> None:
+        b, tiling = self._b, self._tiling
+        b.do("note_resident_blocks", tiling.resident)
+        self._pool = b.pool(tiling.words, dynamic=True)
+        self._ring = Ring(b, self._pool, tiling.barriers_at, tiling.stages, 2, self._sharers)
+        self._sums = b.alloc("sums", (self._tile.tokens // _OCTET, QUAD))
+        if self._sharers > 1:
+            b.do("cluster_barrier")
+        else:
+            b.barrier()
+
+    def _x_at(self, stage: Expr, slab: int) -> Expr:
+        return stage * self._tiling.x_words + slab * self._tile.tokens * PANEL_WORDS
+
+    def _weights_at(self, stage: Expr) -> Expr:
+        return self._tiling.stages * self._tiling.x_words + stage * self._tiling.weight_words
+
+    def _produce(self, warp: Expr) -> None:
+        b = self._b
+        with b.when(tirx.EQ(b.thread % WARP, b.index(0))):
+            with b.when(tirx.EQ(warp, b.index(0))):
+                for work in self._works():
+                    self._copy_weights(work)
+            with b.when(tirx.EQ(warp, b.index(1))):
+                b.do("prefetch_map", self._map)
+                b.wait_for_inputs()
+                for work in self._works():
+                    self._copy_activations(work)
+
+    def _copy_weights(self, work: _Work) -> None:
+        b, tiling, size = self._b, self._tiling, 4 * self._tiling.weight_words
+        tile = b.clamped(work.tile, tiling.layout.tiles, self._sharers > 1)
+
+        def source(turn: Expr) -> Expr:
+            return address(self._layer.weights.data, (tile, (work.first_turn + turn) * tiling.weight_words))
+
+        for turn in b.loop(work.turns, "turn"):
+            if ahead := self._tile.prefetch_bytes // size:
+                with b.when(
+                    tirx.EQ(turn, b.index(tiling.stages))
+                ):  # the ring is full, and may stay so a while
+                    b.do("prefetch_bytes", source(turn), tirx.min(work.turns - turn, ahead) * size)
+            stage, full = self._ring.to_fill()
+            b.do("arrive_expecting", full, size)
+            target = address(self._pool, self._weights_at(stage))
+            b.do("copy_bytes", target, source(turn), size, full, self._token_blocks < 2)
+
+    def _copy_activations(self, work: _Work) -> None:
+        b, tiling = self._b, self._tiling
+        own = self._rank * (self._tile.tokens // 2) if self._sharers > 1 else 0  # each sharer copies half
+        for turn in b.loop(work.turns, "turn"):
+            stage, full = self._ring.to_fill()
+            b.do("arrive_expecting", full, 4 * tiling.x_words)
+            for slab in range(tiling.slabs):
+                target = address(self._pool, self._x_at(stage, slab) + own * PANEL_WORDS)
+                place = ((work.first_turn + turn) * tiling.slabs + slab) * PANEL, work.token + own
+                b.do("copy_box_to_both" if self._sharers > 1 else "copy_box", target, self._map, *place, full)
+
+    def _multiply(self, work: _Work) -> None:
+        """Each half of a stage is unpacked while the products of the half before it run."""
+        b, steps = self._b, self._tile.depth // 32
+        for i in b.unrolled(self._tile.tokens // 2):
+            self._sums[i // QUAD, i % QUAD] = tirx.const(0, "float32")
+        warpgroup.pin(b, self._sums)
+        last = b.register(b.index(0))
+        for turn in b.loop(work.turns, "turn"):
+            stage = self._ring.to_read()
+            for half in range(2):
+                left = self._unpack(stage, half * steps, steps)
+                warpgroup.pin(b, left)
+                b.do("start_products")
+                for i in range(steps):
+                    slab, step = divmod(half * steps + i, 4)
+                    right = Operand(self._pool, self._x_at(stage, 0), self._x_at(0, slab) + step * 8)
+                    warpgroup.multiply(b, self._layer.op.x_dtype, self._sums, (left, i), right)
+                b.do("commit_products")
+                b.do("wait_for_products", 1)
+                if not half:
+                    with b.when(turn > 0):
+                        self._ring.release(last.value)
+            last.value = stage
+        b.do("wait_for_products", 0)
+        warpgroup.pin(b, self._sums)
+        self._ring.release(last.value)
+
+    def _unpack(self, stage: Expr, first_step: int, steps: int) -> Array:
+        """The left operands of some steps of 16 columns, which lie within one slab."""
+        b, layout, form = self._b, self._tiling.layout, self._layer.op.matrix.format
+        slab, first = divmod(first_step * QUAD, PAIRS)
+        start, count = (
+            self._weights_at(stage) + slab * layout.slab_words,
+            steps * QUAD // layout.pairs_per_word,
+        )
+        words, lanes = b.alloc("words", (count,), "uint32"), min(count, QUAD)
+        for i in range(0, count, lanes):
+            vector, within = divmod(first // layout.pairs_per_word + i, QUAD)
+            at = b.let(start + (vector * CONSUMERS + b.thread) * QUAD + within, "at")
+            words[run(i, lanes)] = self._pool[run(at, lanes)]
+        if form.quantized:
+            groups, scales = steps // 2, b.alloc("scales", (steps // 2,), "uint32")
+            at = b.let(start + layout.scales_at + b.thread // 4 * 2 + first // 8, "at")
+            scales[run(0, groups)] = self._pool[run(at, groups)]
+        left = b.alloc("left", (steps, QUAD), "uint32")
+        for pair in range(steps * QUAD):
+            index, slot = divmod(pair, layout.pairs_per_word)
+            value = words[index]
+            if form.quantized:
+                scale = pick_bytes(scales[pair // 8], word(0x3232 if pair % 2 else 0x1010))
+                value = scaled_pair(value, slot * form.bits, form.bits, offset(form), scale)
+            left[pair // QUAD, pair % QUAD] = value
+        return left
+
+    def _places(self, work: _Work, octet: Expr) -> list[tuple[Expr, Expr, list[list[int]]]]:
+        """For `Layer.finish`: a token, an index, and the cells of this thread's quad that are its sums."""
+        b, matrix = self._b, self._layer.op.matrix
+        token, quad = work.token + octet * _OCTET + b.thread % 4 * 2, work.tile * QUADS + b.thread // 4
+        if matrix.paired:
+            return [(token + t, quad, [[t], [t + 2]]) for t in range(2)]
+        if matrix.rows % 2:
+            return [(token + t, 2 * quad + side, [[t + 2 * side]]) for t in range(2) for side in range(2)]
+        return [(token + t, quad, [[t, t + 2]]) for t in range(2)]
+
+    def _addends(self, work: _Work, octet: Expr) -> list[Addends]:
+        places = self._places(work, octet)
+        return [self._layer.addends(token, index, len(cells[0])) for token, index, cells in places]
+
+    def _finish(self, work: _Work, octet: Expr, sums: Array, row: Expr, addends: list[Addends]) -> None:
+        for (token, index, cells), loaded in zip(self._places(work, octet), addends, strict=True):
+            self._layer.finish(token, index, [[sums[row, cell] for cell in part] for part in cells], loaded)
+
+
+class _Split(_Kernel):
+    def emit(self) -> None:
+        b, tiling = self._b, self._tiling
+        tiles = b.let(self._token_blocks * tiling.layout.tiles, "tiles")
+        splits, count = b.index(1), 2
+        while count <= min(_MOST_SPLITS, tiling.turns // _LEAST_TURNS):
+            splits, count = tirx.Select(tiles * count <= self._tile.blocks, b.index(count), splits), 2 * count
+        self._splits = splits = b.let(tirx.Select(self._layer.deterministic, b.index(1), splits), "splits")
+        grid = [tiling.layout.tiles, self._token_blocks, splits]
+        for tile, token_block, self._rank in b.launch(grid, tiling.threads, cluster=splits, waits=False):
+            first, end = (b.let((self._rank + i) * tiling.turns // splits, "turn") for i in range(2))
+            self._work = _Work(tile, token_block * self._tile.tokens, first, end - first)
+            self._start()
+            with warpgroup.producers(b) as warp:
+                self._produce(warp)
+            with warpgroup.consumers(b):
+                b.wait_for_inputs()
+                self._multiply(self._work)
+            self._add_parts()
+
+    def _works(self) -> Iterator[_Work]:
+        yield self._work
+
+    def _add_parts(self) -> None:
+        """The cluster's blocks take turns at the octets of tokens."""
+        b, work, splits, octets = self._b, self._work, self._splits, self._tile.tokens // _OCTET
+        b.barrier()
+        with b.when(b.thread < CONSUMERS):
+            for octet in b.unrolled(octets, "octet"):
+                quad = reinterpreted(self._sums[octet, run(0, QUAD)], "uint32")
+                self._pool[run((octet * CONSUMERS + b.thread) * QUAD, QUAD)] = quad
+        b.do("cluster_barrier")
+        used = tirx.min(ceil_div(self._layer.tokens - work.token, _OCTET), octets)
+        batch = min(octets, 2)  # whose loads are under way together
+        with b.when(b.thread < CONSUMERS):
+            for turn in b.loop(ceil_div(used - self._rank, splits * batch), "turn"):
+                own = [b.let((turn * batch + i) * splits + self._rank, "octet") for i in range(batch)]
+                addends, totals = [self._addends(work, octet) for octet in own], self._totals(own, used)
+                for i, octet in enumerate(own):
+                    with b.when(octet < used):
+                        self._finish(work, octet, totals, i, addends[i])
+        b.do("cluster_barrier")  # a block's shared memory ends with it
+
+    def _totals(self, own: list[Expr], used: Expr) -> Array:
+        b, width = self._b, _MOST_SPLITS // 2
+        totals = b.zeros("totals", (len(own), QUAD))
+        for first in b.loop(ceil_div(self._splits, width), "first"):
+            parts = b.zeros("parts", (len(own) * width, QUAD))
+            for i, octet in enumerate(own):
+                place = address(self._pool, (octet * CONSUMERS + b.thread) * QUAD)
+                for j in b.unrolled(width, "j"):
+                    with b.when(tirx.all(octet < used, first * width + j < self._splits)):
+                        b.do("load_from_block", address(parts, (i * width + j, 0)), place, first * width + j)
+            for i in b.unrolled(len(own) * width):
+                for cell in range(QUAD):
+                    totals[i // width, cell] = totals[i // width, cell] + parts[i, cell]
+        return totals
+
+
+class _Persistent(_Kernel):
+    def emit(self) -> None:
+        b, sharers = self._b, self._sharers
+        self._columns = ceil_div(self._tiling.layout.tiles, sharers)  # of the grid of work
+        count = b.let(
+            tirx.min(self._token_blocks * self._columns, ceil_div(self._tile.blocks, sharers)), "count"
+        )
+        launch = b.launch([count, sharers], self._tiling.threads, b.index(sharers), waits=False)
+        for self._cluster, self._rank in launch:
+            # On a smaller card, the blocks that could not run at once leave their work to the others.
+            room = tirx.max(call("int32", "multiprocessors") // sharers, 1)
+            self._stride = b.let(tirx.min(count, room), "stride")
+            with b.when(self._cluster < self._stride):
+                self._start()
+                with warpgroup.producers(b) as warp:
+                    self._produce(warp)
+                    self._leave()
+                with warpgroup.consumers(b):
+                    b.wait_for_inputs()
+                    for work in self._works():
+                        self._prefetch_residual(work)
+                        self._multiply(work)
+                        self._write(work)
+                    self._leave()
+
+    def _leave(self) -> None:
+        if self._sharers > 1:  # the other block still reports to this one's barriers
+            self._b.do("cluster_barrier")
+
+    def _works(self) -> Iterator[_Work]:
+        b, band = self._b, _BAND // self._tile.tokens
+        for i in b.loop(ceil_div(self._token_blocks * self._columns - self._cluster, self._stride), "i"):
+            item = b.let(i * self._stride + self._cluster, "item")
+            top, rest = b.let(item // (band * self._columns) * band, "top"), item % (band * self._columns)
+            height = b.let(tirx.min(self._token_blocks - top, band), "height")
+            tile = b.let(rest // height * self._sharers + self._rank, "tile")
+            token = b.let((top + rest % height) * self._tile.tokens, "token")
+            yield _Work(tile, token, b.index(0), b.index(self._tiling.turns))
+
+    def _prefetch_residual(self, work: _Work) -> None:
+        b, layer, outputs = self._b, self._layer, 2 * QUADS // self._layer.parts
+        if layer.residual:
+            for item in b.strided(self._tile.tokens * outputs // _LINE_FLOATS, b.thread, CONSUMERS):
+                token, line = item // (outputs // _LINE_FLOATS), item % (outputs // _LINE_FLOATS)
+                column = b.clamped(work.tile * outputs + line * _LINE_FLOATS, layer.outputs)
+                b.do(
+                    "prefetch", address(layer.residual, (b.clamped(work.token + token, layer.tokens), column))
+                )
+
+    def _write(self, work: _Work) -> None:
+        """A batch's addends are loaded first, since the compiler may not move a load above a store."""
+        b, octets = self._b, self._tile.tokens // _OCTET
+        batch = min(octets, 8)
+        for first in b.unrolled(octets // batch, "first"):
+            addends = [self._addends(work, first * batch + i) for i in range(batch)]
+            for i, loaded in enumerate(addends):
+                self._finish(work, first * batch + i, self._sums, first * batch + i, loaded)
