@@ -11,7 +11,7 @@ SELDOM_IMPORTED := /(tests?|mypyc?|transformers/models/(?!auto/)\w+|torch/(_indu
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-full test-arm pytest lint setup tools vulkan-tools system-packages clean gpu-kit
+.PHONY: run test test-quick test-full test-arm pytest lint setup tools vulkan-tools system-packages clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -21,6 +21,15 @@ export MODEL PROMPT
 test: tools
 	$(MAKE) --no-print-directory --jobs 2 setup system-packages
 	$(MAKE) --no-print-directory --jobs 2 pytest lint
+
+# The engine, the server, the frontends and a few CPU builds. It runs no GPU kernel, and needs no system package.
+test-quick: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		tests/engine tests/server tests/chat tests/onnx_models tests/test_docs.py tests/test_options.py \
+		$(addprefix tests/artifact/test_,devices.py fuzzing.py loading.py stored.py) \
+		$(addprefix tests/compiler/test_,fusions.py pipeline.py refusals.py token_ops.py) \
+		$(addprefix tests/tensor_models/test_,fusions.py ops.py) tests/parallel/test_sharding.py \
+		--ignore tests/engine/test_windowed_model.py --ignore tests/server/test_page.py
 
 # Every pair of a case and a profile, the Arm boards, every architecture, and all of ONNX's node tests.
 test-full:
