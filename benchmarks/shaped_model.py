@@ -17,7 +17,7 @@ from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.compiler.build import _describe
 from tvm_stack.compiler.calls import module_calls
-from tvm_stack.compiler.library import LoweredLibrary
+from tvm_stack.compiler.library import LanguageLibrary
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.compiler.progress import Progress
@@ -122,7 +122,7 @@ def build_shaped(
             model=_describe(graph, source, options),
             text=TextInfo(),
             check_error=_NOT_CHECKED,
-            libraries=compile_libraries(LoweredLibrary, graph, backends, folder, how),
+            libraries=compile_libraries(LanguageLibrary, graph, backends, folder, how),
             weights=tuple(weights.values()),
             files={},
         )

@@ -16,8 +16,7 @@ import tvm
 import tvm_ffi
 
 from tvm_stack.backends.kernel_cache import cached
-from tvm_stack.compiler.library import LoweredLibrary
-from tvm_stack.compiler.tensor.library import TensorLibrary
+from tvm_stack.compiler.library import LanguageLibrary, LoweredLibrary
 
 _BUILD = importlib.import_module("tvm.tirx.build")
 _usual_build, _usual_generate = tvm.tirx.build, _BUILD.tir_to_runtime
@@ -29,8 +28,7 @@ _objects = {}  # by function, as it was before TIR's passes
 def quick_builds():
     with contextlib.ExitStack() as stack:
         stack.enter_context(_building_by(_build, _generate))
-        for kind in (LoweredLibrary, TensorLibrary):
-            stack.enter_context(mock.patch.object(kind, "compile", _noting(kind.compile)))
+        stack.enter_context(mock.patch.object(LoweredLibrary, "compile", _noting(LoweredLibrary.compile)))
         yield
 
 
@@ -62,7 +60,7 @@ def _noting(compile):
 def _goes_by_function(target):
     library = getattr(_thread, "library", None)
     # A dump shows the code of one module.
-    return isinstance(library, LoweredLibrary) and not library._passes.dump and target.kind.name == "llvm"
+    return isinstance(library, LanguageLibrary) and not library._passes.dump and target.kind.name == "llvm"
 
 
 def _build(mod, target=None, pipeline="default"):

@@ -21,7 +21,7 @@ from tvm_stack.compiler.calls import attention_layers, module_calls, module_weig
 from tvm_stack.compiler.check import check_graph, source_logits
 from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.kept import KeptValues
-from tvm_stack.compiler.library import LoweredLibrary
+from tvm_stack.compiler.library import LanguageLibrary
 from tvm_stack.compiler.mending import Meter, describe_mends, mend
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.parallel.ranks import Ranks
@@ -203,7 +203,7 @@ class _Build:
             rounding=rounding,
             libraries=ranks[0].libraries
             if ranks
-            else compile_libraries(LoweredLibrary, self._graph, *compiling),
+            else compile_libraries(LanguageLibrary, self._graph, *compiling),
             weights=tuple(self._weights),
             files={},
         )

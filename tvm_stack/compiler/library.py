@@ -3,6 +3,7 @@
 import importlib
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import cast
 
@@ -11,10 +12,11 @@ import tvm
 from tvm import relax
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import KernelUsage, Library, StepFunctions, VariantLevel
+from tvm_stack.artifact.manifest import Library, StepFunctions, VariantLevel
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
+from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
 from tvm_stack.compiler.probes import add_probes
@@ -22,6 +24,7 @@ from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
 from tvm_stack.compiler.variants import VariantSet
 from tvm_stack.kernels.gpu.templates import GpuTemplates
+from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.tuning.templates import TunedTemplates
 
@@ -35,7 +38,7 @@ def make_backend(profile: Profile) -> Backend:
     return cast(Backend, getattr(module, f"{kind.title()}Backend")(profile))
 
 
-class LoweredLibrary:
+class LoweredLibrary(ABC):
     """Lowering runs Python passes. `compile` is all native code, so several can run on threads."""
 
     def __init__(
@@ -49,20 +52,19 @@ class LoweredLibrary:
     ) -> None:
         self._profile, self._backend = profile, backend
         self._passes = PassRunner(dump and dump / profile.name)
-        self._lowering = Lowering(profile, tuned.templates)
         self._references = References()
         with backend.target:
-            planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
-            self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
-            self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
-            self._step: StepFunctions | None = None
-            if isinstance(backend.templates, GpuTemplates):
-                planned, self._step = add_step_functions(planned, backend.templates.gpu)
-                bounds = profile.max_step_tokens, profile.max_head_rows
-                self._scratch_bytes = sum(buffer.size(*bounds) for buffer in self._step.scratch)
-                self._passes.record(planned, "AddStepFunctions")
+            planned, self._kernels = self._lower(graph, tuned.templates)
             self._module = self._passes.run(planned, vm_passes())
-        self._variants = VariantSet(profile, backend, self._lowering.kernels, tuned, level)
+        self._variants = VariantSet(profile, backend, self._kernels, tuned, level)
+
+    @abstractmethod
+    def _lower(self, graph: tvm.IRModule, templates: Templates) -> tuple[tvm.IRModule, KernelSet]:
+        """Gives the graph scheduled kernels and planned memory."""
+
+    @abstractmethod
+    def _described(self, library: Library) -> Library:
+        """Fills in the fields that this kind of model has."""
 
     def compile(self, folder: Path) -> Library:
         profile, backend = self._profile, self._backend
@@ -71,39 +73,55 @@ class LoweredLibrary:
             module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
         )
         self._references.add_to(executable.mod, backend.target)
-        specs = {name: msgspec.json.encode(op).decode() for name, op in self._lowering.kernels.specs.items()}
-        file, kernels = export_library(executable, profile, backend, folder, self._passes.dump)
-        return Library(
+        add_probes(executable.mod, profile, backend)
+        path = folder / "lib" / f"{profile.name}.so"
+        path.parent.mkdir(exist_ok=True)
+        usage = backend.export(executable, path, self._passes.dump)
+        # A process that has loaded a path once keeps that code, so other code must have another name.
+        path = path.rename(path.with_stem(f"{profile.name}-{file_record(path).sha256[:12]}"))
+        specs = {name: msgspec.json.encode(op).decode() for name, op in self._kernels.specs.items()}
+        library = Library(
             profile.name,
-            file,
+            path.relative_to(folder).as_posix(),
             backend.requirements,
             profile.max_step_tokens,
             profile.max_head_rows,
-            self._scratch_bytes,
-            tuple(self._lowering.pools),
-            tuple(self._lowering.parameters),
-            kernels,
-            launches=self._launches,
-            step=self._step,
+            scratch_bytes=0,
+            pools=(),
+            parameters=tuple(self._kernels.parameters),
+            kernels=usage,
             kernel_specs=tuple(sorted((specs | dict.fromkeys(self._references.functions, "")).items())),
             runtime=store_runtime(backend, folder),
-            switches_order=self._lowering.switches_order,
-            pool_windows=tuple(self._lowering.pool_windows),
             variants=self._variants.compile(folder),
         )
+        return self._described(library)
 
 
-def export_library(
-    executable: tvm.runtime.Executable, profile: Profile, backend: Backend, folder: Path, dump: Path | None
-) -> tuple[str, tuple[KernelUsage, ...]]:
-    """The file's name within the artifact, and what its kernels use."""
-    add_probes(executable.mod, profile, backend)
-    path = folder / "lib" / f"{profile.name}.so"
-    path.parent.mkdir(exist_ok=True)
-    kernels = backend.export(executable, path, dump)
-    # A process that has loaded a path once keeps that code, so other code must have another name.
-    path = path.rename(path.with_stem(f"{profile.name}-{file_record(path).sha256[:12]}"))
-    return path.relative_to(folder).as_posix(), kernels
+class LanguageLibrary(LoweredLibrary):
+    def _lower(self, graph: tvm.IRModule, templates: Templates) -> tuple[tvm.IRModule, KernelSet]:
+        profile, backend = self._profile, self._backend
+        self._lowering = Lowering(profile, templates)
+        planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
+        self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
+        self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
+        self._step: StepFunctions | None = None
+        if isinstance(backend.templates, GpuTemplates):
+            planned, self._step = add_step_functions(planned, backend.templates.gpu)
+            bounds = profile.max_step_tokens, profile.max_head_rows
+            self._scratch_bytes = sum(buffer.size(*bounds) for buffer in self._step.scratch)
+            self._passes.record(planned, "AddStepFunctions")
+        return planned, self._lowering.kernels
+
+    def _described(self, library: Library) -> Library:
+        return msgspec.structs.replace(
+            library,
+            scratch_bytes=self._scratch_bytes,
+            pools=tuple(self._lowering.pools),
+            pool_windows=tuple(self._lowering.pool_windows),
+            switches_order=self._lowering.switches_order,
+            launches=self._launches,
+            step=self._step,
+        )
 
 
 def store_runtime(backend: Backend, folder: Path) -> str | None:

@@ -28,7 +28,7 @@ from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.artifact.writer import Original, one_at_a_time, staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.link import find_compiler
-from tvm_stack.compiler.library import LoweredLibrary, make_backend
+from tvm_stack.compiler.library import LanguageLibrary, LoweredLibrary, make_backend
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.compiler.tensor.library import TensorLibrary
@@ -115,7 +115,7 @@ def replace_libraries(
             write_manifest(folder, replace(manifest, libraries=ranks[0].libraries, ranks=ranks))
             return
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
-        kind = TensorLibrary if isinstance(manifest, TensorManifest) else LoweredLibrary
+        kind = TensorLibrary if isinstance(manifest, TensorManifest) else LanguageLibrary
         added = compile_libraries(kind, graph, backends, folder, how) if backends else ()
         write_manifest(folder, replace(manifest, libraries=(*kept[0], *added)))
 
@@ -128,7 +128,7 @@ def compile_ranks(
     libraries = {}
     for text in dict.fromkeys(texts):
         own = dataclasses.replace(how, dump=how.dump and how.dump / rank_folder(texts.index(text)))
-        libraries[text] = compile_libraries(LoweredLibrary, tvm.ir.load_json(text), backends, folder, own)
+        libraries[text] = compile_libraries(LanguageLibrary, tvm.ir.load_json(text), backends, folder, own)
     return [libraries[text] for text in texts]
 
 
@@ -166,7 +166,7 @@ def make_backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -
 
 
 def compile_libraries(
-    kind: type[LoweredLibrary | TensorLibrary],
+    kind: type[LoweredLibrary],
     graph: tvm.IRModule,
     backends: dict[Profile, Backend],
     folder: Path,

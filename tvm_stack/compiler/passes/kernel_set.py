@@ -1,19 +1,22 @@
 """What lowering gathers for one library: each kernel once, and each weight as parameters."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import Parameter
-from tvm_stack.compiler.calls import OpCall, module_calls
+from tvm_stack.compiler.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.kernels.builder import kernel_type
-from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH, Matrix, Stack
+from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH, Load, Matrix, Stack
 from tvm_stack.kernels.templates import Templates
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
+# Lowers (variable, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.
+Special = Callable[[relax.Var, OpCall, list[relax.Expr], list[relax.Var]], relax.Expr | None]
 
 
 class KernelSet:
@@ -62,7 +65,28 @@ class KernelSet:
         types = [relax.TensorType(a.shape, a.dtype) for p in self.parameters for a in p.arrays]
         return relax.Var("weights", relax.TupleType(types))
 
-    def weight_arrays(self, graph: Graph, weights: relax.Var, call: OpCall) -> list[relax.Var]:
+    def lower_calls(
+        self, graph: Graph, weights: relax.Var, deterministic: tirx.Var, special: Special
+    ) -> None:
+        """Replaces each of our ops by a call of its kernel, or by what `special` gives for it."""
+        retyped: dict[relax.Var, relax.Var] = {}
+        for var in graph.order:
+            if not (parsed := parse_call(graph.value(var))):
+                continue
+            call, inputs = parsed
+            inputs = [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in inputs]
+            arrays = self._weight_arrays(graph, weights, call)
+            if isinstance(call.op, Load):
+                value = arrays[0]
+            elif (value := special(var, call, inputs, arrays)) is None:
+                args = [inputs[0], *arrays, *inputs[1:]]
+                value = call_kernel(graph, self.kernel(call.op), args, shape_of(var)[0], deterministic)
+            if dtype_of(var) in ("float32", "int32"):
+                graph.define(var, value)
+            else:  # quantized or narrowed activations, which only our ops read
+                retyped[var] = graph.emit(value)
+
+    def _weight_arrays(self, graph: Graph, weights: relax.Var, call: OpCall) -> list[relax.Var]:
         slots = self._slots[call.weight.name, getattr(call.op, "matrix", None)] if call.weight else []
         return [graph.emit(relax.TupleGetItem(weights, slot), "weight") for slot in slots]
 
@@ -86,7 +110,7 @@ def call_kernel(
 ) -> relax.Expr:
     variable, function = kernel
     params = {param.name: param for param in function.params}
-    args, out = [*args, *[deterministic] * (DETERMINISTIC in params)], output_type(function, rows)
+    args, out = [*args, deterministic] if DETERMINISTIC in params else args, output_type(function, rows)
     if SCRATCH not in params:
         return relax.call_tir(variable, args, out)
     scratch = relax.TensorType([int(size) for size in params[SCRATCH].ty.shape], params[SCRATCH].ty.dtype)
@@ -98,6 +122,8 @@ def _name(template: str, op: Any) -> str:
     words = [template]
     if matrix := getattr(op, "matrix", None):
         rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows
-        words += [matrix.format.name, f"{rows}x{matrix.columns}", *["gated"] * matrix.paired]
+        words += [matrix.format.name, f"{rows}x{matrix.columns}"]
+        if matrix.paired:
+            words.append("gated")
     words += [flag for flag in ("residual", "quantize", "window") if getattr(op, flag, False)]
     return "_".join(words)

@@ -10,12 +10,11 @@ Where `Lowering.switches_order` is true, both take one more argument: the intege
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.manifest import Parameter
 from tvm_stack.artifact.weights import ArrayType
-from tvm_stack.compiler.calls import module_calls, parse_call, shape_of
+from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
-from tvm_stack.kernels.ops import DETERMINISTIC, Attention, Load
+from tvm_stack.kernels.ops import DETERMINISTIC, Attention
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.batch import group_windows
@@ -37,11 +36,10 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
 
 
 class Lowering:
-    """Once its pass has run, `parameters`, `pools` and `pool_windows` say what the runtime must supply."""
+    """Once its pass has run, `kernels`, `pools` and `pool_windows` say what the runtime must supply."""
 
     def __init__(self, profile: Profile, templates: Templates) -> None:
         self._profile, self.kernels = profile, KernelSet(templates)
-        self.parameters: list[Parameter] = self.kernels.parameters
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
@@ -80,34 +78,22 @@ class Lowering:
         pools = relax.Var(
             "pools", relax.TupleType([relax.TensorType((pages[w], *p.shape), p.dtype) for w, p in layers])
         )
-        retyped: dict[relax.Var, relax.Var] = {}
-        for var in graph.order:
-            if not (parsed := parse_call(graph.value(var))):
-                continue
-            call, inputs = (
-                parsed[0],
-                [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in parsed[1]],
-            )
-            arrays = self.kernels.weight_arrays(graph, weights, call)
-            if isinstance(call.op, Load):
-                graph.define(var, arrays[0])
-                continue
-            if isinstance(call.op, Attention):
-                pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
-                plan = [graph.params[1], sequences, tables[call.op.window]]
-                args = [*self._write_pages(graph, call.op, inputs, plan, pool), *arrays]
-            else:
-                args = [inputs[0], *arrays, *inputs[1:]]
-            value = call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
-            if var.ty.dtype.dtype in ("float32", "int32"):
-                graph.define(var, value)
-            else:  # quantized or narrowed activations, which only our ops read
-                retyped[var] = graph.emit(value)
+
+        def attend(
+            var: relax.Var, call: OpCall, inputs: list[relax.Expr], sinks: list[relax.Var]
+        ) -> relax.Expr | None:
+            if not isinstance(call.op, Attention):
+                return None
+            pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
+            plan = [graph.params[1], sequences, tables[call.op.window]]
+            args = [*self._write_pages(graph, call.op, inputs, plan, pool), *sinks]
+            return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
+
+        self.kernels.lower_calls(graph, weights, deterministic, attend)
         inputs = [*graph.params, sequences, *tables.values(), pools] if paged else graph.params
+        constants = [weights, deterministic] if self.switches_order else [weights]
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
-        return graph.function([*inputs, weights, *[deterministic] * self.switches_order]).with_attr(
-            "num_input", len(inputs)
-        )
+        return graph.function([*inputs, *constants]).with_attr("num_input", len(inputs))
 
     def _write_pages(
         self, graph: Graph, op: Attention, inputs: list[relax.Expr], plan: list[relax.Var], pool: relax.Var

@@ -3,12 +3,12 @@
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.compiler.calls import parse_call, shape_of
+from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel
+from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.kernels.dense_ops import DenseOp
 from tvm_stack.kernels.dense_templates import dense_templates
-from tvm_stack.kernels.ops import DETERMINISTIC, Load
+from tvm_stack.kernels.ops import DETERMINISTIC
 from tvm_stack.kernels.templates import Templates
 
 
@@ -25,27 +25,14 @@ class TensorLowering:
         kernels, graph = self.kernels, Graph(mod["main"])
         kernels.add_parameters(mod)
         weights, deterministic = kernels.weights_parameter(), tirx.Var(DETERMINISTIC, "int64")
-        retyped: dict[relax.Var, relax.Var] = {}
-        for var in graph.order:
-            if not (parsed := parse_call(graph.value(var))):
-                continue
-            call, inputs = (
-                parsed[0],
-                [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in parsed[1]],
-            )
-            arrays = kernels.weight_arrays(graph, weights, call)
-            if isinstance(call.op, Load):
-                value = arrays[0]
-            elif isinstance(call.op, DenseOp):
-                kernel, _ = kernels.kernel(call.op, templates=dense_templates(self._templates))
-                value = relax.call_tir(kernel, inputs, var.ty)
-            else:
-                args = [inputs[0], *arrays, *inputs[1:]]
-                value = call_kernel(graph, kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
-            if var.ty.dtype.dtype == "float32":
-                graph.define(var, value)
-            else:  # quantized or narrowed activations, which only our ops read
-                retyped[var] = graph.emit(value)
+
+        def dense(var: relax.Var, call: OpCall, inputs: list[relax.Expr], _: object) -> relax.Expr | None:
+            if not isinstance(call.op, DenseOp):
+                return None
+            kernel, _ = kernels.kernel(call.op, templates=dense_templates(self._templates))
+            return relax.call_tir(kernel, inputs, var.ty)
+
+        kernels.lower_calls(graph, weights, deterministic, dense)
         main = graph.function([*graph.params, weights, deterministic])
         kernels.builder.add_func(
             main.with_attr({"global_symbol": "main", "num_input": len(graph.params)}), "main"
