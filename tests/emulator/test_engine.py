@@ -1,9 +1,7 @@
 """A tiny transformer, built for CUDA and served by the real engine, against Transformers."""
 
 import functools
-import itertools
 import json
-from collections import Counter
 
 import msgspec
 import numpy as np
@@ -14,6 +12,7 @@ from tests.conformance.rotation import also
 from tests.emulator import engine
 from tests.emulator.process import emulate
 from tests.gpu.harness import PTX_ONLY
+from tests.mixed_batches import check_mixed_batches
 from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
@@ -63,25 +62,7 @@ def expected_tokens(model, prompt, options):
 # With q8 pages, Vulkan takes this test, and CUDA its self-test.
 @pytest.mark.parametrize(("kv", "tolerance"), [(None, 2e-5), *also(("q8", 0.05))])
 def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, kv, tolerance):
-    model, artifact = llama[0], built(kv)
-    rng = np.random.default_rng(0)
-    first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
-    together = [first[:34] + tail, short, long]
-    completions, alone, mixed = emulate(PROFILE, engine.answer, artifact, first, together)
-
-    for done in completions:
-        logits = expected_logits(model, done.prompt_token_ids + done.token_ids[:-1])[-len(done.token_ids) :]
-        expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
-        assert len(done.logprobs) == engine.OPTIONS["max_tokens"]
-        for entry, row in zip(done.logprobs, expected, strict=True):
-            np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=tolerance)
-            assert row[entry.token_id] >= row.max() - tolerance
-
-    assert completions[1].cached_tokens >= 32
-    rolled_back = [after[0] <= before[-1] for (_, before), (_, after) in itertools.pairwise(alone)]
-    assert any(rolled_back)
-    shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
-    assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
+    check_mixed_batches(llama[0], functools.partial(emulate, PROFILE, engine.answer, built(kv)), tolerance)
 
 
 @pytest.mark.parametrize("variant", ["graphs", "plain queue", "host sampling"])

@@ -1,10 +1,7 @@
 """A tiny transformer, built for ROCm and served by the real engine and runtime, against Transformers."""
 
 import functools
-import itertools
-from collections import Counter
 
-import numpy as np
 import pytest
 
 import tvm_stack
@@ -12,6 +9,7 @@ from tests.dumps import passes_only_in
 from tests.emulator import engine, hip
 from tests.emulator.process import emulate, scratch
 from tests.emulator.test_engine import SAMPLED, prompts
+from tests.mixed_batches import check_mixed_batches
 from tests.models import expected_logits, save, tiny_model
 from tests.quick_builds import as_shipped
 from tvm_stack.artifact.reader import read_manifest
@@ -44,22 +42,8 @@ def built(tmp_path_factory):
 @on_both
 def test_mixed_batches_a_shared_prefix_and_wrong_guesses(built, target):
     model, artifact = built
-    first, tail, short, long = prompts(37, 5, 2, 75)
     on(target, hip.newly_launched)
-    completions, alone, mixed = on(target, engine.answer, artifact, first, [first[:34] + tail, short, long])
-
-    for done in completions:
-        logits = expected_logits(model, done.prompt_token_ids + done.token_ids[:-1])[-len(done.token_ids) :]
-        expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
-        assert len(done.logprobs) == engine.OPTIONS["max_tokens"]
-        for entry, row in zip(done.logprobs, expected, strict=True):
-            np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=TOLERANCE)
-            assert row[entry.token_id] >= row.max() - TOLERANCE
-
-    assert completions[1].cached_tokens >= 32
-    assert any(after[0] <= before[-1] for (_, before), (_, after) in itertools.pairwise(alone))  # a rollback
-    shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
-    assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
+    check_mixed_batches(model, functools.partial(on, target, engine.answer, artifact), TOLERANCE)
 
     (library,) = (each for each in read_manifest(artifact).libraries if each.target == target)
     used = on(target, hip.newly_launched) & {kernel.name for kernel in library.kernels if kernel.tensor_cores}

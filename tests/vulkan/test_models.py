@@ -1,10 +1,8 @@
 """Whole models on lavapipe, against Transformers."""
 
-import itertools
 import re
 import subprocess
 import sys
-from collections import Counter
 
 import numpy as np
 import openai
@@ -17,7 +15,8 @@ from tests.conformance.rotation import every_case
 from tests.dumps import passes_only_in
 from tests.emulator import engine
 from tests.gpu import harness
-from tests.models import REAL_MODEL, expected_logits, tvmstack
+from tests.mixed_batches import check_mixed_batches
+from tests.models import REAL_MODEL, tvmstack
 from tests.quick_builds import as_shipped
 from tests.vulkan import building, lavapipe, tools
 from tvm_stack.artifact.reader import read_manifest
@@ -73,25 +72,10 @@ def test_inspect_shows_each_kernel_and_invents_no_figure(built):
     ("variant", "tolerance"), [("f32", 2e-5), ("vulkan-dot", 0.1), ("vulkan-lavapipe", 0.1)]
 )
 def test_mixed_batches_a_shared_prefix_and_wrong_guesses(llama, built, exact, variant, tolerance):
-    rng = np.random.default_rng(0)
-    first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
     artifact, device = (exact, "vulkan") if variant == "f32" else (built, variant)
-    together = [first[:34] + tail, short, long]
-    completions, alone, mixed = lavapipe.on_lavapipe(engine.answer, artifact, first, together, device)
-
-    for done in completions:
-        tokens = done.prompt_token_ids + done.token_ids[:-1]
-        logits = expected_logits(llama[0], tokens)[-len(done.token_ids) :]
-        expected = logits - np.log(np.exp(logits.astype(np.float64)).sum(-1, keepdims=True))
-        assert len(done.logprobs) == engine.OPTIONS["max_tokens"]
-        for entry, row in zip(done.logprobs, expected, strict=True):
-            np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=tolerance)
-            assert row[entry.token_id] >= row.max() - tolerance
-
-    assert completions[1].cached_tokens >= 32
-    assert any(after[0] <= before[-1] for (_, before), (_, after) in itertools.pairwise(alone))  # a rollback
-    shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
-    assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
+    check_mixed_batches(
+        llama[0], lambda *prompts: lavapipe.on_lavapipe(engine.answer, artifact, *prompts, device), tolerance
+    )
 
 
 def test_the_family_loads_the_best_variant_that_the_device_has_and_passes_its_self_test(built):
