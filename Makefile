@@ -42,7 +42,7 @@ test-full:
 pytest: vulkan-tools system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# A model built for the Arm boards, run from its bundle under qemu-user: docs/boards.md.
+# A model built for the Arm boards, run from its bundle under qemu-user: docs/internals/testing.md.
 test-arm: vulkan-tools system-packages
 	@command -v "$${CXX_AARCH64:-aarch64-linux-gnu-g++}" >/dev/null || { $(SUDO) apt-get update -qq \
 		&& $(SUDO) apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu; }
@@ -55,7 +55,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A folder that tests and times the kernels on a GPU machine with no network: docs/gpu-kit.md.
+# A folder that tests and times the kernels on a GPU machine with no network: docs/internals/gpu-kit.md.
 # It needs Vulkan's tools unless every --target is for CUDA or ROCm.
 KIT_TARGETS = $(filter --target=%,$(subst --target ,--target=,$(strip $(KIT_OPTIONS))))
 gpu-kit: $(if $(filter-out --target=cuda% --target=rocm%,$(or $(KIT_TARGETS),all)),vulkan-tools,setup)

@@ -121,7 +121,7 @@ def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
 
 
 def test_the_manual_brings_up_an_invented_gpu(fleet, tmp_path):
-    page = (Path(__file__).parents[1] / "docs" / "new-gpu.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/reference/profiles.md").read_text()
     (tmp_path / "pebble.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1])
     limits = {"maxComputeWorkGroupInvocations": 64, "maxComputeSharedMemorySize": 8192}
     environment = shim.environment({"type": "integrated", "name": "Pebble", **limits})

@@ -65,7 +65,7 @@ def build_kit(output: Path, options: KitOptions, progress: bool = False, level: 
         write_bundle(bundle, options, shown)
         copy_file(Path(__file__).with_name("run.py"), kit / "run.py")
         copy_file(own_licence(), kit / "LICENSE")
-        copy_file(ROOT / "docs" / "gpu-kit.md", kit / "README.md")
+        copy_file(ROOT / "docs/internals/gpu-kit.md", kit / "README.md")
         (kit / _MARK).write_text(options.python + "\n")
         (kit / layout.LAUNCHER_FILE).write_text(_LAUNCHER)
         (kit / layout.LAUNCHER_FILE).chmod(0o755)

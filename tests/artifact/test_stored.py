@@ -1,4 +1,4 @@
-"""An artifact of each released format version keeps loading, and docs/artifact.md stays true."""
+"""An artifact of each released format version keeps loading, and its page in the manual stays true."""
 
 import re
 import shutil
@@ -18,7 +18,7 @@ from tvm_stack.artifact import manifest, tensors, text, weights
 from tvm_stack.errors import ArtifactError
 
 VERSIONS = range(1, manifest.FORMAT_VERSION + 1)
-PAGE = (Path(__file__).parents[2] / "docs" / "artifact.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/artifact.md").read_text()
 
 
 def stored(version, kind):

@@ -13,6 +13,6 @@ def test_a_shrunk_config_keeps_each_kind_of_layer():
 
 def test_the_table_has_each_outcome():
     results = {kind: architectures.try_type(kind, BEST_VARIANT, quick=True) for kind in ("bart", "mamba")}
-    table = architectures.table(results)
-    assert "| `bart` | passes the graph check |" in table
-    assert "| `mamba` | refused | its linear_attention layers keep a recurrent state" in table
+    page = architectures.page(results)
+    assert "| Passes the graph check | `bart` |" in page
+    assert "| Refused: its layers keep a recurrent state | `mamba` |" in page

@@ -9,7 +9,7 @@ HEAD, GATED = "matrix_q8_259x72", "matrix_q8_344x72_gated"  # of the shared arti
 
 def documented(language):
     """The blocks of code in the manual."""
-    text = (Path(__file__).parents[2] / "docs/tuning.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/guide/tuning.md").read_text()
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
