@@ -98,7 +98,7 @@ def _tools(targets: list[str]) -> bytes:
     records = [
         store.path for name in targets for each in resolve_target(name) for store in local_stores(each)
     ]
-    code = [path for path in Path(tvm_stack.__file__).parent.rglob("*.*") if path.suffix != ".pyc"]
+    code = [path for path in Path(__file__).parents[1].rglob("*.*") if path.suffix != ".pyc"]
     for path in filter(Path.is_file, sorted([*code, *data, *records])):
         key.update(path.read_bytes())
     return key.digest()

@@ -7,7 +7,7 @@ from tvm import relax
 from tvm.relax import op
 
 from tvm_stack.compiler.calls import dtype_of, shape_of
-from tvm_stack.compiler.tensor.attention import attend
+from tvm_stack.compiler.tensor.attend import attend
 from tvm_stack.compiler.tensor.graph import constant
 from tvm_stack.compiler.tensor.sizes import equal, is_one, is_static, product
 from tvm_stack.frontend.torch_import.context import Context, converts
