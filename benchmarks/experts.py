@@ -11,8 +11,8 @@ import click
 import numpy as np
 import tvm
 
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels import formula
 from tvm_stack.kernels.formula import Formula
 from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix, Quantize

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
+from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.cli.inspect import print_kernels
 from tvm_stack.errors import TvmStackError
+from tvm_stack.formats import FORMATS
 
 
 @click.command(help=__doc__)

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from tvm_stack.artifact.weight_files import WeightFiles
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import ArtifactError
+from tvm_stack.formats import ArrayType
 
 IMPORT = """
 import sys

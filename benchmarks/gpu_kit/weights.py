@@ -19,11 +19,11 @@ from safetensors.numpy import save_file
 from benchmarks.gpu_kit.outcomes import Skipped
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.artifact.weights import Format, Part, Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.artifact.writer import write_manifest
+from tvm_stack.formats import Format, dequantize, quantize
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.worker import doing
-from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.runtime.memory import byte_size, format_bytes
 

@@ -10,9 +10,9 @@ from tests.models import BEST_VARIANT, expected_logits
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.options import build_options
+from tvm_stack.formats import dequantize
 from tvm_stack.frontend.hub import SourceOptions, locate
 from tvm_stack.frontend.source import SourceModel
-from tvm_stack.quant.quantize import dequantize
 
 TOKENS = np.random.default_rng(0).integers(3, 200, size=(1, 9), dtype=np.int32)
 

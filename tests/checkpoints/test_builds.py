@@ -16,7 +16,7 @@ from tests.command_line import in_process
 from tests.models import BEST_VARIANT, expected_logits, tiny_model
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
-from tvm_stack.quant.quantize import dequantize
+from tvm_stack.formats import dequantize
 
 
 def test_a_gguf_file_of_mixed_formats_with_an_adapter(tmp_path):

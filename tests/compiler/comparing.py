@@ -5,10 +5,10 @@ import tvm
 
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.calls import module_calls
 from tvm_stack.compiler.check import _Interpreter
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
+from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.hub import SourceOptions, locate
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel

@@ -10,9 +10,8 @@ from tests.kernels.harness import VARIANTS
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tests.quality.outliers import unmended
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.errors import BuildError, GenerationError
-from tvm_stack.quant.quantize import dequantize, quantize
+from tvm_stack.formats import FORMATS, dequantize, quantize
 
 TEXTS = np.random.default_rng(0).integers(3, 259, (2, 40))
 STEPS = [(19, 0), (1, 33), (20, 7)]

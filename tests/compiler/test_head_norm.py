@@ -3,13 +3,13 @@
 import pytest
 
 from tests.models import save, tiny_model
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.build import _describe
 from tvm_stack.compiler.calls import module_calls
 from tvm_stack.compiler.check import check_graph
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
+from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.hub import locate
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel

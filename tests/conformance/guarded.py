@@ -6,7 +6,7 @@ The emulators need none of this: they fault at any access past an array, and at 
 import numpy as np
 import tvm
 
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.measure.compare import as_stored
 from tvm_stack.measure.device import Guarded
 from tvm_stack.runtime.memory import byte_size

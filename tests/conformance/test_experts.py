@@ -6,10 +6,9 @@ import pytest
 from tests.conformance.rotation import has_turn
 from tests.conformance.targets import CPUS, PROFILES, Gpu, on_all_targets
 from tests.conformance.test_matmul import GATED, linear_op
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import GroupedLinear, Matrix, Quantize, TopK
-from tvm_stack.quant.quantize import dequantize, quantize
 
 EXPERTS, K = 7, 3
 UNUSED = [2, 6]  # experts that nobody chooses, and whose weights are NaN

@@ -4,11 +4,10 @@ from msgspec.structs import replace
 
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels import formula, reference
 from tvm_stack.kernels.formula import Formula, apply
 from tvm_stack.kernels.ops import Embed, Linear, Matrix, Quantize
-from tvm_stack.quant.quantize import dequantize, quantize
 
 FIRST, SECOND = Formula("input", value=0), Formula("input", value=1)
 ACTIVATIONS = {

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_gpu_profiles, on_gpus, on_matrix_units
 from tests.conformance.test_matmul import GATED, random_matrix
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Linear, Matrix, Narrow, Norm, Quantize
-from tvm_stack.quant.quantize import dequantize, quantize
 
 TOKENS = [1, 2, 5, 8, 9, 19, 37, 131]  # both GEMVs and each tile, with a ragged last block
 FUSED = {"bias": True, "activation": GATED, "residual": True}

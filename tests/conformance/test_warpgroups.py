@@ -7,7 +7,7 @@ from tests.conformance.specs import attention_op
 from tests.conformance.targets import on_warpgroups
 from tests.conformance.test_matmul import random_matrix
 from tests.conformance.test_tensor_matmul import FUSED, random_inputs
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import PAGE_SIZE, Embed, Linear, Matrix
 

@@ -15,12 +15,12 @@ from tests.gpu.harness import export
 from tests.mock_driver import build_driver
 from tvm_stack import machine
 from tvm_stack.artifact.manifest import Library, Requirements
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import native, vulkan_needs
 from tvm_stack.backends.cpu_target import llvm_target
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.backends.link import find_compiler
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Embed, Matrix
 from tvm_stack.profiles import CpuProfile, CudaProfile, machine_of, resolve_target
 from tvm_stack.runtime import cuda, devices, host

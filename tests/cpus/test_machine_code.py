@@ -9,7 +9,7 @@ import tvm
 
 from tests.cpus import assembly, foreign, qemu
 from tests.kernels.harness import backend
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Linear, Matrix
 
 # The instruction of a tile of several rows, and that of a single row.

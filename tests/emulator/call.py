@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.emulator import device
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 
 
 def call(library, arguments, both_orders, activations=()):

@@ -1,7 +1,7 @@
 """Counting one kernel's memory accesses. This runs in the emulator's process."""
 
 from tests.emulator import call, counters
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 
 
 def of_kernel(library, inputs, outputs):

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from tests.conformance.specs import attention_op
 from tests.gpu.harness import PROFILES, SHIPPED, TURING, backend, export, resources
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import nvrtc
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels import formula
 from tvm_stack.kernels.formula import Formula, apply
 from tvm_stack.kernels.ops import Embed, Linear, Matrix, Norm, Quantize

@@ -11,9 +11,9 @@ from tests.emulator import engine
 from tests.emulator.process import emulate
 from tests.gpu.harness import HOPPER, export
 from tests.models import expected_logits, save, tiny_model
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Linear, Matrix
 from tvm_stack.runtime import cuda
 

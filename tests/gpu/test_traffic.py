@@ -8,9 +8,8 @@ from tests.conformance.test_matmul import GATED
 from tests.emulator import traffic
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES, export_functions, ptx_backend
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS, quantize
 from tvm_stack.kernels.ops import PAGE_SIZE, SCRATCH, Linear, Matrix
-from tvm_stack.quant.quantize import quantize
 
 
 def counter(template, spec, folder):

@@ -6,7 +6,7 @@ import tvm
 
 from tests.conformance import generate, guarded
 from tests.kernels import harness
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.dense_templates import dense_templates
 
 

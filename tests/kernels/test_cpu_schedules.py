@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from tests.kernels import harness
 from tests.kernels.harness import VARIANTS, backend, compiled
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.functions import signature
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels.builder import Builder, run
 from tvm_stack.kernels.cpu import layout, matmul, norm
 from tvm_stack.kernels.cpu.schedule import Cpu
@@ -18,7 +18,6 @@ from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import exp2_negative
 from tvm_stack.kernels.ops import Linear, Matrix, Quantize
 from tvm_stack.measure.device import Kernel
-from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.runtime.loaded import start_workers
 
 BEST = VARIANTS[0]

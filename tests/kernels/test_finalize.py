@@ -8,8 +8,8 @@ from tvm import tirx
 
 from tests.conformance.specs import attention_op
 from tests.kernels.harness import backend
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.cpu_intrinsics import finalize_host
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Linear, Matrix
 
 

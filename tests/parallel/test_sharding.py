@@ -8,7 +8,7 @@ import pytest
 
 import tvm_stack
 from tests.models import save, tiny_model
-from tvm_stack.artifact.weights import FORMATS, Weight
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler import build
 from tvm_stack.compiler.calls import attention_layers, module_weights
 from tvm_stack.compiler.options import build_options
@@ -16,9 +16,9 @@ from tvm_stack.compiler.parallel import parts
 from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.compiler.progress import Progress
 from tvm_stack.errors import BuildError, UnsupportedModelError
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.frontend.hub import locate
 from tvm_stack.frontend.huggingface import open_decoder
-from tvm_stack.quant.quantize import dequantize, quantize
 
 pytestmark = pytest.mark.filterwarnings("ignore:The . ranks hold")
 

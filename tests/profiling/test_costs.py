@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import tvm
 
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.dense_ops import DenseAttention
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Heads, Linear, Matrix
 from tvm_stack.profiling.costs import Costs

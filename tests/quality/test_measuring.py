@@ -8,14 +8,13 @@ import torch
 
 from tests.compiler.comparing import fused_graph, open_source
 from tests.models import BEST_VARIANT, save, tiny_model
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.calibrate import calibrate, calibrated_weights
 from tvm_stack.compiler.calls import module_calls
 from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.windows import WindowRunner, epilogue
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.frontend.sensitivity import measure_losses
-from tvm_stack.quant.quantize import dequantize, quantize
 
 Q4 = FORMATS["q4"]
 KINDS = {

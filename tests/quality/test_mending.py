@@ -21,7 +21,7 @@ from tests.test_selftest import rewritten
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.errors import BuildError
-from tvm_stack.quant.quantize import dequantize
+from tvm_stack.formats import dequantize
 from tvm_stack.selftest.answers import Answers, mean_divergence
 
 TOKENS = np.random.default_rng(9).integers(259, size=200).tolist()

@@ -18,7 +18,6 @@ from tests.quality.outliers import unmended
 from tvm_stack.artifact.manifest import Library, Requirements
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler import build
 from tvm_stack.compiler.budget import folder_bytes
 from tvm_stack.compiler.calls import module_calls
@@ -26,6 +25,7 @@ from tvm_stack.compiler.recipe import read_recipe
 from tvm_stack.compiler.rules import match_rules
 from tvm_stack.compiler.samples import token_windows
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.ops import Attention
 from tvm_stack.texts import reference_text
 

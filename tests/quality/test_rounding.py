@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from tvm_stack.artifact.weights import FORMATS, Part, Weight
+from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.quant.feedback import Moments, round_with_feedback
 from tvm_stack.quant.importance import Importance
-from tvm_stack.quant.quantize import dequantize, quantize
 
 Q4 = FORMATS["q4"]
 

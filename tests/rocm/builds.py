@@ -2,8 +2,8 @@
 
 import functools
 
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.rocm import RocmBackend
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.formula import Formula, apply, silu
 from tvm_stack.kernels.ops import Linear, Matrix
 from tvm_stack.profiles import resolve_target

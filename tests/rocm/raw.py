@@ -5,11 +5,11 @@ import struct
 
 from tests.emulator import device, hip
 from tests.emulator.process import emulate, scratch
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.backends.device_export import sized
 from tvm_stack.backends.rocm import RocmBackend
 from tvm_stack.backends.rocm_linker import find_linker
 from tvm_stack.backends.rocm_toolchain import compile_ir
+from tvm_stack.formats import ArrayType
 from tvm_stack.profiles import resolve_target
 
 _TAGS = "blockIdx.x", "blockIdx.y", "threadIdx.x", "tirx.use_dyn_shared_memory"

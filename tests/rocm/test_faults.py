@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.rocm import raw
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 
 PARAMS = "ptr addrspace(1) %x, ptr addrspace(1) %out"
 TILE = "@tile = internal addrspace(3) global [128 x i32] undef, align 16"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.rocm import raw
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 
 # The lanes and the place within a lane of A[i][k] and B[k][i], and then of D[i][j]. These are the "element to
 # register" formulas of AMD's matrix instruction calculator; the emulator is written from their inverses.

@@ -7,7 +7,7 @@ import pytest
 
 from tests.tuning.helpers import PROFILE, spoiled
 from tvm_stack.artifact.manifest import Library, Requirements
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Heads, Linear, Matrix
 from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.measure.verdict import Rejected

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from tests.artifact.copies import stand_in_builds
 from tests.tuning.helpers import PROFILE, documented
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler import cache
 from tvm_stack.compiler.targets import make_backends
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.ops import Linear, Matrix

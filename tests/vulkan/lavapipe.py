@@ -16,7 +16,7 @@ import numpy as np
 
 from tests.quick_loads import skip_first_loads
 from tests.vulkan import tools
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.runtime import loader, vulkan
 
 _tensors, _handles = {}, itertools.count()

@@ -11,11 +11,11 @@ from tvm import tirx
 import tvm_stack
 from tests.gpu import harness
 from tests.vulkan import building, lavapipe, tools
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.glslang import Glslang
 from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.targets import make_backends
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.kernels.ops import Linear, Matrix, Norm
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.conformance.targets import Gpu
 from tests.conformance.test_matmul import expected, linear_op, random_matrix, run
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Embed, Matrix, Narrow, Norm
 

@@ -14,12 +14,11 @@ from tests.conformance.specs import attention_op
 from tests.conformance.test_matmul import GATED
 from tests.gpu import harness
 from tests.vulkan import building, lavapipe
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends import vulkan
 from tvm_stack.compiler.functions import signature
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Linear, Matrix
-from tvm_stack.quant.quantize import dequantize, quantize
 
 # Offsets and strides count quads, as the arrays' elements are. All work in place, since lavapipe takes
 # seconds to compile the copy of a matrix.

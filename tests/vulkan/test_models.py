@@ -20,7 +20,7 @@ from tests.models import REAL_MODEL, tvmstack
 from tests.quick_builds import as_shipped
 from tests.vulkan import building, lavapipe, tools
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Linear, Matrix
 from tvm_stack.verify import default_text
 

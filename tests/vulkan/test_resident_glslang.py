@@ -5,8 +5,8 @@ import pytest
 from tests.conformance.specs import attention_op
 from tests.gpu import harness
 from tests.vulkan import building, resident_glslang
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.backends.glslang import Glslang
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Linear, Matrix
 
 

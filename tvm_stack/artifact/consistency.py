@@ -21,7 +21,8 @@ from tvm_stack.artifact.manifest import (
     rank_folder,
 )
 from tvm_stack.artifact.tensors import POOLING_MODES, EncoderInfo, TensorInfo
-from tvm_stack.artifact.weights import FORMATS, ArrayType, Weight
+from tvm_stack.artifact.weights import Weight
+from tvm_stack.formats import FORMATS, ArrayType
 
 _DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"}
 _DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}

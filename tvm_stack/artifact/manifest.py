@@ -7,7 +7,8 @@ import msgspec
 from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
-from tvm_stack.artifact.weights import ArrayType, Count, Weight
+from tvm_stack.artifact.weights import Weight
+from tvm_stack.formats import ArrayType, Count
 
 MANIFEST_FILE = "manifest.json"
 SIGNATURE_FILE = "manifest.sig"

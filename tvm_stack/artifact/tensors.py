@@ -6,7 +6,7 @@ import msgspec
 
 from tvm_stack.artifact.conditions import Term, names_in
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
-from tvm_stack.artifact.weights import Count
+from tvm_stack.formats import Count
 
 DENSE_FILE = "pooler.safetensors"
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len", "weightedmean", "last")

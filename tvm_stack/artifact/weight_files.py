@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tvm_stack.artifact.manifest import BaseManifest
-from tvm_stack.artifact.weights import ArrayType, Weight
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import ArtifactError
+from tvm_stack.formats import ArrayType
 
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _KINDS = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from tvm_stack import api
-from tvm_stack.artifact.weights import FORMATS, KV_DTYPES
+from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.cli.common import trust_option
+from tvm_stack.formats import FORMATS
 from tvm_stack.terminal import write_result
 
 

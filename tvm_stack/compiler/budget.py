@@ -7,10 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.artifact.writer import with_files
 from tvm_stack.compiler.store import SHARD_BYTES
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS, Format
 from tvm_stack.runtime.memory import byte_size, format_bytes
 
 _ENTRY_BYTES = 100  # at most, of an array in a safetensors header, besides its name

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo, Rounding
-from tvm_stack.artifact.weights import FORMATS, Format, Part, Shifts, Weight
+from tvm_stack.artifact.weights import Part, Shifts, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.budget import Budget, folder_bytes, other_bytes, weight_bytes
@@ -34,6 +34,8 @@ from tvm_stack.compiler.samples import Samples
 from tvm_stack.compiler.spool import Spool
 from tvm_stack.compiler.store import Shards
 from tvm_stack.compiler.targets import Compiling, compile_libraries, compiler_errors, make_backends
+from tvm_stack.formats import FORMATS, Format, dequantize, quantize
+from tvm_stack.formats.codec import Floats
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.huggingface import import_decoder, open_decoder, refusal
 from tvm_stack.frontend.sensitivity import measure_losses
@@ -43,8 +45,6 @@ from tvm_stack.frontend.tokenizer import export_source_text
 from tvm_stack.kernels.ops import PAGE_SIZE, TopK
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
-from tvm_stack.quant.quantize import dequantize, quantize
-from tvm_stack.quant.search import Floats
 from tvm_stack.quant.shifts import factors
 from tvm_stack.quant.threads import one_thread
 from tvm_stack.selftest.answers import Answers, allowed_divergence, divergence_limit

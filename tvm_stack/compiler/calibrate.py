@@ -21,12 +21,12 @@ from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.store import Shifted, held_by_format
 from tvm_stack.compiler.windows import WindowRunner, epilogue
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import dequantize, quantize
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import vocabulary_names
 from tvm_stack.kernels.ops import Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant import products
 from tvm_stack.quant.feedback import Moments, round_with_feedback
-from tvm_stack.quant.quantize import dequantize, quantize
 
 _CHUNK = 1024  # tokens in one matmul
 _OUTLIER = 2  # a token whose output is over this many times the median counts as if it were not

@@ -10,13 +10,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import FORMATS, Format, Weight
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.options import BuildOptions
 from tvm_stack.compiler.store import Shifted
+from tvm_stack.formats import FORMATS, Format, codec_of, quantize
 from tvm_stack.frontend.checkpoint import LazyTensor
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.quant.importance import Importance
-from tvm_stack.quant.quantize import quantize, quantize_exactly
 
 _FLOAT_FORMATS = {"F16": "f16", "BF16": "bf16", "F32": "f32"}
 
@@ -86,7 +86,7 @@ class KeptValues:
             encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
             steps = self._steps(single) if form.quantized and encoding and encoding.exact else None
             for rows in Shifted(self._source).slices(single):
-                if steps and (exact := quantize_exactly(rows, next(steps), form)):
+                if steps and (exact := codec_of(form).encode_exactly(rows, next(steps))):
                     yield exact
                     continue
                 arrays = quantize(rows, form, self.importance.of(part, weight.shifts))

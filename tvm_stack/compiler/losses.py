@@ -10,10 +10,10 @@ from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.rules import short_name
 from tvm_stack.errors import SourceError, TvmStackError, first_line
+from tvm_stack.formats import dequantize
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.sensitivity import TOKENS, WINDOW, Floats, measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
-from tvm_stack.quant.quantize import dequantize
 from tvm_stack.quant.shifts import factors
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import cast, get_args
 
 from tvm_stack.artifact.manifest import VariantLevel
-from tvm_stack.artifact.weights import FORMATS, KV_DTYPES, Format
+from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.compiler.recipe import Recipe
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS, Format
 from tvm_stack.machine import default_targets
 from tvm_stack.profiles import Profile, resolve_target
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tvm_stack.artifact.weights import FORMATS, Format
 from tvm_stack.errors import BuildError, DeviceError, RequestError
+from tvm_stack.formats import FORMATS, Format
 from tvm_stack.texts import read_text
 
 CALIBRATION_TOKENS = 8192

@@ -4,9 +4,9 @@ import collections
 import re
 from collections.abc import Collection, Sequence
 
-from tvm_stack.artifact.weights import Format
 from tvm_stack.compiler.recipe import Rule
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import Format
 from tvm_stack.frontend.source import SourceModel
 
 

@@ -10,11 +10,12 @@ import torch
 import tvm
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import Format, Weight
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.compiler.windows import WindowRunner, epilogue
+from tvm_stack.formats import Format
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, TopK
 from tvm_stack.quant.products import product

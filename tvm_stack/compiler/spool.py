@@ -11,8 +11,8 @@ import numpy as np
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.store import Encoder, held_by_format
-from tvm_stack.quant.quantize import dequantize
-from tvm_stack.quant.search import Floats
+from tvm_stack.formats import dequantize
+from tvm_stack.formats.codec import Floats
 
 _FILE_BYTES = 1 << 30  # a file is closed once all its weights are taken, so the disk holds no model twice
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from tvm_stack.artifact.weights import FORMATS, Shifts, Weight
+from tvm_stack.artifact.weights import Shifts, Weight
 from tvm_stack.compiler.calls import OpCall
 from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.kept import KeptValues
@@ -19,9 +19,9 @@ from tvm_stack.compiler.passes.mend import Site
 from tvm_stack.compiler.shipped import rounded_inputs
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.compiler.windows import WindowRunner, epilogue
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant.products import product
-from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.quant.shifts import balancing_shifts, factors
 
 _ROWS, _EXPERT_ROWS = 64, 16  # that stand for a matrix, and for one expert's

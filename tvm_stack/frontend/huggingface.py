@@ -2,9 +2,9 @@
 
 import tvm
 
-from tvm_stack.artifact.weights import FORMATS
 from tvm_stack.compiler.calls import attention_layers
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.cached_generation import context_with_cache, refuse_cache_settings
 from tvm_stack.frontend.hub import Location
 from tvm_stack.frontend.source import SourceModel

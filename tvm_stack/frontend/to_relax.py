@@ -10,9 +10,10 @@ import tvm
 from torch import fx
 from tvm import relax
 
-from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.calls import OpCall, as_rows, call_op
 from tvm_stack.errors import UnsupportedModelError, first_line
+from tvm_stack.formats import FORMATS, Format
 from tvm_stack.frontend.decompose import decompose_unknown
 from tvm_stack.frontend.integers import overflowing
 from tvm_stack.frontend.interfaces import AttentionCall

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 
 Expr = Any  # a TIR expression, or a Python number where one converts
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tvm_stack.artifact.weights import FORMATS
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.dense_ops import BatchMatmul, DenseAttention, GroupedConv, Patches, Window
 from tvm_stack.kernels.ops import Heads, Linear, Matrix
 from tvm_stack.kernels.reference import Array, linear_epilogue

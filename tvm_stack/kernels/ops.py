@@ -7,7 +7,7 @@ named below. An `out_dtype` other than f32 means that `out` is what Narrow would
 
 import msgspec
 
-from tvm_stack.artifact.weights import Format
+from tvm_stack.formats import Format
 from tvm_stack.kernels.formula import Formula
 
 PAGE_SIZE = 16  # tokens

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.ops import (
     Attention,
     Embed,

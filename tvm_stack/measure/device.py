@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH
 from tvm_stack.measure.catalog import Param
 from tvm_stack.measure.compare import Array

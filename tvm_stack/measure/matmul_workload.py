@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_stack.formats import dequantize, quantize
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.ops import GroupedLinear, Linear
 from tvm_stack.measure.compare import Array, Expected, Products, as_stored, compare, with_residual, within
@@ -13,7 +14,6 @@ from tvm_stack.measure.device import Device, Kernel, Launch
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
-from tvm_stack.quant.quantize import dequantize, quantize
 
 # Batches and matrices are drawn from so many distinct rows, which makes the reference cheap at any size.
 _TOKENS, _WEIGHT_ROWS = 61, 509

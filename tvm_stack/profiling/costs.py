@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 
 from tvm_stack.artifact.manifest import Library
-from tvm_stack.artifact.weights import Format, array_types
+from tvm_stack.formats import Format, array_types
 from tvm_stack.profiling.report import Cost
 from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.memory import byte_size

@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 
 from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.host import free_memory, last_level_cache
 from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.tensors import host_arrays

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import Format
+from tvm_stack.formats import Format, codec_of
+from tvm_stack.formats.groups import GroupCodec
 from tvm_stack.quant.products import add_product, in_blocks
-from tvm_stack.quant.quantize import choose_scales, level_range, pack
 
 _BLOCK = 64  # columns whose errors are passed on in one matmul
 _DAMPING = 0.01  # of the Hessian's diagonal, added to it
@@ -37,7 +37,9 @@ class Moments:
 
 
 def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) -> list[NDArray[Any]]:
-    """The arrays of `array_types`."""
+    """Gives the arrays that store the matrix in that integer format."""
+    codec = codec_of(form)
+    assert isinstance(codec, GroupCodec)
     columns, energy = values.shape[1], moments.inputs.diagonal()
     order = energy.argsort(descending=True, stable=True)
     # Few samples show correlations that are not there, so the diagonal counts for more.
@@ -54,10 +56,10 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
     # With the Hessian as U D U.T, the loss is the sum of D[j] * (column j's rounding error)**2.
     pivots, restore = factor.diagonal().flip(0), order.argsort()
     upper = factor.flip(0, 1).div_(pivots)
-    scales = choose_scales(target[restore].T.contiguous().numpy(), form, pivots[restore].square().numpy())
+    scales = codec.choose_scales(target[restore].T.contiguous().numpy(), pivots[restore].square().numpy())
     steps = scales.T.astype(np.float32, order="C")
-    levels = _round(target, upper, steps, (order // form.group_size).tolist(), level_range(form))
-    return pack(levels[restore.numpy()].T, scales, form)
+    levels = _round(target, upper, steps, (order // form.group_size).tolist(), codec.level_range)
+    return codec.pack(levels[restore.numpy()].T, scales)
 
 
 def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:

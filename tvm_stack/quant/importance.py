@@ -6,7 +6,7 @@ A model's large channels are much the same for any input, so the check's few ran
 import numpy as np
 
 from tvm_stack.artifact.weights import Part, Shifts, Weight
-from tvm_stack.quant.search import Floats
+from tvm_stack.formats.codec import Floats
 from tvm_stack.quant.shifts import factors
 
 _FLOOR = 0.3  # of the median column's: one that these tokens left idle may still be used

@@ -7,7 +7,7 @@ and in the matrix alike. Every factor is a power of two, so the product at f32 d
 import numpy as np
 
 from tvm_stack.artifact.weights import Shifts
-from tvm_stack.quant.search import Floats
+from tvm_stack.formats.codec import Floats
 
 _LEAST, _MOST = 2, 20  # exponents
 

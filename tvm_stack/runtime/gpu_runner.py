@@ -13,8 +13,8 @@ import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import RequestError
+from tvm_stack.formats import ArrayType
 from tvm_stack.runtime import packet
 from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.cuda_queue import CudaQueue

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_stack.artifact.manifest import Library, ModelInfo
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import DeviceError
+from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.batch import PageGroup, group_windows
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.drivers import driver
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.runtime.program import Program

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import BaseManifest, Library
 from tvm_stack.artifact.weight_files import WeightFiles
-from tvm_stack.quant.quantize import dequantize
+from tvm_stack.formats import dequantize
 
 
 class StoredWeights:

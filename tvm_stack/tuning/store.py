@@ -40,9 +40,8 @@ def fingerprint(profile: Profile) -> str:
 @functools.cache
 def _code() -> str:
     package = Path(__file__).parents[1]
-    files = (
-        path for name in ("kernels", "backends", "compiler/passes") for path in (package / name).rglob("*")
-    )
+    folders = "formats", "ops", "kernels", "backends", "compiler/passes"
+    files = (path for name in folders for path in (package / name).rglob("*"))
     return digest(b"".join(p.read_bytes() for p in sorted(files) if p.is_file() and p.suffix != ".pyc"))
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import FORMATS, Format, Part, Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.store import WeightSource
+from tvm_stack.formats import FORMATS, Format
 
 Array = NDArray[Any]
 

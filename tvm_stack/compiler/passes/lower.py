@@ -10,10 +10,10 @@ Where `Lowering.switches_order` is true, both take one more argument: the intege
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.ops import DETERMINISTIC, Attention
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile

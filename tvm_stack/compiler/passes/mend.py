@@ -9,11 +9,12 @@ import tvm
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.artifact.weights import FORMATS, Shifts
+from tvm_stack.artifact.weights import Shifts
 from tvm_stack.compiler.calls import OpCall, call_op, parse_call, shape_of
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.activations import changed
 from tvm_stack.compiler.views import view_of
+from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Load, Norm
 from tvm_stack.quant.shifts import factors
 

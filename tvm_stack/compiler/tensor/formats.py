@@ -8,10 +8,11 @@ import tvm
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.artifact.weights import Format, Shifts, Weight
+from tvm_stack.artifact.weights import Shifts, Weight
 from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph, constant, rewrite_pass
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.formats import Format
 from tvm_stack.kernels.ops import Embed, Linear
 from tvm_stack.quant.shifts import factors
 

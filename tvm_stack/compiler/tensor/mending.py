@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_stack.artifact.weights import FORMATS, Format
 from tvm_stack.compiler.tensor.check import Case
 from tvm_stack.compiler.tensor.formats import Plan, Site, Storage
 from tvm_stack.compiler.tensor.graph import Array
 from tvm_stack.compiler.tensor.shipped import Shipped, rounded_input, rounded_rows
+from tvm_stack.formats import FORMATS, Format
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.selftest.tensor_answers import difference

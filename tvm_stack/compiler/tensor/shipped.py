@@ -13,16 +13,16 @@ import numpy as np
 import tvm
 
 from tvm_stack.artifact.manifest import TensorManifest
-from tvm_stack.artifact.weights import Format, Weight
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.tensor.formats import Plan, Site, Storage
 from tvm_stack.compiler.tensor.graph import Array
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.errors import RequestError
+from tvm_stack.formats import Format, dequantize, quantize
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.kernels import reference
 from tvm_stack.kernels.dense_ops import DenseOp
 from tvm_stack.kernels.ops import AnyOp, Embed, Linear
-from tvm_stack.quant.quantize import dequantize, quantize
 from tvm_stack.quant.shifts import factors
 from tvm_stack.runtime.tensor_runner import TensorRunner
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType, array_types
+from tvm_stack.formats import ArrayType, array_types
 from tvm_stack.kernels.builder import Array, Builder, Expr, kernel_type, run
 from tvm_stack.kernels.cpu.schedule import Cpu, MatmulSchedule
 from tvm_stack.kernels.cpu.vector import bitcast, cast, like, spans, splat, widen

@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.cpu import attention, experts, layout, matmul, norm, pages
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.ops import (

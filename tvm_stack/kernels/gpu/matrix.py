@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import Format, array_types
+from tvm_stack.formats import Format, array_types
 from tvm_stack.kernels.builder import Array, Expr, kernel_type, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType
+from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import ceil_div
 from tvm_stack.kernels.gpu.numbers import f32

@@ -2,8 +2,8 @@
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType, array_types
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import ArrayType, array_types
 from tvm_stack.kernels.gpu import attention, experts, matmul, norm, pages
 from tvm_stack.kernels.gpu.hopper import packed
 from tvm_stack.kernels.gpu.matrix import embed

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import Format
+from tvm_stack.formats import Format
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import pick_bytes, scaled_pair, word

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.artifact.weights import ArrayType, Format
+from tvm_stack.formats import ArrayType, Format
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.hopper.warpgroup import CONSUMERS, PANEL

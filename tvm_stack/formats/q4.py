@@ -1,9 +1,9 @@
-"""Choosing each 4-bit group's scale."""
+"""q4: a group is 16 bytes. Byte j holds level j plus 8 in its low half, and level j + 16 in its high half."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from tvm_stack.formats.codec import Array, Floats
+from tvm_stack.formats.groups import GroupCodec
 
 # Where a group's value of largest magnitude is put. Levels end at -8 and 7, so some of these clip it.
 _PEAK_LEVELS = (-8, -7, -7.5, -8.5, -9, 7, 7.5, 6.5)
@@ -11,20 +11,30 @@ _BLOCK = 1 << 16  # elements; the temporaries of so many stay in the cache
 _LARGEST = float(np.finfo(np.float16).max)
 
 
-def search_scales(groups: Floats, importance: Floats | None) -> NDArray[np.float16]:
-    """For [rows, groups, size] values, the [rows, groups] scales with the least weighted squared error.
+class Q4(GroupCodec):
+    level_range = -8, 7
 
-    `importance` is [groups, size], and positive. Without it, large values count for more: the plain
-    squared error clips them, and loses more perplexity than no search at all.
-    """
-    rows, count, size = groups.shape
-    step, scales = max(_BLOCK // (count * size), 1), np.empty((rows, count), np.float16)
-    tiled = None if importance is None else np.tile((importance / importance.max()).T, min(step, rows))
-    for start in range(0, rows, step):
-        block = np.ascontiguousarray(groups[start : start + step].reshape(-1, size).T)
-        found = _search(block, None if tiled is None else tiled[:, : block.shape[1]])
-        scales[start : start + step] = found.reshape(-1, count)
-    return scales
+    def fit_scales(self, groups: Floats, importance: Floats | None) -> Array:
+        """Searches for the scales with the least squared error, weighted by a positive `importance`.
+
+        Without that, large values count for more: the plain squared error clips them, and loses more
+        perplexity than no search at all.
+        """
+        rows, count, size = groups.shape
+        step, scales = max(_BLOCK // (count * size), 1), np.empty((rows, count), np.float16)
+        tiled = None if importance is None else np.tile((importance[0] / importance.max()).T, min(step, rows))
+        for start in range(0, rows, step):
+            block = np.ascontiguousarray(groups[start : start + step].reshape(-1, size).T)
+            found = _search(block, None if tiled is None else tiled[:, : block.shape[1]])
+            scales[start : start + step] = found.reshape(-1, count)
+        return scales
+
+    def to_bytes(self, levels: Array) -> Array:
+        low, high = np.split((levels + 8).view(np.uint8), 2, axis=-1)
+        return low | high << 4
+
+    def to_levels(self, stored: Array) -> Array:
+        return np.concatenate([stored & 15, stored >> 4], axis=-1).view(np.int8) - 8
 
 
 def _search(values: Floats, importance: Floats | None) -> Floats:
