@@ -13,9 +13,8 @@ import tvm
 
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels import formula
-from tvm_stack.kernels.formula import Formula
-from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix, Quantize
+from tvm_stack.ops import GroupedLinear, Linear, Matrix, Quantize, formula
+from tvm_stack.ops.formula import Formula
 from tvm_stack.profiles import CpuProfile, resolve_target
 from tvm_stack.runtime.host import cpu_flags
 
@@ -35,12 +34,12 @@ class _Projection:
 
         self._backend, self._rng = backend, np.random.default_rng(0)
         self._grouped, self._dense = GroupedLinear(linear(1), _EXPERTS, _K, gated), linear(_K)
-        self._kernels = self._compile("grouped_linear", self._grouped), self._compile("linear", self._dense)
+        self._kernels = self._compile(self._grouped), self._compile(self._dense)
         self._stack = self._weights(self._grouped.matrix)
         self._matrices = [self._weights(self._dense.matrix) for _ in range(_TURNS)]
 
-    def _compile(self, template: str, op: Any) -> Any:
-        function = getattr(self._backend.templates, template)(op).with_attr("global_symbol", "kernel")
+    def _compile(self, op: Any) -> Any:
+        function = self._backend.templates.kernel(op).with_attr("global_symbol", "kernel")
         return tvm.tirx.build(function, self._backend.target, pipeline=self._backend.tir_pipeline)["kernel"]
 
     def _weights(self, matrix: Matrix) -> Any:
@@ -49,10 +48,10 @@ class _Projection:
 
     def _activations(self, tokens: int, parts: int) -> Any:
         op = Quantize(self._dense.matrix.columns, parts)
-        words = int(self._backend.templates.quantize(op).params[-1].shape[1])
+        words = int(self._backend.templates.kernel(op).params[-1].shape[1])
         x = self._rng.standard_normal((tokens, parts * op.width), np.float32)
         out = tvm.runtime.empty((tokens, words), "int32")
-        self._compile("quantize", op)(tvm.runtime.tensor(x), out)
+        self._compile(op)(tvm.runtime.tensor(x), out)
         return out
 
     def seconds(self, tokens: int, runs: int) -> Any:

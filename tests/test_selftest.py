@@ -22,8 +22,9 @@ from tests.quick_builds import as_shipped
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.backends.cpu import CpuBackend
-from tvm_stack.kernels.cpu.templates import CpuTemplates
-from tvm_stack.kernels.formula import Formula, apply
+from tvm_stack.kernels.cpu.templates import KERNELS, CpuTemplates
+from tvm_stack.ops import Attention, Linear
+from tvm_stack.ops.formula import Formula, apply
 
 WITHOUT_TORCH = """
 import sys
@@ -55,9 +56,8 @@ def test_it_needs_no_torch_no_compiler_and_no_source(artifact):
     assert asked.returncode == 1 and "needs torch" in asked.stderr
 
 
-def wrong_template(name, change):
-    usual = getattr(CpuTemplates, name)
-    return CpuTemplates, name, lambda self, op: usual(self, change(op))
+def wrong_template(kind, change):
+    return CpuTemplates, "table", {**KERNELS, kind: lambda cpu, op: KERNELS[kind](cpu, change(op))}
 
 
 def sine_for_cosine():
@@ -74,9 +74,9 @@ def sine_for_cosine():
 PLAIN_GATE = apply("multiply", Formula("input", value=0), Formula("input", value=1))
 FAULTS = {
     # No step of up to 40 tokens shows this one.
-    "attention": wrong_template("attention", lambda op: replace(op, window=40)),
+    "attention": wrong_template(Attention, lambda op: replace(op, window=40)),
     "linear_q8_344x72_gated": wrong_template(
-        "linear", lambda op: replace(op, activation=op.activation and PLAIN_GATE)
+        Linear, lambda op: replace(op, activation=op.activation and PLAIN_GATE)
     ),
     "cos": sine_for_cosine(),
 }

@@ -32,7 +32,6 @@ from tvm_stack.errors import BuildError, TvmStackError
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.drivers import GPU_KINDS
 from tvm_stack.tuning.records import Record, format_records, schedule_records
-from tvm_stack.tuning.templates import schedule_of
 from tvm_stack.version import __version__
 
 MOST_BYTES = 60 * 2**20
@@ -131,7 +130,7 @@ def _read_records(path: Path | None, profiles: Sequence[Profile]) -> dict[str, R
             f"Records are for one library, and this kit has {len(profiles)}. "
             f"Give as --target the one that the comment in {path} names."
         )
-    return schedule_records(path, schedule_of(make_backend(profiles[0]).templates))
+    return schedule_records(path, make_backend(profiles[0]).templates.schedule)
 
 
 def _carry_loader(folder: Path, progress: Progress) -> None:

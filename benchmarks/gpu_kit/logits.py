@@ -15,10 +15,10 @@ from benchmarks.gpu_kit.torch_client import ask_torch
 from benchmarks.gpu_kit.weights import save_recipe
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.kernels.ops import Linear
 from tvm_stack.measure.catalog import read_catalog
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.ops import Linear
 from tvm_stack.runtime.gpu_runner import GpuRunner
 from tvm_stack.runtime.options import LoadOptions
 

@@ -16,9 +16,9 @@ from benchmarks.gpu_kit.torch_client import ask_torch
 from benchmarks.gpu_kit.weights import with_weights
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.children import python_command
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.catalog import read_catalog
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.options import LoadOptions
 

@@ -16,6 +16,7 @@ from tests.command_line import in_process
 from tests.models import tvmstack
 from tvm_stack.artifact import manifest, tensors, text, weights
 from tvm_stack.errors import ArtifactError
+from tvm_stack.formats import FORMATS
 
 VERSIONS = range(1, manifest.FORMAT_VERSION + 1)
 PAGE = (Path(__file__).parents[2] / "docs/reference/artifact.md").read_text()
@@ -65,7 +66,7 @@ def test_a_gpu_library_that_could_not_be_deterministic_is_refused(tmp_path):
 def test_inspect_knows_bf16_in_a_new_process(tmp_path):
     file = shutil.copytree(TENSOR, tmp_path / "copy") / "weights-000.safetensors"
     save_file(load_file(file) | {"added": np.zeros((10, 100), ml_dtypes.bfloat16)}, file)
-    added = msgspec.to_builtins(weights.Weight("added", (10, 100), weights.FORMATS["bf16"], ()))
+    added = msgspec.to_builtins(weights.Weight("added", (10, 100), FORMATS["bf16"], ()))
     edit_manifest(rehash(file.parent), lambda fields: fields["weights"].append(added))
     assert "2.0 kB bf16" in tvmstack("inspect", file.parent).stdout
 

@@ -9,11 +9,13 @@ from tvm import tirx
 
 import tvm_stack
 from tvm_stack.kernels.builder import Array, Builder
-from tvm_stack.kernels.cpu.templates import CpuTemplates
+from tvm_stack.kernels.cpu import templates as cpu_templates
+from tvm_stack.kernels.gpu import templates as gpu_templates
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.measure.verdict import Race
 from tvm_stack.measure.worker import Worker
+from tvm_stack.ops import Linear
 from tvm_stack.profiles import CpuProfile, resolve_target
 
 GATED, HEAD = "matrix_q8_344x72_gated", "matrix_q8_259x72"  # of the tiny Llama
@@ -61,19 +63,20 @@ def _spoiled(own, b, fault):
 @contextlib.contextmanager
 def planting(always=None):
     """With `always`, every variant of the gated matmul that has no fault of its own gets that one."""
-    usual_cpu, usual_gpu, faults = CpuTemplates.linear, GpuTemplates.linear, {v: k for k, v in MARKS.items()}
+    cpu_table, gpu_table = cpu_templates.KERNELS, gpu_templates.KERNELS
+    usual_cpu, usual_gpu, faults = cpu_table[Linear], gpu_table[Linear], {v: k for k, v in MARKS.items()}
 
-    def on_cpu(self, op):
-        own, fault = usual_cpu(self, op), faults.get(self.cpu.schedule.q8.block_bytes, always)
+    def on_cpu(cpu, op):
+        own, fault = usual_cpu(cpu, op), faults.get(cpu.schedule.q8.block_bytes, always)
         return _spoiled(own, Builder(), fault) if fault and op.matrix.paired else own
 
-    def on_gpu(self, op):
-        fault = faults.get(self.gpu.schedule.gemv.max_tokens)
-        plain = GpuTemplates(self.gpu.profile, self.gpu.static_bytes) if fault else self
+    def on_gpu(gpu, op):
+        fault = faults.get(gpu.schedule.gemv.max_tokens)
+        plain = GpuTemplates(gpu.profile, gpu.static_bytes).gpu if fault else gpu
         own, fault = usual_gpu(plain, op), fault or always
-        return _spoiled(own, GpuBuilder(self.gpu), fault) if fault and op.matrix.paired else own
+        return _spoiled(own, GpuBuilder(gpu), fault) if fault and op.matrix.paired else own
 
-    with mock.patch.object(CpuTemplates, "linear", on_cpu), mock.patch.object(GpuTemplates, "linear", on_gpu):
+    with mock.patch.dict(cpu_table, {Linear: on_cpu}), mock.patch.dict(gpu_table, {Linear: on_gpu}):
         yield
 
 

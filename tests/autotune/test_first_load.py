@@ -21,8 +21,9 @@ from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune import session
 from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.errors import BuildError, DeviceError, KernelError
-from tvm_stack.kernels.cpu.templates import CpuTemplates
+from tvm_stack.kernels.cpu.templates import KERNELS
 from tvm_stack.measure.catalog import read_catalog
+from tvm_stack.ops import Norm
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.server.status import Status
@@ -294,10 +295,8 @@ def test_a_tensor_model_chooses_too_and_a_wrong_kernel_never_answers(tmp_path, m
         assert list(model._engine._step.choice.selection.variants.values()) == ["wide"]
         np.testing.assert_allclose(model.run({"input": x.numpy()})["output"], module(x).detach(), atol=1e-5)
 
-    usual = CpuTemplates.norm
-    monkeypatch.setattr(
-        CpuTemplates, "norm", lambda self, op: usual(self, type(op)(24, 0.5, True, True, True))
-    )
+    usual = KERNELS[Norm]
+    monkeypatch.setitem(KERNELS, Norm, lambda cpu, op: usual(cpu, Norm(24, 0.5, True, True, True)))
     tvm_stack.build(built, profile)
     with pytest.raises(KernelError, match="the kernel norm disagrees"):
         tvm_stack.load(built, autotune=False)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.compiler.comparing import build_and_compare
 from tests.models import tiny_model
-from tvm_stack.kernels.ops import Attention, Linear, Norm
+from tvm_stack.ops import Attention, Linear, Norm
 
 MHA = {"num_key_value_heads": None, "head_dim": None}
 LLAMA3_ROPE = {

@@ -12,7 +12,7 @@ from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.kernels.ops import AnyOp, GroupedLinear, Linear, TopK
+from tvm_stack.ops import AnyOp, GroupedLinear, Linear, TopK
 
 TEXT = np.random.default_rng(0).integers(3, 259, 24)
 

@@ -14,7 +14,7 @@ from tvm_stack.frontend.hub import locate
 from tvm_stack.frontend.huggingface import import_decoder
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import Precision
-from tvm_stack.kernels.ops import Attention, Norm
+from tvm_stack.ops import Attention, Norm
 
 LAYER_NORMS = {"qk_layernorm": True, "num_key_value_heads": 6, "head_dim": None}
 

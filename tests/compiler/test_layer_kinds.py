@@ -8,7 +8,7 @@ from tests.compiler.comparing import build_and_compare, compare_graph, fused_gra
 from tests.models import save, tiny_model
 from tvm_stack.compiler.calls import module_calls
 from tvm_stack.compiler.interpreter import ExpertReader
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, TopK
+from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
 
 ONE_LAYER = {"num_hidden_layers": 1}
 LATENT = ONE_LAYER | {

@@ -3,6 +3,7 @@
 import functools
 
 from tests.conformance import on_cuda, on_rocm, on_vulkan
+from tests.conformance.specs import make_kernel
 from tvm_stack.compiler.functions import signature
 from tvm_stack.kernels.gpu import attention, matmul, sampling
 
@@ -24,7 +25,9 @@ def backend(profile):
 def function(profile, template, spec):
     templates = backend(profile).templates
     return (
-        sampling.sample(templates.gpu, *spec) if template == "sample" else getattr(templates, template)(spec)
+        sampling.sample(templates.gpu, *spec)
+        if template == "sample"
+        else make_kernel(templates, template, spec)
     )
 
 

@@ -1,6 +1,6 @@
-"""Op specs for tests."""
+"""Op specs for tests, and their kernels."""
 
-from tvm_stack.kernels.ops import Attention, Heads
+from tvm_stack.ops import Attention, Heads
 
 
 def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
@@ -10,3 +10,10 @@ def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
     return Attention(
         *(Heads(n, width, at * dim, dim) for n, at in starts), dim, dim**-0.5, kv_dtype, **options
     )
+
+
+def make_kernel(templates, template, spec):
+    """Tests name a matrix's pack and an attention's page write by the spec that they serve."""
+    if template == "pack":
+        return templates.pack(spec)
+    return templates.kernel(spec.for_writing if template == "write_pages" else spec)

@@ -13,8 +13,7 @@ from tests.conformance.targets import (
     on_matrix_units,
     on_wide_targets,
 )
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import PAGE_SIZE
+from tvm_stack.ops import PAGE_SIZE
 
 LENGTH, PAGES = 150, 10  # of each of three sequences
 MIXED = [(37, 0, 1), (1, 70, 1), (1, 1, 69), (1, 1, 1), (2, 18, 3)]
@@ -46,7 +45,7 @@ def sinks(op):
 
 
 def expect(op, inputs, plan, pool):
-    return reference.attention(op, inputs, plan, pool, *sinks(op))
+    return op.reference(inputs, plan, pool, *sinks(op))
 
 
 def run_steps(op, steps, execute, first_page=0):
@@ -90,7 +89,7 @@ def tolerance(target, op):
 
 
 def check(target, op, steps):
-    pool = reference.empty_pool(op, 3 * PAGES)
+    pool = op.empty_pool(3 * PAGES)
     expected = run_steps(op, steps, lambda inputs, plan: expect(op, inputs, plan, pool))
     assert np.isfinite(expected).all()
     result = run_steps(op, steps, on_kernels(target, op))
@@ -144,7 +143,7 @@ def check_right_or_not_silent(target, op, part, value):
     """The value is in the second token's first head of Q, K or V. Only a matrix unit may answer with NaN."""
     inputs, plan = with_one_value(op, 1, getattr(op, part).offset, value)
     result = on_kernels(target, op)(inputs, plan).reshape(2, op.q.count, op.head_dim)
-    expected = expect(op, inputs, plan, reference.empty_pool(op, 1)).reshape(result.shape)
+    expected = expect(op, inputs, plan, op.empty_pool(1)).reshape(result.shape)
     assert np.isfinite(expected).all()
     excused, group = np.zeros(result.shape, bool), op.q.count // op.k.count
     # The first token gives the second's V a weight of 0, and 0 times infinity is NaN.
@@ -176,7 +175,7 @@ def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
         for steps in ([(70, 3, 0)], [(37, 1, 0), (1, 1, 0), (31, 0, 0), (1, 1, 0)])
     ]
     np.testing.assert_array_equal(*results)
-    pool = reference.empty_pool(op, 3 * PAGES)
+    pool = op.empty_pool(3 * PAGES)
     expected = run_steps(op, [(70, 3, 0)], lambda inputs, plan: expect(op, inputs, plan, pool))
     np.testing.assert_allclose(results[0], expected, atol=tolerance(target, op))
 
@@ -186,7 +185,7 @@ def test_a_long_context_is_split_and_merged(target):
     """More parts than merging lanes, beside a sequence of one part; then two tokens of a sequence."""
     op, rng, length = CASES["gqa"], np.random.default_rng(1), 640
     table = rng.permutation(2 * length // PAGE_SIZE).reshape(2, -1).astype(np.int32)
-    pool = reference.empty_pool(op, table.size)
+    pool = op.empty_pool(table.size)
     pages = target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype))
 
     def step(positions, sequences, attend=True):
@@ -210,7 +209,7 @@ def test_many_sequences_each_get_their_own_work(target):
     """The tokens outnumber a block's threads, and the lone ones a subgroup's lanes."""
     op, rng, count = CASES["gqa"], np.random.default_rng(3), 45
     table = rng.permutation(count * 3).reshape(count, 3).astype(np.int32)
-    pool = reference.empty_pool(op, table.size)
+    pool = op.empty_pool(table.size)
     pages, done = (
         target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype)),
         np.zeros(count, int),

@@ -7,8 +7,9 @@ from tests.conformance.rotation import has_turn
 from tests.conformance.targets import CPUS, PROFILES, Gpu, on_all_targets
 from tests.conformance.test_matmul import GATED, linear_op
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import GroupedLinear, Matrix, Quantize, TopK
+from tvm_stack.ops import GroupedLinear, Matrix, Quantize, TopK
+from tvm_stack.ops.narrow import narrowed
+from tvm_stack.ops.quantize import round_activations
 
 EXPERTS, K = 7, 3
 UNUSED = [2, 6]  # experts that nobody chooses, and whose weights are NaN
@@ -56,11 +57,11 @@ class Layer:
         linear = self.op.linear
         x = self.rng.standard_normal((n * self.op.inputs, linear.matrix.columns), np.float32)
         if linear.quantized_input:  # a value halfway between two levels may round either way
-            x = reference.round_activations(x)
+            x = round_activations(x)
         chosen = self.rng.choice(EXPERTS, (n, K), p=[0.15, 0.6, 0, 0.02, 0.08, 0.15, 0]).astype(np.int32)
         if n > 1:
             chosen[1, 0], chosen[-1, -1] = -1, EXPERTS
-        return reference.narrow(x, linear.x_dtype).reshape(n, -1), chosen
+        return narrowed(x, linear.x_dtype).reshape(n, -1), chosen
 
     def run(self, x, chosen, **options):
         op, linear = self.op, self.op.linear
@@ -72,7 +73,7 @@ class Layer:
         return result.astype(np.float32)
 
     def expected(self, x, chosen):
-        return reference.grouped_linear(self.op, x.astype(float), chosen, self.values.__getitem__, *self.bias)
+        return self.op.reference(x.astype(float), self.values.__getitem__, chosen, *self.bias)
 
 
 def layer(target, case):
@@ -134,4 +135,4 @@ def test_top_k_ranks_nan_first_and_gives_ties_to_the_lower_column(target, width,
             np.full((1, width), -np.inf, np.float32),
         ]
     )
-    np.testing.assert_array_equal(target.call("top_k", op, scores), reference.top_k(op, scores))
+    np.testing.assert_array_equal(target.call("top_k", op, scores), op.reference(scores))

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from tests.conformance.rotation import in_turns
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import on_float_gpus, on_gpus
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import HeadNorm, Heads
+from tvm_stack.ops import HeadNorm, Heads
 
 QWEN, GEMMA, BARE = HeadNorm(1e-6, weight=True), HeadNorm(0.5, weight=True, offset=1.0), HeadNorm(1e-3)
 CASES = {
@@ -48,7 +47,7 @@ def attend(target, op, inputs):
 @in_turns
 def test_normed_heads_match_numpy(target, case):
     op, inputs = CASES[case], random_inputs(CASES[case])
-    expected = reference.attention(op, inputs, PLAN, reference.empty_pool(op, 3))
+    expected = op.reference(inputs, PLAN, op.empty_pool(3))
     result = attend(target, op, inputs)
     np.testing.assert_allclose(result, expected, atol=2e-5 if op.kv_dtype == "float32" else 1e-2)
 

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.kernels import formula, reference
-from tvm_stack.kernels.formula import Formula, apply
-from tvm_stack.kernels.ops import Embed, Linear, Matrix, Quantize
+from tvm_stack.ops import Embed, Linear, Matrix, Quantize, formula
+from tvm_stack.ops.formula import Formula, apply
+from tvm_stack.ops.quantize import round_activations
 
 FIRST, SECOND = Formula("input", value=0), Formula("input", value=1)
 ACTIVATIONS = {
@@ -39,8 +39,8 @@ def run(target, op, x, packed, *extras):
 
 
 def expected(op, x, values, *extras):
-    x = reference.round_activations(x) if op.quantized_input else x
-    return reference.linear_epilogue(op, x.astype(np.float64) @ values.T, *extras)
+    x = round_activations(x) if op.quantized_input else x
+    return op.epilogue(x.astype(np.float64) @ values.T, *extras)
 
 
 def check(target, op):
@@ -50,7 +50,7 @@ def check(target, op):
         shapes = [(n, matrix.columns)] + [matrix.rows] * op.bias + [(n, matrix.outputs)] * op.residual
         x, *extras = (rng.standard_normal(shape, np.float32) for shape in shapes)
         if op.quantized_input:  # a value halfway between two levels may round either way
-            x = reference.round_activations(x).copy()
+            x = round_activations(x).copy()
         result = run(target, op, x, packed, *extras)
         np.testing.assert_allclose(result, expected(op, x, values, *extras), atol=3e-5)
 

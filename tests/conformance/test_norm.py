@@ -4,8 +4,7 @@ from msgspec.structs import replace
 
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_targets, on_cpus, on_float_profiles, on_int8_gpus
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Norm, Quantize
+from tvm_stack.ops import Norm, Quantize
 
 on_all_norms = pytest.mark.parametrize(
     "op",
@@ -27,7 +26,7 @@ def check(target, op, rows):
     x[1] = 0
     affine = [rng.standard_normal(op.width, np.float32) for _ in range(op.weight + op.bias)]
     result = target.call("norm", op, x, *affine)
-    np.testing.assert_allclose(result, reference.norm(op, x.astype(np.float64), *affine), atol=1e-5)
+    np.testing.assert_allclose(result, op.reference(**op.bind([x.astype(np.float64), *affine])), atol=1e-5)
     return x, affine, result
 
 

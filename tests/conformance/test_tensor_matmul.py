@@ -9,8 +9,8 @@ from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_gpu_profiles, on_gpus, on_matrix_units
 from tests.conformance.test_matmul import GATED, random_matrix
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Linear, Matrix, Narrow, Norm, Quantize
+from tvm_stack.ops import Linear, Matrix, Narrow, Norm, Quantize
+from tvm_stack.ops.narrow import narrowed
 
 TOKENS = [1, 2, 5, 8, 9, 19, 37, 131]  # both GEMVs and each tile, with a ragged last block
 FUSED = {"bias": True, "activation": GATED, "residual": True}
@@ -47,8 +47,8 @@ def test_every_kernel_matches_numpy(target, case):
     for n in TOKENS:
         x, extras = random_inputs(op, n, rng)
         # A GEMV multiplies by the exact weights. A matrix unit takes them rounded to 16 bits.
-        values = exact if n <= 2 and not target.packs(op.matrix) else reference.narrow(exact, op.x_dtype)
-        expected = reference.linear_epilogue(op, x.astype(np.float64) @ values.T, *extras)
+        values = exact if n <= 2 and not target.packs(op.matrix) else narrowed(exact, op.x_dtype)
+        expected = op.epilogue(x.astype(np.float64) @ values.T, *extras)
         np.testing.assert_allclose(target.call("linear", op, x, *packed, *extras), expected, atol=3e-5)
 
 
@@ -110,7 +110,7 @@ def test_narrowing_rounds_to_nearest_even_and_overflows_to_nan(target, dtype):
     x[3, :3] = np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)
     result = target.call("narrow", Narrow(x.shape[1], dtype), x)
     assert result.dtype == dtype and np.isnan(result[3].astype(np.float32)).all()
-    np.testing.assert_array_equal(result.astype(np.float32), reference.narrow(x, dtype))
+    np.testing.assert_array_equal(result.astype(np.float32), narrowed(x, dtype))
 
 
 @on_matrix_units
@@ -127,7 +127,5 @@ def test_fusing_the_narrowing_changes_no_bit(target, case):
         calls.append(("linear", op, [x, *packed, *extras]))
     for template, spec, inputs in calls:
         fused = target.call(template, replace(spec, out_dtype=op.x_dtype), *inputs).astype(np.float32)
-        np.testing.assert_array_equal(
-            fused, reference.narrow(target.call(template, spec, *inputs), op.x_dtype)
-        )
+        np.testing.assert_array_equal(fused, narrowed(target.call(template, spec, *inputs), op.x_dtype))
         assert np.isnan(fused).any() == (op.x_dtype == "float16")

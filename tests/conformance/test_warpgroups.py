@@ -8,8 +8,8 @@ from tests.conformance.targets import on_warpgroups
 from tests.conformance.test_matmul import random_matrix
 from tests.conformance.test_tensor_matmul import FUSED, random_inputs
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import PAGE_SIZE, Embed, Linear, Matrix
+from tvm_stack.ops import PAGE_SIZE, Embed, Linear, Matrix
+from tvm_stack.ops.narrow import narrowed
 
 MATRICES = {  # an odd count of tiles leaves the last pair of blocks with one
     "q8": (Matrix(555, 128, FORMATS["q8"]), {"bias": True, "residual": True}),
@@ -25,9 +25,7 @@ def test_many_tiles_match_numpy_and_have_the_bits_of_few(target, case):
     op = Linear(matrix, x_dtype="float16", **options)
     packed, values = random_matrix(target, matrix, rng)
     x, extras = random_inputs(op, 530, rng)
-    expected = reference.linear_epilogue(
-        op, x.astype(np.float64) @ reference.narrow(values, "float16").T, *extras
-    )
+    expected = op.epilogue(x.astype(np.float64) @ narrowed(values, "float16").T, *extras)
     whole = target.call("linear", op, x, *packed, *extras)
     np.testing.assert_allclose(whole, expected, atol=3e-5)
     for count in (1, 12, 30, 50, 100):
@@ -55,7 +53,7 @@ def test_prefill_goes_round_its_ring_and_reads_no_unwritten_slot(target, op):
     """A chunk far into a prompt, which starts and ends within pages, beside a short prompt."""
     rng, done, length = np.random.default_rng(2), 599, 645
     table = rng.permutation(2 * (length // PAGE_SIZE + 1)).reshape(2, -1).astype(np.int32)
-    pool = reference.empty_pool(op, table.size)
+    pool = op.empty_pool(table.size)
     pages = target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype))
     sinks = [rng.standard_normal(op.q.count, np.float32)] if op.sinks else []
     for positions, sequences in (
@@ -65,6 +63,6 @@ def test_prefill_goes_round_its_ring_and_reads_no_unwritten_slot(target, op):
         inputs = [rng.standard_normal((len(sequences), op.q.width), np.float32)] * 3
         plan = [np.int32(positions), np.int32(sequences), table]
         queries = target.call("write_pages", op, *inputs, *plan, pages)
-        expected = reference.attention(op, inputs, plan, pool, *sinks)
+        expected = op.reference(inputs, plan, pool, *sinks)
     result = target.call("attention", op, queries, *plan, pages, *sinks)
     np.testing.assert_allclose(result, expected, atol=2e-3)

@@ -21,7 +21,7 @@ from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.backends.link import find_compiler
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Embed, Matrix
+from tvm_stack.ops import Embed, Matrix
 from tvm_stack.profiles import CpuProfile, CudaProfile, machine_of, resolve_target
 from tvm_stack.runtime import cuda, devices, host
 

@@ -14,8 +14,7 @@ from tests.conformance import test_norm as norm
 from tests.conformance.local import Cpu
 from tests.cpus import foreign
 from tests.kernels import test_dense as dense
-from tvm_stack.kernels.dense_ops import BatchMatmul, BiasAxes, GroupedConv, Patches
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import BatchMatmul, BiasAxes, GroupedConv, Norm, Patches
 
 AVX512, AVXVNNI, I8MM, DOT, NEON = map(Cpu, foreign.ALL)
 

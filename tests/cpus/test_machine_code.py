@@ -10,7 +10,7 @@ import tvm
 from tests.cpus import assembly, foreign, qemu
 from tests.kernels.harness import backend
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 
 # The instruction of a tile of several rows, and that of a single row.
 PRODUCTS = {
@@ -24,7 +24,7 @@ AVX512 = r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)|\{1to|^vpdpbusd|^vpternlog|^vmovd
 
 @functools.cache
 def shipped(variant, form):
-    function = backend(variant).templates.linear(Linear(Matrix(64, 576, FORMATS[form]), quantized_input=True))
+    function = backend(variant).templates.kernel(Linear(Matrix(64, 576, FORMATS[form]), quantized_input=True))
     return function, foreign.module(backend(variant), function)
 
 

@@ -15,7 +15,7 @@ from tests.emulator.process import emulate, scratch
 from tests.emulator.toolchain import DRIVER
 from tests.gpu.harness import PROFILES, backend, export_functions
 from tvm_stack.backends.nvrtc import Toolchain
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 from tvm_stack.runtime import cuda
 
 PROFILE = PROFILES["ordinary"]
@@ -173,7 +173,7 @@ def test_atomics_race_with_plain_accesses_and_not_with_each_other():
 
 
 def test_a_template_without_its_barriers_fails_through_tvms_runtime(tmp_path):
-    function = backend("ordinary").templates.norm(Norm(1024, 1e-6))
+    function = backend("ordinary").templates.kernel(Norm(1024, 1e-6))
     rule = (tirx.Evaluate, lambda node: tirx.Evaluate(0) if "storage_sync" in str(node) else node)
     racy = function.with_body(tvm_ffi.structural_map(function.body, rule))
     library = export_functions(backend("ordinary"), {"norm": racy}, tmp_path)

@@ -9,6 +9,7 @@ from pathlib import Path
 import tvm
 from msgspec.structs import replace
 
+from tests.conformance.specs import make_kernel
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.compiler.functions import compile_functions
 from tvm_stack.profiles import resolve_target
@@ -51,7 +52,9 @@ def ptx_backend():
 
 def export(cuda, specs, folder):
     """Compiles {name: (template, spec)} into folder/library.so, and dumps the code beside it."""
-    functions = {name: getattr(cuda.templates, template)(spec) for name, (template, spec) in specs.items()}
+    functions = {
+        name: make_kernel(cuda.templates, template, spec) for name, (template, spec) in specs.items()
+    }
     return export_functions(cuda, functions, folder)
 
 

@@ -16,9 +16,8 @@ from tvm_stack.backends import nvrtc
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels import formula
-from tvm_stack.kernels.formula import Formula, apply
-from tvm_stack.kernels.ops import Embed, Linear, Matrix, Norm, Quantize
+from tvm_stack.ops import Embed, Linear, Matrix, Norm, Quantize, formula
+from tvm_stack.ops.formula import Formula, apply
 from tvm_stack.profiles import resolve_target
 from tvm_stack.runtime.cuda import nvidia_file
 
@@ -49,7 +48,7 @@ def test_a_build_with_no_toolkit_embeds_cubins_and_ptx_and_no_source(tmp_path):
     script = (
         "from tvm_stack.runtime.loader import import_tvm; import_tvm();"
         "import sys, pathlib; from tests.gpu.harness import SHIPPED, CudaBackend, export;"
-        "from tvm_stack.kernels.ops import Norm;"
+        "from tvm_stack.ops import Norm;"
         "export(CudaBackend(SHIPPED), {'norm': ('norm', Norm(576, 1e-5))}, pathlib.Path(sys.argv[1]));"
         "print(pathlib.Path('/proc/self/maps').read_text())"
     )
@@ -207,7 +206,7 @@ def test_a_schedule_without_tensor_tiles_serves_only_the_portable_kernels(tmp_pa
 def test_too_little_shared_memory_is_refused():
     templates = CudaBackend(replace(SHIPPED, shared_memory_bytes=2048)).templates
     with pytest.raises(BuildError, match="allows 2048 bytes of shared memory"):
-        templates.attention(attention_op(8, 1, 256))
+        templates.kernel(attention_op(8, 1, 256))
 
 
 def test_a_bad_schedule_is_refused(tmp_path):
@@ -219,4 +218,4 @@ def test_a_bad_schedule_is_refused(tmp_path):
 
 def test_quantized_activations_are_refused():
     with pytest.raises(BuildError, match="take floats"):
-        backend("ordinary").templates.quantize(Quantize(64))
+        backend("ordinary").templates.kernel(Quantize(64))

@@ -7,13 +7,13 @@ from tests.emulator import traffic
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES, export_functions, ptx_backend
 from tvm_stack.formats import FORMATS, quantize
-from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix
+from tvm_stack.ops import GroupedLinear, Linear, Matrix
 
 
 def test_only_the_chosen_experts_are_read_and_each_once(tmp_path):
     linear = Linear(Matrix(64, 512, FORMATS["q4"], paired=True), activation=GATED, x_dtype="float16")
     op = GroupedLinear(linear, experts=128, k=2, shared_input=True)
-    function = ptx_backend().templates.grouped_linear(op)
+    function = ptx_backend().templates.kernel(op)
     library = export_functions(ptx_backend(), {"kernel": function}, tmp_path)
     stored = quantize(np.ones((128 * 64, 512), np.float32), linear.matrix.format)
     scratch = (int(function.params[-2].shape[0]),), "int32"

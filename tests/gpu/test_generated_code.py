@@ -5,7 +5,7 @@ import re
 from tests.conformance.specs import attention_op
 from tests.gpu import harness
 from tvm_stack.kernels.gpu import sampling
-from tvm_stack.kernels.ops import HeadNorm
+from tvm_stack.ops import HeadNorm
 
 
 def test_the_sampling_kernels_fit_a_small_gpu_without_local_memory(tmp_path):

@@ -14,7 +14,7 @@ from tests.models import expected_logits, save, tiny_model
 from tvm_stack.backends.cuda import CudaBackend
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 from tvm_stack.runtime import cuda
 
 

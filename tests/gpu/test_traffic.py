@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from tests.conformance.specs import attention_op
+from tests.conformance.specs import attention_op, make_kernel
 from tests.conformance.test_matmul import GATED
 from tests.emulator import traffic
 from tests.emulator.process import emulate
 from tests.gpu.harness import PROFILES, export_functions, ptx_backend
 from tvm_stack.formats import FORMATS, quantize
-from tvm_stack.kernels.ops import PAGE_SIZE, SCRATCH, Linear, Matrix
+from tvm_stack.ops import PAGE_SIZE, SCRATCH, Linear, Matrix
 
 
 def counter(template, spec, folder):
     """A function from a kernel's inputs to its launches."""
-    function = getattr(ptx_backend().templates, template)(spec)
+    function = make_kernel(ptx_backend().templates, template, spec)
     library = export_functions(ptx_backend(), {"kernel": function}, folder)
     scratch = [(tuple(map(int, p.shape)), "float32") for p in function.params if p.name == SCRATCH]
     width, dtype = int(function.params[-1].shape[1]), str(function.params[-1].dtype)

@@ -22,7 +22,6 @@ from tvm_stack.compiler.library import make_backend
 from tvm_stack.errors import BuildError
 from tvm_stack.profiles import resolve_target
 from tvm_stack.tuning.records import schedule_records
-from tvm_stack.tuning.templates import schedule_of
 
 # Few matrices differ in shape, since each shape has kernels and variants of its own.
 CONFIG = {"layers": 1, "hidden": 64, "heads": 1, "kv_heads": 1, "head_dim": 64, "mlp": 64, "vocabulary": 192}
@@ -119,7 +118,7 @@ def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     (profile,) = resolve_target("cuda-sm80")
     text = (done.folder / "gpu-kit-sweep.toml").read_text()
     (schedule := done.folder / "gpu.toml").write_text(Path(profile.schedule).read_text() + text)
-    records = schedule_records(schedule, schedule_of(make_backend(profile).templates))
+    records = schedule_records(schedule, make_backend(profile).templates.schedule)
     winners = {name.split("/")[2] for name, race in races.items() if race["verdict"] == "faster"}
     assert records.keys() - {TUNED} == winners - {TUNED}
     assert "Do not ship" in text and tomllib.loads(found.records) == tomllib.loads(text)

@@ -5,9 +5,8 @@ from tvm_stack.compiler.library import make_backend
 from tvm_stack.profiles import resolve_target
 from tvm_stack.tuning import space
 from tvm_stack.tuning.records import Record, as_tables
-from tvm_stack.tuning.templates import schedule_of
 
-SCHEDULE = schedule_of(make_backend(*resolve_target("cuda-sm90")).templates)
+SCHEDULE = make_backend(*resolve_target("cuda-sm90")).templates.schedule
 TILES = "tensor", "gemm"
 
 

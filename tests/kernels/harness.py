@@ -5,6 +5,7 @@ import functools
 import tvm
 
 from tests.conformance import guarded
+from tests.conformance.specs import make_kernel
 from tests.cpus import foreign
 from tvm_stack.backends.cpu import CpuBackend
 from tvm_stack.compiler.functions import signature
@@ -30,7 +31,7 @@ def compiled(variant, function):
 
 @functools.cache
 def kernel(variant, template, spec):
-    function = getattr(backend(variant).templates, template)(spec)
+    function = make_kernel(backend(variant).templates, template, spec)
     return Kernel(signature(function), compiled(variant, function))
 
 

@@ -16,8 +16,8 @@ from tvm_stack.kernels.cpu import layout, matmul, norm
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import exp2_negative
-from tvm_stack.kernels.ops import Linear, Matrix, Quantize
 from tvm_stack.measure.device import Kernel
+from tvm_stack.ops import Linear, Matrix, Quantize
 from tvm_stack.runtime.loaded import start_workers
 
 BEST = VARIANTS[0]

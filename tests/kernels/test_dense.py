@@ -6,9 +6,7 @@ import pytest
 from tests.conformance import on_rocm
 from tests.kernels.dense import call
 from tests.kernels.harness import VARIANTS
-from tvm_stack.kernels import dense_reference, formula
-from tvm_stack.kernels.dense_ops import BatchMatmul, BiasAxes, DenseAttention, GroupedConv, Patches, Window
-from tvm_stack.kernels.ops import Heads
+from tvm_stack.ops import BatchMatmul, BiasAxes, DenseAttention, GroupedConv, Heads, Patches, Window, formula
 
 CPU, PORTABLE = VARIANTS[0], VARIANTS[-1]
 CUDA, SMALL, ROCM, VULKAN = "ordinary", "small", on_rocm.COMPLETE[0], "vulkan-baseline"
@@ -32,15 +30,15 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def check(target, template, op, inputs, *extra):
-    expected = getattr(dense_reference, template)(op, *inputs, *extra)
-    result = call(target, template, op, inputs, expected.shape)
-    np.testing.assert_allclose(result, expected, atol=1e-4 if template == "batch_matmul" else 2e-5)
+def check(target, op, inputs, **options):
+    expected = op.reference(*inputs, **options)
+    result = call(target, op, inputs, expected.shape)
+    np.testing.assert_allclose(result, expected, atol=1e-4 if isinstance(op, BatchMatmul) else 2e-5)
     if target.startswith("cpu") and len(expected):
         alone = [x[-1:] if len(x) == len(expected) and x.ndim > 2 else x for x in inputs]
-        if template == "grouped_conv":
+        if isinstance(op, GroupedConv):
             alone[1:] = inputs[1:]
-        np.testing.assert_array_equal(call(target, template, op, alone, expected[-1:].shape), result[-1:])
+        np.testing.assert_array_equal(call(target, op, alone, expected[-1:].shape), result[-1:])
     return result
 
 
@@ -77,11 +75,11 @@ def test_attention(target, op):
             if axes.queries:
                 bias[:, :, 1:2], bias[:, :, 2:3] = LOWEST, -np.inf
             inputs.append(bias)
-        check(target, "dense_attention", op, inputs)
+        check(target, op, inputs)
     q, kv = normal(1, 3, op.q.width), normal(1, 2, op.k.width)
     q[0, 1] = np.nan
     bias = [np.zeros((1, inputs[3].shape[1], 3 if op.bias.queries else 1, 2), np.float32)] if op.bias else []
-    assert np.isnan(check(target, "dense_attention", op, [q, kv, kv, *bias])[0, 1]).all()
+    assert np.isnan(check(target, op, [q, kv, kv, *bias])[0, 1]).all()
 
 
 @cases(
@@ -95,7 +93,7 @@ def test_batch_matmul(target, op):
     for batch, rows, depth, columns in [(2, 153, 35, 67), (1, 1, 300, 1), (3, 4, 0, 2), (2, 0, 3, 3)]:
         depth, columns = op.depth or depth, op.columns or columns
         right = normal(batch, columns, depth) if op.transposed else normal(batch, depth, columns)
-        check(target, "batch_matmul", op, [normal(batch, rows, depth), right])
+        check(target, op, [normal(batch, rows, depth), right])
 
 
 SAME, STEM = Window((3, 3), before=(1, 1)), Window((7, 7), (2, 2), before=(3, 3))
@@ -112,7 +110,7 @@ IMAGES = [((2, 9, 37), (5, 19)), ((1, 1, 1), (2, 3))]  # the output may reach pa
 )
 def test_patches(target, op):
     for shape, size in IMAGES:
-        check(target, "patches", op, [normal(*shape, op.channels)], size)
+        check(target, op, [normal(*shape, op.channels)], out_size=size)
 
 
 @cases(
@@ -126,4 +124,4 @@ def test_patches(target, op):
 def test_grouped_conv(target, op):
     weights = [normal(*op.window.size, op.channels // op.groups, op.outputs), *[normal(op.outputs)] * op.bias]
     for shape, size in IMAGES:
-        check(target, "grouped_conv", op, [normal(*shape, op.channels), *weights], size)
+        check(target, op, [normal(*shape, op.channels), *weights], out_size=size)

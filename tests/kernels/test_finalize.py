@@ -6,11 +6,11 @@ import pytest
 import tvm
 from tvm import tirx
 
-from tests.conformance.specs import attention_op
+from tests.conformance.specs import attention_op, make_kernel
 from tests.kernels.harness import backend
 from tvm_stack.backends.cpu_intrinsics import finalize_host
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 
 
 def instructions(mod, target):
@@ -27,7 +27,7 @@ def instructions(mod, target):
 )
 def test_the_code_is_that_of_the_stock_passes(template, spec):
     cpu = backend("cpu-avx2")
-    function = getattr(cpu.templates, template)(spec).with_attr("global_symbol", "kernel")
+    function = make_kernel(cpu.templates, template, spec).with_attr("global_symbol", "kernel")
     bound = tirx.transform.BindTarget(cpu.target.with_host(cpu.target))(tvm.IRModule({"kernel": function}))
     lowered = tirx.get_tir_pipeline(cpu.tir_pipeline)[0](bound)
     stock = tirx.get_tir_pipeline("s_tir")[1]

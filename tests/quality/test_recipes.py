@@ -26,7 +26,7 @@ from tvm_stack.compiler.rules import match_rules
 from tvm_stack.compiler.samples import token_windows
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import ArrayType
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 from tvm_stack.texts import reference_text
 
 TEXT = reference_text("objects").replace(". ", ".\n")

@@ -4,8 +4,8 @@ import functools
 
 from tvm_stack.backends.rocm import RocmBackend
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.formula import Formula, apply, silu
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
+from tvm_stack.ops.formula import Formula, apply, silu
 from tvm_stack.profiles import resolve_target
 
 PROFILES = {profile.chip: profile for profile in resolve_target("rocm")}

@@ -16,7 +16,7 @@ from tests.rocm.builds import PROFILES, backend, gated_linear
 from tvm_stack.backends import rocm_toolchain
 from tvm_stack.backends.rocm_chips import chip_named
 from tvm_stack.backends.rocm_usage import kernel_bodies, kernel_usage
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 
 # From LLVM's guide to the AMDGPU back end: the chip, then xnack and sramecc as "any" where it has them.
 ELF_FLAGS = {"gfx90a": 0x53F, "gfx942": 0x54C, "gfx1030": 0x36, "gfx1100": 0x41, "gfx1201": 0x4E}

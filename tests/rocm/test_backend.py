@@ -22,7 +22,7 @@ from tvm_stack.backends.rocm_math import expand_math
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Builder
 from tvm_stack.kernels.gpu.block import GpuBuilder
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 
 NORM = {"norm": ("norm", Norm(4096, 1e-6))}
 

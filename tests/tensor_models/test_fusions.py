@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import tvm_stack
 from tests.tensor_models.building import CPU, assert_same, expected, noise, randomized, stored_ops
 from tests.tensor_models.running import run
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.ops import Linear
 
 CASES = [{"x": noise(2, 5, 12), "y": noise(2, 7, 12, seed=1)}, {"x": noise(1, 1, 12), "y": noise(1, 3, 12)}]
 

@@ -12,7 +12,7 @@ from tests.command_line import in_process
 from tests.tensor_models.building import CPU, expected, noise, randomized, stored_ops
 from tests.tensor_models.running import run
 from tvm_stack.compiler.tensor import build
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.ops import Linear
 from tvm_stack.selftest.tensor_answers import difference
 
 

@@ -19,8 +19,7 @@ from tests.vulkan.building import with_tools
 from tests.vulkan.lavapipe import on_lavapipe
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import RequestError
-from tvm_stack.kernels.dense_ops import DenseAttention, GroupedConv, Patches
-from tvm_stack.kernels.ops import Embed, Linear, Norm
+from tvm_stack.ops import DenseAttention, Embed, GroupedConv, Linear, Norm, Patches
 from tvm_stack.profiles import resolve_target
 
 

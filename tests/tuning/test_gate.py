@@ -8,9 +8,9 @@ import pytest
 from tests.tuning.helpers import PROFILE, spoiled
 from tvm_stack.artifact.manifest import Library, Requirements
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Heads, Linear, Matrix
 from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.ops import Attention, GroupedLinear, Heads, Linear, Matrix
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.bench import CompilingBench, Setting
 from tvm_stack.tuning.records import Record

@@ -15,11 +15,11 @@ from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 from tvm_stack.profiles import resolve_target
 from tvm_stack.tuning import space, store
 from tvm_stack.tuning.records import Record, format_records, parse_records
-from tvm_stack.tuning.templates import TunedTemplates, schedule_of
+from tvm_stack.tuning.templates import TunedTemplates
 
 BASE = CpuTemplates(PROFILE)
 NAME, RECORD = "matrix_q4_20x32", Record({"q4": {"vectors": 8, "tile_rows": [2]}})
@@ -29,7 +29,7 @@ MATRIX = Matrix(20, 32, FORMATS["q4"])
 def saved(records, profile=PROFILE):
     kept = store.Store(records, profile, store.device_name("cpu"))
     kept.folder.mkdir(parents=True, exist_ok=True)
-    kept.add({NAME: RECORD}, schedule_of(BASE))
+    kept.add({NAME: RECORD}, BASE.schedule)
     return kept
 
 
@@ -42,10 +42,10 @@ def test_a_stored_file_can_be_appended_to_a_schedule(records, tmp_path):
     assert tuned.matrix_arrays(other) == BASE.matrix_arrays(other)
     measured = TunedTemplates(profile, BASE, {NAME: Record()})
     assert tvm_ffi.structural_equal(measured.pack(MATRIX), BASE.pack(MATRIX), True)
-    assert len(parse_records(tomllib.loads(documented("toml")[0]), schedule_of(BASE), path)) == 2
+    assert len(parse_records(tomllib.loads(documented("toml")[0]), BASE.schedule, path)) == 2
 
     notes = []
-    assert store.stored_records(profile, schedule_of(BASE), notes.append) == {}
+    assert store.stored_records(profile, BASE.schedule, notes.append) == {}
     assert "are not used" in notes[0]
 
 
@@ -93,7 +93,7 @@ def test_the_cached_build_notices_records(llama, records, monkeypatch):
 @pytest.mark.parametrize("target", [PROFILE.name, "cuda-sm80"])
 def test_every_generated_record_is_valid_and_survives_toml(target):
     (profile,) = resolve_target(target)
-    schedule = schedule_of(BASE if profile == PROFILE else GpuTemplates(profile))
+    schedule = (BASE if profile == PROFILE else GpuTemplates(profile)).schedule
     moves = space.moves(Linear(MATRIX), Record(), schedule)
     assert moves
     for move in moves:

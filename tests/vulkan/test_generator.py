@@ -17,7 +17,7 @@ from tvm_stack.compiler.targets import make_backends
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.gpu.block import GpuBuilder
-from tvm_stack.kernels.ops import Linear, Matrix, Norm
+from tvm_stack.ops import Linear, Matrix, Norm
 
 BASELINE, SUBGROUP, MATRIX = (building.profile(f"vulkan-{x}") for x in ("baseline", "subgroup", "matrix"))
 # As Debian 12's answers. It has only the older name.
@@ -132,13 +132,13 @@ def test_what_glsl_lacks_is_named(tmp_path, body, dtype, what):
 def test_a_block_smaller_than_a_subgroup_may_be_is_refused(tmp_path):
     profile = replace(SUBGROUP, max_threads_per_block=32)
     with pytest.raises(BuildError, match="blocks of 32 threads, and needs whole subgroups"):
-        export(profile, building.backend(profile).templates.norm(Norm(576, 1e-5)), tmp_path)
+        export(profile, building.backend(profile).templates.kernel(Norm(576, 1e-5)), tmp_path)
 
 
 @pytest.mark.parametrize("profile", [BASELINE, MATRIX], ids=lambda profile: profile.name)
 def test_what_lavapipe_would_forgive(tmp_path, profile):
     templates, matrix = building.backend(profile).templates, Matrix(256, 4096, FORMATS["q4"])
-    function = templates.linear(Linear(matrix, x_dtype=templates.input_dtype(matrix)))
+    function = templates.kernel(Linear(matrix, x_dtype=templates.input_dtype(matrix)))
     for text in export(profile, function, tmp_path)[2].values():
         assert "SignedZeroInfNanPreserve 32" in text and re.search(r"OpLoopMerge .* Unroll", text)
         on_f16 = {mode in text for mode in ("SignedZeroInfNanPreserve 16", "RoundingModeRTE 16")}

@@ -10,15 +10,15 @@ import re
 import numpy as np
 import pytest
 
-from tests.conformance.specs import attention_op
+from tests.conformance.specs import attention_op, make_kernel
 from tests.conformance.test_matmul import GATED
 from tests.gpu import harness
 from tests.vulkan import building, lavapipe
 from tvm_stack.backends import vulkan
 from tvm_stack.compiler.functions import signature
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
+from tvm_stack.ops.narrow import narrowed
 
 # Offsets and strides count quads, as the arrays' elements are. All work in place, since lavapipe takes
 # seconds to compile the copy of a matrix.
@@ -76,7 +76,7 @@ def call(request, tmp_path, monkeypatch):
         return with_plain_matrices(kernel, profile)
 
     def run(template, spec, *inputs):
-        function, folder = getattr(backend.templates, template)(spec), tmp_path / template
+        function, folder = make_kernel(backend.templates, template, spec), tmp_path / template
         folder.mkdir()
         with building.with_tools():
             library = harness.export_functions(backend, {"kernel": function}, folder)
@@ -94,9 +94,9 @@ def test_the_gemm_matches_numpy(call):
     rng, matrix = np.random.default_rng(0), Matrix(2 * 43, 96, FORMATS["q4"], paired=True)
     op = Linear(matrix, x_dtype="float16", activation=GATED)
     stored = quantize(rng.standard_normal((matrix.rows, 96), np.float32) / 10, matrix.format)
-    values = reference.narrow(dequantize(stored, matrix.format, 96), "float16")
+    values = narrowed(dequantize(stored, matrix.format, 96), "float16")
     x = rng.standard_normal((70, 96)).astype(np.float16)
-    expected = reference.linear_epilogue(op, x.astype(np.float64) @ values.T)
+    expected = op.epilogue(x.astype(np.float64) @ values.T)
     np.testing.assert_allclose(call("linear", op, x, *stored), expected, atol=3e-5)
 
 
@@ -106,5 +106,5 @@ def test_prefill_attention_matches_numpy(call):
     plan = [np.arange(tokens, dtype=np.int32), np.zeros(tokens, np.int32), np.int32([[2, 0, 1]])]
     pool = call.keep(np.full((3, op.page_elements), np.nan, np.float16))
     result = call("attention", op, call("write_pages", op, *inputs, *plan, pool), *plan, pool)
-    expected = reference.attention(op, inputs, plan, reference.empty_pool(op, 3))
+    expected = op.reference(inputs, plan, op.empty_pool(3))
     np.testing.assert_allclose(result, expected, atol=2**-8)

@@ -21,7 +21,7 @@ from tests.quick_builds import as_shipped
 from tests.vulkan import building, lavapipe, tools
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 from tvm_stack.verify import default_text
 
 FAMILY = ["vulkan-matrix", "vulkan-dot", "vulkan-subgroup", "vulkan-baseline"]
@@ -117,7 +117,7 @@ def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path
 def test_the_gemm_as_shipped_matches_numpy(tmp_path):
     """The prompt above is too short for it. The matrix has that model's width."""
     backend, rng = building.backend(building.profile("vulkan-subgroup")), np.random.default_rng(0)
-    function = backend.templates.linear(Linear(Matrix(192, 576, FORMATS["f16"])))
+    function = backend.templates.kernel(Linear(Matrix(192, 576, FORMATS["f16"])))
     with building.with_tools(unrolled=True):
         library = harness.export_functions(backend, {"kernel": function}, tmp_path)
     x, weights = rng.standard_normal((40, 576), np.float32), np.float16(rng.normal(0, 0.04, (192, 576)))

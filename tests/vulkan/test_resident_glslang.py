@@ -7,7 +7,7 @@ from tests.gpu import harness
 from tests.vulkan import building, resident_glslang
 from tvm_stack.backends.glslang import Glslang
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Linear, Matrix
+from tvm_stack.ops import Linear, Matrix
 
 
 @pytest.mark.parametrize(

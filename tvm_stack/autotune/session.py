@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, Outcome
 from tvm_stack.errors import DeviceError
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.subjects import Effort
 from tvm_stack.measure.verdict import Race, Rejected, summarize, weighted_gain
 from tvm_stack.measure.worker import Inline, NotStarted, Worker
+from tvm_stack.ops import Attention
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.selftest.result import SelfTest
 

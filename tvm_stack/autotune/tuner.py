@@ -15,9 +15,9 @@ from tvm_stack.artifact.watch import watching
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.catalog import read_catalog, with_variants
 from tvm_stack.measure.subjects import Bucket
+from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.options import LoadOptions

@@ -42,7 +42,7 @@ from tvm_stack.frontend.sensitivity import measure_losses
 from tvm_stack.frontend.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.to_relax import Precision
 from tvm_stack.frontend.tokenizer import export_source_text
-from tvm_stack.kernels.ops import PAGE_SIZE, TopK
+from tvm_stack.ops import PAGE_SIZE, TopK
 from tvm_stack.profiles import Profile
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.shifts import factors

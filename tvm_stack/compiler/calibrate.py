@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall, module_calls
-from tvm_stack.compiler.interpreter import Array, lookup
+from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.kept import KeptValues
 from tvm_stack.compiler.store import Shifted, held_by_format
 from tvm_stack.compiler.windows import WindowRunner, epilogue
@@ -24,7 +24,7 @@ from tvm_stack.errors import BuildError
 from tvm_stack.formats import dequantize, quantize
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.to_relax import vocabulary_names
-from tvm_stack.kernels.ops import Embed, GroupedLinear, Linear, TopK
+from tvm_stack.ops import Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant import products
 from tvm_stack.quant.feedback import Moments, round_with_feedback
 
@@ -90,7 +90,7 @@ class _Calibrator(WindowRunner):
         out = super().evaluate(call, inputs)
         if isinstance(call.op, Embed) and call.weight:
             half = len(out) // 2
-            out[half:] = lookup(self._rounded(call.weight), inputs[0][half:], out.shape[1])
+            out[half:] = call.op.reference(inputs[0][half:], self._rounded(call.weight))
         return _first_half_twice(out) if isinstance(call.op, TopK) else out
 
     def linear(self, op: Linear, weight: Weight, x: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:

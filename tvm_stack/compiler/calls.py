@@ -11,14 +11,13 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import AttentionLayer
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.kernels.dense_ops import DenseOp
-from tvm_stack.kernels.ops import AnyOp, Attention
+from tvm_stack.ops import AnyOp, Attention
 
 PACKED_NAME = "tvm_stack.op"
 
 
 class OpCall(msgspec.Struct, frozen=True, omit_defaults=True):
-    op: AnyOp | DenseOp
+    op: AnyOp
     weight: Weight | None = None  # the matrix, an Attention's sinks, or what Load loads
     layer: int = 0  # which pool an Attention uses
 

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ModelInfo
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall
-from tvm_stack.compiler.interpreter import ExpertReader, Interpreter, layer_inputs, lookup
+from tvm_stack.compiler.interpreter import ExpertReader, Interpreter, layer_inputs
 from tvm_stack.compiler.store import Shifted, WeightSource
 from tvm_stack.errors import first_line
 from tvm_stack.frontend.huggingface import refusal
 from tvm_stack.frontend.source import SourceModel
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention, Embed, GroupedLinear, Linear, Norm, TopK
+from tvm_stack.ops import PAGE_SIZE, Attention, GroupedLinear, Linear, TopK
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.products import wide_product
 
@@ -104,7 +104,8 @@ def _error(ours: Array, expected: Array) -> float:
 
 class _Interpreter(Interpreter):
     def __init__(self, source: WeightSource, importance: Importance | None = None) -> None:
-        self._source, self._importance = source, importance
+        super().__init__(source)
+        self._importance = importance
         self.met_near_tie = False
         self._pools: dict[int, Array] = {}
         self._plan: list[Array] = []
@@ -132,32 +133,25 @@ class _Interpreter(Interpreter):
         return np.stack([logits[place] for place in sorted(logits)]).reshape(2, length, -1)
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
-        op = call.op
-        if isinstance(op, Norm):
-            return reference.norm(op, *inputs)
+        op, weight = call.op, call.weight
         if isinstance(op, Attention):
             op = replace(op, kv_dtype="float32")
-            pool = self._pools.setdefault(call.layer, reference.empty_pool(op, self._plan[2].size))
-            sinks = np.concatenate(list(self._source.slices(call.weight))) if call.weight else None
-            return reference.attention(op, inputs, self._plan, pool, sinks)
+            pool = self._pools.setdefault(call.layer, op.empty_pool(self._plan[2].size))
+            return op.reference(inputs, self._plan, pool, self.whole(weight) if weight else None)
+        if isinstance(op, Linear | GroupedLinear) and weight:
+            return self._multiply(op, weight, *inputs)
         if isinstance(op, TopK):
             ranked = -np.sort(-inputs[0], axis=1)
             gaps = -np.diff(ranked[:, op.k - 1 : op.k + 1], axis=1)
             self.met_near_tie |= bool((gaps <= _NEAR_TIE * np.abs(ranked[:, :1])).any())
-            return reference.top_k(op, inputs[0])
-        assert call.weight
-        slices = self._source.slices(call.weight)
+        return super().evaluate(call, inputs)
+
+    def _multiply(self, op: Linear | GroupedLinear, weight: Weight, x: Array, *rest: Array) -> Array:
+        slices = self.source.slices(weight)
         # Experts that each have inputs of their own get too few of these tokens to tell anything.
-        if self._importance and (
-            isinstance(op, Linear) or (isinstance(op, GroupedLinear) and op.shared_input)
-        ):
-            self._importance.observe(call.weight, inputs[0])
+        if self._importance and (isinstance(op, Linear) or op.shared_input):
+            self._importance.observe(weight, x)
         if isinstance(op, GroupedLinear):
-            experts = ExpertReader(slices, op.linear.matrix.rows)
-            return reference.grouped_linear(op, inputs[0], inputs[1], experts.read, *inputs[2:])
-        if isinstance(op, Linear):
-            products = [wide_product(torch.from_numpy(inputs[0]), torch.from_numpy(rows)) for rows in slices]
-            return reference.linear_epilogue(op, torch.cat(products, dim=1).numpy(), *inputs[1:])
-        if isinstance(op, Embed):
-            return lookup(slices, inputs[0], op.matrix.columns)
-        return np.concatenate(list(slices)).reshape(call.weight.shape)
+            return op.reference(x, ExpertReader(slices, op.linear.matrix.rows).read, *rest)
+        products = [wide_product(torch.from_numpy(x), torch.from_numpy(rows)) for rows in slices]
+        return op.epilogue(torch.cat(products, dim=1).numpy(), *rest)

@@ -7,8 +7,8 @@ from tvm import relax
 
 from tvm_stack.compiler.calls import dtype_of
 from tvm_stack.compiler.graph import Graph
-from tvm_stack.kernels import formula
-from tvm_stack.kernels.formula import Formula, apply
+from tvm_stack.ops import formula
+from tvm_stack.ops.formula import Formula, apply
 
 _LARGEST_FORMULA = 32  # ops, counting each use; it bounds the walk up a residual stream
 ELEMENTWISE: dict[str, Callable[..., Formula]] = {

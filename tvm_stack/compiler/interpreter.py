@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ import tvm_ffi
 from numpy.typing import NDArray
 from tvm import relax
 
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import PACKED_NAME, OpCall, decode_call
+from tvm_stack.compiler.store import WeightSource
+from tvm_stack.ops import Embed, Load
 
 Array = NDArray[Any]
 
@@ -27,8 +30,22 @@ def _compiled(mod: tvm.IRModule, opt_level: int) -> Any:
 class Interpreter:
     _failure: BaseException | None = None  # an error loses its type on the way through the VM
 
+    def __init__(self, source: WeightSource) -> None:
+        self.source = source
+
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
-        raise NotImplementedError
+        """Runs the op's reference. Subclasses take over the matmuls, and ops that keep state."""
+        op, weight = call.op, call.weight
+        if not weight:
+            operands: dict[str, Any] = op.bind(inputs)
+            return op.reference(**operands)
+        if isinstance(op, Embed):
+            return op.reference(inputs[0], self.source.slices(weight))
+        assert isinstance(op, Load)
+        return self.whole(weight)
+
+    def whole(self, weight: Weight) -> Array:
+        return np.concatenate(list(self.source.slices(weight))).reshape(weight.shape)
 
     @contextlib.contextmanager
     def running(self, mod: tvm.IRModule, opt_level: int) -> Iterator[Any]:
@@ -77,13 +94,3 @@ class ExpertReader:
                 return np.concatenate(parts)
             self._start += len(self._held)
             self._held = next(self._slices)
-
-
-def lookup(slices: Iterable[Array], indices: Array, columns: int) -> Array:
-    """Rows of a table that comes in slices. An index out of range gives NaN."""
-    out, start = np.full((len(indices), columns), np.nan, np.float32), 0
-    for rows in slices:
-        inside = (indices >= start) & (indices < start + len(rows))
-        out[inside] = rows[indices[inside] - start]
-        start += len(rows)
-    return out

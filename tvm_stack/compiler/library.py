@@ -24,7 +24,6 @@ from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
 from tvm_stack.compiler.variants import VariantSet
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.templates import Templates
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.tuning.templates import TunedTemplates
 
@@ -54,12 +53,12 @@ class LoweredLibrary(ABC):
         self._passes = PassRunner(dump and dump / profile.name)
         self._references = References()
         with backend.target:
-            planned, self._kernels = self._lower(graph, tuned.templates)
+            planned, self._kernels = self._lower(graph, tuned)
             self._module = self._passes.run(planned, vm_passes())
         self._variants = VariantSet(profile, backend, self._kernels, tuned, level)
 
     @abstractmethod
-    def _lower(self, graph: tvm.IRModule, templates: Templates) -> tuple[tvm.IRModule, KernelSet]:
+    def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
         """Gives the graph scheduled kernels and planned memory."""
 
     @abstractmethod
@@ -98,7 +97,7 @@ class LoweredLibrary(ABC):
 
 
 class LanguageLibrary(LoweredLibrary):
-    def _lower(self, graph: tvm.IRModule, templates: Templates) -> tuple[tvm.IRModule, KernelSet]:
+    def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
         profile, backend = self._profile, self._backend
         self._lowering = Lowering(profile, templates)
         planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))

@@ -25,7 +25,7 @@ from tvm_stack.compiler.store import Shifted
 from tvm_stack.compiler.survey import Finding, Survey
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.source import SourceModel
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 from tvm_stack.selftest.answers import mean_divergence
 
 _OVERFLOW = 1000.0  # the loss that stands for logits that are not finite, since JSON has no infinity

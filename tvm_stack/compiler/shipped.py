@@ -16,8 +16,9 @@ from tvm_stack.compiler.interpreter import Array
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.compiler.windows import WindowRunner, epilogue
 from tvm_stack.formats import Format
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, TopK
+from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
+from tvm_stack.ops.narrow import narrowed
+from tvm_stack.ops.quantize import round_activations
 from tvm_stack.quant.products import product
 
 
@@ -33,8 +34,8 @@ def shipped_logits(
 def rounded_inputs(x: Array, form: Format) -> Array:
     """As a matrix of that format gets them. Integer weights meet f16 on some targets, and int8 on others."""
     if form.quantized:
-        return reference.round_activations(reference.narrow(x, "float16"))
-    return reference.narrow(x, form.dtype)
+        return round_activations(narrowed(x, "float16"))
+    return narrowed(x, form.dtype)
 
 
 class _Shipped(WindowRunner):

@@ -5,7 +5,7 @@ from tvm import relax
 from tvm_stack.compiler.calls import dtype_of, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.views import both_orders
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 
 
 def match_norm(graph: Graph, var: relax.Var) -> tuple[Norm, relax.Expr] | None:

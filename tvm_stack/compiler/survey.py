@@ -20,7 +20,7 @@ from tvm_stack.compiler.shipped import rounded_inputs
 from tvm_stack.compiler.store import WeightSource
 from tvm_stack.compiler.windows import WindowRunner, epilogue
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, TopK
+from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant.products import product
 from tvm_stack.quant.shifts import balancing_shifts, factors
 

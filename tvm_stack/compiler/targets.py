@@ -37,7 +37,7 @@ from tvm_stack.profiles import Profile
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.tuning import store
 from tvm_stack.tuning.records import Record, schedule_variants
-from tvm_stack.tuning.templates import TunedTemplates, schedule_of
+from tvm_stack.tuning.templates import TunedTemplates
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def make_backends(profiles: Sequence[Profile], optional: Collection[str] = ()) -
         try:
             backends[profile] = make_backend(profile)
             _tuned(profile, backends[profile], Progress(False), None)
-            schedule_variants(Path(profile.schedule), schedule_of(backends[profile].templates))
+            schedule_variants(Path(profile.schedule), backends[profile].templates.schedule)
         except OldToolchainError as error:
             failures[profile] = error
     for profile, failure in failures.items():
@@ -197,5 +197,5 @@ def _tuned(
     profile: Profile, backend: Backend, progress: Progress, records: Mapping[str, Record] | None
 ) -> TunedTemplates:
     if records is None:
-        records = store.stored_records(profile, schedule_of(backend.templates), progress.note)
+        records = store.stored_records(profile, backend.templates.schedule, progress.note)
     return TunedTemplates(profile, backend.templates, records)

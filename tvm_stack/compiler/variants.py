@@ -22,19 +22,19 @@ from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.matmul import switches
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.kernels.ops import Attention, Embed
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
 from tvm_stack.measure.subjects import TunedOp
+from tvm_stack.ops import Attention, Embed, Matrix, Op
 from tvm_stack.profiles import Profile
 from tvm_stack.runtime.host import usable_cores
 from tvm_stack.tuning import space
 from tvm_stack.tuning.records import Record, record_name, schedule_variants
-from tvm_stack.tuning.templates import TunedTemplates, schedule_of, template_of, with_changes
+from tvm_stack.tuning.templates import TunedTemplates, with_changes
 
 _PER_FILE = 16  # functions. Files compile side by side, and a device loads only those that it uses.
 
-Source = tuple[str, Any]  # a template's name, and the op or matrix that it is given
+Source = Op | Matrix  # what a kernel is made from; a matrix stands for its pack
 
 
 class VariantSet:
@@ -49,7 +49,7 @@ class VariantSet:
         level: VariantLevel,
     ) -> None:
         self._profile, self._backend, self._kernels, self._tuned = profile, backend, kernels, tuned
-        self._level, self._schedule = level, schedule_of(backend.templates)
+        self._level, self._schedule = level, backend.templates.schedule
         self._named = schedule_variants(Path(profile.schedule), self._schedule)
         self._quantizers: dict[str, tirx.PrimFunc] = {}  # that only the checks call
         self._symbols: dict[tuple[str, tvm_ffi.StructuralKey], str] = {}  # by the kernel that each stands for
@@ -99,18 +99,18 @@ class VariantSet:
     def _entry(self, name: str, calls: list[tuple[Any, bool]]) -> Entry:
         distinct, sources = dict.fromkeys(op for op, _ in calls), dict[str, Source]()
 
-        def kernel(template: str, op: Any) -> str:
-            sources[found := self._kernels.name_of(template, op)] = template, op
+        def kernel(op: Op) -> str:
+            sources[found := self._kernels.name_of(op)] = op
             return found
 
         uses = []
         for op in (op for op in distinct if isinstance(op, TunedOp)):
             if isinstance(op, Attention):
-                layout: str | None = kernel("write_pages", op.for_writing)
+                layout: str | None = kernel(op.for_writing)
             elif layout := self._kernels.packs[op.matrix]:
-                sources[layout] = "pack", op.matrix
-            uses.append(Use(op, kernel(template_of(op), op), layout, self._quantizer(op)))
-        embeds = tuple((op, kernel("embed", op)) for op in distinct if isinstance(op, Embed))
+                sources[layout] = op.matrix
+            uses.append(Use(op, kernel(op), layout, self._quantizer(op)))
+        embeds = tuple((op, kernel(op)) for op in distinct if isinstance(op, Embed))
         in_head = Counter(head for op, head in calls if isinstance(op, TunedOp))
         variants = tuple(self._variants(name, uses, sources))
         return Entry(name, tuple(uses), embeds, in_head[False], in_head[True], variants)
@@ -120,9 +120,9 @@ class VariantSet:
         if isinstance(op, Attention) or not (step := op.quantizing):
             return None
         if step in self._kernels.specs.values():
-            return self._kernels.name_of("quantize", step)
+            return self._kernels.name_of(step)
         if (name := f"quantize_{step.parts}x{step.width}") not in self._quantizers:
-            self._quantizers[name] = self._backend.templates.quantize(step)
+            self._quantizers[name] = self._backend.templates.kernel(step)
         return name
 
     def _variants(self, name: str, uses: list[Use], sources: dict[str, Source]) -> Iterator[Variant]:
@@ -167,7 +167,10 @@ class VariantSet:
         """Nothing, if its tiles do not fit the profile, or it takes other scratch memory than is planned."""
         templates = TunedTemplates(self._profile, self._backend.templates, {name: record})
         try:
-            made = {kernel: getattr(templates, template)(op) for kernel, (template, op) in sources.items()}
+            made = {
+                kernel: templates.pack(source) if isinstance(source, Matrix) else templates.kernel(source)
+                for kernel, source in sources.items()
+            }
         except BuildError:
             return {}
 

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.calls import OpCall
-from tvm_stack.compiler.interpreter import Array, ExpertReader, Interpreter, layer_inputs, lookup
+from tvm_stack.compiler.interpreter import Array, ExpertReader, Interpreter, layer_inputs
 from tvm_stack.compiler.store import WeightSource
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Norm, TopK
+from tvm_stack.ops import Attention, GroupedLinear, Linear
+from tvm_stack.ops.attention import round_heads
+from tvm_stack.ops.narrow import narrowed
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "constant": lambda value: torch.tensor(float(value)),
@@ -31,7 +32,8 @@ class WindowRunner(Interpreter):
     """Subclasses supply the matmuls. Given `wanted`, the run ends with the last of those weights."""
 
     def __init__(self, source: WeightSource, wanted: Collection[Weight] = ()) -> None:
-        self.source, self.pending, self._ends_early = source, set(wanted), bool(wanted)
+        super().__init__(source)
+        self.pending, self._ends_early = set(wanted), bool(wanted)
         self._length = 0
 
     def linear(self, op: Linear, weight: Weight, x: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
@@ -64,26 +66,16 @@ class WindowRunner(Interpreter):
         op, weight = call.op, call.weight
         if self._ends_early and not self.pending:
             raise _Finished
-        if isinstance(op, Norm):
-            return reference.norm(op, *inputs)
-        if isinstance(op, TopK):
-            return reference.top_k(op, inputs[0])
         if isinstance(op, Attention):
             return self.attention(call, inputs, "float32")
-        assert weight
-        if isinstance(op, Embed):
-            return lookup(self.source.slices(weight), inputs[0], op.matrix.columns)
-        if isinstance(op, Linear):
+        if isinstance(op, Linear) and weight:
             result = self.linear(op, weight, *map(torch.from_numpy, inputs))
-        elif isinstance(op, GroupedLinear):
+        elif isinstance(op, GroupedLinear) and weight:
             result = self._grouped(op, weight, *map(torch.from_numpy, inputs))
         else:
-            return self.whole(weight)
+            return super().evaluate(call, inputs)
         self.pending.discard(weight)
         return result.numpy()
-
-    def whole(self, weight: Weight) -> Array:
-        return np.concatenate(list(self.source.slices(weight))).reshape(weight.shape)
 
     def attention(self, call: OpCall, inputs: list[Array], kv_dtype: str) -> Array:
         assert isinstance(call.op, Attention)
@@ -93,12 +85,12 @@ class WindowRunner(Interpreter):
         return np.concatenate([self._attend(op, list(window), sinks) for window in windows])
 
     def _attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
-        """For one window."""
-        heads = list(reference.attention_heads(op, inputs))
+        """Attends within one window, in torch, since the reference takes one token at a time."""
+        heads = list(op.heads(inputs))
         if op.quantized:
-            heads[1:] = map(reference.round_heads, heads[1:])
+            heads[1:] = map(round_heads, heads[1:])
         if op.kv_dtype != "float32":  # a GPU's matrix unit takes all three as f16, also from int8 pages
-            heads = [reference.narrow(x, "float16") for x in heads]
+            heads = [narrowed(x, "float16") for x in heads]
         q, k, v = (torch.tensor(x).transpose(0, 1) for x in heads)
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
@@ -130,8 +122,5 @@ class WindowRunner(Interpreter):
 
 
 def epilogue(op: Linear, product: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
-    """As `reference.linear_epilogue`, whose erf is too slow for thousands of tokens."""
-    out = product + extras[0] if op.bias else product
-    if op.activation:
-        out = op.activation.evaluate(out.tensor_split(2 if op.matrix.paired else 1, dim=1), _FUNCTIONS)
-    return out + extras[-1] if op.residual else out
+    """Finishes a Linear in torch, since NumPy's erf is too slow for thousands of tokens."""
+    return op.epilogue(product, *extras, functions=_FUNCTIONS)

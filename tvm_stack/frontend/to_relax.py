@@ -23,18 +23,7 @@ from tvm_stack.frontend.simplify import is_random, simplify
 from tvm_stack.frontend.source import SourceModel
 from tvm_stack.frontend.token_axis import argument, fill_value, mixes_tokens, op_name
 from tvm_stack.frontend.token_ops import COMPLEX_OPS, TokenOps
-from tvm_stack.kernels.ops import (
-    AnyOp,
-    Attention,
-    Embed,
-    GroupedLinear,
-    Heads,
-    Linear,
-    Load,
-    Matrix,
-    Norm,
-    TopK,
-)
+from tvm_stack.ops import AnyOp, Attention, Embed, GroupedLinear, Heads, Linear, Load, Matrix, Norm, TopK
 
 _MATMULS = ("linear", "addmm", "matmul", "mm")
 _LACKING = "it uses ops that TVM lacks"

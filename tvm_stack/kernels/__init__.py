@@ -1,1 +1,1 @@
-"""Our ops: their specs, NumPy references and TIR templates."""
+"""The TIR templates of our ops, and schedules for all other ops."""

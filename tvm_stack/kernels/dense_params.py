@@ -1,7 +1,7 @@
-"""The parameters of the kernels in `dense_ops`, which every target declares alike."""
+"""The parameters of the kernels that only tensor models have, which every target declares alike."""
 
 from tvm_stack.kernels.builder import Builder, Expr
-from tvm_stack.kernels.dense_ops import BatchMatmul, DenseAttention, GroupedConv, Patches
+from tvm_stack.ops import BatchMatmul, DenseAttention, GroupedConv, Patches
 
 
 class AttentionParams:

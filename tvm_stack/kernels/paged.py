@@ -6,7 +6,7 @@ from typing import Self
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 
 LARGEST_F16 = 65504.0
 _TINY_BITS, _INFINITY_BITS, _NAN_HIGH_BITS = 0x0DA24260, 0x7F800000, 0x7FC0  # the first is 1e-30

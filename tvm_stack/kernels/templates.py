@@ -1,55 +1,52 @@
 """What the compiler asks of a family of kernel templates."""
 
-from typing import Protocol
+import copy
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
 
 from tvm import tirx
 
+from tvm_stack.errors import BuildError
 from tvm_stack.formats import ArrayType
-from tvm_stack.kernels.ops import (
-    Attention,
-    Embed,
-    GroupedLinear,
-    Linear,
-    Matrix,
-    Narrow,
-    Norm,
-    Quantize,
-    TopK,
-)
+from tvm_stack.ops import Matrix, Op
+
+Table = Mapping[type[Op], Callable[[Any, Any], tirx.PrimFunc]]  # each function takes (device, op)
 
 
-class Templates(Protocol):
-    """Kernels for one profile, already scheduled. `ops` gives each one's parameters.
+class Templates(ABC):
+    """Makes scheduled kernels for one profile. bf16 arrays reach them as uint16, their bit pattern."""
 
-    bf16 arrays reach kernels as uint16, their bit pattern.
-    """
-
+    table: ClassVar[Table]
+    device: Any  # a dataclass that holds the profile and its schedule
     quantizes_activations: bool  # whether a Linear on integer weights takes the result of Quantize
     fuses_head_norms: bool  # whether write_pages applies an Attention's q_norm and k_norm
 
+    def kernel(self, op: Op) -> tirx.PrimFunc:
+        if type(op) not in self.table:
+            raise BuildError(f"{self.device.profile.name} has no kernel for {op}.")
+        return self.table[type(op)](self.device, op)
+
+    linear = grouped_linear = attention = kernel  # the names that the files of `tune --candidates` call
+
+    @property
+    def schedule(self) -> Any:
+        return self.device.schedule
+
+    def with_schedule(self, schedule: object) -> Self:
+        changed = copy.copy(self)
+        changed.device = dataclasses.replace(self.device, schedule=schedule)
+        return changed
+
+    @abstractmethod
     def input_dtype(self, matrix: Matrix) -> str:
         """The `x_dtype` that a Linear on this matrix is fastest with."""
 
+    @abstractmethod
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
-        """The layout on the device."""
+        """The arrays that hold the matrix on the device."""
 
+    @abstractmethod
     def pack(self, matrix: Matrix) -> tirx.PrimFunc | None:
         """A kernel (*stored arrays, *device arrays) that runs at load, or None if the two are the same."""
-
-    def embed(self, op: Embed) -> tirx.PrimFunc: ...
-
-    def norm(self, op: Norm) -> tirx.PrimFunc: ...
-
-    def quantize(self, op: Quantize) -> tirx.PrimFunc: ...
-
-    def narrow(self, op: Narrow) -> tirx.PrimFunc: ...
-
-    def linear(self, op: Linear) -> tirx.PrimFunc: ...
-
-    def top_k(self, op: TopK) -> tirx.PrimFunc: ...
-
-    def grouped_linear(self, op: GroupedLinear) -> tirx.PrimFunc: ...
-
-    def write_pages(self, op: Attention) -> tirx.PrimFunc: ...
-
-    def attention(self, op: Attention) -> tirx.PrimFunc: ...

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention
-from tvm_stack.measure.compare import TOLERANCE, Array, Expected, within
+from tvm_stack.measure.compare import Array, Expected
 from tvm_stack.measure.device import Device, Guarded, Kernel, Launch, unwritten
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
+from tvm_stack.ops import PAGE_SIZE, Attention
 
 _SHORT = (1, 2, 3, 5, 15, 16, 17, 20, 31, 33, 47, 63, 64, 65, 130)  # tokens; a long sequence comes first
 _SOURCE_ROWS = 251  # distinct ones
@@ -33,23 +32,22 @@ class AttentionWorkload:
         gain = np.float32(1 / (op.scale * op.head_dim**0.5))  # gives scores a deviation of about 1
         q, k, v = (rng.standard_normal((_SOURCE_ROWS, x.width), np.float32) for x in (op.q, op.k, op.v))
         angles = np.tile(rng.uniform(-3, 3, (_SOURCE_ROWS, op.rotary_dim // 2)).astype(np.float32), 2)
-        self._sources = [q * gain, k, v, *[np.cos(angles), np.sin(angles)] * bool(op.rotary_dim)]
+        self._sources = (
+            [q * gain, k, v, np.cos(angles), np.sin(angles)] if op.rotary_dim else [q * gain, k, v]
+        )
         self._source_of = rng.integers(_SOURCE_ROWS, size=self.size)
         self._norms = [
             (rng.uniform(0.5, 1.5, op.head_dim) * size - norm.offset).astype(np.float32)
             for norm, size in ((op.q_norm, gain), (op.k_norm, 1))
             if norm and norm.weight
         ]
-        self._sinks = [rng.standard_normal(op.q.count, np.float32)] * op.sinks
+        self._sinks = [rng.standard_normal(op.q.count, np.float32)] if op.sinks else []
 
         self.sampled = np.union1d(self._ends - 1, rng.integers(self.size, size=_SAMPLED))
-        pool, everything = reference.empty_pool(op, self._table.max() + 1), np.arange(self.size)
+        pool, everything = op.empty_pool(self._table.max() + 1), np.arange(self.size)
         plan = [self._positions, self._sequences, self._table]
-        values = reference.attention(
-            op, self._inputs(everything), plan, pool, *self._sinks, tokens=self.sampled
-        )
-        allowed = within(values, max(op.kv_dtype, op.out_dtype, key=TOLERANCE.__getitem__)).allowed
-        self.expected = Expected(values, allowed, also="write_pages")
+        values = op.reference(self._inputs(everything), plan, pool, *self._sinks, tokens=self.sampled)
+        self.expected = Expected(values, op.tolerance(values), also="write_pages")
         self._cold_pool = functools.lru_cache(LAYOUTS)(self._fill)
 
     def _inputs(self, batch: Array) -> list[Array]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.attention_workload import AttentionWorkload
 from tvm_stack.measure.catalog import Catalog, Function, symbol_of
 from tvm_stack.measure.clock import Contention
@@ -19,6 +18,7 @@ from tvm_stack.measure.subjects import Bucket, Effort, Subject
 from tvm_stack.measure.verdict import Race
 from tvm_stack.measure.worker import doing
 from tvm_stack.measure.workloads import Kernels, Workload
+from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.host import last_level_cache
 from tvm_stack.runtime.loaded import start_workers

@@ -10,8 +10,8 @@ from tvm_stack.artifact.files import COPY_AGAIN, read_small
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
 from tvm_stack.errors import ArtifactError, first_line
 from tvm_stack.formats import ArrayType
-from tvm_stack.kernels.ops import Embed
 from tvm_stack.measure.subjects import LONGEST_CONTEXT, LONGEST_STEP, Limits, Subject, TunedOp
+from tvm_stack.ops import Embed
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.selection import Symbol
 

@@ -11,10 +11,10 @@ import numpy as np
 import tvm
 
 from tvm_stack.formats import ArrayType
-from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH
 from tvm_stack.measure.catalog import Param
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.ops import DETERMINISTIC, SCRATCH
 from tvm_stack.runtime.gpu_runner import QUEUES
 from tvm_stack.runtime.queue import PlainQueue
 from tvm_stack.runtime.tensors import host_arrays

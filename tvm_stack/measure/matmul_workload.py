@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from tvm_stack.formats import dequantize, quantize
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.ops import GroupedLinear, Linear
-from tvm_stack.measure.compare import Array, Expected, Products, as_stored, compare, with_residual, within
+from tvm_stack.measure.compare import Array, Expected, as_stored, compare, within
 from tvm_stack.measure.device import Device, Kernel, Launch
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
+from tvm_stack.ops import GroupedLinear, Linear
+from tvm_stack.ops.linear import Products, with_residual
+from tvm_stack.ops.narrow import narrowed
 
 # Batches and matrices are drawn from so many distinct rows, which makes the reference cheap at any size.
 _TOKENS, _WEIGHT_ROWS = 61, 509
@@ -46,7 +47,7 @@ class MatmulWorkload:
         if quantizer:
             self._x = device.call(quantizer, [x]).copy()
         else:
-            x = reference.narrow(x, linear.x_dtype)
+            x = narrowed(x, linear.x_dtype)
             self._x = as_stored(x.astype(linear.x_dtype))
         self._bias = [rng.standard_normal(matrix.rows, np.float32)] if linear.bias else []
         self._chosen, self._residual = [], []

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear
+from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear
 
 Effort = Literal["quick", "usual", "thorough"]  # of a check: at a first load, in a search, and for a winner
 TunedOp = Linear | GroupedLinear | Attention

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tvm_stack.ops.base import Cost
 from tvm_stack.profiling.costs import Costs, is_kernel
 from tvm_stack.profiling.engine_steps import Step
-from tvm_stack.profiling.report import Cost
 from tvm_stack.profiling.samples import call_timer
 from tvm_stack.runtime.runner import VmRunner
 

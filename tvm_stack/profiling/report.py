@@ -2,20 +2,14 @@
 
 import msgspec
 
+from tvm_stack.ops.base import Cost
+
 
 class Ceilings(msgspec.Struct, frozen=True):
     """The most that the device was seen to do. What could not be measured is absent."""
 
     bytes_per_second: float | None = None
     operations_per_second: dict[str, float] = {}  # by arithmetic: f32 or int8
-
-
-class Cost(msgspec.Struct, frozen=True):
-    """The least that a call must do."""
-
-    bytes: int
-    operations: int = 0  # a product and its sum are two; 0 where they are not counted
-    arithmetic: str = "f32"
 
 
 class Call(msgspec.Struct, frozen=True):

@@ -11,7 +11,8 @@ import tvm
 from msgspec.structs import replace
 
 from tvm_stack.measure.clock import CallTimer
-from tvm_stack.profiling.report import Call, Ceilings, Cost, Phase, kernel_rows
+from tvm_stack.ops.base import Cost
+from tvm_stack.profiling.report import Call, Ceilings, Phase, kernel_rows
 from tvm_stack.runtime.devices import Choice
 
 VM, SAMPLING, ENGINE = "VM and its Python", "sampling and text", "engine"

@@ -13,18 +13,18 @@ from tvm import tirx
 from tvm_stack.artifact.manifest import AnyManifest
 from tvm_stack.compiler.functions import compile_functions, signature
 from tvm_stack.compiler.library import make_backend
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.bench import Bench, Orders
 from tvm_stack.measure.device import Kernel
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, errors_mean
 from tvm_stack.measure.workloads import Kernels
+from tvm_stack.ops import Attention
 from tvm_stack.profiles import Profile
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.candidates import written_functions
 from tvm_stack.tuning.models import ModelPair
 from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.templates import TunedTemplates, template_of, with_changes
+from tvm_stack.tuning.templates import TunedTemplates, with_changes
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,12 @@ class CompilingBench(Bench[str]):
         for op in subject.ops:
             quantize = None
             if isinstance(op, Attention):
-                layout = templates.write_pages(op.for_writing)
+                layout = templates.kernel(op.for_writing)
             else:
                 layout = templates.pack(op.matrix)
                 if step := op.quantizing:
-                    quantize = templates.quantize(step)
-            main, embeds = getattr(templates, template_of(op))(op), list(map(templates.embed, subject.embeds))
+                    quantize = templates.kernel(step)
+            main, embeds = templates.kernel(op), list(map(templates.kernel, subject.embeds))
             self._compile([each for each in (main, layout, quantize, *embeds) if each is not None])
             optional = [None if each is None else self._kernel(each) for each in (layout, quantize)]
             found.append(

@@ -11,14 +11,14 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.subjects import Subject
+from tvm_stack.ops import DETERMINISTIC, SCRATCH, Op
 from tvm_stack.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
 from tvm_stack.tuning.records import Record, as_tables, differences, parse_records
 from tvm_stack.tuning.space import within_tables
 from tvm_stack.tuning.store import digest
-from tvm_stack.tuning.templates import REPLACEABLE, op_key, template_of
+from tvm_stack.tuning.templates import REPLACEABLE, op_key
 
 _OPAQUE = 8  # the op pattern that Relax never fuses
 
@@ -60,18 +60,17 @@ def written_record(path: Path, subject: Subject, incumbent: Record, schedule: ob
     return Record(differences(as_tables(changed), as_tables(schedule)))
 
 
-def written_functions(path: Path, ops: Sequence[Any], templates: Templates) -> dict[str, str]:
+def written_functions(path: Path, ops: Sequence[Op], templates: Templates) -> dict[str, str]:
     """Runs the file. Returns TIR as JSON, by the key of each op that it has a kernel for."""
     names, functions = runpy.run_path(str(path)), {}
     if not names.keys() & set(REPLACEABLE):
         raise BuildError(f"it defines none of the functions {', '.join(REPLACEABLE)}")
     for op in ops:
-        template = template_of(op)
-        if template not in names or (function := names[template](op, templates)) is None:
+        if op.name not in names or (function := names[op.name](op, templates)) is None:
             continue
         if not isinstance(function, tirx.PrimFunc):
-            raise BuildError(f"{template} returns a {type(function).__name__}, not a PrimFunc or None")
-        if (found := _signature(function)) != (wanted := _signature(getattr(templates, template)(op))):
+            raise BuildError(f"{op.name} returns a {type(function).__name__}, not a PrimFunc or None")
+        if (found := _signature(function)) != (wanted := _signature(templates.kernel(op))):
             raise BuildError(f"its kernel takes ({', '.join(found)}), and must take ({', '.join(wanted)})")
         final = function.without_attr("global_symbol").with_attr(
             {"tirx.is_scheduled": True, "op_pattern": _OPAQUE}

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.ops import Attention, Matrix, Stack
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED
+from tvm_stack.ops import Attention, Matrix, Stack
 from tvm_stack.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
 
 VERSION = 1

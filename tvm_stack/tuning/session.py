@@ -28,7 +28,6 @@ from tvm_stack.tuning.report import FileResult, KernelResult, TuneReport
 from tvm_stack.tuning.search import FINAL_ROUNDS, Line, Search, round_seconds
 from tvm_stack.tuning.setting import make_setting, profile_of
 from tvm_stack.tuning.store import VARIABLE, Store, device_name, records_folder
-from tvm_stack.tuning.templates import schedule_of
 from tvm_stack.tuning.worker import CompilingWorker
 
 _LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # of the whole models; the most if time is left
@@ -50,7 +49,7 @@ class Session:
         profile = profile_of(artifact, choice.library, options.profile)
         self._backends = make_backends([profile])
         backend = self._backends[profile]
-        self._schedule, self._device = schedule_of(backend.templates), device_name(choice.kind, choice.index)
+        self._schedule, self._device = backend.templates.schedule, device_name(choice.kind, choice.index)
         self._store = Store(root, profile, self._device)
         self._setting = make_setting(artifact, manifest, choice, profile, options.threads, self._store.folder)
         self._worker = CompilingWorker(

@@ -9,8 +9,8 @@ import msgspec
 
 from tvm_stack.kernels.cpu import schedule as cpu
 from tvm_stack.kernels.gpu import schedule as gpu
-from tvm_stack.kernels.ops import Attention
 from tvm_stack.measure.subjects import TunedOp
+from tvm_stack.ops import Attention
 from tvm_stack.tuning.records import Record, as_tables, differences
 
 Place = tuple[str | int, ...]  # of a field in a schedule

@@ -20,7 +20,7 @@ from tvm_stack.compiler.parallel.plan import POINTWISE, is_row_norm, linear_of
 from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.compiler.views import Indices
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Heads, Load, Norm
+from tvm_stack.ops import Attention, GroupedLinear, Heads, Load, Norm
 
 
 class Rank(Protocol):

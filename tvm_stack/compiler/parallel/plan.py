@@ -15,7 +15,7 @@ from tvm_stack.compiler.formulas import ELEMENTWISE
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.activations import match_matmul
 from tvm_stack.compiler.views import movement
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Load, Norm
+from tvm_stack.ops import Attention, GroupedLinear, Linear, Load, Norm
 
 POINTWISE = {*ELEMENTWISE, "abs", "log", "power", "sqrt", "rsqrt", "nn.softplus"}
 _DEEPEST = 24  # ops between the two ends of a block; it bounds the walk up a residual stream

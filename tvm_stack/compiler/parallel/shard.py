@@ -17,7 +17,7 @@ from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.compiler.parallel.parts import Recipe, columns_of_matmul, recipe_for, size_of
 from tvm_stack.compiler.parallel.plan import Plan
 from tvm_stack.compiler.views import Indices, view_of
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 
 
 class RankGraph:

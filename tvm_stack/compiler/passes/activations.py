@@ -9,7 +9,7 @@ from tvm import relax
 
 from tvm_stack.compiler.calls import OpCall, call_op, shape_of
 from tvm_stack.compiler.graph import Graph, graph_pass
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Matrix, Narrow, Norm, Quantize
+from tvm_stack.ops import Attention, GroupedLinear, Linear, Matrix, Narrow, Norm, Quantize
 
 
 def match_matmul(graph: Graph, var: relax.Expr) -> tuple[Any, OpCall, list[relax.Expr]] | None:

@@ -13,7 +13,7 @@ from tvm_stack.compiler.calls import as_rows, call_op, shape_of
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.compiler.views import both_orders, view_of
-from tvm_stack.kernels.ops import Attention, HeadNorm, Heads, Norm
+from tvm_stack.ops import Attention, HeadNorm, Heads, Norm
 
 
 @dataclass(frozen=True)

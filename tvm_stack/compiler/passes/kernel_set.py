@@ -1,6 +1,5 @@
 """What lowering gathers for one library: each kernel once, and each weight as parameters."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,8 @@ from tvm_stack.artifact.manifest import Parameter
 from tvm_stack.compiler.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.kernels.builder import kernel_type
-from tvm_stack.kernels.ops import DETERMINISTIC, SCRATCH, Load, Matrix, Stack
-from tvm_stack.kernels.templates import Templates
+from tvm_stack.ops import DETERMINISTIC, SCRATCH, Load, Matrix, Op, Stack
+from tvm_stack.tuning.templates import TunedTemplates
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
 # Lowers (variable, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.
@@ -20,9 +19,9 @@ Special = Callable[[relax.Var, OpCall, list[relax.Expr], list[relax.Var]], relax
 
 
 class KernelSet:
-    def __init__(self, templates: Templates) -> None:
+    def __init__(self, templates: TunedTemplates) -> None:
         self._templates = templates
-        self._kernels: dict[tuple[str, Any], Kernel] = {}
+        self._kernels: dict[Op, Kernel] = {}
         self._slots: dict[tuple[str, Matrix | None], range] = {}
         self.packs: dict[Matrix, str | None] = {}  # the name of each one's pack, if it has one
         self.functions: dict[str, tirx.PrimFunc] = {}  # kernels and packs, by name
@@ -33,10 +32,10 @@ class KernelSet:
     @property
     def specs(self) -> dict[str, Any]:
         """Each kernel's op, by the kernel's name."""
-        return {str(variable.name_hint): op for (_, op), (variable, _) in self._kernels.items()}
+        return {str(variable.name_hint): op for op, (variable, _) in self._kernels.items()}
 
-    def name_of(self, template: str, op: Any) -> str:
-        return str(self._kernels[template, op][0].name_hint)
+    def name_of(self, op: Op) -> str:
+        return str(self._kernels[op][0].name_hint)
 
     def add_parameters(self, mod: tvm.IRModule) -> None:
         for names in (("main", "layers"), ("head",)):
@@ -66,7 +65,7 @@ class KernelSet:
         return relax.Var("weights", relax.TupleType(types))
 
     def lower_calls(
-        self, graph: Graph, weights: relax.Var, deterministic: tirx.Var, special: Special
+        self, graph: Graph, weights: relax.Var, deterministic: tirx.Var, special: Special | None = None
     ) -> None:
         """Replaces each of our ops by a call of its kernel, or by what `special` gives for it."""
         retyped: dict[relax.Var, relax.Var] = {}
@@ -78,9 +77,9 @@ class KernelSet:
             arrays = self._weight_arrays(graph, weights, call)
             if isinstance(call.op, Load):
                 value = arrays[0]
-            elif (value := special(var, call, inputs, arrays)) is None:
+            elif not special or (value := special(var, call, inputs, arrays)) is None:
                 args = [inputs[0], *arrays, *inputs[1:]]
-                value = call_kernel(graph, self.kernel(call.op), args, shape_of(var)[0], deterministic)
+                value = call_kernel(graph, self.kernel(call.op), args, shape_of(var), deterministic)
             if dtype_of(var) in ("float32", "int32"):
                 graph.define(var, value)
             else:  # quantized or narrowed activations, which only our ops read
@@ -90,36 +89,35 @@ class KernelSet:
         slots = self._slots[call.weight.name, getattr(call.op, "matrix", None)] if call.weight else []
         return [graph.emit(relax.TupleGetItem(weights, slot), "weight") for slot in slots]
 
-    def kernel(self, op: Any, template: str | None = None, templates: object = None) -> Kernel:
-        """By default, from the template that is named after the op: `top_k` for TopK."""
-        template = template or re.sub(r"(?<=.)(?=[A-Z])", "_", type(op).__name__).lower()
-        if (template, op) not in self._kernels:
-            function = getattr(templates or self._templates, template)(op)
-            self._kernels[template, op] = self.builder.add_func(function, _name(template, op)), function
-            self.functions[self.name_of(template, op)] = function
-        return self._kernels[template, op]
+    def kernel(self, op: Op) -> Kernel:
+        if op not in self._kernels:
+            function = self._templates.kernel(op)
+            self._kernels[op] = self.builder.add_func(function, _name(op)), function
+            self.functions[self.name_of(op)] = function
+        return self._kernels[op]
 
 
-def output_type(function: tirx.PrimFunc, rows: Any) -> relax.TensorType:
+def output_type(function: tirx.PrimFunc, shape: list[Any]) -> relax.TensorType:
+    """A kernel whose output is a matrix decides its width, as quantized rows have a layout of their own."""
     out = function.params[-1].ty
-    return relax.TensorType((rows, int(out.shape[1])), out.dtype)
+    return relax.TensorType((shape[0], int(out.shape[1])) if len(out.shape) == 2 else shape, out.dtype)
 
 
 def call_kernel(
-    graph: Graph, kernel: Kernel, args: list[relax.Expr], rows: Any, deterministic: tirx.Var
+    graph: Graph, kernel: Kernel, args: list[relax.Expr], shape: list[Any], deterministic: tirx.Var
 ) -> relax.Expr:
     variable, function = kernel
     params = {param.name: param for param in function.params}
-    args, out = [*args, deterministic] if DETERMINISTIC in params else args, output_type(function, rows)
+    args, out = [*args, deterministic] if DETERMINISTIC in params else args, output_type(function, shape)
     if SCRATCH not in params:
         return relax.call_tir(variable, args, out)
     scratch = relax.TensorType([int(size) for size in params[SCRATCH].ty.shape], params[SCRATCH].ty.dtype)
     return relax.TupleGetItem(graph.emit(relax.call_tir(variable, args, [scratch, out])), 1)
 
 
-def _name(template: str, op: Any) -> str:
-    """Such as linear_q4_5120x960_gated."""
-    words = [template]
+def _name(op: Op) -> str:
+    """A kernel's name, such as linear_q4_5120x960_gated."""
+    words = [op.name]
     if matrix := getattr(op, "matrix", None):
         rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows
         words += [matrix.format.name, f"{rows}x{matrix.columns}"]

@@ -8,7 +8,7 @@ from tvm_stack.compiler.calls import token_axis, tokens_first
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.views import movement, view_of
 from tvm_stack.kernels.builder import OWN_KERNEL
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 
 
 @graph_pass("FoldViews")

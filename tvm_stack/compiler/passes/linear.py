@@ -21,8 +21,8 @@ from tvm_stack.compiler.formulas import formula_roots, read_formula
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.views import View, both_orders, view_of
-from tvm_stack.kernels.formula import Formula
-from tvm_stack.kernels.ops import Attention, GroupedLinear, Linear, Load
+from tvm_stack.ops import Attention, GroupedLinear, Linear, Load
+from tvm_stack.ops.formula import Formula
 
 
 @graph_pass("FuseQKV")

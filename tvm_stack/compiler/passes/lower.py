@@ -14,11 +14,11 @@ from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
 from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
 from tvm_stack.formats import ArrayType
-from tvm_stack.kernels.ops import DETERMINISTIC, Attention
-from tvm_stack.kernels.templates import Templates
+from tvm_stack.ops import DETERMINISTIC, Attention
 from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.batch import group_windows
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
+from tvm_stack.tuning.templates import TunedTemplates
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
 
@@ -38,7 +38,7 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
 class Lowering:
     """Once its pass has run, `kernels`, `pools` and `pool_windows` say what the runtime must supply."""
 
-    def __init__(self, profile: Profile, templates: Templates) -> None:
+    def __init__(self, profile: Profile, templates: TunedTemplates) -> None:
         self._profile, self.kernels = profile, KernelSet(templates)
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
@@ -87,7 +87,7 @@ class Lowering:
             pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
             plan = [graph.params[1], sequences, tables[call.op.window]]
             args = [*self._write_pages(graph, call.op, inputs, plan, pool), *sinks]
-            return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var)[0], deterministic)
+            return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var), deterministic)
 
         self.kernels.lower_calls(graph, weights, deterministic, attend)
         inputs = [*graph.params, sequences, *tables.values(), pools] if paged else graph.params
@@ -99,8 +99,8 @@ class Lowering:
         self, graph: Graph, op: Attention, inputs: list[relax.Expr], plan: list[relax.Var], pool: relax.Var
     ) -> list[relax.Expr]:
         """Attention's arguments. Reading the write's results orders the two, and keeps the write alive."""
-        write, function = self.kernels.kernel(op.for_writing, "write_pages")
-        args, out = [*inputs, *plan, pool], output_type(function, shape_of(inputs[0])[0])
+        write, function = self.kernels.kernel(op.for_writing)
+        args, out = [*inputs, *plan, pool], output_type(function, shape_of(inputs[0]))
         written = graph.emit(relax.call_tir_inplace(write, args, [len(args) - 1, -1], [pool.ty, out]))
         pool, queries = (graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1))
         return [queries, *plan, pool]

@@ -15,7 +15,7 @@ from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.activations import changed
 from tvm_stack.compiler.views import view_of
 from tvm_stack.formats import FORMATS
-from tvm_stack.kernels.ops import Attention, Embed, GroupedLinear, Linear, Load, Norm
+from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear, Load, Norm
 from tvm_stack.quant.shifts import factors
 
 Site = str | int  # where values are rounded: a matrix by its weight's name, or KV pages by their layer

@@ -7,7 +7,7 @@ from tvm_stack.compiler.calls import OpCall, call_op, shape_of, token_axis, toke
 from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.spelled_norms import match_norm
 from tvm_stack.compiler.views import both_orders, view_of
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 
 
 @graph_pass("FuseNorm")

@@ -5,8 +5,7 @@ from tvm import relax
 from tvm_stack.compiler.calls import OpCall, shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.sizes import equal, is_one, is_static, same_shape
-from tvm_stack.kernels.dense_ops import BiasAxes, DenseAttention
-from tvm_stack.kernels.ops import Heads
+from tvm_stack.ops import BiasAxes, DenseAttention, Heads
 
 HEADS_FIRST = [0, 2, 1, 3]  # its own inverse
 

@@ -14,7 +14,7 @@ from tvm_stack.compiler.tensor.producers import can_stack, producer, stacked
 from tvm_stack.compiler.tensor.sizes import is_static, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.compiler.views import both_orders
-from tvm_stack.kernels.dense_ops import DenseAttention
+from tvm_stack.ops import DenseAttention
 
 _MASKED = -1e30  # adding a value this low to a score gives that value
 

@@ -8,8 +8,7 @@ from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.matmul import linear
 from tvm_stack.compiler.tensor.sizes import is_static, product, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
-from tvm_stack.kernels.dense_ops import GroupedConv, Patches, Window
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.ops import GroupedConv, Linear, Patches, Window
 
 _LAYOUTS = {"nn.conv1d": ("NCW", "OIW"), "nn.conv2d": ("NCHW", "OIHW")}
 _POINTWISE = {

@@ -13,7 +13,7 @@ from tvm_stack.compiler.tensor.producers import Producer, can_stack, producer, s
 from tvm_stack.compiler.tensor.sizes import is_one, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.compiler.views import both_orders
-from tvm_stack.kernels.ops import Linear, Norm
+from tvm_stack.ops import Linear, Norm
 
 
 def fold_affine(constants: Constants, graph: TensorGraph, var: relax.Var) -> relax.Expr | None:

@@ -13,7 +13,7 @@ from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph, constant, rewrite_pass
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.formats import Format
-from tvm_stack.kernels.ops import Embed, Linear
+from tvm_stack.ops import Embed, Linear
 from tvm_stack.quant.shifts import factors
 
 

@@ -9,12 +9,12 @@ from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.tensor.buffers import run_buffers
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.pipeline import target_passes
-from tvm_stack.kernels.templates import Templates
+from tvm_stack.tuning.templates import TunedTemplates
 
 
 class TensorLibrary(LoweredLibrary):
-    def _lower(self, graph: tvm.IRModule, templates: Templates) -> tuple[tvm.IRModule, KernelSet]:
-        lowering = TensorLowering(self._backend.templates, templates)
+    def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
+        lowering = TensorLowering(templates)
         planned = self._passes.run(graph, target_passes(self._backend, lowering))
         self._buffers = run_buffers(planned)
         return planned, lowering.kernels

@@ -7,8 +7,7 @@ from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
 from tvm_stack.compiler.tensor.graph import Array, TensorGraph, constant
 from tvm_stack.compiler.tensor.sizes import is_one, is_static, product
 from tvm_stack.compiler.tensor.weights import Constants
-from tvm_stack.kernels.dense_ops import BatchMatmul
-from tvm_stack.kernels.ops import Embed, Linear, Matrix
+from tvm_stack.ops import BatchMatmul, Embed, Linear, Matrix
 
 
 def linear(graph: TensorGraph, constants: Constants, x: relax.Expr, matrix: Array) -> relax.Expr:

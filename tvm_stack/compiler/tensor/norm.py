@@ -6,7 +6,7 @@ from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
 from tvm_stack.compiler.spelled_norms import match_norm
 from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.sizes import is_static, product
-from tvm_stack.kernels.ops import Norm
+from tvm_stack.ops import Norm
 
 
 def relax_norm(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:

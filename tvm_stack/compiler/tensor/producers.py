@@ -12,9 +12,8 @@ from tvm_stack.compiler.calls import OpCall, parse_call, shape_of
 from tvm_stack.compiler.tensor.graph import TensorGraph, constant
 from tvm_stack.compiler.tensor.sizes import equal, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
-from tvm_stack.kernels.dense_ops import GroupedConv
-from tvm_stack.kernels.formula import Formula
-from tvm_stack.kernels.ops import Linear, Matrix, Norm
+from tvm_stack.ops import GroupedConv, Linear, Matrix, Norm
+from tvm_stack.ops.formula import Formula
 
 
 @dataclasses.dataclass(frozen=True)

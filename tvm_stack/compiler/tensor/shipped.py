@@ -8,9 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
-import tvm
 
 from tvm_stack.artifact.manifest import TensorManifest
 from tvm_stack.artifact.weights import Weight
@@ -20,10 +18,11 @@ from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.errors import RequestError
 from tvm_stack.formats import Format, dequantize, quantize
 from tvm_stack.frontend.tensor_source import Tensors
-from tvm_stack.kernels import reference
-from tvm_stack.kernels.dense_ops import DenseOp
-from tvm_stack.kernels.ops import AnyOp, Embed, Linear
+from tvm_stack.ops import Embed, Linear
+from tvm_stack.ops.narrow import narrowed
+from tvm_stack.ops.quantize import round_activations
 from tvm_stack.quant.shifts import factors
+from tvm_stack.runtime.kernel_calls import KernelCalls
 from tvm_stack.runtime.tensor_runner import TensorRunner
 
 Take = Callable[[str, Any, Sequence[Any]], bool]  # as `TensorRunner.trace` takes it
@@ -42,8 +41,8 @@ def rounded_rows(rows: Array, form: Format) -> Array:
 def rounded_input(x: Array, form: Format) -> Array:
     """What a matmul with a matrix in that format reads."""
     if form.bits < 32:
-        x = reference.narrow(x, "bfloat16" if form.name == "bf16" else "float16")
-    return reference.round_activations(x) if form.quantized else x
+        x = narrowed(x, "bfloat16" if form.name == "bf16" else "float16")
+    return round_activations(x) if form.quantized else x
 
 
 class Shipped:
@@ -52,11 +51,9 @@ class Shipped:
     def __init__(
         self, manifest: TensorManifest, runner: TensorRunner, trace: Trace, constants: Constants
     ) -> None:
-        library, weights = runner.choice.library, {weight.name: weight for weight in manifest.weights}
-        ops = {name: msgspec.json.decode(spec, type=AnyOp | DenseOp) for name, spec in library.kernel_specs}
-        self._ops = {name: op for name, op in ops.items() if isinstance(op, Linear | Embed)}
-        owners = (weights[each.weight] for each in library.parameters for _ in each.arrays)
-        self._owners = {x.data_ptr(): weight for x, weight in zip(runner.weights, owners, strict=True)}
+        self._calls = KernelCalls(runner.choice.library, runner.weights)
+        self._ops = {name: op for name, op in self._calls.ops.items() if isinstance(op, Linear | Embed)}
+        self._stored = {weight.name: weight for weight in manifest.weights}
         self._trace, self.constants = trace, constants
         self._weights: dict[tuple[Site, Storage], Weight] = {}
 
@@ -92,9 +89,9 @@ class Shipped:
             x = arguments[0].numpy() / factors(storage.shifts, op.matrix.columns)
             x = rounded_input(x, weight.format) if round_inputs else x
             product = np.concatenate([x @ rows.T for rows in self._slices(weight)], axis=1)
-            tensors = [tensor for tensor in arguments[:-1] if isinstance(tensor, tvm.runtime.Tensor)]
-            extras = [tensor.numpy() for tensor in tensors[len(tensors) - op.bias - op.residual :]]
-            out.copyfrom(np.ascontiguousarray(reference.linear_epilogue(op, product, *extras), np.float32))
+            operands = self._calls.operands(name, arguments)
+            extras = [operands[key].numpy() for key in ("bias", "residual") if key in operands]
+            out.copyfrom(np.ascontiguousarray(op.epilogue(product, *extras), np.float32))
             return True
 
         with contextlib.suppress(RequestError):
@@ -107,7 +104,8 @@ class Shipped:
         return self._weights[site, storage]
 
     def _site(self, name: str, arguments: Sequence[Any]) -> Site:
-        return Site(self._owners[arguments[1].data_ptr()], isinstance(self._ops[name], Embed))
+        matrix = self._calls.operands(name, arguments)["matrix"]
+        return Site(self._stored[self._calls.weight_names[matrix]], isinstance(self._ops[name], Embed))
 
     def _slices(self, weight: Weight) -> Iterator[Array]:
         return (dequantize(run, weight.format, weight.shape[1]) for run in self.constants.encoded(weight))

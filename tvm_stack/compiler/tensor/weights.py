@@ -11,7 +11,7 @@ from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.calls import OpCall, dtype_of, operator_name, shape_of
 from tvm_stack.compiler.tensor.graph import Array, TensorGraph
 from tvm_stack.formats import FORMATS, Format, quantize
-from tvm_stack.kernels.ops import Load
+from tvm_stack.ops import Load
 
 _INLINE_ELEMENTS = 16  # a constant this small stays in the library
 _SLICE_ELEMENTS = 1 << 22

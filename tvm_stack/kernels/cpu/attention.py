@@ -28,7 +28,7 @@ from tvm_stack.kernels.cpu.vector import (
     splat,
     widen,
 )
-from tvm_stack.kernels.ops import PAGE_SIZE, SCALE_BYTES, Attention
+from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
 # These fix the order of the sums, so they are no part of a schedule.
 _LANES = PAGE_SIZE

@@ -10,8 +10,8 @@ from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.transpose import copy_transposed
 from tvm_stack.kernels.cpu.vector import fma, splat
-from tvm_stack.kernels.dense_ops import BatchMatmul
 from tvm_stack.kernels.dense_params import MatmulParams
+from tvm_stack.ops import BatchMatmul
 
 _TASK_ROWS = 144
 _BLOCK_DEPTH = 256

@@ -15,8 +15,8 @@ from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.transpose import copy_transposed, transposed
 from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, like, spans, splat
-from tvm_stack.kernels.dense_ops import DenseAttention
 from tvm_stack.kernels.dense_params import AttentionParams
+from tvm_stack.ops import DenseAttention
 
 _BLOCK = 96  # keys; it fixes the order of the sums
 _TASK_QUERIES = 64

@@ -16,7 +16,7 @@ from tvm_stack.kernels.cpu.norm import quantized_param, store_group
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import all_threads
 from tvm_stack.kernels.cpu.vector import spans, splat
-from tvm_stack.kernels.ops import GROUP, GroupedLinear, Quantize, TopK
+from tvm_stack.ops import GROUP, GroupedLinear, Quantize, TopK
 
 _SORTED = 16384  # choices at a time, on the stack
 

@@ -8,8 +8,8 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Builder, Expr, run
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import fma, formula_functions, spans, splat
-from tvm_stack.kernels.dense_ops import GroupedConv, Patches
 from tvm_stack.kernels.dense_params import ImageParams
+from tvm_stack.ops import GroupedConv, Patches
 
 _TASK_PIXELS = 16  # of one row, so that an image of one row is shared among threads too
 _ACCUMULATORS = 8

@@ -20,7 +20,7 @@ from tvm_stack.formats import ArrayType, array_types
 from tvm_stack.kernels.builder import Array, Builder, Expr, kernel_type, run
 from tvm_stack.kernels.cpu.schedule import Cpu, MatmulSchedule
 from tvm_stack.kernels.cpu.vector import bitcast, cast, like, spans, splat, widen
-from tvm_stack.kernels.ops import Embed, Matrix, Stack
+from tvm_stack.ops import Embed, Matrix, Stack
 
 _FLOAT_COLUMNS = 8  # in a block
 

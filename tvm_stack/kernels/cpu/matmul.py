@@ -25,7 +25,7 @@ from tvm_stack.kernels.cpu.vector import (
     unrolled,
     widen,
 )
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.ops import Linear
 
 _CACHE_LINE = 64  # bytes
 

@@ -8,7 +8,7 @@ from tvm_stack.kernels.builder import Array, Builder, Expr, run
 from tvm_stack.kernels.cpu.dot import GROUP_WORDS, OFFSET_WORD, SCALE_WORD, Dot
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, fold, like, llvm, pad, round_to_int, spans, splat
-from tvm_stack.kernels.ops import GROUP, Norm, Quantize
+from tvm_stack.ops import GROUP, Norm, Quantize
 
 _TINY_BITS = 0x0DA24260  # 1e-30, which keeps 127 / peak finite
 

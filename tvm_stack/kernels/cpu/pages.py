@@ -22,8 +22,8 @@ from tvm_stack.kernels.cpu.vector import (
     spans,
     splat,
 )
-from tvm_stack.kernels.ops import PAGE_SIZE, SCALE_BYTES, Attention
 from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
+from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
 KEYS, VALUES = 0, 1
 
@@ -41,6 +41,7 @@ class Cache(PagedCache):
 
 
 def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
+    assert not (op.q_norm or op.k_norm), "the CPU keeps head norms as ops of their own"
     b, dim, half = Builder(), op.head_dim, op.rotary_dim // 2
     n = b.dim("n")
     q, k, v = (b.param(name, (n, heads.width)) for name, heads in zip("qkv", (op.q, op.k, op.v), strict=True))

@@ -25,7 +25,7 @@ from tvm_stack.kernels.gpu.pages import Cache
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
-from tvm_stack.kernels.ops import PAGE_SIZE, SCRATCH, Attention
+from tvm_stack.ops import PAGE_SIZE, SCRATCH, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
 _MERGE_BLOCKS = 512  # that a merge aims for

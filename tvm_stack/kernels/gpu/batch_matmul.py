@@ -3,12 +3,12 @@
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.dense_ops import BatchMatmul
 from tvm_stack.kernels.dense_params import MatmulParams
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
+from tvm_stack.ops import BatchMatmul
 
 
 def batch_matmul(gpu: Gpu, op: BatchMatmul) -> tirx.PrimFunc:

@@ -26,7 +26,7 @@ from tvm_stack.kernels.builder import (
 from tvm_stack.kernels.gpu.intrinsics import call, shuffle_xor
 from tvm_stack.kernels.gpu.numbers import BF16_BITS, narrowed
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.kernels.ops import DETERMINISTIC
+from tvm_stack.ops import DETERMINISTIC
 
 DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # as TVM spells it
 VECTOR_BYTES = 16  # the widest access

@@ -11,12 +11,12 @@ import numpy as np
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.dense_ops import DenseAttention
 from tvm_stack.kernels.dense_params import AttentionParams
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
+from tvm_stack.ops import DenseAttention
 
 _LOWEST = float(np.finfo(np.float32).min)  # the first peak: finite, so that a score of -inf weighs nothing
 _WIDEST_SLAB = 128

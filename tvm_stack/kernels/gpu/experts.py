@@ -18,7 +18,7 @@ from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import SCRATCH, GroupedLinear, TopK
+from tvm_stack.ops import SCRATCH, GroupedLinear, TopK
 
 _EXPERT, _FIRST, _END = range(3)  # a tile's record: its expert, and its places among the sorted choices
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr, run
-from tvm_stack.kernels.dense_ops import GroupedConv, Patches
 from tvm_stack.kernels.dense_params import ImageParams
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.layer import formula_functions
 from tvm_stack.kernels.gpu.norm import row_pieces
 from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.ops import GroupedConv, Patches
 
 
 def _outputs(b: GpuBuilder, p: ImageParams, count: int) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:

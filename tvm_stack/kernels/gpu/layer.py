@@ -12,7 +12,7 @@ from tvm_stack.kernels.gpu.intrinsics import call
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
-from tvm_stack.kernels.ops import Linear
+from tvm_stack.ops import Linear
 
 
 class Addends(NamedTuple):

@@ -17,7 +17,7 @@ from tvm_stack.kernels.gpu.hopper.packed import PackedWeights
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import GroupedLinear, Linear, Matrix, Stack
+from tvm_stack.ops import GroupedLinear, Linear, Matrix, Stack
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32, level, widened
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import Embed, Matrix
+from tvm_stack.ops import Embed, Matrix
 
 OCTET = 8  # weights that are unpacked at a time
 

@@ -12,7 +12,7 @@ from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import GROUP, Narrow, Norm, Quantize
+from tvm_stack.ops import GROUP, Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4
 _HELD_VECTORS = 5  # of a thread; a longer row is read again for each pass

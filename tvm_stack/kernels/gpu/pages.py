@@ -13,8 +13,8 @@ from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.ops import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, Heads
 from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
+from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, Heads
 
 _MOST_LANES = 32  # of a team: a warp, which reduces without a barrier
 KEYS, VALUES = 0, 1

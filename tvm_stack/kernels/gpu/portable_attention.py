@@ -14,7 +14,7 @@ from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu, power_below
 from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
 from tvm_stack.kernels.gpu.tile import PlainTiles, Tile, Tiles, tile_shape
-from tvm_stack.kernels.ops import Attention
+from tvm_stack.ops import Attention
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from typing import Self
 
 from tvm import tirx
 
+from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
 from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32
-from tvm_stack.kernels.ops import GROUP
+from tvm_stack.ops import GROUP
 
 GROUP_WORDS = GROUP // 4
 _TINY_BITS, _INFINITY_BITS = 0x0DA24260, 0x7F800000  # the first is 1e-30
@@ -29,6 +30,11 @@ class Quantized:
     @classmethod
     def param(cls, b: GpuBuilder, name: str, rows: Expr, width: int, parts: int = 1) -> Self:
         """Each of a row's `parts` is indexed as a row of its own."""
+        if not b.gpu.profile.int8_dot:
+            raise BuildError(
+                f"An op uses quantized activations, and the kernels of {b.gpu.profile.name} take floats. "
+                "Quantize them only for templates whose `quantizes_activations` is true."
+            )
         words = ceil_div(ceil_div(width, GROUP) * (GROUP_WORDS + 1), QUAD) * QUAD
         return cls(Parts(b, b.param(name, (rows, parts * words), "uint32"), parts), width)
 

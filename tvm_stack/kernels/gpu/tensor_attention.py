@@ -19,8 +19,8 @@ from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.span import Shape, Span
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention
 from tvm_stack.kernels.paged import LARGEST_F16
+from tvm_stack.ops import PAGE_SIZE, Attention
 
 _WIDEST_HEAD = 256  # a wider one would not fit in registers
 _QUERY_REGISTERS = 32  # queries that need more wait in shared memory

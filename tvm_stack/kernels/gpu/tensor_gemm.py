@@ -18,7 +18,7 @@ from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
-from tvm_stack.kernels.ops import Matrix
+from tvm_stack.ops import Matrix
 
 GROUP = 2 * SIDE  # columns
 _HALVES = VECTOR_BYTES // 2  # in a chunk

@@ -28,8 +28,7 @@ from tvm_stack.frontend.onnx_import.ops.shapes import pad
 from tvm_stack.frontend.onnx_import.refusals import Refused
 from tvm_stack.frontend.onnx_import.sizes import Dim
 from tvm_stack.frontend.onnx_import.values import Value, emit, known, require_at_most, static
-from tvm_stack.kernels.dense_ops import BiasAxes, DenseAttention
-from tvm_stack.kernels.ops import Heads
+from tvm_stack.ops import BiasAxes, DenseAttention, Heads
 
 
 def as_heads(x: Value, heads: Dim) -> Value:

@@ -28,7 +28,7 @@ from tvm_stack.kernels.gpu.pages import KEYS, VALUES, Cache
 from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupAttentionTile
 from tvm_stack.kernels.gpu.span import Shape, Span
 from tvm_stack.kernels.gpu.staging import SwizzledTile
-from tvm_stack.kernels.ops import PAGE_SIZE, Attention
+from tvm_stack.ops import PAGE_SIZE, Attention
 
 _ROWS = 128
 _HEAD_SIZES = 64, 128  # whole panels, whose queries and output fit in registers

@@ -29,7 +29,7 @@ from tvm_stack.kernels.gpu.hopper.warpgroup import (
 from tvm_stack.kernels.gpu.intrinsics import address, call, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Addends, Layer
 from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupTile
-from tvm_stack.kernels.ops import Matrix
+from tvm_stack.ops import Matrix
 
 _OCTET = 8  # tokens, of which a thread has a quad of sums
 _MOST_SPLITS = 8  # the largest cluster that every chip allows

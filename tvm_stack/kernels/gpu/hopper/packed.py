@@ -19,7 +19,7 @@ from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.matrix import OCTET, Piece, Weights
 from tvm_stack.kernels.gpu.numbers import f32, widened
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.kernels.ops import Matrix
+from tvm_stack.ops import Matrix
 
 ROWS, QUADS = 128, 64  # of a tile
 PAIRS = 16  # of a thread, in a slab

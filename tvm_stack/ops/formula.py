@@ -1,11 +1,23 @@
 """Elementwise formulas, which carry any activation function into a matmul's epilogue."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
+Functions = Mapping[str, Callable[..., Any]]
+
+NUMPY: Functions = {
+    "constant": np.float32,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float32]),
+}
 _ARITHMETIC = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -21,7 +33,7 @@ class Formula(msgspec.Struct, frozen=True, array_like=True):
     args: tuple["Formula", ...] = ()
     value: float = 0  # the constant, or the input's index
 
-    def evaluate(self, inputs: Sequence[Any], functions: Mapping[str, Callable[..., Any]]) -> Any:
+    def evaluate(self, inputs: Sequence[Any], functions: Functions) -> Any:
         """`functions` supplies the ops for the inputs' type. Arithmetic defaults to Python's operators."""
         if self.op == "input":
             return inputs[int(self.value)]

@@ -1,0 +1,70 @@
+"""What an op's file says must agree with its kernels, and with the specs that artifacts store."""
+
+import subprocess
+import sys
+from typing import get_args
+
+import msgspec
+import pytest
+
+from tests.conformance.specs import attention_op
+from tvm_stack import ops
+from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
+from tvm_stack.kernels import ops as for_candidates
+from tvm_stack.kernels.cpu.templates import CpuTemplates
+from tvm_stack.kernels.gpu.templates import GpuTemplates
+from tvm_stack.profiles import resolve_target
+
+MATRIX, HEADS, WINDOW = ops.Matrix(32, 64, FORMATS["f16"]), ops.Heads(2, 32, 0, 16), ops.Window((3, 3))
+ATTENTION = attention_op(2, 1, 16, rotary_dim=16, sinks=True)
+EXAMPLES = [
+    ops.Embed(MATRIX),
+    ops.Norm(64, 1e-5, bias=True),
+    ops.Quantize(64),
+    ops.Narrow(64, "float16"),
+    ops.Linear(MATRIX, bias=True, residual=True),
+    ops.TopK(8, 2),
+    ops.GroupedLinear(ops.Linear(MATRIX, bias=True), 4, 2, shared_input=True),
+    ATTENTION,
+    ATTENTION.for_writing,
+    ops.DenseAttention(HEADS, HEADS, HEADS, 16, 16, 0.25, ops.BiasAxes(True, False, True)),
+    ops.BatchMatmul(8, 8),
+    ops.Patches(WINDOW, 4),
+    ops.GroupedConv(WINDOW, 4, 4, 4, bias=True),
+]
+
+
+def test_every_op_has_an_example_and_its_kernels():
+    kinds = {*get_args(ops.AnyOp), ops.WritePages} - {ops.Load}
+    assert set(map(type, EXAMPLES)) == kinds == set(GpuTemplates.table)
+    assert set(CpuTemplates.table) == kinds - {ops.Narrow}  # a CPU's matmuls take no 16-bit inputs
+
+
+@pytest.mark.parametrize("op", EXAMPLES, ids=lambda op: op.name)
+@pytest.mark.parametrize(("family", "target"), [(CpuTemplates, "cpu-avx2"), (GpuTemplates, "vulkan-dot")])
+def test_a_kernel_takes_the_parameters_that_its_op_names(family, target, op):
+    if family is CpuTemplates and isinstance(op, ops.Narrow):
+        with pytest.raises(BuildError, match="cpu-avx2 has no kernel for Narrow"):
+            family(*resolve_target(target)).kernel(op)
+        return
+    *inputs, _ = (param.name for param in family(*resolve_target(target)).kernel(op).params)
+    names = [
+        name.replace("weights", "matrix") for name in inputs if name not in (ops.DETERMINISTIC, ops.SCRATCH)
+    ]
+    assert names == op.parameters
+
+
+def test_a_page_write_is_stored_as_its_attention():
+    op = attention_op(2, 1, 16, rotary_dim=16)
+    assert msgspec.json.encode(op.for_writing) == msgspec.json.encode(op)
+
+
+def test_candidates_find_the_specs():
+    assert for_candidates.Linear is ops.Linear and for_candidates.PAGE_SIZE == ops.PAGE_SIZE
+
+
+@pytest.mark.parametrize(("module", "absent"), [("ops", "tvm"), ("cli.main", "numpy")])
+def test_light_modules_stay_light(module, absent):
+    code = f"import sys, tvm_stack.{module}; print({absent!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,68 @@
+"""The few large ops that we own, one in each file. They need only NumPy."""
+
+from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages
+from tvm_stack.ops.base import DETERMINISTIC, SCRATCH, Op
+from tvm_stack.ops.batch_matmul import BatchMatmul
+from tvm_stack.ops.dense_attention import BiasAxes, DenseAttention
+from tvm_stack.ops.embed import Embed
+from tvm_stack.ops.formula import Formula
+from tvm_stack.ops.grouped_conv import GroupedConv
+from tvm_stack.ops.grouped_linear import GroupedLinear
+from tvm_stack.ops.heads import Heads
+from tvm_stack.ops.linear import Linear
+from tvm_stack.ops.load import Load
+from tvm_stack.ops.matrix import Matrix, Stack
+from tvm_stack.ops.narrow import Narrow
+from tvm_stack.ops.norm import Norm
+from tvm_stack.ops.patches import Patches
+from tvm_stack.ops.quantize import GROUP, Quantize
+from tvm_stack.ops.top_k import TopK
+from tvm_stack.ops.window import Window
+
+# Every op that a graph or an artifact may hold.
+AnyOp = (
+    Load
+    | Embed
+    | Norm
+    | Quantize
+    | Narrow
+    | Linear
+    | TopK
+    | GroupedLinear
+    | Attention
+    | DenseAttention
+    | BatchMatmul
+    | Patches
+    | GroupedConv
+)
+
+__all__ = [
+    "DETERMINISTIC",
+    "GROUP",
+    "PAGE_SIZE",
+    "SCALE_BYTES",
+    "SCRATCH",
+    "AnyOp",
+    "Attention",
+    "BatchMatmul",
+    "BiasAxes",
+    "DenseAttention",
+    "Embed",
+    "Formula",
+    "GroupedConv",
+    "GroupedLinear",
+    "HeadNorm",
+    "Heads",
+    "Linear",
+    "Load",
+    "Matrix",
+    "Narrow",
+    "Norm",
+    "Op",
+    "Patches",
+    "Quantize",
+    "Stack",
+    "TopK",
+    "Window",
+    "WritePages",
+]

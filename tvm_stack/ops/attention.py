@@ -1,0 +1,203 @@
+"""Attention: a decoder's causal attention over the paged KV cache."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from tvm_stack.ops.base import Array, Call, Cost, Op, present
+from tvm_stack.ops.heads import Heads
+from tvm_stack.ops.norm import Norm
+from tvm_stack.ops.tolerance import coarsest
+
+PAGE_SIZE = 16  # tokens
+SCALE_BYTES = 2  # the size of a key's or a value's scale in an int8 pool
+PLAN = "positions", "sequences", "block_table"
+
+
+class HeadNorm(msgspec.Struct, frozen=True):
+    """RMSNorm of each head. With a weight [head_dim], the result is multiplied by weight + offset."""
+
+    epsilon: float
+    weight: bool = False
+    offset: float = 0.0  # Gemma stores its weights less one
+
+
+class Attention(Op, frozen=True):
+    """Causal attention over the paged cache, as two kernels.
+
+    write_pages(q, k, v, cos [n, rotary_dim]?, sin?, q_weight?, k_weight?, *plan, pool, queries)
+        applies q_norm and k_norm, rotates the first rotary_dim elements of each Q and K head,
+        x * cos + rotate_half(x) * sin, writes K and V to the pool in place, and gathers Q as
+        [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
+        overflows.
+    attention(queries, *plan, pool, sinks [heads]?, out [n, heads * head_dim])
+        With a softcap, a scaled score s becomes softcap * tanh(s / softcap). A head's sink is one more
+        score in its softmax, neither scaled nor capped, whose value is zero.
+
+    The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
+    `Batch`. The pool is [pages, page_elements], and may pass 2**31 elements. The order within a page
+    is the target's own. Slots that a sequence has not written may hold anything, NaN included.
+
+    An int8 pool also holds a scale for each token's key and value in each head: the largest magnitude
+    over 127, rounded up to bf16, whose range is f32's. It is NaN if that magnitude is not finite.
+    """
+
+    name = "attention"
+
+    q: Heads
+    k: Heads
+    v: Heads
+    head_dim: int
+    scale: float
+    kv_dtype: str  # float32, float16 or int8
+    window: int = 0  # a token sees this many positions, its own included; 0 means all
+    rotary_dim: int = 0
+    q_norm: HeadNorm | None = None  # these two only for templates whose `fuses_head_norms` is true
+    k_norm: HeadNorm | None = None
+    out_dtype: str = "float32"
+    softcap: float = 0.0  # 0 means none
+    sinks: bool = False  # they are the call's weight
+
+    @property
+    def quantized(self) -> bool:
+        return self.kv_dtype == "int8"
+
+    @property
+    def for_writing(self) -> "WritePages":
+        """The op's first kernel. Layers share it if they differ only in fields that it ignores."""
+        plain = replace(self, window=0, out_dtype="float32", softcap=0.0, sinks=False)
+        return WritePages(**asdict(plain))
+
+    @property
+    def page_elements(self) -> int:
+        return 2 * self.k.count * PAGE_SIZE * (self.head_dim + SCALE_BYTES * self.quantized)
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's keys and values in the pool."""
+        return self.page_elements // PAGE_SIZE * np.dtype(self.kv_dtype).itemsize
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the inputs that Q, K and V are made from."""
+        q_weight, k_weight = (norm and norm.weight for norm in (self.q_norm, self.k_norm))
+        optional = present(cos=self.rotary_dim, sin=self.rotary_dim, q_weight=q_weight, k_weight=k_weight)
+        return ["q", "k", "v", *optional]
+
+    @property
+    def parameters(self) -> list[str]:
+        return ["queries", *PLAN, "pool", *present(sinks=self.sinks)]
+
+    @property
+    def precision(self) -> str:
+        return coarsest(self.kv_dtype, self.out_dtype)
+
+    def empty_pool(self, pages: int) -> Array:
+        """A pool for the reference, which has a layout of its own."""
+        dtype = "float32" if self.quantized else self.kv_dtype  # it holds what the integers stand for
+        return np.full((pages, PAGE_SIZE, 2, self.k.count, self.head_dim), np.nan, dtype)
+
+    def heads(self, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:
+        """Makes Q, K and V as [n, heads, head_dim], normalized and rotated, from the `sources`."""
+        named = dict(zip(self.sources, inputs, strict=True))
+        q, k, v = (getattr(self, name).split(named[name], self.head_dim) for name in "qkv")
+        q, k = _normed(self.q_norm, q, named.get("q_weight")), _normed(self.k_norm, k, named.get("k_weight"))
+        if self.rotary_dim:
+            q, k = (_rotate(x, named["cos"][:, None], named["sin"][:, None]) for x in (q, k))
+        return q, k, v
+
+    def reference(
+        self,
+        inputs: list[Array],
+        plan: list[Array],
+        pool: Array,
+        sinks: Array | None = None,
+        *,
+        tokens: Array | None = None,
+    ) -> Array:
+        """Runs both kernels. `inputs` are the `sources`.
+
+        Every token is written. With `tokens`, the result has only their rows.
+        """
+        positions, sequences, block_table = plan
+        q, k, v = self.heads(inputs)
+        if self.quantized:
+            k, v = round_heads(k), round_heads(v)
+        pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = np.stack([k, v], axis=1)
+
+        tokens = np.arange(len(q)) if tokens is None else tokens
+        starts = np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
+        out = np.empty((len(tokens), *q.shape[1:]), np.float32)
+        for sequence in np.unique(sequences[tokens]):
+            rows = np.flatnonzero(sequences[tokens] == sequence)
+            seen = np.arange(starts[tokens[rows]].min(), positions[tokens[rows]].max() + 1)
+            cached = pool[block_table[sequence, seen // PAGE_SIZE], seen % PAGE_SIZE]
+            keys, values = cached.transpose(1, 2, 0, 3).astype(
+                np.float64, order="C"
+            )  # [heads, keys, head_dim]
+            for row, token in zip(rows, tokens[rows], strict=True):
+                own = slice(starts[token] - seen[0], positions[token] + 1 - seen[0])
+                out[row] = self._attend(q[token], keys[:, own], values[:, own], sinks)
+        return out.reshape(len(out), -1)
+
+    def _attend(self, query: Array, keys: Array, values: Array, sinks: Array | None) -> Array:
+        """Gives one token's output as [heads, head_dim]."""
+        with np.errstate(invalid="ignore"):
+            scores = query.reshape(self.k.count, -1, self.head_dim) @ keys.swapaxes(1, 2) * self.scale
+            if self.softcap:
+                scores = self.softcap * np.tanh(scores / self.softcap)
+            if self.sinks:
+                assert sinks is not None
+                scores = np.concatenate([scores, sinks.reshape(self.k.count, -1, 1)], axis=-1)
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            weights = (weights / weights.sum(axis=-1, keepdims=True))[..., : keys.shape[1]]
+            return (weights @ values).reshape(-1, self.head_dim)
+
+    def cost(self, call: Call) -> Cost:
+        """A key is read once for all the tokens of a step that see it."""
+        ends, sequences = call.read("positions").astype(np.int64) + 1, call.read("sequences")
+        starts = np.maximum(ends - self.window, 0) if self.window else np.zeros_like(ends)
+        owners = (sequences == sequence for sequence in np.unique(sequences))
+        keys = sum(int(ends[own].max() - starts[own].min()) for own in owners)
+        width = self.q.count * self.head_dim
+        moved = keys * self.token_bytes + 2 * 4 * len(ends) * width
+        return Cost(moved, 4 * width * int((ends - starts).sum()))
+
+
+class WritePages(Attention, frozen=True, tag="Attention"):
+    """The first kernel of an Attention. An artifact stores it as one, and tells them apart by name."""
+
+    name = "write_pages"
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.sources, *PLAN, "pool"]
+
+    def cost(self, call: Call) -> Cost:
+        """It reads Q, K and V, and writes Q and the pool."""
+        heads = 2 * self.q.count + self.k.count + self.v.count
+        return Cost(len(call.read("positions")) * (4 * heads * self.head_dim + self.token_bytes))
+
+
+def round_heads(x: Array) -> Array:
+    """The values that an int8 pool stands for."""
+    exact = np.maximum(np.abs(x).max(axis=-1, keepdims=True), np.float32(1e-30)) / np.float32(127)
+    mantissa, exponent = np.frexp(exact)
+    scale = np.ldexp(np.ceil(mantissa * 256) / 256, exponent)  # bf16 has 8 significant bits
+    return np.rint(x / scale) * scale
+
+
+def _normed(norm: HeadNorm | None, x: Array, weight: Array | None) -> Array:
+    if norm is None:
+        return x
+    x = Norm(x.shape[-1], norm.epsilon).reference(x)
+    return x if weight is None else x * (weight + np.float32(norm.offset))
+
+
+def _rotate(x: Array, cos: Array, sin: Array) -> Array:
+    half = cos.shape[-1] // 2
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    rotated = x[..., : 2 * half] * cos + np.concatenate([-high, low], axis=-1) * sin
+    return np.concatenate([rotated, rest], axis=-1)

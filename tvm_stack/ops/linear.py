@@ -1,0 +1,102 @@
+"""Linear: a product with a weight matrix, and its bias, activation and residual."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from tvm_stack.ops.base import Array, Call, Cost, Op, present
+from tvm_stack.ops.formula import NUMPY, Formula, Functions
+from tvm_stack.ops.matrix import Matrix
+from tvm_stack.ops.quantize import Quantize, doubtful_steps, round_activations
+from tvm_stack.ops.tolerance import TOLERANCE, coarsest
+
+T = TypeVar("T", bound=Any)  # a NumPy array or a torch tensor
+
+_TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even where it is near zero
+
+
+class Linear(Op, frozen=True):
+    """(x [n, columns], matrix, bias [rows]?, residual [n, outputs]?, out [n, outputs]).
+
+    out = activation(x @ matrix.T + bias) + residual. A paired matrix gives the activation two inputs.
+    """
+
+    name = "linear"
+
+    matrix: Matrix
+    bias: bool = False
+    activation: Formula | None = None
+    residual: bool = False
+    quantized_input: bool = False  # `x` is the result of Quantize
+    x_dtype: str = "float32"  # any other means that `x` is the result of Narrow
+    out_dtype: str = "float32"
+
+    @property
+    def quantizing(self) -> Quantize | None:
+        """The op that makes `x`, if that is int8."""
+        return Quantize(self.matrix.columns) if self.quantized_input else None
+
+    @property
+    def parameters(self) -> list[str]:
+        return ["x", "matrix", *present(bias=self.bias, residual=self.residual)]
+
+    @property
+    def precision(self) -> str:
+        return coarsest(self.x_dtype, self.out_dtype)
+
+    def reference(
+        self, x: Array, matrix: Array, bias: Array | None = None, residual: Array | None = None
+    ) -> Array:
+        return self.epilogue(x @ matrix.T, *(each for each in (bias, residual) if each is not None))
+
+    def epilogue(self, product: T, *extras: T, functions: Functions = NUMPY) -> T:
+        """Finishes x @ matrix.T. `extras` are the bias and the residual, where the op has them."""
+        named = dict(zip(self.parameters[2:], extras, strict=True))
+        out: Any = product + named["bias"] if self.bias else product
+        if self.activation:
+            width = out.shape[1] // 2
+            inputs = [out[:, :width], out[:, width:]] if self.matrix.paired else [out]
+            with np.errstate(over="ignore"):
+                out = self.activation.evaluate(inputs, functions)
+        result: T = out + named["residual"] if self.residual else out
+        return result
+
+    def cost(self, call: Call) -> Cost:
+        moved, matrix = call.bytes_of("x", "residual", "out"), self.matrix
+        integer = self.quantized_input or (call.on_cpu and matrix.format.quantized)
+        products = call.shapes["out"][0] * matrix.rows * matrix.columns
+        return Cost(moved + matrix.stored_bytes, 2 * products, "int8" if integer else "f32")
+
+
+class Products:
+    """The products of some inputs with some rows of a matrix, from which a Linear's outputs follow."""
+
+    def __init__(self, op: Linear, x: Array, weights: Array) -> None:
+        self._op = replace(op, residual=False)
+        rounded = round_activations(x) if op.quantized_input else x
+        self._products = rounded.astype(np.float64) @ weights.T
+        self._slack = doubtful_steps(x) @ np.abs(weights).T if op.quantized_input else None
+
+    def outputs(self, bias: list[Array], rows: Array | slice = slice(None)) -> tuple[Array, Array]:
+        """The outputs of those rows before any residual, and the error that is allowed in each."""
+        op, product = self._op, self._products[:, rows]
+        values = op.epilogue(product, *bias)
+        allowed = op.tolerance(values)
+        if op.activation and op.activation.uses("tanh"):
+            shifted = op.epilogue(
+                product, *bias, functions={**NUMPY, "tanh": lambda x: np.tanh(x) + _TANH_ERROR}
+            )
+            allowed = allowed + np.abs(shifted - values)
+        if self._slack is not None:
+            slack, count, parts = self._slack[:, rows], product.shape[1], 1 + op.matrix.paired
+            for part in np.arange(count) * parts // count == np.arange(parts)[:, None]:
+                moved = [op.epilogue(product + way * part * slack, *bias) for way in (-1, 1)]
+                allowed = allowed + 2 * np.abs(np.stack(moved) - values).max(axis=0)
+        return values, allowed
+
+
+def with_residual(op: Linear, values: Array, allowed: Array, residual: Array) -> tuple[Array, Array]:
+    """Adds the residual to `Products.outputs`. A large one must not hide an error in the product."""
+    total = values + residual
+    return total, allowed + np.abs(total) * (1e-6 if op.out_dtype == "float32" else TOLERANCE[op.out_dtype])

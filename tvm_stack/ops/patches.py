@@ -1,0 +1,26 @@
+"""Patches: the im2col step of a convolution."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tvm_stack.ops.base import Array, Op
+from tvm_stack.ops.window import Window
+
+
+class Patches(Op, frozen=True):
+    """(x [batch, height, width, channels], out [batch, out_height, out_width, size * size * channels]).
+
+    What each output pixel of a convolution sees, so that a Linear can do the rest.
+    """
+
+    name = "patches"
+
+    window: Window
+    channels: int
+
+    def reference(self, x: Array, *, out_size: tuple[int, int]) -> Array:
+        return np.concatenate(list(self.window.taps(x, out_size)), axis=-1)
+
+    def result(self, inputs: Mapping[str, Array], out_shape: Sequence[int]) -> Array:
+        return self.reference(**inputs, out_size=(out_shape[1], out_shape[2]))
