@@ -35,34 +35,3 @@ AnyOp = (
     | Patches
     | GroupedConv
 )
-
-__all__ = [
-    "DETERMINISTIC",
-    "GROUP",
-    "PAGE_SIZE",
-    "SCALE_BYTES",
-    "SCRATCH",
-    "AnyOp",
-    "Attention",
-    "BatchMatmul",
-    "BiasAxes",
-    "DenseAttention",
-    "Embed",
-    "Formula",
-    "GroupedConv",
-    "GroupedLinear",
-    "HeadNorm",
-    "Heads",
-    "Linear",
-    "Load",
-    "Matrix",
-    "Narrow",
-    "Norm",
-    "Op",
-    "Patches",
-    "Quantize",
-    "Stack",
-    "TopK",
-    "Window",
-    "WritePages",
-]
