@@ -28,8 +28,8 @@ def integers(function, divisor):
 
 FUNCTIONS = {  # the op, its reference, and the relative error that it may have
     "exp": (op.exp, np.exp, 4e-7),
-    "tanh": (op.tanh, np.tanh, 1e-6),
-    "erf": (op.erf, np.vectorize(math.erf), 1e-6),
+    "tanh": (op.tanh, np.tanh, 4e-7),
+    "erf": (op.erf, np.vectorize(math.erf), 4e-7),
     "sigmoid": (op.sigmoid, lambda x: 1 / (1 + np.exp(-x)), 1e-6),
     "atan": (op.atan, np.arctan, 1e-6),
     "asin": (op.asin, np.arcsin, 1e-6),

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr, element_type, lane_count, vector_type
-from tvm_stack.kernels.generic.functions import ERF_FLAT, ERF_NEAR, ERF_SPLIT, LOG_ERFC, TANH_NEAR, TANH_SPLIT
+from tvm_stack.kernels.generic.functions import expand_tanh_and_erf
 
 # These become calls that the export refuses by name, where TVM would fail obscurely on some types.
 _LIBRARY_ONLY = re.compile("a(sin|cos|tan)h?|sinh|cosh|atan2|log1p|exp10|hypot|fmod|nextafter|copysign")
@@ -17,31 +17,21 @@ _MOST_FACTORS = 8  # a whole power up to this is a product
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """tanh and erf are within 4e-7, relatively, and give NaN for NaN. For f64, a library call remains."""
-    rules: dict[str, Callable[..., Expr]] = {"tanh": _tanh, "erf": _erf, "pow": _pow}
+    """In f64, a library call remains."""
 
     def rewrite(call: tvm.ir.Call) -> Expr:
         name = getattr(call.op, "name", "").removeprefix("tirx.")
-        rule = rules.get(name)
-        if _LIBRARY_ONLY.fullmatch(name) or (rule and element_type(call) == "float64"):
+        if _LIBRARY_ONLY.fullmatch(name) or (
+            name in ("tanh", "erf", "pow") and element_type(call) == "float64"
+        ):
             return tirx.call_pure_extern(str(call.ty.dtype), name, *call.args)
-        if not rule:
+        if name != "pow":
             return call
-        first, *others = (value.astype(vector_type("float32", lane_count(call))) for value in call.args)
-        return _let(first, lambda x: rule(x, *others)).astype(str(call.ty.dtype))
+        base, power = (value.astype(vector_type("float32", lane_count(call))) for value in call.args)
+        return _let(base, lambda x: _pow(x, power)).astype(str(call.ty.dtype))
 
+    function = expand_tanh_and_erf(function)
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, rewrite)))
-
-
-def _tanh(x: Expr) -> Expr:
-    far = 1.0 - 2.0 / (tirx.exp(2.0 * tirx.abs(x)) + 1.0)
-    return _odd(x, TANH_NEAR, TANH_SPLIT, far)
-
-
-def _erf(x: Expr) -> Expr:
-    size = tirx.Select(tirx.abs(x) > ERF_FLAT, _constant(ERF_FLAT, x), tirx.abs(x))
-    far = 1.0 - tirx.exp(_let(size, lambda size: _polynomial(size, LOG_ERFC)))
-    return _odd(x, ERF_NEAR, ERF_SPLIT, far)
 
 
 def _pow(x: Expr, y: Expr) -> Expr:
@@ -57,19 +47,6 @@ def _pow(x: Expr, y: Expr) -> Expr:
         return size * tirx.Select(x < 0.0, tirx.Select(whole, sign, _constant(math.nan, x)), one)
 
     return _let(y, general)
-
-
-def _odd(x: Expr, near: Sequence[float], split: float, far: Expr) -> Expr:
-    """x times a polynomial in its square below `split`, and beyond that `far` with the sign of x."""
-    signed = _let(far, lambda far: tirx.Select(x < 0.0, 0.0 - far, far))
-    return tirx.Select(tirx.abs(x) < split, x * _let(x * x, lambda square: _polynomial(square, near)), signed)
-
-
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = _constant(coefficients[-1], x)
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
 
 
 def _constant(value: float, like: Expr) -> Expr:

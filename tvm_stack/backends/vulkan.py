@@ -23,6 +23,7 @@ from tvm_stack.backends.vulkan_module import Shader, device_module, runtime_libr
 from tvm_stack.backends.vulkan_needs import requirements
 from tvm_stack.errors import BuildError, OldToolchainError
 from tvm_stack.kernels.builder import OWN_KERNEL
+from tvm_stack.kernels.generic.functions import expand_tanh_and_erf
 from tvm_stack.kernels.gpu import lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
@@ -145,6 +146,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
     plain = {"tirx.disable_vectorize": True, "tirx.disable_storage_rewrite": True}
 
     def lower(mod: tvm.IRModule) -> tvm.IRModule:
+        mod = passes.Apply(expand_tanh_and_erf)(mod)
         lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
         with tvm.transform.PassContext(config=plain):
             lowered.update(stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod)))

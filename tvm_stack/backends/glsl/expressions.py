@@ -40,7 +40,7 @@ _BY_KIND = {
 # Those that GLSL lacks, or leaves too coarse, are in library.glsl.
 _FUNCTIONS = (
     {name: name for name in ("exp2", "log", "log2", "sqrt", "floor", "ceil", "trunc", "fma", "atan")}
-    | {name: f"accurate_{name}" for name in ("exp", "tanh", "erf", "pow", "log1p", "sigmoid")}
+    | {name: f"accurate_{name}" for name in ("exp", "pow", "log1p", "sigmoid")}
     | {"fabs": "abs", "rsqrt": "inversesqrt", "round": "roundEven", "nearbyint": "roundEven"}
     | {"isnan": "is_nan", "fmod": "truncated_mod"}
 )

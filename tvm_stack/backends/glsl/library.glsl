@@ -44,22 +44,6 @@ float accurate_exp(float x) {
 
 float accurate_sigmoid(float x) { return exact_div(1.0, 1.0 + accurate_exp(-x)); }
 
-// Near zero both of these take their Taylor series, as 1 - y would lose the digits.
-float accurate_tanh(float x) {
-  float s = x * x;
-  float near = x + x * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835 - s * 0.00886324))));
-  float far = with_sign(1.0 - exact_div(2.0, accurate_exp(2.0 * abs(x)) + 1.0), x);
-  return abs(x) < 0.35 ? near : far;
-}
-
-// Elsewhere, Abramowitz and Stegun's 7.1.26.
-float accurate_erf(float x) {
-  float s = x * x, t = exact_div(1.0, 1.0 + 0.3275911 * abs(x));
-  float near = 1.0 + s * (-1.0 / 3 + s * (0.1 + s * (-1.0 / 42 + s * (1.0 / 216 + s * (-1.0 / 1320 + s / 9360)))));
-  float tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-  return abs(x) < 0.6 ? 1.12837917 * x * near : with_sign(abs(1.0 - tail * accurate_exp(-s)), x);
-}
-
 // Vulkan bounds log's error near 1 only absolutely. There, this is the series of 2 atanh(x / (2 + x)).
 float accurate_log1p(float x) {
   float z = x / (2.0 + x), s = z * z;

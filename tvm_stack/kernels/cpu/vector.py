@@ -144,6 +144,7 @@ def exp2_negative(b: Builder, x: Expr) -> Expr:
 
 
 def formula_functions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
+    """An epilogue's functions. Its tanh and erf are faster than `Composed`'s, and less exact near zero."""
     one = splat(1.0, lanes)
 
     def tanh(x: Expr) -> Expr:

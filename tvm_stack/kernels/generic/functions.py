@@ -3,22 +3,27 @@
 import math
 from collections.abc import Callable, Sequence
 
+import tvm
+import tvm_ffi
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Builder, Expr
-from tvm_stack.kernels.cpu.vector import bitcast, like
+from tvm_stack.kernels.builder import Builder, Expr, element_type
+from tvm_stack.kernels.cpu.vector import bitcast, cast, like
 from tvm_stack.kernels.generic.arithmetic import builtin
 
 # Least-squares fits, from the constant term up.
-TANH_SPLIT, ERF_SPLIT, ERF_FLAT = 0.625, 1.0, 4.0  # from the last on, erf rounds to 1
-TANH_NEAR = (1.0, -0.33333263, 0.1333115, -0.05372268, 0.020595679, -0.005664775)
-ERF_NEAR = (1.1283791, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
-LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0.002772494, 0.00016790442)
+_TANH_SPLIT, _ERF_SPLIT, _ERF_FLAT = 0.625, 1.0, 4.0  # from the last on, erf rounds to 1
+_TANH_NEAR = (1.0, -0.33333263, 0.1333115, -0.05372268, 0.020595679, -0.005664775)
+_ERF_NEAR = (1.1283791, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
+_LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0.002772494, 0.00016790442)
 _LARGE = 1e9  # beside its square, 1 is nothing
 
 
 class Composed:
-    """`base(name, *arguments)` gives exp and log, for `tan` sin and cos, and for `pow` that of a size."""
+    """`base(name, *arguments)` gives the device's own functions.
+
+    Those are exp and log, for `tan` also sin and cos, and for `pow` the power of a positive number.
+    """
 
     NAMES = (
         *(
@@ -62,12 +67,12 @@ class Composed:
 
     def _tanh(self, x: Expr) -> Expr:
         one, two = like(1.0, x), like(2.0, x)
-        return self._odd(x, TANH_NEAR, TANH_SPLIT, one - two / (self("exp", two * _size(x)) + one))
+        return self._odd(x, _TANH_NEAR, _TANH_SPLIT, one - two / (self("exp", two * _size(x)) + one))
 
     def _erf(self, x: Expr) -> Expr:
-        flat = like(ERF_FLAT, x)
-        total = self._polynomial(tirx.Select(_size(x) > flat, flat, _size(x)), LOG_ERFC)
-        return self._odd(x, ERF_NEAR, ERF_SPLIT, like(1.0, x) - self("exp", total))
+        flat = like(_ERF_FLAT, x)
+        total = self._polynomial(tirx.Select(_size(x) > flat, flat, _size(x)), _LOG_ERFC)
+        return self._odd(x, _ERF_NEAR, _ERF_SPLIT, like(1.0, x) - self("exp", total))
 
     def _sigmoid(self, x: Expr) -> Expr:
         return like(1.0, x) / (like(1.0, x) + self("exp", x * like(-1.0, x)))
@@ -166,6 +171,34 @@ class Composed:
             step.value = step.value * 0.5
         defined = tirx.all(_size(x) < math.inf, _size(y) > 0.0)
         return tirx.Select(defined, self("copysign", rest.value, x), like(math.nan, x))
+
+
+class _ExpressionBuilder(Builder):
+    """Gathers what `let` binds, for use inside an expression, where no statement can go."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bound: list[tuple[tirx.Var, Expr]] = []
+
+    def let(self, value: Expr, name: str = "v") -> Expr:
+        self.bound.append((variable := tirx.Var(name, str(value.ty.dtype)), value))
+        return variable
+
+
+def expand_tanh_and_erf(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A pass for backends that lack the two. They are within 4e-7, relatively. Calls in f64 remain."""
+
+    def rewrite(call: tvm.ir.Call) -> Expr:
+        name = getattr(call.op, "name", "").removeprefix("tirx.")
+        if name not in ("tanh", "erf") or element_type(call) == "float64":
+            return call
+        b = _ExpressionBuilder()
+        result = Composed(b, lambda _, x: tirx.exp(x))(name, cast(call.args[0], "float32"))
+        for variable, value in reversed(b.bound):
+            result = tirx.Let(variable, value, result)
+        return cast(result, element_type(call))
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, rewrite)))
 
 
 def _size(x: Expr) -> Expr:
