@@ -146,9 +146,8 @@ import os, sys, tvm_stack
 model = tvm_stack.load({str(artifact)!r}, threads=3)
 before = set(os.listdir("/proc/self/task"))
 print(model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids)
-build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.compiler")
+build_side = ("torch", "transformers", "tvm.relax", "tvm_stack.compiler", "tvm_stack.kernels")
 print(len(set(os.listdir("/proc/self/task")) - before), [name for name in build_side if name in sys.modules])
-print(*sorted(name.split(".", 2)[2] for name in sys.modules if name.startswith("tvm_stack.kernels.")))
 """
     environment = {"TVM_USE_RUNTIME_LIB": "1", "PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
     environment["TVMSTACK_AUTOTUNE"] = "off"
@@ -156,6 +155,5 @@ print(*sorted(name.split(".", 2)[2] for name in sys.modules if name.startswith("
     first, later = (subprocess.check_output(command, env=environment, text=True) for _ in range(2))
     with tvm_stack.load(artifact) as model:
         expected = model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids
-    # Two workers beside the engine thread, and of the kernels only their specs. A first load checks them.
-    assert first.splitlines() == [str(expected), "2 []", "formula ops reference"]
-    assert later.splitlines() == [str(expected), "2 []", "formula ops"]
+    # It has two workers beside the engine thread. Only the first load checks the kernels.
+    assert first.splitlines() == later.splitlines() == [str(expected), "2 []"]

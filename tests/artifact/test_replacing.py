@@ -25,7 +25,7 @@ from tvm_stack.artifact import reader, watch
 from tvm_stack.autotune import session
 from tvm_stack.engine import model as language_model
 from tvm_stack.errors import ArtifactError
-from tvm_stack.runtime import code, runner
+from tvm_stack.runtime import code, loaded
 from tvm_stack.server.app import App
 from tvm_stack.server.listen import Server, bind, url_of
 from tvm_stack.server.settings import ServerSettings
@@ -34,7 +34,7 @@ from tvm_stack.server.settings import ServerSettings
 MOMENTS = [
     (reader, "check_files"),
     (code, "load_library"),
-    (runner, "load_weights"),
+    (loaded, "load_weights"),
     (language_model, "Intake"),
 ]
 
