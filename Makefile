@@ -25,10 +25,10 @@ test: tools
 # The engine, the server, the frontends and a few CPU builds. It runs no GPU kernel, and needs no system package.
 test-quick: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
-		tests/engine tests/server tests/chat tests/onnx_models tests/test_docs.py tests/test_options.py \
+		tests/engine tests/server tests/frontend/onnx tests/test_docs.py tests/test_options.py \
 		$(addprefix tests/artifact/test_,devices.py fuzzing.py loading.py stored.py) \
 		$(addprefix tests/compiler/test_,fusions.py pipeline.py refusals.py token_ops.py) \
-		$(addprefix tests/tensor_models/test_,fusions.py ops.py) tests/parallel/test_sharding.py \
+		$(addprefix tests/frontend/torch/test_,fusions.py ops.py) tests/runtime/parallel/test_sharding.py \
 		--ignore tests/engine/test_windowed_model.py --ignore tests/server/test_page.py
 
 # Every pair of a case and a profile, the Arm boards, every architecture, and all of ONNX's node tests.
@@ -46,8 +46,8 @@ pytest: vulkan-tools system-packages
 test-arm: vulkan-tools system-packages
 	@command -v "$${CXX_AARCH64:-aarch64-linux-gnu-g++}" >/dev/null || { $(SUDO) apt-get update -qq \
 		&& $(SUDO) apt-get install -qq -y --no-install-recommends g++-aarch64-linux-gnu; }
-	$(BIN)/python tests/cpus/arm_system.py
-	$(BIN)/pytest tests/cpus/on_arm.py
+	$(BIN)/python tests/backends/cpu/arm_system.py
+	$(BIN)/pytest tests/backends/cpu/on_arm.py
 
 lint: setup
 	$(BIN)/ruff check
@@ -63,7 +63,7 @@ gpu-kit: $(if $(filter-out --target=cuda% --target=rocm%,$(or $(KIT_TARGETS),all
 
 # glslang, lavapipe and the validation layers, from conda-forge into .venv/vulkan.
 vulkan-tools: setup
-	$(BIN)/python tests/vulkan/tools.py
+	$(BIN)/python tests/backends/vulkan/tools.py
 
 # qemu runs the Arm kernels, HAProxy fronts replicas, and Chromium runs the chat page.
 # tests/server/browser.py looks for the same names.

@@ -25,18 +25,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tvm_stack
 from benchmarks.tiny_models import VOCABULARY, WINDOW, tiny_config, tiny_model
-from tvm_stack.compiler.build import _describe
-from tvm_stack.compiler.check import check_graph
-from tvm_stack.compiler.options import build_options
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.building.check import check_graph
+from tvm_stack.building.language import _describe
+from tvm_stack.building.options import build_options
+from tvm_stack.checkpoints.hub import locate
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
-from tvm_stack.frontend.hub import locate
-from tvm_stack.frontend.huggingface import import_decoder
-from tvm_stack.frontend.source import SourceModel
-from tvm_stack.frontend.to_relax import Precision
-from tvm_stack.profiles import resolve_target
+from tvm_stack.frontend.decoder.importer import import_decoder
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.to_relax import Precision
 from tvm_stack.runtime.batch import Batch, Runner, run_logits
-from tvm_stack.runtime.host import cpu_flags
+from tvm_stack.support.host import cpu_flags
 
 MATCHES, CHECKED, REFUSED, UNUSABLE, WRONG, CRASHED = (
     *("matches", "passes the graph check", "refused", "not made by Transformers", "WRONG", "CRASHED"),

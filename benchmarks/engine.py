@@ -11,12 +11,12 @@ import numpy as np
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
+from tvm_stack.building.verify import default_text
 from tvm_stack.engine.intake import Intake
-from tvm_stack.engine.pacing import Budget
-from tvm_stack.engine.scheduler import Limits, Scheduler
+from tvm_stack.engine.scheduling.pacing import Budget
+from tvm_stack.engine.scheduling.scheduler import Limits, Scheduler
 from tvm_stack.runtime.batch import PageGroup
 from tvm_stack.runtime.memory import byte_size
-from tvm_stack.verify import default_text
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 PASSAGE = (

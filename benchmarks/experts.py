@@ -11,12 +11,12 @@ import click
 import numpy as np
 import tvm
 
-from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.artifact.profiles import CpuProfile, resolve_target
+from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.formats import FORMATS
 from tvm_stack.ops import GroupedLinear, Linear, Matrix, Quantize, formula
 from tvm_stack.ops.formula import Formula
-from tvm_stack.profiles import CpuProfile, resolve_target
-from tvm_stack.runtime.host import cpu_flags
+from tvm_stack.support.host import cpu_flags
 
 _HIDDEN, _INNER, _EXPERTS, _K = 2048, 768, 64, 8
 _TURNS = _EXPERTS // _K  # calls before a weight is read again, so that none is still in cache

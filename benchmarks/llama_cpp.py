@@ -35,7 +35,7 @@ from benchmarks.comparison.works import WORKS, Prompts
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import TvmStackError
 from tvm_stack.runtime.devices import choose_device
-from tvm_stack.runtime.host import usable_cores
+from tvm_stack.support.host import usable_cores
 from tvm_stack.version import __version__
 
 PEER_FORMATS = {"q4": "Q4_0", "q8": "Q8_0", "f16": "F16"}

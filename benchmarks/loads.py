@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from tvm_stack.server.openai.protocol import MAX_N, MAX_SEQUENCES
+from tvm_stack.server.openai.tokens import MAX_TOKENIZE_BYTES
 from tvm_stack.server.parsing import MAX_BODY_BYTES, MAX_OBJECTS, MAX_VALUES
-from tvm_stack.server.protocol import MAX_N, MAX_SEQUENCES
-from tvm_stack.server.tokens import MAX_TOKENIZE_BYTES
 
 HOST = "127.0.0.1"
 WORDS = "the a river city old small red walks sings under over night garden stone quickly and".split()

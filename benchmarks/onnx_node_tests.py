@@ -23,8 +23,8 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 import tvm_stack
-from tvm_stack.frontend.onnx_import import import_onnx
-from tvm_stack.frontend.onnx_import.refusals import OnnxRefusal
+from tvm_stack.frontend.onnx import import_onnx
+from tvm_stack.frontend.onnx.refusals import OnnxRefusal
 
 OUTCOMES = {
     "passed": "pass as they are",
@@ -131,9 +131,9 @@ def _warm_up() -> None:
     """Imports, once, what every build would. It starts no threads, which a fork would lose."""
     import onnxruntime  # noqa: F401
 
-    import tvm_stack.compiler.tensor.build
-    import tvm_stack.engine.tensor_model
-    import tvm_stack.runtime.tensor_loader  # noqa: F401
+    import tvm_stack.building.tensor.driver
+    import tvm_stack.engine.tensor.model
+    import tvm_stack.runtime.tensor.loader  # noqa: F401
 
 
 @click.command()

@@ -20,12 +20,12 @@ import transformers
 
 import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.compiler.budget import folder_bytes, weight_bytes
-from tvm_stack.compiler.recipe import CALIBRATION_TOKENS
-from tvm_stack.compiler.samples import token_windows
-from tvm_stack.engine.tokenizer import load_tokenizer
+from tvm_stack.engine.text.tokenizer import load_tokenizer
 from tvm_stack.errors import TvmStackError
-from tvm_stack.texts import read_text
+from tvm_stack.quant.budget import folder_bytes, weight_bytes
+from tvm_stack.quant.recipe import CALIBRATION_TOKENS
+from tvm_stack.quant.samples import token_windows
+from tvm_stack.support.texts import read_text
 
 _WINDOW = 512
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

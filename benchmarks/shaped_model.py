@@ -15,19 +15,19 @@ from tvm_stack.artifact.manifest import GRAPH_FILE, Manifest, Source
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.writer import staged_folder, write_manifest
-from tvm_stack.compiler.build import _describe
-from tvm_stack.compiler.calls import module_calls
+from tvm_stack.autotune.schedule_records import Record
+from tvm_stack.building.language import _describe
+from tvm_stack.building.options import build_options
+from tvm_stack.building.targets import Compiling, compile_libraries, make_backends
+from tvm_stack.checkpoints.hub import Location
 from tvm_stack.compiler.library import LanguageLibrary
-from tvm_stack.compiler.options import build_options
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
-from tvm_stack.compiler.progress import Progress
-from tvm_stack.compiler.targets import Compiling, compile_libraries, make_backends
-from tvm_stack.frontend.hub import Location
-from tvm_stack.frontend.huggingface import import_decoder
-from tvm_stack.frontend.rotary import Rotary
-from tvm_stack.frontend.source import SourceModel, _weightless, quiet_transformers
-from tvm_stack.frontend.to_relax import Precision
-from tvm_stack.tuning.records import Record
+from tvm_stack.frontend.decoder.importer import import_decoder
+from tvm_stack.frontend.decoder.rotary import Rotary
+from tvm_stack.frontend.decoder.source import SourceModel, _weightless, quiet_transformers
+from tvm_stack.frontend.decoder.to_relax import Precision
+from tvm_stack.ir.calls import module_calls
+from tvm_stack.support.progress import Progress
 from tvm_stack.version import __version__
 
 _NOT_CHECKED = -1.0  # the check against Transformers needs weights

@@ -7,7 +7,7 @@ import random
 from typing import Any, Literal
 
 from benchmarks.loads import WORDS, Load
-from tvm_stack.server.embeddings import MAX_INPUTS
+from tvm_stack.server.openai.embeddings import MAX_INPUTS
 from tvm_stack.server.parsing import MAX_BODY_BYTES, MAX_VALUES
 from tvm_stack.server.settings import MAX_BODY
 

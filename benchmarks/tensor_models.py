@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 
 import tvm_stack
 from tvm_stack.machine import best_cpu_profile
-from tvm_stack.runtime.host import usable_cores
+from tvm_stack.support.host import usable_cores
 
 MINILM_ONNX, MINILM, RESNET = (
     "Xenova/all-MiniLM-L6-v2",

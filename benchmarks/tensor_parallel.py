@@ -16,7 +16,7 @@ import tvm_stack
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.runtime.memory import byte_size
-from tvm_stack.texts import reference_text
+from tvm_stack.support.texts import reference_text
 
 PROMPT, ANSWER = 512, 32  # tokens
 

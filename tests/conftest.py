@@ -30,13 +30,13 @@ gc.disable()
 FIRST = (
     "tests/conformance/test_attention.py",
     "tests/test_real_model.py",
-    "tests/rocm/test_assembly.py",
-    "tests/vulkan/test_models.py",
+    "tests/backends/rocm/test_assembly.py",
+    "tests/backends/vulkan/test_models.py",
     "tests/conformance/",
     "tests/test_",
     "tests/gpu_kit/",
 )
-LAST = ("tests/engine/", "tests/server/", "tests/chat/")
+LAST = ("tests/engine/", "tests/server/")
 
 
 def pytest_configure():

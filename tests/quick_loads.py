@@ -23,7 +23,7 @@ class Unchecked(FixedVariants):
 def _loading_by(tuner, variants):
     with (
         mock.patch("tvm_stack.loading.Autotuner", tuner),
-        mock.patch("tvm_stack.compiler.options.DEFAULT_VARIANTS", variants),
+        mock.patch("tvm_stack.building.options.DEFAULT_VARIANTS", variants),
     ):
         yield
 

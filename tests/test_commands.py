@@ -104,8 +104,8 @@ def test_installed_outside_the_checkout(route, llama, artifact, tmp_path):
     pip("install", "--no-compile", "--target", site, source)
     built = f"tvm_stack.build({str(llama[1])!r}, {BEST_VARIANT!r})" if route == "git" else repr(str(artifact))
     program = f"""
-import tvm_stack, tvm_stack.profiles
-print(tvm_stack.profiles.data_folder("targets"))
+import tvm_stack, tvm_stack.artifact.profiles
+print(tvm_stack.artifact.profiles.data_folder("targets"))
 model = tvm_stack.load({built})
 print(len(model.complete([5, 6], max_tokens=4, ignore_eos=True).token_ids))
 """

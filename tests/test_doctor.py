@@ -9,9 +9,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from tests.backends.vulkan import shim, tools
 from tests.mock_driver import build_driver
 from tests.models import tvmstack
-from tests.vulkan import shim, tools
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.backends.link import link
@@ -80,7 +80,7 @@ def test_the_reason_is_the_one_that_loading_gives(machine, for_sm86, variables, 
 
 
 def test_no_driver_and_no_compiler(machine, artifact):
-    setup = "from tvm_stack.runtime import cuda; cuda._DRIVER = 'libabsent.so'"
+    setup = "from tvm_stack.runtime.cuda import driver as cuda; cuda._DRIVER = 'libabsent.so'"
     report = doctor(machine, artifact, setup=setup, CXX="absent++")
     assert "no NVIDIA driver" in report["failed"]["NVIDIA driver"]
     assert "absent++ is not on PATH" in report["failed"]["C++ compiler"]
@@ -97,7 +97,7 @@ def test_a_driver_and_a_compiler_that_are_broken(machine, tmp_path):
 def test_missing_nvidia_packages(machine):
     # For cudart, a path that is not there: with none, an installed toolkit's would load.
     setup = (
-        "from tvm_stack.runtime import cuda\n"
+        "from tvm_stack.runtime.cuda import driver as cuda\n"
         "cuda.nvidia_file = lambda name: '/absent/libcudart.so.13' if 'cudart' in name else None"
     )
     report = doctor(machine, setup=setup)

@@ -25,9 +25,9 @@ from tests.artifact.copies import LANGUAGE, TENSOR
 from tests.command_line import in_process
 from tvm_stack import loading
 from tvm_stack.artifact.keys import make_key_pair
+from tvm_stack.checkpoints import hub
 from tvm_stack.cli.main import tvmstack
 from tvm_stack.errors import TvmStackError
-from tvm_stack.frontend import hub
 
 SOURCES = ("hub", "folder", "gguf", "encoder", "onnx", "torch", "language artifact", "tensor artifact")
 BUILD = """
@@ -245,9 +245,9 @@ def test_every_variable_is_listed():
 @pytest.mark.parametrize("source", SOURCES)
 def test_building(source, here, monkeypatch):
     monkeypatch.setattr(hub, "download_folder", lambda _, revision, *__, **___: here / (revision or "main"))
-    for name in ("build.build_artifact", "targets.add_targets", "tensor.build.build_tensor_artifact"):
-        monkeypatch.setattr(f"tvm_stack.compiler.{name}", reach)
-    for name in ("kinds.read_onnx", "kinds._read_torch", "pretrained.import_pretrained"):
+    for name in ("language.build_artifact", "targets.add_targets", "tensor.driver.build_tensor_artifact"):
+        monkeypatch.setattr(f"tvm_stack.building.{name}", reach)
+    for name in ("kinds.read_onnx", "kinds._read_torch", "encoder.pretrained.import_pretrained"):
         monkeypatch.setattr(f"tvm_stack.frontend.{name}", lambda *arguments, **named: (arguments, named))
     artifacts = [shutil.copytree(each, here / each.name) for each in (LANGUAGE, TENSOR)]
     models = ["owner/model", "folder", "a.gguf", "encoder", "a.onnx", "a.pt2", *artifacts]

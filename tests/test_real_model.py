@@ -15,8 +15,8 @@ import transformers
 from tests.checkpoints.texts import export_text
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, REAL_MODEL, tvmstack
-from tvm_stack.frontend.hub import locate
-from tvm_stack.verify import default_text
+from tvm_stack.building.verify import default_text
+from tvm_stack.checkpoints.hub import locate
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

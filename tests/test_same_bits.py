@@ -8,7 +8,7 @@ import pytest
 import tvm_stack
 from tests.models import BEST_VARIANT
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.engine.speculation import Speculator
+from tvm_stack.engine.speculation.speculator import Speculator
 from tvm_stack.runtime.memory import byte_size
 
 SHARED = np.random.default_rng(0).integers(3, 259, 70).tolist()

@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 import tvm_stack
+from tests.backends.cuda.harness import PROFILES
 from tests.command_line import in_process
 from tests.emulator import selftest
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES
 from tests.models import BEST_VARIANT, save, tiny_model
 from tests.quick_builds import as_shipped
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.writer import write_manifest
-from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.kernels.cpu.templates import KERNELS, CpuTemplates
 from tvm_stack.ops import Attention, Linear
 from tvm_stack.ops.formula import Formula, apply

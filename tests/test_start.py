@@ -22,7 +22,7 @@ del sys.modules["torch"]
 look_up, found = core._object_type_key_to_index, []
 core._object_type_key_to_index = counted = lambda key: found.append(look_up(key)) or found[-1]
 
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.tvm_import import import_tvm
 import_tvm()
 import tvm
 assert core._object_type_key_to_index is counted and "torch" not in sys.modules

@@ -14,7 +14,7 @@ from tests.artifact.test_upkeep import files_of_at_most
 from tests.command_line import in_process
 from tvm_stack.cli import profile
 from tvm_stack.errors import TvmStackError
-from tvm_stack.terminal import visible
+from tvm_stack.support.terminal import visible
 
 NASTY = "a\x1b]0;TITLE\x07\x1b[2J\x9b1m\rb[bold]:smile:"
 PIPED = r"a\x1b]0;TITLE\x07\x9b1m\x0db[bold]:smile:"  # click itself drops some codes from what it pipes
@@ -22,9 +22,9 @@ SHOWN = r"a\x1b]0;TITLE\x07\x1b[2J\x9b1m\x0db[bold]:smile:"
 PROGRAM = f"""
 import logging, warnings, click
 from tvm_stack.cli.main import main
-from tvm_stack.compiler.progress import Progress
+from tvm_stack.support.progress import Progress
 from tvm_stack.errors import TvmStackError
-from tvm_stack.terminal import write_result
+from tvm_stack.support.terminal import write_result
 
 @click.command()
 def command(name={NASTY!r}):

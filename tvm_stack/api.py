@@ -18,10 +18,10 @@ from tvm_stack.errors import BuildError, RequestError, TrustError, TvmStackError
 if TYPE_CHECKING:
     import torch
 
-    from tvm_stack.compiler.progress import Progress
+    from tvm_stack.autotune.tune_options import TuneOptions
+    from tvm_stack.autotune.tune_report import TuneReport
     from tvm_stack.runtime.options import LoadOptions
-    from tvm_stack.tuning.options import TuneOptions
-    from tvm_stack.tuning.report import TuneReport
+    from tvm_stack.support.progress import Progress
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -68,13 +68,13 @@ def build(
     """
     refuse_in_bundle("Building")
     from tvm_stack.artifact.reader import looks_like_artifact
-    from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
-    from tvm_stack.compiler.options import build_options, rank_option
-    from tvm_stack.compiler.progress import Progress
-    from tvm_stack.compiler.recipe import read_recipe
-    from tvm_stack.frontend.hub import Location, SourceOptions
+    from tvm_stack.building.options import build_options, rank_option
+    from tvm_stack.checkpoints.hub import Location, SourceOptions
     from tvm_stack.frontend.kinds import identify, refuse_options
+    from tvm_stack.quant.recipe import read_recipe
+    from tvm_stack.support.progress import Progress
+    from tvm_stack.support.staging import recover
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
@@ -139,11 +139,11 @@ def build(
     folder = folder or Path("artifacts", re.sub(r"[^\w.+-]+", "_", "-".join(words)))
     if isinstance(found, Location):
         with shown.stage("Loading the compiler"):
-            from tvm_stack.compiler.build import build_artifact
+            from tvm_stack.building.language import build_artifact
         build_artifact(found, options, folder, shown)
     else:
         with shown.stage("Loading the compiler"):
-            from tvm_stack.compiler.tensor.build import build_tensor_artifact
+            from tvm_stack.building.tensor.driver import build_tensor_artifact
         build_tensor_artifact(found.name, found.read, options, folder, shown)
     return folder
 
@@ -157,10 +157,10 @@ def _check_switches(kind: type[TvmStackError], **switches: object) -> None:
 
 def _default_targets(output: Path | None, progress: "Progress") -> list[str]:
     """This machine's, and those of the artifact that the build replaces, which would be lost otherwise."""
+    from tvm_stack.artifact.profiles import resolve_target
     from tvm_stack.artifact.rebuilding import target_names
     from tvm_stack.artifact.writer import earlier_targets
     from tvm_stack.machine import default_targets
-    from tvm_stack.profiles import resolve_target
 
     targets = default_targets()
     here = {profile.name for target in targets for profile in resolve_target(target)}
@@ -189,7 +189,7 @@ def _add_targets(
     from tvm_stack.artifact.manifest import Manifest
     from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
     from tvm_stack.artifact.rebuilding import variant_level
-    from tvm_stack.compiler.options import build_options
+    from tvm_stack.building.options import build_options
 
     manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
     options = build_options(targets, quant or manifest.quant, kv, dump, variants)
@@ -203,7 +203,7 @@ def _add_targets(
         names = {profile.name for profile in options.profiles}
         level = variant_level([library for library in manifest.libraries if library.target in names])
         options = replace(options, variants=level or variant_level(manifest.libraries) or options.variants)
-    from tvm_stack.compiler.targets import add_targets
+    from tvm_stack.building.targets import add_targets
 
     add_targets(path, options, output, progress, manifest if keys else None)
 
@@ -291,9 +291,9 @@ def tune(
     """
     from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
     from tvm_stack.autotune.carried import tune_carried
-    from tvm_stack.runtime.host import thread_count
+    from tvm_stack.autotune.tune_options import TuneOptions, parse_duration
     from tvm_stack.runtime.options import LoadOptions
-    from tvm_stack.tuning.options import TuneOptions, parse_duration
+    from tvm_stack.support.host import thread_count
 
     _check_switches(BuildError, restart=restart, carried=carried, progress=progress)
     start, folder, keys = time.monotonic(), Path(artifact).expanduser(), trusted_keys(trust)
@@ -323,11 +323,11 @@ def _search(
     folder: Path, options: "TuneOptions", loading: "LoadOptions", keys: Keys | None, start: float
 ) -> "TuneReport":
     from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
-    from tvm_stack.artifact.staging import recover
     from tvm_stack.artifact.writer import check_output
-    from tvm_stack.compiler.progress import Progress
     from tvm_stack.loading import prepared_choice
-    from tvm_stack.runtime.tvm_import import import_tvm
+    from tvm_stack.support.progress import Progress
+    from tvm_stack.support.staging import recover
+    from tvm_stack.support.tvm_import import import_tvm
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which tuning needs. Unset it.")
@@ -362,7 +362,7 @@ def bundle(
     refuse_in_bundle("Bundling")
     from tvm_stack.bundling.platforms import choose_platform
     from tvm_stack.bundling.writer import write_bundle
-    from tvm_stack.compiler.progress import Progress
+    from tvm_stack.support.progress import Progress
 
     _check_switches(BuildError, runtime_only=runtime_only, progress=progress)
     source, made = None if artifact is None else Path(artifact).expanduser(), Path(output).expanduser()

@@ -21,10 +21,11 @@ from tvm_stack.bundling.checksums import check_runtime
 from tvm_stack.bundling.layout import CUDA_RUNTIME, Description, running_bundle
 from tvm_stack.errors import BuildError, DeviceError, TvmStackError
 from tvm_stack.readiness import check_library
-from tvm_stack.runtime import cuda, host
+from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.drivers import GPU_KINDS, driver
 from tvm_stack.runtime.memory import format_bytes
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support import host
+from tvm_stack.support.tvm_import import import_tvm
 
 _TOOLS = {"cuda": "CUDA compiler", "rocm": "ROCm linker", "vulkan": "Vulkan tools"}
 

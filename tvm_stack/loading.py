@@ -8,18 +8,18 @@ from tvm_stack.artifact.manifest import AnyManifest, TensorManifest
 from tvm_stack.artifact.reader import open_any_artifact, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
-from tvm_stack.engine.draft_model import ModelDrafter, check_tokenizers
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.ngram import NgramDrafter
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.engine.speculation.draft_model import ModelDrafter, check_tokenizers
+from tvm_stack.engine.speculation.ngram import NgramDrafter
+from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.devices import Choice, first_that_loads
-from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import launched_place
-from tvm_stack.runtime.tensor_loader import load_tensor_step, step_memory
+from tvm_stack.runtime.tensor.loader import load_tensor_step, step_memory
+from tvm_stack.support.host import thread_count
 
 
 def prepared_choice(folder: Path, manifest: AnyManifest, options: LoadOptions) -> Choice:

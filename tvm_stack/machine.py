@@ -4,13 +4,7 @@ import platform
 import warnings
 
 from tvm_stack.artifact.manifest import Requirements
-from tvm_stack.backends import vulkan_needs
-from tvm_stack.backends.glslang import Glslang
-from tvm_stack.backends.nvrtc import Toolchain, cuda_requirements
-from tvm_stack.backends.rocm_linker import find_linker
-from tvm_stack.backends.vulkan_headers import require_headers
-from tvm_stack.errors import BuildError
-from tvm_stack.profiles import (
+from tvm_stack.artifact.profiles import (
     CpuProfile,
     CudaProfile,
     GpuProfile,
@@ -20,8 +14,15 @@ from tvm_stack.profiles import (
     machine_of,
     resolve_target,
 )
-from tvm_stack.runtime import cuda, host
+from tvm_stack.backends.cuda.nvrtc import Toolchain, cuda_requirements
+from tvm_stack.backends.rocm.linker import find_linker
+from tvm_stack.backends.vulkan import needs as vulkan_needs
+from tvm_stack.backends.vulkan.glslang import Glslang
+from tvm_stack.backends.vulkan.headers import require_headers
+from tvm_stack.errors import BuildError
+from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.drivers import driver
+from tvm_stack.support import host
 
 
 def tools(kind: str) -> str:

@@ -6,12 +6,12 @@ from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, rank_cou
 from tvm_stack.artifact.reader import tvm_obstacle
 from tvm_stack.autotune.record import RecordStore
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import cuda
+from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.devices import Choice, obstacle
 from tvm_stack.runtime.loader import plan_for
 from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.runtime.options import LoadOptions
-from tvm_stack.runtime.tensor_loader import check_room
+from tvm_stack.runtime.tensor.loader import check_room
 
 
 def check_library(manifest: AnyManifest, library: Library, index: int) -> str:

@@ -11,7 +11,7 @@ from tvm_stack.artifact.manifest import MANIFEST_FILE, Library, Manifest
 from tvm_stack.artifact.probes import READ_PROBE
 from tvm_stack.measure.clock import settle
 from tvm_stack.runtime.memory import byte_size
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.tvm_import import import_tvm
 
 SHAPED = "Qwen3-0.6B-shaped"
 

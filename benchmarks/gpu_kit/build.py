@@ -19,19 +19,19 @@ from benchmarks.gpu_kit.models import build_models
 from benchmarks.gpu_kit.run import ARCHIVE_FILE
 from benchmarks.gpu_kit.suites import build_suites
 from benchmarks.shaped_model import qwen3_config
+from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.artifact.weights import KV_DTYPES
+from tvm_stack.autotune.schedule_records import Record, format_records, schedule_records
+from tvm_stack.building.options import build_options
 from tvm_stack.bundling import layout
 from tvm_stack.bundling.contents import write_runtime
 from tvm_stack.bundling.packages import RUN_SIDE
 from tvm_stack.bundling.platforms import choose_platform
 from tvm_stack.bundling.pruning import copy_file, own_licence
 from tvm_stack.compiler.library import make_backend
-from tvm_stack.compiler.options import build_options
-from tvm_stack.compiler.progress import Progress
 from tvm_stack.errors import BuildError, TvmStackError
-from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.drivers import GPU_KINDS
-from tvm_stack.tuning.records import Record, format_records, schedule_records
+from tvm_stack.support.progress import Progress
 from tvm_stack.version import __version__
 
 MOST_BYTES = 60 * 2**20

@@ -10,8 +10,8 @@ from benchmarks.gpu_kit.outcomes import Figures, Result
 from benchmarks.gpu_kit.tasks import PATIENT, SLOW, Stage, Task
 from benchmarks.gpu_kit.winners import merge
 from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Catalog, Entry, read_catalog
-from tvm_stack.tuning.records import Record
 
 CARD = f"{__package__}.card:Card"
 _CONFORMANCE = f"{__package__}.conformance:Conformance"

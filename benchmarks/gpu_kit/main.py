@@ -18,8 +18,8 @@ from benchmarks.gpu_kit.contents import CASES_FOLDER, LOADER_FOLDER, read_conten
 from benchmarks.gpu_kit.outcomes import Result, Skipped
 from benchmarks.gpu_kit.tasks import Runner, Stage, Task
 from benchmarks.gpu_kit.weights import with_weights
+from tvm_stack.autotune.schedule_records import format_records
 from tvm_stack.bundling import layout
-from tvm_stack.tuning.records import format_records
 
 _STARTED_VARIABLE = "GPU_KIT_STARTED"  # by time.monotonic; run.py sets it before it unpacks the bundle
 _MODEL_VARIABLE = "GPU_KIT_MODEL"

@@ -16,11 +16,11 @@ from benchmarks.shaped_model import build_shaped
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.artifact.writer import write_manifest
-from tvm_stack.compiler.progress import Progress
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.errors import BuildError
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.selftest.answers import Answers
-from tvm_stack.tuning.records import Record
+from tvm_stack.support.progress import Progress
 
 _COLUMNS = 8192  # of the vocabulary, whose logits are kept
 _ANSWERED = 24  # the first tokens, for the artifact's own self-test

@@ -15,12 +15,12 @@ from benchmarks.gpu_kit.steps import require_room
 from benchmarks.gpu_kit.torch_client import ask_torch
 from benchmarks.gpu_kit.weights import with_weights
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.children import python_command
 from tvm_stack.measure.catalog import read_catalog
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.support.children import python_command
 
 _FOUND_ERRORS = 99  # the exit status that the sanitizer is asked to give
 _SECTIONS = ("SpeedOfLight", "Occupancy", "LaunchStats")

@@ -15,15 +15,15 @@ from tvm import tirx
 
 from benchmarks.gpu_kit.conformance import ROOT, pytest_arguments
 from benchmarks.gpu_kit.contents import PROFILES_VARIABLE, READ_KERNEL, SITE_VARIABLE, Carried, Suite
+from tvm_stack.artifact.profiles import Profile
+from tvm_stack.autotune.schedule_records import as_tables
 from tvm_stack.compiler.functions import compile_functions, signature
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.profiles import Profile
-from tvm_stack.runtime.host import usable_cores
-from tvm_stack.tuning.records import as_tables
+from tvm_stack.support.host import usable_cores
 
 _SURVEY = "tests.conformance.survey"
 _PYTEST = (

@@ -24,8 +24,8 @@ from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.formats import Format, dequantize, quantize
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.worker import doing
-from tvm_stack.runtime.host import usable_cores
 from tvm_stack.runtime.memory import byte_size, format_bytes
+from tvm_stack.support.host import usable_cores
 
 _GROUP = 32  # values; a window starts where a group does
 _PLACES = 2**16  # at which a window can start

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tvm_stack.tuning.records import Record, as_tables, differences
+from tvm_stack.autotune.schedule_records import Record, as_tables, differences
 
 Place = tuple[str | int, ...]  # of a field in a schedule
 

@@ -9,8 +9,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from tvm_stack.artifact import staging
-from tvm_stack.artifact.full_disk import FullDiskError
+from tvm_stack.support import staging
+from tvm_stack.support.full_disk import FullDiskError
 
 NEED_ROOM = ("open", "os.mkdir", "os.rename", "os.link")
 STEPS = (*NEED_ROOM, "os.remove", "os.rmdir", "fcntl.flock")

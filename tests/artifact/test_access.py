@@ -11,10 +11,11 @@ import zstandard
 
 import tvm_stack
 from tests.artifact.copies import LANGUAGE
-from tests.bundle.conftest import install  # noqa: F401
+from tests.bundling.conftest import install  # noqa: F401
 from tests.command_line import in_process
-from tvm_stack.artifact import staging, writer
+from tvm_stack.artifact import writer
 from tvm_stack.artifact.reader import open_artifact
+from tvm_stack.support import staging
 
 WEIGHTS = "weights-000.safetensors"
 
@@ -87,7 +88,7 @@ def test_a_new_artifact_follows_the_umask_and_a_rebuild_does_not(tmp_path):
 
 def test_a_group_that_cannot_be_kept_gains_nothing(tmp_path, monkeypatch):
     (file := tmp_path / "record").touch(0o640)
-    monkeypatch.setattr("tvm_stack.artifact.access._set_group", lambda *_: False)
+    monkeypatch.setattr("tvm_stack.support.access._set_group", lambda *_: False)
     with staging.staged_file(file) as path:
         path.write_text("new")
     assert mode(file) == 0o600

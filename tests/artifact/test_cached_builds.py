@@ -14,11 +14,11 @@ import transformers
 
 import tvm_stack
 from tests.artifact.copies import TENSOR, edit_manifest, stand_in_builds
+from tests.frontend.onnx.graphs import Graph
 from tests.models import BEST_VARIANT
-from tests.onnx_models.graphs import Graph
 from tests.server.test_embeddings import checkpoint
-from tvm_stack.compiler import cache
-from tvm_stack.compiler.source_files import source_files
+from tvm_stack import cached_builds as cache
+from tvm_stack.building.source_files import source_files
 from tvm_stack.errors import SourceError
 
 
@@ -124,7 +124,7 @@ def test_an_onnx_files_data_and_tokenizer_count_and_its_neighbours_do_not(rebuil
 def test_a_hub_model_follows_its_commit_and_not_its_own_download(rebuilds, tmp_path, monkeypatch):
     snapshots, build = [write(tmp_path / "first/config.json", {}).parent], tvm_stack.build
     monkeypatch.setattr(cache, "_SMALL_BYTES", 100)
-    monkeypatch.setattr("tvm_stack.frontend.hub.download_folder", lambda *_, **__: snapshots[-1])
+    monkeypatch.setattr("tvm_stack.checkpoints.hub.download_folder", lambda *_, **__: snapshots[-1])
     monkeypatch.setattr(
         tvm_stack, "build", lambda *_, **named: (write(snapshots[-1] / "model.safetensors"), build(**named))
     )

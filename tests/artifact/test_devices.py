@@ -11,10 +11,12 @@ import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.measure.catalog import FixedVariants
-from tvm_stack.runtime import cuda, devices, loader, visibility
+from tvm_stack.runtime import devices, loader
+from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
 from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.vulkan import visibility
 
 DISCRETE, INTEGRATED, SOFTWARE = Card("big"), Card("small", integrated=True), Card("pipe", software=True)
 NEEDS = {

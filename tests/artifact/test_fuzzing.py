@@ -16,15 +16,15 @@ import tvm_stack
 from tests.artifact.copies import LANGUAGE, TENSOR, edit_manifest, fields_of
 from tests.command_line import in_process
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.profiles import data_folder, read_schedule, resolve_target
 from tvm_stack.artifact.reader import parse_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
+from tvm_stack.autotune.schedule_records import schedule_records
 from tvm_stack.cli import inspect
 from tvm_stack.errors import ArtifactError, BuildError, DeviceError
 from tvm_stack.kernels.cpu.schedule import CpuSchedule
 from tvm_stack.kernels.gpu.schedule import GpuSchedule
-from tvm_stack.profiles import data_folder, read_schedule, resolve_target
 from tvm_stack.runtime.memory import plan_memory
-from tvm_stack.tuning.records import schedule_records
 
 EXAMPLES = int(os.environ.get("TVMSTACK_TEST_EXAMPLES", 150))
 seeded = settings(

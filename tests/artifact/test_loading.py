@@ -16,8 +16,9 @@ import tvm_stack
 from tests.kernels.harness import VARIANTS
 from tests.models import run_interleaved
 from tvm_stack.errors import ArtifactError, DeviceError, RequestError
-from tvm_stack.runtime import code, host
+from tvm_stack.runtime import code
 from tvm_stack.runtime.batch import Batch
+from tvm_stack.support import host
 
 
 @pytest.fixture

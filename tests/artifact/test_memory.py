@@ -15,10 +15,10 @@ from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.manifest import MANIFEST_FILE
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
-from tvm_stack.runtime import host
 from tvm_stack.runtime.batch import visible_pages
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.memory import byte_size, plan_memory
+from tvm_stack.support import host
 
 
 @pytest.fixture(scope="module")

@@ -12,18 +12,18 @@ from msgspec.structs import replace
 import tvm_stack
 from tests.artifact.copies import STORED, TENSOR, edit_manifest, fields_of
 from tests.artifact.test_writing import contents
-from tests.bundle.conftest import install  # noqa: F401
+from tests.bundling.conftest import install  # noqa: F401
 from tests.checkpoints.test_lora import adapt
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.manifest import Calibration
 from tvm_stack.artifact.origins import with_paths
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.artifact.reader import open_artifact, read_any_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command, target_names
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import resolve_target
 from tvm_stack.runtime.devices import Choice
 
 
@@ -82,10 +82,10 @@ def test_an_older_artifact_loses_its_paths_unless_its_signature_covers_them(olde
     assert in_process("inspect", bundle / "artifact", "--trust", f"{key}.pub").returncode == 0
 
     with monkeypatch.context() as patch:  # as where each library is tuned, and is kept
-        patch.setattr("tvm_stack.compiler.targets.make_backends", lambda *_: {})
+        patch.setattr("tvm_stack.building.targets.make_backends", lambda *_: {})
         copy = tvm_stack.build(older, "cpu-portable", output=tmp_path / "copy")
     assert contents(copy) == contents(older)
-    monkeypatch.setattr("tvm_stack.compiler.targets.compile_libraries", lambda *_: ())
+    monkeypatch.setattr("tvm_stack.building.targets.compile_libraries", lambda *_: ())
     with pytest.warns(match="Sign it again"):
         tvm_stack.build(older, "cpu-avx2")
     assert (
@@ -123,7 +123,7 @@ def test_inspect_does_not_say_that_it_runs_what_loading_would_refuse(stored, tmp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert obstacle() is None
     with monkeypatch.context() as patch:
-        patch.setattr("tvm_stack.runtime.host.free_memory", lambda: 1000)
+        patch.setattr("tvm_stack.support.host.free_memory", lambda: 1000)
         assert "The model needs" in obstacle() and obstacle() in in_process("run", stored, "hi").stderr
     manifest = open_artifact(stored)
     store = RecordStore(manifest, Choice(manifest.libraries[0], 0), print)
@@ -134,8 +134,8 @@ def test_inspect_does_not_say_that_it_runs_what_loading_would_refuse(stored, tmp
 def test_a_build_without_targets_keeps_those_of_the_artifact_that_it_replaces(llama, older, monkeypatch):
     asked = []
     monkeypatch.setattr("tvm_stack.machine.default_targets", lambda: ["cpu"])
-    monkeypatch.setattr("tvm_stack.compiler.build.build_artifact", lambda _, it, *__: asked.append(it))
-    monkeypatch.setattr("tvm_stack.compiler.targets.add_targets", lambda _, it, *__: asked.append(it))
+    monkeypatch.setattr("tvm_stack.building.language.build_artifact", lambda _, it, *__: asked.append(it))
+    monkeypatch.setattr("tvm_stack.building.targets.add_targets", lambda _, it, *__: asked.append(it))
     edit_manifest(older, lambda manifest: manifest["libraries"][0]["variants"].update(level="many"))
     for options in ({}, {"targets": "cuda"}, {"variants": "few"}):
         tvm_stack.build(older, **options)

@@ -11,15 +11,15 @@ import tvm
 
 import tvm_stack
 from tests.artifact.test_writing import contents
-from tests.onnx_models.graphs import Graph
+from tests.frontend.onnx.graphs import Graph
 from tests.quick_builds import lowering_anew
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.compiler.tensor.library import TensorLibrary
+from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import FORMATS
-from tvm_stack.profiles import resolve_target
+from tvm_stack.frontend.threads import one_thread
 from tvm_stack.quant import feedback, products
-from tvm_stack.quant.threads import one_thread
-from tvm_stack.tuning.templates import TunedTemplates
 
 PROGRAM = """
 import gc, os, sys

@@ -18,13 +18,15 @@ from msgspec.structs import replace
 import tvm_stack
 from tests.artifact import interruptions
 from tests.artifact.test_writing import contents
-from tvm_stack.artifact import scratch, writer
-from tvm_stack.artifact.full_disk import FullDiskError
+from tvm_stack.artifact import writer
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.backends import kernel_cache, link
-from tvm_stack.compiler import progress, store, targets
+from tvm_stack.building import targets
 from tvm_stack.errors import ArtifactError
 from tvm_stack.measure.verdict import Rejected
+from tvm_stack.quant import store
+from tvm_stack.support import progress, scratch
+from tvm_stack.support.full_disk import FullDiskError
 from tvm_stack.tuning.worker import CompilingWorker
 
 
@@ -91,8 +93,8 @@ def test_debris_in_tmpdir_and_the_kernel_cache_is_cleared(tmp_path, monkeypatch)
 
 
 def test_a_full_disk_is_one_error(llama, artifact, earlier, tmp_path, monkeypatch):
-    monkeypatch.setattr("tvm_stack.compiler.build._Build._check", lambda *_: 0.0)
-    monkeypatch.setattr("tvm_stack.compiler.build.compile_libraries", lambda *_: ())
+    monkeypatch.setattr("tvm_stack.building.language._Build._check", lambda *_: 0.0)
+    monkeypatch.setattr("tvm_stack.building.language.compile_libraries", lambda *_: ())
     monkeypatch.setattr(store, "save_file", files_of_at_most(1000)(store.save_file))
     with pytest.raises(FullDiskError, match=r"Cannot write .*out: File too large.* is unchanged"):
         tvm_stack.build(llama[1], "cpu-portable", output=earlier)

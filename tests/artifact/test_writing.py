@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import tvm_stack
-from tvm_stack.artifact import staging, writer
+from tvm_stack.artifact import writer
 from tvm_stack.artifact.reader import open_artifact
-from tvm_stack.compiler import build
+from tvm_stack.building import language as build
 from tvm_stack.errors import BuildError
+from tvm_stack.support import staging
 
 
 def contents(folder):
@@ -77,7 +78,7 @@ def test_replacing_keeps_the_users_own_files_and_drops_ours(earlier, monkeypatch
 
 
 def test_a_users_profile_is_added_without_the_source(earlier, tmp_path):
-    shipped = tvm_stack.profiles.data_folder("schedules") / "cpu-portable.toml"
+    shipped = tvm_stack.artifact.profiles.data_folder("schedules") / "cpu-portable.toml"
     (tmp_path / "tiles.toml").write_text(shipped.read_text().replace("vectors = 2", "vectors = 4"))
     profile = 'kind = "cpu"\nvector_bits = 128\nschedule = "tiles.toml"\nmax_step_tokens = 8\n'
     (tmp_path / "mine.toml").write_text(profile, encoding="utf-8-sig", newline="\r\n")

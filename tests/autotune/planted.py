@@ -8,6 +8,7 @@ import msgspec
 from tvm import tirx
 
 import tvm_stack
+from tvm_stack.artifact.profiles import CpuProfile, resolve_target
 from tvm_stack.kernels.builder import Array, Builder
 from tvm_stack.kernels.cpu import templates as cpu_templates
 from tvm_stack.kernels.gpu import templates as gpu_templates
@@ -16,7 +17,6 @@ from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.measure.verdict import Race
 from tvm_stack.measure.worker import Worker
 from tvm_stack.ops import Linear
-from tvm_stack.profiles import CpuProfile, resolve_target
 
 GATED, HEAD = "matrix_q8_344x72_gated", "matrix_q8_259x72"  # of the tiny Llama
 # A variant is marked for a fault by this value in a field of its schedule.

@@ -15,7 +15,7 @@ from tests.autotune import planted
 from tests.autotune.planted import GATED, HEAD, favouring, made_up_times
 from tests.command_line import in_process
 from tests.models import BEST_VARIANT, run_interleaved, save, tiny_model
-from tests.quality.outliers import unmended
+from tests.quant.outliers import unmended
 from tests.shared import made_once
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune import session

@@ -9,16 +9,16 @@ import pytest
 
 import tvm_stack
 from tests.autotune import planted
+from tests.backends.cuda.harness import PTX_ONLY
+from tests.backends.vulkan import building, tools
 from tests.emulator import process
-from tests.gpu.harness import PTX_ONLY
 from tests.models import save, tiny_model
 from tests.shared import made_once
-from tests.vulkan import building, tools
 
 # The command line, with races whose times are made up: the variants that are named first are the fastest.
 FAVOURING = """
 import sys
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.tvm_import import import_tvm
 import_tvm()
 from tests.autotune.planted import favouring, made_up_times
 from tvm_stack.cli.main import main
@@ -28,7 +28,7 @@ with made_up_times(favouring(*sys.argv.pop(1).split())):
 # The search, for one matrix and the candidates' files alone. Whatever is timed second is twice as fast.
 SEARCHING = """
 import sys
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.tvm_import import import_tvm
 import_tvm()
 from tvm_stack.cli.main import main
 from tvm_stack.measure.worker import Worker

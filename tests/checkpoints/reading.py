@@ -8,11 +8,11 @@ import numpy as np
 
 from tests.models import BEST_VARIANT, expected_logits
 from tvm_stack.artifact.weights import Part, Weight
-from tvm_stack.compiler.kept import KeptValues
-from tvm_stack.compiler.options import build_options
+from tvm_stack.building.options import build_options
+from tvm_stack.checkpoints.hub import SourceOptions, locate
 from tvm_stack.formats import dequantize
-from tvm_stack.frontend.hub import SourceOptions, locate
-from tvm_stack.frontend.source import SourceModel
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.quant.passthrough import KeptValues
 
 TOKENS = np.random.default_rng(0).integers(3, 200, size=(1, 9), dtype=np.int32)
 
@@ -36,7 +36,7 @@ def edit_config(folder, name="config.json", **changes):
 def stored(source, names, quant=None):
     """What a build would store for these parameters: {name: (format, values)}, and its `KeptValues`."""
     options = replace(build_options(BEST_VARIANT, quant or "q8", None, None), quant_given=bool(quant))
-    kept, found = KeptValues(source, options), {}
+    kept, found = KeptValues(source, options.quant, options.quant_given), {}
     for name in names:
         form, shape = kept.formats.get(name, options.matrices), source.tensors[name].shape
         rows = math.prod(shape[:-1])

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from tests.checkpoints.reading import assert_same_logits, read
 from tests.models import save, tiny_model
 from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.checkpoints import checkpoint
 from tvm_stack.errors import SourceError
 from tvm_stack.formats import FORMATS
-from tvm_stack.frontend import checkpoint
 
 EXPERTS = {"num_local_experts": 11, "num_experts_per_tok": 2}  # so that expert 10 must sort after 2
 

@@ -12,10 +12,10 @@ import torch
 from tests.checkpoints.reading import assert_same_logits, edit_config, read
 from tests.checkpoints.texts import export_text
 from tests.models import save, tiny_model
+from tvm_stack.checkpoints import checkpoint
+from tvm_stack.checkpoints.hub import locate_again
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend import checkpoint
-from tvm_stack.frontend.hub import locate_again
-from tvm_stack.frontend.reference import source_logits
+from tvm_stack.frontend.decoder.reference import source_logits
 
 SENTENCES = (
     "The quick brown fox jumps over the lazy dog.",

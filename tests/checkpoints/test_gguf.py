@@ -13,9 +13,9 @@ from tests.checkpoints.gguf_writer import write_gguf
 from tests.checkpoints.reading import assert_same_logits, read, stored
 from tests.checkpoints.test_files import SENTENCES, train_sentencepiece
 from tests.models import tiny_model
+from tvm_stack.checkpoints.hub import locate
+from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.hub import locate
-from tvm_stack.frontend.tokenizer import export_source_text
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_attention_heads": 4}
 WINDOW = {"sliding_window": 4, "query_pre_attn_scalar": 16}

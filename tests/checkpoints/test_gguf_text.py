@@ -8,12 +8,12 @@ import pytest
 import tokenizers
 from tokenizers import pre_tokenizers
 
+from tvm_stack.checkpoints.gguf.file import GgufFile
+from tvm_stack.checkpoints.gguf.generation import gguf_generation
+from tvm_stack.checkpoints.hub import locate
+from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.engine.intake import Intake
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.gguf_file import GgufFile
-from tvm_stack.frontend.gguf_generation import gguf_generation
-from tvm_stack.frontend.hub import locate
-from tvm_stack.frontend.tokenizer import export_source_text
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())

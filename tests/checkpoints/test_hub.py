@@ -17,10 +17,10 @@ from tests.checkpoints.reading import assert_same_logits, edit_config, read
 from tests.checkpoints.test_lora import adapt
 from tests.engine.test_text import sentencepiece_checkpoint
 from tests.models import save, tiny_model
+from tvm_stack.checkpoints.hub import SourceOptions, locate, locate_again, weight_files
+from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.hub import SourceOptions, locate, locate_again, weight_files
-from tvm_stack.frontend.source import SourceModel
-from tvm_stack.frontend.tokenizer import export_source_text
+from tvm_stack.frontend.decoder.source import SourceModel
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 

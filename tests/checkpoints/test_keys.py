@@ -21,16 +21,16 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.utils import quantization_config
 
 from tests.checkpoints.test_gguf_text import CONTROL, NORMAL, USER_DEFINED, byte_level, sentencepiece
+from tvm_stack.checkpoints.adapter_config import read_adapter_config
+from tvm_stack.checkpoints.chat_templates import gguf_templates
+from tvm_stack.checkpoints.gguf.file import GgufFile
+from tvm_stack.checkpoints.gguf.generation import gguf_generation
+from tvm_stack.checkpoints.gguf.model import ARCHITECTURES, gguf_config
+from tvm_stack.checkpoints.gguf.tokenizer import gguf_tokenizer
+from tvm_stack.checkpoints.gguf.vocabulary import Kind, Vocabulary
+from tvm_stack.checkpoints.hub import _SMALL_FILES
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.adapter_config import read_adapter_config
-from tvm_stack.frontend.cached_generation import CACHE_SETTINGS
-from tvm_stack.frontend.chat_templates import gguf_templates
-from tvm_stack.frontend.gguf_file import GgufFile
-from tvm_stack.frontend.gguf_generation import gguf_generation
-from tvm_stack.frontend.gguf_model import ARCHITECTURES, gguf_config
-from tvm_stack.frontend.gguf_tokenizer import gguf_tokenizer
-from tvm_stack.frontend.gguf_vocabulary import Kind, Vocabulary
-from tvm_stack.frontend.hub import _SMALL_FILES
+from tvm_stack.frontend.decoder.cached_generation import CACHE_SETTINGS
 
 PACKAGE = Path(transformers.__file__).parent
 

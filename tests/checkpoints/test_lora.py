@@ -13,9 +13,9 @@ from tests.checkpoints.reading import assert_same_logits, edit_config, read, sto
 from tests.checkpoints.test_quantized import DOWN, GPTQ, quantized_checkpoint
 from tests.engine.test_text import sentencepiece_checkpoint
 from tests.models import save, tiny_model
+from tvm_stack.checkpoints.adapter_config import require_its_base
+from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.adapter_config import require_its_base
-from tvm_stack.frontend.tokenizer import export_source_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::PendingDeprecationWarning:peft")
 

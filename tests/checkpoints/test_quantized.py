@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints.reading import assert_same_logits, edit_config, read, stored
 from tests.models import save, tiny_model
+from tvm_stack.checkpoints import checkpoint
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend import checkpoint
 
 SIZES = {
     "hidden_size": 128,

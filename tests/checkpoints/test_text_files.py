@@ -15,10 +15,10 @@ from tests.checkpoints.test_lora import adapt
 from tests.checkpoints.texts import export_text
 from tests.engine.test_text import sentencepiece_checkpoint, write_json
 from tests.models import tiny_model
+from tvm_stack.checkpoints.hub import SourceOptions, locate
+from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.engine.intake import Intake
 from tvm_stack.errors import SourceError, UnsupportedModelError
-from tvm_stack.frontend.hub import SourceOptions, locate
-from tvm_stack.frontend.tokenizer import export_source_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

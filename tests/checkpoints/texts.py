@@ -1,8 +1,8 @@
 """A folder's text files, exported as a build exports them. The folder needs no config or weights."""
 
 from tvm_stack.artifact.manifest import Source
-from tvm_stack.frontend.hub import Location, SourceOptions
-from tvm_stack.frontend.tokenizer import export_source_text
+from tvm_stack.checkpoints.hub import Location, SourceOptions
+from tvm_stack.checkpoints.tokenizer import export_source_text
 
 
 def export_text(folder, out, vocab_size, trust_remote_code=False):

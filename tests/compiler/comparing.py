@@ -5,14 +5,14 @@ import tvm
 
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save
-from tvm_stack.compiler.calls import module_calls
-from tvm_stack.compiler.check import _Interpreter
+from tvm_stack.building.check import _Interpreter
+from tvm_stack.checkpoints.hub import SourceOptions, locate
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.formats import FORMATS
-from tvm_stack.frontend.hub import SourceOptions, locate
-from tvm_stack.frontend.huggingface import import_decoder
-from tvm_stack.frontend.source import SourceModel
-from tvm_stack.frontend.to_relax import Precision
+from tvm_stack.frontend.decoder.importer import import_decoder
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.to_relax import Precision
+from tvm_stack.ir.calls import module_calls
 
 
 def assert_close(logits, expected):

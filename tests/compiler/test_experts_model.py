@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.backends.cuda.harness import PROFILES
 from tests.emulator import selftest, stepping
 from tests.emulator.process import emulate
-from tests.gpu.harness import PROFILES
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.ops import AnyOp, GroupedLinear, Linear, TopK

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 import tvm_stack
 from tests.kernels.harness import VARIANTS
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
-from tests.quality.outliers import unmended
+from tests.quant.outliers import unmended
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import BuildError, GenerationError
 from tvm_stack.formats import FORMATS, dequantize, quantize

@@ -6,7 +6,7 @@ from transformers.models.llama import modeling_llama
 
 from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
-from tvm_stack.compiler.calls import module_calls
+from tvm_stack.ir.calls import module_calls
 from tvm_stack.ops import Linear, Norm
 
 SHIFT = torch.linspace(-1, 1, 72)

@@ -3,17 +3,17 @@
 import pytest
 
 from tests.models import save, tiny_model
-from tvm_stack.compiler.build import _describe
-from tvm_stack.compiler.calls import module_calls
-from tvm_stack.compiler.check import check_graph
-from tvm_stack.compiler.options import build_options
+from tvm_stack.building.check import check_graph
+from tvm_stack.building.language import _describe
+from tvm_stack.building.options import build_options
+from tvm_stack.checkpoints.hub import locate
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.formats import FORMATS
-from tvm_stack.frontend.hub import locate
-from tvm_stack.frontend.huggingface import import_decoder
-from tvm_stack.frontend.source import SourceModel
-from tvm_stack.frontend.to_relax import Precision
+from tvm_stack.frontend.decoder.importer import import_decoder
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.to_relax import Precision
+from tvm_stack.ir.calls import module_calls
 from tvm_stack.ops import Attention, Norm
 
 LAYER_NORMS = {"qk_layernorm": True, "num_key_value_heads": 6, "head_dim": None}

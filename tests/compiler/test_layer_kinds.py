@@ -6,9 +6,9 @@ import torch
 
 from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
-from tvm_stack.compiler.calls import module_calls
-from tvm_stack.compiler.interpreter import ExpertReader
+from tvm_stack.ir.calls import module_calls
 from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
+from tvm_stack.quant.interpreter import ExpertReader
 
 ONE_LAYER = {"num_hidden_layers": 1}
 LATENT = ONE_LAYER | {

@@ -13,12 +13,12 @@ from transformers.models.llama import modeling_llama
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
 from tvm_stack.artifact.manifest import Source
+from tvm_stack.checkpoints.hub import Location
 from tvm_stack.compiler import pipeline
-from tvm_stack.compiler.graph import graph_pass
 from tvm_stack.errors import BuildError, SourceError, UnsupportedModelError
-from tvm_stack.frontend import source
-from tvm_stack.frontend.hub import Location
-from tvm_stack.frontend.huggingface import open_decoder
+from tvm_stack.frontend.decoder import source
+from tvm_stack.frontend.decoder.importer import open_decoder
+from tvm_stack.ir.graph import graph_pass
 
 
 def refused(folder, kind, pattern, **options):

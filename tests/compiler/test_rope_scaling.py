@@ -12,8 +12,8 @@ from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
 from tvm_stack.artifact.manifest import LengthRule
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import BuildError, UnsupportedModelError
-from tvm_stack.frontend import rotary
-from tvm_stack.frontend.rope_scaling import apply_rope_scaling
+from tvm_stack.frontend.decoder import rotary
+from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]}

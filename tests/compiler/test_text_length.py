@@ -10,16 +10,16 @@ import pytest
 import torch
 
 import tvm_stack
+from tests.backends.vulkan import building, lavapipe
 from tests.command_line import in_process
 from tests.compiler.test_rope_scaling import DYNAMIC, LONGROPE, ORIGINAL, model_with
 from tests.conformance.rotation import also
 from tests.dumps import passes_only_in
-from tests.emulator import hip
 from tests.emulator.builds import PROFILES
 from tests.emulator.process import emulate, scratch
 from tests.engine.together import complete_together
 from tests.models import BEST_VARIANT, expected_logits, save
-from tests.vulkan import building, lavapipe
+from tools.emulator import hip
 from tvm_stack.artifact.reader import read_manifest
 
 TEXT = np.random.default_rng(0).integers(3, 259, 50).tolist()

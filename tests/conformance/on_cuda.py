@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tests.emulator import call, device
+from tests.backends.cuda import harness
 from tests.emulator.process import emulate, scratch
-from tests.gpu import harness
-from tvm_stack.backends.cuda import CudaBackend
+from tools.emulator import call, device
+from tvm_stack.backends.cuda.backend import CudaBackend
 from tvm_stack.compiler.functions import signature
 
 PROFILES = harness.EAGER

@@ -4,11 +4,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.emulator import call, device, hip
+from tests.backends.cuda import harness
 from tests.emulator.process import emulate, scratch
-from tests.gpu import harness
-from tvm_stack.backends.rocm import RocmBackend
-from tvm_stack.profiles import resolve_target
+from tools.emulator import call, device, hip
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.backends.rocm.backend import RocmBackend
 
 _CHOSEN = os.environ.get("TVMSTACK_TEST_CHIPS", "").split()  # these then run every test, and no others run
 COMPLETE = [f"rocm-{chip}" for chip in _CHOSEN or ("gfx90a", "gfx1100")]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tests.gpu import harness
-from tests.vulkan import building, lavapipe
+from tests.backends.cuda import harness
+from tests.backends.vulkan import building, lavapipe
 
 
 def _eager(name, **values):

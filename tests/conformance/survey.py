@@ -15,10 +15,10 @@ import msgspec
 import numpy as np
 
 from benchmarks.gpu_kit.contents import PROFILES_VARIABLE, kernel_key
+from tests.backends.cuda.harness import eager
 from tests.conformance import generate
-from tests.gpu.harness import eager
+from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.library import make_backend
-from tvm_stack.profiles import GpuProfile
 
 
 def _machine(profile):

@@ -6,7 +6,7 @@ import pytest
 from tests.conformance.sampling import probabilities
 from tests.conformance.targets import FLOAT_PROFILES, Gpu
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.sampler import Sampler
+from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 from tvm_stack.runtime.packet import id_mask, needs_search, settings_of
 

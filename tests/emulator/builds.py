@@ -5,13 +5,13 @@ import json
 import msgspec
 
 import tvm_stack
+from tests.backends.cuda.harness import PTX_ONLY
 from tests.dumps import passes_only_in
-from tests.emulator import hip
 from tests.emulator.process import scratch
-from tests.gpu.harness import PTX_ONLY
 from tests.models import save, tiny_model
 from tests.shared import made_once
-from tvm_stack.profiles import resolve_target
+from tools.emulator import hip
+from tvm_stack.artifact.profiles import resolve_target
 
 PROFILES = {"cuda": PTX_ONLY, "rocm": resolve_target("rocm-gfx1100")[0]}
 

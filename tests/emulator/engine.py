@@ -11,9 +11,9 @@ from unittest import mock
 import numpy as np
 
 import tvm_stack
-from tests.emulator import device
-from tests.emulator.streams import counts
 from tests.engine.fakes import wait_until
+from tools.emulator import device
+from tools.emulator.streams import counts
 from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.queue import PlainQueue
 

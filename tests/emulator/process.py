@@ -10,11 +10,11 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from tests.emulator import device, hip, inherited
-from tests.emulator.toolchain import HIP, build_hip, build_stand_ins
 from tests.quick_loads import skip_first_loads
-from tvm_stack.backends.rocm_runtime import runtime_library
-from tvm_stack.profiles import RocmProfile
+from tools.emulator import device, hip, inherited
+from tools.emulator.toolchain import HIP, build_hip, build_stand_ins
+from tvm_stack.artifact.profiles import RocmProfile
+from tvm_stack.backends.rocm.runtime import runtime_library
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def environment(profile) -> dict[str, str]:
 
 
 def _variables(profile):
-    here = Path(__file__).parent
+    here = Path(inherited.__file__).parent
     if isinstance(profile, RocmProfile):
         rocm_path()
     path = [str(here / "startup"), str(here.parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.backends.cuda.harness import HOPPER as HOPPER
+from tests.backends.cuda.harness import PROFILES
 from tests.emulator.process import emulate
-from tests.gpu.harness import HOPPER as HOPPER
-from tests.gpu.harness import PROFILES
-from tvm_stack.backends.nvrtc import Toolchain
-from tvm_stack.runtime import cuda
+from tvm_stack.backends.cuda.nvrtc import Toolchain
+from tvm_stack.runtime.cuda import driver as cuda
 
 PROFILE = PROFILES["ordinary"]
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8

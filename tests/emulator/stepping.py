@@ -3,7 +3,7 @@
 import numpy as np
 
 import tvm_stack
-from tests.emulator import counters, device
+from tools.emulator import counters, device
 from tvm_stack.runtime.batch import Batch, run_logits
 
 

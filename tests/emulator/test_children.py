@@ -13,7 +13,8 @@ from tests.emulator.process import emulate, environment
 _LOOK = """
 import ctypes, json, sys
 early = [name for name in ("tvm", "numpy", "tvm_stack") if name in sys.modules]
-from tvm_stack.runtime import cuda, rocm
+from tvm_stack.runtime.cuda import driver as cuda
+from tvm_stack.runtime.rocm import driver as rocm
 if cuda.device_count():
     threads = cuda._Driver().integer("cuDeviceGetAttribute", 1, 0)
 else:

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.emulator import counters, raw
-from tests.emulator.counters import Traffic
+from tests.emulator import raw
 from tests.emulator.process import emulate
 from tests.emulator.test_pipeline import ARRAYS, GEMM
+from tools.emulator import counters
+from tools.emulator.counters import Traffic
 
 # Filling the tile takes 32 wavefronts. The compiler cannot merge, hoist or drop the accesses.
 SHARED = r"""

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.emulator import device, raw
+from tests.emulator import raw
 from tests.emulator.hopper_kernels import PRELUDE, planted
 from tests.emulator.process import emulate
+from tools.emulator import device
 
 # Thread 0 waits for all, and the weights come early.
 KERNELS = r"""
@@ -45,7 +46,7 @@ FAULTS = {
 def launch_both(fatbin, between, dependent):
     import tvm
 
-    from tvm_stack.runtime.cuda_queue import CudaQueue
+    from tvm_stack.runtime.cuda.queue import CudaQueue
 
     queue = CudaQueue(tvm.cuda())
     first, second = raw.load(fatbin, "first"), raw.load(fatbin, "second")

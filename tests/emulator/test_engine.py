@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.backends.cuda.harness import PTX_ONLY
 from tests.conformance.rotation import also
 from tests.emulator import engine
 from tests.emulator.process import emulate
-from tests.gpu.harness import PTX_ONLY
 from tests.mixed_batches import check_mixed_batches
 from tests.models import expected_logits
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
-from tvm_stack.engine.sampler import Sampler
+from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.runtime.memory import plan_memory
 
 # So few rows that a batch of six takes two calls of the head.

@@ -10,13 +10,14 @@ import tvm_ffi
 from msgspec.structs import replace
 from tvm import tirx
 
-from tests.emulator import device, raw
+from tests.backends.cuda.harness import PROFILES, backend, export_functions
+from tests.emulator import raw
 from tests.emulator.process import emulate, scratch
-from tests.emulator.toolchain import DRIVER
-from tests.gpu.harness import PROFILES, backend, export_functions
-from tvm_stack.backends.nvrtc import Toolchain
+from tools.emulator import device
+from tools.emulator.toolchain import DRIVER
+from tvm_stack.backends.cuda.nvrtc import Toolchain
 from tvm_stack.ops import Norm
-from tvm_stack.runtime import cuda
+from tvm_stack.runtime.cuda import driver as cuda
 
 PROFILE = PROFILES["ordinary"]
 REVERSE = """

@@ -9,15 +9,15 @@ import httpx
 import pytest
 
 from tests.emulator import builds
-from tests.emulator.inherited import FAULT_VARIABLE
 from tests.emulator.process import environment
 from tests.shared import unmet_devices
+from tools.emulator.inherited import FAULT_VARIABLE
 
 pytestmark = pytest.mark.parametrize("kind", builds.PROFILES)
 
 _IN_SERVICE = """
 import gc, sys, tvm_stack
-from tests.emulator.inherited import plant_fault
+from tools.emulator.inherited import plant_fault
 
 artifact, kind, ending = sys.argv[1:]
 model = tvm_stack.load(artifact, kind, max_context=32, max_batch=1)
@@ -41,7 +41,7 @@ sys.exit(7)
 # The step is only queued, so the free is the first call to meet its fault.
 _FOUND_BY_A_FREE = """
 import sys, numpy as np, tvm_stack
-from tests.emulator.inherited import plant_fault
+from tools.emulator.inherited import plant_fault
 from tvm_stack.runtime.batch import Batch, Draw
 
 model = tvm_stack.load(*sys.argv[1:], max_context=32, max_batch=1)
@@ -96,7 +96,7 @@ def test_a_fault_that_a_free_meets_first_is_reported_by_the_next_call(kind):
 
 
 def test_a_server_reports_the_fault_and_stops_when_told(kind):
-    start = "import signal; from tests.emulator.inherited import plant_fault"
+    start = "import signal; from tools.emulator.inherited import plant_fault"
     start += "; signal.signal(signal.SIGUSR1, lambda *_: plant_fault(1))"
     start += "; from tvm_stack.cli.main import main; main()"
     command = [sys.executable, "-c", start, "serve", builds.tiny(), "--port", "0", "--max-batch", "1"]

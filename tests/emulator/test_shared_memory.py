@@ -9,7 +9,7 @@ import tvm_stack
 from tests.emulator import builds
 from tests.emulator.process import emulate
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.runtime import cuda
+from tvm_stack.runtime.cuda import driver as cuda
 
 
 def advice_while_loading(artifact, integrated):

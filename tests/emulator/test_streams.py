@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.emulator import streams
 from tests.emulator.process import emulate
 from tests.emulator.raw import PROFILE, fatbin_of
+from tools.emulator import streams
 
 ADD = 'extern "C" __global__ void add(int* number, int amount) { *number += amount; }'
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.engine.fakes import END, KNOWN, FakeRunner, hashed_logits, make_model, reference_logprobs, scripted
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.sampler import Sampler
+from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.errors import RequestError
 
 

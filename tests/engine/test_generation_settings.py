@@ -10,11 +10,11 @@ from transformers.generation import EpsilonLogitsWarper, EtaLogitsWarper, Typica
 
 from tests.engine.fakes import END, KNOWN, START, FakeGpu, FakeRunner, byte_tokenizer, make_model, scripted
 from tvm_stack.artifact.text import TOKENIZER_FILE, TextInfo
+from tvm_stack.checkpoints.generation import FOLLOWED, IDLE, REFUSED, end_token_ids, generation_settings
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.sampler import _truncate
+from tvm_stack.engine.sampling.sampler import _truncate
 from tvm_stack.errors import RequestError, SourceError, UnsupportedModelError
-from tvm_stack.frontend.generation import FOLLOWED, IDLE, REFUSED, end_token_ids, generation_settings
 
 A, B, C, D = b"abcd"
 

@@ -7,8 +7,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tests.engine.test_text import export, sentencepiece_checkpoint
-from tvm_stack.engine import long_texts
-from tvm_stack.engine.long_texts import encode_in_parts
+from tvm_stack.engine.text import long_texts
+from tvm_stack.engine.text.long_texts import encode_in_parts
 from tvm_stack.errors import RequestError
 
 PARTS = [

@@ -15,7 +15,7 @@ from tests.engine.fakes import (
     wait_until,
 )
 from tests.engine.test_scheduling import run_together, submit
-from tvm_stack.engine.ngram import NgramDrafter
+from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.errors import GenerationError
 
 ON_DEVICE = [

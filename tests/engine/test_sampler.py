@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.sampler import Sampler, _draw, score
+from tvm_stack.engine.sampling.sampler import Sampler, _draw, score
 
 
 def expected_probabilities(logits, temperature, top_k=0, top_p=1.0):

@@ -23,7 +23,7 @@ from tests.engine.fakes import (
     pages_in_use,
     wait_until,
 )
-from tvm_stack.engine.pages import PageAllocator
+from tvm_stack.engine.scheduling.pages import PageAllocator
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
 

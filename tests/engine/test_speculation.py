@@ -8,8 +8,8 @@ import pytest
 from tests.engine.fakes import END, FakeRunner, hashed_logits, make_model, scripted
 from tests.engine.test_scheduling import run_together
 from tvm_stack.engine import loop
-from tvm_stack.engine.draft_model import ModelDrafter
-from tvm_stack.engine.ngram import NgramDrafter
+from tvm_stack.engine.speculation.draft_model import ModelDrafter
+from tvm_stack.engine.speculation.ngram import NgramDrafter
 
 TEXT = np.random.default_rng(0).integers(256, size=100).tolist()
 

@@ -10,9 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.engine.fakes import FakeGpu, FakeRunner, greedy, make_model
 from tests.engine.windowed import WindowedGpu, WindowedRunner
-from tvm_stack.engine.lengths import regime_end
 from tvm_stack.engine.loop import Engine
-from tvm_stack.engine.pages import PrefixChain
+from tvm_stack.engine.scheduling.lengths import regime_end
+from tvm_stack.engine.scheduling.pages import PrefixChain
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import visible_pages

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from tests.checkpoints.texts import export_text
-from tvm_stack.engine.detokenizer import Detokenizer
 from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.text.detokenizer import Detokenizer
 from tvm_stack.errors import SourceError
 
 TEXTS = ["Hello, world!", "  two spaces\n\n\ttab 12345", "naïve 你好 🙂 \ufffd.", "long text " * 400]

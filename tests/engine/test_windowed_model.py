@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.backends.cuda.harness import PTX_ONLY
 from tests.emulator import engine
 from tests.emulator.process import emulate
-from tests.gpu.harness import PTX_ONLY
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, RequestError

@@ -6,8 +6,8 @@ from tests.engine.fakes import FakeRunner, greedy, hashed_logits, make_model
 from tests.engine.test_prefix_cache import cached, computed_tokens
 from tests.engine.test_scheduling import run_together
 from tests.engine.windowed import WindowedGpu, WindowedRunner
-from tvm_stack.engine.draft_model import ModelDrafter
-from tvm_stack.engine.speculation import Speculator
+from tvm_stack.engine.speculation.draft_model import ModelDrafter
+from tvm_stack.engine.speculation.speculator import Speculator
 
 # A window of 10 and a step of 8 take 5 pages of 4 tokens, and the context takes 32.
 on_layouts = pytest.mark.parametrize("pages", [{10: 5}, {0: 32, 10: 5}], ids=["windowed", "mixed"])

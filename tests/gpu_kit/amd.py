@@ -6,9 +6,9 @@ import threading
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
-from tests.emulator import hip
 from tests.emulator.process import emulate, rocm_path, scratch
-from tests.emulator.toolchain import HIP
+from tools.emulator import hip
+from tools.emulator.toolchain import HIP
 from tvm_stack.backends import kernel_cache
 
 # Runs as the interpreter starts. It asks this process to check code objects, and to translate kernels.

@@ -16,12 +16,12 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.gpu_kit.report import Report
+from tests.backends.vulkan import tools
 from tests.emulator.process import scratch
-from tests.emulator.toolchain import CUDART, DRIVER
 from tests.gpu_kit.amd import emulated_hip
-from tests.vulkan import tools
+from tools.emulator.toolchain import CUDART, DRIVER
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.bundling.launcher import find_python
-from tvm_stack.profiles import resolve_target
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,7 +64,7 @@ driver.emulator_set_card({chip}, ctypes.c_size_t({memory}))
 """
 _TRANSLATOR = """
 import ctypes, pathlib, sys
-from tests.emulator.toolchain import DRIVER, build_kernels
+from tools.emulator.toolchain import DRIVER, build_kernels
 link = pathlib.Path(sys.argv[1])
 ctypes.CDLL(link.with_name(DRIVER))
 library = build_kernels(sys.stdin.buffer.read(), link.parent)

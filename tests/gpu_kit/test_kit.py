@@ -16,12 +16,12 @@ from benchmarks.gpu_kit.build import MOST_BYTES, KitOptions, build_kit
 from benchmarks.gpu_kit.contents import LOGITS_FILE, Sizes
 from benchmarks.gpu_kit.run import ARCHIVE_FILE, WORK_VARIABLE, unpacked
 from benchmarks.shaped_model import qwen3_config
-from tests.emulator.inherited import CORE
 from tests.gpu_kit.machine import ROOT, bare_python, install_emulator, run, start
+from tools.emulator.inherited import CORE
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.autotune.schedule_records import schedule_records
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import resolve_target
-from tvm_stack.tuning.records import schedule_records
 
 # Few matrices differ in shape, since each shape has kernels and variants of its own.
 CONFIG = {"layers": 1, "hidden": 64, "heads": 1, "kv_heads": 1, "head_dim": 64, "mlp": 64, "vocabulary": 192}

@@ -9,15 +9,15 @@ from benchmarks.gpu_kit.build import KitOptions, write_bundle
 from benchmarks.gpu_kit.card import library_obstacles
 from benchmarks.gpu_kit.contents import PROGRAM
 from benchmarks.shaped_model import qwen3_config
+from tests.backends.vulkan.building import with_tools
 from tests.gpu_kit.amd import emulated_hip
 from tests.gpu_kit.machine import bare_python, lavapipe, run
 from tests.gpu_kit.test_kit import CONFIG, PYTHON, SIZES
-from tests.vulkan.building import with_tools
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.backends.vulkan_needs import requirements
-from tvm_stack.compiler.progress import Progress
-from tvm_stack.profiles import resolve_target
-from tvm_stack.runtime import vulkan_probe
+from tvm_stack.backends.vulkan.needs import requirements
+from tvm_stack.runtime.vulkan import probe as vulkan_probe
+from tvm_stack.support.progress import Progress
 
 AMD, DOT = "rocm-gfx1030", "vulkan-dot"
 TESTS = "test_an_overflowing_row"  # which CI runs on neither of these profiles

@@ -1,10 +1,10 @@
 """Merging a sweep's winning moves into one record."""
 
 from benchmarks.gpu_kit.winners import merge
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.autotune.schedule_records import Record, as_tables
 from tvm_stack.compiler.library import make_backend
-from tvm_stack.profiles import resolve_target
-from tvm_stack.tuning import space
-from tvm_stack.tuning.records import Record, as_tables
+from tvm_stack.compiler.tuned import space
 
 SCHEDULE = make_backend(*resolve_target("cuda-sm90")).templates.schedule
 TILES = "tensor", "gemm"

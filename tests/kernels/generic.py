@@ -14,11 +14,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax, tirx
 from tvm.relax import op
 
+from tests.backends.vulkan import building, lavapipe
 from tests.conformance import generate, on_rocm, on_vulkan
-from tests.emulator import device, hip
 from tests.emulator.process import emulate, scratch
 from tests.kernels import harness
-from tests.vulkan import building, lavapipe
+from tools.emulator import device, hip
 from tvm_stack.compiler.passes.layout import rewrite_reshape
 from tvm_stack.compiler.pipeline import PassRunner, vm_passes
 from tvm_stack.kernels.builder import lane_count

@@ -4,14 +4,14 @@ import functools
 
 import tvm
 
+from tests.backends.cpu import foreign
 from tests.conformance import guarded
 from tests.conformance.specs import make_kernel
-from tests.cpus import foreign
-from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.compiler.functions import signature
 from tvm_stack.measure.device import Kernel
-from tvm_stack.profiles import resolve_target
-from tvm_stack.runtime.host import cpu_flags
+from tvm_stack.support.host import cpu_flags
 
 # Every variant that this processor can execute; the portable one always can.
 VARIANTS = [profile.name for profile in resolve_target("cpu") if set(profile.requires) <= cpu_flags()]

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tests.conformance.specs import attention_op, make_kernel
 from tests.kernels.harness import backend
-from tvm_stack.backends.cpu_intrinsics import finalize_host
+from tvm_stack.backends.cpu.intrinsics import finalize_host
 from tvm_stack.formats import FORMATS
 from tvm_stack.ops import Linear, Matrix
 

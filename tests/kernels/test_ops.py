@@ -9,12 +9,12 @@ import pytest
 
 from tests.conformance.specs import attention_op
 from tvm_stack import ops
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
 from tvm_stack.kernels import ops as for_candidates
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.profiles import resolve_target
 
 MATRIX, HEADS, WINDOW = ops.Matrix(32, 64, FORMATS["f16"]), ops.Heads(2, 32, 0, 16), ops.Window((3, 3))
 ATTENTION = attention_op(2, 1, 16, rotary_dim=16, sinks=True)

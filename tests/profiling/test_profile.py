@@ -14,9 +14,9 @@ from tests.command_line import in_process
 from tests.emulator.process import emulate
 from tests.models import BEST_VARIANT, SIZES, save, tiny_model
 from tests.profiling.devices import on_cuda
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.measure import clock
 from tvm_stack.ops.base import Cost
-from tvm_stack.profiles import resolve_target
 from tvm_stack.profiling import cpu_ceilings, samples
 from tvm_stack.profiling.report import Call, Ceilings, Profile, kernel_rows
 from tvm_stack.profiling.roofline import as_roofline

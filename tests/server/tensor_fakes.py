@@ -13,8 +13,8 @@ from tests.engine.fakes import PATIENCE
 from tests.server.serving import clients
 from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorInfo, TensorSpec
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.engine.tensor_model import TensorModel
-from tvm_stack.runtime.tensor_memory import StepMemory
+from tvm_stack.engine.tensor.model import TensorModel
+from tvm_stack.runtime.tensor.memory import StepMemory
 from tvm_stack.server.app import App
 from tvm_stack.server.listen import Server, bind, url_of
 from tvm_stack.server.settings import ServerSettings

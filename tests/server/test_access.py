@@ -5,7 +5,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from tests.server.serving import serving
-from tvm_stack.server.protocol import ChatBody, CompletionBody
+from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
 
 BODY = {"prompt": "a secret of some length", "max_tokens": 1}
 

@@ -15,7 +15,7 @@ from tests.server.serving import metrics
 from tests.server.tensor_fakes import make_model, serving
 from tvm_stack.artifact.tensors import Dimension, IndexRange, TensorInfo, TensorSpec
 from tvm_stack.errors import GenerationError, RequestError
-from tvm_stack.frontend.sentence_encoder import export_encoder
+from tvm_stack.frontend.encoder.sentence_encoder import export_encoder
 
 WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
 WIDTH, LONGEST = 6, 40

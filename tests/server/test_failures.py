@@ -13,8 +13,8 @@ from tests.server.serving import connect, held, metrics, raw_request, serving
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.app import App
-from tvm_stack.server.exchange import MAX_BACKLOG
 from tvm_stack.server.listen import bind
+from tvm_stack.server.openai.exchange import MAX_BACKLOG
 from tvm_stack.server.settings import ServerSettings
 
 # The client marks /v1/completions as deprecated.

@@ -23,7 +23,7 @@ from tests.server.tensor_fakes import (
     sample,
     serving,
 )
-from tvm_stack.server import tensor_protocol
+from tvm_stack.server.kserve import protocol as tensor_protocol
 
 INFER = "/v2/models/tiny/infer"
 LENGTH = "Inference-Header-Content-Length"

@@ -16,10 +16,11 @@ from tests.server.test_embeddings import TEXTS, assert_close, checkpoint, encode
 from tests.server.test_tensor_model import assert_answers, queue_behind_a_step
 from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.tensors import Dimension, TensorInfo, TensorSpec
-from tvm_stack.engine.tensor_loop import Pace
+from tvm_stack.engine.tensor.loop import Pace
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.tensor_memory import StepMemory
-from tvm_stack.server import tensor_json, tensor_protocol
+from tvm_stack.runtime.tensor.memory import StepMemory
+from tvm_stack.server.kserve import json_values as tensor_json
+from tvm_stack.server.kserve import protocol as tensor_protocol
 
 INFER = "/v2/models/tiny/infer"
 WIDE = replace(INFO, dimensions=(Dimension("batch"), Dimension("n")))

@@ -203,10 +203,10 @@ def test_an_open_model_does_not_hold_the_process():
 import sys
 from types import SimpleNamespace
 from tvm_stack.artifact.tensors import TensorInfo
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.engine.tensor.model import TensorModel
 step = SimpleNamespace(summary="", run=lambda inputs: [], close=lambda: print("closed"))
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.runtime.tensor_memory import StepMemory
+from tvm_stack.runtime.tensor.memory import StepMemory
 info = TensorInfo("onnx", 0, (), ())
 model = TensorModel(step, info, None, "", EngineSettings(), StepMemory(info))
 print(model.run({}), {"torch", "tvm"} & set(sys.modules))

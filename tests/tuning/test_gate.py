@@ -7,14 +7,14 @@ import pytest
 
 from tests.tuning.helpers import PROFILE, spoiled
 from tvm_stack.artifact.manifest import Library, Requirements
+from tvm_stack.autotune.schedule_records import Record
+from tvm_stack.compiler.tuned.store import write_kernel
 from tvm_stack.formats import FORMATS
 from tvm_stack.measure.subjects import Limits, Subject
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.ops import Attention, GroupedLinear, Heads, Linear, Matrix
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.bench import CompilingBench, Setting
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.store import write_kernel
 
 LINEAR, EXPERTS, ATTENTION = "matrix_f32_20x8", "matrix_q4_3x20x40", "attention_int8_2x1x8"
 OPS = {

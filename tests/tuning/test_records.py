@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from tests.artifact.copies import stand_in_builds
 from tests.tuning.helpers import PROFILE, documented
-from tvm_stack.compiler import cache
-from tvm_stack.compiler.targets import make_backends
+from tvm_stack import cached_builds as cache
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.autotune.schedule_records import Record, format_records, parse_records
+from tvm_stack.building.targets import make_backends
+from tvm_stack.compiler.tuned import space, store
+from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.ops import Linear, Matrix
-from tvm_stack.profiles import resolve_target
-from tvm_stack.tuning import space, store
-from tvm_stack.tuning.records import Record, format_records, parse_records
-from tvm_stack.tuning.templates import TunedTemplates
 
 BASE = CpuTemplates(PROFILE)
 NAME, RECORD = "matrix_q4_20x32", Record({"q4": {"vectors": 8, "tile_rows": [2]}})

@@ -8,11 +8,11 @@ import tvm_stack
 from tests.command_line import in_process
 from tests.tuning.helpers import GATED, HEAD, PROFILE, files_of
 from tvm_stack.artifact.reader import open_artifact
+from tvm_stack.autotune.tune_options import parse_duration
 from tvm_stack.kernels.cpu import schedule
 from tvm_stack.measure.verdict import Rejected, judge, summarize
 from tvm_stack.measure.worker import Worker
 from tvm_stack.tuning import search, session
-from tvm_stack.tuning.options import parse_duration
 
 CHOICES = {schedule.MatmulSchedule: {"block_bytes": (111, 222), "prefetch_bytes": (333, 444)}}
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from tvm_stack.artifact.files import read_small
 from tvm_stack.artifact.manifest import BaseManifest, Manifest
-from tvm_stack.artifact.staging import staged_file
 from tvm_stack.errors import BuildError
-from tvm_stack.folders import cache_folder
+from tvm_stack.support.folders import cache_folder
+from tvm_stack.support.staging import staged_file
 
 ELIDED = ".../"  # stands in a manifest for the folders of a path, before its last name
 _MOST_PLACES = 8  # for each path of one artifact, whose source may have been built from several copies

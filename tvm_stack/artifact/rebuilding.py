@@ -8,8 +8,8 @@ from typing import get_args
 
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, VariantLevel, rank_count
 from tvm_stack.artifact.origins import with_paths
+from tvm_stack.artifact.profiles import Family, resolve_target, shipped_profiles
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import Family, resolve_target, shipped_profiles
 
 
 def rebuild_command(manifest: AnyManifest, folder: Path) -> str:

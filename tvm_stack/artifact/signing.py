@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_stack.artifact.access import copy_access
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE
 from tvm_stack.artifact.reader import check_files, manifest_bytes, parse_manifest
 from tvm_stack.artifact.signature import Signature
 from tvm_stack.artifact.watch import watching
 from tvm_stack.errors import ArtifactError
+from tvm_stack.support.access import copy_access
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey

@@ -10,15 +10,15 @@ from typing import TypeVar
 
 import msgspec
 
-from tvm_stack.artifact import staging
-from tvm_stack.artifact.access import Readers
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, BaseManifest, FileRecord
 from tvm_stack.artifact.origins import remember_paths, without_paths
 from tvm_stack.artifact.reader import read_any_manifest
-from tvm_stack.artifact.scratch import lock_file
-from tvm_stack.artifact.staging import reuse_file
 from tvm_stack.errors import ArtifactError, BuildError
+from tvm_stack.support import staging
+from tvm_stack.support.access import Readers
+from tvm_stack.support.scratch import lock_file
+from tvm_stack.support.staging import reuse_file
 
 _Manifest = TypeVar("_Manifest", bound=BaseManifest)
 

@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from tvm_stack.artifact.manifest import AnyManifest
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.autotune.session import Plan, Session
+from tvm_stack.autotune.tune_options import TuneOptions
+from tvm_stack.autotune.tune_report import KernelResult, TuneReport
 from tvm_stack.autotune.tuner import Autotuner, selected
 from tvm_stack.errors import ArtifactError
 from tvm_stack.measure.verdict import Timing
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.options import LoadOptions
-from tvm_stack.tuning.options import TuneOptions
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.report import KernelResult, TuneReport
 
 _ROUNDS = 40
 _SHARE_OF_BUDGET = 0.85  # the rest is for the self-test

@@ -13,14 +13,14 @@ import msgspec
 
 from tvm_stack.artifact.files import read_small
 from tvm_stack.artifact.manifest import AnyManifest
-from tvm_stack.artifact.scratch import lock_file
-from tvm_stack.artifact.staging import staged_file
 from tvm_stack.errors import BuildError
-from tvm_stack.folders import cache_folder
 from tvm_stack.measure.verdict import Failure
-from tvm_stack.runtime import host
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.drivers import driver
+from tvm_stack.support import host
+from tvm_stack.support.folders import cache_folder
+from tvm_stack.support.scratch import lock_file
+from tvm_stack.support.staging import staged_file
 from tvm_stack.version import __version__
 
 _MOST_BYTES = 2**24

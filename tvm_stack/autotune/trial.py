@@ -20,8 +20,8 @@ from tvm_stack.runtime.loader import make_runner, plan_for
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.program import Program, loading
 from tvm_stack.runtime.runner import VmRunner
-from tvm_stack.runtime.tensor_loader import check_room
-from tvm_stack.runtime.tensor_runner import TensorRunner
+from tvm_stack.runtime.tensor.loader import check_room
+from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.result import SelfTest
 from tvm_stack.selftest.run import SPARE_CONTEXT, check_kernels, self_test
 from tvm_stack.selftest.tensor_run import tensor_self_test

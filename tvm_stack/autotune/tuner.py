@@ -19,9 +19,9 @@ from tvm_stack.measure.catalog import read_catalog, with_variants
 from tvm_stack.measure.subjects import Bucket
 from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.selection import Selection
+from tvm_stack.support.host import thread_count
 
 if TYPE_CHECKING:
     from tvm_stack.engine.model import LanguageModel

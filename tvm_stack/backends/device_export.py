@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tvm
 
-from tvm_stack.backends.cpu_target import baseline
+from tvm_stack.backends.cpu.target import baseline
 from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.object_files import export_module
 

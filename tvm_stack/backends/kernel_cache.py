@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from tvm_stack.artifact.scratch import clear_debris, working_folder
-from tvm_stack.folders import cache_folder
+from tvm_stack.support.folders import cache_folder
+from tvm_stack.support.scratch import clear_debris, working_folder
 
 _PARTIAL = ".partial-"
 _MOST_BYTES = 1_000_000_000

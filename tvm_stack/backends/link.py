@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from tvm_stack.artifact.scratch import scratch_folder, temporary_files_in
 from tvm_stack.backends.lld import REPORT_FULL_DISK, find_lld
 from tvm_stack.errors import BuildError
+from tvm_stack.support.scratch import scratch_folder, temporary_files_in
 
 _EMULATIONS = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux"}
 _SYSTEM_LIBRARIES = ("libm.so.6", "libgcc_s.so.1", "libc.so.6")

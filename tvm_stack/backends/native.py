@@ -14,11 +14,11 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from tvm_stack.artifact.scratch import scratch_folder, temporary_files_in
-from tvm_stack.artifact.staging import staged_file
 from tvm_stack.backends.kernel_cache import cached
 from tvm_stack.backends.link import find_compiler, is_foreign
 from tvm_stack.errors import BuildError
+from tvm_stack.support.scratch import scratch_folder, temporary_files_in
+from tvm_stack.support.staging import staged_file
 
 SOURCES = Path(__file__).parents[1] / "runtime" / "native"
 _PORTABLE = SOURCES / "portable.h"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_stack.artifact.scratch import scratch_folder
+from tvm_stack.support.scratch import scratch_folder
 
 if TYPE_CHECKING:  # every command loads this file, and TVM takes seconds
     import tvm

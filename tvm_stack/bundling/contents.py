@@ -15,7 +15,7 @@ from tvm_stack.bundling.packages import find_packages, glibc_needed
 from tvm_stack.bundling.platforms import Platform
 from tvm_stack.bundling.pruning import copy_file, copy_package, own_licence
 from tvm_stack.bundling.run_side import run_side_files
-from tvm_stack.compiler.progress import Progress
+from tvm_stack.support.progress import Progress
 from tvm_stack.version import __version__
 
 # To a shell this is a script, and to Python a string. So no Python starts with the machine's own settings.

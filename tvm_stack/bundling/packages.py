@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from tvm_stack.bundling.platforms import Platform
 from tvm_stack.errors import BuildError
 
-# What the run side imports. tests/bundle/test_imports.py holds this list to the source.
+# What the run side imports. tests/bundling/test_imports.py holds this list to the source.
 RUN_SIDE = (
     "apache-tvm",
     "apache-tvm-ffi",

@@ -4,11 +4,14 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from tvm_stack.profiles import data_folder
+from tvm_stack.artifact.profiles import data_folder
 
 _PACKAGE = Path(__file__).parents[1]
-# Of these, only the modules that the rest imports at its top, such as the self-test's references.
-_BUILD_SIDE = {"backends", "bundling", "compiler", "frontend", "kernels", "quant", "tuning", "verify.py"}
+# Of these, only the modules that the rest imports at its top, such as those that `doctor` needs.
+_BUILD_SIDE = (
+    *("ir/", "checkpoints/", "frontend/", "kernels/", "backends/", "compiler/", "quant/", "building/"),
+    *("tuning/", "bundling/", "support/progress.py", "cached_builds.py", "torch_backend.py"),
+)
 _LEFT_OUT = {"__pycache__", "data", "native"}
 
 
@@ -18,8 +21,8 @@ def run_side_files() -> dict[Path, Path]:
         path
         for path in _PACKAGE.rglob("*")
         if path.is_file()
-        and (parts := path.relative_to(_PACKAGE).parts)[0] not in _BUILD_SIDE
-        and not any(part in _LEFT_OUT or part.startswith(".") for part in parts)
+        and not (name := path.relative_to(_PACKAGE)).as_posix().startswith(_BUILD_SIDE)
+        and not any(part in _LEFT_OUT or part.startswith(".") for part in name.parts)
     ]
     found: set[Path] = set()
     while waiting:

@@ -4,12 +4,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from tvm_stack.artifact.access import Readers
 from tvm_stack.artifact.keys import Trust, trusted_keys
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, AnyManifest
 from tvm_stack.artifact.origins import without_paths
 from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest, refuse_ranks
-from tvm_stack.artifact.staging import staged_file, staged_folder
 from tvm_stack.artifact.writer import Original, write_manifest
 from tvm_stack.bundling import layout
 from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
@@ -18,8 +16,10 @@ from tvm_stack.bundling.contents import write_runtime
 from tvm_stack.bundling.packages import RUN_SIDE
 from tvm_stack.bundling.platforms import Platform
 from tvm_stack.bundling.pruning import copy_file
-from tvm_stack.compiler.progress import Progress
 from tvm_stack.errors import ArtifactError, BuildError
+from tvm_stack.support.access import Readers
+from tvm_stack.support.progress import Progress
+from tvm_stack.support.staging import staged_file, staged_folder
 
 _OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".bz2", ".zip", ".zst", ".tzst")
 

@@ -12,7 +12,7 @@ from tvm_stack.cli.common import model_options, open_model, refuse_flags
 from tvm_stack.errors import ArtifactError
 
 if TYPE_CHECKING:
-    from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.engine.tensor.model import TensorModel
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -36,7 +36,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed, or the time of a tensor model's run."""
     from tvm_stack.engine.bench import measure
-    from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.engine.tensor.model import TensorModel
 
     dimensions = parse_sizes(sizes)
     with open_model(**model_settings) as model:
@@ -67,7 +67,7 @@ def parse_sizes(sizes: tuple[str, ...]) -> dict[str, int]:
 
 def stored_inputs(model: "TensorModel", sizes: dict[str, int]) -> dict[str, Any]:
     """The self-test's, at those sizes."""
-    from tvm_stack.engine.tensor_bench import resized
+    from tvm_stack.engine.tensor.bench import resized
     from tvm_stack.selftest.tensor_answers import read_answers
 
     if (inputs := read_answers(model.folder, "input")) is None:
@@ -76,7 +76,7 @@ def stored_inputs(model: "TensorModel", sizes: dict[str, int]) -> dict[str, Any]
 
 
 def _bench_tensors(model: "TensorModel", sizes: dict[str, int], repeat: int, as_json: bool) -> None:
-    from tvm_stack.engine.tensor_bench import measure_run
+    from tvm_stack.engine.tensor.bench import measure_run
 
     timing = measure_run(model, stored_inputs(model, sizes), repeat)
     if as_json:

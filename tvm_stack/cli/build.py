@@ -9,7 +9,7 @@ from tvm_stack import api
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.cli.common import trust_option
 from tvm_stack.formats import FORMATS
-from tvm_stack.terminal import write_result
+from tvm_stack.support.terminal import write_result
 
 
 @click.command()

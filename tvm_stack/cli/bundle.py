@@ -6,7 +6,7 @@ import click
 
 from tvm_stack import api
 from tvm_stack.cli.common import trust_option
-from tvm_stack.terminal import write_result
+from tvm_stack.support.terminal import write_result
 
 
 @click.command()

@@ -125,7 +125,7 @@ def open_model(
     artifact: str, device: str, draft: str | None, trust: Trust | None, no_autotune: bool, **settings: Any
 ) -> Any:
     """A model of either kind. The arguments are those of `model_options`."""
-    from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.engine.tensor.model import TensorModel
 
     keys = trusted_keys(trust)
     folder, drafter = artifacts_of(artifact, draft, [device], keys)
@@ -157,7 +157,7 @@ def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None) -> Path:
             f"{name} is not an artifact, and with --trust or {TRUST_VARIABLE} only signed artifacts load. "
             "Build it with `tvmstack build`, and sign that with `tvmstack sign`."
         )
-    from tvm_stack.compiler.cache import cached_build
+    from tvm_stack.cached_builds import cached_build
 
     return cached_build(name, devices)
 

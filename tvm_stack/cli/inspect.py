@@ -129,8 +129,8 @@ def _records(manifest: AnyManifest, library: Library) -> dict[str, "DeviceRecord
 
 
 def _print_choices(catalog: "Catalog", library: Library, records: dict[str, "DeviceRecord"]) -> None:
+    from tvm_stack.autotune.schedule_records import Record
     from tvm_stack.autotune.tuner import describe as describe_state
-    from tvm_stack.tuning.records import Record
 
     if not records:
         count = sum(len(entry.variants) for entry in catalog.values())

@@ -23,7 +23,7 @@ from tvm_stack.cli import (
 )
 from tvm_stack.cli.common import Commands
 from tvm_stack.errors import TvmStackError
-from tvm_stack.terminal import guard_streams
+from tvm_stack.support.terminal import guard_streams
 from tvm_stack.version import __version__
 
 

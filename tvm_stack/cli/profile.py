@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tvm_stack.artifact.keys import trusted_keys
-from tvm_stack.artifact.staging import staged_file
 from tvm_stack.cli.bench import parse_sizes, stored_inputs
 from tvm_stack.cli.common import (
     DEVICE_HELP,
@@ -25,6 +24,7 @@ from tvm_stack.cli.common import (
 )
 from tvm_stack.engine.settings import MAX_BATCH
 from tvm_stack.errors import TvmStackError
+from tvm_stack.support.staging import staged_file
 
 if TYPE_CHECKING:
     from tvm_stack.profiling.report import Profile

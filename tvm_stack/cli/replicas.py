@@ -16,10 +16,10 @@ from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
 from tvm_stack.cli.common import artifacts_of
 from tvm_stack.errors import TvmStackError
-from tvm_stack.fleet.replica import Replica
-from tvm_stack.fleet.router import find_haproxy
-from tvm_stack.fleet.shares import share_out
-from tvm_stack.fleet.supervisor import Launch, started
+from tvm_stack.replicas.replica import Replica
+from tvm_stack.replicas.router import find_haproxy
+from tvm_stack.replicas.shares import share_out
+from tvm_stack.replicas.supervisor import Launch, started
 from tvm_stack.runtime.devices import FREE_MEMORY_VARIABLE, choose_device
 from tvm_stack.server.listen import allow_many_connections, is_loopback, url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE, ServerSettings

@@ -14,7 +14,7 @@ import click
 
 from tvm_stack.cli.common import model_options, open_model
 from tvm_stack.errors import RequestError
-from tvm_stack.terminal import write_result
+from tvm_stack.support.terminal import write_result
 
 if TYPE_CHECKING:
     from tvm_stack.engine.model import LanguageModel, Stream
@@ -48,7 +48,7 @@ def run(
     Text that is piped in goes before PROMPT.
     """
     from tvm_stack.engine.options import resolve
-    from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.engine.tensor.model import TensorModel
 
     options: Options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     resolve(options, {})  # refuse a bad setting before the model is built or loaded
@@ -73,7 +73,7 @@ def run(
 
 def _piped_text() -> str:
     """All of standard input unless that is a terminal, without its last line ends."""
-    from tvm_stack.texts import read_stream
+    from tvm_stack.support.texts import read_stream
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""

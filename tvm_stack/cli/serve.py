@@ -102,7 +102,7 @@ def serve(
 
     from tvm_stack.artifact.manifest import TensorManifest, rank_count
     from tvm_stack.artifact.reader import looks_like_artifact, read_any_manifest
-    from tvm_stack.engine.tensor_model import TensorModel
+    from tvm_stack.engine.tensor.model import TensorModel
     from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.server.app import App
     from tvm_stack.server.listen import Server, allow_many_connections, bind, is_loopback, url_of

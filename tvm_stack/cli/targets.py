@@ -2,13 +2,9 @@
 
 import click
 
+from tvm_stack.artifact.profiles import Family, resolve_target, shipped_profiles
 from tvm_stack.cli.common import json_option, print_json
 from tvm_stack.machine import runs_here
-from tvm_stack.profiles import (
-    Family,
-    resolve_target,
-    shipped_profiles,
-)
 
 
 @click.command()

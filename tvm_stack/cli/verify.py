@@ -27,10 +27,10 @@ from tvm_stack.errors import DeviceError, SourceError
 
 if TYPE_CHECKING:
     from tvm_stack.artifact.manifest import AnyManifest, Manifest
+    from tvm_stack.building.verify import Report
     from tvm_stack.engine.model import LanguageModel
     from tvm_stack.runtime.devices import Choice
     from tvm_stack.selftest.result import SelfTest
-    from tvm_stack.verify import Report
 
 
 @click.command()
@@ -185,8 +185,8 @@ def _compare(
             f"Comparing with the source needs {' and '.join(missing)}, which this Python lacks."
         )
     click.echo(f"Comparing with {source or manifest.source.model} in Transformers, at f32 ...", err=True)
-    from tvm_stack.texts import read_text
-    from tvm_stack.verify import compare
+    from tvm_stack.building.verify import compare
+    from tvm_stack.support.texts import read_text
 
     content = read_text(text) if text else None
     return compare(model, manifest, source, content, tokens, trust_remote_code, artifact.expanduser(), layers)

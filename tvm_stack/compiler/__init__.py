@@ -1,1 +1,1 @@
-"""From the imported graph to an artifact."""
+"""From an imported graph to a library for one target."""

@@ -10,8 +10,8 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tvm_stack.artifact.manifest import Launches
+from tvm_stack.artifact.profiles import Profile
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import Profile
 
 _BATCHES = (1, 16, 128)  # sequences, of one token each
 _TABLE_WIDTH = 2048  # pages of each sequence

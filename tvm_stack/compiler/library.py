@@ -13,8 +13,9 @@ from tvm import relax
 
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import Library, StepFunctions, VariantLevel
+from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.backends.base import Backend
-from tvm_stack.backends.cpu import CpuBackend
+from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.passes.lower import Lowering
@@ -22,10 +23,9 @@ from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
 from tvm_stack.compiler.probes import add_probes
 from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
+from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.compiler.variants import VariantSet
 from tvm_stack.kernels.gpu.templates import GpuTemplates
-from tvm_stack.profiles import CpuProfile, Profile
-from tvm_stack.tuning.templates import TunedTemplates
 
 
 def make_backend(profile: Profile) -> Backend:
@@ -33,7 +33,7 @@ def make_backend(profile: Profile) -> Backend:
         return CpuBackend(profile)
     # Each loads its own toolchain, which a build for the others need not have.
     kind = str(profile.__struct_config__.tag)
-    module = importlib.import_module(f"tvm_stack.backends.{kind}")
+    module = importlib.import_module(f"tvm_stack.backends.{kind}.backend")
     return cast(Backend, getattr(module, f"{kind.title()}Backend")(profile))
 
 

@@ -3,9 +3,9 @@
 import tvm
 from tvm import tirx
 
+from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.backends.base import Backend
 from tvm_stack.kernels.probes import cpu_probes
-from tvm_stack.profiles import CpuProfile, Profile
 
 
 def add_probes(library: tvm.runtime.Module, profile: Profile, backend: Backend) -> None:

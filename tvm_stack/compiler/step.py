@@ -15,11 +15,11 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
-from tvm_stack.compiler.calls import operator_name, shape_of
+from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
+from tvm_stack.ir.calls import operator_name, shape_of
 from tvm_stack.kernels.gpu import packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.profiles import GpuProfile
 
 _MODEL = ("layers", "head")
 

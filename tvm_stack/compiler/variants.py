@@ -15,10 +15,13 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import SLOT_PREFIX, VariantLevel, Variants
-from tvm_stack.artifact.scratch import working_folder
+from tvm_stack.artifact.profiles import Profile
+from tvm_stack.autotune.schedule_records import Record, record_name, schedule_variants
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.functions import compile_functions, signature
 from tvm_stack.compiler.passes.kernel_set import KernelSet
+from tvm_stack.compiler.tuned import space
+from tvm_stack.compiler.tuned.templates import TunedTemplates, with_changes
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.matmul import switches
 from tvm_stack.kernels.gpu.templates import GpuTemplates
@@ -26,11 +29,8 @@ from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
 from tvm_stack.measure.subjects import TunedOp
 from tvm_stack.ops import Attention, Embed, Matrix, Op
-from tvm_stack.profiles import Profile
-from tvm_stack.runtime.host import usable_cores
-from tvm_stack.tuning import space
-from tvm_stack.tuning.records import Record, record_name, schedule_variants
-from tvm_stack.tuning.templates import TunedTemplates, with_changes
+from tvm_stack.support.host import usable_cores
+from tvm_stack.support.scratch import working_folder
 
 _PER_FILE = 16  # functions. Files compile side by side, and a device loads only those that it uses.
 

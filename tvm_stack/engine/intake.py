@@ -12,21 +12,21 @@ from typing import Any, cast
 import numpy as np
 
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GenerationRules, TextInfo
-from tvm_stack.engine.adjustments import Adjustments
-from tvm_stack.engine.answers import AnswerParser
-from tvm_stack.engine.chat import ChatSettings, ChatTemplate, Message
-from tvm_stack.engine.constraints import CompiledGrammar, GrammarCompiler
-from tvm_stack.engine.controls import Controls
-from tvm_stack.engine.detokenizer import Detokenizer, Stops
-from tvm_stack.engine.grammar import Grammar, answer_grammar
-from tvm_stack.engine.long_texts import is_long
-from tvm_stack.engine.markup import THINK_END, THINK_START
+from tvm_stack.engine.chat.controls import Controls
+from tvm_stack.engine.chat.markup import THINK_END, THINK_START
+from tvm_stack.engine.chat.output_parser import AnswerParser
+from tvm_stack.engine.chat.template import ChatSettings, ChatTemplate, Message
+from tvm_stack.engine.chat.tools import Toolbox, toolbox
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
-from tvm_stack.engine.rules import Rules
-from tvm_stack.engine.sampler import Sampler
-from tvm_stack.engine.tokenizer import load_tokenizer
-from tvm_stack.engine.tools import Toolbox, toolbox
+from tvm_stack.engine.sampling.adjustments import Adjustments
+from tvm_stack.engine.sampling.rules import Rules
+from tvm_stack.engine.sampling.sampler import Sampler
+from tvm_stack.engine.structured.constraints import CompiledGrammar, GrammarCompiler
+from tvm_stack.engine.structured.grammar import Grammar, answer_grammar
+from tvm_stack.engine.text.detokenizer import Detokenizer, Stops
+from tvm_stack.engine.text.long_texts import is_long
+from tvm_stack.engine.text.tokenizer import load_tokenizer
 from tvm_stack.errors import ArtifactError, RequestError
 
 Prompt = str | Sequence[int]

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tvm_stack.engine.device_thread import DeviceThread, failure
-from tvm_stack.engine.pacing import Pacer
-from tvm_stack.engine.pools import Run
 from tvm_stack.engine.request import Event, Listener, Request
-from tvm_stack.engine.scheduler import Limits, Scheduler, Step
+from tvm_stack.engine.scheduling.pacing import Pacer
+from tvm_stack.engine.scheduling.pools import Run
+from tvm_stack.engine.scheduling.scheduler import Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.engine.speculation import Drafter, Speculator
+from tvm_stack.engine.speculation.speculator import Drafter, Speculator
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Batch, Runner, run_logits
 

@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.text import TextInfo
-from tvm_stack.engine.chat import Message
+from tvm_stack.engine.chat.template import Message
 from tvm_stack.engine.intake import Intake, Prompt
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.options import Options
 from tvm_stack.engine.request import Delta, Event, Request
 from tvm_stack.engine.results import Completion
 from tvm_stack.engine.settings import EngineSettings
-from tvm_stack.engine.speculation import Drafter
+from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Runner
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.engine.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.pages import PrefixChain
-from tvm_stack.engine.pools import Run
 from tvm_stack.engine.results import Completion, FinishReason
-from tvm_stack.engine.sampler import Row, Sampler, is_finite, log_softmax, score
-from tvm_stack.engine.scores import Scores
+from tvm_stack.engine.sampling.sampler import Row, Sampler, is_finite, log_softmax, score
+from tvm_stack.engine.sampling.scores import Scores
+from tvm_stack.engine.scheduling.pages import PrefixChain
+from tvm_stack.engine.scheduling.pools import Run
+from tvm_stack.engine.text.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 

@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints into Relax."""
+"""Importing models into Relax."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tvm_stack.artifact.tensors import TensorInfo
-from tvm_stack.engine.tensor_inputs import check_inputs
+from tvm_stack.engine.tensor.inputs import check_inputs
 from tvm_stack.errors import RequestError, SourceError, first_line
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
 

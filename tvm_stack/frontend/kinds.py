@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tvm_stack.checkpoints.hub import Location, SourceOptions, locate
 from tvm_stack.errors import BuildError, SourceError
-from tvm_stack.frontend.hub import Location, SourceOptions, locate
-from tvm_stack.quant.threads import one_thread
+from tvm_stack.frontend.threads import one_thread
 
 if TYPE_CHECKING:
     from tvm_stack.frontend.tensor_source import TensorSource
@@ -28,7 +28,7 @@ def identify(
 ) -> Location | TensorReader:
     """A language model's location, or how to read any other."""
     if not isinstance(model, str | os.PathLike):
-        from tvm_stack.frontend.torch_import.modules import import_object, name_of
+        from tvm_stack.frontend.torch.modules import import_object, name_of
 
         refuse_options(f"{name_of(model)} is not on Hugging Face", revision=revision)
         return TensorReader(
@@ -44,13 +44,13 @@ def identify(
             path.stem, lambda: _read_torch(path, examples, dynamic_shapes, options.trust_remote_code)
         )
     location = locate(os.fspath(model), revision, options)
-    from tvm_stack.frontend.pretrained_kind import is_tensor_model
+    from tvm_stack.frontend.encoder.pretrained_kind import is_tensor_model
 
     if not is_tensor_model(location, examples is not None):
         return location
 
     def read_checkpoint() -> "TensorSource":
-        from tvm_stack.frontend.pretrained import import_pretrained
+        from tvm_stack.frontend.encoder.pretrained import import_pretrained
 
         with one_thread():
             return import_pretrained(location, examples, dynamic_shapes)
@@ -74,7 +74,7 @@ def read_onnx(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
     if missing := [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]:
         raise SourceError(f"Reading ONNX needs {' and '.join(missing)}: install tvmstack's `all` extra.")
     from tvm_stack.frontend.example_inputs import named_examples
-    from tvm_stack.frontend.onnx_import import import_onnx
+    from tvm_stack.frontend.onnx import import_onnx
 
     with one_thread():
         source = import_onnx(path)
@@ -82,7 +82,7 @@ def read_onnx(path: Path, examples: Any, dynamic_shapes: Any) -> "TensorSource":
 
 
 def _read_torch(path: Path, examples: Any, dynamic_shapes: Any, trusted: bool) -> "TensorSource":
-    from tvm_stack.frontend.torch_import.files import import_file
+    from tvm_stack.frontend.torch.files import import_file
 
     with one_thread():
         return import_file(path, examples, dynamic_shapes, trusted)

@@ -11,10 +11,10 @@ from operator import add, xor
 from tvm import tirx
 
 from tvm_stack.artifact.probes import FLOAT_PROBE, INT8_PROBE, PROBE_ROW, READ_PROBE, READ_WORDS
+from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.kernels.builder import Array, Builder, Expr, lane_count, reinterpreted, run
 from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import fma, llvm, prefetch, splat
-from tvm_stack.profiles import CpuProfile
 
 _LINE_WORDS = 16
 _CHAINS = 12  # independent sums: enough to hide an instruction's latency, in 16 registers

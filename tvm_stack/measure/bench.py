@@ -20,10 +20,10 @@ from tvm_stack.measure.worker import doing
 from tvm_stack.measure.workloads import Kernels, Workload
 from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.host import last_level_cache
 from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.runtime.program import Program
+from tvm_stack.support.host import last_level_cache
 
 _UNKNOWN_CACHE = 2**27  # bytes: more than a GPU's L2, and most processors' last level
 _CACHES = 3  # times that size passes before a weight is read again

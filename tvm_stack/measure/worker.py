@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
-from tvm_stack.children import end_with_parent, python_command
 from tvm_stack.errors import DeviceError
 from tvm_stack.measure.verdict import Rejected, errors_mean
 from tvm_stack.runtime.code import anonymous_file
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.children import end_with_parent, python_command
+from tvm_stack.support.tvm_import import import_tvm
 
 _TICK = 0.2  # seconds. Patience counts these, so that Ctrl-Z or a laptop's sleep is not taken for a hang.
 _PATIENCE_TO_START = 300

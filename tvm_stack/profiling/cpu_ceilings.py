@@ -8,9 +8,9 @@ import tvm
 
 from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.formats import ArrayType
-from tvm_stack.runtime.host import free_memory, last_level_cache
 from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.tensors import host_arrays
+from tvm_stack.support.host import free_memory, last_level_cache
 
 # Streams that a thread reads side by side, and the bytes that it prefetches ahead in each.
 PATTERNS = [(streams, ahead) for streams in (1, 2, 4, 8, 12, 16, 32) for ahead in (0, 256, 512, 2048)]

@@ -7,8 +7,8 @@ from pathlib import Path
 import tvm
 
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.tensor_inputs import Array, check_inputs
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.engine.tensor.inputs import Array, check_inputs
+from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.profiling.ceilings import CeilingMeter
 from tvm_stack.profiling.language import LanguageProfiler
 from tvm_stack.profiling.report import Phase, Profile

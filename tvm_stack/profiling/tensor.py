@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from tvm_stack.engine.tensor_inputs import Array, check_inputs
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.engine.tensor.inputs import Array, check_inputs
+from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.costs import Costs, is_kernel
 from tvm_stack.profiling.samples import ENGINE, VM, Samples, call_timer, passes
-from tvm_stack.runtime.tensor_runner import TensorRunner
+from tvm_stack.runtime.tensor.runner import TensorRunner
 
 
 class TensorProfiler:

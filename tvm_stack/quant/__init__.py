@@ -1,1 +1,1 @@
-"""Weight formats and quantizers."""
+"""Choosing each weight's format, rounding it, and measuring what that loses."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tvm_stack.runtime.host import usable_cores
+from tvm_stack.support.host import usable_cores
 
 _BLOCK = 128  # rows or columns of a result
 _LEAST_WORK = 1 << 24  # multiplications; fewer are not worth a thread

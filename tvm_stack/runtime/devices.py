@@ -11,9 +11,12 @@ from typing import TypeVar
 
 from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.runtime import code, cuda, host, visibility
+from tvm_stack.runtime import code
+from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
 from tvm_stack.runtime.selection import Selection
+from tvm_stack.runtime.vulkan import visibility
+from tvm_stack.support import host
 
 FREE_MEMORY_VARIABLE = "TVMSTACK_FREE_MEMORY"  # bytes; a replica's share, from the process that starts it
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned

@@ -1,4 +1,4 @@
-"""What loading asks of each kind of GPU. A driver is the module of that name beside this one."""
+"""What loading asks of each kind of GPU. A driver is the module `driver` in the package of that name."""
 
 import importlib
 from dataclasses import dataclass
@@ -44,4 +44,4 @@ class Driver(Protocol):
 
 
 def driver(kind: str) -> Driver:
-    return cast(Driver, importlib.import_module(f"tvm_stack.runtime.{kind}"))
+    return cast(Driver, importlib.import_module(f"tvm_stack.runtime.{kind}.driver"))

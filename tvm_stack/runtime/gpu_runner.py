@@ -17,14 +17,14 @@ from tvm_stack.errors import RequestError
 from tvm_stack.formats import ArrayType
 from tvm_stack.runtime import packet
 from tvm_stack.runtime.batch import Batch, Draw
-from tvm_stack.runtime.cuda_queue import CudaQueue
+from tvm_stack.runtime.cuda.queue import CudaQueue
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan, sampler_workspace, step_buffers
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.queue import Queue, Staging, Tensor
-from tvm_stack.runtime.rocm_queue import RocmQueue
+from tvm_stack.runtime.rocm.queue import RocmQueue
 from tvm_stack.runtime.runner import VmRunner
-from tvm_stack.runtime.vulkan_queue import VulkanQueue
+from tvm_stack.runtime.vulkan.queue import VulkanQueue
 
 QUEUES: dict[str, Callable[[Any], Queue]] = {"cuda": CudaQueue, "rocm": RocmQueue, "vulkan": VulkanQueue}
 _IN_FLIGHT = 2  # steps

@@ -7,12 +7,12 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, first_that_loads
-from tvm_stack.runtime.host import thread_count
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.step_size import chip_name
-from tvm_stack.runtime.tvm_import import import_tvm
+from tvm_stack.support.host import thread_count
+from tvm_stack.support.tvm_import import import_tvm
 
 
 def load_runners(

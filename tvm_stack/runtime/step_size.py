@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from tvm_stack.artifact.manifest import Library
-from tvm_stack.profiles import data_folder
-from tvm_stack.runtime import cuda
+from tvm_stack.artifact.profiles import data_folder
+from tvm_stack.runtime.cuda import driver as cuda
 
 MODEST_TOKENS, MODEST_ROWS = 512, 64  # a GPU's step is larger than this only where that costs no context
 _CPU_SEQUENCES, _GPU_SEQUENCES = 64, 256

@@ -39,7 +39,7 @@ from tvm_stack.ops.attention import PLAN
 from tvm_stack.ops.linear import Products, with_residual
 from tvm_stack.runtime.kernel_calls import KernelCalls, tensors_in
 from tvm_stack.runtime.runner import VmRunner
-from tvm_stack.runtime.tensor_runner import TensorRunner
+from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.result import SelfTest
 
 _F16_STEP = 2.0**-11

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tvm_stack.artifact.manifest import TensorManifest
-from tvm_stack.engine.tensor_inputs import check_inputs
+from tvm_stack.engine.tensor.inputs import check_inputs
 from tvm_stack.measure.worker import doing
-from tvm_stack.runtime.tensor_runner import TensorRunner
+from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.kernels import KernelChecker
 from tvm_stack.selftest.result import MARGIN, SelfTest
 from tvm_stack.selftest.tensor_answers import difference, read_answers

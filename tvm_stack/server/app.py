@@ -11,17 +11,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.tensor_model import TensorModel
+from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.access import Access
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.gate import Gate
-from tvm_stack.server.language_routes import LanguageRoutes
+from tvm_stack.server.kserve.routes import TensorRoutes
+from tvm_stack.server.openai.routes import LanguageRoutes
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
 from tvm_stack.server.settings import ServerSettings
 from tvm_stack.server.status import STATUS_PATH, Status
-from tvm_stack.server.tensor_routes import TensorRoutes
 
 
 class App:

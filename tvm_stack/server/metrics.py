@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.results import Completion
-from tvm_stack.engine.tensor_loop import TensorEngine
+from tvm_stack.engine.tensor.loop import TensorEngine
 from tvm_stack.server.admission import Admission
 
 _PREFIX = "tvmstack"

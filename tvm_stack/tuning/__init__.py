@@ -1,1 +1,1 @@
-"""Searching for faster kernels by measurement, and the records of what won."""
+"""Searching for faster kernels by measurement."""

@@ -11,20 +11,20 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.profiles import Profile
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.compiler.functions import compile_functions, signature
 from tvm_stack.compiler.library import make_backend
+from tvm_stack.compiler.tuned.templates import TunedTemplates, with_changes
 from tvm_stack.measure.bench import Bench, Orders
 from tvm_stack.measure.device import Kernel
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, errors_mean
 from tvm_stack.measure.workloads import Kernels
 from tvm_stack.ops import Attention
-from tvm_stack.profiles import Profile
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.candidates import written_functions
 from tvm_stack.tuning.models import ModelPair
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.templates import TunedTemplates, with_changes
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import msgspec
 import tvm
 from tvm import tirx
 
+from tvm_stack.artifact.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
+from tvm_stack.autotune.schedule_records import Record, as_tables, differences, parse_records
+from tvm_stack.compiler.tuned.space import within_tables
+from tvm_stack.compiler.tuned.store import digest
+from tvm_stack.compiler.tuned.templates import REPLACEABLE, op_key
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.subjects import Subject
 from tvm_stack.ops import DETERMINISTIC, SCRATCH, Op
-from tvm_stack.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
-from tvm_stack.tuning.records import Record, as_tables, differences, parse_records
-from tvm_stack.tuning.space import within_tables
-from tvm_stack.tuning.store import digest
-from tvm_stack.tuning.templates import REPLACEABLE, op_key
 
 _OPAQUE = 8  # the op pattern that Relax never fuses
 

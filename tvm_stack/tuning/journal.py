@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.measure.verdict import Status
-from tvm_stack.tuning.records import Record
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -19,7 +19,7 @@ from tvm_stack.measure.verdict import Rejected, Samples
 from tvm_stack.runtime.batch import Batch, Runner, run_logits
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.options import LoadOptions
-from tvm_stack.runtime.tensor_loader import load_tensor_step
+from tvm_stack.runtime.tensor.loader import load_tensor_step
 from tvm_stack.selftest.tensor_answers import difference, read_answers
 
 Steps = dict[str, Callable[[], list[Array]]]

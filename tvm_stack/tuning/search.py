@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from tvm_stack.artifact.full_disk import FullDiskError
+from tvm_stack.autotune.schedule_records import Record
+from tvm_stack.compiler.tuned import space
+from tvm_stack.compiler.tuned.store import digest, read_kernel, write_kernel
 from tvm_stack.errors import BuildError, DeviceError
 from tvm_stack.measure.subjects import STEPS, Bucket, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, Status, Timing, judge, promising, summarize
 from tvm_stack.measure.worker import Worker
-from tvm_stack.tuning import space
+from tvm_stack.support.full_disk import FullDiskError
 from tvm_stack.tuning.bench import Setting
 from tvm_stack.tuning.candidates import CandidateFile, written_record
 from tvm_stack.tuning.journal import Entry, Journal
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.store import digest, read_kernel, write_kernel
 
 FIRST_ROUNDS, ROUNDS, FINAL_ROUNDS = 6, 16, 30
 _SHOWN: tuple[Status, ...] = ("faster", "wrong", "crashed", "killed", "hung")  # of generated candidates

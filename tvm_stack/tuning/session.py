@@ -8,26 +8,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tvm_stack.artifact.full_disk import room_errors
 from tvm_stack.artifact.manifest import AnyManifest
-from tvm_stack.artifact.staging import clear_leftovers, clear_partial
 from tvm_stack.artifact.writer import Original, staged_folder
-from tvm_stack.compiler.progress import Progress
-from tvm_stack.compiler.targets import Compiling, make_backends, replace_libraries
+from tvm_stack.autotune.schedule_records import Record
+from tvm_stack.autotune.tune_options import TuneOptions
+from tvm_stack.autotune.tune_report import FileResult, KernelResult, TuneReport
+from tvm_stack.building.targets import Compiling, make_backends, replace_libraries
+from tvm_stack.compiler.tuned.store import VARIABLE, Store, device_name, records_folder
 from tvm_stack.errors import BuildError
 from tvm_stack.measure.subjects import Bucket
 from tvm_stack.measure.verdict import Rejected, Timing, summarize
 from tvm_stack.measure.worker import OutOfTime
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.support.full_disk import room_errors
+from tvm_stack.support.progress import Progress
+from tvm_stack.support.staging import clear_leftovers, clear_partial
 from tvm_stack.tuning.candidates import CandidateFile, candidate_files
 from tvm_stack.tuning.journal import Journal
 from tvm_stack.tuning.models import BATCH
-from tvm_stack.tuning.options import TuneOptions
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.report import FileResult, KernelResult, TuneReport
 from tvm_stack.tuning.search import FINAL_ROUNDS, Line, Search, round_seconds
 from tvm_stack.tuning.setting import make_setting, profile_of
-from tvm_stack.tuning.store import VARIABLE, Store, device_name, records_folder
 from tvm_stack.tuning.worker import CompilingWorker
 
 _LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # of the whole models; the most if time is left

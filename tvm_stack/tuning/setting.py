@@ -4,14 +4,14 @@ import shlex
 from pathlib import Path
 
 from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.profiles import Profile, resolve_target, shipped_profiles
+from tvm_stack.autotune.schedule_records import Record
+from tvm_stack.compiler.tuned.store import fingerprint, read_kernel
 from tvm_stack.errors import ArtifactError, BuildError
 from tvm_stack.measure.catalog import limits_of, read_catalog
-from tvm_stack.profiles import Profile, resolve_target, shipped_profiles
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.selftest.tensor_answers import ANSWERS_FILE
 from tvm_stack.tuning.bench import Setting
-from tvm_stack.tuning.records import Record
-from tvm_stack.tuning.store import fingerprint, read_kernel
 
 
 def profile_of(artifact: Path, library: Library, given: str | None) -> Profile:

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tvm_stack.artifact.full_disk import lack_of_room
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.worker import Worker
+from tvm_stack.support.full_disk import lack_of_room
 
 if TYPE_CHECKING:
     from tvm_stack.tuning.bench import Setting

@@ -1,6 +1,6 @@
 """A rank's part of a weight. It is cut from the rounded weight, so the ranks hold one device's values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Part, Weight
-from tvm_stack.compiler.store import WeightSource
-from tvm_stack.formats import FORMATS, Format
+from tvm_stack.formats import Format
 
 Array = NDArray[Any]
 
@@ -47,16 +46,3 @@ class Cut:
         first, end = self.columns.start // form.group_size, -(-self.columns.stop // form.group_size)
         size = form.group_size * form.bits // 8  # bytes
         return [slice(first * size, end * size), slice(first, end)]
-
-
-class CutSource:
-    """The values of whole weights, and of their parts by name."""
-
-    def __init__(self, source: WeightSource, cuts: Mapping[str, Cut]) -> None:
-        self._source, self._cuts = source, cuts
-
-    def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
-        if (cut := self._cuts.get(weight.name)) is None:
-            return self._source.slices(weight)
-        runs = ([rows] for rows in self._source.slices(cut.whole))
-        return (np.ascontiguousarray(rows) for (rows,) in cut.apply(runs, FORMATS["f32"]))

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from tvm import relax
 
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.compiler.calls import OpCall, call_op, operator_name, shape_of, token_axis, token_shape
-from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.compiler.parallel.plan import POINTWISE, is_row_norm, linear_of
 from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.passes.rope import locate_heads
-from tvm_stack.compiler.views import Indices
+from tvm_stack.ir.calls import OpCall, call_op, operator_name, shape_of, token_axis, token_shape
+from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.views import Indices
 from tvm_stack.ops import Attention, GroupedLinear, Heads, Load, Norm
 
 

@@ -10,11 +10,11 @@ import math
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import call_op, operator_name, shape_of, token_axis, token_shape
-from tvm_stack.compiler.formulas import ELEMENTWISE
-from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.activations import match_matmul
-from tvm_stack.compiler.views import movement
+from tvm_stack.ir.calls import call_op, operator_name, shape_of, token_axis, token_shape
+from tvm_stack.ir.formulas import ELEMENTWISE
+from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.views import movement
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Load, Norm
 
 POINTWISE = {*ELEMENTWISE, "abs", "log", "power", "sqrt", "rsqrt", "nn.softplus"}

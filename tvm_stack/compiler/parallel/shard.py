@@ -11,12 +11,12 @@ from tvm import relax
 
 from tvm_stack.artifact.manifest import ALL_REDUCE
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.compiler.calls import as_rows, call_op, shape_of
-from tvm_stack.compiler.graph import Graph, operands_of
 from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.compiler.parallel.parts import Recipe, columns_of_matmul, recipe_for, size_of
 from tvm_stack.compiler.parallel.plan import Plan
-from tvm_stack.compiler.views import Indices, view_of
+from tvm_stack.ir.calls import as_rows, call_op, shape_of
+from tvm_stack.ir.graph import Graph, operands_of
+from tvm_stack.ir.views import Indices, view_of
 from tvm_stack.ops import Attention
 
 

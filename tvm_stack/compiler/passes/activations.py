@@ -7,8 +7,8 @@ import tvm
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, call_op, shape_of
-from tvm_stack.compiler.graph import Graph, graph_pass
+from tvm_stack.ir.calls import OpCall, call_op, shape_of
+from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Matrix, Narrow, Norm, Quantize
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import as_rows, call_op, shape_of
-from tvm_stack.compiler.graph import Graph, graph_pass
 from tvm_stack.compiler.passes.rope import locate_heads
-from tvm_stack.compiler.views import both_orders, view_of
+from tvm_stack.ir.calls import as_rows, call_op, shape_of
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.views import both_orders, view_of
 from tvm_stack.ops import Attention, HeadNorm, Heads, Norm
 
 

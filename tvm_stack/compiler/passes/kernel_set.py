@@ -7,11 +7,11 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_stack.artifact.manifest import Parameter
-from tvm_stack.compiler.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
-from tvm_stack.compiler.graph import Graph
+from tvm_stack.compiler.tuned.templates import TunedTemplates
+from tvm_stack.ir.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
+from tvm_stack.ir.graph import Graph
 from tvm_stack.kernels.builder import kernel_type
 from tvm_stack.ops import DETERMINISTIC, SCRATCH, Load, Matrix, Op, Stack
-from tvm_stack.tuning.templates import TunedTemplates
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
 # Lowers (variable, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.

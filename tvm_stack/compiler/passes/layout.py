@@ -4,9 +4,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from tvm_stack.compiler.calls import token_axis, tokens_first
-from tvm_stack.compiler.graph import Graph, graph_pass
-from tvm_stack.compiler.views import movement, view_of
+from tvm_stack.ir.calls import token_axis, tokens_first
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.views import movement, view_of
 from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.ops import Attention
 

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from tvm import relax
 
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.compiler.calls import (
+from tvm_stack.compiler.passes.activations import changed, match_matmul
+from tvm_stack.ir.calls import (
     OpCall,
     as_rows,
     call_op,
@@ -17,10 +18,9 @@ from tvm_stack.compiler.calls import (
     token_shape,
     tokens_first,
 )
-from tvm_stack.compiler.formulas import formula_roots, read_formula
-from tvm_stack.compiler.graph import Graph, graph_pass
-from tvm_stack.compiler.passes.activations import changed, match_matmul
-from tvm_stack.compiler.views import View, both_orders, view_of
+from tvm_stack.ir.formulas import formula_roots, read_formula
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.views import View, both_orders, view_of
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Load
 from tvm_stack.ops.formula import Formula
 

@@ -10,15 +10,15 @@ Where `Lowering.switches_order` is true, both take one more argument: the intege
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.compiler.calls import OpCall, module_calls, shape_of
-from tvm_stack.compiler.graph import Graph
+from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
+from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import ArrayType
+from tvm_stack.ir.calls import OpCall, module_calls, shape_of
+from tvm_stack.ir.graph import Graph
 from tvm_stack.ops import DETERMINISTIC, Attention
-from tvm_stack.profiles import CpuProfile, Profile
 from tvm_stack.runtime.batch import group_windows
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
-from tvm_stack.tuning.templates import TunedTemplates
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
 

@@ -14,9 +14,9 @@ import tvm
 from numpy.typing import NDArray
 from tvm import relax, te, tirx
 
-from tvm_stack.compiler.calls import as_rows, operator_name, shape_of, token_shape, tokens_first
-from tvm_stack.compiler.graph import Graph
-from tvm_stack.compiler.views import both_orders, movement, view_of
+from tvm_stack.ir.calls import as_rows, operator_name, shape_of, token_shape, tokens_first
+from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.views import both_orders, movement, view_of
 
 _MOST_CHOICES = 32  # they are unrolled
 _MOST_INLINED = 12  # operators, of which one may be a sum: each use repeats its expression

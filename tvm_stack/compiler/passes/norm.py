@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, call_op, shape_of, token_axis, token_shape, tokens_first
-from tvm_stack.compiler.graph import Graph, graph_pass
-from tvm_stack.compiler.spelled_norms import match_norm
-from tvm_stack.compiler.views import both_orders, view_of
+from tvm_stack.ir.calls import OpCall, call_op, shape_of, token_axis, token_shape, tokens_first
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.spelled_norms import match_norm
+from tvm_stack.ir.views import both_orders, view_of
 from tvm_stack.ops import Norm
 
 

@@ -2,8 +2,8 @@
 
 import tvm_ffi
 
-from tvm_stack.compiler.calls import operator_name
-from tvm_stack.compiler.graph import Graph, graph_pass
+from tvm_stack.ir.calls import operator_name
+from tvm_stack.ir.graph import Graph, graph_pass
 
 
 @graph_pass("FoldResult")

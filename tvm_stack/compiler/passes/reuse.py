@@ -4,7 +4,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tvm_stack.compiler.calls import operator_name
+from tvm_stack.ir.calls import operator_name
 
 _VIEWS = ("memory.alloc_tensor", "reshape")
 

@@ -13,9 +13,9 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import as_rows, call_op, shape_of, token_axis, token_shape
-from tvm_stack.compiler.graph import Graph, graph_pass
-from tvm_stack.compiler.views import Indices, both_orders, movement, view_of
+from tvm_stack.ir.calls import as_rows, call_op, shape_of, token_axis, token_shape
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.views import Indices, both_orders, movement, view_of
 from tvm_stack.ops import Attention, Heads
 
 # For each (x, factor or None): the arrays sign, i and j. Where the term is absent, all three are 0.

@@ -7,13 +7,13 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
-from tvm_stack.compiler.tensor.attend import HEADS_FIRST, attend
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant
 from tvm_stack.compiler.tensor.producers import can_stack, producer, stacked
-from tvm_stack.compiler.tensor.sizes import is_static, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
-from tvm_stack.compiler.views import both_orders
+from tvm_stack.ir.attention import HEADS_FIRST, attend
+from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
+from tvm_stack.ir.sizes import is_static, same_shape
+from tvm_stack.ir.tensor_graph import TensorGraph, constant
+from tvm_stack.ir.views import both_orders
 from tvm_stack.ops import DenseAttention
 
 _MASKED = -1e30  # adding a value this low to a score gives that value

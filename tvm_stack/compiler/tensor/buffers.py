@@ -6,8 +6,8 @@ import tvm
 from tvm import relax
 
 from tvm_stack.artifact.conditions import Term
-from tvm_stack.compiler.calls import operator_name
-from tvm_stack.compiler.tensor.sizes import Size, as_term, product
+from tvm_stack.ir.calls import operator_name
+from tvm_stack.ir.sizes import Size, as_term, product
 
 
 def run_buffers(planned: tvm.IRModule) -> tuple[tuple[int, int | str | Term], ...]:

@@ -2,12 +2,12 @@
 
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
-from tvm_stack.compiler.formulas import ELEMENTWISE
-from tvm_stack.compiler.tensor.graph import TensorGraph
 from tvm_stack.compiler.tensor.matmul import linear
-from tvm_stack.compiler.tensor.sizes import is_static, product, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
+from tvm_stack.ir.formulas import ELEMENTWISE
+from tvm_stack.ir.sizes import is_static, product, same_shape
+from tvm_stack.ir.tensor_graph import TensorGraph
 from tvm_stack.ops import GroupedConv, Linear, Patches, Window
 
 _LAYOUTS = {"nn.conv1d": ("NCW", "OIW"), "nn.conv2d": ("NCHW", "OIHW")}

@@ -6,13 +6,13 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.calls import shape_of
-from tvm_stack.compiler.formulas import formula_roots, read_formula
-from tvm_stack.compiler.tensor.graph import Array, TensorGraph, constant
 from tvm_stack.compiler.tensor.producers import Producer, can_stack, producer, sliced_producer, stacked
-from tvm_stack.compiler.tensor.sizes import is_one, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
-from tvm_stack.compiler.views import both_orders
+from tvm_stack.ir.calls import shape_of
+from tvm_stack.ir.formulas import formula_roots, read_formula
+from tvm_stack.ir.sizes import is_one, same_shape
+from tvm_stack.ir.tensor_graph import Array, TensorGraph, constant
+from tvm_stack.ir.views import both_orders
 from tvm_stack.ops import Linear, Norm
 
 

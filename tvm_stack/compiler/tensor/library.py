@@ -9,7 +9,7 @@ from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.tensor.buffers import run_buffers
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.pipeline import target_passes
-from tvm_stack.tuning.templates import TunedTemplates
+from tvm_stack.compiler.tuned.templates import TunedTemplates
 
 
 class TensorLibrary(LoweredLibrary):

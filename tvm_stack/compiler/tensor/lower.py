@@ -3,10 +3,10 @@
 import tvm
 from tvm import tirx
 
-from tvm_stack.compiler.graph import Graph
 from tvm_stack.compiler.passes.kernel_set import KernelSet
+from tvm_stack.compiler.tuned.templates import TunedTemplates
+from tvm_stack.ir.graph import Graph
 from tvm_stack.ops import DETERMINISTIC
-from tvm_stack.tuning.templates import TunedTemplates
 
 
 class TensorLowering:

@@ -3,10 +3,10 @@
 import numpy as np
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
-from tvm_stack.compiler.tensor.graph import Array, TensorGraph, constant
-from tvm_stack.compiler.tensor.sizes import is_one, is_static, product
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
+from tvm_stack.ir.sizes import is_one, is_static, product
+from tvm_stack.ir.tensor_graph import Array, TensorGraph, constant
 from tvm_stack.ops import BatchMatmul, Embed, Linear, Matrix
 
 

@@ -2,10 +2,10 @@
 
 from tvm import relax
 
-from tvm_stack.compiler.calls import OpCall, dtype_of, shape_of
-from tvm_stack.compiler.spelled_norms import match_norm
-from tvm_stack.compiler.tensor.graph import TensorGraph
-from tvm_stack.compiler.tensor.sizes import is_static, product
+from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
+from tvm_stack.ir.sizes import is_static, product
+from tvm_stack.ir.spelled_norms import match_norm
+from tvm_stack.ir.tensor_graph import TensorGraph
 from tvm_stack.ops import Norm
 
 

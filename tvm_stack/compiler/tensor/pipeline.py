@@ -9,9 +9,9 @@ from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
 from tvm_stack.compiler.pipeline import memory_passes
 from tvm_stack.compiler.tensor import attention, conv, epilogue, matmul, norm, simplify
-from tvm_stack.compiler.tensor.graph import rewrite_pass, tensor_pass
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.ir.tensor_graph import rewrite_pass, tensor_pass
 from tvm_stack.kernels.generic.legalize import legalize
 
 

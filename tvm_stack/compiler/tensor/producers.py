@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax, tirx
 
-from tvm_stack.compiler.calls import OpCall, parse_call, shape_of
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant
-from tvm_stack.compiler.tensor.sizes import equal, same_shape
 from tvm_stack.compiler.tensor.weights import Constants
+from tvm_stack.ir.calls import OpCall, parse_call, shape_of
+from tvm_stack.ir.sizes import equal, same_shape
+from tvm_stack.ir.tensor_graph import TensorGraph, constant
 from tvm_stack.ops import GroupedConv, Linear, Matrix, Norm
 from tvm_stack.ops.formula import Formula
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tvm_stack.compiler.calls import dtype_of, shape_of
-from tvm_stack.compiler.tensor.graph import TensorGraph, constant
-from tvm_stack.compiler.tensor.sizes import is_one
+from tvm_stack.ir.calls import dtype_of, shape_of
+from tvm_stack.ir.sizes import is_one
+from tvm_stack.ir.tensor_graph import TensorGraph, constant
 
 _RESHAPES = {"reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten"}
 _OURS = {

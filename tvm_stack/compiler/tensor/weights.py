@@ -8,9 +8,9 @@ import numpy as np
 from tvm import relax
 
 from tvm_stack.artifact.weights import Part, Weight
-from tvm_stack.compiler.calls import OpCall, dtype_of, operator_name, shape_of
-from tvm_stack.compiler.tensor.graph import Array, TensorGraph
 from tvm_stack.formats import FORMATS, Format, quantize
+from tvm_stack.ir.calls import OpCall, dtype_of, operator_name, shape_of
+from tvm_stack.ir.tensor_graph import Array, TensorGraph
 from tvm_stack.ops import Load
 
 _INLINE_ELEMENTS = 16  # a constant this small stays in the library

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from tvm_stack.artifact.profiles import CpuProfile, Positive
 from tvm_stack.kernels.builder import Builder, Expr
 from tvm_stack.kernels.cpu.dot import Dot
 from tvm_stack.kernels.cpu.dots import DOTS
-from tvm_stack.profiles import CpuProfile, Positive
 
 
 class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -3,6 +3,7 @@
 from tvm import tirx
 
 from tvm_stack import ops
+from tvm_stack.artifact.profiles import CpuProfile, read_schedule
 from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.cpu import (
     attention,
@@ -17,7 +18,6 @@ from tvm_stack.kernels.cpu import (
 )
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.templates import Table, Templates
-from tvm_stack.profiles import CpuProfile, read_schedule
 
 KERNELS: Table = {
     ops.Embed: layout.embed,

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, vector_type
-from tvm_stack.profiles import CpuProfile
 
 # Adding 1.5 * 2**23 to a small float rounds it, and leaves the integer in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000

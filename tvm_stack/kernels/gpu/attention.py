@@ -16,7 +16,8 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu import portable_attention, tensor_attention
+from tvm_stack.kernels.gpu import flash_attention as tensor_attention
+from tvm_stack.kernels.gpu import portable_attention
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.hopper import attention as warpgroup_attention
 from tvm_stack.kernels.gpu.intrinsics import exp2

@@ -7,13 +7,13 @@ memory, one matrix at a time.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tvm_stack.artifact.profiles import VulkanProfile
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu import intrinsics
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, shared_bytes
 from tvm_stack.kernels.gpu.intrinsics import address
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.tile import PlainTiles, Sums, Tile, Tiles
-from tvm_stack.profiles import VulkanProfile
 
 _PADDING = 8  # halves after a row: the next stays aligned, and starts in other banks
 

@@ -8,7 +8,8 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu import integer_gemm, tensor_gemm
+from tvm_stack.kernels.gpu import integer_gemm
+from tvm_stack.kernels.gpu import mma_gemm as tensor_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv

@@ -1,4 +1,4 @@
-"""From rows of logits to tokens, by the rules of `engine/sampler.py`, with no sort and no atomics.
+"""From rows of logits to tokens, by the rules of `engine/sampling/sampler.py`, with no sort and no atomics.
 
 A row is cut into chunks, with a block for each. Logits are compared as keys: integers in the same order.
 Top-k and top-p are both a search for the highest key such that those at or above it reach a goal, by

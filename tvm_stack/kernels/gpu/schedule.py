@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from tvm_stack.artifact.profiles import GpuProfile, Positive
 from tvm_stack.errors import BuildError
-from tvm_stack.profiles import GpuProfile, Positive
 
 Threads = Literal[16, 32, 64, 128, 256, 512, 1024]
 TileSize = Literal[4, 8, 16, 32, 64, 128, 256]

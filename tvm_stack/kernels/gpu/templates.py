@@ -3,6 +3,7 @@
 from tvm import tirx
 
 from tvm_stack import ops
+from tvm_stack.artifact.profiles import GpuProfile, read_schedule
 from tvm_stack.formats import ArrayType, array_types
 from tvm_stack.kernels.gpu import (
     attention,
@@ -18,7 +19,6 @@ from tvm_stack.kernels.gpu.hopper import packed
 from tvm_stack.kernels.gpu.matrix import embed
 from tvm_stack.kernels.gpu.schedule import Gpu, GpuSchedule
 from tvm_stack.kernels.templates import Table, Templates
-from tvm_stack.profiles import GpuProfile, read_schedule
 
 KERNELS: Table = {
     ops.Embed: lambda gpu, op: embed(gpu, op, matmul.reader(gpu, op.matrix)),

@@ -18,7 +18,6 @@ from tvm_stack.errors import ArtifactError, DeviceError, GenerationError, Kernel
 from tvm_stack.runtime.batch import PageGroup, Runner
 from tvm_stack.runtime.devices import Choice, choose_device
 from tvm_stack.runtime.drivers import driver
-from tvm_stack.runtime.host import thread_count, usable_cores
 from tvm_stack.runtime.loader import draft_choice, make_runner, plan_for
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.options import LoadOptions
@@ -26,8 +25,9 @@ from tvm_stack.runtime.parallel.local import LocalRanks
 from tvm_stack.runtime.parallel.place import Place
 from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.step_size import StepSize
-from tvm_stack.runtime.tvm_import import import_tvm
-from tvm_stack.runtime.visibility import hidden
+from tvm_stack.runtime.vulkan.visibility import hidden
+from tvm_stack.support.host import thread_count, usable_cores
+from tvm_stack.support.tvm_import import import_tvm
 
 if TYPE_CHECKING:
     from tvm_stack.runtime.parallel.group import Group

@@ -7,11 +7,11 @@ from typing import Self
 
 import msgspec
 
-from tvm_stack.artifact.scratch import scratch_folder
-from tvm_stack.children import python_command
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import Place
+from tvm_stack.support.children import python_command
+from tvm_stack.support.scratch import scratch_folder
 
 _EXIT_SECONDS = 5
 

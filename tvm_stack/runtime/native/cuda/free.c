@@ -1,11 +1,11 @@
-// Takes the place of TVM's CUDADeviceAPI::FreeDataSpace. runtime/cuda_free.py holds its machine code, and
+// Takes the place of TVM's CUDADeviceAPI::FreeDataSpace. runtime/cuda/free.py holds its machine code, and
 // says why. It may refer to nothing outside itself, so it finds CUDA's calls through `self`.
 
 typedef struct {
   int type, index;
 } Device;
 
-// As cuda_free.py lays it out, just before the table of virtual functions.
+// As runtime/cuda/free.py lays it out, just before the table of virtual functions.
 typedef struct {
   int (*get_device)(int* index);
   int (*set_device)(int index);

@@ -14,7 +14,7 @@ std::atomic<const Functions*> opened;
 
 const Functions& functions() {
   const Functions* found = opened.load(std::memory_order_acquire);
-  if (!found) TVM_FFI_THROW(RuntimeError) << "HIP is not open: call tvm_stack.runtime.rocm.load_runtime first";
+  if (!found) TVM_FFI_THROW(RuntimeError) << "HIP is not open: call tvm_stack.runtime.rocm.driver.load_runtime first";
   return *found;
 }
 
@@ -36,7 +36,7 @@ void warn(const char* call, int status) {
   if (said.exchange(status) != status) fprintf(stderr, "tvmstack: %s\n", text.c_str());
 }
 
-// Takes the file that runtime/rocm_api.py found, so that both sides use one HIP. Returns null, or the error.
+// Takes the file that runtime/rocm/api.py found, so that both sides use one HIP. Returns null, or the error.
 extern "C" __attribute__((visibility("default"))) const char* tvmstack_rocm_open(const char* file) {
   void* library = dlopen(file, RTLD_NOW);
   if (!library) return dlerror();

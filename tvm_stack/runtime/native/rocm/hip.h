@@ -1,5 +1,5 @@
 // The part of HIP that the runtime calls, so that it builds with no HIP headers. Handles are `void*`, and
-// enumerations `int`. tests/rocm/headers.py compares these declarations with AMD's.
+// enumerations `int`. tests/backends/rocm/headers.py compares these declarations with AMD's.
 #pragma once
 #include <cstddef>
 #include <string>

@@ -12,7 +12,7 @@ class Heap {
   Heap(Device& device, Usage& usage, Place place, uint64_t block_size)
       : device_(device), usage_(usage), place_(place), block_size_(block_size) {}
 
-  // Kernels index with 32-bit integers. `runtime/vulkan_probe.py` works out the same.
+  // Kernels index with 32-bit integers. `runtime/vulkan/probe.py` works out the same.
   uint64_t largest() const {
     uint64_t most =
         std::min({device_.v11.maxMemoryAllocationSize, device_.v13.maxBufferSize, uint64_t{1} << 31});

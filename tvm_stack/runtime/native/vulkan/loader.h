@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-// `runtime/vulkan.py` makes these its DeviceError.
+// `runtime/vulkan/driver.py` makes these its DeviceError.
 #define REQUIRE(condition) \
   if (condition) {         \
   } else                   \
@@ -48,7 +48,7 @@ inline std::string Describe(VkResult result) {
   }
 }
 
-// In the loader's order, which `runtime/vulkan_probe.py` sees too. Empty without a loader or a driver.
+// In the loader's order, which `runtime/vulkan/probe.py` sees too. Empty without a loader or a driver.
 inline const std::vector<VkPhysicalDevice>& PhysicalDevices() {
   static const auto* devices = new auto([]() -> std::vector<VkPhysicalDevice> {
     void* loader = dlopen("libvulkan.so.1", RTLD_NOW);

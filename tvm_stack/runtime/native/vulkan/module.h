@@ -1,4 +1,4 @@
-// TVM's device module. backends/vulkan_module.py writes its bytes, and gives the calling convention.
+// TVM's device module. backends/vulkan/module.py writes its bytes, and gives the calling convention.
 #pragma once
 #include <tvm/ffi/extra/module.h>
 

@@ -4,7 +4,7 @@
 
 namespace vulkan {
 
-// `Shader` in backends/vulkan_module.py.
+// `Shader` in backends/vulkan/module.py.
 struct Shader {
   std::string name;
   std::string arguments;  // a letter each

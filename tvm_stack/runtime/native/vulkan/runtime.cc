@@ -1,4 +1,4 @@
-// What the library gives to TVM, to runtime/vulkan.py and to runtime/vulkan_queue.py.
+// What the library gives to TVM, to runtime/vulkan/driver.py and to runtime/vulkan/queue.py.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>

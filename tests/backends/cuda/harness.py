@@ -1,0 +1,78 @@
+"""Build GPU kernels for CUDA, to run them on the emulator or to read the binaries."""
+
+import copy
+import functools
+import re
+import tempfile
+from pathlib import Path
+
+import tvm
+from msgspec.structs import replace
+
+from tests.conformance.specs import make_kernel
+from tvm_stack.artifact.profiles import resolve_target
+from tvm_stack.backends.cuda.backend import CudaBackend
+from tvm_stack.compiler.functions import compile_functions
+
+HOPPER, SHIPPED, TURING = resolve_target("cuda")
+PROFILES = {
+    "ordinary": replace(SHIPPED, cubins=(80,)),
+    "small": replace(TURING, cubins=(80,), ptx=80, shared_memory_bytes=16384, max_threads_per_block=96),
+}
+# The emulator runs the PTX, and assembling that takes longer than making it.
+PTX_ONLY = replace(PROFILES["ordinary"], cubins=())
+
+
+def eager(profile):
+    """With a schedule that takes large tiles, and splits keys, for inputs that are quick to emulate."""
+    text = Path(profile.schedule).read_text()
+    for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
+        text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
+        assert bool(found) == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
+    path = Path(_FOLDER.name, f"{profile.name}.toml")
+    path.write_text(text)
+    return replace(profile, schedule=str(path))
+
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="schedules-")
+EAGER = {name: eager(profile) for name, profile in PROFILES.items()}  # the conformance suite's
+EAGER["dot"] = replace(EAGER["small"], int8_dot=True)  # so that the emulator checks those kernels for races
+EAGER["sm90"] = eager(HOPPER)
+
+
+@functools.cache
+def backend(profile):
+    return CudaBackend(PROFILES[profile])
+
+
+@functools.cache
+def ptx_backend():
+    return CudaBackend(PTX_ONLY)
+
+
+def export(cuda, specs, folder):
+    """Compiles {name: (template, spec)} into folder/library.so, and dumps the code beside it."""
+    functions = {
+        name: make_kernel(cuda.templates, template, spec) for name, (template, spec) in specs.items()
+    }
+    return export_functions(cuda, functions, folder)
+
+
+def export_functions(cuda, functions, folder):
+    quick = copy.copy(cuda)
+    # The host's code only checks arguments and launches. Builds of whole models optimize it.
+    quick.target = cuda.target.with_host(tvm.target.Target({**cuda.target.host.export(), "opt-level": 0}))
+    compile_functions(quick, functions, folder / "library.so", folder)
+    return folder / "library.so"
+
+
+def resources(folder):
+    """From ptxas' log: each kernel's bytes of shared memory, and of local memory (its stack, with spills)."""
+    found = {}
+    for entry in (folder / "ptxas-sm_80.log").read_text().split("Compiling entry function '")[1:]:
+        shared = re.search(r"(\d+) bytes smem", entry)
+        found[entry.partition("'")[0]] = {
+            "shared": int(shared[1]) if shared else 0,
+            "local": int(re.search(r"(\d+) bytes stack frame", entry)[1]),
+        }
+    return found

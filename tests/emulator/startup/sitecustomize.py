@@ -1,5 +1,0 @@
-"""Python runs this as it starts, when `process.environment` has put this folder on PYTHONPATH."""
-
-from tests.emulator import inherited
-
-inherited.install()

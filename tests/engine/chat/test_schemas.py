@@ -1,0 +1,238 @@
+"""Generated schemas are enforced as they are meant, and hostile ones are refused within the limits."""
+
+import itertools
+import json
+import re
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+from pathlib import Path
+from random import Random
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from tests.engine.chat.schemas import (
+    accepts,
+    allowed_values,
+    chain,
+    constraint_maker,
+    hostile_schema,
+    random_answer,
+    random_schema,
+    wrapped,
+)
+from tests.engine.chat.templates import QUESTION, STYLES, make_intake
+from tvm_stack.engine.chat.template import ChatSettings
+from tvm_stack.engine.structured import grammar_trial
+from tvm_stack.engine.structured.lookahead import without_lookahead
+from tvm_stack.errors import RequestError
+
+# As Pydantic 2.12 writes a Decimal with five digits and two places, and as Zod 4 writes the others.
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)"
+EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DURATION = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+WIDE = {"properties": {str(i): {} for i in range(700)}, "additionalProperties": False}
+
+
+@pytest.fixture(scope="module")
+def intake(tmp_path_factory):
+    return make_intake(tmp_path_factory.mktemp("hermes"), STYLES["hermes"])
+
+
+@pytest.mark.parametrize("spelling", ["#/$defs/{}", "#/%24defs/{}", "#{}", "#/default/{}"])
+def test_depth_is_bounded_through_references(intake, spelling):
+    deep = chain(wrapped, 80, spelling=spelling)
+    with pytest.raises(RequestError, match="400 levels deep, with references followed"):
+        constraint_maker(intake, deep)
+    deep = chain(wrapped, 20, spelling=spelling)  # short enough for the prompt
+    for strict, choice in ((True, "auto"), (False, "required")):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": deep, "strict": strict}}]
+        with pytest.raises(RequestError, match="400 levels") as caught:
+            intake.chat(QUESTION, {}, ChatSettings(tools=tools, tool_choice=choice))
+        assert caught.value.field == "tools[0].function.parameters"
+    assert allowed_values(intake, chain(wrapped, 15, spelling=spelling), [[[]]]) == [[[]]]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(
+            lambda to: {"properties": dict.fromkeys("ab", to | {"type": "object"})}, 40, {"type": "object"}
+        ),
+        {"properties": {str(i): {} for i in range(5800)}},
+        {"pattern": "(" * 20_000 + ")" * 20_000},
+        {"pattern": "(?=" * 10_000 + ")" * 10_000},
+    ],
+    ids=["doubling", "wide", "groups", "look-aheads"],
+)
+def test_a_schema_past_the_compiler_s_limits_is_refused_and_the_next_is_served(intake, schema):
+    with pytest.raises(RequestError, match=r"to compile|cannot be enforced") as caught:
+        constraint_maker(intake, schema)
+    assert caught.value.field == "response_format.json_schema.schema"
+    fresh = str(uuid.uuid4())
+    assert allowed_values(intake, {"const": fresh}, [fresh, "a"]) == [fresh]
+
+
+def test_hostile_schemas_are_served_or_refused(intake):
+    served = 0
+    for seed in range(30):
+        try:
+            new_constraint = constraint_maker(intake, hostile_schema(Random(seed)))
+        except RequestError:
+            continue
+        served += 1
+        if (text := random_answer(new_constraint, Random(seed), 60)) is not None:
+            json.loads(text)
+    assert 0 < served < 30
+
+
+def test_answers_to_random_schemas_are_valid_and_threads_may_compile_at_once(intake):
+    def compiled(schema):
+        try:
+            return constraint_maker(intake, schema)
+        except RequestError:
+            return None
+
+    schemas, checked = [random_schema(Random(seed)) for seed in range(200)], 0
+    with ThreadPoolExecutor(2) as pool:
+        for schema, new_constraint in zip(schemas, pool.map(compiled, schemas), strict=True):
+            for seed in range(3 if new_constraint else 0):
+                if (text := random_answer(new_constraint, Random(seed))) is not None:
+                    assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), (schema, text)
+                    checked += 1
+    assert checked > 300
+
+
+def test_a_compiling_process_that_was_killed_is_replaced(intake):
+    constraint_maker(intake, {"const": "before"})
+    for process in grammar_trial._idle:
+        process.kill()
+        process.wait()
+    assert allowed_values(intake, {"const": "after"}, ["after"]) == ["after"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "allowed", "forbidden"),
+    [
+        ({"type": "string", "nullable": True}, ["a", None], [1]),
+        ({"type": "string", "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
+        ({"allOf": [{"type": "integer"}], "nullable": True}, [1, None], ["a"]),
+        ({"type": "string", "nullable": False}, ["a"], [None]),
+        ({"type": "string", "format": "uri-reference", "maxLength": 2}, ["/a"], ["/ab"]),
+        ({"type": "string", "format": "byte"}, ["", "YQ=="], ["YQ"]),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**62), 9 * 10**18], [2**63]),
+        ({"type": "integer", "maximum": 2**53 + 3}, [2**53 + 2], [2**53 + 4]),
+        ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, [-1.5, 10**18], [10**39]),
+        ({"minimum": -sys.float_info.max, "maximum": sys.float_info.max}, [6e23, -1e-9], []),
+        ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, [2], [1]),
+        ({"items": [{"const": 1}], "additionalItems": False}, [[1]], [[2], [1, 1]]),
+        ({"anyOf": [{"not": {}}, {"type": "null"}]}, [None], [1]),
+        ({"propertyNames": {"pattern": "^a"}, "type": "object"}, [{"ab": 1}], [{"b": 1}]),
+        ({"type": "string", "pattern": EMAIL}, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
+        ({"type": "string", "pattern": DECIMAL + "$"}, ["-123.45", ".5"], ["", "-.", "1.234", "1234"]),
+        ({"type": "string", "pattern": DURATION}, ["P1W", "P1YT2.5S"], ["P", "PT", "P1Y1W"]),
+        (
+            {
+                "items": {"$id": "inner", "$ref": "#/$defs/a", "$defs": {"a": {"const": 1}}},
+                "$defs": {"a": {"const": 2}},
+            },
+            [[1]],
+            [[2]],
+        ),
+    ],
+)
+def test_a_schema_allows_what_it_means(intake, schema, allowed, forbidden):
+    assert allowed_values(intake, schema, allowed + forbidden) == allowed
+
+
+def test_a_free_key_cannot_spell_a_named_one(intake):
+    new_constraint = constraint_maker(intake, {"properties": {"a": {"type": "integer"}}})
+    assert accepts(new_constraint, '{"a": 1, "b": "x"}')
+    assert not accepts(new_constraint, r'{"a": 1, "\u0061": "x"}')
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    coat: Literal["black"] = "black"
+
+
+class Tabby(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+    coat: Literal["striped"] = "striped"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog", "puppy"] = "dog"
+    friend: "Pet | None" = None
+
+
+Cats = Annotated[Cat | Tabby, pydantic.Field(discriminator="coat")]
+Pet = Annotated[Cats | Dog, pydantic.Field(discriminator="kind")]
+
+
+class Form(pydantic.BaseModel, extra="forbid"):
+    pet: Pet
+    name: pydantic.UUID4
+    data: bytes
+    secret: pydantic.SecretStr
+    path: Path
+    count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+    votes: dict[Enum("Side", {"a": "a", "b": "b"}), bool]
+
+
+def test_pydantic_reads_the_answers_to_its_own_schema(intake):
+    new_constraint = constraint_maker(intake, Form.model_json_schema())
+    forms = [Form.model_validate_json(random_answer(new_constraint, Random(seed), 900)) for seed in range(20)]
+    assert {type(form.pet) for form in forms} == {Cat, Tabby, Dog}
+
+
+def random_pattern(random, depth):
+    if not depth:
+        return random.choice(["a", "b", ".", "[^a]", r"\d", "a", "b", "^", "$"])
+    forms = ["{}{}", "{}{}", "(?:{}|{})", "(?:{})*{}", "(?:{}){{1,2}}{}", "(?={}){}", "(?!{}){}", "{}(?!{})"]
+    return random.choice(forms).format(*(random_pattern(random, random.randrange(depth)) for _ in "ab"))
+
+
+def test_patterns_without_lookahead_match_what_python_matches():
+    cases = [(random_pattern(Random(seed), 4), "ab1", 5) for seed in range(300)]
+    cases += [(f"^{pattern}", *rest) for pattern, *rest in cases[:100]]
+    refused = 0
+    for pattern, letters, longest in [
+        *cases,
+        (DECIMAL, "01.-", 6),
+        (DECIMAL + "$", "01.", 8),
+        (EMAIL, "a.@", 8),
+    ]:
+        texts = ["".join(each) for n in range(longest + 1) for each in itertools.product(letters, repeat=n)]
+        wanted = list(filter(re.compile(pattern).search, texts))
+        try:
+            parts = without_lookahead(pattern)
+        except ValueError as error:
+            assert not wanted or "too large" in str(error), pattern
+            refused += bool(wanted)
+            continue
+        for part in parts:
+            assert "(?=" not in part and "(?!" not in part
+            texts = list(filter(re.compile(part).search, texts))
+        assert texts == wanted, pattern
+    assert refused < 8
+
+
+def test_an_answer_goes_on_past_llguidance_s_own_limits(intake):
+    new_constraint = constraint_maker(intake, {"properties": {"a": {}, "b": WIDE}})
+    assert accepts(new_constraint, '{"a": 1, "b": {"0": 1, "1": 2, "699": 3}}')
+    assert "generous" in vars(new_constraint)
+
+
+def test_a_renewed_matcher_gives_the_same_masks(intake):
+    new_constraint = constraint_maker(intake, {"items": {"pattern": EMAIL}})
+    kept, renewed = new_constraint(), new_constraint()
+    for token in b'["a.b@c.de", 12]':
+        renewed._cached = 1
+        assert (kept.allowed() == renewed.allowed()).all()
+        kept.advance(token)
+        renewed.advance(token)

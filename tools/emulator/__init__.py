@@ -1,0 +1,1 @@
+"""An emulator of NVIDIA and AMD GPUs, behind stand-ins for their drivers."""

@@ -1,0 +1,1 @@
+"""A whole build: importing, checking, quantizing, compiling and writing the artifact."""

@@ -1,0 +1,157 @@
+"""Each build runs its fused graph beside the source model: every layer, at f32, on two interleaved sequences.
+
+Our ops run as their NumPy references and TVM compiles the others, so the check is the same for any target.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import ModelInfo
+from tvm_stack.artifact.weights import Weight
+from tvm_stack.errors import first_line
+from tvm_stack.frontend.decoder.importer import refusal
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.ir.calls import OpCall
+from tvm_stack.ops import PAGE_SIZE, Attention, GroupedLinear, Linear, TopK
+from tvm_stack.quant.importance import Importance
+from tvm_stack.quant.interpreter import ExpertReader, Interpreter, layer_inputs
+from tvm_stack.quant.products import wide_product
+from tvm_stack.quant.store import Shifted, WeightSource
+
+Array = NDArray[Any]
+
+_LENGTH = 24  # of each sequence: past the end of a page
+_TOLERANCE = 2e-4  # of the logits' spread; f32 rounding gives about 1e-6
+_LOOSEST = 0.02  # for a model that amplifies its own rounding errors
+_NEAR_TIE = 1e-5  # of a router's largest score: rounding may put two scores this close in either order
+_ATTEMPTS = 3
+
+
+def check_graph(
+    mod: tvm.IRModule,
+    source: SourceModel,
+    model: ModelInfo,
+    importance: Importance | None = None,
+    weights: WeightSource | None = None,
+) -> float:
+    """The largest error of a token's logits, over their spread. Raises if rounding cannot explain it.
+
+    It shows `importance` each matrix's inputs. `weights` is for a graph whose weights are not the source's
+    own tensors.
+    """
+    length = min(_LENGTH, model.length_rule.threshold if model.length_rule else model.max_context)
+    # Where RoPE follows the length of the text, the second sequence is the start of the longest text.
+    lengths = length, model.max_context
+    for seed in range(_ATTEMPTS):
+        tokens = np.random.default_rng(seed).integers(
+            model.input_vocab_size, size=(2, length), dtype=np.int32
+        )
+        interpreter = _Interpreter(weights or Shifted(source), importance)
+        with _refusing(source):
+            ours = interpreter.logits(mod, tokens, lengths)
+        expected = source_logits(source, tokens, lengths)
+        error_found = _error(ours, expected)
+        # After a near tie the two sides may have chosen different experts, and both be right.
+        if error_found <= _TOLERANCE or not interpreter.met_near_tie:
+            break
+    if error_found <= _TOLERANCE:
+        return error_found
+    # How far the source moves when its own weights change in their last bits.
+    if error_found <= _LOOSEST and error_found <= 20 * _error(
+        source.logits(tokens, 1 + 2**-22, lengths), expected
+    ):
+        return error_found
+    raise refusal(
+        source,
+        f"the imported graph does not reproduce it (the logits differ from Transformers' by "
+        f"{error_found:.2g} of their spread, where {_TOLERANCE:g} is allowed). "
+        "It probably handles positions or masks in a way of its own",
+    )
+
+
+def source_logits(
+    source: SourceModel, tokens: NDArray[np.int32], lengths: tuple[int, int] | None = None
+) -> Array:
+    """Raises unless Transformers gives finite logits for [sequences, length] tokens."""
+    with _refusing(source):
+        logits = source.logits(tokens, lengths=lengths)
+    if not np.isfinite(logits).all():
+        raise refusal(source, "Transformers itself gives it logits that are not finite")
+    return logits
+
+
+@contextlib.contextmanager
+def _refusing(source: SourceModel) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise refusal(
+            source, f"it could not be checked against Transformers ({first_line(error)})"
+        ) from error
+
+
+def _error(ours: Array, expected: Array) -> float:
+    spread = np.maximum(expected.std(axis=-1), 1e-6)
+    return float((np.sqrt(np.square(ours - expected).mean(axis=-1)) / spread).max())
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, source: WeightSource, importance: Importance | None = None) -> None:
+        super().__init__(source)
+        self._importance = importance
+        self.met_near_tie = False
+        self._pools: dict[int, Array] = {}
+        self._plan: list[Array] = []
+
+    def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32], lengths: tuple[int, int]) -> Array:
+        length = tokens.shape[1]
+        cut, pages = length * 3 // 4, -(-length // PAGE_SIZE)
+        steps = [
+            [(0, 0, cut), (1, 0, length - cut)],
+            [(1, length - cut, length - 1), (0, cut, length)],
+            [(1, length - 1, length)],
+        ]
+        block_table = np.arange(2 * pages)[::-1].reshape(pages, 2).T
+        logits: dict[tuple[int, int], Array] = {}
+        with self.running(mod, opt_level=0) as vm:
+            for step in steps:
+                places = [(sequence, p) for sequence, start, end in step for p in range(start, end)]
+                sequences, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
+                self._plan = [positions, sequences, block_table]
+                inputs = tokens[sequences, positions], positions, np.take(lengths, sequences)
+                states = vm["layers"](*layer_inputs(mod, *inputs))
+                rows = np.arange(len(places), dtype=np.int32)[::-1].copy()
+                result = vm["head"](tvm.runtime.tensor(rows), *states).numpy()
+                logits.update(zip(reversed(places), result, strict=True))
+        return np.stack([logits[place] for place in sorted(logits)]).reshape(2, length, -1)
+
+    def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
+        op, weight = call.op, call.weight
+        if isinstance(op, Attention):
+            op = replace(op, kv_dtype="float32")
+            pool = self._pools.setdefault(call.layer, op.empty_pool(self._plan[2].size))
+            return op.reference(inputs, self._plan, pool, self.whole(weight) if weight else None)
+        if isinstance(op, Linear | GroupedLinear) and weight:
+            return self._multiply(op, weight, *inputs)
+        if isinstance(op, TopK):
+            ranked = -np.sort(-inputs[0], axis=1)
+            gaps = -np.diff(ranked[:, op.k - 1 : op.k + 1], axis=1)
+            self.met_near_tie |= bool((gaps <= _NEAR_TIE * np.abs(ranked[:, :1])).any())
+        return super().evaluate(call, inputs)
+
+    def _multiply(self, op: Linear | GroupedLinear, weight: Weight, x: Array, *rest: Array) -> Array:
+        slices = self.source.slices(weight)
+        # Experts that each have inputs of their own get too few of these tokens to tell anything.
+        if self._importance and (isinstance(op, Linear) or op.shared_input):
+            self._importance.observe(weight, x)
+        if isinstance(op, GroupedLinear):
+            return op.reference(x, ExpertReader(slices, op.linear.matrix.rows).read, *rest)
+        products = [wide_product(torch.from_numpy(x), torch.from_numpy(rows)) for rows in slices]
+        return op.epilogue(torch.cat(products, dim=1).numpy(), *rest)

@@ -1,0 +1,295 @@
+"""A build, from a checkpoint to an artifact."""
+
+import functools
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import tvm
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo, Rounding
+from tvm_stack.artifact.profiles import Profile
+from tvm_stack.artifact.weights import Part, Shifts, Weight
+from tvm_stack.artifact.writer import staged_folder, write_manifest
+from tvm_stack.backends.base import Backend
+from tvm_stack.building.check import check_graph, source_logits
+from tvm_stack.building.options import BuildOptions
+from tvm_stack.building.ranks import Ranks
+from tvm_stack.building.targets import Compiling, compile_libraries, compiler_errors, make_backends
+from tvm_stack.checkpoints.hub import Location
+from tvm_stack.checkpoints.tokenizer import export_source_text
+from tvm_stack.compiler.library import LanguageLibrary
+from tvm_stack.compiler.passes.layout import split_head
+from tvm_stack.compiler.pipeline import PassRunner, graph_passes
+from tvm_stack.formats import FORMATS, Format, dequantize, quantize
+from tvm_stack.formats.codec import Floats
+from tvm_stack.frontend.decoder.importer import import_decoder, open_decoder, refusal
+from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
+from tvm_stack.frontend.decoder.to_relax import Precision
+from tvm_stack.frontend.threads import one_thread
+from tvm_stack.ir.calls import attention_layers, module_calls, module_weights, shape_of
+from tvm_stack.ops import PAGE_SIZE, TopK
+from tvm_stack.quant.budget import Budget, folder_bytes, other_bytes, weight_bytes
+from tvm_stack.quant.calibrate import calibrate, calibrated_weights, matrix_names
+from tvm_stack.quant.importance import Importance
+from tvm_stack.quant.interpreter import Array
+from tvm_stack.quant.mend_pass import Mends, apply_mends
+from tvm_stack.quant.mending import Meter, describe_mends, mend
+from tvm_stack.quant.passthrough import KeptValues
+from tvm_stack.quant.rules import match_rules
+from tvm_stack.quant.samples import Samples
+from tvm_stack.quant.sensitivity import measure_losses
+from tvm_stack.quant.shifts import factors
+from tvm_stack.quant.spool import Spool
+from tvm_stack.quant.store import Shards
+from tvm_stack.selftest.answers import Answers, allowed_divergence, divergence_limit
+from tvm_stack.support.progress import Progress
+from tvm_stack.version import __version__
+
+
+def build_artifact(location: Location, options: BuildOptions, output: Path, progress: Progress) -> None:
+    backends = make_backends(options.profiles, options.optional)
+    with staged_folder(output) as folder, quiet_transformers(), compiler_errors(location.name), one_thread():
+        with progress.stage(f"Importing {location.name}"):
+            build = _Build(open_decoder(location), options, backends, folder, progress)
+        if unused := build.source.unused:
+            warnings.warn(
+                f"{len(unused)} tensors of the checkpoint are not part of the model that config.json "
+                f"describes, and are left out: {', '.join(unused[:3])}.",
+                stacklevel=3,
+            )
+        try:
+            manifest = build.run()
+        finally:
+            build.spool.keep_only()
+        if build.kept.notice:
+            warnings.warn(build.kept.notice, stacklevel=3)
+        if unseen := manifest.calibration and manifest.calibration.unseen:
+            warnings.warn(
+                f"No token of the text reached {len(unseen)} matrices or experts, so they were rounded "
+                f"without it: {', '.join(unseen[:3])}{', ...' * (len(unseen) > 3)}. The manifest lists them. "
+                "A longer or more varied text may reach them.",
+                stacklevel=3,
+            )
+        write_manifest(folder, manifest)
+
+
+class _Build:
+    def __init__(
+        self,
+        source: SourceModel,
+        options: BuildOptions,
+        backends: dict[Profile, Backend],
+        folder: Path,
+        progress: Progress,
+    ) -> None:
+        self.source, self.kept = source, KeptValues(source, options.quant, options.quant_given)
+        self._options, self._backends, self._folder, self._progress = options, backends, folder, progress
+        self.spool, self._mends = Spool(folder, self.kept.encode), Mends()
+        self._ruled = match_rules(source, options.recipe.rules)
+        self._graph = self._import(self._ruled)
+        matrices = {part.source for w in self._weights if _has_chosen_format(w) for part in w.parts}
+        match_rules(source, options.recipe.rules, among=matrices)  # only the graph tells which are routers
+        self._model = _describe(self._graph, source, options)
+        self._ranks = Ranks(self._main, self._model, options) if options.ranks > 1 else None
+        self._text = export_source_text(source.location, folder, self._model.vocab_size)
+        self._samples = Samples(folder, self._text, self._model, options.recipe.text)
+
+    def run(self) -> Manifest:
+        """Writes all but the manifest. What can be refused is refused before the slow stages."""
+        recipe, budget = self._options.recipe, None
+        if recipe.size is not None:
+            budget = Budget(recipe.size, self._weights, self._ruled)
+            budget.spare(folder_bytes(self._folder))
+        if recipe.text:
+            calibrated_weights(self._graph, self.source, self.kept)
+        windows = self._samples.for_calibration() if recipe.text else None
+        error = self._check(self.kept.importance)
+        with self._progress.stage(
+            f"Rounding the weights to {self.kept.quant}, and measuring what that loses"
+        ):
+            meter = self._meter()
+            rounding = self._mend(meter)
+        if self._mends:
+            self._progress.note(describe_mends(rounding))
+            error = self._check()
+            self._ranks = self._ranks and Ranks(self._main, self._model, self._options)
+        if self._ranks:
+            with self._progress.stage(f"Checking its {self._options.ranks} ranks against Transformers"):
+                error = max(error, self._ranks.check(self.source))
+        manifest = self._compile(error, rounding)
+        if budget:
+            manifest = self._fill(budget, manifest)
+        calibration = None if windows is None else self._calibrate(windows)
+        if budget or calibration:
+            rounding = self._measure_again(meter, rounding, allowed_divergence(manifest))
+        self._store()
+        return replace(
+            manifest, requantized=self.kept.requantized, calibration=calibration, rounding=rounding
+        )
+
+    @property
+    def _weights(self) -> list[Weight]:
+        return module_weights(self._graph)
+
+    def _import(self, chosen: Mapping[str, Format]) -> tvm.IRModule:
+        options = self._options
+        precision = Precision(
+            options.matrices, options.vocabulary, options.kv_dtype, self.kept.formats, chosen
+        )
+        graph = import_decoder(self.source, precision)
+        self._passes = PassRunner(options.dump and options.dump / "graph")
+        self._passes.record(graph, "Import")
+        self._main = self._passes.run(graph, graph_passes()[:-1])
+        return self._finish()
+
+    def _finish(self) -> tvm.IRModule:
+        """`_main` gets the mends, which it has not had yet."""
+        self._main = self._passes.run(self._main, [apply_mends(self._mends)] if self._mends else [])
+        return self._passes.run(self._main, [split_head])
+
+    def _check(self, importance: Importance | None = None) -> float:
+        with self._progress.stage("Checking the graph against Transformers"):
+            return check_graph(self._graph, self.source, self._model, importance)
+
+    def _meter(self) -> Meter:
+        """It also leaves the source's answers in the folder, for the artifact's self-test."""
+        tokens = self._samples.for_measuring()
+        (expected,) = source_logits(self.source, tokens[None])
+        routed = any(isinstance(call.op, TopK) for call in module_calls(self._graph))
+        Answers.of(tokens, expected, routed).write(self._folder)
+        return Meter(self.source, self.kept, self.spool, tokens, expected)
+
+    def _mend(self, meter: Meter) -> Rounding:
+        recipe = self._options.recipe
+        formats = [self.kept.quant, *(rule.format.name for rule in recipe.rules)]
+        limit, budgeted = divergence_limit(formats, self._model.kv_dtype), recipe.size is not None
+        fixed = [w.name for w in self._weights if budgeted or any(p.source in self._ruled for p in w.parts)]
+        self._mends, rounding = mend(meter, self._main, self._graph, fixed, limit)
+        if self._mends:
+            self._graph = self._finish()
+        if not budgeted:
+            meter.refuse_over(limit, self._graph, rounding.loss)
+        return rounding
+
+    def _measure_again(self, meter: Meter, rounding: Rounding, limit: float) -> Rounding:
+        with self._progress.stage("Measuring what these weights lose"):
+            meter.refuse_over(limit, self._graph, loss := meter.loss(self._graph))
+        return replace(rounding, loss=loss, unmended_loss=rounding.unmended_loss if self._mends else loss)
+
+    def _compile(self, check_error: float, rounding: Rounding | None) -> Manifest:
+        location, recipe = self.source.location, self._options.recipe
+        (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(self._graph), encoding="utf-8")
+        how = Compiling(self._options.dump, self._progress, self._options.variants)
+        compiling = self._backends, self._folder, how
+        ranks = self._ranks.compile(*compiling) if self._ranks else ()
+        return Manifest(
+            ranks=ranks,
+            tvmstack_version=__version__,
+            tvm_version=tvm.__version__,
+            name=location.name,
+            source=location.source,
+            quant=self.kept.quant,
+            kept_formats=bool(self.kept.formats),
+            keep=tuple(map(str, recipe.rules)),
+            size_budget=recipe.size,
+            model=self._model,
+            text=self._text,
+            check_error=float(f"{check_error:.1e}"),
+            rounding=rounding,
+            libraries=ranks[0].libraries
+            if ranks
+            else compile_libraries(LanguageLibrary, self._graph, *compiling),
+            weights=tuple(self._weights),
+            files={},
+        )
+
+    def _fill(self, budget: Budget, manifest: Manifest) -> Manifest:
+        """More formats make more kernels, so a choice may turn out too large, and is then made again."""
+        other, raised = self._other_bytes(manifest), dict[str, Format]()
+        budget.spare(other)
+        windows = self._samples.for_sensitivity()
+        with self._progress.stage("Measuring what each matrix loses at q4", windows.size) as advance:
+            losses = measure_losses(self.source, budget.parts, self._at_four_bits, windows, advance)
+        while (choice := budget.raised(losses, other)) != raised:
+            with self._progress.stage(f"Raising {len(choice)} of {len(losses)} matrices to q8"):
+                self._graph, raised = self._import(self._ruled | choice), choice
+            for name in {name for library in manifest.libraries for name in library.files}:
+                (self._folder / name).unlink()
+            manifest = self._compile(self._check(), manifest.rounding)
+            needed = self._other_bytes(manifest)
+            if weight_bytes(manifest.weights) + needed <= budget.size:
+                break
+            other = needed
+        return (
+            manifest if any(w.format.bits == 4 for w in manifest.weights) else replace(manifest, quant="q8")
+        )
+
+    def _other_bytes(self, manifest: Manifest) -> int:
+        """With the lists that storing the weights fills in at their longest."""
+        encoded = tuple(name for name, tensor in self.source.tensors.items() if tensor.encoding)
+        text, names = self._options.recipe.text, matrix_names(self._graph)
+        record = Calibration(str(text.path), text.sha256, text.tokens, text.tokens, names) if text else None
+        return other_bytes(self._folder, replace(manifest, requantized=encoded, calibration=record))
+
+    def _at_four_bits(self, part: Part, _start: int, rows: Floats) -> Floats:
+        form, columns = FORMATS["q4"], rows.shape[1]
+        shifts = self._shifts.get(part, ())
+        scale, importance = factors(shifts, columns), self.kept.importance.of(part, shifts)
+        return dequantize(quantize(rows * scale, form, importance), form, columns) / scale
+
+    @functools.cached_property
+    def _shifts(self) -> dict[Part, Shifts]:
+        return {part: weight.shifts for weight in self._weights for part in weight.parts}
+
+    def _calibrate(self, windows: NDArray[np.int32]) -> Calibration:
+        text, fitted = self._options.recipe.text, calibrated_weights(self._graph, self.source, self.kept)
+        assert text
+        self.spool.keep_only(set(self._weights) - set(fitted))
+        title = f"Calibrating on {windows.size} tokens"
+        with self._progress.stage(title, sum(math.prod(w.shape) for w in fitted)) as advance:
+
+            def sink(weight: Weight, runs: list[list[Array]]) -> None:
+                self.spool.add(weight, runs)
+                advance(math.prod(weight.shape))
+
+            unseen = calibrate(self._graph, self.source, self.kept, fitted, windows, sink)
+        return Calibration(str(text.path), text.sha256, windows.size, text.tokens, unseen)
+
+    def _store(self) -> None:
+        weights, title = self._weights, f"Writing {self.kept.quant} weights"
+        with self._progress.stage(title, sum(math.prod(w.shape) for w in weights)) as advance:
+            shards = (
+                self._ranks.files(self._folder, advance) if self._ranks else Shards(self._folder, advance)
+            )
+            for index, weight in enumerate(weights):
+                self.spool.keep_only(weights[index:])
+                shards.add(weight, self.spool.runs(weight))
+            shards.flush()
+        self.kept.keep_only(weights)
+
+
+def _has_chosen_format(weight: Weight) -> bool:
+    """The importer marks the names of routers, and of parameters that are not used as matrices."""
+    return len(weight.shape) == 2 and not weight.name.endswith((":router", ":f32", ":flat"))
+
+
+def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -> ModelInfo:
+    inputs, outputs = len(source.module.get_input_embeddings().weight), shape_of(graph["head"].body)[1]
+    if inputs < outputs:
+        raise refusal(source, f"it predicts {outputs} tokens, but can read only {inputs} of them back")
+    return ModelInfo(
+        model_type=source.config.model_type,
+        parameters=sum(parameter.numel() for parameter in source.module.parameters()),
+        vocab_size=outputs,
+        input_vocab_size=inputs,
+        max_context=source.max_context,
+        page_size=PAGE_SIZE,
+        kv_dtype=options.kv_dtype,
+        layers=attention_layers(graph),
+        length_rule=source.rotary.rule,
+    )

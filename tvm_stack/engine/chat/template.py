@@ -1,0 +1,237 @@
+"""The model's own chat template, rendered as Transformers renders it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tvm_stack.engine.chat.markup import (
+    HERMES,
+    MARKUPS,
+    MISTRAL,
+    THINK_END,
+    THINK_START,
+    CallMarkup,
+    Thinking,
+)
+from tvm_stack.engine.chat.sandbox import Template
+from tvm_stack.engine.chat.tool_prompt import in_plain_words
+from tvm_stack.engine.chat.tools import earlier_calls
+from tvm_stack.engine.structured.schemas import check_size
+from tvm_stack.errors import RequestError
+
+Message = Mapping[str, Any]
+
+MAX_KWARGS_BYTES = 2**18
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_RESERVED = {
+    *("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now", "range", "namespace"),
+    *(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
+}
+_ID_LENGTH = 9  # Mistral's templates refuse a call id of any other length
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """The fields of a chat request that shape its prompt and its answer, as unchecked JSON values."""
+
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: Any = None
+    response_format: Any = None
+    chat_template_kwargs: Any = None
+    add_generation_prompt: Any = True
+
+
+class Chat(NamedTuple):
+    """What a template reads."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None
+    variables: dict[str, Any]  # add_generation_prompt, and the request's own
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str], longest: int) -> None:
+        """A render may make no text of more than `longest` characters."""
+        self.knows_thinking = THINK_START in source or THINK_END in source
+        self.source = source
+        self._longest = longest
+        self._special_tokens = special_tokens
+
+    @property
+    def markup(self) -> CallMarkup:
+        """How the model is told to write calls."""
+        return self._own_markup or HERMES
+
+    @property
+    def knows_tools(self) -> bool:
+        return self._own_markup is not None
+
+    def check(self, messages: Sequence[Message], tools: list[Any] | None, settings: ChatSettings) -> Chat:
+        """`tools` are checked already."""
+        # A template may drop earlier reasoning, so this is only a first bound.
+        if (length := _length(messages)) > 2 * self._longest:
+            raise RequestError(
+                f"messages has {length} characters, which is too long for the context. Shorten it.",
+                "messages",
+            )
+        plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        return Chat(plain, tools, self._variables(settings))
+
+    def render(self, chat: Chat) -> str:
+        """The prompt for the assistant's next turn."""
+        plain, tools, variables = chat
+        if tools or any("tool_calls" in message or message["role"] == "tool" for message in plain):
+            if self._own_markup is None:
+                plain, tools = in_plain_words(plain, tools, self._has_system_role), None
+            elif self._own_markup is MISTRAL:
+                plain = [_with_short_ids(message) for message in plain]
+        try:
+            return self._render(plain, tools, variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            given = " and chat_template_kwargs" if len(variables) > 1 else ""
+            raise RequestError(
+                f"The model's chat template failed on these messages{given}: {error!s:.500}", "messages"
+            ) from error
+
+    def thinking(self, prompt: str, settings: ChatSettings) -> Thinking:
+        """Where a rendered prompt leaves the model."""
+        if not self.knows_thinking:
+            return Thinking.UNKNOWN
+        ending = prompt.rstrip()
+        if ending.endswith(THINK_START):
+            return Thinking.BEGUN
+        if (
+            ending.endswith(THINK_END)
+            or (settings.chat_template_kwargs or {}).get("enable_thinking") is False
+        ):
+            return Thinking.OFF
+        return Thinking.POSSIBLE
+
+    def _render(self, messages: Sequence[Message], tools: object, variables: Mapping[str, Any]) -> str:
+        given = {"messages": messages, "tools": tools, "documents": None}
+        return self._template.render({**self._special_tokens, **given, **variables})
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.source, self._longest)
+
+    @cached_property
+    def _own_markup(self) -> CallMarkup | None:
+        """Found by trial. None unless the template writes tools, results, and calls that we can read."""
+        argument = {"probe_key": {"type": "string", "description": "A key."}}
+        schema = {"type": "object", "properties": argument, "required": ["probe_key"]}
+        function = {"name": "probe", "description": "probe_description", "parameters": schema}
+        call = {"name": "probe", "arguments": {"probe_key": "a"}}
+        call_id = "a" * _ID_LENGTH
+        calls = [{"id": call_id, "type": "function", "function": call}]
+        messages: list[Message] = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": call_id, "name": "probe", "content": "probe_result"},
+        ]
+        text = self._trial(messages, [{"type": "function", "function": function}])
+        if "probe_description" not in text or "probe_result" not in text:
+            return None
+        return next((markup for markup in MARKUPS if markup.writes(text, "probe")), None)
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        messages = [{"role": "system", "content": "probe_system"}, {"role": "user", "content": "Hello"}]
+        return "probe_system" in self._trial(messages, None)
+
+    def _trial(self, messages: Sequence[Message], tools: object) -> str:
+        try:
+            return self._render(messages, tools, {"add_generation_prompt": True})
+        except Exception:  # how a template says that it takes no such messages
+            return ""
+
+    def _variables(self, settings: ChatSettings) -> dict[str, Any]:
+        field, kwargs = "chat_template_kwargs", settings.chat_template_kwargs
+        kwargs = {} if kwargs is None else kwargs
+        if not isinstance(kwargs, dict):
+            raise RequestError(f"{field} must be an object, but is {kwargs!r:.40}.", field)
+        check_size(kwargs, field, MAX_KWARGS_BYTES)
+        if taken := sorted(kwargs.keys() & (_RESERVED | self._special_tokens.keys())):
+            raise RequestError(
+                f"{field} sets {taken[0]}, which only the request or the model may set. Leave it out.",
+                f"{field}.{taken[0]}",
+            )
+        prompts = settings.add_generation_prompt
+        flags = {"add_generation_prompt": prompts, f"{field}.enable_thinking": kwargs.get("enable_thinking")}
+        for name, value in flags.items():
+            if not isinstance(value, bool | None):
+                raise RequestError(f"{name} must be true or false, but is {value!r:.40}.", name)
+        return kwargs | {"add_generation_prompt": prompts is not False}
+
+    def _plain(self, message: object, field: str) -> dict[str, Any]:
+        """A message as templates expect it: a role that they know, and content as one string."""
+        if not isinstance(message, Mapping):
+            raise RequestError(f"{field} must have a role and content, but is {message!r:.40}.", field)
+        role, content = message.get("role"), message.get("content")
+        if not isinstance(role, str) or not (role in _ROLES or self._names(role)):
+            raise RequestError(
+                f"{field}.role must be one of {', '.join(_ROLES)}, but is {role!r:.40}.", f"{field}.role"
+            )
+        if role == "developer" and not self._names(role):
+            role = "system"  # OpenAI's newer name for it
+        if content is None and role == "assistant":
+            content = ""  # a turn that only called tools
+        given = {key: value for key, value in message.items() if value is not None}
+        if calls := earlier_calls(given.pop("tool_calls", ()), f"{field}.tool_calls"):
+            given["tool_calls"] = calls
+        if "function_call" in given:
+            raise RequestError(
+                f"{field}.function_call is no longer supported. Give tool_calls.", f"{field}.function_call"
+            )
+        if "reasoning" in given:  # clients know it by either name, and templates by this one
+            given.setdefault("reasoning_content", given["reasoning"])
+        return given | {"role": role, "content": _text_of(content, f"{field}.content")}
+
+    def _names(self, role: str) -> bool:
+        return bool(role) and (f"'{role}'" in self.source or f'"{role}"' in self.source)
+
+
+def _length(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_length, (*value, *value.values())))
+    if isinstance(value, list | tuple):
+        return sum(map(_length, value))
+    return len(value) if isinstance(value, str) else 1
+
+
+def _text_of(content: object, field: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise RequestError(
+            f"{field} must be a string or a list of text parts, but is {content!r:.40}.", field
+        )
+    for index, part in enumerate(content):
+        if not (
+            isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        ):
+            raise RequestError(
+                f"{field}[{index}] is {part!r:.40}, but this model reads only text. "
+                'Give parts of the form {"type": "text", "text": "..."}.',
+                f"{field}[{index}]",
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
+    if "tool_calls" in message:
+        calls = [call | {"id": _short_id(call.get("id"))} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
+    return message
+
+
+def _short_id(given: object) -> str:
+    if isinstance(given, str) and len(given) == _ID_LENGTH:
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:_ID_LENGTH]

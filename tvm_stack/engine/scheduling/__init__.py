@@ -1,0 +1,1 @@
+"""Which tokens go into each step, and which KV pages they hold."""

@@ -1,0 +1,137 @@
+"""Guessing with a smaller model, greedily, on pages of its own."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.text import TOKENIZER_FILE
+from tvm_stack.engine.request import Request
+from tvm_stack.engine.scheduling.pools import Pools, Run
+from tvm_stack.engine.speculation.speculator import HitRate
+from tvm_stack.errors import ArtifactError
+from tvm_stack.runtime.batch import Batch, Draw, Runner
+
+_HOPEFUL_RATE, _FIRST_TRIES = 0.8, 8
+_LONGEST_LAG = 4  # tokens
+
+
+def check_tokenizers(artifacts: Sequence[tuple[Path, Manifest]]) -> None:
+    """A draft model's guesses are token ids, so the two models must mean the same by them."""
+
+    def vocabulary(folder: Path, manifest: Manifest) -> dict[str, int]:
+        if not manifest.text.has_tokenizer:
+            return {}
+        return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_FILE)).get_vocab(with_added_tokens=False)
+
+    for draft in artifacts[1:]:
+        if vocabulary(*draft) != vocabulary(*artifacts[0]):
+            raise ArtifactError(
+                f"The draft {draft[0]} has another tokenizer than {artifacts[0][0]}, so its guesses would be "
+                "useless. Take a smaller model of the same family, or use `--draft ngram`."
+            )
+
+
+@dataclass
+class _Sequence:
+    rate: HitRate
+    runs: list[Run]
+    prompt_length: int
+    computed: int = 0  # tokens of the request that are in those pages
+    guess: list[int] = field(default_factory=list)  # it follows them
+
+
+class ModelDrafter:
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        """`vocab_size` is the large model's. Either may be padded beyond their common tokenizer."""
+        self.pools = Pools(runner.groups, runner.page_size, runner.max_context)
+        self._runner = runner
+        self._vocab_size = min(vocab_size, runner.vocab_size)
+        runner.allow(slice(self._vocab_size))
+        self._sequences: dict[Request, _Sequence] = {}
+        self._overall = HitRate(_HOPEFUL_RATE * _FIRST_TRIES, _FIRST_TRIES)
+
+    def chances(self, request: Request) -> Iterator[float]:
+        if request not in self._sequences:
+            self._overall.add(True)  # so that a drafter that has stopped paying is tried again some day
+            rate = HitRate(self._overall.value * _FIRST_TRIES, _FIRST_TRIES)
+            self._sequences[request] = _Sequence(rate, self.pools.new_runs(), len(request.prompt))
+        sequence = self._sequences[request]
+        guess, sequence.guess = sequence.guess, []
+        for index, (guessed, actual) in enumerate(
+            zip(guess, request.tokens[sequence.computed :], strict=False)
+        ):
+            sequence.rate.add(guessed == actual)
+            self._overall.add(guessed == actual)
+            if guessed != actual:
+                break
+            # The last guess was never fed back in, and the newest token's logits are needed again.
+            if index + 1 < len(guess) and sequence.computed + 1 < len(request.tokens):
+                sequence.computed += 1
+        return itertools.repeat(sequence.rate.value)
+
+    def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
+        # A long prompt is read a part in each step, so that it stalls no stream.
+        budget = max(self._runner.max_step_tokens // 4, 1)
+        chunks: list[tuple[_Sequence, int, list[int]]] = []
+        wanted: list[tuple[_Sequence, int]] = []
+        unfinished = []
+        for request, length in zip(requests, lengths, strict=True):
+            sequence = self._sequences[request]
+            if length and budget and self._reserve(sequence, len(request.tokens) + length, budget + length):
+                # Catching up is paid once, so it gets a step of its own, and stays out of a guess's price.
+                behind = len(request.tokens) - sequence.computed > _LONGEST_LAG
+                tokens = request.tokens[sequence.computed : -1 if behind else None][:budget]
+                chunk = sequence, sequence.computed, [min(token, self._vocab_size - 1) for token in tokens]
+                sequence.computed += len(tokens)
+                budget -= len(tokens)
+                if sequence.computed == len(request.tokens):
+                    chunks.append(chunk)
+                    wanted.append((sequence, length))
+                else:
+                    unfinished.append(chunk)
+        while chunks or unfinished:
+            for (sequence, _), token in zip(
+                wanted, self._step(chunks + unfinished, len(wanted)), strict=True
+            ):
+                sequence.guess.append(token)
+            wanted, unfinished = [(s, length) for s, length in wanted if len(s.guess) < length], []
+            chunks = [(s, s.computed + len(s.guess) - 1, s.guess[-1:]) for s, _ in wanted]
+        return [self._sequences[request].guess for request in requests]
+
+    def forget(self, request: Request) -> None:
+        if sequence := self._sequences.pop(request, None):
+            self.pools.release(sequence.runs)
+
+    def _reserve(self, sequence: _Sequence, length: int, ahead: int) -> bool:
+        """No more than `ahead` tokens, guesses included, are computed before the next call."""
+        fits = length <= self._runner.max_context
+        return fits and self.pools.fit(sequence.runs, sequence.computed, length, ahead)
+
+    def _step(self, chunks: list[tuple[_Sequence, int, list[int]]], rows: int) -> list[int]:
+        """Each chunk is (sequence, first position, tokens). Gives the next token of the first `rows`."""
+        counts = [len(tokens) for _, _, tokens in chunks]
+        width = max(run.end for sequence, _, _ in chunks for run in sequence.runs)
+        tables = np.zeros((len(self.pools.groups), len(chunks), width), np.int32)
+        for row, (sequence, _, _) in enumerate(chunks):
+            for table, run in zip(tables, sequence.runs, strict=True):
+                table[row, run.first : run.end] = run.pages
+        positions = np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32)
+        prompts = np.array([sequence.prompt_length for sequence, _, _ in chunks], np.int32).repeat(counts)
+        batch = Batch(
+            np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
+            positions,
+            np.arange(len(chunks), dtype=np.int32).repeat(counts),
+            tables,
+            np.cumsum(counts[:rows], dtype=np.int32) - 1,
+            np.maximum(positions + 1, prompts),
+        )
+        self._runner.submit(batch, [Draw()] * rows)
+        return [
+            max(row, 0) if isinstance(row, int) else int(row[: self._vocab_size].argmax())
+            for row in self._runner.results()  # any guess will do for a NaN
+        ]

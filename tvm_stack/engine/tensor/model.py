@@ -1,0 +1,102 @@
+"""A loaded tensor model, as Python programs use it."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.tensors import TensorInfo
+from tvm_stack.engine.settings import POOLINGS, EngineSettings
+from tvm_stack.engine.tensor.encoder import Encoder, Text, in_order
+from tvm_stack.engine.tensor.inputs import Array, check_inputs
+from tvm_stack.engine.tensor.jobs import Job, Rows
+from tvm_stack.engine.tensor.loop import TensorEngine
+from tvm_stack.errors import RequestError
+from tvm_stack.runtime.tensor.memory import StepMemory
+from tvm_stack.runtime.tensor.step import TensorStep
+
+
+class TensorModel:
+    """Any number of threads may call it at once; where `info.batched`, their requests share steps.
+
+    Its methods raise `RequestError` for bad input before anything runs, and `GenerationError` if a valid
+    request fails.
+    """
+
+    def __init__(
+        self,
+        step: TensorStep,
+        info: TensorInfo,
+        folder: Path,
+        name: str,
+        settings: EngineSettings,
+        memory: StepMemory,
+    ) -> None:
+        self.name = name
+        self.folder = folder
+        self.inputs = info.inputs
+        self.outputs = info.outputs
+        self.summary = step.summary
+        # These, and `_job`, are shared with the server, and are no part of the public interface.
+        self._engine = TensorEngine(step, info, settings, memory)
+        # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
+        weakref.finalize(self, self._engine.close)
+        self.info = _with_pooling(info, name, settings.pooling)
+        self._encoder = Encoder(self.info, folder, self._engine) if self.info.encoder else None
+        self._no_encoder = (  # why, if there is none
+            f"{name} has no modules.json to say how its tokens are pooled into an embedding. Give --pooling "
+            f"the one that it was trained for: {', '.join(POOLINGS)}."
+            if info.encoder
+            else f"{name} is not a sentence encoder: its build found no tokenizer, or no way from its "
+            "outputs to an embedding of text."
+        )
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, Array]:
+        """Every output by name. An input is a NumPy array, a torch tensor or nested lists."""
+        (outputs,) = self._engine.wait([self._job(check_inputs(self.info, inputs))])
+        return {spec.name: output for spec, output in zip(self.outputs, outputs, strict=True)}
+
+    def embed(
+        self, texts: str | Sequence[Text], *, dimensions: int | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """[len(texts), width] for strings or lists of token ids; [width] for one string.
+
+        `dimensions` keeps the start of each vector. `truncate` cuts a text that is too long for the model.
+        """
+        if (encoder := self._encoder) is None:
+            raise RequestError(f"{self._no_encoder} For tensors, use `run`.", "texts")
+        width, limit = encoder.width(dimensions), encoder.max_tokens if truncate else None
+        tokens = list(encoder.tokenize([texts] if isinstance(texts, str) else texts, "texts", limit))
+        jobs, places = encoder.jobs(tokens, dimensions)
+        vectors = in_order(self._engine.wait(jobs), places, width)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def close(self) -> None:
+        """Free the device. Waiting and later requests raise `GenerationError`."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _job(self, arrays: list[Array]) -> Job:
+        """Of checked inputs."""
+        if self.info.most_rows == 1 or not (rows := len(arrays[0])):
+            return Job(arrays, Rows(), None)
+        return Job(arrays, Rows(), tuple(array.shape[1:] for array in arrays), rows, rows)
+
+
+def _with_pooling(info: TensorInfo, name: str, pooling: str | None) -> TensorInfo:
+    """An encoder that states no pooling is one only if the user names it."""
+    if info.encoder and not info.encoder.pooling:
+        return replace(info, encoder=replace(info.encoder, pooling=pooling) if pooling else None)
+    if pooling and not (info.encoder and info.encoder.pooling == pooling):
+        problem = f"has its own pooling, {info.encoder.pooling}" if info.encoder else "is no sentence encoder"
+        raise RequestError(f"{name} {problem}, so --pooling does not apply. Leave it out.", "pooling")
+    return info

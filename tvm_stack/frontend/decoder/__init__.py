@@ -1,0 +1,1 @@
+"""Importing a language model, by tracing its own Transformers code."""

@@ -1,0 +1,48 @@
+"""Import a Hugging Face decoder, or say why it cannot be reproduced."""
+
+import tvm
+
+from tvm_stack.checkpoints.hub import Location
+from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.formats import FORMATS
+from tvm_stack.frontend.decoder.cached_generation import context_with_cache, refuse_cache_settings
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.to_relax import Precision, to_relax
+from tvm_stack.frontend.decoder.trace import trace
+from tvm_stack.ir.calls import attention_layers
+
+
+def open_decoder(location: Location) -> SourceModel:
+    """Tracing needs no weights, so a model that would be refused is refused before they download."""
+    present = location.gguf or any(
+        path.suffix in (".safetensors", ".bin") for path in location.folder.iterdir()
+    )
+    if location.source.revision and not present:
+        _import(SourceModel(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
+    return SourceModel(location)
+
+
+def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
+    module = _import(source, precision)
+    source.require_tensors()
+    return module
+
+
+def _import(source: SourceModel, precision: Precision) -> tvm.IRModule:
+    config = source.config.get_text_config(decoder=True)
+    try:
+        refuse_cache_settings(config)
+        module = to_relax(source, *trace(source), precision)
+    except UnsupportedModelError as error:
+        raise refusal(source, str(error)) from error
+    windows = [layer.window for layer in attention_layers(module)]
+    if (context := context_with_cache(config, windows, source.max_context)) < source.max_context:
+        source.max_context = context
+        return _import(source, precision)
+    return module
+
+
+def refusal(source: SourceModel, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"Cannot build {source.location.source.model} ({source.config.model_type}): {reason}."
+    )

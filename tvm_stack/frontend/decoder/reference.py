@@ -1,0 +1,39 @@
+"""A source's own logits, for comparing an artifact with."""
+
+import torch
+import transformers
+
+from tvm_stack.checkpoints.hub import Location, as_plain_utf8, weight_files
+from tvm_stack.checkpoints.reading import config_fields, make_config
+from tvm_stack.errors import SourceError, TvmStackError, first_line
+from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
+from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
+
+
+def source_logits(location: Location, ids: list[int]) -> torch.Tensor:
+    """[tokens, vocabulary] at f32. Where Transformers can load the source alone, it does."""
+    options, tokens = location.options, torch.tensor([ids])
+    try:
+        with quiet_transformers(), torch.no_grad():
+            if location.may_be_quantized or location.adapter:
+                source = SourceModel(location)
+                source.require_tensors()
+                return torch.from_numpy(source.logits(tokens.int().numpy()))[0]
+            config = make_config(location, config_fields(location))
+            apply_rope_scaling(config, options.rope_scaling)
+            weight_files(location)
+            with as_plain_utf8(location.folder) as folder:
+                model = transformers.AutoModelForCausalLM.from_pretrained(
+                    folder,
+                    config=config,
+                    dtype=torch.float32,
+                    attn_implementation="eager",
+                    trust_remote_code=options.trust_remote_code,
+                )
+            return model(tokens, use_cache=False).logits[0]
+    except TvmStackError as error:
+        raise SourceError(str(error)) from error
+    except Exception as error:  # the model's own code
+        raise SourceError(
+            f"Transformers cannot run {location.source.model} ({first_line(error)})."
+        ) from error

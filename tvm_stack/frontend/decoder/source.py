@@ -1,0 +1,180 @@
+"""The model's own Transformers code, with its weights left on disk."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.weights import Weight
+from tvm_stack.checkpoints.checkpoint import FLOAT_TYPES, LazyTensor
+from tvm_stack.checkpoints.hub import Location
+from tvm_stack.checkpoints.reading import config_fields, make_config, module_tensors, names_own_model
+from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
+from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
+from tvm_stack.frontend.decoder.rotary import Rotary
+from tvm_stack.frontend.decoder.streaming import streamed_weights
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    # None shows a progress bar only on a terminal.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, named: bar(*args, **{"disable": None} | named)
+    )
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+        transformers.logging.set_tqdm_hook(hook)
+
+
+class SourceModel:
+    """Each parameter of `module` is a single NaN, expanded to its shape; `tensors` has the real ones."""
+
+    def __init__(self, location: Location, weights: bool = True) -> None:
+        """Without `weights` it can be traced, but not run, and nothing is downloaded."""
+        self.location = location
+        self.config = _read_config(location)
+        self.max_context = apply_rope_scaling(self.config, location.options.rope_scaling)
+        self.module = _weightless(self.config, location.options.trust_remote_code)
+        self.rotary = Rotary(self.module, self.max_context)
+        stored = module_tensors(location, self.module) if weights else {}
+        self.tensors = self._bind_parameters(stored)
+        self._load_buffers(stored)
+        known = self.module.state_dict()
+        ignored = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or []
+        self.unused = [
+            tensor.key
+            for name, tensor in stored.items()
+            if name not in known and not any(re.search(pattern, name) for pattern in [*ignored, "inv_freq$"])
+        ]
+
+    def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """A source with one more axis than the weight holds experts, whose rows are laid end to end."""
+        for part in weight.parts:
+            tensor = self.tensors[part.source]
+            yield from tensor.slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
+
+    def logits(
+        self, tokens: NDArray[np.int32], weight_scale: float = 1.0, lengths: Sequence[int] | None = None
+    ) -> NDArray[np.float32]:
+        """What Transformers gives for [sequences, length] tokens, with one weight in memory at a time.
+
+        With `lengths`, each sequence is the start of a text that long, which matters to some kinds of RoPE.
+        """
+        self.module.set_attn_implementation("eager")
+        self.module.set_experts_implementation("eager")  # the one that reads an expert at a time
+        stored = {id(value): self.tensors[name] for name, value in self.module.named_parameters()}
+        with torch.no_grad(), streamed_weights(stored, weight_scale), self.rotary.in_texts_of(lengths):
+            return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
+
+    def _bind_parameters(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        aliases: dict[torch.nn.Parameter, list[str]] = {}
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            aliases.setdefault(parameter, []).append(name)
+        bound = {}
+        for parameter, names in aliases.items():
+            present = [name for name in names if name in stored]
+            for name in present:
+                _check_tensor(stored[name], parameter)
+            shared = _placeholder(parameter.shape)
+            for name in names:
+                # Like Transformers, keep tied tensors apart where the checkpoint gives them different values.
+                differs = name in present[1:] and not _same_values(stored[name], stored[present[0]])
+                owner, _, attribute = name.rpartition(".")
+                setattr(
+                    self.module.get_submodule(owner),
+                    attribute,
+                    _placeholder(parameter.shape) if differs else shared,
+                )
+                if present:
+                    bound[name] = stored[name if differs else present[0]]
+        return bound
+
+    def require_tensors(self) -> None:
+        if missing := [name for name, _ in self.module.named_parameters() if name not in self.tensors]:
+            more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
+            raise SourceError(
+                f"The checkpoint {self.location.source.model} lacks the tensor "
+                f"{', '.join(missing[:4])}{more}, which {type(self.module).__name__} needs. "
+                "Check that config.json belongs with these weights."
+            )
+
+    def _load_buffers(self, stored: dict[str, LazyTensor]) -> None:
+        persistent = self.module.state_dict()
+        for name, buffer in self.module.named_buffers():
+            if name in persistent and name in stored and stored[name].shape == tuple(buffer.shape):
+                buffer.copy_(stored[name].read())
+
+
+def _read_config(location: Location) -> Any:
+    config = make_config(location, config_fields(location))
+    kind, model = config.model_type, location.source.model
+    if config.is_encoder_decoder:
+        raise UnsupportedModelError(
+            f"{model} is an encoder-decoder model ({kind}). Only decoders can be built."
+        )
+    own_code = location.options.trust_remote_code and names_own_model(config)
+    if not own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedModelError(
+            f"{model} ({kind}) is not a causal language model. Only those can be built."
+        )
+    return config
+
+
+def _weightless(config: Any, trust_remote_code: bool = False) -> Any:
+    """Buffers, such as RoPE's frequencies, keep their real values."""
+
+    def to_meta(_module: Any, _name: str, parameter: Any) -> Any:
+        return (
+            parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        )
+
+    try:
+        with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
+            ).eval()
+    except Exception as error:  # the model's own code
+        raise UnsupportedModelError(
+            f"Transformers cannot make a {config.model_type} model from this config.json "
+            f"({_unknown_value(config, error) or f'{type(error).__name__}: {first_line(error)}'})."
+        ) from error
+
+
+def _unknown_value(config: Any, error: Exception) -> str | None:
+    """A name that is missing from one of Transformers' tables gives a KeyError that names no field."""
+    if not (isinstance(error, KeyError) and error.args and isinstance(error.args[0], str)):
+        return None
+    fields = config.get_text_config().to_dict()
+    fields |= fields.get("rope_parameters") or {}
+    names = [name for name, value in fields.items() if value == error.args[0]]
+    return f"it does not know the {names[0]} {error.args[0]!r}" if names else None
+
+
+def _placeholder(shape: torch.Size) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.full((), torch.nan).expand(shape), requires_grad=False)
+
+
+def _same_values(first: LazyTensor, second: LazyTensor) -> bool:
+    return first is second or all(map(np.array_equal, first.slices(), second.slices()))
+
+
+def _check_tensor(tensor: LazyTensor, parameter: torch.nn.Parameter) -> None:
+    if tensor.shape != tuple(parameter.shape):
+        raise SourceError(
+            f"The tensor {tensor.key} in {tensor.file} has the shape {list(tensor.shape)}, but config.json "
+            f"implies {list(parameter.shape)}. Check that the two belong together."
+        )
+    if tensor.dtype not in FLOAT_TYPES:
+        raise UnsupportedModelError(
+            f"The tensor {tensor.key} in {tensor.file} is stored as {tensor.dtype}. "
+            "Build from the model's f16, bf16 or f32 checkpoint."
+        )

@@ -1,0 +1,97 @@
+"""`torch.export` of one sequence of any length, with attention and experts as our ops."""
+
+import traceback
+from typing import Any
+
+import torch
+
+from tvm_stack.errors import UnsupportedModelError, first_line
+from tvm_stack.frontend.decoder.functionalize import without_writes
+from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
+from tvm_stack.frontend.decoder.masks import is_mask_misuse
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.quiet import quiet_export
+
+_EXAMPLE_TOKENS = 11
+_NO_INTERFACE = "its attention, if it has any, does not go through Transformers' attention interface"
+# Transformers' names for the layers whose cache is more than a key and a value for each token.
+_STATEFUL_LAYERS = {
+    **dict.fromkeys(
+        ("linear_attention", "mamba", "recurrent", "hybrid", "hybrid_sliding"), "keep a recurrent state"
+    ),
+    "conv": "convolve over tokens",
+    "indexed_attention": "choose their keys with an indexer",
+    **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), "compress their keys"),
+}
+
+
+class _Step(torch.nn.Module):
+    def __init__(self, model: Any, rotary_inputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.model, self._give = model, rotary_inputs.extend
+
+    def forward(self, tokens: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+        self._give([] if lengths is None else [lengths])
+        # The model numbers the tokens itself, since some start at an offset and some ignore `position_ids`.
+        # Without a padding mask, Transformers would look for packed sequences in those numbers.
+        padding = torch.ones_like(tokens[None])
+        return self.model(input_ids=tokens[None], attention_mask=padding, use_cache=False).logits[0]
+
+
+def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
+    """A program from tokens [n] to logits [n, vocabulary], and its attention layers.
+
+    If RoPE follows the length of the text, it also takes that length for each token, [n].
+    """
+    _refuse_stateful_layers(source.config.get_text_config())
+    _use_our_ops(source.module)
+    if source.max_context < 3:
+        raise UnsupportedModelError(
+            "its configuration states no context length of 3 or more (max_position_embeddings)"
+        )
+    calls: list[AttentionCall] = []
+    attention_calls.set(calls)
+    tokens = torch.export.Dim("n", min=2, max=source.max_context)
+    example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
+    inputs = example, example.clone() if source.rotary.rule else None
+    shapes = [None if x is None else {0: tokens} for x in inputs]
+    try:
+        with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths:
+            program = torch.export.export(_Step(source.module, lengths), inputs, dynamic_shapes=shapes)
+            program = without_writes(program)
+    except Exception as error:  # the model's own code, under a tracer
+        raise UnsupportedModelError(_explain(error, source.module)) from error
+    if not calls:
+        raise UnsupportedModelError(_NO_INTERFACE)
+    return program, calls
+
+
+def _use_our_ops(model: Any) -> None:
+    model.set_attn_implementation(IMPLEMENTATION)
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    if not any(getattr(config, "_attn_implementation", None) == IMPLEMENTATION for config in configs):
+        raise UnsupportedModelError(_NO_INTERFACE)
+    model.set_experts_implementation(IMPLEMENTATION)
+
+
+def _refuse_stateful_layers(config: Any) -> None:
+    """Tracing would find them too, but slowly, and it would name only their ops."""
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    found = [f"its {kind} layers {does}" for kind, does in _STATEFUL_LAYERS.items() if kind in kinds]
+    if found:
+        raise UnsupportedModelError(f"{' and '.join(found)}, which paged attention cannot reproduce")
+
+
+def _explain(error: Exception, model: Any) -> str:
+    names = {id(module): name for name, module in model.named_modules()}
+    owners = [
+        names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    place = next((f" in {name}" for name in reversed(owners) if name), "")
+    if is_mask_misuse(error):
+        return f"it computes with the attention mask itself{place}"
+    if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
+        return f"its control flow or its shapes depend on the data{place}"
+    if "Constraints violated" in str(error):
+        return "it does not run the same ops for any number of tokens"
+    return f"torch.export cannot trace it{place} ({type(error).__name__}: {first_line(error)})"

@@ -1,0 +1,1 @@
+"""Importing Hugging Face encoders, classifiers and vision models, as tensor models."""

@@ -1,5 +1,0 @@
-"""ONNX files into Relax, with every shape a formula of the inputs' dimensions."""
-
-from tvm_stack.frontend.onnx_import.model import import_onnx
-
-__all__ = ["import_onnx"]

@@ -1,0 +1,196 @@
+"""What each converter is given: one node of the program, and the graph that is being built."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import fx
+from tvm import relax
+
+from tvm_stack.artifact.tensors import ValueCheck
+from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.torch.dimensions import Dimensions, expression_of
+from tvm_stack.ir.calls import shape_of
+from tvm_stack.ir.sizes import Size, as_term, is_one, simplified
+from tvm_stack.ir.tensor_graph import TensorGraph, constant
+
+# Called with the op's arguments in the order of its schema, defaults filled in. Among them, a tensor is a
+# Relax expression, and a size that is not static is torch's own symbolic number.
+Converter = Callable[..., Any]
+CONVERTERS: dict[str, Converter] = {}  # by ATen's name, with the overload where it matters
+
+_DTYPES = {"bool", "int8", "int16", "int32", "int64", "uint8", "float16", "bfloat16", "float32", "float64"}
+_FLOAT_FUNCTIONS: dict[str, Any] = {
+    "Add": relax.op.add,
+    "Mul": relax.op.multiply,
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), relax.op.divide),
+    **dict.fromkeys(("Pow", "FloatPow"), relax.op.power),
+}
+_LOGIC = {"And": relax.op.logical_and, "Or": relax.op.logical_or}
+_RELATIONS = {"==": relax.op.equal, "!=": relax.op.not_equal, "<": relax.op.less, "<=": relax.op.less_equal}
+_RELATIONS |= {">": relax.op.greater, ">=": relax.op.greater_equal}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Within the graph, where f32 stands in for bf16, which not every device has."""
+    return outer_dtype(dtype).replace("bfloat16", "float32")
+
+
+def outer_dtype(dtype: torch.dtype) -> str:
+    if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
+        raise UnsupportedModelError(f"it computes with {name}")
+    return name
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    tensor, dtype = tensor.detach().cpu(), outer_dtype(tensor.dtype)
+    return tensor.float().numpy().astype(dtype) if dtype == "bfloat16" else tensor.numpy()
+
+
+def to_torch(array: NDArray[Any]) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(np.array(array, np.float32)).bfloat16()
+    return torch.from_numpy(np.array(array, order="C")).clone()  # aligned, or MKL's sums could vary
+
+
+class Context:
+    def __init__(self, graph: TensorGraph, dimensions: Dimensions, node: fx.Node) -> None:
+        self.graph, self.emit, self.dimensions, self.node = graph, graph.emit, dimensions, node
+        self.checks: list[tuple[ValueCheck, relax.Expr]] = []  # and what each is about
+
+    @property
+    def origin(self) -> str:
+        """The op that this one is, or is a part of, such as index_add."""
+        return str(self.node.meta.get("original_aten") or self.node.target).split(".")[1]
+
+    def require_indices(self, indices: relax.Expr, size: Size, wraps: bool = False) -> None:
+        """Has a run fail on an index outside an axis. With `wraps`, a negative one counts from the end."""
+        least, most = as_term(simplified(0 - size)) if wraps else 0, as_term(simplified(size - 1))
+        problem = f"{self.origin} in {module_of(self.node)} got the index"
+        self.checks.append((ValueCheck(problem, least, most), indices))
+
+    def forbid(self, faults: relax.Expr, problem: str) -> None:
+        """Has a run fail where any of these bools is true. `problem` follows the module's name."""
+        self.checks.append((ValueCheck(f"{module_of(self.node)} {problem}", 0, 0, flags=True), faults))
+
+    @property
+    def result(self) -> torch.Tensor:
+        """Torch's description of the node's result, or of its first."""
+        value = self.node.meta["val"]
+        return value[0] if isinstance(value, tuple | list) else value
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.result.dtype)
+
+    @property
+    def shape(self) -> list[Size]:
+        return self.sizes(self.result.shape)
+
+    def sizes(self, sizes: Sequence[Any]) -> list[Size]:
+        return [self.dimensions.size(size) for size in sizes]
+
+    def tensor(self, value: Any, dtype: str | None = None) -> relax.Expr:
+        """A tensor or a number, in the result's type by default."""
+        dtype = dtype or self.dtype
+        if isinstance(value, bool | int | float):
+            with np.errstate(all="ignore"):
+                return constant(np.array(value).astype(dtype))
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            value = self._number(expression_of(value))
+        return self.graph.cast(value, dtype)
+
+    def apply(self, op: Callable[..., relax.Expr], *operands: relax.Expr) -> relax.Var:
+        """Elementwise. Sizes that torch knows to be equal get one spelling, or Relax would lose the shape."""
+        rank = max(x.ty.ndim for x in operands)
+        shapes = [[*[1] * (rank - x.ty.ndim), *shape_of(x)] for x in operands]
+        full = [
+            min(sizes, key=lambda size: (is_one(size), not isinstance(size, int)))
+            for sizes in zip(*shapes, strict=True)
+        ]
+        aligned = [
+            self.graph.reshape(
+                x, [1 if is_one(s) else f for s, f in zip(shape, full, strict=True)][rank - x.ty.ndim :]
+            )
+            for x, shape in zip(operands, shapes, strict=True)
+        ]
+        return self.emit(op(*aligned))
+
+    def arange(self, count: Size, axis: int = 0, rank: int = 1) -> relax.Expr:
+        """0 to count - 1 as int64, along one axis of several."""
+        steps = (
+            constant(np.arange(count))
+            if isinstance(count, int)
+            else self.emit(relax.op.arange(0, count, 1, "int64"))
+        )
+        return self.graph.reshape(steps, [count if other == axis % rank else 1 for other in range(rank)])
+
+    def integer(self, size: Size) -> relax.Expr:
+        """A size as an int64 tensor."""
+        if isinstance(size, int):
+            return constant(np.int64(size))
+        return self.graph.reshape(self.emit(relax.op.arange(size, size + 1, 1, "int64")), [])
+
+    def truth(self, claim: Any) -> relax.Expr:
+        """A SymPy claim about sizes and the results of `.item()`, as a bool tensor."""
+        if claim in self.dimensions.items:
+            return self.graph.cast(self._number(claim), "bool")
+        if (kind := type(claim).__name__) in _LOGIC:
+            parts = [self.truth(arg) for arg in claim.args]
+            return self.emit(functools.reduce(_LOGIC[kind], parts))
+        if not claim.is_Relational:
+            raise UnsupportedModelError(f"it asserts {claim}")
+        dtype = "int64" if all(side.is_integer for side in claim.args) else "float32"
+        return self.emit(
+            _RELATIONS[claim.rel_op](*(self.graph.cast(self._number(x), dtype) for x in claim.args))
+        )
+
+    def _number(self, value: Any) -> relax.Expr:
+        if value in self.dimensions.items:
+            return self.graph.reshape(self.dimensions.items[value], [])
+        if value.is_integer and value.free_symbols & self.dimensions.items.keys():
+            if (kind := type(value).__name__) in ("Add", "Mul"):
+                parts = [self.graph.cast(self._number(arg), "int64") for arg in value.args]
+                return self.emit(functools.reduce(_FLOAT_FUNCTIONS[kind], parts))
+        if value.is_integer:
+            return self.integer(self.dimensions.size(value))
+        if value.is_Number:
+            return constant(np.float32(value))
+        args, kind = (
+            [self.graph.cast(self._number(arg), "float32") for arg in value.args],
+            type(value).__name__,
+        )
+        if kind == "ToFloat":
+            return args[0]
+        if kind == "OpaqueUnaryFn_sqrt":
+            return self.emit(relax.op.sqrt(args[0]))
+        if kind not in _FLOAT_FUNCTIONS:
+            raise UnsupportedModelError(f"it computes {value} from its sizes")
+        return self.emit(functools.reduce(_FLOAT_FUNCTIONS[kind], args))
+
+
+def name_of(node: fx.Node) -> str:
+    """Such as add.Tensor."""
+    return "getitem" if node.target is operator.getitem else str(node.target).removeprefix("aten.")
+
+
+def module_of(node: fx.Node) -> str:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0] if stack else "") or "the top module"
+
+
+def converter_of(node: fx.Node) -> Converter | None:
+    name = name_of(node)
+    return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])

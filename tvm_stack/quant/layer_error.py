@@ -1,0 +1,61 @@
+"""Which of an artifact's matrices lose most beside its source."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.weight_files import WeightFiles
+from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.checkpoints.hub import Location
+from tvm_stack.errors import SourceError, TvmStackError, first_line
+from tvm_stack.formats import dequantize
+from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
+from tvm_stack.quant.rules import short_name
+from tvm_stack.quant.sensitivity import TOKENS, WINDOW, Floats, measure_losses
+from tvm_stack.quant.shifts import factors
+
+
+class Loss(msgspec.Struct, frozen=True):
+    name: str  # as `--keep` takes it
+    format: str
+    kl: float  # estimated, in nats, were this the only matrix that differs from the source's
+    share: float  # of the sum over all matrices
+
+
+def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: list[int]) -> list[Loss]:
+    """On the first of these tokens, largest first. A matrix that is stored exactly is left out."""
+    places: dict[Part, tuple[Weight, int]] = {}
+    for weight in manifest.weights:
+        if weight.format.bits < 32:
+            starts = np.cumsum([0, *(part.rows for part in weight.parts)]).tolist()
+            places |= {part: (weight, start) for part, start in zip(weight.parts, starts, strict=False)}
+    if not places:
+        return []
+
+    def stored(part: Part, start: int, rows: Floats) -> Floats:
+        weight, first = places[part]
+        arrays = files.read_rows(weight, first + start + np.arange(len(rows)))
+        return dequantize(arrays, weight.format, weight.shape[1]) / factors(weight.shifts, weight.shape[1])
+
+    count = -(-len(ids := ids[:TOKENS]) // WINDOW)
+    windows = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
+    try:
+        with quiet_transformers(), WeightFiles(folder, manifest) as files:
+            source = SourceModel(location)
+            source.require_tensors()
+            losses = measure_losses(source, places, stored, windows)
+    except TvmStackError:
+        raise
+    except Exception as error:  # the model's own code, or a source of other shapes
+        raise SourceError(
+            f"Cannot measure each matrix against {location.source.model} ({first_line(error)}). "
+            "`--layers 0` compares without that."
+        ) from error
+    total = sum(losses.values())
+    return [
+        Loss(short_name(part.source), places[part][0].format.name, kl, kl / total)
+        for part, kl in sorted(losses.items(), key=lambda item: -item[1])
+        if kl > 0
+    ]

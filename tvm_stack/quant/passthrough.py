@@ -1,0 +1,105 @@
+"""Carrying a quantized source's values into our formats unchanged, and saying where that cannot be done."""
+
+import collections
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.weights import Weight
+from tvm_stack.checkpoints.checkpoint import LazyTensor
+from tvm_stack.formats import FORMATS, Format, codec_of, quantize
+from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.quant.importance import Importance
+from tvm_stack.quant.store import Shifted
+
+_FLOAT_FORMATS = {"F16": "f16", "BF16": "bf16", "F32": "f32"}
+
+
+class KeptValues:
+    """For a source with no quantized tensor, it chooses nothing and rounds as usual."""
+
+    def __init__(self, source: SourceModel, quant: str, quant_given: bool) -> None:
+        """Unless the user has given `quant`, the matrices of a quantized source keep their own formats."""
+        self._source = source
+        self._changes: dict[Weight, dict[str, tuple[str, str]]] = collections.defaultdict(dict)
+        self.formats: dict[str, Format] = {}  # of matrices, by parameter
+        self.importance = Importance()  # the check fills it
+        self.quant = quant  # the commonest of them
+        if not quant_given and any(tensor.encoding for tensor in source.tensors.values()):
+            sizes = collections.Counter[str]()
+            for name, tensor in source.tensors.items():
+                if len(tensor.shape) > 1:
+                    self.formats[name] = FORMATS[form := _exact_format(tensor) or quant]
+                    sizes[form] += math.prod(tensor.shape) * bool(tensor.encoding)
+            self.quant = max(sizes, key=sizes.__getitem__)
+
+    @property
+    def _rounded(self) -> dict[str, tuple[str, str]]:
+        """By tensor: from what, and to what."""
+        return {name: change for changes in self._changes.values() for name, change in changes.items()}
+
+    def keep_only(self, weights: Iterable[Weight]) -> None:
+        """Forgets the weights that were rounded on trial."""
+        self._changes = collections.defaultdict(dict, {weight: self._changes[weight] for weight in weights})
+
+    @property
+    def requantized(self) -> tuple[str, ...]:
+        """Known once the weights are stored."""
+        return tuple(self._rounded)
+
+    @property
+    def notice(self) -> str | None:
+        if not self._rounded:
+            return None
+        changes = collections.defaultdict(list)
+        for name, change in self._rounded.items():
+            changes[change].append(name)
+        found = [
+            f"{len(names)} from {old} to {new} ({names[0]}{', ...' * (len(names) > 1)})"
+            for (old, new), names in changes.items()
+        ]
+        return (
+            f"Tensors were requantized, so their values differ from the checkpoint's: {'; '.join(found)}. "
+            "The manifest lists them. `--quant f32` keeps every value."
+        )
+
+    def is_exact(self, weight: Weight) -> bool:
+        """Whether the source has it as integers that its format holds."""
+        encodings = [self._source.tensors[part.source].encoding for part in weight.parts]
+        return all(e and e.exact and FORMATS[e.exact].bits <= weight.format.bits for e in encodings)
+
+    def note_rounded(self, weight: Weight) -> None:
+        """For a weight that is not stored through `encode`."""
+        for part in weight.parts:
+            if encoding := self._source.tensors[part.source].encoding:
+                self._changes[weight][part.source] = encoding.name, weight.format.name
+
+    def encode(self, weight: Weight) -> Iterator[list[NDArray[Any]]]:
+        """The weight's arrays, in runs of rows."""
+        form = weight.format
+        for part in weight.parts:
+            encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
+            steps = self._steps(single) if form.quantized and encoding and encoding.exact else None
+            for rows in Shifted(self._source).slices(single):
+                if steps and (exact := codec_of(form).encode_exactly(rows, next(steps))):
+                    yield exact
+                    continue
+                arrays = quantize(rows, form, self.importance.of(part, weight.shifts))
+                if encoding and (form.quantized or not np.array_equal(arrays[0], rows)):
+                    self._changes[weight][part.source] = encoding.name, form.name
+                yield arrays
+
+    def _steps(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """Each value's scale, cut and turned as the values are."""
+        scales = copy.copy(self._source)
+        scales.tensors = {part.source: self._source.tensors[part.source].steps() for part in weight.parts}
+        return scales.slices(weight)
+
+
+def _exact_format(tensor: LazyTensor) -> str | None:
+    return tensor.encoding.exact if tensor.encoding else _FLOAT_FORMATS.get(tensor.dtype)

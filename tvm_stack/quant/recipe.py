@@ -1,0 +1,102 @@
+"""The options that go beyond one format for every matrix, checked before anything slow is imported."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from tvm_stack.errors import BuildError, DeviceError, RequestError
+from tvm_stack.formats import FORMATS, Format
+from tvm_stack.support.texts import read_text
+
+CALIBRATION_TOKENS = 8192
+FEWEST_TOKENS, MOST_TOKENS = 128, 1 << 20
+_MOST_TEXT_BYTES = 256 * 10**6
+
+Keep = str | Sequence[str] | Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str
+    format: Format
+
+    def __str__(self) -> str:
+        return f"{self.pattern}={self.format.name}"
+
+    def matches(self, name: str) -> bool:
+        """On whole words between dots, so that `layers.1` leaves `layers.10` alone."""
+        return fnmatchcase(f".{name}.", f"*.{self.pattern.strip('.')}.*")
+
+
+@dataclass(frozen=True)
+class Text:
+    path: Path
+    content: str = field(repr=False)
+    tokens: int  # the most to use
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rules: tuple[Rule, ...] = ()  # a later one wins
+    size: int | None = None  # bytes, of the whole artifact
+    text: Text | None = None
+
+    @property
+    def words(self) -> list[str]:
+        """For the name of the default output, so that different recipes do not replace each other."""
+        text = self.text and (self.text.sha256, self.text.tokens)
+        key = hashlib.sha256(repr((list(map(str, self.rules)), self.size, text)).encode()).hexdigest()
+        words = ["mixed"] * bool(self.rules or self.size) + ["calibrated"] * bool(text)
+        return [*words, key[:6]] if words else []
+
+
+def read_recipe(
+    keep: Keep | None, size: int | str | None, calibrate: str | os.PathLike[str] | None, tokens: int | None
+) -> Recipe:
+    if isinstance(keep, Mapping):
+        keep = [f"{pattern}={form}" for pattern, form in keep.items()]
+    rules = tuple(map(_rule, [keep] if isinstance(keep, str) else keep or ()))
+    if tokens is not None and calibrate is None:
+        raise BuildError("--calibration-tokens needs a text. Give one with --calibrate FILE.")
+    text = None if calibrate is None else _text(Path(calibrate).expanduser(), tokens)
+    return Recipe(rules, None if size is None else _bytes(size), text)
+
+
+def _rule(text: str) -> Rule:
+    pattern, _, name = (word.strip() for word in str(text).rpartition("="))
+    if not pattern or name not in FORMATS:
+        raise BuildError(
+            f"--keep {text!r} is not PATTERN=FORMAT, as in o_proj=q8. The formats are {', '.join(FORMATS)}."
+        )
+    return Rule(pattern, FORMATS[name])
+
+
+def _bytes(size: int | str) -> int:
+    from tvm_stack.runtime.memory import parse_bytes
+
+    try:
+        return parse_bytes(size)
+    except DeviceError:
+        raise BuildError(f"--size {size!r} is not a size. Write it as in 250MB, 2GB or 1.5GiB.") from None
+
+
+def _text(path: Path, tokens: int | None) -> Text:
+    tokens = CALIBRATION_TOKENS if tokens is None else tokens
+    if not isinstance(tokens, int) or not FEWEST_TOKENS <= tokens <= MOST_TOKENS:
+        raise BuildError(
+            f"--calibration-tokens is {tokens!r}. Give a whole number from {FEWEST_TOKENS} to {MOST_TOKENS}."
+        )
+    try:
+        content = read_text(path, _MOST_TEXT_BYTES)
+    except RequestError as error:
+        raise BuildError(f"--calibrate takes a text file. {error}") from error
+    if not content.strip():
+        raise BuildError(f"{path} is empty. --calibrate needs text like that which the model will see.")
+    return Text(path.absolute(), content, tokens)

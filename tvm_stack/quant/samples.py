@@ -1,0 +1,88 @@
+"""A text as windows of tokens."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.artifact.manifest import ModelInfo
+from tvm_stack.artifact.text import TextInfo
+from tvm_stack.engine.text.tokenizer import Tokenizer, load_tokenizer
+from tvm_stack.errors import BuildError, RequestError
+from tvm_stack.quant import sensitivity
+from tvm_stack.quant.recipe import FEWEST_TOKENS, Text
+from tvm_stack.support.texts import reference_text
+
+_WINDOW = 512  # tokens
+_CHARACTERS_PER_TOKEN = 16  # more than enough, so that a huge file is not tokenized whole
+_MEASURED = 64  # tokens, on which every build is measured and which its self-test repeats
+_SAMPLE = (
+    "The harbour froze in 1947, so nobody sailed until March.\n\n"
+    'Why? "Ice is heavier than it looks," said Maria, who kept the accounts.\n'
+    "def total(rows):\n    return sum(row.price for row in rows)\n"
+    "Most of the crew found other work that winter, and a few of them never went back to sea. "
+    "Those who did spoke of little else for years, though their children soon grew tired of the story."
+)
+
+
+class Samples:
+    def __init__(self, folder: Path, info: TextInfo, model: ModelInfo, text: Text | None) -> None:
+        if text and not info.has_tokenizer:
+            raise BuildError("--calibrate needs a tokenizer, and the checkpoint has none. Add its files.")
+        self._folder, self._info, self._model, self._text = folder, info, model, text
+
+    def for_calibration(self) -> NDArray[np.int32]:
+        assert self._text
+        windows = self._windows(self._text.content, self._text.tokens, _WINDOW)
+        if windows.size < FEWEST_TOKENS:
+            raise BuildError(
+                f"{self._text.path} has {windows.size} tokens, and calibration needs at least "
+                f"{FEWEST_TOKENS}. Give a longer text; some thousands of words are best."
+            )
+        return windows
+
+    def for_sensitivity(self) -> NDArray[np.int32]:
+        """Of the calibration text, or else of other topics than `verify` reads."""
+        tokens, length = sensitivity.TOKENS, min(sensitivity.WINDOW, self._model.max_context)
+        if not self._info.has_tokenizer:
+            shape = -(-tokens // length), length
+            return np.random.default_rng(1).integers(self._model.input_vocab_size, size=shape, dtype=np.int32)
+        text = self._text.content if self._text else reference_text("assignment", "calls", "comparisons")
+        return self._windows(text, tokens, length)
+
+    def for_measuring(self) -> NDArray[np.int32]:
+        """[tokens] of a fixed text, or random ones where the model cannot read it."""
+        model, rule = self._model, self._model.length_rule
+        length = min(_MEASURED, rule.threshold if rule else model.max_context)
+        with contextlib.suppress(RequestError):  # no tokenizer, or one that lacks these characters
+            ids = load_tokenizer(self._info, self._folder, model.input_vocab_size).encode(_SAMPLE)[:length]
+            if len(ids) == length and len(set(ids)) > length // 4 and max(ids) < model.input_vocab_size:
+                return np.array(ids, np.int32)
+        return np.random.default_rng(2).integers(model.input_vocab_size, size=length, dtype=np.int32)
+
+    def _windows(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
+        tokenizer = load_tokenizer(self._info, self._folder, self._model.input_vocab_size)
+        windows = token_windows(tokenizer, text, tokens, min(length, self._model.max_context))
+        if windows.size and windows.max() >= self._model.input_vocab_size:
+            raise BuildError(
+                f"The text has the token {windows.max()}, and the model only {self._model.input_vocab_size} "
+                "tokens. Check that the tokenizer belongs with these weights."
+            )
+        return windows
+
+
+def token_windows(tokenizer: Tokenizer, text: str, tokens: int, length: int) -> NDArray[np.int32]:
+    """[count, at most `length`], spread evenly over the text. Each begins as a prompt does."""
+    count, span = -(-tokens // length), length * _CHARACTERS_PER_TOKEN
+    if len(text) > count * span:
+        text = "\n".join(text[start : start + span] for start in range(0, len(text), -(-len(text) // count)))
+    marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    prefix = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+    if not (ids := tokenizer.encode(text, add_special_tokens=False)):
+        return np.empty((0, 0), np.int32)
+    tokens = min(tokens, len(ids) + len(prefix))
+    count = -(-tokens // length)
+    starts = (i * len(ids) // count for i in range(count))
+    size = min(tokens // count - len(prefix), len(ids) // count)
+    return np.array([prefix + ids[start : start + size] for start in starts], np.int32)

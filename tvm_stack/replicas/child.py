@@ -1,0 +1,102 @@
+"""A process that serves HTTP, and that cannot outlive this one."""
+
+import http.client
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from tvm_stack.support.children import end_with_parent
+
+_PATIENCE = 2.0  # seconds for an answer; the supervisor does nothing else meanwhile
+_ERROR = "Error: "
+_CHATTER = ("[NOTICE]", "[WARNING]")  # HAProxy's, about what the supervisor reports too
+
+
+class Child:
+    """Its log goes to ours, under `label`. Start it from the main thread: the kernel ties it to that."""
+
+    def __init__(
+        self,
+        label: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        stdin: str = "",
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        self.label = label
+        self.announcement = ""  # a replica's line that says what it serves, and where
+        self._error: list[str] = []
+        self.process = subprocess.Popen(
+            command,
+            pass_fds=descriptors,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            env=environment,
+            preexec_fn=partial(end_with_parent, os.getpid()),
+            start_new_session=True,  # or Ctrl-C would reach it twice, and cut its drain short
+        )
+        assert self.process.stdin
+        with suppress(BrokenPipeError), self.process.stdin as pipe:
+            pipe.write(stdin)
+        self._relay = threading.Thread(target=self._pass_on_log, daemon=True)
+        self._relay.start()
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def ending(self) -> str:
+        """Why it has exited, as a sentence."""
+        self._relay.join(_PATIENCE)
+        status = self.process.returncode
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        return "\n".join(self._error).removeprefix(_ERROR) or f"It {how}."
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _pass_on_log(self) -> None:
+        assert self.process.stderr
+        with self.process.stderr as log:
+            for line in map(str.rstrip, log):
+                if self._error or line.startswith(_ERROR):
+                    self._error.append(line)
+                elif line.startswith("Serving "):  # scripts would take it for the public address
+                    self.announcement = line
+                elif not line.startswith(_CHATTER):
+                    say(f"{self.label}: {line}")
+
+
+def say(line: str) -> None:
+    with suppress(OSError):  # a closed log must not stop the service
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+
+
+def ask(address: tuple[str, int], path: str, key: str | None) -> tuple[int, Any]:
+    """The status and any JSON from whatever listens at an address. The status is 0 for no answer."""
+    host, port = address
+    if (parsed := ipaddress.ip_address(host)).is_unspecified:
+        host = "::1" if parsed.version == 6 else "127.0.0.1"
+    try:
+        with closing(http.client.HTTPConnection(host, port, timeout=_PATIENCE)) as connection:
+            connection.request("GET", path, headers={"Authorization": f"Bearer {key}"} if key else {})
+            response = connection.getresponse()
+            data = response.read()
+    except (OSError, http.client.HTTPException):
+        return 0, None
+    try:
+        return response.status, json.loads(data)
+    except ValueError:
+        return response.status, None

@@ -1,0 +1,119 @@
+"""HAProxy: its configuration and its process. It passes requests on unchanged, for replicas to judge."""
+
+import json
+import os
+import resource
+import shutil
+import socket
+from collections.abc import Sequence
+
+from tvm_stack.errors import TvmStackError
+from tvm_stack.replicas.child import Child
+from tvm_stack.server.connection import IDLE_SECONDS, MAX_CONNECTIONS
+
+_SPARE_FILES = 256  # descriptors for health checks and for HAProxy itself
+
+# It uses only directives that HAProxy 2.4 has. examples/haproxy.cfg is a copy.
+_CONFIGURATION = """\
+global
+    nbthread 1
+    maxconn {connections}
+    # A request that fits in this many bytes can be sent again after a replica has taken it and died.
+    tune.bufsize 65536
+
+defaults
+    mode http
+    option abortonclose
+    option http-no-delay
+    timeout connect 2s
+    timeout check 5s
+    timeout client {idle}s
+    timeout http-request {idle}s
+    timeout server 24h
+    retries 4
+    option redispatch 1
+    retry-on conn-failure empty-response 503
+{errors}
+
+frontend clients
+    bind {address}
+    option disable-h2-upgrade
+    monitor-uri /readiness
+    monitor fail if {{ nbsrv(replicas) eq 0 }}
+    use_backend replica%[url_param(replica)] if {{ path /metrics }} {{ url_param(replica) -m found }}
+    default_backend replicas
+
+backend replicas
+    balance leastconn
+    option httpchk GET /health
+
+    # The last of these that is found names the conversation: at best, the user's first message.
+    acl text path /v1/chat/completions /v1/completions
+    acl after_system req.body,json_query('$.messages[1].role') -m str user
+    http-request wait-for-body time 1s if text
+    http-request set-var(txn.name) req.body,bytes(0,256) if text
+    http-request set-var(txn.name) req.body,json_query('$.prompt'),bytes(0,256) if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[0].content') if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[0].content[0].text') if text
+    http-request set-var(txn.name) req.body,json_query('$.messages[1].content') if text after_system
+    http-request set-var(txn.name) req.body,json_query('$.messages[1].content[0].text') if text after_system
+
+    # It returns to its last replica, unless it has another request open, or a replica idles in a crowd.
+    stick-table type integer size 100k expire 1h store conn_cur
+    http-request track-sc0 var(txn.name),crc32 if text
+    acl crowd be_conn gt {crowd}
+{idle_rules}
+    stick match var(txn.name),crc32 unless {{ sc0_conn_cur gt 1 }} || crowd {{ var(txn.idle) -m found }}
+    stick store-request var(txn.name),crc32
+
+    default-server check inter 1s fall 2 rise 1
+{servers}
+{alone}"""
+_IDLE_RULE = "    http-request set-var(txn.idle) int(1) if {{ srv_is_up({0}) }} {{ srv_conn({0}) eq 0 }}"
+_ERRORS = {
+    400: "The request is not valid HTTP, or its headers are too long.",
+    408: "The request did not arrive in time.",
+    502: "The replica stopped before it answered. Try again.",
+    503: "No replica can take the request now. Try again later.",
+    504: "The replica did not answer in time. Try again.",
+}
+
+
+def find_haproxy() -> str:
+    folders = [*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin"]  # a user's PATH often lacks these
+    if program := shutil.which("haproxy", path=os.pathsep.join(folders)):
+        return program
+    raise TvmStackError(
+        "More than one --device needs HAProxy 2.4 or later, which is not installed. Install the system's "
+        "package, as with `sudo apt-get install haproxy`, or put the program on PATH."
+    )
+
+
+def configuration(address: str, replicas: Sequence[str], connections: int = MAX_CONNECTIONS) -> str:
+    """Each of `replicas` is a host and a port."""
+    servers = [(f"replica{number}", place) for number, place in enumerate(replicas, 1)]
+    return _CONFIGURATION.format(
+        address=address,
+        connections=connections,
+        idle=IDLE_SECONDS,
+        errors="\n".join(map(_error_line, _ERRORS)),
+        crowd=2 * len(servers),
+        idle_rules="\n".join(_IDLE_RULE.format(name) for name, _ in servers),
+        servers="\n".join(f"    server {name} {place}" for name, place in servers),
+        alone="".join(f"\nbackend {name}\n    server {name} {place}\n" for name, place in servers),
+    )
+
+
+def start_router(public: socket.socket, replicas: Sequence[str]) -> Child:
+    """It takes over `public`, which is closed here so that the port closes when the router lets it go."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    connections = min(MAX_CONNECTIONS, max(files - _SPARE_FILES, 2) // 2)  # each also has one to a replica
+    with public:
+        text = configuration(f"fd@{public.fileno()}", replicas, connections)
+        return Child("The router", [find_haproxy(), "-db", "-f", "/dev/stdin"], {}, text, [public.fileno()])
+
+
+def _error_line(status: int) -> str:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    body = json.dumps({"error": {"message": _ERRORS[status], "type": kind, "param": None, "code": None}})
+    return f"    http-error status {status} content-type application/json string '{body}'"

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs at run time."""

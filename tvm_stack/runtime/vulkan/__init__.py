@@ -1,0 +1,1 @@
+"""Vulkan GPUs at run time."""

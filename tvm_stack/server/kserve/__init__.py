@@ -1,0 +1,1 @@
+"""KServe's Open Inference Protocol, for tensor models."""

@@ -1,0 +1,229 @@
+"""The way of a request to a tensor model: admission, decoding, the engine, and encoding."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tvm_stack.engine.tensor.encoder import in_order
+from tvm_stack.engine.tensor.inputs import Array
+from tvm_stack.engine.tensor.jobs import Job
+from tvm_stack.engine.tensor.loop import Pace
+from tvm_stack.engine.tensor.model import TensorModel
+from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.server.admission import Admission, Ticket, memory_of
+from tvm_stack.server.kserve import protocol as tensor_protocol
+from tvm_stack.server.kserve.json_values import Body
+from tvm_stack.server.kserve.protocol import Answer, Wanted
+from tvm_stack.server.lanes import Lane, Lanes
+from tvm_stack.server.metrics import TensorMetrics
+from tvm_stack.server.openai import embeddings
+from tvm_stack.server.openai.exchange import until_hangup
+from tvm_stack.server.parsing import MAX_BODY_BYTES, parse, read_body
+from tvm_stack.server.pieces import Writer
+from tvm_stack.server.responses import StatusError
+from tvm_stack.server.settings import ServerSettings
+
+STEP_SECONDS = 0.15  # a small request waits for two or three steps
+
+_INLINE_BYTES = 2**14  # converting this much costs less than a trip to another thread
+_INLINE_TEXT_BYTES = 2**9  # and so does tokenizing this much
+_SMALL_BYTES = 2**10  # the last eighth of the queue is kept for bodies up to this size
+_TEXT_BYTES = 128  # a text costs as much time and memory as so many more bytes
+_TURN_SECONDS = 0.005  # of work on another thread, for each round of the event loop
+_EXPANSION = 1032  # the most that deflate achieves
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+# The body comes in a list, so that taking it out frees it.
+_Work = Callable[[list[Body], Ticket], Awaitable[Response]]
+
+
+class Inference:
+    def __init__(
+        self, model: TensorModel, name: str, check_name: Callable[[str], None], settings: ServerSettings
+    ) -> None:
+        self._model = model
+        self._engine = model._engine
+        self._name = name
+        self._check_name = check_name
+        self._max_body = settings.max_body
+        self._admission = Admission(self._engine.max_batch + settings.max_queue, "requests")
+        self.metrics = TensorMetrics(self._engine, self._admission)
+        self._open: set[asyncio.Task[Any]] = set()
+        self._aborted: str | None = None
+        self._lanes, self._writer = Lanes(), Writer()
+        self._engine.pace = Pace(STEP_SECONDS)
+
+    def abort(self, message: str) -> None:
+        """End every running and queued request with a 503."""
+        self._aborted = message
+        for task in self._open:
+            task.cancel()
+
+    async def infer(self, http: Request) -> Response:
+        return await self._admit(http, self._max_body, partial(self._infer, http))
+
+    async def embed(self, http: Request) -> Response:
+        return await self._admit(http, min(MAX_BODY_BYTES, self._max_body), self._embed)
+
+    async def _admit(self, http: Request, limit: int, work: _Work) -> Response:
+        arrival = time.perf_counter()
+        # No place is taken yet, or clients that upload slowly could fill the queue.
+        self._admission.check()
+        remedy = "Send less, or raise --max-body" if limit == self._max_body else "Send less"
+        body: list[Body] = [await read_body(http, limit, remedy)]
+        response: Response = _NoResponse()
+
+        async def run() -> None:
+            nonlocal response
+            task = asyncio.current_task()
+            assert task is not None
+            self._open.add(task)
+            try:
+                self._admission.check(1 + self._admission.capacity // 64 * (len(body[0]) > _SMALL_BYTES))
+                with self._admission.enter():
+                    response = await work(body, memory_of(http.scope))
+                self.metrics.finished(time.perf_counter() - arrival)
+            except asyncio.CancelledError:
+                if self._aborted is None:
+                    raise
+                raise StatusError(503, self._aborted, code="shutting_down") from None
+            except GenerationError as error:
+                _log.error("A request failed. %s", error)
+                raise StatusError(500 if self._engine.stopped is None else 503, str(error)) from None
+            finally:
+                self._open.remove(task)
+
+        try:
+            await until_hangup(http.receive, run())
+        finally:
+            body.clear()
+        return response
+
+    async def _infer(self, http: Request, body: list[Body], memory: Ticket) -> Response:
+        if encoding := http.headers.get("content-encoding"):
+            async with (lane := self._lanes.for_bytes(len(body[0]) * _EXPANSION)):
+                expand = partial(tensor_protocol.decompress, encoding=encoding, limit=self._max_body)
+                body[0] = await _on(lane, lambda proceed: expand(body[0], proceed=proceed))
+                memory.resize(len(body[0]))
+        job, wanted = await self._decode(body.pop(), http.headers.get(tensor_protocol.JSON_LENGTH), memory)
+        (outputs,) = await self._run([job])
+        memory.count(size := sum(array.nbytes for array in outputs))
+        write = partial(tensor_protocol.write_response, self._name, wanted, outputs)
+        is_quick = len(set(wanted.outputs.values())) == 1  # or its JSON must be measured first
+        return self._response(await _on(None if is_quick else self._lane(size), write), size)
+
+    async def _decode(self, data: Body, json_length: str | None, memory: Ticket) -> tuple[Job, Wanted]:
+        """All that the request will hold is counted before any of its values is read."""
+        info, sizes = self._model.info, self._engine.memory
+        async with (lane := self._lane(len(data))) or nullcontext():
+            outline = await _on(lane, lambda _: tensor_protocol.read_outline(data, json_length, info))
+            places = [[spec.name for spec in info.outputs].index(name) for name in outline.wanted.outputs]
+            outputs = sizes.output_bytes(outline.shapes)
+            held = sizes.input_bytes(outline.shapes) + max(len(data), sum(outputs[place] for place in places))
+            _hold(memory, held, "Send fewer rows, ask for fewer outputs")
+            arrays = await _on(lane, partial(tensor_protocol.read_inputs, outline, info))
+        job = self._model._job(arrays)
+        job.finish = lambda results: [results[place] for place in places]
+        return job, outline.wanted
+
+    async def _embed(self, body: list[Body], memory: Ticket) -> Response:
+        encoder = self._model._encoder
+        assert encoder is not None
+
+        def prepare(proceed: Callable[[], None]) -> tuple[list[Job], list[int], int, str]:
+            fields = parse(bytes(body.pop()), embeddings.EmbeddingBody)
+            self._check_name(fields.model)
+            jobs, places = encoder.jobs(embeddings.tokenize(fields, encoder, proceed), fields.dimensions)
+            return jobs, places, encoder.width(fields.dimensions), fields.encoding_format
+
+        work = len(body[0]) + _TEXT_BYTES * body[0].count(b",", 0, 2**20)
+        lane = None if work <= _INLINE_TEXT_BYTES and encoder.never_waits else self._lanes.for_bytes(work)
+        async with lane or nullcontext():
+            jobs, places, width, encoding_format = await _on(lane, prepare)
+            tokens = sum(len(ids) for job in jobs for ids in job.inputs)
+            _hold(memory, 4 * tokens + len(places) * (4 * width + _TEXT_BYTES), "Send fewer texts")
+        vectors = in_order(await self._run(jobs), places, width)
+        memory.count(vectors.nbytes)
+        self.metrics.embedded(tokens)
+        answer = embeddings.write_response(self._name, encoding_format, vectors, tokens)
+        return self._response(answer, vectors.nbytes + _TEXT_BYTES * len(vectors))
+
+    def _lane(self, size: int) -> Lane | None:
+        return self._lanes.for_bytes(size) if size > _INLINE_BYTES else None
+
+    def _response(self, answer: Answer, size: int) -> Response:
+        if size > _INLINE_BYTES:
+            return _InPieces(answer, self._writer)
+        return Response(b"".join(answer.pieces), headers=answer.headers)
+
+    async def _run(self, jobs: Sequence[Job]) -> list[list[Array]]:
+        try:
+            self._engine.submit(jobs)
+            return await asyncio.gather(*(asyncio.wrap_future(job.result) for job in jobs))
+        finally:  # after a hang-up or one job's failure, nobody wants the others
+            for job in jobs:
+                job.result.cancel()
+
+
+class _NoResponse(Response):
+    """For a client that has hung up."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        return
+
+
+class _InPieces(Response):
+    """Written as fast as the client reads, and no further once it has hung up."""
+
+    def __init__(self, answer: Answer, writer: Writer) -> None:
+        self._answer, self._writer = answer, writer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [(name.encode(), value.encode()) for name, value in self._answer.headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await until_hangup(receive, self._writer.write(send, self._answer.pieces, last=True))
+
+
+def _hold(memory: Ticket, size: int, remedy: str) -> None:
+    if size > memory.admission.capacity:
+        raise RequestError(
+            f"The request and its answer take {size:,} bytes, but the server holds at "
+            f"most {memory.admission.capacity:,}. {remedy}, or raise --max-body."
+        )
+    memory.resize(size)
+
+
+async def _on(lane: Lane | None, work: Callable[[Callable[[], None]], _T]) -> _T:
+    """Without a lane it runs here. It is given a function to call often, which raises once nobody waits."""
+    if lane is None:
+        return work(lambda: None)
+    loop, gone, resumed = asyncio.get_running_loop(), False, time.monotonic()
+    turn = threading.Event()
+
+    def proceed() -> None:
+        nonlocal resumed
+        # Beside a busy thread, each system call of the event loop would wait 5 ms for the GIL.
+        if time.monotonic() > resumed + _TURN_SECONDS:
+            turn.clear()
+            if not gone:
+                loop.call_soon_threadsafe(turn.set)
+                turn.wait()
+            resumed = time.monotonic()
+        if gone:
+            raise CancelledError
+
+    try:
+        return await lane.run(work, proceed)
+    finally:
+        gone = True
+        turn.set()

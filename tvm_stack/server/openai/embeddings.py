@@ -1,0 +1,85 @@
+"""The bodies of OpenAI's /v1/embeddings."""
+
+import base64
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.engine.tensor.encoder import Encoder, Ids
+from tvm_stack.engine.tensor.encoder_text import SEND_TEXT
+from tvm_stack.errors import RequestError
+from tvm_stack.server.kserve.protocol import Answer
+from tvm_stack.server.parsing import Fields, Neutral
+from tvm_stack.server.pieces import Later, pieces_of
+
+MAX_INPUTS = 2048  # as at OpenAI
+
+
+class EmbeddingBody(Fields, kw_only=True):
+    # From vLLM, llama.cpp, Text Embeddings Inference and hosted services.
+    neutral: ClassVar[Neutral] = {
+        "add_special_tokens": (True,),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "messages": (),
+        **dict.fromkeys(("prompt_name", "input_type", "task", "instruction", "chat_template"), ()),
+        **dict.fromkeys(("pooling_type", "embd_normalize"), ()),
+        "output_dtype": ("float",),
+        "use_activation": (True,),
+    }
+    idle: ClassVar[frozenset[str]] = frozenset({"user", "priority", "request_id"})
+
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    normalize: bool | None = None
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 stands for the model's limit
+    truncation_side: Literal["left", "right"] | None = None
+    truncation_direction: Literal["left", "Left", "right", "Right"] | None = None
+
+
+def tokenize(body: EmbeddingBody, encoder: Encoder, proceed: Callable[[], None]) -> list[Ids]:
+    """Checks all of the request. `proceed` may raise to stop the work."""
+    single = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
+    texts = [body.input] if single else body.input
+    if not 1 <= len(texts) <= MAX_INPUTS:
+        raise RequestError(f"input has {len(texts)} texts, but must have 1 to {MAX_INPUTS}.", "input")
+    if not encoder.text.is_recognizable and any(isinstance(text, list) for text in texts):
+        raise RequestError(
+            "input has token ids, but this model has no special tokens that would tell its own ids from "
+            f"another tokenizer's. {SEND_TEXT}",
+            "input",
+        )
+    encoder.width(body.dimensions)
+    if body.normalize not in (None, normalizes := encoder.normalizes(body.dimensions)):
+        does = "normalizes" if normalizes else "does not normalize"
+        raise RequestError(f"The model {does} its embeddings. Leave out normalize.", "normalize")
+    keep = body.truncate_prompt_tokens
+    if keep == -1 or (keep is None and body.truncate):
+        keep = encoder.max_tokens
+    if keep is not None and not 1 <= keep <= encoder.max_tokens:
+        message = f"truncate_prompt_tokens must be -1, or from 1 to {encoder.max_tokens}, but is {keep}."
+        raise RequestError(message, "truncate_prompt_tokens")
+    sides = {side.lower() for side in (body.truncation_side, body.truncation_direction) if side}
+    if len(sides) > 1:
+        raise RequestError("truncation_side and truncation_direction differ. Give one.", "truncation_side")
+    rows = []
+    for ids in encoder.tokenize(texts, "input", keep, "left" in sides if sides else None):
+        proceed()
+        rows.append(ids)
+    return rows
+
+
+def write_response(model: str, encoding_format: str, vectors: NDArray[np.float32], tokens: int) -> Answer:
+    def encoded(vector: NDArray[np.float32]) -> object:
+        if encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+    data = ({"object": "embedding", "index": i, "embedding": encoded(row)} for i, row in enumerate(vectors))
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    body = {"object": "list", "data": Later(data, 1), "model": model, "usage": usage}
+    return Answer(pieces_of(body), {"content-type": "application/json"})

@@ -1,0 +1,100 @@
+"""The routes of a language model."""
+
+from collections.abc import Callable, Coroutine
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from tvm_stack.engine.model import LanguageModel
+from tvm_stack.server.admission import Admission, memory_of
+from tvm_stack.server.openai import tokens
+from tvm_stack.server.openai.exchange import until_hangup
+from tvm_stack.server.openai.generation import Endpoint, Generation
+from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
+from tvm_stack.server.parsing import Fields, parse, read_body
+from tvm_stack.server.responses import Json, refusing_routes
+from tvm_stack.server.settings import ServerSettings
+
+MAX_TOKENIZER_REQUESTS = 256
+
+_HELD_PER_BYTE = 5  # of a body: itself, and a packed id, until the client has read the answer
+_B = TypeVar("_B", bound=Fields)
+
+
+class LanguageRoutes:
+    def __init__(
+        self, model: LanguageModel, name: str, check_name: Callable[[str], None], settings: ServerSettings
+    ) -> None:
+        self._model = model
+        self._check_name = check_name
+        self.generation = Generation(model, name, check_name, settings)
+        self.metrics, self.abort = self.generation.metrics, self.generation.abort
+        self.card: Json = {
+            "max_model_len": model.runner.max_context,
+            "has_chat_template": model.has_chat_template,
+        }
+        # Their own queue, so that counting tokens takes no place from a sequence.
+        self._tokenizer_admission = Admission(MAX_TOKENIZER_REQUESTS, "tokenizer requests")
+
+        self.routes = [
+            Route("/v1/chat/completions", Endpoint(self.generation, ChatBody), methods=["POST"]),
+            Route("/v1/completions", Endpoint(self.generation, CompletionBody), methods=["POST"]),
+            Route("/v1/chat/completions/render", self._render_chat, methods=["POST"]),
+            Route("/v1/completions/render", self._render_prompts, methods=["POST"]),
+            Route("/tokenize", self._tokenize, methods=["POST"]),
+            Route("/detokenize", self._detokenize, methods=["POST"]),
+            *refusing_routes(
+                ["/v1/embeddings", "/v2", "/v2/{path:path}"],
+                f"{name} is a language model, and this path needs a tensor model or a sentence encoder. "
+                "Use POST /v1/chat/completions or POST /v1/completions.",
+            ),
+        ]
+
+    async def _tokenize(self, http: Request) -> Response:
+        intake, context = self._model._intake, self._model.runner.max_context
+        return await self._convert(http, tokens.TokenizeBody, lambda b: tokens.tokenize(intake, b, context))
+
+    async def _detokenize(self, http: Request) -> Response:
+        intake = self._model._intake
+        return await self._convert(http, tokens.DetokenizeBody, lambda b: tokens.detokenize(intake, b))
+
+    async def _render_chat(self, http: Request) -> Response:
+        intake = self._model._intake
+        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(intake, b))
+
+    async def _render_prompts(self, http: Request) -> Response:
+        intake = self._model._intake
+        return await self._convert(http, CompletionBody, lambda b: tokens.render_prompts(intake, b))
+
+    async def _convert(
+        self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]
+    ) -> Response:
+        self._tokenizer_admission.check()
+        data = await read_body(http, tokens.MAX_TOKENIZE_BYTES)
+
+        def work() -> Json | list[Json]:
+            body = parse(data, kind)
+            self._check_name(body.model)
+            return convert(body)
+
+        async def answer(send: Send) -> None:
+            lane = self.generation.lanes.for_bytes(len(data))
+            with self._tokenizer_admission.enter():
+                memory_of(http.scope).resize(_HELD_PER_BYTE * len(data))
+                value = await lane.run(work)
+            await self.generation.writer.write_json(send, value)
+
+        return _Deferred(answer)
+
+
+class _Deferred(Response):
+    """It does its work as it is sent, and stops if the client hangs up."""
+
+    def __init__(self, answer: Callable[[Send], Coroutine[None, None, None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_hangup(receive, self._answer(send))

@@ -1,0 +1,91 @@
+"""/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp, and vLLM's /render."""
+
+from array import array
+from typing import Any, ClassVar
+
+from tvm_stack.engine.chat.template import ChatSettings
+from tvm_stack.engine.intake import Intake
+from tvm_stack.errors import RequestError
+from tvm_stack.server.openai.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
+from tvm_stack.server.parsing import Fields, Neutral
+from tvm_stack.server.pieces import Later
+from tvm_stack.server.responses import Json
+
+MAX_TOKENIZE_BYTES = 2 * 2**20  # no context bounds these texts
+
+_BATCH = 1024  # tokens that are written at once
+
+
+class TokenizeBody(Fields, kw_only=True):
+    neutral: ClassVar[Neutral] = PROMPT_NEUTRAL | {"parse_special": (True,), "return_token_strs": (False,)}
+
+    # vLLM's
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = True
+    tools: list[Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    # llama.cpp's
+    content: str | None = None
+    add_special: bool | None = None
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields, kw_only=True):
+    tokens: list[int]
+
+
+def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
+    given = [name for name in ("prompt", "messages", "content") if getattr(body, name) is not None]
+    if len(given) != 1:
+        raise RequestError(
+            f"The request has {' and '.join(given) or 'no text'}; "
+            "give exactly one of prompt, messages and content.",
+            given[-1] if given else "prompt",
+        )
+    special = body.add_special if body.add_special_tokens is None else body.add_special_tokens
+    if body.messages is None:
+        # Each shape keeps its own server's default.
+        special = body.prompt is not None if special is None else special
+        ids = intake.tokenize(body.prompt or body.content or "", add_special_tokens=special)
+    elif special:
+        raise RequestError(
+            "add_special_tokens is true, but with messages the chat template writes the special tokens. "
+            "Leave it out.",
+            "add_special_tokens",
+        )
+    else:
+        settings = ChatSettings(
+            tools=body.tools,
+            chat_template_kwargs=body.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+        )
+        ids = intake.tokenize(body.messages, settings)
+    packed = array("i", ids)
+    tokens = (_with_piece(intake, token) for token in packed) if body.with_pieces else packed
+    return {"tokens": Later(tokens, _BATCH), "count": len(ids), "max_model_len": max_context}
+
+
+def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
+    return {name: Later(intake.detokenize(body.tokens), _BATCH, text=True) for name in ("prompt", "content")}
+
+
+def render_chat(intake: Intake, body: ChatBody) -> Json:
+    """A router in front of several servers can match prefixes by these."""
+    return {"token_ids": Later(array("i", intake.tokenize(body.messages, body.settings())), _BATCH)}
+
+
+def render_prompts(intake: Intake, body: CompletionBody) -> list[Json]:
+    body.sequences()  # refuses too many
+    return [
+        {"token_ids": Later(array("i", intake.text_task(prompt).ids), _BATCH)} for prompt in body.prompts()
+    ]
+
+
+def _with_piece(intake: Intake, token: int) -> Json:
+    data = intake.tokenizer.token_bytes(token)
+    try:
+        return {"id": token, "piece": data.decode()}
+    except UnicodeDecodeError:
+        return {"id": token, "piece": list(data)}
