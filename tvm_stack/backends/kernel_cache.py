@@ -38,7 +38,7 @@ def cached(inputs: Sequence[str], make: Callable[[], dict[str, bytes]]) -> dict[
 
 
 def _digest(path: Path, body: bytes) -> bytes:
-    """Over the name too, so that one entry cannot pass for another."""
+    """The digest covers the name too, so that one entry cannot pass for another."""
     return hashlib.sha256(path.name.encode() + body).digest()
 
 
@@ -68,7 +68,7 @@ def _write(path: Path, parts: dict[str, bytes]) -> None:
 def _trim(folder: Path) -> None:
     """Drops what was used longest ago. Other builds may be doing the same."""
     stats = {}
-    with suppress(OSError), os.scandir(folder) as entries:  # thousands, after each write: Paths are too slow
+    with suppress(OSError), os.scandir(folder) as entries:  # Paths are too slow for thousands of files
         for entry in entries:
             with suppress(OSError):
                 stats[entry.path] = entry.stat()

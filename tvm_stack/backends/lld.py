@@ -10,11 +10,11 @@ from tvm_stack.errors import BuildError
 
 REPORT_FULL_DISK = "--no-mmap-output-file"  # a mapped file would end LLD with SIGBUS
 
-_OLDEST = 15  # the first that links AMD's code object v5
+_OLDEST = 15  # LLD 15 is the first that links AMD's code object v5
 
 
 def find_lld(purpose: str) -> tuple[tuple[str, ...], str]:
-    """Its command and version. The ziglang package's first, which gives the same bytes on every machine."""
+    """Returns LLD's command and version. It prefers ziglang's, which gives the same bytes everywhere."""
     commands: list[tuple[str, ...]] = []
     if (package := importlib.util.find_spec("ziglang")) and package.origin:
         commands.append((str(Path(package.origin).with_name("zig")), "ld.lld"))

@@ -24,7 +24,7 @@ SOURCES = Path(__file__).parents[1] / "runtime" / "native"
 _PORTABLE = SOURCES / "portable.h"
 _FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
 _LINK_FLAGS = ("-shared", "-s", "-Wl,--gc-sections", "-ldl", "-pthread")
-_TVM_LIBRARIES = {"tvm": "libtvm_runtime.so", "tvm_ffi": "libtvm_ffi.so"}  # by package
+_TVM_LIBRARIES = {"tvm": "libtvm_runtime.so", "tvm_ffi": "libtvm_ffi.so"}  # keyed by package
 _EXPORTS = "{ global: tvmstack_*; local: *; };"
 _LIBSTDCXX = {"GLIBCXX": (3, 4, 25), "CXXABI": (1, 3, 11)}  # GCC 8's, which TVM's wheel may count on too
 _FINDS_MOVED_SYMBOLS = (2, 30)  # an older glibc may not look in libdl for what was linked from libc
@@ -55,13 +55,13 @@ def compile_runtime(folder: Path, includes: Sequence[Path] = (), machine: str = 
 
 
 def oldest_glibc(library: Path) -> str:
-    """For `Requirements.glibc`, such as "2.30". Empty if it was built for another C library."""
+    """The oldest glibc that loads the library, such as "2.30". It is empty for another C library."""
     needed = newest_version(library.read_bytes(), "GLIBC")
     return ".".join(map(str, max(needed, _FINDS_MOVED_SYMBOLS)[:2])) if needed else ""
 
 
 def newest_version(library: bytes, family: str) -> tuple[int, ...]:
-    """Among the symbol versions that it names, such as GLIBC_2.14."""
+    """The newest symbol version of the family that the library names, such as GLIBC_2.14."""
     found = re.findall(rb"(?<=\0)%b_(\d+(?:\.\d+)+)\0" % family.encode(), library)
     return max((tuple(map(int, text.split(b"."))) for text in found), default=())
 

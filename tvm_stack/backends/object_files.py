@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # every command loads this file, and TVM takes seconds
 
 @contextlib.contextmanager
 def file_in_memory() -> Iterator[Path]:
-    """Its name is the descriptor's number, for a child process to inherit."""
+    """The file's name is its descriptor's number, for a child process to inherit."""
     descriptor = os.memfd_create("tvmstack")
     try:
         yield Path(f"/proc/self/fd/{descriptor}")
@@ -33,7 +33,7 @@ def export_module(
     link: Callable[..., None],
     imports: "tvm.runtime.Module | None" = None,
 ) -> None:
-    """As TVM's `export_library`. `imports` holds the module's imports, if not as TVM would pack them."""
+    """Works like TVM's `export_library`. `imports` replaces TVM's packing of the module's imports."""
     import tvm
 
     # Our host code is all LLVM's. C source is only TVM's placeholder, for a graph with no kernels.
@@ -50,4 +50,4 @@ def export_module(
                     objects.append(str(shutil.copyfile(code, folder / f"lib{index}.o")))
             link(str(folder / path.name), objects)
             shutil.copy(folder / path.name, library)
-        shutil.copy(library, path)  # outside, so that an error names the disk that is full
+        shutil.copy(library, path)  # this is outside, so that an error names the disk that is full

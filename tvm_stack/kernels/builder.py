@@ -49,7 +49,7 @@ class Array:
 
     @property
     def bits(self) -> int:
-        """Of an element."""
+        """The width of one element."""
         return int(tvm.DataType(str(self.buffer.dtype)).bits)
 
     def __getitem__(self, index: Any) -> Expr:

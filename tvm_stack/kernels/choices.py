@@ -19,7 +19,7 @@ class Parts(Array):
         rows, width = whole.buffer.shape
         self._whole, self._parts, self._width = whole, parts, int(width) // parts
         shape = [rows * parts, tirx.const(self._width, str(width.ty.dtype))]
-        super().__init__(b, tirx.decl_buffer(shape, whole.buffer.dtype, layout=None))  # for its type alone
+        super().__init__(b, tirx.decl_buffer(shape, whole.buffer.dtype, layout=None))  # only its type is used
 
     def __getitem__(self, index: Any) -> Expr:
         return self._whole[self._place(*index)]

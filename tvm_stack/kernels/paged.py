@@ -34,7 +34,7 @@ class PagedCache:
 
 
 def page_scale(b: Builder, peak_bits: Expr) -> tuple[Expr, Expr]:
-    """For an int8 pool: from the bits of a head's largest magnitude to its scale's 16 bits and value."""
+    """Gives an int8 pool's scale as (bf16 bits, value), from the bits of a head's largest magnitude."""
     peak_bits = b.let(tirx.max(peak_bits, _TINY_BITS))
     finite = tirx.reinterpret("float32", tirx.min(peak_bits, _INFINITY_BITS))
     exact = tirx.reinterpret("int32", finite / tirx.const(127, "float32"))

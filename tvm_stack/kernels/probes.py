@@ -93,7 +93,7 @@ def _dot(intrinsic: str) -> Step:
     return step
 
 
-# By a profile's `int8_dot`: the step, and its products in each 32-bit lane.
+# For each `int8_dot`: the multiply-add, and its products in each 32-bit lane.
 _INT8_STEPS: dict[str, tuple[Step, int]] = {
     "portable": (_halves, 2),
     "avx2": (_pairs, 4),

@@ -30,7 +30,7 @@ _FIRST_WITH_MMA, _HOPPER, _WARP = 80, 90, 32
 _INTRINSICS = Path(__file__).with_name("intrinsics.cuh")
 # TVM includes this in all its sources. No kernel uses it, and it takes NVRTC most of a second.
 _TYPE_TRAITS = re.compile(r"#include <cuda/std/type_traits>\s*namespace std \{.*?\}", re.DOTALL)
-_OWN_TARGET = "tvm_stack"  # among the keys of our targets
+_OWN_TARGET = "tvm_stack"  # this key marks our targets
 
 
 class CudaBackend:
@@ -60,7 +60,7 @@ class CudaBackend:
                 f"The profile {profile.name} has a `subgroup_size` of {profile.subgroup_size}, "
                 f"and every CUDA chip's is {_WARP}. Set it to that."
             )
-        linker_for(profile.machine)  # so that a missing one stops the build before any long work
+        linker_for(profile.machine)  # a missing linker stops the build before any long work
         self._profile = profile
         templates = GpuTemplates(profile, _STATIC_SHARED_BYTES)
         self.templates: Templates = templates
@@ -92,7 +92,7 @@ class CudaBackend:
         if self._gpu.has_warpgroups:
             source, suffix = wgmma.with_intrinsics(source), "a"
         source = _INTRINSICS.read_text() + source
-        if dump:  # first, since a failure to compile is when it is wanted most
+        if dump:  # this comes first, since the source is wanted most when it fails to compile
             (dump / "kernels.cu").write_text(source)
         code = self._toolchain.compile(source, sorted(set(self._profile.cubins)), self._profile.ptx, suffix)
         if dump:

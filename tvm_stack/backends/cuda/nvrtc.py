@@ -67,7 +67,7 @@ class Toolchain:
 
     @property
     def version(self) -> int:
-        """As 1000 * major + 10 * minor."""
+        """NVRTC's version, as 1000 * major + 10 * minor."""
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
         return 1000 * major.value + 10 * minor.value

@@ -6,7 +6,7 @@ import msgspec
 
 from tvm_stack.artifact.profiles import data_folder
 
-# The same on every chip that CUDA 13 supports.
+# These are the same on every chip that CUDA 13 supports.
 _WARP = 32
 _PARTITIONS = 4  # each has its share of the registers, and holds whole warps
 _REGISTER_UNIT = 256  # a warp gets a multiple of this
@@ -21,7 +21,7 @@ class Multiprocessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     shared_unit: int
 
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
-        """From 0 to 1, for blocks of so many threads, with registers for each thread."""
+        """The share of warps that are resident, from 0 to 1. `registers` is one thread's count."""
         warps, most = _round_up(threads, _WARP) // _WARP, self.threads // _WARP
         bounds = [self.blocks, most // warps]
         if warp_registers := _round_up(registers * _WARP, _REGISTER_UNIT):
@@ -33,7 +33,7 @@ class Multiprocessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @functools.cache
 def multiprocessors() -> dict[str, Multiprocessor]:
-    """By names such as sm_86."""
+    """Each chip's limits, keyed by names such as sm_86."""
     path = data_folder("targets") / "cuda" / "multiprocessors.toml"
     return msgspec.toml.decode(path.read_bytes(), type=dict[str, Multiprocessor])
 

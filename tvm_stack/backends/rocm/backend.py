@@ -28,7 +28,7 @@ from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 
-_OWN_TARGET = "tvm_stack"  # among the keys of our targets
+_OWN_TARGET = "tvm_stack"  # this key marks our targets
 
 
 class RocmBackend:
@@ -63,7 +63,7 @@ class RocmBackend:
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
         ir = held_ir(executable.mod)
-        if dump:  # first, since a failure to compile is when it is wanted most
+        if dump:  # this comes first, since the source is wanted most when it fails to compile
             (dump / "unoptimized.ll").write_text(ir)
         refuse_library_calls(ir, self._chip)
         code = compile_ir(ir, self.target, self._linker)
@@ -76,7 +76,7 @@ class RocmBackend:
 
 
 def _target(machine: str, **attributes: str | int) -> tvm.target.Target:
-    """Made from its fields. Parsing one asks a GPU for ROCm's version, and warns if there is none."""
+    """Makes the target from fields, since parsing one asks a GPU for ROCm's version, or warns."""
     fields = [["rocm", "gpu", _OWN_TARGET], attributes, tvm.target.Target(baseline(machine)), ""]
     graph = json.loads(tvm.ir.save_json(tvm.runtime.convert(fields)))
     nodes = graph["nodes"]
@@ -100,7 +100,7 @@ def _fence_barriers(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _use_maximum(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """One instruction, which drops a NaN as CUDA's does. TVM would compare and select."""
+    """Makes each f32 max one instruction, which drops NaN as CUDA's does. TVM would compare and select."""
 
     def rewrite(larger: tirx.Max) -> Expr:
         if str(larger.ty.dtype) != "float32":

@@ -10,7 +10,7 @@ from tvm_stack.artifact.profiles import RocmProfile
 from tvm_stack.errors import BuildError
 
 TRIPLE = "amdgcn-amd-amdhsa"
-LDS_BYTES = 64 * 1024  # that a workgroup may take
+LDS_BYTES = 64 * 1024  # the most that a workgroup may take
 _MOST_THREADS = 1024
 _SUPPORTED = re.compile(r"gfx(90a|942|950|103.|11[05].|120.)")  # CDNA 2 to 4, and RDNA 2 to 4
 
@@ -71,7 +71,7 @@ def chip_named(name: str) -> Chip:
 
 
 def chip_of(profile: RocmProfile) -> Chip:
-    """Checks the profile against it."""
+    """Finds the profile's chip, and checks the profile against it."""
     listed = tvm.target.codegen.llvm_get_cpu_archlist(llvm_target("gfx90a"))
     known = [str(name) for name in listed if _SUPPORTED.fullmatch(name)]
     if profile.chip not in known:

@@ -17,7 +17,7 @@ _MOST_FACTORS = 8  # a whole power up to this is a product
 
 
 def expand_math(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """In f64, a library call remains."""
+    """Expands pow in f32, and turns what only the device library has into calls of it."""
 
     def rewrite(call: tvm.ir.Call) -> Expr:
         name = getattr(call.op, "name", "").removeprefix("tirx.")

@@ -6,10 +6,9 @@ from tvm_stack.backends.native import SOURCES, compile_runtime, oldest_glibc
 
 
 def runtime_library(machine: str = "") -> Path:
-    """It needs no HIP headers to build, and opens libamdhip64 when it is loaded."""
+    """The runtime needs no HIP headers to build, and opens libamdhip64 when it is loaded."""
     return compile_runtime(SOURCES / "rocm", machine=machine)
 
 
 def runtime_glibc(machine: str) -> str:
-    """For `Requirements.glibc`."""
     return oldest_glibc(runtime_library(machine))

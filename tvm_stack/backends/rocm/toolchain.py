@@ -20,12 +20,12 @@ _INTRINSICS = Path(__file__).with_name("intrinsics.ll")
 _LIBRARIES, _LINK = "tvm_callback_rocm_bitcode_path", "tvm_callback_rocm_link"
 
 stock_codegen = tvm.get_global_func("target.build.rocm")
-_callbacks: ContextVar[dict[str, Callable[..., object]]] = ContextVar("callbacks")  # of this thread's build
+_callbacks: ContextVar[dict[str, Callable[..., object]]] = ContextVar("callbacks")  # each thread has its own
 
 
 @dataclass(frozen=True)
 class Code:
-    ir: str  # optimized
+    ir: str  # the IR after optimization
     assembly: str
     code_object: bytes
 

@@ -90,7 +90,7 @@ class VulkanBackend:
         ((host, held),) = ((host, held) for host in hosts for held in host.imports if held.kind == "c")
         functions = from_json_graph_str(held.inspect_source()).functions_items()
         kernels = [translate(str(name.name_hint), function, self._profile) for name, function in functions]
-        if dump:  # first, since a failure to compile is when it is wanted most
+        if dump:  # this comes first, since the source is wanted most when it fails to compile
             (dump / "shaders").mkdir(exist_ok=True)
             for kernel in kernels:
                 (dump / "shaders" / f"{_stem(kernel.name)}.comp").write_text(kernel.glsl, encoding="utf-8")

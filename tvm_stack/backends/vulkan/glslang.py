@@ -43,7 +43,7 @@ class Glslang:
         self.version = done.stdout.partition("\n")[0].rpartition(":")[2].strip()
 
     def compile(self, sources: Mapping[str, str]) -> dict[str, bytes]:
-        """Compute shaders, by name."""
+        """Compiles compute shaders, keyed by name."""
         with ThreadPoolExecutor(usable_cores()) as pool:
             return dict(zip(sources, pool.map(self._cached, sources, sources.values()), strict=True))
 

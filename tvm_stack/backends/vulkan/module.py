@@ -56,7 +56,7 @@ class Shader:
     arguments: tuple[Argument, ...]
     writes: frozenset[int]  # places in `arguments`. Barriers follow from it, so it must miss none.
     block: tuple[int, int, int]  # as the SPIR-V declares it
-    subgroup_size: int | None = None  # to pin
+    subgroup_size: int | None = None  # the size to pin, if any
     full_subgroups: bool = False  # block[0] must be a multiple of a size that the device can be held to
     thread_work: int = 4096  # about how many operations a thread does; it bounds a submission
 
@@ -72,7 +72,7 @@ def device_module(shaders: Sequence[Shader]) -> tvm.runtime.Module:
 
 
 def serialize(shaders: Sequence[Shader]) -> bytes:
-    """As `Module` in module.h reads it."""
+    """The bytes that `Module` in module.h reads."""
     parts = [struct.pack("<I", vulkan.INTERFACE)]
     for shader in shaders:
         if (size := argument_bytes(shader.arguments)) > _MOST_BYTES:
@@ -92,5 +92,5 @@ def serialize(shaders: Sequence[Shader]) -> bytes:
 
 
 def runtime_library(machine: str = "") -> Path:
-    """Compiled at the first call, which takes seconds, and cached."""
+    """The runtime is compiled at the first call, which takes seconds, and is then cached."""
     return compile_runtime(SOURCES / "vulkan", require_headers(machine), machine)

@@ -30,7 +30,7 @@ from tvm_stack.kernels.cpu.vector import (
 )
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
-# These fix the order of the sums, so they are no part of a schedule.
+# These fix the order of the sums, so a schedule may not change them.
 _LANES = PAGE_SIZE
 _BLOCK_PAGES = 4
 _BLOCK = _BLOCK_PAGES * PAGE_SIZE
@@ -99,7 +99,7 @@ class _Tile:
         # The first and last key that any row sees. Nothing outside them reaches a sum.
         self.oldest = b.let(tirx.max(self.position + 1 - op.window, 0)) if op.window else b.index(0)
         self.newest = b.let(self.position + tokens - 1)
-        self.weights = b.alloc("weights", (self.rows, _BLOCK))  # scores at first
+        self.weights = b.alloc("weights", (self.rows, _BLOCK))  # holds the scores at first
         self.mixed = b.alloc("mixed", (self.rows, op.head_dim))
         self.total = b.alloc("total", (self.rows, _LANES))
         self.peak = b.alloc("peak", (self.rows,))
@@ -172,7 +172,7 @@ class _Tile:
                 yield start + offset, offset % per_line == 0
 
     def _scales(self, block: Expr, side: int) -> dict[int, Expr]:
-        """For an int8 pool, each page's scales, by its first index in the block."""
+        """An int8 pool's scales for each page, keyed by the page's first index in the block."""
         b, scales = self.b, {}
         for i in range(_BLOCK_PAGES if self.op.quantized else 0):
             where = run(self.cache.scale(self.kv_head, side, 0), _LANES * SCALE_BYTES)
@@ -204,7 +204,7 @@ class _Tile:
             total = self.total[row, run(0, _LANES)]
             for start, mask, score in zip(starts, masks, scores, strict=True):
                 weight = exp2_negative(b, score - splat(peak, _LANES))
-                # Written out: given two products, LLVM fuses one or the other, and not alike in each tile.
+                # The fma is explicit: given two products, LLVM may fuse a different one in each tile.
                 total = total + weight if start else fma(total, splat(decay, _LANES), weight)
                 if value_scales:  # an unseen slot's scale may be NaN
                     weight = tirx.Select(mask, weight * value_scales[start], splat(0.0, _LANES))

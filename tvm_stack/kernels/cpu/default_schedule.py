@@ -20,7 +20,7 @@ from tvm_stack.kernels.generic.stages import Plan, Reduction, Stage
 from tvm_stack.kernels.generic.values import Point, lowered
 
 _SERIAL_ELEMENTS = 16384  # a static stage this small is not worth waking other threads for
-_TASK_ELEMENTS = 1024  # of the last axis, so that one long row is shared among threads too
+_TASK_ELEMENTS = 1024  # a task's part of the last axis, so that threads share one long row too
 _ACCUMULATORS = 4  # vectors: enough to hide the latency of an addition
 
 
@@ -54,7 +54,7 @@ class _Lowering:
         lengths = [[axis.extent for axis in reduction.axes] for reduction in stage.reductions]
         alike = bool(stage.rows) and not uses(
             lengths, stage.rows[-1].variable
-        )  # as an adaptive pool's are not
+        )  # an adaptive pool's rows differ in length
         if stage.along and not (alike and all((static(x[-1]) or self.lanes) < self.lanes for x in lengths)):
             self._along(stage)
         elif alike and stage.nest.body is None:
@@ -80,7 +80,7 @@ class _Lowering:
             self.values.finish(stage, point)
 
     def _across(self, stage: Stage) -> None:
-        """Each lane has a row of its own."""
+        """Vectorizes across rows: each lane has a row of its own."""
         values, (*outer, last) = self.values, stage.rows
         size, width, piece = static(last.extent), self.lanes, _TASK_ELEMENTS
         if stage.reductions:
@@ -107,7 +107,7 @@ class _Lowering:
                 self._row(stage, {**point, last.variable: index}, lanes)
 
     def _along(self, stage: Stage) -> None:
-        """Each lane has a partial result of one row."""
+        """Vectorizes along a row: each lane has a partial result."""
         values = self.values
         for row in self._tasks(stage, stage.rows):
             for reduction in stage.reductions:

@@ -73,7 +73,7 @@ class _Attention:
         self.peak, self.total = (b.alloc(name, (self.tiles, self.width)) for name in ("peak", "total"))
         self.keys = b.alloc("keys", (padded, op.head_dim))
         self.values = b.alloc("values", (self.block, op.value_dim))
-        self.weights = b.alloc("weights", (padded, self.width))  # the bias at first, then scores
+        self.weights = b.alloc("weights", (padded, self.width))  # holds the bias at first, then scores
         q_column, k_column, v_column = (b.let(column) for column in p.columns(self.head))
         tiles = b.let(tirx.min(tirx.ceildiv(p.queries - first, self.width), self.tiles))
         for tile in b.loop(tiles, "tile"):

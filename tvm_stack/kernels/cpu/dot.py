@@ -17,7 +17,7 @@ class Tile:
     """A column is a vector of output channels. A step is one word of each channel's stored weights."""
 
     b: Builder
-    bits: int  # of a weight; 32 weights of so many bits take as many steps
+    bits: int  # a weight's width; 32 weights take this many words
     rows: int
     columns: int
     lanes: int
@@ -26,11 +26,11 @@ class Tile:
     inputs: Callable[[int, Expr, int], Expr]  # (row, first word, count): words of its quantized activations
 
     def input(self, row: int, word: Expr) -> Expr:
-        """That word of the row's activations, repeated in every lane."""
+        """One word of the row's activations, repeated in every lane."""
         return splat(self.inputs(row, word, 1), self.lanes)
 
     def byte_vectors(self) -> Iterator[tuple[Expr, list[Expr]]]:
-        """Each word of activations, with each column's weights for it, one to a byte."""
+        """Yields each word of activations, with each column's weights for it, one to a byte."""
         b = self.b
         for step in unrolled(b, self.bits, self.bits if self.rows == 1 else self.unroll):
             stored = [b.let(self.weights(step, column)) for column in range(self.columns)]
@@ -53,7 +53,7 @@ class Dot:
         return 0
 
     def offset(self, word: Expr) -> Expr:
-        """How it stores -8 times the sum of a group's int8s, which takes out the weights' zero point."""
+        """How a row stores -8 times the sum of a group's int8s, which cancels the weights' zero point."""
         return word & 0xFFFF  # as two int16s
 
     def products(self, tile: Tile) -> Products:
@@ -79,7 +79,7 @@ class Dot:
     def _add(self, total: Expr, more: Expr) -> Expr:
         if lane_count(total) == lane_count(bitcast(total, "int32")):
             return total + more
-        # Unsigned, since on its way a sum of int16s may wrap around.
+        # The sum is unsigned, since a partial sum of int16s may wrap around.
         return bitcast(bitcast(total, "uint16") + bitcast(more, "uint16"), "int16")
 
     def _pair_products(self, b: Builder, w: Expr, x: Expr, signed: bool) -> Expr:
@@ -93,6 +93,6 @@ class Dot:
 
 
 def _low_half(value: Expr, bits: int) -> Expr:
-    """Sign-extended. The left shift is unsigned, since a signed one may not overflow."""
+    """Sign-extends the low half. The left shift is unsigned, since a signed one may not overflow."""
     signed = f"int{2 * bits}"
     return bitcast(bitcast(value, "u" + signed) << bits, signed) >> bits

@@ -54,7 +54,7 @@ class NeonI8mm(NeonDot):
         pairs = [(row, min(row + 1, tile.rows - 1)) for row in range(0, tile.rows, 2)]
         inputs = [_side_by_side(tile, *pair) for pair in pairs]
         for column in range(tile.columns):
-            # For the column's first two channels, and for its last two.
+            # One list is for the column's first two channels, and one for its last two.
             sums = [[tile.b.register(splat(0, 4, "int32")) for _ in range(2)] for _ in pairs]
             for step, word, weights in _byte_vectors(tile, column):
                 for (first, second), x, totals in zip(pairs, inputs, sums, strict=True):
@@ -80,7 +80,7 @@ def _side_by_side(tile: Tile, first: int, second: int) -> list[Expr]:
 
 
 def _byte_vectors(tile: Tile, column: int) -> Iterator[tuple[int, int, Expr]]:
-    """Each step, each word of activations that it covers, and the weights for that, one to a byte."""
+    """Yields (weight word's index, activation word's index, the weights as one to a byte)."""
     for step in range(tile.bits):
         stored = tile.b.let(bitcast(tile.weights(step, column), "uint8"))
         if tile.bits == 8:

@@ -6,8 +6,8 @@ from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count
 from tvm_stack.kernels.cpu.dot import OFFSET_WORD, Dot, Products, Tile
 from tvm_stack.kernels.cpu.vector import bitcast, import_llvm, llvm, splat
 
-# No instruction, but it keeps the sums in the order written. LLVM would finish one at a time, and spill
-# the operands that they share.
+# This emits no instruction, but keeps the sums in the order written. LLVM would finish one at a time, and
+# spill the operands that they share.
 _PIN = """
 define linkonce_odr hidden <8 x i32> @tvmstack_pin(<8 x i32> %value) alwaysinline nounwind {
   %same = call <8 x i32> asm sideeffect "", "=x,0"(<8 x i32> %value) #0
@@ -38,7 +38,7 @@ class Avx2(Dot):
 
 
 class Vnni(Dot):
-    """Its weights are 8 too large at 4 bits, and 128 at 8."""
+    """VNNI takes unsigned weights, so they are 8 too large at 4 bits, and 128 at 8."""
 
     def byte_flip(self, bits: int) -> int:
         return 0x80808080 - 2**32 if bits == 8 else 0

@@ -18,7 +18,7 @@ from tvm_stack.kernels.cpu.threads import all_threads
 from tvm_stack.kernels.cpu.vector import spans, splat
 from tvm_stack.ops import GROUP, GroupedLinear, Quantize, TopK
 
-_SORTED = 16384  # choices at a time, on the stack
+_SORTED = 16384  # the most choices that are sorted at once, on the stack
 
 
 def top_k(cpu: Cpu, op: TopK) -> tirx.PrimFunc:
@@ -62,7 +62,7 @@ def grouped_linear(cpu: Cpu, op: GroupedLinear) -> tirx.PrimFunc:
 
 
 class _GroupedMatmul(Matmul):
-    """Its rows are the sorted choices of one expert."""
+    """A matmul whose rows are the sorted choices of one expert."""
 
     def __init__(self, cpu: Cpu, op: GroupedLinear) -> None:
         self._grouped = op
@@ -108,7 +108,7 @@ class _GroupedMatmul(Matmul):
                 yield block, panel
 
     def _sort(self, count: Expr, starts: Array) -> None:
-        """By counting. Expert e gets places starts[e] to starts[e + 1], and choices out of range follow."""
+        """A counting sort. Expert e gets places starts[e] to starts[e + 1]; invalid choices follow."""
         b, k, experts = self.b, self._grouped.k, self._grouped.experts
 
         def bucket(index: Expr) -> Expr:

@@ -11,7 +11,7 @@ from tvm_stack.kernels.cpu.vector import fma, formula_functions, spans, splat
 from tvm_stack.kernels.dense_params import ImageParams
 from tvm_stack.ops import GroupedConv, Patches
 
-_TASK_PIXELS = 16  # of one row, so that an image of one row is shared among threads too
+_TASK_PIXELS = 16  # a task's part of a row, so that threads share an image of one row too
 _ACCUMULATORS = 8
 
 
@@ -60,7 +60,7 @@ class _Vector(NamedTuple):
     """Adjacent outputs: whole groups, or a part of one."""
 
     group: Expr
-    start: Expr  # in the group
+    start: Expr  # the first output's place in its group
     lanes: int
 
 
@@ -78,7 +78,7 @@ def grouped_conv(cpu: Cpu, op: GroupedConv) -> tirx.PrimFunc:
 
 
 def _vectors(b: Builder, op: GroupedConv, lanes: int) -> Iterator[list[_Vector]]:
-    """All of a pixel's outputs, as many at a time as registers hold."""
+    """Yields all of a pixel's outputs, as many at a time as registers hold."""
     size = op.outputs // op.groups
     if size > lanes:
         for group in b.loop(op.groups, "group"):

@@ -19,7 +19,7 @@ from tvm_stack.kernels.generic.indices import loads, long, static, substitute, u
 from tvm_stack.kernels.generic.stages import Plan
 from tvm_stack.kernels.generic.values import Values, flat
 
-_OURS = ("exp", "tanh", "erf", "sigmoid")  # in f32
+_OURS = ("exp", "tanh", "erf", "sigmoid")  # the functions that we compute ourselves, in f32
 _IN_LLVM = ("sqrt", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "isnan")
 
 
@@ -29,7 +29,7 @@ class Lanes(Values):
         self._lane: Expr = tirx.Var("lane", "int64")  # stands for all lanes at once
         self._width = 1
         self._single: Expr | None = None  # the lane, while going one by one
-        self._disagree: Register | None = None  # within a choice that each lane makes for itself
+        self._disagree: Register | None = None  # is set within a choice that each lane makes for itself
 
     def vectors(self, start: Expr, extent: Expr, width: int, whole: bool) -> Iterator[tuple[Expr, int]]:
         """(index, lanes) over a range whose start is a multiple of `width`.
@@ -124,7 +124,7 @@ class Lanes(Values):
         return super()._gather(load, indices)
 
     def _run_at(self, buffer: Expr, indices: list[Expr]) -> tuple[Any, ...] | None:
-        """Where the lanes lie, if they are adjacent."""
+        """The index of the lanes' elements as one vector, or None if they are not adjacent."""
         offset = self.indices.offset(buffer.shape, indices)
         if self.indices.stride(offset, self._lane) != 1:
             return None
@@ -158,7 +158,7 @@ class Lanes(Values):
 
 
 def _exp(b: Builder, x: Expr) -> Expr:
-    """With the ends that `vector.exp` lacks: zero, and infinity."""
+    """`vector.exp`, extended to give zero and infinity outside its range."""
     high = x > like(88.0, x)
     result = vector.exp(b, tirx.Select(high, x - like(1.0, x), x))
     return tirx.Select(x < like(-87.0, x), like(0.0, x), tirx.Select(high, result * like(math.e, x), result))
@@ -178,7 +178,7 @@ def _function(b: Builder, name: str, arguments: list[Expr]) -> Expr:
         return _function(b, "pow", [like(10.0, x), x])
     if name == "pow" and (product := small_power(*arguments)) is not None:
         return product
-    # From libm, since TVM's own forms of some are coarse series.
+    # These come from libm, since TVM's own forms of some are coarse series.
     name, lanes = name + "f" * (dtype == "float32"), lane_count(x)
     results = [tirx.call_pure_extern(dtype, name, *(take(a, i, 1) for a in arguments)) for i in range(lanes)]
     return results[0] if lanes == 1 else tirx.Shuffle(results, [splat(i, 1, "int32") for i in range(lanes)])

@@ -22,14 +22,14 @@ from tvm_stack.kernels.cpu.schedule import Cpu, MatmulSchedule
 from tvm_stack.kernels.cpu.vector import bitcast, cast, like, spans, splat, widen
 from tvm_stack.ops import Embed, Matrix, Stack
 
-_FLOAT_COLUMNS = 8  # in a block
+_FLOAT_COLUMNS = 8  # columns in a block of floats
 
 
 @dataclass(frozen=True)
 class Panels:
     cpu: Cpu
     matrix: Matrix
-    stacked: int = 1  # such matrices in the array
+    stacked: int = 1  # how many such matrices the array holds
 
     @classmethod
     def of(cls, cpu: Cpu, matrix: Matrix) -> "Panels":
@@ -46,12 +46,12 @@ class Panels:
 
     @property
     def outputs(self) -> int:
-        """Of one panel. A paired matrix fills a panel's second half with the partners of its first."""
+        """The outputs of one panel. A paired matrix fills its second half with the first's partners."""
         return self.channels // 2 if self.matrix.paired else self.channels
 
     @property
     def count(self) -> int:
-        """Of one matrix."""
+        """The number of panels in one matrix."""
         return -(-self.matrix.outputs // self.outputs)
 
     @property

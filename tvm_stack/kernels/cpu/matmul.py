@@ -73,7 +73,7 @@ class Matmul:
         heights = [*schedule.tile_rows, 1]
         row_bytes = int(self.x.buffer.shape[1]) * 4
         most_tiles = max(schedule.block_bytes // row_bytes // heights[0], 1)
-        # Even blocks: a short last one would stream all the weights for a few rows.
+        # Blocks are of equal size: a short last one would stream all the weights for a few rows.
         tiles = b.let(tirx.ceildiv(rows, heights[0]))
         blocks = b.let(tirx.ceildiv(tiles, most_tiles))
         for block, panel in self.tasks(blocks, rows):
@@ -86,7 +86,7 @@ class Matmul:
                 row = b.let(row + count * height)
 
     def tasks(self, blocks: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """Each block of rows with each panel, on some thread."""
+        """Yields each (block of rows, panel) on some thread."""
         b, panels = self.b, self.panels
         count, panel_bytes = blocks * panels.count, panels.groups * panels.block_size * panels.item_bytes
         size = panels.schedule.task_bytes
@@ -101,7 +101,7 @@ class Matmul:
         ]
         products = self._integer_products if self.op.quantized_input else self._float_products
         products(self.expert * panels.count + panel, [self.input_row(row + r) for r in range(height)], sums)
-        # Through memory, so that the epilogue's code is not repeated for each row.
+        # Results pass through memory, so that the epilogue's code is not repeated for each row.
         results = b.alloc("results", (height, panels.channels))
         for r, registers in enumerate(sums):
             for v, register in enumerate(registers):
@@ -165,7 +165,7 @@ class Matmul:
         return self.panels.schedule.unroll or (8 if roomy else 1)
 
     def _block(self, panel: Expr, group: Expr) -> Expr:
-        """Where it starts. This also asks for what follows it in its stream."""
+        """Returns the block's offset, and prefetches what follows it in its stream."""
         b, panels = self.b, self.panels
         block = b.let(panels.block(panel, b.index(group)))
         ahead = panels.schedule.prefetch_bytes // panels.schedule.streams // panels.item_bytes

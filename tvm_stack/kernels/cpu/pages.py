@@ -50,7 +50,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     queries = b.param("queries", (n, op.q.count * dim))
 
     def rotated(source: Array, token: Expr, base: Expr) -> Iterator[tuple[Expr, int, Expr]]:
-        """One head, as (start, count, values)."""
+        """Yields one head after RoPE, as (start, count, values)."""
         for start, count in spans(b, half, cpu.lanes):
             cos, sin = angles
             low, high = (b.let(source[token, run(base + start + shift, count)]) for shift in (0, half))
@@ -61,7 +61,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
             yield start + 2 * half, count, source[token, run(base + start + 2 * half, count)]
 
     def stored(head: Array, page: Expr, scale_at: Expr) -> Iterator[tuple[run, Expr]]:
-        """One head in the pool's type. For int8, this also writes its scale."""
+        """Yields one head in the pool's type. For int8, this also writes its scale."""
         if op.quantized:
             peak = b.register(splat(0, cpu.lanes, "int32"))
             for start, count in spans(b, dim, cpu.lanes):

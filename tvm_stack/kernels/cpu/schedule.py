@@ -13,20 +13,20 @@ from tvm_stack.kernels.cpu.dots import DOTS
 
 
 class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    vectors: Annotated[int, msgspec.Meta(gt=0, le=8, multiple_of=2)]  # of output channels, in a panel
+    vectors: Annotated[int, msgspec.Meta(gt=0, le=8, multiple_of=2)]  # a panel's width, in vectors
     tile_rows: tuple[Annotated[int, msgspec.Meta(gt=1, le=16)], ...]  # tried in order; single rows follow
-    block_bytes: Positive  # of activations, kept in cache while the panels stream past
+    block_bytes: Positive  # activations kept in cache while the panels stream past
     prefetch_bytes: Annotated[int, msgspec.Meta(ge=0)]  # how far ahead; 0 leaves it to the processor
     streams: Literal[1, 2, 4, 8] = 1  # places in memory that a panel is read from at once
     unroll: Literal[1, 2, 4, 8] | None = None  # steps of a tile's loop; by default what suits the registers
-    # Of weights that a free thread takes over from a busy one. With 0, all get equal shares.
+    # The bytes of weights that a free thread takes from a busy one. With 0, all get equal shares.
     task_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tile_rows: Positive  # tokens times query heads that share each load of K and V
     accumulators: Positive  # how many vectors of 16 floats fit in registers
-    unroll: Literal[1, 2, 4] = 1  # elements of a head
+    unroll: Literal[1, 2, 4] = 1  # elements of a head that are unrolled together
 
 
 class CpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,7 +63,7 @@ class Cpu:
 
     @property
     def lanes(self) -> int:
-        """Of 32 bits each."""
+        """The number of 32-bit lanes in a vector."""
         return self.profile.vector_bits // 32
 
     @property

@@ -39,7 +39,7 @@ def all_threads(b: Builder) -> Iterator[None]:
 
 
 def shared_tasks(b: Builder, count: Expr, grain: Expr = 1) -> Iterator[Expr]:
-    """Each task once, in runs of at least `grain`.
+    """Yields each task once, in runs of at least `grain`.
 
     A thread goes through its own share in order. Then it works back from there, through what others have
     not begun.

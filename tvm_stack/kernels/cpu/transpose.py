@@ -8,7 +8,7 @@ from tvm_stack.kernels.builder import Builder, Expr, run
 
 
 def transposed(b: Builder, rows: list[Expr]) -> list[Expr]:
-    """Of as many vectors as each has lanes, a power of two."""
+    """Transposes n vectors of n lanes, where n is a power of two."""
     lanes, rows = len(rows), [b.let(row) for row in rows]
     size = 1
     while size < lanes:  # swap the off-diagonal squares of this size

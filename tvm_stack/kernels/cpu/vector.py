@@ -38,13 +38,13 @@ def llvm(name: str, dtype: str, *args: Expr) -> Expr:
 
 
 def import_llvm(b: Builder, definitions: str) -> None:
-    """Functions in LLVM's own language, for `call_extern`."""
+    """Adds functions written in LLVM IR, for `call_extern`."""
     with b.attribute(b.index(0), "pragma_import_llvm", tvm.ir.StringImm(definitions)):
         pass
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    """Fused where the processor can, and the same everywhere in one library."""
+    """a * b + c. It is fused where the processor can, and alike everywhere in one library."""
     return llvm("llvm.fmuladd", str(a.ty.dtype), a, b, c)
 
 
@@ -98,7 +98,7 @@ def prefetch(b: Builder, element: Expr) -> None:
 
 
 def widen(b: Builder, value: Expr, kind: str, profile: CpuProfile) -> Expr:
-    """f32 from f32, int8, f16 or bf16. For the last two, `value` may be the float or its bits."""
+    """Converts to f32 from f32, int8, f16 or bf16. For the last two, `value` may be the float or its bits."""
     if kind in ("float32", "int8"):
         return cast(value, "float32")
     if kind == "float16" and profile.converts_f16:
@@ -115,13 +115,13 @@ def widen(b: Builder, value: Expr, kind: str, profile: CpuProfile) -> Expr:
 
 
 def round_to_int(b: Builder, x: Expr) -> Expr:
-    """To the nearest, ties to even, for |x| < 2**22. Unlike a cast, it is defined for NaN."""
+    """Rounds to nearest, ties to even, for |x| < 2**22. Unlike a cast, it is defined for NaN."""
     bits = bitcast(b.let(x) + like(_ROUNDER, x), "int32")
     return b.let(bits - like(_ROUNDER_BITS, bits))
 
 
 def exp(b: Builder, x: Expr) -> Expr:
-    """Within 2 ulp from -87 to 88, and constant outside. exp(0) is exactly 1, and NaN stays NaN."""
+    """e**x, within 2 ulp from -87 to 88 and constant outside. exp(0) is exactly 1, and NaN stays NaN."""
     x = b.let(x)
     x = b.let(tirx.Select(x < like(-87.0, x), like(-87.0, x), x))
     x = b.let(tirx.Select(x > like(88.0, x), like(88.0, x), x))
@@ -151,7 +151,7 @@ def formula_functions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
         return one - (one + one) / (exp(b, x * like(2.0, x)) + one)
 
     def erf(x: Expr) -> Expr:
-        """Abramowitz and Stegun's 7.1.26, within 2e-7."""
+        """Abramowitz and Stegun's formula 7.1.26, which is within 2e-7."""
         x = b.let(x)
         t = b.let(one / fma(absolute(x), like(0.3275911, x), one))
         series = _polynomial([0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429], t)

@@ -54,7 +54,7 @@ def wrap_in_llvm(node: str, first: Expr, second: Expr) -> Expr:
 
 
 def wrap_in_c(node: str, first: Expr, second: Expr) -> Expr:
-    """Only an unsigned overflow is defined there."""
+    """Computes in the unsigned type, since C defines only unsigned overflow."""
     dtype = element_type(first)
     return cast(getattr(tirx, node)(*(cast(x, "u" + dtype.lstrip("u")) for x in (first, second))), dtype)
 
@@ -67,7 +67,7 @@ class Arithmetic:
         self.b, self._function, self._wrap = b, function, wrap
 
     def keep(self, value: Expr) -> Expr:
-        """Computes it once, here."""
+        """Computes the value once, here."""
         leaf = value.value if isinstance(value, tirx.Broadcast) else value
         if isinstance(leaf, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
@@ -86,7 +86,7 @@ class Arithmetic:
         return cast(value, _storable(dtype))
 
     def from_index(self, value: Expr) -> Expr:
-        """From an integer that is made of sizes and loop variables."""
+        """Converts an integer that is made of sizes and loop variables."""
         return value
 
     def to_index(self, value: Expr, dtype: str) -> Expr:
@@ -100,7 +100,7 @@ class Arithmetic:
             return tirx.Not(tirx.EQ(value, like(0, value)))
         if source == "bool" and dtype != "bool":
             return self.select(value, self.constant(1, dtype), self.constant(0, dtype))
-        if dtype == "bfloat16":  # to nearest, with ties to even
+        if dtype == "bfloat16":  # rounds to nearest, with ties to even
             value = self.keep(cast(value, "float32"))
             bits = bitcast(value, "uint32")
             bits = bits + like(0x7FFF, bits) + (bits >> like(16, bits) & like(1, bits))
@@ -121,7 +121,7 @@ class Arithmetic:
         first, second = alike(first, second)
         if self._wrap and node in ("Add", "Sub", "Mul") and dtype.endswith(("int32", "int64")):
             return self._wrap(node, first, second)
-        if node == "NE":  # TVM's own is false for NaN
+        if node == "NE":  # TVM's own NE is false for NaN
             return tirx.Not(tirx.EQ(first, second))
         if is_float(dtype) and node in ("Max", "Min"):
             first, second = self.keep(first), self.keep(second)

@@ -11,12 +11,12 @@ from tvm_stack.kernels.builder import Builder, Expr, element_type
 from tvm_stack.kernels.cpu.vector import bitcast, cast, like
 from tvm_stack.kernels.generic.arithmetic import builtin
 
-# Least-squares fits, from the constant term up.
-_TANH_SPLIT, _ERF_SPLIT, _ERF_FLAT = 0.625, 1.0, 4.0  # from the last on, erf rounds to 1
+# These are least-squares fits, from the constant term up.
+_TANH_SPLIT, _ERF_SPLIT, _ERF_FLAT = 0.625, 1.0, 4.0  # erf rounds to 1 from _ERF_FLAT on
 _TANH_NEAR = (1.0, -0.33333263, 0.1333115, -0.05372268, 0.020595679, -0.005664775)
 _ERF_NEAR = (1.1283791, -0.37612626, 0.11283597, -0.026854329, 0.005189312, -0.0008018855, 7.8824974e-05)
 _LOG_ERFC = (-0.0005545531, -1.1261977, -0.63967204, -0.10173713, 0.02116051, -0.002772494, 0.00016790442)
-_LARGE = 1e9  # beside its square, 1 is nothing
+_LARGE = 1e9  # adding 1 to the square of this changes nothing
 
 
 class Composed:
@@ -84,7 +84,7 @@ class Composed:
         return builtin("pow", [like(10.0, x), x])
 
     def _pow(self, x: Expr, y: Expr) -> Expr:
-        """With C's results for a base that is negative, zero, one or infinite, which devices vary on."""
+        """Gives C's results for a base that is negative, zero, one or infinite, on which devices vary."""
         zero, one, infinity, nan = (like(value, x) for value in (0.0, 1.0, math.inf, math.nan))
         base, whole, half = self._b.let(_size(x)), self("floor", y), self._b.let(y * 0.5)
         size = tirx.Select(
@@ -101,7 +101,7 @@ class Composed:
         return self("log", x) * (1 / math.log(10))
 
     def _log1p(self, x: Expr) -> Expr:
-        """Near zero, the series of 2 atanh(x / (2 + x))."""
+        """Near zero, this takes the series of 2 atanh(x / (2 + x))."""
         z = self._b.let(x / (2.0 + x))
         near = x * (self._polynomial(z * z, [2 / order for order in range(1, 15, 2)]) / (2.0 + x))
         return tirx.Select(_size(x) < 0.5, near, self("log", 1.0 + x))
@@ -160,7 +160,7 @@ class Composed:
         return larger * tirx.sqrt(1.0 + ratio * ratio)
 
     def _fmod(self, x: Expr, y: Expr) -> Expr:
-        """Exact: long division, by y times each power of two that fits."""
+        """The result is exact: this is long division, by y times each power of two that fits."""
         b = self._b
         rest, step = b.register(_size(x)), b.register(_size(y))
         exponents = [bitcast(_size(value), "int32") >> 23 for value in (x, y)]
@@ -186,7 +186,7 @@ class _ExpressionBuilder(Builder):
 
 
 def expand_tanh_and_erf(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A pass for backends that lack the two. They are within 4e-7, relatively. Calls in f64 remain."""
+    """A pass for backends that lack the two. Its results are within 4e-7, relatively. Calls in f64 remain."""
 
     def rewrite(call: tvm.ir.Call) -> Expr:
         name = getattr(call.op, "name", "").removeprefix("tirx.")
@@ -206,7 +206,7 @@ def _size(x: Expr) -> Expr:
 
 
 def small_power(x: Expr, y: Expr) -> Expr | None:
-    """As a product, where the exponent is a small whole constant."""
+    """x**y as a product, or None unless y is a small whole constant."""
     y = y.value if isinstance(y, tirx.Broadcast) else y
     if isinstance(y, tirx.FloatImm) and y.value in (1, 2, 3, 4):
         return math.prod([x] * (int(y.value) - 1), start=x)

@@ -41,20 +41,20 @@ def uses(node: Any, variable: Expr) -> bool:
 
 
 def key(*parts: Any) -> Any:
-    """Equal for equal expressions over the same variables."""
+    """A key that is equal for equal expressions over the same variables."""
     return tvm_ffi.StructuralKey(tvm_ffi.convert(parts))
 
 
 class Indices:
     def __init__(self, function: tirx.PrimFunc) -> None:
         self.analyzer = tvm.sym.Analyzer()
-        self._offsets: dict[Any, Expr] = {}  # of the places that a reshape has split, which need no division
+        self._offsets: dict[Any, Expr] = {}  # offsets that a reshape split; they need no division
         shapes = [list(param.ty.shape) for param in function.params if isinstance(param.ty, tirx.BufferType)]
         for size in {size for shape in shapes for size in shape if isinstance(size, tirx.Var)}:
             self.analyzer.update(size, tvm.sym.ConstIntBound(0, tvm.sym.ConstIntBound.POS_INF))
 
     def bound(self, variable: Expr, extent: Expr) -> Expr:
-        """Notes that it is at least 0 and below `extent`."""
+        """Notes that the variable is at least 0 and below `extent`."""
         if not loads(extent) and static(extent) != 0:
             self.analyzer.bind(variable, tvm.ir.Range(long(0), long(extent)))
         return variable
@@ -66,7 +66,7 @@ class Indices:
         return self.analyzer.simplify(index)
 
     def offset(self, shape: Sequence[Expr], indices: Sequence[Expr]) -> Expr:
-        """In elements."""
+        """The flat offset, in elements."""
         known = self._offsets.get(key(list(shape), list(indices))) if self._offsets else None
         return self.simplify(_joined(shape, indices)) if known is None else known
 

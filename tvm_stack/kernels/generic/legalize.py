@@ -75,7 +75,7 @@ def _leaky_relu(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 
 def _unless_unsigned(ours: Callable[..., relax.Expr], bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """For a rule of TVM's that needs a -1. `ours` takes the argument, and a maker of constants."""
+    """Replaces, for unsigned types, a TVM rule that needs a -1. `ours` takes (x, a maker of constants)."""
     if not (dtype := str(call.ty.dtype)).startswith("uint"):
         return _usual(bb, call)
     return ours(call.args[0], partial(relax.const, dtype=dtype))
@@ -96,7 +96,7 @@ def _max_pool(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 
 def _along(x: te.Tensor, axis: Any) -> tuple[te.Tensor, int]:
-    """No axis means all elements, in order."""
+    """Returns x and a non-negative axis. With no axis, x is flattened."""
     if axis is None or not x.shape:
         return topi.reshape(x, [math.prod(x.shape, start=long(1))]), 0
     return x, int(axis) % len(x.shape)
@@ -111,7 +111,7 @@ def _scan(combine: serial.Combine, first: int, bb: relax.BlockBuilder, call: rel
 
 
 def _extreme(reduce: Any, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM has none for bools, where these are `any` and `all`."""
+    """TVM has no max or min for bools, where they are `any` and `all`."""
     if str(call.ty.dtype) != "bool":
         return _usual(bb, call)
 
@@ -147,7 +147,7 @@ def _arg_extreme(extreme: Any, bb: relax.BlockBuilder, call: relax.Call) -> rela
 
 
 def _take(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """TVM's own warns of reads out of bounds, which the default schedules do not make."""
+    """TVM's own rule warns of reads out of bounds, which the default schedules do not make."""
     if call.attrs.mode != "fast" or not isinstance(call.args[1].ty, relax.TensorType):
         return _usual(bb, call)
 
@@ -207,7 +207,7 @@ def _scatter_nd(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 def _normalized(
     x: te.Tensor, axes: list[int], attrs: Any, affine: Callable[..., tuple[Expr, Expr]]
 ) -> te.Tensor:
-    """In two passes: TVM subtracts the mean's square from the mean square, which loses a small variance."""
+    """Takes two passes: TVM subtracts the squared mean from the mean square, and loses a small variance."""
     kept = [i for i in range(x.ndim) if i not in axes]
     dtype = "float32" if x.dtype == "float16" else str(x.dtype)
     count = math.prod((x.shape[i] for i in axes), start=long(1)).astype(dtype)

@@ -12,7 +12,7 @@ from tvm_stack.kernels.generic.indices import found, loads, long, static, substi
 
 
 class NotALoopNest(Exception):
-    """Its message names what was found, as in "a serial loop"."""
+    """The message names what was found, as in "a serial loop"."""
 
 
 class Axis(NamedTuple):
@@ -22,7 +22,7 @@ class Axis(NamedTuple):
 
 @dataclass(eq=False)
 class Nest:
-    """At each point of `axes`, in any order: `first`, and then `stores` at each point of `reduced`.
+    """At each point of `axes`, in any order, it sets `first`, then runs `stores` at each point of `reduced`.
 
     The stores take effect together. A nest with a `body` runs that statement instead.
     """
@@ -39,7 +39,7 @@ class Nest:
         return [store.buffer for store in self.stores or found(self.body, tirx.BufferStore)]
 
     def at(self, indices: list[Expr]) -> dict[Any, Expr]:
-        """Its axes' values where it writes this element. The nest must be `aligned`."""
+        """The axes' values at which the nest writes this element. The nest must be `aligned`."""
         pairs = zip(self.stores[0].indices, indices, strict=True)
         return {own: index for own, index in pairs if isinstance(own, tirx.Var)}
 
@@ -54,7 +54,7 @@ class Nest:
 
 
 def read_nests(function: tirx.PrimFunc) -> tuple[list[Nest], list[Expr]]:
-    """In the order that they run, and the buffers that the function allocates."""
+    """Returns the nests in the order that they run, and the buffers that the function allocates."""
     blocks = found(function.body, s_tir.SBlock)
     if any(block.match_buffers for block in blocks):
         raise NotALoopNest("a view of a buffer")

@@ -35,7 +35,7 @@ def _program(
 
 
 def _points(loop: Callable[[Expr], Iterator[Expr]], shape: Sequence[Expr]) -> Iterator[list[Expr]]:
-    """Always within a loop, even for no axes."""
+    """Loops over the shape. There is always a loop, even for no axes."""
     for first in loop(shape[0] if shape else 1):
         if len(shape) <= 1:
             yield [first] * len(shape)

@@ -22,7 +22,7 @@ _FINITE_ENDS = {"float16": 65504.0, "float32": 3.4028234663852886e38, "float64":
 
 @dataclass
 class Reduction:
-    """One of a stage's. Its expressions are over the stage's axes and its own."""
+    """A reduction within a stage. Its expressions are over the stage's axes and its own."""
 
     axes: list[Axis]
     buffers: list[Expr]  # a load of one stands for its accumulator, and afterwards for its result
@@ -48,13 +48,13 @@ class Reduction:
 
 @dataclass
 class Stage:
-    """For each point of `rows`: the reductions in order, and then the nest at each point of `inner`."""
+    """At each point of `rows`, a stage runs its reductions in order, then its nest over `inner`."""
 
     nest: Nest
     rows: list[Axis] = field(default_factory=list)
     inner: list[Axis] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
-    values: list[Expr] = field(default_factory=list)  # for each of the nest's stores
+    values: list[Expr] = field(default_factory=list)  # one for each of the nest's stores
     along: bool = False  # adjacent elements lie along the reductions, rather than in adjacent rows
     reads: list[Expr] = field(default_factory=list)  # offsets into real buffers, outside the reductions
 
@@ -105,7 +105,7 @@ class Plan:
         )
 
     def _stages(self) -> list[Stage] | None:
-        """None if it found a reduction that needs loops of its own, and took that out of `lazy`."""
+        """Returns None after it takes out of `lazy` a reduction that needs loops of its own."""
         stages, taken = [], set[Any]()
         for nest in self._nests:
             if nest.body is not None:
@@ -131,7 +131,7 @@ class _Walk:
         self.stage = stage = Stage(nest, nest.axes, values=[store.value for store in nest.stores])
         self.misfit: Expr | None = None
         self._seen: set[Any] = set()
-        self._places: dict[Any, Any] = {}  # of the reductions
+        self._places: dict[Any, Any] = {}  # where each reduction is read
         self._scattered = Counter[bool]()  # by `along`: how many reads are of elements that lie apart
         if nest.first:
             self._reduce(nest, {})

@@ -29,11 +29,11 @@ class Values:
         self.plan, self.indices, self.math, self.b = plan, plan.indices, arithmetic, arithmetic.b
         self._plain = Arithmetic(self.b, lambda _, name, arguments: arithmetic.call(name, arguments))
         self._known: ChainMap[Any, Expr] = ChainMap()  # elements of lazy nests, and bound variables
-        self.reduced: dict[Any, Variable] = {}  # by buffer
+        self.reduced: dict[Any, Variable] = {}  # keyed by buffer
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """For the body of a loop or a branch, whose values are of no use after it."""
+        """Encloses the body of a loop or a branch, whose values are of no use after it."""
         self._known = self._known.new_child()
         yield
         self._known = self._known.parents
@@ -82,7 +82,7 @@ class Values:
         return any(variable in self._known for variable in found(expr, tirx.Var))
 
     def _of_sizes(self, expr: Expr) -> Expr:
-        """Of an expression that reads no data. It keeps the device's own integers."""
+        """Emits an expression that reads no data, in the device's own integers."""
         usual, self.math = self.math, self._plain
         result = self.value(expr)
         self.math = usual
@@ -163,7 +163,7 @@ class Values:
         return result.value
 
     def _widened(self, value: Expr, model: Expr) -> Expr:
-        """With as many lanes as `model` has when it is computed."""
+        """Gives the value as many lanes as `model` has when it is computed."""
         return value
 
     def _load(self, load: Expr) -> Expr:
@@ -187,7 +187,7 @@ class Values:
 
     def _read(self, buffer: Expr, indices: list[Expr]) -> Expr:
         offset = self.index(self.indices.offset(buffer.shape, indices))
-        if (static(offset) or 0) < 0:  # in a branch that is never taken, which GLSL would still reject
+        if (static(offset) or 0) < 0:  # this branch is never taken, but GLSL would still reject it
             return self.math.constant(poison(str(buffer.dtype)), str(buffer.dtype))
         return self.math.from_memory(Array(self.b, buffer)[flat(buffer, offset)])
 
@@ -207,7 +207,7 @@ class Values:
         return self._branch(load, inside, lambda: self._element(load.source, indices), lambda: stray)
 
     def store(self, buffer: Expr, indices: list[Expr], value: Expr) -> None:
-        """One whose place comes from data, and is out of bounds, is dropped."""
+        """A store is dropped if its index comes from data and is out of bounds."""
         if loads(indices) or self._has_bound(indices):
             value, (inside, indices) = self.math.keep(value), self._checked(buffer, indices)
             with self.b.when(inside):
@@ -217,7 +217,7 @@ class Values:
         Array(self.b, buffer)[flat(buffer, offset)] = self.math.to_memory(value, str(buffer.dtype))
 
     def finish(self, stage: Stage, point: Point) -> None:
-        """The stage's stores, or its body, at one point of all its axes."""
+        """Emits the stage's stores, or its body, at one point of all its axes."""
         if stage.nest.body is not None:
             self._run(substitute(stage.nest.body, point))
         results = [self.math.keep(self.value(substitute(value, point))) for value in stage.values]
@@ -225,7 +225,7 @@ class Values:
             self.store(store.buffer, [substitute(index, point) for index in store.indices], result)
 
     def reduce(self, reduction: Reduction, point: Point, lanes: int = 1) -> None:
-        """Term by term, in order."""
+        """Emits the reduction term by term, in order."""
         for buffer, first in zip(reduction.buffers, reduction.first, strict=True):
             value = self.value(substitute(first, point))
             self.reduced[buffer] = self.math.variable(spread(value, lanes) if lanes > 1 else value)
@@ -235,7 +235,7 @@ class Values:
                 self.reduced[buffer].value = update
 
     def combine(self, reduction: Reduction, first: Expr, second: Expr) -> Expr:
-        """For one that is `associative`."""
+        """Joins two partial results of an `associative` reduction."""
         update = reduction.updates[0]
         return self.math.binary(type(update).__name__, element_type(update), first, second)
 

@@ -29,7 +29,7 @@ from tvm_stack.kernels.gpu.work_list import WorkList
 from tvm_stack.ops import PAGE_SIZE, SCRATCH, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
-_MERGE_BLOCKS = 512  # that a merge aims for
+_MERGE_BLOCKS = 512  # the number of blocks that a merge aims for
 
 
 def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
@@ -49,10 +49,10 @@ def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
 class _Part(NamedTuple):
     """Some of the keys of a token for decode."""
 
-    slot: Expr  # among those tokens; -1 if there is no such part
+    slot: Expr  # the token's place among the lone ones; -1 if there is no such part
     index: Expr
-    count: Expr  # of the token's parts
-    first_row: Expr  # of their partial results, in units of all the heads
+    count: Expr  # how many parts the token has
+    first_row: Expr  # where its partial results start, in units of all the heads
 
 
 class _Step:
@@ -163,7 +163,7 @@ class _Step:
         return self._b.let(count.value, "lones")
 
     def _lone(self, slot: Expr) -> Expr:
-        """Its token. No list is written for a step that is all given to decode."""
+        """The lone token in a slot. No list is written for a step that is all given to decode."""
         token = self._b.register(slot)
         with self._b.when(self.tokens > self.batch):
             token.value = self._work.lone(slot)
@@ -209,7 +209,7 @@ class _Step:
         b, op = self._b, self._op
         threads, lanes = b.gpu.threads(b.gpu.schedule.threads), min(_MERGE_LANES, b.gpu.profile.subgroup_size)
         runs = ceil_div(op.q.count * op.head_dim // math.gcd(op.head_dim, QUAD), threads // lanes)
-        blocks = b.let(tirx.min(ceil_div(_MERGE_BLOCKS, tirx.max(slots, 1)), runs), "blocks")  # of one token
+        blocks = b.let(tirx.min(ceil_div(_MERGE_BLOCKS, tirx.max(slots, 1)), runs), "blocks")  # per token
         for slot, block in b.launch([slots, blocks], threads):
             with b.when(slot < self._lone_count(slots)):
                 parts, first_row = self._work.parts(slot)
@@ -223,7 +223,7 @@ class _Step:
         b, op, count = self._b, self._op, math.gcd(self._op.head_dim, QUAD)
         per_head, statistics = op.head_dim // count, Partial.width(op.head_dim) // 2 - 2
         vector, lane = b.clamped(own, op.q.count * per_head), b.thread % lanes
-        peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # then the total weight
+        peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # the last is the total weight
         for i in b.loop(ceil_div(parts - lane, lanes)):
             row = b.let((first_row + i * lanes + lane) * op.q.count + vector // per_head, "row")
             values = b.load(self._scratch, row, vector % per_head, count)

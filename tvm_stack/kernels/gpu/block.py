@@ -30,7 +30,7 @@ from tvm_stack.ops import DETERMINISTIC
 
 DEPENDENT_LAUNCH = "tirx.use_programtic_dependent_launch"  # as TVM spells it
 VECTOR_BYTES = 16  # the widest access
-QUAD = 4  # floats in that
+QUAD = 4  # floats in the widest access
 _LOADS_IN_FLIGHT = 4  # for each thread, while it fills a tile; more would cost too many registers
 _SHARED_ALIGNMENT = 64  # bytes, as TVM declares each array
 
@@ -47,7 +47,7 @@ def shared_bytes(*shapes: Sequence[int]) -> int:
 class GpuBuilder(Builder):
     """Collects one host function, with the kernels that it launches."""
 
-    thread: Expr  # within the block of the current launch
+    thread: Expr  # the index within the block of the current launch
     threads: int
 
     def __init__(self, gpu: Gpu) -> None:
@@ -64,13 +64,13 @@ class GpuBuilder(Builder):
         return super().param(name, wide, BF16_BITS if dtype == "bfloat16" else dtype)
 
     def deterministic(self) -> Expr:
-        """Adds that parameter, and gives it as a condition."""
+        """Adds the `deterministic` parameter, and gives it as a condition."""
         return self.scalar(DETERMINISTIC) > 0
 
     def launch(
         self, grid: Sequence[Expr], threads: int, cluster: Expr | None = None, waits: bool = True
     ) -> Iterator[list[Expr]]:
-        """One kernel. Yields the block's place in `grid`, whose last axis varies fastest.
+        """Emits one kernel. Yields the block's place in `grid`, whose last axis varies fastest.
 
         The device's grid has only an x axis, the one that is not limited to 65,535. A `cluster` is so many
         adjacent blocks. Unless it `waits`, the kernel itself must call `wait_for_inputs`.
@@ -128,7 +128,7 @@ class GpuBuilder(Builder):
         return self.alloc(name, shape, dtype, "shared")
 
     def pool(self, words: int, dynamic: bool = False) -> Array:
-        """All of a kernel's shared memory, which it divides itself. It may take the profile's whole limit."""
+        """Declares shared memory that the kernel divides itself. It may take the profile's whole limit."""
         if 4 * words <= self.gpu.static_bytes and not dynamic:
             return self.shared("tiles", (words,), "uint32")
         self.do("note_dynamic_shared", 4 * words)
@@ -229,7 +229,7 @@ class GpuBuilder(Builder):
         return result.value
 
     def prefix_sum(self, value: Expr, lanes: int) -> Expr:
-        """The sum of an integer over the threads before this one, in its run of `lanes`. As for `across`."""
+        """Sums an integer over the earlier threads in this run of `lanes`. The rules of `across` hold."""
         before, total, stride = self.register(self.index(0)), self.register(value), 1
         while stride < min(lanes, self.gpu.profile.subgroup_size):
             other = self.let(shuffle_xor(total.value, stride))

@@ -21,9 +21,9 @@ from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.trigonometry import QUARTER_TURNS, sine
 
-_TERMS_FOR_A_THREAD = 4  # of a row, at least
+_TERMS_FOR_A_THREAD = 4  # the fewest terms of a row that one thread takes
 _LANES = 64  # threads for a row whose length is not known
-_IN_BACKENDS = ("tanh", "erf")  # which the templates use too
+_IN_BACKENDS = ("tanh", "erf")  # the backends define these, since the templates use them too
 
 
 def default_schedule(gpu: Gpu, has_longs: bool = True, wrap: Wrap = wrap_in_c) -> tvm.transform.Pass:
@@ -129,7 +129,7 @@ class _Lowering:
         values.reduced[reduction.buffers[0]] = total
 
     def _across(self, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """As the builder's, for any type."""
+        """`GpuBuilder.across`, for any type."""
         b, convert, dtype, count = self.b, self.values.math.convert, element_type(value), lane_count(value)
         if tvm.DataType(dtype).bits < 32:
 
@@ -151,5 +151,5 @@ class _Lowering:
 
 
 def _on_host(axes: list[Axis]) -> Expr:
-    """How many points they have, as one expression that `compiler/launches.py` can evaluate."""
+    """The axes' number of points, as one expression that `compiler/launches.py` can evaluate."""
     return math.prod((tirx.max(long(axis.extent), 0) for axis in axes), start=long(1))

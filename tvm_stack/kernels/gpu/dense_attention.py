@@ -20,7 +20,7 @@ from tvm_stack.ops import DenseAttention
 
 _LOWEST = float(np.finfo(np.float32).min)  # the first peak: finite, so that a score of -inf weighs nothing
 _WIDEST_SLAB = 128
-_BYTES_FOR_A_COLUMN = 256  # of shared memory, so that a slab leaves room for tiles of a useful height
+_BYTES_FOR_A_COLUMN = 256  # shared memory for each, so that a slab leaves room for tiles of a useful height
 
 
 def dense_attention(gpu: Gpu, op: DenseAttention) -> tirx.PrimFunc:
@@ -61,7 +61,7 @@ class _Attention:
             Tile.shared(b, "k", self.block, self.depth),
         )
         v_tile = Tile.shared(b, "v", self.block, self.width)
-        self.weights = Tile.shared(b, "weights", self.rows, self.block)  # scores at first
+        self.weights = Tile.shared(b, "weights", self.rows, self.block)  # holds the scores at first
         self.peak, self.total, self.decay = (b.shared(x, (self.rows,)) for x in ("peak", "total", "decay"))
         self.mixed = Accumulator(b, self.rows, self.width, transposed=False)
         q_head, k_head, v_head = (b.let(column, "column") for column in p.columns(self.head))
@@ -85,7 +85,7 @@ class _Attention:
             self._softmax(scores, start)
             self.mixed.add_product(self.weights, v_tile)
             b.barrier()
-        b.barrier()  # for when there are no keys
+        b.barrier()  # is needed when there are no keys
         for row, column, cell in self.mixed.cells():
             with b.when(tirx.all(self.first + row < self.queries, self.slab + column < op.value_dim)):
                 total = b.let(self.total[row])
@@ -94,7 +94,7 @@ class _Attention:
                 p.out[self.item, self.first + row, self.head * op.value_dim + self.slab + column] = result
 
     def _fill(self, tile: Tile, source: Array, token: Expr, head: Expr, start: Expr, dim: int) -> None:
-        """With a head's columns from `start`. Zeros lie past the last token, and past the head's end."""
+        """Copies a head's columns from `start` on. Zeros lie past the last token and the head's end."""
         b, tokens = self.b, source.buffer.shape[1].astype("int32")
         for row, column in b.spread(tile.rows, tile.columns):
             value = b.register(f32(0))

@@ -160,7 +160,7 @@ class _Experts(Layer):
         return tile * 3 + (self._records + field)
 
     def _bucket(self, choice: Expr) -> Expr:
-        """Its expert, or the number of experts if it is out of range."""
+        """The choice's expert, or the number of experts if it is out of range."""
         b, op = self._b, self._grouped
         expert = b.let(self._chosen[choice // op.k, choice % op.k], "expert")
         return b.let(tirx.Select(tirx.all(expert >= 0, expert < op.experts), expert, b.index(op.experts)))
@@ -177,7 +177,7 @@ class _Experts(Layer):
         return self._b.let(choice // (self._grouped.k // self._grouped.inputs), "input")
 
     def input_rows(self, first: Expr, count: int, step: int, clamped: bool) -> Callable[[Expr], Expr]:
-        """They are looked up once, and kept in registers."""
+        """The rows are looked up once, and kept in registers."""
         rows = self._b.alloc("inputs", (count,), "int32")
         for i in self._b.unrolled(count):
             rows[i] = self.input_row(first + i * step)

@@ -24,8 +24,8 @@ from tvm_stack.ops import PAGE_SIZE, Attention
 
 _WIDEST_HEAD = 256  # a wider one would not fit in registers
 _QUERY_REGISTERS = 32  # queries that need more wait in shared memory
-_ENOUGH_STAGES = 3  # with asynchronous copies
-# Without those, K and V pass through registers, and these bounds leave room for that.
+_ENOUGH_STAGES = 3  # this many suffice with asynchronous copies
+# Without asynchronous copies, K and V pass through registers. These bounds leave room for that.
 _RELAY_REGISTERS, _RESULT_REGISTERS = 32, 64
 
 
@@ -40,7 +40,7 @@ class Tiling:
 
     @property
     def chunks(self) -> int:
-        """Of a key, as it is stored."""
+        """The number of 16-byte chunks in a stored key."""
         return self.op.head_dim * (1 if self.op.quantized else 2) // VECTOR_BYTES
 
     @property
@@ -88,7 +88,7 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
     )
     relays, steps = not gpu.copies_asynchronously, op.head_dim // SIDE
     sharing = 1
-    if lone:  # those that would have no rows of their own
+    if lone:  # subgroups with no rows of their own share another's
         sharing = max(subgroups // power_above(ceil_div(group, SIDE)), 1)
     if relays and steps * UNITS[profile.matrix_unit].cells > _RESULT_REGISTERS:
         sharing = max(sharing, min(subgroups, 2))
@@ -104,7 +104,7 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
 
 
 class _Tiles:
-    """K and V, from their pages to shared memory."""
+    """Moves K and V from their pages to shared memory."""
 
     def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span, pool: Array) -> None:
         self._b, self._tiling, self._span, self._pool = b, tiling, span, pool
@@ -176,7 +176,7 @@ class _Block:
         self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
         subgroup, sharing = b.thread // b.gpu.profile.subgroup_size, tiling.sharing
         self._row = b.let(subgroup // sharing * SIDE, "row")
-        # Its columns of the output, in fragments. Where they do not divide, the last subgroups overlap.
+        # A subgroup's output columns, in fragments. If they do not divide, the last subgroups overlap.
         self._own_steps = ceil_div(self._steps, sharing)
         self._first_step = self._first_written = b.index(0)
         if sharing > 1:
@@ -209,7 +209,7 @@ class _Block:
         rows.write(self._first_step, self._first_written if self._steps % self._tiling.sharing else None)
 
     def _park_queries(self) -> Array:
-        """Puts them in shared memory, for the pipeline's first barrier to share. Returns their registers."""
+        """Stores the queries for the pipeline's first barrier to share, and returns their registers."""
         b, tile = self._b, self._query_tile
         for row, chunk in b.spread(tile.rows, tile.chunks):
             token, head = self._span.query(b, row)

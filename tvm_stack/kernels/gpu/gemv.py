@@ -14,14 +14,14 @@ from tvm_stack.kernels.gpu.numbers import widened
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import power_above
 
-_WEIGHTS_IN_FLIGHT = 64  # of a row, for each lane; more would cost too many registers
+_WEIGHTS_IN_FLIGHT = 64  # a lane loads this many of a row at once; more would cost too many registers
 
 Totals = Iterator[tuple[Expr, Expr, Array]]  # a token and an output, within the team's, and their sums
 
 
 class _Inputs(NamedTuple):
     first_token: Expr
-    row: Callable[[Expr], Expr]  # of x, for a token counted from the first
+    row: Callable[[Expr], Expr]  # gives the row of x for a token counted from the first
 
 
 def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
@@ -33,7 +33,7 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
         return shared_bytes((tokens * rows, threads // subgroup | 1)) * (lanes > subgroup)
 
     tokens, rows = b.gpu.shrink((tokens, schedule.rows), (1, parts), needed)
-    outputs = rows // parts  # of a team
+    outputs = rows // parts  # a team's outputs
     loads = max(min(schedule.loads, _WEIGHTS_IN_FLIGHT // weights.piece_size) // min(tokens, 2), 1)
     turns, rest = divmod(weights.pieces, loads * lanes)
     add_products = _add_integer_products if layer.op.quantized_input else _add_products
@@ -84,7 +84,7 @@ def _pick(b: GpuBuilder, sums: Array, parts: int, lane: Expr, lanes: int) -> Tot
 def _gather(b: GpuBuilder, sums: Array, parts: int, lane: Expr, lanes: int) -> Totals:
     """Each of the team's subgroups has its own totals, which meet in shared memory."""
     (tokens, rows), subgroup = map(int, sums.buffer.shape), b.gpu.profile.subgroup_size
-    partial = b.shared("partial", (tokens * rows, b.threads // subgroup | 1))  # odd, for the banks' sake
+    partial = b.shared("partial", (tokens * rows, b.threads // subgroup | 1))  # odd, to avoid bank conflicts
     with b.guard(subgroup > 1, tirx.EQ(b.thread % subgroup, b.index(0))):
         for i in b.unrolled(tokens * rows):
             partial[i, b.thread // subgroup] = sums[i // rows, i % rows]

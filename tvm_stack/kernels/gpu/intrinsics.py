@@ -96,17 +96,17 @@ LEFT_MATRIX, RIGHT_MATRIX, SUMS_MATRIX = "wmma.matrix_a", "wmma.matrix_b", "wmma
 
 
 def matrix_zero(matrix: Expr) -> Expr:
-    """Like those below, it takes the `address` of a matrix."""
+    """Like the functions below, this takes the `address` of a matrix."""
     return call("void", "matrix_zero", matrix)
 
 
 def matrix_load(matrix: Expr, first: Expr, stride: int, column_major: bool) -> Expr:
-    """From shared memory. `first` is an element's address; it and `stride` are multiples of 16 bytes."""
+    """Reads shared memory. `first` is an element's address; it and `stride` are multiples of 16 bytes."""
     return call("void", "matrix_load", matrix, first, stride, int(column_major))
 
 
 def matrix_store(matrix: Expr, first: Expr, stride: int) -> Expr:
-    """To shared memory, by rows. `stride` counts elements, as for a load."""
+    """Writes shared memory, by rows. `stride` counts elements, as for a load."""
     return call("void", "matrix_store", matrix, first, stride)
 
 

@@ -18,7 +18,7 @@ from tvm_stack.ops import Linear
 class Addends(NamedTuple):
     """What is added to some adjacent outputs, in registers."""
 
-    bias: list[Array]  # for each part
+    bias: list[Array]  # one for each part
     residual: Array | None
 
 
@@ -52,23 +52,23 @@ class Layer:
             yield output_block, token_block * tokens
 
     def input_row(self, token: Expr) -> Expr:
-        """Of `x`. Tokens past the last repeat it."""
+        """The token's row of `x`. Tokens past the last repeat it."""
         return self._b.clamped(token, self.tokens)
 
     def input_rows(self, first: Expr, count: int, step: int, clamped: bool) -> Callable[[Expr], Expr]:
-        """From i to the row of token first + i * step. Unless `clamped`, that token must exist."""
+        """Maps i to the row of token first + i * step. Unless `clamped`, that token must exist."""
         return lambda i: self.input_row(first + i * step) if clamped else first + i * step
 
     def _output_row(self, token: Expr) -> Expr:
         return token
 
     def row(self, output: Expr, part: Expr) -> Expr:
-        """Of the matrix."""
+        """The matrix row that feeds one part of an output."""
         row = self._b.clamped(output, self.outputs) + part * self.outputs
         return row + self._expert * self.op.matrix.rows
 
     def addends(self, token: Expr, index: Expr, count: int) -> Addends:
-        """For `finish`. A place past the edge repeats the last one's, so the loads need no branch."""
+        """Loads what `finish` adds. A place past the edge repeats the last, so the loads need no branch."""
         b, bias = self._b, []
         if self._bias or self.residual:
             index = b.clamped(index, self.outputs // count)

@@ -53,7 +53,7 @@ class PairedLongs(Arithmetic):
         return _pair("from_int", value.astype("int32")) if _is_long(element_type(value)) else value
 
     def to_index(self, value: Expr, dtype: str) -> Expr:
-        """One that 32 bits cannot hold becomes the nearest that they can, which is out of bounds too."""
+        """A value that 32 bits cannot hold is saturated, which leaves it out of bounds."""
         return super().to_index(call("int32", "long_saturated", value) if _is_long(dtype) else value, dtype)
 
     def convert(self, value: Expr, source: str, dtype: str) -> Expr:

@@ -19,7 +19,7 @@ def flatten() -> tvm.transform.Pass:
 
 
 def lower() -> tvm.transform.Pass:
-    """Parts host code from device code."""
+    """Splits host code from device code."""
     passes = tirx.transform
     return tvm.transform.Sequential([flatten(), passes.SplitHostDevice(), passes.MakePackedAPI()])
 

@@ -30,7 +30,7 @@ class Kernel:
 
 def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
     if gpu.profile.int8_dot and matrix.format.quantized:
-        return "float32"  # which Quantize reads
+        return "float32"  # Quantize reads f32
     if gpu.profile.matrix_unit == "cooperative":
         return "float32" if matrix.format.name in ("bf16", "f32") else "float16"
     if not tensor_gemm.tilings(gpu, matrix):
@@ -47,7 +47,7 @@ def reader(gpu: Gpu, matrix: Matrix) -> type[Weights]:
 
 
 def gemv_tokens(gpu: Gpu, op: Linear) -> int:
-    """The most that a GEMV takes. Integer weights come so fast that a matrix unit pays sooner."""
+    """The most tokens that a GEMV takes. Integer weights come so fast that a matrix unit pays sooner."""
     most, tensor = gpu.schedule.gemv.max_tokens, gpu.schedule.tensor
     if op.x_dtype == "float32" or not tensor:
         return most
@@ -62,7 +62,7 @@ def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
 
 
 def grouped_kernels(gpu: Gpu, op: GroupedLinear) -> list[Kernel]:
-    """Each one's `first` counts tokens."""
+    """Each kernel's `first` counts tokens, and not an expert's rows."""
     found: list[Kernel] = []
     for kernel in kernels(gpu, op.linear, op.experts, op.k):
         # A kernel starts half a row early: some experts get more than the average, and some get none.

@@ -20,7 +20,7 @@ class Piece:
     """Adjacent weights of a row, in registers and still packed."""
 
     format: Format
-    stored: Array  # words, for an integer format
+    stored: Array  # holds words, for an integer format
     scale: Expr | None
 
     def unscaled(self, index: int) -> Expr:
@@ -52,8 +52,8 @@ class Weights:
         if matrix.format.quantized:
             self.scales = b.param("scales", types[1].shape, types[1].dtype)
         self.piece_size = max(VECTOR_BYTES * 8 // matrix.format.bits, OCTET)
-        self.pieces: int = ceil_div(matrix.columns, self.piece_size)  # in a row
-        self.ragged: bool = self.pieces * self.piece_size > matrix.columns  # the last one ends in zeros
+        self.pieces: int = ceil_div(matrix.columns, self.piece_size)  # pieces in a row
+        self.ragged: bool = self.pieces * self.piece_size > matrix.columns  # the last piece ends in zeros
 
     def fetch(self, row: Expr, piece: Expr) -> Piece:
         b, form = self._b, self.format

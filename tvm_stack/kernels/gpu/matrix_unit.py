@@ -21,11 +21,11 @@ Fragment = tuple[Array, Expr]
 
 class MatrixUnit(ABC):
     lanes: int
-    words: int  # in an operand's fragment
-    cells: int  # in a fragment of sums
+    words: int  # words in an operand's fragment
+    cells: int  # sums in a fragment
     adjacent: int  # cells come in runs of this many columns
     flushes = False  # some of its chips take subnormal operands for zero
-    rows: list[Expr]  # those in which this lane has sums
+    rows: list[Expr]  # the rows in which this lane has sums
     _row_masks: tuple[int, ...]  # the bits in which lanes with the same rows differ
 
     def __init__(self, b: GpuBuilder, dtype: str) -> None:
@@ -51,7 +51,7 @@ class MatrixUnit(ABC):
 
     @abstractmethod
     def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
-        """From rows [row, +16) and columns [16 * step, +16) of a tile."""
+        """Loads rows [row, +16) and columns [16 * step, +16) of a tile."""
 
     @abstractmethod
     def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None: ...
@@ -68,12 +68,12 @@ class MatrixUnit(ABC):
             self._b.do("schedule_barrier")
 
     def pack_left(self, into: Fragment, cells: Sequence[Expr]) -> None:
-        """From f32 values that lie as sums do, to f16."""
+        """Packs f32 values that are laid out as sums into an f16 left operand."""
         for index in range(self.words):
             into[0][into[1], index] = pack_f16(cells[2 * index], cells[2 * index + 1])
 
     def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """Over the lanes that have sums in the same rows."""
+        """Combines a value over the lanes that have sums in the same rows."""
         result = self._b.register(value)
         for mask in self._row_masks:
             result.value = combine(result.value, self._b.let(shuffle_xor(result.value, mask)))
@@ -127,7 +127,7 @@ class _RowPerLane(MatrixUnit):
     def __init__(self, b: GpuBuilder, dtype: str) -> None:
         super().__init__(b, dtype)
         self.rows, self._part = [b.let(self._lane % SIDE, "row")], b.let(self._lane // SIDE, "part")
-        self._column = b.let(self._part * (2 * self.words) % SIDE, "column")  # the first, of an operand
+        self._column = b.let(self._part * (2 * self.words) % SIDE, "column")  # an operand's first column
 
     def cell(self, index: int) -> tuple[int, Expr]:
         return 0, self._part * self.cells + index
@@ -166,7 +166,7 @@ class _RowPerLane(MatrixUnit):
 
 class _Mfma(_RowPerLane):
     lanes, words, cells, adjacent, _row_masks = 64, 2, 4, 4, (16, 32)
-    flushes = True  # gfx90a
+    flushes = True  # gfx90a does
 
 
 class _Wmma12(_RowPerLane):

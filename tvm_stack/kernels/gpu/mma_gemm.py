@@ -21,7 +21,7 @@ from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_co
 from tvm_stack.ops import Matrix
 
 GROUP = 2 * SIDE  # columns
-_HALVES = VECTOR_BYTES // 2  # in a chunk
+_HALVES = VECTOR_BYTES // 2  # f16 values in a chunk
 _PADDING = 8  # words after a row of sums, which put the rows that a subgroup writes in different banks
 
 
@@ -34,7 +34,7 @@ class Tiling:
     depth: int
     slices: int
     across: int  # subgroups side by side, each with its own rows of the matrix
-    down: int  # and with their own tokens
+    down: int  # subgroups one below another, each with its own tokens
     format: Format
     pipeline_bytes: int
 
@@ -44,7 +44,7 @@ class Tiling:
 
     @property
     def scale_words(self) -> int:
-        """Of a row, in a stage."""
+        """The words of scales that one row has in a stage."""
         return self.depth // (2 * GROUP) * self.format.quantized
 
     @property
@@ -58,7 +58,7 @@ class Tiling:
 
     @property
     def rounds(self) -> int:
-        """In which the sums pass through shared memory. Where stages are few, they would set its size."""
+        """How many rounds take the sums through shared memory, which they could outgrow with few stages."""
         rounds, most = 1, 1 if self.gpu.copies_asynchronously else self.tokens // self.down // SIDE
         while rounds < most and self._sum_words // rounds > self.stages * self.stage_words:
             rounds *= 2
@@ -75,7 +75,7 @@ class Tiling:
 
 
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
-    """Those of the schedule that fit the profile. None, if the matrix's rows cannot be copied in words."""
+    """The schedule's tilings that fit the profile. It is empty if the rows cannot be copied in words."""
     form, tensor, profile = matrix.format, gpu.schedule.tensor, gpu.profile
     if not gpu.has_matrix_unit or not tensor or form.bits > 16 or form.group_size not in (0, GROUP):
         return []
@@ -222,7 +222,7 @@ class _Block:
         return run(token * (self._tiling.rows + _PADDING) + row, count)
 
     def _add_slices(self) -> None:
-        """Into the first slice's registers, through the shared memory where the stages were."""
+        """Sums the slices into the first one's registers, through the stages' shared memory."""
         b, slices, fragments = self._b, self._tiling.slices, self._height * self._width
         threads = b.threads // slices
 
@@ -246,7 +246,7 @@ class _Block:
                     self._sums[cell] = self._sums[cell] + reinterpreted(self._pool[at], "float32")
 
     def _share_sums(self, round_index: int) -> None:
-        """So that the epilogue is one short loop over whole rows, whatever the unit's layout.
+        """Moves the sums to shared memory, so that the epilogue is one short loop over whole rows.
 
         A round takes an equal part of each subgroup's tokens.
         """

@@ -15,7 +15,7 @@ from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.ops import GROUP, Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4
-_HELD_VECTORS = 5  # of a thread; a longer row is read again for each pass
+_HELD_VECTORS = 5  # the most that a thread holds; a longer row is read again for each pass
 
 
 def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
@@ -31,7 +31,7 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
     rows, count = n.astype("int32"), math.gcd(op.width, QUAD)
     threads, vectors = gpu.threads(gpu.schedule.threads), op.width // count
     lanes = min(threads, power_above(vectors))
-    size = GROUP if quantized else count  # of the pieces that are written
+    size = GROUP if quantized else count  # elements in each piece that is written
     terms = [(array, combine) for array, combine in ((weight, operator.mul), (bias, operator.add)) if array]
     held = not quantized and vectors <= _HELD_VECTORS * lanes
 
@@ -76,7 +76,7 @@ class _Pieces:
             self._held.append((index, last, [b.load(array, row, source, held) for array, row in rows]))
 
     def each(self, size: int, rows: int) -> Iterator[tuple[Expr, list[Array]]]:
-        """An index, and that piece of the first so many rows."""
+        """Yields an index, and that piece of each of the first `rows` rows."""
         b, count = self._b, ceil_div(self._width, size)
         for index, last, loaded in self._held:
             with b.guard(last, index < count):
@@ -89,7 +89,7 @@ class _Pieces:
                 yield index, [b.load(array, row, index, size, ragged) for array, row in self._rows[:rows]]
 
     def average(self, size: int, term: Callable[[Expr], Expr]) -> Expr:
-        """Over the whole of the first row."""
+        """The mean of `term` over the whole first row."""
         total = self._b.register(f32(0))
         for _, (loaded,) in self.each(size, 1):
             for i in range(size):
@@ -120,7 +120,7 @@ def narrow(gpu: Gpu, op: Narrow) -> tirx.PrimFunc:
 
 
 def quantize(gpu: Gpu, op: Quantize) -> tirx.PrimFunc:
-    """A thread for each group."""
+    """Each thread quantizes one group."""
     b = GpuBuilder(gpu)
     n = b.dim("n")
     x = Parts(b, b.param("x", (n, op.parts * op.width)), op.parts)

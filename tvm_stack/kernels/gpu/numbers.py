@@ -29,7 +29,7 @@ def within_f16(value: Expr) -> Expr:
 
 
 def narrowed(b: Builder, value: Expr, dtype: str) -> Expr:
-    """Rounded to nearest, and NaN if it is too large."""
+    """Rounds to nearest. A value that is too large becomes NaN."""
     if dtype == str(value.ty.dtype):
         return value
     value = b.let(value)

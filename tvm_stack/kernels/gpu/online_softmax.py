@@ -21,18 +21,18 @@ def scaled_query(span: Span, value: Expr) -> Expr:
 
 
 class Rows:
-    """They start at `row` of the block. `result` has `steps` fragments of the output's columns."""
+    """The rows start at `row` of the block. `result` has `steps` fragments of the output's columns."""
 
     def __init__(self, b: GpuBuilder, unit: MatrixUnit, span: Span, row: Expr, steps: int) -> None:
         self._b, self._unit, self._span, self._row, self._steps = b, unit, span, row, steps
         self._cells = [(index, *unit.cell(index)) for index in range(unit.cells)]
         self.result = unit.sums("result", steps)
-        # For each of this lane's rows. The totals are of its own columns.
+        # Each of this lane's rows has a peak, and a total of the lane's own columns.
         self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
         self._totals = [b.register(f32(0)) for _ in unit.rows]
 
     def queries(self) -> Array:
-        """As left operands."""
+        """Loads the queries as left operands."""
         b, unit, span, steps = self._b, self._unit, self._span, self._span.cache.op.head_dim // SIDE
         queries = unit.operands("queries", steps)
         for word in range(unit.words):
@@ -79,7 +79,7 @@ class Rows:
                 self.result[step, i] = self.result[step, i] * factors[row]
 
     def pack(self, scores: Array, weights: Array) -> None:
-        """As left operands."""
+        """Packs the scores into `weights`, as left operands."""
         for group in self._b.unrolled(int(scores.buffer.shape[0]), "group"):
             self._unit.pack_left((weights, group), [scores[group, i] for i in range(self._unit.cells)])
 

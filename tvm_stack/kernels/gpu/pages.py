@@ -16,7 +16,7 @@ from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, Heads
 
-_MOST_LANES = 32  # of a team: a warp, which reduces without a barrier
+_MOST_LANES = 32  # the largest team is a warp, which reduces without a barrier
 KEYS, VALUES = 0, 1
 
 
@@ -42,7 +42,7 @@ class _Source:
 
     array: Array
     heads: Heads
-    side: int | None  # of a page; None for Q
+    side: int | None  # K's or V's half of a page; None for Q
     angles: Sequence[Array] = ()  # cos and sin
     norm: HeadNorm | None = None
     weight: Array | None = None
@@ -105,7 +105,7 @@ class _Team:
         self._inside = [self._lane + at < total for at in starts]
 
     def read(self) -> list[list[Expr]]:
-        """Each turn's values. The norm's factor commutes with RoPE, so no load need wait for its sum."""
+        """Returns each turn's values. The norm's factor commutes with RoPE, so no load waits for it."""
         b, norm = self._b, self._source.norm
         raw = [self._load(vector) for vector in self._vectors]
         turns = [self._rotated(vector, x) for vector, x in zip(self._vectors, raw, strict=True)]
@@ -129,7 +129,7 @@ class _Team:
         if not op.quantized:
             self.store(cache.pool, page, place, [[_narrowed(x, op.kv_dtype) for x in turn] for turn in turns])
             return
-        peak = b.register(b.index(0))  # by its bits, where NaN is larger than any number
+        peak = b.register(b.index(0))  # compared as bits, where NaN is larger than any number
         for value in (value for values in turns for value in values):
             peak.value = tirx.max(peak.value, tirx.reinterpret("int32", value) & 0x7FFFFFFF)
         bits, scale = page_scale(b, b.across(peak.value, self._lanes, tirx.max))
@@ -145,7 +145,7 @@ class _Team:
             staged = b.alloc("stored", (count,), str(target.buffer.dtype))
             for i, value in enumerate(values):
                 staged[i] = value
-            # Counted in vectors: given place * head_dim + vector * count, NVRTC splits the store.
+            # This counts vectors: given place * head_dim + vector * count, NVRTC splits the store.
             index = b.let(place * (self._op.head_dim // count) + vector, "index")
             with b.when(tirx.all(self._live, inside)):
                 target[row, run(index * count, count)] = staged[run(0, count)]

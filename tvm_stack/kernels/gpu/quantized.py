@@ -49,7 +49,7 @@ class Quantized:
         return reinterpreted(self.array[row, self.groups * GROUP_WORDS + group], "float32")
 
     def store(self, b: GpuBuilder, row: Expr, group: Expr, values: Sequence[Expr]) -> None:
-        """A whole group, with zeros past the row's end. If one is not finite, the scale is NaN."""
+        """Stores a whole group, with zeros past the row's end. If a value is not finite, the scale is NaN."""
         values, peak_bits = [b.let(value) for value in values], b.register(b.index(_TINY_BITS))
         for value in values:
             peak_bits.value = tirx.max(peak_bits.value, reinterpreted(value, "int32") & 0x7FFFFFFF)

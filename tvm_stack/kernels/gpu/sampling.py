@@ -25,7 +25,7 @@ _ITEMS = 16  # logits for each thread
 _BITS = 4
 _BINS, _DIGITS = 1 << _BITS, 32 // _BITS
 _ROUNDS = 2 * _DIGITS  # top-k's, then top-p's
-_INFINITY = 0x7F800000  # its key; one at least as far from zero is not finite
+_INFINITY = 0x7F800000  # infinity's key; a key at least as far from zero is not finite
 _LARGEST = 2**31 - 1
 
 
@@ -34,7 +34,7 @@ def _i32(value: int) -> Expr:
 
 
 def _lowest() -> Expr:
-    """Below every logit's key. Ids that may not be drawn have it."""
+    """A key below every logit's. Ids that may not be drawn have it."""
     return _i32(-(2**31))
 
 
@@ -48,7 +48,7 @@ def workspace(gpu: Gpu, vocab_size: int, rows: int) -> dict[str, ArrayType]:
         "peaks": ArrayType((rows, chunks), "int32"),  # each chunk's highest key
         "leaders": ArrayType((rows, chunks), "int32"),  # and its first id with that key, or NOT_FINITE
         "peak": ArrayType((rows,), "int32"),  # the row's, or the lowest key if its token is settled
-        "sums": ArrayType((rows, 2, chunks, _BINS), "float32"),  # of the last round, and of this one
+        "sums": ArrayType((rows, 2, chunks, _BINS), "float32"),  # the last round's, and this one's
         "found": ArrayType((rows, _ROUNDS), "int32"),  # the search's key after each round
         "total": ArrayType((rows,), "float32"),  # the weight that top-k leaves
         "masses": ArrayType((rows, chunks), "float32"),  # the weight that all the filters leave
@@ -65,7 +65,7 @@ def sample(gpu: Gpu, vocab_size: int) -> tirx.PrimFunc:
 
 
 class _Sampling:
-    _row: Expr  # of the current block
+    _row: Expr  # the current block's row
 
     def __init__(self, gpu: Gpu, vocab_size: int) -> None:
         self._b = b = StepBuilder(gpu)
@@ -152,7 +152,7 @@ class _Sampling:
             self._peaks[self._row, chunk], self._leaders[self._row, chunk] = best
 
     def _lead(self) -> None:
-        """The greedy token."""
+        """Finds the greedy token."""
         b, row = self._b, self._row
         key, token = b.register(_lowest()), b.register(_i32(0))
         for chunk in b.strided(self._chunks, b.thread, self._threads):
@@ -165,7 +165,7 @@ class _Sampling:
             self._peak[row] = tirx.Select(random, peak, _lowest())
 
     def _bin_sums(self, count: int, value: Callable[[Expr, Expr], Expr]) -> Array:
-        """For each bin, the sum of `value(i, bin)` over `count` items. In shared memory."""
+        """Sums `value(i, bin)` over `count` items for each bin, into shared memory."""
         b, teams = self._b, self._threads // _BINS
         partial, sums = b.shared("partial", (self._threads,)), b.shared("bins", (_BINS,))
         total = b.register(f32(0))
@@ -185,7 +185,7 @@ class _Sampling:
         return tirx.any(tirx.all(turn < _DIGITS, top_k > f32(0)), tirx.all(turn >= _DIGITS, top_p < f32(1)))
 
     def _candidate(self, key: Expr, digit: Expr, turn: Expr) -> Expr:
-        """They rise with the digit, since the search starts from the key that is only a sign bit."""
+        """Candidates rise with the digit, since the search starts from the key that is only a sign bit."""
         return key ^ (digit << (32 - _BITS - turn % _DIGITS * _BITS))
 
     def _entering(self, turn: Expr) -> Expr:
@@ -217,7 +217,7 @@ class _Sampling:
         return key.value
 
     def _narrow(self, chunk: Expr, turn: Expr) -> None:
-        """One round: for each next digit, what this chunk has at or above the key with that digit."""
+        """Runs one round: for each next digit, sums what this chunk has at or above that candidate."""
         b, row = self._b, self._row
         key, floor = b.register(_lowest()), b.register(_lowest() + 1)
         with b.when(turn > _DIGITS):

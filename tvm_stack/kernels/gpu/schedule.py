@@ -16,16 +16,16 @@ TileSize = Literal[4, 8, 16, 32, 64, 128, 256]
 class GemvSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     lanes: Threads  # threads that share one row of the matrix
-    rows: Literal[2, 4, 8]  # of the matrix, for each thread: they share each load of the activations
-    tokens: Literal[1, 2, 4, 8]  # for each block: they share each load of the weights
+    rows: Literal[2, 4, 8]  # matrix rows for each thread; they share each load of the activations
+    tokens: Literal[1, 2, 4, 8]  # tokens for each block; they share each load of the weights
     max_tokens: Positive  # a step with more takes the GEMM
-    loads: Literal[1, 2, 4, 8] = 4  # of 16 bytes from each row, under way at once in each thread
+    loads: Literal[1, 2, 4, 8] = 4  # 16-byte loads from each row that a thread has under way at once
 
 
 class GemmSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     tokens: TileSize
-    rows: TileSize  # of the matrix
+    rows: TileSize  # rows of the matrix
     depth: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # columns; whole groups of a 4-bit matrix
 
 
@@ -38,15 +38,15 @@ class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How decode attention divides a sequence's keys among blocks."""
 
-    blocks: Positive = 1024  # it aims for this many in a launch
-    most: Positive = 64  # for one sequence and KV head
-    least_bytes: Positive = 65536  # of K and V for each block; less would not pay for its partial result
+    blocks: Positive = 1024  # a launch aims for this many
+    most: Positive = 64  # the most blocks for one sequence and KV head
+    least_bytes: Positive = 65536  # a block's least K and V; less would not pay for its partial result
 
 
 class TensorGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     tokens: Literal[16, 32, 64, 128, 256]
-    rows: Literal[32, 64, 128, 256]  # of the matrix
+    rows: Literal[32, 64, 128, 256]  # rows of the matrix
     depth: Literal[64, 128, 256]  # columns in a stage
     slices: Literal[1, 2, 4, 8]  # the subgroups split K this many ways
     pipeline_bytes: Positive  # shared memory for the stages
@@ -54,52 +54,52 @@ class TensorGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class TensorAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads  # each subgroup takes 16 rows: tokens times query heads
-    keys: Literal[16, 32, 64, 128]  # in a stage
+    keys: Literal[16, 32, 64, 128]  # keys in a stage
     pipeline_bytes: Positive
 
 
 class TensorSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """For profiles with a matrix unit."""
+    """The choices for profiles with a matrix unit."""
 
     gemv_tokens: Positive  # a step with more takes the GEMM
     integer_gemv_tokens: Positive  # the same for q4 and q8
     busy_blocks: Positive  # a larger GEMM tile is used only if it makes this many
-    gemm: tuple[TensorGemmTile, ...]  # from the smallest
+    gemm: tuple[TensorGemmTile, ...]  # smallest first
     prefill: TensorAttentionTile
     decode: TensorAttentionTile
 
 
 class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """It has 128 rows of the matrix."""
+    """A GEMM tile of 128 matrix rows."""
 
     tokens: Literal[8, 16, 32, 64, 128, 256]
     depth: Literal[64, 128]  # columns in a stage
     pipeline_bytes: Positive
     blocks: Positive  # K is split while that makes no more than this; or the most that are persistent
-    prefetch_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**20)] = 0  # into L2, of weights past the stages
+    prefetch_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**20)] = 0  # weights past the stages, into L2
     persistent: bool = False
     multicast: bool = False  # two persistent blocks share each copy of the activations
 
 
 class WarpgroupAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """It has 128 rows: tokens times query heads."""
+    """An attention tile of 128 rows: tokens times query heads."""
 
-    keys: Literal[64, 128]  # in a stage
+    keys: Literal[64, 128]  # keys in a stage
     pipeline_bytes: Positive
-    blocks: Positive  # they are persistent
+    blocks: Positive  # the number of persistent blocks
     alternates: bool = False  # the warpgroups start their products in turns
 
 
 class WarpgroupSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """For profiles with `wgmma`."""
+    """The choices for profiles with `wgmma`."""
 
     busy_blocks: Positive  # a persistent tile is used only if it makes this many
-    gemm: tuple[WarpgroupTile, ...]  # from the smallest
+    gemm: tuple[WarpgroupTile, ...]  # smallest first
     prefill: WarpgroupAttentionTile
 
 
 class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    threads: Threads  # for kernels without tiles
+    threads: Threads  # the block size of kernels without tiles
     gemv: GemvSchedule
     gemm: GemmSchedule
     prefill: AttentionSchedule
@@ -142,12 +142,12 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "rows": (32, 64, 128, 256),
         "depth": (64, 128, 256),
         "slices": (1, 2, 4, 8),
-        "pipeline_bytes": (24576, 49152, 101376, 166912),  # which sets the count of stages
+        "pipeline_bytes": (24576, 49152, 101376, 166912),  # this sets the count of stages
     },
     WarpgroupSchedule: {"busy_blocks": (48, 96, 128)},
     WarpgroupTile: {
         "depth": (64, 128),
-        "pipeline_bytes": (75776, 112640, 232448),  # with which 3, 2 and 1 blocks share a multiprocessor
+        "pipeline_bytes": (75776, 112640, 232448),  # these fit 3, 2 and 1 blocks on a multiprocessor
         "blocks": (132, 264),
     },
     WarpgroupAttentionTile: {"keys": (64, 128), "alternates": (False, True)},
@@ -163,7 +163,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
 class Gpu:
     profile: GpuProfile
     schedule: GpuSchedule
-    static_bytes: int  # of shared memory, that a kernel may declare as separate arrays
+    static_bytes: int  # the shared memory that a kernel may declare as separate arrays
 
     def __post_init__(self) -> None:
         if self.has_matrix_unit and not self.schedule.tensor:
@@ -188,7 +188,7 @@ class Gpu:
 
     @property
     def has_matrix_unit(self) -> bool:
-        """One whose fragments a kernel holds in its own registers, unlike cooperative matrices."""
+        """Whether kernels hold a unit's fragments in their own registers, unlike cooperative matrices."""
         return self.profile.matrix_unit not in ("none", "cooperative")
 
     @property

@@ -24,7 +24,7 @@ class Shape:
     threads: int
     tokens: int
     heads: int
-    keys: int  # taken in each turn
+    keys: int  # keys taken in each turn
 
     @classmethod
     def of(cls, threads: int, rows: int, keys: int, group: int, lone: bool) -> "Shape":
@@ -73,11 +73,11 @@ class Span:
     queries: Array
     out: Array
     sequence: Expr
-    token: Expr  # of row 0
+    token: Expr  # the token of row 0
     position: Expr
     tokens: tuple[Expr, Expr]  # the range, counted from row 0's, that is this block's to do
     kv_head: Expr
-    head: Expr  # the first, among those of the KV head
+    head: Expr  # the first query head, among those of the KV head
     keys: tuple[Expr, Expr]  # the range of positions that it may read
     partial: Partial | None = None
     sinks: Array | None = None
@@ -100,7 +100,7 @@ class Span:
         return (self.keys[0] // self.shape.keys + turn) * self.shape.keys
 
     def readable(self, key: Expr, offset: int) -> Expr:
-        """Of key + offset in a turn. Any other slot may hold NaN, which a weight of zero passes on."""
+        """Whether key + offset may be read. Other slots may hold NaN, which a zero weight passes on."""
         before_end = self.keys[1] - key > offset
         return tirx.all(before_end, self.keys[0] - key <= offset) if self.cache.op.window else before_end
 

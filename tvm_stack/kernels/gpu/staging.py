@@ -30,7 +30,7 @@ def tile_words(rows: int, chunks: int) -> int:
 class SwizzledTile:
     """Rows of 16-byte chunks. One chunk of 8 adjacent rows lies in different banks, as do 8 of one row."""
 
-    pool: Array  # of words
+    pool: Array  # an array of words
     start: Expr
     rows: int
     chunks: int
@@ -46,14 +46,14 @@ class SwizzledTile:
         return self.start + (row * width + (turn ^ chunk)) * QUAD
 
     def store(self, b: GpuBuilder, row: Expr, chunk: Expr, values: Sequence[Expr]) -> None:
-        """Eight f32 values, as f16."""
+        """Stores eight f32 values as f16."""
         pairs = b.alloc("pairs", (QUAD,), "uint32")
         for i in range(QUAD):
             pairs[i] = pack_f16(values[2 * i], values[2 * i + 1])
         self.pool[run(self.word(row, chunk), QUAD)] = pairs[run(0, QUAD)]
 
     def cells(self, b: GpuBuilder) -> Iterator[tuple[Expr, int, Expr]]:
-        """This thread's chunks, as (its first row, a constant count of rows after that, chunk)."""
+        """Yields this thread's chunks, as (its first row, a constant count of rows after that, chunk)."""
         lanes = power_above(self.chunks)
         step = b.threads // lanes
         first, chunk = b.let(b.thread // lanes, "row"), b.let(b.thread % lanes, "chunk")
@@ -143,5 +143,5 @@ def _relayed(b: GpuBuilder, stages: int, turns: Expr, fill: Fill) -> Iterator[tu
         relay(turn, store)
         b.barrier()
         prefetch(turn + 1)
-        # Last in the loop: LLVM sinks products past any later branch, and keeps all their operands till then.
+        # This comes last: LLVM sinks products past any later branch, and keeps their operands till then.
         yield turn, b.let(turn % stages, "stage")

@@ -39,7 +39,7 @@ class Tile:
 
 
 class Sums(Protocol):
-    """As `Accumulator`. Products reach `values` at the next `settle`, which the whole block calls."""
+    """Sums like `Accumulator`'s. Products reach `values` when the whole block next calls `settle`."""
 
     values: Array
 
@@ -66,7 +66,7 @@ class Tiles(Protocol):
 
 
 class PlainTiles:
-    """In f32, on any device."""
+    """Multiplies tiles in f32, on any device."""
 
     least = 1
 
@@ -137,10 +137,10 @@ class Accumulator:
         return self._b.clamped(index * self._across + self._x, self._units, self._units % self._across > 0)
 
     def settle(self) -> None:
-        """Its products go straight to `values`."""
+        """Does nothing, since products go straight to `values`."""
 
     def cells(self) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]:
-        """This thread's cells, as (row, column, index into `values`)."""
+        """Yields this thread's cells, as (row, column, index into `values`)."""
         b = self._b
         for i in b.unrolled(self._height):
             row = b.let(i * self._down + self._y, "row")

@@ -13,8 +13,8 @@ from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.pages import Cache
 from tvm_stack.kernels.gpu.schedule import Gpu
 
-_SPAN_COUNT, _LONE_COUNT = range(2)  # of the header
-_FIRST, _END, _TOKEN, _PARTS, _FIRST_ROW = _FIELDS = range(5)  # of entry i, for span i and for lone token i
+_SPAN_COUNT, _LONE_COUNT = range(2)  # the header's fields
+_FIRST, _END, _TOKEN, _PARTS, _FIRST_ROW = _FIELDS = range(5)  # entry i has span i and lone token i
 
 
 class WorkList:
@@ -61,7 +61,7 @@ class WorkList:
         each, only_spans = b.let(ceil_div(tokens, threads), "each"), b.let(deterministic.astype("int32"))
 
         def counted() -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-            """This thread's tokens. Each is lone or in a span, and may start or end that."""
+            """Yields this thread's tokens. Each is lone or in a span, and may start or end that."""
             for i in b.loop(tirx.min(each, tokens - b.thread * each)):
                 token = b.let(b.thread * each + i, "token")
                 sequence, offset = b.let(cache.sequences[token]), b.let(cache.positions[token] % size)

@@ -1,4 +1,4 @@
-"""TIR expressions as GLSL. One may first emit statements, such as a vector's load."""
+"""TIR expressions as GLSL. An expression may first emit statements, such as a vector's load."""
 
 from typing import Any
 
@@ -37,14 +37,14 @@ _BY_KIND = {
     | dict.fromkeys(("Or", "BitwiseOr", "Max", "Add"), "({} || {})")
     | {"BitwiseXor": "({} != {})"},
 }
-# Those that GLSL lacks, or leaves too coarse, are in library.glsl.
+# Functions that GLSL lacks, or leaves too coarse, are in library.glsl.
 _FUNCTIONS = (
     {name: name for name in ("exp2", "log", "log2", "sqrt", "floor", "ceil", "trunc", "fma", "atan")}
     | {name: f"accurate_{name}" for name in ("exp", "pow", "log1p", "sigmoid")}
     | {"fabs": "abs", "rsqrt": "inversesqrt", "round": "roundEven", "nearbyint": "roundEven"}
     | {"isnan": "is_nan", "fmod": "truncated_mod"}
 )
-# Those of `kernels/gpu/intrinsics.py`, and the extension that each needs.
+# The functions of `kernels/gpu/intrinsics.py`, and the extension that each needs.
 _OWN = {
     "exp2": ("exp2({})", None),
     "mask_and_flip": ("({} & {} ^ {})", None),
@@ -58,7 +58,7 @@ def type_of(value: Expr) -> Type:
 
 
 def callee(call: Expr) -> tuple[str, list[Expr]]:
-    """Its name, which for our own intrinsics keeps their prefix, and its arguments."""
+    """Returns the call's name and arguments. Our own intrinsics keep their prefix."""
     name, arguments = str(call.op.name).rpartition(".")[2], list(call.args)
     return (str(arguments[0].value), arguments[1:]) if name.endswith("_extern") else (name, arguments)
 
@@ -67,7 +67,7 @@ class Expressions:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.variables: dict[Any, Lanes] = {}
-        self.arrays: dict[Any, Memory] = {}  # by buffer, and by pointer
+        self.arrays: dict[Any, Memory] = {}  # keyed by buffer and by pointer
 
     def scalar(self, value: Expr) -> str:
         (lane,) = self.lanes(value)
@@ -78,7 +78,7 @@ class Expressions:
         self.variables[variable] = [self._source.let(kind, x, variable.name) for x in self.lanes(value)]
 
     def first_index(self, indices: Any) -> str:
-        """Of a scalar access, or of one to adjacent elements."""
+        """The first index of a scalar access, or of one to adjacent elements."""
         (index,) = indices
         if isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm) and index.stride.value == 1:
             index = index.base

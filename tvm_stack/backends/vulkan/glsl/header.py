@@ -19,7 +19,7 @@ EXTENSIONS = {
 // RoundingModeRTE
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, 16);
 #define CONVERSION_ROUNDS_TO_EVEN""",
-    # By number, since GL_EXT_integer_dot_product is newer than most builds of glslang.
+    # It goes by number, since GL_EXT_integer_dot_product is newer than most builds of glslang.
     "dot": """// OpSDot, on words of four bytes
 spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
 int packed_dot(uint first, uint second, spirv_literal int packing);""",

@@ -15,7 +15,7 @@ class Matrices:
     def __init__(self, source: Source, expressions: Expressions, shape: tuple[int, int, int]) -> None:
         self._source, self._expressions = source, expressions
         m, n, k = shape
-        self.types = {  # by scope
+        self.types = {  # keyed by scope
             LEFT_MATRIX: f"coopmat<float16_t, gl_ScopeSubgroup, {m}, {k}, gl_MatrixUseA>",
             RIGHT_MATRIX: f"coopmat<float16_t, gl_ScopeSubgroup, {k}, {n}, gl_MatrixUseB>",
             SUMS_MATRIX: f"coopmat<float, gl_ScopeSubgroup, {m}, {n}, gl_MatrixUseAccumulator>",
@@ -48,7 +48,7 @@ class Matrices:
         return f"{self._names[element.source]}[{self._expressions.first_index(element.indices)}]"
 
     def _tile(self, address: Expr, stride: Expr, column_major: Expr = 0) -> str:
-        """Counted in quads, which makes every row as aligned as a device may need."""
+        """The address is counted in quads, which makes every row as aligned as a device may need."""
         element = address.args[0]
         array, of = self._expressions.arrays[element.source], type_of(element)
         quads, rest = divmod(int(stride) * of.bits, QUAD_BITS)

@@ -18,7 +18,7 @@ class Memory(Protocol):
 
 
 def _scaled(index: str, bits: int, unit_bits: int) -> str:
-    """From an index of elements to one of units. No byte offset is formed, so none can overflow."""
+    """Turns an index of elements into one of units. It forms no byte offset, which could overflow."""
     shift = unit_bits.bit_length() - bits.bit_length()
     if index.isdigit():
         return str(int(index) * bits // unit_bits)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Unsupported(Exception):
-    """Its message names what has no GLSL, as in "the type float64"."""
+    """The message names what has no GLSL, as in "the type float64"."""
 
 
 class Source:
@@ -17,7 +17,7 @@ class Source:
         self._depth, self._names, self._turns = 1, 0, 1
 
     def name(self, hint: str) -> str:
-        """A new one. GLSL reserves those with two underscores, and those that begin with gl_."""
+        """Makes a new name. GLSL reserves those with two underscores, and those that begin with gl_."""
         self._names += 1
         return f"{re.sub(r'[^A-Za-z]+|^gl', '', hint)[:24] or 'v'}_{self._names}"
 

@@ -17,7 +17,7 @@ _SUBGROUP_BARRIER = (
     "controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, "
     "gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);"
 )
-# Of a loop over keys, on average: long contexts take more, but most of attention's blocks have no work.
+# A guess at a loop's length. Long contexts take more, but most of attention's blocks have no work.
 _USUAL_TURNS = 16
 
 

@@ -23,7 +23,7 @@ class Field(str):
     """A lane that was unpacked from a word, and so can be packed again at no cost."""
 
     word: str
-    place: int | str  # among the word's fields
+    place: int | str  # its index among the word's fields
 
     def __new__(cls, text: str, word: str, place: int | str) -> Self:
         field = super().__new__(cls, text)
@@ -45,7 +45,7 @@ class Long(str):
 @dataclass(frozen=True)
 class Type:
     kind: str  # bool, int, uint or float: the GLSL type of a lane
-    bits: int  # of a lane in memory
+    bits: int  # a lane's width in memory
     lanes: int
 
     @property
@@ -71,7 +71,7 @@ class Type:
         return f"round_f16({lane})" if self.is_half else f"bitfieldExtract({lane}, 0, {self.bits})"
 
     def field(self, word: str, place: int | str = 0) -> str:
-        """One of the lanes in a word."""
+        """Unpacks one of the lanes in a word."""
         offset = place * self.bits if isinstance(place, int) else f"{place} * {self.bits}"
         if self.bits >= WORD_BITS:
             text = {"float": f"uintBitsToFloat({word})", "int": f"int({word})", "uint": word}[self.kind]
@@ -90,7 +90,7 @@ class Type:
         return [self.field(words[word], offset // self.bits) for word, offset in places]
 
     def pack(self, lanes: Lanes) -> Lanes:
-        """Words, with zeros past the last lane."""
+        """Packs lanes into words, with zeros past the last."""
         if self.bits > WORD_BITS:
             return [word for lane in lanes for word in self._two_words(lane)]
         count = WORD_BITS // self.bits
