@@ -20,7 +20,7 @@ class GroupedLinear(Op, frozen=True):
 
     name = "grouped_linear"
 
-    linear: Linear  # of one expert, with no residual
+    linear: Linear  # one expert's, with no residual
     experts: int
     k: int
     shared_input: bool

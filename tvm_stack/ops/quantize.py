@@ -13,7 +13,7 @@ class Quantize(Op, frozen=True):
     name = "quantize"
 
     width: int
-    parts: int = 1  # side by side in a row, each quantized as if it were a row
+    parts: int = 1  # these lie side by side in a row, and each is quantized as if it were a row
 
 
 def round_activations(x: Array) -> Array:

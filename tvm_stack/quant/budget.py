@@ -14,8 +14,8 @@ from tvm_stack.formats import FORMATS, Format
 from tvm_stack.quant.store import SHARD_BYTES
 from tvm_stack.runtime.memory import byte_size, format_bytes
 
-_ENTRY_BYTES = 100  # at most, of an array in a safetensors header, besides its name
-_RECORD_BYTES = 512  # at most, that a file of weights adds to the manifest and to the headers
+_ENTRY_BYTES = 100  # the most that an array takes in a safetensors header, besides its name
+_RECORD_BYTES = 512  # the most that a file of weights adds to the manifest and to the headers
 
 
 def weight_bytes(weights: Iterable[Weight]) -> int:
@@ -61,7 +61,7 @@ class Budget:
         return self.size - self._smallest - other
 
     def raised(self, losses: Mapping[Part, float], other: int) -> dict[str, Format]:
-        """By parameter: those that lose most for each byte that q8 adds, as far as they fit."""
+        """Gives q8 to the parameters that lose most for each byte that it adds, as far as they fit."""
         spare, formats = self.spare(other), dict[str, Format]()
         for weight in sorted(self._candidates, key=lambda w: -sum(losses[p] for p in w.parts) / _cost(w)):
             if _cost(weight) <= spare:

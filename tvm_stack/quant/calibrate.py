@@ -35,7 +35,7 @@ Sink = Callable[[Weight, list[list[NDArray[Any]]]], None]  # its arrays, in runs
 
 
 def calibrated_weights(mod: tvm.IRModule, source: SourceModel, kept: KeptValues) -> list[Weight]:
-    """Those of one matmul each that are rounded, the vocabulary aside."""
+    """The rounded weights that exactly one matmul reads, except the vocabulary's."""
     calls, vocabulary = module_calls(mod), vocabulary_names(source)
     uses = collections.Counter(call.weight for call in calls)
     weights = [
@@ -53,7 +53,7 @@ def calibrated_weights(mod: tvm.IRModule, source: SourceModel, kept: KeptValues)
 
 
 def matrix_names(mod: tvm.IRModule) -> tuple[str, ...]:
-    """All that `calibrate` could return."""
+    """All the names that `calibrate` could return."""
     names = []
     for call in module_calls(mod):
         if call.weight and isinstance(call.op, GroupedLinear):
@@ -81,7 +81,7 @@ class _Calibrator(WindowRunner):
     def __init__(self, source: SourceModel, kept: KeptValues, weights: Sequence[Weight], sink: Sink) -> None:
         super().__init__(Shifted(source), weights)
         self._kept, self._sink = kept, sink
-        self._experts: list[list[NDArray[Any]]] = []  # the arrays of this weight's, so far
+        self._experts: list[list[NDArray[Any]]] = []  # the arrays of this weight's experts, so far
         self.unseen: list[str] = []
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:

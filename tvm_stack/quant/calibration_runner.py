@@ -89,7 +89,7 @@ class WindowRunner(Interpreter):
         heads = list(op.heads(inputs))
         if op.quantized:
             heads[1:] = map(round_heads, heads[1:])
-        if op.kv_dtype != "float32":  # a GPU's matrix unit takes all three as f16, also from int8 pages
+        if op.kv_dtype != "float32":  # a GPU's matrix unit takes Q, K and V as f16, also from int8 pages
             heads = [narrowed(x, "float16") for x in heads]
         q, k, v = (torch.tensor(x).transpose(0, 1) for x in heads)
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))

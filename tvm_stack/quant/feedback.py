@@ -15,8 +15,8 @@ from tvm_stack.formats.groups import GroupCodec
 from tvm_stack.quant.products import add_product, in_blocks
 
 _BLOCK = 64  # columns whose errors are passed on in one matmul
-_DAMPING = 0.01  # of the Hessian's diagonal, added to it
-_SHRINKAGE = 3  # more of the same, times columns over samples
+_DAMPING = 0.01  # this share of the Hessian's diagonal is added to it
+_SHRINKAGE = 3  # more damping: this times columns over samples
 
 
 class Moments:
@@ -63,7 +63,7 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
 
 
 def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """As `torch.cholesky_solve`, which would copy the factor for each block. It overwrites `right`."""
+    """Overwrites `right` with `torch.cholesky_solve`'s result. That would copy the factor in each block."""
 
     def solve(part: slice) -> None:
         half = torch.linalg.solve_triangular(factor, right[:, part], upper=False)
@@ -76,7 +76,7 @@ def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
 def _round(
     target: torch.Tensor, upper: torch.Tensor, steps: NDArray[Any], groups: list[int], limits: tuple[int, int]
 ) -> NDArray[np.int8]:
-    """All are transposed: a row here is a column of the matrix, and `groups` gives its row of `steps`."""
+    """Arrays are transposed: a row here is a matrix column, and `groups` gives its row of `steps`."""
     inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
     levels, errors = np.empty(target.shape, np.int8), torch.empty_like(target)
     exact, made = target.numpy(), errors.numpy()

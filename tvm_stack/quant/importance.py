@@ -9,7 +9,7 @@ from tvm_stack.artifact.weights import Part, Shifts, Weight
 from tvm_stack.formats.codec import Floats
 from tvm_stack.quant.shifts import factors
 
-_FLOOR = 0.3  # of the median column's: one that these tokens left idle may still be used
+_FLOOR = 0.3  # a share of the median column's, since a column that was idle here may still be used
 
 
 class Importance:
@@ -26,10 +26,10 @@ class Importance:
             self._sums[part] = self._sums.get(part, 0) + shares
 
     def of(self, part: Part, shifts: Shifts = ()) -> Floats | None:
-        """[columns], or None for a matrix that got no input."""
+        """Each column's importance, or None for a matrix that got no input."""
         if (sums := self._sums.get(part)) is None or not sums.any():
             return None
         sums = np.divide(sums, np.square(factors(shifts, len(sums))), dtype=np.float32)
-        # In steps of half an octave, so that the last bits of a matmul hardly ever change a stored value.
+        # Rounding to half an octave keeps the last bits of a matmul from changing most stored values.
         steps = np.rint(2 * np.log2(sums / np.median(sums[sums > 0]) + _FLOOR))
         return np.exp2(steps.astype(np.float64) / 2).astype(np.float32)

@@ -72,7 +72,7 @@ class Interpreter:
 
 
 def layer_inputs(mod: tvm.IRModule, tokens: Array, positions: Array, lengths: Array) -> list[Any]:
-    """Each is [tokens]. Only a model whose RoPE follows the length of the text takes that length."""
+    """Each input is [tokens]. Only a model whose RoPE depends on the text's length takes `lengths`."""
     arrays = [tokens, positions, lengths][: len(mod["layers"].params)]
     return [tvm.runtime.tensor(np.ascontiguousarray(array, np.int32)) for array in arrays]
 

@@ -21,11 +21,11 @@ class Loss(msgspec.Struct, frozen=True):
     name: str  # as `--keep` takes it
     format: str
     kl: float  # estimated, in nats, were this the only matrix that differs from the source's
-    share: float  # of the sum over all matrices
+    share: float  # its share of the sum over all matrices
 
 
 def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: list[int]) -> list[Loss]:
-    """On the first of these tokens, largest first. A matrix that is stored exactly is left out."""
+    """Each inexact matrix's loss on the first of these tokens, largest first."""
     places: dict[Part, tuple[Weight, int]] = {}
     for weight in manifest.weights:
         if weight.format.bits < 32:

@@ -70,7 +70,7 @@ def _unshifted(x: relax.Expr, shifts: Shifts, columns: int) -> relax.Expr:
 def _fold_into_norm(
     graph: Graph, x: relax.Expr, user: relax.Var, shifts: Shifts, uses: Mapping[str, int]
 ) -> bool:
-    """Where `x` comes from a norm with stored weights, those take the inverse, at no cost in a step."""
+    """Folds the inverse shifts into the stored weights of the norm that makes `x`, if there is one."""
     view = view_of(graph, x)
     norm = graph.match_op(view.source, Norm)
     if (

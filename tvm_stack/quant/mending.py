@@ -68,7 +68,7 @@ class Meter:
         )
 
     def survey(self, graph: tvm.IRModule) -> dict[Site, Finding]:
-        """From then on, losses are from the graph's own exact logits, which go with `routes`."""
+        """Later losses are measured from this graph's exact logits, which go with `routes`."""
         survey = Survey(Shifted(self._source), self._kept)
         logits = survey.run(graph, self._tokens[None], opt_level=0)
         assert logits is not None
@@ -159,11 +159,11 @@ class _Mender:
             self._widen_until_sound()
 
     def _worst(self) -> list[Site]:
-        """Largest error first."""
+        """The sites, largest error first."""
         return sorted(self._findings, key=lambda site: -self._error(site))
 
     def _try(self, formats: Mapping[Site, str], shifts: Mapping[Site, Shifts]) -> bool:
-        """Adds them to the mends, if they gain enough."""
+        """Adds these formats and shifts to the mends, if they gain enough."""
         mends = Mends({**self.mends.formats, **formats}, {**self.mends.shifts, **shifts})
         if mends == self.mends:
             return False
@@ -183,7 +183,7 @@ class _Mender:
         return self._errors(site)[self._format(site)]
 
     def _for_unusual(self, sites: list[Site]) -> dict[Site, str]:
-        """For each whose error stands out, the narrowest format in which it does not."""
+        """Gives each site whose error stands out the narrowest format in which it does not."""
         asked = {found.asked for found in self._findings.values()}
         least = min(max(_UNUSUAL.get(name, 0) for name in asked), _UNUSUAL["q8"])
         formats = {}

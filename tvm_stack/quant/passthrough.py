@@ -27,9 +27,9 @@ class KeptValues:
         """Unless the user has given `quant`, the matrices of a quantized source keep their own formats."""
         self._source = source
         self._changes: dict[Weight, dict[str, tuple[str, str]]] = collections.defaultdict(dict)
-        self.formats: dict[str, Format] = {}  # of matrices, by parameter
+        self.formats: dict[str, Format] = {}  # keyed by each matrix's parameter
         self.importance = Importance()  # the check fills it
-        self.quant = quant  # the commonest of them
+        self.quant = quant  # the commonest of `formats`
         if not quant_given and any(tensor.encoding for tensor in source.tensors.values()):
             sizes = collections.Counter[str]()
             for name, tensor in source.tensors.items():
@@ -40,7 +40,7 @@ class KeptValues:
 
     @property
     def _rounded(self) -> dict[str, tuple[str, str]]:
-        """By tensor: from what, and to what."""
+        """Maps each rounded tensor to its old and new format."""
         return {name: change for changes in self._changes.values() for name, change in changes.items()}
 
     def keep_only(self, weights: Iterable[Weight]) -> None:
@@ -49,7 +49,7 @@ class KeptValues:
 
     @property
     def requantized(self) -> tuple[str, ...]:
-        """Known once the weights are stored."""
+        """The result is known only once the weights are stored."""
         return tuple(self._rounded)
 
     @property
@@ -74,7 +74,7 @@ class KeptValues:
         return all(e and e.exact and FORMATS[e.exact].bits <= weight.format.bits for e in encodings)
 
     def note_rounded(self, weight: Weight) -> None:
-        """For a weight that is not stored through `encode`."""
+        """Records a weight that is not stored through `encode`."""
         for part in weight.parts:
             if encoding := self._source.tensors[part.source].encoding:
                 self._changes[weight][part.source] = encoding.name, weight.format.name

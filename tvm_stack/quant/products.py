@@ -45,7 +45,7 @@ def in_blocks(work: Callable[[slice], object], length: int, cost: int) -> None:
 
 
 class SharedMatmuls(TorchDispatchMode):
-    """For code that is not ours, and its backward pass."""
+    """Spreads over all cores the matmuls of code that is not ours, and of its backward pass."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten.mm.default:
@@ -62,7 +62,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _pool(_process: int, cores: int) -> ThreadPoolExecutor:
-    """A forked child needs its own."""
+    """A forked child needs its own pool."""
     return ThreadPoolExecutor(cores, "matmul", _start_thread)
 
 

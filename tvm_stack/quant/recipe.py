@@ -27,7 +27,7 @@ class Rule:
         return f"{self.pattern}={self.format.name}"
 
     def matches(self, name: str) -> bool:
-        """On whole words between dots, so that `layers.1` leaves `layers.10` alone."""
+        """Matches whole words between dots, so that `layers.1` leaves `layers.10` alone."""
         return fnmatchcase(f".{name}.", f"*.{self.pattern.strip('.')}.*")
 
 
@@ -45,12 +45,12 @@ class Text:
 @dataclass(frozen=True)
 class Recipe:
     rules: tuple[Rule, ...] = ()  # a later one wins
-    size: int | None = None  # bytes, of the whole artifact
+    size: int | None = None  # the whole artifact's bytes
     text: Text | None = None
 
     @property
     def words(self) -> list[str]:
-        """For the name of the default output, so that different recipes do not replace each other."""
+        """The words that go in the default output's name, so that recipes do not replace each other."""
         text = self.text and (self.text.sha256, self.text.tokens)
         key = hashlib.sha256(repr((list(map(str, self.rules)), self.size, text)).encode()).hexdigest()
         words = ["mixed"] * bool(self.rules or self.size) + ["calibrated"] * bool(text)

@@ -13,7 +13,7 @@ from tvm_stack.quant.recipe import Rule
 def match_rules(
     source: SourceModel, rules: Sequence[Rule], among: Collection[str] | None = None
 ) -> dict[str, Format]:
-    """By parameter. A tied one answers to each of its names. `among` narrows the candidates."""
+    """Maps parameters to formats. A tied one answers to each name. `among` narrows the candidates."""
     aliases = collections.defaultdict(list)
     for name, parameter in source.module.named_parameters(remove_duplicate=False):
         if parameter.dim() > 1:
@@ -32,5 +32,5 @@ def match_rules(
 
 
 def short_name(parameter: str) -> str:
-    """It is still a pattern that matches."""
+    """The short name still matches the parameter as a pattern."""
     return parameter.removesuffix(".weight")

@@ -43,7 +43,7 @@ class Samples:
         return windows
 
     def for_sensitivity(self) -> NDArray[np.int32]:
-        """Of the calibration text, or else of other topics than `verify` reads."""
+        """Tokens of the calibration text, or else of other topics than `verify` reads."""
         tokens, length = sensitivity.TOKENS, min(sensitivity.WINDOW, self._model.max_context)
         if not self._info.has_tokenizer:
             shape = -(-tokens // length), length

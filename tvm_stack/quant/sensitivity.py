@@ -33,7 +33,7 @@ def measure_losses(
     windows: NDArray[np.int32],
     advance: Callable[[int], None] = lambda _: None,
 ) -> dict[Part, float]:
-    """Nats for each token, were that part alone rounded."""
+    """The loss of each part, in nats per token, were it alone rounded."""
     source.module.set_attn_implementation("eager")
     source.module.set_experts_implementation("eager")
     generator, weights = torch.Generator().manual_seed(0), _MeasuredWeights(source, parts, rounded)
@@ -71,7 +71,7 @@ class _MeasuredWeights(TorchFunctionMode):
         self._source, self._rounded = source, rounded
         self._names = {id(value): name for name, value in source.module.named_parameters()}
         self._parts = {part.source: part for part in parts}
-        self._readers: dict[int, Callable[[], torch.Tensor]] = {}  # by the storage of each live weight
+        self._readers: dict[int, Callable[[], torch.Tensor]] = {}  # keyed by the storage of each live weight
         self.squares: dict[Part, float] = collections.defaultdict(float)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

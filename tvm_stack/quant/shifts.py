@@ -20,7 +20,7 @@ def factors(shifts: Shifts, columns: int) -> Floats:
 
 
 def balancing_shifts(x: Floats, rows: Floats) -> Shifts:
-    """Those that make each column stand out equally in the inputs [tokens, columns] and in the matrix."""
+    """The shifts that make each column stand out equally in x [tokens, columns] and in the matrix."""
     inputs, weights = _sizes(x), _sizes(rows)
     # A small column harms no other, and other tokens may use it more. It grows only to offset a large one.
     ratios = np.maximum(inputs, 1 / np.maximum(weights, 1)) / np.maximum(weights, 1 / np.maximum(inputs, 1))

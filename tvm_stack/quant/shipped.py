@@ -32,7 +32,7 @@ def shipped_logits(
 
 
 def rounded_inputs(x: Array, form: Format) -> Array:
-    """As a matrix of that format gets them. Integer weights meet f16 on some targets, and int8 on others."""
+    """Rounds x as a matrix of that format gets it: integer weights meet f16 or int8, by target."""
     if form.quantized:
         return round_activations(narrowed(x, "float16"))
     return narrowed(x, form.dtype)

@@ -18,7 +18,7 @@ _FILE_BYTES = 1 << 30  # a file is closed once all its weights are taken, so the
 
 
 class Spool:
-    """Its files are on the disk of `folder` but have no names, so even a killed build leaves none."""
+    """The files are on the disk of `folder` but have no names, so even a killed build leaves none."""
 
     def __init__(self, folder: Path, encode: Encoder) -> None:
         self._folder, self._encode = folder, encode
@@ -26,7 +26,7 @@ class Spool:
         self._places: dict[Weight, tuple[BufferedRandom, list[tuple[int, int]]]] = {}  # offsets and rows
 
     def add(self, weight: Weight, runs: Iterable[list[Array]]) -> None:
-        """For a matrix of integers. It replaces what was there."""
+        """Stores a matrix of integers, and replaces any earlier copy."""
         if not self._files or self._files[-1].seek(0, 2) >= _FILE_BYTES:
             self._files.append(tempfile.TemporaryFile(dir=self._folder))
         file, places = self._files[-1], []
@@ -54,7 +54,7 @@ class Spool:
             yield arrays
 
     def slices(self, weight: Weight) -> Iterator[Floats]:
-        """The values that those stand for."""
+        """The values that the weight's arrays stand for."""
         return (dequantize(arrays, weight.format, (1, *weight.shape)[-1]) for arrays in self.runs(weight))
 
     def keep_only(self, weights: Iterable[Weight] = ()) -> None:

@@ -24,8 +24,8 @@ from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.quant.shipped import rounded_inputs
 from tvm_stack.quant.store import WeightSource
 
-_ROWS, _EXPERT_ROWS = 64, 16  # that stand for a matrix, and for one expert's
-_WIDER = {"q4": ("q8", "f16"), "q8": ("f16",)}  # and then f32
+_ROWS, _EXPERT_ROWS = 64, 16  # rows sampled from a matrix, and from one expert
+_WIDER = {"q4": ("q8", "f16"), "q8": ("f16",)}  # f32 follows each of these
 _PAGES = ("int8", "float16", "float32")
 
 Sample = tuple[Array, Array]  # inputs [tokens, columns], and some of the rows that they meet
@@ -33,9 +33,9 @@ Sample = tuple[Array, Array]  # inputs [tokens, columns], and some of the rows t
 
 @dataclass(frozen=True)
 class Finding:
-    errors: dict[str, float]  # by format: the one that was asked for, and then ever wider ones
+    errors: dict[str, float]  # keyed by format: the one asked for, then ever wider ones
     shifts: Shifts = ()
-    shifted_errors: dict[str, float] | None = None  # with those shifts
+    shifted_errors: dict[str, float] | None = None  # the errors once `shifts` are applied
     exact: bool = False  # it keeps a quantized source's own values, so only its input is rounded
 
     @property
@@ -44,14 +44,14 @@ class Finding:
 
 
 class Survey(WindowRunner):
-    """Run it on one window. It fills `findings`, and `routes` with what each router chose."""
+    """A run on one sequence fills `findings`, and `routes` with what each router chose."""
 
     def __init__(self, source: WeightSource, kept: KeptValues) -> None:
         super().__init__(source)
         self._kept = kept
         self.findings: dict[Site, Finding] = {}
         self.routes: list[Array] = []
-        self._experts: list[Sample] = []  # of this weight's, so far
+        self._experts: list[Sample] = []  # the samples of this weight's experts, so far
         self._looked_up: dict[Weight, Array] = {}
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
