@@ -49,7 +49,7 @@ def tune_carried(
             tuner.note(f"Trying the variants of {choice.library.target} on {store.device} ...")
             session = Session(job, plan, DeviceRecord(store.device) if fresh else before, tuner.note)
             path = store.write(job.mode, record := session.run())
-        selected(job, record)  # which raises if the library has failed
+        selected(job, record)  # this raises if the library has failed
         changed = any(
             before.chosen.get(x, job.catalog[x].variants[0].name) != y for x, y in record.chosen.items()
         )
@@ -92,7 +92,7 @@ def _outcome(job: Job, record: DeviceRecord, changed: bool, path: Path | None) -
 
 
 def _results(job: Job, record: DeviceRecord) -> list[KernelResult]:
-    """Each winner against the first variant that passed. The kernels that take longest come first."""
+    """Compares each winner with the first variant that passed. The slowest kernels come first."""
     results, totals = [], {}
     for name, subject in job.subjects.items():
         outcomes, entry = record.outcomes[name], job.catalog[name]

@@ -31,7 +31,7 @@ class Job:
     options: LoadOptions
     threads: int
     part: bool = False  # it is one rank of several, so its results are not the model's
-    steps: Weights | None = None  # in place of the usual ones, and up to the library's own limits
+    steps: Weights | None = None  # replace the usual ones, up to the library's own limits
 
     @property
     def mode(self) -> str:

@@ -24,19 +24,19 @@ from tvm_stack.support.staging import staged_file
 from tvm_stack.version import __version__
 
 _MOST_BYTES = 2**24
-_MOST_RECORDS = 2000  # those that were written longest ago go
+_MOST_RECORDS = 2000  # the oldest beyond this many are removed
 _FIRST_PAUSE, _LONGEST_PAUSE = 600, 86400  # seconds
 
 State = Literal["failed", "checked", "provisional", "timed", "tuned"]
 
 
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Of one variant."""
+    """The result of checking and timing one variant."""
 
     status: Literal["passed", Failure]
     detail: str = ""
     gain: float | None = None  # the logarithm of its speed over the first that passed; None if not timed
-    seconds: dict[str, float] = {}  # of one call, at each size
+    seconds: dict[str, float] = {}  # one call's, at each size
 
 
 class DeviceRecord(msgspec.Struct, omit_defaults=True):
@@ -44,12 +44,12 @@ class DeviceRecord(msgspec.Struct, omit_defaults=True):
     state: State = "checked"
     failure: str = ""  # why the library is not used
     doubt: str = ""  # a problem of the self-test that is small enough to come from rounded weights
-    outcomes: dict[str, dict[str, Outcome]] = {}  # by entry of the catalog, and then by variant
+    outcomes: dict[str, dict[str, Outcome]] = {}  # keyed by catalog entry, and then by variant
     chosen: dict[str, str] = {}  # the variants with which the self-test passed
     answers: bool = False  # the whole model has been compared with its stored answers, or has none
-    seconds: float | None = None  # of the work by which devices are ranked
+    seconds: float | None = None  # the time of the work by which devices are ranked
     retry_at: float | None = None  # when to try again, by time.time, as something else got in the way
-    tries: int = 0  # in a row that ended so
+    tries: int = 0  # how many tries in a row were disturbed
 
     @property
     def due(self) -> bool:
@@ -99,7 +99,7 @@ class RecordStore:
         return sorted(set(found))
 
     def read(self, mode: str, quiet: bool = False) -> DeviceRecord | None:
-        """The newest whole one. A folder that cannot be written may hold an older one."""
+        """Reads the newest whole record. A folder that cannot be written may hold an older one."""
         found, damaged = [], []
         for path in (folder / self._name(mode) for folder in _folders()):
             try:
@@ -165,7 +165,7 @@ def _temporary_folder() -> Path:
 
 
 def _folders(create: bool = False) -> Iterator[Path]:
-    """The cache's, and then one for where that cannot be written, if nobody else can have written to it."""
+    """The cache folder, then a spare for when that is read-only, if nobody else can have written to it."""
     with contextlib.suppress(OSError, RuntimeError):
         folder = cache_folder() / "devices"
         if create:

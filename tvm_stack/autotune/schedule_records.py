@@ -44,7 +44,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def record_name(subject: object) -> str | None:
-    """For a matrix or an op. All kernels that share a layout in memory share the name."""
+    """Names a matrix's or an op's record. All kernels that share a layout in memory share the name."""
     if isinstance(subject, Attention):
         return f"attention_{subject.kv_dtype}_{subject.q.count}x{subject.k.count}x{subject.head_dim}"
     if not isinstance(matrix := getattr(subject, "matrix", subject), Matrix):
@@ -67,7 +67,7 @@ def differences(tables: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str,
 
 
 def parse_records(tables: Mapping[str, Any], schedule: object, path: Path) -> dict[str, Record]:
-    """Those of a TOML file, each checked against the schedule that it changes."""
+    """The records of a TOML file, each checked against the schedule that it changes."""
 
     def damaged(problem: str) -> BuildError:
         return BuildError(f"The tuning records in {path} are not valid: {problem}. Mend or remove them.")
@@ -96,7 +96,7 @@ def parse_records(tables: Mapping[str, Any], schedule: object, path: Path) -> di
 
 
 def schedule_records(path: Path, schedule: object) -> dict[str, Record]:
-    """Those in a file of `schedules/`, or in a user's own."""
+    """The records in a file of `schedules/`, or in a user's own."""
     records = parse_records(read_toml(path), schedule, path)
     if names := [name for name, record in records.items() if record.kernel]:
         raise BuildError(

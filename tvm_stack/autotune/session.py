@@ -18,7 +18,7 @@ from tvm_stack.runtime.memory import byte_size
 from tvm_stack.selftest.result import SelfTest
 
 PATIENCE = 60.0  # seconds after which a kernel has hung
-_SOFTWARE_PATIENCE = 10  # times as long: such a driver compiles each shader for the processor
+_SOFTWARE_PATIENCE = 10  # times as long, since such a driver compiles each shader for the processor
 _SLOWEST_LOAD = 2e7  # bytes of weights in a second
 _TRIAL = "tvm_stack.autotune.trial:Trial"
 _LANES = 4  # variants in one race, beside the first
@@ -35,7 +35,7 @@ _VERBS = {
 class Plan(NamedTuple):
     """How much a session tries."""
 
-    effort: Effort = "quick"  # of each gate
+    effort: Effort = "quick"  # how hard each gate checks
     rounds: int = 0  # the most in a race; with 0, nothing is timed
     seconds: float = 0  # for the races of all entries; with `extras`, for their gates too
     extras: bool = False  # it also tries the variants that a first load leaves out, as far as time allows
@@ -52,12 +52,12 @@ class _LibraryFailure(Exception):
 
 
 class Session:
-    """It goes on from an earlier record: what that has passed or rejected is not gated again."""
+    """A session goes on from an earlier record, and gates nothing again that passed or failed there."""
 
     def __init__(self, job: Job, plan: Plan, earlier: DeviceRecord, note: Callable[[str], None]) -> None:
         self._job, self._plan, self._note, self._subjects = job, plan, note, job.subjects
         self.record = record = copy.deepcopy(earlier)
-        self.test: SelfTest | None = None  # if it was run
+        self.test: SelfTest | None = None  # None until the self-test has run
         self.exhausted = True  # every variant was tried
         self.tried = 0  # variants that it has gated
         self._proved = dict(record.chosen) if record.answers or (job.part and record.chosen) else None
@@ -99,7 +99,7 @@ class Session:
         return record
 
     def time_device(self) -> DeviceRecord:
-        """Only the time of the model's heaviest matrix, for a token of decoding and four of a prompt."""
+        """Times only the model's heaviest matrix, for a token of decoding and four of a prompt."""
         record, subjects = self.record, self._subjects.values()
         sizes = {
             each.name: each.layer_calls * op.matrix.rows * op.matrix.columns
@@ -247,7 +247,7 @@ class Session:
                     raise _LibraryFailure(status, test)
 
     def _self_test(self, picks: dict[str, str]) -> tuple[str, str, SelfTest]:
-        """With the kind of any failure, and the kernel that is to blame if one is known."""
+        """Returns the kind of any failure, the kernel to blame if one is known, and the test."""
         parameters = self._job.choice.library.parameters
         weights = sum(byte_size(array) for parameter in parameters for array in parameter.arrays)
         try:

@@ -44,7 +44,7 @@ class Trial:
             program = Program(job.folder, job.choice)
             with loading(job.folder, job.choice):
                 program.module()
-                tvm.runtime.empty((1,), "int32", program.device)  # which opens the device
+                tvm.runtime.empty((1,), "int32", program.device)  # this opens the device
         except TvmStackError as error:
             return error
         return None
@@ -56,7 +56,7 @@ class Trial:
         return self._bench.race(name, variants, rounds, seconds)
 
     def prove(self, picks: Mapping[str, str]) -> SelfTest:
-        """The self-test, on the model with those variants."""
+        """Runs the self-test on the model with those variants."""
         vars(self).pop("_bench", None)  # the model needs its memory
         gc.collect()
         job, deterministic = self._job, self._job.options.deterministic
@@ -74,7 +74,7 @@ class Trial:
             return self_test(model, job.folder, manifest)
 
     def _plan(self, manifest: Manifest) -> MemoryPlan:
-        """With no more context than the self-test takes."""
+        """Plans no more context than the self-test takes."""
         loads, options = [(manifest, self._job.choice)], self._job.options
         whole = plan_for(loads, options)
         context = min(whole.max_context, whole.step.tokens + SPARE_CONTEXT)

@@ -23,7 +23,7 @@ class TuneOptions:
 
 
 def parse_duration(duration: float | str, name: str) -> float:
-    """Seconds."""
+    """Returns seconds."""
     if not isinstance(duration, str):
         seconds = float(duration)
     elif re.fullmatch(f"(?:{_PART}){{1,3}}", text := duration.strip().lower()):

@@ -9,11 +9,11 @@ from tvm_stack.measure.verdict import Timing
 
 
 class KernelResult(msgspec.Struct, frozen=True):
-    name: str  # of its record
-    share: float  # of the tuned kernels' time
-    outcomes: dict[str, int]  # of its candidates, those of earlier runs included
-    winner: str | None  # which beat the artifact's kernel again in the last trial
-    timings: dict[str, Timing]  # of that trial, by bucket
+    name: str  # the name of its record
+    share: float  # its share of the tuned kernels' time
+    outcomes: dict[str, int]  # counts of its candidates, with those of earlier runs
+    winner: str | None  # the candidate that beat the artifact's kernel again in the last trial
+    timings: dict[str, Timing]  # the last trial's, keyed by bucket
     problem: str | None  # why it was not searched
 
 
@@ -34,10 +34,10 @@ class TuneReport(msgspec.Struct, frozen=True):
     budget_seconds: float
     seconds: float
     tried: int  # candidates in this run
-    resumed: int  # and in earlier ones
+    resumed: int  # candidates in earlier runs
     exhausted: bool  # none is left to try
     kernels: list[KernelResult]
-    files: list[FileResult]  # of --candidates
+    files: list[FileResult]  # one for each file of --candidates
     model: dict[str, Timing]  # whole steps, tuned against untuned
     records: str | None  # the file that later builds read
 

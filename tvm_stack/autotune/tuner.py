@@ -42,7 +42,7 @@ class Autotuner:
         if (setting := os.environ.get(VARIABLE, "")).lower() not in _SETTINGS:
             raise DeviceError(f"{VARIABLE} is {setting!r:.40}, and must be on or off.")
         self._times = options.autotune and _SETTINGS[setting.lower()]
-        self.tests: dict[str, SelfTest] = {}  # those that were run, by the library's target
+        self.tests: dict[str, SelfTest] = {}  # the tests that were run, keyed by the library's target
         self._parts: list[tuple[Job, RecordStore, DeviceRecord]] = []
 
     def prepared(
@@ -116,7 +116,7 @@ class Autotuner:
             print(text, file=sys.stderr, flush=True)
 
     def turn(self, store: RecordStore, timing: bool) -> AbstractContextManager[None]:
-        """Within it, no other process tries this library here, nor times anything on this device."""
+        """While this is held, no other process tries this library here, nor times anything on this device."""
         return store.turn(timing, lambda: self.note(f"Waiting for another check of {store.device} ..."))
 
     def _is_final(self, job: Job, record: DeviceRecord | None) -> bool:
@@ -167,7 +167,7 @@ def selected(job: Job, record: DeviceRecord) -> Choice:
 
 
 def describe(record: DeviceRecord) -> str:
-    """Its state, in words."""
+    """The record's state, in words."""
     return {
         "failed": f"it fails its check: {record.failure}",
         "checked": "the kernels pass, and no variants were timed",

@@ -13,7 +13,7 @@ from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
 from tvm_stack.ops import PAGE_SIZE, Attention
 
 _SHORT = (1, 2, 3, 5, 15, 16, 17, 20, 31, 33, 47, 63, 64, 65, 130)  # tokens; a long sequence comes first
-_SOURCE_ROWS = 251  # distinct ones
+_SOURCE_ROWS = 251  # distinct rows of input
 _SAMPLED = 48  # tokens that the reference attends for, beside each sequence's last
 
 
@@ -99,7 +99,7 @@ class AttentionWorkload:
         return batches
 
     def _fill(self, write: Kernel) -> Any:
-        """A large pool, of the long sequence's pages again and again."""
+        """Makes a large pool by repeating the long sequence's pages."""
         pool, length = self._empty_pool(), self._lengths[0]
         for batch in np.array_split(np.arange(length), -(-length // self._subject.most_rows)):
             self._device.call(write, [*self._inputs(batch), *self._plan(batch), pool])

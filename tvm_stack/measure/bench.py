@@ -26,7 +26,7 @@ from tvm_stack.runtime.program import Program
 from tvm_stack.support.host import last_level_cache
 
 _UNKNOWN_CACHE = 2**27  # bytes: more than a GPU's L2, and most processors' last level
-_CACHES = 3  # times that size passes before a weight is read again
+_CACHES = 3  # this many times the cache's size passes before a weight is read again
 _MOST_COLD = 2**30  # bytes
 _SHARE_OF_FREE = 8  # the copies of one layout take at most this part of the free memory
 _FEWEST_ROUNDS = 3
@@ -37,8 +37,8 @@ Key = TypeVar("Key")  # names a variant
 class Orders(NamedTuple):
     """Which of a GPU's two orders of summing are checked. A CPU has only the exact one."""
 
-    exact: bool  # that of --deterministic, in which all variants must give the same bits
-    fast: bool  # the default one, which is then the one that is timed
+    exact: bool  # the order of --deterministic, in which all variants must give the same bits
+    fast: bool  # the default order, which is then the one that is timed
 
 
 class Bench(ABC, Generic[Key]):
@@ -124,7 +124,7 @@ class Bench(ABC, Generic[Key]):
 
 
 class CarriedBench(Bench[str]):
-    """For the variants that a library carries, by their names."""
+    """A bench for the variants that a library carries, keyed by their names."""
 
     def __init__(
         self,

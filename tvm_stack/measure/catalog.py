@@ -16,7 +16,7 @@ from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.selection import Symbol
 
 CONSERVATIVE = "conservative"  # the variant that the schedule's own values make
-TUNED = "tuned"  # and the one that a tuning record makes
+TUNED = "tuned"  # the variant that a tuning record makes
 
 
 class Param(msgspec.Struct, frozen=True, array_like=True):
@@ -37,7 +37,7 @@ class Function(msgspec.Struct, frozen=True, array_like=True):
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     record: str  # how it changes the schedule, as the JSON of a tuning record
-    functions: dict[str, Function]  # by the name of the kernel that each replaces; the first variant has all
+    functions: dict[str, Function]  # keyed by the kernel that each replaces; the first variant has all
     switches: tuple[int, ...] = ()  # the row counts at which a GPU's matmul goes over to another kernel
     extra: bool = False  # only `tvmstack tune` tries it
 
@@ -47,17 +47,17 @@ class Use(msgspec.Struct, frozen=True, omit_defaults=True):
 
     op: TunedOp
     main: str
-    layout: str | None = None  # which writes what `main` streams: a pack, or write_pages
-    quantize: str | None = None  # which makes the input of `main`, if that is int8
+    layout: str | None = None  # the kernel that writes what `main` streams: pack, or write_pages
+    quantize: str | None = None  # the kernel that makes the input of `main`, if that is int8
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The ops that share a matrix's layout or a shape of attention, and so must share a variant."""
 
-    name: str  # as that of their tuning record
+    name: str  # also the name of their tuning record
     uses: tuple[Use, ...]
     embeds: tuple[tuple[Embed, str], ...]  # the lookups that read the same layout, with their kernels' names
-    layer_calls: int  # in a step
+    layer_calls: int  # calls in a step
     head_calls: int
     variants: tuple[Variant, ...]  # the first is in the library's main file
 
@@ -72,11 +72,11 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return Subject(self.name, ops, embeds, self.layer_calls, self.head_calls, limits)
 
 
-Catalog = dict[str, Entry]  # by name
+Catalog = dict[str, Entry]  # keyed by name
 
 
 def read_catalog(folder: Path, manifest: AnyManifest, library: Library) -> Catalog:
-    """Empty for a library of format version 1 or 2."""
+    """The catalog is empty for a library of format version 1 or 2."""
     if not library.variants:
         return {}
     path = folder / library.variants.catalog

@@ -36,12 +36,12 @@ class Contention:
         self._waited += max(_seconds_waited() - waited, 0)
 
     def share(self, threads: int) -> float:
-        """Of the time that was watched, for each of that many busy threads."""
+        """The share of the watched time that each of `threads` busy threads spent waiting."""
         return self._waited / (threads * self._seconds) if self._seconds else 0.0
 
 
 def _seconds_waited() -> float:
-    """In the kernel's run queues, so far. 0 where it keeps no count."""
+    """This process's time in Linux's run queues so far, or 0 where Linux keeps no count."""
     total = 0
     for thread in os.listdir("/proc/self/task"):  # noqa: PTH208
         with contextlib.suppress(OSError, IndexError):
@@ -62,7 +62,7 @@ class CallTimer:
         return statistics.median(self.seconds(self._nothing, arguments) for _ in range(_CALIBRATIONS))
 
     def seconds(self, function: Callable[..., Any], arguments: Sequence[Any]) -> float:
-        """With the overhead."""
+        """Times one call, with the overhead included."""
         start = time.perf_counter()
         function(*arguments)
         if self._wait:

@@ -23,9 +23,9 @@ class Disagreement(msgspec.Struct, frozen=True):
 class Expected:
     values: Array  # [rows, columns]
     allowed: Array
-    columns: Array | None = None  # of the output, if not all
+    columns: Array | None = None  # the output's columns that `values` has, if not all
     also: str | None = None  # a kernel before it, whose result shows only through this one
-    rows: Array | None = None  # of the output, if not all
+    rows: Array | None = None  # the output's rows that `values` has, if not all
 
 
 def as_floats(array: Array) -> Array:
@@ -35,7 +35,7 @@ def as_floats(array: Array) -> Array:
 
 
 def as_stored(array: Array) -> Array:
-    """As kernels take it."""
+    """Views bf16 as its bits, which is how kernels take it."""
     return array.view(np.uint16) if array.dtype.name == "bfloat16" else array
 
 

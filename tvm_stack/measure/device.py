@@ -21,7 +21,7 @@ from tvm_stack.runtime.tensors import host_arrays
 
 Launch = list[tuple[Any, Sequence[Any]]]  # functions with their arguments, to be called in order
 
-UNWRITTEN = 0xFF  # in every byte, it is NaN in each float type
+UNWRITTEN = 0xFF  # a float of any type is NaN if every byte is this
 _GUARD = 4096  # bytes
 _ALIGNMENT = 64
 _SAMPLE_SECONDS = 0.002
@@ -69,7 +69,7 @@ class Guarded:
 
 
 def _words(array: Array) -> Array:
-    """Its bits, in the widest integers that they fill."""
+    """Views the array's bits as the widest integers that they fill."""
     return array.reshape(-1).view(np.uint8).view(f"u{math.gcd(array.nbytes, 8)}")
 
 
@@ -110,7 +110,7 @@ class Device:
     def arguments(
         self, kernel: Kernel, inputs: Sequence[Guarded], deterministic: bool = False
     ) -> tuple[list[Any], list[tuple[str, Guarded]]]:
-        """All that a call takes, and those of them that it may write."""
+        """Returns all of a call's arguments, and those of them that it may write."""
         rows, names = len(inputs[0].given), kernel.names
         written = [index for index, name in enumerate(names) if name == SCRATCH or index == len(names) - 1]
         outputs = [(names[index], self.put(kernel.unwritten(index, rows))) for index in written]
@@ -118,7 +118,7 @@ class Device:
         return [*(x.tensor for x in inputs), *switch, *(x.tensor for _, x in outputs)], outputs
 
     def copies(self, arrays: Sequence[Array], count: int) -> list[list[Any]]:
-        """As tensors, in such memory as a loaded model's weights have."""
+        """Copies the arrays `count` times, into such memory as a loaded model's weights have."""
         if not self.on_host:
             return [[tvm.runtime.tensor(array, self._device) for array in arrays] for _ in range(count)]
         kinds = [ArrayType(array.shape, array.dtype.name) for array in arrays]
@@ -139,14 +139,14 @@ class Device:
                     function(*arguments)
 
         replay = None
-        if self._queue.records:  # or Python would be what is timed
+        if self._queue.records:  # without a recording, Python would be what is timed
             self._device.sync()  # the queue does not wait for the copies that made the arguments
             with self._queue.current():
-                run(launches[:1])  # which loads the kernels
+                run(launches[:1])  # this loads the kernels
                 replay = self._queue.record(lambda: run(launches))
 
         def work() -> None:
-            """It keeps the tensors alive, of which a recording has only the addresses."""
+            """This closure keeps the tensors alive, since a recording has only their addresses."""
             if replay:
                 replay()
             else:

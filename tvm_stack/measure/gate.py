@@ -12,11 +12,11 @@ from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.workloads import Kernels, Trial, Workload, row_counts
 from tvm_stack.runtime.loaded import start_workers
 
-_OTHER_THREAD_COUNTS = {"quick": 0, "usual": 1, "thorough": 2}  # that must give the same bits too
+_OTHER_THREAD_COUNTS = {"quick": 0, "usual": 1, "thorough": 2}  # these must give the same bits too
 
 
 class Gate:
-    """For one op. `threads` is None on a GPU, where only the `exact` order promises the same bits."""
+    """Checks one op. `threads` is None on a GPU, where only the `exact` order promises the same bits."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Gate:
         _require(batch, out[rows], Expected(expected.values[at], expected.allowed[at], also=expected.also))
 
     def _match_incumbent(self, batch: Array, out: Array) -> None:
-        """The reference, and then the rows that it has no values for."""
+        """Checks against the reference, and against the incumbent for rows that the reference lacks."""
         self._match_reference(batch, out)
         if (rest := ~np.isin(batch, self._workload.sampled)).any():
             expected, bits = self._workload.expected, self._bits[batch[rest]]

@@ -19,7 +19,7 @@ from tvm_stack.ops.narrow import narrowed
 # Batches and matrices are drawn from so many distinct rows, which makes the reference cheap at any size.
 _TOKENS, _WEIGHT_ROWS = 61, 509
 _CHUNK = 2048  # outputs that the reference works on at once
-_ROUTINGS = 16  # that a timed GroupedLinear takes in turn
+_ROUTINGS = 16  # a timed GroupedLinear takes this many in turn
 
 
 class MatmulWorkload:
@@ -77,7 +77,7 @@ class MatmulWorkload:
         return Expected(values, allowed)
 
     def _chunks(self, expert: int) -> Iterator[tuple[slice, Array]]:
-        """Some outputs, and the rows that feed them."""
+        """Yields ranges of outputs, each with the rows that feed it."""
         matrix = self._linear.matrix
         for outputs in np.array_split(np.arange(matrix.outputs), -(-matrix.outputs // _CHUNK)):
             rows = np.concatenate([outputs, outputs + matrix.outputs]) if matrix.paired else outputs

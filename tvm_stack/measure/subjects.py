@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 
 from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear
 
-Effort = Literal["quick", "usual", "thorough"]  # of a check: at a first load, in a search, and for a winner
+Effort = Literal["quick", "usual", "thorough"]  # for a first load, a search and a winner, in that order
 TunedOp = Linear | GroupedLinear | Attention
 
 
 class Bucket(NamedTuple):
     sequences: int
-    tokens: int  # new ones, of each sequence
-    context: int = 0  # of each, with those; 0 for a matmul
+    tokens: int  # new tokens in each sequence
+    context: int = 0  # each sequence's length, with the new tokens; 0 for a matmul
     shortest: int = 0  # if not 0, the contexts are ragged: they fall by equal ratios to this
 
     @property
@@ -57,11 +57,11 @@ class Subject:
 
     name: str
     ops: tuple[TunedOp, ...]
-    embeds: tuple[Embed, ...]  # which read the same layout, and are checked but not timed
-    layer_calls: int  # in a step
+    embeds: tuple[Embed, ...]  # these read the same layout, and are checked but not timed
+    layer_calls: int  # calls in a step
     head_calls: int
     limits: Limits
-    steps: tuple[Bucket, ...] = STEPS  # that it is timed at
+    steps: tuple[Bucket, ...] = STEPS  # the steps that it is timed at
 
     @property
     def most_rows(self) -> int:
@@ -73,7 +73,7 @@ class Subject:
         return sorted({bucket for step in self.steps for bucket in self.calls(step)}, key=_size)
 
     def calls(self, step: Bucket) -> Counter[Bucket]:
-        """In such a step, within the artifact's limits."""
+        """Counts the subject's calls in such a step, within the artifact's limits."""
         most, head_rows, context = self.limits
         context, sequences = min(step.context, context), min(step.sequences, most)
         tokens = min(step.tokens, most // sequences, context)

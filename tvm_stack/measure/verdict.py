@@ -15,17 +15,17 @@ from tvm_stack.measure.subjects import Bucket
 # "killed" is for a lack of memory or a signal from outside, which says nothing of the kernel.
 Failure = Literal["wrong", "reordered", "failed", "crashed", "killed", "hung"]
 Status = Literal["faster", "no gain", "slower", "same", Failure]
-# By bucket or kind of step, for each round: the seconds of the incumbent, and of the candidate.
+# For each bucket or kind of step, each round's seconds of the incumbent and of the candidate.
 Samples = Mapping[str, Sequence[tuple[float, float]]]
 
 _LEAST_GAIN, _LEAST_LOSS = 0.005, 0.01  # in the mean of the buckets, and in one; less counts as none
 _MOST_NOISE = 0.03  # a larger loss counts, however noisy the machine
 _NO_MEMORY = re.compile(r"out.?of.?(\w+.)?memory|cannot allocate", re.IGNORECASE)  # as drivers say it
 _FEWEST_KEPT = 4  # rounds
-_MOST_WAITING = 0.1  # of the time; threads that waited longer for a core did not have the machine
+_MOST_WAITING = 0.1  # threads that waited more of the time for a core did not have the machine
 _MOST_SPREAD = 1.3  # a typical round over the best; a wider spread is another program's work
 _ERRORS = 2  # standard errors that a change must pass
-_ERROR_OF_MEDIAN = 1.86  # over the median absolute deviation, for one normal sample
+_ERROR_OF_MEDIAN = 1.86  # a multiple of the median absolute deviation, for one normal sample
 
 
 class Rejected(Exception):
@@ -49,11 +49,11 @@ def errors_mean(status: Status) -> Iterator[None]:
 class Race(NamedTuple):
     """The times of some variants that took turns."""
 
-    seconds: dict[Bucket, list[tuple[float, ...]]]  # for each round, those of each variant
+    seconds: dict[Bucket, list[tuple[float, ...]]]  # each round has a time for each variant
     waiting: float  # the share of that time for which its threads waited for a core
 
     def samples(self, index: int) -> Samples:
-        """One variant against the first."""
+        """Pairs one variant's times with the first's."""
         return {str(at): [(row[0], row[index]) for row in rounds] for at, rounds in self.seconds.items()}
 
     def typical(self, index: int) -> dict[Bucket, float]:
@@ -95,7 +95,7 @@ def _least_disturbed(rounds: Sequence[tuple[float, float]]) -> list[tuple[float,
 
 
 def gain(timings: Mapping[str, Timing]) -> float:
-    """Each bucket counts alike."""
+    """The time saved, as a logarithm. Each bucket counts alike."""
     return -statistics.fmean(math.log(timing.ratio) for timing in timings.values())
 
 

@@ -37,7 +37,7 @@ class _Doing(NamedTuple):
 
 
 def doing(what: str) -> None:
-    """In a worker: names the work that is to blame if the request now fails, and renews the patience."""
+    """A worker names the work that is to blame if the request now fails, and renews the patience."""
     for pipe in _parent:
         pipe.send(_Doing(what))
 
@@ -52,8 +52,8 @@ class Worker:
         self, make: str, *arguments: Any, patience: float, environment: Mapping[str, str] | None = None
     ) -> None:
         self.patience = patience  # seconds without a word from the process, after which it has hung
-        self.deadline = float("inf")  # by time.monotonic
-        self.start_seconds = 0.0  # spent on starting processes
+        self.deadline = float("inf")  # on the clock of time.monotonic
+        self.start_seconds = 0.0  # time spent on starting processes
         self.doing = ""  # what the last request had come to
         self._make, self._arguments, self._environment = make, arguments, environment or {}
         self._process: subprocess.Popen[bytes] | None = None
@@ -98,7 +98,7 @@ class Worker:
         if process := self._process:
             self._process = None
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it is waiting for
+                os.killpg(process.pid, signal.SIGKILL)  # this also ends any compiler that it waits for
             with contextlib.suppress(subprocess.TimeoutExpired):  # it can be stuck in a driver
                 process.wait(5)
         self._cleanup.close()
@@ -140,7 +140,7 @@ class Worker:
 
 
 class Inline(Worker):
-    """The same in this process, for where no other can be started. A crash or a hang is then not caught."""
+    """A worker within this process, for where no other can be started. It catches no crash or hang."""
 
     _object: Any = None
 

@@ -11,7 +11,7 @@ from tvm_stack.measure.device import Kernel, Launch
 from tvm_stack.measure.subjects import Bucket, Effort
 
 _MOST_COPIES = 512
-LAYOUTS = 4  # whose arrays a workload keeps at once
+LAYOUTS = 4  # a workload keeps the arrays of this many at once
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class Kernels:
     """What one variant has for one op."""
 
     main: Kernel
-    layout: Kernel | None  # which writes what `main` streams: pack, or write_pages
+    layout: Kernel | None  # writes what `main` streams: pack, or write_pages
     embeds: tuple[Kernel, ...] = ()
-    quantize: Kernel | None = None  # which makes the input of `main`, if that is int8
+    quantize: Kernel | None = None  # makes the input of `main`, if that is int8
     switches: tuple[int, ...] = ()  # the row counts at which `main` goes over to another GPU kernel
 
 
@@ -29,13 +29,13 @@ class Kernels:
 class Trial:
     """A variant with memory of its own."""
 
-    run: Callable[[Array, bool], Array]  # from a batch and `deterministic` to the output
+    run: Callable[[Array, bool], Array]  # maps a batch and `deterministic` to the output
     finish: Callable[[], None]  # checks what stayed on the device
 
 
 class Workload(Protocol):
-    size: int  # of the inputs
-    sampled: Array  # sorted indices of those that `expected` has rows for
+    size: int  # the number of inputs
+    sampled: Array  # sorted indices of the inputs that `expected` has rows for
     expected: Expected
 
     def start(self, kernels: Kernels) -> Trial: ...
@@ -47,7 +47,7 @@ class Workload(Protocol):
         """Batches of those sizes, and of each bucket's."""
 
     def launches(self, kernels: Kernels, bucket: Bucket, deterministic: bool) -> list[Launch]:
-        """To be taken in turn, so that each finds its weights or pages in memory and not in a cache."""
+        """Taken in turn, these launches find their weights or pages in memory and not in a cache."""
 
     def release(self) -> None:
         """Frees the large arrays that it can make again."""
@@ -58,7 +58,7 @@ def copy_count(cold_bytes: int, size: int) -> int:
 
 
 def row_counts(most: int, effort: Effort) -> list[int]:
-    """Around the heights of tiles and blocks. Between them, 7, 11 and 23 take tiles of every height."""
+    """Counts near the heights of tiles and blocks. Together, 7, 11 and 23 take tiles of every height."""
     counts = {1, 2, 7, 11, 23}
     if effort != "quick":
         counts |= {*range(1, 10), 13, 17, 31, 67, 131, most - 1, most}

@@ -17,7 +17,7 @@ from tvm_stack.runtime.program import Program
 _PEAKS = {"f32": FLOAT_PROBE, "int8": INT8_PROBE}
 _FIRST_COPY, _LARGEST_COPY, _LONG_COPY = 2**24, 2**30, 0.005  # bytes, bytes and seconds
 _COPIES = 5
-_OWN_CORES = 0.75  # of the time, that a probe's threads must have run
+_OWN_CORES = 0.75  # the share of the time that a probe's threads must have run
 _BUSY = (
     "The threads did not have their cores to themselves, so times are too long and ceilings too low. "
     "Stop other programs, or lower --threads."

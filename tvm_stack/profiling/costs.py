@@ -25,7 +25,7 @@ class Costs:
         self._calls, self._on_cpu = KernelCalls(library, weights), library.requires.device == "cpu"
 
     def of(self, name: str, arguments: Sequence[Any], batch: Batch | None = None) -> Cost:
-        """It reads the choice of experts, so the arguments must hold what the call gets."""
+        """This reads the choice of experts, so the arguments must hold what the call gets."""
         if name not in self._calls.ops:
             tensors = tensors_in(arguments)
             most = _size(tensors[-1]) if _SELECTING.search(name) else math.inf

@@ -14,8 +14,8 @@ class Step:
     batch: Batch
     arguments: tuple[Any, ...]  # the others of `submit`
     start: float
-    in_runner: float = 0.0  # seconds, from this `submit` to the next
-    in_reader: float = 0.0  # in which the engine held a result, and sampled from it
+    in_runner: float = 0.0  # the other arguments of `submit`
+    in_reader: float = 0.0  # seconds in which the engine held a result, and sampled from it
 
 
 @contextmanager

@@ -111,7 +111,7 @@ class LanguageProfiler:
             samples.add_outside(ENGINE, seconds - sampling - sum(step.in_runner for step in steps))
 
     def _prompt(self, length: int) -> list[int]:
-        """With a first token of its own, so that it shares no page."""
+        """Each prompt has a first token of its own, so that it shares no page."""
         rest = self._random.integers(self.runner.vocab_size, size=length).tolist()
         return [next(self._firsts, rest[0]), *rest[1:]]
 

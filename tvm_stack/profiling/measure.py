@@ -18,7 +18,7 @@ from tvm_stack.runtime.devices import Choice
 
 PHASES = ("decode", "prefill")
 CONTEXT, PROMPT_TOKENS = 128, 512  # or as many as fit
-_AGREEMENT = 0.15  # of the parts' sum with the time through the engine
+_AGREEMENT = 0.15  # how near the parts' sum must be to the time through the engine
 
 Progress = Callable[[str], None]
 

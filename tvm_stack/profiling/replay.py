@@ -19,7 +19,7 @@ from tvm_stack.runtime.runner import VmRunner
 
 
 class Replay:
-    """It writes the step's pages again, so the engine must be idle, and its later answers do not count."""
+    """A replay rewrites the step's pages, so the engine must be idle, and its later answers do not count."""
 
     def __init__(self, runner: VmRunner, step: Step) -> None:
         self._runner, self._arguments = runner, step.arguments
@@ -47,7 +47,7 @@ class Replay:
         return [seconds(function, arguments) - overhead for function, overhead, arguments in self._calls]
 
     def runner_seconds(self) -> float:
-        """Of the same step through the runner and its VM."""
+        """Times the same step through the runner and its VM."""
         start = time.perf_counter()
         self._runner.submit(self._batch, *self._arguments)
         deque(self._runner.results(), maxlen=0)

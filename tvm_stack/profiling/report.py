@@ -9,7 +9,7 @@ class Ceilings(msgspec.Struct, frozen=True):
     """The most that the device was seen to do. What could not be measured is absent."""
 
     bytes_per_second: float | None = None
-    operations_per_second: dict[str, float] = {}  # by arithmetic: f32 or int8
+    operations_per_second: dict[str, float] = {}  # keyed by arithmetic: f32 or int8
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -19,12 +19,12 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Kernel(msgspec.Struct, frozen=True):
-    """All its calls together."""
+    """The totals of all of one kernel's calls."""
 
     name: str
     calls: int
     seconds: float
-    share: float  # of the kernels' time and the time outside them
+    share: float  # its share of the kernels' time plus the time outside them
     bytes: int
     operations: int
     arithmetic: str

@@ -15,7 +15,7 @@ _COLORS = {"int8": COLORS[0], "f32": COLORS[1]}
 
 @dataclass(frozen=True)
 class _Axis:
-    """Logarithmic, over whole decades."""
+    """A logarithmic axis over whole decades."""
 
     decades: range
     start: float

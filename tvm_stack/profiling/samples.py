@@ -22,7 +22,7 @@ _SHORTEST = 1e-8  # seconds, for a call that takes no longer than one that does 
 
 
 def passes() -> Iterator[int]:
-    """One round's: several where they are short."""
+    """Yields the passes of one round, which has several if they are short."""
     start = time.perf_counter()
     for index in range(_MOST_PASSES):
         yield index

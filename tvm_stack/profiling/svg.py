@@ -4,7 +4,7 @@ import re
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 INK, FAINT, GRID = "#222222", "#666666", "#e2e2e2"
-# Okabe and Ito's, which stay apart with any kind of colour blindness.
+# Okabe and Ito's colours stay apart with any kind of colour blindness.
 COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 

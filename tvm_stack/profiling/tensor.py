@@ -69,7 +69,7 @@ class TensorProfiler:
         return seconds
 
     def _engine_seconds(self, inputs: Mapping[str, Array]) -> tuple[float, float]:
-        """Of a run through the engine, and of its part in the runner."""
+        """Times a run through the engine, and the part of it that is in the runner."""
         runner: Any = self.runner
         run, inside = runner.run, []
 

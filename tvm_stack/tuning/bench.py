@@ -34,7 +34,7 @@ class Setting:
     choice: Choice
     threads: int
     subjects: dict[str, Subject]
-    incumbents: dict[str, Record]  # of the variants that this device runs
+    incumbents: dict[str, Record]  # the records of the variants that this device runs
     manifest: AnyManifest | None = None  # as it was checked; the folder may change later
 
 
@@ -88,7 +88,7 @@ class CompilingBench(Bench[str]):
 
     @errors_mean("failed")
     def _make_kernels(self, name: str, key: str) -> list[Kernels]:
-        """Through the templates that a build uses, so that what passes is what it will compile."""
+        """Uses a build's own templates, so that what passes is what it will compile."""
         subject, found = self.subjects[name], []
         templates = TunedTemplates(self._setting.profile, self._backend.templates, {name: Record.of(key)})
         for op in subject.ops:

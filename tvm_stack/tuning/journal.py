@@ -15,13 +15,13 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     status: Status
     seconds: float = 0
     detail: str = ""
-    moves: tuple[str, ...] = ()  # that generated it
-    source: str = ""  # or the name and hash of the file that it came from
+    moves: tuple[str, ...] = ()  # the moves that generated it
+    source: str = ""  # the name and hash of the file that it came from, if any
     final: bool = False  # this was its last trial, against the incumbent
 
 
 class Journal:
-    """Its file's name holds the device and the fingerprint."""
+    """The file's name holds the device and the fingerprint."""
 
     def __init__(self, path: Path, restart: bool) -> None:
         self._path, self.folder, self.entries = path, path.parent, list[Entry]()

@@ -25,7 +25,7 @@ from tvm_stack.selftest.tensor_answers import difference, read_answers
 Steps = dict[str, Callable[[], list[Array]]]
 
 BATCH = 16  # sequences
-_SHARED = 128  # tokens, that they all begin with
+_SHARED = 128  # tokens that all the sequences begin with
 _SAMPLE_SECONDS = 0.05
 # On a GPU, the fast order's RMS distance from the deterministic one may grow so many times, or to this.
 _DRIFT, _LEAST_DRIFT = 4, 0.02
@@ -45,7 +45,7 @@ class ModelPair:
     ) -> None:
         self._manifests = original or read_any_manifest(folders[0]), read_any_manifest(folders[1])
         self._folders, self._device, self._threads, self._prefill = folders, device, threads, prefill
-        self._picks = picks  # of each one's variants
+        self._picks = picks  # the variants that each model uses
         self._loaded: dict[int, Steps] = {}
         self._repeats: dict[str, int] = {}
         self._round = 0
@@ -65,7 +65,7 @@ class ModelPair:
                     raise Rejected("wrong", f"the whole model's results in {name} are {after:.1%} off")
 
     def time(self) -> Samples:
-        """One round. If only one model fits, each loads once in it."""
+        """Times one round. If only one model fits, each loads once in it."""
         self._round += 1
         sides, seconds = (self._round % 2, 1 - self._round % 2), {}
         names = list(self._repeats)
@@ -82,7 +82,7 @@ class ModelPair:
         return {name: [(seconds[0, name], seconds[1, name])] for name in names}
 
     def _results(self, side: int, deterministic: bool) -> dict[str, list[Array]]:
-        """Loads it, and runs each step."""
+        """Loads one side's model, and runs each step."""
         gc.collect()
         try:
             self._loaded[side] = self._load(side, deterministic)

@@ -29,15 +29,15 @@ class Line:
     """The search for one subject."""
 
     subject: Subject
-    key: str  # in the journal
+    key: str  # its key in the journal
     incumbent: Record
     entries: list[Entry] = field(default_factory=list)
-    resumed: int = 0  # so many of them are from earlier runs
-    seconds: dict[Bucket, float] = field(default_factory=dict)  # of the incumbent, for one call
-    setup_seconds: float = 0  # to compile it and compute the reference
-    share: float = 0  # of the tuned kernels' time, as a mean over the steps
+    resumed: int = 0  # this many entries are from earlier runs
+    seconds: dict[Bucket, float] = field(default_factory=dict)  # the incumbent's, for one call
+    setup_seconds: float = 0  # the time to compile it and compute the reference
+    share: float = 0  # its share of the tuned kernels' time, as a mean over the steps
     problem: str = ""  # why it is not searched
-    timings: dict[str, Timing] = field(default_factory=dict)  # once the best has beaten the incumbent again
+    timings: dict[str, Timing] = field(default_factory=dict)  # filled once the best has won again
 
     @property
     def best(self) -> Record:
@@ -232,5 +232,5 @@ class Search:
 
 
 def round_seconds(line: Line) -> float:
-    """Of timing two variants in every bucket."""
+    """How long it takes to time two variants in every bucket."""
     return 2 * len(line.subject.ops) * sum(max(seconds, 0.003) for seconds in line.seconds.values())

@@ -30,8 +30,8 @@ from tvm_stack.tuning.search import FINAL_ROUNDS, Line, Search, round_seconds
 from tvm_stack.tuning.setting import make_setting, profile_of
 from tvm_stack.tuning.worker import CompilingWorker
 
-_LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # of the whole models; the most if time is left
-_LONG_PREFILL_SECONDS = 2  # past it, whole models are compared on a shorter one
+_LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # rounds of whole models; the most if time is left
+_LONG_PREFILL_SECONDS = 2  # if prefill takes longer, whole models are compared on a shorter one
 _BUILD_SECONDS = 8.0  # for a new process, and for what a library holds beside its tuned kernels
 
 
@@ -109,7 +109,7 @@ class Session:
             ) from error
 
     def _explore(self) -> bool:
-        """Whether it tried every candidate."""
+        """Returns whether it tried every candidate."""
         search, worker, progress = self._search, self._worker, self._progress
         with contextlib.suppress(OutOfTime):
             worker.deadline = self._end
@@ -133,7 +133,7 @@ class Session:
         return sum(map(_trial_seconds, winners)) + self._model_seconds()
 
     def _model_seconds(self) -> float:
-        """To build the library, and to compare the two models."""
+        """The time to build the library, and to compare the two models."""
         build = sum(line.setup_seconds for line in self._search.lines) + _BUILD_SECONDS
         steps = Bucket(1, 1, 128), Bucket(BATCH, 1, 256), Bucket(1, self._prefill(), self._prefill())
         return build + 2 * (_LEAST_ROUNDS + 1) * sum(max(self._seconds(step), 0.06) for step in steps)
@@ -218,7 +218,7 @@ class Session:
 
 
 def _trial_seconds(line: Line) -> float:
-    """Of a winner's last trial, in a new process."""
+    """The time that a winner's last trial takes, in a new process."""
     return 2 * line.setup_seconds + 2 * FINAL_ROUNDS * round_seconds(line)
 
 

@@ -15,7 +15,7 @@ from tvm_stack.tuning.bench import Setting
 
 
 def profile_of(artifact: Path, library: Library, given: str | None) -> Profile:
-    """The one that the library was made from. Other kernels would give other bits than the artifact's."""
+    """The profile that the library was made from. Other kernels would not give the artifact's bits."""
     target = given or library.target
     known = given or any(profile.name == target for profile in shipped_profiles())
     found = [

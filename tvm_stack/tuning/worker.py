@@ -15,7 +15,7 @@ _LEAST_ROOM = 1 << 20  # bytes
 
 
 class CompilingWorker(Worker):
-    """Its methods are those of `CompilingBench`."""
+    """A worker that calls the methods of `CompilingBench`."""
 
     def __init__(self, setting: "Setting", patience: float, scratch: Path) -> None:
         make, environment = "tvm_stack.tuning.bench:CompilingBench", {"TMPDIR": str(scratch)}
