@@ -1,1 +1,1 @@
-"""Requests into steps: scheduling, pages, sampling and text. It knows no device."""
+"""Turns requests into steps: scheduling, pages, sampling and text. It knows no device."""

@@ -1,4 +1,4 @@
-"""A caller's prompt and options into checked requests. It runs on the caller's thread."""
+"""Turns a caller's prompt and options into checked requests. It runs on the caller's thread."""
 
 import re
 import reprlib
@@ -46,7 +46,7 @@ class Task:
     """A prompt as token ids, and the form of its answer."""
 
     ids: list[int]
-    field: str  # that holds the prompt
+    field: str  # the request field that holds the prompt
     starts_text: bool  # the answer continues no text of the prompt's
     hidden: frozenset[int]  # tokens that add no text
     grammar: Grammar | None = None
@@ -100,7 +100,7 @@ class Intake:
         return Detokenizer(self.tokenizer, frozenset(), starts_text=True).pieces(array("i", ids))
 
     def text_task(self, prompt: Prompt, grammar: Grammar | None = None) -> Task:
-        """To continue text or token ids."""
+        """The task of continuing text or token ids."""
         if isinstance(prompt, str):
             ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, self._max_context) if prompt else []
         else:
@@ -109,7 +109,7 @@ class Intake:
         return Task(ids, "prompt", self._hidden_ids.issuperset(ids), self._hidden_ids, grammar)
 
     def chat_task(self, messages: Sequence[Message], settings: ChatSettings) -> Task:
-        """To write the assistant's next turn."""
+        """The task of writing the assistant's next turn."""
         template, tools, prompt, ids = self._render(messages, settings, self._max_context)
         thinking = template.thinking(prompt, settings)
         markup = template.markup if tools else None
@@ -123,7 +123,7 @@ class Intake:
         return Task(ids, "messages", True, self._hidden_but(markers), grammar, new_parser)
 
     def plan(self, options: Options, task: Task) -> Plan:
-        """It also serves any other task with the same grammar and hidden tokens."""
+        """The plan also serves any other task with the same grammar and hidden tokens."""
         params = resolve(options, self.generation_defaults)
         self._check_ids(params.logit_bias, "logit_bias", "logit_bias")
         if task.grammar and params.ignore_eos:

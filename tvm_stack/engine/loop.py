@@ -37,7 +37,7 @@ class _Flight(NamedTuple):
 
 
 class Engine(DeviceThread[Request]):
-    """Its inbox takes new requests, and cancelled ones."""
+    """The inbox takes new requests, and cancelled ones."""
 
     def __init__(self, runner: Runner, settings: EngineSettings, drafter: Drafter | None = None) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Engine(DeviceThread[Request]):
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
-        self._untimed_tokens = 0  # of prompts, in that work
+        self._untimed_tokens = 0  # prompt tokens in that work
         self._batch_wait = settings.batch_wait / 1000  # seconds
         self._speculator = Speculator(drafter) if drafter else None
         self._drafted = self._accepted = 0

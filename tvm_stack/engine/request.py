@@ -62,9 +62,9 @@ class Request:
         self.cancelled = False
         self.finished = False
 
-        self.row: int | None = None  # of the scheduler's block table, while it runs
+        self.row: int | None = None  # its row of the scheduler's block table, while it runs
         self.runs: list[Run] = []  # its pages in each group of layers, while it runs
-        self.reach = 0  # the length up to which those need not change
+        self.reach = 0  # the length up to which `runs` need not change
         self.computed = 0  # tokens whose keys and values are in those pages
         self.least_length = len(prompt)  # RoPE takes each of its tokens as part of a text at least this long
         self.published = 0  # pages that are known to the prefix cache

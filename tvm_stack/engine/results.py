@@ -26,6 +26,6 @@ class Completion:
     prompt_token_ids: list[int]
     logprobs: Sequence[TokenLogprob] | None  # one for each of token_ids
     prompt_logprobs: Sequence[TokenLogprob | None] | None  # nothing predicts the first token: it has None
-    cached_tokens: int  # of the prompt, that were found in the prefix cache
+    cached_tokens: int  # prompt tokens that were found in the prefix cache
     prefill_seconds: float  # from submission to the first token, with any wait in the queue
     decode_seconds: float  # from the first token to the last

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm_stack.errors import RequestError
 
 MAX_BATCH = 64  # rows in a tensor model's batch, by default
-POOLINGS = ("mean", "cls", "last", "max")  # that a user may name
+POOLINGS = ("mean", "cls", "last", "max")  # the poolings that a user may name
 
 
 @dataclass(frozen=True)

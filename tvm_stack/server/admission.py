@@ -7,7 +7,7 @@ from starlette.types import Scope
 
 from tvm_stack.server.responses import StatusError
 
-HELD_BYTES = 64 * 2**20  # of all open requests: their bodies, their tokens and their unread answers
+HELD_BYTES = 64 * 2**20  # the limit for all open requests: bodies, tokens and unread answers
 FREE_BYTES = 2**13  # a request this small is never refused for memory; the count of connections bounds those
 MEMORY_KEY = "tvmstack.memory"
 

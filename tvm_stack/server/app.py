@@ -72,7 +72,7 @@ class App:
         return self._model._engine.stopped if self._in_group else None
 
     def recount(self) -> None:
-        """To be called about once a second."""
+        """Call this about once a second."""
         if isinstance(self.service, LanguageRoutes):
             self.service.generation.recount()
 

@@ -9,9 +9,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 MAX_CONNECTIONS = 4096
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 IDLE_SECONDS = 75
-UNREAD_SECONDS = 60  # in which a client takes nothing of an answer that waits for it
+UNREAD_SECONDS = 60  # how long a client may take nothing of an answer that waits for it
 
-_READ_BYTES = 2**24  # of one read from every connection together
+_READ_BYTES = 2**24  # the limit for one read from every connection together
 _LARGEST_READ = 2**18
 _SKIPS_PER_SECOND = 1000  # reads of refused uploads, in all
 _WRITE_BYTES = 2**14  # past this many unsent bytes, a response waits for its client

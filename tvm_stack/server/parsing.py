@@ -22,7 +22,7 @@ MAX_NESTING = 64
 MAX_VALUES = 1_200_000
 MAX_OBJECTS = 200_000  # strings, arrays and objects
 MAX_FIELDS = 256
-UPLOAD_SECONDS = 30  # that an upload may pause, or fall behind the rate below
+UPLOAD_SECONDS = 30  # how long an upload may pause, or fall behind the rate below
 UPLOAD_RATE = 2**14  # bytes a second
 
 _DIAGNOSED_BYTES = 2**18
@@ -47,7 +47,7 @@ _B = TypeVar("_B", bound=Fields)
 
 
 async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "Send less") -> bytes:
-    """Its bytes count against the server's memory as they arrive, so a stalled upload reserves nothing."""
+    """Bytes count against the server's memory as they arrive, so a stalled upload reserves nothing."""
 
     def check(size: int) -> None:
         if size > limit:

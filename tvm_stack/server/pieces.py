@@ -67,7 +67,7 @@ class Writer:
         await self._write(send, data, pieces if more else None, last=True)
 
     async def write(self, send: Send, pieces: Iterator[bytes], last: bool) -> None:
-        """Part of a body that has been started."""
+        """Writes part of a body that has been started."""
         data, more = _take(pieces)
         await self._write(send, data, pieces if more else None, last)
 

@@ -51,7 +51,7 @@ def error_response(
 
 
 def refusing_routes(paths: list[str], reason: str) -> list[Route]:
-    """For the paths of another kind of model."""
+    """Routes that refuse the paths of another kind of model."""
 
     async def refuse(http: Request) -> Response:
         raise StatusError(404, reason, code="unsupported_endpoint")
@@ -75,7 +75,7 @@ async def on_error(http: Request, error: Exception) -> Response:
 
 
 def _release_frames(error: BaseException | None) -> None:
-    """They hold the parsed body, in a cycle with the error that only a full collection would free."""
+    """Frames hold the parsed body, in a cycle with the error that only a full collection would free."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__

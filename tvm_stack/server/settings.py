@@ -20,7 +20,7 @@ class ServerSettings:
     drain_timeout: float = DRAIN_TIMEOUT
     max_body: int = MAX_BODY
     allowed_hosts: tuple[str, ...] = ()  # names of proxies, for a server without a key; * for any
-    share_prefixes: bool = False  # among the users that requests name; a cache_salt still keeps them apart
+    share_prefixes: bool = False  # lets named users share; a cache_salt still keeps them apart
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset shell variable, and must not leave the server open.

@@ -1,1 +1,1 @@
-"""Messages into a prompt, and an answer into reasoning, content and tool calls."""
+"""Turns messages into a prompt, and an answer into reasoning, content and tool calls."""

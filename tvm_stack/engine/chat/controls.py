@@ -137,7 +137,7 @@ def _is_markup(spelling: str, templates: str) -> bool:
 
 
 def _escaped(character: str) -> str:
-    """As a template's `tojson(ensure_ascii=True)` writes it."""
+    """The character as a template's `tojson(ensure_ascii=True)` writes it."""
     return json.dumps(character)[1:-1]
 
 

@@ -8,7 +8,7 @@ THINK_START, THINK_END = "<think>", "</think>"
 
 
 class Thinking(Enum):
-    """Where a prompt leaves the model."""
+    """The state of the think block at the end of a prompt."""
 
     UNKNOWN = auto()  # its template has no think block, so the tags are plain text
     OFF = auto()

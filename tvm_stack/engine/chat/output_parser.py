@@ -1,4 +1,4 @@
-"""An answer's text into reasoning, content and tool calls, as it arrives."""
+"""Splits an answer's text into reasoning, content and tool calls, as it arrives."""
 
 import json
 import re

@@ -24,7 +24,7 @@ MAX_STEPS = 2_000_000  # turns of loops, calls and operations
 MAX_SECONDS = 5  # of the thread's processor time, for steps that are each slow
 _MAX_BUILT = 2**30  # the lengths of all values together
 
-# Filters and methods that an integer argument makes as large as it says.
+# These filters and methods make a value as large as an integer argument says.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "batch", "slice", "round"}
 _FORMATTING = {"format", "format_map", "strftime_now"}
 _GROWING = _PADDING | _FORMATTING | {"replace", "join"}

@@ -98,7 +98,6 @@ class ChatTemplate:
             ) from error
 
     def thinking(self, prompt: str, settings: ChatSettings) -> Thinking:
-        """Where a rendered prompt leaves the model."""
         if not self.knows_thinking:
             return Thinking.UNKNOWN
         ending = prompt.rstrip()
@@ -121,7 +120,7 @@ class ChatTemplate:
 
     @cached_property
     def _own_markup(self) -> CallMarkup | None:
-        """Found by trial. None unless the template writes tools, results, and calls that we can read."""
+        """Finds the markup by trial. None unless the template writes tools, results and readable calls."""
         argument = {"probe_key": {"type": "string", "description": "A key."}}
         schema = {"type": "object", "properties": argument, "required": ["probe_key"]}
         function = {"name": "probe", "description": "probe_description", "parameters": schema}

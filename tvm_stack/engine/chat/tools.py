@@ -22,19 +22,19 @@ class Function:
     name: str
     parameters: Schema
     strict: bool
-    field: str  # of its parameters
+    field: str  # the request field that holds its parameters
 
 
 @dataclass(frozen=True)
 class Toolbox:
     definitions: list[Any]  # as given, for the template
-    functions: tuple[Function, ...]  # those that may be called
+    functions: tuple[Function, ...]  # the functions that may be called
     required: bool
     parallel: bool
 
 
 def toolbox(tools: Any, choice: Any, parallel: Any) -> Toolbox | None:
-    """None if nothing may be called."""
+    """Returns None if nothing may be called."""
     if parallel is not None and not isinstance(parallel, bool):
         raise _must("parallel_tool_calls", "true or false", parallel)
     functions = _functions([] if tools is None else tools)

@@ -24,7 +24,7 @@ class Constraint(Protocol):
 
 
 class Adjustments:
-    """What it needs for a row is made at the first one, so a request that waits holds none of it."""
+    """Its arrays are made at the first row of logits, so a request that waits holds none of them."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Adjustments:
         self._params, self._prompt, self._rules, self._new_constraint = params, prompt, rules, new_constraint
         self._end_ids = sorted(end_ids)
         self._generated = 0
-        self._counts: Counter[int] = Counter()  # of the answer's tokens
+        self._counts: Counter[int] = Counter()  # how often the answer has each token
         self._tokens: list[int] = []  # the prompt and the answer, from the first row that a rule reads
         settings = rules.settings
         least = max(settings.min_length - len(prompt), 0)

@@ -12,7 +12,7 @@ _Table = dict[tuple[int, ...], tuple[NDArray[np.intp], NDArray[np.float32]]]
 
 
 class Rules:
-    """One serves every request, as it keeps nothing of a sequence."""
+    """One instance serves every request, as it keeps nothing of a sequence."""
 
     def __init__(self, settings: GenerationRules) -> None:
         self.settings = settings
@@ -27,7 +27,7 @@ class Rules:
         self._lengths = sorted({len(prefix) for prefix in (*self._biases, *self._bans)})
 
     def apply_at(self, length: int, prompt: int) -> bool:
-        """Whether any applies after so many tokens, of which `prompt` are the prompt's."""
+        """Whether any rule applies after `length` tokens, of which `prompt` are the prompt's."""
         settings = self.settings
         return (
             self.always
@@ -65,7 +65,7 @@ def force(logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
 
 
 def _by_prefix(biases: dict[tuple[int, ...], float]) -> _Table:
-    """For the tokens before a word's last one, the last tokens and their biases."""
+    """Maps the tokens before a word's last one to the last tokens and their biases."""
     groups: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
     for word, bias in biases.items():
         groups[word[:-1]][word[-1]] = bias

@@ -6,11 +6,11 @@ from typing import Any
 
 from tvm_stack.engine.results import TokenLogprob
 
-SCORE_BYTES = 8  # of a token or an alternative
+SCORE_BYTES = 8  # the size of a token or an alternative
 
 
 class Scores(Sequence[Any]):
-    """It reads as a list of `TokenLogprob`. It only grows, so another thread may read what it was told of."""
+    """A list of `TokenLogprob` that only grows, so another thread may read what it was told of."""
 
     def __init__(self, unscored: int = 0) -> None:
         """The first `unscored` entries are None."""

@@ -16,7 +16,7 @@ class Overtaking:
     def __init__(self, step_tokens: int) -> None:
         self._longest = min(SHORT_PROMPT, step_tokens // 2)
         self._credit = self._most_credit = _SAVED_STEPS * step_tokens
-        self._short: dict[Request, None] = {}  # those that wait and have never run, oldest first
+        self._short: dict[Request, None] = {}  # short requests that wait and have never run, oldest first
 
     def add(self, request: Request) -> None:
         if request.leads and len(request.prompt) <= self._longest:
@@ -26,7 +26,7 @@ class Overtaking:
         self._short.pop(request, None)
 
     def candidate(self) -> Request | None:
-        """The one that asks for least."""
+        """The short request that asks for least."""
         request = min(self._short, key=_work, default=None)
         return request if request and _cost(request) <= self._credit else None
 
@@ -49,7 +49,7 @@ def is_held_up(request: Request, running: list[Request], waiting: deque[Request]
 
 
 def displaced_by(request: Request, running: list[Request]) -> Request | None:
-    """The last that should give way: a further choice, or for a brief answer any longer task."""
+    """The last request that should give way: a further choice, or for a brief answer a longer task."""
 
     def gives_way(other: Request) -> bool:
         left = len(other.tokens) - other.computed + other.room

@@ -33,7 +33,7 @@ class PageAllocator:
 
     def __init__(self, num_pages: int, cache_pages: int | None = None, window: int = 0) -> None:
         self.num_pages = num_pages
-        self.window = window  # of the layers whose pages these are; 0 means the whole context
+        self.window = window  # the sliding window of these pages' layers; 0 means the whole context
         self._cache_pages = num_pages if cache_pages is None else cache_pages
         self._references: dict[int, int] = {}
         self._freed: list[int] = []  # a stack: the most recently used page is the likeliest to be in cache

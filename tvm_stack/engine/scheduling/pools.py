@@ -62,7 +62,7 @@ class Pools:
             group.publish(run.pages[page - run.first], key)
 
     def fit(self, runs: list[Run], start: int, length: int, step: int) -> bool:
-        """For computing positions `start` to `length`, up to `step` at once. False if pages are short.
+        """Takes pages for positions `start` to `length`, up to `step` at once. False if too few are free.
 
         A full group takes pages for them all. A windowed one first releases those that `start` cannot
         see, and takes enough for one step.

@@ -19,7 +19,7 @@ from tvm_stack.engine.scheduling.pools import Pools
 from tvm_stack.runtime.batch import Batch, PageGroup
 
 _SHORTEST_CUT = 512  # tokens; the limit on pairs makes no step shorter than this
-MASK_SECONDS = 0.1  # of all grammars in a step; past it no more start, and past twice that the slowest wait
+MASK_SECONDS = 0.1  # all grammars' time in a step; past it none start, and past twice that the slowest wait
 
 # Given the decoding requests and how many more tokens the step can take, a guess at each one's next tokens.
 Propose = Callable[[list[Request], int], list[list[int]]]
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     requests: list[Request]
     readers: list[Request]  # one for each wanted row of logits
     drafted: int  # how many of its tokens are guesses
-    prompt_tokens: int  # those that are computed again after a preemption count too
+    prompt_tokens: int  # including those that are computed again after a preemption
 
     @property
     def decode_only(self) -> bool:

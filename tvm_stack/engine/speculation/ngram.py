@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.speculation.speculator import MAX_DRAFT, HitRate
 
-_LENGTHS = (1, 2, 3, 4, 8, 16)  # of the endings that are searched for
+_LENGTHS = (1, 2, 3, 4, 8, 16)  # lengths of the endings that are searched for
 _FIRST_RATES = (0.1, 0.25, 0.4, 0.55, 0.75, 0.9)  # a request's own record soon outweighs these
 _FIRST_TRIES = 3
 _CODE_POINTS = 0x110000

@@ -18,10 +18,10 @@ _MARGIN = 1.25  # a guess must be expected to earn this many times its price
 
 class Drafter(Protocol):
     def chances(self, request: Request) -> Iterator[float]:
-        """For each next token that it can guess, how likely the guess is right if those before it are."""
+        """Yields, for each token that it can guess, the chance that it is right if those before are."""
 
     def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
-        """At most so many tokens for each."""
+        """Guesses at most `lengths[i]` tokens for request i."""
 
     def forget(self, request: Request) -> None:
         """The request has ended."""
@@ -29,7 +29,7 @@ class Drafter(Protocol):
 
 @dataclass
 class HitRate:
-    """Recent guesses count most."""
+    """The share of guesses that came true. Recent ones count most."""
 
     hits: float
     tries: float
@@ -44,10 +44,10 @@ class HitRate:
 
 @dataclass
 class _Cost:
-    """Measured for one range of batch sizes."""
+    """The measured costs for one range of batch sizes."""
 
-    seconds: float  # of a plain step, for each sequence
-    price: float = _FIRST_PRICE  # of making and verifying one guess, in such steps
+    seconds: float  # a plain step's time, for each sequence
+    price: float = _FIRST_PRICE  # the time to make and verify one guess, in units of `seconds`
 
 
 class Speculator:

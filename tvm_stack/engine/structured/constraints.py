@@ -1,4 +1,4 @@
-"""Grammars into masks over the vocabulary, through llguidance, with bounds on their time and memory."""
+"""Makes masks over the vocabulary from grammars, through llguidance, with bounded time and memory."""
 
 import threading
 import time
@@ -41,7 +41,7 @@ class _Budget:
 
     def __init__(self) -> None:
         self.next_renewal = 0.0  # so that answers of one length do not all renew in one step
-        self.costly: dict[int, _Usage] = {}  # by the answer's id
+        self.costly: dict[int, _Usage] = {}  # keyed by the answer's id
 
     def cached_by_others(self, answer: int) -> float:
         """The seconds of masks in the caches of the other costly answers."""

@@ -16,9 +16,9 @@ _Schemas = dict[str, tuple[Schema, str]]  # the rules for JSON values, by name: 
 
 @dataclass(frozen=True)
 class Grammar:
-    rules: dict[str, str]  # by name
+    rules: dict[str, str]  # keyed by name
     schemas: _Schemas
-    field: str  # what asked for it
+    field: str  # the request field that asked for it
 
     @cached_property
     def source(self) -> str:
@@ -34,7 +34,7 @@ def answer_grammar(
     tools: Toolbox | None = None,
     markup: CallMarkup | None = None,
 ) -> Grammar | None:
-    """None if the answer is free."""
+    """Returns None if the answer may be any text."""
     rules: dict[str, str] = {}
     schemas: _Schemas = {}
     answers = []

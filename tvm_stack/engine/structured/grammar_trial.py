@@ -25,14 +25,14 @@ from tvm_stack.support.children import python_command
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_COMPILE_SECONDS = 0.5  # of processor time
+MAX_COMPILE_SECONDS = 0.5  # processor time
 MAX_COMPILE_BYTES = 32 * 2**20
 
 # Forcing would need the model's own tokenization of text in mid-answer, which a tokenizer does not give.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _JSON_OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,20}",  # enough for indented JSON, but a model cannot stall in it
-    # Without \u, by which a free key could spell a named one and give it a value of any kind.
+    # This leaves out \u, by which a free key could spell a named one and give it a value of any kind.
     "json_allowed_escapes": 'nrbtf"\\',
 }
 # Ten times llguidance's own limits on the work for one mask, which then takes up to about 50 ms.

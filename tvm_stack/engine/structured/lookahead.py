@@ -1,4 +1,4 @@
-"""A JSON Schema pattern with look-ahead into patterns without, which llguidance can enforce."""
+"""Turns a JSON Schema pattern with look-ahead into patterns without, which llguidance can enforce."""
 
 import importlib
 import re
@@ -15,9 +15,9 @@ _END = 0x110000  # past the last code point
 ATOM = re.compile(r"\\x\w\w|\\u\w{4}|\\.|\[(?:\\.|[^\]\\])*\]|\(\?[=!]|.", re.DOTALL)
 _AHEAD = ("(?=", "(?!")
 
-_Ranges = list[tuple[int, int]]  # of code points, with both ends included
+_Ranges = list[tuple[int, int]]  # ranges of code points, with both ends included
 
-# As in JavaScript, whose patterns JSON Schema uses.
+# These are as in JavaScript, whose patterns JSON Schema uses.
 _LINE_ENDS = [(10, 10), (13, 13), (0x2028, 0x2029)]
 _CATEGORIES = {
     "DIGIT": [(48, 57)],
@@ -89,7 +89,7 @@ class _Automaton:
         return _expression(moves, [matches for _, matches in queue], list(kinds.values()))
 
     def _live(self, nodes: list[int], place: set[str]) -> frozenset[int]:
-        """With those that lead to `nodes`. Inner look-aheads are settled before those around them."""
+        """Adds the nodes that lead to `nodes`. Inner look-aheads are settled before those around them."""
         live = {*nodes, *self._ends}
         for _, level in groupby(sorted(live, key=self._levels.__getitem__)[::-1], self._levels.__getitem__):
             for node in (queue := list(level)):
@@ -199,7 +199,7 @@ def _expression(moves: list[list[int]], matches: list[bool], kinds: list[_Ranges
 
 
 def _growth(edges: dict[tuple[int, int], str]) -> Callable[[int], int]:
-    """For a state, about how many characters its removal would add."""
+    """Gives a function that estimates how many characters a state's removal would add."""
     into, out = defaultdict(list), defaultdict(list)
     for (a, b), text in edges.items():
         if a != b:

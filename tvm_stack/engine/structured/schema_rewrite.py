@@ -1,4 +1,4 @@
-"""A user's JSON Schema into one that llguidance enforces rightly.
+"""Turns a user's JSON Schema into one that llguidance enforces rightly.
 
 Only what constrains a value is kept, and every reference is resolved here, so no part reaches llguidance
 unseen. Where the result differs in meaning it is narrower: a value that fits it fits the user's schema.
@@ -52,7 +52,7 @@ _LARGEST_BOUND = 2**63 - 1024  # llguidance takes a bound as a double, and then 
 
 
 def enforceable(schema: Schema, field: str) -> Schema:
-    """For a schema that has passed `check_schema`."""
+    """The schema must have passed `check_schema`."""
     rewriter = _Rewriter(schema, field)
     root = rewriter.reference(schema, 0, (), False)
     endless = dict(rewriter.definitions)
@@ -76,7 +76,7 @@ class _Rewriter:
     """
 
     def __init__(self, root: Schema, field: str) -> None:
-        self.definitions: dict[str, Any] = {}  # by reference
+        self.definitions: dict[str, Any] = {}  # keyed by reference
         self._field = field
         self._names: dict[tuple[int, _Tags, bool], str] = {}
         self._documents: dict[int, Schema] = {}  # for each object's id, the one that "#" means there
@@ -134,7 +134,7 @@ class _Rewriter:
         return {"anyOf": [out, {"type": "null"}]} if node.get("nullable") is True else out
 
     def _plain(self, node: Schema) -> Schema:
-        """The same, with older or rarer spellings replaced."""
+        """The node, with older or rarer spellings replaced."""
         node = dict(node)
         if isinstance(node.get("items"), list) and "prefixItems" not in node:
             node["prefixItems"], node["items"] = node["items"], node.get("additionalItems", True)
@@ -196,7 +196,7 @@ class _Rewriter:
         return set(map(repr, values)) if all(type(each) in (str, int, bool) for each in values) else set()
 
     def _bound(self, key: str, value: object) -> Schema:
-        """Moved inwards to a number that llguidance reads as it is."""
+        """Moves a bound inwards, to a number that llguidance reads as it is."""
         if isinstance(value, bool) or not isinstance(value, int | float):
             self._refuse(f"has {value!r:.40} for {key}. Give a number")
         sign = 1 if "aximum" in key else -1

@@ -7,7 +7,7 @@ from typing import Any
 from tvm_stack.errors import RequestError
 
 MAX_SCHEMA_BYTES = 2**16
-MAX_DEPTH = 48  # of objects and arrays
+MAX_DEPTH = 48  # levels of objects and arrays
 
 Schema = dict[str, Any]
 

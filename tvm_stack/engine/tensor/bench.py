@@ -38,7 +38,7 @@ def resized(info: TensorInfo, inputs: Mapping[str, Array], sizes: Mapping[str, i
 
 
 def measure_run(model: TensorModel, inputs: Mapping[str, Array], repeat: int) -> Timing:
-    """After one warm-up."""
+    """Times `repeat` runs, after one warm-up."""
     runs = []
     for _ in range(repeat + 1):
         start = time.perf_counter()

@@ -22,7 +22,7 @@ from tvm_stack.runtime.tensor.memory import Shapes
 Text = str | Sequence[int]
 Ids = NDArray[np.int32]
 
-_PADDING_TOLERANCE = 1e-3  # of a vector's length; a model that rounds worse only loses some batching
+_PADDING_TOLERANCE = 1e-3  # relative to a vector's length; a model that rounds worse only loses some batching
 
 
 class Encoder:
@@ -58,7 +58,7 @@ class Encoder:
         return self._engine.max_batch == 1 or "_ignores_padding" in vars(self)
 
     def width(self, dimensions: int | None) -> int:
-        """Of the vectors of a request, whose `dimensions` it checks."""
+        """Checks a request's `dimensions`, and returns the width of its vectors."""
         if dimensions is not None and not (_is_integer(dimensions) and 1 <= dimensions <= self._full_width):
             message = f"dimensions must be from 1 to {self._full_width}, but is {dimensions!r:.40}."
             raise RequestError(message, "dimensions")
@@ -130,7 +130,7 @@ class Encoder:
 
     def _project(self, vector: Array) -> Array:
         for index, activation in enumerate(self._settings.dense):
-            # Not `@`, whose BLAS threads would spin on the kernels' cores.
+            # This avoids `@`, whose BLAS threads would spin on the kernels' cores.
             vector = (
                 np.einsum("oi,i->o", self._dense[f"{index}.weight"], vector) + self._dense[f"{index}.bias"]
             )

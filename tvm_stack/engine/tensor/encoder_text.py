@@ -53,7 +53,7 @@ class EncoderText:
         return len(framing) > 1 or any(token >= _BYTE_TOKENS for token in framing)
 
     def ids_of(self, text: str) -> list[int]:
-        """Of a short text, whatever the model's limit."""
+        """Tokenizes a short text, whatever the model's limit."""
         ids: list[int] = self._tokenizer.encode(self._prompted(text, "A text")).ids
         return ids
 
@@ -151,7 +151,7 @@ def _shared_start(one: list[int], other: list[int]) -> list[int]:
 
 
 def _lower_case(tokenizer: tokenizers.Tokenizer) -> None:
-    """As the tokenizer's first step, so that special tokens in the text keep their case."""
+    """Makes lower-casing the first normalizer, so that special tokens in the text keep their case."""
     own: Any = tokenizer.normalizer
     steps = [] if own is None else list(own) if type(own).__name__ == "Sequence" else [own]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):

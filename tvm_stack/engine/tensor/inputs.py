@@ -115,7 +115,7 @@ def convert(spec: TensorSpec, value: Any) -> Array:
 
 
 def round_floats(spec: TensorSpec, array: Array, start: int = 0) -> Array:
-    """To the input's own float type, whose range the values must fit. A piece of it begins at `start`."""
+    """Rounds to the input's float type, whose range must fit. `start` is this piece's place in the input."""
     with np.errstate(all="ignore"):
         result = array.astype(spec.dtype, order="C")
     _check_nothing_lost(spec, array, np.isinf(result) & np.isfinite(array), start)

@@ -16,7 +16,7 @@ class Packing(Protocol):
     """How parts of jobs become a step's inputs, and its outputs become their results."""
 
     def shapes(self, parts: Sequence["Part"]) -> Shapes:
-        """Of what `join` would give."""
+        """The shapes of what `join` would give."""
 
     def join(self, parts: Sequence["Part"]) -> list[Array]: ...
 
@@ -31,12 +31,12 @@ class Job:
     packing: Packing
     group: Hashable | None  # only jobs of one group share a step; None runs alone
     rows: int = 1  # a job that cannot be split counts as one row
-    most_rows: int = 1  # in a step that it has to itself
+    most_rows: int = 1  # the limit in a step that it has to itself
     finish: Callable[[list[Array]], list[Array]] = list  # what is kept of each part's results
     result: Future[list[Array]] = field(default_factory=Future)
     submitted_at: float = 0.0
-    weight: int = 0  # of the whole request that it belongs to, as the bytes of steps
-    done: int = 0  # rows
+    weight: int = 0  # the size of the whole request that it belongs to, as the bytes of steps
+    done: int = 0  # rows that have run
     kept: list[Array] = field(default_factory=list)
 
     def keep(self, part: "Part", results: list[Array]) -> None:
@@ -64,7 +64,7 @@ class Part(NamedTuple):
 
 
 def first_rows(jobs: Sequence[Job], count: int) -> list[Part]:
-    """Of those that have not run."""
+    """The first `count` rows that have not run."""
     parts = []
     for job in jobs:
         parts.append(Part(job, job.done, min(job.rows, job.done + count)))

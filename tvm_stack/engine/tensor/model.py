@@ -47,7 +47,7 @@ class TensorModel:
         weakref.finalize(self, self._engine.close)
         self.info = _with_pooling(info, name, settings.pooling)
         self._encoder = Encoder(self.info, folder, self._engine) if self.info.encoder else None
-        self._no_encoder = (  # why, if there is none
+        self._no_encoder = (  # the reason, if there is no encoder
             f"{name} has no modules.json to say how its tokens are pooled into an embedding. Give --pooling "
             f"the one that it was trained for: {', '.join(POOLINGS)}."
             if info.encoder
@@ -86,7 +86,7 @@ class TensorModel:
         self.close()
 
     def _job(self, arrays: list[Array]) -> Job:
-        """Of checked inputs."""
+        """The arrays must have been checked."""
         if self.info.most_rows == 1 or not (rows := len(arrays[0])):
             return Job(arrays, Rows(), None)
         return Job(arrays, Rows(), tuple(array.shape[1:] for array in arrays), rows, rows)

@@ -1,1 +1,1 @@
-"""Text into token ids, and back."""
+"""Turns text into token ids, and back."""

@@ -1,4 +1,4 @@
-"""Tokens into text as they arrive. Nothing that is given out is ever taken back."""
+"""Turns tokens into text as they arrive. Nothing that is given out is ever taken back."""
 
 import codecs
 import functools

@@ -1,4 +1,4 @@
-"""Text to token ids, and each token id to its bytes."""
+"""Maps text to token ids, and each token id to its bytes."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class Tokenizer(Protocol):
         """A long text may be left unfinished once it has more than `limit` tokens."""
 
     def controls(self, text: TextInfo, templates: str) -> Controls | None:
-        """For chats through those templates. None if the model has no text."""
+        """The control tokens of chats through those templates. None if the model has no text."""
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to the text; nothing for an unknown id. The first may lose a leading space."""

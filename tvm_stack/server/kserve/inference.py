@@ -36,10 +36,10 @@ from tvm_stack.server.settings import ServerSettings
 STEP_SECONDS = 0.15  # a small request waits for two or three steps
 
 _INLINE_BYTES = 2**14  # converting this much costs less than a trip to another thread
-_INLINE_TEXT_BYTES = 2**9  # and so does tokenizing this much
+_INLINE_TEXT_BYTES = 2**9  # tokenizing this much costs less than that trip too
 _SMALL_BYTES = 2**10  # the last eighth of the queue is kept for bodies up to this size
 _TEXT_BYTES = 128  # a text costs as much time and memory as so many more bytes
-_TURN_SECONDS = 0.005  # of work on another thread, for each round of the event loop
+_TURN_SECONDS = 0.005  # how long another thread works for each round of the event loop
 _EXPANSION = 1032  # the most that deflate achieves
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -176,14 +176,14 @@ class Inference:
 
 
 class _NoResponse(Response):
-    """For a client that has hung up."""
+    """The response to a client that has hung up."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         return
 
 
 class _InPieces(Response):
-    """Written as fast as the client reads, and no further once it has hung up."""
+    """A response that is written as fast as the client reads, and no further once it has hung up."""
 
     def __init__(self, answer: Answer, writer: Writer) -> None:
         self._answer, self._writer = answer, writer
@@ -204,7 +204,7 @@ def _hold(memory: Ticket, size: int, remedy: str) -> None:
 
 
 async def _on(lane: Lane | None, work: Callable[[Callable[[], None]], _T]) -> _T:
-    """Without a lane it runs here. It is given a function to call often, which raises once nobody waits."""
+    """Runs `work` on the lane, or here. It gets a function to call often, which raises if nobody waits."""
     if lane is None:
         return work(lambda: None)
     loop, gone, resumed = asyncio.get_running_loop(), False, time.monotonic()

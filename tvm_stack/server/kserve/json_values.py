@@ -16,7 +16,7 @@ from tvm_stack.server.pieces import Later
 
 Body = bytes | bytearray
 
-MAX_OUTLINE_BYTES = 2**18  # of a request's JSON, without its arrays of data
+MAX_OUTLINE_BYTES = 2**18  # the limit on a request's JSON, without its arrays of data
 
 _PIECE_BYTES = 2**17
 _PIECE_VALUES = 2**11

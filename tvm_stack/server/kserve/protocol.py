@@ -18,7 +18,7 @@ from tvm_stack.server.kserve.json_values import Body, from_json, take_out_data, 
 from tvm_stack.server.pieces import pieces_of
 from tvm_stack.server.responses import Json
 
-VERSION = "1"  # of the model: a server has only one
+VERSION = "1"  # the model's version; a server has only one
 JSON_LENGTH = "inference-header-content-length"  # the header that says where the binary data begins
 
 _DATATYPES = {
@@ -32,7 +32,7 @@ _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Parameters(msgspec.Struct):
-    """Those of a request, an input and an output together. Unknown ones are dropped."""
+    """The parameters of a request, an input and an output together. Unknown ones are dropped."""
 
     binary_data_output: bool = False
     binary_data: bool | None = None
@@ -44,7 +44,7 @@ class _Parameters(msgspec.Struct):
 
 
 class _Input(msgspec.Struct):
-    """Its parts are decoded once the name is known, so that an error can give it."""
+    """An input's parts are decoded once the name is known, so that an error can give it."""
 
     name: str
     datatype: msgspec.Raw = msgspec.Raw()

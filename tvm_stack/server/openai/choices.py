@@ -43,7 +43,7 @@ class Choice(ABC):
 
     @abstractmethod
     def _fields(self, delta: Delta, streaming: bool) -> Json | None:
-        """All but the index. A last delta always has them."""
+        """A choice's fields, except the index. A last delta always has them."""
 
     def _name(self, token: int) -> str:
         """A token as a JSON string. Parts of characters are spelled out, so that they stay distinct."""

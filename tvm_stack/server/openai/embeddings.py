@@ -18,7 +18,7 @@ MAX_INPUTS = 2048  # as at OpenAI
 
 
 class EmbeddingBody(Fields, kw_only=True):
-    # From vLLM, llama.cpp, Text Embeddings Inference and hosted services.
+    # These fields are from vLLM, llama.cpp, Text Embeddings Inference and hosted services.
     neutral: ClassVar[Neutral] = {
         "add_special_tokens": (True,),
         "embed_dtype": ("float32",),

@@ -40,7 +40,7 @@ class Generation:
         self._check_name = check_name
         self._share_prefixes = settings.share_prefixes
         self._admission = Admission(self._engine.max_batch + settings.max_queue, "sequences")
-        # Beyond a full queue. Brief requests overtake the others, so they need not wait for those to end.
+        # These places lie beyond a full queue, since brief requests overtake the others.
         self._spare = Admission(self._admission.capacity // 16, "brief requests beside a full queue")
         self.metrics = Metrics(self._engine, self._admission, name)
         self._relay = Relay()
@@ -86,7 +86,7 @@ class Generation:
         order = Order(self._intake, self._name)
 
         def read() -> int:
-            """As one job, so that a lane has one parsed body in memory, and never waits for the loop."""
+            """This is one job, so that a lane holds one parsed body, and never waits for the loop."""
             fields = body or self._parse(kind, upload.pop())
             admission.check(count := fields.sequences(), places.places)  # before the work, and again after it
             order.read(fields, self.default_temperature, self._share_prefixes)

@@ -1,4 +1,4 @@
-"""A request's body into the engine's requests, in stages between which the server can refuse it."""
+"""Turns a request's body into the engine's requests, in stages between which the server can refuse it."""
 
 import sys
 
@@ -12,7 +12,7 @@ from tvm_stack.server.openai.choices import ChatChoice, Choice, Echo, TextChoice
 from tvm_stack.server.openai.protocol import Body, ChatBody, CompletionBody
 from tvm_stack.server.openai.replies import Reply, ReplyFormat
 
-# What Python holds for each of these, about.
+# These are about what Python holds for each.
 _SEQUENCE_BYTES, _TOKEN_BYTES, _BIAS_BYTES = 4096, 8, 128
 
 

@@ -16,7 +16,7 @@ DEFAULT_TEMPERATURE = 1.0  # OpenAI's clients expect it, where Python callers ex
 MAX_N = 128
 MAX_SEQUENCES = 256  # prompts times n
 
-# From OpenAI, vLLM and llama.cpp.
+# These fields are from OpenAI, vLLM and llama.cpp.
 PROMPT_NEUTRAL: Neutral = {
     "chat_template": (),
     "continue_final_message": (False,),
@@ -73,7 +73,7 @@ _NEUTRAL: Neutral = PROMPT_NEUTRAL | {
     "web_search_options": (),
     "moderation": (),
 }
-# They are for OpenAI's own storage, billing and speed, or tune what the fields above leave off.
+# These fields are for OpenAI's own storage, billing and speed, or tune what those above leave off.
 _IDLE = frozenset(
     (
         *("store", "metadata", "service_tier", "prediction", "request_id"),
@@ -165,7 +165,7 @@ class Body(Fields, kw_only=True):
         return hashlib.sha256(msgspec.json.encode(owner, order="sorted")).hexdigest()
 
     def _own_options(self) -> Options:
-        """Those that the endpoints spell differently."""
+        """The options that the endpoints spell differently."""
         return Options(max_tokens=self.max_tokens)
 
 
@@ -185,7 +185,7 @@ class CompletionBody(Body, kw_only=True):
     echo: bool = False
 
     def prompts(self) -> list[Any]:
-        """Each should be text or a list of token ids; the engine checks that."""
+        """Each prompt should be text or a list of token ids; the engine checks that."""
         prompt = self.prompt
         return (
             prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]

@@ -12,7 +12,7 @@ from tvm_stack.server.openai.protocol import Body, ChatBody
 from tvm_stack.server.pieces import Later
 from tvm_stack.server.responses import Json
 
-GENERATED_BYTES = 64  # that Python holds for a generated token: its id, its offset and its text
+GENERATED_BYTES = 64  # what Python holds for a generated token: its id, its offset and its text
 
 
 class ReplyFormat(NamedTuple):

@@ -20,7 +20,7 @@ from tvm_stack.server.settings import ServerSettings
 
 MAX_TOKENIZER_REQUESTS = 256
 
-_HELD_PER_BYTE = 5  # of a body: itself, and a packed id, until the client has read the answer
+_HELD_PER_BYTE = 5  # for each byte of a body: itself, and a packed id, until the answer is read
 _B = TypeVar("_B", bound=Fields)
 
 
@@ -36,7 +36,7 @@ class LanguageRoutes:
             "max_model_len": model.runner.max_context,
             "has_chat_template": model.has_chat_template,
         }
-        # Their own queue, so that counting tokens takes no place from a sequence.
+        # These have their own queue, so that counting tokens takes no place from a sequence.
         self._tokenizer_admission = Admission(MAX_TOKENIZER_REQUESTS, "tokenizer requests")
 
         self.routes = [
@@ -91,7 +91,7 @@ class LanguageRoutes:
 
 
 class _Deferred(Response):
-    """It does its work as it is sent, and stops if the client hangs up."""
+    """A response that does its work as it is sent, and stops if the client hangs up."""
 
     def __init__(self, answer: Callable[[Send], Coroutine[None, None, None]]) -> None:
         self._answer = answer

@@ -19,14 +19,14 @@ _BATCH = 1024  # tokens that are written at once
 class TokenizeBody(Fields, kw_only=True):
     neutral: ClassVar[Neutral] = PROMPT_NEUTRAL | {"parse_special": (True,), "return_token_strs": (False,)}
 
-    # vLLM's
+    # vLLM's fields
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    # llama.cpp's
+    # llama.cpp's fields
     content: str | None = None
     add_special: bool | None = None
     with_pieces: bool = False
