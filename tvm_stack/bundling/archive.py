@@ -8,7 +8,7 @@ import zstandard
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, DESCRIPTION_FILE, LAUNCHER_FILE
 
 SUFFIX = ".tar.zst"
-_TIME = 1_577_836_800  # of every member, so that the bytes repeat; tar warns of 0
+_TIME = 1_577_836_800  # every member has this time, so that the bytes repeat; tar warns of 0
 
 
 def write_archive(folder: Path, path: Path, private: bool) -> None:

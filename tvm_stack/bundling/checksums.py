@@ -19,7 +19,7 @@ def format_checksums(hashes: Mapping[str, str]) -> bytes:
 
 
 def read_checksums(bundle: Path) -> dict[str, str]:
-    """Empty if they cannot be read."""
+    """The result is empty if they cannot be read."""
     try:
         text = (bundle / CHECKSUMS_FILE).read_text("utf-8")
     except (OSError, ValueError):
@@ -28,7 +28,7 @@ def read_checksums(bundle: Path) -> dict[str, str]:
 
 
 def check_runtime(bundle: Path) -> None:
-    """All but the artifact, which has its manifest."""
+    """Checks every file but the artifact's, which its manifest covers."""
     if not (hashes := read_checksums(bundle)):
         raise ArtifactError(f"{bundle / CHECKSUMS_FILE} is missing or damaged. Copy the bundle again.")
     for name, digest in hashes.items():

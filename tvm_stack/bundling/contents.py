@@ -41,7 +41,7 @@ def write_runtime(
     sources: Mapping[Path, Path] | None = None,
     programs: Mapping[str, str] | None = None,
 ) -> None:
-    """All but the artifact, which is in place by now if there is one.
+    """Writes all but the artifact, which is in place by now if there is one.
 
     `sources` are further files by their places among the packages, and are not compiled.
     `programs` are as in the description.
@@ -97,4 +97,4 @@ def _write_launcher(path: Path, python: str) -> None:
     source = Path(__file__).with_name("launcher.py").read_text("utf-8")
     path.write_text(_HEADER.replace("VERSION", python) + source, "utf-8")
     mode = path.stat().st_mode
-    path.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it
+    path.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it

@@ -15,7 +15,7 @@ IDENTITY = "import sys; print(sys.implementation.name, '%d.%d' % sys.version_inf
 
 
 def find_python(version: str) -> "str | None":
-    """Each is tried, since a version manager's stand-in may be on the PATH and not work."""
+    """Each candidate is run, since a version manager's stand-in may be on the PATH and not work."""
     import subprocess
 
     for folder in filter(None, os.get_exec_path()):
@@ -80,7 +80,7 @@ def choose_python(needed: str) -> None:
 
 
 def check_libraries() -> None:
-    """Those that wheels take for granted, and a very small system may lack."""
+    """Checks for the libraries that wheels take for granted, and a very small system may lack."""
     import ctypes
 
     for name, package in (("libstdc++.so.6", "libstdc++6"), ("libz.so.1", "zlib1g")):
@@ -91,7 +91,7 @@ def check_libraries() -> None:
 
 
 def cache_bytecode(digest: str) -> None:
-    """For a bundle that was made without any."""
+    """Caches bytecode for a bundle that was made without any."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.path.join(cache, "tvmstack", "bytecode", digest)
     try:
@@ -122,7 +122,7 @@ def main() -> None:
         cache_bytecode(about["digest"])
     packages = os.path.join(top, "lib")
     sys.path.append(packages)
-    # For any Python that this one starts.
+    # This shields any Python that this one starts.
     for name in [name for name in os.environ if name.startswith("PYTHON")]:
         del os.environ[name]
     os.environ.update(PYTHONPATH=packages, PYTHONNOUSERSITE="1", PYTHONDONTWRITEBYTECODE="1")

@@ -27,13 +27,13 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     machine: str  # as `uname -m` prints it
     glibc: str  # the oldest that all its packages run on
     bytecode: bool
-    digest: str  # of the packages' files; it names the cache of a bundle without bytecode
+    digest: str  # a hash of the packages' files; it names the cache of a bundle without bytecode
     packages: dict[str, str]  # their versions
     programs: dict[str, str] = {}  # further launchers, and the module whose `main` each one calls
 
 
 def read_description(folder: Path) -> Description | None:
-    """None if the folder is no bundle."""
+    """Returns None if the folder is no bundle."""
     try:
         found = msgspec.json.decode((folder / DESCRIPTION_FILE).read_bytes(), type=Description)
     except (OSError, ValueError, RecursionError):

@@ -39,7 +39,7 @@ UNUSED = ("huggingface-hub",)  # tokenizers needs it only to download
 
 
 def find_packages(roots: Iterable[str], platform: Platform, downloads: Path) -> dict[str, Distribution]:
-    """By name, at the versions installed here. Those that pip fetched lie under `downloads`."""
+    """Finds packages at the versions installed here. Those that pip fetched lie under `downloads`."""
     found: dict[str, Distribution] = {}
     wanted = {name: Requirement(name) for name in roots}
     while wanted:

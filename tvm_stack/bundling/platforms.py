@@ -55,7 +55,7 @@ class Platform:
         }
 
     def glibc_needed(self, wheel: str) -> int | None:
-        """By the wheel with this WHEEL file. None if it does not run here, or only where it was compiled."""
+        """Reads a WHEEL file. None means that it does not run here, or only where it was compiled."""
         version, glibcs = (3, int(self.python[2:])), self.wheel_platforms
         abi = f"cp3{version[1]}"
         taken = {*tags.cpython_tags(version, [abi], glibcs), *tags.compatible_tags(version, abi, glibcs)}
@@ -64,7 +64,7 @@ class Platform:
 
 
 def choose_platform(name: str | None = None, python: str | None = None) -> Platform:
-    """From --platform and --python. The defaults are this machine's."""
+    """Parses --platform and --python. The defaults are this machine's."""
     spelled = f"{platform.system()}-{platform.machine()}" if name is None else name
     plain = re.sub(r"[-/]", "_", spelled.strip().lower()).replace("manylinux2014", "manylinux_2_17")
     if not (found := _SPELLING.fullmatch(plain)):

@@ -32,7 +32,7 @@ def is_left_out(name: str) -> bool:
 
 
 def copy_package(package: Distribution, folder: Path) -> list[Path]:
-    """Returns its licence files there."""
+    """Returns the package's licence files in `folder`."""
     rows = sorted(row for row in csv.reader((package.read_text("RECORD") or "").splitlines()) if row)
     (metadata,) = (Path(name).parent for name, *_ in rows if re.fullmatch(r"[^/]+-info/METADATA", name))
     licences = [name for name, *_ in rows if _LICENCE.fullmatch(name) and not is_left_out(name)]
@@ -60,7 +60,7 @@ def copy_package(package: Distribution, folder: Path) -> list[Path]:
 
 
 def own_licence() -> Path:
-    """At the top of a checkout, or with an installed package's metadata."""
+    """The licence is at the top of a checkout, or with an installed package's metadata."""
     top = Path(__file__).parents[2]
     if (top / "pyproject.toml").is_file() and (top / "LICENSE").is_file():
         return top / "LICENSE"
@@ -71,6 +71,6 @@ def own_licence() -> Path:
 
 
 def copy_file(source: Path, destination: Path) -> None:
-    """Never a link, which would pass on each write to either."""
+    """Never makes a link, which would pass on each write to either file."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, destination)

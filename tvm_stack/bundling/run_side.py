@@ -7,7 +7,7 @@ from pathlib import Path
 from tvm_stack.artifact.profiles import data_folder
 
 _PACKAGE = Path(__file__).parents[1]
-# Of these, only the modules that the rest imports at its top, such as those that `doctor` needs.
+# From these, a bundle takes only what the rest imports at its top, such as what `doctor` needs.
 _BUILD_SIDE = (
     *("ir/", "checkpoints/", "frontend/", "kernels/", "backends/", "compiler/", "quant/", "building/"),
     *("tuning/", "bundling/", "support/progress.py", "cached_builds.py", "torch_backend.py"),
@@ -16,7 +16,7 @@ _LEFT_OUT = {"__pycache__", "data", "native"}
 
 
 def run_side_files() -> dict[Path, Path]:
-    """Each one's place under the packages' folder, and the file here."""
+    """Maps each file's place under the packages' folder to the file here."""
     waiting = [
         path
         for path in _PACKAGE.rglob("*")

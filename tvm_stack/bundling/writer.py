@@ -120,13 +120,13 @@ def _copy_artifact(source: Path, manifest: AnyManifest, folder: Path) -> None:
 
 
 def _own_files(output: Path, made: set[str]) -> set[str]:
-    """Of an earlier bundle. `made` has the new one's, which must take the place of none of the user's."""
+    """The files of an earlier bundle. `made` has the new one's, which must replace none of the user's."""
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return set()
     if not (description := layout.read_description(output)) or not (listed := read_checksums(output)):
         raise _not_a_bundle(output)
     own = {*listed, layout.CHECKSUMS_FILE}
-    cached = output.glob(f"{layout.PACKAGES_FOLDER}/**/__pycache__/*.pyc")  # by a program that imported them
+    cached = output.glob(f"{layout.PACKAGES_FOLDER}/**/__pycache__/*.pyc")  # from importing them
     own |= {path.relative_to(output).as_posix() for path in cached}
     if description.artifact is not None:  # it may have been signed or rebuilt in place
         try:

@@ -74,7 +74,7 @@ def is_target(config: dict[str, Any], module: str) -> bool:
 
 
 def require_its_base(path: Path, model: str) -> None:
-    """Where both have Hub ids. A copy under another owner, or a quantization, counts as the same model."""
+    """Compares Hub ids, if both have one. Another owner's copy, or a quantization, counts as the same."""
     stated = str(read_json(path).get("base_model_name_or_path") or "")
     base, given = hub_id_of(stated), hub_id_of(model)
     if base and given and _bare_name(base) != _bare_name(given):

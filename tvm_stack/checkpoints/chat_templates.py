@@ -8,7 +8,7 @@ from tvm_stack.checkpoints.hub import TEMPLATE_FOLDER, as_plain_utf8, read_json
 from tvm_stack.engine.chat.sandbox import Template
 from tvm_stack.errors import SourceError
 
-Templates = dict[str, str]  # by name; Transformers picks between `default` and `tool_use`
+Templates = dict[str, str]  # keyed by name; Transformers picks between `default` and `tool_use`
 
 _CHATML = (
     "{% for message in messages %}"
@@ -26,7 +26,7 @@ _LONGEST_PROBE = 2**20  # characters of a trial's prompt
 
 
 def named(stated: Any, folder: Path) -> Templates:
-    """From any of the forms that a `chat_template` key may have."""
+    """Reads any of the forms that a `chat_template` key may have."""
     if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
         stated = {entry.get("name"): entry.get("template") for entry in stated}
     templates = stated if isinstance(stated, dict) else {"default": stated}
@@ -36,7 +36,7 @@ def named(stated: Any, folder: Path) -> Templates:
 
 
 def folder_templates(folder: Path) -> Templates:
-    """As a processor finds them. A model that also takes images often has its template only there."""
+    """Finds templates as a processor does. A model that takes images often has its own only there."""
 
     def stated_in(name: str) -> Templates:
         path = folder / name

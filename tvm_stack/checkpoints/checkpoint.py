@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from tvm_stack.errors import SourceError
 
 _SLICE_ELEMENTS = 1 << 22
-_MAPPED_BYTES = 256 << 20  # of a pickled file's tensors, before its pages are let go
+_MAPPED_BYTES = 256 << 20  # how much of a pickled file is read before its pages are let go
 ALL = slice(None)
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()} | {

@@ -23,9 +23,9 @@ from tvm_stack.errors import SourceError
 @dataclass(frozen=True)
 class _Conversion:
     rule: Any  # a WeightConverter
-    name: str  # of its first result
+    name: str  # the name of its first result
     module: Any
-    inputs: dict[str, list[LazyTensor]]  # by the rule's source pattern
+    inputs: dict[str, list[LazyTensor]]  # keyed by the rule's source pattern
 
     @property
     def stacks(self) -> bool:
@@ -50,7 +50,7 @@ class _Conversion:
 
 
 def as_module_names(module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """As `from_pretrained` would map them. Nothing is read yet."""
+    """Renames and converts tensors as `from_pretrained` would. Nothing is read yet."""
     rules = get_model_conversion_mapping(module)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if not isinstance(rule, WeightRenaming)]

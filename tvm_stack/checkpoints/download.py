@@ -63,7 +63,7 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
 
 
 def download_file(repo: str, revision: str | None, name: str) -> Path | None:
-    """None if the repository has no such file."""
+    """Returns None if the repository has no such file."""
     with _room_for(repo), _explained(repo, revision, name):
         try:
             return Path(hf_hub_download(repo, name, revision=revision))

@@ -29,7 +29,7 @@ def vocabularies(checkpoint: Path) -> list[str]:
 def load_tokenizer(
     checkpoint: Path, trust_remote_code: bool, name: str = "", base: Path | None = None, /, **overrides: Any
 ) -> Any:
-    """None if there is none. `name` is the folder's Hub id, and `base` has config.json for an adapter."""
+    """Gives None without a tokenizer. `name` is the folder's Hub id; `base` has an adapter's config.json."""
     found, settings = vocabularies(checkpoint), _read_json(checkpoint / "tokenizer_config.json") | overrides
     classes = settings.get("auto_map")
     own_code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
@@ -100,7 +100,7 @@ def plain_tokenizer(tokenizer: Any) -> Any:
     )
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UnsupportedModelError(f"The tokenizer {name} does not run on the tokenizers library. {remedy}")
-    # Not the checkpoint's own file: Transformers amends that from tokenizer_config.json, as for BOS.
+    # The checkpoint's own file will not do: Transformers amends it from tokenizer_config.json.
     plain = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     plain.no_truncation()
     plain.no_padding()

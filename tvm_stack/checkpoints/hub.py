@@ -42,7 +42,7 @@ class Location:
     source: Source
     options: SourceOptions = field(default_factory=SourceOptions)
     gguf: Path | None = None  # a file in `folder` that holds the whole model
-    adapter: Path | None = None  # the file of its weights, beside its config
+    adapter: Path | None = None  # the adapter's file of weights, beside its config
 
     @property
     def name(self) -> str:
@@ -88,7 +88,7 @@ def _holds_adapter(folder: Path, name: str, commit: str | None) -> bool:
 
 
 def _with_own_adapter(folder: Path, name: str, commit: str | None, options: SourceOptions) -> Location:
-    """As Transformers does: a folder's adapter goes on its own weights, and a repository's on its base."""
+    """As in Transformers, a folder's adapter goes on its own weights, and a repository's on its base."""
     base = commit and read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     if options.lora is not None or (commit and not (isinstance(base, str) and hub_id_of(base))):
         reason = "only one can be merged" if options.lora else f"its base, {base}, is not on Hugging Face"
@@ -156,7 +156,7 @@ def _locate_folder(
 
 
 def _snapshot(cache: Path, revision: str) -> Path:
-    """In one model's folder of the Hub cache."""
+    """A revision's folder, within one model's folder of the Hub cache."""
     ref = cache / "refs" / revision
     folder = cache / "snapshots" / (ref.read_text("utf-8").strip() if ref.is_file() else revision)
     if not folder.is_dir():
@@ -303,7 +303,7 @@ def _refuse_pointer(path: Path) -> None:
 
 
 def quantization_of(folder: Path) -> dict[str, Any] | None:
-    """From config.json, or from the file that early GPTQ and AWQ tools wrote beside it."""
+    """Reads it from config.json, or from the file that early GPTQ and AWQ tools wrote beside it."""
     config = read_json(folder / "config.json")
     for section in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):

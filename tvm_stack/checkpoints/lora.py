@@ -20,7 +20,7 @@ _VOCABULARY = re.compile(r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.bas
 class Adapter:
     def __init__(self, file: Path) -> None:
         self._file, self._config = file, read_adapter_config(file.parent / ADAPTER_CONFIG)
-        self._factors: dict[str, dict[str, LazyTensor]] = {}  # by module
+        self._factors: dict[str, dict[str, LazyTensor]] = {}  # keyed by module
         self._whole: dict[str, LazyTensor] = {}  # tensors that replace the base model's
         for key, tensor in list_tensors([file]).items():
             name = key.removeprefix("base_model.model.")
@@ -52,7 +52,7 @@ class Adapter:
         return next((x.shape[0] for x in self._whole.values() if _VOCABULARY.search(x.key)), None)
 
     def merge_stored(self, module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """The matrices that only the checkpoint has under the adapter's names, such as one expert's."""
+        """Merges the matrices that only the checkpoint has under the adapter's names, such as an expert's."""
         known, merged = module.state_dict(), dict(tensors)
         for owner in list(self._factors):
             if f"{owner}.weight" in tensors and not _name_in(module, known, f"{owner}.weight"):
@@ -60,7 +60,7 @@ class Adapter:
         return merged
 
     def merge(self, module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """The rest, under the module's names."""
+        """Merges the matrices that `merge_stored` left, under the module's names."""
         known, merged = module.state_dict(), dict(tensors)
         ties: dict[int, list[str]] = {}
         for name, parameter in module.named_parameters(remove_duplicate=False):

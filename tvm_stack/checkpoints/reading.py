@@ -31,7 +31,7 @@ _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 
 
 def config_fields(location: Location) -> dict[str, Any]:
-    """As config.json would be if the checkpoint held plain floats."""
+    """The fields that config.json would have if the checkpoint held plain floats."""
     if location.gguf:
         fields = gguf_config(open_gguf(location.gguf))
     else:

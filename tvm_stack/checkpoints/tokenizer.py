@@ -22,7 +22,7 @@ from tvm_stack.support.scratch import scratch_folder
 
 @dataclass(frozen=True)
 class _Text:
-    tokenizer: Any = None  # of the tokenizers library
+    tokenizer: Any = None  # a `tokenizers.Tokenizer`
     special_tokens: dict[str, str] = field(default_factory=dict)
     end_ids: tuple[int, ...] = ()
     templates: Templates = field(default_factory=dict)

@@ -23,7 +23,7 @@ class Replica:
         self.label, self.url = label, url_of(place)
         self.ready = False
         self.context: int | None = None  # a language model's, in tokens
-        self.failed_starts = 0  # in a row
+        self.failed_starts = 0  # counts only those in a row
         self._place: tuple[str, int] = place.getsockname()
         host, port = self._place
         self.address, self._environment = f"{host}:{port}", environment
@@ -60,7 +60,7 @@ class Replica:
             self._check_health()
 
     def _check_health(self) -> None:
-        """One that is merely slow or paused is left to the router, which passes over it."""
+        """A replica that is merely slow or paused is left to the router, which passes over it."""
         status, body = ask(self._place, "/health", None)
         if status == 503:
             self.ready = False

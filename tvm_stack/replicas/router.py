@@ -105,7 +105,7 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
 
 
 def start_router(public: socket.socket, replicas: Sequence[str]) -> Child:
-    """It takes over `public`, which is closed here so that the port closes when the router lets it go."""
+    """The router takes over `public`. It is closed here, so that the port closes with the router."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = min(MAX_CONNECTIONS, max(files - _SPARE_FILES, 2) // 2)  # each also has one to a replica
     with public:

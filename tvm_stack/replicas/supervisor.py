@@ -23,7 +23,7 @@ _HOPELESS = 5  # failed starts in a row, of every replica
 @dataclass(frozen=True)
 class Launch:
     label: str
-    arguments: Sequence[str]  # of `tvmstack serve`, but for its address
+    arguments: Sequence[str]  # those of `tvmstack serve`, without its address
     environment: Mapping[str, str]
 
 
@@ -39,7 +39,7 @@ class Supervisor:
         self._deadline = time.monotonic() + (self._drain_timeout if self._deadline is None else 0)
 
     def run(self) -> None:
-        """Until a drain has ended."""
+        """Runs until a drain has ended."""
         while self._deadline is None:
             if not self._router.alive and self._deadline is None:
                 raise TvmStackError(f"The router has stopped. {self._router.ending()}")

@@ -38,14 +38,14 @@ def most_private(paths: Iterable[Path]) -> Path | None:
 
 @dataclass(frozen=True)
 class Readers:
-    """Those beside its owner who can read the whole of something."""
+    """Who, beside its owner, can read the whole of something."""
 
     everyone: bool = True
     group: int | None = None
 
     @classmethod
     def of(cls, folder: Path, names: Iterable[str]) -> "Readers":
-        """Of those files in `folder`, and of the folders that lead to them from it."""
+        """The readers of those files in `folder`, and of the folders that lead to them."""
         paths = {folder / part for name in names for part in (Path(name), *Path(name).parents)}
         groups: set[int | None] = set()
         for path in paths:

@@ -23,7 +23,7 @@ _ARM_CAPABILITIES = {
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
-    """As /proc/cpuinfo names them. Under an emulator that file may be the host's, so on Arm the
+    """Flags have /proc/cpuinfo's names. Under an emulator that file may be the host's, so on Arm the
     process's auxiliary vector overrules it."""
     if platform.machine() != "aarch64":
         return _listed_flags("flags", "Features")
@@ -58,7 +58,7 @@ def processor_name() -> str:
 
 
 def last_level_cache() -> int:
-    """Bytes, of all its instances together; 0 where the system does not say."""
+    """The bytes of all its instances together, or 0 where the system does not say."""
     sizes: dict[str, dict[str, int]] = {}
     for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*"):
         try:
@@ -113,7 +113,7 @@ def _field(path: Path, name: str) -> int:
 
 
 def system_file(path: Path) -> str:
-    """Empty if this system lacks the file, or keeps it from us."""
+    """The file's text, which is empty if this system lacks the file or keeps it from us."""
     try:
         return path.read_text()
     except OSError:

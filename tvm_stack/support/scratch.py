@@ -71,7 +71,7 @@ def clear_lock(path: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """As far as it can, with read-only folders too."""
+    """Removes as much as it can, read-only folders included."""
     shutil.rmtree(folder, ignore_errors=True)
     with contextlib.suppress(OSError):
         if folder.lstat().st_uid == os.geteuid() and not folder.is_symlink():

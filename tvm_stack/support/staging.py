@@ -101,7 +101,7 @@ def recover(output: Path) -> None:
 
 
 def clear_leftovers(output: Path) -> None:
-    """What killed processes left beside `output`, and in TMPDIR."""
+    """Removes what killed processes left beside `output`, and in TMPDIR."""
     output = output.resolve()
     clear_debris(output.parent, glob.escape(beside(output, _PARTIAL).name))
     clear_lock(beside(output, TURN))
@@ -110,7 +110,7 @@ def clear_leftovers(output: Path) -> None:
 
 
 def clear_partial(folder: Path) -> None:
-    """What killed processes were staging in a folder of our own, under any name."""
+    """Removes what killed processes were staging in a folder of our own, under any name."""
     clear_debris(folder, f".*{_PARTIAL}")
     for path in folder.glob(f".*{TURN}"):
         clear_lock(path)
@@ -132,7 +132,7 @@ def write_errors(output: Path, kind: str) -> Iterator[None]:
 
 
 def reuse_file(source: Path, destination: Path) -> None:
-    """For a source that is about to be removed: a hard link would pass on each write to either."""
+    """Makes a hard link if it can, so use it only for a source that is about to be removed."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, destination, follow_symlinks=False)
@@ -210,7 +210,7 @@ def _set_aside(output: Path) -> list[Path]:
 
 
 def _restore(output: Path) -> None:
-    """Under the lock. A folder that was set aside goes back, unless its successor is in place."""
+    """Puts back a folder that was set aside, unless its successor is in place. Hold the lock for this."""
     for earlier in _set_aside(output):
         if not output.exists() or (output.is_dir() and not any(output.iterdir())):
             earlier.rename(output)

@@ -14,7 +14,7 @@ _BAR_MOVE = re.compile(r"\r|(\x1b\[A)+\Z")  # with which a download's progress b
 
 
 def visible(text: str) -> str:
-    """With each control character but tabs and line ends written out, as in \\x1b."""
+    """Writes out each control character but tabs and line ends, as in \\x1b."""
     return _CONTROL.sub(lambda found: f"\\x{ord(found[0]) & 0xFF:02x}", text)
 
 
@@ -67,7 +67,7 @@ class _Results(Escaping):
 
 
 def guard_streams() -> None:
-    """For the rest of the process. Errors, warnings and logs are escaped in a file too, to be read later."""
+    """Escapes output from now on. Errors and logs are escaped in a file too, as they are read later."""
     if sys.stdout and not isinstance(sys.stdout, Escaping):
         sys.stdout = _Results(sys.stdout)
     if sys.stderr and not isinstance(sys.stderr, Escaping):
@@ -77,7 +77,7 @@ def guard_streams() -> None:
 
 
 def write_result(text: str) -> None:
-    """To standard output, for another program to read: it is escaped only on a terminal."""
+    """Prints text for another program to read, so it is escaped only on a terminal."""
     if isinstance(sys.stdout, _Results) and not sys.stdout.isatty():
         sys.stdout.write_plain(text)
     else:

@@ -46,7 +46,7 @@ class GgufTensor(LazyTensor):
         return Computed(self.file, self.key, self.shape, "F32", scales)
 
     def member(self, index: int) -> "GgufTensor":
-        """One of the first axis."""
+        """One entry along the first axis."""
         size = self.size // self.shape[0]
         return replace(self, shape=self.shape[1:], offset=self.offset + index * size, size=size)
 

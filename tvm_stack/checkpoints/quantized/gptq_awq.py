@@ -73,7 +73,7 @@ def awq(config: dict[str, Any]) -> Unpacker:
     size = int(size or 128)
 
     def outputs(words: LazyTensor, rows: slice) -> torch.Tensor:
-        """Of [anything, outputs / 8] words, a range of the outputs as rows."""
+        """Unpacks a range of outputs, as rows, from [anything, outputs / 8] words."""
         start, stop, _ = rows.indices(words.shape[1] * 8)
         fields = fields_of(words.read()[:, start // 8 : -(-stop // 8), None], 4)[..., _AWQ_ORDER]
         return fields.flatten(1).T[start % 8 : start % 8 + stop - start] - 8

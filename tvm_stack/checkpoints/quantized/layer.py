@@ -12,7 +12,7 @@ Tensors = dict[str, LazyTensor]
 
 
 class UnknownKindError(Exception):
-    """Its text names the kind."""
+    """The message names the kind of quantization."""
 
 
 @dataclass(frozen=True)

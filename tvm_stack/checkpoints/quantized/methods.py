@@ -17,7 +17,7 @@ _ACTIVATION_SCALES = (
 
 
 def unpacker(config: dict[str, Any], model: str) -> Callable[[Tensors], Tensors]:
-    """For a `quantization_config`. Refuses the methods that it does not know."""
+    """Chooses the unpacker for a `quantization_config`, and refuses methods that it does not know."""
     method = str(config.get("quant_method") or "").lower() or _unnamed_method(config)
     choose = {
         "gptq": gptq,

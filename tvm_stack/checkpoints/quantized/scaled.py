@@ -30,7 +30,7 @@ def _block_size(
 
 
 def _per_row(tensor: LazyTensor, count: int, height: int) -> Reader:
-    """Of one value for each block, a row for each of the matrix's."""
+    """Reads a tensor of one value for each block as if it had a row for each of the matrix's."""
 
     def read(rows: slice) -> torch.Tensor:
         return (
