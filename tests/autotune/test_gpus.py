@@ -4,12 +4,13 @@ import contextlib
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tvm_stack
 from tests.autotune import planted
-from tests.backends.cuda.harness import PTX_ONLY
+from tests.backends.cuda.harness import HOPPER, PTX_ONLY
 from tests.backends.vulkan import building, tools
 from tests.emulator import process
 from tests.models import save, tiny_model
@@ -97,6 +98,17 @@ def test_a_card_on_which_every_variant_faults_gives_way_to_the_cpu(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "cuda-sm80 fails its check on this device: the kernel linear_q8_128x64_gated faults" in done.stderr
     assert "Running cpu-portable" in done.stderr
+
+
+def test_hoppers_shipped_variant_passes_its_first_load_on_packed_weights(tmp_path):
+    deep = Path(HOPPER.schedule).read_text().partition("[variants.deep]\n")[2]
+    profile = planted.profile_with(HOPPER.name, tmp_path, {"deep": deep}, max_step_tokens=24, max_head_rows=8)
+    built, environment = planted.build(source(), profile, tmp_path / "built"), process.environment(HOPPER)
+    done = command(environment, "deep", "verify", built, "--self-test", "--device", "cuda")
+    assert done.returncode == 0 and "Passed over" not in done.stderr, done.stderr
+    libraries = json.loads(command(environment, "", "inspect", built, "--json").stdout)["libraries"]
+    (record,) = next(each for each in libraries if each["target"] == HOPPER.name)["devices"].values()
+    assert record["chosen"][GATED] == "deep"
 
 
 def test_deterministic_takes_no_variant_that_sums_in_another_order(tmp_path):

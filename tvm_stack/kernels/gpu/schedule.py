@@ -149,6 +149,8 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "depth": (64, 128),
         "pipeline_bytes": (75776, 112640, 232448),  # these fit 3, 2 and 1 blocks on a multiprocessor
         "blocks": (132, 264),
+        "prefetch_bytes": (0, 131072),
+        "multicast": (False, True),
     },
     WarpgroupAttentionTile: {"keys": (64, 128), "alternates": (False, True)},
     TensorAttentionTile: {
