@@ -12,9 +12,9 @@ from tvm_stack.runtime.batch import Batch
 @dataclass
 class Step:
     batch: Batch
-    arguments: tuple[Any, ...]  # the others of `submit`
+    arguments: tuple[Any, ...]  # the other arguments of `submit`
     start: float
-    in_runner: float = 0.0  # the other arguments of `submit`
+    in_runner: float = 0.0  # seconds, from this `submit` to the next
     in_reader: float = 0.0  # seconds in which the engine held a result, and sampled from it
 
 

@@ -42,7 +42,7 @@ class _Sequence:
     runs: list[Run]
     prompt_length: int
     computed: int = 0  # tokens of the request that are in those pages
-    guess: list[int] = field(default_factory=list)  # the tokens guessed after those
+    guess: list[int] = field(default_factory=list)  # the guessed tokens that follow the computed ones
 
 
 class ModelDrafter:
