@@ -50,7 +50,7 @@ def record_name(subject: object) -> str | None:
     if not isinstance(matrix := getattr(subject, "matrix", subject), Matrix):
         return None
     rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows
-    return f"matrix_{matrix.format.name}_{rows}x{matrix.columns}{'_gated' * matrix.paired}"
+    return f"matrix_{matrix.format.name}_{rows}x{matrix.columns}{'_gated' if matrix.paired else ''}"
 
 
 def as_tables(schedule: object) -> dict[str, Any]:

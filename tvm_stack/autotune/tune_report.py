@@ -48,7 +48,8 @@ class TuneReport(msgspec.Struct, frozen=True):
             speeds = ", ".join(f"{1 / each.ratio:.2f} at {name}" for name, each in kernel.timings.items())
             tried = str(sum(kernel.outcomes.values()))
             rows.append((kernel.name, f"{kernel.share:.0%}", tried, kernel.problem or speeds or "none"))
-            notes += [f"{kernel.name}: {kernel.winner}"] * bool(kernel.winner)
+            if kernel.winner:
+                notes.append(f"{kernel.name}: {kernel.winner}")
         files = [(x.file, x.kernel or "", x.status, x.detail) for x in self.files]
         steps = [
             (
@@ -63,14 +64,14 @@ class TuneReport(msgspec.Struct, frozen=True):
         counts = ", ".join(f"{count} {status}" for status, count in totals.most_common())
         over = self.seconds - self.budget_seconds
         closing = [
-            f"Tried {self.tried} candidate{'s' * (self.tried != 1)}"
-            + f", after {self.resumed} in earlier runs" * bool(self.resumed)
+            f"Tried {self.tried} candidate{'s' if self.tried != 1 else ''}"
+            + (f", after {self.resumed} in earlier runs" if self.resumed else "")
             + (f": {counts}." if counts else ".")
             + (" None is left." if self.exhausted else " Another run goes on from here."),
             f"Took {self.seconds:.0f} s of a budget of {self.budget_seconds:.0f} s."
-            + " The last checks are never cut short." * (over >= 1),
+            + (" The last checks are never cut short." if over >= 1 else ""),
             self.outcome,
-            *[f"Later builds on this machine use {self.records}."] * bool(self.records),
+            *([f"Later builds on this machine use {self.records}."] if self.records else []),
         ]
         parts = [
             _table(rows),

@@ -29,7 +29,7 @@ class Platform:
     glibc: int = _NEWEST_GLIBC  # the newest that a package may need
 
     def __str__(self) -> str:
-        glibc = f" with glibc 2.{self.glibc}" * (self.glibc != _NEWEST_GLIBC)
+        glibc = f" with glibc 2.{self.glibc}" if self.glibc != _NEWEST_GLIBC else ""
         return f"Python {self.python} on Linux {self.machine}{glibc}"
 
     @property

@@ -40,7 +40,7 @@ def write_bundle(
     packed, keys = output.name.endswith(SUFFIX), trusted_keys(trust)
     _check_name(output, packed, artifact)
     devices = _devices(read_any_manifest(artifact), artifact, platform) if artifact else set()
-    roots = [*RUN_SIDE, *[layout.CUDA_RUNTIME] * (runtime_only or "cuda" in devices)]
+    roots = [*RUN_SIDE, layout.CUDA_RUNTIME] if runtime_only or "cuda" in devices else [*RUN_SIDE]
 
     def fill(folder: Path) -> Readers:
         name, readers = None, Readers()

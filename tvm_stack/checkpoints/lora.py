@@ -94,7 +94,8 @@ class Adapter:
         factors, base = self._factors.pop(owner), tensors[f"{layer}.weight"]
         embedding = "embedding_A" in factors
         names = ["embedding_A", "embedding_B"] if embedding else ["A.weight", "B.weight"]
-        names += ["magnitude_vector"] * bool(self._config.get("use_dora"))
+        if self._config.get("use_dora"):
+            names.append("magnitude_vector")
         if missing := [name for name in names if name not in factors]:
             raise SourceError(f"{self._file} lacks {owner}.lora_{missing[0]}. Save the adapter again.")
         down, up, magnitude = factors[names[0]], factors[names[1]], factors.get("magnitude_vector")

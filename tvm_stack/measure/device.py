@@ -114,7 +114,7 @@ class Device:
         rows, names = len(inputs[0].given), kernel.names
         written = [index for index, name in enumerate(names) if name == SCRATCH or index == len(names) - 1]
         outputs = [(names[index], self.put(kernel.unwritten(index, rows))) for index in written]
-        switch = [int(deterministic)] * (DETERMINISTIC in names)
+        switch = [int(deterministic)] if DETERMINISTIC in names else []
         return [*(x.tensor for x in inputs), *switch, *(x.tensor for _, x in outputs)], outputs
 
     def copies(self, arrays: Sequence[Array], count: int) -> list[list[Any]]:

@@ -27,7 +27,7 @@ class Bucket(NamedTuple):
 
     def __str__(self) -> str:
         if not self.context:
-            return f"{self.rows} row{'s' * (self.rows > 1)}"
+            return f"{self.rows} row{'s' if self.rows > 1 else ''}"
         start = f"{self.shortest} to " if self.shortest else ""
         return f"{self.sequences}x{self.tokens} of {start}{self.context}"
 
@@ -66,7 +66,7 @@ class Subject:
     @property
     def most_rows(self) -> int:
         step, head, _ = self.limits
-        return max(step * bool(self.layer_calls), head * bool(self.head_calls))
+        return max(step if self.layer_calls else 0, head if self.head_calls else 0)
 
     @property
     def buckets(self) -> list[Bucket]:

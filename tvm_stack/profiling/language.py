@@ -66,7 +66,8 @@ class LanguageProfiler:
             replay = Replay(self.runner, middle := steps[len(steps) // 2])
             if not index:
                 reached = round(float(middle.batch.positions.mean()))
-                samples.title = f"Decode: one step of {batch} sequence{'s' * (batch > 1)} at {reached} tokens"
+                sequences = "sequences" if batch > 1 else "sequence"
+                samples.title = f"Decode: one step of {batch} {sequences} at {reached} tokens"
                 samples.sizes = {"batch": batch, "context": reached}
                 for name, cost in replay.costs:
                     samples.add_call(name, cost)
@@ -78,7 +79,7 @@ class LanguageProfiler:
 
     def prefill(self, tokens: int, rounds: int) -> Samples:
         samples, replays = (
-            Samples("prefill", f"Prefill: {tokens} token{'s' * (tokens > 1)}", {"tokens": tokens}),
+            Samples("prefill", f"Prefill: {tokens} token{'s' if tokens > 1 else ''}", {"tokens": tokens}),
             [],
         )
         for index in range(rounds):

@@ -71,7 +71,7 @@ def _profile(
         taken.append(take())
         meter.measure()
     phases = [samples.phase(meter.ceilings) for samples in taken]
-    device = choice.card.name if choice.card else f"{threads} thread{'s' * (threads > 1)}"
+    device = choice.card.name if choice.card else f"{threads} thread{'s' if threads > 1 else ''}"
     if choice.kind == "cuda":  # its card has only the chip's name
         device = str(tvm.device(choice.kind, choice.index).device_name).strip("\0")
     notes = [*_device_notes(choice, device), *meter.notes, *_figure_notes(phases, choice)]

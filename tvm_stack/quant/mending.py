@@ -104,7 +104,7 @@ def mend(
 
 def describe_mends(rounding: Rounding) -> str:
     def some(names: list[str]) -> str:
-        return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
     changes = {
         "Moved the scale of outlier channels into": [_short(name) for name in rounding.rescaled],

@@ -35,7 +35,7 @@ class KeptValues:
             for name, tensor in source.tensors.items():
                 if len(tensor.shape) > 1:
                     self.formats[name] = FORMATS[form := _exact_format(tensor) or quant]
-                    sizes[form] += math.prod(tensor.shape) * bool(tensor.encoding)
+                    sizes[form] += math.prod(tensor.shape) if tensor.encoding else 0
             self.quant = max(sizes, key=sizes.__getitem__)
 
     @property
@@ -60,7 +60,7 @@ class KeptValues:
         for name, change in self._rounded.items():
             changes[change].append(name)
         found = [
-            f"{len(names)} from {old} to {new} ({names[0]}{', ...' * (len(names) > 1)})"
+            f"{len(names)} from {old} to {new} ({names[0]}{', ...' if len(names) > 1 else ''})"
             for (old, new), names in changes.items()
         ]
         return (

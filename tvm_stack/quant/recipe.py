@@ -53,7 +53,7 @@ class Recipe:
         """The words that go in the default output's name, so that recipes do not replace each other."""
         text = self.text and (self.text.sha256, self.text.tokens)
         key = hashlib.sha256(repr((list(map(str, self.rules)), self.size, text)).encode()).hexdigest()
-        words = ["mixed"] * bool(self.rules or self.size) + ["calibrated"] * bool(text)
+        words = (["mixed"] if self.rules or self.size else []) + (["calibrated"] if text else [])
         return [*words, key[:6]] if words else []
 
 

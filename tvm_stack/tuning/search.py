@@ -216,11 +216,9 @@ class Search:
         line.entries.append(entry)
         if entry.final or entry.status in _SHOWN or (entry.source and entry.detail):
             what = entry.source.rpartition("@")[0] or entry.record
-            again = " against the artifact's kernel" * (entry.final and bool(entry.seconds))
-            self._note(
-                f"  {line.subject.name}: {what}: {entry.status}{again}"
-                + f" ({entry.detail})" * bool(entry.detail)
-            )
+            again = " against the artifact's kernel" if entry.final and entry.seconds else ""
+            detail = f" ({entry.detail})" if entry.detail else ""
+            self._note(f"  {line.subject.name}: {what}: {entry.status}{again}{detail}")
 
     def _usable(self, record: Record | None) -> bool:
         try:

@@ -160,7 +160,8 @@ class Session:
         if winners := [line for line in lines if line.timings]:
             try:
                 self._replace(winners)
-                return True, f"{options.output} has {len(winners)} faster kernel{'s' * (len(winners) > 1)}."
+                kernels = "kernels" if len(winners) > 1 else "kernel"
+                return True, f"{options.output} has {len(winners)} faster {kernels}."
             except Rejected as error:
                 self._original.check()  # or the winners would get the blame for a rebuild
                 for line in winners if error.status in ("wrong", "reordered", "crashed") else ():

@@ -114,7 +114,7 @@ class EncoderText:
         prompt = self._settings.prefix
         if (chat := self._settings.chat) is None:
             return prompt + text
-        turns = [("system", prompt)] * bool(prompt) + [("user", text)]
+        turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
         messages = [
             {"role": role, "content": [{"type": "text", "text": content}] if chat.structured else content}
             for role, content in turns

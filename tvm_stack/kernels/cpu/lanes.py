@@ -179,6 +179,6 @@ def _function(b: Builder, name: str, arguments: list[Expr]) -> Expr:
     if name == "pow" and (product := small_power(*arguments)) is not None:
         return product
     # These come from libm, since TVM's own forms of some are coarse series.
-    name, lanes = name + "f" * (dtype == "float32"), lane_count(x)
+    name, lanes = f"{name}f" if dtype == "float32" else name, lane_count(x)
     results = [tirx.call_pure_extern(dtype, name, *(take(a, i, 1) for a in arguments)) for i in range(lanes)]
     return results[0] if lanes == 1 else tirx.Shuffle(results, [splat(i, 1, "int32") for i in range(lanes)])

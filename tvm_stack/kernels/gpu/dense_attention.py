@@ -107,7 +107,8 @@ class _Attention:
         b, p, op, weights = self.b, self.p, self.op, self.weights.array
         for row, key, cell in scores.cells():
             score = b.register(f32(-math.inf))
-            with b.when(tirx.all(start + key < self.keys, *[start + key <= self.first + row] * op.causal)):
+            causal = [start + key <= self.first + row] if op.causal else []
+            with b.when(tirx.all(start + key < self.keys, *causal)):
                 score.value = scores.values[cell] * f32(op.scale)
                 if op.bias:
                     place = p.bias_row(self.item, self.head, b.clamped(self.first + row, self.queries))

@@ -63,7 +63,7 @@ class Tiling:
     def query_words(self) -> int:
         dim = self.op.head_dim
         registers = dim // SIDE * UNITS[self.gpu.profile.matrix_unit].words
-        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) * (registers > _QUERY_REGISTERS)
+        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) if registers > _QUERY_REGISTERS else 0
 
     @property
     def words(self) -> int:

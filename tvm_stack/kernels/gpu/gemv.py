@@ -30,7 +30,7 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
     lanes = min(schedule.lanes, threads, power_above(weights.pieces))
 
     def needed(tokens: int, rows: int) -> int:
-        return shared_bytes((tokens * rows, threads // subgroup | 1)) * (lanes > subgroup)
+        return shared_bytes((tokens * rows, threads // subgroup | 1)) if lanes > subgroup else 0
 
     tokens, rows = b.gpu.shrink((tokens, schedule.rows), (1, parts), needed)
     outputs = rows // parts  # a team's outputs

@@ -103,7 +103,7 @@ def _pieces(text: memoryview, spec: TensorSpec) -> Iterator[bytes]:
 def _punctuation(start: int, end: int, shape: tuple[int, ...]) -> bytes:
     """The brackets and commas around the values from `start` to `end` of an array nested as `shape`."""
     if len(shape) == 1:
-        return b"[" * (start == 0) + b"," * (end - start - 1) + b"]" * (end == shape[0])
+        return (b"[" if start == 0 else b"") + b"," * (end - start - 1) + (b"]" if end == shape[0] else b"")
     edges = np.arange(start, end + 1)
     brackets = np.sum([edges % math.prod(shape[axis:]) == 0 for axis in range(len(shape))], axis=0)
     counts = np.stack([brackets[:-1], brackets[1:], np.ones(end - start, int)], axis=1)

@@ -33,7 +33,8 @@ _LONGS = Path(__file__).with_name("longs.glsl").read_text(encoding="utf-8")
 def header(needs: Collection[str]) -> str:
     """`needs` has keys of EXTENSIONS, and "longs" for the functions on pairs of words."""
     extensions = [text for name, text in EXTENSIONS.items() if name in needs]
-    return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY, *[_LONGS] * ("longs" in needs)])
+    longs = [_LONGS] if "longs" in needs else []
+    return "\n".join([_ALWAYS, *extensions, _FLOAT_CONTROLS, "", _LIBRARY, *longs])
 
 
 def preserving_f16(spirv: bytes) -> bytes:
