@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from tvm_stack.formats import Format
 from tvm_stack.ops.base import Array, Op
+from tvm_stack.ops.narrow import narrowed
 
 GROUP = 32  # int8 activations that share a scale
 
@@ -22,6 +24,13 @@ def round_activations(x: Array) -> Array:
     peak = np.maximum(np.abs(groups).max(axis=-1, keepdims=True), np.float32(1e-30))
     rounded = np.rint(groups * (np.float32(127) / peak)) * (peak / np.float32(127))
     return rounded.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def rounded_input(x: Array, form: Format) -> Array:
+    """What a matrix of that format reads. Integer weights meet f16 or int8, by target, so both apply."""
+    if form.quantized:
+        return round_activations(narrowed(x, "float16"))
+    return narrowed(x, form.dtype) if form.bits < 32 else x
 
 
 def doubtful_steps(x: Array) -> Array:

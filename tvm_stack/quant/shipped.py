@@ -11,11 +11,9 @@ import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.formats import Format
 from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
-from tvm_stack.ops.narrow import narrowed
-from tvm_stack.ops.quantize import round_activations
+from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.products import product
@@ -31,13 +29,6 @@ def shipped_logits(
     return logits
 
 
-def rounded_inputs(x: Array, form: Format) -> Array:
-    """Rounds x as a matrix of that format gets it: integer weights meet f16 or int8, by target."""
-    if form.quantized:
-        return round_activations(narrowed(x, "float16"))
-    return narrowed(x, form.dtype)
-
-
 class _Shipped(WindowRunner):
     def __init__(self, weights: WeightSource, routes: Sequence[Array]) -> None:
         super().__init__(weights)
@@ -51,7 +42,7 @@ class _Shipped(WindowRunner):
         return super().evaluate(call, inputs)
 
     def linear(self, op: Linear, weight: Weight, x: torch.Tensor, *extras: torch.Tensor) -> torch.Tensor:
-        x = torch.from_numpy(rounded_inputs(x.numpy(), weight.format))
+        x = torch.from_numpy(rounded_input(x.numpy(), weight.format))
         parts = [product(x, torch.from_numpy(rows).T) for rows in self.source.slices(weight)]
         return epilogue(op, torch.cat(parts, dim=1), *extras)
 
@@ -65,5 +56,5 @@ class _Shipped(WindowRunner):
         *bias: torch.Tensor,
     ) -> torch.Tensor:
         if len(x):
-            x = torch.from_numpy(rounded_inputs(x.numpy(), weight.format))
+            x = torch.from_numpy(rounded_input(x.numpy(), weight.format))
         return epilogue(op.linear, product(x, torch.from_numpy(matrix).T), *bias)

@@ -15,13 +15,13 @@ from tvm_stack.artifact.weights import Shifts, Weight
 from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear, TopK
+from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.mend_pass import Site
 from tvm_stack.quant.passthrough import KeptValues
 from tvm_stack.quant.products import product
 from tvm_stack.quant.shifts import balancing_shifts, factors
-from tvm_stack.quant.shipped import rounded_inputs
 from tvm_stack.quant.store import WeightSource
 
 _ROWS, _EXPERT_ROWS = 64, 16  # rows sampled from a matrix, and from one expert
@@ -119,7 +119,7 @@ class Survey(WindowRunner):
             return dequantize(quantize(rows * scale, form, importance), form, columns) / scale
 
         def taken(x: Array) -> Array:
-            return rounded_inputs(x / scale, form) * scale
+            return rounded_input(x / scale, form) * scale
 
         try:
             table = self._looked_up.get(asked)

@@ -12,10 +12,11 @@ import numpy as np
 
 from tvm_stack.building.tensor.check import Case
 from tvm_stack.building.tensor.formats import Plan, Site, Storage
-from tvm_stack.building.tensor.shipped import Shipped, rounded_input, rounded_rows
+from tvm_stack.building.tensor.shipped import Shipped, rounded_rows
 from tvm_stack.formats import FORMATS, Format
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.ir.tensor_graph import Array
+from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.selftest.tensor_answers import difference
 

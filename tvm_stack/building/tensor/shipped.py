@@ -19,8 +19,7 @@ from tvm_stack.formats import Format, dequantize, quantize
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.ir.tensor_graph import Array
 from tvm_stack.ops import Embed, Linear
-from tvm_stack.ops.narrow import narrowed
-from tvm_stack.ops.quantize import round_activations
+from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.shifts import factors
 from tvm_stack.runtime.kernel_calls import KernelCalls
 from tvm_stack.runtime.tensor.runner import TensorRunner
@@ -36,13 +35,6 @@ def rounded_rows(rows: Array, form: Format) -> Array:
     with contextlib.suppress(OverflowError):
         return dequantize(quantize(rows, form), form, rows.shape[1])
     return rows * np.nan
-
-
-def rounded_input(x: Array, form: Format) -> Array:
-    """What a matmul with a matrix in that format reads."""
-    if form.bits < 32:
-        x = narrowed(x, "bfloat16" if form.name == "bf16" else "float16")
-    return round_activations(x) if form.quantized else x
 
 
 class Shipped:
