@@ -24,7 +24,7 @@ from tvm_stack.engine.text.tokenizer import load_tokenizer
 from tvm_stack.errors import TvmStackError
 from tvm_stack.quant.budget import folder_bytes, weight_bytes
 from tvm_stack.quant.recipe import CALIBRATION_TOKENS
-from tvm_stack.quant.samples import token_windows
+from tvm_stack.quant.samples import token_sequences
 from tvm_stack.support.texts import read_text
 
 _WINDOW = 512
@@ -144,7 +144,7 @@ def main(peer: Path, model: str, calibrate: Path, texts: tuple[Path, ...], **opt
             loaded = tvm_stack.load(path, threads=options["threads"], max_context=_WINDOW, max_batch=1)
             models[name] = stack.enter_context(loaded)
         for path, text in contents.items():
-            if len(windows := token_windows(tokenizer, text, options["tokens"], _WINDOW)) < 2:
+            if len(windows := token_sequences(tokenizer, text, options["tokens"], _WINDOW)) < 2:
                 raise click.UsageError(f"{path} is too short: a spread needs over {_WINDOW} tokens.")
             scores = score(source, models, windows.tolist())
             for name, found in scores.items():

@@ -1,4 +1,4 @@
-"""A text that is tokenized a window at a time has the ids of the whole."""
+"""A text that is tokenized a chunk at a time has the ids of the whole."""
 
 import random
 
@@ -30,8 +30,8 @@ PARTS = [
 
 
 @pytest.fixture
-def small_windows(monkeypatch):
-    for name, size in {"WHOLE_BYTES": 0, "_WINDOW": 1024, "_OVERLAP": 512, "_MARGIN": 128}.items():
+def small_chunks(monkeypatch):
+    for name, size in {"WHOLE_BYTES": 0, "_CHUNK": 1024, "_OVERLAP": 512, "_MARGIN": 128}.items():
         monkeypatch.setattr(long_texts, name, size)
 
 
@@ -45,7 +45,7 @@ def texts():
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
 )
-def test_published_tokenizers(small_windows, name):
+def test_published_tokenizers(small_chunks, name):
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -57,17 +57,17 @@ def test_published_tokenizers(small_windows, name):
     assert max(counts) > 8
 
 
-def test_sentencepiece_with_its_bos(small_windows, tmp_path):
+def test_sentencepiece_with_its_bos(small_chunks, tmp_path):
     intake, reference = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
     for text in texts():
         assert intake.tokenize(text) == reference.encode(text)
     assert intake.tokenize(f"<s>{text}") == reference.encode(f"<s>{text}")[1:]
 
 
-def test_a_huge_prompt_is_refused_after_its_first_windows(tmp_path, monkeypatch):
+def test_a_huge_prompt_is_refused_after_its_first_chunks(tmp_path, monkeypatch):
     intake, _ = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
-    ends, window = [], long_texts._Window
-    monkeypatch.setattr(long_texts, "_Window", lambda *args: ends.append(args[-1]) or window(*args))
+    ends, chunk = [], long_texts._Chunk
+    monkeypatch.setattr(long_texts, "_Chunk", lambda *args: ends.append(args[-1]) or chunk(*args))
     with pytest.raises(RequestError, match="or more, but the maximum context length"):
         intake.completion("Hello world " * 10**6, {})
     with pytest.raises(RequestError, match="no break"):

@@ -6,7 +6,16 @@ import pytest
 from tests.conformance import on_rocm
 from tests.kernels.dense import call
 from tests.kernels.harness import VARIANTS
-from tvm_stack.ops import BatchMatmul, BiasAxes, DenseAttention, GroupedConv, Heads, Patches, Window, formula
+from tvm_stack.ops import (
+    BatchMatmul,
+    BiasAxes,
+    ConvWindow,
+    DenseAttention,
+    GroupedConv,
+    Heads,
+    Patches,
+    formula,
+)
 
 CPU, PORTABLE = VARIANTS[0], VARIANTS[-1]
 CUDA, SMALL, ROCM, VULKAN = "ordinary", "small", on_rocm.COMPLETE[0], "vulkan-baseline"
@@ -96,8 +105,8 @@ def test_batch_matmul(target, op):
         check(target, op, [normal(batch, rows, depth), right])
 
 
-SAME, STEM = Window((3, 3), before=(1, 1)), Window((7, 7), (2, 2), before=(3, 3))
-SKEWED = Window((2, 3), (1, 2), (3, 2), (0, 4))
+SAME, STEM = ConvWindow((3, 3), before=(1, 1)), ConvWindow((7, 7), (2, 2), before=(3, 3))
+SKEWED = ConvWindow((2, 3), (1, 2), (3, 2), (0, 4))
 IMAGES = [((2, 9, 37), (5, 19)), ((1, 1, 1), (2, 3))]  # the output may reach past any edge
 
 

@@ -16,7 +16,7 @@ from tvm_stack.kernels import ops as for_candidates
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 
-MATRIX, HEADS, WINDOW = ops.Matrix(32, 64, FORMATS["f16"]), ops.Heads(2, 32, 0, 16), ops.Window((3, 3))
+MATRIX, HEADS, WINDOW = ops.Matrix(32, 64, FORMATS["f16"]), ops.Heads(2, 32, 0, 16), ops.ConvWindow((3, 3))
 ATTENTION = attention_op(2, 1, 16, rotary_dim=16, sinks=True)
 EXAMPLES = [
     ops.Embed(MATRIX),

@@ -11,7 +11,7 @@ from tests.models import save, tiny_model
 from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.ir.calls import module_calls
 from tvm_stack.quant.calibrate import calibrate, calibrated_weights
-from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
+from tvm_stack.quant.calibration_runner import SequenceRunner, epilogue
 from tvm_stack.quant.passthrough import KeptValues
 from tvm_stack.quant.sensitivity import measure_losses
 
@@ -68,7 +68,7 @@ def matrices(graph):
 def test_windows_run_as_in_transformers(case):
     model, source, graph = case
 
-    class Exact(WindowRunner):
+    class Exact(SequenceRunner):
         def linear(self, op, weight, x, *extras):
             self.last = x
             return epilogue(op, x @ torch.from_numpy(self.whole(weight)).T, *extras)

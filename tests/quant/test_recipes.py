@@ -26,7 +26,7 @@ from tvm_stack.ops import Attention
 from tvm_stack.quant.budget import folder_bytes
 from tvm_stack.quant.recipe import read_recipe
 from tvm_stack.quant.rules import match_rules
-from tvm_stack.quant.samples import token_windows
+from tvm_stack.quant.samples import token_sequences
 from tvm_stack.support.texts import reference_text
 
 TEXT = reference_text("objects").replace(". ", ".\n")
@@ -174,6 +174,6 @@ def test_windows_cover_the_text_and_begin_as_a_prompt_does(characters, shape):
         def encode(self, text, add_special_tokens=True):
             return [1] * add_special_tokens + [ord(letter) for letter in text] + [2] * add_special_tokens
 
-    windows = token_windows(Letters(), "".join(c * (characters // 4) for c in "wxyz"), 256, 64)
-    assert windows.shape == shape and (windows[:, 0] == 1).all()
-    assert set(np.unique(windows[:, 1:]).tolist()) - {ord("\n")} == set(b"wxyz")
+    sequences = token_sequences(Letters(), "".join(c * (characters // 4) for c in "wxyz"), 256, 64)
+    assert sequences.shape == shape and (sequences[:, 0] == 1).all()
+    assert set(np.unique(sequences[:, 1:]).tolist()) - {ord("\n")} == set(b"wxyz")

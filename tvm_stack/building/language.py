@@ -107,7 +107,7 @@ class _Build:
             budget.spare(folder_bytes(self._folder))
         if recipe.text:
             calibrated_weights(self._graph, self.source, self.kept)
-        windows = self._samples.for_calibration() if recipe.text else None
+        sequences = self._samples.for_calibration() if recipe.text else None
         error = self._check(self.kept.importance)
         with self._progress.stage(
             f"Rounding the weights to {self.kept.quant}, and measuring what that loses"
@@ -124,7 +124,7 @@ class _Build:
         manifest = self._compile(error, rounding)
         if budget:
             manifest = self._fill(budget, manifest)
-        calibration = None if windows is None else self._calibrate(windows)
+        calibration = None if sequences is None else self._calibrate(sequences)
         if budget or calibration:
             rounding = self._measure_again(meter, rounding, allowed_divergence(manifest))
         self._store()
@@ -212,9 +212,9 @@ class _Build:
         """More formats make more kernels, so a choice may turn out too large, and is then made again."""
         other, raised = self._other_bytes(manifest), dict[str, Format]()
         budget.spare(other)
-        windows = self._samples.for_sensitivity()
-        with self._progress.stage("Measuring what each matrix loses at q4", windows.size) as advance:
-            losses = measure_losses(self.source, budget.parts, self._at_four_bits, windows, advance)
+        sequences = self._samples.for_sensitivity()
+        with self._progress.stage("Measuring what each matrix loses at q4", sequences.size) as advance:
+            losses = measure_losses(self.source, budget.parts, self._at_four_bits, sequences, advance)
         while (choice := budget.raised(losses, other)) != raised:
             with self._progress.stage(f"Raising {len(choice)} of {len(losses)} matrices to q8"):
                 self._graph, raised = self._import(self._ruled | choice), choice
@@ -246,19 +246,19 @@ class _Build:
     def _shifts(self) -> dict[Part, Shifts]:
         return {part: weight.shifts for weight in self._weights for part in weight.parts}
 
-    def _calibrate(self, windows: NDArray[np.int32]) -> Calibration:
+    def _calibrate(self, sequences: NDArray[np.int32]) -> Calibration:
         text, fitted = self._options.recipe.text, calibrated_weights(self._graph, self.source, self.kept)
         assert text
         self.spool.keep_only(set(self._weights) - set(fitted))
-        title = f"Calibrating on {windows.size} tokens"
+        title = f"Calibrating on {sequences.size} tokens"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in fitted)) as advance:
 
             def sink(weight: Weight, runs: list[list[Array]]) -> None:
                 self.spool.add(weight, runs)
                 advance(math.prod(weight.shape))
 
-            unseen = calibrate(self._graph, self.source, self.kept, fitted, windows, sink)
-        return Calibration(str(text.path), text.sha256, windows.size, text.tokens, unseen)
+            unseen = calibrate(self._graph, self.source, self.kept, fitted, sequences, sink)
+        return Calibration(str(text.path), text.sha256, sequences.size, text.tokens, unseen)
 
     def _store(self) -> None:
         weights, title = self._weights, f"Writing {self.kept.quant} weights"

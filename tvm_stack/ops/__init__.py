@@ -3,6 +3,7 @@
 from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages
 from tvm_stack.ops.base import DETERMINISTIC, SCRATCH, Op
 from tvm_stack.ops.batch_matmul import BatchMatmul
+from tvm_stack.ops.conv_window import ConvWindow
 from tvm_stack.ops.dense_attention import BiasAxes, DenseAttention
 from tvm_stack.ops.embed import Embed
 from tvm_stack.ops.formula import Formula
@@ -17,7 +18,6 @@ from tvm_stack.ops.norm import Norm
 from tvm_stack.ops.patches import Patches
 from tvm_stack.ops.quantize import GROUP, Quantize
 from tvm_stack.ops.top_k import TopK
-from tvm_stack.ops.window import Window
 
 # Every op that a graph or an artifact may hold.
 AnyOp = (

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tvm_stack.ops.base import Array, Call, Op, present
+from tvm_stack.ops.conv_window import ConvWindow
 from tvm_stack.ops.formula import NUMPY, Formula
-from tvm_stack.ops.window import Window
 
 
 class GroupedConv(Op, frozen=True):
@@ -19,7 +19,7 @@ class GroupedConv(Op, frozen=True):
 
     name = "grouped_conv"
 
-    window: Window
+    window: ConvWindow
     channels: int
     outputs: int
     groups: int

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tvm_stack.ops.base import Array, Op
-from tvm_stack.ops.window import Window
+from tvm_stack.ops.conv_window import ConvWindow
 
 
 class Patches(Op, frozen=True):
@@ -16,7 +16,7 @@ class Patches(Op, frozen=True):
 
     name = "patches"
 
-    window: Window
+    window: ConvWindow
     channels: int
 
     def reference(self, x: Array, *, out_size: tuple[int, int]) -> Array:

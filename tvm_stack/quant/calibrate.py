@@ -22,7 +22,7 @@ from tvm_stack.frontend.decoder.to_relax import vocabulary_names
 from tvm_stack.ir.calls import OpCall, module_calls
 from tvm_stack.ops import Embed, GroupedLinear, Linear, TopK
 from tvm_stack.quant import products
-from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
+from tvm_stack.quant.calibration_runner import SequenceRunner, epilogue
 from tvm_stack.quant.feedback import Moments, round_with_feedback
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.passthrough import KeptValues
@@ -68,16 +68,16 @@ def calibrate(
     source: SourceModel,
     kept: KeptValues,
     weights: Sequence[Weight],
-    windows: NDArray[np.int32],
+    sequences: NDArray[np.int32],
     sink: Sink,
 ) -> tuple[str, ...]:
     """Gives `sink` each weight's arrays in turn. Returns the matrices and experts that got no input."""
     calibrator = _Calibrator(source, kept, weights, sink)
-    calibrator.run(mod, np.concatenate([windows, windows]))
+    calibrator.run(mod, np.concatenate([sequences, sequences]))
     return tuple(calibrator.unseen)
 
 
-class _Calibrator(WindowRunner):
+class _Calibrator(SequenceRunner):
     def __init__(self, source: SourceModel, kept: KeptValues, weights: Sequence[Weight], sink: Sink) -> None:
         super().__init__(Shifted(source), weights)
         self._kept, self._sink = kept, sink

@@ -1,4 +1,4 @@
-"""Running a fused graph on whole windows of tokens at once, one op and one weight at a time."""
+"""Running a fused graph on whole sequences of tokens at once, one op and one weight at a time."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -28,7 +28,7 @@ class _Finished(Exception):
     pass
 
 
-class WindowRunner(Interpreter):
+class SequenceRunner(Interpreter):
     """Subclasses supply the matmuls. Given `wanted`, the run ends with the last of those weights."""
 
     def __init__(self, source: WeightSource, wanted: Collection[Weight] = ()) -> None:
@@ -51,15 +51,15 @@ class WindowRunner(Interpreter):
         """`x` has the rows that chose this expert, in order, and may have none."""
         raise NotImplementedError
 
-    def run(self, mod: tvm.IRModule, windows: NDArray[np.int32], opt_level: int = 1) -> Array | None:
-        """The logits, unless it ends early. `windows` is [count, length], each a sequence of its own."""
-        count, self._length = windows.shape
+    def run(self, mod: tvm.IRModule, sequences: NDArray[np.int32], opt_level: int = 1) -> Array | None:
+        """The logits, unless it ends early. `sequences` is [count, length]."""
+        count, self._length = sequences.shape
         positions = np.tile(np.arange(self._length, dtype=np.int32), count)
         with contextlib.suppress(_Finished), self.running(mod, opt_level) as vm:
             lengths = np.full_like(positions, self._length)
-            states = vm["layers"](*layer_inputs(mod, windows.ravel(), positions, lengths))
-            logits = vm["head"](tvm.runtime.tensor(np.arange(windows.size, dtype=np.int32)), *states)
-            return np.asarray(logits.numpy()).reshape(windows.size, -1)
+            states = vm["layers"](*layer_inputs(mod, sequences.ravel(), positions, lengths))
+            logits = vm["head"](tvm.runtime.tensor(np.arange(sequences.size, dtype=np.int32)), *states)
+            return np.asarray(logits.numpy()).reshape(sequences.size, -1)
         return None
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
@@ -81,11 +81,11 @@ class WindowRunner(Interpreter):
         assert isinstance(call.op, Attention)
         op = replace(call.op, kv_dtype=kv_dtype)
         sinks = torch.from_numpy(self.whole(call.weight)) if call.weight else None
-        windows = zip(*(np.split(x, len(x) // self._length) for x in inputs), strict=True)
-        return np.concatenate([self._attend(op, list(window), sinks) for window in windows])
+        sequences = zip(*(np.split(x, len(x) // self._length) for x in inputs), strict=True)
+        return np.concatenate([self._attend(op, list(sequence), sinks) for sequence in sequences])
 
     def _attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
-        """Attends within one window, in torch, since the reference takes one token at a time."""
+        """Attends within one sequence, in torch, since the reference takes one token at a time."""
         heads = list(op.heads(inputs))
         if op.quantized:
             heads[1:] = map(round_heads, heads[1:])

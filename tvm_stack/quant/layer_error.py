@@ -13,7 +13,7 @@ from tvm_stack.errors import SourceError, TvmStackError, first_line
 from tvm_stack.formats import dequantize
 from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
 from tvm_stack.quant.rules import short_name
-from tvm_stack.quant.sensitivity import TOKENS, WINDOW, Floats, measure_losses
+from tvm_stack.quant.sensitivity import LENGTH, TOKENS, Floats, measure_losses
 from tvm_stack.quant.shifts import factors
 
 
@@ -39,13 +39,13 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
         arrays = files.read_rows(weight, first + start + np.arange(len(rows)))
         return dequantize(arrays, weight.format, weight.shape[1]) / factors(weight.shifts, weight.shape[1])
 
-    count = -(-len(ids := ids[:TOKENS]) // WINDOW)
-    windows = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
+    count = -(-len(ids := ids[:TOKENS]) // LENGTH)
+    sequences = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
     try:
         with quiet_transformers(), WeightFiles(folder, manifest) as files:
             source = SourceModel(location)
             source.require_tensors()
-            losses = measure_losses(source, places, stored, windows)
+            losses = measure_losses(source, places, stored, sequences)
     except TvmStackError:
         raise
     except Exception as error:  # the model's own code, or a source of other shapes

@@ -1,4 +1,4 @@
-"""A text as windows of tokens."""
+"""A text as sequences of tokens."""
 
 import contextlib
 from pathlib import Path
@@ -14,7 +14,7 @@ from tvm_stack.quant import sensitivity
 from tvm_stack.quant.recipe import FEWEST_TOKENS, Text
 from tvm_stack.support.texts import reference_text
 
-_WINDOW = 512  # tokens
+_LENGTH = 512  # tokens
 _CHARACTERS_PER_TOKEN = 16  # more than enough, so that a huge file is not tokenized whole
 _MEASURED = 64  # tokens, on which every build is measured and which its self-test repeats
 _SAMPLE = (
@@ -34,22 +34,22 @@ class Samples:
 
     def for_calibration(self) -> NDArray[np.int32]:
         assert self._text
-        windows = self._windows(self._text.content, self._text.tokens, _WINDOW)
-        if windows.size < FEWEST_TOKENS:
+        sequences = self._sequences(self._text.content, self._text.tokens, _LENGTH)
+        if sequences.size < FEWEST_TOKENS:
             raise BuildError(
-                f"{self._text.path} has {windows.size} tokens, and calibration needs at least "
+                f"{self._text.path} has {sequences.size} tokens, and calibration needs at least "
                 f"{FEWEST_TOKENS}. Give a longer text; some thousands of words are best."
             )
-        return windows
+        return sequences
 
     def for_sensitivity(self) -> NDArray[np.int32]:
         """Tokens of the calibration text, or else of other topics than `verify` reads."""
-        tokens, length = sensitivity.TOKENS, min(sensitivity.WINDOW, self._model.max_context)
+        tokens, length = sensitivity.TOKENS, min(sensitivity.LENGTH, self._model.max_context)
         if not self._info.has_tokenizer:
             shape = -(-tokens // length), length
             return np.random.default_rng(1).integers(self._model.input_vocab_size, size=shape, dtype=np.int32)
         text = self._text.content if self._text else reference_text("assignment", "calls", "comparisons")
-        return self._windows(text, tokens, length)
+        return self._sequences(text, tokens, length)
 
     def for_measuring(self) -> NDArray[np.int32]:
         """[tokens] of a fixed text, or random ones where the model cannot read it."""
@@ -61,18 +61,18 @@ class Samples:
                 return np.array(ids, np.int32)
         return np.random.default_rng(2).integers(model.input_vocab_size, size=length, dtype=np.int32)
 
-    def _windows(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
+    def _sequences(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
         tokenizer = load_tokenizer(self._info, self._folder, self._model.input_vocab_size)
-        windows = token_windows(tokenizer, text, tokens, min(length, self._model.max_context))
-        if windows.size and windows.max() >= self._model.input_vocab_size:
+        sequences = token_sequences(tokenizer, text, tokens, min(length, self._model.max_context))
+        if sequences.size and sequences.max() >= self._model.input_vocab_size:
             raise BuildError(
-                f"The text has the token {windows.max()}, and the model only {self._model.input_vocab_size} "
+                f"The text has the token {sequences.max()}, and the model only {self._model.input_vocab_size} "
                 "tokens. Check that the tokenizer belongs with these weights."
             )
-        return windows
+        return sequences
 
 
-def token_windows(tokenizer: Tokenizer, text: str, tokens: int, length: int) -> NDArray[np.int32]:
+def token_sequences(tokenizer: Tokenizer, text: str, tokens: int, length: int) -> NDArray[np.int32]:
     """[count, at most `length`], spread evenly over the text. Each begins as a prompt does."""
     count, span = -(-tokens // length), length * _CHARACTERS_PER_TOKEN
     if len(text) > count * span:

@@ -19,7 +19,7 @@ from tvm_stack.artifact.weights import Part
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.quant.products import SharedMatmuls
 
-TOKENS, WINDOW = 1024, 256  # a window's activations are held for every layer at once
+TOKENS, LENGTH = 1024, 256  # a sequence's activations are held for every layer at once
 _SLICE_ELEMENTS = 1 << 22
 
 Floats = NDArray[np.float32]
@@ -30,23 +30,23 @@ def measure_losses(
     source: SourceModel,
     parts: Collection[Part],
     rounded: Rounding,
-    windows: NDArray[np.int32],
+    sequences: NDArray[np.int32],
     advance: Callable[[int], None] = lambda _: None,
 ) -> dict[Part, float]:
     """The loss of each part, in nats per token, were it alone rounded."""
     source.module.set_attn_implementation("eager")
     source.module.set_experts_implementation("eager")
     generator, weights = torch.Generator().manual_seed(0), _MeasuredWeights(source, parts, rounded)
-    for window in torch.from_numpy(windows).long():
+    for sequence in torch.from_numpy(sequences).long():
         hooks = torch.autograd.graph.saved_tensors_hooks(weights.pack, weights.unpack)
         with torch.enable_grad(), hooks, SharedMatmuls():
             with weights:
-                logits = source.module(input_ids=window[None], use_cache=False).logits[0]
+                logits = source.module(input_ids=sequence[None], use_cache=False).logits[0]
             labels = torch.multinomial(logits.detach().softmax(dim=1), 1, generator=generator)[:, 0]
             if logits.requires_grad:
                 torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-        advance(len(window))
-    return {part: weights.squares[part] / (2 * windows.size) for part in parts}
+        advance(len(sequence))
+    return {part: weights.squares[part] / (2 * sequences.size) for part in parts}
 
 
 class _Read(torch.autograd.Function):

@@ -14,7 +14,7 @@ from tvm_stack.artifact.weights import Weight
 from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
 from tvm_stack.ops.quantize import rounded_input
-from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
+from tvm_stack.quant.calibration_runner import SequenceRunner, epilogue
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.products import product
 from tvm_stack.quant.store import WeightSource
@@ -29,7 +29,7 @@ def shipped_logits(
     return logits
 
 
-class _Shipped(WindowRunner):
+class _Shipped(SequenceRunner):
     def __init__(self, weights: WeightSource, routes: Sequence[Array]) -> None:
         super().__init__(weights)
         self._routes = list(routes)

@@ -16,7 +16,7 @@ from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear, TopK
 from tvm_stack.ops.quantize import rounded_input
-from tvm_stack.quant.calibration_runner import WindowRunner, epilogue
+from tvm_stack.quant.calibration_runner import SequenceRunner, epilogue
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.mend_pass import Site
 from tvm_stack.quant.passthrough import KeptValues
@@ -43,7 +43,7 @@ class Finding:
         return next(iter(self.errors))
 
 
-class Survey(WindowRunner):
+class Survey(SequenceRunner):
     """A run on one sequence fills `findings`, and `routes` with what each router chose."""
 
     def __init__(self, source: WeightSource, kept: KeptValues) -> None:

@@ -8,7 +8,7 @@ from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
 from tvm_stack.ir.formulas import ELEMENTWISE
 from tvm_stack.ir.sizes import is_static, product, same_shape
 from tvm_stack.ir.tensor_graph import TensorGraph
-from tvm_stack.ops import GroupedConv, Linear, Patches, Window
+from tvm_stack.ops import ConvWindow, GroupedConv, Linear, Patches
 
 _LAYOUTS = {"nn.conv1d": ("NCW", "OIW"), "nn.conv2d": ("NCHW", "OIHW")}
 _POINTWISE = {
@@ -49,7 +49,9 @@ def convolution(constants: Constants, graph: TensorGraph, var: relax.Var) -> rel
         return (height, int(values[0])) if rank == 3 else (int(values[0]), int(values[1]))
 
     (outputs, per_group, *size), (batch, _, *places) = shape_of(weight), shape_of(var)
-    window = Window(pair(size, 1), pair(attrs.strides, 1), pair(attrs.dilation, 1), pair(attrs.padding, 0))
+    window = ConvWindow(
+        pair(size, 1), pair(attrs.strides, 1), pair(attrs.dilation, 1), pair(attrs.padding, 0)
+    )
     channels, row = per_group * attrs.groups, [1] * (rank == 3)
     image = graph.reshape(graph.permute(x, _to_last(rank)), [batch, *row, *shape_of(x)[2:], channels])
     pixels = [batch, *row, *places]
@@ -60,7 +62,7 @@ def convolution(constants: Constants, graph: TensorGraph, var: relax.Var) -> rel
         op = GroupedConv(window, channels, outputs, int(attrs.groups))
         out = graph.call(OpCall(op), [image, taps], [*pixels, outputs])
     else:
-        if window != Window((1, 1)) or not same_shape(shape_of(image)[:3], pixels):
+        if window != ConvWindow((1, 1)) or not same_shape(shape_of(image)[:3], pixels):
             image = graph.call(
                 OpCall(Patches(window, channels)), [image], [*pixels, product(size) * channels]
             )

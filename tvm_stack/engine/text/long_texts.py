@@ -1,4 +1,4 @@
-"""Tokenizing a long text a window at a time, since all at once takes up to 200 times its memory."""
+"""Tokenizing a long text a chunk at a time, since all at once takes up to 200 times its memory."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from tvm_stack.errors import RequestError
 
 WHOLE_BYTES = 2**17  # a text up to this size is tokenized at once
 
-_WINDOW, _OVERLAP, _MARGIN = 2**15, 2**11, 2**9  # characters
+_CHUNK, _OVERLAP, _MARGIN = 2**15, 2**11, 2**9  # characters
 _WIDEST_BYTES = 2**18
 
 
@@ -21,30 +21,30 @@ def is_long(text: str) -> bool:
 def encode_in_parts(backend: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
     """The ids that the whole text has, without the special tokens that a tokenizer puts around it.
 
-    Windows overlap. One takes over from the last only where both give the same tokens, away from their ends.
+    Chunks overlap. One takes over from the last only where both give the same tokens, away from their ends.
     """
-    window, first = _Window(backend, text, 0, _WINDOW if is_long(text) else len(text)), 0
-    while window.end < len(text):
-        start = window.boundary_after(window.end - _OVERLAP)
-        following = _Window(backend, text, start, start + _WINDOW)
-        low, high = start + _MARGIN, window.end - _MARGIN
-        (last, ours), (resumed, theirs) = window.between(low, high), following.between(low, high)
+    chunk, first = _Chunk(backend, text, 0, _CHUNK if is_long(text) else len(text)), 0
+    while chunk.end < len(text):
+        start = chunk.boundary_after(chunk.end - _OVERLAP)
+        following = _Chunk(backend, text, start, start + _CHUNK)
+        low, high = start + _MARGIN, chunk.end - _MARGIN
+        (last, ours), (resumed, theirs) = chunk.between(low, high), following.between(low, high)
         # How a run of white space is split can depend on what ends it, however far away.
         if len(ours) > 1 and ours == theirs and text[ours[0][1] : ours[-1][2]].strip():
-            yield window.ids[first:last]
-            window, first = following, resumed
+            yield chunk.ids[first:last]
+            chunk, first = following, resumed
         else:
-            end = 2 * window.end - window.start
-            if len(text[window.start : end].encode()) > _WIDEST_BYTES:
+            end = 2 * chunk.end - chunk.start
+            if len(text[chunk.start : end].encode()) > _WIDEST_BYTES:
                 raise RequestError(
-                    f"The text has about {window.end - window.start} characters with no break, such as white "
-                    f"space alone, up to position {window.end}. That is too long to tokenize. Shorten it."
+                    f"The text has about {chunk.end - chunk.start} characters with no break, such as white "
+                    f"space alone, up to position {chunk.end}. That is too long to tokenize. Shorten it."
                 )
-            window = _Window(backend, text, window.start, end)
-    yield window.ids[first:]
+            chunk = _Chunk(backend, text, chunk.start, end)
+    yield chunk.ids[first:]
 
 
-class _Window:
+class _Chunk:
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, end: int) -> None:
         self.start, self.end = start, min(end, len(text))
         # Only the batch form lets go of the GIL, which the engine thread needs.

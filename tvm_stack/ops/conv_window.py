@@ -8,7 +8,7 @@ import numpy as np
 from tvm_stack.ops.base import Array
 
 
-class Window(msgspec.Struct, frozen=True):
+class ConvWindow(msgspec.Struct, frozen=True):
     """How a convolution's kernel moves over an image, which is padded with zeros."""
 
     size: tuple[int, int]
