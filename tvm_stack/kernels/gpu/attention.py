@@ -16,8 +16,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu import flash_attention as tensor_attention
-from tvm_stack.kernels.gpu import portable_attention
+from tvm_stack.kernels.gpu import flash_attention, portable_attention
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.hopper import attention as warpgroup_attention
 from tvm_stack.kernels.gpu.intrinsics import exp2
@@ -33,7 +32,7 @@ _MERGE_BLOCKS = 512  # the number of blocks that a merge aims for
 
 
 def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
-    return tensor_attention.fit(gpu, op, lone) or portable_attention.fit(gpu, op, lone)
+    return flash_attention.fit(gpu, op, lone) or portable_attention.fit(gpu, op, lone)
 
 
 def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:

@@ -74,12 +74,12 @@ class Tiling:
 
 
 def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
-    tensor, profile = gpu.schedule.tensor, gpu.profile
-    if not gpu.has_matrix_unit or not tensor or op.kv_dtype == "float32":
+    mma, profile = gpu.schedule.tensor, gpu.profile
+    if not gpu.has_matrix_unit or not mma or op.kv_dtype == "float32":
         return None
     if op.head_dim % SIDE or op.head_dim > _WIDEST_HEAD:
         return None
-    tile = tensor.decode if lone else tensor.prefill
+    tile = mma.decode if lone else mma.prefill
     threads = gpu.threads(tile.threads)
     subgroups, group, keys = (
         threads // profile.subgroup_size,

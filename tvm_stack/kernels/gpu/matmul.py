@@ -8,8 +8,7 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu import integer_gemm
-from tvm_stack.kernels.gpu import mma_gemm as tensor_gemm
+from tvm_stack.kernels.gpu import integer_gemm, mma_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
@@ -33,7 +32,7 @@ def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
         return "float32"  # Quantize reads f32
     if gpu.profile.matrix_unit == "cooperative":
         return "float32" if matrix.format.name in ("bf16", "f32") else "float16"
-    if not tensor_gemm.tilings(gpu, matrix):
+    if not mma_gemm.tilings(gpu, matrix):
         return "float32"
     return "bfloat16" if matrix.format.name == "bf16" else "float16"
 
@@ -48,10 +47,10 @@ def reader(gpu: Gpu, matrix: Matrix) -> type[Weights]:
 
 def gemv_tokens(gpu: Gpu, op: Linear) -> int:
     """The most tokens that a GEMV takes. Integer weights come so fast that a matrix unit pays sooner."""
-    most, tensor = gpu.schedule.gemv.max_tokens, gpu.schedule.tensor
-    if op.x_dtype == "float32" or not tensor:
+    most, mma = gpu.schedule.gemv.max_tokens, gpu.schedule.tensor
+    if op.x_dtype == "float32" or not mma:
         return most
-    return min(most, tensor.integer_gemv_tokens if op.matrix.format.quantized else tensor.gemv_tokens)
+    return min(most, mma.integer_gemv_tokens if op.matrix.format.quantized else mma.gemv_tokens)
 
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
@@ -98,25 +97,23 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
         raise BuildError(f"{op} has {op.x_dtype} activations, and {gpu.profile.name} takes {wanted} for it.")
     if op.x_dtype != "float32" and not experts and is_packed(gpu, op.matrix):
         return _warpgroup_kernels(gpu, op.matrix)
-    tensor = gpu.schedule.tensor if op.x_dtype != "float32" and gpu.has_matrix_unit else None
-    # Once choices have been sorted, the smallest tensor tile serves them as well as a GEMV would.
-    most = 1 if experts and tensor else gemv_tokens(gpu, op)
+    mma = gpu.schedule.tensor if op.x_dtype != "float32" and gpu.has_matrix_unit else None
+    # Once choices have been sorted, the smallest MMA tile serves them as well as a GEMV would.
+    most = 1 if experts and mma else gemv_tokens(gpu, op)
     found = [Kernel(1, partial(gemv, tokens=1), "one token")]
     if most > 1:
         tokens = min(gpu.schedule.gemv.tokens, power_above(most))
         found.append(Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
-    if not tensor:
+    if not mma:
         return [*found, Kernel(most + 1, integer_gemm.gemm if op.quantized_input else gemm, "portable")]
     longest = gpu.profile.max_step_tokens * k // experts + 1 if experts else gpu.profile.max_step_tokens
-    for index, tiling in enumerate(tensor_gemm.tilings(gpu, op.matrix)):
+    for index, tiling in enumerate(mma_gemm.tilings(gpu, op.matrix)):
         first = most + 1
         if index:  # a larger tile waits until it is half full and makes enough blocks
-            token_blocks = ceil_div(
-                tensor.busy_blocks, ceil_div(op.matrix.rows, tiling.rows) * (experts or 1)
-            )
+            token_blocks = ceil_div(mma.busy_blocks, ceil_div(op.matrix.rows, tiling.rows) * (experts or 1))
             first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), found[-1].first) + 1
         if not index or first <= longest:
-            found.append(Kernel(first, partial(tensor_gemm.gemm, tiling=tiling), tiling.slices))
+            found.append(Kernel(first, partial(mma_gemm.gemm, tiling=tiling), tiling.slices))
     return found
 
 

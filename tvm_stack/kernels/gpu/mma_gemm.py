@@ -76,13 +76,13 @@ class Tiling:
 
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
     """The schedule's tilings that fit the profile. It is empty if the rows cannot be copied in words."""
-    form, tensor, profile = matrix.format, gpu.schedule.tensor, gpu.profile
-    if not gpu.has_matrix_unit or not tensor or form.bits > 16 or form.group_size not in (0, GROUP):
+    form, mma, profile = matrix.format, gpu.schedule.tensor, gpu.profile
+    if not gpu.has_matrix_unit or not mma or form.bits > 16 or form.group_size not in (0, GROUP):
         return []
     if matrix.columns % (2 * GROUP if form.quantized else _HALVES):
         return []
     found = []
-    for tile in tensor.gemm:
+    for tile in mma.gemm:
         rows = max(tile.rows, GROUP * (1 + matrix.paired))
         threads = gpu.threads(tile.threads)
         slices = min(tile.slices, threads // profile.subgroup_size, tile.depth // GROUP)

@@ -43,7 +43,7 @@ class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     least_bytes: Positive = 65536  # a block's least K and V; less would not pay for its partial result
 
 
-class TensorGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     tokens: Literal[16, 32, 64, 128, 256]
     rows: Literal[32, 64, 128, 256]  # rows of the matrix
@@ -52,21 +52,21 @@ class TensorGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pipeline_bytes: Positive  # shared memory for the stages
 
 
-class TensorAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class MmaAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads  # each subgroup takes 16 rows: tokens times query heads
     keys: Literal[16, 32, 64, 128]  # keys in a stage
     pipeline_bytes: Positive
 
 
-class TensorSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class MmaSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The choices for profiles with a matrix unit."""
 
     gemv_tokens: Positive  # a step with more takes the GEMM
     integer_gemv_tokens: Positive  # the same for q4 and q8
     busy_blocks: Positive  # a larger GEMM tile is used only if it makes this many
-    gemm: tuple[TensorGemmTile, ...]  # smallest first
-    prefill: TensorAttentionTile
-    decode: TensorAttentionTile
+    gemm: tuple[MmaGemmTile, ...]  # smallest first
+    prefill: MmaAttentionTile
+    decode: MmaAttentionTile
 
 
 class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -105,7 +105,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill: AttentionSchedule
     decode: AttentionSchedule
     split: SplitSchedule = SplitSchedule()
-    tensor: TensorSchedule | None = None
+    tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
 
 
@@ -131,12 +131,12 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "most": (16, 64, 128),
         "least_bytes": (16384, 65536, 262144),
     },
-    TensorSchedule: {
+    MmaSchedule: {
         "gemv_tokens": (2, 8, 16),
         "integer_gemv_tokens": (1, 2, 8),
         "busy_blocks": (32, 96, 256),
     },
-    TensorGemmTile: {
+    MmaGemmTile: {
         "threads": (128, 256),
         "tokens": (16, 32, 64, 128, 256),
         "rows": (32, 64, 128, 256),
@@ -153,7 +153,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "multicast": (False, True),
     },
     WarpgroupAttentionTile: {"keys": (64, 128), "alternates": (False, True)},
-    TensorAttentionTile: {
+    MmaAttentionTile: {
         "threads": (32, 64, 128, 256),
         "keys": (16, 32, 64, 128),
         "pipeline_bytes": (24576, 49152, 101376),
