@@ -53,7 +53,7 @@ class LazyTensor:
         """A range of the first axis."""
         raise NotImplementedError
 
-    def steps(self) -> "LazyTensor":
+    def value_scales(self) -> "LazyTensor":
         """The scale of which each value is a whole multiple. Only for an encoding that is `exact`."""
         raise NotImplementedError
 
@@ -81,9 +81,9 @@ class LazyTensor:
         if whole or not self.shape or not self.piecewise:
             yield torch.atleast_1d(self.read())
             return
-        step = _rows_in_slice(self.shape)
-        for start in range(0, self.shape[0], step):
-            yield self.read(slice(start, min(start + step, self.shape[0])))
+        height = _rows_in_slice(self.shape)
+        for start in range(0, self.shape[0], height):
+            yield self.read(slice(start, min(start + height, self.shape[0])))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Computed(LazyTensor):
     def read(self, rows: slice = ALL) -> torch.Tensor:
         return self.values(rows)
 
-    def steps(self) -> LazyTensor:
+    def value_scales(self) -> LazyTensor:
         assert self.scales
         return Computed(self.file, self.key, self.shape, "F32", self.scales, by_rows=self.by_rows)
 
@@ -123,7 +123,7 @@ def rearranged(tensor: LazyTensor, move: Callable[[torch.Tensor], torch.Tensor])
         tuple(move(torch.empty(tensor.shape, device="meta")).shape),
         tensor.dtype,
         lambda rows: take(move(tensor.read()), rows),
-        lambda rows: take(move(tensor.steps().read()), rows),
+        lambda rows: take(move(tensor.value_scales().read()), rows),
         by_rows=False,
         encoding=tensor.encoding,
     )

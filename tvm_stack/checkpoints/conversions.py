@@ -44,9 +44,9 @@ class _Conversion:
         results = rule.convert(self.name, model=self.module, config=self.module.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
-    def read(self, name: str, rows: slice, steps: bool = False) -> torch.Tensor:
+    def read(self, name: str, rows: slice, scales: bool = False) -> torch.Tensor:
         members, rest = (rows, ALL) if self.stacks else (ALL, rows)
-        return take(self.run(lambda x: (x.steps() if steps else x).read(), members)[name], rest)
+        return take(self.run(lambda x: (x.value_scales() if scales else x).read(), members)[name], rest)
 
 
 def as_module_names(module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -97,7 +97,7 @@ def _results(conversion: _Conversion) -> dict[str, LazyTensor]:
             tuple(value.shape),
             dtype,
             partial(conversion.read, name),
-            partial(conversion.read, name, steps=True),
+            partial(conversion.read, name, scales=True),
             conversion.stacks,
             encoding=_common_encoding(inputs),
         )

@@ -122,17 +122,17 @@ def _mend_mistral_split(backend: Any, folder: Path, model_type: object) -> None:
     """Mistral published tokenizer.json files with Llama 3's splitting rule, and fine-tunes copied them."""
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
-    original, steps = folder / "tekken.json", backend.pre_tokenizer
+    original, parts = folder / "tekken.json", backend.pre_tokenizer
     inherited = model_type in _MISTRAL_TYPES and backend.token_to_id("[INST]") is not None
     if (
         (original.is_file() or inherited)
         and backend.get_vocab_size() > _TEKKEN_SIZE
-        and isinstance(steps, pre_tokenizers.Sequence)
-        and isinstance(steps[0], pre_tokenizers.Split)
+        and isinstance(parts, pre_tokenizers.Sequence)
+        and isinstance(parts[0], pre_tokenizers.Split)
     ):
         stated = (_read_json(original).get("config") or {}).get("pattern")
         pattern = tokenizers.Regex(stated or GGUF_PRE_TOKENIZER_SPLITS["tekken"])
-        steps[0] = pre_tokenizers.Split(pattern, "isolated")
+        parts[0] = pre_tokenizers.Split(pattern, "isolated")
 
 
 def _clean_up_spaces(plain: Any, tokenizer: Any) -> None:
@@ -140,8 +140,8 @@ def _clean_up_spaces(plain: Any, tokenizer: Any) -> None:
     forced = tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
     spared = isinstance(plain.model, tokenizers.models.BPE) and not forced
     if tokenizer.clean_up_tokenization_spaces and plain.decoder and not spared:
-        steps = [decoders.Replace(f" {ending}", ending) for ending in _UNSPACED]
-        plain.decoder = decoders.Sequence([plain.decoder, decoders.Fuse(), *steps])
+        parts = [decoders.Replace(f" {ending}", ending) for ending in _UNSPACED]
+        plain.decoder = decoders.Sequence([plain.decoder, decoders.Fuse(), *parts])
 
 
 def _read_json(path: Path) -> dict[str, Any]:

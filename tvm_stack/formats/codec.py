@@ -31,8 +31,8 @@ class Codec(ABC):
     def decode(self, arrays: list[Array], columns: int) -> Floats:
         """The [rows, columns] values that rows of the arrays stand for."""
 
-    def encode_exactly(self, values: Floats, steps: Floats) -> list[Array] | None:
-        """Stores values that are whole multiples of their `steps`, or gives None if that would change one."""
+    def encode_exactly(self, values: Floats, value_scales: Floats) -> list[Array] | None:
+        """Stores values that are whole multiples of their scales, or gives None if that would change one."""
         return None
 
     def check_finite(self, stored: Array, values: Floats) -> None:

@@ -34,10 +34,10 @@ class GroupCodec(Codec):
         levels = _rounded(self._groups(values), scales, *self.level_range)
         return self.pack(levels.reshape(len(values), -1), scales)
 
-    def encode_exactly(self, values: Floats, steps: Floats) -> list[Array] | None:
+    def encode_exactly(self, values: Floats, value_scales: Floats) -> list[Array] | None:
         groups, limit = self._groups(values), 1 << self.format.bits - 1
         with np.errstate(over="ignore", invalid="ignore"):
-            scales = steps[:, :: self.format.group_size].astype(np.float16, order="C")
+            scales = value_scales[:, :: self.format.group_size].astype(np.float16, order="C")
             levels = _rounded(groups, scales, -limit, limit - 1)
             if not np.array_equal(levels * scales[..., None], groups):
                 return None

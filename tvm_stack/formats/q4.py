@@ -21,12 +21,12 @@ class Q4(GroupCodec):
         perplexity than no search at all.
         """
         rows, count, size = groups.shape
-        step, scales = max(_BLOCK // (count * size), 1), np.empty((rows, count), np.float16)
-        tiled = None if importance is None else np.tile((importance[0] / importance.max()).T, min(step, rows))
-        for start in range(0, rows, step):
-            block = np.ascontiguousarray(groups[start : start + step].reshape(-1, size).T)
+        run, scales = max(_BLOCK // (count * size), 1), np.empty((rows, count), np.float16)
+        tiled = None if importance is None else np.tile((importance[0] / importance.max()).T, min(run, rows))
+        for start in range(0, rows, run):
+            block = np.ascontiguousarray(groups[start : start + run].reshape(-1, size).T)
             found = _search(block, None if tiled is None else tiled[:, : block.shape[1]])
-            scales[start : start + step] = found.reshape(-1, count)
+            scales[start : start + run] = found.reshape(-1, count)
         return scales
 
     def to_bytes(self, levels: Array) -> Array:

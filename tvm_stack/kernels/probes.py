@@ -19,15 +19,15 @@ from tvm_stack.kernels.cpu.vector import fma, llvm, prefetch, splat
 _LINE_WORDS = 16
 _CHAINS = 12  # independent sums: enough to hide an instruction's latency, in 16 registers
 
-Step = Callable[[Expr, Expr, Expr], Expr]  # (sum, x, y), as vectors of int32, to the next sum
+MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]  # (sum, x, y), as vectors of int32, to the next sum
 
 
 def cpu_probes(profile: CpuProfile) -> dict[str, tirx.PrimFunc]:
     lanes = profile.vector_bits // 32
     probes = {READ_PROBE: _read(lanes), FLOAT_PROBE: _arithmetic(lanes, "float32", fma, 1)}
-    if profile.int8_dot in _INT8_STEPS:
-        step, products = _INT8_STEPS[profile.int8_dot]
-        probes[INT8_PROBE] = _arithmetic(lanes, "int32", step, products)
+    if profile.int8_dot in _INT8_MULTIPLY_ADDS:
+        multiply_add, products = _INT8_MULTIPLY_ADDS[profile.int8_dot]
+        probes[INT8_PROBE] = _arithmetic(lanes, "int32", multiply_add, products)
     return probes
 
 
@@ -42,9 +42,9 @@ def _read(lanes: int) -> tirx.PrimFunc:
     out = b.param("out", (tasks, PROBE_ROW), "int32")
     for task in shared_tasks(b, tasks):
         total = b.register(splat(0, lanes, "int32"))
-        for step in b.loop(words // READ_WORDS):
+        for turn in b.loop(words // READ_WORDS):
             for stream in b.loop(streams):
-                start = step * READ_WORDS
+                start = turn * READ_WORDS
                 with b.when(ahead > 0):
                     for line in range(0, READ_WORDS, _LINE_WORDS):
                         prefetch(b, data[task, stream, start + line + ahead])
@@ -54,8 +54,8 @@ def _read(lanes: int) -> tirx.PrimFunc:
     return b.finish()
 
 
-def _arithmetic(lanes: int, dtype: str, step: Step, products: int) -> tirx.PrimFunc:
-    """(start int32 [at least _CHAINS + 2, 16], iterations, out). A step has so many products in a lane."""
+def _arithmetic(lanes: int, dtype: str, multiply_add: MultiplyAdd, products: int) -> tirx.PrimFunc:
+    """(start int32 [at least _CHAINS + 2, 16], iterations, out). `products` counts those of one lane."""
     b = Builder()
     tasks = b.dim("tasks")
     start, iterations = b.param("start", (b.dim("rows"), 16), "int32"), b.scalar("iterations")
@@ -64,7 +64,7 @@ def _arithmetic(lanes: int, dtype: str, step: Step, products: int) -> tirx.PrimF
         x, y, *sums = (b.register(reinterpreted(start[i, run(0, lanes)], dtype)) for i in range(_CHAINS + 2))
         for _ in b.loop(iterations):
             for total in sums:
-                total.value = step(total.value, x.value, y.value)
+                total.value = multiply_add(total.value, x.value, y.value)
         _report(out, task, 2 * products * lanes * _CHAINS, reduce(add, (total.value for total in sums)))
     return b.finish()
 
@@ -86,15 +86,15 @@ def _pairs(total: Expr, x: Expr, y: Expr) -> Expr:
     return reinterpreted(pairs + reinterpreted(y, "int16"), "int32")
 
 
-def _dot(intrinsic: str) -> Step:
-    def step(total: Expr, x: Expr, y: Expr) -> Expr:
+def _dot(intrinsic: str) -> MultiplyAdd:
+    def multiply_add(total: Expr, x: Expr, y: Expr) -> Expr:
         return llvm(intrinsic, str(total.ty.dtype), total, reinterpreted(x, "int8"), reinterpreted(y, "int8"))
 
-    return step
+    return multiply_add
 
 
 # For each `int8_dot`: the multiply-add, and its products in each 32-bit lane.
-_INT8_STEPS: dict[str, tuple[Step, int]] = {
+_INT8_MULTIPLY_ADDS: dict[str, tuple[MultiplyAdd, int]] = {
     "portable": (_halves, 2),
     "avx2": (_pairs, 4),
     "avxvnni": (_dot("llvm.x86.avx512.vpdpbusd.256"), 4),

@@ -63,5 +63,5 @@ def row_counts(most: int, effort: Effort) -> list[int]:
     if effort != "quick":
         counts |= {*range(1, 10), 13, 17, 31, 67, 131, most - 1, most}
     if effort == "thorough":
-        counts |= {*range(1, 41), *(size + step for size in (48, 64, 96, 128, 256) for step in (-1, 0, 1))}
+        counts |= {*range(1, 41), *(size + off for size in (48, 64, 96, 128, 256) for off in (-1, 0, 1))}
     return sorted(count for count in counts if 0 < count <= most)

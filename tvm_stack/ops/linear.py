@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tvm_stack.ops.base import Array, Call, Cost, Op, present
 from tvm_stack.ops.formula import NUMPY, Formula, Functions
 from tvm_stack.ops.matrix import Matrix
-from tvm_stack.ops.quantize import Quantize, doubtful_steps, round_activations
+from tvm_stack.ops.quantize import Quantize, round_activations, rounding_slack
 from tvm_stack.ops.tolerance import TOLERANCE, coarsest
 
 T = TypeVar("T", bound=Any)  # a NumPy array or a torch tensor
@@ -76,7 +76,7 @@ class Products:
         self._op = replace(op, residual=False)
         rounded = round_activations(x) if op.quantized_input else x
         self._products = rounded.astype(np.float64) @ weights.T
-        self._slack = doubtful_steps(x) @ np.abs(weights).T if op.quantized_input else None
+        self._slack = rounding_slack(x) @ np.abs(weights).T if op.quantized_input else None
 
     def outputs(self, bias: list[Array], rows: Array | slice = slice(None)) -> tuple[Array, Array]:
         """The outputs of those rows before any residual, and the error that is allowed in each."""

@@ -33,11 +33,11 @@ def rounded_input(x: Array, form: Format) -> Array:
     return narrowed(x, form.dtype) if form.bits < 32 else x
 
 
-def doubtful_steps(x: Array) -> Array:
-    """One int8 step for each value so near halfway between two levels that it may round either way."""
+def rounding_slack(x: Array) -> Array:
+    """One level's worth for each value so near halfway between two levels that it may round either way."""
     groups = _groups(np.abs(x))
-    step = np.maximum(groups.max(axis=-1, keepdims=True), 1e-30) / 127
-    doubtful: Array = step * (np.abs(groups / step % 1 - 0.5) < 2e-3)
+    scale = np.maximum(groups.max(axis=-1, keepdims=True), 1e-30) / 127
+    doubtful: Array = scale * (np.abs(groups / scale % 1 - 0.5) < 2e-3)
     return doubtful.reshape(len(x), -1)[:, : x.shape[1]]
 
 

@@ -51,11 +51,11 @@ class CpuProbes:
         return max(self._rate(probe, start, _ITERATIONS, _ITERATIONS) for _ in range(_TRIES))
 
     def _read(self, streams: int, ahead: int) -> float:
-        # With an odd count of steps, the streams fall in different sets of the caches.
-        steps = (len(self._data) // (self._tasks * streams * READ_WORDS) - 1) | 1
-        shape = self._tasks, streams, steps * READ_WORDS
+        # With an odd count of reads, the streams fall in different sets of the caches.
+        reads = (len(self._data) // (self._tasks * streams * READ_WORDS) - 1) | 1
+        shape = self._tasks, streams, reads * READ_WORDS
         data = tvm.runtime.from_dlpack(self._data[: np.prod(shape)].reshape(shape))
-        return self._rate(READ_PROBE, data, ahead // 4, streams * steps)
+        return self._rate(READ_PROBE, data, ahead // 4, streams * reads)
 
     def _rate(self, probe: str, source: Any, setting: int, iterations: int) -> float:
         function = self._module.get_function(probe, query_imports=True)

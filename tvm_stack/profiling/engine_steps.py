@@ -10,7 +10,7 @@ from tvm_stack.runtime.batch import Batch
 
 
 @dataclass
-class Step:
+class TimedStep:
     batch: Batch
     arguments: tuple[Any, ...]  # the other arguments of `submit`
     start: float
@@ -19,13 +19,15 @@ class Step:
 
 
 @contextmanager
-def watching(runner: Any, on_step: Callable[[Step], None] = lambda step: None) -> Iterator[list[Step]]:
+def watching(
+    runner: Any, on_step: Callable[[TimedStep], None] = lambda step: None
+) -> Iterator[list[TimedStep]]:
     """The engine must be idle on the way in and out. `on_step` runs on its thread."""
-    steps: list[Step] = []
+    steps: list[TimedStep] = []
     submit, read = runner.submit, runner.results
 
     def watched_submit(batch: Batch, *arguments: Any) -> None:
-        steps.append(step := Step(batch, arguments, time.perf_counter()))
+        steps.append(step := TimedStep(batch, arguments, time.perf_counter()))
         submit(batch, *arguments)
         step.in_runner += time.perf_counter() - step.start
         on_step(step)

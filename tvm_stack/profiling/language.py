@@ -12,7 +12,7 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.request import Event
 from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.measure.clock import settle
-from tvm_stack.profiling.engine_steps import Step, watching
+from tvm_stack.profiling.engine_steps import TimedStep, watching
 from tvm_stack.profiling.replay import Replay
 from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes
 from tvm_stack.runtime.runner import VmRunner
@@ -105,7 +105,7 @@ class LanguageProfiler:
                     )
         return samples
 
-    def _add_run(self, samples: Samples, steps: list[Step], seconds: float) -> None:
+    def _add_run(self, samples: Samples, steps: list[TimedStep], seconds: float) -> None:
         samples.runs.append(seconds)
         if self._on_cpu:  # a GPU works while the host does
             samples.add_outside(SAMPLING, sampling := sum(step.in_reader for step in steps))
@@ -116,7 +116,7 @@ class LanguageProfiler:
         rest = self._random.integers(self.runner.vocab_size, size=length).tolist()
         return [next(self._firsts, rest[0]), *rest[1:]]
 
-    def _prefill_steps(self, tokens: int) -> tuple[list[Step], float]:
+    def _prefill_steps(self, tokens: int) -> tuple[list[TimedStep], float]:
         prompt = self._prompt(tokens)
         with watching(self.runner) as steps:
             start = time.perf_counter()
@@ -125,11 +125,11 @@ class LanguageProfiler:
             self._drain()
         return [step for step in steps if step.start < start + seconds], seconds
 
-    def _decode_steps(self, prompts: list[list[int]]) -> list[Step]:
+    def _decode_steps(self, prompts: list[list[int]]) -> list[TimedStep]:
         """Consecutive steps in which every sequence takes one token."""
-        engine, full, done, errors = self._model._engine, list[Step](), threading.Event(), []
+        engine, full, done, errors = self._model._engine, list[TimedStep](), threading.Event(), []
 
-        def on_step(step: Step) -> None:
+        def on_step(step: TimedStep) -> None:
             batch = step.batch
             if done.is_set():
                 return

@@ -13,7 +13,7 @@ import numpy as np
 
 from tvm_stack.ops.base import Cost
 from tvm_stack.profiling.costs import Costs, is_kernel
-from tvm_stack.profiling.engine_steps import Step
+from tvm_stack.profiling.engine_steps import TimedStep
 from tvm_stack.profiling.samples import call_timer
 from tvm_stack.runtime.runner import VmRunner
 
@@ -21,7 +21,7 @@ from tvm_stack.runtime.runner import VmRunner
 class Replay:
     """A replay rewrites the step's pages, so the engine must be idle, and its later answers do not count."""
 
-    def __init__(self, runner: VmRunner, step: Step) -> None:
+    def __init__(self, runner: VmRunner, step: TimedStep) -> None:
         self._runner, self._arguments = runner, step.arguments
         # On a GPU, a negative token stands for one that was still being drawn.
         self._batch = batch = replace(step.batch, tokens=np.abs(step.batch.tokens) % runner.vocab_size)

@@ -57,8 +57,8 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
     pivots, restore = factor.diagonal().flip(0), order.argsort()
     upper = factor.flip(0, 1).div_(pivots)
     scales = codec.choose_scales(target[restore].T.contiguous().numpy(), pivots[restore].square().numpy())
-    steps = scales.T.astype(np.float32, order="C")
-    levels = _round(target, upper, steps, (order // form.group_size).tolist(), codec.level_range)
+    by_group = scales.T.astype(np.float32, order="C")
+    levels = _round(target, upper, by_group, (order // form.group_size).tolist(), codec.level_range)
     return codec.pack(levels[restore.numpy()].T, scales)
 
 
@@ -74,10 +74,10 @@ def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
 
 
 def _round(
-    target: torch.Tensor, upper: torch.Tensor, steps: NDArray[Any], groups: list[int], limits: tuple[int, int]
+    target: torch.Tensor, upper: torch.Tensor, scale: NDArray[Any], groups: list[int], limits: tuple[int, int]
 ) -> NDArray[np.int8]:
-    """Arrays are transposed: a row here is a matrix column, and `groups` gives its row of `steps`."""
-    inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
+    """Arrays are transposed: a row here is a matrix column, and `groups` gives its row of `scale`."""
+    inverses = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
     levels, errors = np.empty(target.shape, np.int8), torch.empty_like(target)
     exact, made = target.numpy(), errors.numpy()
     for start in range(0, len(target), _BLOCK):
@@ -86,5 +86,5 @@ def _round(
         for row, weights, j in zip(wanted, upper[start:end, start:end].T, range(start, end), strict=True):
             value = row.addmv_(errors[start:j].T, weights[: j - start]).numpy()
             levels[j] = rounded = np.rint(value * inverses[groups[j]]).clip(*limits)
-            made[j] = exact[j] - rounded * steps[groups[j]]
+            made[j] = exact[j] - rounded * scale[groups[j]]
     return levels

@@ -31,5 +31,5 @@ class Importance:
             return None
         sums = np.divide(sums, np.square(factors(shifts, len(sums))), dtype=np.float32)
         # Rounding to half an octave keeps the last bits of a matmul from changing most stored values.
-        steps = np.rint(2 * np.log2(sums / np.median(sums[sums > 0]) + _FLOOR))
-        return np.exp2(steps.astype(np.float64) / 2).astype(np.float32)
+        half_octaves = np.rint(2 * np.log2(sums / np.median(sums[sums > 0]) + _FLOOR))
+        return np.exp2(half_octaves.astype(np.float64) / 2).astype(np.float32)

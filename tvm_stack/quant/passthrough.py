@@ -84,9 +84,9 @@ class KeptValues:
         form = weight.format
         for part in weight.parts:
             encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
-            steps = self._steps(single) if form.quantized and encoding and encoding.exact else None
+            scales = self._value_scales(single) if form.quantized and encoding and encoding.exact else None
             for rows in Shifted(self._source).slices(single):
-                if steps and (exact := codec_of(form).encode_exactly(rows, next(steps))):
+                if scales and (exact := codec_of(form).encode_exactly(rows, next(scales))):
                     yield exact
                     continue
                 arrays = quantize(rows, form, self.importance.of(part, weight.shifts))
@@ -94,10 +94,12 @@ class KeptValues:
                     self._changes[weight][part.source] = encoding.name, form.name
                 yield arrays
 
-    def _steps(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
+    def _value_scales(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
         """Each value's scale, cut and turned as the values are."""
         scales = copy.copy(self._source)
-        scales.tensors = {part.source: self._source.tensors[part.source].steps() for part in weight.parts}
+        scales.tensors = {
+            part.source: self._source.tensors[part.source].value_scales() for part in weight.parts
+        }
         return scales.slices(weight)
 
 

@@ -66,8 +66,8 @@ class Samples:
         sequences = token_sequences(tokenizer, text, tokens, min(length, self._model.max_context))
         if sequences.size and sequences.max() >= self._model.input_vocab_size:
             raise BuildError(
-                f"The text has the token {sequences.max()}, and the model only {self._model.input_vocab_size} "
-                "tokens. Check that the tokenizer belongs with these weights."
+                f"The text has the token {sequences.max()}, and the model only "
+                f"{self._model.input_vocab_size} tokens. Check that the tokenizer belongs with these weights."
             )
         return sequences
 

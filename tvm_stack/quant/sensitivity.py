@@ -104,12 +104,12 @@ class _MeasuredWeights(TorchFunctionMode):
         def report(gradient: torch.Tensor) -> None:
             assert part
             values, gradient = ((x.mT if part.transposed else x).flatten(0, -2) for x in (read(), gradient))
-            step, first = max(_SLICE_ELEMENTS // values.shape[1], 1), (expert or 0) * len(values)
-            for start in range(0, len(values), step):
-                rows = values[start : start + step].contiguous()
+            height, first = max(_SLICE_ELEMENTS // values.shape[1], 1), (expert or 0) * len(values)
+            for start in range(0, len(values), height):
+                rows = values[start : start + height].contiguous()
                 error = torch.from_numpy(self._rounded(part, first + start, rows.numpy())) - rows
                 self.squares[part] += float(
-                    (error * gradient[start : start + step]).sum(dim=1).square().sum()
+                    (error * gradient[start : start + height]).sum(dim=1).square().sum()
                 )
 
         weight = _Read.apply(torch.zeros((), requires_grad=True), read, report) if part else read()

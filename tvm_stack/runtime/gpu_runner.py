@@ -43,7 +43,7 @@ class _Graph:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _SubmittedStep:
     draws: Sequence[Draw | None]
     tokens: Staging
     chunks: Iterator[Tensor] | None  # of logits, if the host needs any; taking one may launch its work
@@ -69,7 +69,7 @@ class GpuRunner(VmRunner):
         self._rows, self._width = kinds["table 0"].shape
         self._packer = packet.Packer(self._rows, self._width, len(self.groups))
         self._padding_pages = [group.pages for group in self.groups]
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[_SubmittedStep] = deque()
         self._drawn_rows = 0  # of the last step, whose tokens the next one may take
         self._graphs: dict[tuple[int, bool], _Graph] = {}
         with loading(folder, choice):
@@ -122,7 +122,7 @@ class GpuRunner(VmRunner):
                 if draws:
                     tokens.download(self._buffers["drawn"], len(draws))
         self._drawn_rows = 0 if for_host else len(draws)
-        self._steps.append(_Step(draws, tokens, chunks if for_host else None))
+        self._steps.append(_SubmittedStep(draws, tokens, chunks if for_host else None))
 
     def results(self) -> Iterator[int | NDArray[np.float32]]:
         assert self._steps, "results follows submit"

@@ -97,8 +97,8 @@ class CompilingBench(Bench[str]):
                 layout = templates.kernel(op.for_writing)
             else:
                 layout = templates.pack(op.matrix)
-                if step := op.quantizing:
-                    quantize = templates.kernel(step)
+                if quantizing := op.quantizing:
+                    quantize = templates.kernel(quantizing)
             main, embeds = templates.kernel(op), list(map(templates.kernel, subject.embeds))
             self._compile([each for each in (main, layout, quantize, *embeds) if each is not None])
             optional = [None if each is None else self._kernel(each) for each in (layout, quantize)]

@@ -101,7 +101,7 @@ def test_bad_ids_are_not_detokenized(tmp_path, ids):
     ],
 )
 def test_a_template_is_held_within_bounds(tmp_path, monkeypatch, template, words):
-    monkeypatch.setattr(sandbox, "MAX_STEPS", 10_000)
+    monkeypatch.setattr(sandbox, "MAX_OPERATIONS", 10_000)
     with pytest.raises(RequestError, match=words):
         prompt(
             make_intake(tmp_path, template), QUESTION, chat_template_kwargs={"n": 10**8, "text": "x" * 40_000}

@@ -37,7 +37,7 @@ class GgufTensor(LazyTensor):
                 ) from error
         return values.reshape(-1, *self.shape[1:])
 
-    def steps(self) -> LazyTensor:
+    def value_scales(self) -> LazyTensor:
         def scales(rows: slice) -> torch.Tensor:
             blocks = self._bytes(rows).reshape(-1, _package().GGML_QUANT_SIZES[self.kind][1])
             wide = torch.from_numpy(blocks[:, :2].copy().view(np.float16)).float()

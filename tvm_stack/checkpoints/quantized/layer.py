@@ -72,11 +72,11 @@ def affine(
     With `bits`, the levels are signed integers of that size.
     """
 
-    def steps(rows: slice) -> torch.Tensor:
+    def spread(rows: slice) -> torch.Tensor:
         return scales(rows).float()[:, groups()]
 
     def values(rows: slice) -> torch.Tensor:
-        return (levels(rows).float() - (zeros(rows).float()[:, groups()] if zeros else 0)) * steps(rows)
+        return (levels(rows).float() - (zeros(rows).float()[:, groups()] if zeros else 0)) * spread(rows)
 
     exact = None
     if bits:
@@ -86,7 +86,7 @@ def affine(
             least, most = map(int, zeros(ALL).aminmax()) if zeros else (0, 0)
             low, high = -(1 << bits - 1) - most, (1 << bits - 1) - 1 - least
             exact = "q4" if low >= -8 and high <= 7 else "q8" if low >= -128 and high <= 127 else None
-    return Computed(stored.file, stored.key, shape, "F32", values, steps, encoding=Encoding(name, exact))
+    return Computed(stored.file, stored.key, shape, "F32", values, spread, encoding=Encoding(name, exact))
 
 
 def even_groups(columns: int, size: int) -> torch.Tensor:

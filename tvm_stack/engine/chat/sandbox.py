@@ -20,8 +20,8 @@ from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MAX_STEPS = 2_000_000  # turns of loops, calls and operations
-MAX_SECONDS = 5  # of the thread's processor time, for steps that are each slow
+MAX_OPERATIONS = 2_000_000  # turns of loops, calls and operations
+MAX_SECONDS = 5  # the thread's processor time, for operations that are each slow
 _MAX_BUILT = 2**30  # the lengths of all values together
 
 # These filters and methods make a value as large as an integer argument says.
@@ -51,19 +51,19 @@ class Template:
 class _Budget:
     def __init__(self, longest: int) -> None:
         self.longest = longest
-        self._steps = self._built = self._written = 0
+        self._operations = self._built = self._written = 0
         self._deadline = time.thread_time() + MAX_SECONDS
         self._earliest = time.monotonic() + MAX_SECONDS  # this clock takes no system call
 
     def spend(self, value: Any = None) -> Any:
-        self._steps += 1
+        self._operations += 1
         if isinstance(value, str | list | tuple):
             _check_length(len(value))
             self._built += len(value)
-        if self._steps > MAX_STEPS or self._built > _MAX_BUILT:
-            raise SecurityError(f"it takes more than {MAX_STEPS} steps or builds too much text")
+        if self._operations > MAX_OPERATIONS or self._built > _MAX_BUILT:
+            raise SecurityError(f"it takes more than {MAX_OPERATIONS} steps or builds too much text")
         if (
-            self._steps % 16 == 0
+            self._operations % 16 == 0
             and time.monotonic() > self._earliest
             and time.thread_time() > self._deadline
         ):

@@ -153,6 +153,6 @@ def _shared_start(one: list[int], other: list[int]) -> list[int]:
 def _lower_case(tokenizer: tokenizers.Tokenizer) -> None:
     """Makes lower-casing the first normalizer, so that special tokens in the text keep their case."""
     own: Any = tokenizer.normalizer
-    steps = [] if own is None else list(own) if type(own).__name__ == "Sequence" else [own]
-    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    parts = [] if own is None else list(own) if type(own).__name__ == "Sequence" else [own]
+    if not any(isinstance(part, normalizers.Lowercase) for part in parts):
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *parts])

@@ -25,7 +25,7 @@ _STATEFUL_LAYERS = {
 }
 
 
-class _Step(torch.nn.Module):
+class _Traced(torch.nn.Module):
     def __init__(self, model: Any, rotary_inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.model, self._give = model, rotary_inputs.extend
@@ -57,7 +57,7 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     shapes = [None if x is None else {0: tokens} for x in inputs]
     try:
         with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths:
-            program = torch.export.export(_Step(source.module, lengths), inputs, dynamic_shapes=shapes)
+            program = torch.export.export(_Traced(source.module, lengths), inputs, dynamic_shapes=shapes)
             program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
         raise UnsupportedModelError(_explain(error, source.module)) from error

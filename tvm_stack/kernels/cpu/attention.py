@@ -112,8 +112,8 @@ class _Tile:
             self.total[row, run(0, _LANES)] = splat(0.0, _LANES)
             for start, count in spans(b, dim, _LANES):
                 self.mixed[row, run(start, count)] = splat(0.0, count)
-        for step in b.loop(self.newest // _BLOCK - self.oldest // _BLOCK + 1, "block"):
-            block = b.let(self.oldest // _BLOCK + step)
+        for turn in b.loop(self.newest // _BLOCK - self.oldest // _BLOCK + 1, "block"):
+            block = b.let(self.oldest // _BLOCK + turn)
             self._score(block)
             self._softmax(block)
             for start, count in spans(b, dim, self.vectors * _LANES):
@@ -240,5 +240,5 @@ class _Tile:
             page, ahead = self._page(index), self._page(index + _BLOCK_PAGES)
             first = b.let(tirx.max(self.oldest - index * PAGE_SIZE, 0))
             end = b.let(tirx.min(self.newest + 1 - index * PAGE_SIZE, PAGE_SIZE))
-            for step in b.loop(tirx.max(end - first, 0), "slot"):
-                yield page, ahead, first + step, i * PAGE_SIZE + first + step
+            for turn in b.loop(tirx.max(end - first, 0), "slot"):
+                yield page, ahead, first + turn, i * PAGE_SIZE + first + turn

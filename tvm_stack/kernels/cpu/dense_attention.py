@@ -151,8 +151,8 @@ class _Attention:
             for vector in b.loop(len(self.parts), "vector"):
                 self._stage_bias(run(vector * lanes, lanes), query, start, count)
         peaks = [b.register(self.peak[tile, part]) for part in self.parts]
-        for step in b.loop(tirx.ceildiv(count, self.height), "step"):
-            keys = [step * self.height + i for i in range(self.height)]
+        for turn in b.loop(tirx.ceildiv(count, self.height), "step"):
+            keys = [turn * self.height + i for i in range(self.height)]
             sums = [[b.register(splat(0.0, lanes)) for _ in self.parts] for _ in keys]
             for element in b.loop(op.head_dim, "element"):
                 queries = [self.queries[tile, element, part] for part in self.parts]
@@ -189,11 +189,11 @@ class _Attention:
 
     def _mix(self, tile: Expr, decays: list[Expr], count: Expr) -> None:
         b, dim = self.b, self.op.value_dim
-        steps = math.ceil(dim / self.height)  # of nearly one size: a short one would wait on its own sums
-        size, longer = divmod(dim, steps)
-        for first, times, height in ((0, longer, size + 1), (longer * (size + 1), steps - longer, size)):
-            for step in b.loop(times, "step"):
-                elements = [first + step * height + i for i in range(height)]
+        turns = math.ceil(dim / self.height)  # of nearly one size: a short one would wait on its own sums
+        size, longer = divmod(dim, turns)
+        for first, times, height in ((0, longer, size + 1), (longer * (size + 1), turns - longer, size)):
+            for turn in b.loop(times, "step"):
+                elements = [first + turn * height + i for i in range(height)]
                 sums = [
                     [b.register(self.mixed[tile, e, part] * decays[i]) for i, part in enumerate(self.parts)]
                     for e in elements

@@ -14,15 +14,15 @@ Products = Iterator[tuple[int, int, Expr]]  # a row, a column, and its vector of
 
 @dataclass(frozen=True)
 class Tile:
-    """A column is a vector of output channels. A step is one word of each channel's stored weights."""
+    """A column is a vector of output channels. A k_step is one word of each channel's stored weights."""
 
     b: Builder
     bits: int  # a weight's width; 32 weights take this many words
     rows: int
     columns: int
     lanes: int
-    unroll: int  # steps
-    weights: Callable[[Expr, int], Expr]  # (step, column): a vector of words
+    unroll: int  # k_steps
+    weights: Callable[[Expr, int], Expr]  # (k_step, column): a vector of words
     inputs: Callable[[int, Expr, int], Expr]  # (row, first word, count): words of its quantized activations
 
     def input(self, row: int, word: Expr) -> Expr:
@@ -32,20 +32,20 @@ class Tile:
     def byte_vectors(self) -> Iterator[tuple[Expr, list[Expr]]]:
         """Yields each word of activations, with each column's weights for it, one to a byte."""
         b = self.b
-        for step in unrolled(b, self.bits, self.bits if self.rows == 1 else self.unroll):
-            stored = [b.let(self.weights(step, column)) for column in range(self.columns)]
+        for k_step in unrolled(b, self.bits, self.bits if self.rows == 1 else self.unroll):
+            stored = [b.let(self.weights(k_step, column)) for column in range(self.columns)]
             if self.bits == 8:
-                yield step, stored
+                yield k_step, stored
             else:
-                yield step, [b.let(vector & like(0x0F0F0F0F, vector)) for vector in stored]
-                yield step + 4, [b.let((vector >> 4) & like(0x0F0F0F0F, vector)) for vector in stored]
+                yield k_step, [b.let(vector & like(0x0F0F0F0F, vector)) for vector in stored]
+                yield k_step + 4, [b.let((vector >> 4) & like(0x0F0F0F0F, vector)) for vector in stored]
 
 
 class Dot:
     """The portable dot product. An instruction set that has a faster one overrides it."""
 
-    # Steps of a channel that lie together: [step // word_run][channel][step % word_run]. The vector of
-    # `weights(step, column)` is then part `step % word_run` of the column's run.
+    # Adjacent k_steps of a channel: [k_step // word_run][channel][k_step % word_run]. The vector of
+    # `weights(k_step, column)` is then part `k_step % word_run` of the column's run.
     word_run = 1
 
     def byte_flip(self, bits: int) -> int:

@@ -56,9 +56,9 @@ class NeonI8mm(NeonDot):
         for column in range(tile.columns):
             # One list is for the column's first two channels, and one for its last two.
             sums = [[tile.b.register(splat(0, 4, "int32")) for _ in range(2)] for _ in pairs]
-            for step, word, weights in _byte_vectors(tile, column):
+            for k_step, word, weights in _byte_vectors(tile, column):
                 for (first, second), x, totals in zip(pairs, inputs, sums, strict=True):
-                    name, total = "sdot" if first == second else "smmla", totals[step % 2]
+                    name, total = "sdot" if first == second else "smmla", totals[k_step % 2]
                     total.value = _add(name, total.value, x[word // 2], weights)
             for (first, second), totals in zip(pairs, sums, strict=True):
                 halves = [total.value for total in totals]
@@ -81,13 +81,13 @@ def _side_by_side(tile: Tile, first: int, second: int) -> list[Expr]:
 
 def _byte_vectors(tile: Tile, column: int) -> Iterator[tuple[int, int, Expr]]:
     """Yields (weight word's index, activation word's index, the weights as one to a byte)."""
-    for step in range(tile.bits):
-        stored = tile.b.let(bitcast(tile.weights(step, column), "uint8"))
+    for k_step in range(tile.bits):
+        stored = tile.b.let(bitcast(tile.weights(k_step, column), "uint8"))
         if tile.bits == 8:
-            yield step, step, stored
+            yield k_step, k_step, stored
         else:
-            yield step, step, tile.b.let(stored << like(4, stored))
-            yield step, step + 4, tile.b.let(stored & like(0xF0, stored))
+            yield k_step, k_step, tile.b.let(stored << like(4, stored))
+            yield k_step, k_step + 4, tile.b.let(stored & like(0xF0, stored))
 
 
 def _pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:

@@ -4,7 +4,7 @@ Rows are cut into panels a few vectors wide. Each lane is one output channel, so
 no horizontal sum. A panel is a run of blocks:
 
     floats:   [8 columns][channel]
-    integers: [channel] f16 scales, then [step][channel] words of 4 stored bytes, for one group
+    integers: [channel] f16 scales, then [k_step][channel] words of 4 stored bytes, for one group
 
 Blocks are dealt out in turn to a few streams, each a range of the array: a core fetches more from
 several places at once than from one.
@@ -65,7 +65,7 @@ class Panels:
         return -(-self.matrix.columns // self.depth)
 
     @property
-    def steps(self) -> int:
+    def k_steps(self) -> int:
         """Words in one row's group."""
         return self.matrix.format.group_size * self.matrix.format.bits // 32
 
@@ -73,7 +73,7 @@ class Panels:
     def block_size(self) -> int:
         """The length of a block, in the array's elements."""
         if self.matrix.format.quantized:
-            return self.channels // 2 + self.steps * self.channels
+            return self.channels // 2 + self.k_steps * self.channels
         return self.depth * self.channels
 
     @property
@@ -102,10 +102,10 @@ class Panels:
         place = (index & (streams - 1)) * self._stream_blocks + (index >> (streams.bit_length() - 1))
         return place * self.block_size
 
-    def word(self, block: Expr, step: Expr, channel: Expr) -> Expr:
+    def word(self, block: Expr, k_step: Expr, channel: Expr) -> Expr:
         together = self.cpu.dot.word_run
-        start = block + (step // together * together * self.channels + self.channels // 2)
-        return start + (channel * together + step % together)
+        start = block + (k_step // together * together * self.channels + self.channels // 2)
+        return start + (channel * together + k_step % together)
 
     def element(self, panel: Expr, column: Expr, channel: Expr) -> Expr:
         return self.in_block(self.block(panel, column // self.depth), column % self.depth, channel)
@@ -141,9 +141,9 @@ def pack(cpu: Cpu, matrix: Matrix) -> tirx.PrimFunc:
             for channel in b.loop(panels.channels):
                 row = source_row(panel, channel)
                 scales[channel] = bitcast(stored[1][row, group], "uint16")
-                for step in range(panels.steps):
-                    word = bitcast(stored[0][row, run((group * panels.steps + step) * 4, 4)], "int32")
-                    packed[panels.word(block, step, channel)] = word ^ like(panels.byte_flip, word)
+                for k_step in range(panels.k_steps):
+                    word = bitcast(stored[0][row, run((group * panels.k_steps + k_step) * 4, 4)], "int32")
+                    packed[panels.word(block, k_step, channel)] = word ^ like(panels.byte_flip, word)
             packed[run(block, panels.channels // 2)] = bitcast(scales[run(0, panels.channels)], "int32")
     return b.finish()
 
@@ -178,11 +178,11 @@ def _unpack_group(b: Builder, panels: Panels, packed: Array, block: Expr, channe
     pair = bitcast(packed[block + channel // 2], "uint32")
     scale = cast(pair >> cast(channel % 2 * 16, "uint32"), "uint16")
     scale = splat(b.let(widen(b, scale, "float16", panels.cpu.profile)), 4)
-    for step in b.loop(panels.steps):
-        word = packed[panels.word(block, step, channel)]
+    for k_step in b.loop(panels.k_steps):
+        word = packed[panels.word(block, k_step, channel)]
         stored = b.let(cast(bitcast(word ^ like(panels.byte_flip, word), form.dtype), "int32"))
         halves = [stored & like(15, stored), stored >> 4] if form.bits == 4 else [stored]
         for half, levels in enumerate(halves):
-            start = half * form.group_size // 2 + step * 4
+            start = half * form.group_size // 2 + k_step * 4
             values[run(start, 4)] = cast(levels - like(form.zero_point, levels), "float32") * scale
     return values

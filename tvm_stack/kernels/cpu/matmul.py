@@ -128,9 +128,9 @@ class Matmul:
     def _integer_group(self, block: Expr, rows: list[Expr], group: Expr, sums: list[list[Register]]) -> None:
         b, lanes, panels, dot = self.b, self.cpu.lanes, self.panels, self.cpu.dot
 
-        def weights(step: Expr, column: int) -> Expr:
-            part = step % dot.word_run
-            return self.weights[run(panels.word(block, step - part, column * lanes) + part * lanes, lanes)]
+        def weights(k_step: Expr, column: int) -> Expr:
+            part = k_step % dot.word_run
+            return self.weights[run(panels.word(block, k_step - part, column * lanes) + part * lanes, lanes)]
 
         def inputs(r: int, word: Expr, count: int) -> Expr:
             return self.x[rows[r], run(group * GROUP_WORDS + word, count)]

@@ -162,13 +162,13 @@ class Composed:
     def _fmod(self, x: Expr, y: Expr) -> Expr:
         """The result is exact: this is long division, by y times each power of two that fits."""
         b = self._b
-        rest, step = b.register(_size(x)), b.register(_size(y))
+        rest, multiple = b.register(_size(x)), b.register(_size(y))
         exponents = [bitcast(_size(value), "int32") >> 23 for value in (x, y)]
         turns = b.let(tirx.max(exponents[0] - exponents[1], 0))
-        step.value = bitcast(bitcast(step.value, "int32") + (turns << 23), "float32")
+        multiple.value = bitcast(bitcast(multiple.value, "int32") + (turns << 23), "float32")
         for _ in b.loop(turns + 1, "turn"):
-            rest.value = tirx.Select(rest.value >= step.value, rest.value - step.value, rest.value)
-            step.value = step.value * 0.5
+            rest.value = tirx.Select(rest.value >= multiple.value, rest.value - multiple.value, rest.value)
+            multiple.value = multiple.value * 0.5
         defined = tirx.all(_size(x) < math.inf, _size(y) > 0.0)
         return tirx.Select(defined, self("copysign", rest.value, x), like(math.nan, x))
 

@@ -37,11 +37,15 @@ def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
 
 def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    step = _Step(b, op)
-    with b.when(tirx.any(step.deterministic, step.tokens > step.batch)):
-        step.prefill()
-    with b.when(tirx.all(tirx.Not(step.deterministic), tirx.any(step.tokens <= step.batch, step.batch > 1))):
-        step.decode()
+    launches = _Launches(b, op)
+    with b.when(tirx.any(launches.deterministic, launches.tokens > launches.batch)):
+        launches.prefill()
+    with b.when(
+        tirx.all(
+            tirx.Not(launches.deterministic), tirx.any(launches.tokens <= launches.batch, launches.batch > 1)
+        )
+    ):
+        launches.decode()
     return b.finish()
 
 
@@ -54,7 +58,7 @@ class _Part(NamedTuple):
     first_row: Expr  # where its partial results start, in units of all the heads
 
 
-class _Step:
+class _Launches:
     def __init__(self, b: GpuBuilder, op: Attention) -> None:
         self._b, self._op, n = b, op, b.dim("n")
         self._decode, self._group = attender(b.gpu, op, lone=True), op.q.count // op.k.count

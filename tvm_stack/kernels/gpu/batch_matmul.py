@@ -15,24 +15,24 @@ def batch_matmul(gpu: Gpu, op: BatchMatmul) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
     p, schedule = MatmulParams(b, op), gpu.schedule.gemm
     batch, rows, depth, columns = (size.astype("int32") for size in (p.batch, p.rows, p.depth, p.columns))
-    step = min(schedule.depth, ceil_div(op.depth, QUAD) * QUAD or schedule.depth)
+    slab = min(schedule.depth, ceil_div(op.depth, QUAD) * QUAD or schedule.depth)
     widest = min(schedule.rows, max(power_above(op.columns or schedule.rows), QUAD))
 
     def right_shape(width: int) -> tuple[int, int]:
-        return (width, step) if op.transposed else (step, width)
+        return (width, slab) if op.transposed else (slab, width)
 
     def needed(height: int, width: int) -> int:
-        return shared_bytes(tile_shape(height, step), tile_shape(*right_shape(width)))
+        return shared_bytes(tile_shape(height, slab), tile_shape(*right_shape(width)))
 
     height, width = gpu.shrink((schedule.tokens, widest), (1, QUAD), needed)
     grid = [batch, ceil_div(rows, height), ceil_div(columns, width)]
     for item, row_block, column_block in b.launch(grid, gpu.threads(schedule.threads)):
-        left, right = Tile.shared(b, "left", height, step), Tile.shared(b, "right", *right_shape(width))
+        left, right = Tile.shared(b, "left", height, slab), Tile.shared(b, "right", *right_shape(width))
         sums = Accumulator(b, height, width, op.transposed)
         top, side = row_block * height, column_block * width
-        for stage in b.loop(ceil_div(depth, step), "stage"):
-            _fill(b, left, p.a, item, top, stage * step)
-            _fill(b, right, p.b, item, *((side, stage * step) if op.transposed else (stage * step, side)))
+        for stage in b.loop(ceil_div(depth, slab), "stage"):
+            _fill(b, left, p.a, item, top, stage * slab)
+            _fill(b, right, p.b, item, *((side, stage * slab) if op.transposed else (stage * slab, side)))
             b.barrier()
             sums.add_product(left, right)
             b.barrier()

@@ -86,13 +86,13 @@ class _Sums:
                 intrinsics.matrix_load(into, address(tile.array, first), tile.columns + _PADDING, by_column)
             )
 
-        for step in b.loop(left.columns // unit.k, "step"):
+        for k_step in b.loop(left.columns // unit.k, "step"):
             for j in b.unrolled(self._width, "j"):
-                first = b.clamped(self._x + j, self._counts[1]) * unit.n, step * unit.k
+                first = b.clamped(self._x + j, self._counts[1]) * unit.n, k_step * unit.k
                 load(address(rights, j), right, first if self._transposed else first[::-1], self._transposed)
             for i in b.unrolled(self._height):
                 row = b.clamped(self._y + i, self._counts[0]) * unit.m
-                load(address(lefts, 0), left, (row, step * unit.k), False)
+                load(address(lefts, 0), left, (row, k_step * unit.k), False)
                 for j in b.unrolled(self._width, "j"):
                     sums = address(self._matrices, i * self._width + j)
                     b.call(intrinsics.matrix_multiply(sums, address(lefts, 0), address(rights, j)))

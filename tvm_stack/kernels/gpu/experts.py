@@ -176,9 +176,9 @@ class _Experts(Layer):
         choice = self._output_row(self._b.clamped(token, self.tokens))
         return self._b.let(choice // (self._grouped.k // self._grouped.inputs), "input")
 
-    def input_rows(self, first: Expr, count: int, step: int, clamped: bool) -> Callable[[Expr], Expr]:
+    def input_rows(self, first: Expr, count: int, stride: int, clamped: bool) -> Callable[[Expr], Expr]:
         """The rows are looked up once, and kept in registers."""
         rows = self._b.alloc("inputs", (count,), "int32")
         for i in self._b.unrolled(count):
-            rows[i] = self.input_row(first + i * step)
+            rows[i] = self.input_row(first + i * stride)
         return rows.__getitem__

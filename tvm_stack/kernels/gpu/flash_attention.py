@@ -86,11 +86,11 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
         op.q.count // op.k.count,
         min(tile.keys, threads),
     )
-    relays, steps = not gpu.copies_asynchronously, op.head_dim // SIDE
+    relays, strips = not gpu.copies_asynchronously, op.head_dim // SIDE
     sharing = 1
     if lone:  # subgroups with no rows of their own share another's
         sharing = max(subgroups // power_above(ceil_div(group, SIDE)), 1)
-    if relays and steps * UNITS[profile.matrix_unit].cells > _RESULT_REGISTERS:
+    if relays and strips * UNITS[profile.matrix_unit].cells > _RESULT_REGISTERS:
         sharing = max(sharing, min(subgroups, 2))
     while True:
         shape = Shape.of(threads, subgroups // sharing * SIDE, keys, group, lone)
@@ -173,16 +173,16 @@ class _Block:
         self._pool = b.pool(tiling.words)
         start, chunks = tiling.words - tiling.query_words, 2 * tiling.op.head_dim // VECTOR_BYTES
         self._query_tile = SwizzledTile(self._pool, start, tiling.rows, chunks)
-        self._steps, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
+        self._strips, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
         subgroup, sharing = b.thread // b.gpu.profile.subgroup_size, tiling.sharing
         self._row = b.let(subgroup // sharing * SIDE, "row")
         # A subgroup's output columns, in fragments. If they do not divide, the last subgroups overlap.
-        self._own_steps = ceil_div(self._steps, sharing)
-        self._first_step = self._first_written = b.index(0)
+        self._own_strips = ceil_div(self._strips, sharing)
+        self._first_strip = self._first_written = b.index(0)
         if sharing > 1:
-            self._first_written = b.let(subgroup % sharing * self._own_steps, "written")
-            self._first_step = b.let(tirx.min(self._first_written, self._steps - self._own_steps), "step")
-        self._rows = Rows(b, unit, span, self._row, self._own_steps)
+            self._first_written = b.let(subgroup % sharing * self._own_strips, "written")
+            self._first_strip = b.let(tirx.min(self._first_written, self._strips - self._own_strips), "step")
+        self._rows = Rows(b, unit, span, self._row, self._own_strips)
 
     def emit(self) -> None:
         b, unit, span, rows = self._b, self._unit, self._span, self._rows
@@ -191,22 +191,22 @@ class _Block:
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
             keys, values = tiles.ready(turn, stage)
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
-            for step in b.unrolled(self._steps, "step"):
+            for strip in b.unrolled(self._strips, "step"):
                 if self._tiling.query_words:
-                    unit.load_left((queries, step), self._query_tile, self._row, step)
+                    unit.load_left((queries, strip), self._query_tile, self._row, strip)
                 for group in b.unrolled(self._groups, "group"):
-                    unit.load_right((right, 0), keys, group * SIDE, step)
-                    unit.multiply((scores, group), (queries, step), (right, 0))
+                    unit.load_right((right, 0), keys, group * SIDE, strip)
+                    unit.multiply((scores, group), (queries, strip), (right, 0))
                 unit.end_batch()
             rows.decay(rows.weigh(scores, b.let(span.first_key(turn), "first")))
             weights = unit.operands("weights", self._groups)
             rows.pack(scores, weights)
             for group in b.unrolled(self._groups, "group"):
-                for step in b.unrolled(self._own_steps, "step"):
-                    unit.load_right_transposed((right, 0), values, group * SIDE, self._first_step + step)
-                    unit.multiply((rows.result, step), (weights, group), (right, 0))
+                for strip in b.unrolled(self._own_strips, "step"):
+                    unit.load_right_transposed((right, 0), values, group * SIDE, self._first_strip + strip)
+                    unit.multiply((rows.result, strip), (weights, group), (right, 0))
                     unit.end_batch()
-        rows.write(self._first_step, self._first_written if self._steps % self._tiling.sharing else None)
+        rows.write(self._first_strip, self._first_written if self._strips % self._tiling.sharing else None)
 
     def _park_queries(self) -> Array:
         """Stores the queries for the pipeline's first barrier to share, and returns their registers."""
@@ -215,4 +215,4 @@ class _Block:
             token, head = self._span.query(b, row)
             values = b.load(self._span.queries, token, head * tile.chunks + chunk, 2 * QUAD)
             tile.store(b, row, chunk, [scaled_query(self._span, values[i]) for i in range(2 * QUAD)])
-        return self._unit.operands("queries", self._steps)
+        return self._unit.operands("queries", self._strips)

@@ -55,9 +55,9 @@ class Layer:
         """The token's row of `x`. Tokens past the last repeat it."""
         return self._b.clamped(token, self.tokens)
 
-    def input_rows(self, first: Expr, count: int, step: int, clamped: bool) -> Callable[[Expr], Expr]:
-        """Maps i to the row of token first + i * step. Unless `clamped`, that token must exist."""
-        return lambda i: self.input_row(first + i * step) if clamped else first + i * step
+    def input_rows(self, first: Expr, count: int, stride: int, clamped: bool) -> Callable[[Expr], Expr]:
+        """Maps i to the row of token first + i * stride. Unless `clamped`, that token must exist."""
+        return lambda i: self.input_row(first + i * stride) if clamped else first + i * stride
 
     def _output_row(self, token: Expr) -> Expr:
         return token

@@ -50,14 +50,14 @@ class MatrixUnit(ABC):
     def right_pair(self, index: int) -> tuple[Expr, Expr]: ...
 
     @abstractmethod
-    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
-        """Loads rows [row, +16) and columns [16 * step, +16) of a tile."""
+    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
+        """Loads rows [row, +16) of a tile's strip, which is columns [16 * strip, +16)."""
 
     @abstractmethod
-    def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None: ...
+    def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None: ...
 
     @abstractmethod
-    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None: ...
+    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None: ...
 
     @abstractmethod
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None: ...
@@ -99,15 +99,15 @@ class _Mma(MatrixUnit):
     def right_pair(self, index: int) -> tuple[Expr, Expr]:
         return self.rows[index // 2], self._column + index % 2 * 8
 
-    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
-        self._load("ldmatrix", into, tile, row + self._lane % 16, step * 2 + self._lane // 16)
+    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
+        self._load("ldmatrix", into, tile, row + self._lane % 16, strip * 2 + self._lane // 16)
 
-    def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
+    def load_right(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
         lane = self._lane
-        self._load("ldmatrix", into, tile, row + lane // 16 * 8 + lane % 8, step * 2 + lane // 8 % 2)
+        self._load("ldmatrix", into, tile, row + lane // 16 * 8 + lane % 8, strip * 2 + lane // 8 % 2)
 
-    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
-        self._load("ldmatrix_transposed", into, tile, row + self._lane % 16, step * 2 + self._lane // 16)
+    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
+        self._load("ldmatrix_transposed", into, tile, row + self._lane % 16, strip * 2 + self._lane // 16)
 
     def _load(self, name: str, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
         self._b.do(name, _first(into), address(tile.pool, tile.word(row, chunk)))
@@ -137,26 +137,26 @@ class _RowPerLane(MatrixUnit):
 
     right_pair = left_pair
 
-    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
+    def load_left(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
         count = min(self.words, QUAD)
         for first in range(0, self.words, count):
-            at = self._word(tile, row, self.rows[0], step, self._column + 2 * first)
+            at = self._word(tile, row, self.rows[0], strip, self._column + 2 * first)
             into[0][into[1], run(first, count)] = tile.pool[run(self._b.let(at // count) * count, count)]
 
     load_right = load_left
 
-    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, step: Expr) -> None:
+    def load_right_transposed(self, into: Fragment, tile: SwizzledTile, row: Expr, strip: Expr) -> None:
         # The bytes of both words' low halves, or of their high halves.
         selector = word(0x05040100) + (self.rows[0] % 2).astype("uint32") * word(0x02020202)
         for index in range(self.words):
             first = self._column + 2 * index
-            low, high = (tile.pool[self._word(tile, row, first + i, step, self.rows[0])] for i in range(2))
+            low, high = (tile.pool[self._word(tile, row, first + i, strip, self.rows[0])] for i in range(2))
             into[0][into[1], index] = call("uint32", "permute", low, high, selector)
 
     @staticmethod
-    def _word(tile: SwizzledTile, top: Expr, row: Expr, step: Expr, column: Expr) -> Expr:
+    def _word(tile: SwizzledTile, top: Expr, row: Expr, strip: Expr, column: Expr) -> Expr:
         """The swizzle repeats within 16 rows. So `top` is added apart, and fragments share addresses."""
-        return tile.word(row, step * 2 + column // 8) + column % 8 // 2 + top * tile_words(1, tile.chunks)
+        return tile.word(row, strip * 2 + column // 8) + column % 8 // 2 + top * tile_words(1, tile.chunks)
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         a, b = (array[index, run(0, self.words)] for array, index in (right, left))

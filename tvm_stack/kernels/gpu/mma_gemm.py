@@ -134,9 +134,9 @@ class _Block:
         self._slice = b.let(subgroup // (tiling.across * tiling.down), "slice")
         self._sums = self._unit.sums("sums", self._height * self._width)
         lanes = power_above(tiling.depth // _HALVES)  # that copy a row of x, as SwizzledTile.cells deals them
-        self._step = b.threads // lanes
-        copies = ceil_div(tiling.tokens, self._step)
-        self._input_row = layer.input_rows(token + b.thread // lanes, copies, self._step, clamped=True)
+        self._stride = b.threads // lanes
+        copies = ceil_div(tiling.tokens, self._stride)
+        self._input_row = layer.input_rows(token + b.thread // lanes, copies, self._stride, clamped=True)
 
     def emit(self) -> None:
         b, tiling = self._b, self._tiling
@@ -171,7 +171,7 @@ class _Block:
         always = tirx.const(True, "bool")
         for first, offset, chunk in stage.x.cells(b):
             t = first + offset
-            row, real = self._input_row(offset // self._step), self._first_token + t < layer.tokens
+            row, real = self._input_row(offset // self._stride), self._first_token + t < layer.tokens
             start(VECTOR_BYTES, stage.x.word(t, chunk), layer.x, row, chunk, stage.x.chunks, real)
         for first, offset, chunk in stage.weights.cells(b):
             r = first + offset

@@ -21,26 +21,26 @@ def scaled_query(span: Span, value: Expr) -> Expr:
 
 
 class Rows:
-    """The rows start at `row` of the block. `result` has `steps` fragments of the output's columns."""
+    """The rows start at `row` of the block. `result` has `strips` fragments of the output's columns."""
 
-    def __init__(self, b: GpuBuilder, unit: MatrixUnit, span: Span, row: Expr, steps: int) -> None:
-        self._b, self._unit, self._span, self._row, self._steps = b, unit, span, row, steps
+    def __init__(self, b: GpuBuilder, unit: MatrixUnit, span: Span, row: Expr, strips: int) -> None:
+        self._b, self._unit, self._span, self._row, self._strips = b, unit, span, row, strips
         self._cells = [(index, *unit.cell(index)) for index in range(unit.cells)]
-        self.result = unit.sums("result", steps)
+        self.result = unit.sums("result", strips)
         # Each of this lane's rows has a peak, and a total of the lane's own columns.
         self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
         self._totals = [b.register(f32(0)) for _ in unit.rows]
 
     def queries(self) -> Array:
         """Loads the queries as left operands."""
-        b, unit, span, steps = self._b, self._unit, self._span, self._span.cache.op.head_dim // SIDE
-        queries = unit.operands("queries", steps)
+        b, unit, span, strips = self._b, self._unit, self._span, self._span.cache.op.head_dim // SIDE
+        queries = unit.operands("queries", strips)
         for word in range(unit.words):
             row, column = unit.left_pair(word)
             token, head = span.query(b, self._row + row)
-            for step in b.unrolled(steps, "step"):
-                pair = b.load(span.queries, token, (head * steps + step) * (SIDE // 2) + column // 2, 2)
-                queries[step, word] = pack_f16(scaled_query(span, pair[0]), scaled_query(span, pair[1]))
+            for strip in b.unrolled(strips, "step"):
+                pair = b.load(span.queries, token, (head * strips + strip) * (SIDE // 2) + column // 2, 2)
+                queries[strip, word] = pack_f16(scaled_query(span, pair[0]), scaled_query(span, pair[1]))
         return queries
 
     def weigh(self, scores: Array, first_key: Expr) -> list[Expr]:
@@ -74,17 +74,17 @@ class Rows:
         return decays
 
     def decay(self, factors: list[Expr]) -> None:
-        for step in self._b.unrolled(self._steps, "step"):
+        for strip in self._b.unrolled(self._strips, "step"):
             for i, row, _ in self._cells:
-                self.result[step, i] = self.result[step, i] * factors[row]
+                self.result[strip, i] = self.result[strip, i] * factors[row]
 
     def pack(self, scores: Array, weights: Array) -> None:
         """Packs the scores into `weights`, as left operands."""
         for group in self._b.unrolled(int(scores.buffer.shape[0]), "group"):
             self._unit.pack_left((weights, group), [scores[group, i] for i in range(self._unit.cells)])
 
-    def write(self, first_step: Expr = 0, first_written: Expr | None = None) -> None:
-        """`result` starts at fragment `first_step`. Any before `first_written` are another subgroup's."""
+    def write(self, first_strip: Expr = 0, first_written: Expr | None = None) -> None:
+        """`result` starts at fragment `first_strip`. Any before `first_written` are another subgroup's."""
         b, unit, count = self._b, self._unit, self._unit.adjacent
         for index, row in enumerate(unit.rows):
             total = unit.across_row(self._totals[index].value, operator.add)
@@ -92,12 +92,12 @@ class Rows:
             if unit.flushes and self._span.sinks:  # the sink's weight must be lifted too
                 peak = peak - f32(_LIFT)
             for write in self._span.writer(b, self._row + row, peak, total):
-                for step in b.unrolled(self._steps, "step"):
-                    place = first_step + step
+                for strip in b.unrolled(self._strips, "step"):
+                    place = first_strip + strip
                     with b.guard(
                         first_written is not None, None if first_written is None else place >= first_written
                     ):
                         for first in range(0, unit.cells, count):
                             if unit.cell(first)[0] == index:
-                                sums = [self.result[step, first + i] for i in range(count)]
+                                sums = [self.result[strip, first + i] for i in range(count)]
                                 write(place * (SIDE // count) + unit.cell(first)[1] // count, sums)

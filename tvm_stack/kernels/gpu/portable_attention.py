@@ -49,15 +49,15 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling:
     group, threads = op.q.count // op.k.count, gpu.threads(schedule.threads)
 
     def best(tiles: Tiles) -> Tiling:
-        step = max(tiles.least, QUAD)
+        multiple = max(tiles.least, QUAD)
 
         def tiling(rows: int, keys: int) -> Tiling:
             return Tiling(
-                Shape.of(threads, rows, keys, group, lone), tiles, ceil_div(op.head_dim, step) * step
+                Shape.of(threads, rows, keys, group, lone), tiles, ceil_div(op.head_dim, multiple) * multiple
             )
 
-        wanted = max(min(schedule.rows, threads), tiles.least), max(schedule.keys, step)
-        return tiling(*gpu.shrink(wanted, (tiles.least, step), lambda *tile: tiling(*tile).shared_bytes))
+        wanted = max(min(schedule.rows, threads), tiles.least), max(schedule.keys, multiple)
+        return tiling(*gpu.shrink(wanted, (tiles.least, multiple), lambda *tile: tiling(*tile).shared_bytes))
 
     # A lone token has too few rows for cooperative matrices.
     found = best(tiles_for(gpu, not lone and op.kv_dtype != "float32"))

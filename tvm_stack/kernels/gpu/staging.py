@@ -55,12 +55,12 @@ class SwizzledTile:
     def cells(self, b: GpuBuilder) -> Iterator[tuple[Expr, int, Expr]]:
         """Yields this thread's chunks, as (its first row, a constant count of rows after that, chunk)."""
         lanes = power_above(self.chunks)
-        step = b.threads // lanes
+        stride = b.threads // lanes
         first, chunk = b.let(b.thread // lanes, "row"), b.let(b.thread % lanes, "chunk")
         with b.guard(
-            lanes > self.chunks or step > self.rows, tirx.all(chunk < self.chunks, first < self.rows)
+            lanes > self.chunks or stride > self.rows, tirx.all(chunk < self.chunks, first < self.rows)
         ):
-            for offset in range(0, self.rows, step):
+            for offset in range(0, self.rows, stride):
                 yield first, offset, chunk
 
 

@@ -110,22 +110,22 @@ class Accumulator:
 
     def add_product(self, left: Tile, right: Tile) -> None:
         b, sums = self._b, self.values
-        for step in b.loop(left.columns // QUAD, "step"):
+        for k_step in b.loop(left.columns // QUAD, "step"):
             factors = b.alloc("factors", (self._width, QUAD))
             for j in b.unrolled(self._width // self._unit, "j"):
                 unit = self._own_unit(j)
                 if self._transposed:
-                    quad = b.load(right.array, unit, step, QUAD)
+                    quad = b.load(right.array, unit, k_step, QUAD)
                     for k in b.unrolled(QUAD, "k"):
                         factors[j, k] = quad[k]
                 else:
                     for k in b.unrolled(QUAD, "k"):
-                        quad = b.load(right.array, step * QUAD + k, unit, QUAD)
+                        quad = b.load(right.array, k_step * QUAD + k, unit, QUAD)
                         for i in b.unrolled(QUAD):
                             factors[j * QUAD + i, k] = quad[i]
             for i in b.unrolled(self._height):
                 row = self._own_row(i)
-                quad = b.load(left.array, row, step, QUAD)
+                quad = b.load(left.array, row, k_step, QUAD)
                 for j in b.unrolled(self._width, "j"):
                     for k in b.unrolled(QUAD, "k"):
                         sums[i, j] = sums[i, j] + quad[k] * factors[j, k]

@@ -25,7 +25,7 @@ def _scaled(index: str, bits: int, unit_bits: int) -> str:
     return index if shift == 0 else f"({index} >> {shift})" if shift > 0 else f"({index} << {-shift})"
 
 
-def _steps(first: str, count: int) -> list[str]:
+def _range(first: str, count: int) -> list[str]:
     if first.isdigit():
         return [str(int(first) + i) for i in range(count)]
     return [f"{first} + {i}" if i else first for i in range(count)]
@@ -52,7 +52,7 @@ class Global:
         if bits not in _VIEWS or of.bits * of.lanes % bits:
             raise Unsupported(f"a vector of {of.lanes} lanes")
         self._view_bits.add(bits)
-        indices = _steps(_scaled(first, of.bits, bits), of.bits * of.lanes // bits)
+        indices = _range(_scaled(first, of.bits, bits), of.bits * of.lanes // bits)
         return [f"{self.name}_by{bits}(args.{self.name}).at[{index}]" for index in indices], bits
 
     def read(self, first: str, of: Type) -> Lanes:
@@ -80,7 +80,7 @@ class Registers:
         source.emit(f"{of.kind} {name}{'' if self._single else [size]};")
 
     def read(self, first: str, of: Type) -> Lanes:
-        return [self._name] if self._single else [f"{self._name}[{i}]" for i in _steps(first, of.lanes)]
+        return [self._name] if self._single else [f"{self._name}[{i}]" for i in _range(first, of.lanes)]
 
     def write(self, first: str, of: Type, lanes: Lanes) -> None:
         if of.lanes > 1:  # every lane is read before any is written
@@ -104,13 +104,13 @@ class Packed:
 
     def _words(self, first: str, of: Type) -> list[str]:
         count = max(of.bits * of.lanes // WORD_BITS, 1)
-        return [self._word(i) for i in _steps(_scaled(first, of.bits, WORD_BITS), count)]
+        return [self._word(i) for i in _range(_scaled(first, of.bits, WORD_BITS), count)]
 
     def read(self, first: str, of: Type) -> Lanes:
         words = self._words(first, of)
         if of.bits * of.lanes >= WORD_BITS:
             return of.unpack(words)
-        return [of.field(words[0], f"({i} & {WORD_BITS // of.bits - 1})") for i in _steps(first, of.lanes)]
+        return [of.field(words[0], f"({i} & {WORD_BITS // of.bits - 1})") for i in _range(first, of.lanes)]
 
     def write(self, first: str, of: Type, lanes: Lanes) -> None:
         places, words = self._words(first, of), of.pack(lanes)
