@@ -12,7 +12,7 @@ import tvm_stack
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.building.verify import default_text
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.engine.scheduling.pacing import Budget
 from tvm_stack.engine.scheduling.scheduler import Limits, Scheduler
 from tvm_stack.runtime.batch import PageGroup
@@ -93,10 +93,10 @@ def scheduling(sequences: int = 256, context: int = 1000) -> None:
     """Only `schedule`: no model runs, and no token is sampled."""
     random = np.random.default_rng(0)
     seconds: list[float] = []
-    intake = Intake(TextInfo(), Path(), 50_000, 8192)
+    processor = InputProcessor(TextInfo(), Path(), 50_000, 8192)
     scheduler = Scheduler([PageGroup(0, 10**6, 10**6)], Limits(16, 8192, sequences, 4096))
     for _ in range(sequences):
-        scheduler.add(intake.completion(random.integers(50_000, size=context).tolist(), {}))
+        scheduler.add(processor.completion(random.integers(50_000, size=context).tolist(), {}))
     while len(seconds) < 500:
         start = time.perf_counter()
         step = scheduler.schedule(Budget(1024, scheduler.limits.step_tokens))

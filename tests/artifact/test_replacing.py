@@ -35,7 +35,7 @@ MOMENTS = [
     (reader, "check_files"),
     (code, "load_library"),
     (loaded, "load_weights"),
-    (language_model, "Intake"),
+    (language_model, "InputProcessor"),
 ]
 
 

@@ -12,7 +12,7 @@ from tvm_stack.checkpoints.gguf.file import GgufFile
 from tvm_stack.checkpoints.gguf.generation import gguf_generation
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.checkpoints.tokenizer import export_source_text
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.errors import SourceError, UnsupportedModelError
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -33,11 +33,11 @@ class Text:
         writer.close()
         self.tokens = metadata["tokenizer.ggml.tokens"]
         self.info = export_source_text(locate(str(path)), folder / "out", len(self.tokens))
-        self.intake = Intake(self.info, folder / "out", len(self.tokens), 999)
+        self.processor = InputProcessor(self.info, folder / "out", len(self.tokens), 999)
         self.tokenizer = tokenizers.Tokenizer.from_file(str(folder / "out" / "tokenizer.json"))
 
     def pieces(self, text):
-        return [self.tokens[token] for token in self.intake.tokenize(text)]
+        return [self.tokens[token] for token in self.processor.tokenize(text)]
 
     @property
     def endings(self):
@@ -45,7 +45,7 @@ class Text:
 
     def answer(self, *script):
         """The text of a model that writes these tokens."""
-        request, text = self.intake.completion("a", {"temperature": 0, "max_tokens": len(script)}), ""
+        request, text = self.processor.completion("a", {"temperature": 0, "max_tokens": len(script)}), ""
         for name in script:
             logits = np.zeros(len(self.tokens), np.float32)
             logits[self.tokens.index(name)] = 9
@@ -81,7 +81,7 @@ def test_control_tokens_outside_the_byte_alphabet_keep_their_ids(tmp_path):
     text = Text(tmp_path, metadata, "qwen2")
     assert text.pieces(USER) == [bos, user, "zz", assistant]
     assert text.tokenizer.get_vocab() == {token: n for n, token in enumerate(text.tokens)}
-    assert text.intake.tokenizer.special_ids == {0, 1, 2, 3} and text.endings == {eos}
+    assert text.processor.tokenizer.special_ids == {0, 1, 2, 3} and text.endings == {eos}
 
 
 def test_an_ending_that_the_file_mistypes(tmp_path):
@@ -112,7 +112,7 @@ def test_user_defined_tokens_are_plain_text(tmp_path):
 def test_endings_by_name_and_by_id(tmp_path, architecture, names, fields, endings, hidden):
     text = Text(tmp_path, byte_level(dict.fromkeys(names.split(), USER_DEFINED), **fields), architecture)
     assert text.endings == set(endings.split())
-    assert {text.tokens[n] for n in text.intake.tokenizer.special_ids} == set(hidden.split())
+    assert {text.tokens[n] for n in text.processor.tokenizer.special_ids} == set(hidden.split())
 
 
 def test_unused_tokens_write_nothing_and_a_padding_id_changes_no_text(tmp_path):
@@ -121,7 +121,7 @@ def test_unused_tokens_write_nothing_and_a_padding_id_changes_no_text(tmp_path):
     metadata["tokenizer.ggml.token_type"].append(UNUSED)
     text = Text(tmp_path, metadata)
     assert text.pieces("zz") == ["zz"] and text.answer("a", "[UNUSED]", "b") == "ab"
-    assert text.intake.tokenizer.token_bytes(len(text.tokens) - 1) == b""
+    assert text.processor.tokenizer.token_bytes(len(text.tokens) - 1) == b""
 
 
 @pytest.mark.parametrize(
@@ -240,4 +240,4 @@ def test_the_penalty_and_suppressed_tokens_reach_the_engine(tmp_path):
     text = Text(tmp_path, metadata)
     logits = np.zeros(len(text.tokens), np.float32)
     logits[[text.tokens.index(name) for name in ("x!", "a", "b")]] = 9, 2.9, 2
-    assert text.intake.completion("a", {"temperature": 0}).consume(logits).text == "b"
+    assert text.processor.completion("a", {"temperature": 0}).consume(logits).text == "b"

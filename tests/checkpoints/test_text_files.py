@@ -17,7 +17,7 @@ from tests.engine.test_text import sentencepiece_checkpoint, write_json
 from tests.models import tiny_model
 from tvm_stack.checkpoints.hub import SourceOptions, locate
 from tvm_stack.checkpoints.tokenizer import export_source_text
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.errors import SourceError, UnsupportedModelError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -40,12 +40,12 @@ def exported_tokenizer(folder):
 def test_a_template_that_only_the_processor_has(tmp_path, name, template):
     folder = sentencepiece_checkpoint(tmp_path / "model")
     write_json(folder / name, {"chat_template": template})
-    intake = Intake(export_text(folder, tmp_path / "out", 300), tmp_path / "out", 300, 999)
+    processor = InputProcessor(export_text(folder, tmp_path / "out", 300), tmp_path / "out", 300, 999)
     parted = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in MESSAGES]
     found = transformers.ProcessorMixin.get_processor_dict(folder)[0]["chat_template"]
     chat = MESSAGES if template == PLAIN else parted
     (text,), _ = render_jinja_template([chat], chat_template=found, bos_token="<s>")
-    assert "Hello" in text and intake.tokenize(MESSAGES) == intake.tokenizer.encode(text, False)
+    assert "Hello" in text and processor.tokenize(MESSAGES) == processor.tokenizer.encode(text, False)
 
 
 def test_the_tokenizers_template_comes_first_and_may_be_saved_on_windows(tmp_path):
@@ -111,8 +111,8 @@ def test_spaces_before_punctuation(tmp_path, cleaned):
         tokenizer_object=tokenizer, clean_up_tokenization_spaces=cleaned
     )
     original.save_pretrained(tmp_path)
-    intake = Intake(export_text(tmp_path, tmp_path / "out", 5), tmp_path / "out", 5, 99)
-    found = "".join(intake.detokenize([1, 3, 4, 2]))
+    processor = InputProcessor(export_text(tmp_path, tmp_path / "out", 5), tmp_path / "out", 5, 99)
+    found = "".join(processor.detokenize([1, 3, 4, 2]))
     assert found == original.decode([1, 3, 4, 2]) == ("a's b." if cleaned else "a 's b .")
 
 

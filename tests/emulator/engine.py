@@ -86,7 +86,7 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **setting
         before = counts()
         settings = {"max_context": 128, "max_batch": 6, "batch_wait": 10_000, **settings}
         model = stack.enter_context(tvm_stack.load(artifact, device.kind(), **settings))
-        model._intake._end_ids = frozenset(end_ids)
+        model._processor._end_ids = frozenset(end_ids)
         results = [_round(model, jobs, cancel) for jobs in rounds]
         facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
         return results, {**facts, "stats": model._engine.stats()}
@@ -95,7 +95,9 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **setting
 def _round(model, jobs, cancel):
     engine, before, ends = model._engine, counts(), SimpleQueue()
     engine.max_batch = len(jobs)  # it waits for so many
-    requests = [model._intake.completion(prompt, {"ignore_eos": True, **options}) for prompt, options in jobs]
+    requests = [
+        model._processor.completion(prompt, {"ignore_eos": True, **options}) for prompt, options in jobs
+    ]
 
     def listen(index, event):
         if isinstance(event, Exception) or event.completion:

@@ -58,18 +58,18 @@ def test_published_tokenizers(small_chunks, name):
 
 
 def test_sentencepiece_with_its_bos(small_chunks, tmp_path):
-    intake, reference = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
+    processor, reference = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
     for text in texts():
-        assert intake.tokenize(text) == reference.encode(text)
-    assert intake.tokenize(f"<s>{text}") == reference.encode(f"<s>{text}")[1:]
+        assert processor.tokenize(text) == reference.encode(text)
+    assert processor.tokenize(f"<s>{text}") == reference.encode(f"<s>{text}")[1:]
 
 
 def test_a_huge_prompt_is_refused_after_its_first_chunks(tmp_path, monkeypatch):
-    intake, _ = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
+    processor, _ = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
     ends, chunk = [], long_texts._Chunk
     monkeypatch.setattr(long_texts, "_Chunk", lambda *args: ends.append(args[-1]) or chunk(*args))
     with pytest.raises(RequestError, match="or more, but the maximum context length"):
-        intake.completion("Hello world " * 10**6, {})
+        processor.completion("Hello world " * 10**6, {})
     with pytest.raises(RequestError, match="no break"):
-        intake.completion(" " * 14 * 10**6 + "Hello", {})
+        processor.completion(" " * 14 * 10**6 + "Hello", {})
     assert max(ends) < 2**19 and len(ends) < 12

@@ -123,7 +123,7 @@ def test_a_step_that_fails_late_fails_its_requests_and_the_next_one_runs(tmp_pat
 
 def test_closing_fails_a_request_whose_last_step_is_in_flight(tmp_path):
     model = make_model(tmp_path, FakeGpu())
-    request, events = model._intake.completion([1], {"max_tokens": 2}), []
+    request, events = model._processor.completion([1], {"max_tokens": 2}), []
     model._engine.submit(request, lambda event: (events.append(event), model.close()), streaming=True)
     model._engine._thread.join(PATIENCE)
     assert len(events) == 2 and "closed" in str(events[1])

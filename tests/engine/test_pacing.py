@@ -45,12 +45,12 @@ class Bench:
         self.runner = kind(max_context=20_000, max_step_tokens=step_tokens, num_pages=20_000)
         self.runner.clock, self.runner.seconds = clock, lambda batch: costs[0] + costs[1] * len(batch.tokens)
         with make_model(folder, self.runner, settings=EngineSettings(**settings)) as model:
-            self.engine, self._intake = model._engine, model._intake
+            self.engine, self._processor = model._engine, model._processor
         self._clock, self._random = clock, np.random.default_rng(0)
 
     def add(self, length, max_tokens):
         prompt = self._random.integers(256, size=length).tolist()
-        request = self._intake.completion(prompt, {"max_tokens": max_tokens, "temperature": 0})
+        request = self._processor.completion(prompt, {"max_tokens": max_tokens, "temperature": 0})
         self.engine._accept(request)
         return request
 

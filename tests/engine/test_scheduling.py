@@ -29,7 +29,7 @@ from tvm_stack.errors import GenerationError
 
 
 def submit(model, prompt, **options):
-    request, events = model._intake.completion(prompt, options), SimpleQueue()
+    request, events = model._processor.completion(prompt, options), SimpleQueue()
     model._engine.submit(request, events.put)
     return request, events
 
@@ -211,7 +211,7 @@ def order_of_ends(tmp_path, jobs, runner, max_batch=None):
                 if steps:
                     runner.gate.release()
                 wait_until(lambda steps=steps: len(runner.batches) > steps)
-            requests.append(request := model._intake.completion(prompt, {"max_tokens": count}))
+            requests.append(request := model._processor.completion(prompt, {"max_tokens": count}))
             request.leads = leads
             model._engine.submit(request, lambda _, index=index: ends.append((index, len(runner.batches))))
         runner.resume()
@@ -260,7 +260,7 @@ def test_slow_grammars_take_turns_and_hold_up_no_other_request(tmp_path, monkeyp
         wait_until(lambda: runner.batches)
         slow = [SimpleQueue() for _ in range(12)]
         for events in slow:
-            model._engine.submit(model._intake.completion([2], {}, form), events.put)
+            model._engine.submit(model._processor.completion([2], {}, form), events.put)
         submit(model, [3, 3], max_tokens=1)
         runner.resume()
         answers = [events.get(timeout=PATIENCE).completion.text.strip() for events in slow]

@@ -61,7 +61,7 @@ class Traffic(RuleBasedStateMachine):
         self.runner.groups = [group._replace(cache_pages=cache) for group in self.runner.groups]
         self.page_tokens = {}  # by key, of every full page that a request has had
         with tempfile.TemporaryDirectory() as folder, make_model(Path(folder), self.runner) as model:
-            self.intake = model._intake
+            self.processor = model._processor
         self.engine = Engine(self.runner, EngineSettings(max_batch=batch))
         self.engine.close()  # its thread; the rules take that thread's place
         self.engine._speculator = self.guesser = Guesser()
@@ -70,7 +70,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(prompt=PROMPTS, count=st.integers(1, 12), copies=st.integers(1, 3), scored=st.booleans())
     def submit(self, prompt, count, copies, scored):
         for copy in range(copies):
-            request = self.intake.completion(
+            request = self.processor.completion(
                 prompt, {"max_tokens": count, "prompt_logprobs": 0 if scored else None}
             )
             request.leads = not copy

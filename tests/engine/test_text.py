@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from tests.checkpoints.texts import export_text
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.engine.text.detokenizer import Detokenizer
 from tvm_stack.errors import SourceError
 
@@ -63,11 +63,11 @@ def sentencepiece_checkpoint(folder, **tokenizer_config):
 
 def export(checkpoint, out, vocab_size=50_000):
     info = export_text(checkpoint, out, vocab_size)
-    return Intake(info, out, vocab_size, 8192), AutoTokenizer.from_pretrained(checkpoint)
+    return InputProcessor(info, out, vocab_size, 8192), AutoTokenizer.from_pretrained(checkpoint)
 
 
-def detokenize(intake, ids):
-    detokenizer = Detokenizer(intake.tokenizer, intake.tokenizer.special_ids, starts_text=True)
+def detokenize(processor, ids):
+    detokenizer = Detokenizer(processor.tokenizer, processor.tokenizer.special_ids, starts_text=True)
     return "".join(map(detokenizer.push, ids)) + detokenizer.flush()
 
 
@@ -83,23 +83,23 @@ def pair(request, tmp_path_factory):
 
 @pytest.mark.parametrize("text", TEXTS, ids=range(len(TEXTS)))
 def test_text_encodes_and_decodes_as_in_transformers(pair, text):
-    intake, reference = pair
-    ids = intake.completion(text, {}).prompt
+    processor, reference = pair
+    ids = processor.completion(text, {}).prompt
     assert ids == reference.encode(text)
-    assert detokenize(intake, ids) == reference.decode(ids, skip_special_tokens=True)
+    assert detokenize(processor, ids) == reference.decode(ids, skip_special_tokens=True)
 
 
 def test_chat_gives_the_ids_of_apply_chat_template(pair):
-    intake, reference = pair
+    processor, reference = pair
     for messages in (MESSAGES, [{"role": "system", "content": "Be brief."}, *MESSAGES]):
         expected = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        assert intake.chat(messages, {}).prompt == expected
+        assert processor.chat(messages, {}).prompt == expected
 
 
 def test_ids_that_the_tokenizer_lacks_decode_to_nothing(pair):
-    intake, reference = pair
-    assert intake.tokenizer.known_ids == slice(len(reference))
-    assert detokenize(intake, [*reference.encode("Hello"), 49_999]) == "Hello"
+    processor, reference = pair
+    assert processor.tokenizer.known_ids == slice(len(reference))
+    assert detokenize(processor, [*reference.encode("Hello"), 49_999]) == "Hello"
 
 
 @pytest.mark.parametrize("place", ["file", "named"])
@@ -110,30 +110,30 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path, place):
     )
     if place == "file":
         (checkpoint / "chat_template.jinja").write_text(TEMPLATE)
-    intake, reference = export(checkpoint, tmp_path / "out")
+    processor, reference = export(checkpoint, tmp_path / "out")
     expected = reference.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
-    assert intake.tokenize(MESSAGES) == expected
+    assert processor.tokenize(MESSAGES) == expected
 
 
 def test_there_is_exactly_one_bos(tmp_path):
-    intake, _ = export(
+    processor, _ = export(
         sentencepiece_checkpoint(tmp_path / "source", chat_template=TEMPLATE), tmp_path / "out"
     )
     for prompt in ("Hello", "<s>Hello", "<s>" + "Hello " * 400, MESSAGES):
-        ids = intake.either(prompt, {}).prompt
+        ids = processor.either(prompt, {}).prompt
         assert (ids[0], ids.count(1)) == (1, 1)
     for ids in ([5, 6], [1, 1, 5]):
-        assert intake.completion(ids, {}).prompt == ids
+        assert processor.completion(ids, {}).prompt == ids
 
 
 def test_a_leading_space_is_kept_after_a_prompt_and_dropped_in_chat(tmp_path):
-    intake, reference = export(
+    processor, reference = export(
         sentencepiece_checkpoint(tmp_path / "a", chat_template=TEMPLATE), tmp_path / "b"
     )
     logits = np.zeros(50_000, np.float32)
     logits[reference.convert_tokens_to_ids("▁w")] = 1
-    assert intake.completion("Hello", {}).consume(logits).text == " w"
-    assert intake.chat(MESSAGES, {}).consume(logits).text == "w"
+    assert processor.completion("Hello", {}).consume(logits).text == " w"
+    assert processor.chat(MESSAGES, {}).consume(logits).text == "w"
 
 
 def test_every_end_token_and_the_sampling_defaults_are_gathered(tmp_path):

@@ -12,6 +12,6 @@ def complete_together(artifact, device, prompts, rounds, **settings):
         for options in rounds:
             queues = [SimpleQueue() for _ in prompts]
             for prompt, queue in zip(prompts, queues, strict=True):
-                model._engine.submit(model._intake.completion(prompt, options), queue.put)
+                model._engine.submit(model._processor.completion(prompt, options), queue.put)
             results.append([queue.get(timeout=300).completion for queue in queues])
     return results

@@ -65,7 +65,7 @@ def matrices(graph):
     return list({c.weight: None for c in module_calls(graph) if c.weight and c.weight.format.quantized})
 
 
-def test_windows_run_as_in_transformers(case):
+def test_sequences_run_as_in_transformers(case):
     model, source, graph = case
 
     class Exact(SequenceRunner):

@@ -56,7 +56,7 @@ def script(server, text):
     def logits_of(context):
         nonlocal start
         if not prompts:
-            prompts.append("".join(server.model._intake.detokenize(context)))
+            prompts.append("".join(server.model._processor.detokenize(context)))
             start = len(context)
         logits = hashed_logits(context)
         logits[answer[len(context) - start]] = 40

@@ -14,7 +14,7 @@ from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.app import App
 from tvm_stack.server.listen import bind
-from tvm_stack.server.openai.exchange import MAX_BACKLOG
+from tvm_stack.server.openai.streaming import MAX_BACKLOG
 from tvm_stack.server.settings import ServerSettings
 
 # The client marks /v1/completions as deprecated.

@@ -132,7 +132,7 @@ def test_the_largest_answer_ends_when_answers_outgrow_their_memory(tmp_path):
 
 def test_a_grammar_is_compiled_once_and_holds_up_no_other_request(tmp_path, monkeypatch):
     with serving(tmp_path) as server:
-        compiler, calls, go = server.model._intake.grammars, [], threading.Event()
+        compiler, calls, go = server.model._processor.grammars, [], threading.Event()
         compile_grammar = compiler.compile
         monkeypatch.setattr(
             compiler,
@@ -150,10 +150,10 @@ def test_a_grammar_is_compiled_once_and_holds_up_no_other_request(tmp_path, monk
 
 def test_a_hang_up_stops_the_work_between_prompts(tmp_path, monkeypatch):
     with serving(tmp_path) as server:
-        intake, read, go = server.model._intake, [], threading.Event()
-        text_task = intake.text_task
+        processor, read, go = server.model._processor, [], threading.Event()
+        text_task = processor.text_task
         monkeypatch.setattr(
-            intake,
+            processor,
             "text_task",
             lambda *args: read.append(args[0]) or (go.wait(PATIENCE) and text_task(*args)),
         )

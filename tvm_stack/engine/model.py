@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.chat.template import Message
-from tvm_stack.engine.intake import Intake, Prompt
+from tvm_stack.engine.input_processor import InputProcessor, Prompt
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.options import Options
 from tvm_stack.engine.request import Delta, Event, Request
@@ -67,8 +67,8 @@ class LanguageModel:
         self.name = name
         self.has_chat_template = text.has_chat_template
         # These two are shared with the server, and are no part of the public interface.
-        self._intake = Intake(text, folder, runner.vocab_size, runner.max_context)
-        self.drawable_ids = self._intake.tokenizer.known_ids  # an index into a row of logits
+        self._processor = InputProcessor(text, folder, runner.vocab_size, runner.max_context)
+        self.drawable_ids = self._processor.tokenizer.known_ids  # an index into a row of logits
         runner.allow(self.drawable_ids)
         self._engine = Engine(runner, settings or EngineSettings(), drafter)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
@@ -76,27 +76,27 @@ class LanguageModel:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str:
         """Continue text or token ids."""
-        return self._wait(self._intake.completion(prompt, options)).text
+        return self._wait(self._processor.completion(prompt, options)).text
 
     def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> str:
         """Answer a conversation, through the model's chat template."""
-        return self._wait(self._intake.chat(messages, options)).text
+        return self._wait(self._processor.chat(messages, options)).text
 
     def stream(self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]) -> Stream:
         """Like `generate`, or like `chat` if given messages, but in pieces as they are made."""
-        return Stream(self._deltas(self._intake.either(prompt, options), streaming=True))
+        return Stream(self._deltas(self._processor.either(prompt, options), streaming=True))
 
     def complete(self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]) -> Completion:
         """Like `generate`, or like `chat` if given messages, but with the details."""
-        return self._wait(self._intake.either(prompt, options))
+        return self._wait(self._processor.either(prompt, options))
 
     def tokenize(self, text: str | Sequence[Message]) -> list[int]:
         """The token ids that the model reads for a prompt or for messages."""
-        return self._intake.tokenize(text)
+        return self._processor.tokenize(text)
 
     def logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[len(token_ids), vocab_size]; row i is the distribution of the token after token i."""
-        request = self._intake.completion(token_ids, {"max_tokens": 0})
+        request = self._processor.completion(token_ids, {"max_tokens": 0})
         out = np.empty((len(request.prompt), self.runner.vocab_size), np.float32)
         request.record_distributions(out)
         self._wait(request)

@@ -145,7 +145,7 @@ class LanguageProfiler:
                 errors.append(event)
             done.set()
 
-        requests = [self._model._intake.completion(prompt, _GREEDY) for prompt in prompts]
+        requests = [self._model._processor.completion(prompt, _GREEDY) for prompt in prompts]
         with watching(self.runner, on_step):
             try:
                 for request in requests:

@@ -70,6 +70,6 @@ class Ticket:
 
 
 def memory_of(scope: Scope) -> Ticket:
-    """The bytes that a request holds. The gate keeps this ticket until the client has the whole answer."""
+    """The bytes that a request holds. `Middleware` keeps this ticket until the whole answer is read."""
     ticket: Ticket = scope[MEMORY_KEY]
     return ticket

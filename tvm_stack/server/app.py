@@ -15,8 +15,8 @@ from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.access import Access
 from tvm_stack.server.admission import HELD_BYTES
-from tvm_stack.server.gate import Gate
 from tvm_stack.server.kserve.routes import TensorRoutes
+from tvm_stack.server.middleware import Middleware
 from tvm_stack.server.openai.routes import LanguageRoutes
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
@@ -55,9 +55,9 @@ class App:
         kinds = (RequestError, StatusError, HTTPException, Exception)
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, on_error))
         paths, public = [route.path for route in routes], [route.path for route in page]
-        self.gate = Gate(inner, Access(settings), held, self.service.metrics, paths, public)
+        self.gate = Middleware(inner, Access(settings), held, self.service.metrics, paths, public)
         self._outer: ASGIApp = self.gate
-        if settings.cors_origins:  # outside the gate, since a browser's preflight carries no key
+        if settings.cors_origins:  # outside `Middleware`, since a browser's preflight carries no key
             self._outer = CORSMiddleware(
                 self.gate,
                 allow_origins=settings.cors_origins,

@@ -29,7 +29,7 @@ class _ArtifactRunner(Protocol):
 class Status:
     def __init__(self, model: LanguageModel, default_temperature: float) -> None:
         self._engine = model._engine
-        defaults = resolve(Options(temperature=default_temperature), model._intake.generation_defaults)
+        defaults = resolve(Options(temperature=default_temperature), model._processor.generation_defaults)
         self._fixed: Json = {
             "device": None,
             "weight_format": None,

@@ -106,8 +106,8 @@ def hostile_schema(random):
     return chain(link, random.choice([0, 2, 30, 120]), last, random.choice(["#/$defs/{}", "#{}"]))
 
 
-def constraint_maker(intake, schema):
-    return intake.plan({}, intake.text_task("x", answer_grammar(schema_format(schema)))).grammar
+def constraint_maker(processor, schema):
+    return processor.plan({}, processor.text_task("x", answer_grammar(schema_format(schema)))).grammar
 
 
 def accepts(new_constraint, text):
@@ -119,8 +119,8 @@ def accepts(new_constraint, text):
     return True
 
 
-def allowed_values(intake, schema, values):
-    new_constraint = constraint_maker(intake, schema)
+def allowed_values(processor, schema, values):
+    new_constraint = constraint_maker(processor, schema)
     return [value for value in values if accepts(new_constraint, json.dumps(value, ensure_ascii=False))]
 
 

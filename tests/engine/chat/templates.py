@@ -1,4 +1,4 @@
-"""Small chat templates in the styles that models use, and an intake for each."""
+"""Small chat templates in the styles that models use, and an input processor for each."""
 
 import json
 
@@ -8,7 +8,7 @@ from tests.engine.fakes import END, PLAIN_END, TEMPLATE, VOCAB, byte_tokenizer
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.chat.output_parser import CallArguments, CallStart, Content, Reasoning
 from tvm_stack.engine.chat.template import ChatSettings
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 
 _TOOLS = "{% if tools %}<start>tools:{{ tools | tojson }}<end>{% endif %}"
 HERMES = _TOOLS + (
@@ -57,13 +57,13 @@ def history(arguments='{"city": "Köln"}', call_id="abcdefghi"):
     ]
 
 
-def make_intake(folder, template):
+def make_processor(folder, template):
     """Every marker is a special token."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(MARKERS)
     tokenizer.save(str(folder / TOKENIZER_FILE))
     (folder / CHAT_TEMPLATE_FILE).write_text(template)
-    return Intake(TextInfo(True, True, (END, PLAIN_END), {"pad": "x"}), folder, VOCAB, 8192)
+    return InputProcessor(TextInfo(True, True, (END, PLAIN_END), {"pad": "x"}), folder, VOCAB, 8192)
 
 
 def joined(pieces):
@@ -75,17 +75,17 @@ def joined(pieces):
     return *("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Reasoning, Content)), calls
 
 
-def answer(intake, wanted="", seed=0, end=END, **settings):
+def answer(processor, wanted="", seed=0, end=END, **settings):
     """The parsed answer of a model that would like to write `wanted`, and is otherwise random."""
-    task = intake.chat_task(QUESTION, ChatSettings(**settings))
-    request, parser = intake.request(task, intake.plan({"max_tokens": 1500}, task)), task.new_parser()
-    script = [*intake.tokenize(wanted), end] if wanted else []
+    task = processor.chat_task(QUESTION, ChatSettings(**settings))
+    request, parser = processor.request(task, processor.plan({"max_tokens": 1500}, task)), task.new_parser()
+    script = [*processor.tokenize(wanted), end] if wanted else []
     random, pieces = np.random.default_rng(seed), []
     while not request.finished:
         logits = random.standard_normal(VOCAB, np.float32)
         logits[[END, PLAIN_END]] = -9
         logits[end] = 4
-        logits[intake.tokenize('</think>"}]')] += 1.5
+        logits[processor.tokenize('</think>"}]')] += 1.5
         if script:
             logits[script.pop(0)] = 50
         delta = request.consume(logits)

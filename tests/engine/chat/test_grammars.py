@@ -14,13 +14,13 @@ from tests.engine.chat.templates import (
     TOOLS,
     WEATHER,
     answer,
-    make_intake,
+    make_processor,
     schema_format,
 )
 from tests.engine.fakes import END, PLAIN_END, VOCAB
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.chat.template import ChatSettings
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.engine.structured.grammar import answer_grammar
 from tvm_stack.errors import RequestError
 
@@ -47,8 +47,8 @@ CALLS = {
 
 
 @pytest.fixture(scope="module")
-def intakes(tmp_path_factory):
-    return {name: make_intake(tmp_path_factory.mktemp(name), source) for name, source in STYLES.items()}
+def processors(tmp_path_factory):
+    return {name: make_processor(tmp_path_factory.mktemp(name), source) for name, source in STYLES.items()}
 
 
 def check_calls(calls):
@@ -58,78 +58,78 @@ def check_calls(calls):
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
-def test_answers_fit_the_schema_and_end_on_either_end_token(intakes, schema):
+def test_answers_fit_the_schema_and_end_on_either_end_token(processors, schema):
     for seed in range(8):
         end = (END, PLAIN_END)[seed % 2]
-        _, content, _ = answer(intakes["plain"], seed=seed, end=end, response_format=schema_format(schema))
+        _, content, _ = answer(processors["plain"], seed=seed, end=end, response_format=schema_format(schema))
         assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(content)), content
 
 
-def test_each_choice_has_its_own_place_in_the_grammar_and_cannot_stall(intakes):
+def test_each_choice_has_its_own_place_in_the_grammar_and_cannot_stall(processors):
     logits = np.zeros(VOCAB, np.float32)
     logits[[ord(" "), ord("\n"), ord("\t"), ord("}"), VOCAB - 1]] = 5, 6, 4, 3, 9
-    task = intakes["plain"].text_task("x", answer_grammar({"type": "json_object"}))
-    plan = intakes["plain"].plan({"max_tokens": 30}, task)
-    for request in [intakes["plain"].request(task, plan, choice) for choice in range(2)]:
+    task = processors["plain"].text_task("x", answer_grammar({"type": "json_object"}))
+    plan = processors["plain"].plan({"max_tokens": 30}, task)
+    for request in [processors["plain"].request(task, plan, choice) for choice in range(2)]:
         while not request.finished:
             completion = request.consume(logits).completion
         assert (json.loads(completion.text), completion.finish_reason) == ({}, "stop")
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_required_or_named_call_is_made(intakes, style):
+def test_a_required_or_named_call_is_made(processors, style):
     named = {"type": "function", "function": {"name": "weather"}}
     for seed in range(6):
-        _, content, calls = answer(intakes[style], seed=seed, tools=TOOLS, tool_choice="required")
+        _, content, calls = answer(processors[style], seed=seed, tools=TOOLS, tool_choice="required")
         check_calls(calls)
         assert content == ""
-        _, content, calls = answer(intakes[style], seed=seed, tools=TOOLS, tool_choice=named)
+        _, content, calls = answer(processors[style], seed=seed, tools=TOOLS, tool_choice=named)
         check_calls(calls)
         assert (content, [name for name, _ in calls]) == ("", ["weather"])
 
 
 @pytest.mark.parametrize("style", CALLS)
 @pytest.mark.parametrize("settings", [{}, {"parallel_tool_calls": False}])
-def test_with_auto_the_model_chooses_and_special_markers_are_seen(intakes, style, settings):
-    assert answer(intakes[style], CALLS[style], tools=TOOLS, **settings) == ("", "", [("clock", "{}")])
-    assert answer(intakes[style], "No need.", tools=TOOLS, **settings) == ("", "No need.", [])
+def test_with_auto_the_model_chooses_and_special_markers_are_seen(processors, style, settings):
+    assert answer(processors[style], CALLS[style], tools=TOOLS, **settings) == ("", "", [("clock", "{}")])
+    assert answer(processors[style], "No need.", tools=TOOLS, **settings) == ("", "No need.", [])
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
-def test_parallel_calls_can_be_forbidden(intakes, choice, parallel, count):
+def test_parallel_calls_can_be_forbidden(processors, choice, parallel, count):
     twice = {
         "hermes": f"{CALLS['hermes']}\n{CALLS['hermes']}",
         "mistral": CALLS["mistral"][:-1] + ', {"name": "clock", "arguments": {}}]',
     }
     for style, wanted in twice.items():
         result = answer(
-            intakes[style], wanted, tools=[CLOCK], tool_choice=choice, parallel_tool_calls=parallel
+            processors[style], wanted, tools=[CLOCK], tool_choice=choice, parallel_tool_calls=parallel
         )
         assert result == ("", "", [("clock", "{}")] * count)
 
 
-def test_a_strict_tool_is_enforced_once_the_model_calls(intakes):
+def test_a_strict_tool_is_enforced_once_the_model_calls(processors):
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
     wanted = '<think>a <tool_call> b</think>\n\nSure.<tool_call>\n{"name": "weather", "arguments": {"town": 1'
-    reasoning, content, calls = answer(intakes["hermes"], wanted, tools=[strict])
+    reasoning, content, calls = answer(processors["hermes"], wanted, tools=[strict])
     check_calls(calls)
     assert (reasoning, content) == ("a <tool_call> b", "Sure.")
 
 
-def test_with_tools_and_a_format_the_answer_is_one_or_the_other(intakes):
+def test_with_tools_and_a_format_the_answer_is_one_or_the_other(processors):
     settings = {"tools": TOOLS, "response_format": schema_format({"const": 1})}
-    assert answer(intakes["hermes"], CALLS["hermes"], **settings) == ("", "", [("clock", "{}")])
-    assert answer(intakes["hermes"], "1", **settings) == ("", "1", [])
+    assert answer(processors["hermes"], CALLS["hermes"], **settings) == ("", "", [("clock", "{}")])
+    assert answer(processors["hermes"], "1", **settings) == ("", "1", [])
 
 
-def test_thinking_stays_free_under_a_grammar(intakes):
+def test_thinking_stays_free_under_a_grammar(processors):
     settings = {"response_format": schema_format({"const": 1})}
-    assert answer(intakes["hermes"], "<think>\nfree {\n</think>\n\n1", **settings) == ("free {", "1", [])
-    assert answer(intakes["open"], "free {\n</think>\n\n1", **settings) == ("free {", "1", [])
+    assert answer(processors["hermes"], "<think>\nfree {\n</think>\n\n1", **settings) == ("free {", "1", [])
+    assert answer(processors["open"], "free {\n</think>\n\n1", **settings) == ("free {", "1", [])
     off = {"chat_template_kwargs": {"enable_thinking": False}}
-    for intake, more in ((intakes["hermes"], off), (intakes["plain"], {})):
-        reasoning, content, _ = answer(intake, "<think>free", **settings, **more)
+    for processor, more in ((processors["hermes"], off), (processors["plain"], {})):
+        reasoning, content, _ = answer(processor, "<think>free", **settings, **more)
         assert (reasoning, content.strip()) == ("", "1")
 
 
@@ -171,9 +171,9 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(intakes, schema, words):
+def test_a_schema_that_cannot_be_enforced_is_refused(processors, schema, words):
     with pytest.raises(RequestError, match=words) as caught:
-        intakes["plain"].completion("x", {}, {"type": "json_schema", "json_schema": {"schema": schema}})
+        processors["plain"].completion("x", {}, {"type": "json_schema", "json_schema": {"schema": schema}})
     assert caught.value.field == SCHEMA_FIELD
 
 
@@ -208,14 +208,14 @@ def tool(**function):
         ),
     ],
 )
-def test_bad_settings_are_refused_by_field(intakes, settings, field):
+def test_bad_settings_are_refused_by_field(processors, settings, field):
     with pytest.raises(RequestError) as caught:
-        intakes["hermes"].chat(QUESTION, {}, ChatSettings(**settings))
+        processors["hermes"].chat(QUESTION, {}, ChatSettings(**settings))
     assert caught.value.field == field
 
 
-def test_a_grammar_needs_an_end_and_a_tokenizer(intakes, tmp_path):
+def test_a_grammar_needs_an_end_and_a_tokenizer(processors, tmp_path):
     with pytest.raises(RequestError, match="ignore_eos"):
-        intakes["plain"].completion("x", {"ignore_eos": True}, {"type": "json_object"})
+        processors["plain"].completion("x", {"ignore_eos": True}, {"type": "json_object"})
     with pytest.raises(RequestError, match="lacks a tokenizer"):
-        Intake(TextInfo(), tmp_path, VOCAB, 64).completion([1], {}, {"type": "json_object"})
+        InputProcessor(TextInfo(), tmp_path, VOCAB, 64).completion([1], {}, {"type": "json_object"})

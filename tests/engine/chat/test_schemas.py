@@ -25,7 +25,7 @@ from tests.engine.chat.schemas import (
     random_schema,
     wrapped,
 )
-from tests.engine.chat.templates import QUESTION, STYLES, make_intake
+from tests.engine.chat.templates import QUESTION, STYLES, make_processor
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.engine.structured import grammar_trial
 from tvm_stack.engine.structured.lookahead import without_lookahead
@@ -39,22 +39,22 @@ WIDE = {"properties": {str(i): {} for i in range(700)}, "additionalProperties": 
 
 
 @pytest.fixture(scope="module")
-def intake(tmp_path_factory):
-    return make_intake(tmp_path_factory.mktemp("hermes"), STYLES["hermes"])
+def processor(tmp_path_factory):
+    return make_processor(tmp_path_factory.mktemp("hermes"), STYLES["hermes"])
 
 
 @pytest.mark.parametrize("spelling", ["#/$defs/{}", "#/%24defs/{}", "#{}", "#/default/{}"])
-def test_depth_is_bounded_through_references(intake, spelling):
+def test_depth_is_bounded_through_references(processor, spelling):
     deep = chain(wrapped, 80, spelling=spelling)
     with pytest.raises(RequestError, match="400 levels deep, with references followed"):
-        constraint_maker(intake, deep)
+        constraint_maker(processor, deep)
     deep = chain(wrapped, 20, spelling=spelling)  # short enough for the prompt
     for strict, choice in ((True, "auto"), (False, "required")):
         tools = [{"type": "function", "function": {"name": "f", "parameters": deep, "strict": strict}}]
         with pytest.raises(RequestError, match="400 levels") as caught:
-            intake.chat(QUESTION, {}, ChatSettings(tools=tools, tool_choice=choice))
+            processor.chat(QUESTION, {}, ChatSettings(tools=tools, tool_choice=choice))
         assert caught.value.field == "tools[0].function.parameters"
-    assert allowed_values(intake, chain(wrapped, 15, spelling=spelling), [[[]]]) == [[[]]]
+    assert allowed_values(processor, chain(wrapped, 15, spelling=spelling), [[[]]]) == [[[]]]
 
 
 @pytest.mark.parametrize(
@@ -69,19 +69,19 @@ def test_depth_is_bounded_through_references(intake, spelling):
     ],
     ids=["doubling", "wide", "groups", "look-aheads"],
 )
-def test_a_schema_past_the_compiler_s_limits_is_refused_and_the_next_is_served(intake, schema):
+def test_a_schema_past_the_compiler_s_limits_is_refused_and_the_next_is_served(processor, schema):
     with pytest.raises(RequestError, match=r"to compile|cannot be enforced") as caught:
-        constraint_maker(intake, schema)
+        constraint_maker(processor, schema)
     assert caught.value.field == "response_format.json_schema.schema"
     fresh = str(uuid.uuid4())
-    assert allowed_values(intake, {"const": fresh}, [fresh, "a"]) == [fresh]
+    assert allowed_values(processor, {"const": fresh}, [fresh, "a"]) == [fresh]
 
 
-def test_hostile_schemas_are_served_or_refused(intake):
+def test_hostile_schemas_are_served_or_refused(processor):
     served = 0
     for seed in range(30):
         try:
-            new_constraint = constraint_maker(intake, hostile_schema(Random(seed)))
+            new_constraint = constraint_maker(processor, hostile_schema(Random(seed)))
         except RequestError:
             continue
         served += 1
@@ -90,10 +90,10 @@ def test_hostile_schemas_are_served_or_refused(intake):
     assert 0 < served < 30
 
 
-def test_answers_to_random_schemas_are_valid_and_threads_may_compile_at_once(intake):
+def test_answers_to_random_schemas_are_valid_and_threads_may_compile_at_once(processor):
     def compiled(schema):
         try:
-            return constraint_maker(intake, schema)
+            return constraint_maker(processor, schema)
         except RequestError:
             return None
 
@@ -107,12 +107,12 @@ def test_answers_to_random_schemas_are_valid_and_threads_may_compile_at_once(int
     assert checked > 300
 
 
-def test_a_compiling_process_that_was_killed_is_replaced(intake):
-    constraint_maker(intake, {"const": "before"})
+def test_a_compiling_process_that_was_killed_is_replaced(processor):
+    constraint_maker(processor, {"const": "before"})
     for process in grammar_trial._idle:
         process.kill()
         process.wait()
-    assert allowed_values(intake, {"const": "after"}, ["after"]) == ["after"]
+    assert allowed_values(processor, {"const": "after"}, ["after"]) == ["after"]
 
 
 @pytest.mark.parametrize(
@@ -145,12 +145,12 @@ def test_a_compiling_process_that_was_killed_is_replaced(intake):
         ),
     ],
 )
-def test_a_schema_allows_what_it_means(intake, schema, allowed, forbidden):
-    assert allowed_values(intake, schema, allowed + forbidden) == allowed
+def test_a_schema_allows_what_it_means(processor, schema, allowed, forbidden):
+    assert allowed_values(processor, schema, allowed + forbidden) == allowed
 
 
-def test_a_free_key_cannot_spell_a_named_one(intake):
-    new_constraint = constraint_maker(intake, {"properties": {"a": {"type": "integer"}}})
+def test_a_free_key_cannot_spell_a_named_one(processor):
+    new_constraint = constraint_maker(processor, {"properties": {"a": {"type": "integer"}}})
     assert accepts(new_constraint, '{"a": 1, "b": "x"}')
     assert not accepts(new_constraint, r'{"a": 1, "\u0061": "x"}')
 
@@ -184,8 +184,8 @@ class Form(pydantic.BaseModel, extra="forbid"):
     votes: dict[Enum("Side", {"a": "a", "b": "b"}), bool]
 
 
-def test_pydantic_reads_the_answers_to_its_own_schema(intake):
-    new_constraint = constraint_maker(intake, Form.model_json_schema())
+def test_pydantic_reads_the_answers_to_its_own_schema(processor):
+    new_constraint = constraint_maker(processor, Form.model_json_schema())
     forms = [Form.model_validate_json(random_answer(new_constraint, Random(seed), 900)) for seed in range(20)]
     assert {type(form.pet) for form in forms} == {Cat, Tabby, Dog}
 
@@ -222,14 +222,14 @@ def test_patterns_without_lookahead_match_what_python_matches():
     assert refused < 8
 
 
-def test_an_answer_goes_on_past_llguidance_s_own_limits(intake):
-    new_constraint = constraint_maker(intake, {"properties": {"a": {}, "b": WIDE}})
+def test_an_answer_goes_on_past_llguidance_s_own_limits(processor):
+    new_constraint = constraint_maker(processor, {"properties": {"a": {}, "b": WIDE}})
     assert accepts(new_constraint, '{"a": 1, "b": {"0": 1, "1": 2, "699": 3}}')
     assert "generous" in vars(new_constraint)
 
 
-def test_a_renewed_matcher_gives_the_same_masks(intake):
-    new_constraint = constraint_maker(intake, {"items": {"pattern": EMAIL}})
+def test_a_renewed_matcher_gives_the_same_masks(processor):
+    new_constraint = constraint_maker(processor, {"items": {"pattern": EMAIL}})
     kept, renewed = new_constraint(), new_constraint()
     for token in b'["a.b@c.de", 12]':
         renewed._cached = 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import TokenLogprob
-from tvm_stack.engine.sampling.adjustments import Adjustments
+from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Draw
 
@@ -30,13 +30,13 @@ class Sampler:
         self,
         params: SamplingParams,
         allowed: slice | NDArray[np.intp],
-        adjustments: Adjustments | None = None,
+        processor: LogitsProcessor | None = None,
         choice: int = 0,
     ) -> None:
         """`allowed` selects the ids that may be sampled: a slice from 0, or sorted ids."""
         self._params = params
         self._allowed = allowed
-        self._adjustments = adjustments
+        self._processor = processor
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         self._random = None if greedy else np.random.default_rng(_seed_of(params.seed, choice))
         self._by_entropy = not greedy and bool(
@@ -46,7 +46,7 @@ class Sampler:
 
     def needs_host(self, index: int) -> bool:
         """Whether the answer's token of that index takes more than a device's sampler does."""
-        return self._by_entropy or bool(self._adjustments and self._adjustments.change(index))
+        return self._by_entropy or bool(self._processor and self._processor.change(index))
 
     def draw(self, ahead: int) -> Draw:
         """How a device samples the token that comes so many after the next one. It uses nothing up."""
@@ -62,16 +62,16 @@ class Sampler:
         """The next token was drawn on a device."""
         if self._random is not None:
             self._uniforms.popleft()
-        if self._adjustments:
-            self._adjustments.advance(token)
+        if self._processor:
+            self._processor.advance(token)
         return token
 
     def release(self) -> None:
         """The answer has ended, though its request may be held until a client has read it."""
-        self._adjustments = None
+        self._processor = None
 
     def sample(self, logits: Row) -> int:
-        logits = (self._adjustments.apply(logits) if self._adjustments else logits)[self._allowed]
+        logits = (self._processor.apply(logits) if self._processor else logits)[self._allowed]
         index = int(logits.argmax())
         if logits[index] == -np.inf:
             raise GenerationError("No token of this model can continue the answer in the format asked for.")
@@ -80,8 +80,8 @@ class Sampler:
                 logits, self._uniforms.popleft() if self._uniforms else self._random.random()
             )
         token = index if isinstance(self._allowed, slice) else int(self._allowed[index])
-        if self._adjustments:
-            self._adjustments.advance(token)
+        if self._processor:
+            self._processor.advance(token)
         return token
 
     def _choose(self, logits: Row, uniform: float) -> int:

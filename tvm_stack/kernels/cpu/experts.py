@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, run
-from tvm_stack.kernels.choices import Parts, rank_key
 from tvm_stack.kernels.cpu.layout import Panels
 from tvm_stack.kernels.cpu.matmul import Matmul
 from tvm_stack.kernels.cpu.norm import quantized_param, store_group
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import all_threads
 from tvm_stack.kernels.cpu.vector import spans, splat
+from tvm_stack.kernels.moe import Parts, rank_key
 from tvm_stack.ops import GROUP, GroupedLinear, Quantize, TopK
 
 _SORTED = 16384  # the most choices that are sorted at once, on the stack

@@ -37,15 +37,11 @@ def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
 
 def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    launches = _Launches(b, op)
-    with b.when(tirx.any(launches.deterministic, launches.tokens > launches.batch)):
-        launches.prefill()
-    with b.when(
-        tirx.all(
-            tirx.Not(launches.deterministic), tirx.any(launches.tokens <= launches.batch, launches.batch > 1)
-        )
-    ):
-        launches.decode()
+    call = _Launches(b, op)
+    with b.when(tirx.any(call.deterministic, call.tokens > call.batch)):
+        call.prefill()
+    with b.when(tirx.all(tirx.Not(call.deterministic), tirx.any(call.tokens <= call.batch, call.batch > 1))):
+        call.decode()
     return b.finish()
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.choices import Parts, rank_key
 from tvm_stack.kernels.gpu import matmul
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.layer import Layer
@@ -18,6 +17,7 @@ from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
+from tvm_stack.kernels.moe import Parts, rank_key
 from tvm_stack.ops import SCRATCH, GroupedLinear, TopK
 
 _EXPERT, _FIRST, _END = range(3)  # a tile's record: its expert, and its places among the sorted choices

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
+from tvm_stack.kernels.moe import Parts
 from tvm_stack.ops import GROUP, Narrow, Norm, Quantize
 
 _LOADS_IN_FLIGHT = 4

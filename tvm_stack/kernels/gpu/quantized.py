@@ -12,10 +12,10 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
-from tvm_stack.kernels.choices import Parts
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import word
 from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.moe import Parts
 from tvm_stack.ops import GROUP
 
 GROUP_WORDS = GROUP // 4

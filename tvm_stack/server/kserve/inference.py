@@ -27,7 +27,7 @@ from tvm_stack.server.kserve.protocol import Answer, Wanted
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
 from tvm_stack.server.openai import embeddings
-from tvm_stack.server.openai.exchange import until_hangup
+from tvm_stack.server.openai.streaming import until_hangup
 from tvm_stack.server.parsing import MAX_BODY_BYTES, parse, read_body
 from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError

@@ -11,10 +11,10 @@ from tvm_stack.errors import RequestError
 from tvm_stack.server.admission import HELD_BYTES, Admission, Ticket, memory_of
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import Metrics
-from tvm_stack.server.openai.exchange import Exchange, Relay, until_hangup
 from tvm_stack.server.openai.order import Order
 from tvm_stack.server.openai.protocol import DEFAULT_TEMPERATURE, Body, ChatBody, CompletionBody
 from tvm_stack.server.openai.replies import GENERATED_BYTES, Reply
+from tvm_stack.server.openai.streaming import Exchange, Relay, until_hangup
 from tvm_stack.server.parsing import parse, read_body
 from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError
@@ -31,11 +31,11 @@ class Generation:
         self, model: LanguageModel, name: str, check_name: Callable[[str], None], settings: ServerSettings
     ) -> None:
         self._engine = model._engine
-        self._intake = model._intake
-        self.default_temperature = self._intake.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
+        self._processor = model._processor
+        self.default_temperature = self._processor.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
         self.lanes, self.writer = Lanes(), Writer()
         self._grammar_lane = Lane(yields=True)  # a short schema can be slow to compile
-        self._intake.grammars.prepare()  # now, since it would pause every stream
+        self._processor.grammars.prepare()  # now, since it would pause every stream
         self._name = name
         self._check_name = check_name
         self._share_prefixes = settings.share_prefixes
@@ -83,7 +83,7 @@ class Generation:
         admission = (
             self._spare if full and self._spare.capacity and body and body.is_brief() else self._admission
         )
-        order = Order(self._intake, self._name)
+        order = Order(self._processor, self._name)
 
         def read() -> int:
             """This is one job, so that a lane holds one parsed body, and never waits for the loop."""

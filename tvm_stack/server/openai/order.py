@@ -2,7 +2,7 @@
 
 import sys
 
-from tvm_stack.engine.intake import Intake, Plan, Task
+from tvm_stack.engine.input_processor import InputProcessor, Plan, Task
 from tvm_stack.engine.options import Options
 from tvm_stack.engine.sampling.scores import SCORE_BYTES
 from tvm_stack.engine.structured.grammar import answer_grammar
@@ -23,10 +23,10 @@ class Order:
     _format: ReplyFormat
     _plan: Plan
 
-    def __init__(self, intake: Intake, model_name: str) -> None:
+    def __init__(self, processor: InputProcessor, model_name: str) -> None:
         self.held_bytes = 0  # what the requests will take before they generate anything
         self.abandoned = False  # another thread sets it, to stop the work between prompts
-        self._intake, self._model_name = intake, model_name
+        self._processor, self._model_name = processor, model_name
         self._tasks: list[tuple[Task, Echo | None]] = []
 
     @property
@@ -36,7 +36,7 @@ class Order:
     def read(self, body: Body, default_temperature: float, share_prefixes: bool) -> None:
         self._options, self._format = body.options(default_temperature, share_prefixes), ReplyFormat.of(body)
         if isinstance(body, ChatBody):
-            self._add(self._intake.chat_task(body.messages, body.settings()), None)
+            self._add(self._processor.chat_task(body.messages, body.settings()), None)
         else:
             assert isinstance(body, CompletionBody)
             self._read_prompts(body)
@@ -49,34 +49,34 @@ class Order:
         self._check_size("prompt")
 
     def make_plan(self) -> None:
-        self._plan = self._intake.plan(self._options, self._tasks[0][0])
+        self._plan = self._processor.plan(self._options, self._tasks[0][0])
         if self._plan.grammar:
             self.held_bytes += self._plan.grammar.held_bytes
             self._check_size("response_format")
 
     def reply(self) -> Reply:
-        intake, choices = self._intake, list[Choice]()
+        processor, choices = self._processor, list[Choice]()
         for index, (task, echo) in enumerate(self._tasks):
             for choice in range(self._format.n):
                 try:
-                    request = intake.request(task, self._plan, choice)
+                    request = processor.request(task, self._plan, choice)
                 except RequestError as error:
                     raise _of_prompt(error, index, len(self._tasks)) from None
                 request.leads = not choices
                 if task.new_parser:
-                    choices.append(ChatChoice(request, intake.tokenizer, task.new_parser()))
+                    choices.append(ChatChoice(request, processor.tokenizer, task.new_parser()))
                 else:
-                    choices.append(TextChoice(request, intake.tokenizer, echo))
+                    choices.append(TextChoice(request, processor.tokenizer, echo))
         return Reply(self._format, choices, self._model_name, self.held_bytes)
 
     def _read_prompts(self, body: CompletionBody) -> None:
         grammar, prompts = answer_grammar(body.response_format), body.prompts()
         for index, prompt in enumerate(prompts):
             try:
-                task = self._intake.text_task(prompt, grammar)
+                task = self._processor.text_task(prompt, grammar)
             except RequestError as error:
                 raise _of_prompt(error, index, len(prompts)) from None
-            self._add(task, echo_of(prompt, task.ids, self._intake.tokenizer) if body.echo else None)
+            self._add(task, echo_of(prompt, task.ids, self._processor.tokenizer) if body.echo else None)
             if self.abandoned:
                 raise RequestError("The client has gone.")
 

@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.server.admission import Admission, memory_of
 from tvm_stack.server.openai import tokens
-from tvm_stack.server.openai.exchange import until_hangup
 from tvm_stack.server.openai.generation import Endpoint, Generation
 from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
+from tvm_stack.server.openai.streaming import until_hangup
 from tvm_stack.server.parsing import Fields, parse, read_body
 from tvm_stack.server.responses import Json, refusing_routes
 from tvm_stack.server.settings import ServerSettings
@@ -54,20 +54,22 @@ class LanguageRoutes:
         ]
 
     async def _tokenize(self, http: Request) -> Response:
-        intake, context = self._model._intake, self._model.runner.max_context
-        return await self._convert(http, tokens.TokenizeBody, lambda b: tokens.tokenize(intake, b, context))
+        processor, context = self._model._processor, self._model.runner.max_context
+        return await self._convert(
+            http, tokens.TokenizeBody, lambda b: tokens.tokenize(processor, b, context)
+        )
 
     async def _detokenize(self, http: Request) -> Response:
-        intake = self._model._intake
-        return await self._convert(http, tokens.DetokenizeBody, lambda b: tokens.detokenize(intake, b))
+        processor = self._model._processor
+        return await self._convert(http, tokens.DetokenizeBody, lambda b: tokens.detokenize(processor, b))
 
     async def _render_chat(self, http: Request) -> Response:
-        intake = self._model._intake
-        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(intake, b))
+        processor = self._model._processor
+        return await self._convert(http, ChatBody, lambda b: tokens.render_chat(processor, b))
 
     async def _render_prompts(self, http: Request) -> Response:
-        intake = self._model._intake
-        return await self._convert(http, CompletionBody, lambda b: tokens.render_prompts(intake, b))
+        processor = self._model._processor
+        return await self._convert(http, CompletionBody, lambda b: tokens.render_prompts(processor, b))
 
     async def _convert(
         self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]

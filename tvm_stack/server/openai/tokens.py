@@ -4,7 +4,7 @@ from array import array
 from typing import Any, ClassVar
 
 from tvm_stack.engine.chat.template import ChatSettings
-from tvm_stack.engine.intake import Intake
+from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.errors import RequestError
 from tvm_stack.server.openai.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
 from tvm_stack.server.parsing import Fields, Neutral
@@ -36,7 +36,7 @@ class DetokenizeBody(Fields, kw_only=True):
     tokens: list[int]
 
 
-def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
+def tokenize(processor: InputProcessor, body: TokenizeBody, max_context: int) -> Json:
     given = [name for name in ("prompt", "messages", "content") if getattr(body, name) is not None]
     if len(given) != 1:
         raise RequestError(
@@ -48,7 +48,7 @@ def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
     if body.messages is None:
         # Each shape keeps its own server's default.
         special = body.prompt is not None if special is None else special
-        ids = intake.tokenize(body.prompt or body.content or "", add_special_tokens=special)
+        ids = processor.tokenize(body.prompt or body.content or "", add_special_tokens=special)
     elif special:
         raise RequestError(
             "add_special_tokens is true, but with messages the chat template writes the special tokens. "
@@ -61,30 +61,32 @@ def tokenize(intake: Intake, body: TokenizeBody, max_context: int) -> Json:
             chat_template_kwargs=body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt,
         )
-        ids = intake.tokenize(body.messages, settings)
+        ids = processor.tokenize(body.messages, settings)
     packed = array("i", ids)
-    tokens = (_with_piece(intake, token) for token in packed) if body.with_pieces else packed
+    tokens = (_with_piece(processor, token) for token in packed) if body.with_pieces else packed
     return {"tokens": Later(tokens, _BATCH), "count": len(ids), "max_model_len": max_context}
 
 
-def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
-    return {name: Later(intake.detokenize(body.tokens), _BATCH, text=True) for name in ("prompt", "content")}
+def detokenize(processor: InputProcessor, body: DetokenizeBody) -> Json:
+    return {
+        name: Later(processor.detokenize(body.tokens), _BATCH, text=True) for name in ("prompt", "content")
+    }
 
 
-def render_chat(intake: Intake, body: ChatBody) -> Json:
+def render_chat(processor: InputProcessor, body: ChatBody) -> Json:
     """A router in front of several servers can match prefixes by these."""
-    return {"token_ids": Later(array("i", intake.tokenize(body.messages, body.settings())), _BATCH)}
+    return {"token_ids": Later(array("i", processor.tokenize(body.messages, body.settings())), _BATCH)}
 
 
-def render_prompts(intake: Intake, body: CompletionBody) -> list[Json]:
+def render_prompts(processor: InputProcessor, body: CompletionBody) -> list[Json]:
     body.sequences()  # refuses too many
     return [
-        {"token_ids": Later(array("i", intake.text_task(prompt).ids), _BATCH)} for prompt in body.prompts()
+        {"token_ids": Later(array("i", processor.text_task(prompt).ids), _BATCH)} for prompt in body.prompts()
     ]
 
 
-def _with_piece(intake: Intake, token: int) -> Json:
-    data = intake.tokenizer.token_bytes(token)
+def _with_piece(processor: InputProcessor, token: int) -> Json:
+    data = processor.tokenizer.token_bytes(token)
     try:
         return {"id": token, "piece": data.decode()}
     except UnicodeDecodeError:

@@ -23,7 +23,7 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
-class Adjustments:
+class LogitsProcessor:
     """Its arrays are made at the first row of logits, so a request that waits holds none of them."""
 
     def __init__(

@@ -19,7 +19,7 @@ from tvm_stack.engine.chat.template import ChatSettings, ChatTemplate, Message
 from tvm_stack.engine.chat.tools import Toolbox, toolbox
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
-from tvm_stack.engine.sampling.adjustments import Adjustments
+from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
 from tvm_stack.engine.sampling.rules import Rules
 from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.engine.structured.constraints import CompiledGrammar, GrammarCompiler
@@ -63,7 +63,7 @@ class Plan:
     grammar: CompiledGrammar | None
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, text: TextInfo, folder: Path, vocab_size: int, max_context: int) -> None:
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
         longest = max(CHAT_CHARACTERS_PER_TOKEN * max_context, LEAST_CHAT_CHARACTERS)
@@ -142,8 +142,8 @@ class Intake:
         """Each choice of a prompt has a random stream of its own."""
         params, ids, ends = plan.params, task.ids, self._end_ids
         most = self._most_tokens(task, plan)
-        adjustments = Adjustments(params, ids, most, ends, plan.rules, plan.grammar)
-        sampler = Sampler(params, self.tokenizer.known_ids, adjustments, choice)
+        processor = LogitsProcessor(params, ids, most, ends, plan.rules, plan.grammar)
+        sampler = Sampler(params, self.tokenizer.known_ids, processor, choice)
         detokenizer = Detokenizer(self.tokenizer, task.hidden, task.starts_text)
         request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
         request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0

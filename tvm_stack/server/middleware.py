@@ -20,7 +20,7 @@ _OPEN_IN_DRAIN = ("/metrics", "/v2/health/live")  # a failed liveness probe woul
 _SLICE_BYTES = 2**16
 
 
-class Gate:
+class Middleware:
     def __init__(
         self,
         app: ASGIApp,
