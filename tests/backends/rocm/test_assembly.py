@@ -26,8 +26,8 @@ MATRIX_INSTRUCTION = {
     "gfx1100": "v_wmma_f32_16x16x16_{}",
     "gfx1201": "v_wmma_f32_16x16x16_{}",
 }
-# A linear layer's first two kernels are GEMVs, and attention's third is the merge.
-GEMV, GEMM, ATTENTION = r"linear\w+_kernel(_1)?", r"linear\w+_kernel_[2-9]", r"attention\w*_kernel(_1)?"
+# A linear layer's first two kernels are GEMVs. Attention's first lists its work, and its last merges.
+GEMV, GEMM, ATTENTION = r"linear\w+_kernel(_1)?", r"linear\w+_kernel_[2-9]", r"attention\w*_kernel_[12]"
 QUANTS = ["bf16", "q4", "q8"]
 HEADS = [(64, "float16"), (256, "float16"), (256, "int8"), (128, "int8")]
 
@@ -134,7 +134,7 @@ def test_the_table_has_every_chip_with_pinned_workgroups(built, model):
     rows = {row[0]: row for line in model[1].splitlines() if (row := line.split())[1:2] == [chip]}
     for part in ("151936x4096", "6144x4096", "24576x4096", "write_pages", "attention", "cos", "sample"):
         assert any(part in name for name in rows)
-    usage = kernels["attention_kernel"][0]
+    usage = kernels["attention_kernel_1"][0]
     assert rows[usage.name][2:7] == ["256", str(usage.registers), str(usage.shared_bytes), "0", "0"]
     sizes = re.findall(r'"amdgpu-flat-work-group-size"="(\d+),(\d+)"', (dumps[1] / "kernels.ll").read_text())
     assert set(sizes) == {(row[2], row[2]) for row in rows.values()}
