@@ -14,7 +14,6 @@ import click
 
 from benchmarks.comparison.servers import TVMSTACK, Server, serving
 from benchmarks.comparison.works import WARM_UP, WORKS, Prompts, time_work
-from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_manifest
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -44,8 +43,7 @@ def decode_speeds(servers: dict[str, Server], prompts: Prompts, rounds: int) -> 
 @click.option("--tuned", type=_FOLDER, help="What `tvmstack tune ARTIFACT -o DIR` wrote.")
 @click.option("--rounds", type=click.IntRange(1, 100), default=9, show_default=True)
 def main(artifact: Path, tuned: Path | None, rounds: int) -> None:
-    if not isinstance(manifest := read_manifest(artifact), Manifest):
-        raise click.ClickException(f"{artifact} is not a language model.")
+    manifest = read_manifest(artifact)
     with ExitStack() as stack:
         os.environ["XDG_CACHE_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
         first, later = seconds_to_serve(artifact), seconds_to_serve(artifact)

@@ -119,7 +119,7 @@ def build_shaped(
             name=source.location.name,
             source=source.location.source,
             quant=quant,
-            model=_describe(graph, source, options),
+            language=_describe(graph, source, options),
             text=TextInfo(),
             check_error=_NOT_CHECKED,
             libraries=compile_libraries(LanguageLibrary, graph, backends, folder, how),

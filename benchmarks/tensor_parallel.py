@@ -61,7 +61,7 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for index, path in enumerate(options.artifacts):
         whole = read_manifest(path)
-        parts = [whole.of_rank(rank) for rank in range(len(whole.ranks))] or [whole]
+        parts = whole.parts
         times = [
             f"{statistics.median(own):.1f} ({statistics.median(own / first):.2f}x)"
             for own, first in zip(rounds[:, index].T, rounds[:, 0].T, strict=True)

@@ -186,14 +186,13 @@ def _add_targets(
     progress: "Progress",
     keys: Keys | None,
 ) -> None:
-    from tvm_stack.artifact.manifest import Manifest
     from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
     from tvm_stack.artifact.rebuilding import variant_level
     from tvm_stack.building.options import build_options
 
     manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
     options = build_options(targets, quant or manifest.quant, kv, dump, variants)
-    kv_dtype = manifest.model.kv_dtype if isinstance(manifest, Manifest) else None
+    kv_dtype = manifest.model.kv_dtype if manifest.generates else None
     if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
         raise BuildError(
             f"{path} has {manifest.quant} weights and {f'a {kv_dtype}' if kv_dtype else 'no'} KV cache. "

@@ -14,7 +14,7 @@ import msgspec
 
 from tvm_stack import machine
 from tvm_stack.artifact.keys import trusted_keys
-from tvm_stack.artifact.manifest import AnyManifest, Library
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.reader import open_any_artifact
 from tvm_stack.backends.link import find_compiler, link
 from tvm_stack.bundling.checksums import check_runtime
@@ -170,7 +170,7 @@ def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     return Check("artifact", True, f"{manifest.name} at {manifest.quant}, all files intact"), libraries
 
 
-def _library(manifest: AnyManifest, library: Library, index: int) -> str:
+def _library(manifest: Manifest, library: Library, index: int) -> str:
     """The steps of loading, up to the artifact's own code."""
     fit = check_library(manifest, library, index)
     _tvm()

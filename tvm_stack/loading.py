@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tvm_stack.artifact.keys import Keys
-from tvm_stack.artifact.manifest import AnyManifest, TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import open_any_artifact, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
@@ -22,7 +22,7 @@ from tvm_stack.runtime.tensor.loader import load_tensor_step, step_memory
 from tvm_stack.support.host import thread_count
 
 
-def prepared_choice(folder: Path, manifest: AnyManifest, options: LoadOptions) -> Choice:
+def prepared_choice(folder: Path, manifest: Manifest, options: LoadOptions) -> Choice:
     """The library, device and variants that loading would take."""
     tuner, threads = Autotuner(options), thread_count(options.threads)
     return first_that_loads(
@@ -45,7 +45,7 @@ def load_model(
 
     def read(watch: Watch) -> LanguageModel | TensorModel:
         manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
-        if isinstance(manifest, TensorManifest):
+        if not manifest.generates:
             unused = {
                 "max-context": options.max_context,
                 "step-tokens": settings.step_tokens,

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, rank_count
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.reader import tvm_obstacle
 from tvm_stack.autotune.record import RecordStore
 from tvm_stack.errors import DeviceError
@@ -14,13 +14,13 @@ from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tensor.loader import check_room
 
 
-def check_library(manifest: AnyManifest, library: Library, index: int) -> str:
+def check_library(manifest: Manifest, library: Library, index: int) -> str:
     """Says how it fits, or raises the DeviceError that loading would. Of ranks, it checks the first."""
     if reason := tvm_obstacle(manifest):
         raise DeviceError(f"the artifact {reason}")
     if reason := obstacle(library, index):
         raise DeviceError(reason)
-    if isinstance(manifest, Manifest) and (ranks := rank_count(manifest)):
+    if ranks := len(manifest.ranks):
         if importlib.util.find_spec("torch") is None:
             raise DeviceError(f"its {ranks} ranks need torch, which this Python lacks")
         manifest = manifest.of_rank(0)
@@ -30,7 +30,7 @@ def check_library(manifest: AnyManifest, library: Library, index: int) -> str:
     if records and all(record.state == "failed" for record in records):
         raise DeviceError(f"it fails its check: {records[0].failure}. `tvmstack verify` checks it again.")
     free, room = choice.free_memory(), ""
-    if isinstance(manifest, Manifest):
+    if manifest.generates:
         room = f", with a context of {plan_for([(manifest, choice)], LoadOptions()).max_context} tokens"
     else:
         check_room(library, free, None)

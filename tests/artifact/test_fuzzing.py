@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import tvm_stack
 from tests.artifact.copies import LANGUAGE, TENSOR, edit_manifest, fields_of
 from tests.command_line import in_process
-from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.profiles import data_folder, read_schedule, resolve_target
 from tvm_stack.artifact.reader import parse_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
@@ -171,10 +170,10 @@ def use_manifest(data):
     for library in manifest.libraries:
         inspect._describe(library, None, None)
         inspect.print_kernels(library)
-        if isinstance(manifest, Manifest):
+        if manifest.generates:
             with contextlib.suppress(DeviceError):
                 plan_memory([(manifest.model, library)], 10**9, None, None, 4)
-    if not isinstance(manifest, Manifest):
+    if not manifest.generates:
         assert manifest.tensors.most_rows != -1
     assert parse_manifest(msgspec.json.encode(manifest), LANGUAGE) == manifest
 
@@ -278,6 +277,9 @@ def library(manifest):
         (LANGUAGE, lambda m: m["text"].update(end_token_ids=[256]), "end token"),
         (LANGUAGE, lambda m: library(m)["pools"][0].update(dtype="object"), "not one of"),
         (LANGUAGE, lambda m: library(m).update(pool_windows=[0, 8]), "not the layers' windows"),
+        (LANGUAGE, lambda m: library(m).update(pool_windows=[0]), "not the layers' windows"),
+        (LANGUAGE, lambda m: m.pop("model"), "either `model` or `tensors`"),
+        (TENSOR, lambda m: library(m).update(entry_points={"main": ["weights", "inputs"]}), "entry points"),
         (
             LANGUAGE,
             lambda m: library(m)["parameters"][1]["arrays"][0].update(dtype="int32"),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 import tvm_stack
 from tests.models import BEST_VARIANT, save, tiny_model
+from tvm_stack.artifact.entry_points import paged_state
 from tvm_stack.artifact.manifest import MANIFEST_FILE
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
@@ -40,7 +41,7 @@ def wide(windowed, tmp_path_factory):
     """That model as it was built before libraries named their windows, which keeps every page."""
     folder = shutil.copytree(windowed, tmp_path_factory.mktemp("wide") / "out")
     manifest = json.loads((folder / MANIFEST_FILE).read_text())
-    del manifest["libraries"][0]["pool_windows"]
+    del manifest["libraries"][0]["entry_points"], manifest["libraries"][0]["state"]
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest))
     return folder
 
@@ -84,7 +85,7 @@ def load_with(artifact, windows, named=True):
     manifest = read_manifest(artifact)
     pools = manifest.libraries[0].pools[:1] * len(windows)
     return manifest.model, replace(
-        manifest.libraries[0], pools=pools, pool_windows=windows if named else (0,) * len(windows)
+        manifest.libraries[0], pools=pools, state=paged_state(windows if named else (0,) * len(windows))
     )
 
 

@@ -90,10 +90,8 @@ def test_the_page_lists_each_field_and_no_other():
     for name, cell in re.findall(r"^\| ([A-Z]\w+) \| (`.*?) \|", PAGE, re.MULTILINE):
         documented[name] = set(re.findall(r"`(\w+)`", cell))
     defined = {}
-    for root in (manifest.Manifest, manifest.TensorManifest):
-        for kind in records_in(msgspec.inspect.type_info(root)):
-            name = "Manifest" if kind.cls is root else kind.cls.__name__
-            defined.setdefault(name, set()).update(field.name for field in kind.fields)
+    for kind in records_in(msgspec.inspect.type_info(manifest.Manifest)):
+        defined[kind.cls.__name__] = {field.encode_name for field in kind.fields}
     assert {name: fields for name, fields in documented.items() if fields} == defined
 
 

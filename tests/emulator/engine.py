@@ -149,7 +149,7 @@ def misuse(artifact):
 def damaged(artifact):
     """The outcome of one request with NaN in the first weight, and then with that weight put right."""
     with tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
-        weight, outcomes = model.runner._constants[0][0], []
+        weight, outcomes = model.runner.weights[0], []
         for values in (weight.numpy() * np.nan, weight.numpy()):
             weight.copyfrom(values)
             outcomes += _round(model, [([5, 6], {"temperature": 0, "max_tokens": 3})], None)[0]

@@ -4,20 +4,25 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from tvm_stack.artifact.conditions import OPERATORS, Term
+from tvm_stack.artifact.entry_points import (
+    TENSOR_ENTRY_POINTS,
+    EntryPoints,
+    decoder_entry_points,
+    paged_state,
+)
 from tvm_stack.artifact.files import is_inner_name
 from tvm_stack.artifact.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
     SIGNATURE_FILE,
-    AnyManifest,
     Library,
     Manifest,
-    rank_count,
     rank_folder,
 )
 from tvm_stack.artifact.tensors import POOLING_MODES, EncoderInfo, TensorInfo
@@ -32,13 +37,16 @@ _PAGE_TOKENS, _KV_SCALE_BYTES = 16, 2
 _ENCODER_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
 
-def check_consistency(manifest: AnyManifest) -> None:
+def check_consistency(manifest: Manifest) -> None:
     """Raises a ValueError whose message goes on from "the manifest is damaged"."""
+    has_tensors = manifest.signature is not msgspec.UNSET
+    _need(manifest.generates != has_tensors, "it must have either `model` or `tensors`")
+    _need(manifest.generates or not manifest.ranks, "a tensor model has ranks")
     _check_names(manifest)
-    ranks, version = rank_count(manifest), manifest.format_version
+    ranks, version = len(manifest.ranks), manifest.format_version
     # Version 1 has no ranks, and version 2 always has some.
     _need(ranks != 1 and version != (1 if ranks else 2), "its ranks do not fit its version")
-    if isinstance(manifest, Manifest) and ranks:
+    if ranks:
         _check_ranks(manifest)
     else:
         _check_model(manifest)
@@ -56,7 +64,7 @@ def _check_ranks(manifest: Manifest) -> None:
 
 def _shared(libraries: Iterable[Library]) -> list[tuple[object, ...]]:
     """What ranks must agree on, to take the same steps."""
-    return [(each.target, each.max_step_tokens, each.max_head_rows, each.pool_windows) for each in libraries]
+    return [(each.target, each.max_step_tokens, each.max_head_rows, each.state) for each in libraries]
 
 
 def _check_weights(weights: Collection[Weight]) -> None:
@@ -70,22 +78,28 @@ def _check_weights(weights: Collection[Weight]) -> None:
             _need(inside, f"{weight.name} has a shift out of range")
 
 
-def _check_model(manifest: AnyManifest) -> None:
+def _check_model(manifest: Manifest) -> None:
     _need_one_of(manifest.quant, FORMATS, "quant")
     _need_distinct((library.target for library in manifest.libraries), "libraries")
     _check_weights(manifest.weights)
     weights = {weight.name: weight for weight in manifest.weights}
     for library in manifest.libraries:
         _check_library(library, weights)
-    if isinstance(manifest, Manifest):
+    if manifest.generates:
         _check_language(manifest)
     else:
         _check_tensors(manifest.tensors, manifest.libraries)
+        for library in manifest.libraries:
+            _need_entry_points(library, TENSOR_ENTRY_POINTS)
 
 
-def _check_names(manifest: AnyManifest) -> None:
+def _need_entry_points(library: Library, *allowed: EntryPoints) -> None:
+    _need(library.entry_points in allowed, f"the entry points of {library.target} do not fit the model")
+
+
+def _check_names(manifest: Manifest) -> None:
     needed = [GRAPH_FILE, *(name for library in manifest.libraries for name in library.files)]
-    if isinstance(manifest, Manifest):
+    if manifest.generates:
         needed += manifest.text.files
     elif manifest.tensors.encoder:
         needed += manifest.tensors.encoder.files
@@ -122,6 +136,7 @@ def _check_library(library: Library, weights: dict[str, Weight]) -> None:
 def _check_language(manifest: Manifest) -> None:
     model = manifest.model
     _need(model.layers, "the model has no layers")
+    _need(manifest.check_error is not None, "it has no check_error")
     _need(model.page_size == _PAGE_TOKENS, f"page_size is {model.page_size}, and not {_PAGE_TOKENS}")
     _need_one_of(model.kv_dtype, ("float32", "float16", "int8"), "kv_dtype")
     for rule in manifest.keep:
@@ -140,8 +155,12 @@ def _check_language(manifest: Manifest) -> None:
     windows = sorted(layer.window for layer in model.layers)
     for library in manifest.libraries:
         _need(Counter(library.pools) == pages, f"the pools of {library.target} do not fit the layers")
-        fits = sorted(library.pool_windows) in (windows, [0] * len(windows))
-        _need(fits, f"the pool_windows of {library.target} are not the layers' windows")
+        own = {pool: group.window for group in library.state for pool in group.pools}
+        stated = [own.get(pool, -1) for pool in range(len(library.pools))]
+        fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == paged_state(stated)
+        _need(fits, f"the state groups of {library.target} are not the layers' windows")
+        takes = partial(decoder_entry_points, lengths=bool(model.length_rule), scratch=bool(library.step))
+        _need_entry_points(library, takes(deterministic=False), takes(deterministic=True))
 
 
 def _check_tensors(info: TensorInfo, libraries: Iterable[Library]) -> None:

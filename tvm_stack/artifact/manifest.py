@@ -3,8 +3,10 @@
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from tvm_stack.artifact.conditions import Term
+from tvm_stack.artifact.entry_points import EntryPoints, StateGroup
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.weights import Weight
@@ -149,8 +151,8 @@ class Library(msgspec.Struct, frozen=True):
     step: StepFunctions | None = None
     runtime: str | None = None  # the file of its device's runtime, where TVM's wheel has none
     kernel_specs: tuple[tuple[str, str], ...] = ()  # for the self-test: each name, and its op as JSON or ""
-    switches_order: bool = False  # `layers` and `head` take `deterministic`, 0 or 1, as a last argument
-    pool_windows: tuple[Count, ...] = ()  # layers with the same window share a block table
+    entry_points: EntryPoints = {}
+    state: tuple[StateGroup, ...] = ()
     fingerprint: str = ""  # of the templates, the profile and the schedule that it was made from
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
     variants: Variants | None = None  # from format version 3 on
@@ -204,7 +206,7 @@ class Rank(msgspec.Struct, frozen=True):
     layers: tuple[AttentionLayer, ...]
 
 
-class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT_NAME
     format_version: int = FORMAT_VERSION
     tvmstack_version: str
@@ -216,17 +218,11 @@ class BaseManifest(msgspec.Struct, frozen=True, kw_only=True):
     weights: tuple[Weight, ...]
     files: dict[str, FileRecord]  # every file but the manifest and its signature
 
-    @property
-    def weight_files(self) -> list[str]:
-        return [name for name in self.files if name.endswith(".safetensors")]
-
-
-class Manifest(BaseManifest, frozen=True, kw_only=True):
-    """Of a language model."""
-
-    model: ModelInfo
-    text: TextInfo
-    check_error: float  # the graph's largest error against its source, over the logits' spread
+    check_error: float | None  # the graph's largest error against its source; None if it could not be checked
+    # What the entry points mean. A model has one of these two, which `model` and `tensors` give.
+    language: ModelInfo | UnsetType = msgspec.field(default=UNSET, name="model")
+    signature: TensorInfo | UnsetType = msgspec.field(default=UNSET, name="tensors")
+    text: TextInfo = TextInfo()
     kept_formats: bool = False  # each weight's format came from a quantized source; `quant` is the commonest
     requantized: tuple[str, ...] = ()  # tensors of a quantized source whose values were rounded again
     keep: tuple[str, ...] = ()  # the build's rules, as PATTERN=FORMAT
@@ -234,6 +230,30 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
     calibration: Calibration | None = None
     rounding: Rounding | None = None  # None in an artifact from before builds measured it
     ranks: tuple[Rank, ...] = ()  # with any, `weights` describes the whole model, and `libraries` is rank 0's
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is a language model."""
+        return self.language is not UNSET
+
+    @property
+    def model(self) -> ModelInfo:
+        assert self.language is not UNSET
+        return self.language
+
+    @property
+    def tensors(self) -> TensorInfo:
+        assert self.signature is not UNSET
+        return self.signature
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [name for name in self.files if name.endswith(".safetensors")]
+
+    @property
+    def parts(self) -> list["Manifest"]:
+        """One manifest for each device that it runs on."""
+        return [self.of_rank(index) for index in range(len(self.ranks))] or [self]
 
     def of_rank(self, index: int) -> "Manifest":
         """As if that rank's part were a whole artifact."""
@@ -243,24 +263,11 @@ class Manifest(BaseManifest, frozen=True, kw_only=True):
             self,
             libraries=rank.libraries,
             weights=rank.weights,
-            model=msgspec.structs.replace(self.model, layers=rank.layers),
+            language=msgspec.structs.replace(self.model, layers=rank.layers),
             files={name: record for name, record in self.files.items() if not name.startswith(others)},
             ranks=(),
         )
 
 
-class TensorManifest(BaseManifest, frozen=True, kw_only=True):
-    tensors: TensorInfo
-    check_error: float | None  # the largest at f32, over an output's size; None if it could not be checked
-
-
-AnyManifest = Manifest | TensorManifest
-
-
 def rank_folder(index: int) -> str:
     return f"rank-{index}"
-
-
-def rank_count(manifest: AnyManifest) -> int:
-    """0 for an artifact that runs on one device."""
-    return len(manifest.ranks) if isinstance(manifest, Manifest) else 0

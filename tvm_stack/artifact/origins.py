@@ -5,13 +5,12 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from tvm_stack.artifact.files import read_small
-from tvm_stack.artifact.manifest import BaseManifest, Manifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import BuildError
 from tvm_stack.support.folders import cache_folder
 from tvm_stack.support.staging import staged_file
@@ -20,16 +19,15 @@ ELIDED = ".../"  # stands in a manifest for the folders of a path, before its la
 _MOST_PLACES = 8  # for each path of one artifact, whose source may have been built from several copies
 _MOST_BYTES = 2**20
 
-_Manifest = TypeVar("_Manifest", bound=BaseManifest)
 _Places = dict[str, list[str]]  # by the manifest's field, the latest first
 
 
-def without_paths(manifest: _Manifest) -> _Manifest:
+def without_paths(manifest: Manifest) -> Manifest:
     """With only the last name of its source, adapter and calibration text, where those are local."""
     return _changed(manifest, lambda _, name: ELIDED + Path(name).name if name.startswith("/") else name)
 
 
-def with_paths(manifest: _Manifest) -> _Manifest:
+def with_paths(manifest: Manifest) -> Manifest:
     """With the paths that this machine built it from. Any other still starts with `ELIDED`."""
     known = _read(manifest)
 
@@ -40,7 +38,7 @@ def with_paths(manifest: _Manifest) -> _Manifest:
     return _changed(manifest, path_of)
 
 
-def remember_paths(manifest: BaseManifest) -> None:
+def remember_paths(manifest: Manifest) -> None:
     """Keeps what `without_paths` drops, for `with_paths`. The manifest must list its files."""
     if not (paths := {field: name for field, name in _names(manifest).items() if name.startswith("/")}):
         return
@@ -59,30 +57,30 @@ def remember_paths(manifest: BaseManifest) -> None:
         )
 
 
-def _names(manifest: BaseManifest) -> dict[str, str]:
-    text = manifest.calibration if isinstance(manifest, Manifest) else None
+def _names(manifest: Manifest) -> dict[str, str]:
+    text = manifest.calibration
     names = {"model": manifest.source.model, "lora": manifest.source.lora, "text": text and text.file}
     return {field: name for field, name in names.items() if isinstance(name, str)}
 
 
-def _changed(manifest: _Manifest, change: Callable[[str, str], str]) -> _Manifest:
+def _changed(manifest: Manifest, change: Callable[[str, str], str]) -> Manifest:
     names = {field: change(field, name) for field, name in _names(manifest).items()}
     changes: dict[str, object] = {
         "source": replace(manifest.source, model=names["model"], lora=names.get("lora"))
     }
-    if isinstance(manifest, Manifest) and manifest.calibration:
+    if manifest.calibration:
         changes["calibration"] = replace(manifest.calibration, file=names["text"])
     return replace(manifest, **changes)
 
 
-def _record(manifest: BaseManifest) -> Path:
+def _record(manifest: Manifest) -> Path:
     """Named by what stays the same when the artifact is moved, signed, tuned or given another target."""
     weights = sorted(manifest.files[name].sha256 for name in manifest.weight_files)
     key = msgspec.json.encode([_names(without_paths(manifest)), weights])
     return cache_folder() / "sources" / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
 
 
-def _read(manifest: BaseManifest) -> _Places:
+def _read(manifest: Manifest) -> _Places:
     try:
         return msgspec.json.decode(read_small(_record(manifest), _MOST_BYTES), type=_Places)
     except (OSError, RuntimeError, ValueError, msgspec.DecodeError):

@@ -5,10 +5,13 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tvm_stack.artifact.consistency import check_consistency
+from tvm_stack.artifact.entry_points import TENSOR_ENTRY_POINTS, decoder_entry_points, paged_state
 from tvm_stack.artifact.files import COPY_AGAIN, file_record, places_for_files, read_small
 from tvm_stack.artifact.keys import Keys
 from tvm_stack.artifact.manifest import (
@@ -18,14 +21,14 @@ from tvm_stack.artifact.manifest import (
     MANIFEST_FILE,
     SIGNATURE_FILE,
     TENSOR_ANSWERS_FILE,
-    AnyManifest,
+    Library,
     Manifest,
-    TensorManifest,
-    rank_count,
+    Rank,
 )
 from tvm_stack.artifact.signature import check_signature
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.errors import ArtifactError, first_line
+from tvm_stack.formats import Count
 from tvm_stack.version import __version__
 
 MOST_MANIFEST_BYTES = 128 * 2**20
@@ -51,8 +54,8 @@ def read_manifest(folder: Path) -> Manifest:
     return language_manifest(folder, read_any_manifest(folder))
 
 
-def language_manifest(folder: Path, manifest: AnyManifest) -> Manifest:
-    if isinstance(manifest, TensorManifest):
+def language_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    if not manifest.generates:
         raise ArtifactError(
             f"{folder} holds a tensor model, and this needs a language model. "
             "Use `tvmstack serve`, or `tvm_stack.load(...).run` in Python."
@@ -60,9 +63,9 @@ def language_manifest(folder: Path, manifest: AnyManifest) -> Manifest:
     return manifest
 
 
-def refuse_ranks(folder: Path, manifest: AnyManifest, done: str) -> None:
+def refuse_ranks(folder: Path, manifest: Manifest, done: str) -> None:
     """`done` is what cannot be done to a tensor-parallel artifact, such as "tuned"."""
-    if ranks := rank_count(manifest):
+    if ranks := len(manifest.ranks):
         raise ArtifactError(
             f"{folder} is split among {ranks} ranks, and cannot be {done}. "
             "Build one without --tensor-parallel for that."
@@ -71,7 +74,7 @@ def refuse_ranks(folder: Path, manifest: AnyManifest, done: str) -> None:
 
 def open_any_artifact(
     folder: Path, keys: Keys | None = None, watch: Watch | None = None, rank: int | None = None
-) -> AnyManifest:
+) -> Manifest:
     """The manifest, once this release is known to run it and every listed file matches.
 
     With `keys`, one of them must have signed it. A caller that goes on to read the files gives its `watch`.
@@ -86,24 +89,19 @@ def open_any_artifact(
         raise ArtifactError(
             f"{folder} {reason}. Install the same, or rebuild it with `{rebuild_command(manifest, folder)}`."
         )
-    own = (
-        rank is not None
-        and isinstance(manifest, Manifest)
-        and rank < len(manifest.ranks)
-        and manifest.of_rank(rank)
-    )
-    check_files(folder, own or manifest)
+    own = manifest.of_rank(rank) if rank is not None and rank < len(manifest.ranks) else manifest
+    check_files(folder, own)
     return manifest
 
 
-def tvm_obstacle(manifest: AnyManifest) -> str | None:
+def tvm_obstacle(manifest: Manifest) -> str | None:
     """Why none of the artifact's libraries can load, as the end of a sentence about it."""
     if manifest.tvm_version == (installed := importlib.metadata.version("apache-tvm")):
         return None
     return f"was compiled with TVM {manifest.tvm_version}, and this machine has TVM {installed}"
 
 
-def read_any_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> AnyManifest:
+def read_any_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> Manifest:
     if watch:
         watch.add(folder, [MANIFEST_FILE, SIGNATURE_FILE])
     data = manifest_bytes(folder)
@@ -129,7 +127,7 @@ def manifest_bytes(folder: Path) -> bytes:
         raise ArtifactError(f"{path} cannot be read ({error.strerror}). {COPY_AGAIN}") from error
 
 
-def parse_manifest(data: bytes, path: Path) -> AnyManifest:
+def parse_manifest(data: bytes, path: Path) -> Manifest:
     """`path` is for messages."""
     try:
         # Unlike json, msgspec refuses NaN, and halves of characters, which could not be printed.
@@ -147,33 +145,50 @@ def parse_manifest(data: bytes, path: Path) -> AnyManifest:
                 f"version 1 to {FORMAT_VERSION}. "
                 "Upgrade tvmstack, or rebuild the artifact with `tvmstack build`."
             )
-        manifest = (
-            msgspec.convert(fields, TensorManifest)
-            if "tensors" in fields
-            else _upgrade(msgspec.convert(fields, Manifest), path)
-        )
+        manifest = _upgrade(msgspec.convert(fields, Manifest), fields, path)
         check_consistency(manifest)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ArtifactError(f"{path} is damaged ({first_line(error)}). {COPY_AGAIN}") from error
     return manifest
 
 
-def _upgrade(manifest: Manifest, path: Path) -> Manifest:
-    """States what an earlier release left unsaid. Any other field that it lacked has a default that fits."""
-    libraries = []
-    for library in manifest.libraries:
-        if manifest.format_version < 3 and library.requires.device != "cpu" and not library.switches_order:
+class _Earlier(msgspec.Struct):
+    """What a library said of its functions and its state before it had `entry_points`."""
+
+    switches_order: bool = False  # its functions take `deterministic`
+    pool_windows: tuple[Count, ...] = ()  # without them, all pools share one block table and keep every page
+
+
+def _upgrade(manifest: Manifest, fields: dict[str, Any], path: Path) -> Manifest:
+    """Names the entry points and the state of earlier libraries. Their other new fields have defaults."""
+
+    def upgraded(library: Library, earlier: _Earlier) -> Library:
+        if library.entry_points:
+            return library
+        if not manifest.generates:
+            return replace(library, entry_points=TENSOR_ENTRY_POINTS)
+        if library.requires.device != "cpu" and not earlier.switches_order:
             raise ArtifactError(
                 f"{path} lists the library {library.target!r:.80}, which is older than any release of "
                 "tvmstack. Build the artifact again from its source."
             )
-        # Without windows, all layers share one block table, and keep every page.
-        windows = library.pool_windows or (0,) * len(library.pools)
-        libraries.append(msgspec.structs.replace(library, pool_windows=windows))
-    return msgspec.structs.replace(manifest, libraries=tuple(libraries))
+        entry_points = decoder_entry_points(
+            lengths=bool(manifest.model.length_rule),
+            deterministic=earlier.switches_order,
+            scratch=bool(library.step),
+        )
+        state = paged_state(earlier.pool_windows or [0] * len(library.pools))
+        return replace(library, entry_points=entry_points, state=state)
+
+    def libraries(owner: Manifest | Rank, written: dict[str, Any]) -> tuple[Library, ...]:
+        return tuple(map(upgraded, owner.libraries, msgspec.convert(written["libraries"], list[_Earlier])))
+
+    pairs = zip(manifest.ranks, fields.get("ranks", ()), strict=True)
+    ranks = tuple(replace(rank, libraries=libraries(rank, written)) for rank, written in pairs)
+    return replace(manifest, libraries=libraries(manifest, fields), ranks=ranks)
 
 
-def check_files(folder: Path, manifest: AnyManifest) -> None:
+def check_files(folder: Path, manifest: Manifest) -> None:
     try:
         _check_places_and_sizes(folder, manifest)  # first, since they cost nothing
         with ThreadPoolExecutor() as pool:
@@ -189,20 +204,13 @@ def check_files(folder: Path, manifest: AnyManifest) -> None:
     if manifest.weight_files:  # a benchmark's artifact has only the shapes
         from tvm_stack.artifact.weight_files import WeightFiles  # which needs NumPy
 
-        for part in _parts(manifest):
+        for part in manifest.parts:
             with WeightFiles(folder, part) as stored:
                 for array in (array for weight in part.weights for array in weight.arrays.items()):
                     stored.find(*array)
 
 
-def _parts(manifest: AnyManifest) -> list[AnyManifest]:
-    """Each rank's manifest, or else the whole."""
-    if isinstance(manifest, Manifest) and manifest.ranks:
-        return [manifest.of_rank(rank) for rank in range(len(manifest.ranks))]
-    return [manifest]
-
-
-def _check_places_and_sizes(folder: Path, manifest: AnyManifest) -> None:
+def _check_places_and_sizes(folder: Path, manifest: Manifest) -> None:
     places = places_for_files(folder)
     for name in (*manifest.files, SIGNATURE_FILE):  # a bundle would copy the last, which has no hash
         path = folder / name

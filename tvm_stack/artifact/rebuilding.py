@@ -6,34 +6,34 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, VariantLevel, rank_count
+from tvm_stack.artifact.manifest import Library, Manifest, VariantLevel
 from tvm_stack.artifact.origins import with_paths
 from tvm_stack.artifact.profiles import Family, resolve_target, shipped_profiles
 from tvm_stack.errors import BuildError
 
 
-def rebuild_command(manifest: AnyManifest, folder: Path) -> str:
+def rebuild_command(manifest: Manifest, folder: Path) -> str:
     """For a shell, or for Python where the source was a PyTorch module."""
     manifest = with_paths(manifest)
     source, targets = manifest.source, target_names([library.target for library in manifest.libraries])
-    if not isinstance(manifest, Manifest) and "/" not in source.model and not source.revision:
+    if not manifest.generates and "/" not in source.model and not source.revision:
         return (
             f"tvm_stack.build(model, {targets}, {manifest.quant!r}, example_inputs=..., "
             f"variants={variant_level(manifest.libraries)!r}, output={str(folder)!r})"
         )
-    chosen = isinstance(manifest, Manifest) and (manifest.kept_formats or manifest.size_budget)
+    chosen = manifest.kept_formats or manifest.size_budget
     level = variant_level(manifest.libraries)
     options = {
         "--quant": None if chosen else manifest.quant,
-        "--kv": _kv_option(manifest) if isinstance(manifest, Manifest) else None,
-        "--tensor-parallel": str(rank_count(manifest) or ""),
+        "--kv": _kv_option(manifest) if manifest.generates else None,
+        "--tensor-parallel": str(len(manifest.ranks) or ""),
         "--revision": source.revision,
         "--lora": source.lora,
         "--rope-scaling": source.rope_scaling,
         "--variants": None if level == "few" else level,
     }
     words = [word for flag, value in options.items() if value for word in (flag, value)]
-    words += _recipe_words(manifest) if isinstance(manifest, Manifest) else []
+    words += _recipe_words(manifest) if manifest.generates else []
     words += ["--trust-remote-code"] * source.trust_remote_code
     words += [word for target in targets for word in ("--target", target)]
     return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])

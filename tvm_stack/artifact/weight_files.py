@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from tvm_stack.artifact.manifest import BaseManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.errors import ArtifactError
 from tvm_stack.formats import ArrayType
@@ -36,7 +36,7 @@ class WeightFiles:
     With `uncached`, the files leave Linux's file cache: at the start, as they are read, and at the end.
     """
 
-    def __init__(self, folder: Path, manifest: BaseManifest, uncached: bool = False) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, uncached: bool = False) -> None:
         self._folder, self._uncached = folder, uncached
         self._entries: dict[str, _Entry] = {}
         with ExitStack() as files:

@@ -6,12 +6,11 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, BaseManifest, FileRecord
+from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, FileRecord, Manifest
 from tvm_stack.artifact.origins import remember_paths, without_paths
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import ArtifactError, BuildError
@@ -20,13 +19,11 @@ from tvm_stack.support.access import Readers
 from tvm_stack.support.scratch import lock_file
 from tvm_stack.support.staging import reuse_file
 
-_Manifest = TypeVar("_Manifest", bound=BaseManifest)
-
 
 class Original:
     """An artifact that a new one is made from. Another process may replace it at any time."""
 
-    def __init__(self, folder: Path, manifest: BaseManifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder.resolve(), manifest
 
     def check(self) -> None:
@@ -130,7 +127,7 @@ def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
             yield
 
 
-def write_manifest(folder: Path, manifest: BaseManifest) -> None:
+def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Its local paths go to this machine's cache instead."""
     remember_paths(manifest := msgspec.structs.replace(manifest, files=_file_records(folder)))
     text = msgspec.json.format(msgspec.json.encode(without_paths(manifest)), indent=1)
@@ -138,7 +135,7 @@ def write_manifest(folder: Path, manifest: BaseManifest) -> None:
     (folder / MANIFEST_FILE).write_bytes(text + b"\n")
 
 
-def with_files(folder: Path, manifest: _Manifest) -> _Manifest:
+def with_files(folder: Path, manifest: Manifest) -> Manifest:
     """As `write_manifest` would write it now."""
     return without_paths(msgspec.structs.replace(manifest, files=_file_records(folder)))
 

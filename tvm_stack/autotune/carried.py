@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord
 from tvm_stack.autotune.schedule_records import Record
@@ -25,7 +25,7 @@ _SHARE_OF_BUDGET = 0.85  # the rest is for the self-test
 
 def tune_carried(
     folder: Path,
-    manifest: AnyManifest,
+    manifest: Manifest,
     options: TuneOptions,
     loading: LoadOptions,
     start: float,

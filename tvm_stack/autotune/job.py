@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tvm_stack.artifact.manifest import AnyManifest, TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.measure.catalog import Catalog, limits_of
 from tvm_stack.measure.subjects import LONGEST_STEP, Bucket, Limits, Subject
 from tvm_stack.runtime.devices import Choice
@@ -25,7 +25,7 @@ _TENSOR_STEPS = {Bucket(1, 16): 0.3, Bucket(1, 128): 0.3, Bucket(1, 512): 0.4}
 @dataclass(frozen=True)
 class Job:
     folder: Path
-    manifest: AnyManifest  # for a rank, that of its own part
+    manifest: Manifest  # for a rank, that of its own part
     choice: Choice
     catalog: Catalog
     options: LoadOptions
@@ -44,7 +44,7 @@ class Job:
     def weights(self) -> Weights:
         if self.steps:
             return self.steps
-        if isinstance(self.manifest, TensorManifest):
+        if not self.manifest.generates:
             return {step._replace(context=step.tokens): weight for step, weight in _TENSOR_STEPS.items()}
         card = self.choice.card
         return _CARD_STEPS if card and not card.software and not card.integrated else _HOST_STEPS

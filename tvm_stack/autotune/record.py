@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from tvm_stack.artifact.files import read_small
-from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import BuildError
 from tvm_stack.measure.verdict import Failure
 from tvm_stack.runtime.devices import Choice
@@ -86,7 +86,7 @@ def identity(choice: Choice) -> str:
 class RecordStore:
     """The records of one library and its weights on one device. A mode is such as "4-threads"."""
 
-    def __init__(self, manifest: AnyManifest, choice: Choice, warn: Callable[[str], None]) -> None:
+    def __init__(self, manifest: Manifest, choice: Choice, warn: Callable[[str], None]) -> None:
         self.device, self._warn = identity(choice), warn
         others = {name for each in manifest.libraries for name in each.files} - set(choice.library.files)
         files = {name: record for name, record in manifest.files.items() if name not in others}

@@ -37,7 +37,7 @@ class Trial:
         """Why the library cannot be loaded here as asked. That is no fault of a kernel."""
         job = self._job
         try:
-            if isinstance(job.manifest, Manifest):
+            if job.manifest.generates:
                 plan_for([(job.manifest, job.choice)], job.options)
             else:
                 check_room(job.choice.library, job.choice.free_memory(), job.options.memory)
@@ -61,7 +61,7 @@ class Trial:
         gc.collect()
         job, deterministic = self._job, self._job.options.deterministic
         choice, manifest = with_variants(job.choice, job.catalog, picks), job.manifest
-        if not isinstance(manifest, Manifest):
+        if not manifest.generates:
             runner = TensorRunner(job.folder, manifest, choice, job.threads, deterministic)
             return tensor_self_test(runner, job.folder, manifest)
         loaded = job.folder, manifest, choice, self._plan(manifest), job.threads, deterministic

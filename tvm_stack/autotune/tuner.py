@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_stack.artifact.manifest import AnyManifest, Manifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.watch import watching
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
@@ -46,7 +46,7 @@ class Autotuner:
         self._parts: list[tuple[Job, RecordStore, DeviceRecord]] = []
 
     def prepared(
-        self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int, part: bool = False
+        self, folder: Path, manifest: Manifest, choice: Choice, threads: int, part: bool = False
     ) -> Choice:
         job, store = self.job(folder, manifest, choice, threads, part), self.store(manifest, choice)
         record = store.read(job.mode, quiet=True)
@@ -70,7 +70,7 @@ class Autotuner:
             picks[name] = shared[0]
         return with_variants(choice, catalog, picks)
 
-    def seconds(self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int) -> float | None:
+    def seconds(self, folder: Path, manifest: Manifest, choice: Choice, threads: int) -> float | None:
         job = dataclasses.replace(self.job(folder, manifest, choice, threads), steps=_RANKING_STEPS)
         if all(isinstance(entry.uses[0].op, Attention) for entry in job.catalog.values()):
             return None
@@ -102,13 +102,11 @@ class Autotuner:
         record.answers, record.doubt = True, test.problem or ""
         store.write(job.mode, record)
 
-    def job(
-        self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int, part: bool = False
-    ) -> Job:
+    def job(self, folder: Path, manifest: Manifest, choice: Choice, threads: int, part: bool = False) -> Job:
         catalog = read_catalog(folder, manifest, choice.library)
         return Job(folder.absolute(), manifest, choice, catalog, self._options, thread_count(threads), part)
 
-    def store(self, manifest: AnyManifest, choice: Choice) -> RecordStore:
+    def store(self, manifest: Manifest, choice: Choice) -> RecordStore:
         return RecordStore(manifest, choice, lambda text: warnings.warn(text, stacklevel=1))
 
     def note(self, text: str) -> None:

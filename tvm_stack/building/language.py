@@ -197,7 +197,7 @@ class _Build:
             kept_formats=bool(self.kept.formats),
             keep=tuple(map(str, recipe.rules)),
             size_budget=recipe.size,
-            model=self._model,
+            language=self._model,
             text=self._text,
             check_error=float(f"{check_error:.1e}"),
             rounding=rounding,

@@ -17,10 +17,8 @@ from tvm_stack.artifact.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
     SIGNATURE_FILE,
-    AnyManifest,
     Library,
     Manifest,
-    TensorManifest,
     VariantLevel,
     rank_folder,
 )
@@ -55,7 +53,7 @@ def add_targets(
     options: BuildOptions,
     output: Path,
     progress: Progress,
-    manifest: AnyManifest | None,
+    manifest: Manifest | None,
 ) -> None:
     """Compile an artifact's own graph for more targets. Its source is not needed.
 
@@ -72,7 +70,7 @@ def add_targets(
 
 
 def _keep_tuned(
-    manifest: AnyManifest, backends: dict[Profile, Backend], options: BuildOptions, progress: Progress
+    manifest: Manifest, backends: dict[Profile, Backend], options: BuildOptions, progress: Progress
 ) -> None:
     for library in manifest.libraries:
         profile = next((each for each in backends if each.name == library.target), None)
@@ -88,7 +86,7 @@ def _keep_tuned(
 
 def replace_libraries(
     artifact: Path,
-    manifest: AnyManifest,
+    manifest: Manifest,
     backends: dict[Profile, Backend],
     folder: Path,
     how: Compiling,
@@ -96,7 +94,7 @@ def replace_libraries(
 ) -> None:
     """Fills `folder`, which is to become `output`, with the artifact and new libraries for those profiles."""
     names = {profile.name for profile in backends}
-    ranks = manifest.ranks if isinstance(manifest, Manifest) else ()
+    ranks = manifest.ranks
     sets = [rank.libraries for rank in ranks] or [manifest.libraries]
     kept = [tuple(library for library in each if library.target not in names) for each in sets]
     replaced = {name for each in sets for library in each for name in library.files}
@@ -115,7 +113,7 @@ def replace_libraries(
             write_manifest(folder, replace(manifest, libraries=ranks[0].libraries, ranks=ranks))
             return
         graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
-        kind = TensorLibrary if isinstance(manifest, TensorManifest) else LanguageLibrary
+        kind = LanguageLibrary if manifest.generates else TensorLibrary
         added = compile_libraries(kind, graph, backends, folder, how) if backends else ()
         write_manifest(folder, replace(manifest, libraries=(*kept[0], *added)))
 

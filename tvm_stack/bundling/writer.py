@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tvm_stack.artifact.keys import Trust, trusted_keys
-from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, AnyManifest
+from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, Manifest
 from tvm_stack.artifact.origins import without_paths
 from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest, refuse_ranks
 from tvm_stack.artifact.writer import Original, write_manifest
@@ -89,7 +89,7 @@ def _check_name(output: Path, packed: bool, artifact: Path | None) -> None:
         raise BuildError(f"The output {output} is inside the artifact {artifact}. Put it elsewhere.")
 
 
-def _devices(manifest: AnyManifest, artifact: Path, platform: Platform) -> set[str]:
+def _devices(manifest: Manifest, artifact: Path, platform: Platform) -> set[str]:
     refuse_ranks(artifact, manifest, "bundled, since ranks need torch")
     needs = [library.requires for library in manifest.libraries]
     if found := {each.device for each in needs if (each.system, each.machine) == ("Linux", platform.machine)}:
@@ -103,7 +103,7 @@ def _devices(manifest: AnyManifest, artifact: Path, platform: Platform) -> set[s
     )
 
 
-def _copy_artifact(source: Path, manifest: AnyManifest, folder: Path) -> None:
+def _copy_artifact(source: Path, manifest: Manifest, folder: Path) -> None:
     signature = [SIGNATURE_FILE] if (source / SIGNATURE_FILE).is_file() else []
     for name in [MANIFEST_FILE, *signature, *manifest.files]:
         copy_file(source / name, folder / name)

@@ -11,7 +11,7 @@ import msgspec
 
 from tvm_stack.artifact.conditions import describe
 from tvm_stack.artifact.keys import Keys, fingerprint, trusted_keys
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest, TensorManifest
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.cli.common import json_option, print_fields, print_json, trust_option
@@ -51,7 +51,7 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
         )
     outlooks = {library.target: _outlook(manifest, library) for library in manifest.libraries}
     obstacles = {target: obstacle for target, (obstacle, _) in outlooks.items()}
-    own = manifest.of_rank(0) if isinstance(manifest, Manifest) and manifest.ranks else manifest
+    own = manifest.parts[0]
     found = {library.target: _records(own, library) for library in manifest.libraries}
     if as_json:
         report = msgspec.to_builtins(manifest)
@@ -81,7 +81,7 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
             print_kernels(library)
 
 
-def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[AnyManifest, dict[str, str]]:
+def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[Manifest, dict[str, str]]:
     from tvm_stack.artifact.reader import check_files, read_any_manifest
     from tvm_stack.artifact.signature import read_signature
 
@@ -94,7 +94,7 @@ def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[AnyManifest, d
     return manifest, {"state": "trusted" if keys else "unchecked", "key": fingerprint(signature.key)}
 
 
-def _outlook(manifest: AnyManifest, library: Library) -> tuple[str | None, str | None]:
+def _outlook(manifest: Manifest, library: Library) -> tuple[str | None, str | None]:
     """Why no device here would load the library; or the --device that it needs, if `auto` will not do."""
     from tvm_stack.readiness import check_library
     from tvm_stack.runtime.devices import needs_naming, places_of
@@ -112,7 +112,7 @@ def _outlook(manifest: AnyManifest, library: Library) -> tuple[str | None, str |
     return None, devices[0] if all(devices) else None
 
 
-def _records(manifest: AnyManifest, library: Library) -> dict[str, "DeviceRecord"]:
+def _records(manifest: Manifest, library: Library) -> dict[str, "DeviceRecord"]:
     """What this machine's devices have found out about the library, by the device and the mode."""
     from tvm_stack.autotune.record import RecordStore
     from tvm_stack.runtime.devices import obstacle, places_of
@@ -187,12 +187,12 @@ def _print_usage(library: Library) -> None:
         click.echo("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
 
 
-def _summary(manifest: AnyManifest) -> dict[str, str]:
+def _summary(manifest: Manifest) -> dict[str, str]:
     import ml_dtypes  # noqa: F401  (teaches NumPy the size of bf16)
 
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
-    model = manifest.tensors if isinstance(manifest, TensorManifest) else manifest.model
+    model = manifest.model if manifest.generates else manifest.tensors
     source = manifest.source
     sizes: Counter[str] = Counter()
     for weight in manifest.weights:
@@ -204,7 +204,7 @@ def _summary(manifest: AnyManifest) -> dict[str, str]:
         "source": source.model + (f" at {source.revision}" if source.revision else ""),
         **({"adapter": source.lora} if source.lora else {}),
         "weights": f"{manifest.quant}: {formats or 'none'}",
-        **(_tensor_fields(manifest) if isinstance(manifest, TensorManifest) else _language_fields(manifest)),
+        **(_language_fields(manifest) if manifest.generates else _tensor_fields(manifest)),
         "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
         "built with": f"tvmstack {manifest.tvmstack_version}, TVM {manifest.tvm_version}",
         "format": f"version {manifest.format_version}",
@@ -215,7 +215,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
     model, text, layers = manifest.model, manifest.text, Counter(manifest.model.layers)
-    pools = [pool for part in manifest.ranks or [manifest] for pool in part.libraries[0].pools]
+    pools = [pool for part in manifest.parts for pool in part.libraries[0].pools]
     token_bytes = sum(map(byte_size, pools)) / model.page_size
     return {
         **({"requantized": f"{len(manifest.requantized)} tensors"} if manifest.requantized else {}),
@@ -271,7 +271,7 @@ def _recipe_fields(manifest: Manifest) -> dict[str, str]:
     return fields
 
 
-def _tensor_fields(manifest: TensorManifest) -> dict[str, str]:
+def _tensor_fields(manifest: Manifest) -> dict[str, str]:
     info, error = manifest.tensors, manifest.check_error
     fields = {
         f"{side} {spec.name}": f"{spec.dtype} [{', '.join(map(str, spec.shape))}]"

@@ -73,7 +73,6 @@ def profile(
     **settings: Any,
 ) -> None:
     """Time each kernel against this machine's ceilings, with the time spent outside kernels."""
-    from tvm_stack.artifact.manifest import TensorManifest
     from tvm_stack.artifact.reader import read_any_manifest, refuse_ranks
 
     sizes = parse_sizes(size)
@@ -81,7 +80,7 @@ def profile(
     keys = settings["trust"] = trusted_keys(settings.get("trust"))  # once, as it may be a pipe
     folder = _artifact_of(artifact, [settings["device"]], keys)
     refuse_ranks(folder, manifest := read_any_manifest(folder, keys), "profiled")
-    tensors = isinstance(manifest, TensorManifest)
+    tensors = not manifest.generates
     if tensors:
         refuse_flags(_LANGUAGE_ONLY, "a tensor model", "Use --size.")
     else:

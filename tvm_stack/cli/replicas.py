@@ -11,7 +11,6 @@ import click
 from click.core import ParameterSource
 
 from tvm_stack.artifact.keys import trusted_keys
-from tvm_stack.artifact.manifest import TensorManifest, rank_count
 from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
 from tvm_stack.cli.common import artifacts_of
@@ -56,7 +55,8 @@ def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[La
     folder, draft = artifacts_of(values["artifact"], values["draft"], devices, keys)
     if keys:  # before anything is done on its manifest's word
         open_any_artifact(folder, keys)
-    if ranks := rank_count(manifest := read_any_manifest(folder)):
+    manifest = read_any_manifest(folder)
+    if ranks := len(manifest.ranks):
         raise TvmStackError(
             f"{manifest.name} is split among {ranks} ranks, which take the devices from one "
             "--device on. For replicas of it, start several servers and put a router before them."
@@ -69,7 +69,7 @@ def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[La
         variables = {API_KEY_VARIABLE: settings.api_key, FREE_MEMORY_VARIABLE: share.free_memory}
         environment = os.environ | {name: str(v) for name, v in variables.items() if v is not None}
         launches.append(Launch(f"Replica {number} ({device})", arguments, environment))
-    return launches, isinstance(manifest, TensorManifest)
+    return launches, not manifest.generates
 
 
 def _flags(values: dict[str, Any]) -> list[str]:

@@ -100,7 +100,6 @@ def serve(
         share_prefixes=share_prefixes,
     )
 
-    from tvm_stack.artifact.manifest import TensorManifest, rank_count
     from tvm_stack.artifact.reader import looks_like_artifact, read_any_manifest
     from tvm_stack.engine.tensor.model import TensorModel
     from tvm_stack.runtime.parallel.place import launched_place
@@ -110,8 +109,9 @@ def serve(
 
     # A model's kind is known at once for an artifact, and for anything else only after its build.
     if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
-        _check_flags(tensors=isinstance(manifest := read_any_manifest(folder), TensorManifest))
-        if rank_count(manifest) and len(device) == 1 and (place := launched_place()) and place.rank:
+        manifest = read_any_manifest(folder)
+        _check_flags(tensors=not manifest.generates)
+        if manifest.ranks and len(device) == 1 and (place := launched_place()) and place.rank:
             open_model(device=device[0], **model_settings)  # only rank 0 listens; this ends the process
     with bind(host, port) as listener:
         if api_key is None and not is_loopback(listener):

@@ -26,7 +26,7 @@ from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import DeviceError, SourceError
 
 if TYPE_CHECKING:
-    from tvm_stack.artifact.manifest import AnyManifest, Manifest
+    from tvm_stack.artifact.manifest import Manifest
     from tvm_stack.building.verify import Report
     from tvm_stack.engine.model import LanguageModel
     from tvm_stack.runtime.devices import Choice
@@ -79,7 +79,6 @@ def verify(
     A tensor model is compared with its source's stored outputs.
     Exits with 1 if either disagrees.
     """
-    from tvm_stack.artifact.manifest import Manifest, TensorManifest
     from tvm_stack.artifact.origins import with_paths
     from tvm_stack.artifact.reader import read_any_manifest
     from tvm_stack.autotune.tuner import Autotuner
@@ -103,7 +102,7 @@ def verify(
     tuner, report, skipped, ran = Autotuner(options, recheck=True), None, None, None
     with watching() as watch, ExitStack() as stack:  # the comparison reads the artifact's files again
         manifest = with_paths(read_any_manifest(folder, keys, watch))
-        if asked and isinstance(manifest, TensorManifest):
+        if asked and not manifest.generates:
             raise click.UsageError("--source, --lora, --text, --layers and --tokens are for language models.")
         if lora is not None:
             if not manifest.source.lora:
@@ -122,9 +121,9 @@ def verify(
         # A library that failed and gave way to another is what this command is there to find.
         tests = sorted(tuner.tests.items(), key=lambda pair: pair[1].passed)
         target, tested = tests[0]
-        if tested.passed and isinstance(manifest, TensorManifest) and tested.limit is None:
+        if tested.passed and not manifest.generates and tested.limit is None:
             raise SourceError(f"{folder} has no self-test. Build it again, with small --example-inputs.")
-        if tested.passed and not alone and isinstance(manifest, Manifest):
+        if tested.passed and not alone and manifest.generates:
             assert isinstance(model, LanguageModel)
             try:
                 layers = (5 if text and not manifest.ranks else 0) if layers is None else layers
@@ -141,7 +140,7 @@ def verify(
         print_json(fields | libraries | {"agrees": agrees, "self_test": tested, "not_compared": skipped})
     else:
         fields = {"library": target, **_self_test_fields(tested, manifest)}
-        if report and isinstance(manifest, Manifest):
+        if report and manifest.generates:
             fields |= _comparison_fields(report, manifest)
         fields |= {"source": f"not compared. {skipped}"} if skipped else {}
         print_fields(fields | others)
@@ -149,7 +148,7 @@ def verify(
 
 
 def _other_libraries(
-    manifest: "AnyManifest", target: str, tests: "dict[str, SelfTest]", ran: "Choice | None"
+    manifest: "Manifest", target: str, tests: "dict[str, SelfTest]", ran: "Choice | None"
 ) -> dict[str, str]:
     """For each but `target`, why it was not run, or how it fared."""
     from tvm_stack.runtime.devices import obstacle
@@ -192,7 +191,7 @@ def _compare(
     return compare(model, manifest, source, content, tokens, trust_remote_code, artifact.expanduser(), layers)
 
 
-def _self_test_fields(tested: "SelfTest", manifest: "AnyManifest") -> dict[str, str]:
+def _self_test_fields(tested: "SelfTest", manifest: "Manifest") -> dict[str, str]:
     fields = {name: f"{error:.2g} of its size from the source's" for name, error in tested.errors.items()}
     if not tested.passed:
         return fields | {"self-test": f"FAILS: {tested.problem}"}

@@ -11,6 +11,7 @@ import msgspec
 import tvm
 from tvm import relax
 
+from tvm_stack.artifact.entry_points import decoder_entry_points, paged_state
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import Library, StepFunctions, VariantLevel
 from tvm_stack.artifact.profiles import CpuProfile, Profile
@@ -116,8 +117,12 @@ class LanguageLibrary(LoweredLibrary):
             library,
             scratch_bytes=self._scratch_bytes,
             pools=tuple(self._lowering.pools),
-            pool_windows=tuple(self._lowering.pool_windows),
-            switches_order=self._lowering.switches_order,
+            state=paged_state(self._lowering.pool_windows),
+            entry_points=decoder_entry_points(
+                lengths=self._lowering.takes_lengths,
+                deterministic=self._lowering.switches_order,
+                scratch=bool(self._step),
+            ),
             launches=self._launches,
             step=self._step,
         )

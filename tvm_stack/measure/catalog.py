@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack.artifact.files import COPY_AGAIN, read_small
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.errors import ArtifactError, first_line
 from tvm_stack.formats import ArrayType
 from tvm_stack.measure.subjects import LONGEST_CONTEXT, LONGEST_STEP, Limits, Subject, TunedOp
@@ -75,7 +75,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 Catalog = dict[str, Entry]  # keyed by name
 
 
-def read_catalog(folder: Path, manifest: AnyManifest, library: Library) -> Catalog:
+def read_catalog(folder: Path, manifest: Manifest, library: Library) -> Catalog:
     """The catalog is empty for a library of format version 1 or 2."""
     if not library.variants:
         return {}
@@ -88,9 +88,9 @@ def read_catalog(folder: Path, manifest: AnyManifest, library: Library) -> Catal
     return {entry.name: entry for entry in entries}
 
 
-def limits_of(manifest: AnyManifest, library: Library, longest: int = LONGEST_CONTEXT) -> Limits:
+def limits_of(manifest: Manifest, library: Library, longest: int = LONGEST_CONTEXT) -> Limits:
     """The sizes up to which its kernels are checked and timed. `longest` bounds the context."""
-    context = manifest.model.max_context if isinstance(manifest, Manifest) else longest
+    context = manifest.model.max_context if manifest.generates else longest
     tokens = min(library.max_step_tokens, LONGEST_STEP)
     return Limits(tokens, library.max_head_rows, min(context, longest))
 
@@ -131,12 +131,12 @@ class FixedVariants:
         self._picks = picks or {}
 
     def prepared(
-        self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int, part: bool = False
+        self, folder: Path, manifest: Manifest, choice: Choice, threads: int, part: bool = False
     ) -> Choice:
         return with_variants(choice, read_catalog(folder, manifest, choice.library), self._picks)
 
     def agreed(self, choice: Choice, rankings: Sequence[Mapping[str, Sequence[str]]]) -> Choice:
         return choice
 
-    def seconds(self, folder: Path, manifest: AnyManifest, choice: Choice, threads: int) -> None:
+    def seconds(self, folder: Path, manifest: Manifest, choice: Choice, threads: int) -> None:
         return None

@@ -1,6 +1,6 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -38,11 +38,6 @@ class PageGroup(NamedTuple):
     cache_pages: int  # the most that are kept idle for their prefixes
 
 
-def group_windows(windows: Iterable[int]) -> list[int]:
-    """Each group's window, given each layer's: full attention first, and then from wide to narrow."""
-    return sorted(set(windows) or {0}, key=lambda window: (window > 0, -window))
-
-
 def visible_pages(window: int, tokens: int, page_size: int) -> int:
     """The most pages that so many consecutive tokens see through a window."""
     return -(-(window + tokens - 2) // page_size) + 1
@@ -74,7 +69,7 @@ class Runner(Protocol):
     samples: bool  # it follows draws, and can take a step before the last one has finished
     has_ranks: bool  # it works with other processes
     page_size: int  # tokens
-    # In the order of `group_windows`. Each has pages for a whole context, or for its window and a step.
+    # In the order of the tables. Each has pages for a whole context, or for its window and a step.
     groups: Sequence[PageGroup]
     num_pages: int  # of the smallest group, so one table for all groups must name pages below this
 

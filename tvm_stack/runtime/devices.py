@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from tvm_stack.artifact.manifest import BaseManifest, FileRecord, Library
+from tvm_stack.artifact.manifest import FileRecord, Library, Manifest
 from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.runtime import code
 from tvm_stack.runtime.cuda import driver as cuda
@@ -83,7 +83,7 @@ class Search:
     `device` is auto, a kind of device or a target's name, with an optional :index.
     """
 
-    def __init__(self, manifest: BaseManifest, device: str, seconds: Seconds | None = None) -> None:
+    def __init__(self, manifest: Manifest, device: str, seconds: Seconds | None = None) -> None:
         parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
         if not parsed:
             raise DeviceError(
@@ -208,7 +208,7 @@ class Search:
         return any(not obstacle(lib, place.index) for lib in siblings)
 
 
-def choose_device(manifest: BaseManifest, device: str, seconds: Seconds | None = None) -> Choice:
+def choose_device(manifest: Manifest, device: str, seconds: Seconds | None = None) -> Choice:
     search = Search(manifest, device, seconds)
     for choice in search:
         return choice
@@ -216,7 +216,7 @@ def choose_device(manifest: BaseManifest, device: str, seconds: Seconds | None =
 
 
 def first_that_loads(
-    manifest: BaseManifest, device: str, load: Callable[[Choice], _Loaded], seconds: Seconds | None = None
+    manifest: Manifest, device: str, load: Callable[[Choice], _Loaded], seconds: Seconds | None = None
 ) -> _Loaded:
     """A device that turns out to be too small, or to fail, gives way to the next that `device` allows."""
     search = Search(manifest, device, seconds)

@@ -181,18 +181,16 @@ class GpuRunner(VmRunner):
     def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
         """Launches `layers` now, and each chunk of the head as its logits are taken."""
         buffers, start = self._buffers, packet.records_start(count, rows * len(self.groups))
-        plan = [self._first(name, count) for name in ("tokens", "positions", "sequences")]
-        plan += [self._first(f"table {group}", rows) for group in range(len(self.groups))]
-        self._unpack(buffers["packet"], buffers["drawn"], *plan)
-        if self.length_rule:
-            plan.insert(2, self._first("lengths", count))
-        states = self._layers(*plan, self._pools, *self._constants)
+        plan = {name: [self._first(name, count)] for name in ("tokens", "positions", "sequences")}
+        plan["tables"] = [self._first(f"table {group}", rows) for group in range(len(self.groups))]
+        self._unpack(buffers["packet"], buffers["drawn"], *itertools.chain(*plan.values()))
+        states = self._layers(**plan, lengths=[self._first("lengths", count)] if self.length_rule else [])
 
         def chunk(first: int) -> Tensor:
             size = min(wanted - first, self.head_rows)
             indices, settings = self._first("rows", size), self._first("settings", size)
             self._unpack_rows(buffers["packet"], start + first * packet.RECORD, indices, settings)
-            logits = self._head(indices, *states, *self._constants)
+            logits = self._head(rows=[indices], states=states)
             if sample:
                 inputs = logits, settings, buffers["allowed"], *self._workspace
                 self._sample(*inputs, first, int(search), buffers["drawn"])

@@ -7,7 +7,8 @@ fewer, so the split is made for a length in between.
 import bisect
 from collections.abc import Mapping, Sequence
 
-from tvm_stack.runtime.batch import PageGroup, group_windows, visible_pages
+from tvm_stack.artifact.entry_points import group_windows
+from tvm_stack.runtime.batch import PageGroup, visible_pages
 
 _TYPICAL_WINDOWS = 4  # that length, unless the context is shorter
 _CROWD = 16  # sequences whose windows are not given up for a longer context

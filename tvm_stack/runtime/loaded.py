@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
-from tvm_stack.artifact.manifest import SLOT_PREFIX, BaseManifest
+from tvm_stack.artifact.manifest import SLOT_PREFIX, Manifest
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.program import Program, loading
 from tvm_stack.runtime.tensors import load_weights
@@ -22,7 +22,7 @@ class LoadedProgram:
     def __init__(
         self,
         folder: Path,
-        manifest: BaseManifest,
+        manifest: Manifest,
         choice: Choice,
         threads: int,
         deterministic: bool,
@@ -35,8 +35,11 @@ class LoadedProgram:
         with loading(folder, choice):
             self._vm = program.virtual_machine(pooled)
             self.weights = tvm_ffi.Array(load_weights(folder, manifest, library, program, threads))
-        # The last arguments of every entry point.
-        self._constants = [self.weights, int(deterministic)] if library.switches_order else [self.weights]
+        # The arguments that are the same in every call.
+        self._constants: dict[str, list[Any]] = {
+            "weights": [self.weights],
+            "deterministic": [int(deterministic)],
+        }
         self._local = threading.local()
 
     def synchronize(self) -> None:
@@ -44,6 +47,16 @@ class LoadedProgram:
 
     def function(self, name: str) -> Any:
         return self._program.function(name)
+
+    def _entry_point(self, name: str, vm: VirtualMachine) -> Callable[..., Any]:
+        """It takes a list of values for each argument's name, and passes those that the manifest lists."""
+        function, arguments, constants = vm[name], self.choice.library.entry_points[name], self._constants
+
+        def call(**given: Sequence[Any]) -> Any:
+            values = given | constants
+            return function(*[value for argument in arguments for value in values[argument]])
+
+        return call
 
     def _summary(self, holding: str, details: Sequence[str] = ()) -> str:
         """Says which device was chosen and why. `holding` is such as "a context of 512 tokens"."""

@@ -12,7 +12,7 @@ import numpy as np
 from tvm_stack.artifact.manifest import Library, ModelInfo
 from tvm_stack.errors import DeviceError
 from tvm_stack.formats import ArrayType
-from tvm_stack.runtime.batch import PageGroup, group_windows
+from tvm_stack.runtime.batch import PageGroup
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner
 from tvm_stack.runtime.packet import RECORD, packet_size
@@ -211,9 +211,10 @@ class _Budget:
 def _pages(loads: Sequence[tuple[ModelInfo, Library]]) -> list[tuple[int, int]]:
     """Each layer's window, and the bytes of its page."""
     return [
-        (window, byte_size(pool))
+        (group.window, byte_size(library.pools[pool]))
         for _, library in loads
-        for window, pool in zip(library.pool_windows, library.pools, strict=True)
+        for group in library.state
+        for pool in group.pools
     ]
 
 
@@ -251,7 +252,7 @@ def _pages_in_one_buffer(
 def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSize) -> dict[str, ArrayType]:
     """What a library with step functions keeps on its device from step to step."""
     (tokens, head_rows, sequences), width = size.within(library), -(-context // model.page_size)
-    rows, groups = min(sequences, tokens), len(group_windows(library.pool_windows))
+    rows, groups = min(sequences, tokens), len(library.state)
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
         **({"lengths": (tokens,)} if model.length_rule else {}),

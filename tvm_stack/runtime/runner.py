@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.batch import Batch, Draw, PageGroup, group_windows
+from tvm_stack.runtime.batch import Batch, Draw, PageGroup
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
 from tvm_stack.runtime.loaded import LoadedProgram
@@ -49,7 +49,7 @@ class VmRunner(LoadedProgram):
         self.kv_format = model.kv_dtype
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
-        self.groups: Sequence[PageGroup] = [plan.group(w) for w in group_windows(library.pool_windows)]
+        self.groups: Sequence[PageGroup] = [plan.group(group.window) for group in library.state]
         self.num_pages = min(group.pages for group in self.groups)
         self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
@@ -58,11 +58,13 @@ class VmRunner(LoadedProgram):
         vm = self._vm
         with loading(folder, choice):
             self._pools = tvm_ffi.Array(self._allocate_pools())
+            self._constants["pools"] = [self._pools]
             if library.step:
                 sizes = scratch_sizes(library, plan.step)
                 # The `scratch` of a library that lists no buffers takes no argument.
-                self._constants.append(vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]())
-        self._layers, self._head = vm["layers"], vm["head"]
+                scratch = vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]()
+                self._constants["scratch"] = [scratch]
+        self._layers, self._head = self._entry_point("layers", vm), self._entry_point("head", vm)
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
 
     @property
@@ -88,8 +90,8 @@ class VmRunner(LoadedProgram):
         if not any(group.window for group in self.groups):
             return f"{self.num_pages * self.page_size} tokens of KV"
         parts = []
-        for window, pages, _ in self.groups:
-            count = self.choice.library.pool_windows.count(window)
+        for (window, pages, _), state in zip(self.groups, self.choice.library.state, strict=True):
+            count = len(state.pools)
             kind = f"a window of {window}" if window else "full attention"
             parts.append(
                 f"{pages * self.page_size} tokens of KV in {count} layer{'s' * (count > 1)} with {kind}"
@@ -98,13 +100,12 @@ class VmRunner(LoadedProgram):
 
     def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
         """In the order of the layers."""
-        library, made = self.choice.library, {}
-        windows = library.pool_windows
-        for window, pages, _ in self.groups:
-            own = tuple(pool for pool, each in zip(library.pools, windows, strict=True) if each == window)
-            part = msgspec.structs.replace(library, pools=own)
-            made[window] = iter(allocate_pools(part, pages + self._spare_pages, self._device))
-        return [next(made[window]) for window in windows]
+        library, made = self.choice.library, dict[int, tvm.runtime.Tensor]()
+        for state, group in zip(library.state, self.groups, strict=True):
+            part = msgspec.structs.replace(library, pools=tuple(library.pools[pool] for pool in state.pools))
+            pools = allocate_pools(part, group.pages + self._spare_pages, self._device)
+            made.update(zip(state.pools, pools, strict=True))
+        return [made[pool] for pool in sorted(made)]
 
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
         """It draws no tokens, so there is nothing to restrict."""
@@ -117,7 +118,7 @@ class VmRunner(LoadedProgram):
         (states, wanted), self._pending = self._pending, None
         size, on_host = self.head_rows, self.choice.kind == "cpu"
         for start in range(0, len(wanted), size):
-            logits = self._head(self._upload(wanted[start : start + size]), *states, *self._constants)
+            logits = self._head(rows=[self._upload(wanted[start : start + size])], states=states)
             # A copy: the VM uses the same memory for the next chunk.
             yield from np.array(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
 
@@ -136,15 +137,21 @@ class VmRunner(LoadedProgram):
         It overwrites pages, so no engine may have used them.
         """
         vm = self._traced_vm(lambda name, _, before, given: observe(name, before, given), pooled=False)
-        vm["head"](self._upload(batch.wanted), *self._run_layers(vm["layers"], batch), *self._constants)
+        states = self._run_layers(self._entry_point("layers", vm), batch)
+        self._entry_point("head", vm)(rows=[self._upload(batch.wanted)], states=states)
         self._device.sync()
 
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         batch = self._checked(batch)
         self._need_workers()
-        lengths = [batch.lengths] if self.length_rule else []
-        plan = map(self._upload, (batch.tokens, batch.positions, *lengths, batch.sequences, *batch.tables))
-        return layers(*plan, self._pools, *self._constants)
+        upload = self._upload
+        return layers(
+            tokens=[upload(batch.tokens)],
+            positions=[upload(batch.positions)],
+            lengths=[upload(batch.lengths)] if self.length_rule else [],
+            sequences=[upload(batch.sequences)],
+            tables=list(map(upload, batch.tables)),
+        )
 
     def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
         return host_tensor(array) if self.choice.kind == "cpu" else tvm.runtime.tensor(array, self._device)

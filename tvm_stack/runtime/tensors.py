@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.manifest import BaseManifest, Library, Parameter
+from tvm_stack.artifact.manifest import Library, Manifest, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.drivers import driver
@@ -29,7 +29,7 @@ _INT32 = np.dtype(np.int32)
 
 def load_weights(
     folder: Path,
-    manifest: BaseManifest,
+    manifest: Manifest,
     library: Library,
     program: Program,
     threads: int,

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import tvm
 
-from tvm_stack.artifact.manifest import REFERENCE_PREFIX, AnyManifest
+from tvm_stack.artifact.manifest import REFERENCE_PREFIX, Manifest
 from tvm_stack.artifact.weight_files import WeightFiles
 from tvm_stack.formats import dequantize
 from tvm_stack.measure.compare import (
@@ -50,9 +50,7 @@ _ATTENDED, _MULTIPLIED = 80, 512  # tokens of a longer step that the references 
 class KernelChecker(ExitStack):
     """An observer for a runner's `trace`. Each step checks each kernel's first call. Close it afterwards."""
 
-    def __init__(
-        self, folder: Path, manifest: AnyManifest, runner: VmRunner | TensorRunner, pages: int
-    ) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, runner: VmRunner | TensorRunner, pages: int) -> None:
         super().__init__()
         library, self._files = runner.choice.library, self.enter_context(WeightFiles(folder, manifest))
         self._runner, self._pages, self._calls = runner, pages, KernelCalls(library, runner.weights)

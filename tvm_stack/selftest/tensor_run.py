@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.engine.tensor.inputs import check_inputs
 from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.tensor.runner import TensorRunner
@@ -27,7 +27,7 @@ _LIMITS = {
 _TIMES_MEASURED = 2
 
 
-def tensor_self_test(runner: TensorRunner, folder: Path, manifest: TensorManifest) -> SelfTest:
+def tensor_self_test(runner: TensorRunner, folder: Path, manifest: Manifest) -> SelfTest:
     """Where the artifact holds no inputs, nothing is checked, and the result has no `limit`."""
     inputs, expected = (read_answers(folder, side) for side in ("input", "output"))
     if inputs is None or expected is None:

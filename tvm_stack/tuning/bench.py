@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.profiles import Profile
 from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.compiler.functions import compile_functions, signature
@@ -35,7 +35,7 @@ class Setting:
     threads: int
     subjects: dict[str, Subject]
     incumbents: dict[str, Record]  # the records of the variants that this device runs
-    manifest: AnyManifest | None = None  # as it was checked; the folder may change later
+    manifest: Manifest | None = None  # as it was checked; the folder may change later
 
 
 class CompilingBench(Bench[str]):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import AnyManifest, Manifest, TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.reader import read_any_manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.measure.catalog import FixedVariants
@@ -41,7 +41,7 @@ class ModelPair:
         device: str,
         threads: int,
         prefill: int,
-        original: AnyManifest | None = None,
+        original: Manifest | None = None,
     ) -> None:
         self._manifests = original or read_any_manifest(folders[0]), read_any_manifest(folders[1])
         self._folders, self._device, self._threads, self._prefill = folders, device, threads, prefill
@@ -101,7 +101,7 @@ class ModelPair:
     def _load(self, side: int, deterministic: bool) -> Steps:
         folder, preparer = self._folders[side], FixedVariants(self._picks[side])
         options = LoadOptions(self._device, self._threads, deterministic=deterministic)
-        if isinstance(manifest := self._manifests[side], TensorManifest):
+        if not (manifest := self._manifests[side]).generates:
             step = load_tensor_step(folder, manifest, options, preparer)
             inputs = read_answers(folder, "input") or {}
             return {"a run": partial(step.run, [inputs[spec.name] for spec in manifest.tensors.inputs])}

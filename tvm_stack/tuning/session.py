@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tvm_stack.artifact.manifest import AnyManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.writer import Original, staged_folder
 from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.autotune.tune_options import TuneOptions
@@ -37,7 +37,7 @@ _BUILD_SECONDS = 8.0  # for a new process, and for what a library holds beside i
 
 class Session:
     def __init__(
-        self, artifact: Path, manifest: AnyManifest, choice: Choice, options: TuneOptions, progress: Progress
+        self, artifact: Path, manifest: Manifest, choice: Choice, options: TuneOptions, progress: Progress
     ) -> None:
         self._manifest, self._options, self._progress = manifest, options, progress
         self._original = Original(artifact, manifest)

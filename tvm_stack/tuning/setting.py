@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from tvm_stack.artifact.manifest import AnyManifest, Library, Manifest
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.artifact.profiles import Profile, resolve_target, shipped_profiles
 from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.compiler.tuned.store import fingerprint, read_kernel
@@ -37,14 +37,14 @@ def profile_of(artifact: Path, library: Library, given: str | None) -> Profile:
 
 def make_setting(
     artifact: Path,
-    manifest: AnyManifest,
+    manifest: Manifest,
     choice: Choice,
     profile: Profile,
     threads: int,
     kernels: Path,
 ) -> Setting:
     """`kernels` is the folder of those that were written elsewhere."""
-    if not isinstance(manifest, Manifest) and ANSWERS_FILE not in manifest.files:
+    if not manifest.generates and ANSWERS_FILE not in manifest.files:
         raise ArtifactError(
             f"{manifest.name} holds no inputs to compare the tuned model on. "
             "Build it with small --example-inputs."

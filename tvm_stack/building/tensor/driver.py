@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import GRAPH_FILE, TensorManifest
+from tvm_stack.artifact.manifest import GRAPH_FILE, Manifest
 from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.writer import staged_folder, with_files, write_manifest
@@ -88,7 +88,7 @@ def build_tensor_artifact(
         encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
         info = replace(checked.info, encoder=encoder)
         error = None if checked.error is None else float(f"{checked.error:.1e}")
-        write_manifest(folder, replace(manifest, tensors=info, check_error=error))
+        write_manifest(folder, replace(manifest, signature=info, check_error=error))
 
 
 def _write(
@@ -100,19 +100,19 @@ def _write(
     backends: dict[Profile, Backend],
     folder: Path,
     how: Compiling,
-) -> TensorManifest:
+) -> Manifest:
     """Writes all but the manifest's own file."""
     weights = module_weights(graph)
     with how.progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
         store_weights(weights, constants.encoded, folder, advance)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
-    return TensorManifest(
+    return Manifest(
         tvmstack_version=__version__,
         tvm_version=tvm.__version__,
         name=source.name,
         source=source.source,
         quant=quant,
-        tensors=info,
+        signature=info,
         check_error=None,
         libraries=compile_libraries(TensorLibrary, graph, backends, folder, how),
         weights=tuple(weights),
@@ -132,7 +132,7 @@ def _warn_of_slow_ops(name: str, mod: tvm.IRModule) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(manifest: TensorManifest, folder: Path) -> Iterator[tuple[TensorRunner, Callable[..., Tensors]]]:
+def _loaded(manifest: Manifest, folder: Path) -> Iterator[tuple[TensorRunner, Callable[..., Tensors]]]:
     """On this machine's processor. The function runs it on named inputs, or traces it if given a `take`."""
     manifest, info = with_files(folder, manifest), manifest.tensors
     runner = TensorRunner(folder, manifest, choose_device(manifest, "cpu"), usable_cores())

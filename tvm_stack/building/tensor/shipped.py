@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.building.tensor.formats import Plan, Site, Storage
 from tvm_stack.compiler.tensor.weights import Constants
@@ -40,9 +40,7 @@ def rounded_rows(rows: Array, form: Format) -> Array:
 class Shipped:
     """`trace` runs the `runner`, whose library is the f32 graph's."""
 
-    def __init__(
-        self, manifest: TensorManifest, runner: TensorRunner, trace: Trace, constants: Constants
-    ) -> None:
+    def __init__(self, manifest: Manifest, runner: TensorRunner, trace: Trace, constants: Constants) -> None:
         self._calls = KernelCalls(runner.choice.library, runner.weights)
         self._ops = {name: op for name, op in self._calls.ops.items() if isinstance(op, Linear | Embed)}
         self._stored = {weight.name: weight for weight in manifest.weights}

@@ -4,12 +4,13 @@ layers(tokens, positions, sequences, *block_tables, pools, weights) -> states
 head(rows, *states, weights) -> logits
 
 Layers with the same window share a block table. The tables are in the order of `group_windows`.
-Where `Lowering.switches_order` is true, both take one more argument: the integer `deterministic`, 0 or 1.
+On a GPU, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
 import tvm
 from tvm import relax, tirx
 
+from tvm_stack.artifact.entry_points import group_windows
 from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
 from tvm_stack.compiler.tuned.templates import TunedTemplates
@@ -17,7 +18,6 @@ from tvm_stack.formats import ArrayType
 from tvm_stack.ir.calls import OpCall, module_calls, shape_of
 from tvm_stack.ir.graph import Graph
 from tvm_stack.ops import DETERMINISTIC, Attention
-from tvm_stack.runtime.batch import group_windows
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
@@ -36,19 +36,20 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
 
 
 class Lowering:
-    """Once its pass has run, `kernels`, `pools` and `pool_windows` say what the runtime must supply."""
+    """Once its pass has run, its attributes say what the runtime must supply."""
 
     def __init__(self, profile: Profile, templates: TunedTemplates) -> None:
         self._profile, self.kernels = profile, KernelSet(templates)
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
+        self.takes_lengths = False
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")
 
     def _run(self, mod: tvm.IRModule) -> tvm.IRModule:
-        calls = module_calls(mod)
+        calls, self.takes_lengths = module_calls(mod), len(mod["layers"].params) > 2
         self.kernels.add_parameters(mod)
         layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
         self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]

@@ -3,6 +3,7 @@
 import msgspec
 import tvm
 
+from tvm_stack.artifact.entry_points import TENSOR_ENTRY_POINTS
 from tvm_stack.artifact.manifest import Library
 from tvm_stack.compiler.library import LoweredLibrary
 from tvm_stack.compiler.passes.kernel_set import KernelSet
@@ -20,4 +21,4 @@ class TensorLibrary(LoweredLibrary):
         return planned, lowering.kernels
 
     def _described(self, library: Library) -> Library:
-        return msgspec.structs.replace(library, switches_order=True, buffers=self._buffers)
+        return msgspec.structs.replace(library, entry_points=TENSOR_ENTRY_POINTS, buffers=self._buffers)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tvm_stack.artifact.manifest import Library, TensorManifest
+from tvm_stack.artifact.manifest import Library, Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.memory import SHARE_OF_FREE, format_bytes, parameter_bytes, parse_bytes
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def load_tensor_step(
-    folder: Path, manifest: TensorManifest, options: LoadOptions, preparer: Preparer
+    folder: Path, manifest: Manifest, options: LoadOptions, preparer: Preparer
 ) -> "TensorRunner":
     threads = thread_count(options.threads)
 
@@ -47,7 +47,7 @@ def check_room(library: Library, free: int, limit: int | str | None) -> None:
         )
 
 
-def step_memory(manifest: TensorManifest, choice: Choice, limit: int | str | None) -> StepMemory:
+def step_memory(manifest: Manifest, choice: Choice, limit: int | str | None) -> StepMemory:
     """For a model that is on its device."""
     free, library = choice.free_memory(), choice.library
     room = free * SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - parameter_bytes(library), free)

@@ -9,7 +9,7 @@ import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.conditions import evaluate
-from tvm_stack.artifact.manifest import TensorManifest
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.loaded import LoadedProgram
@@ -24,14 +24,14 @@ class TensorRunner(LoadedProgram):
     def __init__(
         self,
         folder: Path,
-        manifest: TensorManifest,
+        manifest: Manifest,
         choice: Choice,
         threads: int,
         deterministic: bool = False,
     ) -> None:
         super().__init__(folder, manifest, choice, threads, deterministic, pooled=True)
         with loading(folder, choice):
-            self._main = self._vm["main"]
+            self._main: Any = self._entry_point("main", self._vm)
         self._info = manifest.tensors
         self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
@@ -51,7 +51,7 @@ class TensorRunner(LoadedProgram):
         def observe(name: str, function: Any, before: bool, arguments: Sequence[Any]) -> bool:
             return before and take(name, function, arguments)
 
-        return self._run(self._traced_vm(observe, pooled=True)["main"], inputs)
+        return self._run(self._entry_point("main", self._traced_vm(observe, pooled=True)), inputs)
 
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         self._need_workers()
@@ -63,7 +63,7 @@ class TensorRunner(LoadedProgram):
         arrays = [
             np.asarray(x, np.float32 if x.dtype.name == "bfloat16" else None, order="C") for x in inputs
         ]
-        outputs = main(*(tvm.runtime.tensor(x, self._device) for x in arrays), *self._constants)
+        outputs = main(inputs=[tvm.runtime.tensor(x, self._device) for x in arrays])
         if self._info.checks:
             outputs, count = list(outputs), len(self._dtypes)
             self._check_values(shapes, outputs[count:])
@@ -88,7 +88,7 @@ class TensorRunner(LoadedProgram):
                 )
 
     def close(self) -> None:
-        self._vm, self._main, self.weights, self._constants = None, None, None, []
+        self._vm, self._main, self.weights, self._constants = None, None, None, {}
         self.empty_pool()
 
     def empty_pool(self) -> None:

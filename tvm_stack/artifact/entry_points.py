@@ -1,0 +1,62 @@
+"""How a library is called: its named entry points, and the groups of state that last between calls."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import msgspec
+
+from tvm_stack.formats import Count
+
+# What a runner passes. `tables`, `states` and `inputs` each stand for several arguments.
+Argument = Literal[
+    "tokens",
+    "positions",
+    "lengths",
+    "sequences",
+    "tables",
+    "pools",
+    "rows",
+    "states",
+    "inputs",
+    "weights",
+    "deterministic",
+    "scratch",
+]
+EntryPoints = dict[str, tuple[Argument, ...]]  # each function's arguments in order, by its name
+
+TENSOR_ENTRY_POINTS: EntryPoints = {"main": ("inputs", "weights", "deterministic")}
+_DECODER_ENTRY_POINTS: EntryPoints = {
+    "layers": ("tokens", "positions", "lengths", "sequences", "tables", "pools"),
+    "head": ("rows", "states"),
+}
+
+
+class StateGroup(msgspec.Struct, frozen=True):
+    """Pools that are handed out together. Paged ones share a block table."""
+
+    kind: Literal["paged"]
+    window: Count  # tokens; 0 means the whole context
+    pools: tuple[Count, ...]  # indices into the library's `pools`
+
+
+def decoder_entry_points(*, lengths: bool, deterministic: bool, scratch: bool) -> EntryPoints:
+    """Each flag says whether the functions take that argument."""
+    taken = {"lengths": lengths, "deterministic": deterministic, "scratch": scratch}
+    last: tuple[Argument, ...] = ("weights", "deterministic", "scratch")
+    return {
+        name: tuple(each for each in (*arguments, *last) if taken.get(each, True))
+        for name, arguments in _DECODER_ENTRY_POINTS.items()
+    }
+
+
+def group_windows(windows: Iterable[int]) -> list[int]:
+    """Each group's window, given each layer's: full attention first, and then from wide to narrow."""
+    return sorted(set(windows), key=lambda window: (window > 0, -window))
+
+
+def paged_state(windows: Sequence[int]) -> tuple[StateGroup, ...]:
+    """The groups of pools that have these windows, in the order of their block tables."""
+    return tuple(
+        StateGroup("paged", window, tuple(pool for pool, own in enumerate(windows) if own == window))
+        for window in group_windows(windows)
+    )
