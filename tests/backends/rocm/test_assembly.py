@@ -48,11 +48,17 @@ def in_turn(chip, cases):
     return [case for i, case in enumerate(cases) if has_turn(i, list(PROFILES).index(chip))]
 
 
+def quants_of(chip):
+    """A chip with no matrix unit always gets an integer format, for its dot products."""
+    quants = in_turn(chip, QUANTS)
+    return [*quants, "q4"] if chip not in MATRIX_INSTRUCTION and quants == ["bf16"] else quants
+
+
 @pytest.fixture(scope="module", params=PROFILES)
 def built(request, model, tmp_path_factory):
     """The chip, its two dumps, and {kernel: (usage, assembly)}."""
     chip, folder = request.param, tmp_path_factory.mktemp("kernels")
-    specs = {f"linear_{quant}": ("linear", gated_linear(chip, quant)) for quant in in_turn(chip, QUANTS)}
+    specs = {f"linear_{quant}": ("linear", gated_linear(chip, quant)) for quant in quants_of(chip)}
     for dim, kv in in_turn(chip, HEADS):
         specs[f"attention_{dim}_{kv}"] = "attention", attention_op(32, 8, dim, kv, out_dtype="float16")
     harness.export(backend(chip), specs, folder)
@@ -65,7 +71,7 @@ def built(request, model, tmp_path_factory):
 
 
 def least_kernels(chip):
-    return 30 + 3 * len(in_turn(chip, QUANTS) + in_turn(chip, HEADS))
+    return 30 + 3 * len(quants_of(chip) + in_turn(chip, HEADS))
 
 
 def matching(kernels, pattern, least):
@@ -98,7 +104,7 @@ def test_every_barrier_waits_for_shared_memory(built):
 
 def test_gemms_and_attention_take_the_chips_matrix_or_dot_instructions(built):
     chip, _, kernels = built
-    quants, heads = in_turn(chip, QUANTS), in_turn(chip, HEADS)
+    quants, heads = quants_of(chip), in_turn(chip, HEADS)
     if chip not in MATRIX_INSTRUCTION:
         least = 3 * max(1, len({"q4", "q8"}.intersection(quants)))
         assert all("v_dot4" in body for body in matching(kernels, r"linear_q[48]\w+", least).values())
@@ -112,7 +118,7 @@ def test_gemms_and_attention_take_the_chips_matrix_or_dot_instructions(built):
 
 def test_gemvs_load_16_bytes_at_a_time(built):
     """Narrower loads are for scales and the residual."""
-    for name, body in matching(built[2], GEMV, (5 + len(in_turn(built[0], QUANTS))) * 2).items():
+    for name, body in matching(built[2], GEMV, (5 + len(quants_of(built[0]))) * 2).items():
         loads = [line.split()[0] for line in instructions(body) if line.startswith("global_load")]
         whole = sum(load.endswith(("dwordx4", "b128")) for load in loads)
         assert whole >= 4 and not any(
