@@ -30,7 +30,7 @@ class Suite(msgspec.Struct, frozen=True):
     """What the kit has for one library, beside the models."""
 
     kernels: dict[str, Carried]  # by `kernel_key`
-    answers: dict[str, str | bool | list[str]]  # what the tests ask of its templates, by the same keys
+    answers: dict[str, str | bool | int | list[str]]  # what the tests ask of its templates, by the same keys
     tests: tuple[str, ...]  # pytest's ids
     schedule: dict[str, Any]  # the tables that its variants' records change
 

@@ -41,6 +41,8 @@ def answer(profile, question, spec):
     templates = backend(profile).templates
     if question == "rounds_attention":
         return attention.attender(templates.gpu, spec, lone=False).rounds
+    if question == "gemv_tokens":
+        return 0 if matmul.is_packed(templates.gpu, spec.matrix) else matmul.gemv_tokens(templates.gpu, spec)
     if question == "packs":
         return matmul.is_packed(templates.gpu, spec)
     return getattr(templates, question)(spec)

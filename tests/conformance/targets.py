@@ -63,6 +63,10 @@ class Gpu:
     def pack(self, matrix, stored):
         return [self.call("pack", matrix, *stored)] if self.packs(matrix) else stored
 
+    def gemv_tokens(self, op):
+        """The most tokens that a GEMV takes."""
+        return site.ask(self.profile, "gemv_tokens", op)
+
     def packs(self, matrix):
         return site.ask(self.profile, "packs", matrix)
 

@@ -47,9 +47,11 @@ def test_every_kernel_matches_numpy(target, case):
     for n in TOKENS:
         x, extras = random_inputs(op, n, rng)
         # A GEMV multiplies by the exact weights. A matrix unit takes them rounded to 16 bits.
-        values = exact if n <= 2 and not target.packs(op.matrix) else narrowed(exact, op.x_dtype)
+        values = exact if n <= target.gemv_tokens(op) else narrowed(exact, op.x_dtype)
         expected = op.epilogue(x.astype(np.float64) @ values.T, *extras)
-        np.testing.assert_allclose(target.call("linear", op, x, *packed, *extras), expected, atol=3e-5)
+        # NVIDIA's units round towards zero as they add each 16 products, so those errors do not cancel.
+        drift = op.matrix.columns / 16 * 2**-23
+        np.testing.assert_allclose(target.call("linear", op, x, *packed, *extras), expected, drift, 3e-5)
 
 
 @on_gpu_profiles
@@ -82,7 +84,7 @@ def test_every_stored_integer_is_unpacked_to_its_place(target, case):
     values, op = dequantize([data, scales], matrix.format, 64).T, Linear(matrix, x_dtype="float16")
     packed, x = target.pack(matrix, [data, scales]), np.eye(64, dtype=np.float16)
     np.testing.assert_array_equal(target.call("linear", op, x, *packed), values.astype(np.float16))
-    few = values[21:23].astype(np.float16) if target.packs(matrix) else values[21:23]  # or else by a GEMV
+    few = values[21:23] if target.gemv_tokens(op) else values[21:23].astype(np.float16)
     np.testing.assert_array_equal(target.call("linear", op, x[21:23], *packed), few)
 
 

@@ -11,7 +11,7 @@ from tvm_stack.formats import FORMATS
 from tvm_stack.ops import PAGE_SIZE, Embed, Linear, Matrix
 from tvm_stack.ops.narrow import narrowed
 
-MATRICES = {  # an odd count of tiles leaves the last pair of blocks with one
+MATRICES = {  # each has more tiles than the emulated card has multiprocessors, and a ragged last one
     "q8": (Matrix(555, 128, FORMATS["q8"]), {"bias": True, "residual": True}),
     "q4": (Matrix(2 * 150, 192, FORMATS["q4"], paired=True), FUSED),
     "f16": (Matrix(258, 72, FORMATS["f16"]), {}),

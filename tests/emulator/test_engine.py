@@ -100,7 +100,7 @@ def test_one_library_allocates_for_the_step_of_the_card_that_it_meets(built, cap
 def test_a_step_that_has_shrunk_allocates_less_and_fills_its_scratch_memory(llama, built):
     manifest = read_manifest(built())
     plan = plan_memory([(manifest.model, manifest.libraries[0])], 10**9, None, 128, 1, step_tokens=512)
-    memory = plan.weight_bytes + plan.scratch_bytes // 3 + 8 * plan.kv_bytes // plan.groups[0].pages
+    memory = plan.weight_bytes + plan.scratch_bytes // 2 + 8 * plan.kv_bytes // plan.groups[0].pages
     job = prompts(100)[0], {"temperature": 0, "max_tokens": 3}
     ((done, steps, _),), facts = serve(built(), [[job]], memory=memory, max_batch=1)
     assert len(steps[0]) == facts["plan"].step.tokens < 100 and facts["allocated"] <= memory + 4 * 6

@@ -207,5 +207,5 @@ def test_a_missing_build_tool_is_named_before_any_work(tmp_path, monkeypatch):
 
 
 def test_records_are_for_one_library(tmp_path):
-    with pytest.raises(BuildError, match="Records are for one library, and this kit has 2"):
+    with pytest.raises(BuildError, match="Records are for one library, and this kit has 3"):
         build_kit(tmp_path / "kit", KitOptions(["cuda"], records=tmp_path / "records.toml"))

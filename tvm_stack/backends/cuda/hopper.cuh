@@ -80,10 +80,6 @@ TVMSTACK void tvmstack_arrive(void* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(tvmstack_shared(barrier)) : "memory");
 }
 
-TVMSTACK void tvmstack_arrive_in_block(void* barrier, int block) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(tvmstack_in_block(barrier, block)) : "memory");
-}
-
 TVMSTACK void tvmstack_arrive_expecting(void* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(tvmstack_shared(barrier)), "r"(bytes) : "memory");
@@ -101,16 +97,9 @@ TVMSTACK void tvmstack_copy_bytes(void* target, const void* source, int bytes, v
                   "r"(tvmstack_shared(barrier)), "l"(once ? 0x12F0000000000000ull : 0x1000000000000000ull) : "memory");
 }
 
-#define TVMSTACK_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 TVMSTACK void tvmstack_copy_box(void* target, unsigned long long map, int column, int row, void* barrier) {
-  asm volatile(TVMSTACK_BOX " [%0], [%1, {%2, %3}], [%4];"
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :: "r"(tvmstack_shared(target)), "l"(map), "r"(column), "r"(row), "r"(tvmstack_shared(barrier)) : "memory");
-}
-
-TVMSTACK void tvmstack_copy_box_to_both(void* target, unsigned long long map, int column, int row, void* barrier) {
-  asm volatile(TVMSTACK_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-               :: "r"(tvmstack_shared(target)), "l"(map), "r"(column), "r"(row), "r"(tvmstack_shared(barrier)),
-                  "h"((unsigned short)3) : "memory");
 }
 
 // Rows of 128 bytes under the 128-byte swizzle, in groups of 8 that lie 1,024 bytes apart. `panel` is the

@@ -1,5 +1,7 @@
 """A linear layer is several kernels, each for a range of token counts. The host chooses at each call."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -71,9 +73,10 @@ def grouped_kernels(gpu: Gpu, op: GroupedLinear) -> list[Kernel]:
 
 
 def switches(gpu: Gpu, op: Linear | GroupedLinear) -> list[int]:
-    """The token counts, within a step's, from which another kernel takes over."""
+    """The token counts, within a step's, at which each kernel first takes over."""
     found = kernels(gpu, op) if isinstance(op, Linear) else grouped_kernels(gpu, op)
-    return [kernel.first for kernel in found if kernel.first <= gpu.profile.max_step_tokens]
+    firsts = {kernel.launch: kernel.first for kernel in reversed(found)}
+    return sorted(first for first in firsts.values() if first <= gpu.profile.max_step_tokens)
 
 
 def ordered_tokens(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> Expr:
@@ -86,9 +89,14 @@ def ordered_tokens(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Exp
 
 def choose(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> None:
     tokens = b.let(tokens, "tokens")
+    ranges = defaultdict(list)  # one kernel may take several
     for kernel, after in zip(found, [*found[1:], None], strict=True):
-        with b.when(tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))):
-            kernel.launch(b, layer)
+        ranges[kernel.launch].append(
+            tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))
+        )
+    for launch, conditions in ranges.items():
+        with b.when(tirx.any(*conditions)):
+            launch(b, layer)
 
 
 def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
@@ -118,18 +126,23 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
 
 
 def _warpgroup_kernels(gpu: Gpu, matrix: Matrix) -> list[Kernel]:
-    """A tile takes over where the one before it is full. A deterministic call splits none, so any will do."""
+    """A deterministic call splits no tile, so all that multiply by the same instruction sum in one order."""
     assert gpu.schedule.warpgroup
-    found, first = list[Kernel](), 1
-    for tiling in warpgroup_gemm.tilings(gpu, matrix):
-        if found and tiling.tile.persistent:
-            token_blocks = ceil_div(gpu.schedule.warpgroup.busy_blocks, tiling.layout.tiles)
-            first = max(first, tiling.tile.tokens * (token_blocks - 1) + 1)
-        if first <= gpu.profile.max_step_tokens:
-            found.append(Kernel(first, partial(warpgroup_gemm.gemm, tiling=tiling), "warpgroups"))
-        first = max(first, tiling.tile.tokens) + 1
-    if not found:
+    tilings, busy = warpgroup_gemm.tilings(gpu, matrix), gpu.schedule.warpgroup.busy_blocks
+    if not tilings:
         raise BuildError(
             f"No tile in [warpgroup] of {gpu.profile.schedule} fits {gpu.profile.name}. Add a smaller one."
         )
-    return found
+    launches = {tiling: partial(warpgroup_gemm.gemm, tiling=tiling) for tiling in tilings}
+    split, persistent = ([x for x in tilings if x.tile.persistent == wanted] for wanted in (False, True))
+
+    def best(tokens: int) -> warpgroup_gemm.Tiling:
+        """The quickest persistent tile that fills the chip, or else the smallest that holds the tokens."""
+        holding = next((x for x in split if x.tile.tokens >= tokens), None)
+        full = [x for x in persistent if x.count(tokens) >= busy or not split]
+        if holding:
+            full = [x for x in full if x.tile.tokens <= holding.tile.tokens]
+        return min(full, key=lambda x: x.time(tokens), default=None) or holding or split[-1]
+
+    counts = range(1, gpu.profile.max_step_tokens + 1, min(tiling.tile.tokens for tiling in tilings))
+    return [Kernel(next(run), launches[x], x.by_warps) for x, run in itertools.groupby(counts, best)]

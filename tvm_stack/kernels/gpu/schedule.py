@@ -76,9 +76,7 @@ class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     depth: Literal[64, 128]  # columns in a stage
     pipeline_bytes: Positive
     blocks: Positive  # K is split while that makes no more than this; or the most that are persistent
-    prefetch_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**20)] = 0  # weights past the stages, into L2
     persistent: bool = False
-    multicast: bool = False  # two persistent blocks share each copy of the activations
 
 
 class WarpgroupAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -148,9 +146,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
     WarpgroupTile: {
         "depth": (64, 128),
         "pipeline_bytes": (75776, 112640, 232448),  # these fit 3, 2 and 1 blocks on a multiprocessor
-        "blocks": (132, 264),
-        "prefetch_bytes": (0, 131072),
-        "multicast": (False, True),
+        "blocks": (132, 200, 400),
     },
     WarpgroupAttentionTile: {"keys": (64, 128), "alternates": (False, True)},
     MmaAttentionTile: {

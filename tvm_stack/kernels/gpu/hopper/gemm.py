@@ -4,13 +4,14 @@ One warp copies a tile's weights, and starts before the last launch has ended. A
 The two warpgroups unpack 64 rows each into registers, and multiply them with all the tile's tokens.
 
 A tile that is not persistent has a cluster of blocks, which split K and add their parts in a fixed order.
-A persistent block takes many tiles, and copies the next while it writes one. Every tile sums K in the same
-order unless it is split.
+A persistent block takes many tiles, and copies the next while it writes one. Unless it is split,
+every tile on `wgmma` sums K in the same order.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
@@ -19,6 +20,7 @@ from tvm_stack.kernels.gpu.hopper import warpgroup
 from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, Layout, offset
 from tvm_stack.kernels.gpu.hopper.warpgroup import (
     CONSUMERS,
+    OPERAND_TYPES,
     PANEL,
     PANEL_WORDS,
     WARP,
@@ -29,19 +31,18 @@ from tvm_stack.kernels.gpu.hopper.warpgroup import (
 from tvm_stack.kernels.gpu.intrinsics import address, call, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Addends, Layer
 from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupTile
+from tvm_stack.kernels.gpu.staging import SwizzledTile
 from tvm_stack.ops import Matrix
 
 _OCTET = 8  # tokens, of which a thread has a quad of sums
 _MOST_SPLITS = 8  # the largest cluster that every chip allows
 _LEAST_TURNS = 2  # of each part of a split
-_MOST_STAGES = 16
+_ENOUGH_STAGES, _MOST_STAGES = 3, 16
 _BAND = 2048  # tokens, whose activations stay in L2 while the blocks go through the rows
-_SHARED_WORDS, _RESERVED_WORDS, _REGISTERS = (
-    228 * 256,
-    256,
-    65536,
-)  # of a multiprocessor; each block reserves some
-_OTHER_REGISTERS = 28  # of a thread, beside its sums and operands
+_SHARED_WORDS, _REGISTERS = 228 * 256, 65536  # of a multiprocessor
+_RESERVED_WORDS = 256  # of shared memory, for each block
+_TILE_OVERHEAD = 32  # tokens; on an H100, a persistent tile takes as long as if it had this many more
+_OTHER_REGISTERS = 60  # of a thread, beside its sums
 _LINE_FLOATS = 32  # in a line of L2
 
 
@@ -87,26 +88,44 @@ class Tiling:
         """Blocks that a multiprocessor is to hold, which may be those of the next launch."""
         if self.tile.persistent:
             return 1
-        registers = self.tile.tokens // 2 + self.tile.depth // 4 + _OTHER_REGISTERS
-        return max(
-            min(
-                _SHARED_WORDS // (self.words + _RESERVED_WORDS),
-                _REGISTERS // self.threads // 8 * 8 // registers,
-            ),
-            1,
-        )
+        registers = self.tile.tokens // 2 + _OTHER_REGISTERS
+        by_registers = _REGISTERS // self.threads // 8 * 8 // registers
+        return max(min(_SHARED_WORDS // (self.words + _RESERVED_WORDS), by_registers), 1)
 
     @property
     def threads(self) -> int:
         return CONSUMERS + (WARPGROUP if self.tile.persistent else 2 * WARP)
 
+    @property
+    def by_warps(self) -> bool:
+        """For one octet of tokens, `mma.sync` is a little quicker than `wgmma`."""
+        return self.tile.tokens == _OCTET
+
+    @property
+    def most_splits(self) -> int:
+        """Where a block needs a whole multiprocessor, larger clusters than pairs do not all fit at once."""
+        return min(_MOST_SPLITS if self.resident > 1 else 2, self.turns // _LEAST_TURNS)
+
+    def count(self, tokens: int) -> int:
+        """The tiles of a product."""
+        return int(ceil_div(tokens, self.tile.tokens)) * self.layout.tiles
+
+    def time(self, tokens: int) -> int:
+        """For comparing persistent tiles. A last wave takes its whole time, however few its blocks."""
+        return int(ceil_div(self.count(tokens), self.tile.blocks)) * (self.tile.tokens + _TILE_OVERHEAD)
+
 
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
     """Those of the schedule that fit the profile."""
     assert gpu.schedule.warpgroup
-    most = gpu.profile.shared_memory_bytes
-    every = (Tiling(x, Layout(matrix), min(x.pipeline_bytes, most) // 4) for x in gpu.schedule.warpgroup.gemm)
-    return [tiling for tiling in every if 4 * tiling.words <= most]
+    found, most = [], gpu.profile.shared_memory_bytes
+    for tile in gpu.schedule.warpgroup.gemm:
+        tiling = Tiling(tile, Layout(matrix), min(tile.pipeline_bytes, most) // 4)
+        if tiling.stages < _ENOUGH_STAGES:
+            tiling = Tiling(replace(tile, depth=PANEL), tiling.layout, tiling.budget)
+        if 4 * tiling.words <= most:
+            found.append(tiling)
+    return found
 
 
 def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
@@ -115,21 +134,18 @@ def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
 
 @dataclass(frozen=True)
 class _Work:
-    tile: Expr  # of the matrix's rows; one past the last if a pair of blocks has only one left
+    tile: Expr  # of the matrix's rows
     token: Expr
     first_turn: Expr
     turns: Expr
 
 
 class _Kernel:
-    _rank: Expr  # of the block in its cluster
-
     def __init__(self, b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
         self._b, self._layer, self._tiling, self._tile = b, layer, tiling, tiling.tile
-        self._sharers = 2 if self._tile.multicast and self._tile.persistent else 1  # of the activations
         self._token_blocks = b.let(ceil_div(layer.tokens, self._tile.tokens), "token_blocks")
         rows, columns = layer.x.buffer.shape[0], layer.op.matrix.columns
-        self._map = warpgroup.tensor_map(b, layer.x, rows, columns, self._tile.tokens // self._sharers)
+        self._map = warpgroup.tensor_map(b, layer.x, rows, columns, self._tile.tokens)
 
     def _works(self) -> Iterator[_Work]:
         raise NotImplementedError
@@ -138,12 +154,9 @@ class _Kernel:
         b, tiling = self._b, self._tiling
         b.do("note_resident_blocks", tiling.resident)
         self._pool = b.pool(tiling.words, dynamic=True)
-        self._ring = Ring(b, self._pool, tiling.barriers_at, tiling.stages, 2, self._sharers)
+        self._ring = Ring(b, self._pool, tiling.barriers_at, tiling.stages, fillers=2)
         self._sums = b.alloc("sums", (self._tile.tokens // _OCTET, QUAD))
-        if self._sharers > 1:
-            b.do("cluster_barrier")
-        else:
-            b.barrier()
+        b.barrier()
 
     def _x_at(self, stage: Expr, slab: int) -> Expr:
         return stage * self._tiling.x_words + slab * self._tile.tokens * PANEL_WORDS
@@ -164,39 +177,55 @@ class _Kernel:
                     self._copy_activations(work)
 
     def _copy_weights(self, work: _Work) -> None:
-        b, tiling, size = self._b, self._tiling, 4 * self._tiling.weight_words
-        tile = b.clamped(work.tile, tiling.layout.tiles, self._sharers > 1)
-
-        def source(turn: Expr) -> Expr:
-            return address(self._layer.weights.data, (tile, (work.first_turn + turn) * tiling.weight_words))
-
+        b, words = self._b, self._tiling.weight_words
         for turn in b.loop(work.turns, "turn"):
-            if ahead := self._tile.prefetch_bytes // size:
-                with b.when(
-                    tirx.EQ(turn, b.index(tiling.stages))
-                ):  # the ring is full, and may stay so a while
-                    b.do("prefetch_bytes", source(turn), tirx.min(work.turns - turn, ahead) * size)
             stage, full = self._ring.to_fill()
-            b.do("arrive_expecting", full, size)
+            b.do("arrive_expecting", full, 4 * words)
+            source = address(self._layer.weights.data, (work.tile, (work.first_turn + turn) * words))
             target = address(self._pool, self._weights_at(stage))
-            b.do("copy_bytes", target, source(turn), size, full, self._token_blocks < 2)
+            b.do("copy_bytes", target, source, 4 * words, full, self._token_blocks < 2)
 
     def _copy_activations(self, work: _Work) -> None:
         b, tiling = self._b, self._tiling
-        own = self._rank * (self._tile.tokens // 2) if self._sharers > 1 else 0  # each sharer copies half
         for turn in b.loop(work.turns, "turn"):
             stage, full = self._ring.to_fill()
             b.do("arrive_expecting", full, 4 * tiling.x_words)
             for slab in range(tiling.slabs):
-                target = address(self._pool, self._x_at(stage, slab) + own * PANEL_WORDS)
-                place = ((work.first_turn + turn) * tiling.slabs + slab) * PANEL, work.token + own
-                b.do("copy_box_to_both" if self._sharers > 1 else "copy_box", target, self._map, *place, full)
+                column = ((work.first_turn + turn) * tiling.slabs + slab) * PANEL
+                b.do(
+                    "copy_box",
+                    address(self._pool, self._x_at(stage, slab)),
+                    self._map,
+                    column,
+                    work.token,
+                    full,
+                )
 
     def _multiply(self, work: _Work) -> None:
+        for i in self._b.unrolled(self._tile.tokens // 2):
+            self._sums[i // QUAD, i % QUAD] = tirx.const(0, "float32")
+        (self._multiply_by_warps if self._tiling.by_warps else self._multiply_by_warpgroups)(work)
+
+    def _multiply_by_warps(self, work: _Work) -> None:
+        """`mma.sync` takes the same left operands as `wgmma`."""
+        b, lane, kind = self._b, self._b.thread % WARP, OPERAND_TYPES[self._layer.op.x_dtype]
+        for _ in b.loop(work.turns, "turn"):
+            stage = self._ring.to_read()
+            for slab in range(self._tiling.slabs):
+                left = self._unpack(stage, 4 * slab, 4)
+                x = SwizzledTile(self._pool, self._x_at(stage, slab), self._tile.tokens, PANEL_WORDS // QUAD)
+                for half in range(2):
+                    right = b.alloc("right", (2, 2), "uint32")
+                    row = x.word(lane % _OCTET, half * 4 + lane // 8)
+                    b.do("ldmatrix", address(right, (0, 0)), address(self._pool, row))
+                    for i in range(2):
+                        operands = (self._sums, (0, 0)), (left, (2 * half + i, 0)), (right, (i, 0))
+                        b.do(f"mma_{kind}", *(address(*each) for each in operands))
+            self._ring.release(stage)
+
+    def _multiply_by_warpgroups(self, work: _Work) -> None:
         """Each half of a stage is unpacked while the products of the half before it run."""
         b, steps = self._b, self._tile.depth // 32
-        for i in b.unrolled(self._tile.tokens // 2):
-            self._sums[i // QUAD, i % QUAD] = tirx.const(0, "float32")
         warpgroup.pin(b, self._sums)
         last = b.register(b.index(0))
         for turn in b.loop(work.turns, "turn"):
@@ -266,11 +295,13 @@ class _Kernel:
 
 
 class _Split(_Kernel):
+    _rank: Expr  # of the block in its cluster
+
     def emit(self) -> None:
         b, tiling = self._b, self._tiling
         tiles = b.let(self._token_blocks * tiling.layout.tiles, "tiles")
         splits, count = b.index(1), 2
-        while count <= min(_MOST_SPLITS, tiling.turns // _LEAST_TURNS):
+        while count <= tiling.most_splits:
             splits, count = tirx.Select(tiles * count <= self._tile.blocks, b.index(count), splits), 2 * count
         self._splits = splits = b.let(tirx.Select(self._layer.deterministic, b.index(1), splits), "splits")
         grid = [tiling.layout.tiles, self._token_blocks, splits]
@@ -325,43 +356,34 @@ class _Split(_Kernel):
 
 
 class _Persistent(_Kernel):
+    _block: Expr
+
     def emit(self) -> None:
-        b, sharers = self._b, self._sharers
-        self._columns = ceil_div(self._tiling.layout.tiles, sharers)  # of the grid of work
-        count = b.let(
-            tirx.min(self._token_blocks * self._columns, ceil_div(self._tile.blocks, sharers)), "count"
-        )
-        launch = b.launch([count, sharers], self._tiling.threads, b.index(sharers), waits=False)
-        for self._cluster, self._rank in launch:
+        b, tiles = self._b, self._token_blocks * self._tiling.layout.tiles
+        blocks = b.let(tirx.min(tiles, self._tile.blocks), "blocks")
+        for (block,) in b.launch([blocks], self._tiling.threads, waits=False):
+            self._block = block
             # On a smaller card, the blocks that could not run at once leave their work to the others.
-            room = tirx.max(call("int32", "multiprocessors") // sharers, 1)
-            self._stride = b.let(tirx.min(count, room), "stride")
-            with b.when(self._cluster < self._stride):
+            self._stride = b.let(tirx.min(blocks, call("int32", "multiprocessors")), "stride")
+            with b.when(self._block < self._stride):
                 self._start()
                 with warpgroup.producers(b) as warp:
                     self._produce(warp)
-                    self._leave()
                 with warpgroup.consumers(b):
                     b.wait_for_inputs()
                     for work in self._works():
                         self._prefetch_residual(work)
                         self._multiply(work)
                         self._write(work)
-                    self._leave()
-
-    def _leave(self) -> None:
-        if self._sharers > 1:  # the other block still reports to this one's barriers
-            self._b.do("cluster_barrier")
 
     def _works(self) -> Iterator[_Work]:
-        b, band = self._b, _BAND // self._tile.tokens
-        for i in b.loop(ceil_div(self._token_blocks * self._columns - self._cluster, self._stride), "i"):
-            item = b.let(i * self._stride + self._cluster, "item")
-            top, rest = b.let(item // (band * self._columns) * band, "top"), item % (band * self._columns)
+        b, band, tiles = self._b, _BAND // self._tile.tokens, self._tiling.layout.tiles
+        for i in b.loop(ceil_div(self._token_blocks * tiles - self._block, self._stride), "i"):
+            item = b.let(i * self._stride + self._block, "item")
+            top, rest = b.let(item // (band * tiles) * band, "top"), item % (band * tiles)
             height = b.let(tirx.min(self._token_blocks - top, band), "height")
-            tile = b.let(rest // height * self._sharers + self._rank, "tile")
             token = b.let((top + rest % height) * self._tile.tokens, "token")
-            yield _Work(tile, token, b.index(0), b.index(self._tiling.turns))
+            yield _Work(b.let(rest // height, "tile"), token, b.index(0), b.index(self._tiling.turns))
 
     def _prefetch_residual(self, work: _Work) -> None:
         b, layer, outputs = self._b, self._layer, 2 * QUADS // self._layer.parts

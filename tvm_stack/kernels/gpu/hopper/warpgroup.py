@@ -19,6 +19,7 @@ WARP, WARPGROUP = 32, 128  # threads
 CONSUMERS = 2 * WARPGROUP
 PANEL = 64  # 16-bit columns: the 128 bytes of a row that the swizzle permutes
 PANEL_WORDS = PANEL // 2
+OPERAND_TYPES = {"float16": "f16", "bfloat16": "bf16"}  # as PTX names them
 _SWIZZLE_128, _PROMOTE_128 = 3, 2  # of CUtensorMapSwizzle and CUtensorMapL2promotion
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # of the 168 for each thread that three warpgroups get
 
@@ -56,17 +57,15 @@ class Ring:
     """Stages that are filled and emptied in turn. Each thread has its own place in the ring.
 
     A stage is full after `fillers` arrivals and the bytes that they announced. It is empty again once each
-    consumer warp of `blocks` blocks has left it. A barrier of all those blocks must follow the constructor.
+    consumer warp has left it. A barrier of the block must follow the constructor.
     """
 
-    def __init__(
-        self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int, blocks: int = 1
-    ) -> None:
-        self._b, self._pool, self._start, self._stages, self._blocks = b, pool, start, stages, blocks
+    def __init__(self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int) -> None:
+        self._b, self._pool, self._start, self._stages = b, pool, start, stages
         self._stage, self._phase = b.register(b.index(0)), b.register(b.index(0))
         with b.when(b.thread < stages):
             b.do("init_barrier", self._full(b.thread), fillers)
-            b.do("init_barrier", self._empty(b.thread), blocks * CONSUMERS // WARP)
+            b.do("init_barrier", self._empty(b.thread), CONSUMERS // WARP)
             b.do("publish_barriers")
 
     @staticmethod
@@ -101,11 +100,8 @@ class Ring:
         """For a whole warp, whose products on that stage have finished."""
         b = self._b
         b.call(subgroup_barrier())
-        with b.when(b.thread % WARP < self._blocks):
-            if self._blocks > 1:
-                b.do("arrive_in_block", self._empty(stage), b.thread % WARP)
-            else:
-                b.do("arrive", self._empty(stage))
+        with b.when(tirx.EQ(b.thread % WARP, b.index(0))):
+            b.do("arrive", self._empty(stage))
 
 
 def pin(b: GpuBuilder, registers: Array) -> None:
@@ -131,7 +127,7 @@ def multiply(
 
     `left` is a row of four registers. Each warp holds 16 rows of it and of the sums, as for `mma.sync`.
     """
-    kind, width = {"float16": "f16", "bfloat16": "bf16"}[dtype], 2 * math.prod(map(int, sums.buffer.shape))
+    kind, width = OPERAND_TYPES[dtype], 2 * math.prod(map(int, sums.buffer.shape))
     name = f"wgmma_{kind}_{width}_transposed" if right.panel_words else f"wgmma_{kind}_{width}"
     place = address(right.pool, right.stage), 4 * right.offset, 4 * right.panel_words or 16
     operands = address(sums, (0, 0)), address(left[0], (left[1], 0)), call("uint64", "descriptor", *place)
