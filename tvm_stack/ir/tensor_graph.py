@@ -21,20 +21,16 @@ def constant(array: Any) -> relax.Expr:
 
 
 class TensorGraph(Graph):
-    @classmethod
-    def empty(cls, params: Sequence[relax.Var]) -> "TensorGraph":
-        """For a frontend to fill."""
-        nothing = relax.BlockBuilder().normalize(relax.Tuple([]))
-        result = relax.Var("result", nothing.ty)
-        body = relax.SeqExpr([relax.DataflowBlock([relax.VarBinding(result, nothing)])], result)
-        return cls(relax.Function(params, body, nothing.ty))
-
     def emit(self, value: relax.Expr, name: str = "lv") -> relax.Var:
         """Calls among its arguments get variables of their own."""
-        if isinstance(value, relax.Call) and any(map(operator_name, value.args)):
-            args = [self.emit(arg) if operator_name(arg) else arg for arg in value.args]
-            value = relax.Call(value.op, args, value.attrs, value.ty_args)
+        if isinstance(value, relax.Call):
+            value = relax.Call(value.op, list(map(self._operand, value.args)), value.attrs, value.ty_args)
         return super().emit(value, name)
+
+    def _operand(self, x: relax.Expr) -> relax.Expr:
+        if isinstance(x, relax.Tuple):
+            return relax.Tuple(list(map(self._operand, x.fields)))
+        return self.emit(x) if operator_name(x) else x
 
     def match(self, var: relax.Expr, name: str) -> list[relax.Expr] | None:
         args = super().match(self.resolve(var), name)

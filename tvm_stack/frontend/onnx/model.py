@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 from tvm import relax
 
 from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.artifact.tensors import IndexRange, TensorSpec
+from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.onnx import arrays, ops  # noqa: F401  (`ops` registers the converters)
 from tvm_stack.frontend.onnx.dimensions import Dimensions, Learned, name_axes
 from tvm_stack.frontend.onnx.examples import make_examples
@@ -44,13 +44,18 @@ def import_onnx(path: Path) -> TensorSource:
     learned: dict[str, int | str | Term] = {}
     while True:
         dimensions = Dimensions(learned, _may_be_empty(file.model.graph, declared))
-        graph = Graph(relax.BlockBuilder(), dimensions, stated)
         try:
+            inputs, parameters = _parameters(declared, dimensions)
+            graph = Graph(Builder(parameters), dimensions, stated)
             with graph.entered():
-                module, inputs = _build_main(file, graph, declared, walker, refusals)
+                pairs = zip(declared, parameters, strict=True)
+                values = {spec.name: _input_value(graph, spec, parameter) for spec, parameter in pairs}
+                results = _results(graph.builder, file, walker.outputs(values), refusals)
             break
         except Learned as found:
             learned[found.name] = found.size
+    refusals.raise_any(str(path))
+    module, checks = graph.builder.checked_module(list(results.values()))
     # The Hub keeps exports in a subfolder, beside the tokenizer.
     folder = path.parent.parent if path.parent.name == "onnx" else path.parent
     return TensorSource(
@@ -67,7 +72,7 @@ def import_onnx(path: Path) -> TensorSource:
         conditions=tuple(graph.dimensions.conditions),
         indices=tuple(IndexRange(name, *limits) for name, limits in graph.index_ranges.items()),
         rounds_to_half=graph.rounds_to_half,
-        checks=tuple(check for check, _ in graph.checks),
+        checks=checks,
     )
 
 
@@ -131,44 +136,32 @@ def _may_be_empty(graph: onnx.GraphProto, inputs: list[TensorSpec]) -> set[str]:
     return appended - other
 
 
-def _build_main(
-    file: ModelFile, graph: Graph, declared: list[TensorSpec], walker: Walker, refusals: Refusals
-) -> tuple[tvm.IRModule, tuple[TensorSpec, ...]]:
-    specs, parameters, values = [], [], {}
+def _parameters(
+    declared: list[TensorSpec], dimensions: Dimensions
+) -> tuple[tuple[TensorSpec, ...], list[relax.Var]]:
+    """The inputs as the import has found them to be, and a parameter of `main` for each."""
+    specs, parameters = [], []
     for index, spec in enumerate(declared):
-        shape = [size if isinstance(size, int) else graph.dimensions.declare(size) for size in spec.shape]
+        shape = [size if isinstance(size, int) else dimensions.declare(size) for size in spec.shape]
         parameters.append(relax.Var(f"input_{index}", relax.TensorType(shape_expr(shape), spec.dtype)))
         specs.append(
             TensorSpec(spec.name, spec.dtype, tuple(s if isinstance(s, int) else str(s) for s in shape))
         )
-    builder = graph.builder
-    builder.begin_scope(parameters)
-    builder._begin_dataflow_block()
-    try:
-        for spec, parameter in zip(declared, parameters, strict=True):
-            values[spec.name] = _input_value(graph, spec, parameter)
-        results = _results(file, walker.outputs(values), refusals)
-        refusals.raise_any(str(file.path))
-        result = builder.emit_output(relax.Tuple([*results.values(), *(x for _, x in graph.checks)]))
-    finally:  # the builder's own context managers leave the block open on an error, and TVM then warns
-        block = builder._end_block()
-    body = builder.normalize(relax.SeqExpr([block], result))
-    builder.end_scope()
-    main = relax.Function(parameters, body).with_attr("global_symbol", "main")
-    return tvm.IRModule({"main": relax.analysis.remove_all_unused(main)}), tuple(specs)
+    return tuple(specs), parameters
 
 
 def _input_value(graph: Graph, spec: TensorSpec, parameter: relax.Var) -> Value:
     shape = [size if isinstance(size, int) else graph.dimensions.size(size) for size in spec.shape]
     if 0 in shape:
         return arrays.full(shape, 0, spec.dtype)
-    wide = widened(spec.dtype).name
-    value = emit(parameter if wide == spec.dtype else relax.op.astype(parameter, wide), shape)
+    value = emit(graph.builder.cast(parameter, widened(spec.dtype).name), shape)
     value.view_of, value.sources = spec.name, frozenset([spec.name])
     return value
 
 
-def _results(file: ModelFile, values: list[Value | None], refusals: Refusals) -> Mapping[str, relax.Expr]:
+def _results(
+    builder: Builder, file: ModelFile, values: list[Value | None], refusals: Refusals
+) -> Mapping[str, relax.Expr]:
     results = {}
     for output, value in zip(file.model.graph.output, values, strict=True):
         if value is None:
@@ -177,9 +170,7 @@ def _results(file: ModelFile, values: list[Value | None], refusals: Refusals) ->
             stated = _element_type(output) if output.type.tensor_type.elem_type else value.dtype
             if widened(stated) != value.dtype:
                 raise Refused(f"the file gives its type as {stated}, but the graph makes {value.dtype}")
-            results[output.name] = (
-                value.expr if stated == value.dtype else relax.op.astype(value.expr, stated.name)
-            )
+            results[output.name] = builder.cast(value.expr, stated.name)
         except Refused as refused:
             refusals.add("An output", output.name, refused)
     return results

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
-import tvm
 from numpy.typing import DTypeLike, NDArray
 from tvm import relax
 
 from tvm_stack.artifact.tensors import ValueCheck
+from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.onnx import sizes
 from tvm_stack.frontend.onnx.dimensions import Dimensions
 from tvm_stack.frontend.onnx.refusals import Refused
@@ -37,17 +37,15 @@ _OPERATORS = {
 class Graph:
     """The function that is being built."""
 
-    builder: relax.BlockBuilder
+    builder: Builder
     dimensions: Dimensions
     stated: Mapping[str, Sequence[int | str | None]]  # the shapes that the file gives its inputs and outputs
     index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # of inputs that select rows
-    checks: list[tuple[ValueCheck, relax.Expr]] = field(default_factory=list)  # and what each is about
     rounds_to_half: bool = False
     place: str = ""  # the node that is being converted, as an error names it
     # For the check: inputs that must hold one value, which may depend on the dimensions.
     example_values: dict[str, Dim] = field(default_factory=dict)
     single: set[str] = field(default_factory=set)  # and dimensions that must be 1
-    analyzer: Any = field(default_factory=tvm.sym.Analyzer)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -101,12 +99,10 @@ class Value:
         if self.var is None:
             assert self.array is not None
             name = run_time_type(self.dtype)
-            if not self.array.size:  # a library cannot hold an empty constant
-                self.var = graph().builder.emit(relax.op.zeros(shape_expr(self.shape), name))
-            elif self.constant is None:
+            if self.constant is None:
                 self.var = _sizes_tensor(self.array, name)
             else:
-                self.var = relax.const(tvm.runtime.tensor(np.asarray(self.array, order="C")), name)
+                self.var = graph().builder.literal(self.array)
         return self.var
 
 
@@ -134,18 +130,13 @@ def known(data: Any, dtype: DTypeLike | None = None) -> Value:
 def emit(call: relax.Expr, shape: Sequence[Dim]) -> Value:
     """`shape` is the result's, which Relax may spell in a way that it cannot tell is the same."""
     builder = graph().builder
-    call = builder.normalize(call)
-    dtype = np.dtype(str(call.ty.dtype))
+    var = call if isinstance(call, relax.Var) else builder.emit(call)
+    dtype = np.dtype(str(var.ty.dtype))
     if 0 in shape and all(isinstance(size, int) for size in shape):
         return known(np.zeros(static(shape), dtype))
-    var = call if isinstance(call, relax.Var) else builder.emit(call)
     if var.ty.shape is None or var.ty.ndim != len(shape):
         raise Refused(f"TVM cannot tell that its result has the shape {list(shape)}")
-    for found, size in zip(var.ty.shape.values, shape, strict=True):
-        if not graph().analyzer.can_prove_equal(found, sizes.as_tir(size)):
-            var = builder.emit(relax.op.reshape(var, shape_expr(shape)))
-            break
-    return Value(dtype, tuple(shape), var=var)
+    return Value(dtype, tuple(shape), var=builder.reshape(var, list(map(sizes.as_tir, shape))))
 
 
 def shape_expr(shape: Sequence[Dim]) -> relax.ShapeExpr:
@@ -176,13 +167,13 @@ def require_within(x: Value, least: Dim, most: Dim, what: str) -> None:
         graph().index_ranges[x.view_of] = max(low, least), min(high, most)
     else:
         check = ValueCheck(f"{graph().place} got the {what}", sizes.as_term(least), sizes.as_term(most))
-        graph().checks.append((check, x.expr))
+        graph().builder.checks.append((check, x.expr))
 
 
 def forbid(faults: Value, problem: str) -> None:
     """Has a run fail where any of these bools is true. `problem` follows the node's name in the error."""
     if faults.constant is None:
-        graph().checks.append((ValueCheck(f"{graph().place} {problem}", 0, 0, flags=True), faults.expr))
+        graph().builder.forbid(faults.expr, f"{graph().place} {problem}")
     elif faults.constant.any():
         raise Refused(f"it {problem}")
 

@@ -13,10 +13,11 @@ from tvm import relax
 
 from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.torch.dimensions import Dimensions, expression_of
 from tvm_stack.ir.calls import shape_of
 from tvm_stack.ir.sizes import Size, as_term, is_one, simplified
-from tvm_stack.ir.tensor_graph import TensorGraph, constant
+from tvm_stack.ir.tensor_graph import constant
 
 # Called with the op's arguments in the order of its schema, defaults filled in. Among them, a tensor is a
 # Relax expression, and a size that is not static is torch's own symbolic number.
@@ -66,9 +67,8 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
 
 
 class Context:
-    def __init__(self, graph: TensorGraph, dimensions: Dimensions, node: fx.Node) -> None:
+    def __init__(self, graph: Builder, dimensions: Dimensions, node: fx.Node) -> None:
         self.graph, self.emit, self.dimensions, self.node = graph, graph.emit, dimensions, node
-        self.checks: list[tuple[ValueCheck, relax.Expr]] = []  # and what each is about
 
     @property
     def origin(self) -> str:
@@ -79,11 +79,11 @@ class Context:
         """Has a run fail on an index outside an axis. With `wraps`, a negative one counts from the end."""
         least, most = as_term(simplified(0 - size)) if wraps else 0, as_term(simplified(size - 1))
         problem = f"{self.origin} in {module_of(self.node)} got the index"
-        self.checks.append((ValueCheck(problem, least, most), indices))
+        self.graph.checks.append((ValueCheck(problem, least, most), indices))
 
     def forbid(self, faults: relax.Expr, problem: str) -> None:
         """Has a run fail where any of these bools is true. `problem` follows the module's name."""
-        self.checks.append((ValueCheck(f"{module_of(self.node)} {problem}", 0, 0, flags=True), faults))
+        self.graph.forbid(faults, f"{module_of(self.node)} {problem}")
 
     @property
     def result(self) -> torch.Tensor:

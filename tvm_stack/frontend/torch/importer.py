@@ -11,11 +11,11 @@ from tvm import relax
 
 from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.errors import UnsupportedModelError, first_line
+from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.torch import layers, movement, pointwise, reductions  # noqa: F401  (converters)
 from tvm_stack.frontend.torch.context import Context, converter_of, dtype_name, module_of, name_of, to_numpy
 from tvm_stack.frontend.torch.dimensions import Dimensions, expression_of
 from tvm_stack.ir.calls import shape_of
-from tvm_stack.ir.tensor_graph import TensorGraph, constant
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _ASSERTIONS = ("_assert_scalar", "_assert_async")
@@ -29,9 +29,8 @@ class Importer:
         for name, node in inputs.items():
             kind = relax.TensorType(dimensions.shapes.get(name, []), dtype_name(node.meta["val"].dtype))
             self._values[node] = relax.Var(node.name, kind)
-        self._graph = TensorGraph.empty(list(self._values.values()))
+        self._graph = Builder(list(self._values.values()))
         self._constants: dict[int, relax.Expr] = {}
-        self._checks: list[tuple[ValueCheck, relax.Expr]] = []
 
     def run(self) -> tuple[tvm.IRModule, list[int], tuple[ValueCheck, ...]]:
         """The module, which of the program's outputs are tensors and so are its results, and its checks."""
@@ -58,10 +57,10 @@ class Importer:
         if problems:
             listed = (f"{op} in {', '.join(list(dict.fromkeys(at))[:3])}" for op, at in problems.items())
             raise UnsupportedModelError(f"it uses ops that cannot be imported: {'; '.join(listed)}")
-        result = [self._in_relax(self._values[node]) for node in outputs.values()]
-        result = relax.Tuple([*result, *(x for _, x in self._checks)])
-        main = self._graph.function(result=result).with_attr("global_symbol", "main")
-        return tvm.IRModule({"main": main}), list(outputs), tuple(check for check, _ in self._checks)
+        module, checks = self._graph.checked_module(
+            [self._in_relax(self._values[x]) for x in outputs.values()]
+        )
+        return module, list(outputs), checks
 
     def _visit(self, node: fx.Node) -> str | None:
         """Gives the node a value if it can, and otherwise may say why. It goes on, so as to list every op."""
@@ -121,7 +120,6 @@ class Importer:
         if not (self._graph.is_constant(holds) and self._graph.array(holds).all()):
             words = str(node.args[1]).partition("\n")[0].rstrip(".") if len(node.args) > 1 else "no message"
             context.forbid(self._graph.emit(relax.op.logical_not(holds)), f"fails its assertion ({words})")
-        self._checks += context.checks
         return None
 
     def _stand_in(self, described: Any) -> Any:
@@ -154,7 +152,6 @@ class Importer:
         results = converter(
             context, *fx.node.map_arg(given, lambda source: self._in_relax(self._values[source]))
         )
-        self._checks += context.checks
         if isinstance(results, list):
             return [
                 self._conform(x, described) for x, described in zip(results, node.meta["val"], strict=False)
@@ -177,10 +174,10 @@ class Importer:
     def _in_relax(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        if not value.numel():  # a library cannot hold an empty constant
-            return self._graph.emit(relax.op.zeros(list(value.shape), dtype_name(value.dtype)))
         if id(value) not in self._constants:
-            self._constants[id(value)] = constant(to_numpy(value).astype(dtype_name(value.dtype), copy=False))
+            self._constants[id(value)] = self._graph.literal(
+                to_numpy(value).astype(dtype_name(value.dtype), copy=False)
+            )
         return self._constants[id(value)]
 
 

@@ -7,7 +7,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from tvm_stack.frontend.onnx.node import MICROSOFT, Node, converts
 from tvm_stack.frontend.onnx.refusals import Refused
 from tvm_stack.frontend.onnx.sizes import Dim
-from tvm_stack.frontend.onnx.values import Value, emit, graph, require_equal, static
+from tvm_stack.frontend.onnx.values import Value, emit, require_equal, static
 
 
 def _by_tvm(node: Node, shape: Sequence[Dim], *attributes: str) -> Value:
@@ -15,7 +15,7 @@ def _by_tvm(node: Node, shape: Sequence[Dim], *attributes: str) -> Value:
     given = {name: node.attribute(name) for name in attributes if name in node.attributes}
     given = {name: value.encode() if isinstance(value, str) else value for name, value in given.items()}
     inputs = onnx_frontend.onnx_input(value.expr for value in node.rest())
-    return emit(converter(graph().builder, inputs, given, [{}, {}]), shape)
+    return emit(converter(None, inputs, given, [{}, {}]), shape)  # these use no block builder
 
 
 @converts("HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Softplus", "Softsign", folds=False)
