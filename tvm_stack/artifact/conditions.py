@@ -3,10 +3,13 @@
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
-OPERATORS: dict[str, Callable[[int, int], int]] = {
+Operators = Mapping[str, Callable[[Any, Any], Any]]
+
+OPERATORS: Operators = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -18,6 +21,7 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 }
 _PRECEDENCE = {"==": 0, "<=": 0, "+": 1, "-": 1, "*": 2, "//": 2}
 _TRIES = 50_000
+_Size = TypeVar("_Size")
 
 
 class Term(msgspec.Struct, frozen=True, array_like=True):
@@ -28,9 +32,14 @@ class Term(msgspec.Struct, frozen=True, array_like=True):
     right: "int | str | Term"
 
 
-def evaluate(term: int | str | Term, sizes: Mapping[str, int]) -> int:
+def evaluate(
+    term: int | str | Term, sizes: Mapping[str, _Size], operators: Operators = OPERATORS
+) -> _Size | int:
+    """With other `operators`, it writes the term in another form of sizes, such as TVM's expressions."""
     if isinstance(term, Term):
-        return OPERATORS[term.op](evaluate(term.left, sizes), evaluate(term.right, sizes))
+        return operators[term.op](
+            evaluate(term.left, sizes, operators), evaluate(term.right, sizes, operators)
+        )
     return sizes[term] if isinstance(term, str) else term
 
 

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_stack.artifact.conditions import Term
+from tvm_stack.artifact.conditions import OPERATORS, Term
 from tvm_stack.artifact.tensors import Dimension
 
 Size = Any  # an int, or an expression of the model's dimensions
 
-_OPERATORS = {"Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "Min": "min", "Max": "max"}
+TIR_OPERATORS = {**OPERATORS, "//": operator.floordiv, "min": tirx.min, "max": tirx.max}
+_SYMBOLS = {"Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "Min": "min", "Max": "max"}
 
 
 def simplified(size: Size) -> Size:
@@ -27,6 +29,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def equal(a: Size, b: Size) -> bool:
     """Whether they are equal at all values of the dimensions."""
+    if tvm_ffi.structural_equal(a, b):  # the usual case needs no analyzer
+        return True
     difference = simplified(a - b)
     return isinstance(difference, int) and difference == 0
 
@@ -69,6 +73,6 @@ def as_term(size: Size) -> int | str | Term:
     if kind == "Div":  # toward zero, by a positive size
         a, b = as_term(size.a), as_term(size.b)
         return Term("-", *(Term("//", Term("max", x, 0), b) for x in (a, Term("-", 0, a))))
-    if kind not in _OPERATORS:
+    if kind not in _SYMBOLS:
         raise ValueError(f"the size {size} is no formula of integers")
-    return Term(_OPERATORS[kind], as_term(size.a), as_term(size.b))
+    return Term(_SYMBOLS[kind], as_term(size.a), as_term(size.b))

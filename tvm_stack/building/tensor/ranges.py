@@ -8,11 +8,11 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.conditions import OPERATORS, Term
+from tvm_stack.artifact.conditions import Term, evaluate
 from tvm_stack.artifact.tensors import IndexRange, ValueCheck
 from tvm_stack.frontend.tensor_source import TensorSource
 from tvm_stack.ir.calls import dtype_of, shape_of
-from tvm_stack.ir.sizes import Size, as_term, bounded_analyzer, product, simplified
+from tvm_stack.ir.sizes import TIR_OPERATORS, Size, as_term, bounded_analyzer, product, simplified
 from tvm_stack.ir.tensor_graph import TensorGraph, constant
 
 Span = tuple[Size | None, Size | None]  # the least and the most that an element can be; None if unknown
@@ -20,7 +20,6 @@ Span = tuple[Size | None, Size | None]  # the least and the most that an element
 _UNKNOWN: Span = (None, None)
 _KEEP_ALL = {"reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "broadcast_to", "flip"}
 _KEEP_SOME = {"strided_slice", "take", "gather_elements", "max", "min"}
-_ON_SIZES = OPERATORS | {"min": tirx.min, "max": tirx.max}
 
 
 def settle_checks(source: TensorSource) -> TensorSource:
@@ -108,9 +107,7 @@ class _Spans:
                 self._found[var] = self._fitted(self._derive(var), dtype_of(var))
 
     def size(self, term: int | str | Term) -> Size:
-        if isinstance(term, Term):
-            return simplified(_ON_SIZES[term.op](self.size(term.left), self.size(term.right)))
-        return self._variables[term] if isinstance(term, str) else term
+        return simplified(evaluate(term, self._variables, TIR_OPERATORS))
 
     def at_most(self, a: Size | None, b: Size | None) -> bool:
         if a is None or b is None:

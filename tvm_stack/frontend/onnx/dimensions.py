@@ -4,11 +4,13 @@ import bisect
 import re
 from collections.abc import Sequence
 
-from tvm_stack.artifact.conditions import Term, evaluate
+from tvm_stack.artifact.conditions import OPERATORS, Term, evaluate, names_in
 from tvm_stack.artifact.tensors import Dimension
 from tvm_stack.frontend.onnx import sizes
 from tvm_stack.frontend.onnx.refusals import Refused
 from tvm_stack.frontend.onnx.sizes import LARGEST, Dim, Size, Variable
+
+_OPERATORS = {**OPERATORS, "min": sizes.minimum, "max": sizes.maximum}
 
 
 class Learned(BaseException):
@@ -29,7 +31,8 @@ class Dimensions:
     def size(self, name: str) -> Dim:
         """As the graph sees it."""
         if name in self._learned:
-            return sizes.from_term(self._learned[name], self.size)
+            term = self._learned[name]
+            return evaluate(term, {other: self.size(other) for other in names_in(term)}, _OPERATORS)
         return Size.of(self._variable(name))
 
     def declare(self, name: str) -> Dim:

@@ -7,7 +7,7 @@ analyzer does neither for products of variables.
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -16,6 +16,7 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.artifact.conditions import Term, describe
+from tvm_stack.ir.sizes import TIR_OPERATORS
 
 LARGEST = 2**31 - 1  # of a dimension
 
@@ -236,29 +237,13 @@ def spell(size: Dim, leaf: Callable[[int | Variable], Any], join: Callable[[str,
     return total
 
 
-def _operators(least: Any, most: Any) -> Mapping[str, Callable[[Any, Any], Any]]:
-    return {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv} | {
-        "min": least,
-        "max": most,
-    }
-
-
 def as_term(size: Dim) -> int | str | Term:
     return spell(size, lambda leaf: leaf.name if isinstance(leaf, Variable) else leaf, Term)
 
 
-def from_term(term: int | str | Term, size_of: Callable[[str], Dim]) -> Dim:
-    if isinstance(term, Term):
-        return _operators(minimum, maximum)[term.op](
-            from_term(term.left, size_of), from_term(term.right, size_of)
-        )
-    return size_of(term) if isinstance(term, str) else term
-
-
 def as_tir(size: Dim) -> Any:
-    operators = _operators(tirx.min, tirx.max)
     return spell(
         size,
         lambda leaf: leaf.tir if isinstance(leaf, Variable) else tirx.IntImm("int64", leaf),
-        lambda op, a, b: operators[op](a, b),
+        lambda op, a, b: TIR_OPERATORS[op](a, b),
     )

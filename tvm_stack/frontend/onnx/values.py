@@ -136,7 +136,8 @@ def emit(call: relax.Expr, shape: Sequence[Dim]) -> Value:
         return known(np.zeros(static(shape), dtype))
     if var.ty.shape is None or var.ty.ndim != len(shape):
         raise Refused(f"TVM cannot tell that its result has the shape {list(shape)}")
-    return Value(dtype, tuple(shape), var=builder.reshape(var, list(map(sizes.as_tir, shape))))
+    spelled = [sizes.as_tir(size) if isinstance(size, Size) else size for size in shape]
+    return Value(dtype, tuple(shape), var=builder.reshape(var, spelled))
 
 
 def shape_expr(shape: Sequence[Dim]) -> relax.ShapeExpr:
