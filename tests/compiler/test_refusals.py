@@ -108,8 +108,11 @@ def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
         (lambda x: x if x.shape[1] < 300 else x * 2, "any number of tokens"),
         (
             lambda x: torch.lgamma(torch.special.i0(x)),
-            r"TVM lacks: special_i0.*in model.layers.0.mlp, lgamma",
+            r"cannot be imported: special_i0.*in model.layers.0.mlp, lgamma",
         ),
+        (lambda x: x.view(torch.int32) / 1e9, "cannot be imported: view.dtype"),
+        (lambda x: x * (torch.arange(x.shape[1])[:, None] < 2**40), r"lt.Scalar.*more than 32 bits"),
+        (lambda x: x.select_scatter(torch.ones(1, 72), 1, -1), "reads the number of tokens"),
     ],
 )
 def test_graphs_that_a_short_numeric_check_would_pass(checkpoint, monkeypatch, change, pattern):
@@ -128,6 +131,7 @@ MIXING = {
     "pad": lambda x: torch.nn.functional.pad(x, (0, 0, 1, -1)),
     "index": lambda x: x[:, torch.arange(x.shape[1]) // 2],
     "gather": lambda x: torch.ones(1, 700, 72).gather(2, (x > 0).long()),  # it reads row i for the i-th token
+    "scatter_add": lambda x: x.scatter_add(2, torch.zeros(1, 1, 2).long(), x),  # it writes the first row only
 }
 
 
@@ -146,14 +150,10 @@ def test_one_error_lists_all_that_is_missing(checkpoint, monkeypatch):
     monkeypatch.setattr(
         modeling_llama.LlamaMLP, "forward", lambda self, x: mlp(self, x).sum(-1, True).digamma()
     )
-    monkeypatch.setattr(
-        modeling_llama.LlamaRMSNorm, "forward", lambda self, x: norm(self, x).min(-1, True)[0] + x
-    )
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: norm(self, x).long() ** 5 + x)
     edit_config(checkpoint, is_causal=False)
     layer = r"in model\.layers\.0\."
-    pattern = (
-        rf"neither causal.* {layer}self_attn; and .*min.dim {layer}input_layernorm.*digamma.* {layer}mlp"
-    )
+    pattern = rf"neither causal.* {layer}self_attn; and .*digamma.* {layer}mlp, pow\S* {layer}input_layernorm"
     refused(checkpoint, UnsupportedModelError, pattern)
 
 

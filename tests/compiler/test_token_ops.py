@@ -63,6 +63,19 @@ def spread(x):
     )
 
 
+def defined_by_name(x):
+    """Ops that a tensor model never meets, because torch first reduces it to core ops."""
+    functional, heads = torch.nn.functional, x.view(1, -1, 6, 12)
+    padded = sum(functional.pad(x[..., :69], (1, 2), mode) for mode in ("reflect", "replicate", "circular"))
+    joined = torch.cat(heads.unbind(2)[::-1], -1) + functional.layer_norm(heads, (6, 12)).flatten(2)
+    return padded + joined + x.median(-1, True)[0] + (x * 0 + 0.26).round(decimals=1) + functional.elu(x)
+
+
+def placed(x):
+    """A row that is written at a place along the tokens goes to that position of each sequence."""
+    return x.select_scatter(TABLE[None, 0], 1, 1) + x.slice_scatter(TABLE[None, 1:2], 1, 0, 1) + x.tril()
+
+
 def compare(change, monkeypatch, folder):
     forward = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: forward(self, x) + change(x))
@@ -70,9 +83,10 @@ def compare(change, monkeypatch, folder):
     compare_graph(open_source(save(model, folder)), model, 20)
 
 
-def test_ops_that_tvm_lacks_or_gets_wrong(monkeypatch, tmp_path):
+def test_ordinary_ops(monkeypatch, tmp_path):
     changes = (numbered, integers, scaled, written, ranked, defined_by_torch, rearranged, spread)
-    compare(lambda x: sum(change(x) for change in changes) / 8, monkeypatch, tmp_path)
+    changes += (defined_by_name, placed)
+    compare(lambda x: sum(change(x) for change in changes) / len(changes), monkeypatch, tmp_path)
 
 
 def test_a_write_shows_through_an_earlier_view(monkeypatch, tmp_path):

@@ -9,11 +9,13 @@ from torch._decomp import decomposition_table
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from tvm_stack.frontend.decoder.token_axis import mixes_tokens
+
 _DEEPEST = 4  # definitions in terms of other definitions
 
 
 def decompose_unknown(graph: fx.Graph, known: Callable[[fx.Node], bool]) -> None:
-    """An op stays as it is unless all its parts are known, so that a refusal names what the model wrote."""
+    """An op stays whole if a part is unknown or mixes tokens, so a refusal names what the model wrote."""
     for node in list(graph.nodes):
         unknown = node.op == "call_function" and node.users and not known(node)
         if unknown and (parts := _definition(node, known, _DEEPEST)):
@@ -45,6 +47,8 @@ def _definition(node: fx.Node, known: Callable[[fx.Node], bool], depth: int) -> 
             if not (smaller := _definition(part, known, depth - 1)):
                 return None
             _inline(part, smaller)
+        elif part.op == "call_function" and mixes_tokens(part):
+            return None
     return parts
 
 

@@ -7,10 +7,11 @@ given each token's position in its own sequence.
 
 import math
 import operator
-from typing import Any
 
 import torch
 from torch import fx
+
+from tvm_stack.frontend.torch.context import argument
 
 RESHAPES = {
     "view",
@@ -121,7 +122,7 @@ def mixes_tokens(node: fx.Node) -> bool:
     if name in ("pad", "constant_pad_nd"):
         from_end = inputs[0].dim() - 1 - _token_axes(inputs[0])[0]
         return any(node.args[1][2 * from_end : 2 * from_end + 2])
-    if name in ("gather", "scatter"):
+    if name in ("gather", "scatter", "scatter_add"):
         # Along the other axes they pair equal indices, even of axes that differ in length.
         axis, tokens = argument(node, "dim") % inputs[0].dim(), _token_axes(outputs[0])
         if not _token_axes(inputs[0]):
@@ -163,13 +164,3 @@ def _has_one_token_axis(tensor: torch.Tensor) -> bool:
 
 def _leading_size(tensor: torch.Tensor) -> int:
     return math.prod(tensor.shape[: _token_axes(tensor)[0]])
-
-
-def argument(node: fx.Node, name: str) -> Any:
-    """By its name in the op's schema. None if the op has no such argument."""
-    for index, declared in enumerate(node.target._schema.arguments):
-        if declared.name == name:
-            return (
-                node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
-            )
-    return None

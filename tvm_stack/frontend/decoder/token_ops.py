@@ -1,294 +1,250 @@
-"""Torch's ordinary ops on tensors with a token axis, where TVM's converters are missing or unfit.
+"""How a decoder's ordinary ops differ from a tensor model's, as a table that is tried before the shared one.
 
-Integers are at most 32 bits wide, which every device has. A complex tensor gets a last axis of 2.
+A decoder's program is not reduced to core ATen ops, which would triple the time of its trace. So the table
+also has the other names of common ops, and the forms that the compiler's passes can fuse.
 """
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
-from tvm import relax, tirx
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+from tvm import relax
+from tvm.relax import op
 
+from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.decoder.token_axis import (
     BROADCASTS,
     COPIES,
     FILLS,
     RESHAPES,
-    argument,
     fill_value,
     numbers_tokens,
     op_name,
 )
+from tvm_stack.frontend.torch.context import (
+    CONVERTERS,
+    Context,
+    Converter,
+    argument,
+    converts,
+    outer_dtype,
+    to_numpy,
+)
+from tvm_stack.frontend.torch.dimensions import Symbols
+from tvm_stack.frontend.torch.movement import cut, regroup
+from tvm_stack.frontend.torch.pointwise import divide, where
+from tvm_stack.ir.calls import dtype_of, shape_of
+from tvm_stack.ir.sizes import Size, equal, same_shape
+from tvm_stack.ir.tensor_graph import constant
 
-_ARITHMETIC = {
-    "add": relax.op.add,
-    "sub": relax.op.subtract,
-    "rsub": lambda a, b: relax.op.subtract(b, a),
-    "mul": relax.op.multiply,
-    "div": relax.op.divide,
-    "floor_divide": relax.op.floor_divide,
-    "remainder": relax.op.floor_mod,
-}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
-_COMPARISONS = {
-    "eq": relax.op.equal,
-    "ne": relax.op.not_equal,
-    "lt": relax.op.less,
-    "le": relax.op.less_equal,
-    "gt": relax.op.greater,
-    "ge": relax.op.greater_equal,
-}
 COMPLEX_OPS = {*RESHAPES, *COPIES, "polar", "view_as_complex", "view_as_real", "mul"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _LONGEST_UNROLLED_SUM = 16
+_PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # as NumPy's
+_OTHER_NAMES = {
+    **dict.fromkeys(BROADCASTS, "expand"),
+    "concat": "cat",
+    "softmax.int": "_softmax",
+    "max.other": "maximum",
+    "min.other": "minimum",
+    "__and__": "bitwise_and",
+    "__or__": "bitwise_or",
+}
+
+TOKEN_OPS: dict[str, Converter] = {
+    **{name: CONVERTERS[shared] for name, shared in _OTHER_NAMES.items()},
+    **dict.fromkeys((RESHAPES - {"view"}) | {"view.default", "view_as_complex", "view_as_real"}, regroup),
+    **dict.fromkeys(COPIES, lambda c, x, *_: c.tensor(x)),
+    **dict.fromkeys(FILLS, lambda c, *_: c.graph.broadcast(c.tensor(fill_value(c.node)), c.shape)),
+    **dict.fromkeys(("t", "numpy_T"), lambda c, x: c.graph.permute(x, range(x.ty.ndim)[::-1])),
+    "repeat": lambda c, x, counts: op.tile(x, counts),
+    "stack": lambda c, parts, axis: op.stack(list(map(c.tensor, parts)), axis),
+    "repeat_interleave.self_int": lambda c, x, times, axis, _: op.repeat(x, times, axis),
+    "masked_fill": lambda c, x, mask, value: where(c, mask, value, x),
+    "floor_divide": lambda c, a, b: divide(c, a, b, "floor"),
+    "square": lambda c, x: op.multiply(c.tensor(x), c.tensor(x)),
+    "round.decimals": lambda c, x, digits: op.round(x * c.tensor(10.0**digits)) / c.tensor(10.0**digits),
+    "softplus": lambda c, x, beta, threshold: op.nn.softplus(x, float(beta), float(threshold)),
+    # Activations use these on whole rows, where the shared forms' last digits near 0 cost ten more ops.
+    "expm1": lambda c, x: op.subtract(op.exp(c.tensor(x)), c.tensor(1)),
+    "log1p": lambda c, x: op.log(op.add(c.tensor(x), c.tensor(1))),
+    "polar": lambda c, length, angle: op.stack([length * op.cos(angle), length * op.sin(angle)], -1),
+    "arange": lambda c, *_: c.counted(argument(c.node, "start") or 0),
+}
+_overrides = functools.partial(converts, table=TOKEN_OPS)
 
 
-class TokenOps(ExportedProgramImporter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.block_builder = relax.BlockBuilder()
-        self.tokens = tirx.Var("n", "int64")
-        self.positions = relax.Var("positions", relax.TensorType((self.tokens,), "int32"))
-        # These return None where they do not apply, and TVM's converter is tried.
-        self.own: dict[str, Callable[[fx.Node], Any]] = {
-            **dict.fromkeys(RESHAPES, lambda node: self._shaped(self.env[node.args[0]], node)),
-            **dict.fromkeys(COPIES, lambda node: self._operand(node.args[0], self._dtype(node))),
-            **dict.fromkeys(BROADCASTS, lambda node: self._broadcast(node.args[0], node)),
-            **dict.fromkeys(FILLS, self._fill),
-            **dict.fromkeys(_ARITHMETIC, self._arithmetic),
-            **dict.fromkeys(_COMPARISONS, self._compare),
-            **dict.fromkeys(("split", "split_with_sizes", "chunk"), self._slices),
-            **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), self._limit),
-            **dict.fromkeys(("view_as_complex", "view_as_real"), lambda node: self.env[node.args[0]]),
-            **dict.fromkeys(("t", "numpy_T"), lambda node: relax.op.permute_dims(self.env[node.args[0]])),
-            **dict.fromkeys(("amax", "amin"), self._extreme),
-            **dict.fromkeys(("var", "std"), self._spread),
-            "copy": lambda node: self._broadcast(node.args[1], node),
-            "where": lambda node: self._choose(node, *node.args),
-            "masked_fill": lambda node: self._choose(node, node.args[1], node.args[2], node.args[0]),
-            "polar": self._polar,
-            "arange": lambda node: self._counted(argument(node, "start") or 0),
-            "cumsum": self._running_sum,
-            "sum": self._short_sum,
-            "repeat_interleave": self._repeat_each,
-            "pow": self._small_power,
-            "select": self._pick,
-            "slice": self._take_slice,
-            "slice_scatter": self._replace_slice,
-            "index": self._index,
-            "gather": lambda node: self._take_along(
-                self.env[node.args[0]], self.env[node.args[2]], node.args[1]
-            ),
-            "scatter": self._put_along,
-            "getitem": lambda node: self.env[node.args[0]][node.args[1]],
-        }
+class TokenContext(Context):
+    """Integers are at most 32 bits wide, which every device has. A complex tensor gets a last axis of 2."""
 
-    def _emit(self, value: relax.Expr) -> relax.Var:
-        return self.block_builder.emit(value)
+    index_dtype = "int32"
 
-    def _size(self, size: Any) -> Any:
-        return self.tokens if isinstance(size, torch.SymInt) and size.node.expr.free_symbols else int(size)
+    def __init__(self, graph: Builder, dimensions: Symbols, node: fx.Node, positions: relax.Var) -> None:
+        super().__init__(graph, dimensions, node)
+        self._positions = positions
 
-    def _shape(self, node: fx.Node) -> list[Any]:
-        value = node.meta["val"]
-        return [self._size(size) for size in value.shape] + [2] * value.is_complex()
+    def dtype_of(self, dtype: torch.dtype) -> str:
+        return outer_dtype(dtype.to_real()).replace("int64", "int32")
 
-    def _dtype(self, of: fx.Node | torch.dtype) -> str:
-        dtype = of.meta["val"].dtype if isinstance(of, fx.Node) else of
-        return "int32" if dtype == torch.int64 else self._convert_data_type(dtype.to_real())
+    def shape_of(self, tensor: torch.Tensor) -> list[Size]:
+        shape = super().shape_of(tensor)
+        return [*shape, 2] if tensor.is_complex() else shape
 
-    def _literal(self, value: torch.Tensor) -> relax.Expr:
-        array = (torch.view_as_real(value) if value.is_complex() else value).contiguous().numpy()
-        if array.dtype == np.int64 and not np.array_equal(array, array.astype(np.int32)):
-            raise OverflowError("its integers need more than 32 bits")
-        return relax.const(array.astype(self._dtype(value.dtype)), self._dtype(value.dtype))
+    def literal(self, tensor: torch.Tensor) -> relax.Expr:
+        if tensor.dtype == torch.int64:
+            _require_32_bits(to_numpy(tensor))
+        return super().literal(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
 
-    def _cast(self, value: relax.Expr, dtype: str) -> relax.Expr:
-        return value if value.ty.dtype.dtype == dtype else self._emit(relax.op.astype(value, dtype))
+    def tensor(self, value: Any, dtype: str | None = None) -> relax.Expr:
+        if isinstance(value, int) and (dtype or self.dtype) == "int32":
+            _require_32_bits(np.array(value))
+        return super().tensor(value, dtype)
 
-    def _operand(self, arg: Any, dtype: str) -> relax.Expr:
-        if isinstance(arg, fx.Node):
-            return self._cast(self.env[arg], dtype)
-        return relax.const(np.array(arg, dtype), dtype)
+    def arange(self, count: Size, axis: int = 0, rank: int = 1) -> relax.Expr:
+        """Along the token axis, it gives each token's position in its own sequence."""
+        if isinstance(count, int):
+            return super().arange(count, axis, rank)
+        return self.graph.reshape(self._positions, [count if a == axis % rank else 1 for a in range(rank)])
 
-    def _shaped(self, value: relax.Expr, node: fx.Node) -> relax.Var:
-        return self._emit(relax.op.reshape(value, relax.ShapeExpr(self._shape(node))))
+    def counted(self, start: int) -> relax.Expr:
+        """Gives each token's position plus `start`."""
+        return self.emit(self._positions + self.integer(start)) if start else self._positions
 
-    def _cut(self, value: relax.Expr, axis: int, start: int, end: int, step: int = 1) -> relax.Var:
-        return self._emit(relax.op.strided_slice(value, [axis % value.ty.ndim], [start], [end], [step]))
+    def integer(self, size: Size) -> relax.Expr:
+        if not isinstance(size, int):
+            raise NotImplementedError("it reads the number of tokens")
+        return self.tensor(size, "int32")
 
-    def _broadcast(self, source: Any, node: fx.Node) -> relax.Expr:
-        value, shape = self._operand(source, self._dtype(node)), self._shape(node)
-        if isinstance(source, fx.Node) and list(map(str, self._shape(source))) == list(map(str, shape)):
-            return value
-        return self._emit(relax.op.broadcast_to(value, relax.ShapeExpr(shape)))
+    def checked_indices(self, indices: relax.Expr, size: Size, wraps: bool = False) -> relax.Expr:
+        """A step serves many requests and must not fail, so indices are clamped to the axis."""
+        least, most = self.integer(-size if wraps else 0), self.integer(size - 1)
+        return self.emit(op.minimum(op.maximum(indices, least), most))
 
-    def _fill(self, node: fx.Node) -> relax.Expr:
-        return self._broadcast(fill_value(node), node)
 
-    def _arithmetic(self, node: fx.Node) -> relax.Expr:
-        """TVM's converters drop `alpha`, and round a scalar to the type of an integer tensor."""
-        name, dtype = op_name(node), self._dtype(node)
-        if node.meta["val"].is_complex() and isinstance(node.args[1], fx.Node):
-            return self._complex_product(node)
-        values = [self._operand(arg, dtype) for arg in node.args[:2]]
-        if (alpha := argument(node, "alpha")) not in (None, 1):
-            scaled = 0 if name == "rsub" else 1
-            values[scaled] = self._emit(relax.op.multiply(values[scaled], self._operand(alpha, dtype)))
-        if rounding := argument(node, "rounding_mode"):
-            if rounding == "floor":
-                return relax.op.floor_divide(*values)
-            return relax.op.trunc(relax.op.divide(*values)) if "float" in dtype else relax.op.divide(*values)
-        if name in _NEUTRAL and node.args[1] == _NEUTRAL[name]:
-            return values[0]
-        if dtype == "bool":
-            return {"add": relax.op.logical_or, "mul": relax.op.logical_and}[name](*values)
-        return _ARITHMETIC[name](*values)
+def _require_32_bits(array: Any) -> None:
+    if not np.array_equal(array, array.astype(np.int32)):
+        raise OverflowError("its integers need more than 32 bits")
 
-    def _compare(self, node: fx.Node) -> relax.Expr:
-        dtype = self._dtype(torch.result_type(*fx.map_arg(node.args, lambda arg: arg.meta["val"])))
-        return _COMPARISONS[op_name(node)](*(self._operand(arg, dtype) for arg in node.args))
 
-    def _choose(self, node: fx.Node, condition: fx.Node, *choices: Any) -> relax.Expr:
-        return relax.op.where(self.env[condition], *(self._operand(x, self._dtype(node)) for x in choices))
+@_overrides(*_NEUTRAL)
+def _arithmetic(c: Context, a: Any, b: Any, option: Any = None) -> relax.Expr | None:
+    """Drops `x * 1` and its like, and multiplies complex numbers. `option` is alpha or a rounding mode."""
+    if isinstance(b, int | float):
+        return c.tensor(a) if b == _NEUTRAL[op_name(c.node)] and not isinstance(option, str) else None
+    if not c.result.is_complex():
+        return None
 
-    def _limit(self, node: fx.Node) -> relax.Expr:
-        """As maximum and minimum, which a matmul's epilogue can take."""
-        value = self._operand(node.args[0], self._dtype(node))
-        for name, apply in (("min", relax.op.maximum), ("max", relax.op.minimum)):
-            if (bound := argument(node, name)) is not None:
-                value = self._emit(apply(value, self._operand(bound, self._dtype(node))))
-        return value
+    def parts(x: relax.Expr, source: fx.Node) -> list[relax.Expr]:
+        if source.meta["val"].is_complex():
+            return [cut(c, x, -1, part, 1) for part in (0, 1)]
+        return [c.graph.reshape(c.tensor(x), [*shape_of(x), 1]), c.tensor(0)]
 
-    def _extreme(self, node: fx.Node) -> relax.Expr:
-        reduce = relax.op.max if op_name(node) == "amax" else relax.op.min
-        return reduce(self.env[node.args[0]], argument(node, "dim") or None, argument(node, "keepdim"))
+    (p, q), (r, s) = map(parts, (a, b), c.node.args)
+    return op.concat([p * r - q * s, p * s + q * r], axis=-1)
 
-    def _spread(self, node: fx.Node) -> relax.Expr:
-        """TVM's converters drop Bessel's correction."""
-        source, axes = node.args[0], argument(node, "dim")
-        given = [argument(node, name) for name in ("correction", "unbiased")]
-        correction = next((float(value) for value in given if value is not None), 1.0)
-        count = math.prod(self._shape(source)[axis] for axis in axes)
-        variance = relax.op.variance(self.env[source], axes, argument(node, "keepdim"))
-        variance = variance * self._operand(count / (count - correction), self._dtype(node))
-        return variance if op_name(node) == "var" else relax.op.sqrt(variance)
 
-    def _polar(self, node: fx.Node) -> relax.Expr:
-        length, angle = (self.env[arg] for arg in node.args)
-        return relax.op.stack([length * relax.op.cos(angle), length * relax.op.sin(angle)], axis=-1)
+@_overrides("transpose.int")
+def _transpose(c: Context, x: relax.Expr, first: int, second: int) -> relax.Expr:
+    order = list(range(x.ty.ndim))
+    order[first], order[second] = order[second], order[first]
+    return c.graph.permute(x, order)
 
-    def _complex_product(self, node: fx.Node) -> relax.Expr:
-        def parts(arg: fx.Node) -> list[relax.Expr]:
-            if arg.meta["val"].is_complex():
-                return [self._cut(self.env[arg], -1, part, part + 1) for part in (0, 1)]
-            dtype = self._dtype(node)
-            return [self._emit(relax.op.expand_dims(self._operand(arg, dtype), -1)), self._operand(0, dtype)]
 
-        (a, b), (c, d) = map(parts, node.args)
-        return relax.op.concat([a * c - b * d, a * d + b * c], axis=-1)
+@_overrides("split", "chunk", "unbind")
+def _parts(c: Context, x: relax.Expr, *_: object) -> list[relax.Expr]:
+    axis, start, parts = argument(c.node, "dim"), 0, []
+    for part in c.node.meta["val"]:
+        count = part.shape[axis] if part.dim() == x.ty.ndim else 1
+        parts.append(c.graph.reshape(cut(c, x, axis, start, count), c.shape_of(part)))
+        start += count
+    return parts
 
-    def _counted(self, start: int) -> relax.Expr:
-        return self._emit(self.positions + relax.const(start, "int32")) if start else self.positions
 
-    def _running_sum(self, node: fx.Node) -> relax.Expr | None:
-        if not numbers_tokens(node):
-            return None
-        shape, dtype = [size if size is self.tokens else 1 for size in self._shape(node)], self._dtype(node)
-        count = self._emit(relax.op.reshape(self._cast(self._counted(1), dtype), shape))
-        return relax.op.multiply(self._operand(node.args[0], dtype), count)
+@_overrides("cumsum")
+def _running_sum(c: TokenContext, x: relax.Expr, *_: object) -> relax.Expr | None:
+    """A running sum of a constant along the tokens is that constant times the position plus 1."""
+    if not numbers_tokens(c.node):
+        return None
+    shape = [1 if isinstance(size, int) else size for size in c.shape]
+    return op.multiply(c.tensor(x), c.graph.reshape(c.tensor(c.counted(1)), shape))
 
-    def _short_sum(self, node: fx.Node) -> relax.Expr | None:
-        """A few whole rows, such as the chosen experts' results, as additions that fuse with what follows."""
-        axes, shape = list(argument(node, "dim") or ()), self._shape(node.args[0])
-        if len(axes) != 1 or axes[0] % len(shape) == len(shape) - 1 or shape[axes[0]] > _LONGEST_UNROLLED_SUM:
-            return None
-        value = self._operand(node.args[0], self._dtype(node))
-        rows = [self._cut(value, axes[0], row, row + 1) for row in range(shape[axes[0]])]
-        return self._shaped(functools.reduce(lambda a, b: self._emit(a + b), rows), node)
 
-    def _repeat_each(self, node: fx.Node) -> relax.Expr:
-        return relax.op.repeat(self.env[node.args[0]], node.args[1], argument(node, "dim"))
+@_overrides("slice")
+def _table_rows(c: TokenContext, x: relax.Expr, axis: int, start: Any, *_: object) -> relax.Expr | None:
+    """`table[start : start + n]` takes the row of each token's position. The token axis is taken whole."""
+    if numbers_tokens(c.node):
+        return op.take(x, c.counted(start or 0), axis, mode="clip")
+    return None if isinstance(shape_of(x)[axis], int) else x
 
-    def _small_power(self, node: fx.Node) -> relax.Expr | None:
-        """As products, which fuse and vectorize."""
-        base, exponent = node.args
-        if not isinstance(base, fx.Node) or exponent not in (2, 3):
-            return relax.op.power(*(self._operand(arg, self._dtype(node)) for arg in node.args))
-        value = self._operand(base, self._dtype(node))
-        square = self._emit(relax.op.multiply(value, value))
-        return square if exponent == 2 else relax.op.multiply(square, value)
 
-    def _pick(self, node: fx.Node) -> relax.Var:
-        value, axis, index = self.retrieve_args(node)
-        size = self._shape(node.args[0])[axis]
-        if size > 1:
-            value = self._cut(value, axis, index % size, index % size + 1)
-        return self._shaped(value, node)
+@_overrides("sum.dim_IntList")
+def _short_sum(c: Context, x: relax.Expr, axes: list[int] | None, *_: object) -> relax.Expr | None:
+    """Sums a few rows, such as the chosen experts' results, by additions that fuse with what follows."""
+    shape = shape_of(x)
+    if not axes or len(axes) > 1 or axes[0] % len(shape) == len(shape) - 1:
+        return None
+    if shape[axes[0]] > _LONGEST_UNROLLED_SUM:
+        return None
+    x = c.tensor(x)
+    rows = [cut(c, x, axes[0], row, 1) for row in range(shape[axes[0]])]
+    return c.graph.reshape(functools.reduce(lambda a, b: c.emit(a + b), rows), c.shape)
 
-    def _bounds(self, node: fx.Node, size: int) -> tuple[int, int, int]:
-        return slice(*(argument(node, name) for name in ("start", "end", "step"))).indices(size)
 
-    def _take_slice(self, node: fx.Node) -> relax.Expr:
-        value, axis = self.env[node.args[0]], argument(node, "dim")
-        if numbers_tokens(node):
-            return relax.op.take(value, self._counted(argument(node, "start") or 0), axis, mode="clip")
-        size = self._shape(node.args[0])[axis]
-        if size is self.tokens or size == self._shape(node)[axis]:  # the token axis is only ever taken whole
-            return value
-        return self._cut(value, axis, *self._bounds(node, size))
+@_overrides("slice_scatter")
+def _replace_slice(c: Context, x: relax.Expr, part: relax.Expr, axis: int, *bounds: Any) -> relax.Expr | None:
+    """Replaces part of a static axis by a concatenation, which FuseRope sees through."""
+    part, size = c.tensor(part), shape_of(x)[axis]
+    if equal(size, shape_of(part)[axis]):
+        return part
+    if not isinstance(size, int):
+        return None
+    start, end, step = slice(*bounds).indices(size)
+    if step != 1:
+        order, places = np.arange(size, dtype=np.int32), range(start, end, step)
+        order[places] = size + np.arange(len(places))
+        return op.take(op.concat([x, part], axis), constant(order), axis, mode="clip")
+    before = [cut(c, x, axis, 0, start)] if start else []
+    after = [cut(c, x, axis, end, size - end)] if end < size else []
+    return op.concat([*before, part, *after], axis)
 
-    def _replace_slice(self, node: fx.Node) -> relax.Expr:
-        base, axis = self.env[node.args[0]], argument(node, "dim") % node.meta["val"].dim()
-        part, size = self._operand(node.args[1], self._dtype(node)), self._shape(node)[axis]
-        if size is self.tokens or size == self._shape(node.args[1])[axis]:
-            return part
-        start, end, step = self._bounds(node, size)
-        if step != 1:
-            order, places = np.arange(size, dtype=np.int32), range(start, end, step)
-            order[places] = size + np.arange(len(places))
-            return relax.op.take(relax.op.concat([base, part], axis), relax.const(order), axis, mode="clip")
-        before = [self._cut(base, axis, 0, start)] if start else []
-        after = [self._cut(base, axis, end, size)] if end < size else []
-        return relax.op.concat([*before, part, *after], axis)
 
-    def _slices(self, node: fx.Node) -> list[relax.Var]:
-        value, axis, start, parts = self.env[node.args[0]], argument(node, "dim"), 0, []
-        for part in node.meta["val"]:
-            parts.append(self._cut(value, axis, start, start + part.shape[axis]))
-            start += part.shape[axis]
-        return parts
+@_overrides("pad")
+def _pad(c: Context, x: relax.Expr, pads: list[int], mode: str, value: float | None) -> relax.Expr:
+    if mode == "constant":
+        return CONVERTERS["constant_pad_nd"](c, x, pads, value or 0)
+    for axis, *ends in zip(reversed(range(x.ty.ndim)), pads[::2], pads[1::2], strict=False):
+        if any(ends):
+            places = np.pad(np.arange(shape_of(x)[axis], dtype=np.int32), ends, _PAD_MODES[mode])
+            x = c.emit(op.take(x, constant(places), axis, mode="clip"))
+    return x
 
-    def _index(self, node: fx.Node) -> relax.Expr | None:
-        given = [(axis, index) for axis, index in enumerate(node.args[1]) if index is not None]
-        if len(given) != 1 or self._dtype(given[0][1]) != "int32":
-            return None
-        return relax.op.take(self.env[node.args[0]], self.env[given[0][1]], given[0][0], mode="wrap")
 
-    def _take_along(self, value: relax.Expr, indices: relax.Expr, axis: int) -> relax.Var:
-        axis %= value.ty.ndim
-        last = relax.const(int(value.ty.shape[axis]) - 1, "int32")
-        safe = relax.op.minimum(relax.op.maximum(indices, relax.const(0, "int32")), last)
-        return self._emit(relax.op.gather_elements(value, safe, axis))
+@_overrides("median.dim")
+def _median(c: Context, x: relax.Expr, axis: int, _: object) -> list[relax.Expr]:
+    middle = (shape_of(x)[axis] - 1) // 2
+    ranked = CONVERTERS["sort.default"](c, x, axis, False)
+    return [c.graph.reshape(cut(c, part, axis, middle, 1), c.shape) for part in ranked]
 
-    def _put_along(self, node: fx.Node) -> relax.Expr:
-        """As one comparison for each index, since a scatter is a serial loop that fuses with nothing."""
-        base, axis, indices, source = node.args
-        shape = self._shape(node)
-        axis %= len(shape)
-        others = [[str(s) for a, s in enumerate(self._shape(x)) if a != axis] for x in (base, indices)]
-        if argument(node, "reduce") or others[0] != others[1]:
-            raise NotImplementedError("only plain scatters over whole rows are known")
-        places = relax.const(
-            np.arange(shape[axis], dtype=np.int32).reshape(-1, *[1] * len(shape[axis + 1 :]))
-        )
-        value, new = self.env[base], self._operand(source, self._dtype(node))
-        for column in range(self._shape(indices)[axis]):
-            hit = relax.op.equal(self._cut(self.env[indices], axis, column, column + 1), places)
-            item = self._cut(new, axis, column, column + 1) if new.ty.ndim else new
-            value = self._emit(relax.op.where(hit, item, value))
-        return value
+
+@_overrides("index.Tensor")
+def _index(c: Context, x: relax.Expr, indices: list[Any]) -> relax.Expr | None:
+    """Indexes by one tensor in one op, where the shared converter needs six."""
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or dtype_of(given[0][1]) != "int32":
+        return None
+    return op.take(x, given[0][1], given[0][0], mode="wrap")
+
+
+@_overrides("scatter.src", "scatter.value")
+def _put_along(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, new: Any) -> relax.Expr | None:
+    """Scatters by one comparison for each index, since Relax's op is a serial loop that never fuses."""
+    shape, axis, new = shape_of(x), axis % x.ty.ndim, c.tensor(new)
+    if not same_shape(*([s for a, s in enumerate(shape_of(y)) if a != axis] for y in (x, indices))):
+        return None
+    places = constant(np.arange(shape[axis], dtype=np.int32).reshape(-1, *[1] * len(shape[axis + 1 :])))
+    for column in range(shape_of(indices)[axis]):
+        hit = op.equal(cut(c, indices, axis, column, 1), places)
+        x = c.emit(op.where(hit, cut(c, new, axis, column, 1) if new.ty.ndim else new, x))
+    return x

@@ -14,13 +14,14 @@ from tvm import relax
 from tvm_stack.artifact.tensors import ValueCheck
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.builder import Builder
-from tvm_stack.frontend.torch.dimensions import Dimensions, expression_of
+from tvm_stack.frontend.torch.dimensions import Symbols, expression_of
 from tvm_stack.ir.calls import shape_of
 from tvm_stack.ir.sizes import Size, as_term, is_one, simplified
 from tvm_stack.ir.tensor_graph import constant
 
 # Called with the op's arguments in the order of its schema, defaults filled in. Among them, a tensor is a
-# Relax expression, and a size that is not static is torch's own symbolic number.
+# Relax expression, and a size that is not static is torch's own symbolic number. It gives None to
+# leave the op to the next table.
 Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}  # by ATen's name, with the overload where it matters
 
@@ -36,16 +37,16 @@ _RELATIONS = {"==": relax.op.equal, "!=": relax.op.not_equal, "<": relax.op.less
 _RELATIONS |= {">": relax.op.greater, ">=": relax.op.greater_equal}
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
+def converts(*names: str, table: dict[str, Converter] = CONVERTERS) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(names, converter))
+        table.update(dict.fromkeys(names, converter))
         return converter
 
     return register
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """Within the graph, where f32 stands in for bf16, which not every device has."""
+    """Names the type that a tensor has in the graph. bf16 becomes f32, since not every device has it."""
     return outer_dtype(dtype).replace("bfloat16", "float32")
 
 
@@ -67,7 +68,9 @@ def to_torch(array: NDArray[Any]) -> torch.Tensor:
 
 
 class Context:
-    def __init__(self, graph: Builder, dimensions: Dimensions, node: fx.Node) -> None:
+    index_dtype = "int64"  # of the indices and sizes that converters make
+
+    def __init__(self, graph: Builder, dimensions: Symbols, node: fx.Node) -> None:
         self.graph, self.emit, self.dimensions, self.node = graph, graph.emit, dimensions, node
 
     @property
@@ -75,14 +78,15 @@ class Context:
         """The op that this one is, or is a part of, such as index_add."""
         return str(self.node.meta.get("original_aten") or self.node.target).split(".")[1]
 
-    def require_indices(self, indices: relax.Expr, size: Size, wraps: bool = False) -> None:
-        """Has a run fail on an index outside an axis. With `wraps`, a negative one counts from the end."""
+    def checked_indices(self, indices: relax.Expr, size: Size, wraps: bool = False) -> relax.Expr:
+        """Makes a run fail on an index outside an axis. With `wraps`, a negative one counts from the end."""
         least, most = as_term(simplified(0 - size)) if wraps else 0, as_term(simplified(size - 1))
         problem = f"{self.origin} in {module_of(self.node)} got the index"
         self.graph.checks.append((ValueCheck(problem, least, most), indices))
+        return indices
 
     def forbid(self, faults: relax.Expr, problem: str) -> None:
-        """Has a run fail where any of these bools is true. `problem` follows the module's name."""
+        """Makes a run fail if any of these bools is true. `problem` follows the module's name."""
         self.graph.forbid(faults, f"{module_of(self.node)} {problem}")
 
     @property
@@ -93,17 +97,26 @@ class Context:
 
     @property
     def dtype(self) -> str:
-        return dtype_name(self.result.dtype)
+        return self.dtype_of(self.result.dtype)
 
     @property
     def shape(self) -> list[Size]:
-        return self.sizes(self.result.shape)
+        return self.shape_of(self.result)
+
+    def dtype_of(self, dtype: torch.dtype) -> str:
+        return dtype_name(dtype)
+
+    def shape_of(self, tensor: torch.Tensor) -> list[Size]:
+        return self.sizes(tensor.shape)
+
+    def literal(self, tensor: torch.Tensor) -> relax.Expr:
+        return self.graph.literal(to_numpy(tensor).astype(self.dtype_of(tensor.dtype), copy=False))
 
     def sizes(self, sizes: Sequence[Any]) -> list[Size]:
         return [self.dimensions.size(size) for size in sizes]
 
     def tensor(self, value: Any, dtype: str | None = None) -> relax.Expr:
-        """A tensor or a number, in the result's type by default."""
+        """Turns a tensor or a number into a tensor of `dtype`, which defaults to the result's."""
         dtype = dtype or self.dtype
         if isinstance(value, bool | int | float):
             with np.errstate(all="ignore"):
@@ -113,7 +126,7 @@ class Context:
         return self.graph.cast(value, dtype)
 
     def apply(self, op: Callable[..., relax.Expr], *operands: relax.Expr) -> relax.Var:
-        """Elementwise. Sizes that torch knows to be equal get one spelling, or Relax would lose the shape."""
+        """Applies an elementwise op. Equal sizes get one spelling first, or Relax would lose the shape."""
         rank = max(x.ty.ndim for x in operands)
         shapes = [[*[1] * (rank - x.ty.ndim), *shape_of(x)] for x in operands]
         full = [
@@ -129,22 +142,22 @@ class Context:
         return self.emit(op(*aligned))
 
     def arange(self, count: Size, axis: int = 0, rank: int = 1) -> relax.Expr:
-        """0 to count - 1 as int64, along one axis of several."""
+        """Gives the numbers 0 to count - 1, along one axis of a tensor of `rank` axes."""
         steps = (
-            constant(np.arange(count))
+            constant(np.arange(count, dtype=self.index_dtype))
             if isinstance(count, int)
             else self.emit(relax.op.arange(0, count, 1, "int64"))
         )
         return self.graph.reshape(steps, [count if other == axis % rank else 1 for other in range(rank)])
 
     def integer(self, size: Size) -> relax.Expr:
-        """A size as an int64 tensor."""
+        """Gives a size as a scalar tensor of integers."""
         if isinstance(size, int):
             return constant(np.int64(size))
         return self.graph.reshape(self.emit(relax.op.arange(size, size + 1, 1, "int64")), [])
 
     def truth(self, claim: Any) -> relax.Expr:
-        """A SymPy claim about sizes and the results of `.item()`, as a bool tensor."""
+        """Turns a SymPy claim about sizes and the results of `.item()` into a bool tensor."""
         if claim in self.dimensions.items:
             return self.graph.cast(self._number(claim), "bool")
         if (kind := type(claim).__name__) in _LOGIC:
@@ -182,7 +195,7 @@ class Context:
 
 
 def name_of(node: fx.Node) -> str:
-    """Such as add.Tensor."""
+    """Names the node's op with its overload, such as add.Tensor."""
     return "getitem" if node.target is operator.getitem else str(node.target).removeprefix("aten.")
 
 
@@ -191,6 +204,11 @@ def module_of(node: fx.Node) -> str:
     return str(stack[-1][0] if stack else "") or "the top module"
 
 
-def converter_of(node: fx.Node) -> Converter | None:
-    name = name_of(node)
-    return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
+def argument(node: fx.Node, name: str) -> Any:
+    """Finds an argument by its name in the op's schema, or gives None if the op has no such argument."""
+    for index, declared in enumerate(node.target._schema.arguments):
+        if declared.name == name:
+            return (
+                node.args[index] if index < len(node.args) else node.kwargs.get(name, declared.default_value)
+            )
+    return None

@@ -35,12 +35,48 @@ def expression_of(size: Any) -> Any:
     )
 
 
-class Dimensions:
+class Symbols:
+    """Writes torch's sizes as TVM's. `sizes` has the variable for each of torch's symbols."""
+
+    def __init__(self, sizes: dict[Any, Size]) -> None:
+        self._sizes = sizes
+        self.items: dict[Any, Any] = {}  # the tensor behind each symbol that came from `.item()`
+
+    def size(self, size: Any) -> Size:
+        if isinstance(size, int):
+            return size
+        size = expression_of(size)
+        return self._sizes[size] if size in self._sizes else simplified(self._convert(size))
+
+    def _convert(self, size: Any) -> Any:
+        if size.is_Integer:
+            return tirx.IntImm("int64", int(size))
+        if size in self._sizes:
+            return self._sizes[size]
+        kind = type(size).__name__
+        if kind in _FUNCTIONS:
+            return functools.reduce(_FUNCTIONS[kind], map(self._convert, size.args))
+        if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and 0 < size.args[1] < 8:
+            return functools.reduce(operator.mul, [self._convert(size.args[0])] * int(size.args[1]))
+        if kind in ("CeilToInt", "FloorToInt", "TruncToInt") and type(size.args[0]).__name__ == "IntTrueDiv":
+            a, b = map(self._convert, size.args[0].args)
+            return (
+                tirx.truncdiv(a, b)
+                if kind == "TruncToInt"
+                else a // b
+                if kind == "FloorToInt"
+                else -(-a // b)
+            )
+        raise UnsupportedModelError(
+            "a size depends on a tensor's values" if size.is_Symbol else f"it computes the size {size}"
+        )
+
+
+class Dimensions(Symbols):
     """`inputs` are the program's placeholders, by the names that users know them by."""
 
     def __init__(self, program: Any, inputs: Mapping[str, torch.fx.Node], shared_batch: bool) -> None:
-        self._sizes: dict[Any, Size] = {}  # by torch's symbol
-        self.items: dict[Any, Any] = {}  # the tensor behind each symbol that came from `.item()`
+        super().__init__({})
         self.dimensions: list[Dimension] = []
         self.conditions: list[Term] = []
         self.shapes: dict[str, list[Size]] = {}
@@ -75,15 +111,13 @@ class Dimensions:
                 self._fix_sizes(inputs, code)
                 break
 
-    def size(self, size: Any) -> Size:
-        return simplified(self._convert(expression_of(size)))
-
     def require(self, claim: Any) -> None:
-        """An assertion of the program's."""
+        """Adds a program's assertion about its sizes to the conditions."""
         claim = expression_of(claim)
         if isinstance(claim, sympy.Rel):
             term = compare(claim.rel_op, as_term(self.size(claim.lhs)), as_term(self.size(claim.rhs)))
-            self.conditions += [term] * (term.left != term.right)
+            if term.left != term.right:
+                self.conditions.append(term)
         elif isinstance(claim, sympy.And):
             for part in claim.args:
                 self.require(part)
@@ -104,7 +138,7 @@ class Dimensions:
             factor, offset = size.coeff(symbol), size.subs(symbol, 0)
             if not (factor.is_Integer and offset.is_Integer and factor > 0):
                 raise UnsupportedModelError(f"an input has the size {size}, which is no a * x + b")
-            self._sizes[symbol] = (variable - int(offset)) // int(factor)
+            self._sizes[symbol] = simplified((variable - int(offset)) // int(factor))
         self.conditions.append(Term("==", name, as_term(self.size(size))))
         return variable
 
@@ -118,26 +152,3 @@ class Dimensions:
             for size, example in zip(self.shapes.get(name, []), node.meta["val"].shape, strict=True):
                 if not isinstance(size, int):
                     self.conditions.append(Term("==", as_term(size), int(example.node.hint)))
-
-    def _convert(self, size: Any) -> Any:
-        if size.is_Integer:
-            return tirx.IntImm("int64", int(size))
-        if size in self._sizes:
-            return self._sizes[size]
-        kind = type(size).__name__
-        if kind in _FUNCTIONS:
-            return functools.reduce(_FUNCTIONS[kind], map(self._convert, size.args))
-        if kind in ("Pow", "PowByNatural") and size.args[1].is_Integer and 0 < size.args[1] < 8:
-            return functools.reduce(operator.mul, [self._convert(size.args[0])] * int(size.args[1]))
-        if kind in ("CeilToInt", "FloorToInt", "TruncToInt") and type(size.args[0]).__name__ == "IntTrueDiv":
-            a, b = map(self._convert, size.args[0].args)
-            return (
-                tirx.truncdiv(a, b)
-                if kind == "TruncToInt"
-                else a // b
-                if kind == "FloorToInt"
-                else -(-a // b)
-            )
-        raise UnsupportedModelError(
-            "a size depends on a tensor's values" if size.is_Symbol else f"it computes the size {size}"
-        )

@@ -157,7 +157,7 @@ def _affine(
 
 
 @converts("native_layer_norm")
-def _layer_norm(
+def layer_norm(
     c: Context, x: relax.Expr, sizes: list[Any], weight: Any, bias: Any, epsilon: float
 ) -> list[relax.Expr]:
     shape = shape_of(x)

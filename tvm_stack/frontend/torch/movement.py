@@ -10,6 +10,7 @@ from tvm.relax import op
 from tvm_stack.frontend.torch.context import Context, converts
 from tvm_stack.ir.calls import dtype_of, shape_of
 from tvm_stack.ir.sizes import Size, equal, product, simplified
+from tvm_stack.ir.tensor_graph import constant
 
 # Ops that torch writes as an indexing, whose indices it keeps in range itself.
 _OWN_INDICES = (
@@ -24,7 +25,7 @@ _OWN_INDICES = (
 
 
 @converts("squeeze", "unsqueeze")
-def _regroup(c: Context, x: relax.Expr, *_: object) -> relax.Expr:
+def regroup(c: Context, x: relax.Expr, *_: object) -> relax.Expr:
     return c.graph.reshape(x, c.shape)
 
 
@@ -157,31 +158,33 @@ def _slice_scatter(
 def _select_scatter(c: Context, x: relax.Expr, part: relax.Expr, axis: int, index: Any) -> relax.Expr:
     axis, shape = axis % x.ty.ndim, shape_of(x)
     part = c.graph.reshape(c.tensor(part), [*shape[:axis], 1, *shape[axis + 1 :]])
-    return _place(c, part, axis, _from_start(c, index, shape[axis]), 1, shape[axis], x)
+    places, index = c.arange(shape[axis], axis, len(shape)), _from_start(c, index, shape[axis])
+    if c.graph.is_constant(places) and isinstance(index, int):
+        return c.apply(op.where, constant(c.graph.array(places) == index), part, x)
+    return c.apply(op.where, c.emit(op.equal(places, c.integer(index))), part, x)
 
 
 @converts("embedding")
 def _embedding(c: Context, table: relax.Expr, indices: relax.Expr, *_: object) -> relax.Expr:
-    c.require_indices(indices, shape_of(table)[0])
-    return c.emit(op.take(table, indices, 0))
+    return c.emit(op.take(table, c.checked_indices(indices, shape_of(table)[0]), 0))
 
 
 @converts("index_select")
 def _index_select(c: Context, x: relax.Expr, axis: int, indices: relax.Expr) -> relax.Expr:
     if c.origin != "roll":
-        c.require_indices(indices, shape_of(x)[axis])
+        indices = c.checked_indices(indices, shape_of(x)[axis])
     return c.emit(op.take(x, indices, axis % x.ty.ndim))
 
 
 @converts("gather")
-def _gather(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, *_: object) -> relax.Expr:
-    c.require_indices(indices, shape_of(x)[axis])
+def gather(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, *_: object) -> relax.Expr:
+    indices = c.checked_indices(indices, shape_of(x)[axis])
     return c.emit(op.gather_elements(x, indices, axis % x.ty.ndim))
 
 
 @converts("scatter.src", "scatter.value", "scatter_add")
 def _scatter(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, values: Any) -> relax.Expr:
-    c.require_indices(indices, shape_of(x)[axis])
+    indices = c.checked_indices(indices, shape_of(x)[axis])
     values = c.tensor(values)
     for other, size in enumerate(shape_of(indices) if values.ty.ndim else []):
         values = cut(c, values, other, 0, size)
@@ -206,9 +209,9 @@ def _flatten_indexed(
     others = [axis for axis in range(len(shape)) if axis not in axes]
     flat, zero = None, c.integer(0)
     for axis in axes:
-        index, size = c.tensor(indices[axis], "int64"), c.integer(shape[axis])
+        index, size = c.tensor(indices[axis], c.index_dtype), c.integer(shape[axis])
         if not c.origin.startswith(_OWN_INDICES):
-            c.require_indices(index, shape[axis], wraps=c.origin not in ("index_add", "index_copy"))
+            index = c.checked_indices(index, shape[axis], wraps=c.origin not in ("index_add", "index_copy"))
         index = c.emit(op.where(op.less(index, zero), op.add(index, size), index))
         flat = index if flat is None else c.apply(op.add, c.emit(op.multiply(flat, size)), index)
     order = [*others[:place], *axes, *others[place:]]

@@ -9,7 +9,7 @@ from torch import fx
 from tvm import relax
 from tvm.relax import op
 
-from tvm_stack.frontend.torch.context import CONVERTERS, Context, converts, dtype_name, name_of
+from tvm_stack.frontend.torch.context import CONVERTERS, Context, converts, name_of
 from tvm_stack.ir.calls import dtype_of
 
 _SAME_NAME = "abs acos acosh asin asinh atan atanh cos cosh erf exp log rsqrt sigmoid sin sinh sqrt tan tanh"
@@ -51,7 +51,7 @@ def _compare(function: Callable[..., Any], c: Context, a: Any, b: Any) -> relax.
     plain = [
         1 if isinstance(x, torch.SymInt) else 1.0 if isinstance(x, torch.SymFloat) else x for x in described
     ]
-    dtype = dtype_name(torch.result_type(*plain)).replace("bool", "int32")
+    dtype = c.dtype_of(torch.result_type(*plain)).replace("bool", "int32")
     return c.apply(function, c.tensor(a, dtype), c.tensor(b, dtype))
 
 
@@ -80,7 +80,7 @@ def _add(c: Context, a: Any, b: Any, alpha: Any = 1) -> relax.Expr:
 
 
 @converts("div")
-def _divide(c: Context, a: Any, b: Any, rounding: str | None = None) -> relax.Expr:
+def divide(c: Context, a: Any, b: Any, rounding: str | None = None) -> relax.Expr:
     if rounding == "floor" and "float" in c.dtype:
         return _floor_quotient(c, c.tensor(a), c.tensor(b))
     if rounding == "floor":
@@ -119,7 +119,7 @@ def _floor_quotient(c: Context, a: relax.Expr, b: relax.Expr) -> relax.Expr:
 
 @converts("reciprocal")
 def _reciprocal(c: Context, x: relax.Expr) -> relax.Expr:
-    return _divide(c, 1, x)
+    return divide(c, 1, x)
 
 
 @converts("pow")
@@ -169,7 +169,7 @@ def _classify(c: Context, x: relax.Expr) -> relax.Expr:
 
 
 @converts("where")
-def _where(c: Context, condition: relax.Expr, a: Any, b: Any) -> relax.Expr:
+def where(c: Context, condition: relax.Expr, a: Any, b: Any) -> relax.Expr:
     return c.apply(op.where, c.tensor(condition, "bool"), c.tensor(a), c.tensor(b))
 
 
