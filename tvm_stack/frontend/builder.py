@@ -27,10 +27,10 @@ class Builder(TensorGraph):
         self.checks.append((ValueCheck(problem, 0, 0, flags=True), faults))
 
     def module(self, result: relax.Expr) -> tvm.IRModule:
-        """Its `main` has only the ops that `result` needs."""
+        """Makes a module whose `main` has only the ops that `result` needs."""
         return tvm.IRModule({"main": self.function(result=result).with_attr("global_symbol", "main")})
 
     def checked_module(self, outputs: Sequence[relax.Expr]) -> tuple[tvm.IRModule, tuple[ValueCheck, ...]]:
-        """Its `main` returns the outputs, and then the tensor of each check."""
+        """Makes a module whose `main` returns the outputs, and then the tensor of each check."""
         result = relax.Tuple([*outputs, *(tensor for _, tensor in self.checks)])
         return self.module(result), tuple(check for check, _ in self.checks)

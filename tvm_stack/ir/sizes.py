@@ -44,12 +44,12 @@ def is_one(size: Size) -> bool:
 
 
 def is_static(*sizes: Size) -> bool:
-    """And not zero, which our kernels are never generated for."""
+    """Whether all are fixed and above zero. Our kernels are never generated for a size of zero."""
     return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def bounded_analyzer(inputs: Sequence[relax.Var], dimensions: Sequence[Dimension]) -> Any:
-    """One that knows the range of each dimension of these inputs."""
+    """Makes an analyzer that knows the range of each dimension of these inputs."""
     analyzer = tvm.sym.Analyzer()
     variables = {str(s.name): s for x in inputs for s in x.ty.shape.values if tvm.ir.is_prim_var(s)}
     for dimension in dimensions:

@@ -40,7 +40,7 @@ class TensorGraph(Graph):
         return self.match(x, name) or [] if (name := self.name(x)) else []
 
     def order_of(self, x: relax.Expr) -> list[int] | None:
-        """The axes of the transposition that defines it."""
+        """Gives the axes of the transposition that defines `x`, if one does."""
         if self.name(x) != "permute_dims":
             return None
         rank, axes = x.ty.ndim, self.attrs(x).axes
@@ -84,7 +84,7 @@ class TensorGraph(Graph):
         return self.reshape(x, [*[1] * (rank - x.ty.ndim), *shape_of(x)])
 
     def rows(self, x: relax.Expr) -> relax.Expr:
-        """As a matrix, with the last axis kept."""
+        """Reshapes a tensor into a matrix, keeping its last axis."""
         *leading, width = shape_of(x)
         return self.reshape(x, [product(leading), width])
 
@@ -92,7 +92,7 @@ class TensorGraph(Graph):
         return self.emit(call_op(call, inputs, shape))
 
     def again(self, var: relax.Var, args: Sequence[relax.Expr]) -> relax.Var:
-        """The op that defines `var`, on other arguments."""
+        """Emits the op that defines `var` again, on other arguments."""
         value = self.value(var)
         return self.emit(relax.Call(value.op, list(args), value.attrs))
 

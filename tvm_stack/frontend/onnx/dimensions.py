@@ -29,14 +29,14 @@ class Dimensions:
         self.conditions: list[Term] = []
 
     def size(self, name: str) -> Dim:
-        """As the graph sees it."""
+        """Gives a dimension's size, as a formula of the others if one has been learned."""
         if name in self._learned:
             term = self._learned[name]
             return evaluate(term, {other: self.size(other) for other in names_in(term)}, _OPERATORS)
         return Size.of(self._variable(name))
 
     def declare(self, name: str) -> Dim:
-        """As an input's shape gives it: a number or one variable."""
+        """Gives a dimension as an input's shape must hold it: a number or one variable."""
         size = self.size(name)
         if isinstance(size, int) or size == Size.of(sizes.variables(size)[0]):
             return size

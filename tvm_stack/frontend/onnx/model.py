@@ -139,7 +139,7 @@ def _may_be_empty(graph: onnx.GraphProto, inputs: list[TensorSpec]) -> set[str]:
 def _parameters(
     declared: list[TensorSpec], dimensions: Dimensions
 ) -> tuple[tuple[TensorSpec, ...], list[relax.Var]]:
-    """The inputs as the import has found them to be, and a parameter of `main` for each."""
+    """Gives the inputs with the sizes learned so far, and a parameter of `main` for each."""
     specs, parameters = [], []
     for index, spec in enumerate(declared):
         shape = [size if isinstance(size, int) else dimensions.declare(size) for size in spec.shape]

@@ -128,7 +128,7 @@ def known(data: Any, dtype: DTypeLike | None = None) -> Value:
 
 
 def emit(call: relax.Expr, shape: Sequence[Dim]) -> Value:
-    """`shape` is the result's, which Relax may spell in a way that it cannot tell is the same."""
+    """Emits an op, and spells its result's shape as `shape`, which Relax may not find to be the same."""
     builder = graph().builder
     var = call if isinstance(call, relax.Var) else builder.emit(call)
     dtype = np.dtype(str(var.ty.dtype))
@@ -159,7 +159,7 @@ def span_of(x: Value) -> Span | None:
 
 
 def require_within(x: Value, least: Dim, most: Dim, what: str) -> None:
-    """Has a run refuse other values. `what` is one of them in words, such as "index"."""
+    """Makes a run refuse values outside a range. `what` names one in the error, such as "index"."""
     span = span_of(x)
     if 0 in x.shape or (span and sizes.at_most(least, span[0]) and sizes.at_most(span[1], most)):
         return
@@ -172,7 +172,7 @@ def require_within(x: Value, least: Dim, most: Dim, what: str) -> None:
 
 
 def forbid(faults: Value, problem: str) -> None:
-    """Has a run fail where any of these bools is true. `problem` follows the node's name in the error."""
+    """Makes a run fail if any of these bools is true. `problem` follows the node's name in the error."""
     if faults.constant is None:
         graph().builder.forbid(faults.expr, f"{graph().place} {problem}")
     elif faults.constant.any():
@@ -180,7 +180,7 @@ def forbid(faults: Value, problem: str) -> None:
 
 
 def _sizes_tensor(array: Array, dtype: str) -> relax.Expr:
-    """For sizes that take part in the arithmetic, such as a mean's divisor."""
+    """Makes a tensor of sizes that take part in the arithmetic, such as a mean's divisor."""
 
     def leaf(item: int | sizes.Variable) -> relax.Expr:
         if isinstance(item, int):
