@@ -57,15 +57,19 @@ class Ring:
     """Stages that are filled and emptied in turn. Each thread has its own place in the ring.
 
     A stage is full after `fillers` arrivals and the bytes that they announced. It is empty again once each
-    consumer warp has left it. A barrier of the block must follow the constructor.
+    consumer warp has left it, or with `by_threads` each consumer thread, which is the form that NVIDIA's race
+    checker follows. A barrier of the block must follow the constructor.
     """
 
-    def __init__(self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int) -> None:
+    def __init__(
+        self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int, by_threads: bool = False
+    ) -> None:
         self._b, self._pool, self._start, self._stages = b, pool, start, stages
+        self._by_threads = by_threads
         self._stage, self._phase = b.register(b.index(0)), b.register(b.index(0))
         with b.when(b.thread < stages):
             b.do("init_barrier", self._full(b.thread), fillers)
-            b.do("init_barrier", self._empty(b.thread), CONSUMERS // WARP)
+            b.do("init_barrier", self._empty(b.thread), CONSUMERS if by_threads else CONSUMERS // WARP)
             b.do("publish_barriers")
 
     @staticmethod
@@ -99,8 +103,9 @@ class Ring:
     def release(self, stage: Expr) -> None:
         """For a whole warp, whose products on that stage have finished."""
         b = self._b
-        b.call(subgroup_barrier())
-        with b.when(tirx.EQ(b.thread % WARP, b.index(0))):
+        if not self._by_threads:
+            b.call(subgroup_barrier())
+        with b.guard(not self._by_threads, tirx.EQ(b.thread % WARP, b.index(0))):
             b.do("arrive", self._empty(stage))
 
 
