@@ -16,6 +16,7 @@ from tvm_stack.kernels.gpu.intrinsics import address, call, multiply_fragments, 
 from tvm_stack.kernels.gpu.staging import SwizzledTile, tile_words
 
 SIDE = 16
+OPERAND_TYPES = {"float16": "f16", "bfloat16": "bf16"}  # as the instructions name them
 Fragment = tuple[Array, Expr]
 
 
@@ -29,7 +30,7 @@ class MatrixUnit(ABC):
     _row_masks: tuple[int, ...]  # the bits in which lanes with the same rows differ
 
     def __init__(self, b: GpuBuilder, dtype: str) -> None:
-        self._b, self._type = b, {"float16": "f16", "bfloat16": "bf16"}[dtype]
+        self._b, self._type = b, OPERAND_TYPES[dtype]
         self._lane = b.let(b.thread % self.lanes, "lane")
 
     def operands(self, name: str, count: int) -> Array:

@@ -20,7 +20,6 @@ from tvm_stack.kernels.gpu.hopper import warpgroup
 from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, Layout, offset
 from tvm_stack.kernels.gpu.hopper.warpgroup import (
     CONSUMERS,
-    OPERAND_TYPES,
     PANEL,
     PANEL_WORDS,
     WARP,
@@ -30,6 +29,7 @@ from tvm_stack.kernels.gpu.hopper.warpgroup import (
 )
 from tvm_stack.kernels.gpu.intrinsics import address, call, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Addends, Layer
+from tvm_stack.kernels.gpu.matrix_unit import OPERAND_TYPES
 from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupTile
 from tvm_stack.kernels.gpu.staging import SwizzledTile
 from tvm_stack.ops import Matrix

@@ -14,12 +14,12 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.kernels.gpu.intrinsics import address, call, subgroup_barrier
+from tvm_stack.kernels.gpu.matrix_unit import OPERAND_TYPES
 
 WARP, WARPGROUP = 32, 128  # threads
 CONSUMERS = 2 * WARPGROUP
 PANEL = 64  # 16-bit columns: the 128 bytes of a row that the swizzle permutes
 PANEL_WORDS = PANEL // 2
-OPERAND_TYPES = {"float16": "f16", "bfloat16": "bf16"}  # as PTX names them
 _SWIZZLE_128, _PROMOTE_128 = 3, 2  # of CUtensorMapSwizzle and CUtensorMapL2promotion
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232  # of the 168 for each thread that three warpgroups get
 
