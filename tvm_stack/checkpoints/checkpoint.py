@@ -117,16 +117,41 @@ class Computed(LazyTensor):
 
 def rearranged(tensor: LazyTensor, move: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
     """The same values in other places."""
+    return joined([tensor], move)
+
+
+def joined(tensors: list[LazyTensor], move: Callable[..., torch.Tensor], by_rows: bool = False) -> LazyTensor:
+    """The values of several tensors in one. With `by_rows`, `move` leaves the first axis alone."""
+
+    def moved(sources: list[LazyTensor], rows: slice) -> torch.Tensor:
+        if by_rows:
+            return move(*(source.read(rows) for source in sources))
+        return take(move(*(source.read() for source in sources)), rows)
+
+    first = tensors[0]
     return Computed(
-        tensor.file,
-        tensor.key,
-        tuple(move(torch.empty(tensor.shape, device="meta")).shape),
-        tensor.dtype,
-        lambda rows: take(move(tensor.read()), rows),
-        lambda rows: take(move(tensor.value_scales().read()), rows),
-        by_rows=False,
-        encoding=tensor.encoding,
+        first.file,
+        " and ".join(tensor.key for tensor in tensors),
+        tuple(move(*(torch.empty(tensor.shape, device="meta") for tensor in tensors)).shape),
+        common_dtype(tensors),
+        lambda rows: moved(tensors, rows),
+        lambda rows: moved([tensor.value_scales() for tensor in tensors], rows),
+        by_rows,
+        encoding=common_encoding(tensors),
     )
+
+
+def common_dtype(tensors: list[LazyTensor]) -> str:
+    """An integer input stays visible, so that it is refused as it would be alone."""
+    types = sorted({tensor.dtype for tensor in tensors}, key=lambda name: name in FLOAT_TYPES)
+    return types[0] if len(types) == 1 or types[0] not in FLOAT_TYPES else "F32"
+
+
+def common_encoding(tensors: list[LazyTensor]) -> Encoding | None:
+    names = sorted({tensor.encoding.name for tensor in tensors if tensor.encoding})
+    formats = {tensor.encoding and tensor.encoding.exact for tensor in tensors}
+    exact = None if None in formats else "q8" if "q8" in formats else "q4"
+    return Encoding(" and ".join(names), exact) if names else None
 
 
 class _Pickles:

@@ -16,7 +16,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tvm_stack.checkpoints.checkpoint import ALL, FLOAT_TYPES, Computed, Encoding, LazyTensor, take
+from tvm_stack.checkpoints.checkpoint import ALL, Computed, LazyTensor, common_dtype, common_encoding, take
 from tvm_stack.errors import SourceError
 
 
@@ -87,26 +87,16 @@ def _results(conversion: _Conversion) -> dict[str, LazyTensor]:
             f"Transformers cannot make {conversion.name} from the tensor {key} in {first.file} ({error}). "
             "Check that no tensor is missing, and that config.json belongs with these weights."
         ) from error
-    # An integer input stays visible, so that it is refused as it would be alone.
-    types = sorted({tensor.dtype for tensor in inputs}, key=lambda name: name in FLOAT_TYPES)
-    dtype = types[0] if len(types) == 1 or types[0] not in FLOAT_TYPES else "F32"
     return {
         name: Computed(
             first.file,
             key,
             tuple(value.shape),
-            dtype,
+            common_dtype(inputs),
             partial(conversion.read, name),
             partial(conversion.read, name, scales=True),
             conversion.stacks,
-            encoding=_common_encoding(inputs),
+            encoding=common_encoding(inputs),
         )
         for name, value in results.items()
     }
-
-
-def _common_encoding(tensors: list[LazyTensor]) -> Encoding | None:
-    names = sorted({tensor.encoding.name for tensor in tensors if tensor.encoding})
-    formats = {tensor.encoding and tensor.encoding.exact for tensor in tensors}
-    exact = None if None in formats else "q8" if "q8" in formats else "q4"
-    return Encoding(" and ".join(names), exact) if names else None
