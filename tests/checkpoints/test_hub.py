@@ -144,8 +144,101 @@ def test_a_gguf_file_of_a_repository(hub):
 
 
 def write(folder, name, text="{}"):
-    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text(text)
+
+
+GGUF_FILES = """config.json mmproj-F16.gguf mtp-m-Q4_0.gguf imatrix_unsloth.gguf m-BF16.gguf m-bigger-F16.gguf
+m-Q6_K_L.gguf m-Q4_K_M.gguf m.q8_0.gguf m-UD-Q4_K_XL.gguf Q5_K_M/m-00001-of-00002.gguf
+Q5_K_M/m-00002-of-00002.gguf""".split()
+IN_PARTS = "Q5_K_M/m-00001-of-00002.gguf"
+
+
+@pytest.fixture
+def quantized(hub, tmp_path):
+    """The hub, with a repository of GGUF files."""
+    hub.folders["main"] = tmp_path / "quantized"
+    for name in GGUF_FILES:
+        write(hub.folders["main"], name, json.dumps({"name": name}))
+    write(hub.folders["v1"], "m-Q8_0.gguf")
+    write(hub.folders["v1"], "m-Q2_K.gguf")
+    return hub
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("org/model", "m-Q4_K_M.gguf"),
+        ("org/model:latest", "m-Q4_K_M.gguf"),
+        ("org/model:Q8_0", "m.q8_0.gguf"),
+        ("org/model:f16", "m-bigger-F16.gguf"),
+        ("org/model:Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("org/model:m-BF16.gguf", "m-BF16.gguf"),
+        ("org/model:Q5_K_M", IN_PARTS),
+        ("org/model/Q5_K_M/", IN_PARTS),
+        ("org/model/Q5_K_M/m-00002-of-00002.gguf", IN_PARTS),
+        ("hf.co/org/model:UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("huggingface.co/org/model", "m-Q4_K_M.gguf"),
+        ("hf://org/model/m-BF16.gguf", "m-BF16.gguf"),
+        ("https://huggingface.co/org/model/tree/main/Q5_K_M", IN_PARTS),
+        ("https://huggingface.co/org/model/resolve/main/m-BF16.gguf?download=true", "m-BF16.gguf"),
+        ("https://hf.co/org/model/blob/v1/m-Q2_K.gguf", "m-Q2_K.gguf"),
+        ("hf://org/model@v1", "m-Q8_0.gguf"),
+    ],
+)
+def test_the_usual_names_of_a_gguf_file(quantized, monkeypatch, caplog, name, file):
+    location, commit = locate(name), COMMITS["v1" if "v1" in name else "main"]
+    assert (location.source.model, location.source.revision) == (f"org/model/{file}", commit)
+    parts = {file, file.replace("00001", "00002")}
+    assert quantized.served - {"config.json"} == parts and "No files matched" not in caplog.text
+    assert [path.is_file() for path in weight_files(location)] == [True] * len(parts)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(name) == locate_again(location.source) == location
+
+
+def test_a_tag_finds_what_another_name_has_cached(quantized):
+    location = locate("org/model/m-Q4_K_M.gguf")  # which leaves no list of files
+    quantized.down = True
+    assert locate("org/model:Q4_K_M") == locate("org/model") == location
+    quantized.down = False
+    locate("org/model:Q8_0")  # which leaves a list, but no config.json
+    quantized.down = True
+    assert locate("org/model") == location
+    with pytest.raises(SourceError, match=r"m-BF16.gguf of org/model at a+ is not on this machine"):
+        locate("org/model:BF16")
+
+
+def test_names_that_fit_no_file_or_several(quantized):
+    for name, revision, pattern in [
+        (
+            "org/model:Q6_K",
+            None,
+            r"no GGUF model named Q6_K. .* one of: Q5_K_M/m-00001-of-00002.gguf, m-BF16",
+        ),
+        ("org/model:Q4_0", None, "no GGUF model named Q4_0"),
+        ("org/model/Q5", None, "no GGUF model under Q5"),
+        ("org/absent:Q8_0", None, "no model of that name"),
+        ("org/gated:Q8_0", None, "gated model"),
+        ("hf.co/org/model/blob/v1/m-Q2_K.gguf", "main", "names the revision 'v1'"),
+        ("hf.co/datasets/org/model", None, "is a dataset"),
+        ("https://models.invalid/org/model/a.gguf", None, "not the address of a model"),
+    ]:
+        with pytest.raises(SourceError, match=pattern):
+            locate(name, revision)
+    assert not quantized.served
+    write(quantized.folders["v1"], "other-Q2_K.gguf")
+    with pytest.warns(UserWarning, match=r"m-Q2_K.gguf is used.* org/model/other-Q2_K.gguf"):
+        assert locate("org/model:Q2_K", "v1").name == "m-Q2_K"
+
+
+def test_a_repository_with_both_kinds_gives_its_checkpoint(hub):
+    with pytest.raises(SourceError, match=r"no GGUF model named Q8_0\. For its Transformers checkpoint"):
+        locate("org/model:Q8_0")
+    shutil.copytree(hub.folders["main"], hub.folders["v1"])
+    write(hub.folders["v1"], "m-Q4_K_M.gguf")
+    location = locate("https://huggingface.co/org/model/tree/v1")
+    assert location == locate("org/model", "v1") and not location.gguf
 
 
 def test_the_subfolders_that_a_build_reads(hub, tmp_path, caplog):

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import msgspec
 
-from tvm_stack.checkpoints.hub import ADAPTER_CONFIG, gguf_parts
+from tvm_stack.checkpoints.hub import ADAPTER_CONFIG
+from tvm_stack.checkpoints.hub_names import gguf_parts
 
 # Any other file in a model's folder counts, so that an unknown one costs a rebuild and never a stale model.
 _NOTE = re.compile(

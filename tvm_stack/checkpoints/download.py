@@ -1,6 +1,7 @@
 """Files from Hugging Face, and what to tell the user when they do not come."""
 
 import contextlib
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
+from tvm_stack.checkpoints.hub_names import holds_only_gguf
 from tvm_stack.errors import SourceError
 from tvm_stack.support.full_disk import room_errors
 
@@ -31,10 +33,9 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
 
     A pattern reaches into a subfolder only if it names one.
     """
-    quiet = contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars()
-    with _room_for(repo), _explained(repo, revision), quiet:
+    with _room_for(repo), _explained(repo, revision), _quiet():
         try:
-            # The client's `*` also matches a slash, and it complains when nothing matches at all.
+            # The client's `*` also matches a slash.
             top = snapshot_download(
                 repo, revision=revision, allow_patterns=[marker, *patterns], ignore_patterns=["*/*"]
             )
@@ -42,13 +43,16 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
             if (folder / marker).is_file():
                 snapshot_download(repo, revision=folder.name, allow_patterns=[marker, *nested])
             return folder
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            if isinstance(error, errors.IncompleteSnapshotError):
+                if holds_only_gguf(listed_files(repo, folder := Path(error.snapshot_path))):
+                    return folder  # none of its small files is read
             # Transformers fetches only the files that it reads, and ours are wider patterns.
             cached = try_to_load_from_cache(repo, marker, revision=revision)
             if not isinstance(cached, str):
                 raise
         folder = Path(cached).parent
-        listed = [entry.path for entry in get_cached_repo_tree(repo, revision=folder.name)]
+        listed = listed_files(repo, folder)
     if missing := [name for name in listed if _DECISIVE.fullmatch(name) and not (folder / name).is_file()]:
         raise SourceError(
             f"Hugging Face cannot be reached, and the cached {repo} lacks {', '.join(missing)}, without "
@@ -62,6 +66,20 @@ def download_folder(repo: str, revision: str | None, patterns: list[str], marker
     return folder
 
 
+def find_snapshot(repo: str, revision: str | None) -> Path:
+    """A revision's folder in the cache, named after its commit. Only the list of files is downloaded."""
+    with _room_for(repo), _explained(repo, revision), _quiet():
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=[]))
+
+
+def listed_files(repo: str, snapshot: Path) -> list[str]:
+    """The repository's files at that commit. Where the cache has no list of them, those that it holds."""
+    try:
+        return [entry.path for entry in get_cached_repo_tree(repo, revision=snapshot.name)]
+    except errors.CachedRepoTreeNotFoundError:
+        return [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+
+
 def download_file(repo: str, revision: str | None, name: str) -> Path | None:
     """Returns None if the repository has no such file."""
     with _room_for(repo), _explained(repo, revision, name):
@@ -69,6 +87,21 @@ def download_file(repo: str, revision: str | None, name: str) -> Path | None:
             return Path(hf_hub_download(repo, name, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Without progress bars, or the client's complaint when no file matches the patterns."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    (logger := logging.getLogger(snapshot_download.__module__)).addFilter(is_news)
+    try:
+        with contextlib.nullcontext() if are_progress_bars_disabled() else disable_progress_bars():
+            yield
+    finally:
+        logger.removeFilter(is_news)
 
 
 def _room_for(repo: str) -> contextlib.AbstractContextManager[None]:

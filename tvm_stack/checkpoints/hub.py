@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from tvm_stack.artifact.manifest import Source
-from tvm_stack.checkpoints.download import download_file, download_folder
+from tvm_stack.checkpoints.download import download_file, download_folder, find_snapshot, listed_files
+from tvm_stack.checkpoints.hub_names import HubName, choose_gguf, gguf_parts, holds_only_gguf, hub_name
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.support.scratch import scratch_folder
 
@@ -59,25 +60,31 @@ class Location:
 
 def locate(model: str, revision: str | None = None, options: SourceOptions | None = None) -> Location:
     """Fetches only the small files, so that a model can be refused before its weights download."""
-    options, gguf = options or SourceOptions(), None
+    options = options or SourceOptions()
     adapter, lora, lora_commit = (None, None, None) if options.lora is None else _locate_adapter(options)
-    if adapter and not revision and _is_hub_id(model) and not Path(model).is_dir():
+    remote = hub_name(model, revision)
+    if adapter and remote and not remote.revision and not remote.path and not remote.tag:
         stated = read_json(adapter.parent / ADAPTER_CONFIG)
-        if stated.get("base_model_name_or_path") == model and stated.get("revision"):
-            revision = str(stated["revision"])  # the one that the adapter was trained on
-    path = Path(model).expanduser()
-    if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()):
-        gguf, name, commit = _locate_gguf(model, revision)
-        folder = gguf.parent
+        if stated.get("base_model_name_or_path") == remote.repo and stated.get("revision"):
+            remote = replace(remote, revision=str(stated["revision"]))  # the one that it was trained on
+    path, gguf = Path(model).expanduser(), None
+    if remote and (remote.path or remote.tag):
+        gguf, name, commit = _download_gguf(remote)
+    elif not remote and (path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir())):
+        gguf = _local_gguf(model, revision)
+        name, commit = str(gguf), None
     else:
-        folder, name, commit = _locate_folder(model, revision, options, "config.json")
-        _require_config(folder, model)
-        if commit:
-            _download_modules(folder, name, commit)
-        if _holds_adapter(folder, name, commit) and not (adapter and adapter.parent.samefile(folder)):
-            return _with_own_adapter(folder, name, commit, options)
+        folder, name, commit = _locate_folder(remote or model, revision, options, "config.json")
+        if commit and holds_only_gguf(listed_files(name, folder)):
+            gguf, name, commit = _download_gguf(HubName(name, commit))
+        else:
+            _require_config(folder, model)
+            if commit:
+                _download_modules(folder, name, commit)
+            if _holds_adapter(folder, name, commit) and not (adapter and adapter.parent.samefile(folder)):
+                return _with_own_adapter(folder, name, commit, options)
     source = Source(name, commit, lora, lora_commit, options.rope_scaling, options.trust_remote_code)
-    return Location(folder, source, options, gguf, adapter)
+    return Location(gguf.parent if gguf else folder, source, options, gguf, adapter)
 
 
 def _holds_adapter(folder: Path, name: str, commit: str | None) -> bool:
@@ -121,7 +128,7 @@ def hub_id_of(name: str) -> str | None:
     """OWNER/REPOSITORY, from an id, a GGUF file's id, or a path into the Hub cache."""
     if cached := re.search(r"models--([^/]+?)--([^/]+)", name):
         return f"{cached[1]}/{cached[2]}"
-    match = re.fullmatch(r"([\w-][\w.-]*/[\w.-]+)(/[^/]+\.gguf)?", name)
+    match = re.fullmatch(r"([\w-][\w.-]*/[\w.-]+)(/.+\.gguf)?", name)
     return match[1] if match else None
 
 
@@ -131,23 +138,17 @@ def locate_again(source: Source, moved_to: str | None = None, trust_remote_code:
     return locate(moved_to, None, options) if moved_to else locate(source.model, source.revision, options)
 
 
-def _is_hub_id(name: str, slashes: int = 1) -> bool:
-    local = name.startswith((".", "/", "~")) or Path(name).parent.name == "artifacts"
-    return bool(name) and not local and name.count("/") <= slashes
-
-
 def _locate_folder(
-    name: str, revision: str | None, options: SourceOptions, marker: str
+    name: HubName | str, revision: str | None, options: SourceOptions, marker: str
 ) -> tuple[Path, str, str | None]:
-    """The folder, and the name and commit by which to find it again."""
+    """The folder, and the name and commit by which to find it again. A string is a path."""
+    if isinstance(name, HubName):
+        patterns = _SMALL_FILES + _CODE_FILES * options.trust_remote_code
+        folder = download_folder(name.repo, name.revision, patterns, marker)
+        return folder, name.repo, folder.name
     path = Path(name).expanduser()
     if not (name and path.is_dir()):
-        if not _is_hub_id(name):
-            raise SourceError(f"There is no folder {name!r}. Check the path, or give a Hugging Face id.")
-        folder = download_folder(
-            name, revision, _SMALL_FILES + _CODE_FILES * options.trust_remote_code, marker
-        )
-        return folder, name, folder.name
+        raise SourceError(f"There is no folder {name!r}. Check the path, or give a Hugging Face id.")
     if (path / "snapshots").is_dir() and not (path / marker).exists():
         path = _snapshot(path, revision or "main")
     elif revision:
@@ -183,42 +184,42 @@ def _require_config(folder: Path, model: str) -> None:
     )
 
 
-def _locate_gguf(model: str, revision: str | None) -> tuple[Path, str, str | None]:
+def _local_gguf(model: str, revision: str | None) -> Path:
     path = Path(model).expanduser()
-    if path.is_file():
-        _refuse_pointer(path)
-        if _start_of(path, 4) != b"GGUF":
-            raise SourceError(
-                f"{model} is a file, but not a GGUF file. "
-                "Give the folder that holds config.json and the weights."
-            )
-        if revision:
-            raise SourceError(f"{model} is a file, and --revision is for a Hugging Face id. Leave it out.")
-        path = path.parent.resolve() / path.name  # in the Hub cache, the link has the only good name
-        return path, str(path), None
-    if model.count("/") != 2 or not _is_hub_id(model, 2) or Path(path.parts[0]).is_dir():
+    if not path.is_file():
         raise SourceError(f"There is no file {model!r}. Check the path, or give OWNER/REPOSITORY/NAME.gguf.")
-    repo, _, name = model.rpartition("/")
-    files = []
-    for part in gguf_parts(Path(name)):
-        if not (file := download_file(repo, revision, part.name)):
-            raise SourceError(f"{repo} has no file {part.name}. Check its name on the model's page.")
+    _refuse_pointer(path)
+    if _start_of(path, 4) != b"GGUF":
+        raise SourceError(
+            f"{model} is a file, but not a GGUF file. Give the folder that holds config.json and the weights."
+        )
+    if revision:
+        raise SourceError(f"{model} is a file, and --revision is for a Hugging Face id. Leave it out.")
+    return path.parent.resolve() / path.name  # in the Hub cache, the link has the only good name
+
+
+def _download_gguf(name: HubName) -> tuple[Path, str, str | None]:
+    """The model's first file, and the name and commit by which to find it again."""
+    repo, revision, path = name.repo, name.revision, name.path
+    if name.tag or not path.lower().endswith(".gguf"):
+        snapshot = find_snapshot(repo, revision)
+        revision, path = snapshot.name, choose_gguf(name, listed_files(repo, snapshot))
+    files, parts = [], gguf_parts(PurePath(path))
+    for part in parts:
+        if not (file := download_file(repo, revision, str(part))):
+            raise SourceError(f"{repo} has no file {part}. Check its name on the model's page.")
         files.append(file)
-        revision = file.parent.name
-    return files[0], model, revision
-
-
-def gguf_parts(path: Path) -> list[Path]:
-    """Every file of a model that `llama-gguf-split` has cut, from the name of any one."""
-    match = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
-    if not match:
-        return [path]
-    return [path.with_name(f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf") for n in range(int(match[2]) or 1)]
+        revision = file.parents[len(part.parts) - 1].name
+    return files[0], f"{repo}/{parts[0]}", revision
 
 
 def _locate_adapter(options: SourceOptions) -> tuple[Path, str, str | None]:
     assert options.lora is not None
-    folder, name, commit = _locate_folder(options.lora, options.lora_revision, options, ADAPTER_CONFIG)
+    remote = hub_name(options.lora, options.lora_revision)
+    if remote and (remote.path or remote.tag):
+        raise SourceError(f"There is no folder {options.lora!r}. Give --lora a folder or a whole repository.")
+    wanted = remote or options.lora
+    folder, name, commit = _locate_folder(wanted, options.lora_revision, options, ADAPTER_CONFIG)
     if not (folder / ADAPTER_CONFIG).is_file():
         raise SourceError(f"{options.lora} has no {ADAPTER_CONFIG}. Give --lora a folder that PEFT saved.")
     files = _find_weights(folder, name, commit, _ADAPTER_FILES)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tvm_stack.checkpoints.checkpoint import ALL, FLOAT_TYPES, Computed, Encoding, LazyTensor
-from tvm_stack.checkpoints.hub import gguf_parts
+from tvm_stack.checkpoints.hub_names import gguf_parts
 from tvm_stack.errors import SourceError, UnsupportedModelError
 
 # Blocks of 32 that begin with an f16 scale, of which each value is a whole multiple.
