@@ -168,10 +168,10 @@ def test_a_hub_model_is_refused_before_its_weights_download(tmp_path, monkeypatc
 
 
 def test_a_mask_that_differs_only_far_into_the_context(checkpoint, monkeypatch):
-    def chunked(batch, head, query, key):
-        return (key <= query) & (key // 256 == query // 256)
+    def uneven_chunks(batch, head, query, key):
+        return (key <= query) & ((key < 256) == (query < 256))
 
-    monkeypatch.setattr(transformers.masking_utils, "causal_mask_function", chunked)
+    monkeypatch.setattr(transformers.masking_utils, "causal_mask_function", uneven_chunks)
     refused(checkpoint, UnsupportedModelError, "neither causal nor")
 
 

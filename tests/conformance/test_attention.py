@@ -32,8 +32,13 @@ CASES = {
     "int8, head of 80": attention_op(4, 2, 80, "int8", window=40, softcap=2.0, sinks=True),
     "head of 96, many heads": attention_op(19, 1, 96),
     "wide mqa": attention_op(8, 1, 256, rotary_dim=128, window=64),
+    "slopes, chunks": attention_op(
+        6, 2, 64, window=24, chunked=True, slopes=(0.5, 0.0, 0.07, 0.2, -0.01, 1.5)
+    ),
+    "int8, slopes": attention_op(3, 3, 17, "int8", softcap=3.0, sinks=True, slopes=(0.25, 0.06, 0.004)),
 }
-LONG_ONLY = {"int8, odd head", "window", "wide mqa"}  # each has a twin that is cheaper to emulate
+# Each has a twin that is cheaper to emulate.
+LONG_ONLY = {"int8, odd head", "window", "wide mqa", "int8, slopes"}
 INT8 = ["int8", "int8, short window", "int8, head of 80"]  # in turns, each profile gets one
 
 
@@ -61,7 +66,7 @@ def run_steps(op, steps, execute, first_page=0):
         positions = np.concatenate([np.arange(a, a + n) for a, n in zip(done, counts, strict=True)])
         rope = [np.cos(angles[positions]), np.sin(angles[positions])] if op.rotary_dim else []
         if op.window:  # pages that no token sees any more go to the last, which only ever holds NaN
-            table = np.where(np.arange(PAGES) < (done[:, None] + 1 - op.window) // PAGE_SIZE, freed, table)
+            table = np.where(np.arange(PAGES) < op.first_seen(done)[:, None] // PAGE_SIZE, freed, table)
         plan = [positions.astype(np.int32), sequences, table]
         out[sequences, positions] = execute([source[sequences, positions]] * 3 + rope, plan)
         done += counts

@@ -1,5 +1,6 @@
 """What CPU and GPU kernels share about the paged cache."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -31,6 +32,20 @@ class PagedCache:
             b.param("block_table", (b.dim("batch"), b.dim("width")), "int32"),
             b.param("pool", (b.dim("pages"), op.page_elements), op.kv_dtype),
         )
+
+
+def first_seen(op: Attention, position: Expr) -> Expr:
+    """The first position that a token attends to, in an op with a window."""
+    return position // op.window * op.window if op.chunked else tirx.max(position + 1 - op.window, 0)
+
+
+def head_slope(b: Builder, op: Attention, head: Expr) -> Expr:
+    """A query head's ALiBi slope, for scores that are powers of two."""
+    first, *others = (tirx.const(slope * math.log2(math.e), "float32") for slope in op.slopes)
+    head, found = b.let(head, "head"), b.register(first)
+    for index, slope in enumerate(others):
+        found.value = tirx.Select(head > index, slope, found.value)
+    return found.value
 
 
 def page_scale(b: Builder, peak_bits: Expr) -> tuple[Expr, Expr]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from tvm_stack.ops.base import Array, Call, Cost, Op, present
 from tvm_stack.ops.heads import Heads
@@ -14,6 +14,7 @@ from tvm_stack.ops.tolerance import coarsest
 PAGE_SIZE = 16  # tokens
 SCALE_BYTES = 2  # the size of a key's or a value's scale in an int8 pool
 PLAN = "positions", "sequences", "block_table"
+_WRITING = "q", "k", "v", "head_dim", "scale", "kv_dtype", "rotary_dim", "q_norm", "k_norm"
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -33,8 +34,9 @@ class Attention(Op, frozen=True):
         [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
         overflows.
     attention(queries, *plan, pool, sinks [heads]?, out [n, heads * head_dim])
-        With a softcap, a scaled score s becomes softcap * tanh(s / softcap). A head's sink is one more
-        score in its softmax, neither scaled nor capped, whose value is zero.
+        With a softcap, a scaled score s becomes softcap * tanh(s / softcap). It then loses its head's
+        slope times the key's distance from the query. A head's sink is one more score in its softmax,
+        neither scaled nor capped, whose value is zero.
 
     The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
     `Batch`. The pool is [pages, page_elements], and may pass 2**31 elements. The order within a page
@@ -59,6 +61,8 @@ class Attention(Op, frozen=True):
     out_dtype: str = "float32"
     softcap: float = 0.0  # 0 means none
     sinks: bool = False  # they are the call's weight
+    slopes: tuple[float, ...] = ()  # ALiBi's, one for each query head
+    chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
 
     @property
     def quantized(self) -> bool:
@@ -67,8 +71,11 @@ class Attention(Op, frozen=True):
     @property
     def for_writing(self) -> "WritePages":
         """The op's first kernel. Layers share it if they differ only in fields that it ignores."""
-        plain = replace(self, window=0, out_dtype="float32", softcap=0.0, sinks=False)
-        return WritePages(**asdict(plain))
+        return WritePages(**{name: getattr(self, name) for name in _WRITING})
+
+    def written_by(self, writer: "Attention") -> "Attention":
+        """This op's second kernel after that op's first."""
+        return replace(self, **{name: getattr(writer, name) for name in _WRITING})
 
     @property
     def page_elements(self) -> int:
@@ -93,6 +100,12 @@ class Attention(Op, frozen=True):
     @property
     def precision(self) -> str:
         return coarsest(self.kv_dtype, self.out_dtype)
+
+    def first_seen(self, positions: Array) -> Array:
+        """The first position that a token at each of these attends to."""
+        if self.chunked:
+            return positions - positions % self.window
+        return np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
 
     def empty_pool(self, pages: int) -> Array:
         """A pool for the reference, which has a layout of its own."""
@@ -128,7 +141,7 @@ class Attention(Op, frozen=True):
         pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = np.stack([k, v], axis=1)
 
         tokens = np.arange(len(q)) if tokens is None else tokens
-        starts = np.maximum(positions + 1 - self.window, 0) if self.window else np.zeros_like(positions)
+        starts = self.first_seen(positions)
         out = np.empty((len(tokens), *q.shape[1:]), np.float32)
         for sequence in np.unique(sequences[tokens]):
             rows = np.flatnonzero(sequences[tokens] == sequence)
@@ -148,6 +161,9 @@ class Attention(Op, frozen=True):
             scores = query.reshape(self.k.count, -1, self.head_dim) @ keys.swapaxes(1, 2) * self.scale
             if self.softcap:
                 scores = self.softcap * np.tanh(scores / self.softcap)
+            if self.slopes:
+                distances = np.arange(keys.shape[1])[::-1]
+                scores = scores - np.reshape(self.slopes, (self.k.count, -1, 1)) * distances
             if self.sinks:
                 assert sinks is not None
                 scores = np.concatenate([scores, sinks.reshape(self.k.count, -1, 1)], axis=-1)
@@ -158,7 +174,7 @@ class Attention(Op, frozen=True):
     def cost(self, call: Call) -> Cost:
         """A key is read once for all the tokens of a step that see it."""
         ends, sequences = call.read("positions").astype(np.int64) + 1, call.read("sequences")
-        starts = np.maximum(ends - self.window, 0) if self.window else np.zeros_like(ends)
+        starts = self.first_seen(ends - 1)
         owners = (sequences == sequence for sequence in np.unique(sequences))
         keys = sum(int(ends[own].max() - starts[own].min()) for own in owners)
         width = self.q.count * self.head_dim

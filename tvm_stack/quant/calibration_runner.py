@@ -94,10 +94,12 @@ class SequenceRunner(Interpreter):
         q, k, v = (torch.tensor(x).transpose(0, 1) for x in heads)
         k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
-        seen = (behind >= 0) & (behind < (op.window or self._length))
-        if op.softcap or sinks is not None:
+        positions = np.arange(self._length)
+        seen = (behind >= 0) & torch.from_numpy(positions >= op.first_seen(positions)[:, None])
+        if op.softcap or op.slopes or sinks is not None:
             scores = q @ k.mT * op.scale
             scores = op.softcap * torch.tanh(scores / op.softcap) if op.softcap else scores
+            scores = scores - torch.tensor(op.slopes)[:, None, None] * behind if op.slopes else scores
             scores = scores.masked_fill(~seen, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, self._length, 1)], dim=-1)

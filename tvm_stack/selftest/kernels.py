@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import tvm
 
@@ -178,7 +177,7 @@ class KernelChecker(ExitStack):
         assert self._written
         writer, whole, inputs = self._written
         plan, sinks = [read(operands[key]) for key in PLAN], read(operands["sinks"]) if op.sinks else None
-        whole = msgspec.structs.replace(whole, window=op.window, softcap=op.softcap, sinks=op.sinks)
+        whole = op.written_by(whole)
         pools = self._pools.setdefault(name, [whole.empty_pool(self._pages) for _ in range(2)])
         tokens = self._some(len(plan[0]), _ATTENDED)
         values = whole.reference(inputs, plan, pools[0], sinks, tokens=tokens)

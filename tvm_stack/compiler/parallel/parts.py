@@ -131,7 +131,8 @@ def _heads(wanted: Indices, op: Attention, call: OpCall, inputs: list[relax.Expr
     def build(rank: Rank) -> relax.Var:
         sources, (q, k, v) = zip(*(place(rank, *part) for part in parts), strict=True)
         sinks = call.weight and rank.weight(Cut(call.weight, tuple(heads.tolist())))
-        part = OpCall(replace(op, q=q, k=k, v=v), sinks, rank.layer(call.layer))
+        slopes = tuple(op.slopes[head] for head in heads if op.slopes)
+        part = OpCall(replace(op, q=q, k=k, v=v, slopes=slopes), sinks, rank.layer(call.layer))
         args = [*sources, *map(rank.whole, inputs[3:])]
         return rank.emit(call_op(part, args, (rank.tokens, len(heads) * op.head_dim)))
 

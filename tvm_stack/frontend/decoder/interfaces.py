@@ -1,6 +1,7 @@
 """Our functions behind Transformers' attention and experts interfaces. Each leaves one op in the trace."""
 
 import contextvars
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from tvm_stack.frontend.decoder.masks import Mask
+from tvm_stack.frontend.decoder.masks import CAUSAL, Mask, Window
 
 IMPLEMENTATION = "tvm_stack_paged"
 _MAX_HEAD_DIM = 512  # kernels keep a tile of heads on the stack, or in shared memory
@@ -35,6 +36,8 @@ class AttentionCall:
     mask: Mask | None
     softcap: float = 0.0
     problems: tuple[str, ...] = ()  # tracing goes on past them, so that one error can list them all
+    slopes: tuple[float, ...] = ()  # ALiBi's, as in the Attention op
+    window: Window = CAUSAL  # read off the mask once the trace is done
 
 
 attention_calls: contextvars.ContextVar[list[AttentionCall]] = contextvars.ContextVar("attention_calls")
@@ -65,6 +68,7 @@ def _attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    slopes: Sequence[float] = (),
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, the values' head_dim]."""
@@ -85,7 +89,8 @@ def _attention(
         problems.append(f"its head size is {dim}, over the limit of {_MAX_HEAD_DIM},")
     scale = float(key_dim**-0.5 if scaling is None else scaling)
     calls = attention_calls.get()
-    calls.append(AttentionCall(heads, key.shape[1], dim, scale, mask, float(softcap or 0), tuple(problems)))
+    cap = float(softcap or 0)
+    calls.append(AttentionCall(heads, key.shape[1], dim, scale, mask, cap, tuple(problems), tuple(slopes)))
     rows = (_widened(x, dim).transpose(1, 2).flatten(0, 1).flatten(1) for x in (query, key, value))
     out = torch.ops.tvm_stack.attention(*rows, s_aux, mask.tensors if mask else [], len(calls) - 1)
     out = out.view(batch, tokens, heads, dim)

@@ -3,16 +3,26 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.frontend.decoder.token_axis import fill_value
+from tvm_stack.frontend.torch.walker import is_random
 
 _WHOLE = (Ellipsis, slice(None), slice(0, None))
-NOT_POSITIONAL = "its attention mask depends on more than positions"
+
+
+class Window(NamedTuple):
+    size: int = 0  # tokens; 0 for plain causal attention
+    chunked: bool = False  # it does not slide, but starts again at each multiple of its size
+
+
+CAUSAL = Window()
 
 
 class Mask:
@@ -55,31 +65,54 @@ class _Replacing(TorchFunctionMode):
 
 
 @functools.lru_cache(maxsize=8)
-def window_of(mask: Mask, context: int, fills: tuple[float, ...]) -> int:
-    """0 for plain causal attention. It probes the whole context, which no short check reaches.
-
-    Each of the mask's tensors holds one value throughout, which `fills` gives.
-    """
-    real = {
-        id(tensor): torch.full([s if isinstance(s, int) else context for s in tensor.shape], fill).to(
-            tensor.dtype
-        )
-        for tensor, fill in zip(mask.tensors, fills, strict=True)
-    }
+def window_of(mask: Mask, nodes: tuple[fx.Node, ...], context: int) -> Window:
+    """It probes the whole context, which no short check reaches. `nodes` make the mask's tensors."""
+    try:
+        real = {id(x): _uniform(node, context) for x, node in zip(mask.tensors, nodes, strict=True)}
+        with _Replacing(real):
+            window = _probe(mask, context)
+    except Exception as error:  # its tensors vary, or it reaches those of the traced batch in some other way
+        raise UnsupportedModelError("its attention mask depends on more than positions") from error
     if mask.padding is not None and not real[id(mask.padding)].all():
         raise UnsupportedModelError("its attention mask hides every token")
+    if window is None:
+        raise UnsupportedModelError("its attention mask is neither causal nor a causal window or chunk")
+    return window
+
+
+def _probe(mask: Mask, context: int) -> Window | None:
     keys, zero = torch.arange(context), torch.zeros((), dtype=torch.long)
-    near_powers = {2**power + step for power in range(context.bit_length()) for step in (-1, 0, 1)}
-    try:
-        with _Replacing(real):
-            window = int(mask.function(zero, zero, keys[-1], keys).sum())
-            for query in {*range(8), *near_powers, window - 1, window, window + 1, context - 1}:
-                if 0 <= query < context:
-                    seen = mask.function(zero, zero, keys[query], keys).expand(context)
-                    if not torch.equal(seen, (keys <= query) & (keys > query - window)):
-                        break
-            else:
-                return window if window < context else 0
-    except Exception as error:  # it reaches tensors of the traced batch in some other way
-        raise UnsupportedModelError(NOT_POSITIONAL) from error
-    raise UnsupportedModelError("its attention mask is neither causal nor a causal sliding window")
+
+    def seen(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(mask.function(zero, zero, query, key)).expand(context)
+
+    size = int(seen(keys, zero).sum())  # the tokens that see the first one
+    if not size:
+        return None
+    chunked = 1 < size < context and int(seen(keys[size], keys).sum()) == 1
+    edges = [size, 2 * size, *(2**power for power in range(context.bit_length()))]
+    for query in {*range(8), *(edge + step for edge in edges for step in (-1, 0, 1)), context - 1}:
+        first = query - query % size if chunked else query + 1 - size
+        if query < context and not torch.equal(seen(keys[query], keys), (keys <= query) & (keys >= first)):
+            return None
+    return Window(size, chunked) if size < context else CAUSAL
+
+
+def _uniform(node: fx.Node, context: int) -> torch.Tensor:
+    """Its value for the longest text. Raises unless it holds one number throughout, for short texts too."""
+    values = [_evaluated(node, tokens) for tokens in (2, 3, context)]
+    if not all((value == values[0].ravel()[0]).all() for value in values):
+        raise ValueError(f"{node} varies")
+    return values[-1]
+
+
+def _evaluated(node: fx.Node, tokens: int) -> Any:
+    """Its value for a text of that length. Raises if that depends on the text or on a weight."""
+    traced = node.meta["val"]
+    if (fill := fill_value(node)) is not None:
+        shape = [size if isinstance(size, int) else tokens for size in traced.shape]
+        return torch.full(shape, fill).to(traced.dtype)
+    if not callable(node.target) or is_random(node):
+        raise ValueError(f"{node} varies")
+    args, options = fx.map_arg((node.args, node.kwargs), lambda x: _evaluated(x, tokens))
+    return node.target(*args, **options)

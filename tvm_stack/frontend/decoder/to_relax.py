@@ -12,15 +12,13 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.refusals import Refusals
-from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.formats import FORMATS, Format
 from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.decoder.decompose import decompose_unknown
 from tvm_stack.frontend.decoder.integers import overflowing
 from tvm_stack.frontend.decoder.interfaces import AttentionCall
-from tvm_stack.frontend.decoder.masks import NOT_POSITIONAL, window_of
 from tvm_stack.frontend.decoder.source import SourceModel
-from tvm_stack.frontend.decoder.token_axis import COPIES, fill_value, mixes_tokens, op_name
+from tvm_stack.frontend.decoder.token_axis import COPIES, mixes_tokens, op_name
 from tvm_stack.frontend.decoder.token_ops import COMPLEX_OPS, TOKEN_OPS, TokenContext
 from tvm_stack.frontend.torch.context import Context, Converter, argument
 from tvm_stack.frontend.torch.dimensions import Symbols, expression_of
@@ -168,18 +166,8 @@ class _Importer(Walker):
             sinks.name not in self.parameters or sinks.meta["val"].shape != (layer.heads,)
         ):
             problems.append("its attention sinks are not one stored number for each head")
-        try:
-            self._window(node)
-        except UnsupportedModelError as error:
-            problems.append(str(error))
         for problem in problems:
             self.refusals.add(problem, node)
-
-    def _window(self, node: fx.Node) -> int:
-        mask, fills = self.layers[node.args[5]].mask, tuple(fill_value(tensor) for tensor in node.args[4])
-        if None in fills:
-            raise UnsupportedModelError(NOT_POSITIONAL)
-        return window_of(mask, self.source.max_context, fills) if mask else 0
 
     def _has_converter(self, node: fx.Node) -> bool:
         values = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
@@ -297,7 +285,9 @@ class _Importer(Walker):
         )
         op = Attention(
             *(q, kv, kv, layer.head_dim, layer.scale, self.precision.kv_dtype),
-            window=self._window(c.node),
+            window=layer.window.size,
+            chunked=layer.window.chunked,
+            slopes=layer.slopes,
             softcap=layer.softcap,
             sinks=sinks is not None,
         )

@@ -1,6 +1,7 @@
 """`torch.export` of one sequence of any length, with attention and experts as our ops."""
 
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.decoder.functionalize import without_writes
 from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
-from tvm_stack.frontend.decoder.masks import is_mask_misuse
+from tvm_stack.frontend.decoder.masks import is_mask_misuse, window_of
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.quiet import quiet_export
 
@@ -63,7 +64,20 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
         raise UnsupportedModelError(_explain(error, source.module)) from error
     if not calls:
         raise UnsupportedModelError(_NO_INTERFACE)
+    _read_masks(program, calls, source.max_context)
     return program, calls
+
+
+def _read_masks(program: torch.export.ExportedProgram, calls: list[AttentionCall], context: int) -> None:
+    """Gives each call its window, after which the program no longer needs the mask's tensors."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.tvm_stack.attention.default):
+        tensors, index = node.args[4:6]
+        if mask := (call := calls[index]).mask:
+            try:
+                calls[index] = replace(call, window=window_of(mask, tuple(tensors), context))
+                node.update_arg(4, [])
+            except UnsupportedModelError as error:
+                calls[index] = replace(call, problems=(*call.problems, str(error)))
 
 
 def _use_our_ops(model: Any) -> None:

@@ -28,6 +28,7 @@ from tvm_stack.kernels.cpu.vector import (
     splat,
     widen,
 )
+from tvm_stack.kernels.paged import first_seen, head_slope
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
 # These fix the order of the sums, so a schedule may not change them.
@@ -97,18 +98,21 @@ class _Tile:
         self.sequence = b.let(b.index(cache.sequences[token]))
         self.position = b.let(b.index(cache.positions[token]))
         # The first and last key that any row sees. Nothing outside them reaches a sum.
-        self.oldest = b.let(tirx.max(self.position + 1 - op.window, 0)) if op.window else b.index(0)
+        self.oldest = b.let(first_seen(op, self.position)) if op.window else b.index(0)
         self.newest = b.let(self.position + tokens - 1)
         self.weights = b.alloc("weights", (self.rows, _BLOCK))  # holds the scores at first
         self.mixed = b.alloc("mixed", (self.rows, op.head_dim))
         self.total = b.alloc("total", (self.rows, _LANES))
         self.peak = b.alloc("peak", (self.rows,))
         self.decay = b.alloc("decay", (self.rows,))
+        self.slopes = b.alloc("slopes", (self.rows,)) if op.slopes else None
 
     def emit(self) -> None:
         b, dim = self.b, self.op.head_dim
         for row in b.loop(self.rows, "row"):
             self.peak[row] = splat(_FIRST_PEAK, 1)
+            if self.slopes:
+                self.slopes[row] = head_slope(b, self.op, self.head + row % self.kernel.tile_heads)
             self.total[row, run(0, _LANES)] = splat(0.0, _LANES)
             for start, count in spans(b, dim, _LANES):
                 self.mixed[row, run(start, count)] = splat(0.0, count)
@@ -186,16 +190,19 @@ class _Tile:
         starts = range(0, _BLOCK, _LANES)
         key_scales, value_scales = (self._scales(block, side) for side in (KEYS, VALUES))
         for row in b.loop(self.rows, "row"):
-            own = splat(
-                b.let(cast(self.position + row // self.kernel.tile_heads - block * _BLOCK, "int32")), _LANES
-            )
+            position = self.position + row // self.kernel.tile_heads
+            own = splat(b.let(cast(position - block * _BLOCK, "int32")), _LANES)
+            if window:
+                oldest = splat(b.let(cast(first_seen(self.op, position) - block * _BLOCK, "int32")), _LANES)
             masks, scores = [], []
             for start in starts:
                 keys = tirx.Ramp(tirx.const(start, "int32"), tirx.const(1, "int32"), _LANES)
-                masks.append(tirx.And(keys <= own, keys > own - like(window, own)) if window else keys <= own)
+                masks.append(tirx.And(keys <= own, keys >= oldest) if window else keys <= own)
                 scaled = self.weights[row, run(start, _LANES)] * splat(scale, _LANES)
                 scaled = scaled * key_scales[start] if key_scales else scaled
                 scaled = _capped(b, scaled, cap) * splat(_LOG2_E, _LANES) if cap else scaled
+                if self.slopes:
+                    scaled = fma(splat(self.slopes[row], _LANES), cast(keys - own, "float32"), scaled)
                 scores.append(b.let(tirx.Select(masks[-1], scaled, splat(_UNSEEN, _LANES))))
             highest = tirx.max(tirx.max(scores[0], scores[1]), tirx.max(scores[2], scores[3]))
             peak = b.let(tirx.max(fold(b, highest, tirx.max), self.peak[row]))

@@ -25,6 +25,7 @@ from tvm_stack.kernels.gpu.pages import Cache
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
+from tvm_stack.kernels.paged import first_seen
 from tvm_stack.ops import PAGE_SIZE, SCRATCH, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
@@ -78,8 +79,7 @@ class _Launches:
         return int(self._op.k.count * ceil_div(self._group, shape.heads))
 
     def _first_key(self, position: Expr) -> Expr:
-        window = self._op.window
-        return self._b.let(tirx.max(position + 1 - window, 0) if window else self._b.index(0), "start")
+        return self._b.let(first_seen(self._op, position) if self._op.window else self._b.index(0), "start")
 
     def _span(self, shape: Shape, heads: Expr, member: Expr, **work: Expr) -> Span:
         """`heads` counts the blocks of heads, and `member` is any of the span's tokens."""

@@ -30,6 +30,7 @@ class Rows:
         # Each of this lane's rows has a peak, and a total of the lane's own columns.
         self._peaks = [b.register(f32(LOWEST)) for _ in unit.rows]
         self._totals = [b.register(f32(0)) for _ in unit.rows]
+        self._slopes = [span.slope(b, row + own) for own in unit.rows if span.cache.op.slopes]
 
     def queries(self) -> Array:
         """Loads the queries as left operands."""
@@ -50,6 +51,11 @@ class Rows:
             for group in b.unrolled(groups, "group"):
                 for i in b.unrolled(unit.cells):
                     scores[group, i] = span.capped(scores[group, i])
+        if self._slopes:
+            for group in b.unrolled(groups, "group"):
+                for i, row, column in self._cells:
+                    age = span.age(self._row + unit.rows[row], first_key + group * SIDE + column)
+                    scores[group, i] = scores[group, i] - self._slopes[row] * age.astype("float32")
         with b.when(span.hides_any(first_key)):
             for group in b.unrolled(groups, "group"):
                 for i, row, column in self._cells:

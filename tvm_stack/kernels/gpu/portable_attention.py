@@ -67,28 +67,37 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling:
 class _Softmax:
     """The running maximum and total of each row. A few adjacent threads share a row."""
 
-    def __init__(self, b: GpuBuilder, tiles: Tiles, rows: int, keys: int) -> None:
-        self._b, self._lanes = b, min(power_below(b.threads // rows), keys // QUAD)
+    def __init__(self, b: GpuBuilder, span: Span, tiles: Tiles, rows: int, keys: int) -> None:
+        self._b, self._span, self._lanes = b, span, min(power_below(b.threads // rows), keys // QUAD)
         self.scores, self.weights = Tile.shared(b, "scores", rows, keys), tiles.tile(b, "weights", rows, keys)
         self.factors = b.shared("factors", (rows,))  # what each row of the output must be multiplied by
         self.peaks = b.shared("peaks", (rows,))
         self._totals = b.shared("totals", (b.threads,))
         self._row, self._lane = b.let(b.thread // self._lanes, "row"), b.let(b.thread % self._lanes, "lane")
         self._peak, self._total = b.register(f32(LOWEST)), b.register(f32(0))
+        self._slope = span.slope(b, self._row) if span.cache.op.slopes else None
 
-    def update(self) -> None:
+    def _biased(self, first_key: Expr, quad: Expr) -> Array:
+        """Four scores of this thread's row, with ALiBi's bias."""
+        scores = self._b.load(self.scores.array, self._row, quad, QUAD)
+        for i in range(0 if self._slope is None else QUAD):
+            age = self._span.age(self._row, first_key + quad * QUAD + i)
+            scores[i] = scores[i] - self._slope * age.astype("float32")
+        return scores
+
+    def update(self, first_key: Expr) -> None:
         """Turns `scores` into `weights`, and sets `factors` to the decay of all earlier weights."""
         b, row, quads = self._b, self._row, self.scores.columns // QUAD
         with b.when(row < self.scores.rows):
             before = b.let(self._peak.value)
             for quad in b.loop(quads, "quad"):
-                scores = b.load(self.scores.array, row, quad, QUAD)
+                scores = self._biased(first_key, quad)
                 for i in range(QUAD):
                     self._peak.value = tirx.max(self._peak.value, scores[i])
             decay = b.let(exp2(before - self._peak.value))
             self._total.value = self._total.value * decay
             for quad in b.strided(quads, self._lane, self._lanes):
-                scores = b.load(self.scores.array, row, quad, QUAD)
+                scores = self._biased(first_key, quad)
                 weights = [b.let(exp2(scores[i] - self._peak.value)) for i in range(QUAD)]
                 self._total.value = sum(weights, self._total.value)
                 b.store(self.weights.array, row, quad, weights)
@@ -114,7 +123,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
     cache, op, rows, keys = span.cache, span.cache.op, tiling.rows, tiling.shape.keys
     query_tile = tiling.tiles.tile(b, "query_tile", rows, tiling.dim)
     cached = tiling.tiles.tile(b, "cached", keys, tiling.dim)  # keys, then their values
-    softmax = _Softmax(b, tiling.tiles, rows, keys)
+    softmax = _Softmax(b, span, tiling.tiles, rows, keys)
     result = tiling.tiles.sums(b, rows, tiling.dim, transposed=False)
 
     def fill(
@@ -160,7 +169,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
             )
         b.barrier()
         stage(first, VALUES)
-        softmax.update()
+        softmax.update(first)
         b.barrier()
         for row, _, cell in result.cells():
             result.values[cell] = result.values[cell] * softmax.factors[row]

@@ -12,6 +12,7 @@ from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache
+from tvm_stack.kernels.paged import first_seen, head_slope
 
 LOWEST = -3e38  # finite, so that a row that has seen no key yet makes no NaN
 _LOG2_E = math.log2(math.e)
@@ -108,14 +109,26 @@ class Span:
         return tirx.max(tirx.min(key, self.keys[1] - 1), self.keys[0])
 
     def visible(self, row: Expr, key: Expr) -> Expr:
-        age, window = self.position + row // self.shape.heads - key, self.cache.op.window
-        return tirx.all(age >= 0, age < window) if window else age >= 0
+        op, age = self.cache.op, self.age(row, key)
+        if op.chunked:
+            return tirx.all(age >= 0, key >= first_seen(op, self.position + row // self.shape.heads))
+        return tirx.all(age >= 0, age < op.window) if op.window else age >= 0
+
+    def age(self, row: Expr, key: Expr) -> Expr:
+        """How many positions a key lies before a row's token."""
+        return self.position + row // self.shape.heads - key
+
+    def slope(self, b: GpuBuilder, row: Expr) -> Expr:
+        """What a row's score loses for each position of a key's age."""
+        return head_slope(b, self.cache.op, self.query(b, row)[1])
 
     def hides_any(self, first_key: Expr) -> Expr:
         """Whether some row cannot see some key of a turn."""
-        oldest, window = self.position + self.tokens[1] - 1 - first_key, self.cache.op.window
+        op, last = self.cache.op, self.position + self.tokens[1] - 1
         ahead = first_key + (self.shape.keys - 1) > self.position + self.tokens[0]
-        return tirx.any(ahead, oldest >= window) if window else ahead
+        if op.chunked:
+            return tirx.any(ahead, first_key < first_seen(op, last))
+        return tirx.any(ahead, last - first_key >= op.window) if op.window else ahead
 
     def query(self, b: GpuBuilder, row: Expr) -> tuple[Expr, Expr]:
         """A row's token and head. A row without work repeats another's."""
