@@ -1,5 +1,7 @@
 """Records in schedules and in the store."""
 
+import io
+import tokenize
 import tomllib
 from pathlib import Path
 
@@ -100,3 +102,42 @@ def test_every_generated_record_is_valid_and_survives_toml(target):
         made = {NAME: space.moved(Record(), schedule, move)}
         assert made[NAME].applied(schedule) != schedule
         assert parse_records(tomllib.loads(format_records(made)), schedule, Path()) == made
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "reworded"),
+    [
+        (
+            "a.py",
+            'def f():\n    return "#1"',
+            '"""New."""\n\ndef f():  # it\'s\n    """A\n\n    b."""\n    return "#1"',
+        ),
+        ("a.py", 'f(\n    """#1""",\n)', 'f(\n    # "a\n    """#1""",\n)'),
+        ("a.cuh", 'asm("// #1");', '// it\'s\nasm("// #1");  // "b'),
+        ("a.ll", "call void @f() #1", "; a\ncall void @f() #1 ; b"),
+    ],
+)
+def test_the_fingerprint_follows_code_and_not_its_wording(tmp_path, name, first, reworded):
+    def code(text):
+        (tmp_path / name).write_text(text)
+        return store.code_of(tmp_path / name)
+
+    assert code(reworded) == code(first) != code(first.replace("#1", "#2"))
+
+
+def test_the_fingerprint_leaves_out_no_code_of_the_kernels():
+    """Python's own tokenizer is the reference. A docstring is a string that starts a statement."""
+
+    def words(text, docstrings):
+        tokens = [t for t in tokenize.generate_tokens(io.StringIO(text).readline) if t.type not in unseen]
+        return [
+            token.string.split()
+            for before, token in zip([None, *tokens], tokens, strict=False)
+            if token.string.strip()
+            and (docstrings or not token.string.startswith('"""') or (before and before.string.strip()))
+        ]
+
+    unseen = tokenize.COMMENT, tokenize.NL
+    for path in Path(store.__file__).parents[2].glob("**/*.py"):
+        if {"kernels", "backends"} & set(path.parts):
+            assert words(store.code_of(path), True) == words(path.read_text(), False), path

@@ -19,6 +19,9 @@ from tvm_stack.support.staging import staged_file
 
 VARIABLE = "TVMSTACK_RECORDS"  # a folder, or "off"
 _IGNORE = f"{VARIABLE}=off ignores"
+_COMMENTS = {".py": "#", ".cuh": "//", ".glsl": "//", ".ll": ";"}  # how a comment starts in each language
+_STRING = r'''"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*\''''
+_DOCSTRING = re.compile(r'(\A|: *\n)\s*"""[\s\S]*?"""')
 
 
 def records_folder() -> Path | None:
@@ -32,7 +35,7 @@ def digest(data: bytes) -> str:
 
 
 def fingerprint(profile: Profile) -> str:
-    """Of all that kernels are made from. What passed the gate under one says nothing of another."""
+    """Hashes all that kernels are made from. What passed the gate under one hash says nothing of another."""
     fields = msgspec.structs.replace(profile, description="", schedule=""), read_toml(Path(profile.schedule))
     return digest(msgspec.json.encode([*fields, _code()], order="sorted"))
 
@@ -42,11 +45,24 @@ def _code() -> str:
     package = Path(__file__).parents[2]
     folders = "formats", "ops", "kernels", "backends", "compiler/passes"
     files = (path for name in folders for path in (package / name).rglob("*"))
-    return digest(b"".join(p.read_bytes() for p in sorted(files) if p.is_file() and p.suffix != ".pyc"))
+    return digest("".join(code_of(p) for p in sorted(files) if p.is_file() and p.suffix != ".pyc").encode())
+
+
+def code_of(path: Path) -> str:
+    """A source file without its comments, docstrings and empty lines, so that rewording keeps the records.
+
+    Python's syntax trees differ between its versions, and take many times as long to make.
+    """
+    text = path.read_text("utf-8", "replace")
+    if comment := _COMMENTS.get(path.suffix):
+        text = re.sub(rf"({_STRING})|{comment}.*", r"\1", text)
+    if path.suffix == ".py":
+        text = _DOCSTRING.sub(r"\1", text)
+    return "".join(f"{line.rstrip()}\n" for line in text.splitlines() if line.strip())
 
 
 def device_name(kind: str, index: int = 0) -> str:
-    """As part of a file's name."""
+    """The device's name, in a form that can be part of a file's name."""
     name = processor_name() if kind == "cpu" else driver(kind).card(index).name
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:100]
 
@@ -74,7 +90,7 @@ class Store:
         return records
 
     def add(self, records: Mapping[str, Record], schedule: object) -> None:
-        """Beside those of other models."""
+        """Stores these records beside those of other models."""
         title = f"# Measured by `tvmstack tune` for {self._profile.name} on {self._device}.\n"
         write_whole(self.path, (title + format_records({**self.read(schedule), **records})).encode())
 
@@ -83,7 +99,7 @@ class Store:
 
 
 def local_stores(profile: Profile) -> list[Store]:
-    """One for each device here. No driver loads unless the profile has been tuned."""
+    """Gives a store for each device here. No driver loads unless the profile has been tuned."""
     root, kind = records_folder(), str(profile.__struct_config__.tag)
     if not root or not (root / profile.name).is_dir():
         return []
@@ -95,7 +111,7 @@ def local_stores(profile: Profile) -> list[Store]:
 
 
 def stored_records(profile: Profile, schedule: object, note: Callable[[str], None]) -> dict[str, Record]:
-    """Of the first device here that has any."""
+    """Reads the records of the first device here that has any."""
     for store in local_stores(profile):
         if store.path.exists():
             return store.read(schedule)
