@@ -1,18 +1,21 @@
-"""Try every causal-LM type that Transformers registers, as a tiny random checkpoint.
+"""Try every causal-LM type and every wrapper that Transformers registers, as a tiny random checkpoint.
 
 Each is built at f32 and run on two interleaved, chunked sequences that go past every window.
 """
 
 import contextlib
 import gc
+import itertools
 import json
 import multiprocessing
 import re
+import signal
 import tempfile
 import time
 import warnings
 from collections import Counter, defaultdict
-from multiprocessing.connection import Connection
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +24,12 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import CONFIG_MAPPING
 
 import tvm_stack
-from benchmarks.tiny_models import VOCABULARY, WINDOW, tiny_config, tiny_model
+from benchmarks.tiny_models import VOCABULARY, WINDOW, save_tiny, tiny_config, tiny_model, untrained_model
+from tests.quick_builds import quick_builds
+from tests.quick_loads import quick_loads
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.building.check import check_graph
 from tvm_stack.building.language import _describe
@@ -32,6 +37,7 @@ from tvm_stack.building.options import build_options
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
+from tvm_stack.frontend.decoder.classes import AUTO_CLASSES, language_modules, text_generator
 from tvm_stack.frontend.decoder.importer import import_decoder
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.decoder.to_relax import Precision
@@ -40,6 +46,14 @@ from tvm_stack.support.host import cpu_flags
 
 MATCHES, CHECKED, REFUSED, UNUSABLE, WRONG, CRASHED = (
     *("matches", "passes the graph check", "refused", "not made by Transformers", "WRONG", "CRASHED"),
+)
+CAUSAL_TYPES = list(AUTO_CLASSES["AutoModelForCausalLM"])
+# The other types that take images or audio beside text.
+WRAPPER_TYPES = sorted(
+    {
+        *AUTO_CLASSES["AutoModelForMultimodalLM"],
+        *(x for x in AUTO_CLASSES["AutoModelForSeq2SeqLM"] if "text_config" in CONFIG_MAPPING[x].sub_configs),
+    }.difference(CAUSAL_TYPES)
 )
 TOLERANCE = 1e-3  # of the logits' spread, for each logit
 STEPS = [(23, 0), (1, 5), (0, 1), (1, 1), (1, 36), (17, 1), (1, 0), (1, 1)]  # new tokens of each sequence
@@ -51,14 +65,18 @@ _PAGE = """\
 
 # Supported models
 
-{summary}
-Another {unusable} were not tried, as Transformers itself could not make or run them in the survey.
 A checkpoint's type is the `model_type` in its `config.json`. [Language models](../guide/models.md) has the
 features and file formats that build.
 
-| Result | Types |
-|---|---|
-{rows}
+## Language models
+
+{causal}
+
+## Models that also take images or audio
+
+Their language model is built, and compared with the whole model's pass over text. Some are listed above.
+
+{wrappers}
 
 ## Method
 
@@ -68,6 +86,14 @@ sequences of {length} tokens, in chunked prefill and decode. The BERT and BART f
 A type matches if no logit differs from Transformers' by more than {tolerance} of the logits' spread. The
 largest error of a matching type is {error:.0e}.
 """
+_SECTION = """\
+Of the {total} {what} in Transformers {version}, {matching} match, {refused} are refused,
+{wrong} answer wrongly and {crashed} crash. Another {unusable} were not tried, as Transformers itself could
+not make them, or run them on text alone, in the survey.
+
+| Result | Types |
+|---|---|
+{rows}"""
 
 
 class Result(NamedTuple):
@@ -88,7 +114,9 @@ def try_type(kind: str, target: str, quick: bool = False) -> Result:
         try:
             if quick:
                 return Result(CHECKED, f"{_check_only(folder, target):.0e}")
-            artifact = tvm_stack.build(folder, target, "f32", output=Path(scratch, "artifact"))
+            artifact = tvm_stack.build(
+                folder, target, "f32", output=Path(scratch, "artifact"), variants="none"
+            )
         except (UnsupportedModelError, SourceError) as error:
             return Result(REFUSED, _reason(str(error), folder, kind))
         with tvm_stack.load(artifact, threads=1, memory="200MB") as model:
@@ -102,18 +130,17 @@ def try_type(kind: str, target: str, quick: bool = False) -> Result:
 def _save_and_run(kind: str, folder: Path, texts: NDArray[np.int32]) -> NDArray[np.float32]:
     config = tiny_config(kind)
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = sum(
+            x.numel() for x in language_modules(text_generator(untrained_model(config)))[0].parameters()
+        )
     if size > _MOST_PARAMETERS:
         raise ValueError(f"it still has {size:,} parameters")
     model = tiny_model(config)
-    model.save_pretrained(folder)
-    if (
-        model.config.model_type != config.model_type
-    ):  # only the text part was made, but the type is the whole's
-        config.save_pretrained(folder)
+    save_tiny(model, folder)
     with torch.no_grad():
+        run = text_generator(model)
         rows = [
-            model(input_ids=torch.from_numpy(text)[None].long(), use_cache=False).logits[0] for text in texts
+            run(input_ids=text[None], use_cache=False).logits[0] for text in torch.from_numpy(texts).long()
         ]
     logits = torch.stack(rows).numpy()
     if not np.isfinite(logits).all() or logits.std(axis=1).max() < 1e-6:
@@ -151,38 +178,52 @@ def _run_interleaved(runner: Runner, texts: NDArray[np.int32]) -> NDArray[np.flo
     return np.array(logits)
 
 
-def _in_child(kind: str, target: str, quick: bool) -> Result:
-    """A fork, so that the imports are paid for once and a crash costs one type."""
+def _in_children(kinds: Sequence[str], target: str, quick: bool, jobs: int) -> Iterator[tuple[str, Result]]:
+    """A fork for each type, so that the imports are paid for once and a crash costs one type."""
 
-    def work(pipe: Connection) -> None:
+    def work(kind: str, pipe: Connection) -> None:
+        signal.alarm(_SECONDS)
         try:
             result = try_type(kind, target, quick)
         except Exception as error:
             result = Result(CRASHED, f"{type(error).__name__}: {first_line(error)}")
         pipe.send((result.outcome, result.detail, round(time.process_time(), 1)))
 
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=work, args=(writer,))
-    child.start()
-    writer.close()
-    result = Result(CRASHED, f"its process died, or took over {_SECONDS} s")
-    with contextlib.suppress(EOFError):
-        result = Result(*reader.recv()) if reader.poll(_SECONDS) else result
-    child.kill()
-    child.join()
-    return result
+    context, waiting = multiprocessing.get_context("fork"), iter(kinds)
+    running: dict[Any, tuple[str, Any]] = {}  # by the pipe that brings its result
+    while True:
+        for kind in itertools.islice(waiting, jobs - len(running)):
+            reader, writer = context.Pipe(duplex=False)
+            running[reader] = kind, context.Process(target=work, args=(kind, writer))
+            running[reader][1].start()
+            writer.close()
+        if not running:
+            return
+        ready: Any = wait(list(running))[0]
+        kind, child = running.pop(ready)
+        result = Result(CRASHED, f"its process died, or took over {_SECONDS} s")
+        with contextlib.suppress(EOFError), ready:
+            result = Result(*ready.recv())
+        child.kill()
+        child.join()
+        yield kind, result
 
 
-def _warm_up(target: str) -> None:
-    """The first trace imports much of torch. Nothing here may start a thread, which a fork would lose."""
+def _warm_up(target: str, quick: bool) -> None:
+    """The first trace imports much of torch, and the first build lowers kernels that most types share.
+
+    Nothing here may leave a thread running, which a fork would lose.
+    """
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(tiny_config("llama", num_hidden_layers=1)).save_pretrained(folder)
-        _import(Path(folder), target)
+        if quick:
+            _import(Path(folder), target)
+        else:
+            tvm_stack.build(folder, target, "f32", output=Path(folder, "artifact"))
     gc.freeze()
 
 
@@ -194,19 +235,13 @@ def _causes(reason: str) -> list[str]:
 
 def page(results: dict[str, Result]) -> str:
     """The manual's page of supported models."""
-    counts = Counter(result.outcome for result in results.values())
-    kinds: dict[str, dict[str, None]] = defaultdict(dict)  # ordered sets, by outcome or cause of refusal
-    for kind, (outcome, detail, _) in sorted(results.items()):
-        for label in [f"Refused: {cause}" for cause in _causes(detail)] if outcome == REFUSED else [outcome]:
-            kinds[label[0].upper() + label[1:]][f"`{kind}`"] = None
     errors = [float(result.detail) for result in results.values() if result.outcome == MATCHES]
-    rows = sorted(kinds.items(), key=lambda row: -len(row[1]))
+    causal, wrappers = (
+        {x: results[x] for x in kinds if x in results} for kinds in (CAUSAL_TYPES, WRAPPER_TYPES)
+    )
     return _PAGE.format(
-        summary=f"Of the {len(results)} causal language model types in Transformers "
-        f"{transformers.__version__}, {counts[MATCHES]} match, {counts[REFUSED]} are refused, "
-        f"{counts[WRONG]} answer wrongly and {counts[CRASHED]} crash.",
-        unusable=counts[UNUSABLE],
-        rows="\n".join(f"| {label} | {', '.join(names)} |" for label, names in rows),
+        causal=_section(causal, "causal language model types"),
+        wrappers=_section(wrappers, "other such types"),
         window=WINDOW,
         length=_LENGTH,
         tolerance=TOLERANCE,
@@ -214,15 +249,40 @@ def page(results: dict[str, Result]) -> str:
     )
 
 
+def _section(results: dict[str, Result], what: str) -> str:
+    counts = Counter(result.outcome for result in results.values())
+    kinds: dict[str, dict[str, None]] = defaultdict(dict)  # ordered sets, by outcome or cause of refusal
+    for kind, (outcome, detail, _) in sorted(results.items()):
+        for label in [f"Refused: {cause}" for cause in _causes(detail)] if outcome == REFUSED else [outcome]:
+            kinds[label[0].upper() + label[1:]][f"`{kind}`"] = None
+    rows = sorted(kinds.items(), key=lambda row: -len(row[1]))
+    return _SECTION.format(
+        total=len(results),
+        what=what,
+        version=transformers.__version__,
+        matching=counts[MATCHES],
+        refused=counts[REFUSED],
+        wrong=counts[WRONG],
+        crashed=counts[CRASHED],
+        unusable=counts[UNUSABLE],
+        rows="\n".join(f"| {label} | {', '.join(names)} |" for label, names in rows),
+    )
+
+
+def write_results(file: Path, results: dict[str, Result]) -> None:
+    """A line for each type, without its time, so that a run changes only the lines whose results changed."""
+    lines = (f" {json.dumps(kind)}: {json.dumps(result[:2])}" for kind, result in sorted(results.items()))
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def read_results(file: Path) -> dict[str, Result]:
     return {kind: Result(*fields) for kind, fields in json.loads(file.read_text()).items()}
 
 
 @click.command(help=__doc__)
-@click.argument(
-    "kinds", nargs=-1, type=click.Choice(list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)), metavar="[TYPE]..."
-)
+@click.argument("kinds", nargs=-1, type=click.Choice([*CAUSAL_TYPES, *WRAPPER_TYPES]), metavar="[TYPE]...")
 @click.option("--quick", is_flag=True, help="Stop after the build's graph check, and compile no kernels.")
+@click.option("--jobs", type=click.IntRange(1), default=1, help="How many types to try at once.")
 @click.option(
     "--results",
     "kept",
@@ -234,21 +294,23 @@ def read_results(file: Path) -> dict[str, Result]:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write the results to this page, such as docs/reference/supported-models.md.",
 )
-def main(kinds: tuple[str, ...], quick: bool, kept: Path | None, docs: Path | None) -> None:
+def main(kinds: tuple[str, ...], quick: bool, jobs: int, kept: Path | None, docs: Path | None) -> None:
     results = read_results(kept) if kept and kept.exists() else {}
     settled = {MATCHES, REFUSED, UNUSABLE, *[CHECKED] * quick}
     todo = kinds or [
         kind
-        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        for kind in (*CAUSAL_TYPES, *WRAPPER_TYPES)
         if kind not in results or results[kind].outcome not in settled
     ]
     target = next(p.name for p in resolve_target("cpu") if set(getattr(p, "requires", ())) <= cpu_flags())
-    _warm_up(target)
-    for kind in todo:
-        result = results[kind] = _in_child(kind, target, quick)
-        click.echo(f"{kind}: {result.outcome} ({result.seconds} s): {result.detail}", err=True)
-        if kept:
-            kept.write_text(json.dumps(results, indent=1))
+    with quick_builds(), quick_loads():
+        if todo:
+            _warm_up(target, quick)
+        for kind, result in _in_children(todo, target, quick, jobs):
+            results[kind] = result
+            click.echo(f"{kind}: {result.outcome} ({result.seconds} s): {result.detail}", err=True)
+            if kept:
+                write_results(kept, results)
     if docs:
         docs.write_text(page(results), encoding="utf-8")
     else:

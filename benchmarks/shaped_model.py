@@ -87,6 +87,7 @@ class _Shapes(SourceModel):
         self.max_context = config.max_position_embeddings
         self.rotary = Rotary(self.module, self.max_context)
         self._bind_parameters({})
+        self.text_parameters = {name for name, _ in self.module.named_parameters()}
 
     def require_tensors(self) -> None:
         pass

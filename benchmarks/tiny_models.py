@@ -5,13 +5,18 @@ Fields are shrunk by name, since families share most names. No width is a multip
 
 import copy
 import dataclasses
+import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from tvm_stack.frontend.decoder.classes import AUTO_CLASSES, auto_class, optional_towers
+
 VOCABULARY, CONTEXT, WINDOW = 131, 96, 7
 _HIDDEN, _HEADS, _HEAD_DIM = 80, 4, 20
+_LARGEST_IN_TOWER = 200_000  # elements
 
 _LAYER_COUNTS = (
     *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"),
@@ -38,6 +43,9 @@ _SIZES: list[tuple[Any, str]] = [
     (28, "q_lora_rank kv_lora_rank hidden_size_per_layer_input laurel_rank hc_lowrank o_lora_rank"),
     (12, "qk_nope_head_dim v_head_dim"),
     (8, "qk_rope_head_dim rotary_dim"),
+    # The towers of a wrapper
+    (2, "depth num_global_layers"),
+    (_HIDDEN, "embed_dim out_hidden_size"),
     # Experts
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (2, "num_experts_per_tok moe_k moe_top_k moe_topk top_k_experts zero_expert_num n_group"),
@@ -76,6 +84,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
         "layer_types": [*_TWO_KINDS, "sliding_attention"],
         "initializer_range": 1.0,
     },
+    "emu3": {"vocabulary_map": {}},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * _HIDDEN},
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 108, "activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": _GEMMA4,
@@ -99,8 +108,11 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
 
 
 def tiny_config(kind: str, **changes: Any) -> Any:
-    """`changes` are for the top config."""
-    return _shrunk(transformers.CONFIG_MAPPING[kind](), changes)
+    """`changes` are for the top config. A type that has a wrapper is published as that, so it names it."""
+    config = _shrunk(transformers.CONFIG_MAPPING[kind](), changes)
+    if wrapper := AUTO_CLASSES["AutoModelForMultimodalLM"].get(kind):
+        config.architectures = [wrapper]
+    return config
 
 
 def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
@@ -117,6 +129,8 @@ def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
     fields |= _fewer_layers(given, getattr(default, "num_hidden_layers", 0))
     if given.get("rope_parameters"):
         fields["rope_parameters"] = _shorter_rope(copy.deepcopy(given["rope_parameters"]))
+        if _has_axes(default):
+            _set_axes(fields["rope_parameters"], given.get("partial_rotary_factor"))
     if "original_max_position_embeddings" in given:
         fields["original_max_position_embeddings"] = CONTEXT
     return type(default)(**fields | copy.deepcopy(_BY_TYPE.get(default.model_type, {})) | changes)
@@ -151,12 +165,38 @@ def _shorter_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     return parameters
 
 
+def _has_axes(config: Any) -> bool:
+    """Whether its RoPE has an axis each for time, height and width. Only the model's code may say so."""
+    code = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+    return any("mrope_section" in file.read_text("utf-8") for file in code)
+
+
+def _set_axes(parameters: dict[str, Any], partial: float | None) -> None:
+    if "rope_type" in parameters and parameters["rope_type"] != "axial":
+        pairs = int(_HEAD_DIM * parameters.get("partial_rotary_factor", partial or 1)) // 2
+        parameters["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+
+
+def untrained_model(config: Any) -> Any:
+    """A wrapper's large parameters are meta tensors. They are a tower's, whose fields need no shrinking."""
+
+    def leave_out(_module: Any, _name: str, value: Any) -> Any:
+        large = config.get_text_config() is not config and value.numel() > _LARGEST_IN_TOWER
+        return torch.nn.Parameter(value.to("meta")) if large and not value.is_meta else value
+
+    with (
+        optional_towers(config),
+        torch.nn.modules.module.register_module_parameter_registration_hook(leave_out),
+    ):
+        return auto_class(config).from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+
+
 def tiny_model(config: Any) -> Any:
     """Norm weights, biases and stored buffers are random too, so that dropping one shows."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    model = untrained_model(config).eval()
     stored = model.state_dict()
     with torch.no_grad():
         for parameter in model.parameters():
@@ -168,3 +208,11 @@ def tiny_model(config: Any) -> Any:
             if name in stored and buffer.is_floating_point() and buffer.dim() <= 1:
                 buffer += torch.randn_like(buffer) * 0.1
     return model
+
+
+def save_tiny(model: Any, folder: Path) -> Path:
+    """Without the tensors of a tower that were too large to make."""
+    model.save_pretrained(
+        folder, state_dict={key: x for key, x in model.state_dict().items() if not x.is_meta}
+    )
+    return folder

@@ -28,7 +28,7 @@ def _loading_by(tuner, variants):
         yield
 
 
-def quick_loads():
+def quick_loads() -> contextlib.AbstractContextManager[None]:
     return _loading_by(Unchecked, "none")
 
 

@@ -64,10 +64,15 @@ def test_the_command_reference_is_current():
 def test_the_supported_models_are_the_surveys():
     """docs/internals/testing.md has the command that writes the results and the page."""
     results = architectures.read_results(ROOT / f"benchmarks/architectures-{transformers.__version__}.json")
-    assert results.keys() == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
+    assert results.keys() >= MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
     assert (ROOT / "docs/reference/supported-models.md").read_text() == architectures.page(results)
-    matching = sum(result.outcome == architectures.MATCHES for result in results.values())
-    assert re.search(rf"Of the {len(results)} causal[^.]*\[{matching} match", PAGES[0].read_text())
+    matching = sum(
+        results[kind].outcome == architectures.MATCHES for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    assert re.search(
+        rf"Of the {len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)} causal[^.]*\[{matching} match",
+        PAGES[0].read_text(),
+    )
 
 
 def test_the_page_that_the_gpu_kit_ships_stands_alone():

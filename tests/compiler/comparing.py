@@ -43,10 +43,11 @@ def fused_graph(source, quant="f32"):
 
 
 def compare_graph(source, reference, *lengths):
-    """On two interleaved, chunked sequences of each length."""
-    graph = fused_graph(source)
+    """On two interleaved, chunked sequences of each length. Returns the graph."""
+    graph, vocabulary = fused_graph(source), source.config.get_text_config().vocab_size
     for length in lengths:
-        texts = np.random.default_rng(0).integers(259, size=(2, length), dtype=np.int32)
+        texts = np.random.default_rng(0).integers(vocabulary, size=(2, length), dtype=np.int32)
         ours = _Interpreter(source).logits(graph, texts, (length, length))
         for text, logits in zip(texts, ours, strict=True):
             assert_close(logits, expected_logits(reference, text))
+    return graph

@@ -284,7 +284,7 @@ def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -
         raise refusal(source, f"it predicts {outputs} tokens, but can read only {inputs} of them back")
     return ModelInfo(
         model_type=source.config.model_type,
-        parameters=sum(parameter.numel() for parameter in source.module.parameters()),
+        parameters=source.parameter_count,
         vocab_size=outputs,
         input_vocab_size=inputs,
         max_context=source.max_context,

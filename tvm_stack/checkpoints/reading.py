@@ -87,10 +87,6 @@ def make_config(location: Location, fields: dict[str, Any]) -> Any:
     return config
 
 
-def names_own_model(config: Any) -> bool:
-    return "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-
-
 def module_tensors(location: Location, module: Any) -> dict[str, LazyTensor]:
     if location.gguf:
         tensors = gguf_tensors(open_gguf(location.gguf))

@@ -57,9 +57,9 @@ class Samples:
         length = min(_MEASURED, rule.threshold if rule else model.max_context)
         with contextlib.suppress(RequestError):  # no tokenizer, or one that lacks these characters
             ids = load_tokenizer(self._info, self._folder, model.input_vocab_size).encode(_SAMPLE)[:length]
-            if len(ids) == length and len(set(ids)) > length // 4 and max(ids) < model.input_vocab_size:
+            if len(ids) == length and len(set(ids)) > length // 4 and max(ids) < model.vocab_size:
                 return np.array(ids, np.int32)
-        return np.random.default_rng(2).integers(model.input_vocab_size, size=length, dtype=np.int32)
+        return np.random.default_rng(2).integers(model.vocab_size, size=length, dtype=np.int32)
 
     def _sequences(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
         tokenizer = load_tokenizer(self._info, self._folder, self._model.input_vocab_size)

@@ -1,11 +1,11 @@
 """A source's own logits, for comparing an artifact with."""
 
 import torch
-import transformers
 
 from tvm_stack.checkpoints.hub import Location, as_plain_utf8, weight_files
 from tvm_stack.checkpoints.reading import config_fields, make_config
 from tvm_stack.errors import SourceError, TvmStackError, first_line
+from tvm_stack.frontend.decoder.classes import auto_class, optional_towers, text_generator
 from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
 from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
 
@@ -22,15 +22,15 @@ def source_logits(location: Location, ids: list[int]) -> torch.Tensor:
             config = make_config(location, config_fields(location))
             apply_rope_scaling(config, options.rope_scaling)
             weight_files(location)
-            with as_plain_utf8(location.folder) as folder:
-                model = transformers.AutoModelForCausalLM.from_pretrained(
+            with as_plain_utf8(location.folder) as folder, optional_towers(config):
+                model = auto_class(config, options.trust_remote_code).from_pretrained(
                     folder,
                     config=config,
                     dtype=torch.float32,
                     attn_implementation="eager",
                     trust_remote_code=options.trust_remote_code,
                 )
-            return model(tokens, use_cache=False).logits[0]
+            return text_generator(model)(input_ids=tokens, use_cache=False).logits[0]
     except TvmStackError as error:
         raise SourceError(str(error)) from error
     except Exception as error:  # the model's own code

@@ -1,6 +1,7 @@
 """RoPE scaling: the user's override, and the context that a scaling gives."""
 
 import json
+import warnings
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +10,8 @@ from tvm_stack.errors import BuildError
 
 _EXAMPLE = """'{"rope_type": "yarn", "factor": 4}'"""
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_OTHER_CONTEXT_KEYS = ("max_seq_len", "max_sequence_length", "seq_length", "max_target_positions", "n_ctx")
+_UNSTATED_CONTEXT = 2048  # as in vLLM
 _LONGEST_CONTEXT = 2**24  # RoPE takes positions as f32, which counts no further
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -81,9 +84,9 @@ _SCALING_KEYS = {"type", *(name for kind in _KINDS for name in kind.__struct_fie
 
 
 def apply_rope_scaling(config: Any, override: str | None) -> int:
-    """Put the JSON `override` into the config. Returns the context length, or 0 if there is none."""
+    """Put the JSON `override` into the config. Returns the context length."""
     config = config.get_text_config()
-    context = getattr(config, _CONTEXT, None) or 0
+    context = _stated_context(config)
     if override is not None:
         stated, scaling = _parse(override)
         if not _parameter_sets(config):
@@ -103,6 +106,19 @@ def apply_rope_scaling(config: Any, override: str | None) -> int:
         if parameters.get("rope_type") == "yarn" and parameters.get("factor") and parameters.get(_ORIGINAL):
             context = max(context, int(parameters["factor"] * parameters[_ORIGINAL]))
     return min(context, _LONGEST_CONTEXT)
+
+
+def _stated_context(config: Any) -> int:
+    """A model with ALiBi or a recurrent state may state none, and Transformers runs it at any length."""
+    for key in (_CONTEXT, *_OTHER_CONTEXT_KEYS):
+        if isinstance(context := getattr(config, key, None), int) and context > 0:
+            return context
+    warnings.warn(
+        f"The model's config.json states no context length, so it is {_UNSTATED_CONTEXT} tokens. "
+        f"For another, add {_CONTEXT} to that file.",
+        stacklevel=2,
+    )
+    return _UNSTATED_CONTEXT
 
 
 def _parse(text: str) -> tuple[int | None, dict[str, Any]]:

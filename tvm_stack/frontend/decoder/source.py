@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.checkpoints.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.checkpoints.hub import Location
-from tvm_stack.checkpoints.reading import config_fields, make_config, module_tensors, names_own_model
+from tvm_stack.checkpoints.reading import config_fields, make_config, module_tensors
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
+from tvm_stack.frontend.decoder.classes import auto_class, language_modules, optional_towers, text_generator
 from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
 from tvm_stack.frontend.decoder.rotary import Rotary
 from tvm_stack.frontend.decoder.streaming import streamed_weights
@@ -48,13 +49,22 @@ class SourceModel:
         stored = module_tensors(location, self.module) if weights else {}
         self.tensors = self._bind_parameters(stored)
         self._load_buffers(stored)
+        language = language_modules(self.module)
+        inside = {id(value) for part in language for value in part.parameters()}
+        # The names of the parameters that text needs. A trace adds those that a wrapper itself applies to it.
+        self.text_parameters = {name for name, value in self.module.named_parameters() if id(value) in inside}
         known = self.module.state_dict()
-        ignored = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or []
+        scopes = tuple(name and f"{name}." for name, part in self.module.named_modules() if part in language)
+        ignored = [*(getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or []), "inv_freq$"]
         self.unused = [
             tensor.key
             for name, tensor in stored.items()
-            if name not in known and not any(re.search(pattern, name) for pattern in [*ignored, "inv_freq$"])
+            if name not in known and name.startswith(scopes) and not any(re.search(x, name) for x in ignored)
         ]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(x.numel() for name, x in self.module.named_parameters() if name in self.text_parameters)
 
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
         """A source with one more axis than the weight holds experts, whose rows are laid end to end."""
@@ -71,7 +81,9 @@ class SourceModel:
         """
         self.module.set_attn_implementation("eager")
         self.module.set_experts_implementation("eager")  # the one that reads an expert at a time
-        stored = {id(value): self.tensors[name] for name, value in self.module.named_parameters()}
+        stored = {
+            id(x): self.tensors[name] for name, x in self.module.named_parameters() if name in self.tensors
+        }
         with torch.no_grad(), streamed_weights(stored, weight_scale), self.rotary.in_texts_of(lengths):
             return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
 
@@ -99,7 +111,8 @@ class SourceModel:
         return bound
 
     def require_tensors(self) -> None:
-        if missing := [name for name, _ in self.module.named_parameters() if name not in self.tensors]:
+        absent = self.text_parameters - self.tensors.keys()
+        if missing := [name for name, _ in self.module.named_parameters() if name in absent]:
             more = f" and {len(missing) - 4} more" if len(missing) > 4 else ""
             raise SourceError(
                 f"The checkpoint {self.location.source.model} lacks the tensor "
@@ -121,10 +134,9 @@ def _read_config(location: Location) -> Any:
         raise UnsupportedModelError(
             f"{model} is an encoder-decoder model ({kind}). Only decoders can be built."
         )
-    own_code = location.options.trust_remote_code and names_own_model(config)
-    if not own_code and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not auto_class(config, location.options.trust_remote_code):
         raise UnsupportedModelError(
-            f"{model} ({kind}) is not a causal language model. Only those can be built."
+            f"{model} ({kind}) is not a causal language model, nor does it wrap one. Only those build."
         )
     return config
 
@@ -138,10 +150,14 @@ def _weightless(config: Any, trust_remote_code: bool = False) -> Any:
         )
 
     try:
-        with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-            return transformers.AutoModelForCausalLM.from_config(
+        with (
+            torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
+            optional_towers(config),
+        ):
+            model = auto_class(config, trust_remote_code).from_config(
                 config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
-            ).eval()
+            )
+        return text_generator(model).eval()
     except Exception as error:  # the model's own code
         raise UnsupportedModelError(
             f"Transformers cannot make a {config.model_type} model from this config.json "

@@ -106,6 +106,8 @@ class _Importer(Walker):
         self.logits = program.graph.output_node().args[0][0]
         self.nodes = self.needed([self.logits])
         self.routers = _routers(self.nodes)
+        read = {x.name for node in self.nodes for x in node.all_input_nodes}
+        source.text_parameters |= {name for node, name in self.parameters.items() if node in read}
 
     def context(self, node: fx.Node) -> Context:
         return TokenContext(self.graph, self.dimensions, node, self.positions)

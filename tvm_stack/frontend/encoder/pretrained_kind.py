@@ -25,7 +25,8 @@ def is_tensor_model(location: Location, has_examples: bool = False) -> bool:
     from transformers.models.auto import modeling_auto as auto
 
     causal = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if kind not in auto.MODEL_MAPPING_NAMES or name == causal.get(kind):
+    wrappers = auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    if kind not in auto.MODEL_MAPPING_NAMES or name in (causal.get(kind), wrappers.get(kind)):
         return False
     encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
     bidirectional = config.get("use_bidirectional_attention") is True or config.get("is_causal") is False
