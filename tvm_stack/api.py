@@ -156,7 +156,7 @@ def _check_switches(kind: type[TvmStackError], **switches: object) -> None:
 
 
 def _default_targets(output: Path | None, progress: "Progress") -> list[str]:
-    """This machine's, and those of the artifact that the build replaces, which would be lost otherwise."""
+    """Lists this machine's targets and those of the artifact that the build replaces, so none is lost."""
     from tvm_stack.artifact.profiles import resolve_target
     from tvm_stack.artifact.rebuilding import target_names
     from tvm_stack.artifact.writer import earlier_targets

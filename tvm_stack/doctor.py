@@ -138,7 +138,7 @@ def _driver() -> str:
 
 
 def _indices(kind: str) -> range:
-    """With no device, the first one's check says why."""
+    """Lists the devices of a kind. With none it lists the first all the same, whose check says why."""
     return range(max(driver(kind).device_count(), 1) if kind in GPU_KINDS else 1)
 
 

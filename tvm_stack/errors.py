@@ -50,5 +50,5 @@ class GenerationError(TvmStackError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, for a message of ours."""
+    """Gives the first line of another library's error, for a message of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

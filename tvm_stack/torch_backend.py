@@ -149,7 +149,7 @@ class _Built:
             )
 
     def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | None:
-        """None if it was built for other sizes."""
+        """Gives the outputs, or None if the graph was built for other sizes."""
         try:
             check_shapes(self._model.info, [x.shape for x in inputs])
         except RequestError:
@@ -161,7 +161,7 @@ class _Built:
 
 
 class _NoBackward(torch.autograd.Function):
-    """Without it, training would go on with no gradients and no error."""
+    """Raises in a backward pass, or training would go on with no gradients and no error."""
 
     @staticmethod
     def forward(context: Any, outputs: list[torch.Tensor], *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -178,7 +178,7 @@ def _is_weight(node: fx.Node, tensor: torch.Tensor) -> bool:
 
 
 def _digest(weight: torch.Tensor) -> bytes:
-    """Of all its bytes, since an edit through `.data`, NumPy or shared memory leaves no other trace."""
+    """Hashes all of a weight, since an edit through `.data`, NumPy or shared memory leaves no other trace."""
     flat = weight.detach().cpu().contiguous()
     # By address, as `numpy()` would forbid the user to resize the tensor ever after.
     return xxhash.xxh3_128_digest((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))

@@ -35,7 +35,7 @@ class Term(msgspec.Struct, frozen=True, array_like=True):
 def evaluate(
     term: int | str | Term, sizes: Mapping[str, _Size], operators: Operators = OPERATORS
 ) -> _Size | int:
-    """With other `operators`, it writes the term in another form of sizes, such as TVM's expressions."""
+    """Gives the term's value. Other `operators` give it in another form, such as TVM's expressions."""
     if isinstance(term, Term):
         return operators[term.op](
             evaluate(term.left, sizes, operators), evaluate(term.right, sizes, operators)

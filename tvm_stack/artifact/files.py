@@ -18,7 +18,7 @@ def file_record(path: Path) -> FileRecord:
 
 
 def read_small(path: Path, most: int) -> bytes:
-    """An ordinary file of at most so many bytes. Anything else is an OSError, and a FIFO does not block."""
+    """Reads an ordinary file of at most `most` bytes. All else is an OSError; a FIFO does not block."""
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         found = os.fstat(file.fileno())
         if not stat.S_ISREG(found.st_mode):
@@ -35,7 +35,7 @@ def is_inner_name(name: str) -> bool:
 
 
 def places_for_files(folder: Path) -> list[Path]:
-    """Where an artifact's files may really lie: in it, or where the whole of it is links, with its manifest.
+    """Lists the folders in which an artifact's files may really lie: its own, and its linked manifest's.
 
     `cp -s`, Nix and Hugging Face's cache make such folders. The last shares large blobs between models.
     """

@@ -33,14 +33,14 @@ class Keys:
 
 
 class OwnBuild:
-    """As `trust`: this process has just built the artifact in a private folder, so it needs no signature."""
+    """A value for `trust`: this process has just built the artifact privately, so it needs no signature."""
 
 
 Trust = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Keys | OwnBuild
 
 
 def trusted_keys(trust: Trust | None = None) -> Keys | None:
-    """From files or keys' own text; by default, from the variable. None only if neither is given."""
+    """Reads keys from files or from their own text, by default the variable's. None means no check."""
     if isinstance(trust, Keys | OwnBuild):
         return trust if isinstance(trust, Keys) else None
     origin = "--trust"
@@ -60,7 +60,7 @@ def trusted_keys(trust: Trust | None = None) -> Keys | None:
 
 
 def fingerprint(public: bytes) -> str:
-    """As `ssh-keygen -l` prints it."""
+    """Gives a key's fingerprint as `ssh-keygen -l` prints it."""
     digest = hashlib.sha256(b"\0\0\0\x0bssh-ed25519\0\0\0\x20" + public).digest()
     return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 
@@ -168,7 +168,7 @@ def _other_kind(name: str, key: object) -> TrustError:
 
 
 def _read(path: Path) -> str:
-    """It may be a pipe, as from a password manager."""
+    """Reads a key's file, which may be a pipe, as from a password manager."""
     try:
         with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
             data = file.read(_MOST_BYTES + 1)

@@ -23,12 +23,12 @@ _Places = dict[str, list[str]]  # by the manifest's field, the latest first
 
 
 def without_paths(manifest: Manifest) -> Manifest:
-    """With only the last name of its source, adapter and calibration text, where those are local."""
+    """Cuts the paths of a local source, adapter and calibration text down to their last names."""
     return _changed(manifest, lambda _, name: ELIDED + Path(name).name if name.startswith("/") else name)
 
 
 def with_paths(manifest: Manifest) -> Manifest:
-    """With the paths that this machine built it from. Any other still starts with `ELIDED`."""
+    """Puts back the paths that this machine built it from. Any other still starts with `ELIDED`."""
     known = _read(manifest)
 
     def path_of(field: str, name: str) -> str:
@@ -74,7 +74,7 @@ def _changed(manifest: Manifest, change: Callable[[str, str], str]) -> Manifest:
 
 
 def _record(manifest: Manifest) -> Path:
-    """Named by what stays the same when the artifact is moved, signed, tuned or given another target."""
+    """The record's name stays the same when the artifact is moved, signed, tuned or given a target."""
     weights = sorted(manifest.files[name].sha256 for name in manifest.weight_files)
     key = msgspec.json.encode([_names(without_paths(manifest)), weights])
     return cache_folder() / "sources" / f"{hashlib.sha256(key).hexdigest()[:32]}.json"

@@ -98,12 +98,12 @@ def shipped_profiles() -> list[Profile | Family]:
 
 
 def derived_profiles() -> list[RocmProfile]:
-    """For the AMD chips that have no file: a code object runs only on the chip that it was compiled for."""
+    """Makes profiles for AMD chips with no file: a code object runs only on the chip it was compiled for."""
     return [_derive(name, chip) for name, chip in _derived_chips().items()]
 
 
 def _derived_chips() -> dict[str, _DerivedChip]:
-    """By the name of the target."""
+    """The result is keyed by the target's name."""
     path = data_folder("targets") / "rocm" / "chips.toml"
     chips = _convert(read_toml(path), dict[str, _DerivedChip], path)
     return {f"rocm-{name}": chip for name, chip in chips.items()}

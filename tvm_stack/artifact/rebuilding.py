@@ -13,7 +13,7 @@ from tvm_stack.errors import BuildError
 
 
 def rebuild_command(manifest: Manifest, folder: Path) -> str:
-    """For a shell, or for Python where the source was a PyTorch module."""
+    """Gives a shell command, or a Python call where the source was a PyTorch module."""
     manifest = with_paths(manifest)
     source, targets = manifest.source, target_names([library.target for library in manifest.libraries])
     if not manifest.generates and "/" not in source.model and not source.revision:
@@ -50,7 +50,7 @@ def target_names(libraries: Sequence[str]) -> list[str]:
 
 
 def variant_level(libraries: Sequence[Library]) -> VariantLevel | None:
-    """The highest that any was built with. None for libraries from before there were variants."""
+    """Gives the highest --variants among the libraries, or None if they are from before there were any."""
     levels = [library.variants.level for library in libraries if library.variants]
     return max(levels, key=get_args(VariantLevel).index, default=None)
 

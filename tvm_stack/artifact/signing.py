@@ -38,7 +38,7 @@ def sign_artifact(folder: Path, key: "Ed25519PrivateKey") -> Signature:
 
 
 def _write(folder: Path, data: bytes) -> None:
-    """By a rename, which is atomic, and leaves alone the copies that share the old file by a hard link."""
+    """Writes by an atomic rename, which leaves alone the copies that share the old file by a hard link."""
     for debris in folder.glob(f"{_PARTIAL}*"):
         with contextlib.suppress(OSError), debris.open("r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a live signer holds its own

@@ -25,7 +25,7 @@ class Watch:
             self._stamps.setdefault((folder, name), _stamp(folder / name))
 
     def changed(self) -> Path | None:
-        """The first artifact that has."""
+        """Gives the folder of the first artifact that has changed."""
         stamps = self._stamps.items()
         return next((folder for (folder, name), stamp in stamps if _stamp(folder / name) != stamp), None)
 
@@ -60,7 +60,7 @@ def steadily(read: Callable[[Watch], _Read], discard: Callable[[_Read], object] 
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
-    """For work that cannot start again: a change is an error, in place of any that it led to."""
+    """Watches work that cannot start again. A change raises an error, in place of any that it led to."""
     watch = Watch()
     try:
         yield watch
@@ -71,7 +71,7 @@ def watching() -> Iterator[Watch]:
 
 
 def _stamp(path: Path) -> _Stamp:
-    """Of a link, and of what it leads to. No program can set a ctime back."""
+    """Identifies the state of a link, and of what it leads to. No program can set a ctime back."""
     stamp: _Stamp = []
     for follow in (False, True):
         try:

@@ -67,7 +67,7 @@ class WeightFiles:
         self._drop_cache(entry.descriptor, entry.offset, out.nbytes)
 
     def read_rows(self, weight: Weight, rows: NDArray[Any]) -> list[NDArray[Any]]:
-        """Those rows of each of a matrix's arrays. Adjacent rows are read at once."""
+        """Reads those rows of each of a matrix's arrays. Adjacent rows are read at once."""
         runs, arrays = np.flatnonzero(np.diff(rows) != 1) + 1, []
         for name, kind in weight.arrays.items():
             arrays.append(array := np.empty((len(rows), *kind.shape[1:]), kind.dtype))

@@ -25,5 +25,5 @@ class Weight(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def arrays(self) -> dict[str, ArrayType]:
-        """Its entries in the safetensors files."""
+        """The weight's arrays, by their names in the safetensors files."""
         return {self.name + suffix: kind for suffix, kind in codec_of(self.format).arrays(self.shape).items()}

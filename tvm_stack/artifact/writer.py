@@ -119,7 +119,7 @@ def staged_folder(output: Path, original: Original | None = None) -> Iterator[Pa
 
 @contextlib.contextmanager
 def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
-    """For changes to an artifact in place, each of which must start from the result of the last."""
+    """Locks an artifact for a change in place, which must start from the result of the last one."""
     output = output.resolve()
     with staging.write_errors(output, "artifact"):
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ def one_at_a_time(output: Path, waiting: Callable[[], None]) -> Iterator[None]:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Its local paths go to this machine's cache instead."""
+    """Writes the manifest with each file's hash. Its local paths go to this machine's cache instead."""
     remember_paths(manifest := msgspec.structs.replace(manifest, files=_file_records(folder)))
     text = msgspec.json.format(msgspec.json.encode(without_paths(manifest)), indent=1)
     (folder / MANIFEST_FILE).unlink(missing_ok=True)  # it may be a link to another's
@@ -136,7 +136,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def with_files(folder: Path, manifest: Manifest) -> Manifest:
-    """As `write_manifest` would write it now."""
+    """Gives the manifest as `write_manifest` would write it now."""
     return without_paths(msgspec.structs.replace(manifest, files=_file_records(folder)))
 
 
@@ -150,7 +150,7 @@ def _file_records(folder: Path) -> dict[str, FileRecord]:
 
 
 def _loses_signature(folder: Path, earlier: list[Path]) -> bool:
-    """Copies one into `folder` if it is for the very same manifest."""
+    """Copies an earlier signature into `folder` if it is for the very same manifest, which loses none."""
     signed = [each for each in earlier if (each / SIGNATURE_FILE).is_file()]
     for each in signed:
         with contextlib.suppress(FileNotFoundError):

@@ -157,7 +157,7 @@ class _Build:
             return check_graph(self._graph, self.source, self._model, importance)
 
     def _meter(self) -> Meter:
-        """It also leaves the source's answers in the folder, for the artifact's self-test."""
+        """Makes the meter, and leaves the source's answers in the folder for the artifact's self-test."""
         tokens = self._samples.for_measuring()
         (expected,) = source_logits(self.source, tokens[None])
         routed = any(isinstance(call.op, TopK) for call in module_calls(self._graph))
@@ -230,7 +230,7 @@ class _Build:
         )
 
     def _other_bytes(self, manifest: Manifest) -> int:
-        """With the lists that storing the weights fills in at their longest."""
+        """Bounds the bytes beside the weights, taking the manifest's lists of weights at their longest."""
         encoded = tuple(name for name, tensor in self.source.tensors.items() if tensor.encoding)
         text, names = self._options.recipe.text, matrix_names(self._graph)
         record = Calibration(str(text.path), text.sha256, text.tokens, text.tokens, names) if text else None

@@ -30,7 +30,7 @@ _Json = TypeVar("_Json")
 
 
 def source_files(source: Path) -> list[Path]:
-    """Those that exist now. `source` is a checkpoint's folder, or a GGUF, ONNX or PyTorch file."""
+    """Lists the files that exist now. `source` is a checkpoint's folder, or a GGUF, ONNX or torch file."""
     if source.is_dir():
         found = [*_checkpoint(source), *_base_model(source)]
     elif source.suffix.lower() == ".onnx":
@@ -85,7 +85,7 @@ def _listed(folder: Path) -> list[Path]:
 
 
 def _external_data(model: Path) -> Iterator[Path]:
-    """By a search of its bytes, which finds those of subgraphs too, and is far quicker than parsing it."""
+    """Finds an ONNX file's external data, also that of subgraphs, by a search, which beats parsing."""
     with (
         contextlib.suppress(OSError, ValueError, IndexError),
         model.open("rb") as file,

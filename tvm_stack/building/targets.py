@@ -121,7 +121,7 @@ def replace_libraries(
 def compile_ranks(
     count: int, backends: dict[Profile, Backend], folder: Path, how: Compiling
 ) -> list[tuple[Library, ...]]:
-    """From the graphs in `folder`. Ranks with the same graph share their libraries."""
+    """Compiles the ranks' graphs in `folder`. Ranks with the same graph share their libraries."""
     texts = [(folder / rank_folder(rank) / GRAPH_FILE).read_text(encoding="utf-8") for rank in range(count)]
     libraries = {}
     for text in dict.fromkeys(texts):

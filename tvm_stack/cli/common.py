@@ -65,7 +65,7 @@ def refuse_flags(names: Iterable[str], reason: str, remedy: str = "Leave it out.
 
 
 def model_options(command: Command, replicas: bool = False) -> Command:
-    """With `replicas`, `device` is a tuple."""
+    """Adds the options for loading a model. With `replicas`, `device` is a tuple."""
     for option in reversed(
         [
             click.argument("artifact"),

@@ -50,7 +50,7 @@ def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
 
 
 def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[Launch], bool]:
-    """And whether they are of a tensor model. `values` are the command's own."""
+    """Gives each replica's launch, and whether it is of a tensor model. `values` are the options."""
     devices, keys = values["device"], trusted_keys(values["trust"])
     folder, draft = artifacts_of(values["artifact"], values["draft"], devices, keys)
     if keys:  # before anything is done on its manifest's word
@@ -73,7 +73,7 @@ def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[La
 
 
 def _flags(values: dict[str, Any]) -> list[str]:
-    """From the command's own list of options, so that a new one cannot be forgotten."""
+    """Writes the options as flags again, from the command's own list, so that a new one is not forgotten."""
     flags, context = [], click.get_current_context()
     for option in context.command.params:
         if isinstance(option, click.Option) and option.name and option.name not in _NOT_FOR_REPLICAS:

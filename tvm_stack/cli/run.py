@@ -72,7 +72,7 @@ def run(
 
 
 def _piped_text() -> str:
-    """All of standard input unless that is a terminal, without its last line ends."""
+    """Reads all of standard input unless that is a terminal, and drops its last line ends."""
     from tvm_stack.support.texts import read_stream
 
     if sys.stdin is None or sys.stdin.isatty():

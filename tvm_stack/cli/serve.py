@@ -158,7 +158,7 @@ def _check_flags(tensors: bool) -> None:
 
 
 def _given(names: Iterable[str]) -> str:
-    """Those of the options that the user has typed."""
+    """Names those of the options that the user has typed."""
     source = click.get_current_context().get_parameter_source
     typed = [name for name in names if source(name) is ParameterSource.COMMANDLINE]
     return " and ".join(f"--{name.replace('_', '-')}" for name in typed)

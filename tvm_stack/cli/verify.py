@@ -150,7 +150,7 @@ def verify(
 def _other_libraries(
     manifest: "Manifest", target: str, tests: "dict[str, SelfTest]", ran: "Choice | None"
 ) -> dict[str, str]:
-    """For each but `target`, why it was not run, or how it fared."""
+    """Says of each library but `target` why it was not run, or how it fared."""
     from tvm_stack.runtime.devices import obstacle
 
     found = {}

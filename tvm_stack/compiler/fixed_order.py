@@ -9,7 +9,7 @@ from tvm import tirx
 
 
 class _OrderedSet(dict[Any, None]):
-    """As much of `set` as `call_te` uses, to list the sizes that a kernel takes as arguments."""
+    """Stands in for `set` where `call_te` lists the sizes that a kernel takes as arguments."""
 
     def add(self, item: Any) -> None:
         self[item] = None
@@ -26,7 +26,7 @@ vars(tvm.relax.utils)["set"] = _OrderedSet
 
 
 def _sort_shape_functions(mod: tvm.IRModule, _: object) -> tvm.IRModule:
-    """Those of VMShapeLower. Each store fills a slot from those of plain variables, so any order does."""
+    """Sorts the stores of VMShapeLower's functions. They read only plain variables, so any order does."""
     mod = mod.clone()
     for name, function in list(mod.functions_items()):
         if str(name.name_hint).startswith("shape_func") and isinstance(function.body, tirx.SeqStmt):

@@ -22,7 +22,7 @@ from tvm_stack.kernels.generic.legalize import legalize
 
 
 def graph_passes() -> list[tvm.transform.Pass]:
-    """For every target alike. The artifact stores their result."""
+    """Lists the passes that serve every target. The artifact stores their result."""
     return [
         transform.CanonicalizeBindings(),
         fuse_norm,
@@ -39,7 +39,7 @@ def graph_passes() -> list[tvm.transform.Pass]:
 def target_passes(
     backend: Backend, lowering: Lowering, references: References | None = None
 ) -> list[tvm.transform.Pass]:
-    """From that graph to scheduled kernels and planned memory."""
+    """Lists the passes from the stored graph to one target's kernels and planned memory."""
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         *([fuse_head_norm] if backend.templates.fuses_head_norms else []),

@@ -11,7 +11,7 @@ class References:
         self.functions: dict[str, tirx.PrimFunc] = {}
 
     def as_pass(self) -> tvm.transform.Pass:
-        """It changes nothing, and runs before the default schedules."""
+        """The pass only notes the kernels, and runs before the default schedules."""
 
         def note(mod: tvm.IRModule, _: object) -> tvm.IRModule:
             for variable, function in mod.functions_items():

@@ -25,7 +25,7 @@ _MODEL = ("layers", "head")
 
 
 def planned_size(value: relax.Expr) -> int:
-    """In bytes, if it allocates storage whose size is known at compile time, and otherwise 0."""
+    """Gives the bytes that a call allocates, if they are known at compile time, and otherwise 0."""
     if operator_name(value) != "memory.alloc_storage":
         return 0
     size = value.args[0].values[0]
@@ -53,7 +53,7 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
 
 
 def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[ScratchBuffer, ...]:
-    """In the order of `_lift_storage`. The tensors of one buffer take turns, so it holds the largest."""
+    """Lists the buffers in `_lift_storage`'s order. Tensors take turns in each, so it fits the largest."""
     buffers = []
     for name, bound in zip(_MODEL, (profile.max_step_tokens, profile.max_head_rows), strict=True):
         bindings = [binding for block in planned[name].body.blocks for binding in block.bindings]
@@ -69,7 +69,7 @@ def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[Scratc
 
 
 def _need(tensor: relax.Call, bound: int) -> tuple[int, int]:
-    """Its bytes for each token or row, and its fixed bytes.
+    """Gives a tensor's bytes for each token or row, and its fixed bytes.
 
     A tensor that is not in proportion to their number always gets what it takes for `bound` of them.
     """

@@ -116,7 +116,7 @@ class VariantSet:
         return Entry(name, tuple(uses), embeds, in_head[False], in_head[True], variants)
 
     def _quantizer(self, op: TunedOp) -> str | None:
-        """In the model, the kernel may be fused with a norm."""
+        """Names a kernel that only quantizes the op's input. In the model, that may be fused with a norm."""
         if isinstance(op, Attention) or not (step := op.quantizing):
             return None
         if step in self._kernels.specs.values():
@@ -126,7 +126,7 @@ class VariantSet:
         return name
 
     def _variants(self, name: str, uses: list[Use], sources: dict[str, Source]) -> Iterator[Variant]:
-        """Each that makes other code than those before it, and that fits the profile."""
+        """Yields each variant that fits the profile, and makes other code than those before it."""
         own, ops = self._tuned.record(name), [use.op for use in uses]
         kernels = [*sources, *filter(None, (use.quantize for use in uses))]
         made = self._kernels.functions | self._quantizers
@@ -148,7 +148,7 @@ class VariantSet:
                 yield Variant(label, record.key, others, _switches(changed, ops), extra)
 
     def _candidates(self, op: TunedOp, own: Record) -> Iterator[tuple[str, Record, bool]]:
-        """Each one's name and record, and whether it is extra."""
+        """Yields each candidate's name and record, and whether a first load leaves it out."""
         if self._level == "none":
             return
         if own != Record():
@@ -210,7 +210,7 @@ class VariantSet:
 
 
 def _batches(symbols: list[str]) -> list[list[str]]:
-    """Of even sizes."""
+    """Splits the symbols into batches of nearly equal size."""
     count = -(-len(symbols) // _PER_FILE)
     return [symbols[len(symbols) * i // count : len(symbols) * (i + 1) // count] for i in range(count)]
 

@@ -26,7 +26,7 @@ def as_arguments(examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def named_examples(examples: Any, source: TensorSource) -> Tensors:
-    """For a source whose inputs are already known."""
+    """Names and checks the examples of a source whose inputs are already known."""
     args, named = as_arguments(examples)
     names = [spec.name for spec in source.inputs]
     if len(args) > len(names):

@@ -10,7 +10,7 @@ _lock = threading.RLock()  # the settings are the whole process's
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """For NumPy, and for torch if it is loaded. `products.py` gives large matmuls the other cores."""
+    """Holds NumPy, and torch if it is loaded, to one thread. `products.py` uses the other cores."""
     from threadpoolctl import threadpool_limits  # `run MODEL` imports this module even if it builds nothing
 
     with _lock, threadpool_limits(1, "blas"), contextlib.ExitStack() as stack:

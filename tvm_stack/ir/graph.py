@@ -29,7 +29,7 @@ class Graph:
                 self._users.setdefault(operand, set()).add(var)
 
     def value(self, var: relax.Expr) -> relax.Expr:
-        """None for a parameter or a constant."""
+        """Gives the expression that defines a variable, or None for a parameter or a constant."""
         return self._values.get(var) if isinstance(var, relax.Var) else None
 
     def resolve(self, x: relax.Expr) -> relax.Expr:

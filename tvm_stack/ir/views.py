@@ -67,5 +67,5 @@ _MOVES = {"reshape", "permute_dims", "broadcast_to", "strided_slice", "expand_di
 
 
 def both_orders(args: list[relax.Expr] | None) -> list[tuple[relax.Expr, relax.Expr]]:
-    """For matching the operands of an op that commutes."""
+    """Gives two operands in both orders, for matching an op that commutes."""
     return [(args[0], args[1]), (args[1], args[0])] if args else []

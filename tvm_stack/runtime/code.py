@@ -24,7 +24,7 @@ _runtimes: dict[FileRecord, Path] = {}
 
 
 def load_library(path: Path, record: FileRecord) -> Any:
-    """As a TVM module."""
+    """Loads a library as a TVM module."""
     import tvm_ffi
 
     def load(name: str) -> Any:
@@ -66,7 +66,7 @@ def anonymous_file(name: str) -> IO[bytes]:
 
 @functools.cache
 def _shared_descriptor() -> int:
-    """All libraries load through this one, which never closes.
+    """All libraries load through this one descriptor, which never closes.
 
     To trace an error, TVM maps each library's path. If that had become an empty file, the process would end.
     """

@@ -38,7 +38,7 @@ class Choice:
 
     @property
     def card(self) -> Card | None:
-        """None for the CPU."""
+        """The GPU's description, or None for the CPU."""
         return None if self.kind == "cpu" else driver(self.kind).card(self.index)
 
     def free_memory(self) -> int:
@@ -52,7 +52,7 @@ class Choice:
         return max(free - _PROCESS_BYTES, min(free, card.carve_out) if card else 0)
 
     def shares_device_with(self, other: "Choice") -> bool:
-        """Also where two drivers reach one card. Only Vulkan overlaps with another, or with itself."""
+        """Two drivers that reach one card count too. Only Vulkan overlaps with another, or with itself."""
         if (self.kind, self.index) == (other.kind, other.index):
             return True
         if "vulkan" not in (self.kind, other.kind):
@@ -158,7 +158,7 @@ class Search:
             yield self._explained(place, *remarks)
 
     def _measure(self, leaders: list[Choice]) -> dict[str, float]:
-        """Seconds, by the device's name. The CPU goes first: without its time, the rest are of no use."""
+        """Gives seconds by the device's name. The CPU goes first: without its time, the rest are useless."""
         times: dict[str, float] = {}
         if self._seconds is None or len(leaders) < 2:
             return times
@@ -237,7 +237,7 @@ def first_that_loads(
 
 
 def places_of(library: Library) -> list[Choice]:
-    """Each device here of its kind. With none, the first index all the same: its obstacle says why."""
+    """Lists the devices of the library's kind. With none it lists the first, whose obstacle says why."""
     count = driver(library.requires.device).device_count() if _asks_driver(library) else 1
     return [Choice(library, index) for index in range(max(count, 1))]
 
@@ -274,7 +274,7 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _card(place: Choice) -> Card | None:
-    """None for the CPU, and for a GPU that cannot be asked, whose obstacle says why."""
+    """Gives None for the CPU, and for a GPU that cannot be asked, whose obstacle says why."""
     try:
         return place.card if _asks_driver(place.library) else None
     except DeviceError:

@@ -37,7 +37,7 @@ class Driver(Protocol):
         """Why that GPU cannot run the library, or None if it can."""
 
     def free_memory(self, index: int) -> int:
-        """Bytes."""
+        """Gives the device's free memory in bytes."""
 
     def load_runtime(self, path: Path | None = None) -> None:
         """Makes the device known to TVM. `path` is the library's `runtime` file."""

@@ -49,7 +49,7 @@ class LoadedProgram:
         return self._program.function(name)
 
     def _entry_point(self, name: str, vm: VirtualMachine) -> Callable[..., Any]:
-        """It takes a list of values for each argument's name, and passes those that the manifest lists."""
+        """The function takes a list of values for each argument's name, and passes those in the manifest."""
         function, arguments, constants = vm[name], self.choice.library.entry_points[name], self._constants
 
         def call(**given: Sequence[Any]) -> Any:

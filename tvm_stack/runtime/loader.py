@@ -61,7 +61,7 @@ def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, 
 
 
 def plan_for(loads: Sequence[tuple[Manifest, Choice]], options: LoadOptions, sharers: int = 1) -> MemoryPlan:
-    """For models on one device, whose free memory is split among `sharers` processes."""
+    """Plans for models on one device, whose free memory is split among `sharers` processes."""
     first, libraries = loads[0][1], [(manifest.model, choice.library) for manifest, choice in loads]
     free, chip = first.free_memory() // sharers, chip_name(first.library, first.index)
     asked = options.memory, options.max_context, options.max_batch

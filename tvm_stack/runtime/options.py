@@ -4,7 +4,7 @@ import msgspec
 
 
 class LoadOptions(msgspec.Struct, frozen=True):
-    """As for `tvm_stack.load`. With ranks, `threads` and `memory` are for each."""
+    """The options of `tvm_stack.load`. With ranks, `threads` and `memory` are for each."""
 
     device: str = "auto"
     threads: int | None = None

@@ -13,7 +13,7 @@ Tensor = Any  # TVM's
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """It might free some other model's tensors, and freeing memory spoils a capture."""
+    """A collection might free some other model's tensors, and freeing memory spoils a capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -34,14 +34,14 @@ class Staging(Protocol):
     def download(self, tensor: Tensor, count: int) -> None: ...
 
     def wait(self) -> None:
-        """For its last copy, and not for work queued since."""
+        """Waits for this memory's last copy, and not for work queued since."""
 
 
 class Queue(Protocol):
     records: bool  # whether `record` saves anything
 
     def current(self) -> AbstractContextManager[Any]:
-        """Within it, this thread's kernels go to this queue. All the other methods are called within it."""
+        """Sends this thread's kernels to this queue. All the other methods are called within this context."""
 
     def staging(self, size: int) -> Staging: ...
 
@@ -70,7 +70,7 @@ class PlainStaging:
 
 
 class PlainQueue:
-    """For any device, through TVM alone. Every copy waits, so steps do not overlap."""
+    """A queue for any device, through TVM alone. Every copy waits, so steps do not overlap."""
 
     records = False
 

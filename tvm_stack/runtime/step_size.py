@@ -34,7 +34,7 @@ class _Cards(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def chip_name(library: Library, index: int) -> str:
-    """Of the device that runs the library, such as sm_90 or gfx942. Empty for a CPU and for Vulkan."""
+    """Names the chip that runs the library, such as sm_90 or gfx942. It is empty for a CPU and Vulkan."""
     return f"sm_{cuda.capability(index)}" if library.requires.device == "cuda" else library.requires.chip
 
 
@@ -50,7 +50,7 @@ def _cards() -> _Cards:
 
 
 def cpu_sizes(library: Library, sequences: int | None) -> list[StepSize]:
-    """Largest first. Tokens and rows are halved together."""
+    """Lists a CPU's step sizes, largest first. Tokens and rows are halved together."""
     most = max(library.max_step_tokens // _SHORTEST_STEP, 1)
     divisors = [*(2**shift for shift in range((most - 1).bit_length())), most]
     return [

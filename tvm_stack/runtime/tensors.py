@@ -100,7 +100,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:
-    """In one mapping, which costs memory only where it is written. Huge pages make streaming it faster."""
+    """Makes arrays in one mapping, which costs memory only where it is written. Huge pages read faster."""
     starts = np.cumsum([0, *(-(-byte_size(kind) // _ALIGNMENT) * _ALIGNMENT for kind in kinds)]).tolist()
     memory = mmap.mmap(-1, starts[-1] or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(OSError):  # a kernel without huge pages

@@ -24,14 +24,14 @@ _TIE = 0.25  # nats by which a greedy token may trail the best, since decode and
 
 
 def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTest:
-    """On a model on one device that has had no request yet."""
+    """Tests a model that is on one device, and has had no request yet."""
     assert isinstance(model.runner, VmRunner)
     kernels = check_kernels(model.runner, folder, manifest)
     return check_answers(model, folder, manifest, kernels) if kernels.passed else kernels
 
 
 def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTest:
-    """It overwrites pages. For a rank, `manifest` is that of its own part."""
+    """Checks each kernel, which overwrites pages. For a rank, `manifest` is that of its own part."""
     batches = list(_batches(runner, manifest))
     with KernelChecker(folder, manifest, runner, int(batches[-1].tables.max()) + 1) as checker:
         for batch in batches:

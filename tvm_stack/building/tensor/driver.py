@@ -133,7 +133,7 @@ def _warn_of_slow_ops(name: str, mod: tvm.IRModule) -> None:
 
 @contextlib.contextmanager
 def _loaded(manifest: Manifest, folder: Path) -> Iterator[tuple[TensorRunner, Callable[..., Tensors]]]:
-    """On this machine's processor. The function runs it on named inputs, or traces it if given a `take`."""
+    """Loads it on this CPU. The function runs it on named inputs, or traces it if given a `take`."""
     manifest, info = with_files(folder, manifest), manifest.tensors
     runner = TensorRunner(folder, manifest, choose_device(manifest, "cpu"), usable_cores())
     with ThreadPoolExecutor(1) as thread:  # TVM's workers end with the thread that started them

@@ -31,7 +31,7 @@ _SAMPLED_ROWS = 128  # of a matmul's input, from each call
 
 
 def rounded_rows(rows: Array, form: Format) -> Array:
-    """NaN if the format cannot hold them."""
+    """Rounds the rows to that format. All are NaN if it cannot hold them."""
     with contextlib.suppress(OverflowError):
         return dequantize(quantize(rows, form), form, rows.shape[1])
     return rows * np.nan
@@ -63,7 +63,7 @@ class Shipped:
         return outputs, {site: np.concatenate(parts) for site, parts in seen.items()}
 
     def run(self, inputs: Tensors, plan: Plan, round_inputs: bool = True) -> Tensors | None:
-        """None if the rounding makes it fail, as by an index that leaves its range."""
+        """Gives the outputs, or None if rounding makes the run fail, as by an index that leaves its range."""
 
         def take(name: str, function: Any, arguments: Sequence[Any]) -> bool:
             if name not in self._ops or not all(arguments[-1].shape):

@@ -19,7 +19,7 @@ from tvm_stack.ir.tensor_graph import TensorGraph
 
 
 def describe_source(source: TensorSource) -> tuple[TensorSource, TensorInfo]:
-    """Also gives the source as it is to be compiled, with its checks settled."""
+    """Gives the source as it is to be compiled, with its checks settled, and its description."""
     main = source.module["main"]
     bindings = [binding for block in main.body.blocks for binding in block.bindings]
     tensors = [b.var for b in bindings if isinstance(b.var.ty, relax.TensorType)]

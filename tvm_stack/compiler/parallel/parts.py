@@ -70,7 +70,7 @@ def recipe_for(graph: Graph, var: relax.Var, wanted: Indices) -> Recipe | None:
 
 
 def columns_of_matmul(graph: Graph, var: relax.Var, columns: range, first: bool) -> Recipe:
-    """One rank's term of the whole result. The `first` has the bias."""
+    """Makes one rank's term of the whole result. Only the `first` rank adds the bias."""
     match = match_matmul(graph, var)
     assert match
     op, call, (x, *extras) = match

@@ -21,7 +21,7 @@ from tvm_stack.ops import Attention
 
 
 class RankGraph:
-    """Its variables live beside the original ones, in the plan's graph."""
+    """One rank's graph, whose variables live beside the original ones in the plan's graph."""
 
     def __init__(self, plan: Plan, index: int, add_up: Callable[[relax.Var], relax.Var], apart: bool) -> None:
         """`add_up` gives the sum of all ranks' terms. Ranks that are `apart` can run in one function."""
@@ -45,7 +45,7 @@ class RankGraph:
                 self._choose(var)
 
     def build(self, var: relax.Var) -> None:
-        """In the graph's order."""
+        """Call this for the variables in the graph's order."""
         if var not in self._wanted:
             return
         self._in_sum = var in self._plan.sums and var not in self._plan.columns
@@ -158,7 +158,7 @@ def shard(plan: Plan, index: int) -> Shard:
 
 
 def joined(plan: Plan) -> Shard:
-    """All the ranks in one function, with additions for all-reduces. The build checks this one."""
+    """Puts all the ranks in one function, with additions for all-reduces. The build checks this one."""
     graph = plan.graph
 
     @functools.cache

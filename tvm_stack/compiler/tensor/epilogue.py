@@ -17,7 +17,7 @@ from tvm_stack.ops import Linear, Norm
 
 
 def fold_affine(constants: Constants, graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
-    """A constant scale or shift of each channel, such as a bias or a batch norm."""
+    """Folds a constant scale or shift of each channel, such as a batch norm, into the op before it."""
     if (name := graph.name(var)) not in ("add", "multiply"):
         return None
     for x, other in both_orders(list(graph.value(var).args)):
@@ -51,7 +51,7 @@ def _scaled(
 
 
 def fuse_activations(constants: Constants, graph: TensorGraph) -> None:
-    """Any elementwise formula of one op, of two parts of one matmul, or of two matmuls on one input."""
+    """Fuses any elementwise formula of one op, of two parts of a matmul, or of two matmuls on one input."""
     absorbed: set[relax.Var] = set()
     for var in formula_roots(graph, absorbed):
         leaves: list[Producer] = []

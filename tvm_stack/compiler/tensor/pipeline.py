@@ -16,7 +16,7 @@ from tvm_stack.kernels.generic.legalize import legalize
 
 
 def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
-    """For every target alike. Their result is at f32, and `constants` holds its weights."""
+    """Lists the passes that serve every target. Their result is at f32, and `constants` has its weights."""
     return [
         transform.CanonicalizeBindings(),
         rewrite_pass("Simplify", simplify.fold, simplify.batch_norm, simplify.widen),
@@ -40,7 +40,7 @@ def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
 
 
 def target_passes(backend: Backend, lowering: TensorLowering) -> list[tvm.transform.Pass]:
-    """From that graph to scheduled kernels and planned memory."""
+    """Lists the passes from the stored graph to one target's kernels and planned memory."""
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         narrow_activations(backend.templates.input_dtype),

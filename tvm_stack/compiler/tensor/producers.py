@@ -51,7 +51,7 @@ def producer(graph: TensorGraph, x: relax.Expr, user: relax.Var) -> Producer | N
 
 
 def sliced_producer(graph: TensorGraph, x: relax.Expr, user: relax.Var) -> Producer | None:
-    """Like `producer`, where `x` is some adjacent columns of the result."""
+    """Works like `producer`, where `x` is some adjacent columns of the result."""
     if not (args := graph.match(x, "strided_slice")) or not same_shape(shape_of(x), shape_of(user)):
         return None
     whole, *limits = args
@@ -79,7 +79,7 @@ def can_stack(graph: TensorGraph, first: Producer, second: Producer) -> bool:
 def stacked(
     constants: Constants, graph: TensorGraph, parts: Sequence[Producer], activation: Formula | None = None
 ) -> relax.Var:
-    """One matmul that gives their results side by side, or else the `activation` of two results."""
+    """Makes one matmul that gives the parts' results side by side, or else the `activation` of two."""
     matrices, biases = [], []
     for part in parts:
         assert part.call.weight

@@ -48,7 +48,7 @@ def fold(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
 
 
 def free_transposes(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
-    """One that moves only axes of size 1 is a reshape, which costs nothing."""
+    """Turns a transposition that moves only axes of size 1 into a reshape, which costs nothing."""
     if (order := graph.order_of(var)) is None:
         return None
     moved = [axis for axis, size in zip(order, shape_of(var), strict=True) if not is_one(size)]
@@ -64,7 +64,7 @@ def widen(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
 
 
 def batch_norm(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
-    """At inference it is a scale and a shift, which a convolution before it can take over."""
+    """Writes a batch norm as a scale and a shift, which a convolution before it can take over."""
     item = graph.value(var)
     if not isinstance(item, relax.TupleGetItem) or item.index != 0:
         return None

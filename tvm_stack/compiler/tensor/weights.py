@@ -25,7 +25,7 @@ class Constants:
         self._encoded: dict[str, list[list[Array]]] = {}
 
     def weight(self, array: Array, form: Format = FORMATS["f32"]) -> Weight:
-        """In f32, whatever `form` is, if it is no ordinary weight but holds infinities as a mask does."""
+        """Makes an array a weight. One with infinities, as a mask has, stays f32 whatever `form` is."""
         array = np.ascontiguousarray(array, np.float32)
         form = form if np.isfinite(array).all() else FORMATS["f32"]
         digest = hashlib.sha256(array.data).hexdigest()[:16]
@@ -41,7 +41,7 @@ class Constants:
         return (array[start : start + step] for start in range(0, len(array), step))
 
     def encoded(self, weight: Weight) -> Iterator[list[Array]]:
-        """Its stored arrays, in runs of rows. Raises OverflowError if its format cannot hold it."""
+        """Gives a weight's stored arrays, in runs of rows. Raises OverflowError if they do not fit."""
         if weight.format.bits == 32:
             return ([rows] for rows in self.slices(weight))
         if weight.name not in self._encoded:  # measuring the model needs them many times

@@ -21,7 +21,7 @@ _IMAGE_SIZE = 224  # where neither the model nor its preprocessor gives one
 
 
 def import_pretrained(location: Location, examples: Any, dynamic_shapes: Any) -> TensorSource:
-    """From its PyTorch weights, or from its ONNX export if that is all that it has."""
+    """Imports a Hugging Face model from its PyTorch weights, or from its ONNX export if it has only that."""
     if location.adapter:
         raise UnsupportedModelError(
             f"{location.name} holds a PEFT adapter, which is merged only into a language model. "

@@ -10,7 +10,7 @@ _NO_TEXT = re.compile(r"ForObjectDetection$|Segmentation$|EncoderModel$")
 
 
 def is_tensor_model(location: Location, has_examples: bool = False) -> bool:
-    """By its small files. A doubtful one goes to the language frontend, which says what is wrong."""
+    """Judges by the small files. A doubtful model goes to the language frontend, which says what is wrong."""
     if location.gguf or not (location.folder / "config.json").is_file():
         return False
     if is_sentence_model(location.folder):  # even if `architectures` names the model that it was made from

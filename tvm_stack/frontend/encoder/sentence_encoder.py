@@ -160,7 +160,7 @@ def _is_rotary(config: Json) -> bool:
 
 
 def _write_tokenizer(home: Path, backbone: Backbone, info: TensorInfo, trusted: bool, out: Path) -> Any:
-    """As Transformers loads it, which is not always as tokenizer.json has it."""
+    """Writes the tokenizer as Transformers loads it, which is not always as tokenizer.json has it."""
     tokenizer = load_tokenizer(home, trusted, **backbone.tokenizer_kwargs)
     plain = plain_tokenizer(tokenizer)
     if not backbone.add_special_tokens:
@@ -220,7 +220,7 @@ def _weights(folder: Path) -> dict[str, NDArray[Any]]:
 
 
 def _max_tokens(info: TensorInfo, stated: int | None, tokenizers: object, config: Json) -> int:
-    """As sentence-transformers chooses it, and within what the graph takes."""
+    """Chooses the longest text as sentence-transformers does, within what the graph takes."""
     size = info.inputs[0].shape[1]
     found = [
         stated or tokenizers,
@@ -236,6 +236,6 @@ def _max_tokens(info: TensorInfo, stated: int | None, tokenizers: object, config
 
 
 def _pad_id(info: TensorInfo, *named: object) -> int:
-    """It is masked, but must be a row of the table all the same."""
+    """The padding token is masked, but must be a row of the table all the same."""
     last = min((limits.most for limits in info.indices if limits.input == "input_ids"), default=_NO_LIMIT)
     return next((token for token in named if isinstance(token, int) and 0 <= token <= last), 0)

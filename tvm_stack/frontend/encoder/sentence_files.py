@@ -172,7 +172,7 @@ def module_config(module: Module) -> Json:
 
 
 def read_pooling(module: Module) -> tuple[str, bool]:
-    """Its modes joined by +, and whether it takes in the prompt's tokens."""
+    """Gives the pooling modes joined by +, and whether they take in the prompt's tokens."""
     config = module_config(module)
     flagged = [mode for mode, (_, flag) in POOLING_MODES.items() if config.get(flag)]
     modes = config.get("pooling_mode", flagged or "mean")

@@ -212,7 +212,7 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 
 
 def repeat(x: Value, axis: int, times: Dim, *, each: bool) -> Value:
-    """Each element in turn, or else the whole axis."""
+    """Repeats `each` element in turn, or else the whole axis."""
     if times == 1:
         return x
     pair = (x.shape[axis], times) if each else (times, x.shape[axis])

@@ -17,7 +17,7 @@ MICROSOFT = "com.microsoft"
 
 @dataclass
 class Node:
-    """It notes what is read, so that no attribute or input is ignored by accident."""
+    """An ONNX node that notes what is read of it, so that no attribute or input is ignored by accident."""
 
     proto: onnx.NodeProto
     opset: int

@@ -29,7 +29,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
 
 
 def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """Those that the outputs need, each after its inputs. A file's own order is kept where it is valid."""
+    """Lists the nodes that the outputs need, each after its inputs, in the file's order if that is valid."""
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = [[makers[name] for name in names_read(node) if name in makers] for node in nodes]
     seen: set[int] = set()

@@ -23,7 +23,7 @@ _FED_FROM = 4096  # bytes
 
 
 class Reference:
-    """It runs the model with 16-bit floats widened, as the import does, so that the check can be tight."""
+    """Runs the model with 16-bit floats widened, as the import does, so that the check can be tight."""
 
     def __init__(self, file: ModelFile) -> None:
         self._path = file.path

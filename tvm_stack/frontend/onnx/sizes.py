@@ -22,7 +22,7 @@ LARGEST = 2**31 - 1  # of a dimension
 
 
 class Variable:
-    """Its range narrows as the import learns what the model needs."""
+    """A dimension, whose range narrows as the import learns what the model needs."""
 
     def __init__(self, name: str, least: int = 1) -> None:
         self.name, self.least, self.most = name, least, LARGEST

@@ -127,7 +127,7 @@ def _batch_norm(
     _: object,
     epsilon: float,
 ) -> list[relax.Expr]:
-    """As a scale and a shift, which are constants unless the statistics are inputs."""
+    """Writes it as a scale and a shift, which are constants unless the statistics are inputs."""
     dtype = "float64" if c.dtype == "float64" else "float32"
     deviation = op.sqrt(op.add(c.tensor(variance, dtype), c.tensor(epsilon, dtype)))
     scale = c.emit(op.divide(c.tensor(1 if weight is None else weight, dtype), deviation))
@@ -139,7 +139,7 @@ def _batch_norm(
 
 
 def _normalize(c: Context, x: relax.Expr, leading: list[Any], epsilon: float) -> relax.Expr:
-    """Over all that follows the leading sizes, spelled out as the compiler's passes find it."""
+    """Normalizes all that follows the leading sizes, spelled out as the compiler's passes find it."""
     shape, dtype = shape_of(x), "float64" if c.dtype == "float64" else "float32"
     rows = c.graph.reshape(c.tensor(x, dtype), leading)
     centered = c.emit(op.subtract(rows, op.mean(rows, [-1], keepdims=True)))
@@ -168,7 +168,7 @@ def layer_norm(
 
 @converts("_native_batch_norm_legit.no_stats")
 def _norm_by_channel(c: Context, x: relax.Expr, weight: Any, bias: Any, *rest: Any) -> list[relax.Expr]:
-    """With the input's own statistics, as an instance norm is written."""
+    """Normalizes with the input's own statistics, which is how an instance norm is written."""
     swap = [1, 0, *range(2, x.ty.ndim)]
     channels, *others = shape_of(x := c.graph.permute(x, swap))
     out = c.graph.permute(_normalize(c, x, [channels, product(others)], rest[-1]), swap)
@@ -211,7 +211,7 @@ def _average_pool(c: Context, x: relax.Expr, *rest: Any) -> relax.Expr:
 
 @converts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def _adaptive_pool(c: Context, x: relax.Expr, sizes: list[Any]) -> relax.Expr:
-    """One axis after another, each as a sum over the places that an output covers."""
+    """Pools one axis after another, each as a sum over the places that an output covers."""
     for axis, count in zip(range(x.ty.ndim - len(sizes), x.ty.ndim), c.sizes(sizes), strict=True):
         shape = shape_of(x)
         if equal(size := shape[axis], count):

@@ -144,7 +144,7 @@ def _as_tensor(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """With dropout off and batch norms fixed, and afterwards as it was."""
+    """Turns dropout off and fixes batch norms, and afterwards leaves the model as it was."""
     training = [module for module in model.modules() if getattr(module, "training", False)]
     for module in training:
         module.training = False

@@ -263,7 +263,7 @@ def _diagonal(c: Context, x: relax.Expr, offset: int, first: int, second: int) -
 
 @converts("as_strided")
 def _as_strided(c: Context, x: relax.Expr, sizes: list[Any], strides: list[Any], offset: Any) -> relax.Expr:
-    """It names places in memory, so its source must have its own, in some order of its axes."""
+    """The strides name places in memory, so the source must have its own, in some order of its axes."""
     source: torch.Tensor = c.node.all_input_nodes[0].meta["val"]
     order, spacing = list(source.dim_order()), c.sizes(source.stride())
     shape = [shape_of(x)[axis] for axis in order]

@@ -109,7 +109,7 @@ def _has_other_sign(c: Context, rest: relax.Expr, divisor: relax.Expr) -> relax.
 
 
 def _floor_quotient(c: Context, a: relax.Expr, b: relax.Expr) -> relax.Expr:
-    """From the exact remainder, since a / b may round up to a whole number: 1 // 0.1 is 9."""
+    """Divides by way of the exact remainder, since a / b may round up to a whole number: 1 // 0.1 is 9."""
     rest, plain, zero = _fmod(c, a, b), c.apply(op.divide, a, b), c.tensor(0)
     whole = c.emit(op.round(c.apply(op.divide, c.apply(op.subtract, a, rest), b)))
     whole = c.emit(op.subtract(whole, c.tensor(_has_other_sign(c, rest, b))))

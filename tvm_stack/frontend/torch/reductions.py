@@ -16,7 +16,7 @@ _REDUCTIONS |= {"max.default": op.max, "min.default": op.min}
 
 
 def _axes(x: relax.Expr, axes: Any) -> list[int]:
-    """None, or none at all, means every axis."""
+    """Sorts the axes, counted from the front. None or an empty list means every axis."""
     axes = [axes] if isinstance(axes, int) else axes if isinstance(axes, list | tuple) else None
     return sorted(axis % x.ty.ndim for axis in axes) if axes and x.ty.ndim else list(range(x.ty.ndim))
 
@@ -35,7 +35,7 @@ CONVERTERS.update({name: partial(_reduce, function) for name, function in _REDUC
 
 @converts("any")
 def _any(c: Context, x: relax.Expr, *rest: Any) -> relax.Expr:
-    """Of uint8, its result is uint8 too, but still 0 or 1."""
+    """For a uint8 input the result is uint8 too, but still 0 or 1."""
     return _reduce(op.max, c, c.tensor(x, "bool"), *rest)
 
 

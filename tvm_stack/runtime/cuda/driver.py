@@ -165,14 +165,14 @@ def driver_obstacle(version: int, needed: int) -> str | None:
 
 
 def _cubin_runs(cubin: int, chip: int) -> bool:
-    """Also on the later chips of its generation, but NVIDIA promises that neither to nor from a Jetson."""
+    """A cubin also runs on later chips of its generation, but NVIDIA does not promise that with a Jetson."""
     if cubin in _JETSONS or chip in _JETSONS:
         return cubin == chip
     return cubin // 10 == chip // 10 and cubin <= chip
 
 
 def free_memory(index: int) -> int:
-    """Bytes. The device's primary context, which TVM uses too, stays alive so that its cost is counted."""
+    """Gives bytes. The primary context, which TVM uses too, stays alive so that its cost is counted."""
     driver, context = _Driver(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), driver.device(index))

@@ -91,7 +91,7 @@ class Group:
         return whole
 
     def all_reduce(self, term: Any, out: Any, ordered: bool) -> None:
-        """Both are f32, and go to torch by DLPack. On a GPU, `term` is complete, as `out` is on return.
+        """Sums f32 tensors, passed by DLPack. On a GPU, `term` must be complete, as `out` is on return.
 
         A ring adds an element's terms in an order that depends on its place in the batch. With `ordered`
         the terms are gathered instead, in half as many hops, and added in the order of the ranks.
@@ -172,12 +172,12 @@ class Group:
 
 
 def _keep_forever(value: object) -> None:
-    """For an unfinished collective, which may end at any time, and its group, whose freeing waits for it."""
+    """Leaks an unfinished collective, which may end at any time, or its group, whose freeing waits for it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _succeeded(work: Any) -> bool:
-    """It may have finished just after a wait gave up."""
+    """A collective may have finished just after a wait gave up."""
     try:
         return bool(work.wait())
     except RuntimeError:
@@ -185,12 +185,12 @@ def _succeeded(work: Any) -> bool:
 
 
 def _for_arithmetic(tensor: torch.Tensor) -> Any:
-    """On the host torch would start threads, which take the cores from TVM's."""
+    """Gives NumPy's view of a host tensor, since torch's threads would take the cores from TVM's."""
     return tensor if tensor.is_cuda else tensor.numpy()
 
 
 def _devices(place: Place) -> list[Any]:
-    """Each starts a thread, which takes this thread's scheduling policy.
+    """Each of Gloo's devices starts a thread, which takes this thread's scheduling policy.
 
     That thread spins while a socket's lock is held. If its waking preempted the holder, as it may under the
     usual policy, it would spin for a whole time slice, and an all-reduce would take four times as long.

@@ -179,7 +179,7 @@ def _has_choice(manifest: Manifest, device: str) -> bool:
 
 
 def _step(group: "Group", topic: str, work: Callable[[], _Value]) -> _Value:
-    """If it fails on one rank, all raise that rank's error, and a KernelError stays one."""
+    """Does the work on every rank. If one fails, all raise its error, and a KernelError stays one."""
     try:
         result = work()
     except TvmStackError as error:

@@ -19,7 +19,7 @@ class Place:
 
 
 def launched_place() -> Place | None:
-    """As torchrun gives it. None if this process was started alone."""
+    """Reads this rank's place from torchrun's variables. None means that the process was started alone."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         return None
     defaults = {"RANK": "", "WORLD_SIZE": "", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}

@@ -75,12 +75,12 @@ class RankRunner(VmRunner):
         """An unread step stays, since the other ranks wait for its head."""
 
     def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
-        """Of this rank's kernels. The others run the step as usual."""
+        """Traces this rank's kernels. The others run the step as usual."""
         with self._step(batch):
             super().trace(batch, observe)
 
     def follow(self) -> None:
-        """On the other ranks: runs rank 0's steps until it closes."""
+        """The other ranks call this, and run rank 0's steps until it closes."""
         while len(message := self.group.broadcast(None)):
             self.submit(_decode(message))
             deque(self.results(), maxlen=0)

@@ -8,7 +8,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def size(address: str) -> int | None:
-    """Bytes, for the GPU at that PCI address. None where the amdgpu driver's files cannot be seen."""
+    """Gives the bytes for the GPU at that PCI address, or None where amdgpu's files cannot be seen."""
     return _figure(address, "total")
 
 

@@ -101,7 +101,7 @@ def obstacle(requires: Requirements, index: int) -> str | None:
 
 
 def free_memory(index: int) -> int:
-    """Bytes."""
+    """Gives bytes. An APU with no memory of its own gets no more than the host has free."""
     gpu = card(index)
     hip, free, total = open_hip(), ctypes.c_size_t(), ctypes.c_size_t()
     hip.call("hipSetDevice", index)

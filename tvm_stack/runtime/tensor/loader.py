@@ -36,7 +36,7 @@ def load_tensor_step(
 
 
 def check_room(library: Library, free: int, limit: int | str | None) -> None:
-    """For the weights. What a run needs beside them depends on its shapes."""
+    """Raises unless the weights fit. What a run needs beside them depends on its shapes."""
     needed = parameter_bytes(library)
     budget = free if limit is None else min(parse_bytes(limit), free)
     if needed > budget:
@@ -48,7 +48,7 @@ def check_room(library: Library, free: int, limit: int | str | None) -> None:
 
 
 def step_memory(manifest: Manifest, choice: Choice, limit: int | str | None) -> StepMemory:
-    """For a model that is on its device."""
+    """Measures the room for a step, once the model is on its device."""
     free, library = choice.free_memory(), choice.library
     room = free * SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - parameter_bytes(library), free)
     return StepMemory(manifest.tensors, library.buffers, room)

@@ -92,6 +92,6 @@ class TensorRunner(LoadedProgram):
         self.empty_pool()
 
     def empty_pool(self) -> None:
-        """It frees only buffers that no model is using."""
+        """Frees the pooled buffers that no model is using."""
         self._shapes.clear()
         tvm.get_global_func("vm.builtin.memory_manager.clear")()

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 
 class TensorStep(Protocol):
-    """For one thread at a time; each calling thread starts workers of its own."""
+    """A loaded tensor model, for one thread at a time. Each calling thread starts workers of its own."""
 
     @property
     def summary(self) -> str: ...
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        """Both are in the manifest's order. The caller has checked the inputs' types, shapes and indices."""
+        """Inputs and outputs are in the manifest's order. The caller has checked the inputs."""
 
     def empty_pool(self) -> None:
         """Free the buffers that earlier runs left for later ones of the same shapes."""

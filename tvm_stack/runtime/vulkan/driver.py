@@ -122,7 +122,7 @@ def _shape(sides: tuple[int, ...]) -> str:
 
 
 def free_memory(index: int) -> int:
-    """Bytes."""
+    """Gives the device's free memory in bytes."""
     size, free = vulkan_probe.heap(index)
     if free is None:
         free = max(int(size * _UNBUDGETED_SHARE) - allocated(index), 0)

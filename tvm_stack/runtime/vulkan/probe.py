@@ -23,7 +23,7 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Device:
-    """Of one older than Vulkan 1.3, only the fields without a default are read."""
+    """What a driver says of a GPU. Before Vulkan 1.3, only the fields without a default are read."""
 
     name: str
     version: tuple[int, int]
@@ -152,7 +152,7 @@ def device(index: int) -> Device:
 
 
 def heap(index: int) -> tuple[int, int | None]:
-    """Bytes of the heap that tensors go to: all, and those still to be had if the driver tells."""
+    """Gives the bytes of the tensors' heap, and those still to be had if the driver tells."""
     budgets = [vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT] if _BUDGET in _extensions(index) else []
     call, handle = _instance().library.vkGetPhysicalDeviceMemoryProperties2, _instance().device(index)
     memory, budget = _query(call, handle, vk.VkPhysicalDeviceMemoryProperties2, *budgets)

@@ -30,7 +30,7 @@ def hidden(card: Card, index: int) -> str | None:
 
 
 def _settings(vendor: str) -> dict[str, str]:
-    """Those in force for the vendor's cards. HIP reads CUDA's variable where its own is not set."""
+    """Gives the variables in force for the vendor's cards. HIP reads CUDA's where its own is not set."""
     names = []
     if vendor == "nvidia":
         names = ["CUDA_VISIBLE_DEVICES"]
@@ -49,7 +49,7 @@ def _addresses(kind: str) -> list[str]:
 
 
 def _is_only_card(card: Card) -> bool:
-    """Of its vendor, so that it is number 0 to any driver. Two Vulkan drivers may list one card."""
+    """A vendor's only card is number 0 to any driver. Two Vulkan drivers may list one card."""
     gpus = driver("vulkan")
     cards = [gpus.card(index) for index in range(gpus.device_count())]
     return len({each.address or index for index, each in enumerate(cards) if each.vendor == card.vendor}) == 1

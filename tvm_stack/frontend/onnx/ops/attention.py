@@ -37,7 +37,7 @@ def as_heads(x: Value, heads: Dim) -> Value:
 
 
 def swap_heads(x: Value) -> Value:
-    """To or from [batch, heads, tokens, width], the layout of a cache."""
+    """Transposes to or from [batch, heads, tokens, width], the layout of a cache."""
     return transpose(x, [0, 2, 1, 3])
 
 

@@ -16,7 +16,7 @@ from tvm_stack.frontend.onnx.values import Value, emit, known, require_at_most, 
 
 @dataclass
 class _Window:
-    """One entry for each spatial axis."""
+    """A convolution's or a pool's window. Each list has one entry for each spatial axis."""
 
     kernel: list[int]
     strides: list[int]
@@ -109,7 +109,7 @@ def _conv(node: Node) -> Value:
 
 @converts("ConvTranspose", folds=False)
 def _conv_transpose(node: Node) -> Value:
-    """As a convolution of the input, spread out with zeros, by the mirrored kernel."""
+    """Computes it as a convolution of the input, spread out with zeros, by the mirrored kernel."""
     node.ignore("kernel_shape")
     x, weight, groups = node[0], node[1], node.attribute("group", 1)
     window, mode = _window(node, x, weight.shape[2:]), node.attribute("auto_pad", "NOTSET")

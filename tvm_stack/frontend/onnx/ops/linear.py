@@ -40,7 +40,7 @@ def _gemm(node: Node) -> Value:
 
 
 def _labels(equation: str, inputs: Sequence[Value]) -> tuple[list[str], str]:
-    """With every ellipsis spelled out, and the result's labels made explicit."""
+    """Gives an einsum's labels for the inputs and for the result, with every ellipsis spelled out."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     counts = [x.rank - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, inputs, strict=True)]

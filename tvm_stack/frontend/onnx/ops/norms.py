@@ -16,7 +16,7 @@ from tvm_stack.frontend.onnx.values import Value, emit, known
 def normalize(
     x: Value, scale: Value | None, bias: Value | None, epsilon: float, axis: int = -1, *, centered: bool
 ) -> tuple[Value, Value, Value]:
-    """Over the axes from `axis` on. Also gives the mean, and the inverse of the deviation."""
+    """Normalizes the axes from `axis` on. Also gives the mean, and the inverse of the deviation."""
     axes = range(arrays.axis_of(axis, x.rank), x.rank)
     mean = reduce("mean", x, axes, keep=True)
     rest = subtract(x, mean) if centered else x

@@ -15,7 +15,7 @@ _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "T
 
 @dataclass
 class _Cell:
-    """One direction. A step takes the input's share of the gates, and the state."""
+    """One direction of a recurrent op. A step takes the input's share of the gates, and the state."""
 
     node: Node
     weights: Value  # [hidden, gates * hidden]

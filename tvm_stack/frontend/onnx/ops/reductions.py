@@ -61,7 +61,7 @@ def _flipped(x: Value, axis: int) -> Value:
 
 
 def _first_extreme(name: str, x: Value, axis: int) -> Value:
-    """Its index, on an axis of size 1."""
+    """Gives the index of the first largest or smallest element, on an axis of size 1."""
     require_at_most(1, x.shape[axis])
     if x.constant is not None:
         return known(getattr(np, name)(x.constant, axis, keepdims=True))
