@@ -113,7 +113,7 @@ def test_each_faulty_variant_is_named_and_never_used(faulty, artifact, monkeypat
         assert np.array_equal(logits(model), logits(plain))
         for fault, words in {
             "wrong": "disagrees with its reference: given 1 rows, row 0, column 0",
-            "faulting": r"faults: its process ended (Segmentation fault)",
+            "faulting": r"faults: its process was ended by signal 11 (Segmentation fault)",
             "hanging": "hangs",
             "reordered": "gives other bits",
         }.items():

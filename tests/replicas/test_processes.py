@@ -187,7 +187,9 @@ def test_without_a_key_foreign_pages_are_refused_and_the_router_s_death_ends_the
         family = children(fleet.process)
         os.kill(*set(family) - set(fleet.replicas.values()), signal.SIGKILL)
         assert fleet.process.wait(PATIENCE) == 1
-        assert "Error: The router has stopped. It was ended by signal 9." in fleet.process.stderr.read()
+        assert (
+            "Error: The router has stopped. It was ended by signal 9 (Killed)." in fleet.process.stderr.read()
+        )
         assert all(map(is_gone, family))
 
 
@@ -243,13 +245,11 @@ def test_behind_a_public_address_replicas_take_any_host(artifact, monkeypatch, l
 
 
 def test_a_stopped_engine_is_restarted_with_pauses_that_grow_until_it_has_settled(monkeypatch, capsys):
-    class Child(SimpleNamespace):
+    class Service(SimpleNamespace):
         def __init__(self, *arguments):
-            super().__init__(
-                alive=True, announcement="Serving", process=SimpleNamespace(pid=0), ending=lambda: ""
-            )
+            super().__init__(alive=True, announcement="Serving", pid=0, last_words=lambda: "")
 
-        def kill(self):
+        def end(self):
             self.alive = False
 
     answers = {
@@ -257,7 +257,7 @@ def test_a_stopped_engine_is_restarted_with_pauses_that_grow_until_it_has_settle
         "/health": (503, {"error": {"code": None, "message": "The engine has stopped."}}),
     }
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(replica, "Child", Child)
+    monkeypatch.setattr(replica, "Service", Service)
     monkeypatch.setattr(replica, "ask", lambda place, path, key: answers[path])
     monkeypatch.setattr(replica, "time", clock)
     with bind("127.0.0.1", 0) as place:

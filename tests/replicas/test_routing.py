@@ -17,8 +17,8 @@ from benchmarks.load_test import Endpoint
 from benchmarks.replicas import Chats, hit_rate
 from tests.engine.fakes import PATIENCE, FakeRunner, pages_in_use, wait_until
 from tests.server.serving import held, metrics, serving
-from tvm_stack.replicas.child import ask
 from tvm_stack.replicas.router import configuration, start_router
+from tvm_stack.replicas.service import ask
 from tvm_stack.server.listen import bind, url_of
 
 KEY = "sesame"

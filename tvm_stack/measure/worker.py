@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tvm_stack.errors import DeviceError
 from tvm_stack.measure.verdict import Rejected, errors_mean
 from tvm_stack.runtime.code import anonymous_file
-from tvm_stack.support.children import end_with_parent, python_command
+from tvm_stack.support.children import Child, end_with_parent, python_command
 from tvm_stack.support.tvm_import import import_tvm
 
 _TICK = 0.2  # seconds. Patience counts these, so that Ctrl-Z or a laptop's sleep is not taken for a hang.
@@ -56,7 +56,7 @@ class Worker:
         self.start_seconds = 0.0  # time spent on starting processes
         self.doing = ""  # what the last request had come to
         self._make, self._arguments, self._environment = make, arguments, environment or {}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._cleanup = contextlib.ExitStack()
 
     def ask(self, method: str, *arguments: Any, patience: float | None = None) -> Any:
@@ -78,14 +78,13 @@ class Worker:
         self._log = self._cleanup.enter_context(anonymous_file("worker")).fileno()
         try:
             with theirs:
-                self._process = subprocess.Popen(
+                self._process = Child(
                     python_command(__name__, str(theirs.fileno()), str(os.getpid())),
                     stdin=subprocess.DEVNULL,
                     stdout=self._log,
                     stderr=self._log,
                     pass_fds=[theirs.fileno()],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **self._environment},
-                    process_group=0,  # Ctrl-C is for this process, and must not look like a kernel's crash
                 )
             self._exchange((self._make, self._arguments), _PATIENCE_TO_START)
         except (OSError, Rejected) as error:
@@ -97,10 +96,7 @@ class Worker:
     def close(self) -> None:
         if process := self._process:
             self._process = None
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # this also ends any compiler that it waits for
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it can be stuck in a driver
-                process.wait(5)
+            process.end()
         self._cleanup.close()
 
     def _exchange(self, request: object, patience: float) -> Any:
@@ -128,13 +124,12 @@ class Worker:
 
     def _cause_of_death(self) -> Rejected:
         assert self._process
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        self._process.end(patience=5)
         status = self._process.returncode or 0
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         tail = os.pread(self._log, 300, max(os.fstat(self._log).st_size - 300, 0))
         last = tail.decode(errors="replace").strip().rpartition("\n")[2]
-        detail = f"its process ended ({cause})" + (f" after printing {last!r}" if last and status > 0 else "")
+        detail = f"its process {self._process.ending}"
+        detail += f" after printing {last!r}" if last and status > 0 else ""
         # No kernel sends these: they come from a lack of memory, or from a person.
         return Rejected("killed" if -status in (signal.SIGKILL, signal.SIGTERM) else "crashed", detail)
 

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 
-from tvm_stack.replicas.child import Child, ask, say
+from tvm_stack.replicas.service import Service, ask, say
 from tvm_stack.server.listen import url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE
 from tvm_stack.support.children import python_command
@@ -33,7 +33,7 @@ class Replica:
         self._ready_since: float | None = None
         self._restart_at: float | None = None
         self._check_at = 0.0
-        self.child = Child(label, self._command, environment)
+        self.child = Service(label, self._command, environment)
 
     def look(self) -> None:
         """Whether a starting replica answers yet."""
@@ -44,13 +44,13 @@ class Replica:
             self.ready, self.failed_starts = True, 0
             self.context = models["data"][0].get("max_model_len") if status == 200 else None
             self._ready_since = time.monotonic()
-            say(f"{self.label} is ready on {self.address}, as process {self.child.process.pid}.")
+            say(f"{self.label} is ready on {self.address}, as process {self.child.pid}.")
 
     def tend(self) -> None:
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:
-                self.child, self._restart_at = Child(self.label, self._command, self._environment), None
+                self.child, self._restart_at = Service(self.label, self._command, self._environment), None
         elif not self.child.alive:
             self._plan_restart(now)
         elif self._ready_since is None:
@@ -66,13 +66,13 @@ class Replica:
             self.ready = False
             if body["error"]["code"] != "shutting_down":  # its engine has stopped for good
                 say(f"{self.label}: {body['error']['message']}")
-                self.child.kill()
+                self.child.end()
 
     def _plan_restart(self, now: float) -> None:
         if self._ready_since is None:
             self.failed_starts += 1
         elif now - self._ready_since > _SETTLED:
             self._pause = _FIRST_PAUSE
-        say(f"{self.label} has stopped, and restarts in {self._pause:g} s. {self.child.ending()}")
+        say(f"{self.label} has stopped, and restarts in {self._pause:g} s. {self.child.last_words()}")
         self.ready, self._ready_since, self._restart_at = False, None, now + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 
 from tvm_stack.errors import TvmStackError
-from tvm_stack.replicas.child import Child
+from tvm_stack.replicas.service import Service
 from tvm_stack.server.connection import IDLE_SECONDS, MAX_CONNECTIONS
 
 _SPARE_FILES = 256  # descriptors for health checks and for HAProxy itself
@@ -104,13 +104,13 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
     )
 
 
-def start_router(public: socket.socket, replicas: Sequence[str]) -> Child:
+def start_router(public: socket.socket, replicas: Sequence[str]) -> Service:
     """The router takes over `public`. It is closed here, so that the port closes with the router."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = min(MAX_CONNECTIONS, max(files - _SPARE_FILES, 2) // 2)  # each also has one to a replica
     with public:
         text = configuration(f"fd@{public.fileno()}", replicas, connections)
-        return Child("The router", [find_haproxy(), "-db", "-f", "/dev/stdin"], {}, text, [public.fileno()])
+        return Service("The router", [find_haproxy(), "-db", "-f", "/dev/stdin"], {}, text, [public.fileno()])
 
 
 def _error_line(status: int) -> str:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from types import FrameType
 
 from tvm_stack.errors import TvmStackError
-from tvm_stack.replicas.child import Child, ask
 from tvm_stack.replicas.replica import Replica
 from tvm_stack.replicas.router import start_router
+from tvm_stack.replicas.service import Service, ask
 from tvm_stack.server.listen import bind
 
 _TICK = 0.05  # seconds
@@ -28,7 +28,7 @@ class Launch:
 
 
 class Supervisor:
-    def __init__(self, replicas: Sequence[Replica], router: Child, drain_timeout: float) -> None:
+    def __init__(self, replicas: Sequence[Replica], router: Service, drain_timeout: float) -> None:
         self.replicas = replicas
         self._router = router
         self._drain_timeout = drain_timeout
@@ -42,7 +42,7 @@ class Supervisor:
         """Runs until a drain has ended."""
         while self._deadline is None:
             if not self._router.alive and self._deadline is None:
-                raise TvmStackError(f"The router has stopped. {self._router.ending()}")
+                raise TvmStackError(f"The router has stopped. {self._router.last_words()}")
             for replica in self.replicas:
                 replica.tend()
             if all(replica.failed_starts >= _HOPELESS for replica in self.replicas):
@@ -53,13 +53,13 @@ class Supervisor:
     def _drain(self) -> None:
         """The router's own end tells little, as a client's idle connection can keep it running."""
         replicas = [replica.child for replica in self.replicas]
-        self._router.process.send_signal(signal.SIGUSR1)  # it closes the port, and passes on open answers
+        self._router.send_signal(signal.SIGUSR1)  # it closes the port, and passes on open answers
         for child in replicas:
-            child.process.terminate()
+            child.terminate()
         while any(child.alive for child in replicas) and time.monotonic() < (self._deadline or 0):
             time.sleep(_TICK)
         for child in replicas:  # another kind of signal, as two of a kind may arrive as one
-            child.process.send_signal(signal.SIGINT)
+            child.send_signal(signal.SIGINT)
         end = time.monotonic() + _LAST_WORDS
         while any(child.alive for child in (self._router, *replicas)) and time.monotonic() < end:
             time.sleep(_TICK)
@@ -73,22 +73,22 @@ def started(launches: Sequence[Launch], public: socket.socket, drain_timeout: fl
         for launch in launches:
             place = stack.enter_context(bind("127.0.0.1", 0))
             replicas.append(Replica(launch.label, place, launch.arguments, launch.environment))
-            stack.callback(lambda replica: replica.child.kill(), replicas[-1])
+            stack.callback(lambda replica: replica.child.end(), replicas[-1])
         while not all(replica.ready for replica in replicas):
             time.sleep(_TICK)
             for replica in replicas:
                 if not replica.child.alive:
-                    raise TvmStackError(f"{replica.label} cannot start. {replica.child.ending()}")
+                    raise TvmStackError(f"{replica.label} cannot start. {replica.child.last_words()}")
                 replica.look()
 
         address = public.getsockname()[:2]
         router = start_router(public, [replica.address for replica in replicas])
-        stack.callback(router.kill)
+        stack.callback(router.end)
         end = time.monotonic() + _ROUTER_START
         while ask(address, "/health", None)[0] != 200:
             if not router.alive:
                 raise TvmStackError(
-                    f"The router cannot start. {router.ending()} It needs HAProxy 2.4 or later."
+                    f"The router cannot start. {router.last_words()} It needs HAProxy 2.4 or later."
                 )
             if time.monotonic() > end:
                 raise TvmStackError(f"The router did not answer within {_ROUTER_START:g} seconds.")

@@ -11,16 +11,16 @@ import os
 import re
 import resource
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvm_stack.engine.structured.schema_rewrite import MAX_REFERENCE_DEPTH, enforceable
 from tvm_stack.errors import GenerationError, RequestError, first_line
-from tvm_stack.support.children import python_command
+from tvm_stack.support.children import Child, python_command
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -43,7 +43,7 @@ _EXCESSES = {
     -signal.SIGSEGV: "is nested too deeply to compile",
 }
 _MOST_IDLE = 2
-_idle: list["subprocess.Popen[str]"] = []
+_idle: list[Child] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -90,41 +90,30 @@ def try_grammar(source: str) -> Tried:
         if line.endswith("\n") and len(_idle) < _MOST_IDLE:
             _idle.append(process)
         else:
-            _stop(process)
+            process.communicate()
     if not line.endswith("\n"):
         if excess := _EXCESSES.get(process.returncode):
             field = json.loads(source)[-1]
             raise RequestError(f"{field} {excess}. Make it smaller or simpler.", field)
-        raise GenerationError(f"The process that compiles grammars ended with status {process.returncode}.")
+        raise GenerationError(f"The process that compiles grammars {process.ending}.")
     passed, answer = json.loads(line)
     if not passed:
         raise RequestError(*answer)
     return Tried(*answer)
 
 
-def _process() -> "subprocess.Popen[str]":
+def _process() -> Child:
     with suppress(IndexError):
-        while (process := _idle.pop()).poll() is not None:
-            _stop(process)
+        while not (process := _idle.pop()).alive:
+            process.communicate()
         return process
-    return subprocess.Popen(
-        python_command(__name__),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        text=True,
-        start_new_session=True,  # it ends when its input does, and not on Ctrl-C
-    )
-
-
-def _stop(process: "subprocess.Popen[str]") -> None:
-    process.communicate()
+    return Child(python_command(__name__), stdin=PIPE, stdout=PIPE, stderr=DEVNULL, text=True)
 
 
 @atexit.register
 def _stop_idle() -> None:
     while _idle:
-        _stop(_idle.pop())
+        _idle.pop().communicate()  # it ends when its input does
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The other ranks as child processes, which end with this one."""
 
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,7 @@ import msgspec
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import Place
-from tvm_stack.support.children import python_command
+from tvm_stack.support.children import Child, python_command
 from tvm_stack.support.scratch import scratch_folder
 
 _EXIT_SECONDS = 5
@@ -26,7 +26,7 @@ class Orders(msgspec.Struct, frozen=True):
 
 class LocalRanks:
     def __init__(self, folder: Path, options: LoadOptions, size: int) -> None:
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: list[Child] = []
         self._scratch = ExitStack()
         try:
             meeting = str(self._scratch.enter_context(scratch_folder()) / "ranks")
@@ -39,15 +39,12 @@ class LocalRanks:
 
     def check(self) -> None:
         for rank, child in enumerate(self._children, 1):
-            if child.poll() is not None:
-                raise DeviceError(f"Rank {rank} ended with status {child.returncode} as it started.")
+            if not child.alive:
+                raise DeviceError(f"Rank {rank} {child.ending} as it started.")
 
     def close(self, patient: bool) -> None:
         for child in self._children:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_EXIT_SECONDS * patient)
-            with suppress(OSError), child:
-                child.kill()
+            child.end(_EXIT_SECONDS if patient else 0)
         self._scratch.close()
 
     def __enter__(self) -> Self:
@@ -58,11 +55,7 @@ class LocalRanks:
 
     def _start(self, orders: Orders) -> None:
         command = python_command("tvm_stack.rank", f"tvmstack rank {orders.place.rank}")
-        # In a session of its own, Ctrl-C reaches only rank 0, which can then finish its requests.
-        child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-        )
-        self._children.append(child)
+        self._children.append(child := Child(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL))
         assert child.stdin
         child.stdin.write(msgspec.json.encode(orders) + b"\n")
         child.stdin.flush()

@@ -12,14 +12,14 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from tvm_stack.support.children import end_with_parent
+from tvm_stack.support.children import Child, end_with_parent
 
 _PATIENCE = 2.0  # seconds for an answer; the supervisor does nothing else meanwhile
 _ERROR = "Error: "
 _CHATTER = ("[NOTICE]", "[WARNING]")  # HAProxy's, about what the supervisor reports too
 
 
-class Child:
+class Service(Child):
     """Its log goes to ours, under `label`. Start it from the main thread: the kernel ties it to that."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Child:
         self.label = label
         self.announcement = ""  # a replica's line that says what it serves, and where
         self._error: list[str] = []
-        self.process = subprocess.Popen(
+        super().__init__(
             command,
             pass_fds=descriptors,
             stdin=subprocess.PIPE,
@@ -43,32 +43,21 @@ class Child:
             errors="replace",
             env=environment,
             preexec_fn=partial(end_with_parent, os.getpid()),
-            start_new_session=True,  # or Ctrl-C would reach it twice, and cut its drain short
         )
-        assert self.process.stdin
-        with suppress(BrokenPipeError), self.process.stdin as pipe:
+        assert self.stdin
+        with suppress(BrokenPipeError), self.stdin as pipe:
             pipe.write(stdin)
         self._relay = threading.Thread(target=self._pass_on_log, daemon=True)
         self._relay.start()
 
-    @property
-    def alive(self) -> bool:
-        return self.process.poll() is None
-
-    def ending(self) -> str:
+    def last_words(self) -> str:
         """Why it has exited, as a sentence."""
         self._relay.join(_PATIENCE)
-        status = self.process.returncode
-        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-        return "\n".join(self._error).removeprefix(_ERROR) or f"It {how}."
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        return "\n".join(self._error).removeprefix(_ERROR) or f"It {self.ending}."
 
     def _pass_on_log(self) -> None:
-        assert self.process.stderr
-        with self.process.stderr as log:
+        assert self.stderr
+        with self.stderr as log:
             for line in map(str.rstrip, log):
                 if self._error or line.startswith(_ERROR):
                     self._error.append(line)
