@@ -45,9 +45,10 @@ class Layer:
         self.rng, matrix = np.random.default_rng(0), self.op.matrix
         values = self.rng.standard_normal((matrix.rows, matrix.columns), np.float32)
         stored = quantize(values / np.float32(matrix.columns**0.5), matrix.format)
-        if matrix.format.quantized:  # a matrix unit would round any other scale's products
+        if matrix.format.name in ("q4", "q8"):  # a matrix unit would round any other scale's products
             stored[1] = np.ldexp(np.sign(stored[1]), np.frexp(stored[1])[1] - 1)
-        stored[-1].reshape(EXPERTS, -1)[UNUSED] = np.nan
+        if stored[-1].dtype != np.uint8:
+            stored[-1].reshape(EXPERTS, -1)[UNUSED] = np.nan
         self.values = dequantize(stored, matrix.format, matrix.columns).reshape(EXPERTS, -1, matrix.columns)
         self.packed = target.pack(matrix, stored)
         self.bias = [self.rng.standard_normal(matrix.rows, np.float32)] if linear.bias else []

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tests.conformance.rotation import in_turns
 from tests.conformance.targets import on_all_profiles, on_all_targets, on_cpus, on_wide_gpus
-from tvm_stack.formats import FORMATS, dequantize, quantize
+from tvm_stack.formats import CHOICES, FORMATS, dequantize, quantize
 from tvm_stack.ops import Embed, Linear, Matrix, Quantize, formula
 from tvm_stack.ops.formula import Formula, apply
 from tvm_stack.ops.quantize import round_activations
@@ -22,7 +22,7 @@ TOKENS = [1, 3, 6, 16, 17, 70]  # on both sides of the switch from GEMV to GEMM
 
 def linear_op(target, form, rows, columns, paired=False, **options):
     matrix = Matrix(rows, columns, FORMATS[form], paired)
-    return Linear(matrix, quantized_input=matrix.format.quantized and target.quantizes_activations, **options)
+    return Linear(matrix, quantized_input=matrix.format.integer and target.quantizes_activations, **options)
 
 
 def random_matrix(target, matrix, rng):
@@ -56,7 +56,7 @@ def check(target, op):
 
 
 @on_all_targets
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", CHOICES)
 @pytest.mark.parametrize(("rows", "columns"), [(77, 172), (1, 5), (9, 1120)])
 @in_turns
 def test_matmul_matches_numpy(target, form, rows, columns):
@@ -71,7 +71,7 @@ def test_gated_activation_bias_and_residual(target, form, columns):
 
 
 @on_cpus
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", CHOICES)
 @pytest.mark.parametrize(("rows", "columns"), [(77, 172), (1, 5), (64, 4544)])
 def test_many_rows_match_numpy_and_gemv_has_the_bits_of_gemm(target, form, rows, columns):
     rng = np.random.default_rng(0)
@@ -136,7 +136,7 @@ def test_non_finite_activations_reach_only_their_own_row(target, bad, tokens):
 
 
 @on_all_targets
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", CHOICES)
 @pytest.mark.parametrize("columns", [171, 172, 2080])
 @in_turns
 def test_embedding_reads_the_matmul_layout(target, form, columns):

@@ -10,7 +10,7 @@ from tvm_stack.artifact.manifest import VariantLevel
 from tvm_stack.artifact.profiles import Profile, resolve_target
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.errors import BuildError
-from tvm_stack.formats import FORMATS, Format
+from tvm_stack.formats import CHOICES, Format
 from tvm_stack.machine import default_targets
 from tvm_stack.quant.recipe import Recipe
 
@@ -33,12 +33,12 @@ class BuildOptions:
 
     @property
     def matrices(self) -> Format:
-        return FORMATS[self.quant]
+        return CHOICES[self.quant]
 
     @property
     def vocabulary(self) -> Format:
         """Embeddings and the head lose the most at 4 bits, so they keep 8, unless a size decides."""
-        return FORMATS["q8" if self.quant == "q4" and self.recipe.size is None else self.quant]
+        return CHOICES["q8" if self.quant == "q4" and self.recipe.size is None else self.quant]
 
     @property
     def kv_dtype(self) -> str:
@@ -54,8 +54,8 @@ def build_options(
 ) -> BuildOptions:
     if (level := variants or DEFAULT_VARIANTS) not in get_args(VariantLevel):
         raise BuildError(f"--variants is {level!r}, and must be one of {', '.join(get_args(VariantLevel))}.")
-    if quant not in FORMATS:
-        raise BuildError(f"There is no weight format {quant!r}. Choose one of {', '.join(FORMATS)}.")
+    if quant not in CHOICES:
+        raise BuildError(f"There is no weight format {quant!r}. Choose one of {', '.join(CHOICES)}.")
     if kv is not None and kv not in KV_DTYPES:
         raise BuildError(f"There is no KV cache format {kv!r}. Choose one of {', '.join(KV_DTYPES)}.")
     names = [targets] if isinstance(targets, str | os.PathLike) else targets or default_targets()

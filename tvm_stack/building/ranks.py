@@ -58,7 +58,8 @@ class Ranks:
             raise BuildError(
                 f"No matrix of this model can be split among {count} ranks. "
                 + (
-                    "They have fewer groups of 32 columns than that: choose fewer ranks, or a float --quant."
+                    "They have fewer groups of 32 columns than that, or for a K-quant of 256:"
+                    "  choose fewer ranks, or a float --quant."
                     if plan.unsplit
                     else "An op inside each block needs its whole width. Leave --tensor-parallel out."
                 )

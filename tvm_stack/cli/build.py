@@ -8,7 +8,7 @@ import click
 from tvm_stack import api
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.cli.common import trust_option
-from tvm_stack.formats import FORMATS
+from tvm_stack.formats import CHOICES
 from tvm_stack.support.terminal import write_result
 
 
@@ -23,7 +23,7 @@ from tvm_stack.support.terminal import write_result
 )
 @click.option(
     "--quant",
-    type=click.Choice(list(FORMATS)),
+    type=click.Choice(list(CHOICES)),
     help="The weights' format. Default: q8, a quantized source's own, or f32 for a tensor model.",
 )
 @click.option(

@@ -1,18 +1,34 @@
 """What the file of each weight format defines."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.formats import ArrayType, Format
+from tvm_stack.formats import FORMATS, ArrayType, Format, codec_of
 
 Array = NDArray[Any]
 Floats = NDArray[np.float32]
 
 
+@dataclass(frozen=True)
+class Limits:
+    """How much a model may lose in a format. An error is an RMS error over the output's own size."""
+
+    matmul_error: float  # above which one matmul stands out: about four times what normal values lose
+    divergence: float  # a language model's mean KL in nats: several times the usual, and far below a fault's
+    output_error: float  # of a tensor model, above which its build widens matrices
+    order_error: float  # that a tensor model's self-test allows for rounding in another order
+    unmeasured_error: float  # that it allows where the build measured none, and the share of wrong integers
+
+
 class Codec(ABC):
+    limits: Limits
+    wider: str | None  # the format that a weight moves to if it loses too much in this one
+    column_step = 1  # a rank's part of a row starts at a multiple of this
+
     def __init__(self, form: Format) -> None:
         self.format = form
 
@@ -31,10 +47,19 @@ class Codec(ABC):
     def decode(self, arrays: list[Array], columns: int) -> Floats:
         """The [rows, columns] values that rows of the arrays stand for."""
 
-    def encode_exactly(self, values: Floats, value_scales: Floats) -> list[Array] | None:
-        """Stores values that are whole multiples of their scales, or gives None if that would change one."""
-        return None
+    @abstractmethod
+    def cut(self, arrays: list[Array], columns: range) -> list[Array]:
+        """The arrays of a weight that has only those columns."""
+
+    @property
+    def widenings(self) -> list[Format]:
+        """Ever wider formats, up to f32."""
+        return [FORMATS[self.wider], *codec_of(FORMATS[self.wider]).widenings] if self.wider else []
 
     def check_finite(self, stored: Array, values: Floats) -> None:
         if not np.isfinite(stored).all():
             raise OverflowError(f"values up to {np.abs(values).max():.3g} do not fit {self.format.name}")
+
+
+def limits_of(name: str) -> Limits:
+    return codec_of(FORMATS[name]).limits

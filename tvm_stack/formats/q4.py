@@ -1,8 +1,9 @@
-"""q4: a group is 16 bytes. Byte j holds level j plus 8 in its low half, and level j + 16 in its high half."""
+"""q4: levels from -8 to 7, and an f16 scale for every 32."""
 
 import numpy as np
 
-from tvm_stack.formats.codec import Array, Floats
+from tvm_stack.formats.codec import Array, Floats, Limits
+from tvm_stack.formats.factors import Factor
 from tvm_stack.formats.groups import GroupCodec
 
 # Where a group's value of largest magnitude is put. Levels end at -8 and 7, so some of these clip it.
@@ -12,29 +13,23 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 class Q4(GroupCodec):
-    level_range = -8, 7
+    limits = Limits(0.35, divergence=0.8, output_error=0.3, order_error=0.01, unmeasured_error=0.6)
+    row_alignment = 2
 
-    def fit_scales(self, groups: Floats, importance: Floats | None) -> Array:
+    def fit(self, runs: Floats, importance: Floats | None) -> dict[Factor, Array]:
         """Searches for the scales with the least squared error, weighted by a positive `importance`.
 
         Without that, large values count for more: the plain squared error clips them, and loses more
         perplexity than no search at all.
         """
-        rows, count, size = groups.shape
+        rows, count, size = runs.shape
         run, scales = max(_BLOCK // (count * size), 1), np.empty((rows, count), np.float16)
         tiled = None if importance is None else np.tile((importance[0] / importance.max()).T, min(run, rows))
         for start in range(0, rows, run):
-            block = np.ascontiguousarray(groups[start : start + run].reshape(-1, size).T)
+            block = np.ascontiguousarray(runs[start : start + run].reshape(-1, size).T)
             found = _search(block, None if tiled is None else tiled[:, : block.shape[1]])
             scales[start : start + run] = found.reshape(-1, count)
-        return scales
-
-    def to_bytes(self, levels: Array) -> Array:
-        low, high = np.split((levels + 8).view(np.uint8), 2, axis=-1)
-        return low | high << 4
-
-    def to_levels(self, stored: Array) -> Array:
-        return np.concatenate([stored & 15, stored >> 4], axis=-1).view(np.int8) - 8
+        return {self.scale[0]: scales}
 
 
 def _search(values: Floats, importance: Floats | None) -> Floats:

@@ -64,7 +64,7 @@ class Linear(Op, frozen=True):
 
     def cost(self, call: Call) -> Cost:
         moved, matrix = call.bytes_of("x", "residual", "out"), self.matrix
-        integer = self.quantized_input or (call.on_cpu and matrix.format.quantized)
+        integer = self.quantized_input or (call.on_cpu and matrix.format.integer)
         products = call.shapes["out"][0] * matrix.rows * matrix.columns
         return Cost(moved + matrix.stored_bytes, 2 * products, "int8" if integer else "f32")
 

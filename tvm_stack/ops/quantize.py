@@ -29,7 +29,8 @@ def round_activations(x: Array) -> Array:
 def rounded_input(x: Array, form: Format) -> Array:
     """What a matrix of that format reads. Integer weights meet f16 or int8, by target, so both apply."""
     if form.quantized:
-        return round_activations(narrowed(x, "float16"))
+        x = narrowed(x, "float16")
+        return round_activations(x) if form.integer else x
     return narrowed(x, form.dtype) if form.bits < 32 else x
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tvm_stack.formats import Format, codec_of
-from tvm_stack.formats.groups import GroupCodec
+from tvm_stack.formats import Format, groups_of
 from tvm_stack.quant.products import add_product, in_blocks
 
 _BLOCK = 64  # columns whose errors are passed on in one matmul
@@ -38,8 +37,7 @@ class Moments:
 
 def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) -> list[NDArray[Any]]:
     """Gives the arrays that store the matrix in that integer format."""
-    codec = codec_of(form)
-    assert isinstance(codec, GroupCodec)
+    codec = groups_of(form)
     columns, energy = values.shape[1], moments.inputs.diagonal()
     order = energy.argsort(descending=True, stable=True)
     # Few samples show correlations that are not there, so the diagonal counts for more.
@@ -56,10 +54,11 @@ def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) ->
     # With the Hessian as U D U.T, the loss is the sum of D[j] * (column j's rounding error)**2.
     pivots, restore = factor.diagonal().flip(0), order.argsort()
     upper = factor.flip(0, 1).div_(pivots)
-    scales = codec.choose_scales(target[restore].T.contiguous().numpy(), pivots[restore].square().numpy())
+    stored = codec.choose_factors(target[restore].T.contiguous().numpy(), pivots[restore].square().numpy())
+    (scales,) = stored.values()
     by_group = scales.T.astype(np.float32, order="C")
-    levels = _round(target, upper, by_group, (order // form.group_size).tolist(), codec.level_range)
-    return codec.pack(levels[restore.numpy()].T, scales)
+    levels = _round(target, upper, by_group, (order // form.group_size).tolist(), codec.rounded_range)
+    return codec.pack(levels[restore.numpy()].T, stored)
 
 
 def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:

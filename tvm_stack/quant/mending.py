@@ -15,6 +15,7 @@ from tvm_stack.artifact.manifest import Rounding
 from tvm_stack.artifact.weights import Shifts
 from tvm_stack.compiler.passes.layout import split_head
 from tvm_stack.errors import BuildError
+from tvm_stack.formats.codec import limits_of
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.ir.calls import module_calls
 from tvm_stack.ops import Attention
@@ -30,8 +31,7 @@ from tvm_stack.selftest.answers import mean_divergence
 
 _OVERFLOW = 1000.0  # the loss that stands for logits that are not finite, since JSON has no infinity
 _HARMLESS = 0.005  # nats, or a tenth of the limit if that is less; q8 costs a small model about as much
-# A survey's error above which a site stands out: about four times what rounding costs normal values.
-_UNUSUAL = {"q4": 0.35, "q8": 0.035, "int8": 0.035, "bf16": 0.01, "f16": 0.002, "float16": 0.002}
+_PAGES_AS = {"int8": "q8", "float16": "f16", "float32": "f32"}  # KV pages lose as much as these formats
 
 
 class Meter:
@@ -121,6 +121,11 @@ def _short(name: str) -> str:
     return "+".join(short_name(part.partition(":")[0]) for part in name.split("+"))
 
 
+def _unusual(name: str) -> float:
+    """The error above which a site in that format, or with pages of that type, stands out."""
+    return limits_of(_PAGES_AS.get(name, name)).matmul_error
+
+
 def _is_harmless(loss: float, limit: float) -> bool:
     return loss <= min(_HARMLESS, limit / 10)
 
@@ -185,11 +190,11 @@ class _Mender:
     def _for_unusual(self, sites: list[Site]) -> dict[Site, str]:
         """Gives each site whose error stands out the narrowest format in which it does not."""
         asked = {found.asked for found in self._findings.values()}
-        least = min(max(_UNUSUAL.get(name, 0) for name in asked), _UNUSUAL["q8"])
+        least = min(max(map(_unusual, asked)), _unusual("q8"))
         formats = {}
         for site in sites:
             found = self._findings[site]
-            most = max(least, _UNUSUAL.get("q8" if found.exact else found.asked, 0))
+            most = max(least, _unusual("q8" if found.exact else found.asked))
             if (now := self._error(site)) > most:
                 most = max(most, now / 20) if math.isfinite(now) else most  # or is all but gone
                 formats[site] = next(name for name, error in self._errors(site).items() if error <= most)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tvm_stack.errors import BuildError, DeviceError, RequestError
-from tvm_stack.formats import FORMATS, Format
+from tvm_stack.formats import CHOICES, Format
 from tvm_stack.support.texts import read_text
 
 CALIBRATION_TOKENS = 8192
@@ -71,11 +71,11 @@ def read_recipe(
 
 def _rule(text: str) -> Rule:
     pattern, _, name = (word.strip() for word in str(text).rpartition("="))
-    if not pattern or name not in FORMATS:
+    if not pattern or name not in CHOICES:
         raise BuildError(
-            f"--keep {text!r} is not PATTERN=FORMAT, as in o_proj=q8. The formats are {', '.join(FORMATS)}."
+            f"--keep {text!r} is not PATTERN=FORMAT, as in o_proj=q8. The formats are {', '.join(CHOICES)}."
         )
-    return Rule(pattern, FORMATS[name])
+    return Rule(pattern, CHOICES[name])
 
 
 def _bytes(size: int | str) -> int:

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from tvm_stack.artifact.weights import Shifts, Weight
-from tvm_stack.formats import FORMATS, dequantize, quantize
+from tvm_stack.formats import codec_of, dequantize, quantize
 from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear, TopK
 from tvm_stack.ops.quantize import rounded_input
@@ -25,7 +25,6 @@ from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.quant.store import WeightSource
 
 _ROWS, _EXPERT_ROWS = 64, 16  # rows sampled from a matrix, and from one expert
-_WIDER = {"q4": ("q8", "f16"), "q8": ("f16",)}  # f32 follows each of these
 _PAGES = ("int8", "float16", "float32")
 
 Sample = tuple[Array, Array]  # inputs [tokens, columns], and some of the rows that they meet
@@ -99,8 +98,8 @@ class Survey(SequenceRunner):
         exact = form.quantized and self._kept.is_exact(weight)  # only f32 holds the same values
 
         def errors(shifts: Shifts) -> dict[str, float]:
-            names = form.name, *(() if exact else _WIDER.get(form.name, ()))
-            weights = (replace(weight, format=FORMATS[name], shifts=shifts) for name in names)
+            forms = form, *(() if exact else codec_of(form).widenings[:-1])
+            weights = (replace(weight, format=each, shifts=shifts) for each in forms)
             return {w.format.name: self._error(w, weight, samples) for w in weights} | {"f32": 0.0}
 
         shifts: Shifts = ()

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
+from tvm_stack.formats.codec import limits_of
 
 _KEPT = 16  # of the likeliest tokens at each position, and as many of the others
-# Mean KL divergence in nats: several times what rounding costs a small model, and far below a fault.
-_MAX_KL = {"f32": 1e-4, "f16": 1e-3, "bf16": 1e-2, "q8": 0.05, "q4": 0.8}
-_MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}
+_MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}  # nats
 
 
 def allowed_divergence(manifest: Manifest) -> float:
@@ -23,7 +22,7 @@ def allowed_divergence(manifest: Manifest) -> float:
 
 def divergence_limit(formats: Iterable[str], kv_dtype: str) -> float:
     """For the formats that a build was asked for."""
-    return max(*(_MAX_KL[name] for name in formats), _MAX_KL_OF_KV[kv_dtype])
+    return max(*(limits_of(name).divergence for name in formats), _MAX_KL_OF_KV[kv_dtype])
 
 
 def mean_divergence(expected: NDArray[Any], logits: NDArray[Any]) -> float:

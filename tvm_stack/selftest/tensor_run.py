@@ -8,23 +8,14 @@ import numpy as np
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.engine.tensor.inputs import check_inputs
+from tvm_stack.formats.codec import limits_of
 from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.kernels import KernelChecker
 from tvm_stack.selftest.result import MARGIN, SelfTest
 from tvm_stack.selftest.tensor_answers import difference, read_answers
 
-# Each is an RMS error over an output's RMS. An output may be off by some times what its build measured, and
-# by the first figure, which covers rounding in another order. The second is for where nothing was measured,
-# and for the share of integers that differ, since a class changes at any near tie.
-_LIMITS = {
-    "f32": (1e-3, 1e-3),
-    "f16": (2e-3, 2e-2),
-    "bf16": (0.01, 0.1),
-    "q8": (0.01, 0.2),
-    "q4": (0.01, 0.6),
-}
-_TIMES_MEASURED = 2
+_TIMES_MEASURED = 2  # an output may be off by so many times what its build measured
 
 
 def tensor_self_test(runner: TensorRunner, folder: Path, manifest: Manifest) -> SelfTest:
@@ -49,7 +40,7 @@ def tensor_self_test(runner: TensorRunner, folder: Path, manifest: Manifest) -> 
     doing("")
     pairs = zip(manifest.tensors.outputs, runner.run(arrays), strict=True)
     errors = {spec.name: difference(x, expected[spec.name], largest=False) for spec, x in pairs}
-    least, most = _LIMITS[manifest.quant]
+    least, most = limits_of(manifest.quant).order_error, limits_of(manifest.quant).unmeasured_error
     losses = read_answers(folder, "loss") or {}  # which an early artifact lacks
     limits = {}
     for name, x in expected.items():

@@ -1,24 +1,28 @@
 """The VNNI variants' kernels on a processor without VNNI, which qemu does not emulate either.
 
-Their TIR is as shipped, with its vector widths, layouts and tiles. Only `vpdpbusd` is replaced by its
-definition, and LLVM compiles the result for this machine. That checks the arithmetic, and not the shipped
-machine code.
+Their TIR is as shipped, with its vector widths, layouts and tiles. `vpdpbusd` is replaced by its
+definition and a wide `vpshufb` by two narrow ones, and LLVM compiles the result for this machine. That checks
+the arithmetic, and not the shipped machine code.
 """
 
 import tvm
 import tvm_ffi
 from tvm.target import codegen
 
-from tvm_stack.kernels.cpu.vector import bitcast, like
+from tvm_stack.kernels.cpu.vector import bitcast, like, llvm, take
 
 
 def without_vnni(function):
     def replace(call):
         if getattr(call.op, "name", "") not in ("tirx.call_llvm_pure_intrin", "tirx.call_llvm_intrin"):
             return call
-        if "vpdpbusd." not in codegen.llvm_get_intrinsic_name(int(call.args[0])):
-            return call
-        return _vpdpbusd(*list(call.args)[-3:])
+        name = codegen.llvm_get_intrinsic_name(int(call.args[0]))
+        if name.endswith("pshuf.b.512"):
+            halves = ([take(x, start, 32) for x in list(call.args)[-2:]] for start in (0, 32))
+            return tvm.tirx.Shuffle(
+                [llvm("llvm.x86.avx2.pshuf.b", "int8x32", *x) for x in halves], [*range(64)]
+            )
+        return _vpdpbusd(*list(call.args)[-3:]) if "vpdpbusd." in name else call
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, replace)))
 

@@ -16,7 +16,7 @@ from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.backends.cuda import nvrtc
 from tvm_stack.backends.cuda.backend import CudaBackend
 from tvm_stack.errors import BuildError
-from tvm_stack.formats import FORMATS
+from tvm_stack.formats import CHOICES, FORMATS
 from tvm_stack.ops import Embed, Linear, Matrix, Norm, Quantize, formula
 from tvm_stack.ops.formula import Formula, apply
 from tvm_stack.runtime.cuda.driver import nvidia_file
@@ -100,7 +100,7 @@ def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):
         "attention_256": ("attention", attention_op(8, 4, 256)),
         "gated": ("linear", Linear(Matrix(24576, 4096, FORMATS["q4"], paired=True), activation=GATED)),
     }
-    for name, form in FORMATS.items():
+    for name, form in CHOICES.items():
         specs[f"embed_{name}"] = "embed", Embed(Matrix(49153, 576, form))
         specs[f"linear_{name}"] = "linear", Linear(Matrix(960, 576, form), bias=True, residual=True)
     export(backend("ordinary"), specs, tmp_path)
@@ -114,7 +114,7 @@ def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):
 
 def test_every_format_and_kv_type_compiles_for_turing(tmp_path):
     """It lacks instructions that all the other chips have, those for bf16 among them."""
-    specs = {f"linear_{name}": ("linear", Linear(Matrix(96, 64, form))) for name, form in FORMATS.items()}
+    specs = {f"linear_{name}": ("linear", Linear(Matrix(96, 64, form))) for name, form in CHOICES.items()}
     for kv in ("float16", "int8"):
         specs |= {f"{op}_{kv}": (op, attention_op(4, 2, 64, kv)) for op in ("attention", "write_pages")}
     export(CudaBackend(*resolve_target("cuda-sm75")), specs, tmp_path)

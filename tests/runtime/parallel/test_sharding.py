@@ -15,7 +15,7 @@ from tvm_stack.checkpoints.hub import locate
 from tvm_stack.compiler.parallel import parts
 from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.errors import BuildError, UnsupportedModelError
-from tvm_stack.formats import FORMATS, dequantize, quantize
+from tvm_stack.formats import FORMATS, codec_of, dequantize, quantize
 from tvm_stack.frontend.decoder.importer import open_decoder
 from tvm_stack.ir.calls import attention_layers, module_weights
 from tvm_stack.support.progress import Progress
@@ -66,14 +66,14 @@ def test_the_build_refuses_ranks_that_are_wrong(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_part_has_the_values_of_the_whole(name):
-    form, values = FORMATS[name], np.random.default_rng(0).normal(size=(10, 100)).astype(np.float32)
-    stored = quantize(values, form)
+    form, values = FORMATS[name], np.random.default_rng(0).normal(size=(10, 804)).astype(np.float32)
+    stored, step = quantize(values, form), codec_of(form).column_step
     runs = [[array[start : start + 3] for array in stored] for start in range(0, 10, 3)]
-    for rows, columns in [((0, 1, 7, 9), None), (None, range(32, 64)), (None, range(64, 100))]:
-        cut = Cut(Weight("w", (10, 100), form, ()), rows, columns)
+    for rows, columns in [((0, 1, 7, 9), None), (None, range(step, 2 * step)), ((4,), range(3 * step, 804))]:
+        cut = Cut(Weight("w", (10, 804), form, ()), rows, columns)
         part, arrays = cut.weight("part"), list(map(np.concatenate, zip(*cut.apply(runs, form), strict=True)))
         assert [array.shape for array in arrays] == [kind.shape for kind in part.arrays.values()]
-        whole = dequantize(stored, form, 100)[list(rows or range(10))][:, columns or range(100)]
+        whole = dequantize(stored, form, 804)[list(rows or range(10))][:, columns or range(804)]
         np.testing.assert_array_equal(dequantize(arrays, form, part.shape[1]), whole)
 
 

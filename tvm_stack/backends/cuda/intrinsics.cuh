@@ -22,6 +22,13 @@ TVMSTACK unsigned tvmstack_pick_bytes(unsigned source, unsigned selector) {
   return source;
 }
 
+// `prmt` takes a nibble for each byte, so the selector's bytes are moved together first.
+TVMSTACK unsigned tvmstack_permute(unsigned first, unsigned second, unsigned selector) {
+  selector = tvmstack_pick_bytes(selector | selector >> 4, 0x4420);
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+  return first;
+}
+
 TVMSTACK int tvmstack_dot4(unsigned first, unsigned second, int total) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(first), "r"(second));
   return total;

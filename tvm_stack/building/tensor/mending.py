@@ -13,17 +13,14 @@ import numpy as np
 from tvm_stack.building.tensor.check import Case
 from tvm_stack.building.tensor.formats import Plan, Site, Storage
 from tvm_stack.building.tensor.shipped import Shipped, rounded_rows
-from tvm_stack.formats import FORMATS, Format
+from tvm_stack.formats import Format, codec_of
+from tvm_stack.formats.codec import limits_of
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.ir.tensor_graph import Array
 from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.selftest.tensor_answers import difference
 
-_MOST_LOSS = {"f16": 0.005, "bf16": 0.03, "q8": 0.05, "q4": 0.3}
-_USUAL_ERROR = {"f32": 0.0, "f16": 0.0005, "bf16": 0.0025, "q8": 0.009, "q4": 0.09}  # of one matmul
-_UNUSUAL = 4  # times that
-_WIDER = {"q4": "q8", "q8": "f16", "f16": "f32", "bf16": "f32"}
 _SAMPLED_ROWS = 64  # that stand for a matrix
 
 
@@ -38,13 +35,14 @@ def mend(
     shipped: Shipped, asked: Plan, quant: str, examples: Sequence[Tensors], public: Case | None
 ) -> Mended:
     """The user's `examples` may decide a format. Shifts tell of values, so they come from `public` alone."""
+    most = limits_of(quant).output_error
     with np.errstate(all="ignore"):
         mender = _Mender(shipped, asked, [*examples, *(public[:1] if public else ())])
         before, plan = mender.loss, mender.plan
         if public:
-            mender.shift(shipped.exact(public[0])[1] if examples else mender.samples, _MOST_LOSS[quant])
-        mender.widen_unusual(_MOST_LOSS[quant])
-        mender.widen_until(_MOST_LOSS[quant])
+            mender.shift(shipped.exact(public[0])[1] if examples else mender.samples, most)
+        mender.widen_unusual(most)
+        mender.widen_until(most)
         losses = _losses(shipped, mender.plan, *public) if public else {}
     summary = f"At {quant}, its outputs are within {mender.loss:.2g} of their size from those at f32"
     shifted = sum(bool(storage.shifts) for storage in mender.plan.values())
@@ -91,7 +89,7 @@ class _Mender:
     def widen_unusual(self, goal: float) -> None:
         changes = {}
         for site, storage in self.plan.items():
-            most = _UNUSUAL * _USUAL_ERROR[storage.format.name]
+            most = codec_of(storage.format).limits.matmul_error
             while self._error(site, storage) > most:
                 changes[site] = storage = _widened(storage)
         self._try(changes, goal)
@@ -170,7 +168,7 @@ def _share(errors: Array, squares: Array) -> float:
 
 
 def _widened(storage: Storage) -> Storage:
-    form = FORMATS[_WIDER[storage.format.name]]
+    form = codec_of(storage.format).widenings[0]
     return Storage(form, storage.shifts if form.quantized else ())
 
 

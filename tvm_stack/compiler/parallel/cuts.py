@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Part, Weight
-from tvm_stack.formats import Format
+from tvm_stack.formats import Format, codec_of
 
 Array = NDArray[Any]
 
@@ -17,7 +17,7 @@ Array = NDArray[Any]
 class Cut:
     whole: Weight
     rows: tuple[int, ...] | None = None  # rising; None means all
-    columns: range | None = None  # from the start of a group
+    columns: range | None = None  # from a multiple of the format's `column_step`
     zeros: bool = False  # a bias that another rank adds
 
     def weight(self, name: str) -> Weight:
@@ -34,15 +34,7 @@ class Cut:
             if self.rows is not None:
                 own = rows[(rows >= first) & (rows < start)] - first
                 arrays = [array[own] for array in arrays]
-            if self.columns is not None:
-                arrays = [array[:, part] for array, part in zip(arrays, self._columns(form), strict=True)]
+            if self.columns is not None and len(arrays[0]):
+                arrays = codec_of(form).cut(arrays, self.columns)
             if len(arrays[0]):
                 yield [np.zeros_like(array) if self.zeros else array for array in arrays]
-
-    def _columns(self, form: Format) -> list[slice]:
-        assert self.columns is not None
-        if not form.quantized:
-            return [slice(self.columns.start, self.columns.stop)]
-        first, end = self.columns.start // form.group_size, -(-self.columns.stop // form.group_size)
-        size = form.group_size * form.bits // 8  # bytes
-        return [slice(first * size, end * size), slice(first, end)]

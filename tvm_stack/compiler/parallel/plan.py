@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tvm import relax
 
 from tvm_stack.compiler.passes.activations import match_matmul
+from tvm_stack.formats import codec_of
 from tvm_stack.ir.calls import call_op, operator_name, shape_of, token_axis, token_shape
 from tvm_stack.ir.formulas import ELEMENTWISE
 from tvm_stack.ir.graph import Graph
@@ -92,12 +93,12 @@ class Plan:
     def _cut(self, var: relax.Var, start: relax.Var) -> list[range] | None:
         match, attention = match_matmul(self.graph, var), self.graph.match_op(start, Attention)
         assert match
-        width, group = match[0].matrix.columns, match[0].matrix.format.group_size
-        tries = [_even(width, self.ranks, step) for step in ([group] if group else [_FLOAT_COLUMNS, 1])]
+        width, group = match[0].matrix.columns, codec_of(match[0].matrix.format).column_step
+        tries = [_even(width, self.ranks, step) for step in ([group] if group > 1 else [_FLOAT_COLUMNS, 1])]
         if attention and (op := attention[0]).q.count * op.head_dim == width:
             # Where a group of weights spans two heads, both ranks compute the head at the border.
-            starts, step = _head_starts(op.q.count, op.k.count, self.ranks), group or 1
-            tries.insert(0, [round(head * op.head_dim / step) * step for head in starts])
+            starts = _head_starts(op.q.count, op.k.count, self.ranks)
+            tries.insert(0, [round(head * op.head_dim / group) * group for head in starts])
         for starts in tries:
             if all(parts := [range(*ends) for ends in itertools.pairwise([*starts, width])]):
                 return parts

@@ -29,7 +29,7 @@ def quantize_activations(graph: Graph) -> None:
     quantized: dict[tuple[relax.Var, Quantize], relax.Var] = {}
     for var in graph.order:
         match = match_matmul(graph, var)
-        if match and match[0].matrix.format.quantized:
+        if match and match[0].matrix.format.integer:
             op, call, (x, *extras) = match
             step = Quantize(op.matrix.columns, op.inputs if isinstance(op, GroupedLinear) else 1)
             if (x, step) not in quantized:

@@ -42,7 +42,7 @@ def tables_of(op: TunedOp, schedule: object) -> list[Place]:
         return [tuple(name.split(".")) for name in names.split()]
     if isinstance(op, Attention):
         return [("attention",)]
-    return [(f"q{op.matrix.format.bits}" if op.matrix.format.quantized else "floats",)]
+    return [(cpu.table_of(op.matrix.format),)]
 
 
 def within_tables(changes: Mapping[str, Any], op: TunedOp, schedule: object) -> dict[str, Any]:

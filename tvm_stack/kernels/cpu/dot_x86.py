@@ -1,10 +1,14 @@
 """Integer dot products with AVX2 and with VNNI. Both multiply unsigned bytes by signed ones."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 
+from tvm_stack.formats.groups import GroupCodec
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count
-from tvm_stack.kernels.cpu.dot import OFFSET_WORD, Dot, Products, Tile
+from tvm_stack.kernels.cpu.dot import OFFSET_WORD, Dot, Products, Tile, byte_table, unsigned_bias
 from tvm_stack.kernels.cpu.vector import bitcast, import_llvm, llvm, splat
+from tvm_stack.kernels.levels import QUADS
 
 # This emits no instruction, but keeps the sums in the order written. LLVM would finish one at a time, and
 # spill the operands that they share.
@@ -17,7 +21,14 @@ attributes #0 = { nounwind memory(inaccessiblemem: readwrite) }
 """
 
 
-class Avx2(Dot):
+class _X86(Dot):
+    def look_up(self, b: Builder, table: Sequence[int], codes: Expr) -> Expr:
+        count = 4 * lane_count(codes)
+        name = "llvm.x86.avx2.pshuf.b" if count == 32 else "llvm.x86.avx512.pshuf.b.512"
+        return bitcast(llvm(name, f"int8x{count}", byte_table(table, count), bitcast(codes, "int8")), "int32")
+
+
+class Avx2(_X86):
     def products(self, tile: Tile) -> Products:
         import_llvm(tile.b, _PIN)
         return super().products(tile)
@@ -37,20 +48,31 @@ class Avx2(Dot):
         return llvm("llvm.x86.avx2.pmadd.wd", "int32x8", pairs, splat(1, lane_count(pairs), "int16"))
 
 
-class Vnni(Dot):
-    """VNNI takes unsigned weights, so they are 8 too large at 4 bits, and 128 at 8."""
+class Vnni(_X86):
+    """VNNI takes unsigned weights, so they are too large by `unsigned_bias`."""
 
-    def byte_flip(self, bits: int) -> int:
-        return 0x80808080 - 2**32 if bits == 8 else 0
+    def byte_flip(self, codec: GroupCodec) -> int:
+        return 0x80808080 - 2**32 if codec.format.bits == 8 else 0
+
+    def half_sum(self, low: Expr, high: Expr) -> Expr:
+        return low + high
 
     def offset(self, word: Expr) -> Expr:
         return word
 
     def products(self, tile: Tile) -> Products:
         b, name = tile.b, f"llvm.x86.avx512.vpdpbusd.{32 * tile.lanes}"
-        starts = [tile.input(row, OFFSET_WORD) << (tile.bits - 4) for row in range(tile.rows)]
-        sums = [[b.register(start) for _ in range(tile.columns)] for start in starts]
-        for word, vectors in tile.byte_vectors():
+        bias = unsigned_bias(tile.codec)
+
+        def start(row: int) -> Expr:
+            if not bias:
+                return splat(0, tile.lanes, "int32")
+            if len(tile.quads) == QUADS and bias >= 8:
+                return tile.input(row, OFFSET_WORD) << bias.bit_length() - 4
+            return tile.half_sums(row, tile.quads, "int32") << bias.bit_length() - 1
+
+        sums = [[b.register(value) for _ in range(tile.columns)] for value in map(start, range(tile.rows))]
+        for word, vectors in self._weight_bytes(tile, tile.quads, bias):
             for row, registers in enumerate(sums):
                 x = bitcast(b.let(tile.input(row, word)), "int8")
                 for total, w in zip(registers, vectors, strict=True):

@@ -4,13 +4,16 @@ They are one template: GEMV is the tile of one row. Every output adds its terms 
 accumulator, so a row's bits depend on neither its tile nor the thread count.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 
 from tvm import tirx
 
+from tvm_stack.formats.factors import Factor
+from tvm_stack.formats.groups import CHUNK
 from tvm_stack.kernels.builder import Builder, Expr, Register, run
-from tvm_stack.kernels.cpu.dot import GROUP_WORDS, SCALE_WORD, Tile
-from tvm_stack.kernels.cpu.layout import Panels
+from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, SCALE_WORD, SUM_WORDS, Tile
+from tvm_stack.kernels.cpu.layout import Panels, in_record
 from tvm_stack.kernels.cpu.norm import quantized_param
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
@@ -22,12 +25,17 @@ from tvm_stack.kernels.cpu.vector import (
     prefetch,
     spans,
     splat,
+    take,
     unrolled,
     widen,
 )
+from tvm_stack.kernels.levels import e4m3_as_f16, factor_value, offset_of, scale_of
 from tvm_stack.ops import Linear
 
 _CACHE_LINE = 64  # bytes
+_RECORDS_AHEAD = 4
+
+Factors = Callable[[int, int, Factor], Expr]  # (first column of a run, vector, factor): its f32 values
 
 
 def linear(cpu: Cpu, op: Linear) -> tirx.PrimFunc:
@@ -42,7 +50,7 @@ class Matmul:
         self.b = Builder()
         self.n = self.b.dim("n")
         self.expert: Expr = 0  # which matrix of a stack, and which part of the bias
-        if op.quantized_input != op.matrix.format.quantized:
+        if op.quantized_input != op.matrix.format.integer:
             raise ValueError("on CPU, integer weights take quantized activations, and only they do")
         self.declare()
 
@@ -72,6 +80,8 @@ class Matmul:
         b, schedule = self.b, self.panels.schedule
         heights = [*schedule.tile_rows, 1]
         row_bytes = int(self.x.buffer.shape[1]) * 4
+        if self.op.quantized_input and self.panels.codec.plain:  # it reads none of the sums
+            row_bytes = self.panels.groups * GROUP_WORDS * 4
         most_tiles = max(schedule.block_bytes // row_bytes // heights[0], 1)
         # Blocks are of equal size: a short last one would stream all the weights for a few rows.
         tiles = b.let(tirx.ceildiv(rows, heights[0]))
@@ -99,7 +109,7 @@ class Matmul:
         sums = [
             [b.register(splat(0.0, lanes)) for _ in range(panels.schedule.vectors)] for _ in range(height)
         ]
-        products = self._integer_products if self.op.quantized_input else self._float_products
+        products = self._quantized_products if self.op.matrix.format.quantized else self._float_products
         products(self.expert * panels.count + panel, [self.input_row(row + r) for r in range(height)], sums)
         # Results pass through memory, so that the epilogue's code is not repeated for each row.
         results = b.alloc("results", (height, panels.channels))
@@ -121,29 +131,107 @@ class Matmul:
         else:
             finish(panels.outputs)
 
-    def _integer_products(self, panel: Expr, rows: list[Expr], sums: list[list[Register]]) -> None:
-        for group in self.b.loop(self.panels.groups, "group"):
-            self._integer_group(self._block(panel, group), rows, group, sums)
+    def _quantized_products(self, panel: Expr, rows: list[Expr], sums: list[list[Register]]) -> None:
+        b, panels = self.b, self.panels
 
-    def _integer_group(self, block: Expr, rows: list[Expr], group: Expr, sums: list[list[Register]]) -> None:
-        b, lanes, panels, dot = self.b, self.cpu.lanes, self.panels, self.cpu.dot
+        def chunk(group: Expr, held: dict[tuple[Factor, int], Expr]) -> None:
+            block = self._block(panel, group)
+
+            @cache
+            def factors(column: int, vector: int, factor: Factor) -> Expr:
+                return (
+                    held[factor, vector] if in_record(factor) else self._factor(block, factor, column, vector)
+                )
+
+            if not self.op.quantized_input:
+                self._fp8_chunk(block, rows, group, factors, sums)
+                return
+            for column in range(0, CHUNK, panels.codec.run):
+                self._integer_run(block, rows, group, column, factors, sums)
+
+        if not panels.period:
+            for group in b.loop(panels.groups, "group"):
+                chunk(group, {})
+        for index in b.loop(panels.records, "record"):
+            record, first = b.let(panels.record(panel, index)), b.let(index * panels.period)
+            for offset in range(0, panels.factor_words(True), _CACHE_LINE // 4):
+                prefetch(b, self.weights[record + (_RECORDS_AHEAD * panels.factor_words(True) + offset)])
+            held = {
+                (factor, vector): self._factor(record, factor, 0, vector)
+                for factor in filter(in_record, panels.codec.factors)
+                for vector in range(panels.schedule.vectors)
+            }
+            for i in b.loop(tirx.min(panels.groups - first, panels.period), "group"):
+                chunk(b.let(first + i), held)
+
+    def _factor(self, first: Expr, factor: Factor, column: int, vector: int) -> Expr:
+        """A vector of a factor's values, from the block or the record that starts at `first`."""
+        words = self.cpu.lanes * factor.size // 4
+        stored = self.weights[run(first + (self.panels.factor_at(factor, column) + vector * words), words)]
+        stored = bitcast(stored, factor.dtype.replace("float16", "uint16"))
+        return self.b.let(factor_value(factor, stored, partial(self.panels.widen_f16, self.b)))
+
+    def _integer_run(
+        self,
+        block: Expr,
+        rows: list[Expr],
+        group: Expr,
+        start: int,
+        factors: Factors,
+        sums: list[list[Register]],
+    ) -> None:
+        """Adds the products of the columns of a chunk that share a scale, from `start` on."""
+        b, lanes, panels, codec = self.b, self.cpu.lanes, self.panels, self.panels.codec
 
         def weights(k_step: Expr, column: int) -> Expr:
-            part = k_step % dot.word_run
+            part = k_step % panels.word_run(k_step)
             return self.weights[run(panels.word(block, k_step - part, column * lanes) + part * lanes, lanes)]
 
         def inputs(r: int, word: Expr, count: int) -> Expr:
             return self.x[rows[r], run(group * GROUP_WORDS + word, count)]
 
-        shape = len(sums), panels.schedule.vectors, lanes
-        tile = Tile(b, self.op.matrix.format.bits, *shape, self._unroll, weights, inputs)
-        scales: dict[int, Expr] = {}
-        for r, column, products in dot.products(tile):
-            if column not in scales:
-                halves = self.weights[run(block + column * lanes // 2, lanes // 2)]
-                scales[column] = b.let(widen(b, halves, "float16", self.cpu.profile))
-            scale = scales[column] * bitcast(tile.input(r, SCALE_WORD), "float32")
-            sums[r][column].value = fma(cast(products, "float32"), scale, sums[r][column].value)
+        def input_sum(r: int, word: int) -> Expr:
+            return self.x[rows[r], group * SUM_WORDS + (panels.groups * GROUP_WORDS + word)]
+
+        @cache
+        def scale_and_offset(column: int) -> tuple[Expr, Expr]:
+            values = partial(factors, start, column)
+            return b.let(scale_of(codec, values)), b.let(offset_of(codec, values)) if codec.offset else None
+
+        quads, shape = (
+            range(start // 4, (start + codec.run) // 4),
+            (len(sums), panels.schedule.vectors, lanes),
+        )
+        tile = Tile(b, codec, quads, *shape, self._unroll, weights, inputs, input_sum)
+        for r, column, products in self.cpu.dot.products(tile):
+            (scale, offset), total = scale_and_offset(column), sums[r][column]
+            scale = scale * bitcast(tile.input(r, SCALE_WORD), "float32")
+            total.value = fma(cast(products, "float32"), scale, total.value)
+            if codec.offset:
+                word = input_sum(r, FLOAT_SUMS + (start // codec.run if codec.run < CHUNK else 2))
+                total.value = fma(offset, splat(bitcast(word, "float32"), lanes), total.value)
+
+    def _fp8_chunk(
+        self, block: Expr, rows: list[Expr], group: Expr, factors: Factors, sums: list[list[Register]]
+    ) -> None:
+        b, panels, words = self.b, self.panels, self.cpu.lanes // 4
+        vectors, left = range(panels.schedule.vectors), self.op.matrix.columns - group * CHUNK
+        scales = [b.let(scale_of(panels.codec, partial(factors, 0, vector))) for vector in vectors]
+        ragged = self.op.matrix.columns % CHUNK
+        for column in b.loop(tirx.min(left, CHUNK)) if ragged else unrolled(b, CHUNK, self._unroll):
+            codes = self.weights[run(panels.bytes_of_column(block, column), len(vectors) * words)]
+            halves = b.let(e4m3_as_f16(b.let(cast(bitcast(codes, "uint8"), "uint16"))))
+            levels = (panels.widen_f16(b, take(halves, v * self.cpu.lanes, self.cpu.lanes)) for v in vectors)
+            weights = [b.let(level * scale) for level, scale in zip(levels, scales, strict=True)]
+            self._add_column(rows, group * CHUNK + column, weights, sums)
+
+    def _add_column(
+        self, rows: list[Expr], column: Expr, weights: list[Expr], sums: list[list[Register]]
+    ) -> None:
+        for row, registers in zip(rows, sums, strict=True):
+            x = self.b.let(splat(self.x[row, column], self.cpu.lanes))
+            for total, weight in zip(registers, weights, strict=True):
+                total.value = fma(weight, x, total.value)
 
     def _float_products(self, panel: Expr, rows: list[Expr], sums: list[list[Register]]) -> None:
         b, lanes, panels, form = self.b, self.cpu.lanes, self.panels, self.op.matrix.format
@@ -154,10 +242,7 @@ class Matmul:
                 places = [panels.in_block(block, column, v) for v in range(0, panels.channels, lanes)]
                 stored = [self.weights[run(place, lanes)] for place in places]
                 weights = [b.let(widen(b, vector, form.dtype, self.cpu.profile)) for vector in stored]
-                for r, registers in enumerate(sums):
-                    x = b.let(splat(self.x[rows[r], start + column], lanes))
-                    for total, weight in zip(registers, weights, strict=True):
-                        total.value = fma(weight, x, total.value)
+                self._add_column(rows, start + column, weights, sums)
 
     @property
     def _unroll(self) -> int:

@@ -1,20 +1,33 @@
 """Norms and activation quantization, alone or fused. `dot.py` gives the layout of a quantized row."""
 
 import operator
+from functools import reduce
 
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, run
-from tvm_stack.kernels.cpu.dot import GROUP_WORDS, OFFSET_WORD, SCALE_WORD, Dot
+from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, OFFSET_WORD, SCALE_WORD, SUM_WORDS, Dot
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, fold, like, llvm, pad, round_to_int, spans, splat
+from tvm_stack.kernels.cpu.vector import (
+    bitcast,
+    cast,
+    fma,
+    fold,
+    like,
+    llvm,
+    pad,
+    round_to_int,
+    spans,
+    splat,
+    take,
+)
 from tvm_stack.ops import GROUP, Norm, Quantize
 
 _TINY_BITS = 0x0DA24260  # 1e-30, which keeps 127 / peak finite
 
 
 def quantized_param(b: Builder, name: str, rows: Expr, width: int) -> Array:
-    return b.param(name, (rows, -(-width // GROUP) * GROUP_WORDS), "int32")
+    return b.param(name, (rows, -(-width // GROUP) * (GROUP_WORDS + SUM_WORDS)), "int32")
 
 
 def quantize(cpu: Cpu, op: Quantize) -> tirx.PrimFunc:
@@ -73,6 +86,19 @@ def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr, do
     levels = round_to_int(b, values * splat(splat(127.0, 1) / peak, GROUP))
     base = start // GROUP * GROUP_WORDS
     out[row, run(base, SCALE_WORD)] = bitcast(cast(levels, "int8"), "int32")
-    out[row, base + SCALE_WORD] = bitcast(peak / splat(127.0, 1), "int32")
-    offset = llvm("llvm.vector.reduce.add", "int32", levels) * -8
-    out[row, base + OFFSET_WORD] = dot.offset(offset)
+    scale = b.let(peak / splat(127.0, 1))
+    out[row, base + SCALE_WORD] = bitcast(scale, "int32")
+    groups = int(out.buffer.shape[1]) // (GROUP_WORDS + SUM_WORDS)
+    first, totals = groups * GROUP_WORDS + start // GROUP * SUM_WORDS, []
+    for half in range(2):
+        # Minus the sum of the levels at each of a word's four bytes
+        quad = b.let(
+            -reduce(operator.add, (take(levels, half * GROUP // 2 + at, 4) for at in range(0, 16, 4)))
+        )
+        low, high = (b.let(take(quad, at, 1) + take(quad, at + 1, 1)) for at in (0, 2))
+        out[row, first + half] = dot.half_sum(low, high)
+        totals.append(b.let(low + high))
+    totals.append(b.let(totals[0] + totals[1]))
+    for index, total in enumerate(totals):
+        out[row, first + (FLOAT_SUMS + index)] = bitcast(cast(total, "float32") * scale, "int32")
+    out[row, base + OFFSET_WORD] = dot.offset(totals[2] * 8)

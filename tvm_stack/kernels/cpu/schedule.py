@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tvm_stack.artifact.profiles import CpuProfile, Positive
+from tvm_stack.formats import Format
 from tvm_stack.kernels.builder import Builder, Expr
 from tvm_stack.kernels.cpu.dot import Dot
 from tvm_stack.kernels.cpu.dots import DOTS
@@ -31,10 +32,15 @@ class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
 class CpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     serial_elements: Positive  # below this, a kernel over rows is not worth waking other threads for
-    q4: MatmulSchedule
+    q4: MatmulSchedule  # for integer levels of fewer than 8 bits
     q8: MatmulSchedule
     floats: MatmulSchedule
     attention: AttentionSchedule
+
+
+def table_of(form: Format) -> str:
+    """The field of a CpuSchedule that a format's matmuls follow."""
+    return "floats" if not form.integer else "q8" if form.bits == 8 else "q4"
 
 
 # What `tvmstack tune` tries.

@@ -3,6 +3,7 @@
 from tvm_stack.kernels.gpu.block import VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.cooperative import tiles_for
 from tvm_stack.kernels.gpu.layer import Layer
+from tvm_stack.kernels.gpu.matrix import FloatPiece
 
 
 def gemm(b: GpuBuilder, layer: Layer) -> None:
@@ -41,7 +42,9 @@ def gemm(b: GpuBuilder, layer: Layer) -> None:
                     source = b.clamped(stage * pieces + piece, weights.pieces, overhangs)
                     row = layer.row(first_output + output, part)
                     if tile.takes_as_is(str(weights.data.buffer.dtype)):
-                        tile.copy(output, piece, weights.fetch(row, source).stored)
+                        fetched = weights.fetch(row, source)
+                        assert isinstance(fetched, FloatPiece)
+                        tile.copy(output, piece, fetched.stored)
                     else:
                         b.store(tile.array, output, piece, weights.read(row, source))
             b.barrier()

@@ -7,12 +7,12 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, shared_bytes
-from tvm_stack.kernels.gpu.intrinsics import dot4
 from tvm_stack.kernels.gpu.layer import Layer
-from tvm_stack.kernels.gpu.matrix import OCTET, Piece
+from tvm_stack.kernels.gpu.matrix import OCTET, Piece, int8_words
 from tvm_stack.kernels.gpu.numbers import widened
-from tvm_stack.kernels.gpu.quantized import Quantized
+from tvm_stack.kernels.gpu.quantized import Quantized, add_dot_products
 from tvm_stack.kernels.gpu.schedule import power_above
+from tvm_stack.ops import GROUP
 
 _WEIGHTS_IN_FLIGHT = 64  # a lane loads this many of a row at once; more would cost too many registers
 
@@ -102,35 +102,39 @@ def _add_products(
 ) -> None:
     """`pieces` has piece `index` of each row."""
     tokens, rows, weights = int(sums.buffer.shape[0]), len(pieces), layer.weights
-    octets = weights.piece_size // OCTET
-    unscaled = b.zeros("unscaled", (tokens, rows)) if weights.format.quantized else sums
-    for octet in range(octets):
-        factors = b.alloc("factors", (rows, OCTET))
-        for r, piece in enumerate(pieces):
-            for i in range(OCTET):
-                factors[r, i] = piece.unscaled(octet * OCTET + i)
-        for t in _tokens(b, layer, sums, inputs.first_token):
-            x = b.load(layer.x, inputs.row(t), index * octets + octet, OCTET, weights.ragged)
-            for k in b.unrolled(OCTET, "k"):
-                value = b.let(widened(x[k]))
-                for r in b.unrolled(rows, "r"):
-                    unscaled[t, r] = unscaled[t, r] + value * factors[r, k]
-    if weights.format.quantized:
-        for t in b.unrolled(tokens, "t"):
+    octets, scalings = weights.piece_size // OCTET, pieces[0].scalings
+    runs = len(scalings) or 1
+    for run in range(runs):
+        unscaled = b.zeros("unscaled", (tokens, rows)) if scalings else sums
+        x_sums = b.zeros("x_sums", (tokens,)) if scalings and scalings[0].offset is not None else None
+        for octet in range(run * octets // runs, (run + 1) * octets // runs):
+            factors = b.alloc("factors", (rows, OCTET))
             for r, piece in enumerate(pieces):
-                sums[t, r] = sums[t, r] + unscaled[t, r] * piece.scale
+                for i, level in enumerate(piece.levels(octet * OCTET, OCTET)):
+                    factors[r, i] = level
+            for t in _tokens(b, layer, sums, inputs.first_token):
+                x = b.load(layer.x, inputs.row(t), index * octets + octet, OCTET, weights.ragged)
+                for k in b.unrolled(OCTET, "k"):
+                    value = b.let(widened(x[k]))
+                    for r in b.unrolled(rows, "r"):
+                        unscaled[t, r] = unscaled[t, r] + value * factors[r, k]
+                    if x_sums:
+                        x_sums[t] = x_sums[t] + value
+        if scalings:
+            for t in b.unrolled(tokens, "t"):
+                for r, piece in enumerate(pieces):
+                    sums[t, r] = sums[t, r] + unscaled[t, r] * piece.scalings[run].scale
+                    if x_sums:
+                        sums[t, r] = sums[t, r] - x_sums[t] * piece.scalings[run].offset
 
 
 def _add_integer_products(
     b: GpuBuilder, layer: Layer, sums: Array, inputs: _Inputs, index: Expr, pieces: list[Piece]
 ) -> None:
     x, size = Quantized(layer.x, layer.op.matrix.columns), layer.weights.piece_size
-    factors = [[b.let(value) for value in piece.int8_words()] for piece in pieces]
+    factors = [[b.let(value) for value in int8_words(piece)] for piece in pieces]
     for t in _tokens(b, layer, sums, inputs.first_token):
         words = x.words(b, inputs.row(t), index, size // 4)
-        scale = b.let(x.scale(inputs.row(t), index // (layer.weights.format.group_size // size)))
+        scale = b.let(x.scale(inputs.row(t), index // (GROUP // size)))
         for r, piece in enumerate(pieces):
-            total = b.index(0)
-            for i, factor in enumerate(factors[r]):
-                total = dot4(words[i], factor, total)
-            sums[t, r] = sums[t, r] + total.astype("float32") * (scale * piece.scale)
+            sums[t, r] = add_dot_products(sums[t, r], words, scale, factors[r], piece.scalings)

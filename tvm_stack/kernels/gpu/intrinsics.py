@@ -3,6 +3,7 @@
 A word is a uint32. A pair is a word of two 16-bit floats, with the first in its low half.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -52,6 +53,19 @@ def multiply_f16(pair: Expr, other: Expr) -> Expr:
 def pick_bytes(source: Expr, selector: Expr) -> Expr:
     """Byte i of the result is the byte of `source` that nibble i of `selector` names; 4 names a zero."""
     return call("uint32", "pick_bytes", source, selector)
+
+
+def permute(first: Expr, second: Expr, selector: Expr) -> Expr:
+    """Each byte of `selector` names a byte for the result: 0 to 3 of `first`, or 4 to 7 of `second`."""
+    return call("uint32", "permute", first, second, selector)
+
+
+def look_up(table: Sequence[int], codes: Expr) -> Expr:
+    """Replaces each byte of a word by its entry in a table of 16 int8 values."""
+    entries = bytes(entry & 0xFF for entry in table)
+    words = [word(int.from_bytes(entries[at : at + 4], "little")) for at in range(0, 16, 4)]
+    low, high = (permute(words[at], words[at + 1], codes & word(0x07070707)) for at in (0, 2))
+    return permute(low, high, codes >> word(1) & word(0x04040404) | word(0x03020100))
 
 
 def mask_and_flip(source: Expr, mask: int, flip: int) -> Expr:

@@ -30,13 +30,13 @@ class Kernel:
 
 
 def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
-    if gpu.profile.int8_dot and matrix.format.quantized:
+    if gpu.profile.int8_dot and matrix.format.integer:
         return "float32"  # Quantize reads f32
     if gpu.profile.matrix_unit == "cooperative":
-        return "float32" if matrix.format.name in ("bf16", "f32") else "float16"
+        return "float32" if matrix.format.dtype in ("bfloat16", "float32") else "float16"
     if not mma_gemm.tilings(gpu, matrix):
         return "float32"
-    return "bfloat16" if matrix.format.name == "bf16" else "float16"
+    return "bfloat16" if matrix.format.dtype == "bfloat16" else "float16"
 
 
 def is_packed(gpu: Gpu, matrix: Matrix) -> bool:

@@ -10,14 +10,18 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.formats import Format
+from tvm_stack.formats import Format, groups_of
+from tvm_stack.formats.factors import Factor
+from tvm_stack.formats.groups import Plane
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import pick_bytes, scaled_pair, word
+from tvm_stack.kernels.gpu.codes import Scaling, element_of, float_levels
+from tvm_stack.kernels.gpu.intrinsics import pack_f16, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
+from tvm_stack.kernels.levels import quad_codes
 from tvm_stack.ops import Matrix
 
 GROUP = 2 * SIDE  # columns
@@ -40,17 +44,27 @@ class Tiling:
 
     @property
     def weight_chunks(self) -> int:
-        return self.depth * self.format.bits // 8 // VECTOR_BYTES
+        bits = groups_of(self.format).planes[0].bits if self.format.quantized else self.format.bits
+        return self.depth * bits // 8 // VECTOR_BYTES
 
     @property
-    def scale_words(self) -> int:
-        """The words of scales that one row has in a stage."""
-        return self.depth // (2 * GROUP) * self.format.quantized
+    def word_spans(self) -> dict[str, int]:
+        """The columns that a word covers, in each array but the first. 0 stands for the whole row."""
+        if not self.format.quantized:
+            return {}
+        codec = groups_of(self.format)
+        planes = {plane.suffix[1:]: 32 // plane.bits for plane in codec.planes[1:]}
+        return planes | {name: factor.span * 4 // factor.size for name, factor in codec.factor_arrays.items()}
+
+    @property
+    def other_words(self) -> dict[str, int]:
+        """The words that one row has in a stage, of each array but the first."""
+        return {name: ceil_div(self.depth, span or self.depth) for name, span in self.word_spans.items()}
 
     @property
     def stage_words(self) -> int:
         tiles = tile_words(self.tokens, self.depth // _HALVES) + tile_words(self.rows, self.weight_chunks)
-        return tiles + self.rows * self.scale_words
+        return tiles + self.rows * sum(self.other_words.values())
 
     @property
     def stages(self) -> int:
@@ -77,7 +91,7 @@ class Tiling:
 def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
     """The schedule's tilings that fit the profile. It is empty if the rows cannot be copied in words."""
     form, mma, profile = matrix.format, gpu.schedule.tensor, gpu.profile
-    if not gpu.has_matrix_unit or not mma or form.bits > 16 or form.group_size not in (0, GROUP):
+    if not gpu.has_matrix_unit or not mma or form.bits > 16:
         return []
     if matrix.columns % (2 * GROUP if form.quantized else _HALVES):
         return []
@@ -107,11 +121,13 @@ class _Stage:
         self.pool = pool
         self.x = SwizzledTile(pool, index * tiling.stage_words, tiling.tokens, tiling.depth // _HALVES)
         self.weights = SwizzledTile(pool, self.x.end, tiling.rows, tiling.weight_chunks)
-        self._scale_words = tiling.scale_words
+        self._tiling = tiling
 
-    def scales(self, row: Expr, pair: Expr) -> Expr:
-        """The word with the scales of two groups."""
-        return self.weights.end + row * self._scale_words + pair
+    def other(self, name: str, row: Expr, index: Expr) -> Expr:
+        """The place of a row's word in one of the other arrays, which follow the weights in order."""
+        words = self._tiling.other_words
+        before = sum(list(words.values())[: list(words).index(name)])
+        return self.weights.end + before * self._tiling.rows + row * words[name] + index
 
 
 def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
@@ -141,10 +157,10 @@ class _Block:
     def emit(self) -> None:
         b, tiling = self._b, self._tiling
         turns = ceil_div(self._layer.op.matrix.columns, tiling.depth)
-        for _, index in pipeline(b, tiling.stages, turns, self._fill):
+        for turn, index in pipeline(b, tiling.stages, turns, self._fill):
             stage = _Stage(self._pool, tiling, index)
             for i in b.unrolled(tiling.depth // GROUP // tiling.slices):
-                self._multiply(stage, b.let(i * tiling.slices + self._slice, "group"))
+                self._multiply(stage, turn, b.let(i * tiling.slices + self._slice, "group"))
         if tiling.slices > 1:
             self._add_slices()
         for index in range(tiling.rounds):
@@ -156,7 +172,14 @@ class _Block:
         stage, overhangs = _Stage(self._pool, tiling, index), layer.op.matrix.columns % tiling.depth > 0
 
         def start(
-            size: int, at: Expr, source: Array, row: Expr, part: Expr, parts: int, wanted: Expr
+            size: int,
+            at: Expr,
+            source: Array,
+            row: Expr,
+            part: Expr,
+            parts: int,
+            wanted: Expr,
+            turn: Expr = turn,
         ) -> None:
             """Copies one of the `parts` that a row has in this turn."""
             width, count = int(source.buffer.shape[1]), size * 8 // source.bits
@@ -177,27 +200,32 @@ class _Block:
             r = first + offset
             at = stage.weights.word(r, chunk)
             start(VECTOR_BYTES, at, layer.weights.data, matrix_row(r), chunk, stage.weights.chunks, always)
-        for first in range(0, tiling.rows * tiling.scale_words, b.threads):
-            r, pair = (first + b.thread) // tiling.scale_words, (first + b.thread) % tiling.scale_words
-            with b.guard(first + b.threads > tiling.rows * tiling.scale_words, r < tiling.rows):
-                start(
-                    4,
-                    stage.scales(r, pair),
-                    layer.weights.scales,
-                    matrix_row(r),
-                    pair,
-                    tiling.scale_words,
-                    always,
-                )
+        for name, words in tiling.other_words.items():
+            span = tiling.word_spans[name]  # a word that covers several turns is copied in each
+            own_turn = turn // ceil_div(span, tiling.depth) if span else b.index(0)
+            for first in range(0, tiling.rows * words, b.threads):
+                r, i = (first + b.thread) // words, (first + b.thread) % words
+                with b.guard(first + b.threads > tiling.rows * words, r < tiling.rows):
+                    source = layer.weights.others[name]
+                    start(4, stage.other(name, r, i), source, matrix_row(r), i, words, always, own_turn)
 
-    def _multiply(self, stage: _Stage, group: Expr) -> None:
+    def _multiply(self, stage: _Stage, turn: Expr, group: Expr) -> None:
         b, unit = self._b, self._unit
         for half in range(2):
             left, right = unit.operands("left", self._height), unit.operands("right", self._width)
             for i in b.unrolled(self._height):
                 unit.load_left((left, i), stage.x, self._token + i * SIDE, group * 2 + half)
             for j in b.unrolled(self._width, "j"):
-                if self._tiling.format.quantized:
+                if self._tiling.format.quantized and not groups_of(self._tiling.format).plain:
+                    scalings: dict[Expr, Scaling] = {}  # by row, which several of a lane's pairs share
+                    for at in range(unit.words):
+                        row, column = unit.right_pair(at)
+                        own = self._row + j * SIDE + row
+                        if row not in scalings:
+                            scalings[row] = self._scaling(stage, turn, own, group * GROUP + half * SIDE)
+                        levels = self._levels(stage, own, group, half * SIDE + column)
+                        right[j, at] = pack_f16(*map(scalings[row].weight, levels))
+                elif self._tiling.format.quantized:
                     for at in range(unit.words):
                         row, column = unit.right_pair(at)
                         right[j, at] = self._unpack(stage, self._row + j * SIDE + row, group, half, column)
@@ -209,14 +237,41 @@ class _Block:
             unit.end_batch()
 
     def _unpack(self, stage: _Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
-        """Two adjacent weights as a pair."""
+        """Two adjacent weights of a plain format, as a pair."""
         form = self._tiling.format
         chunk, shift = (group, 4 * half) if form.bits == 4 else (group * 2 + half, 0)
         stored = self._pool[stage.weights.word(row, chunk) + column // 4]
         spread = pick_bytes(stored, word(0x4140) + (column % 4).astype("uint32") * word(0x0101))
-        scales = self._pool[stage.scales(row, group // 2)]
+        scales = self._pool[stage.other("scales", row, group // 2)]
         scale = pick_bytes(scales, word(0x1010) + (group % 2).astype("uint32") * word(0x2222))
         return scaled_pair(spread, shift, form.bits, form.zero_point, scale, signed=not form.zero_point)
+
+    def _levels(self, stage: _Stage, row: Expr, group: Expr, column: Expr) -> list[Expr]:
+        """Two adjacent levels as f32, from an even column of the group."""
+
+        def held(plane: Plane, index: Expr) -> Expr:
+            at = group * plane.bits + index
+            if plane.shift:
+                return self._pool[stage.other(plane.suffix[1:], row, at)]
+            return self._pool[stage.weights.word(row, at // QUAD) + at % QUAD]
+
+        codec, column = groups_of(self._tiling.format), self._b.index(column)
+        codes = quad_codes(codec, column // 4, held) >> (column % 4 * 8).astype("uint32")
+        return float_levels(self._b, codec, codes, range(2))
+
+    def _scaling(self, stage: _Stage, turn: Expr, row: Expr, column: Expr) -> Scaling:
+        """Of a row at that column of the stage."""
+        tiling = self._tiling
+
+        def stored(factor: Factor) -> Expr:
+            if not (span := tiling.word_spans[factor.array]):
+                return element_of(self._pool[stage.other(factor.array, row, 0)], 0, factor)
+            held = self._pool[stage.other(factor.array, row, column // span if span < tiling.depth else 0)]
+            return element_of(
+                held, (turn * tiling.depth + column) % span // factor.span * factor.size, factor
+            )
+
+        return Scaling.of(self._b, groups_of(tiling.format), stored)
 
     def _sums_at(self, token: Expr, row: Expr, count: int) -> run:
         return run(token * (self._tiling.rows + _PADDING) + row, count)

@@ -41,13 +41,13 @@ def narrowed(b: Builder, value: Expr, dtype: str) -> Expr:
 
 
 def level(packed: Expr, at: int, bits: int, zero_point: int) -> Expr:
-    """The integer at bit `at` of a word, less its zero point, as f32. With none, the integer is signed.
+    """The integer at bit `at` of a word, less its zero point, as f32. One of 8 bits is signed.
 
     Converting is slow on GPUs. So the field stays where it is, under an exponent that makes its last bit 1.
     """
     if at + bits > _MANTISSA_BITS:
         packed, at = packed >> word(16), at - 16
-    sign = 0 if zero_point else 1 << bits - 1
+    sign = 0x80 if bits == 8 else 0
     exponent = _MANTISSA_BITS - at
     biased = mask_and_flip(
         packed, (1 << bits) - 1 << at, exponent + _EXPONENT_BIAS << _MANTISSA_BITS | sign << at

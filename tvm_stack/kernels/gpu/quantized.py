@@ -13,13 +13,34 @@ from tvm import tirx
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.intrinsics import word
+from tvm_stack.kernels.gpu.codes import Scaling
+from tvm_stack.kernels.gpu.intrinsics import dot4, word
 from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.levels import EACH_BYTE
 from tvm_stack.kernels.moe import Parts
 from tvm_stack.ops import GROUP
 
 GROUP_WORDS = GROUP // 4
 _TINY_BITS, _INFINITY_BITS = 0x0DA24260, 0x7F800000  # the first is 1e-30
+
+
+def add_dot_products(
+    total: Expr, x: Array, x_scale: Expr, levels: Sequence[Expr], scalings: Sequence[Scaling]
+) -> Expr:
+    """Adds the products of words of int8 activations and of levels. Each scaling has an equal run of them."""
+    count = len(levels) // len(scalings)
+
+    def dot(first: int, words: Sequence[Expr]) -> Expr:
+        whole = tirx.const(0, "int32")
+        for i, factor in enumerate(words):
+            whole = dot4(x[first + i], factor, whole)
+        return whole.astype("float32")
+
+    for first, (scale, offset) in zip(range(0, len(levels), count), scalings, strict=True):
+        total = total + dot(first, levels[first : first + count]) * (x_scale * scale)
+        if offset is not None:
+            total = total - dot(first, [word(EACH_BYTE)] * count) * x_scale * offset
+    return total
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ _FUNCTIONS = (
 _OWN = {
     "exp2": ("exp2({})", None),
     "mask_and_flip": ("({} & {} ^ {})", None),
+    "permute": ("permute({}, {}, {})", None),
     "dot4": ("(packed_dot({}, {}, 0) + {})", "dot"),
     "shuffle_xor": ("subgroupShuffleXor({}, uint({}))", "subgroups"),
 }
@@ -137,6 +138,10 @@ class Expressions:
             template = f"{_FUNCTIONS[name]}({', '.join(['{}'] * len(arguments))})"
             return [of.rounded(lane) for lane in self._map(template, *arguments)]
         match name:
+            case "reinterpret" if (
+                of.is_half and of.lanes == 1
+            ):  # such as an FP8 number, which may be subnormal
+                return [f"widen_f16(uint({self.scalar(arguments[0])}))"]
             case "reinterpret":
                 return of.unpack(type_of(arguments[0]).pack(self.lanes(arguments[0])))
             case "if_then_else":

@@ -33,6 +33,13 @@ float widen_f16(uint bits) {
   return mix(unpackHalf2x16(bits).x, tiny, (bits & 0x7c00u) == 0u);
 }
 
+// Byte i of the result is the one that byte i of `selector` names: 0 to 3 of `first`, and 4 to 7 of `second`.
+uint permute(uint first, uint second, uint selector) {
+  uvec4 index = uvec4(selector) >> uvec4(0, 8, 16, 24) & 7u;
+  uvec4 bytes = mix(uvec4(first), uvec4(second), greaterThan(index, uvec4(3))) >> (index & 3u) * 8u & 0xffu;
+  return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
+}
+
 // Vulkan allows exp an error of 3 + 2 |x| ulp, so it gets only what is left after a multiple of ln 2.
 float accurate_exp(float x) {
   float bounded = clamp(x, -110.0, 90.0), turns = roundEven(bounded * 1.44269504);

@@ -254,10 +254,10 @@ class _Kernel:
         """The left operands of some steps of 16 columns, which lie within one slab."""
         b, layout, form = self._b, self._tiling.layout, self._layer.op.matrix.format
         slab, first = divmod(first_step * QUAD, PAIRS)
-        start, count = (
-            self._weights_at(stage) + slab * layout.slab_words,
-            steps * QUAD // layout.pairs_per_word,
-        )
+        start = self._weights_at(stage) + slab * layout.slab_words
+        if layout.factored:
+            return layout.factored.unpack(b, self._pool, start, first // QUAD, steps)
+        count = steps * QUAD // layout.pairs_per_word
         words, lanes = b.alloc("words", (count,), "uint32"), min(count, QUAD)
         for i in range(0, count, lanes):
             vector, within = divmod(first // layout.pairs_per_word + i, QUAD)

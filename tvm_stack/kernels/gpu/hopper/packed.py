@@ -5,18 +5,22 @@ A slab is [vectors, 256 threads, 4 words], and then for integers [64 quads, 2 gr
 Four threads form a quad, and share two rows: adjacent ones, or a gate's and its up projection's.
 A thread has 16 pairs of adjacent weights, in the order of `wgmma`'s operands. A pair's second weight is
 16 bits above its first, and a word holds as many pairs as fit. Integers are unsigned.
+That holds for floats and for plain integer formats. `factored.py` has the slab of all others.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
-from tvm_stack.formats import ArrayType, Format
+from tvm_stack.formats import ArrayType, Format, groups_of
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted
-from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.codes import Scaling
+from tvm_stack.kernels.gpu.hopper.factored import Slab
 from tvm_stack.kernels.gpu.hopper.warpgroup import CONSUMERS, PANEL
 from tvm_stack.kernels.gpu.intrinsics import word
-from tvm_stack.kernels.gpu.matrix import OCTET, Piece, Weights
+from tvm_stack.kernels.gpu.matrix import FloatPiece, Piece, Weights, piece_size
 from tvm_stack.kernels.gpu.numbers import f32, widened
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.ops import Matrix
@@ -39,6 +43,11 @@ class Layout:
         return int(ceil_div(self.matrix.columns, _WHOLE_SLABS * PANEL)) * _WHOLE_SLABS
 
     @property
+    def factored(self) -> Slab | None:
+        form = self.matrix.format
+        return Slab(groups_of(form)) if form.quantized and not groups_of(form).plain else None
+
+    @property
     def pairs_per_word(self) -> int:
         return 16 // self.matrix.format.bits
 
@@ -48,6 +57,8 @@ class Layout:
 
     @property
     def slab_words(self) -> int:
+        if self.factored:
+            return self.factored.words
         return self.scales_at + 2 * QUADS if self.matrix.format.quantized else self.scales_at
 
     @property
@@ -86,6 +97,13 @@ def pack(gpu: Gpu, matrix: Matrix) -> tirx.PrimFunc:
 
     for tile, slab in b.launch([layout.tiles, layout.slabs], CONSUMERS):
         quad, first = b.let(tile * QUADS + b.thread // 4, "quad"), b.let(slab * layout.slab_words, "first")
+        if layout.factored:
+
+            def put(at: Expr, value: Expr, tile: Expr = tile, first: Expr = first) -> None:
+                packed[tile, first + at] = value
+
+            layout.factored.pack(b, stored, partial(layout.row, quad), slab * PANEL, put)
+            continue
         for index in b.loop(PAIRS // layout.pairs_per_word, "index"):
             value = b.register(word(0))
             for slot in range(layout.pairs_per_word):
@@ -102,18 +120,10 @@ def pack(gpu: Gpu, matrix: Matrix) -> tirx.PrimFunc:
                 for side in range(2):
                     row, exists = layout.row(quad, side)
                     with b.when(tirx.all(exists, group < matrix.columns // form.group_size)):
-                        scale = reinterpreted(stored.scales[row, group], "uint16").astype("uint32")
+                        scale = reinterpreted(stored.others["scales"][row, group], "uint16").astype("uint32")
                         scales.value = scales.value | scale << word(16 * side)
                 packed[tile, first + layout.scales_at + b.thread // 4 * 2 + b.thread % 4] = scales.value
     return b.finish()
-
-
-@dataclass(frozen=True)
-class _Gathered(Piece):
-    """`stored` holds f32 values."""
-
-    def unscaled(self, index: int) -> Expr:
-        return self.stored[index]
 
 
 class PackedWeights(Weights):
@@ -122,7 +132,7 @@ class PackedWeights(Weights):
     def __init__(self, b: GpuBuilder, matrix: Matrix) -> None:
         self._b, self.format, self.layout = b, matrix.format, Layout(matrix)
         self.data: Array = b.param("matrix", self.layout.array.shape, self.layout.array.dtype)
-        self.piece_size = max(VECTOR_BYTES * 8 // matrix.format.bits, OCTET)
+        self.piece_size = piece_size(matrix.format)
         self.pieces, self.ragged = matrix.columns // self.piece_size, False
 
     def fetch(self, row: Expr, piece: Expr) -> Piece:
@@ -130,6 +140,10 @@ class PackedWeights(Weights):
         quad, side = (b.let(each) for each in layout.quad(b.index(row)))
         start = b.let(b.index(piece) * self.piece_size, "start")
         tile, first = quad // QUADS, b.let(start // PANEL * layout.slab_words, "first")
+        if slab := layout.factored:
+            return slab.piece(
+                b, lambda at: self.data[tile, first + at], quad % QUADS, side, start % PANEL, self.piece_size
+            )
         values = b.alloc("gathered", (self.piece_size,))
         for i in b.unrolled(self.piece_size):
             pair, thread = b.let((start + i) % PANEL // 8 * 2 + side, "pair"), quad % QUADS * 4 + i % 8 // 2
@@ -140,9 +154,9 @@ class PackedWeights(Weights):
                 field.astype("float32") - f32(offset(form)) if form.quantized else _float(field, form.name)
             )
         if not form.quantized:
-            return _Gathered(form, values, None)
+            return FloatPiece(values, [])
         scales = self.data[tile, first + layout.scales_at + quad % QUADS * 2 + start // form.group_size % 2]
-        return _Gathered(form, values, b.let(_float(scales >> (side * 16).astype("uint32"), "f16")))
+        return FloatPiece(values, [Scaling(b.let(_float(scales >> (side * 16).astype("uint32"), "f16")))])
 
 
 def _float(bits: Expr, name: str) -> Expr:
