@@ -58,7 +58,8 @@ def write_gguf(model, path, kinds=lambda name: "F32", metadata=None, tensors=Non
             if architecture == "llama" and (count := heads.get(name.split(".")[-2])):
                 data = data.reshape(count, 2, -1, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
             shift = architecture.startswith("gemma") and name.endswith("norm.weight")
-            writer.add_tensor(name, data + 1 if shift else data, raw_dtype=kind)
+            if name not in (tensors or {}):
+                writer.add_tensor(name, data + 1 if shift else data, raw_dtype=kind)
     for name, (data, kind) in (tensors or {}).items():
         writer.add_tensor(name, np.asarray(data), raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()

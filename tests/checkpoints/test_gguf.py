@@ -62,11 +62,10 @@ def test_each_tensor_keeps_its_format(tmp_path):
     source = read(write_gguf(model, tmp_path / "a.gguf", lambda name: kinds.get(name.split(".")[-2], "Q4_0")))
     assert_same_logits(source, model)
     found, kept = stored(source, [name for name, x in model.named_parameters() if x.dim() == 2])
-    assert [form for form, _ in found.values()] == ["f16", "q4", "q8", "q8", "q4", "q4", "q8", "q4", "bf16"]
-    assert kept.quant == "q4" and kept.requantized == ("model.layers.0.mlp.up_proj.weight",)
-    assert "1 from Q4_1 to q8" in kept.notice
+    assert [form for form, _ in found.values()] == ["f16", "q4", "q8", "q5", "q4", "q4", "q4_1", "q4", "bf16"]
+    assert kept.quant == "q4" and not kept.requantized
     for name, (_, values) in found.items():
-        assert np.array_equal(values, model.get_parameter(name)) != (name in kept.requantized)
+        assert np.array_equal(values, model.get_parameter(name))
 
 
 def test_a_file_in_parts(tmp_path):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tvm_stack.errors import SourceError
+from tvm_stack.formats.groups import narrowest_holding
 
 _SLICE_ELEMENTS = 1 << 22
 _MAPPED_BYTES = 256 << 20  # how much of a pickled file is read before its pages are let go
@@ -29,6 +30,7 @@ _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()} | {
 }
 
 Reader = Callable[[slice], torch.Tensor]
+COLUMNS = "columns"  # each value's column, in the order in which the groups that share a scale are adjacent
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Encoding:
     """How a tensor came quantized."""
 
     name: str
-    exact: str | None = None  # the smallest integer format of ours that holds its values
+    exact: str | None = None  # the smallest quantized format of ours that holds its values
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,13 @@ class LazyTensor:
         """A range of the first axis."""
         raise NotImplementedError
 
-    def value_scales(self) -> "LazyTensor":
-        """The scale of which each value is a whole multiple. Only for an encoding that is `exact`."""
+    def read_factor(self, name: str, rows: slice) -> torch.Tensor:
+        """That factor of the `exact` format, or `COLUMNS`, for each value that `read` gives."""
         raise NotImplementedError
+
+    def factor(self, name: str) -> "LazyTensor":
+        read = functools.partial(self.read_factor, name)
+        return Computed(self.file, self.key, self.shape, "F32", read, by_rows=self.piecewise)
 
     @property
     def piecewise(self) -> bool:
@@ -100,7 +106,7 @@ class Computed(LazyTensor):
     """A function of other tensors."""
 
     values: Reader
-    scales: Reader | None = None
+    factors: Callable[[str, slice], torch.Tensor] | None = None
     by_rows: bool = True
 
     @property
@@ -110,9 +116,9 @@ class Computed(LazyTensor):
     def read(self, rows: slice = ALL) -> torch.Tensor:
         return self.values(rows)
 
-    def value_scales(self) -> LazyTensor:
-        assert self.scales
-        return Computed(self.file, self.key, self.shape, "F32", self.scales, by_rows=self.by_rows)
+    def read_factor(self, name: str, rows: slice) -> torch.Tensor:
+        assert self.factors
+        return self.factors(name, rows)
 
 
 def rearranged(tensor: LazyTensor, move: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
@@ -135,7 +141,7 @@ def joined(tensors: list[LazyTensor], move: Callable[..., torch.Tensor], by_rows
         tuple(move(*(torch.empty(tensor.shape, device="meta") for tensor in tensors)).shape),
         common_dtype(tensors),
         lambda rows: moved(tensors, rows),
-        lambda rows: moved([tensor.value_scales() for tensor in tensors], rows),
+        lambda name, rows: moved([tensor.factor(name) for tensor in tensors], rows),
         by_rows,
         encoding=common_encoding(tensors),
     )
@@ -149,8 +155,8 @@ def common_dtype(tensors: list[LazyTensor]) -> str:
 
 def common_encoding(tensors: list[LazyTensor]) -> Encoding | None:
     names = sorted({tensor.encoding.name for tensor in tensors if tensor.encoding})
-    formats = {tensor.encoding and tensor.encoding.exact for tensor in tensors}
-    exact = None if None in formats else "q8" if "q8" in formats else "q4"
+    formats = {tensor.encoding.exact if tensor.encoding else None for tensor in tensors}
+    exact = None if None in formats else narrowest_holding(filter(None, formats))
     return Encoding(" and ".join(names), exact) if names else None
 
 

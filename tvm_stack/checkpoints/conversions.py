@@ -44,9 +44,9 @@ class _Conversion:
         results = rule.convert(self.name, model=self.module, config=self.module.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
-    def read(self, name: str, rows: slice, scales: bool = False) -> torch.Tensor:
+    def read(self, name: str, factor: str | None, rows: slice) -> torch.Tensor:
         members, rest = (rows, ALL) if self.stacks else (ALL, rows)
-        return take(self.run(lambda x: (x.value_scales() if scales else x).read(), members)[name], rest)
+        return take(self.run(lambda x: (x.factor(factor) if factor else x).read(), members)[name], rest)
 
 
 def as_module_names(module: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -93,8 +93,8 @@ def _results(conversion: _Conversion) -> dict[str, LazyTensor]:
             key,
             tuple(value.shape),
             common_dtype(inputs),
+            partial(conversion.read, name, None),
             partial(conversion.read, name),
-            partial(conversion.read, name, scales=True),
             conversion.stacks,
             encoding=common_encoding(inputs),
         )

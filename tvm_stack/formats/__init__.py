@@ -64,6 +64,7 @@ _CODECS = _CHOICES | {
     Format("q5", 5, group_size=32, zero_point=16): "groups:GroupCodec",
     Format("q4_1", 4, group_size=32): "offsets:FloatOffsets",
     Format("q5_1", 5, group_size=32): "offsets:FloatOffsets",
+    Format("q4z16", 4, group_size=16): "offsets:ZeroPoints",
     Format("q4z", 4, group_size=32): "offsets:ZeroPoints",
     Format("q4z128", 4, group_size=128): "offsets:ZeroPoints",
     Format("q8z", 8, group_size=32): "offsets:ZeroPoints",

@@ -10,12 +10,12 @@ a mask turn a word into four adjacent codes, one to a byte.
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tvm_stack.formats import ArrayType, Format
+from tvm_stack.formats import FORMATS, ArrayType, Format, groups_of
 from tvm_stack.formats.codec import Array, Codec, Floats, Limits
 from tvm_stack.formats.factors import E4M3, LARGEST_E4M3, Factor, to_e4m3
 
@@ -109,16 +109,16 @@ class GroupCodec(Codec):
         stored = self.choose_factors(values, importance)
         return self.pack(self._levels(values, stored).clip(*self.rounded_range), stored)
 
-    def encode_exactly(self, values: Floats, spread: Callable[[str], Array]) -> list[Array] | None:
+    def encode_exactly(self, values: Floats, spread: Mapping[str, Floats]) -> list[Array] | None:
         """Stores values with the factors that they came with, or gives None if that would change one.
 
-        `spread` gives the factor of that name for each of the values.
+        `spread` has each factor by name, repeated for each of the values.
         """
         columns = _whole_chunks(values.shape[1])
         with np.errstate(over="ignore", invalid="ignore"):
             stored = {}
             for factor in self.factors:
-                own = spread(factor.name)[:, :: factor.span or columns].astype(np.float32)
+                own = spread[factor.name][:, :: factor.span or columns]
                 stored[factor] = factor.narrow(_padded(own, factor.count(columns)))
             arrays = self.pack(self._levels(values, stored).clip(*self.level_range), stored)
             return arrays if np.array_equal(self.decode(arrays, values.shape[1]), values) else None
@@ -171,7 +171,7 @@ class GroupCodec(Codec):
         stored: dict[Factor, Array] = {}
         if self.offset:
             self._factorize(scale := (high - low) / (highest - lowest), self.scale, stored)
-            self._factorize(lowest * scale - low, self.offset, stored)
+            self._factorize(np.float32(lowest) * scale - low, self.offset, stored)
         else:
             self._factorize(np.maximum(high, -low) / min(highest, -lowest), self.scale, stored)
         return stored
@@ -231,6 +231,13 @@ class GroupCodec(Codec):
     def _width(self, factor: Factor, columns: int) -> int:
         count = factor.count(columns)
         return count + -count % max(self.row_alignment // factor.size, 1)
+
+
+def narrowest_holding(names: Iterable[str]) -> str | None:
+    """The one of these formats, or else q8, that holds the weights of all."""
+    codecs = [groups_of(FORMATS[name]) for name in sorted(names)]
+    holding = (each for each in [*codecs, groups_of(FORMATS["q8"])] if all(map(each.holds, codecs)))
+    return next((each.format.name for each in holding), None)
 
 
 def _whole_chunks(columns: int) -> int:

@@ -20,6 +20,6 @@ class ZeroPoints(GroupCodec):
         self.offset = (*self.scale, Factor("zeros", "int8", form.group_size))
 
     @property
-    def multiples(self) -> tuple[int, int]:
+    def multiples(self) -> tuple[int, int] | None:
         low, high = self.level_range
-        return low - high, high - low
+        return (low - high, high - low) if self.run == CHUNK else None

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.checkpoints.checkpoint import LazyTensor
-from tvm_stack.formats import FORMATS, Format, codec_of, quantize
+from tvm_stack.formats import FORMATS, Format, groups_of, quantize
+from tvm_stack.formats.codec import Floats
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.store import Shifted
@@ -69,9 +70,12 @@ class KeptValues:
         )
 
     def is_exact(self, weight: Weight) -> bool:
-        """Whether the source has it as integers that its format holds."""
-        encodings = [self._source.tensors[part.source].encoding for part in weight.parts]
-        return all(e and e.exact and FORMATS[e.exact].bits <= weight.format.bits for e in encodings)
+        """Whether the source has it in groups that its quantized format holds."""
+        return all(self._holds(weight.format, part.source) for part in weight.parts)
+
+    def _holds(self, form: Format, name: str) -> bool:
+        exact = (encoding := self._source.tensors[name].encoding) and encoding.exact
+        return bool(exact and form.quantized and groups_of(form).holds(groups_of(FORMATS[exact])))
 
     def note_rounded(self, weight: Weight) -> None:
         """Records a weight that is not stored through `encode`."""
@@ -84,9 +88,9 @@ class KeptValues:
         form = weight.format
         for part in weight.parts:
             encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
-            scales = self._value_scales(single) if form.quantized and encoding and encoding.exact else None
+            factors = self._factors(single) if self.is_exact(single) else None
             for rows in Shifted(self._source).slices(single):
-                if scales and (exact := codec_of(form).encode_exactly(rows, next(scales))):
+                if factors and (exact := groups_of(form).encode_exactly(rows, next(factors))):
                     yield exact
                     continue
                 arrays = quantize(rows, form, self.importance.of(part, weight.shifts))
@@ -94,13 +98,18 @@ class KeptValues:
                     self._changes[weight][part.source] = encoding.name, form.name
                 yield arrays
 
-    def _value_scales(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
-        """Each value's scale, cut and turned as the values are."""
-        scales = copy.copy(self._source)
-        scales.tensors = {
-            part.source: self._source.tensors[part.source].value_scales() for part in weight.parts
+    def _factors(self, weight: Weight) -> Iterator[dict[str, Floats]]:
+        """Each value's factors by name, in the same runs of rows as the values."""
+        names = [factor.name for factor in groups_of(weight.format).factors]
+        for runs in zip(*(self._spread(weight, name) for name in names), strict=True):
+            yield dict(zip(names, runs, strict=True))
+
+    def _spread(self, weight: Weight, factor: str) -> Iterator[Floats]:
+        source = copy.copy(self._source)
+        source.tensors = {
+            part.source: self._source.tensors[part.source].factor(factor) for part in weight.parts
         }
-        return scales.slices(weight)
+        return source.slices(weight)
 
 
 def _exact_format(tensor: LazyTensor) -> str | None:

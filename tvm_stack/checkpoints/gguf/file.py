@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvm_stack.checkpoints.checkpoint import ALL, FLOAT_TYPES, Computed, Encoding, LazyTensor
+from tvm_stack.checkpoints.checkpoint import ALL, COLUMNS, FLOAT_TYPES, Encoding, LazyTensor
+from tvm_stack.checkpoints.gguf.blocks import EXACT
 from tvm_stack.checkpoints.hub_names import gguf_parts
 from tvm_stack.errors import SourceError, UnsupportedModelError
-
-# Blocks of 32 that begin with an f16 scale, of which each value is a whole multiple.
-_EXACT = {"Q4_0": "q4", "Q8_0": "q8", "Q5_0": "q8", "IQ4_NL": "q8"}
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,12 @@ class GgufTensor(LazyTensor):
                 ) from error
         return values.reshape(-1, *self.shape[1:])
 
-    def value_scales(self) -> LazyTensor:
-        def scales(rows: slice) -> torch.Tensor:
-            blocks = self._bytes(rows).reshape(-1, _package().GGML_QUANT_SIZES[self.kind][1])
-            wide = torch.from_numpy(blocks[:, :2].copy().view(np.float16)).float()
-            return wide.expand(-1, 32).reshape(-1, *self.shape[1:])
-
-        return Computed(self.file, self.key, self.shape, "F32", scales)
+    def read_factor(self, name: str, rows: slice) -> torch.Tensor:
+        if name == COLUMNS:
+            return torch.arange(self.shape[-1]).expand(self.shape)[rows]
+        count, size = _package().GGML_QUANT_SIZES[self.kind]
+        each = torch.from_numpy(EXACT[self.kind.name][1][name](self._bytes(rows).reshape(-1, size))).float()
+        return each[..., None].expand(-1, -1, count // each.shape[1]).reshape(-1, *self.shape[1:])
 
     def member(self, index: int) -> "GgufTensor":
         """One entry along the first axis."""
@@ -99,7 +96,7 @@ def _read(parts: tuple[tuple[Path, int, int], ...]) -> GgufFile:
                 kind,
                 int(entry.data_offset),
                 int(entry.n_bytes),
-                encoding=Encoding(kind.name, _EXACT.get(kind.name)) if blocks else None,
+                encoding=Encoding(kind.name, EXACT.get(kind.name, [None])[0]) if blocks else None,
             )
     if metadata.get("split.count", 1) > len(parts):
         raise SourceError(

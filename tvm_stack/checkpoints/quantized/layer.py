@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tvm_stack.checkpoints.checkpoint import ALL, Computed, Encoding, LazyTensor, Reader
+from tvm_stack.checkpoints.checkpoint import ALL, COLUMNS, Computed, Encoding, LazyTensor, Reader
 from tvm_stack.errors import SourceError, UnsupportedModelError
 
 Tensors = dict[str, LazyTensor]
@@ -69,24 +69,43 @@ def affine(
 ) -> LazyTensor:
     """(levels - zeros) * scales. Those two are [rows, groups], and `groups` gives each column's.
 
-    With `bits`, the levels are signed integers of that size.
+    With `bits`, the levels are signed integers of that size, and otherwise FP8 numbers of the stored type.
     """
 
-    def spread(rows: slice) -> torch.Tensor:
-        return scales(rows).float()[:, groups()]
+    def spread(reader: Reader, rows: slice) -> torch.Tensor:
+        return reader(rows).float()[:, groups()]
 
     def values(rows: slice) -> torch.Tensor:
-        return (levels(rows).float() - (zeros(rows).float()[:, groups()] if zeros else 0)) * spread(rows)
+        return (levels(rows).float() - (spread(zeros, rows) if zeros else 0)) * spread(scales, rows)
 
-    exact = None
+    def factors(factor: str, rows: slice) -> torch.Tensor:
+        if factor == COLUMNS:
+            return groups().argsort(stable=True).argsort().expand(shape)[rows]
+        if factor == "zeros":  # our levels of 4 bits are unsigned
+            return spread(zeros or (lambda some: 0 * scales(some)), rows) + (8 if bits == 4 else 0)
+        return spread(scales, rows)
+
+    order = groups().sort().values
+    size = next((n for n in (128, 32, 16) if torch.equal(order, order[torch.arange(len(order)) // n * n])), 0)
     if bits:
-        index, wide = groups(), scales(ALL).float()
-        aligned = torch.equal(index, index[torch.arange(len(index)) // 32 * 32])
-        if aligned and torch.equal(wide, wide.half().float()):
-            least, most = map(int, zeros(ALL).aminmax()) if zeros else (0, 0)
-            low, high = -(1 << bits - 1) - most, (1 << bits - 1) - 1 - least
-            exact = "q4" if low >= -8 and high <= 7 else "q8" if low >= -128 and high <= 127 else None
-    return Computed(stored.file, stored.key, shape, "F32", values, spread, encoding=Encoding(name, exact))
+        exact = _integer_format(bits, size, scales(ALL).float(), zeros(ALL) if zeros else torch.zeros(1))
+    else:
+        exact = {128: "fp8", 32: "fp8_32"}.get(size) if stored.dtype == "F8_E4M3" and not zeros else None
+    encoding = Encoding(name, exact if torch.equal(order, groups()) else None)
+    return Computed(stored.file, stored.key, shape, "F32", values, factors, encoding=encoding)
+
+
+def _integer_format(bits: int, size: int, scales: torch.Tensor, zeros: torch.Tensor) -> str | None:
+    """`size` columns at a time share a scale."""
+    if not torch.equal(scales, scales.half().float()):
+        return None
+    least, most = map(int, zeros.aminmax())
+    peak = max((1 << bits - 1) + most, (1 << bits - 1) - least)  # a weight is from -peak to peak - 1 scales
+    if size >= 32 and peak <= 8:
+        return "q4"
+    if bits == 4:
+        return {128: "q4z128", 32: "q4z", 16: "q4z16"}.get(size)
+    return None if size < 32 else "q8" if peak <= 128 else "q8z"
 
 
 def even_groups(columns: int, size: int) -> torch.Tensor:

@@ -107,7 +107,7 @@ class Dot:
         fitting = [count for count in (QUADS, HALF) if 2 * count * peak * 127 < 2**15]
         step = min(fitting[0] if fitting else QUADS, len(tile.quads))
         runs = [
-            self._sums(tile, tile.quads[first : first + step], narrow=bool(fitting))
+            self._lane_sums(tile, tile.quads[first : first + step], narrow=bool(fitting))
             for first in range(0, len(tile.quads), step)
         ]
         for column in range(tile.columns):
@@ -116,7 +116,7 @@ class Dot:
                 widened = (self._add_halves(tile.b, part) if fitting else part for part in parts)
                 yield row, column, functools.reduce(operator.add, widened)
 
-    def _sums(self, tile: Tile, quads: range, narrow: bool) -> list[list[Expr]]:
+    def _lane_sums(self, tile: Tile, quads: range, narrow: bool) -> list[list[Expr]]:
         """For each row and column: if `narrow`, int16 lanes from unsigned bytes, and else int32 lanes."""
         b, bias = tile.b, unsigned_bias(tile.codec) if narrow else 0
 
