@@ -14,7 +14,7 @@ from tvm_stack.backends.cpu.intrinsics import finalize_host
 from tvm_stack.backends.cpu.target import llvm_target
 from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.object_files import export_module
-from tvm_stack.kernels.builder import OWN_KERNEL
+from tvm_stack.backends.pipelines import lowering_apart
 from tvm_stack.kernels.cpu.default_schedule import default_schedule
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.templates import Templates
@@ -63,20 +63,9 @@ def _tidy_indices(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def _pipeline() -> tuple[Any, Any, Any]:
     """Our kernels are final as written: TVM's simplifier would only cost time, and may reorder sums."""
     stock, _, finalize_device = tirx.get_tir_pipeline("s_tir")
-    direct = tvm.transform.Sequential(
-        [
-            tirx.transform.FlattenBuffer(),
-            tirx.transform.Apply(_tidy_indices),
-            tirx.transform.MakePackedAPI(),
-        ]
-    )
-
-    def lower(mod: tvm.IRModule) -> tvm.IRModule:
-        lowered = direct(tirx.transform.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        lowered.update(stock(tirx.transform.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod)))
-        return lowered
-
-    return lower, finalize_host, finalize_device
+    passes = tirx.transform
+    own = [passes.FlattenBuffer(), passes.Apply(_tidy_indices), passes.MakePackedAPI()]
+    return lowering_apart(own, [stock]), finalize_host, finalize_device
 
 
 tirx.compilation_pipeline.register_tir_pipeline(CpuBackend.tir_pipeline, _pipeline)

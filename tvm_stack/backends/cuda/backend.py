@@ -17,8 +17,8 @@ from tvm_stack.backends.cuda.export import cuda_source, export_with_fatbin
 from tvm_stack.backends.cuda.nvrtc import Toolchain, cuda_requirements
 from tvm_stack.backends.cuda.usage import kernel_usage
 from tvm_stack.backends.link import linker_for
+from tvm_stack.backends.pipelines import lowering_apart, on_device
 from tvm_stack.errors import BuildError
-from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.block import DEPENDENT_LAUNCH
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
@@ -107,14 +107,8 @@ class CudaBackend:
         )
 
 
-def _on_device(function: tirx.PrimFunc) -> bool:
-    return function.attrs["target"].kind.name == "cuda"
-
-
 def _set_launch_bounds(function: tirx.PrimFunc) -> tirx.PrimFunc:
     """Left to choose, ptxas spills a few registers whenever that fits one more block on a multiprocessor."""
-    if not _on_device(function):
-        return function
     blocks = [1]
 
     def note(statement: tirx.Evaluate) -> None:
@@ -147,19 +141,11 @@ def _keep_stores_whole(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
     passes = tirx.transform
+    own = [lowering.lower(), on_device(passes.Apply(_set_launch_bounds))]
+    own += [passes.Apply(_unrestrict), passes.Apply(_keep_stores_whole)]
     # Stock TVM runs these on all device code. Our own kernels need only the LowerIntrin that follows.
-    finish_stock = tvm.transform.Sequential([passes.LowerWarpMemory(), passes.StmtSimplify()])
-
-    def lower(mod: tvm.IRModule) -> tvm.IRModule:
-        lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        for change in (_set_launch_bounds, _unrestrict, _keep_stores_whole):
-            lowered = passes.Apply(change)(lowered)
-        others = stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod))
-        lowered.update(others)
-        lowered.update(finish_stock(passes.Filter(_on_device)(others)))
-        return lowered
-
-    return lower, finalize_host, passes.LowerIntrin
+    others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]
+    return lowering_apart(own, others), finalize_host, passes.LowerIntrin
 
 
 _stock_codegen = tvm.get_global_func("target.build.cuda")

@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
 from tvm_stack.artifact.profiles import RocmProfile, machine_of
 from tvm_stack.backends.cpu.target import baseline
+from tvm_stack.backends.pipelines import lowering_apart, on_device
 from tvm_stack.backends.rocm.chips import TRIPLE, chip_named, chip_of
 from tvm_stack.backends.rocm.export import export_with_code_object, held_ir, module_holding
 from tvm_stack.backends.rocm.ir import kernels_ir, refuse_library_calls
@@ -21,7 +22,7 @@ from tvm_stack.backends.rocm.runtime import runtime_glibc, runtime_library
 from tvm_stack.backends.rocm.toolchain import compile_ir, stock_codegen
 from tvm_stack.backends.rocm.usage import kernel_usage
 from tvm_stack.backends.rocm.warnings import no_gpu_warnings
-from tvm_stack.kernels.builder import OWN_KERNEL, Expr
+from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.generic.arithmetic import wrap_in_llvm
 from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
@@ -86,10 +87,6 @@ def _target(machine: str, **attributes: str | int) -> tvm.target.Target:
     return tvm.ir.load_json(json.dumps({**graph, "root_index": len(nodes) - 1}))
 
 
-def _on_device(function: tirx.PrimFunc) -> bool:
-    return function.attrs["target"].kind.name == "rocm"
-
-
 def _fence_barriers(function: tirx.PrimFunc) -> tirx.PrimFunc:
     def rewrite(call: tvm.ir.Call) -> Expr:
         if getattr(call.op, "name", "") != "tirx.tvm_storage_sync":
@@ -114,21 +111,13 @@ def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
     passes, sequence = tirx.transform, tvm.transform.Sequential
     # TVM's LLVM generator does not pass on the wish to unroll a loop.
-    finish_own = sequence([passes.Apply(_use_maximum), passes.UnrollLoop()])
-    finish_stock = sequence([passes.LowerWarpMemory(), passes.StmtSimplify()])
-
-    def lower(mod: tvm.IRModule) -> tvm.IRModule:
-        lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        lowered.update(finish_own(passes.Filter(_on_device)(lowered)))
-        others = stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod))
-        lowered.update(others)
-        lowered.update(finish_stock(passes.Filter(_on_device)(others)))
-        return lowered
+    own = [lowering.lower(), on_device(passes.Apply(_use_maximum), passes.UnrollLoop())]
+    others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]
 
     def finalize_device() -> tvm.transform.Pass:
         return sequence([passes.Apply(_fence_barriers), passes.Apply(expand_math), passes.LowerIntrin()])
 
-    return lower, finalize_host, finalize_device
+    return lowering_apart(own, others), finalize_host, finalize_device
 
 
 def _codegen(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module:

@@ -6,7 +6,7 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from tvm_stack.backends.device_export import export_with_imports, packed_imports, sized
+from tvm_stack.backends.device_export import Code, export_with_code, packed_imports
 from tvm_stack.backends.rocm.toolchain import build_with
 from tvm_stack.errors import BuildError
 
@@ -21,33 +21,15 @@ def module_holding(ir: str, mod: tvm.IRModule, target: tvm.target.Target) -> tvm
 
 def held_ir(module: tvm.runtime.Module) -> str:
     imports = packed_imports(module)
-    _, start, end = _locate(imports)
-    return imports[start:end].decode()
-
-
-def export_with_code_object(module: tvm.runtime.Module, code_object: bytes, path: Path, machine: str) -> None:
-    imports = packed_imports(module)
-    first, start, end = _locate(imports)
-    replaced = sized(imports[first : start - 8] + sized(code_object))
-    export_with_imports(module, imports[: first - 8] + replaced + imports[end:], path, machine)
-
-
-def _locate(imports: bytes) -> tuple[int, int, int]:
-    """Where the module starts, and where its code starts and ends.
-
-    It is serialized as sized("hip") + sized(sized("hsaco") + functions + sized(code)).
-    """
     if imports.count(_MARK) != 1:
         raise BuildError(
             f"The build made {imports.count(_MARK)} ROCm modules, and a library needs exactly one. "
             "Compile every function with the backend's own target."
         )
     start = imports.index(_MARK)
-    end = start + struct.unpack_from("<Q", imports, start - 8)[0]
-    first = imports.rfind(sized(b"hsaco"), 0, start)
-    if first < 0 or not imports[:first].endswith(sized(b"hip") + struct.pack("<Q", end - first)):
-        raise BuildError(
-            f"TVM {tvm.__version__} serializes ROCm modules in a way that tvmstack does not know. "
-            "Reinstall tvmstack, which pins the TVM that it needs."
-        )
-    return first, start, end
+    return imports[start : start + struct.unpack_from("<Q", imports, start - 8)[0]].decode()
+
+
+def export_with_code_object(module: tvm.runtime.Module, code_object: bytes, path: Path, machine: str) -> None:
+    ir = Code(b"hsaco", held_ir(module).encode())
+    export_with_code(module, b"hip", ir, Code(b"hsaco", code_object), path, machine)

@@ -17,13 +17,13 @@ from tvm_stack.backends.cpu.target import baseline
 from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.native import oldest_glibc
 from tvm_stack.backends.object_files import export_module
+from tvm_stack.backends.pipelines import lowering_apart
 from tvm_stack.backends.vulkan.glsl.header import header, preserving_f16
 from tvm_stack.backends.vulkan.glsl.kernel import Kernel, translate
 from tvm_stack.backends.vulkan.glslang import INSTALL, Glslang, Rejected
 from tvm_stack.backends.vulkan.module import Shader, device_module, runtime_library
 from tvm_stack.backends.vulkan.needs import requirements
 from tvm_stack.errors import BuildError, OldToolchainError
-from tvm_stack.kernels.builder import OWN_KERNEL
 from tvm_stack.kernels.generic.functions import expand_tanh_and_erf
 from tvm_stack.kernels.gpu import lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
@@ -141,17 +141,15 @@ def _usage(kernel: Kernel) -> KernelUsage:
 
 def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
-    passes = tirx.transform
-    # These two would make vector accesses that may not be aligned, and view one array as several types.
-    plain = {"tirx.disable_vectorize": True, "tirx.disable_storage_rewrite": True}
+    expand = tirx.transform.Apply(expand_tanh_and_erf)
 
-    def lower(mod: tvm.IRModule) -> tvm.IRModule:
-        mod = passes.Apply(expand_tanh_and_erf)(mod)
-        lowered = lowering.lower()(passes.Filter(lambda function: OWN_KERNEL in function.attrs)(mod))
-        with tvm.transform.PassContext(config=plain):
-            lowered.update(stock(passes.Filter(lambda function: OWN_KERNEL not in function.attrs)(mod)))
-        return lowered
+    def plain(mod: tvm.IRModule) -> tvm.IRModule:
+        # These two would make vector accesses that may not be aligned, and view one array as several types.
+        off = {"tirx.disable_vectorize": True, "tirx.disable_storage_rewrite": True}
+        with tvm.transform.PassContext(config=off):
+            return stock(mod)
 
+    lower = lowering_apart([expand, lowering.lower()], [expand, plain])
     return lower, finalize_host, lambda: tvm.transform.Sequential([])
 
 
