@@ -296,7 +296,7 @@ def read_results(file: Path) -> dict[str, Result]:
 )
 def main(kinds: tuple[str, ...], quick: bool, jobs: int, kept: Path | None, docs: Path | None) -> None:
     results = read_results(kept) if kept and kept.exists() else {}
-    settled = {MATCHES, REFUSED, UNUSABLE, *[CHECKED] * quick}
+    settled = {MATCHES, REFUSED, UNUSABLE, *([CHECKED] if quick else [])}
     todo = kinds or [
         kind
         for kind in (*CAUSAL_TYPES, *WRAPPER_TYPES)

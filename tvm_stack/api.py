@@ -132,7 +132,7 @@ def build(
         found.name,
         *([] if not quant and isinstance(found, Location) and found.may_be_quantized else [options.quant]),
         *recipe.words,
-        *[f"tp{ranks}"] * (ranks > 1),
+        *([f"tp{ranks}"] if ranks > 1 else []),
         *([f"kv{kv}"] if kv else []),
         *(Path(t).stem for t in options.targets),
     ]

@@ -153,7 +153,7 @@ def _gpu(kind: str, index: int) -> str:
         cuda.load_runtime()
     card, free = driver(kind).card(index), format_bytes(driver(kind).free_memory(index))
     best = next(name for name, problem in problems.items() if not problem)
-    return f"{card.name}, {free} free; takes {best}" + ", but in software" * card.software
+    return f"{card.name}, {free} free; takes {best}" + (", but in software" if card.software else "")
 
 
 def _artifact(folder: Path) -> tuple[Check, list[Check]]:

@@ -96,7 +96,7 @@ def default_targets() -> list[str]:
     wanted = {"rocm": running["rocm"]}
     if not any(running.values()) and any(runs_here(p, software=False) for p in gpu_profiles("vulkan")):
         wanted["vulkan"] = ["vulkan"]
-    targets = ["cpu", *["cuda"] * bool(cuda.device_count())]
+    targets = ["cpu", "cuda"] if cuda.device_count() else ["cpu"]
     for kind, names in wanted.items():
         try:
             targets += names if names and tools(kind) else []

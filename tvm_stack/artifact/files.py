@@ -42,4 +42,4 @@ def places_for_files(folder: Path) -> list[Path]:
     real, home = (Path(os.path.realpath(path)) for path in (folder, folder / MANIFEST_FILE))
     if real.is_relative_to(home := home.parent):
         return [real]
-    return [real, home, *[home.parent.parent / "blobs"] * (home.name == "blobs")]
+    return [real, home, home.parent.parent / "blobs"] if home.name == "blobs" else [real, home]

@@ -19,7 +19,7 @@ ELIDED = ".../"  # stands in a manifest for the folders of a path, before its la
 _MOST_PLACES = 8  # for each path of one artifact, whose source may have been built from several copies
 _MOST_BYTES = 2**20
 
-_Places = dict[str, list[str]]  # by the manifest's field, the latest first
+_Places = dict[str, list[str]]  # paths by the manifest's field, the latest first
 
 
 def without_paths(manifest: Manifest) -> Manifest:

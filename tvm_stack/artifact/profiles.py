@@ -15,7 +15,7 @@ from tvm_stack.errors import BuildError
 
 Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 T = TypeVar("T")
-RECORDS_TABLE = "tuned"  # of a schedule; `autotune/schedule_records.py` reads it
+RECORDS_TABLE = "tuned"  # a schedule's table of records; `autotune/schedule_records.py` reads it
 VARIANTS_TABLE = "variants"  # and this one
 CROSS_MACHINES = ("x86_64", "aarch64")  # a library for these can be built on any machine
 _MOST_BYTES, _MOST_DOTS = 2**22, 100  # of a file, and in a line: tomllib is quadratic in a key's parts

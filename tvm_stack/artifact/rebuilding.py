@@ -34,7 +34,7 @@ def rebuild_command(manifest: Manifest, folder: Path) -> str:
     }
     words = [word for flag, value in options.items() if value for word in (flag, value)]
     words += _recipe_words(manifest) if manifest.generates else []
-    words += ["--trust-remote-code"] * source.trust_remote_code
+    words += ["--trust-remote-code"] if source.trust_remote_code else []
     words += [word for target in targets for word in ("--target", target)]
     return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])
 

@@ -10,6 +10,7 @@ from tvm_stack.artifact.files import read_small
 from tvm_stack.artifact.keys import Keys, cryptography_needed, fingerprint
 from tvm_stack.artifact.manifest import SIGNATURE_FILE
 from tvm_stack.errors import TrustError
+from tvm_stack.support.phrases import first_few
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -58,7 +59,7 @@ def check_signature(folder: Path, manifest: bytes, keys: Keys) -> None:
     if (signature := read_signature(folder)) is None:
         raise TrustError(f"{folder} is not signed, and a trusted key's signature is required. {_SIGN}")
     if signature.key not in keys.public:
-        trusted = ", ".join(sorted(map(fingerprint, keys.public))[:5]) + ", ..." * (len(keys.public) > 5)
+        trusted = first_few(sorted(map(fingerprint, keys.public)), 5)
         raise TrustError(
             f"{folder} is signed by the key {fingerprint(signature.key)}, which is not trusted "
             f"(trusted: {trusted}). If you trust its owner, give their public key with --trust."

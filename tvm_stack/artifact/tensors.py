@@ -68,7 +68,8 @@ class EncoderInfo(msgspec.Struct, frozen=True):
 
     @property
     def files(self) -> list[str]:
-        return [TOKENIZER_FILE, *[DENSE_FILE] * bool(self.dense), *[CHAT_TEMPLATE_FILE] * bool(self.chat)]
+        needed = {TOKENIZER_FILE: True, DENSE_FILE: self.dense, CHAT_TEMPLATE_FILE: self.chat}
+        return [name for name in needed if needed[name]]
 
 
 class TensorInfo(msgspec.Struct, frozen=True):

@@ -25,9 +25,9 @@ class GenerationRules(msgspec.Struct, frozen=True, omit_defaults=True):
     sequence_bias: tuple[tuple[tuple[int, ...], _Bias], ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     no_repeat_ngram_size: _Count = 0
-    encoder_no_repeat_ngram_size: _Count = 0  # for a decoder, of the prompt
+    encoder_no_repeat_ngram_size: _Count = 0  # for a decoder, these are the prompt's n-grams
     forced_bos_token_id: int | None = None  # after a prompt of one token
-    forced_eos_token_id: tuple[int, ...] = ()  # as the last token that an answer has room for
+    forced_eos_token_id: tuple[int, ...] = ()  # forced as the last token that an answer has room for
 
     def fits(self, vocab_size: int) -> bool:
         words = [*self.banned, *(word for word, _ in self.sequence_bias)]

@@ -105,7 +105,7 @@ def staged_folder(output: Path, original: Original | None = None) -> Iterator[Pa
         if staged:
             unsigned = _loses_signature(staged, [output, *([original.folder] if original else [])])
             made[:] = [staged, *staged.rglob("*")]
-        debris = output.glob(f".{SIGNATURE_FILE}.partial-*")  # of a killed `sign`
+        debris = output.glob(f".{SIGNATURE_FILE}.partial-*")  # what a killed `sign` left
         return own | {x.relative_to(output).as_posix() for path in debris for x in (path, *path.glob("*"))}
 
     with staging.staged_folder(output, check, "artifact", lambda _: readers.restrict(made)) as folder:

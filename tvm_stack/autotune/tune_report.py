@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from tvm_stack.measure.verdict import Timing
+from tvm_stack.support.phrases import counted
 
 
 class KernelResult(msgspec.Struct, frozen=True):
@@ -64,7 +65,7 @@ class TuneReport(msgspec.Struct, frozen=True):
         counts = ", ".join(f"{count} {status}" for status, count in totals.most_common())
         over = self.seconds - self.budget_seconds
         closing = [
-            f"Tried {self.tried} candidate{'s' if self.tried != 1 else ''}"
+            f"Tried {counted(self.tried, 'candidate')}"
             + (f", after {self.resumed} in earlier runs" if self.resumed else "")
             + (f": {counts}." if counts else ".")
             + (" None is left." if self.exhausted else " Another run goes on from here."),

@@ -49,7 +49,7 @@ def _checkpoint(folder: Path) -> Iterator[Path]:
     yield from _text_files(folder.resolve().parent)
     named = folder / (_read(folder / "config.json", _Config, _Config()).transformers_weights or "")
     yield named
-    for index in (*folder.glob("*.index.json"), *[named] * named.name.endswith(".json")):
+    for index in (*folder.glob("*.index.json"), *([named] if named.name.endswith(".json") else [])):
         shards = _read(index, _Index, _Index()).weight_map.values()
         yield from (place / name for name in shards for place in {folder, index.parent})
 

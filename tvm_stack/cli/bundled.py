@@ -63,7 +63,7 @@ def _refuse_another(extra: list[str], prompt: str | None) -> None:
     if extra or named:
         raise click.UsageError(
             f"{prompt if named else extra[0]!r} is one argument too many: this bundle holds its artifact, "
-            "and takes no other." + " Put a prompt in quotes." * (prompt is not None and not named)
+            "and takes no other." + ("" if prompt is None or named else " Put a prompt in quotes.")
         )
 
 

@@ -66,6 +66,7 @@ def refuse_flags(names: Iterable[str], reason: str, remedy: str = "Leave it out.
 
 def model_options(command: Command, replicas: bool = False) -> Command:
     """Adds the options for loading a model. With `replicas`, `device` is a tuple."""
+    repeating = " Repeat it for one replica on each, behind one address." if replicas else ""
     for option in reversed(
         [
             click.argument("artifact"),
@@ -74,7 +75,7 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 default=["auto"] if replicas else "auto",
                 multiple=replicas,
                 show_default=True,
-                help=DEVICE_HELP + " Repeat it for one replica on each, behind one address." * replicas,
+                help=DEVICE_HELP + repeating,
             ),
             click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores."),
             click.option(

@@ -7,7 +7,7 @@ from tvm_stack.ir.sizes import equal, is_one, is_static, same_shape
 from tvm_stack.ir.tensor_graph import TensorGraph
 from tvm_stack.ops import BiasAxes, DenseAttention, Heads
 
-HEADS_FIRST = [0, 2, 1, 3]  # its own inverse
+HEADS_FIRST = [0, 2, 1, 3]  # this permutation is its own inverse
 
 
 def attend(

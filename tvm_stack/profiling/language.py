@@ -16,6 +16,7 @@ from tvm_stack.profiling.engine_steps import TimedStep, watching
 from tvm_stack.profiling.replay import Replay
 from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes
 from tvm_stack.runtime.runner import VmRunner
+from tvm_stack.support.phrases import counted
 
 DECODE_STEPS = 16  # in a round
 _GREEDY: Any = {"temperature": 0, "ignore_eos": True, "checkpoint_settings": False}
@@ -66,8 +67,7 @@ class LanguageProfiler:
             replay = Replay(self.runner, middle := steps[len(steps) // 2])
             if not index:
                 reached = round(float(middle.batch.positions.mean()))
-                sequences = "sequences" if batch > 1 else "sequence"
-                samples.title = f"Decode: one step of {batch} {sequences} at {reached} tokens"
+                samples.title = f"Decode: one step of {counted(batch, 'sequence')} at {reached} tokens"
                 samples.sizes = {"batch": batch, "context": reached}
                 for name, cost in replay.costs:
                     samples.add_call(name, cost)
@@ -78,10 +78,7 @@ class LanguageProfiler:
         return samples
 
     def prefill(self, tokens: int, rounds: int) -> Samples:
-        samples, replays = (
-            Samples("prefill", f"Prefill: {tokens} token{'s' if tokens > 1 else ''}", {"tokens": tokens}),
-            [],
-        )
+        samples, replays = Samples("prefill", f"Prefill: {counted(tokens, 'token')}", {"tokens": tokens}), []
         for index in range(rounds):
             self._progress(f"prefill {index + 1}/{rounds}")
             settle()

@@ -15,6 +15,7 @@ from tvm_stack.profiling.report import Phase, Profile
 from tvm_stack.profiling.samples import Samples
 from tvm_stack.profiling.tensor import TensorProfiler
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.support.phrases import counted
 
 PHASES = ("decode", "prefill")
 CONTEXT, PROMPT_TOKENS = 128, 512  # or as many as fit
@@ -71,7 +72,7 @@ def _profile(
         taken.append(take())
         meter.measure()
     phases = [samples.phase(meter.ceilings) for samples in taken]
-    device = choice.card.name if choice.card else f"{threads} thread{'s' if threads > 1 else ''}"
+    device = choice.card.name if choice.card else counted(threads, "thread")
     if choice.kind == "cuda":  # its card has only the chip's name
         device = str(tvm.device(choice.kind, choice.index).device_name).strip("\0")
     notes = [*_device_notes(choice, device), *meter.notes, *_figure_notes(phases, choice)]

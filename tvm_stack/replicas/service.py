@@ -20,7 +20,7 @@ _CHATTER = ("[NOTICE]", "[WARNING]")  # HAProxy's, about what the supervisor rep
 
 
 class Service(Child):
-    """Its log goes to ours, under `label`. Start it from the main thread: the kernel ties it to that."""
+    """A server whose log goes to ours. Start it from the main thread: the kernel ties it to that."""
 
     def __init__(
         self,

@@ -289,7 +289,7 @@ def _tier(place: Choice) -> int:
     if place.kind == "cpu":
         return _CPU
     if not (card := _card(place)):
-        return _DISCRETE  # as it might have been, so that its obstacle is reported
+        return _DISCRETE  # it may be one, and its obstacle is then reported
     if card.software:
         return _SOFTWARE
     if card.integrated:  # without subgroups even a large one is slow

@@ -21,7 +21,7 @@ def allowed_divergence(manifest: Manifest) -> float:
 
 
 def divergence_limit(formats: Iterable[str], kv_dtype: str) -> float:
-    """For the formats that a build was asked for."""
+    """Gives the KL divergence that is allowed for the formats that a build was asked for."""
     return max(*(limits_of(name).divergence for name in formats), _MAX_KL_OF_KV[kv_dtype])
 
 

@@ -9,13 +9,13 @@ MARGIN = 5
 
 
 class SelfTest(msgspec.Struct, frozen=True):
-    kernels: int  # that were checked
-    disagreement: Disagreement | None = None  # the first
+    kernels: int  # how many were checked
+    disagreement: Disagreement | None = None  # the first that was found
     divergence: float | None = None  # from a language model's stored answers, in nats, if it came to those
     problem: str | None = None  # in words; None if it passed
     tolerable: bool = False  # the problem is within MARGIN, so it is no reason to refuse a load
     errors: dict[str, float] = {}  # of a tensor model's outputs, over their size
-    limit: float | None = None  # for those
+    limit: float | None = None  # the most that those errors may be
 
     @property
     def passed(self) -> bool:

@@ -127,7 +127,7 @@ class Session:
         return False
 
     def _reserve(self) -> float:
-        """Seconds for what follows the search. With no winner yet, it is for one."""
+        """Estimates the seconds that follow the search. With no winner yet, it allows for one."""
         lines = self._search.lines
         winners = [line for line in lines if line.best != line.incumbent] or lines[:1]
         return sum(map(_trial_seconds, winners)) + self._model_seconds()

@@ -28,7 +28,7 @@ class Checked:
     info: TensorInfo  # with what the check found out
     error: float | None  # on `public` if there is one; None if the source took none of the inputs
     public: Case | None  # made up, so that an artifact may hold it
-    examples: tuple[Tensors, ...] = ()  # those of the user's that the source took
+    examples: tuple[Tensors, ...] = ()  # the user's examples that the source took
 
 
 def check_model(source: TensorSource, info: TensorInfo, run: Run) -> Checked:

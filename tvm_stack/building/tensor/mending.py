@@ -21,7 +21,7 @@ from tvm_stack.ops.quantize import rounded_input
 from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.selftest.tensor_answers import difference
 
-_SAMPLED_ROWS = 64  # that stand for a matrix
+_SAMPLED_ROWS = 64  # this many rows stand for a matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ def mend(
 
 
 def _losses(shipped: Shipped, plan: Plan, inputs: Tensors, expected: Tensors) -> dict[str, float]:
-    """With rounded inputs and without, since the two errors may cancel in an output of few values."""
+    """Measures with rounded inputs and without, since the two errors may cancel in a small output."""
     runs = [outputs for rounds in (True, False) if (outputs := shipped.run(inputs, plan, rounds))]
     return {
         name: max((difference(outputs[name], x, largest=False) for outputs in runs), default=math.inf)
@@ -123,7 +123,7 @@ class _Mender:
         return max(losses, default=0.0)
 
     def _held(self, site: Site, storage: Storage) -> Storage:
-        """That, or the first wider one whose format can hold the values."""
+        """Gives that storage, or the first wider one whose format can hold the values."""
         while storage.format.bits < 32:
             try:
                 self._shipped.constants.encoded(self._shipped.weight(site, storage))
@@ -137,7 +137,7 @@ class _Mender:
         return matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1)]
 
     def _error(self, site: Site, storage: Storage) -> float:
-        """Of this matrix alone, on exact inputs."""
+        """Measures the error of rounding this matrix alone, on exact inputs."""
         if (site, storage) not in self._errors:
             x, form = self.samples.get(site, np.empty((0, 0))), self._shipped.weight(site, storage).format
             x, error = x[np.isfinite(x).all(axis=1)], 0.0
@@ -156,7 +156,7 @@ def _matmul_error(x: Array, rows: Array, form: Format, scale: Array) -> float:
 
 def _middle(x: Array) -> Array:
     """What all rows share, which says nothing of an input and would hide what the rest loses."""
-    return np.median(x, axis=0) * (np.ptp(x, axis=0).any() and len(x) > 2)
+    return np.median(x, axis=0) if np.ptp(x, axis=0).any() and len(x) > 2 else np.zeros_like(x[0])
 
 
 def _share(errors: Array, squares: Array) -> float:

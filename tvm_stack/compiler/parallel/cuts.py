@@ -27,7 +27,7 @@ class Cut:
         return Weight(name, shape, self.whole.format, (Part(self.whole.name, height),))
 
     def apply(self, runs: Iterable[list[Array]], form: Format) -> Iterator[list[Array]]:
-        """Each run has some rows of all the arrays that the format stores."""
+        """Cuts a weight that comes in runs, each with some rows of all the arrays that the format stores."""
         start, rows = 0, np.array(self.rows or (), np.intp)
         for arrays in runs:
             first, start = start, start + len(arrays[0])

@@ -36,7 +36,7 @@ class Plan:
     def __init__(self, graph: Graph, ranks: int) -> None:
         self.graph, self.ranks = graph, ranks
         self.columns: dict[relax.Var, list[range]] = {}  # of each split matmul, by rank
-        self.sums: set[relax.Var] = set()  # of which each rank holds one term
+        self.sums: set[relax.Var] = set()  # values of which each rank holds one term
         self.unsplit: list[relax.Var] = []  # matmuls with too few columns
         self._place = {var: index for index, var in enumerate(graph.order)}
         for var in graph.order:
@@ -105,7 +105,7 @@ class Plan:
         return None
 
     def _without_residual(self, var: relax.Var) -> relax.Var:
-        """It is added once, after the ranks' terms."""
+        """Takes the residual out of the matmul, so that it is added once, after the ranks' terms."""
         if not (match := self.graph.match_op(var, Linear)) or not match[0].residual:
             return var
         op, call, (*inputs, residual) = match
@@ -129,7 +129,7 @@ class Plan:
 
 
 def _even(count: int, parts: int, step: int = 1) -> list[int]:
-    """Where each part starts."""
+    """Gives the start of each of so many nearly equal parts, as multiples of `step`."""
     return [math.ceil(count / step) * part // parts * step for part in range(parts)]
 
 

@@ -95,7 +95,7 @@ class RankGraph:
         """Parts have the same names on all ranks, so that ranks of one shape can share a library."""
         if cut not in self._names:
             earlier = sum(other.whole.name == cut.whole.name for other in self._names)
-            name = f"{cut.whole.name}:part{earlier or ''}" + f"@{self._index}" * self._apart
+            name = f"{cut.whole.name}:part{earlier or ''}" + (f"@{self._index}" if self._apart else "")
             self._names[cut], self.cuts[name] = name, cut
         return cut.weight(self._names[cut])
 

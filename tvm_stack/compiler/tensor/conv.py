@@ -52,7 +52,7 @@ def convolution(constants: Constants, graph: TensorGraph, var: relax.Var) -> rel
     window = ConvWindow(
         pair(size, 1), pair(attrs.strides, 1), pair(attrs.dilation, 1), pair(attrs.padding, 0)
     )
-    channels, row = per_group * attrs.groups, [1] * (rank == 3)
+    channels, row = per_group * attrs.groups, [1] if rank == 3 else []
     image = graph.reshape(graph.permute(x, _to_last(rank)), [batch, *row, *shape_of(x)[2:], channels])
     pixels = [batch, *row, *places]
     if attrs.groups > 1 or not graph.is_constant(weight):

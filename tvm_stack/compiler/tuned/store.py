@@ -15,6 +15,7 @@ from tvm_stack.errors import BuildError, DeviceError
 from tvm_stack.runtime.drivers import driver
 from tvm_stack.support.folders import cache_folder
 from tvm_stack.support.host import processor_name
+from tvm_stack.support.phrases import counted
 from tvm_stack.support.staging import staged_file
 
 VARIABLE = "TVMSTACK_RECORDS"  # a folder, or "off"
@@ -125,7 +126,7 @@ def stored_records(profile: Profile, schedule: object, note: Callable[[str], Non
 
 def announcement(profile: Profile, count: int) -> str:
     path = next(store.path for store in local_stores(profile) if store.path.exists())
-    return f"{profile.name} uses {count} tuning record{'s' * (count > 1)} from {path}. {_IGNORE} them."
+    return f"{profile.name} uses {counted(count, 'tuning record')} from {path}. {_IGNORE} them."
 
 
 class StoredKernel(msgspec.Struct, frozen=True):

@@ -47,7 +47,7 @@ def load_tokenizer(text: TextInfo, folder: Path, vocab_size: int) -> Tokenizer:
 
 
 class NoTokenizer:
-    """For a checkpoint without a tokenizer: prompts are token ids, and answers are ids in decimal."""
+    """Stands in for a missing tokenizer: prompts are token ids, and answers are ids in decimal."""
 
     def __init__(self) -> None:
         self.known_ids: slice | NDArray[np.intp] = slice(None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.support.phrases import first_few
 
 _SHOWN = 4  # nodes for each reason
 
@@ -48,8 +49,7 @@ class Refusals:
     def raise_any(self, model: str) -> None:
         lines = []
         for (what, reason), places in sorted(self._places.items()):
-            more = f" and {len(places) - _SHOWN} more" if len(places) > _SHOWN else ""
-            lines.append(f"  {what} ({', '.join(places[:_SHOWN])}{more}): {reason}")
+            lines.append(f"  {what} ({first_few(places, _SHOWN)}): {reason}")
         if lines:
             remedy = "Export the model without these, and do their work before or after it runs."
             if self._inputs:

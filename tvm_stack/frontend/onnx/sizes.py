@@ -18,7 +18,7 @@ from tvm import tirx
 from tvm_stack.artifact.conditions import Term, describe
 from tvm_stack.ir.sizes import TIR_OPERATORS
 
-LARGEST = 2**31 - 1  # of a dimension
+LARGEST = 2**31 - 1  # the largest size of a dimension
 
 
 class Variable:

@@ -24,7 +24,7 @@ from tvm_stack.frontend.onnx.refusals import NEVER_FOLDED, REASONS, Refusals, Re
 from tvm_stack.frontend.onnx.standard import definition, evaluate, schema_of
 from tvm_stack.frontend.onnx.values import Value, graph, known
 
-NEWEST_OPSET = 29  # that the converters were written against
+NEWEST_OPSET = 29  # the converters were written against this one
 _DEEPEST = 48  # functions and subgraphs within each other
 
 

@@ -112,7 +112,11 @@ def _convolution(
     window = [_each(strides, count), _each(padding, count), _each(dilation, count)]
     if transposed:
         window.insert(2, _each(output_padding, count))
-    out = c.emit(getattr(op.nn, f"conv{count}d{'_transpose' * transposed}")(x, weight, *window, groups))
+    out = c.emit(
+        getattr(op.nn, f"conv{count}d_transpose" if transposed else f"conv{count}d")(
+            x, weight, *window, groups
+        )
+    )
     return out if bias is None else c.emit(op.add(out, _per_channel(c, bias, x.ty.ndim)))
 
 

@@ -131,7 +131,7 @@ def _from_torchscript(model: Any, arguments: Arguments, name: str) -> Any:
         raise UnsupportedModelError(
             f"{name} is TorchScript that torch cannot convert ({first_line(error)}). {RECIPE}"
         ) from error
-    program.module_call_graph[0].signature.forward_arg_names = names  # its own are such as x_1
+    program.module_call_graph[0].signature.forward_arg_names = names  # the export's own names are such as x_1
     return program
 
 

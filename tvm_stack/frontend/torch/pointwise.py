@@ -85,7 +85,7 @@ def divide(c: Context, a: Any, b: Any, rounding: str | None = None) -> relax.Exp
         return _floor_quotient(c, c.tensor(a), c.tensor(b))
     if rounding == "floor":
         return c.apply(op.floor_divide, c.tensor(a), _divisor(c, b))
-    quotient = c.apply(op.divide, c.tensor(a), _divisor(c, b))  # of integers, it is truncated
+    quotient = c.apply(op.divide, c.tensor(a), _divisor(c, b))  # a quotient of integers is truncated
     return c.emit(op.trunc(quotient)) if rounding and "float" in c.dtype else quotient
 
 

@@ -66,7 +66,7 @@ class Group:
         """Whether all-reduces will stay on the GPUs, by NCCL or RCCL. All ranks must call it."""
         built_for = {"cuda": torch.version.cuda, "rocm": torch.version.hip}.get(kind)
         able = bool(built_for) and dist.is_nccl_available() and index < torch.cuda.device_count()
-        if not all(self.exchange("nccl", b"1" * able)):
+        if not all(self.exchange("nccl", b"1" if able else b"")):
             return False
         if own_address(self.place) == LOOPBACK:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -27,6 +27,7 @@ from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.step_size import StepSize
 from tvm_stack.runtime.vulkan.visibility import hidden
 from tvm_stack.support.host import thread_count, usable_cores
+from tvm_stack.support.phrases import counted
 from tvm_stack.support.tvm_import import import_tvm
 
 if TYPE_CHECKING:
@@ -204,7 +205,7 @@ def _choose(manifest: Manifest, device: str, place: Place) -> Choice:
         return first
     if (count := driver(first.kind).device_count() - first.index) < place.local_size:
         raise DeviceError(
-            f"{place.local_size} ranks run on this machine, and it has {count} GPU{'s' * (count > 1)} from "
+            f"{place.local_size} ranks run on this machine, and it has {counted(count, 'GPU')} from "
             f"{first.kind}:{first.index} on. Start them across machines with torchrun, or use --device cpu."
         )
     own = choose_device(manifest, f"{first.library.target}:{first.index + place.local_rank}")

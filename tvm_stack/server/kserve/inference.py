@@ -89,7 +89,8 @@ class Inference:
             assert task is not None
             self._open.add(task)
             try:
-                self._admission.check(1 + self._admission.capacity // 64 * (len(body[0]) > _SMALL_BYTES))
+                small = len(body[0]) <= _SMALL_BYTES
+                self._admission.check(1 if small else 1 + self._admission.capacity // 64)
                 with self._admission.enter():
                     response = await work(body, memory_of(http.scope))
                 self.metrics.finished(time.perf_counter() - arrival)

@@ -207,7 +207,7 @@ def _rotary(node: Node) -> Value:
     if x.rank == 3 and not standard and not rotated:
         heads = x.shape[2] // (2 * cos.shape[-1])
     split = as_heads(x, heads) if x.rank == 3 else swap_heads(x)
-    if positions and positions.rank < 2 and not standard:  # that of the first token
+    if positions and positions.rank < 2 and not standard:  # it gives only the first token's position
         positions = add(reshape(positions, []), cast(arange(split.shape[1]), positions.dtype))
     pairs = (rotated or split.shape[3]) // 2
     require_at_most(pairs, cos.shape[-1])

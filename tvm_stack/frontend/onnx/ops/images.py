@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import relax
 
@@ -44,13 +45,17 @@ class _Window:
             for axis, (before, after) in enumerate(zip(*pads, strict=True), 2):
                 x = pad(x, axis, before, after, known(fill, x.dtype))
             pads = [[0] * len(self.kernel)] * 2
-        extra = int(len(self.kernel) == 1)
         arguments = {
-            "strides": [1] * extra + self.strides,
-            "dilation": [1] * extra + self.dilations,
-            "padding": [size for side in pads for size in [0] * extra + static(side)],
+            "strides": _two_or_three(self.strides, 1),
+            "dilation": _two_or_three(self.dilations, 1),
+            "padding": [size for side in pads for size in _two_or_three(static(side), 0)],
         }
         return _flat_image(x), arguments
+
+
+def _two_or_three(values: Sequence[Any], row: int) -> list[Any]:
+    """Gives a value for each spatial axis. A sequence becomes an image of one row, which gets `row`."""
+    return [row, *values] if len(values) == 1 else [*values]
 
 
 def _flat_image(x: Value) -> Value:
@@ -95,7 +100,7 @@ def _convolve(x: Value, weight: Value, window: _Window, groups: int) -> Value:
     image, arguments = window.fit(x, 0)
     op = relax.op.nn.conv3d if x.rank == 5 else relax.op.nn.conv2d
     call = op(image.expr, _flat_image(weight).expr, groups=groups, **arguments)
-    return arrays.reshape(emit(call, [*shape[:2], *[1] * (x.rank == 3), *shape[2:]]), shape)
+    return arrays.reshape(emit(call, [*shape[:2], *_two_or_three(shape[2:], 1)]), shape)
 
 
 def _with_bias(x: Value, bias: Value | None) -> Value:
@@ -142,8 +147,8 @@ def _pool(name: str, x: Value, window: _Window) -> Value:
     shape = [*x.shape[:2], *window.output(x.shape[2:])]
     image, arguments = window.fit(x, lowest(x.dtype) if name == "max" else 0)
     op = getattr(relax.op.nn, f"{name}_pool{image.rank - 2}d")
-    call = op(image.expr, [1] * (x.rank == 3) + window.kernel, count_include_pad=name == "avg", **arguments)
-    return arrays.reshape(emit(call, [*shape[:2], *[1] * (x.rank == 3), *shape[2:]]), shape)
+    call = op(image.expr, _two_or_three(window.kernel, 1), count_include_pad=name == "avg", **arguments)
+    return arrays.reshape(emit(call, [*shape[:2], *_two_or_three(shape[2:], 1)]), shape)
 
 
 def _covered(window: _Window, axis: int, count: Dim, start: Dim, end: Dim) -> Value:
