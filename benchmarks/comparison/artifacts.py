@@ -49,7 +49,7 @@ def decode_bytes(manifest: Manifest, library: Library) -> int:
         sizes[w.name] for w in manifest.weights if w.shape[0] == manifest.model.vocab_size and w.shape[1:]
     ]
     context = WORKS["decode"].input_tokens + WORKS["decode"].output_tokens // 2
-    cache = context * sum(map(byte_size, library.pools)) // manifest.model.page_size
+    cache = context * sum(map(byte_size, library.page_pools)) // manifest.model.page_size
     return sum(sizes.values()) - sum(tables[1:]) + cache
 
 

@@ -76,7 +76,7 @@ class Speeds:
             each for each in library.parameters if "embed_tokens" not in each.weight
         )  # a step reads few rows of that
         weights = sum(byte_size(array) for parameter in streamed for array in parameter.arrays)
-        keys = sum(contexts) * sum(map(byte_size, library.pools)) // self._manifest.model.page_size
+        keys = sum(contexts) * sum(map(byte_size, library.page_pools)) // self._manifest.model.page_size
         return figures | {"bytes": weights + keys}
 
     def prefill(self, length: int) -> Figures:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import tvm_stack
 from tests.models import BEST_VARIANT, save, tiny_model
-from tvm_stack.artifact.entry_points import paged_state
+from tvm_stack.artifact.entry_points import state_groups
 from tvm_stack.artifact.manifest import MANIFEST_FILE
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
@@ -85,7 +85,7 @@ def load_with(artifact, windows, named=True):
     manifest = read_manifest(artifact)
     pools = manifest.libraries[0].pools[:1] * len(windows)
     return manifest.model, replace(
-        manifest.libraries[0], pools=pools, state=paged_state(windows if named else (0,) * len(windows))
+        manifest.libraries[0], pools=pools, state=state_groups(windows if named else (0,) * len(windows))
     )
 
 

@@ -12,6 +12,14 @@ def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
     )
 
 
+def scan_op(kind, heads, key_heads, key_dim, value_dim, **options):
+    """Q, K and V lie side by side in one source, as after a convolution."""
+    keys = key_heads * key_dim
+    width = 2 * keys + heads * value_dim
+    q, k = (Heads(key_heads, width, offset, key_dim) for offset in (0, keys))
+    return kind(q, k, Heads(heads, width, 2 * keys, value_dim), key_dim, value_dim, **options)
+
+
 def make_kernel(templates, template, spec):
     """Tests name a matrix's pack and an attention's page write by the spec that they serve."""
     if template == "pack":

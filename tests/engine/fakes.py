@@ -61,6 +61,7 @@ def reference_logprobs(context):
 class FakeRunner:
     max_batch, on_gpu, max_step_pairs, length_rule = 64, False, None, None
     samples = has_ranks = False
+    slots = None
 
     def __init__(self, logits_of=hashed_logits, max_context=128, max_step_tokens=32, num_pages=1024):
         self.vocab_size = VOCAB

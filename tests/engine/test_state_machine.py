@@ -207,7 +207,7 @@ class WindowedTraffic(Traffic):
             self.engine._speculator = None
 
     def holds(self, index, page, tokens):
-        return self.runner.slots[index][page, 3][-4:] == tokens
+        return self.runner.held[index][page, 3][-4:] == tokens
 
 
 TestTraffic, TestGpuTraffic = Traffic.TestCase, GpuTraffic.TestCase

@@ -13,7 +13,7 @@ class WindowedRunner(FakeRunner):
         """`pages` gives each group's, by its window. No window is 1."""
         super().__init__(*args, num_pages=min(pages.values()), **options)
         self.groups = [PageGroup(window, count, count) for window, count in pages.items()]
-        self.slots = [{} for _ in pages]  # (page, slot) -> text
+        self.held = [{} for _ in pages]  # (page, slot) -> text
 
     def submit(self, batch, draws=None):
         tables, self._texts = batch.tables.tolist(), []
@@ -23,13 +23,13 @@ class WindowedRunner(FakeRunner):
             return tables[group][row][position // self.page_size], position % self.page_size
 
         for (row, position), token in zip(places, batch.tokens.tolist(), strict=True):
-            self._texts.append((*(self.slots[0][slot(0, row, position - 1)] if position else ()), token))
-            for group, slots in enumerate(self.slots):
-                slots[slot(group, row, position)] = self._texts[-1]
+            self._texts.append((*(self.held[0][slot(0, row, position - 1)] if position else ()), token))
+            for group, held in enumerate(self.held):
+                held[slot(group, row, position)] = self._texts[-1]
         for (row, position), text in zip(places, self._texts, strict=True):
             for group, (window, _, _) in enumerate(self.groups):
                 for seen in range(max(position + 1 - window, 0) if window else 0, position + 1):
-                    assert self.slots[group][slot(group, row, seen)] == text[: seen + 1]
+                    assert self.held[group][slot(group, row, seen)] == text[: seen + 1]
         super().submit(batch)
 
     def _context(self, batch, index):

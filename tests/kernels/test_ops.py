@@ -7,7 +7,7 @@ from typing import get_args
 import msgspec
 import pytest
 
-from tests.conformance.specs import attention_op
+from tests.conformance.specs import attention_op, scan_op
 from tvm_stack import ops
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.errors import BuildError
@@ -28,6 +28,9 @@ EXAMPLES = [
     ops.GroupedLinear(ops.Linear(MATRIX, bias=True), 4, 2, shared_input=True),
     ATTENTION,
     ATTENTION.for_writing,
+    ops.CausalConv(HEADS, 16, 4, bias=True),
+    scan_op(ops.DeltaRule, 2, 1, 16, 16),
+    scan_op(ops.SelectiveScan, 2, 1, 16, 16),
     ops.DenseAttention(HEADS, HEADS, HEADS, 16, 16, 0.25, ops.BiasAxes(True, False, True)),
     ops.BatchMatmul(8, 8),
     ops.Patches(WINDOW, 4),

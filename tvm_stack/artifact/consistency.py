@@ -14,7 +14,7 @@ from tvm_stack.artifact.entry_points import (
     TENSOR_ENTRY_POINTS,
     EntryPoints,
     decoder_entry_points,
-    paged_state,
+    state_groups,
 )
 from tvm_stack.artifact.files import is_inner_name
 from tvm_stack.artifact.manifest import (
@@ -135,7 +135,7 @@ def _check_library(library: Library, weights: dict[str, Weight]) -> None:
 
 def _check_language(manifest: Manifest) -> None:
     model = manifest.model
-    _need(model.layers, "the model has no layers")
+    _need(model.layers or model.recurrent, "the model has no layers")
     _need(manifest.check_error is not None, "it has no check_error")
     _need(model.page_size == _PAGE_TOKENS, f"page_size is {model.page_size}, and not {_PAGE_TOKENS}")
     _need_one_of(model.kv_dtype, ("float32", "float16", "int8"), "kv_dtype")
@@ -153,13 +153,25 @@ def _check_language(manifest: Manifest) -> None:
         width = layer.head_dim + _KV_SCALE_BYTES * (dtype == "int8")
         pages[ArrayType((2 * layer.kv_heads * model.page_size * width,), dtype)] += 1
     windows = sorted(layer.window for layer in model.layers)
+    slots = tuple(ArrayType((math.prod(layer.state),), "float32") for layer in model.recurrent)
     for library in manifest.libraries:
-        _need(Counter(library.pools) == pages, f"the pools of {library.target} do not fit the layers")
+        paged, recurrent = library.pools[: len(windows)], library.pools[len(windows) :]
+        _need(
+            Counter(paged) == pages and recurrent == slots,
+            f"the pools of {library.target} do not fit the layers",
+        )
         own = {pool: group.window for group in library.state for pool in group.pools}
-        stated = [own.get(pool, -1) for pool in range(len(library.pools))]
-        fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == paged_state(stated)
+        stated = [own.get(pool, -1) for pool in range(len(paged))]
+        fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == state_groups(
+            stated, len(slots)
+        )
         _need(fits, f"the state groups of {library.target} are not the layers' windows")
-        takes = partial(decoder_entry_points, lengths=bool(model.length_rule), scratch=bool(library.step))
+        takes = partial(
+            decoder_entry_points,
+            lengths=bool(model.length_rule),
+            slots=bool(slots),
+            scratch=bool(library.step),
+        )
         _need_entry_points(library, takes(deterministic=False), takes(deterministic=True))
 
 

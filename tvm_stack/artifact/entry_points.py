@@ -7,13 +7,14 @@ import msgspec
 
 from tvm_stack.formats import Count
 
-# What a runner passes. `tables`, `states` and `inputs` each stand for several arguments.
+# What a runner passes. `tables`, `slots`, `states` and `inputs` each stand for several arguments.
 Argument = Literal[
     "tokens",
     "positions",
     "lengths",
     "sequences",
     "tables",
+    "slots",
     "pools",
     "rows",
     "states",
@@ -26,22 +27,22 @@ EntryPoints = dict[str, tuple[Argument, ...]]  # each function's arguments in or
 
 TENSOR_ENTRY_POINTS: EntryPoints = {"main": ("inputs", "weights", "deterministic")}
 _DECODER_ENTRY_POINTS: EntryPoints = {
-    "layers": ("tokens", "positions", "lengths", "sequences", "tables", "pools"),
+    "layers": ("tokens", "positions", "lengths", "sequences", "tables", "slots", "pools"),
     "head": ("rows", "states"),
 }
 
 
 class StateGroup(msgspec.Struct, frozen=True):
-    """Pools that are handed out together. Paged ones share a block table."""
+    """Pools that are handed out together. Paged ones share a block table, and recurrent ones their slots."""
 
-    kind: Literal["paged"]
+    kind: Literal["paged", "slots"]
     window: Count  # tokens; 0 means the whole context
     pools: tuple[Count, ...]  # indices into the library's `pools`
 
 
-def decoder_entry_points(*, lengths: bool, deterministic: bool, scratch: bool) -> EntryPoints:
+def decoder_entry_points(*, lengths: bool, slots: bool, deterministic: bool, scratch: bool) -> EntryPoints:
     """Each flag says whether the functions take that argument."""
-    taken = {"lengths": lengths, "deterministic": deterministic, "scratch": scratch}
+    taken = {"lengths": lengths, "slots": slots, "deterministic": deterministic, "scratch": scratch}
     last: tuple[Argument, ...] = ("weights", "deterministic", "scratch")
     return {
         name: tuple(each for each in (*arguments, *last) if taken.get(each, True))
@@ -50,13 +51,22 @@ def decoder_entry_points(*, lengths: bool, deterministic: bool, scratch: bool) -
 
 
 def group_windows(windows: Iterable[int]) -> list[int]:
-    """Each group's window, given each layer's: full attention first, and then from wide to narrow."""
-    return sorted(set(windows), key=lambda window: (window > 0, -window))
+    """Each group's window, given each layer's: full attention first, and then from wide to narrow.
+
+    A model without attention has one group with no pools, whose pages only count and name its tokens.
+    """
+    return sorted(set(windows) or {0}, key=lambda window: (window > 0, -window))
 
 
-def paged_state(windows: Sequence[int]) -> tuple[StateGroup, ...]:
-    """The groups of pools that have these windows, in the order of their block tables."""
-    return tuple(
+def state_groups(windows: Sequence[int], recurrent: int = 0) -> tuple[StateGroup, ...]:
+    """For pools that have these windows, and after them so many of recurrent layers.
+
+    The paged groups come first, in the order of their block tables.
+    """
+    groups = [
         StateGroup("paged", window, tuple(pool for pool, own in enumerate(windows) if own == window))
         for window in group_windows(windows)
-    )
+    ]
+    if recurrent:
+        groups.append(StateGroup("slots", 0, tuple(range(len(windows), len(windows) + recurrent))))
+    return tuple(groups)

@@ -43,6 +43,11 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     window: Count  # 0 means the whole context
 
 
+class RecurrentLayer(msgspec.Struct, frozen=True):
+    op: str
+    state: tuple[Positive, ...]  # the shape of one sequence's state, in f32
+
+
 class LengthRule(msgspec.Struct, frozen=True):
     """How a model's RoPE depends on the length of the text, as with longrope and dynamic scaling."""
 
@@ -61,6 +66,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     kv_dtype: str
     layers: tuple[AttentionLayer, ...]
     length_rule: LengthRule | None = None  # with one, `layers` takes each token's text length after positions
+    recurrent: tuple[RecurrentLayer, ...] = ()
 
 
 class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -105,7 +111,7 @@ class KernelUsage(msgspec.Struct, frozen=True):
 class Launches(msgspec.Struct, frozen=True):
     """The most kernels that a GPU library launches in decode, from the token ids to the logits."""
 
-    layer: int | None  # None for a model of one layer, which cannot be told from the rest of the step
+    layer: int | None  # None with recurrent layers, or one layer that cannot be told from the rest
     step: int
 
 
@@ -144,7 +150,7 @@ class Library(msgspec.Struct, frozen=True):
     max_step_tokens: Positive
     max_head_rows: Positive
     scratch_bytes: Count
-    pools: tuple[ArrayType, ...]  # one page of each layer
+    pools: tuple[ArrayType, ...]  # one page of each attention, and then one slot of each recurrent layer
     parameters: tuple[Parameter, ...]
     kernels: tuple[KernelUsage, ...] = ()
     launches: Launches | None = None
@@ -157,6 +163,18 @@ class Library(msgspec.Struct, frozen=True):
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
     variants: Variants | None = None  # from format version 3 on
     buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of a tensor model's run: a count, and bytes
+
+    @property
+    def paged(self) -> list[StateGroup]:
+        return [group for group in self.state if group.kind == "paged"]
+
+    @property
+    def page_pools(self) -> list[ArrayType]:
+        return [self.pools[pool] for group in self.paged for pool in group.pools]
+
+    @property
+    def slot_pools(self) -> list[ArrayType]:
+        return [self.pools[pool] for group in self.state if group.kind == "slots" for pool in group.pools]
 
     @property
     def files(self) -> list[str]:

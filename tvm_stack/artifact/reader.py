@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tvm_stack.artifact.consistency import check_consistency
-from tvm_stack.artifact.entry_points import TENSOR_ENTRY_POINTS, decoder_entry_points, paged_state
+from tvm_stack.artifact.entry_points import TENSOR_ENTRY_POINTS, decoder_entry_points, state_groups
 from tvm_stack.artifact.files import COPY_AGAIN, file_record, places_for_files, read_small
 from tvm_stack.artifact.keys import Keys
 from tvm_stack.artifact.manifest import (
@@ -173,11 +173,12 @@ def _upgrade(manifest: Manifest, fields: dict[str, Any], path: Path) -> Manifest
                 "tvmstack. Build the artifact again from its source."
             )
         entry_points = decoder_entry_points(
+            slots=False,
             lengths=bool(manifest.model.length_rule),
             deterministic=earlier.switches_order,
             scratch=bool(library.step),
         )
-        state = paged_state(earlier.pool_windows or [0] * len(library.pools))
+        state = state_groups(earlier.pool_windows or [0] * len(library.pools))
         return replace(library, entry_points=entry_points, state=state)
 
     def libraries(owner: Manifest | Rank, written: dict[str, Any]) -> tuple[Library, ...]:

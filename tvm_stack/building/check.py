@@ -19,7 +19,8 @@ from tvm_stack.errors import first_line
 from tvm_stack.frontend.decoder.importer import refusal
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.ir.calls import OpCall
-from tvm_stack.ops import PAGE_SIZE, Attention, GroupedLinear, Linear, TopK
+from tvm_stack.ops import PAGE_SIZE, Attention, GroupedLinear, Linear, Recurrent, TopK
+from tvm_stack.ops.recurrent import own_slots, plan_runs
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.interpreter import ExpertReader, Interpreter, layer_inputs
 from tvm_stack.quant.products import wide_product
@@ -108,6 +109,7 @@ class _Interpreter(Interpreter):
         self._importance = importance
         self.met_near_tie = False
         self._pools: dict[int, Array] = {}
+        self._slots: dict[int, Array] = {}
         self._plan: list[Array] = []
 
     def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32], lengths: tuple[int, int]) -> Array:
@@ -138,6 +140,12 @@ class _Interpreter(Interpreter):
             op = replace(op, kv_dtype="float32")
             pool = self._pools.setdefault(call.layer, op.empty_pool(self._plan[2].size))
             return op.reference(inputs, self._plan, pool, self.whole(weight) if weight else None)
+        if isinstance(op, Recurrent):
+            positions, sequences, table = self._plan
+            sources, slots = own_slots(positions, sequences, len(table))
+            pool = self._slots.setdefault(call.layer, op.empty_pool(len(table), "float32"))
+            named = dict(zip(op.sources, inputs, strict=True))
+            return op.reference(plan_runs(sequences, sources), slots, pool, **named)
         if isinstance(op, Linear | GroupedLinear) and weight:
             return self._multiply(op, weight, *inputs)
         if isinstance(op, TopK):

@@ -211,11 +211,19 @@ def _summary(manifest: Manifest) -> dict[str, str]:
     }
 
 
+def _recurrent_fields(manifest: Manifest) -> dict[str, str]:
+    from tvm_stack.runtime.memory import byte_size, format_bytes
+
+    kinds = [f"{count} {op}" for op, count in Counter(layer.op for layer in manifest.model.recurrent).items()]
+    size = format_bytes(sum(map(byte_size, manifest.libraries[0].slot_pools)))
+    return {"recurrent": f"{', '.join(kinds)}; {size} of state a sequence"} if kinds else {}
+
+
 def _language_fields(manifest: Manifest) -> dict[str, str]:
     from tvm_stack.runtime.memory import byte_size, format_bytes
 
     model, text, layers = manifest.model, manifest.text, Counter(manifest.model.layers)
-    pools = [pool for part in manifest.parts for pool in part.libraries[0].pools]
+    pools = [pool for part in manifest.parts for pool in part.libraries[0].page_pools]
     token_bytes = sum(map(byte_size, pools)) / model.page_size
     return {
         **({"requantized": f"{len(manifest.requantized)} tensors"} if manifest.requantized else {}),
@@ -225,7 +233,9 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
             + (f", window {layer.window}" if layer.window else "")
             for layer, count in layers.items()
-        ),
+        )
+        or "no attention",
+        **_recurrent_fields(manifest),
         "context": f"{model.max_context} tokens",
         "vocabulary": f"{model.vocab_size} tokens; "
         + (

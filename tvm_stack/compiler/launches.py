@@ -39,7 +39,8 @@ def decode_launches(planned: tvm.IRModule, profile: Profile) -> Launches:
         step = calls("layers", n=n, batch=n, width=_TABLE_WIDTH, pages=n * _TABLE_WIDTH)
         # The calls from one page write to the next are a layer's worth.
         writes = [index for index, (name, _) in enumerate(step) if name.startswith("write_pages")]
-        per_layer += [_total(step[start:end]) for start, end in itertools.pairwise(writes)]
+        if not any(param.name == "slots" for param in planned["layers"].params):  # a hybrid's layers differ
+            per_layer += [_total(step[start:end]) for start, end in itertools.pairwise(writes)]
         for start in range(0, n, profile.max_head_rows):
             step += calls("head", n=min(n - start, profile.max_head_rows), total=n)
         per_step.append(_total(step))

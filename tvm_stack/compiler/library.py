@@ -11,7 +11,7 @@ import msgspec
 import tvm
 from tvm import relax
 
-from tvm_stack.artifact.entry_points import decoder_entry_points, paged_state
+from tvm_stack.artifact.entry_points import decoder_entry_points, state_groups
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import Library, StepFunctions, VariantLevel
 from tvm_stack.artifact.profiles import CpuProfile, Profile
@@ -117,9 +117,10 @@ class LanguageLibrary(LoweredLibrary):
             library,
             scratch_bytes=self._scratch_bytes,
             pools=tuple(self._lowering.pools),
-            state=paged_state(self._lowering.pool_windows),
+            state=state_groups(self._lowering.pool_windows, self._lowering.recurrent),
             entry_points=decoder_entry_points(
                 lengths=self._lowering.takes_lengths,
+                slots=bool(self._lowering.recurrent),
                 deterministic=self._lowering.switches_order,
                 scratch=bool(self._step),
             ),

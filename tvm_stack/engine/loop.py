@@ -51,7 +51,7 @@ class Engine(DeviceThread[Request]):
             runner.max_step_pairs,
             runner.length_rule,
         )
-        self.scheduler = Scheduler(runner.groups, limits)
+        self.scheduler = Scheduler(runner.groups, limits, runner.slots)
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
@@ -150,8 +150,7 @@ class Engine(DeviceThread[Request]):
                 self._fail(request, f"A step of the model failed: {reason}", error)
             self._flights.clear()
             self._restart_timing(None)
-            for group in self.scheduler.pools.groups:
-                group.clear_cache()  # it lists pages that the step may not have written
+            self.scheduler.clear_cache()  # it lists pages that the step may not have written
             self._probe()
             return
         self._time(step)
@@ -228,7 +227,7 @@ class Engine(DeviceThread[Request]):
         runs = [Run(0, group.allocate(1)) for group in pools.groups]
         tables = np.array([[run.pages] for run in runs], np.int32)
         try:
-            run_logits(self._runner, Batch(zero, zero, zero, tables, zero))
+            run_logits(self._runner, Batch(zero, zero, zero, tables, zero))  # no slot is in use now
         finally:
             pools.release(runs)
 

@@ -15,6 +15,7 @@ from tvm_stack.engine.sampling.sampler import Row, Sampler, is_finite, log_softm
 from tvm_stack.engine.sampling.scores import Scores
 from tvm_stack.engine.scheduling.pages import PrefixChain
 from tvm_stack.engine.scheduling.pools import Run
+from tvm_stack.engine.scheduling.slots import Trail
 from tvm_stack.engine.text.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
@@ -64,6 +65,7 @@ class Request:
 
         self.row: int | None = None  # its row of the scheduler's block table, while it runs
         self.runs: list[Run] = []  # its pages in each group of layers, while it runs
+        self.trail: Trail | None = None  # its slots while it runs, if the model has recurrent layers
         self.reach = 0  # the length up to which `runs` need not change
         self.computed = 0  # tokens whose keys and values are in those pages
         self.least_length = len(prompt)  # RoPE takes each of its tokens as part of a text at least this long
@@ -92,6 +94,10 @@ class Request:
     def room(self) -> int:
         """How many more tokens it may generate."""
         return self._max_length - len(self.tokens)
+
+    def first_turn(self) -> int:
+        """The tokens before the prompt's first end token. In a chat, that is usually the system prompt."""
+        return next((index for index, token in enumerate(self.prompt) if token in self._end_ids), 0)
 
     def record_distributions(self, out: NDArray[np.float32]) -> None:
         """Have the logprobs after each prompt token written to `out`, [prompt tokens, vocab_size]."""

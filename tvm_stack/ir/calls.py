@@ -9,9 +9,9 @@ import msgspec
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.manifest import AttentionLayer
+from tvm_stack.artifact.manifest import AttentionLayer, RecurrentLayer
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.ops import AnyOp, Attention
+from tvm_stack.ops import AnyOp, Attention, Recurrent
 
 PACKED_NAME = "tvm_stack.op"
 
@@ -19,7 +19,7 @@ PACKED_NAME = "tvm_stack.op"
 class OpCall(msgspec.Struct, frozen=True, omit_defaults=True):
     op: AnyOp
     weight: Weight | None = None  # the matrix, an Attention's sinks, or what Load loads
-    layer: int = 0  # which pool an Attention uses
+    layer: int = 0  # numbers the Attention ops, and apart from them the Recurrent ones
 
 
 @functools.lru_cache(maxsize=4096)
@@ -107,3 +107,9 @@ def module_weights(mod: tvm.IRModule) -> list[Weight]:
 def attention_layers(mod: tvm.IRModule) -> tuple[AttentionLayer, ...]:
     ops = [call.op for call in module_calls(mod) if isinstance(call.op, Attention)]
     return tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window) for op in ops)
+
+
+def recurrent_layers(mod: tvm.IRModule) -> tuple[RecurrentLayer, ...]:
+    """In the order of their pools."""
+    calls = sorted(module_calls(mod), key=lambda call: call.layer)
+    return tuple(RecurrentLayer(c.op.name, c.op.state_shape) for c in calls if isinstance(c.op, Recurrent))

@@ -3,6 +3,7 @@
 from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages
 from tvm_stack.ops.base import DETERMINISTIC, SCRATCH, Op
 from tvm_stack.ops.batch_matmul import BatchMatmul
+from tvm_stack.ops.causal_conv import CausalConv
 from tvm_stack.ops.conv_window import ConvWindow
 from tvm_stack.ops.dense_attention import BiasAxes, DenseAttention
 from tvm_stack.ops.embed import Embed
@@ -17,6 +18,8 @@ from tvm_stack.ops.narrow import Narrow
 from tvm_stack.ops.norm import Norm
 from tvm_stack.ops.patches import Patches
 from tvm_stack.ops.quantize import GROUP, Quantize
+from tvm_stack.ops.recurrent import NO_SLOT, Recurrent
+from tvm_stack.ops.scan import DeltaRule, Scan, SelectiveScan
 from tvm_stack.ops.top_k import TopK
 
 # Every op that a graph or an artifact may hold.
@@ -30,6 +33,9 @@ AnyOp = (
     | TopK
     | GroupedLinear
     | Attention
+    | CausalConv
+    | DeltaRule
+    | SelectiveScan
     | DenseAttention
     | BatchMatmul
     | Patches

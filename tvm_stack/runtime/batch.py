@@ -28,6 +28,12 @@ class Batch:
     # [tokens], the length of text for which each token is rotated. Only a runner with a `length_rule` reads
     # them, and without them it takes each token for the last of its text.
     lengths: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # Only a runner with `slots` reads these two, whose rules `ops.Recurrent` gives. Without them, each
+    # sequence has the slot of its own number.
+    # [sequences], the slot with each one's recurrent state so far, or NO_SLOT before its first token.
+    sources: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # [tokens], the slot to which the state after each token is written.
+    slots: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
 class PageGroup(NamedTuple):
@@ -72,6 +78,7 @@ class Runner(Protocol):
     # In the order of the tables. Each has pages for a whole context, or for its window and a step.
     groups: Sequence[PageGroup]
     num_pages: int  # of the smallest group, so one table for all groups must name pages below this
+    slots: PageGroup | None  # of recurrent layers, if it has any; a slot counts as one page
 
     @property
     def summary(self) -> str:

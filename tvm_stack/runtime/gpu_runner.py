@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.formats import ArrayType
+from tvm_stack.ops.recurrent import plan_runs
 from tvm_stack.runtime import packet
 from tvm_stack.runtime.batch import Batch, Draw
 from tvm_stack.runtime.cuda.queue import CudaQueue
@@ -82,9 +84,13 @@ class GpuRunner(VmRunner):
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
             with queue.current():
-                # For the packet, the drawn tokens and any lengths.
-                sizes = kinds["packet"].shape[0], *[self.max_step_tokens] * (2 if self.length_rule else 1)
-                self._slots = itertools.cycle([tuple(map(queue.staging, sizes)) for _ in range(_IN_FLIGHT)])
+                names = [name for name in ("packet", "drawn", "lengths", "runs", "slots") if name in kinds]
+                self._stagings = itertools.cycle(
+                    [
+                        {name: queue.staging(math.prod(kinds[name].shape)) for name in names}
+                        for _ in range(_IN_FLIGHT)
+                    ]
+                )
                 for size in self.buckets:
                     self._record(size)
                 queue.finish()
@@ -169,14 +175,17 @@ class GpuRunner(VmRunner):
 
     def _send(self, batch: Batch, draws: Sequence[Draw | None]) -> Staging:
         """Uploads the plan. Returns the place for the step's tokens."""
-        plan, tokens, *others = next(self._slots)
+        staging = next(self._stagings)
+        plan, others = staging["packet"], {"lengths": batch.lengths} if self.length_rule else {}
         plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
         plan.upload(self._buffers["packet"], self._packer.write(plan.array, batch, draws))
-        for lengths in others:
-            lengths.wait()
-            lengths.array[: len(batch.lengths)] = batch.lengths
-            lengths.upload(self._buffers["lengths"], len(batch.lengths))
-        return tokens
+        if self.slots:
+            others |= {"runs": plan_runs(batch.sequences, batch.sources).ravel(), "slots": batch.slots}
+        for name, values in others.items():
+            staging[name].wait()
+            staging[name].array[: len(values)] = values
+            staging[name].upload(self._buffers[name], len(values))
+        return staging["drawn"]
 
     def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
         """Launches `layers` now, and each chunk of the head as its logits are taken."""
@@ -184,7 +193,9 @@ class GpuRunner(VmRunner):
         plan = {name: [self._first(name, count)] for name in ("tokens", "positions", "sequences")}
         plan["tables"] = [self._first(f"table {group}", rows) for group in range(len(self.groups))]
         self._unpack(buffers["packet"], buffers["drawn"], *itertools.chain(*plan.values()))
-        states = self._layers(**plan, lengths=[self._first("lengths", count)] if self.length_rule else [])
+        plan["lengths"] = [self._first("lengths", count)] if self.length_rule else []
+        plan["slots"] = [self._first("runs", rows), self._first("slots", count)] if self.slots else []
+        states = self._layers(**plan)
 
         def chunk(first: int) -> Tensor:
             size = min(wanted - first, self.head_rows)

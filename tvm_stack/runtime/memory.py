@@ -24,6 +24,10 @@ _LARGEST_SCRATCH = 2**31 - 1  # bytes in one buffer, so that a launch's count of
 _IDLE_TOKENS = 16384  # kept in the prefix cache by default, or one whole context if that is more
 _PAGE_RECORDS = 1536  # bytes that the engine spends on a page: its tokens, and its entry in the prefix cache
 _MOST_PAGES = 2**31 - 1  # block tables are int32
+_IDLE_SLOTS = 16  # snapshots of recurrent state that are kept in the prefix cache by default
+_LEAST_SLOTS = 2  # one sequence and one snapshot
+_MOST_SLOTS = 4096
+_SHARE_OF_SLOTS = 0.5  # of what the weights and scratch leave, if the model also has attention
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -35,6 +39,8 @@ class MemoryPlan:
     groups: tuple[PageGroup, ...]  # of the model and any draft model, in the order of `group_windows`
     max_context: int
     step: StepSize
+    slots: PageGroup | None = None  # of the recurrent layers, if there are any
+    slot_bytes: int = 0  # of them all
 
     def group(self, window: int) -> PageGroup:
         return next(group for group in self.groups if group.window == window)
@@ -129,15 +135,20 @@ class _Budget:
         self._bytes, self._over_free = min(asked, free), asked > free
         self._weights = sum(parameter_bytes(library) for _, library in loads)
         self._costs: Counter[int] = Counter()  # of a page, by window
+        for group in (group for _, library in loads for group in library.paged):
+            self._costs[group.window] = _PAGE_RECORDS if self._on_host else 0
         for window, size in _pages(loads):
-            self._costs[window] += size + _PAGE_RECORDS * (self._on_host and window not in self._costs)
+            self._costs[window] += size
+        self._slot_sizes = [byte_size(pool) for _, library in loads for pool in library.slot_pools]
 
     def is_small_share(self, size: StepSize) -> bool:
         return self._scratch(size) <= (self._bytes - self._weights) * _SHARE_OF_SCRATCH
 
     def holds_context(self, size: StepSize) -> bool:
         needed = self._kv(size).least_bytes(self.context or self._model.max_context)
-        return self._weights + self._scratch(size) + needed <= self._bytes
+        return (
+            self._weights + self._scratch(size) + needed + _LEAST_SLOTS * sum(self._slot_sizes) <= self._bytes
+        )
 
     def oversized_scratch(self, size: StepSize) -> str | None:
         """Why the device cannot address one of the scratch buffers, or None if it can."""
@@ -156,16 +167,20 @@ class _Budget:
         model, card, context, weights = self._model, self._card, self.context, self._weights
         kv, scratch = self._kv(size), self._scratch(size)
         room = self._bytes - weights - scratch
-        if (needed := kv.least_bytes(context or 1)) > room:
+        needed, state = kv.least_bytes(context or 1), _LEAST_SLOTS * sum(self._slot_sizes)
+        if needed + state > room:
             bound = "The device has only" if self._over_free else "The budget is"
+            recurrent = f"+ recurrent state {format_bytes(state)} " if state else ""
             raise DeviceError(
-                f"The model needs {format_bytes(weights + scratch + needed)}: "
-                f"weights {format_bytes(weights)} + scratch {format_bytes(scratch)} "
+                f"The model needs {format_bytes(weights + scratch + state + needed)}: "
+                f"weights {format_bytes(weights)} + scratch {format_bytes(scratch)} {recurrent}"
                 f"+ KV {format_bytes(needed)} for {kv.whole(context or 1) * model.page_size} tokens. "
                 f"{bound} {format_bytes(self._bytes)}. "
                 "Raise --memory, lower --max-context, or build with a smaller --quant."
             )
-        caps = dict.fromkeys(kv.windows, _MOST_PAGES)
+        slots = self._slots(room, needed, size.sequences) if state else None
+        slot_bytes = slots.pages * sum(self._slot_sizes) if slots else 0
+        caps, room = dict.fromkeys(kv.windows, _MOST_PAGES), room - slot_bytes
         if card and card.largest_buffer:
             _check_weights(self._loads, card)
             for window in caps:
@@ -176,7 +191,23 @@ class _Budget:
         context = context or kv.longest_context(model.max_context, room, caps, size.sequences)
         groups = self._groups(kv, context, room, caps, size.sequences)
         total = sum(group.pages * self._costs[group.window] for group in groups)
-        return MemoryPlan(weights, scratch, total, tuple(groups), context, size)
+        return MemoryPlan(weights, scratch, total, tuple(groups), context, size, slots, slot_bytes)
+
+    def _slots(self, room: int, kv_bytes: int, sequences: int) -> PageGroup:
+        """Unless a budget was given, each sequence gets a slot, and one more for a snapshot or a guess."""
+        card, share = self._card, _SHARE_OF_SLOTS if _pages(self._loads) else SHARE_OF_FREE
+        count = min(int(room * share), room - kv_bytes) // sum(self._slot_sizes)
+        if card and card.largest_buffer:
+            count = min(count, card.largest_buffer // max(self._slot_sizes))
+        if self._given:
+            count = max(min(count, _MOST_SLOTS), _LEAST_SLOTS)
+            return PageGroup(0, count, count)
+        # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
+        each = (
+            2 * min(sequences, _IDLE_SLOTS) if card and (card.integrated or card.software) else 2 * sequences
+        )
+        count = max(min(count, each + _IDLE_SLOTS), _LEAST_SLOTS)
+        return PageGroup(0, count, _IDLE_SLOTS if self._on_host else count)
 
     def _groups(
         self, kv: KvPlanner, context: int, room: int, caps: dict[int, int], sequences: int
@@ -213,7 +244,7 @@ def _pages(loads: Sequence[tuple[ModelInfo, Library]]) -> list[tuple[int, int]]:
     return [
         (group.window, byte_size(library.pools[pool]))
         for _, library in loads
-        for group in library.state
+        for group in library.paged
         for pool in group.pools
     ]
 
@@ -238,7 +269,7 @@ def _pages_in_one_buffer(
 ) -> int:
     """Each layer's pool is one buffer."""
     assert card.largest_buffer
-    page = max(size for each, size in _pages(loads) if each == window)
+    page = max((size for each, size in _pages(loads) if each == window), default=1)
     pages = card.largest_buffer // page - 1  # one pads steps
     if pages < needed:
         size = loads[0][0].page_size
@@ -252,10 +283,11 @@ def _pages_in_one_buffer(
 def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSize) -> dict[str, ArrayType]:
     """What a library with step functions keeps on its device from step to step."""
     (tokens, head_rows, sequences), width = size.within(library), -(-context // model.page_size)
-    rows, groups = min(sequences, tokens), len(library.state)
+    rows, groups = min(sequences, tokens), len(library.paged)
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
         **({"lengths": (tokens,)} if model.length_rule else {}),
+        **({"runs": (rows, 3), "slots": (tokens,)} if library.slot_pools else {}),
         "packet": (packet_size(tokens, groups * rows, width),),
         **{f"table {group}": (rows, width) for group in range(groups)},
         "rows": (head_rows,),
@@ -286,7 +318,7 @@ def _gpu_scratch(model: ModelInfo, library: Library, context: int, size: StepSiz
     if not library.step:
         return library.scratch_bytes
     buffers = step_buffers(model, library, context, size).values()
-    arrays = [*buffers, *sampler_workspace(library, size), *library.pools]
+    arrays = [*buffers, *sampler_workspace(library, size), *library.page_pools]
     return (sum(scratch_sizes(library, size)) or library.scratch_bytes) + sum(map(byte_size, arrays))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_stack.ops import NO_SLOT
 from tvm_stack.runtime.batch import Batch, Draw
 
 RECORD = 1 + len(Draw._fields)
@@ -42,7 +43,7 @@ def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]
 
 
 def padded(batch: Batch, size: int, spare_pages: Sequence[int]) -> Batch:
-    """Pads its tokens, sequences and wanted rows to `size`. Each new token is alone on a spare page."""
+    """Pads its tokens, sequences and wanted rows to `size`. Each new token is alone on a spare page, with no slot."""
     count, (groups, rows, width) = len(batch.tokens), batch.tables.shape
     tokens, positions, wanted, lengths = np.zeros((4, size), np.int32)
     sequences, tables = np.arange(size, dtype=np.int32), np.zeros((groups, size, width), np.int32)
@@ -51,7 +52,9 @@ def padded(batch: Batch, size: int, spare_pages: Sequence[int]) -> Batch:
     tables[:, :rows] = batch.tables
     for table, spare in zip(tables, spare_pages, strict=True):
         table[rows:, 0] = spare
-    return Batch(tokens, positions, sequences, tables, wanted, lengths)
+    sources, slots = np.full((2, size), NO_SLOT, np.int32)
+    sources[: len(batch.sources)], slots[: len(batch.slots)] = batch.sources, batch.slots
+    return Batch(tokens, positions, sequences, tables, wanted, lengths, sources, slots)
 
 
 class Packer:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
+from tvm_stack.ops.recurrent import NO_SLOT, own_slots, plan_runs
 from tvm_stack.runtime.batch import Batch, Draw, PageGroup
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.kv_plan import whole_sequences
@@ -49,7 +50,8 @@ class VmRunner(LoadedProgram):
         self.kv_format = model.kv_dtype
         self.vocab_size, self.page_size = model.vocab_size, model.page_size
         self.max_context = min(plan.max_context, model.max_context)
-        self.groups: Sequence[PageGroup] = [plan.group(group.window) for group in library.state]
+        self.groups: Sequence[PageGroup] = [plan.group(group.window) for group in library.paged]
+        self.slots = plan.slots if library.slot_pools else None
         self.num_pages = min(group.pages for group in self.groups)
         self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
@@ -70,10 +72,11 @@ class VmRunner(LoadedProgram):
     @property
     def summary(self) -> str:
         choice, plan = self.choice, self.plan
-        total = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes
+        total = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.slot_bytes
+        recurrent = f" + recurrent state {format_bytes(plan.slot_bytes)}" if plan.slots else ""
         lines = [
             f"Memory: weights {format_bytes(plan.weight_bytes)} + scratch {format_bytes(plan.scratch_bytes)} "
-            f"+ KV {format_bytes(plan.kv_bytes)} = {format_bytes(total)}; "
+            f"+ KV {format_bytes(plan.kv_bytes)}{recurrent} = {format_bytes(total)}; "
             f"{self._capacity()}, and steps of up to {self.max_step_tokens}.",
         ]
         if any(group.window for group in self.groups):
@@ -81,6 +84,11 @@ class VmRunner(LoadedProgram):
             lines.append(
                 "Pages behind a window are freed, which leaves room for "
                 f"{count} sequence{'s' * (count > 1)} of the whole context."
+            )
+        if self.slots:
+            lines.append(
+                f"Recurrent state has {self.slots.pages} slots: one for each running sequence, "
+                "and the rest for cached prefixes and guesses."
             )
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
@@ -90,7 +98,7 @@ class VmRunner(LoadedProgram):
         if not any(group.window for group in self.groups):
             return f"{self.num_pages * self.page_size} tokens of KV"
         parts = []
-        for (window, pages, _), state in zip(self.groups, self.choice.library.state, strict=True):
+        for (window, pages, _), state in zip(self.groups, self.choice.library.paged, strict=True):
             count = len(state.pools)
             kind = f"a window of {window}" if window else "full attention"
             parts.append(
@@ -101,10 +109,12 @@ class VmRunner(LoadedProgram):
     def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
         """In the order of the layers."""
         library, made = self.choice.library, dict[int, tvm.runtime.Tensor]()
-        for state, group in zip(library.state, self.groups, strict=True):
+        counts = [group.pages + self._spare_pages for group in self.groups]
+        for state, count in zip(
+            library.state, [*counts, self.slots.pages] if self.slots else counts, strict=True
+        ):
             part = msgspec.structs.replace(library, pools=tuple(library.pools[pool] for pool in state.pools))
-            pools = allocate_pools(part, group.pages + self._spare_pages, self._device)
-            made.update(zip(state.pools, pools, strict=True))
+            made.update(zip(state.pools, allocate_pools(part, count, self._device), strict=True))
         return [made[pool] for pool in sorted(made)]
 
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
@@ -151,6 +161,9 @@ class VmRunner(LoadedProgram):
             lengths=[upload(batch.lengths)] if self.length_rule else [],
             sequences=[upload(batch.sequences)],
             tables=list(map(upload, batch.tables)),
+            slots=[upload(plan_runs(batch.sequences, batch.sources)), upload(batch.slots)]
+            if self.slots
+            else [],
         )
 
     def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
@@ -185,7 +198,27 @@ class VmRunner(LoadedProgram):
             *(("page", table, group.pages) for table, group in zip(batch.tables, self.groups, strict=True)),
             ("wanted row", batch.wanted, count),
         ):
-            if values.size and values.view(np.uint32).max() >= end:  # as unsigned, a negative is huge
-                bad = values[(values < 0) | (values >= end)][0]
-                raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")
-        return batch
+            _check_range(name, values, end)
+        return _with_checked_slots(batch, self.slots.pages) if self.slots else batch
+
+
+def _with_checked_slots(batch: Batch, slots: int) -> Batch:
+    sequences, count = batch.sequences, batch.tables.shape[1]
+    if np.count_nonzero(np.diff(sequences)) >= np.count_nonzero(np.bincount(sequences)):
+        raise RequestError("A step must have each sequence's tokens side by side.")
+    if not len(batch.slots):
+        sources, own = own_slots(batch.positions, sequences, count)
+        batch = replace(batch, sources=sources, slots=own)
+    if batch.sources.shape != (count,) or batch.slots.shape != sequences.shape:
+        raise RequestError(
+            "A step must have a source for each sequence and a slot for each token, or neither."
+        )
+    _check_range("slot", batch.slots, slots)
+    _check_range("source slot", batch.sources[batch.sources != NO_SLOT], slots)
+    return batch
+
+
+def _check_range(name: str, values: NDArray[np.int32], end: int) -> None:
+    if values.size and values.view(np.uint32).max() >= end:  # as unsigned, a negative is huge
+        bad = values[(values < 0) | (values >= end)][0]
+        raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")

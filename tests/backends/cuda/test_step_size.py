@@ -6,7 +6,7 @@ from tvm import relax, tirx
 
 from benchmarks.shaped_model import build_shaped, qwen3_config
 from tests.backends.cuda.harness import PTX_ONLY
-from tvm_stack.artifact.entry_points import paged_state
+from tvm_stack.artifact.entry_points import state_groups
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.building import options
 from tvm_stack.compiler.step import _need
@@ -25,7 +25,7 @@ def qwen(tmp_path_factory):
         patch.setattr(options, "resolve_target", lambda name: [PTX_ONLY])
         manifest = build_shaped(qwen3_config(2), tmp_path_factory.mktemp("qwen") / "out", "cuda")
     (library,) = manifest.libraries
-    return manifest.model, replace(library, pools=library.pools * 18, state=paged_state((0,) * 36))
+    return manifest.model, replace(library, pools=library.pools * 18, state=state_groups((0,) * 36))
 
 
 def fixed(load):
@@ -72,7 +72,7 @@ def test_the_users_numbers_win_within_the_librarys_bounds(qwen):
 )
 @pytest.mark.parametrize("context", [None, 100, 40960])
 def test_steps_shrink_so_that_all_fits_that_does_with_512_tokens(qwen, windows, context):
-    load, seen = (qwen[0], replace(qwen[1], state=paged_state(windows))), set()
+    load, seen = (qwen[0], replace(qwen[1], state=state_groups(windows))), set()
     weights = plan(load).weight_bytes
     for memory in (weights + int(2e7 * 1.03**power) for power in range(220)):
         try:

@@ -8,7 +8,7 @@ from tvm_stack.ir.calls import token_axis, tokens_first
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ir.views import movement, view_of
 from tvm_stack.kernels.builder import OWN_KERNEL
-from tvm_stack.ops import Attention
+from tvm_stack.ops import Attention, Recurrent
 
 
 @graph_pass("FoldViews")
@@ -27,12 +27,12 @@ def fold_views(graph: Graph) -> None:
 def split_head(mod: tvm.IRModule, _: object) -> tvm.IRModule:
     """`layers(tokens, positions)` gives a tuple of states, and `head(rows, *states)` those rows' logits.
 
-    The cut comes right after the last attention: no later token needs what follows, so the last MLP too
-    runs only for the rows asked for.
+    The cut comes right after the last op with state: no later token needs what follows, so the last MLP
+    too runs only for the rows asked for.
     """
     graph = Graph(mod["main"])
-    attentions = [var for var in graph.order if graph.match_op(var, Attention)]
-    early = {var for var in graph.ancestors(relax.Tuple(attentions)) if token_axis(var) is not None}
+    mixers = [var for var in graph.order if graph.match_op(var, (Attention, Recurrent))]
+    early = {var for var in graph.ancestors(relax.Tuple(mixers)) if token_axis(var) is not None}
     early |= set(graph.params)
     late = graph.ancestors(graph.result, stop=lambda var: var in early)
     states = list(

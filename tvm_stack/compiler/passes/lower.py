@@ -1,9 +1,10 @@
 """Our ops become calls of a target's kernels; weights, the plan and the pools become parameters.
 
-layers(tokens, positions, sequences, *block_tables, pools, weights) -> states
+layers(tokens, positions, sequences, *block_tables, runs?, slots?, pools, weights) -> states
 head(rows, *states, weights) -> logits
 
 Layers with the same window share a block table. The tables are in the order of `group_windows`.
+Only a model with recurrent layers takes `runs` and `slots`. Their pools follow those of attention.
 On a GPU, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
@@ -17,7 +18,7 @@ from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import ArrayType
 from tvm_stack.ir.calls import OpCall, module_calls, shape_of
 from tvm_stack.ir.graph import Graph
-from tvm_stack.ops import DETERMINISTIC, Attention
+from tvm_stack.ops import DETERMINISTIC, Attention, Op, Recurrent
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
@@ -42,6 +43,7 @@ class Lowering:
         self._profile, self.kernels = profile, KernelSet(templates)
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
+        self.recurrent = 0  # layers
         self.takes_lengths = False
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
@@ -55,6 +57,12 @@ class Lowering:
         self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]
         self.pool_windows = [op.window for _, op in layers]
         self._pool_index = {layer: index for index, (layer, _) in enumerate(layers)}
+        slots = sorted(
+            (call.layer, call.op.state_elements) for call in calls if isinstance(call.op, Recurrent)
+        )
+        self._slot_index = {layer: index for index, (layer, _) in enumerate(slots, len(layers))}
+        self.pools += [ArrayType((elements,), "float32") for _, elements in slots]
+        self.recurrent = len(slots)
         for name, bound in _planned_bounds(self._profile).items():
             attrs = {
                 "global_symbol": name,
@@ -75,33 +83,44 @@ class Lowering:
             suffix = f"_{window}" if index else ""
             tables[window] = relax.Var(BLOCK_TABLE + suffix, relax.TensorType((batch, width), "int32"))
             pages[window] = tirx.Var("pages" + suffix, "int64")
-        layers = zip(self.pool_windows, self.pools, strict=True)
-        pools = relax.Var(
-            "pools", relax.TupleType([relax.TensorType((pages[w], *p.shape), p.dtype) for w, p in layers])
-        )
+        slot_plan = [
+            relax.Var("runs", relax.TensorType((batch, 3), "int32")),
+            relax.Var("slots", sequences.ty),
+        ]
+        counts = [
+            *(pages[window] for window in self.pool_windows),
+            *[tirx.Var("slot_count", "int64")] * self.recurrent,
+        ]
+        types = [
+            relax.TensorType((count, *p.shape), p.dtype) for count, p in zip(counts, self.pools, strict=True)
+        ]
+        pools = relax.Var("pools", relax.TupleType(types))
 
-        def attend(
+        def with_state(
             var: relax.Var, call: OpCall, inputs: list[relax.Expr], sinks: list[relax.Var]
         ) -> relax.Expr | None:
+            if isinstance(call.op, Recurrent):
+                pool = graph.emit(relax.TupleGetItem(pools, self._slot_index[call.layer]), "pool")
+                return self._in_place(graph, call.op, [*inputs, *slot_plan, pool])[1]
             if not isinstance(call.op, Attention):
                 return None
             pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
             plan = [graph.params[1], sequences, tables[call.op.window]]
-            args = [*self._write_pages(graph, call.op, inputs, plan, pool), *sinks]
+            # Reading the write's results orders the two kernels, and keeps the write alive.
+            pool, queries = self._in_place(graph, call.op.for_writing, [*inputs, *plan, pool])
+            args = [queries, *plan, pool, *sinks]
             return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var), deterministic)
 
-        self.kernels.lower_calls(graph, weights, deterministic, attend)
-        inputs = [*graph.params, sequences, *tables.values(), pools] if paged else graph.params
+        self.kernels.lower_calls(graph, weights, deterministic, with_state)
+        plans = [sequences, *tables.values(), *(slot_plan if self.recurrent else [])]
+        inputs = [*graph.params, *plans, pools] if paged else graph.params
         constants = [weights, deterministic] if self.switches_order else [weights]
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
         return graph.function([*inputs, *constants]).with_attr("num_input", len(inputs))
 
-    def _write_pages(
-        self, graph: Graph, op: Attention, inputs: list[relax.Expr], plan: list[relax.Var], pool: relax.Var
-    ) -> list[relax.Expr]:
-        """Attention's arguments. Reading the write's results orders the two, and keeps the write alive."""
-        write, function = self.kernels.kernel(op.for_writing)
-        args, out = [*inputs, *plan, pool], output_type(function, shape_of(inputs[0]))
-        written = graph.emit(relax.call_tir_inplace(write, args, [len(args) - 1, -1], [pool.ty, out]))
-        pool, queries = (graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1))
-        return [queries, *plan, pool]
+    def _in_place(self, graph: Graph, op: Op, args: list[relax.Expr]) -> list[relax.Var]:
+        """Calls a kernel that changes its last argument, a pool. Gives that pool and the kernel's output."""
+        kernel, function = self.kernels.kernel(op)
+        types = [args[-1].ty, output_type(function, shape_of(args[0]))]
+        written = graph.emit(relax.call_tir_inplace(kernel, args, [len(args) - 1, -1], types))
+        return [graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1)]

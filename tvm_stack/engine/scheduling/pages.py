@@ -54,6 +54,10 @@ class PageAllocator:
     def available(self) -> int:
         return self.num_pages - self.used
 
+    @property
+    def most_idle(self) -> int:
+        return self._cache_pages
+
     def allocate(self, count: int) -> list[int]:
         if count > self.available:
             raise RuntimeError(f"asked for {count} pages with {self.available} available")
@@ -93,12 +97,26 @@ class PageAllocator:
         self._cache.clear()
         self._keys.clear()
 
+    @property
+    def _has_empty(self) -> bool:
+        """Whether a page can be had without evicting one."""
+        return bool(self._freed) or (self._touched < self.num_pages and len(self._idle) <= self.most_idle)
+
+    def _victim(self) -> int:
+        return next(iter(self._idle))
+
+    def forget(self, key: bytes) -> None:
+        """Stop sharing the page that has this key, if one has."""
+        if (page := self._cache.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._freed.append(page)
+
     def _take(self) -> int:
+        if not self._has_empty:
+            self.forget(self._keys[self._victim()])
         if self._freed:
             return self._freed.pop()
-        if self._touched < self.num_pages and len(self._idle) <= self._cache_pages:
-            self._touched += 1
-            return self._touched - 1
-        page, _ = self._idle.popitem(last=False)
-        del self._cache[self._keys.pop(page)]
-        return page
+        self._touched += 1
+        return self._touched - 1

@@ -4,6 +4,7 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from tvm_stack.engine.scheduling.overtaking import Overtaking, displaced_by, is_
 from tvm_stack.engine.scheduling.pacing import Budget
 from tvm_stack.engine.scheduling.pages import PrefixChain
 from tvm_stack.engine.scheduling.pools import Pools
+from tvm_stack.engine.scheduling.slots import with_slots
+from tvm_stack.engine.scheduling.snapshots import Snapshots
 from tvm_stack.runtime.batch import Batch, PageGroup
 
 _SHORTEST_CUT = 512  # tokens; the limit on pairs makes no step shorter than this
@@ -61,10 +64,13 @@ class Scheduler:
 
     Where RoPE follows the length of the text, a request shares only the pages of the regime that it was
     read in. If the model recomputes at its threshold, a request that gets there starts over, as the youngest.
+
+    With recurrent layers, a prefix is skipped only up to a snapshot of their state: see `snapshots.py`.
     """
 
-    def __init__(self, groups: Sequence[PageGroup], limits: Limits) -> None:
+    def __init__(self, groups: Sequence[PageGroup], limits: Limits, slots: PageGroup | None = None) -> None:
         self.pools = Pools(groups, limits.page_size, limits.max_context)
+        self.snapshots = slots and Snapshots(slots, limits.page_size)
         self.limits = limits
         self.running: list[Request] = []  # in the order that they take tokens
         self.waiting: deque[Request] = deque()  # these hold no pages
@@ -90,11 +96,19 @@ class Scheduler:
             self._overtaking.forget(request)
         request.chain = None
 
+    def clear_cache(self) -> None:
+        for group in self.pools.groups:
+            group.clear_cache()
+        if self.snapshots:
+            self.snapshots.slots.clear_cache()
+
     def schedule(self, prompts: Budget, propose: Propose | None = None) -> Step:
         """Plan a step, and count its tokens as computed. There must be a request."""
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
+        if self.snapshots:
+            self.snapshots.next_step(running)
         self._shed_masks()
         overtaker = self._overtake(prompts.beside_streams) if self.waiting else None
         while budget and (len(starts) < len(running) or self._admit_next()):
@@ -120,6 +134,8 @@ class Scheduler:
             request.computed = end = min(length, start + budget)
             budget -= end - start
             starts.append(start)
+            if self.snapshots:
+                self.snapshots.take(request, start, end)
             if end >= (request.published + 1) * limits.page_size:
                 self._publish(request)
         if not starts:
@@ -139,6 +155,12 @@ class Scheduler:
             self._requeue(slowest)
             self.preemptions += 1
 
+    @property
+    def _places(self) -> int:
+        """How many more requests may run."""
+        rows = len(self._free_rows)
+        return min(rows, self.snapshots.slots.available) if self.snapshots else rows
+
     def _mask_seconds(self) -> float:
         return sum([request.mask_seconds for request in self.running])
 
@@ -154,13 +176,14 @@ class Scheduler:
             return None
         place = self.waiting.index(request)
         masks = sum(other.mask_seconds for other in islice(self.waiting, place))
-        stuck = place >= len(self._free_rows) or self._must_wait(self.waiting[0])
+        stuck = place >= self._places or self._must_wait(self.waiting[0])
         stuck = stuck or 0 < masks > MASK_SECONDS - self._mask_seconds()
         if not stuck and not is_held_up(request, running, self.waiting, prompt_tokens):
             return None
         blocked = self._blocked
         while not (self._free_rows and self._admit(request)):
             if (displaced := displaced_by(request, running)) is None:
+                self._blocked = blocked
                 return None
             running.remove(displaced)
             self._requeue(displaced)
@@ -174,22 +197,22 @@ class Scheduler:
         return request
 
     def _admit_next(self) -> bool:
-        if not self.waiting or not self._free_rows or self._must_wait(self.waiting[0]):
+        if not self.waiting or not self._places or self._must_wait(self.waiting[0]):
             return False
-        if not (admitted := self._admit(self.waiting[0])):
-            self._blocked = self.waiting[0]
-        return admitted
+        return self._admit(self.waiting[0])
 
     def _admit(self, request: Request) -> bool:
         if (length := len(request.tokens) + len(request.pending)) > self._longest(request):
             request.least_length = length
+        if not self._share(request):
+            return False
         request.row = heapq.heappop(self._free_rows)
-        self._share(request)
         for table, run in zip(self._tables, request.runs, strict=True):
             table[request.row, run.first : run.end] = run.pages
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
         if not self._fit(request, request.computed, length):
             self._release(request)
+            self._blocked = request
             return False
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
@@ -198,15 +221,18 @@ class Scheduler:
         self.running.append(request)
         return True
 
-    def _share(self, request: Request) -> None:
-        """Start after the longest prefix that is cached."""
+    def _share(self, request: Request) -> bool:
+        """Start after the longest prefix that is cached. False if it must wait for a slot or a snapshot."""
         size, regime = self.limits.page_size, self._regime_end(request)
         if request.chain is None or request.chain.regime != regime:
             request.chain = PrefixChain(request.tokens, size, request.params.cache_salt, regime)
         # Positions whose logits are needed must be computed, even if they are cached.
-        count = self.pools.cached_pages(request.chain, min(request.next_row, regime) // size)
+        cached, most = partial(self.pools.cached_pages, request.chain), min(request.next_row, regime) // size
+        if (count := self.snapshots.start(request, cached, most) if self.snapshots else cached(most)) is None:
+            return False
         request.runs = self.pools.share(request.chain, count)
         request.published, request.computed = count, count * size
+        return True
 
     def _regime_end(self, request: Request) -> int:
         return regime_end(self.limits.length_rule, request.least_length)
@@ -228,11 +254,16 @@ class Scheduler:
         request.reach = min(self.pools.reach(request.runs), self._longest(request))
         return fits
 
-    def _fit_guess(self, request: Request, start: int, length: int) -> bool:
-        """A guess is not worth a preemption, nor starting over."""
-        return length <= request.reach or (
+    def _fitting_guesses(self, request: Request, start: int, count: int) -> int:
+        """How many of them it has room for. A guess is not worth a preemption, nor starting over."""
+        length = request.computed + count
+        if length > request.reach and not (
             length <= self._longest(request) and self._fit(request, start, length)
-        )
+        ):
+            return 0
+        if self.snapshots and request.trail:
+            return self.snapshots.slots.keep(request.trail, range(request.computed + 1, length + 1))
+        return count
 
     def _publish(self, request: Request) -> None:
         assert request.chain
@@ -249,6 +280,8 @@ class Scheduler:
         assert request.row is not None
         self._publish(request)
         self.pools.release(request.runs)
+        if self.snapshots:
+            self.snapshots.finish(request)
         heapq.heappush(self._free_rows, request.row)
         request.row, request.runs, self._blocked = None, [], None
         request.computed = request.published = request.reach = 0
@@ -260,16 +293,18 @@ class Scheduler:
         positions: list[int] = []
         wanted: list[int] = []
         readers: list[Request] = []
-        counts, drafted = [], 0
+        counts, runs, drafted = [], [], 0
         for request, start, draft in zip(requests, starts, drafts, strict=True):
             end = request.computed
             tokens += request.tokens[start:end]
             if end > len(request.tokens):
                 tokens += request.pending
-            if draft and self._fit_guess(request, start, end + len(draft)):
-                tokens += draft
-                end += len(draft)
-                drafted += len(draft)
+            if draft and (guesses := self._fitting_guesses(request, start, len(draft))):
+                tokens += draft[:guesses]
+                end += guesses
+                drafted += guesses
+            if self.snapshots and request.trail:
+                runs.append(self.snapshots.slots.plan(request.trail, start, request.computed, end))
             positions += range(start, end)
             counts.append(end - start)
             if (rows := end - request.next_row - len(request.pending)) > 0:  # always the chunk's last ones
@@ -284,6 +319,8 @@ class Scheduler:
             np.ascontiguousarray(self._tables[:, sequences, :width]),
             np.array(wanted, np.int32),
         )
+        if runs:
+            batch = with_slots(batch, runs)
         if self.limits.length_rule:
             least = np.array([request.least_length for request in requests], np.int32).repeat(counts)
             batch = replace(batch, lengths=np.maximum(batch.positions + 1, least))

@@ -12,6 +12,7 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.text import TOKENIZER_FILE
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.scheduling.pools import Pools, Run
+from tvm_stack.engine.scheduling.slots import Slots, Trail, with_slots
 from tvm_stack.engine.speculation.speculator import HitRate
 from tvm_stack.errors import ArtifactError
 from tvm_stack.runtime.batch import Batch, Draw, Runner
@@ -43,12 +44,14 @@ class _Sequence:
     prompt_length: int
     computed: int = 0  # tokens of the request that are in those pages
     guess: list[int] = field(default_factory=list)  # the guessed tokens that follow the computed ones
+    trail: Trail | None = None  # its slots, if the draft model has recurrent layers
 
 
 class ModelDrafter:
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is the large model's. Either may be padded beyond their common tokenizer."""
         self.pools = Pools(runner.groups, runner.page_size, runner.max_context)
+        self.slots = runner.slots and Slots(runner.slots, runner.page_size)
         self._runner = runner
         self._vocab_size = min(vocab_size, runner.vocab_size)
         runner.allow(slice(self._vocab_size))
@@ -72,6 +75,8 @@ class ModelDrafter:
             # The last guess was never fed back in, and the newest token's logits are needed again.
             if index + 1 < len(guess) and sequence.computed + 1 < len(request.tokens):
                 sequence.computed += 1
+        if self.slots and sequence.trail:
+            self.slots.settle(sequence.trail, sequence.computed)
         return itertools.repeat(sequence.rate.value)
 
     def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
@@ -82,7 +87,7 @@ class ModelDrafter:
         unfinished = []
         for request, length in zip(requests, lengths, strict=True):
             sequence = self._sequences[request]
-            if length and budget and self._reserve(sequence, len(request.tokens) + length, budget + length):
+            if length and budget and (length := self._reserve(sequence, len(request.tokens), length, budget)):
                 # Catching up is paid once, so it gets a step of its own, and stays out of a guess's price.
                 behind = len(request.tokens) - sequence.computed > _LONGEST_LAG
                 tokens = request.tokens[sequence.computed : -1 if behind else None][:budget]
@@ -106,11 +111,21 @@ class ModelDrafter:
     def forget(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
             self.pools.release(sequence.runs)
+            if self.slots and sequence.trail:
+                self.slots.finish(sequence.trail)
 
-    def _reserve(self, sequence: _Sequence, length: int, ahead: int) -> bool:
-        """No more than `ahead` tokens, guesses included, are computed before the next call."""
-        fits = length <= self._runner.max_context
-        return fits and self.pools.fit(sequence.runs, sequence.computed, length, ahead)
+    def _reserve(self, sequence: _Sequence, known: int, guesses: int, budget: int) -> int:
+        """How many guesses it has room for. Up to `budget` known tokens are computed before the next call."""
+        length, ahead = known + guesses, budget + guesses
+        if length > self._runner.max_context or not self.pools.fit(
+            sequence.runs, sequence.computed, length, ahead
+        ):
+            return 0
+        if not self.slots:
+            return guesses
+        sequence.trail = sequence.trail or self.slots.start()
+        # The last guess is not fed back in, so it needs no slot.
+        return 1 + self.slots.keep(sequence.trail, range(known + 1, length)) if sequence.trail else 0
 
     def _step(self, chunks: list[tuple[_Sequence, int, list[int]]], rows: int) -> list[int]:
         """Each chunk is (sequence, first position, tokens). Gives the next token of the first `rows`."""
@@ -130,6 +145,13 @@ class ModelDrafter:
             np.cumsum(counts[:rows], dtype=np.int32) - 1,
             np.maximum(positions + 1, prompts),
         )
+        if self.slots:
+            runs = [
+                self.slots.plan(sequence.trail, start, sequence.computed, start + len(tokens))
+                for sequence, start, tokens in chunks
+                if sequence.trail
+            ]
+            batch = with_slots(batch, runs)
         self._runner.submit(batch, [Draw()] * rows)
         return [
             max(row, 0) if isinstance(row, int) else int(row[: self._vocab_size].argmax())

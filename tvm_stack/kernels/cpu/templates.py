@@ -15,6 +15,7 @@ from tvm_stack.kernels.cpu import (
     matmul,
     norm,
     pages,
+    recurrent,
 )
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.templates import Table, Templates
@@ -28,6 +29,9 @@ KERNELS: Table = {
     ops.GroupedLinear: experts.grouped_linear,
     ops.WritePages: pages.write_pages,
     ops.Attention: attention.attention,
+    ops.CausalConv: recurrent.causal_conv,
+    ops.DeltaRule: recurrent.scan,
+    ops.SelectiveScan: recurrent.scan,
     ops.DenseAttention: dense_attention.dense_attention,
     ops.BatchMatmul: batch_matmul.batch_matmul,
     ops.Patches: images.patches,

@@ -43,6 +43,10 @@ class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     least_bytes: Positive = 65536  # a block's least K and V; less would not pay for its partial result
 
 
+class ScanSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    threads: Threads = 128
+
+
 class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     tokens: Literal[16, 32, 64, 128, 256]
@@ -103,6 +107,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill: AttentionSchedule
     decode: AttentionSchedule
     split: SplitSchedule = SplitSchedule()
+    scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
 
@@ -129,6 +134,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "most": (16, 64, 128),
         "least_bytes": (16384, 65536, 262144),
     },
+    ScanSchedule: {"threads": (32, 64, 128, 256)},
     MmaSchedule: {
         "gemv_tokens": (2, 8, 16),
         "integer_gemv_tokens": (1, 2, 8),

@@ -14,6 +14,7 @@ from tvm_stack.kernels.gpu import (
     matmul,
     norm,
     pages,
+    recurrent,
 )
 from tvm_stack.kernels.gpu.hopper import packed
 from tvm_stack.kernels.gpu.matrix import embed
@@ -30,6 +31,9 @@ KERNELS: Table = {
     ops.GroupedLinear: experts.grouped_linear,
     ops.WritePages: pages.write_pages,
     ops.Attention: attention.attention,
+    ops.CausalConv: recurrent.causal_conv,
+    ops.DeltaRule: recurrent.scan,
+    ops.SelectiveScan: recurrent.scan,
     ops.DenseAttention: dense_attention.dense_attention,
     ops.BatchMatmul: batch_matmul.batch_matmul,
     ops.Patches: images.patches,

@@ -1,0 +1,106 @@
+"""The slots of recurrent state: which sequence holds each, and which are snapshots of a known prefix."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tvm_stack.engine.scheduling.pages import PageAllocator, PrefixChain
+from tvm_stack.ops import NO_SLOT
+from tvm_stack.runtime.batch import Batch, PageGroup
+
+
+@dataclass
+class Trail:
+    """One sequence's slots."""
+
+    own: int  # each step overwrites this one, and it is never shared
+    # Slots by the count of tokens whose state they hold, or will hold after the step that is planned.
+    states: dict[int, int] = field(default_factory=dict)
+
+
+class Slots(PageAllocator):
+    """A recurrence cannot be undone, so a state that may be wanted again is written to a slot of its own.
+
+    That serves each guessed token, and each snapshot. A snapshot is taken at the end of a page, and is cached
+    under that page's key. A step copies nothing: a sequence reads one slot, and writes others.
+    """
+
+    def __init__(self, group: PageGroup, page_size: int) -> None:
+        super().__init__(group.pages, group.cache_pages)
+        self._size = page_size
+        self._spare: dict[bytes, None] = {}  # the keys of snapshots that may be of no use, oldest first
+
+    @property
+    def most_idle(self) -> int:
+        """Each running sequence leaves snapshots behind, which must not crowd out all the older ones."""
+        return super().most_idle + self.used
+
+    def publish(self, page: int, key: bytes, spare: bool = False) -> None:
+        """A `spare` snapshot is evicted before all others, until it has been used."""
+        if spare and not self.has(key):
+            self._spare[key] = None
+        super().publish(page, key)
+
+    def share(self, key: bytes) -> int:
+        self._spare.pop(key, None)
+        return super().share(key)
+
+    def forget(self, key: bytes) -> None:
+        self._spare.pop(key, None)
+        super().forget(key)
+
+    def clear_cache(self) -> None:
+        self._spare.clear()
+        super().clear_cache()
+
+    def _spare_victim(self) -> int | None:
+        return next((self._cache[key] for key in self._spare if self._cache[key] in self._idle), None)
+
+    def _victim(self) -> int:
+        return super()._victim() if (slot := self._spare_victim()) is None else slot
+
+    def start(self, chain: PrefixChain | None = None, pages: int = 0) -> Trail | None:
+        """Starts a sequence, after the snapshot of so many pages if any. None if no slot is free."""
+        states = {pages * self._size: self.share(chain.key(pages - 1))} if chain and pages else {}
+        if not self.available:
+            self.release(list(states.values()))
+            return None
+        return Trail(*self.allocate(1), states)
+
+    def keep(self, trail: Trail, lengths: Iterable[int], spare: bool = False) -> int:
+        """Takes slots for the states after these lengths while there are any, and gives their count.
+
+        With `spare`, it evicts only spare snapshots.
+        """
+        count = 0
+        for length in lengths:
+            if not self.available or (spare and not self._has_empty and self._spare_victim() is None):
+                break
+            (trail.states[length],) = self.allocate(1)
+            count += 1
+        return count
+
+    def plan(self, trail: Trail, start: int, sure: int, end: int) -> tuple[int, list[int]]:
+        """Gives a run's source, and the slot of each token. Those from `sure` on are guesses that have slots."""
+        states, slots = trail.states, list[int]()
+        states.setdefault(sure, trail.own)
+        for length in sorted(length for length in states if start < length <= end):
+            slots += [states[length]] * (length - start - len(slots))
+        return states[start] if start else NO_SLOT, slots
+
+    def settle(self, trail: Trail, computed: int) -> None:
+        """After a step, holds only the state that the sequence goes on from."""
+        for length in [length for length in trail.states if length != computed]:
+            if (slot := trail.states.pop(length)) != trail.own:
+                self.release([slot])
+
+    def finish(self, trail: Trail) -> None:
+        self.settle(trail, -1)
+        self.release([trail.own])
+
+
+def with_slots(batch: Batch, runs: Sequence[tuple[int, list[int]]]) -> Batch:
+    """Adds what `Slots.plan` gave for each of its sequences."""
+    sources, slots = [source for source, _ in runs], [slot for _, own in runs for slot in own]
+    return replace(batch, sources=np.array(sources, np.int32), slots=np.array(slots, np.int32))
