@@ -32,7 +32,7 @@ def context_with_cache(config: Any, windows: Sequence[int], context: int) -> int
     if len(kept) != len(
         shown
     ):  # layers run in a loop or share their keys, so only the narrowest can be paired
-        kept, shown = [min(kept, default=context)], [min(shown)]
+        kept, shown = [min(kept, default=context)], [min(shown, default=context)]
     limit: int = min(
         (size for size, window in zip(kept, shown, strict=True) if size < window), default=context
     )

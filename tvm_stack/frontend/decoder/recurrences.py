@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.activations import ACT2FN
 
+from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.ops import CausalConv, DeltaRule, Heads, Recurrent, Scan, SelectiveScan
 
 Tensor = torch.Tensor
@@ -36,7 +37,8 @@ def our_recurrences(model: torch.nn.Module) -> Iterator[None]:
         for file in files:
             for name in _REPLACEMENTS.keys() & vars(file).keys():
                 stack.enter_context(mock.patch.object(file, name, _REPLACEMENTS[name]))
-        yield stack.enter_context(_WholeSplits())
+        stack.enter_context(_WholeSplits())
+        yield
 
 
 class _WholeSplits(TorchFunctionMode):
@@ -54,10 +56,10 @@ def _call(op: Recurrent, *inputs: Tensor) -> Tensor:
     """The inputs that have tokens begin with the axes [1, tokens]. Gives [1, tokens, width]."""
     pairs = list(zip(inputs, op.sources.values(), strict=True))
     if any(x.shape[0] != 1 for x, shape in pairs if shape[0] is None):
-        raise NotImplementedError("a recurrence takes several sequences for each text")
+        raise UnsupportedModelError("a recurrence takes several sequences for each text")
     flat = [x.float().flatten() if shape[0] else x.float().flatten(0, 1).flatten(1) for x, shape in pairs]
     if any(x.shape[-1] != shape[-1] for x, (_, shape) in zip(flat, pairs, strict=True)):
-        raise NotImplementedError(f"the inputs of its {op.name} have shapes of their own")
+        raise UnsupportedModelError(f"the inputs of its {op.name} have shapes of their own")
     return torch.ops.tvm_stack.recurrent(flat, msgspec.json.encode(op).decode(), op.out_width)[None]
 
 
@@ -65,9 +67,9 @@ def _scan(kind: type[Scan], *inputs: Tensor, **options: Any) -> Tensor:
     """Q, K and V are [1, tokens, heads, size], as is the result."""
     q, k, v = (Heads(x.shape[2], math.prod(x.shape[2:]), 0, x.shape[3]) for x in inputs[:3])
     if q != k or v.count % k.count:
-        raise NotImplementedError("a recurrence's heads do not share their keys evenly")
+        raise UnsupportedModelError("a recurrence's heads do not share their keys evenly")
     if k.stride > _LARGEST_KEY:
-        raise NotImplementedError(f"a recurrence has keys of {k.stride}, over the limit of {_LARGEST_KEY}")
+        raise UnsupportedModelError(f"a recurrence has keys of {k.stride}, over the limit of {_LARGEST_KEY}")
     return _call(kind(q, k, v, k.stride, v.stride, **options), *inputs).view(inputs[2].shape)
 
 
@@ -151,7 +153,7 @@ def _time_step(dt: Tensor, bias: Tensor | None, softplus: bool) -> Tensor:
 
 def _refuse_initial(state: Tensor | None) -> None:
     if state is not None:
-        raise NotImplementedError("a recurrence starts from a state other than zeros")
+        raise UnsupportedModelError("a recurrence starts from a state other than zeros")
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {

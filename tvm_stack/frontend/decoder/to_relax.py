@@ -1,10 +1,12 @@
 """An exported program into Relax: our ops where they apply, and ordinary ones for the rest."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import torch
 import tvm
 from torch import fx
@@ -25,7 +27,7 @@ from tvm_stack.frontend.torch.dimensions import Symbols, expression_of
 from tvm_stack.frontend.torch.layers import layer_norm
 from tvm_stack.frontend.torch.movement import gather
 from tvm_stack.frontend.torch.walker import SYMBOLIC, Walker, is_random
-from tvm_stack.ir.calls import OpCall, as_rows, call_op, dtype_of, shape_of, token_axis
+from tvm_stack.ir.calls import OpCall, as_rows, call_op, dtype_of, shape_of, token_axis, token_shape
 from tvm_stack.ops import AnyOp, Attention, Embed, GroupedLinear, Heads, Linear, Load, Matrix, Norm, TopK
 
 _MATMULS = ("linear", "addmm", "matmul", "mm")
@@ -84,7 +86,7 @@ class _Importer(Walker):
         symbols = Symbols({expression_of(node.meta["val"].shape[0]): self.tokens for node in inputs})
         super().__init__(program, inputs, Builder([tokens, self.positions, *given[1:]]), symbols)
         self.source, self.layers, self.precision = source, layers, precision
-        self.refusals = Refusals()
+        self.refusals, self.recurrences = Refusals(), itertools.count()
         # Tied parameters go by one name.
         names = {id(value): name for name, value in source.module.named_parameters()}
         self.parameters = {
@@ -98,6 +100,7 @@ class _Importer(Walker):
             **dict.fromkeys(("layer_norm", "rms_norm"), self._normalize),
             "embedding": self._lookup,
             "tvm_stack.attention": self._attend,
+            "tvm_stack.recurrent": self._recur,
             "tvm_stack.grouped_linear": self._experts,
         }
         self.tables = [own, TOKEN_OPS, *self.tables]
@@ -205,7 +208,7 @@ class _Importer(Walker):
     ) -> relax.Expr | None:
         """Apply an op to the last axis, or Embed to each element. None unless another axis has the tokens."""
         graph, outer = self.graph, shape_of(x) if isinstance(op, Embed) else shape_of(x)[:-1]
-        axis, others = token_axis(x), [size for size in outer if isinstance(size, int)]
+        axis, others = token_axis(x), token_shape(x)[: len(outer)]
         if (
             axis is None
             or axis == len(outer)
@@ -220,7 +223,8 @@ class _Importer(Walker):
         if math.prod(others[:axis]) == 1:
             return graph.reshape(result, (*outer, width))
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(outer) + 1)]
-        return graph.permute(graph.reshape(result, (self.tokens, *others, width)), order)
+        first = (outer[axis], *outer[:axis], *outer[axis + 1 :], width)
+        return graph.permute(graph.reshape(result, first), order)
 
     def _matmul(self, c: Context, *args: Any) -> relax.Expr | None:
         node, name = c.node, op_name(c.node)
@@ -229,6 +233,8 @@ class _Importer(Walker):
         x, w, bias = args[0], node.args[1], args[2] if name == "linear" else None
         if name == "addmm":
             x, w, bias = args[1], node.args[2], args[0]
+        if name == "matmul" and node.args[0].name in self.parameters and args[1].ty.ndim > 1:
+            return self._left_matmul(node.args[0], args[1])
         transposed = name != "linear"
         if _is_transpose(w):
             w, transposed = w.args[0], not transposed
@@ -238,6 +244,14 @@ class _Importer(Walker):
         if bias is not None and shape_of(bias) != [matrix.rows]:
             return None
         return self._per_row(x, Linear(matrix, bias=bias is not None), matrix.rows, weight, bias)
+
+    def _left_matmul(self, w: fx.Node, x: relax.Expr) -> relax.Expr | None:
+        """`weight @ x`, where the columns of `x` are the tokens."""
+        if w.meta["val"].dim() != 2:
+            return None
+        (matrix, weight), order = self._matrix(w), [*range(x.ty.ndim - 2), x.ty.ndim - 1, x.ty.ndim - 2]
+        result = self._per_row(self.graph.permute(x, order), Linear(matrix), matrix.rows, weight)
+        return None if result is None else self.graph.permute(result, order)
 
     def _lookup(self, c: Context, table: relax.Expr, indices: relax.Expr, *_: object) -> relax.Expr | None:
         if c.node.args[0].name not in self.parameters:
@@ -278,6 +292,10 @@ class _Importer(Walker):
             inputs.append(self._load(bias, weight.shape[:1]))
         result = self.graph.call(OpCall(op, weight), inputs, (self.tokens, k * matrix.rows))
         return self.graph.reshape(result, c.shape)
+
+    def _recur(self, c: Context, inputs: list[Any], spec: str, _: int) -> relax.Expr:
+        call = OpCall(msgspec.json.decode(spec, type=AnyOp), layer=next(self.recurrences))
+        return self.graph.call(call, list(map(c.tensor, inputs)), c.shape)
 
     def _attend(self, c: Context, *inputs: Any) -> relax.Expr:
         *_, sinks, _, index = c.node.args

@@ -1,4 +1,4 @@
-"""Proof that outside attention each token is computed alone.
+"""Proof that outside attention and recurrences each token is computed alone.
 
 A step holds pieces of many sequences, so an op that looks along the token axis, or at its length, would
 mix requests. Ops pass only if they are known not to. Those that only number the tokens pass too, and are
@@ -49,7 +49,7 @@ _PER_TOKEN = {
     ),
     *("elu", "selu", "celu", "hardtanh", "relu6", "hardswish", "hardsigmoid", "softsign"),
     *("repeat", "copy", "slice_scatter", "select_scatter", "one_hot", "numpy_T", "mT", "__and__", "__or__"),
-    *("polar", "view_as_complex", "view_as_real", "attention", "grouped_linear"),
+    *("polar", "view_as_complex", "view_as_real", "attention", "grouped_linear", "recurrent"),
 }
 
 
@@ -103,9 +103,12 @@ def mixes_tokens(node: fx.Node) -> bool:
         return False
     if op_name(node) in FILLS and not _token_axes(outputs[0]):
         return reads_length
-    if not all(_has_one_token_axis(tensor) for tensor in outputs) or not hasattr(node.target, "_schema"):
+    # A reshape may give each token several adjacent rows. No other op changes how many it has.
+    name, rows = op_name(node), {_rows_of_a_token(tensor) for tensor in outputs}
+    if name not in RESHAPES:
+        rows |= {_rows_of_a_token(tensor) for tensor in carriers} or {1}
+    if len(rows) > 1 or 0 in rows or not hasattr(node.target, "_schema"):
         return True
-    name = op_name(node)
     if name in FILLS or name in BROADCASTS:
         return isinstance(argument(node, "fill_value"), fx.Node)
     if not carriers:
@@ -154,12 +157,16 @@ def _token_axes(tensor: torch.Tensor) -> list[int]:
 
 
 def _has_one_token_axis(tensor: torch.Tensor) -> bool:
-    """Of exactly the number of tokens: not a multiple of it, nor a size that depends on data."""
+    return _rows_of_a_token(tensor) == 1
+
+
+def _rows_of_a_token(tensor: torch.Tensor) -> int:
+    """The size of its one token axis, over the number of tokens. 0 if it has no such axis, or several."""
     axes = _token_axes(tensor)
-    if len(axes) != 1:
-        return False
-    size = tensor.shape[axes[0]].node
-    return size.expr.is_Symbol and size.has_hint()
+    if len(axes) != 1 or not (size := tensor.shape[axes[0]].node).has_hint():
+        return 0
+    factor, rest = size.expr.as_coeff_Mul()
+    return int(factor) if rest.is_Symbol and factor.is_Integer else 0
 
 
 def _leading_size(tensor: torch.Tensor) -> int:

@@ -1,4 +1,4 @@
-"""`torch.export` of one sequence of any length, with attention and experts as our ops."""
+"""`torch.export` of one sequence of any length, with attention, recurrences and experts as our ops."""
 
 import traceback
 from dataclasses import replace
@@ -10,17 +10,14 @@ from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.decoder.functionalize import without_writes
 from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
 from tvm_stack.frontend.decoder.masks import is_mask_misuse, window_of
+from tvm_stack.frontend.decoder.recurrences import our_recurrences
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.quiet import quiet_export
 
 _EXAMPLE_TOKENS = 11
 _NO_INTERFACE = "its attention, if it has any, does not go through Transformers' attention interface"
-# Transformers' names for the layers whose cache is more than a key and a value for each token.
+# Transformers' names for the layers whose cache none of our ops keeps.
 _STATEFUL_LAYERS = {
-    **dict.fromkeys(
-        ("linear_attention", "mamba", "recurrent", "hybrid", "hybrid_sliding"), "keep a recurrent state"
-    ),
-    "conv": "convolve over tokens",
     "indexed_attention": "choose their keys with an indexer",
     **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), "compress their keys"),
 }
@@ -57,12 +54,12 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     inputs = example, example.clone() if source.rotary.rule else None
     shapes = [None if x is None else {0: tokens} for x in inputs]
     try:
-        with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths:
+        with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths, our_recurrences(source.module):
             program = torch.export.export(_Traced(source.module, lengths), inputs, dynamic_shapes=shapes)
             program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
         raise UnsupportedModelError(_explain(error, source.module)) from error
-    if not calls:
+    if not calls and not program.graph.find_nodes(op="call_function", target=torch.ops.tvm_stack.recurrent.default):
         raise UnsupportedModelError(_NO_INTERFACE)
     _read_masks(program, calls, source.max_context)
     return program, calls
@@ -102,6 +99,8 @@ def _explain(error: Exception, model: Any) -> str:
         names.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
     ]
     place = next((f" in {name}" for name in reversed(owners) if name), "")
+    if isinstance(error, UnsupportedModelError):
+        return f"{error}{place}"
     if is_mask_misuse(error):
         return f"it computes with the attention mask itself{place}"
     if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
