@@ -16,8 +16,8 @@ from benchmarks.gpu_kit.torch_client import ask_torch
 from benchmarks.gpu_kit.weights import with_weights
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.measure.catalog import read_catalog
+from tvm_stack.measure.subjects import Matmul
 from tvm_stack.measure.verdict import Rejected
-from tvm_stack.ops import Attention
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.support.children import python_command
@@ -70,7 +70,7 @@ class Programs:
                 counts if entry.layer_calls else sizes.batches,
             )
             for entry in read_catalog(folder, manifest, choice.library).values()
-            if not isinstance(op := entry.uses[0].op, Attention)
+            if isinstance(op := entry.uses[0].op, Matmul)
         }
         steps = {f"prefill-{length}": (1, length, length) for length in sizes.prompts}
         steps |= {f"decode-{batch}": (batch, 1, sizes.context) for batch in sizes.batches}

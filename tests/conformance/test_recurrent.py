@@ -21,14 +21,9 @@ CASES = {
 
 
 def random_inputs(op):
-    """Each is [sequence, position, width], or a constant. Some decays are strong enough to underflow."""
-    rng = np.random.default_rng(0)
-    shapes = {name: shape if shape[0] else (3, LENGTH, shape[1]) for name, shape in op.sources.items()}
-    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    if "beta" in inputs:
-        inputs["beta"] = rng.random(shapes["beta"], np.float32)
-        inputs["decay"] = -np.exp(3 * inputs["decay"] - 2)
-    return inputs
+    """Each is [sequence, position, width], or a constant."""
+    inputs = op.example(np.random.default_rng(0), 3 * LENGTH)
+    return {name: x if x.ndim == 1 else x.reshape(3, LENGTH, -1) for name, x in inputs.items()}
 
 
 def run_steps(op, steps, execute, first_slot=0, hops=False):

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, Outcome
 from tvm_stack.errors import DeviceError
-from tvm_stack.measure.subjects import Effort
+from tvm_stack.measure.subjects import Effort, Matmul
 from tvm_stack.measure.verdict import Race, Rejected, summarize, weighted_gain
 from tvm_stack.measure.worker import Inline, NotStarted, Worker
-from tvm_stack.ops import Attention
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.selftest.result import SelfTest
 
@@ -104,7 +103,7 @@ class Session:
         sizes = {
             each.name: each.layer_calls * op.matrix.rows * op.matrix.columns
             for each in subjects
-            if not isinstance(op := each.ops[0], Attention)
+            if isinstance(op := each.ops[0], Matmul)
         }
         name, record.seconds = max(sizes, key=sizes.__getitem__), None
         try:

@@ -16,8 +16,7 @@ from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
 from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.measure.catalog import read_catalog, with_variants
-from tvm_stack.measure.subjects import Bucket
-from tvm_stack.ops import Attention
+from tvm_stack.measure.subjects import Bucket, Matmul
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.selection import Selection
@@ -72,7 +71,7 @@ class Autotuner:
 
     def seconds(self, folder: Path, manifest: Manifest, choice: Choice, threads: int) -> float | None:
         job = dataclasses.replace(self.job(folder, manifest, choice, threads), steps=_RANKING_STEPS)
-        if all(isinstance(entry.uses[0].op, Attention) for entry in job.catalog.values()):
+        if not any(isinstance(entry.uses[0].op, Matmul) for entry in job.catalog.values()):
             return None
         store, mode = self.store(manifest, choice), f"{job.mode}-speed"
         if ((record := store.read(mode, quiet=True)) is None or record.due) and self._times:

@@ -28,7 +28,8 @@ class Templates(ABC):
             raise BuildError(f"{self.device.profile.name} has no kernel for {op}.")
         return self.table[type(op)](self.device, op)
 
-    linear = grouped_linear = attention = kernel  # the names that the files of `tune --candidates` call
+    # These are the names that the files of `tune --candidates` call.
+    linear = grouped_linear = attention = causal_conv = delta_rule = selective_scan = kernel
 
     @property
     def schedule(self) -> Any:

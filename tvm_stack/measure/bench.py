@@ -14,11 +14,12 @@ from tvm_stack.measure.clock import Contention
 from tvm_stack.measure.device import Device, Kernel
 from tvm_stack.measure.gate import Gate
 from tvm_stack.measure.matmul_workload import MatmulWorkload
-from tvm_stack.measure.subjects import Bucket, Effort, Subject
+from tvm_stack.measure.recurrent_workload import RecurrentWorkload
+from tvm_stack.measure.subjects import Bucket, Effort, Subject, TunedOp
 from tvm_stack.measure.verdict import Race
 from tvm_stack.measure.worker import doing
 from tvm_stack.measure.workloads import Kernels, Workload
-from tvm_stack.ops import Attention
+from tvm_stack.ops import Attention, Recurrent
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.memory import byte_size
@@ -113,14 +114,16 @@ class Bench(ABC, Generic[Key]):
     def _ready(self, name: str, key: Key) -> list[Workload]:
         self.release(but=name)
         if name not in self._workloads:
-            subject, given = self.subjects[name], (self.device, self._cold_bytes)
-            self._workloads[name] = [
-                AttentionWorkload(op, subject, *given)
-                if isinstance(op, Attention)
-                else MatmulWorkload(op, subject, kernels.quantize, *given)
-                for op, kernels in zip(subject.ops, self.kernels(name, key), strict=True)
-            ]
+            pairs = zip(self.subjects[name].ops, self.kernels(name, key), strict=True)
+            self._workloads[name] = [self._workload(self.subjects[name], *pair) for pair in pairs]
         return self._workloads[name]
+
+    def _workload(self, subject: Subject, op: TunedOp, kernels: Kernels) -> Workload:
+        if isinstance(op, Attention):
+            return AttentionWorkload(op, subject, self.device, self._cold_bytes)
+        if isinstance(op, Recurrent):
+            return RecurrentWorkload(op, subject, self.device, self._cold_bytes)
+        return MatmulWorkload(op, subject, kernels.quantize, self.device, self._cold_bytes)
 
 
 class CarriedBench(Bench[str]):

@@ -1,13 +1,23 @@
-"""What is tuned: each matrix and shape of attention in a model, and the sizes of step that it is timed at."""
+"""What is tuned: each matrix and each shape of attention or recurrence, and the steps that it is timed at."""
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tvm_stack.ops import Attention, Embed, GroupedLinear, Linear
+from tvm_stack.ops import (
+    Attention,
+    CausalConv,
+    DeltaRule,
+    Embed,
+    GroupedLinear,
+    Linear,
+    Recurrent,
+    SelectiveScan,
+)
 
 Effort = Literal["quick", "usual", "thorough"]  # for a first load, a search and a winner, in that order
-TunedOp = Linear | GroupedLinear | Attention
+Matmul = Linear | GroupedLinear
+TunedOp = Matmul | Attention | CausalConv | DeltaRule | SelectiveScan
 
 
 class Bucket(NamedTuple):
@@ -78,7 +88,9 @@ class Subject:
         context, sequences = min(step.context, context), min(step.sequences, most)
         tokens = min(step.tokens, most // sequences, context)
         step = Bucket(sequences, tokens, context, min(step.shortest, context))
-        own = step if isinstance(self.ops[0], Attention) else Bucket(step.rows, 1)
+        own = Bucket(step.rows, 1) if isinstance(self.ops[0], Matmul) else step
+        if isinstance(self.ops[0], Recurrent):  # it costs the same after any context
+            own = Bucket(sequences, tokens, tokens)
         head = Bucket(min(sequences, head_rows), 1)
         return Counter({own: self.layer_calls}) + Counter({head: self.head_calls})
 

@@ -46,6 +46,11 @@ class Recurrent(Op, frozen=True):
     def parameters(self) -> list[str]:
         return [*self.sources, *SLOT_PLAN, "pool"]
 
+    def example(self, rng: np.random.Generator, tokens: int) -> dict[str, Array]:
+        """Random inputs of the sizes that models give it."""
+        shapes = {name: [size or tokens for size in shape] for name, shape in self.sources.items()}
+        return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
     def empty_pool(self, slots: int, dtype: str = "float64") -> Array:
         """A pool for the reference, which computes at the pool's precision."""
         return np.full((slots, *self.state_shape), np.nan, dtype)

@@ -48,6 +48,12 @@ class Scan(Recurrent, frozen=True):
     def state_shape(self) -> tuple[int, ...]:
         return self.v.count, self.key_dim, self.value_dim
 
+    def example(self, rng: np.random.Generator, tokens: int) -> dict[str, Array]:
+        """Some decays are so strong that they underflow."""
+        inputs = super().example(rng, tokens)
+        beta = rng.random(inputs["beta"].shape, np.float32)
+        return inputs | {"beta": beta, "decay": -np.exp(3 * inputs["decay"] - 2)}
+
     def advance(self, state: Array, inputs: Mapping[str, Array]) -> Array:
         q, k = self.q.split(inputs["q"], self.key_dim), self.k.split(inputs["k"], self.key_dim)
         if self.normalize:

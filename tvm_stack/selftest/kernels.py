@@ -32,6 +32,7 @@ from tvm_stack.ops import (
     Linear,
     Norm,
     Quantize,
+    Recurrent,
     WritePages,
 )
 from tvm_stack.ops.attention import PLAN
@@ -122,6 +123,8 @@ class KernelChecker(ExitStack):
                 return within(self._rows(inputs["matrix"], read(inputs["indices"])), op.precision)
             case Attention():
                 return self._attention(name, op, inputs)
+            case Recurrent():
+                return self._recurrent(name, op, inputs)
         result = as_matrix(op.result(_read_all(inputs), tuple(out.shape)))
         return Expected(result, op.tolerance(result))
 
@@ -190,6 +193,13 @@ class KernelChecker(ExitStack):
         again = whole.reference(shaken, plan, pools[1], sinks, tokens=tokens)
         moved = np.abs(again - values).max(axis=1, keepdims=True)
         return Expected(values, op.tolerance(values) + 8 * moved, also=writer, rows=tokens)
+
+    def _recurrent(self, name: str, op: Recurrent, operands: dict[str, Any]) -> Expected:
+        """The reference carries a state of its own from step to step, so a wrong write shows in the next."""
+        inputs = _read_all({key: tensor for key, tensor in operands.items() if key != "pool"})
+        (pool,) = self._pools.setdefault(name, [op.empty_pool(len(inputs["runs"]))])
+        values = op.reference(pool=pool, **inputs)
+        return Expected(values, op.tolerance(values))
 
     def _generic(self, name: str, arguments: Sequence[Any]) -> Expected:
         """The library also has it for the host, with no schedule."""

@@ -18,7 +18,7 @@ from tvm_stack.compiler.library import make_backend
 from tvm_stack.compiler.tuned.templates import TunedTemplates, with_changes
 from tvm_stack.measure.bench import Bench, Orders
 from tvm_stack.measure.device import Kernel
-from tvm_stack.measure.subjects import Bucket, Subject
+from tvm_stack.measure.subjects import Bucket, Matmul, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, errors_mean
 from tvm_stack.measure.workloads import Kernels
 from tvm_stack.ops import Attention
@@ -92,10 +92,10 @@ class CompilingBench(Bench[str]):
         subject, found = self.subjects[name], []
         templates = TunedTemplates(self._setting.profile, self._backend.templates, {name: Record.of(key)})
         for op in subject.ops:
-            quantize = None
+            layout = quantize = None
             if isinstance(op, Attention):
                 layout = templates.kernel(op.for_writing)
-            else:
+            elif isinstance(op, Matmul):
                 layout = templates.pack(op.matrix)
                 if quantizing := op.quantizing:
                     quantize = templates.kernel(quantizing)

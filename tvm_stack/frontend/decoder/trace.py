@@ -54,12 +54,19 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     inputs = example, example.clone() if source.rotary.rule else None
     shapes = [None if x is None else {0: tokens} for x in inputs]
     try:
-        with torch.no_grad(), quiet_export(), source.rotary.tracing() as lengths, our_recurrences(source.module):
+        with (
+            torch.no_grad(),
+            quiet_export(),
+            source.rotary.tracing() as lengths,
+            our_recurrences(source.module),
+        ):
             program = torch.export.export(_Traced(source.module, lengths), inputs, dynamic_shapes=shapes)
             program = without_writes(program)
     except Exception as error:  # the model's own code, under a tracer
         raise UnsupportedModelError(_explain(error, source.module)) from error
-    if not calls and not program.graph.find_nodes(op="call_function", target=torch.ops.tvm_stack.recurrent.default):
+    if not calls and not program.graph.find_nodes(
+        op="call_function", target=torch.ops.tvm_stack.recurrent.default
+    ):
         raise UnsupportedModelError(_NO_INTERFACE)
     _read_masks(program, calls, source.max_context)
     return program, calls

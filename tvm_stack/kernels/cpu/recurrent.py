@@ -17,7 +17,6 @@ from tvm_stack.ops import NO_SLOT, CausalConv, Heads, Scan
 from tvm_stack.ops.scan import L2_EPSILON
 
 _LINE = 16  # floats in a cache line
-_CONV_CHANNELS = 512  # in a task, whose weights and state then stay in the nearest cache
 _LEAST_LOG_DECAY = -46.0  # a smaller decay counts as 0, or the state would get subnormals, which are slow
 
 
@@ -25,7 +24,7 @@ def causal_conv(cpu: Cpu, op: CausalConv) -> tirx.PrimFunc:
     """A slot is [history, channels], oldest first."""
     b = Builder()
     p, lanes = SlotParams(b, op), largest_divisor(op.channels, cpu.lanes)
-    vectors = largest_divisor(op.channels // lanes, _CONV_CHANNELS // lanes)
+    vectors = largest_divisor(op.channels // lanes, max(cpu.schedule.scan.conv_channels // lanes, 1))
     size, parts = vectors * lanes, op.channels // (vectors * lanes)
 
     for task in b.parallel(p.batch * parts):

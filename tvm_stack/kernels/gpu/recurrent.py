@@ -22,7 +22,7 @@ _HELD_ROWS = 16  # of a column of the state, in one thread; more threads share a
 def causal_conv(gpu: Gpu, op: CausalConv) -> tirx.PrimFunc:
     """A thread takes one channel. A slot is [history, channels], oldest first."""
     b = GpuBuilder(gpu)
-    p, threads = SlotParams(b, op), gpu.threads(64)
+    p, threads = SlotParams(b, op), gpu.threads(gpu.schedule.scan.conv_threads)
     for sequence, part in b.launch([p.batch.astype("int32"), ceil_div(op.channels, threads)], threads):
         tokens, channel = p.run(sequence), b.let(part * threads + b.thread, "channel")
         with b.guard(op.channels % threads > 0, channel < op.channels):
@@ -49,7 +49,7 @@ def scan(gpu: Gpu, op: Scan) -> tirx.PrimFunc:
     """A few adjacent threads take one column of a head's state. A slot is [heads, value_dim, key_dim]."""
     b = GpuBuilder(gpu)
     p, rows = SlotParams(b, op), _Rows(b, op)
-    threads = gpu.threads(min(gpu.schedule.scan.threads, power_above(op.value_dim * rows.lanes)))
+    threads = gpu.threads(gpu.schedule.scan.threads)
     columns = threads // rows.lanes
     grid = [p.batch.astype("int32"), op.v.count, ceil_div(op.value_dim, columns)]
     for sequence, head, part in b.launch(grid, threads):

@@ -45,6 +45,7 @@ class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class ScanSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads = 128
+    conv_threads: Threads = 64
 
 
 class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -134,7 +135,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "most": (16, 64, 128),
         "least_bytes": (16384, 65536, 262144),
     },
-    ScanSchedule: {"threads": (32, 64, 128, 256)},
+    ScanSchedule: {"threads": (64, 128, 256), "conv_threads": (64, 128, 256)},
     MmaSchedule: {
         "gemv_tokens": (2, 8, 16),
         "integer_gemv_tokens": (1, 2, 8),
