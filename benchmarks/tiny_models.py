@@ -43,6 +43,11 @@ _SIZES: list[tuple[Any, str]] = [
     (28, "q_lora_rank kv_lora_rank hidden_size_per_layer_input laurel_rank hc_lowrank o_lora_rank"),
     (12, "qk_nope_head_dim v_head_dim"),
     (8, "qk_rope_head_dim rotary_dim"),
+    # Recurrent layers
+    (2, "linear_num_key_heads"),
+    (4, "linear_num_value_heads linear_num_heads"),
+    (12, "linear_key_head_dim linear_head_dim"),
+    (20, "linear_value_head_dim"),
     # The towers of a wrapper
     (2, "depth num_global_layers"),
     (_HIDDEN, "embed_dim out_hidden_size"),

@@ -94,7 +94,6 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
     ("kind", "options", "pattern"),
     [
         ("doge", {"num_hidden_layers": 1}, "computes with the attention mask itself in model.layers.0"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers convolve over tokens"),
         ("bloom", {}, "does not go through Transformers' attention interface"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Fake runners with recurrent state. A slot holds the whole text that led to it, so none passes for another."""
+"""Fake runners with recurrent state. A slot holds all its text, so none can pass for another."""
 
 import itertools
 from dataclasses import replace

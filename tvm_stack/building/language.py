@@ -31,7 +31,7 @@ from tvm_stack.frontend.decoder.importer import import_decoder, open_decoder, re
 from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.decoder.to_relax import Precision
 from tvm_stack.frontend.threads import one_thread
-from tvm_stack.ir.calls import attention_layers, module_calls, module_weights, shape_of
+from tvm_stack.ir.calls import attention_layers, module_calls, module_weights, recurrent_layers, shape_of
 from tvm_stack.ops import PAGE_SIZE, TopK
 from tvm_stack.quant.budget import Budget, folder_bytes, other_bytes, weight_bytes
 from tvm_stack.quant.calibrate import calibrate, calibrated_weights, matrix_names
@@ -291,5 +291,6 @@ def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -
         page_size=PAGE_SIZE,
         kv_dtype=options.kv_dtype,
         layers=attention_layers(graph),
+        recurrent=recurrent_layers(graph),
         length_rule=source.rotary.rule,
     )

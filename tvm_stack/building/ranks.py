@@ -48,6 +48,11 @@ class Ranks:
     def __init__(self, main: tvm.IRModule, model: ModelInfo, options: BuildOptions) -> None:
         """`main` is the fused graph, before its head is split off. What cannot be split is refused here."""
         self._model, count = model, options.ranks
+        if kinds := ", ".join(sorted({layer.op for layer in model.recurrent})):
+            raise BuildError(
+                f"This model has recurrent layers ({kinds}), which cannot be split among ranks. "
+                "Build it without --tensor-parallel."
+            )
         if count > (heads := min(layer.heads for layer in model.layers)):
             raise BuildError(
                 f"--tensor-parallel is {count}, and the model has {heads} attention heads. "

@@ -14,6 +14,7 @@ from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_res
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.passes.mixing import fuse_mixing
 from tvm_stack.compiler.passes.norm import fuse_norm
+from tvm_stack.compiler.passes.recurrent import locate_recurrent_heads
 from tvm_stack.compiler.passes.result import fold_result
 from tvm_stack.compiler.passes.reuse import reuse_views
 from tvm_stack.compiler.passes.rope import fuse_rope
@@ -28,6 +29,7 @@ def graph_passes() -> list[tvm.transform.Pass]:
         fuse_norm,
         fuse_qkv,
         fuse_rope,
+        locate_recurrent_heads,
         fuse_activation,
         fuse_residual,
         fold_views,

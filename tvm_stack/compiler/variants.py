@@ -27,7 +27,7 @@ from tvm_stack.kernels.gpu.matmul import switches
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
-from tvm_stack.measure.subjects import TunedOp
+from tvm_stack.measure.subjects import Matmul, TunedOp
 from tvm_stack.ops import Attention, Embed, Matrix, Op
 from tvm_stack.support.host import usable_cores
 from tvm_stack.support.scratch import working_folder
@@ -105,9 +105,8 @@ class VariantSet:
 
         uses = []
         for op in (op for op in distinct if isinstance(op, TunedOp)):
-            if isinstance(op, Attention):
-                layout: str | None = kernel(op.for_writing)
-            elif layout := self._kernels.packs[op.matrix]:
+            layout = kernel(op.for_writing) if isinstance(op, Attention) else None
+            if isinstance(op, Matmul) and (layout := self._kernels.packs[op.matrix]):
                 sources[layout] = op.matrix
             uses.append(Use(op, kernel(op), layout, self._quantizer(op)))
         embeds = tuple((op, kernel(op)) for op in distinct if isinstance(op, Embed))
@@ -117,7 +116,7 @@ class VariantSet:
 
     def _quantizer(self, op: TunedOp) -> str | None:
         """Names a kernel that only quantizes the op's input. In the model, that may be fused with a norm."""
-        if isinstance(op, Attention) or not (step := op.quantizing):
+        if not isinstance(op, Matmul) or not (step := op.quantizing):
             return None
         if step in self._kernels.specs.values():
             return self._kernels.name_of(step)
@@ -218,5 +217,5 @@ def _batches(symbols: list[str]) -> list[list[str]]:
 def _switches(templates: Templates, ops: list[TunedOp]) -> tuple[int, ...]:
     if not isinstance(templates, GpuTemplates):
         return ()
-    found = (switches(templates.gpu, op) for op in ops if not isinstance(op, Attention))
+    found = (switches(templates.gpu, op) for op in ops if isinstance(op, Matmul))
     return tuple(sorted(set(itertools.chain.from_iterable(found))))

@@ -1,4 +1,4 @@
-"""The workload of a recurrent op. The inputs are sequences' tokens, and each sequence has the slot of its number."""
+"""The workload of a recurrent op. The inputs are the tokens of a few sequences."""
 
 import functools
 from collections.abc import Sequence
@@ -23,7 +23,8 @@ class RecurrentWorkload:
         self._positions = np.concatenate([np.arange(length, dtype=np.int32) for length in _LENGTHS])
         self._sequences = np.repeat(np.arange(len(_LENGTHS), dtype=np.int32), _LENGTHS)
         self._sources, self.sampled = op.example(self._rng, self.size), np.arange(self.size)
-        values = op.reference(*self._plan(self.sampled), op.empty_pool(len(_LENGTHS)), **self._sources)
+        runs, slots = self._plan(self.sampled)
+        values = op.reference(runs, slots, op.empty_pool(len(_LENGTHS)), **self._sources)
         self.expected = Expected(values, op.tolerance(values))
         self._cold_pool = functools.cache(self._fill)
 

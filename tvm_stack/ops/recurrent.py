@@ -83,7 +83,7 @@ def plan_runs(sequences: Array, sources: Array) -> Array:
 
 
 def own_slots(positions: Array, sequences: Array, count: int) -> tuple[Array, Array]:
-    """Each sequence's source and each token's slot, if each of `count` sequences has the slot of its number."""
+    """The sources of `count` sequences and their tokens' slots, if each has the slot of its number."""
     sources = np.full(count, NO_SLOT, np.int32)
     sources[sequences] = sequences
     sources[sequences[positions == 0]] = NO_SLOT

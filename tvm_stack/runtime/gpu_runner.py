@@ -84,7 +84,9 @@ class GpuRunner(VmRunner):
             self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
             self.allow(slice(None))
             with queue.current():
-                names = [name for name in ("packet", "drawn", "lengths", "runs", "slots") if name in kinds]
+                names: list[str] = [
+                    name for name in ("packet", "drawn", "lengths", "runs", "slots") if name in kinds
+                ]
                 self._stagings = itertools.cycle(
                     [
                         {name: queue.staging(math.prod(kinds[name].shape)) for name in names}

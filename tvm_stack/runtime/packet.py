@@ -43,7 +43,10 @@ def id_mask(ids: slice | NDArray[np.intp], vocab_size: int) -> NDArray[np.int32]
 
 
 def padded(batch: Batch, size: int, spare_pages: Sequence[int]) -> Batch:
-    """Pads its tokens, sequences and wanted rows to `size`. Each new token is alone on a spare page, with no slot."""
+    """Pads its tokens, sequences and wanted rows to `size`.
+
+    Each new token is alone on a spare page, and has no slot.
+    """
     count, (groups, rows, width) = len(batch.tokens), batch.tables.shape
     tokens, positions, wanted, lengths = np.zeros((4, size), np.int32)
     sequences, tables = np.arange(size, dtype=np.int32), np.zeros((groups, size, width), np.int32)

@@ -11,7 +11,7 @@ from tvm_stack.autotune.schedule_records import Record, as_tables, differences
 from tvm_stack.kernels.cpu import schedule as cpu
 from tvm_stack.kernels.gpu import schedule as gpu
 from tvm_stack.measure.subjects import TunedOp
-from tvm_stack.ops import Attention
+from tvm_stack.ops import Attention, Recurrent
 
 Place = tuple[str | int, ...]  # of a field in a schedule
 
@@ -37,6 +37,8 @@ class Move(NamedTuple):
 
 def tables_of(op: TunedOp, schedule: object) -> list[Place]:
     """The parts of a schedule that the op's kernels are made from."""
+    if isinstance(op, Recurrent):
+        return [("scan",)]
     if isinstance(schedule, gpu.GpuSchedule):
         names = _GPU_ATTENTION if isinstance(op, Attention) else _GPU_MATMUL
         return [tuple(name.split(".")) for name in names.split()]

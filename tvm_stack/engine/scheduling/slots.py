@@ -66,7 +66,7 @@ class Slots(PageAllocator):
         if not self.available:
             self.release(list(states.values()))
             return None
-        return Trail(*self.allocate(1), states)
+        return Trail(self.allocate(1)[0], states)
 
     def keep(self, trail: Trail, lengths: Iterable[int], spare: bool = False) -> int:
         """Takes slots for the states after these lengths while there are any, and gives their count.
@@ -82,7 +82,7 @@ class Slots(PageAllocator):
         return count
 
     def plan(self, trail: Trail, start: int, sure: int, end: int) -> tuple[int, list[int]]:
-        """Gives a run's source, and the slot of each token. Those from `sure` on are guesses that have slots."""
+        """Gives a run's source, and each token's slot. Tokens from `sure` on are guesses that have slots."""
         states, slots = trail.states, list[int]()
         states.setdefault(sure, trail.own)
         for length in sorted(length for length in states if start < length <= end):

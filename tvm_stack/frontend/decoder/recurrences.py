@@ -12,6 +12,7 @@ from unittest import mock
 
 import msgspec
 import torch
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers.activations import ACT2FN
@@ -19,7 +20,6 @@ from transformers.activations import ACT2FN
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.ops import CausalConv, DeltaRule, Heads, Recurrent, Scan, SelectiveScan
 
-Tensor = torch.Tensor
 _LARGEST_KEY = 1024  # a kernel keeps a head's key on the stack, or in registers
 
 # The inputs are the op's `sources`, and the spec is its JSON.

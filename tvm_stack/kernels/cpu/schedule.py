@@ -30,12 +30,20 @@ class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     unroll: Literal[1, 2, 4] = 1  # elements of a head that are unrolled together
 
 
+class ScanSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    vectors: Literal[2, 4, 8] = 4  # columns of a head's state that a task takes, in vectors
+    unroll: Literal[1, 2, 4] = 2  # rows of the state that are unrolled together
+    prefetch_bytes: Annotated[int, msgspec.Meta(ge=0)] = 1024
+    conv_channels: Literal[128, 256, 512, 1024] = 512  # in a task of a convolution
+
+
 class CpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     serial_elements: Positive  # below this, a kernel over rows is not worth waking other threads for
     q4: MatmulSchedule  # for integer levels of fewer than 8 bits
     q8: MatmulSchedule
     floats: MatmulSchedule
     attention: AttentionSchedule
+    scan: ScanSchedule = ScanSchedule()
 
 
 def table_of(form: Format) -> str:
@@ -53,6 +61,12 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "streams": (1, 2, 4, 8),
         "unroll": (1, 2, 4, 8),
         "task_bytes": (0, 16_384, 65_536),
+    },
+    ScanSchedule: {
+        "vectors": (2, 4, 8),
+        "unroll": (1, 2, 4),
+        "prefetch_bytes": (0, 1024, 4096),
+        "conv_channels": (128, 256, 512, 1024),
     },
     AttentionSchedule: {
         "tile_rows": (2, 3, 4, 6, 8, 12),

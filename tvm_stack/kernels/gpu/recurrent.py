@@ -118,7 +118,7 @@ class _Rows:
         return (index // size * self.lanes + lane) * size + index % size
 
     def vectors(self, start: Expr) -> Iterator[tuple[run, run]]:
-        """Yields each vector's place in the thread's registers, and in an array whose rows begin at `start`."""
+        """Yields each vector's place in the registers, and in an array where the rows begin at `start`."""
         for first in range(0, self.count, self._vector):
             yield run(first, self._vector), run(start + self.row(first), self._vector)
 
