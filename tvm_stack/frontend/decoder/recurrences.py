@@ -46,7 +46,7 @@ class _WholeSplits(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tensor_split and isinstance(args[1], list) and kwargs and len(args[1]) == 1:
-            x, (cut,), axis = *args, kwargs["dim"]
+            x, cut, axis = args[0], args[1][0], kwargs["dim"]
             if torch.fx.experimental.symbolic_shapes.statically_known_true(cut == x.shape[axis]):
                 return x, x.narrow(axis, 0, 0)
         return function(*args, **(kwargs or {}))
