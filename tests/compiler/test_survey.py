@@ -12,7 +12,7 @@ def test_a_shrunk_config_keeps_each_kind_of_layer():
 
 
 def test_the_table_has_each_outcome():
-    results = {kind: architectures.try_type(kind, BEST_VARIANT, quick=True) for kind in ("bart", "mamba")}
+    results = {kind: architectures.try_type(kind, BEST_VARIANT, quick=True) for kind in ("bart", "doge")}
     page = architectures.page(results)
     assert "| Passes the graph check | `bart` |" in page
-    assert "| Refused: its layers keep a recurrent state | `mamba` |" in page
+    assert "| Refused: it computes with the attention mask itself | `doge` |" in page
