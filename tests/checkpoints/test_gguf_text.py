@@ -10,6 +10,7 @@ from tokenizers import pre_tokenizers
 
 from tvm_stack.checkpoints.gguf.file import GgufFile
 from tvm_stack.checkpoints.gguf.generation import gguf_generation
+from tvm_stack.checkpoints.gguf.splitting import RULES
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.engine.input_processor import InputProcessor
@@ -134,11 +135,39 @@ def test_unused_tokens_write_nothing_and_a_padding_id_changes_no_text(tmp_path):
         ("lfm2", "<s> 123 4 Ġab '"),
         ("tekken", "<s> 1 2 3 4 Ġab '"),
         ("default", "123 4 Ġ a b '"),
+        ("glm4", "123 4 Ġab '"),
+        ("deepseek-coder", "1 2 3 4 Ġ a b '"),
+        ("deepseek-llm", "1234 Ġ a b '"),
     ],
 )
 def test_splitting_rules(tmp_path, pre, expected):
     metadata = byte_level({"<s>": CONTROL, "Ġab": NORMAL}, ["1 2", "12 3", "123 4"], pre, bos_token_id=0)
     assert Text(tmp_path, metadata).pieces("1234 ab'") == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("falcon", "a|`|b| |123|45|.| c"),
+        ("deepseek-coder", "a| é|.| |1|2|\n|\n|你好"),
+        ("deepseek-llm", "A|é|你好|.|12|\n|ა| a|  "),
+        ("deepseek-v3", "a|.com| |123|45|你好の|é|?!\n|b"),
+        ("kimi-k2", "你好|ab|Cd's|世界|123|4|.\n|/a"),
+    ],
+)
+def test_words_in_other_scripts(pre, words):
+    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in RULES[pre].patterns]
+    pieces = pre_tokenizers.Sequence(cuts).pre_tokenize_str(words.replace("|", ""))
+    assert "|".join(piece for piece, _ in pieces) == words
+
+
+def test_gemma_4_merges_by_its_list_and_always_begins_with_bos(tmp_path):
+    scores = dict.fromkeys(["a", "b", "▁", "\n", "\n\n", "ab"], 0) | {"▁a": 9}
+    metadata = sentencepiece(scores, bos_token_id=1, add_bos_token=False, merges=["a b", "▁ a", "\n \n"])
+    text = Text(tmp_path, metadata | {"tokenizer.ggml.model": "gemma4"}, "gemma4")
+    pieces = text.pieces("a ab a\n\né")
+    assert pieces == ["<s>", "a", "▁", "ab", "▁a", "\n\n", "<0xC3>", "<0xA9>"]
+    assert text.answer(*pieces[1:]) == "a ab a\n\né"
 
 
 def test_a_file_without_a_splitting_rule(tmp_path):

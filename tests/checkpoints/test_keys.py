@@ -25,7 +25,7 @@ from tvm_stack.checkpoints.adapter_config import read_adapter_config
 from tvm_stack.checkpoints.chat_templates import gguf_templates
 from tvm_stack.checkpoints.gguf.file import GgufFile
 from tvm_stack.checkpoints.gguf.generation import gguf_generation
-from tvm_stack.checkpoints.gguf.model import ARCHITECTURES, gguf_config
+from tvm_stack.checkpoints.gguf.model import gguf_config
 from tvm_stack.checkpoints.gguf.tokenizer import gguf_tokenizer
 from tvm_stack.checkpoints.gguf.vocabulary import Kind, Vocabulary
 from tvm_stack.checkpoints.hub import _SMALL_FILES
@@ -57,8 +57,9 @@ def has_effect(read, key, metadata, value):
         return key in str(error) or str(value) in str(error)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", "llama qwen2 qwen3 qwen3moe phi3 gemma gemma2 gemma3".split())
 def test_gguf_settings_of_a_model(architecture):
+    """test_gguf_families.py has the other architectures."""
     sizes = {"embedding_length": 64, "attention.head_count": 4, "context_length": 99, "block_count": 6}
     sizes |= {"feed_forward_length": 96, "attention.layer_norm_rms_epsilon": 0.1}
     sizes |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 2}
