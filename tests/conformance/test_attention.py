@@ -18,6 +18,11 @@ from tvm_stack.ops import PAGE_SIZE
 LENGTH, PAGES = 150, 10  # of each of three sequences
 MIXED = [(37, 0, 1), (1, 70, 1), (1, 1, 69), (1, 1, 1), (2, 18, 3)]
 
+
+def latent_op(heads, dim, latent_dim, kv_dtype="float16", **options):
+    return replace(attention_op(heads, 1, dim, kv_dtype, **options), v=None, latent_dim=latent_dim)
+
+
 CASES = {
     "gqa": attention_op(9, 3, 64, rotary_dim=64, sinks=True),
     "seven to one": attention_op(14, 2, 8, rotary_dim=8, window=5),
@@ -36,9 +41,14 @@ CASES = {
         6, 2, 64, window=24, chunked=True, slopes=(0.5, 0.0, 0.07, 0.2, -0.01, 1.5)
     ),
     "int8, slopes": attention_op(3, 3, 17, "int8", softcap=3.0, sinks=True, slopes=(0.25, 0.06, 0.004)),
+    "latent": latent_op(4, 192, 128),
+    "latent, as published": latent_op(20, 576, 512),
+    "latent, int8": latent_op(5, 288, 256, "int8", window=40, sinks=True),
+    "latent, odd": latent_op(6, 35, 27, "float32", rotary_dim=6),
 }
 # Each has a twin that is cheaper to emulate.
 LONG_ONLY = {"int8, odd head", "window", "wide mqa", "int8, slopes"}
+RARE = {"latent, as published", "latent, int8", "latent, odd"}  # on GPUs, only with every case
 INT8 = ["int8", "int8, short window", "int8, head of 80"]  # in turns, each profile gets one
 
 
@@ -60,7 +70,7 @@ def run_steps(op, steps, execute, first_page=0):
     angles = rng.uniform(0, 7, (LENGTH, op.rotary_dim)).astype(np.float32)
     table = rng.permutation(3 * PAGES).reshape(3, PAGES).astype(np.int32) + first_page
     freed = np.int32(first_page + 3 * PAGES)
-    out, done = np.zeros((3, LENGTH, op.q.count * op.head_dim), np.float32), np.zeros(3, int)
+    out, done = np.zeros((3, LENGTH, op.q.count * op.value_dim), np.float32), np.zeros(3, int)
     for counts in steps:
         sequences = np.repeat(np.arange(3), counts).astype(np.int32)
         positions = np.concatenate([np.arange(a, a + n) for a, n in zip(done, counts, strict=True)])
@@ -68,7 +78,7 @@ def run_steps(op, steps, execute, first_page=0):
         if op.window:  # pages that no token sees any more go to the last, which only ever holds NaN
             table = np.where(np.arange(PAGES) < op.first_seen(done)[:, None] // PAGE_SIZE, freed, table)
         plan = [positions.astype(np.int32), sequences, table]
-        out[sequences, positions] = execute([source[sequences, positions]] * 3 + rope, plan)
+        out[sequences, positions] = execute([source[sequences, positions]] * len(op.layouts) + rope, plan)
         done += counts
     return out
 
@@ -103,7 +113,9 @@ def check(target, op, steps):
 
 
 @on_distinct_float_profiles  # the tests below also take wider subgroups
-@pytest.mark.parametrize("case", [case for case in CASES if case not in LONG_ONLY])
+@pytest.mark.parametrize(
+    "case", [*(case for case in CASES if case not in LONG_ONLY | RARE), *also(*sorted(RARE))]
+)
 @in_turns
 def test_attention_matches_numpy(target, case):
     check(target, CASES[case], MIXED)

@@ -14,7 +14,9 @@ from tvm_stack.measure.catalog import CONSERVATIVE, TUNED
 from tvm_stack.ops import Attention, Matrix, Stack
 
 VERSION = 1
-_NAME = re.compile(r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8)_\d+x\d+x\d+")
+_NAME = re.compile(
+    r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8)_(\d+x){2,3}\d+"
+)
 
 Schedule = TypeVar("Schedule")
 
@@ -46,7 +48,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 def record_name(subject: object) -> str | None:
     """Names a matrix's or an op's record. All kernels that share a layout in memory share the name."""
     if isinstance(subject, Attention):
-        return f"attention_{subject.kv_dtype}_{subject.q.count}x{subject.k.count}x{subject.head_dim}"
+        sizes = subject.q.count, subject.k.count, subject.head_dim, subject.latent_dim
+        return f"attention_{subject.kv_dtype}_{'x'.join(str(size) for size in sizes if size)}"
     if not isinstance(matrix := getattr(subject, "matrix", subject), Matrix):
         return None
     rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows

@@ -30,11 +30,9 @@ class AttentionWorkload:
         self._table[owned] = 1 + rng.permutation(owned.sum())
 
         gain = np.float32(1 / (op.scale * op.head_dim**0.5))  # gives scores a deviation of about 1
-        q, k, v = (rng.standard_normal((_SOURCE_ROWS, x.width), np.float32) for x in (op.q, op.k, op.v))
+        q, *sides = (rng.standard_normal((_SOURCE_ROWS, x.width), np.float32) for x in op.layouts.values())
         angles = np.tile(rng.uniform(-3, 3, (_SOURCE_ROWS, op.rotary_dim // 2)).astype(np.float32), 2)
-        self._sources = (
-            [q * gain, k, v, np.cos(angles), np.sin(angles)] if op.rotary_dim else [q * gain, k, v]
-        )
+        self._sources = [q * gain, *sides, *([np.cos(angles), np.sin(angles)] if op.rotary_dim else [])]
         self._source_of = rng.integers(_SOURCE_ROWS, size=self.size)
         self._norms = [
             (rng.uniform(0.5, 1.5, op.head_dim) * size - norm.offset).astype(np.float32)

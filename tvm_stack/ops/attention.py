@@ -14,7 +14,7 @@ from tvm_stack.ops.tolerance import coarsest
 PAGE_SIZE = 16  # tokens
 SCALE_BYTES = 2  # the size of a key's or a value's scale in an int8 pool
 PLAN = "positions", "sequences", "block_table"
-_WRITING = "q", "k", "v", "head_dim", "scale", "kv_dtype", "rotary_dim", "q_norm", "k_norm"
+_WRITING = "q", "k", "v", "head_dim", "scale", "kv_dtype", "rotary_dim", "q_norm", "k_norm", "latent_dim"
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -28,12 +28,12 @@ class HeadNorm(msgspec.Struct, frozen=True):
 class Attention(Op, frozen=True):
     """Causal attention over the paged cache, as two kernels.
 
-    write_pages(q, k, v, cos [n, rotary_dim]?, sin?, q_weight?, k_weight?, *plan, pool, queries)
+    write_pages(q, k, v?, cos [n, rotary_dim]?, sin?, q_weight?, k_weight?, *plan, pool, queries)
         applies q_norm and k_norm, rotates the first rotary_dim elements of each Q and K head,
         x * cos + rotate_half(x) * sin, writes K and V to the pool in place, and gathers Q as
         [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
         overflows.
-    attention(queries, *plan, pool, sinks [heads]?, out [n, heads * head_dim])
+    attention(queries, *plan, pool, sinks [heads]?, out [n, heads * value_dim])
         With a softcap, a scaled score s becomes softcap * tanh(s / softcap). It then loses its head's
         slope times the key's distance from the query. A head's sink is one more score in its softmax,
         neither scaled nor capped, whose value is zero.
@@ -41,6 +41,8 @@ class Attention(Op, frozen=True):
     The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
     `Batch`. The pool is [pages, page_elements], and may pass 2**31 elements. The order within a page
     is the target's own. Slots that a sequence has not written may hold anything, NaN included.
+
+    Latent attention has no `v`, and its pool holds only keys. A value is the start of its key.
 
     An int8 pool also holds a scale for each token's key and value in each head: the largest magnitude
     over 127, rounded up to bf16, whose range is f32's. It is NaN if that magnitude is not finite.
@@ -50,7 +52,7 @@ class Attention(Op, frozen=True):
 
     q: Heads
     k: Heads
-    v: Heads
+    v: Heads | None
     head_dim: int
     scale: float
     kv_dtype: str  # float32, float16 or int8
@@ -63,10 +65,25 @@ class Attention(Op, frozen=True):
     sinks: bool = False  # they are the call's weight
     slopes: tuple[float, ...] = ()  # ALiBi's, one for each query head
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
+    latent_dim: int = 0  # without `v`, so many elements of a key are its value
 
     @property
     def quantized(self) -> bool:
         return self.kv_dtype == "int8"
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def layouts(self) -> dict[str, Heads]:
+        """Where the heads lie in each of the first `sources`."""
+        return {"q": self.q, "k": self.k, **({"v": self.v} if self.v else {})}
+
+    @property
+    def sides(self) -> int:
+        """How many vectors the pool holds for a token's KV head: its key, and perhaps its value."""
+        return 2 if self.v else 1
 
     @property
     def for_writing(self) -> "WritePages":
@@ -79,7 +96,7 @@ class Attention(Op, frozen=True):
 
     @property
     def page_elements(self) -> int:
-        return 2 * self.k.count * PAGE_SIZE * (self.head_dim + SCALE_BYTES * self.quantized)
+        return self.sides * self.k.count * PAGE_SIZE * (self.head_dim + SCALE_BYTES * self.quantized)
 
     @property
     def token_bytes(self) -> int:
@@ -91,7 +108,7 @@ class Attention(Op, frozen=True):
         """The names of the inputs that Q, K and V are made from."""
         q_weight, k_weight = (norm and norm.weight for norm in (self.q_norm, self.k_norm))
         optional = present(cos=self.rotary_dim, sin=self.rotary_dim, q_weight=q_weight, k_weight=k_weight)
-        return ["q", "k", "v", *optional]
+        return [*self.layouts, *optional]
 
     @property
     def parameters(self) -> list[str]:
@@ -110,16 +127,16 @@ class Attention(Op, frozen=True):
     def empty_pool(self, pages: int) -> Array:
         """A pool for the reference, which has a layout of its own."""
         dtype = "float32" if self.quantized else self.kv_dtype  # it holds what the integers stand for
-        return np.full((pages, PAGE_SIZE, 2, self.k.count, self.head_dim), np.nan, dtype)
+        return np.full((pages, PAGE_SIZE, self.sides, self.k.count, self.head_dim), np.nan, dtype)
 
-    def heads(self, inputs: Sequence[Array]) -> tuple[Array, Array, Array]:
-        """Makes Q, K and V as [n, heads, head_dim], normalized and rotated, from the `sources`."""
+    def heads(self, inputs: Sequence[Array]) -> list[Array]:
+        """Makes Q, K and any V as [n, heads, head_dim], normalized and rotated, from the `sources`."""
         named = dict(zip(self.sources, inputs, strict=True))
-        q, k, v = (getattr(self, name).split(named[name], self.head_dim) for name in "qkv")
+        q, k, *v = (heads.split(named[name], self.head_dim) for name, heads in self.layouts.items())
         q, k = _normed(self.q_norm, q, named.get("q_weight")), _normed(self.k_norm, k, named.get("k_weight"))
         if self.rotary_dim:
             q, k = (_rotate(x, named["cos"][:, None], named["sin"][:, None]) for x in (q, k))
-        return q, k, v
+        return [q, k, *v]
 
     def reference(
         self,
@@ -135,28 +152,26 @@ class Attention(Op, frozen=True):
         Every token is written. With `tokens`, the result has only their rows.
         """
         positions, sequences, block_table = plan
-        q, k, v = self.heads(inputs)
-        if self.quantized:
-            k, v = round_heads(k), round_heads(v)
-        pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = np.stack([k, v], axis=1)
+        q, *sides = self.heads(inputs)
+        stored = np.stack([round_heads(x) if self.quantized else x for x in sides], axis=1)
+        pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = stored
 
         tokens = np.arange(len(q)) if tokens is None else tokens
         starts = self.first_seen(positions)
-        out = np.empty((len(tokens), *q.shape[1:]), np.float32)
+        out = np.empty((len(tokens), self.q.count, self.value_dim), np.float32)
         for sequence in np.unique(sequences[tokens]):
             rows = np.flatnonzero(sequences[tokens] == sequence)
             seen = np.arange(starts[tokens[rows]].min(), positions[tokens[rows]].max() + 1)
             cached = pool[block_table[sequence, seen // PAGE_SIZE], seen % PAGE_SIZE]
-            keys, values = cached.transpose(1, 2, 0, 3).astype(
-                np.float64, order="C"
-            )  # [heads, keys, head_dim]
+            cached = cached.transpose(1, 2, 0, 3).astype(np.float64, order="C")
+            keys, values = cached[0], cached[-1, ..., : self.value_dim]  # each [heads, keys, elements]
             for row, token in zip(rows, tokens[rows], strict=True):
                 own = slice(starts[token] - seen[0], positions[token] + 1 - seen[0])
                 out[row] = self._attend(q[token], keys[:, own], values[:, own], sinks)
         return out.reshape(len(out), -1)
 
     def _attend(self, query: Array, keys: Array, values: Array, sinks: Array | None) -> Array:
-        """Gives one token's output as [heads, head_dim]."""
+        """Gives one token's output as [heads, value_dim]."""
         with np.errstate(invalid="ignore"):
             scores = query.reshape(self.k.count, -1, self.head_dim) @ keys.swapaxes(1, 2) * self.scale
             if self.softcap:
@@ -169,7 +184,7 @@ class Attention(Op, frozen=True):
                 scores = np.concatenate([scores, sinks.reshape(self.k.count, -1, 1)], axis=-1)
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             weights = (weights / weights.sum(axis=-1, keepdims=True))[..., : keys.shape[1]]
-            return (weights @ values).reshape(-1, self.head_dim)
+            return (weights @ values).reshape(-1, self.value_dim)
 
     def cost(self, call: Call) -> Cost:
         """A key is read once for all the tokens of a step that see it."""
@@ -177,9 +192,9 @@ class Attention(Op, frozen=True):
         starts = self.first_seen(ends - 1)
         owners = (sequences == sequence for sequence in np.unique(sequences))
         keys = sum(int(ends[own].max() - starts[own].min()) for own in owners)
-        width = self.q.count * self.head_dim
-        moved = keys * self.token_bytes + 2 * 4 * len(ends) * width
-        return Cost(moved, 4 * width * int((ends - starts).sum()))
+        width = self.q.count * (self.head_dim + self.value_dim)
+        moved = keys * self.token_bytes + 4 * len(ends) * width
+        return Cost(moved, 2 * width * int((ends - starts).sum()))
 
 
 class WritePages(Attention, frozen=True, tag="Attention"):
@@ -193,7 +208,7 @@ class WritePages(Attention, frozen=True, tag="Attention"):
 
     def cost(self, call: Call) -> Cost:
         """It reads Q, K and V, and writes Q and the pool."""
-        heads = 2 * self.q.count + self.k.count + self.v.count
+        heads = 2 * self.q.count + self.sides * self.k.count
         return Cost(len(call.read("positions")) * (4 * heads * self.head_dim + self.token_bytes))
 
 

@@ -86,17 +86,20 @@ class SequenceRunner(Interpreter):
 
     def _attend(self, op: Attention, inputs: list[Array], sinks: torch.Tensor | None) -> Array:
         """Attends within one sequence, in torch, since the reference takes one token at a time."""
-        heads = list(op.heads(inputs))
+        heads = op.heads(inputs)
         if op.quantized:
             heads[1:] = map(round_heads, heads[1:])
         if op.kv_dtype != "float32":  # a GPU's matrix unit takes Q, K and V as f16, also from int8 pages
             heads = [narrowed(x, "float16") for x in heads]
-        q, k, v = (torch.tensor(x).transpose(0, 1) for x in heads)
-        k, v = (x.repeat_interleave(op.q.count // op.k.count, dim=0) for x in (k, v))
+        q, *sides = (torch.tensor(x).transpose(0, 1) for x in heads)
+        k, v = (
+            x[:, None].expand(-1, op.q.count // op.k.count, -1, -1).flatten(0, 1)  # no copy of a lone head
+            for x in (sides[0], sides[-1][..., : op.value_dim])
+        )
         behind = torch.arange(self._length)[:, None] - torch.arange(self._length)
         positions = np.arange(self._length)
         seen = (behind >= 0) & torch.from_numpy(positions >= op.first_seen(positions)[:, None])
-        if op.softcap or op.slopes or sinks is not None:
+        if op.softcap or op.slopes or op.latent_dim or sinks is not None:
             scores = q @ k.mT * op.scale
             scores = op.softcap * torch.tanh(scores / op.softcap) if op.softcap else scores
             scores = scores - torch.tensor(op.slopes)[:, None, None] * behind if op.slopes else scores

@@ -45,8 +45,8 @@ def fuse_rope(graph: Graph) -> None:
         if not (match := graph.match_op(var, Attention)):
             continue
         op, call, inputs = match
-        pairs = list(zip(inputs, (op.q, op.k, op.v), strict=True))
-        q, k, v = (_plain(graph, x, heads, op.head_dim) for x, heads in pairs)
+        pairs = list(zip(inputs, op.layouts.values(), strict=True))
+        q, k, *v = (_plain(graph, x, heads, op.head_dim) for x, heads in pairs)
         turned = [
             _rotated(_expand(graph, x, activations, _DEEPEST), heads, op.head_dim) for x, heads in pairs[:2]
         ]
@@ -57,9 +57,9 @@ def fuse_rope(graph: Graph) -> None:
             and all(a.same_as(b) for a, b in zip(turned[0].angles, turned[1].angles, strict=True))
         ):
             q, k = turned[0], turned[1]
-        op = replace(op, q=q.heads, k=k.heads, v=v.heads, rotary_dim=q.rotary_dim)
+        op = replace(op, q=q.heads, k=k.heads, v=v[0].heads if v else None, rotary_dim=q.rotary_dim)
         angles = [whole(x, q.rotary_dim) for x in q.angles]
-        rows = [as_rows(graph.emit, x) for x in (q.source, k.source, v.source, *angles)]
+        rows = [as_rows(graph.emit, x) for x in (*(each.source for each in (q, k, *v)), *angles)]
         graph.define(var, call_op(replace(call, op=op), rows, shape_of(var)))
 
 

@@ -23,6 +23,7 @@ from tvm_stack.kernels.cpu.vector import (
     fma,
     fold,
     like,
+    pad,
     prefetch,
     spans,
     splat,
@@ -62,7 +63,7 @@ class _Attention:
         self.queries = b.param("queries", (n, op.q.count * op.head_dim))
         self.cache = Cache.params(b, op, n)
         self.sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
-        self.out = b.param("out", (n, op.q.count * op.head_dim))
+        self.out = b.param("out", (n, op.q.count * op.value_dim))
         self.group = op.q.count // op.k.count
         most = cpu.schedule.attention.tile_rows
         self.tile_heads = max(size for size in range(1, most + 1) if self.group % size == 0)
@@ -101,14 +102,14 @@ class _Tile:
         self.oldest = b.let(first_seen(op, self.position)) if op.window else b.index(0)
         self.newest = b.let(self.position + tokens - 1)
         self.weights = b.alloc("weights", (self.rows, _BLOCK))  # holds the scores at first
-        self.mixed = b.alloc("mixed", (self.rows, op.head_dim))
+        self.mixed = b.alloc("mixed", (self.rows, op.value_dim))
         self.total = b.alloc("total", (self.rows, _LANES))
         self.peak = b.alloc("peak", (self.rows,))
         self.decay = b.alloc("decay", (self.rows,))
         self.slopes = b.alloc("slopes", (self.rows,)) if op.slopes else None
 
     def emit(self) -> None:
-        b, dim = self.b, self.op.head_dim
+        b, dim = self.b, self.op.value_dim
         for row in b.loop(self.rows, "row"):
             self.peak[row] = splat(_FIRST_PEAK, 1)
             if self.slopes:
@@ -118,7 +119,7 @@ class _Tile:
                 self.mixed[row, run(start, count)] = splat(0.0, count)
         for turn in b.loop(self.newest // _BLOCK - self.oldest // _BLOCK + 1, "block"):
             block = b.let(self.oldest // _BLOCK + turn)
-            self._score(block)
+            (self._score if self.op.v else self._score_latents)(block)
             self._softmax(block)
             for start, count in spans(b, dim, self.vectors * _LANES):
                 self._mix(block, start, count)
@@ -127,15 +128,15 @@ class _Tile:
             if (sinks := self.kernel.sinks) is not None:
                 sink = sinks[self.head + row % self.kernel.tile_heads]
                 total = b.let(total + exp(b, fma(self.peak[row], splat(-math.log(2), 1), sink)))
-            token, column = self._place(row)
+            token, column = self._place(row, dim)
             for start, count in spans(b, dim, _LANES):
                 result = self.mixed[row, run(start, count)] / splat(total, count)
                 self.kernel.out[token, run(column + start, count)] = result
 
-    def _place(self, row: Expr) -> tuple[Expr, Expr]:
-        """A row's token, and its first column in the queries and the output."""
+    def _place(self, row: Expr, dim: int) -> tuple[Expr, Expr]:
+        """A row's token, and its first column among heads of that size."""
         heads = self.kernel.tile_heads
-        return self.token + row // heads, (self.head + row % heads) * self.op.head_dim
+        return self.token + row // heads, (self.head + row % heads) * dim
 
     def _page(self, index: Expr) -> Expr:
         """An index outside the tile's range gives the nearest page in it, whose scores get masked."""
@@ -158,13 +159,34 @@ class _Tile:
                     for page in pages if new_line else ():  # V is as large as K, and is read next
                         prefetch(b, cache.pool[page, cache.value(self.kv_head, 0, element * _LANES)])
                     for row, registers in enumerate(sums):
-                        token, column = self._place(row)
+                        token, column = self._place(row, self.op.head_dim)
                         query = b.let(splat(self.kernel.queries[token, column + element], _LANES))
                         for total, key in zip(registers, keys, strict=True):
                             total.value = fma(query, key, total.value)
             for row, registers in enumerate(sums):
                 for i, total in enumerate(registers):
                     self.weights[row, run((part * together + i) * _LANES, _LANES)] = total.value
+
+    def _score_latents(self, block: Expr) -> None:
+        """Each lane sums some elements of one key's product, since a key lies in one run."""
+        b, cpu, dim = self.b, self.kernel.cpu, self.op.head_dim
+        fitting = cpu.schedule.attention.accumulators * _LANES // cpu.lanes // self.rows
+        together = max(size for size in (1, 2, 4, 8) if size <= max(fitting, 1))
+        for part in b.loop(tirx.min(self.newest - block * _BLOCK, _BLOCK - 1) // together + 1, "part"):
+            first = b.let(part * together)
+            page = self._page(block * _BLOCK_PAGES + first // PAGE_SIZE)
+            base = b.let(self.cache.value(self.kv_head, first % PAGE_SIZE, 0))
+            sums = [[b.register(splat(0.0, cpu.lanes)) for _ in range(together)] for _ in range(self.rows)]
+            for start, count in spans(b, dim, cpu.lanes):
+                keys = [self._load(page, base + i * dim + start, count) for i in range(together)]
+                for row, registers in enumerate(sums):
+                    token, column = self._place(row, dim)
+                    query = b.let(pad(self.kernel.queries[token, run(column + start, count)], cpu.lanes))
+                    for total, key in zip(registers, keys, strict=True):
+                        total.value = fma(query, pad(key, cpu.lanes), total.value)
+            for row, registers in enumerate(sums):
+                for i, total in enumerate(registers):
+                    self.weights[row, first + i] = fold(b, total.value, operator.add)
 
     def _elements(self) -> Iterator[tuple[Expr, bool]]:
         """A head's elements, and whether a page's keys start a cache line there."""
@@ -228,7 +250,10 @@ class _Tile:
         ]
         for page, ahead, slot, key in self._keys(block):
             for offset in range(0, count, _CACHE_LINE * 8 // self.cache.pool.bits):  # the next block's K
-                place = self.cache.key(self.kv_head, slot * self.op.head_dim + start + offset, 0)
+                if self.op.v:
+                    place = self.cache.key(self.kv_head, slot * self.op.head_dim + start + offset, 0)
+                else:
+                    place = self.cache.value(self.kv_head, slot, start + offset)
                 prefetch(b, self.cache.pool[ahead, place])
             values = [self._load(page, self.cache.value(self.kv_head, slot, at), size) for at, size in runs]
             for row, registers in enumerate(sums):

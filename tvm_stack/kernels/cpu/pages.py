@@ -2,6 +2,7 @@
 
 A page is [kv head]( K as [head_dim][token], then V as [token][head_dim] ), so that neither of
 attention's products needs a horizontal sum. In an int8 pool, [kv head][K, V][token] scales follow.
+Latent attention has only the second half, whose rows are so long that a horizontal sum costs little.
 """
 
 from collections.abc import Iterator
@@ -33,18 +34,21 @@ class Cache(PagedCache):
         return (head * 2 * self.op.head_dim + element) * PAGE_SIZE + slot
 
     def value(self, head: Expr, slot: Expr, element: Expr) -> Expr:
-        return ((head * 2 + 1) * PAGE_SIZE + slot) * self.op.head_dim + element
+        return self._row(head, VALUES, slot) * self.op.head_dim + element
 
     def scale(self, head: Expr, side: int, slot: Expr) -> Expr:
-        data = 2 * self.op.k.count * PAGE_SIZE * self.op.head_dim
-        return data + ((head * 2 + side) * PAGE_SIZE + slot) * SCALE_BYTES
+        data = self.op.sides * self.op.k.count * PAGE_SIZE * self.op.head_dim
+        return data + self._row(head, side, slot) * SCALE_BYTES
+
+    def _row(self, head: Expr, side: int, slot: Expr) -> Expr:
+        return (head * 2 + side if self.op.v else head) * PAGE_SIZE + slot
 
 
 def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     assert not (op.q_norm or op.k_norm), "the CPU keeps head norms as ops of their own"
     b, dim, half = Builder(), op.head_dim, op.rotary_dim // 2
     n = b.dim("n")
-    q, k, v = (b.param(name, (n, heads.width)) for name, heads in zip("qkv", (op.q, op.k, op.v), strict=True))
+    q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
     angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
     cache = Cache.params(b, op, n)
     queries = b.param("queries", (n, op.q.count * dim))
@@ -79,7 +83,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
                 values = tirx.Select(too_large, splat(float("nan"), count), values)
             yield run(start, count), cast(values, op.kv_dtype)
 
-    for token in cpu.each_row(b, n, (op.q.count + 2 * op.k.count) * dim):
+    for token in cpu.each_row(b, n, (op.q.count + op.sides * op.k.count) * dim):
         for head in b.loop(op.q.count, "head"):
             for start, count, values in rotated(q, token, op.q.offset + head * op.q.stride):
                 queries[token, run(head * dim + start, count)] = values
@@ -87,16 +91,18 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
         page = b.let(b.index(cache.block_table[cache.sequences[token], position // PAGE_SIZE]))
         slot = b.let(position % PAGE_SIZE)
         for head in b.loop(op.k.count, "head"):
-            key, value = b.alloc("key", (dim,)), b.alloc("value", (dim,))
+            key = value = b.alloc("key", (dim,))
             for start, count, values in rotated(k, token, op.k.offset + head * op.k.stride):
                 key[run(start, count)] = values
-            for start, count in spans(b, dim, cpu.lanes):
-                value[run(start, count)] = v[token, run(op.v.offset + head * op.v.stride + start, count)]
-            column = b.alloc("column", (dim,), op.kv_dtype)
-            for where, values in stored(key, page, cache.scale(head, KEYS, slot)):
-                column[where] = values
-            for element in b.loop(dim):
-                cache.pool[page, cache.key(head, slot, element)] = column[element]
+            if op.v:
+                value, first = b.alloc("value", (dim,)), op.v.offset + head * op.v.stride
+                for start, count in spans(b, dim, cpu.lanes):
+                    value[run(start, count)] = v[0][token, run(first + start, count)]
+                column = b.alloc("column", (dim,), op.kv_dtype)
+                for where, values in stored(key, page, cache.scale(head, KEYS, slot)):
+                    column[where] = values
+                for element in b.loop(dim):
+                    cache.pool[page, cache.key(head, slot, element)] = column[element]
             for (start, count), values in stored(value, page, cache.scale(head, VALUES, slot)):
                 cache.pool[page, run(cache.value(head, slot, start), count)] = values
     return b.finish()

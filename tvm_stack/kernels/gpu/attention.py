@@ -61,17 +61,17 @@ class _Launches:
         self._decode, self._group = attender(b.gpu, op, lone=True), op.q.count // op.k.count
         # Keys are cut to make this many parts. Rounding adds up to one for each token, or doubles them.
         self._budget = max(b.gpu.schedule.split.blocks // self._head_blocks(self._decode.shape), 1)
-        key_bytes = 2 * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.kv_dtype]
+        key_bytes = op.sides * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.kv_dtype]
         self._least_turns = ceil_div(b.gpu.schedule.split.least_bytes, key_bytes * self._decode.shape.keys)
 
         self._queries = b.param("queries", (n, op.q.count * op.head_dim))
         self._cache = Cache.params(b, op, n)
         self._sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.deterministic = b.deterministic()
-        partials, width = 2 * self._budget * op.q.count, Partial.width(op.head_dim)
+        partials, width = 2 * self._budget * op.q.count, Partial.width(op.value_dim)
         self._scratch = b.param(SCRATCH, (partials + WorkList.rows(b.gpu, width), width))
         self._work = WorkList(b, self._scratch, partials)
-        self._out = b.param("out", (n, op.q.count * op.head_dim), op.out_dtype)
+        self._out = b.param("out", (n, op.q.count * op.value_dim), op.out_dtype)
         self.tokens = b.let(n.astype("int32"), "tokens")
         self.batch, self._width = (size.astype("int32") for size in self._cache.block_table.buffer.shape)
 
@@ -207,7 +207,7 @@ class _Launches:
     def _merge(self, slots: Expr) -> None:
         b, op = self._b, self._op
         threads, lanes = b.gpu.threads(b.gpu.schedule.threads), min(_MERGE_LANES, b.gpu.profile.subgroup_size)
-        runs = ceil_div(op.q.count * op.head_dim // math.gcd(op.head_dim, QUAD), threads // lanes)
+        runs = ceil_div(op.q.count * op.value_dim // math.gcd(op.value_dim, QUAD), threads // lanes)
         blocks = b.let(tirx.min(ceil_div(_MERGE_BLOCKS, tirx.max(slots, 1)), runs), "blocks")  # per token
         for slot, block in b.launch([slots, blocks], threads):
             with b.when(slot < self._lone_count(slots)):
@@ -219,8 +219,8 @@ class _Launches:
                         self._merge_vector(token, own, parts, first_row, lanes)
 
     def _merge_vector(self, token: Expr, own: Expr, parts: Expr, first_row: Expr, lanes: int) -> None:
-        b, op, count = self._b, self._op, math.gcd(self._op.head_dim, QUAD)
-        per_head, statistics = op.head_dim // count, Partial.width(op.head_dim) // 2 - 2
+        b, op, count = self._b, self._op, math.gcd(self._op.value_dim, QUAD)
+        per_head, statistics = op.value_dim // count, Partial.width(op.value_dim) // 2 - 2
         vector, lane = b.clamped(own, op.q.count * per_head), b.thread % lanes
         peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # the last is the total weight
         for i in b.loop(ceil_div(parts - lane, lanes)):

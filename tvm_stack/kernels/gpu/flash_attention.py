@@ -3,6 +3,7 @@
 Each subgroup keeps 16 rows of queries, their scores and their output in registers, and all share a
 pipeline of K and V tiles. int8 tiles are widened to f16 once for the block, in shared memory.
 Several subgroups may share their rows: each then computes all the scores, and a part of the output's columns.
+In latent attention, one tile serves as both K and V.
 """
 
 import math
@@ -15,14 +16,13 @@ from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, UNITS, matrix_unit
 from tvm_stack.kernels.gpu.numbers import f32, level
 from tvm_stack.kernels.gpu.online_softmax import Rows, scaled_query
-from tvm_stack.kernels.gpu.pages import KEYS, VALUES
-from tvm_stack.kernels.gpu.schedule import Gpu, power_above
+from tvm_stack.kernels.gpu.schedule import Gpu, MmaAttentionTile, power_above
 from tvm_stack.kernels.gpu.span import Shape, Span
 from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
 from tvm_stack.kernels.paged import LARGEST_F16
 from tvm_stack.ops import PAGE_SIZE, Attention
 
-_WIDEST_HEAD = 256  # a wider one would not fit in registers
+_WIDEST_HEAD = 256  # a wider one would not fit in the registers of one subgroup
 _QUERY_REGISTERS = 32  # queries that need more wait in shared memory
 _ENOUGH_STAGES = 3  # this many suffice with asynchronous copies
 # Without asynchronous copies, K and V pass through registers. These bounds leave room for that.
@@ -45,11 +45,11 @@ class Tiling:
 
     @property
     def stage_words(self) -> int:
-        return 2 * tile_words(self.shape.keys, self.chunks)
+        return self.op.sides * tile_words(self.shape.keys, self.chunks)
 
     @property
     def widened_words(self) -> int:
-        return 2 * tile_words(self.shape.keys, 2 * self.chunks) * self.op.quantized
+        return self.op.sides * tile_words(self.shape.keys, 2 * self.chunks) * self.op.quantized
 
     @property
     def stages(self) -> int:
@@ -77,9 +77,11 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
     mma, profile = gpu.schedule.tensor, gpu.profile
     if not gpu.has_matrix_unit or not mma or op.kv_dtype == "float32":
         return None
-    if op.head_dim % SIDE or op.head_dim > _WIDEST_HEAD:
+    if op.head_dim % SIDE or op.value_dim % SIDE or (op.head_dim > _WIDEST_HEAD and not op.latent_dim):
         return None
     tile = mma.decode if lone else mma.prefill
+    if op.latent_dim:
+        return _fit_latent(gpu, op, tile, lone)
     threads = gpu.threads(tile.threads)
     subgroups, group, keys = (
         threads // profile.subgroup_size,
@@ -103,21 +105,42 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
         keys //= 2
 
 
+def _fit_latent(gpu: Gpu, op: Attention, tile: MmaAttentionTile, lone: bool) -> Tiling | None:
+    """A key is so wide that a stage has one page, and that subgroups must share the output's columns."""
+    profile, group, relays = gpu.profile, op.q.count // op.k.count, not gpu.copies_asynchronously
+    cells = op.value_dim // SIDE * UNITS[profile.matrix_unit].cells
+    sharing = power_above(ceil_div(cells, _RESULT_REGISTERS if relays else 2 * _RESULT_REGISTERS))
+    copiers = power_above(2 * op.head_dim // VECTOR_BYTES) * (2 if relays else 1)  # a thread for each chunk
+    least = max(sharing * profile.subgroup_size, copiers)
+    if (threads := gpu.threads(max(tile.threads, least))) < least:
+        return None
+    subgroups = threads // profile.subgroup_size
+    if lone:
+        sharing = max(sharing, subgroups // power_above(ceil_div(group, SIDE)))
+    while sharing <= subgroups:
+        shape = Shape.of(threads, subgroups // sharing * SIDE, PAGE_SIZE, group, lone)
+        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes), sharing)
+        if 4 * tiling.words <= profile.shared_memory_bytes:
+            return tiling
+        sharing *= 2
+    return None
+
+
 class _Tiles:
     """Moves K and V from their pages to shared memory."""
 
     def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span, pool: Array) -> None:
         self._b, self._tiling, self._span, self._pool = b, tiling, span, pool
-        if (
-            tiling.op.quantized
-        ):  # each thread widens one key and its value, and fetches their scales a turn ahead
+        self._sides = range(tiling.op.sides)
+        # Each thread widens one key and its value, and fetches their scales a turn ahead.
+        if tiling.op.quantized:
             self._key = b.let(b.thread % tiling.shape.keys, "key")
-            self._scales = b.alloc("scales", (2,))
+            self._scales = b.alloc("scales", (tiling.op.sides,))
             self._fetch_scales(b.index(0))
 
     def _pair(self, start: Expr, chunks: int) -> list[SwizzledTile]:
         keys = SwizzledTile(self._pool, start, self._tiling.shape.keys, chunks)
-        return [keys, SwizzledTile(self._pool, keys.end, keys.rows, chunks)]
+        return [keys, SwizzledTile(self._pool, keys.end, keys.rows, chunks)][: len(self._sides)]
 
     def _stored(self, stage: Expr) -> list[SwizzledTile]:
         tiling = self._tiling
@@ -140,12 +163,12 @@ class _Tiles:
                     copy(VECTOR_BYTES, target, source, span.readable(first + slot, offset))
 
     def ready(self, turn: Expr, stage: Expr) -> list[SwizzledTile]:
-        """The f16 keys and values of a turn whose copies have arrived."""
+        """The f16 keys, and then any values, of a turn whose copies have arrived."""
         b, tiling, stored = self._b, self._tiling, self._stored(stage)
         if not tiling.op.quantized:
             return stored
         widened, sharing = self._pair(0, 2 * tiling.chunks), b.threads // tiling.shape.keys
-        scales = [b.let(self._scales[side]) for side in (KEYS, VALUES)]
+        scales = [b.let(self._scales[side]) for side in self._sides]
         self._fetch_scales(turn + 1)
         for side, scale in enumerate(scales):
             scale = b.let(tirx.Select(scale * f32(127) > f32(LARGEST_F16), f32(math.nan), scale))
@@ -160,7 +183,7 @@ class _Tiles:
     def _fetch_scales(self, turn: Expr) -> None:
         b, span = self._b, self._span
         key = b.let(span.nearest_readable(span.first_key(turn) + self._key), "key")
-        for side in (KEYS, VALUES):
+        for side in self._sides:
             self._scales[side] = span.cache.scale(
                 b, *span.cache.locate(b, span.sequence, key, side, span.kv_head)
             )
@@ -177,11 +200,13 @@ class _Block:
         subgroup, sharing = b.thread // b.gpu.profile.subgroup_size, tiling.sharing
         self._row = b.let(subgroup // sharing * SIDE, "row")
         # A subgroup's output columns, in fragments. If they do not divide, the last subgroups overlap.
-        self._own_strips = ceil_div(self._strips, sharing)
+        self._value_strips = tiling.op.value_dim // SIDE
+        self._own_strips = ceil_div(self._value_strips, sharing)
         self._first_strip = self._first_written = b.index(0)
         if sharing > 1:
             self._first_written = b.let(subgroup % sharing * self._own_strips, "written")
-            self._first_strip = b.let(tirx.min(self._first_written, self._strips - self._own_strips), "step")
+            last = self._value_strips - self._own_strips
+            self._first_strip = b.let(tirx.min(self._first_written, last), "step")
         self._rows = Rows(b, unit, span, self._row, self._own_strips)
 
     def emit(self) -> None:
@@ -189,7 +214,8 @@ class _Block:
         tiles = _Tiles(b, self._tiling, span, self._pool)
         queries = self._park_queries() if self._tiling.query_words else rows.queries()
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
-            keys, values = tiles.ready(turn, stage)
+            ready = tiles.ready(turn, stage)
+            keys, values = ready[0], ready[-1]
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
             for strip in b.unrolled(self._strips, "step"):
                 if self._tiling.query_words:
@@ -206,7 +232,8 @@ class _Block:
                     unit.load_right_transposed((right, 0), values, group * SIDE, self._first_strip + strip)
                     unit.multiply((rows.result, strip), (weights, group), (right, 0))
                     unit.end_batch()
-        rows.write(self._first_strip, self._first_written if self._strips % self._tiling.sharing else None)
+        overlap = self._value_strips % self._tiling.sharing
+        rows.write(self._first_strip, self._first_written if overlap else None)
 
     def _park_queries(self) -> Array:
         """Stores the queries for the pipeline's first barrier to share, and returns their registers."""

@@ -1,6 +1,7 @@
 """The norms of Q's and K's heads, and RoPE, fused with the write of K and V to their page.
 
 A page is [K, V][kv head][token][head_dim]. In an int8 pool, [K, V][kv head][token] scales follow.
+Latent attention has only K.
 """
 
 import math
@@ -26,10 +27,10 @@ class Cache(PagedCache):
     ) -> tuple[Expr, Expr]:
         """The page, and the place of one head's key or value in it, in units of head_dim."""
         page = b.let(self.block_table[sequence, position // PAGE_SIZE], "page")
-        return page, (side * self.op.k.count + head) * PAGE_SIZE + position % PAGE_SIZE
+        return page, (side % self.op.sides * self.op.k.count + head) * PAGE_SIZE + position % PAGE_SIZE
 
     def scale_at(self, place: Expr) -> Expr:
-        return 2 * self.op.k.count * PAGE_SIZE * self.op.head_dim + place * SCALE_BYTES
+        return self.op.sides * self.op.k.count * PAGE_SIZE * self.op.head_dim + place * SCALE_BYTES
 
     def scale(self, b: GpuBuilder, page: Expr, place: Expr) -> Expr:
         low, high = (self.pool[page, self.scale_at(place) + byte].astype("int32") & 0xFF for byte in (0, 1))
@@ -52,7 +53,7 @@ def write_pages(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     """A team of lanes for each head. A block's teams all take Q, or K, or V, and so branch alike."""
     b = GpuBuilder(gpu)
     n = b.dim("n")
-    q, k, v = (b.param(name, (n, heads.width)) for name, heads in zip("qkv", (op.q, op.k, op.v), strict=True))
+    q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
     angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
     q_weight, k_weight = (
         b.param(name, (op.head_dim,)) if norm and norm.weight else None
@@ -63,10 +64,10 @@ def write_pages(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     sources = [
         _Source(q, op.q, None, angles, op.q_norm, q_weight),
         _Source(k, op.k, KEYS, angles, op.k_norm, k_weight),
-        _Source(v, op.v, VALUES),
+        *([_Source(v[0], op.v, VALUES)] if op.v else []),
     ]
 
-    places = [size for heads in (op.q, op.k, op.v) for size in (heads.offset, heads.stride)]
+    places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
     count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
     threads, tokens = gpu.threads(gpu.schedule.threads), n.astype("int32")
     lanes = min(threads, _MOST_LANES, power_above(op.head_dim // count))

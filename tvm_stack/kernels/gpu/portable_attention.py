@@ -1,4 +1,7 @@
-"""Attention with online softmax on tiles in shared memory: f32, or f16 for cooperative matrices."""
+"""Attention with online softmax on tiles in shared memory: f32, or f16 for cooperative matrices.
+
+The keys of latent attention are too wide for that, so they go through the tiles a slab of columns at a time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,15 +16,25 @@ from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import KEYS, VALUES
 from tvm_stack.kernels.gpu.schedule import Gpu, power_below
 from tvm_stack.kernels.gpu.span import LOWEST, Shape, Span
-from tvm_stack.kernels.gpu.tile import PlainTiles, Tile, Tiles, tile_shape
+from tvm_stack.kernels.gpu.tile import PlainTiles, Sums, Tile, Tiles, tile_shape
 from tvm_stack.ops import Attention
+
+_WIDEST_SLAB = 128
+_RESULT_REGISTERS = 64  # of each thread, where the output has several slabs
 
 
 @dataclass(frozen=True)
 class Tiling:
     shape: Shape
     tiles: Tiles
-    dim: int  # head_dim, rounded up to what the tiles need
+    slab: int  # columns of a head that the tiles hold at once
+    results: int  # slabs in a value
+
+    @property
+    def dim(self) -> int:
+        """The slab, rounded up to what the tiles need."""
+        multiple = max(self.tiles.least, QUAD)
+        return int(ceil_div(self.slab, multiple)) * multiple
 
     @property
     def rounds(self) -> bool:
@@ -38,7 +51,7 @@ class Tiling:
             self.tiles.tile_bytes(*size) for size in ((rows, self.dim), (keys, self.dim), (rows, keys))
         )
         softmax = shared_bytes(tile_shape(rows, keys), (rows,), (rows,), (threads,))
-        return operands + softmax + 2 * self.tiles.sums_bytes(threads)
+        return operands + softmax + (1 + self.results) * self.tiles.sums_bytes(threads)
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
         _attend(b, self, span)
@@ -48,15 +61,20 @@ def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling:
     schedule = gpu.schedule.decode if lone else gpu.schedule.prefill
     group, threads = op.q.count // op.k.count, gpu.threads(schedule.threads)
 
+    slab = op.head_dim
+    if op.latent_dim and slab > _WIDEST_SLAB:
+        slab = math.gcd(op.head_dim, op.value_dim, _WIDEST_SLAB)
+    results, most_rows = ceil_div(op.value_dim, slab), min(schedule.rows, threads)
+    if results > 1:
+        most_rows = min(most_rows, power_below(max(_RESULT_REGISTERS * threads // op.value_dim, 1)))
+
     def best(tiles: Tiles) -> Tiling:
         multiple = max(tiles.least, QUAD)
 
         def tiling(rows: int, keys: int) -> Tiling:
-            return Tiling(
-                Shape.of(threads, rows, keys, group, lone), tiles, ceil_div(op.head_dim, multiple) * multiple
-            )
+            return Tiling(Shape.of(threads, rows, keys, group, lone), tiles, slab, results)
 
-        wanted = max(min(schedule.rows, threads), tiles.least), max(schedule.keys, multiple)
+        wanted = max(most_rows, tiles.least), max(schedule.keys, multiple)
         return tiling(*gpu.shrink(wanted, (tiles.least, multiple), lambda *tile: tiling(*tile).shared_bytes))
 
     # A lone token has too few rows for cooperative matrices.
@@ -124,14 +142,15 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
     query_tile = tiling.tiles.tile(b, "query_tile", rows, tiling.dim)
     cached = tiling.tiles.tile(b, "cached", keys, tiling.dim)  # keys, then their values
     softmax = _Softmax(b, span, tiling.tiles, rows, keys)
-    result = tiling.tiles.sums(b, rows, tiling.dim, transposed=False)
+    results = [tiling.tiles.sums(b, rows, tiling.dim, transposed=False) for _ in range(tiling.results)]
+    width, slabs = tiling.slab, op.head_dim // tiling.slab
 
     def fill(
-        tile: Tile, source: Array, row: Expr, vector: Expr, count: int, place: tuple[Expr, Expr]
+        tile: Tile, source: Array, row: Expr, vector: Expr, count: int, place: tuple[Expr, Expr], slab: Expr
     ) -> None:
         """Copies part of a head into a tile. `place` is the source's row, and the head within it."""
-        vectors = op.head_dim // count
-        values = b.load(source, place[0], place[1] * vectors + vector, count)
+        index = place[1] * (op.head_dim // count) + vector
+        values = b.load(source, place[0], index + slab * (width // count) if slabs > 1 else index, count)
         if tile.takes_as_is(str(source.buffer.dtype)):
             tile.copy(row, vector, values)
             return
@@ -141,26 +160,43 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
             floats = [value * scale for value in floats]
         b.store(tile.array, row, vector, floats)
 
-    def stage(first: Expr, side: int) -> None:
-        count = math.gcd(op.head_dim, VECTOR_BYTES // (4 if op.kv_dtype == "float32" else 2))
-        for key, vector in b.spread(keys, op.head_dim // count):
+    def stage(first: Expr, side: int, slab: Expr) -> None:
+        count = math.gcd(width, VECTOR_BYTES // (4 if op.kv_dtype == "float32" else 2))
+        for key, vector in b.spread(keys, width // count):
             position = b.let(span.nearest_readable(first + key), "position")
             place = cache.locate(b, span.sequence, position, side, span.kv_head)
-            fill(cached, cache.pool, key, vector, count, place)
+            fill(cached, cache.pool, key, vector, count, place, slab)
+
+    def stage_queries(slab: Expr) -> None:
+        count = math.gcd(width, QUAD)
+        for row, vector in b.spread(rows, width // count):
+            fill(query_tile, span.queries, row, vector, count, span.query(b, row), slab)
+
+    def score(first: Expr) -> Sums:
+        if slabs == 1:
+            stage(first, KEYS, 0)
+            b.barrier()
+            scores = tiling.tiles.sums(b, rows, keys, transposed=True)
+            scores.add_product(query_tile, cached)
+            return scores
+        scores = tiling.tiles.sums(b, rows, keys, transposed=True)
+        for slab in b.loop(slabs, "slab"):
+            stage_queries(slab)
+            stage(first, KEYS, slab)
+            b.barrier()
+            scores.add_product(query_tile, cached)
+            b.barrier()
+        return scores
 
     for tile in (query_tile, cached):
-        for row, column in b.spread(tile.rows, tiling.dim - op.head_dim):
-            tile.array[row, op.head_dim + column] = tirx.const(0, str(tile.array.buffer.dtype))
-    count = math.gcd(op.head_dim, QUAD)
-    for row, vector in b.spread(rows, op.head_dim // count):
-        fill(query_tile, span.queries, row, vector, count, span.query(b, row))
+        for row, column in b.spread(tile.rows, tiling.dim - width):
+            tile.array[row, width + column] = tirx.const(0, str(tile.array.buffer.dtype))
+    if slabs == 1:
+        stage_queries(0)
 
     for turn in b.loop(span.turns, "turn"):
         first = b.let(span.first_key(turn), "first")
-        stage(first, KEYS)
-        b.barrier()
-        scores = tiling.tiles.sums(b, rows, keys, transposed=True)
-        scores.add_product(query_tile, cached)
+        scores = score(first)
         scores.settle()
         for row, key, cell in scores.cells():
             scaled = span.capped(scores.values[cell] * span.query_factor)
@@ -168,17 +204,21 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
                 span.visible(row, first + key), scaled, f32(-math.inf)
             )
         b.barrier()
-        stage(first, VALUES)
-        softmax.update(first)
-        b.barrier()
-        for row, _, cell in result.cells():
-            result.values[cell] = result.values[cell] * softmax.factors[row]
-        result.add_product(softmax.weights, cached)
-        result.settle()
-        b.barrier()
+        for slab, result in enumerate(results):
+            stage(first, VALUES, slab)
+            if not slab:
+                softmax.update(first)
+            b.barrier()
+            for row, _, cell in result.cells():
+                result.values[cell] = result.values[cell] * softmax.factors[row]
+            result.add_product(softmax.weights, cached)
+            result.settle()
+            b.barrier()
 
     softmax.finish()
-    for row, column, cell in result.cells():
-        with b.guard(tiling.dim > op.head_dim, column < op.head_dim):
-            for write in span.writer(b, row, softmax.peaks[row], softmax.factors[row]):
-                write(column, [result.values[cell]])
+    written = min(width, op.value_dim)
+    for slab, result in enumerate(results):
+        for row, column, cell in result.cells():
+            with b.guard(tiling.dim > written, column < written):
+                for write in span.writer(b, row, softmax.peaks[row], softmax.factors[row]):
+                    write(column + slab * width if slab else column, [result.values[cell]])

@@ -61,8 +61,8 @@ class Partial:
     needed: Expr  # false if the block has all the keys after all
 
     @staticmethod
-    def width(head_dim: int) -> int:
-        return int(ceil_div(head_dim, QUAD) + 1) * QUAD
+    def width(value_dim: int) -> int:
+        return int(ceil_div(value_dim, QUAD) + 1) * QUAD
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Span:
         self, b: GpuBuilder, row: Expr, peak: Expr, total: Expr
     ) -> Iterator[Callable[[Expr, Sequence[Expr]], None]]:
         """Yields write(index, sums), for columns [index * len(sums), +len(sums)) of a row that has work."""
-        offset, dim = row // self.shape.heads, self.cache.op.head_dim
+        offset, dim = row // self.shape.heads, self.cache.op.value_dim
         in_group = self.head + row % self.shape.heads < self._group
         with b.when(tirx.all(offset >= self.tokens[0], offset < self.tokens[1], in_group)):
             token, head = self.query(b, row)
