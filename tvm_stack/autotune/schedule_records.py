@@ -11,10 +11,11 @@ import msgspec
 from tvm_stack.artifact.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
 from tvm_stack.errors import BuildError
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED
-from tvm_stack.ops import Attention, Matrix, Stack
+from tvm_stack.ops import Attention, Matrix, Recurrent, Stack
 
 VERSION = 1
 _NAME = re.compile(
+    r"(causal_conv|delta_rule|selective_scan)_(\d+x){1,2}\d+|"
     r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8)_(\d+x){2,3}\d+"
 )
 
@@ -50,6 +51,8 @@ def record_name(subject: object) -> str | None:
     if isinstance(subject, Attention):
         sizes = subject.q.count, subject.k.count, subject.head_dim, subject.latent_dim
         return f"attention_{subject.kv_dtype}_{'x'.join(str(size) for size in sizes if size)}"
+    if isinstance(subject, Recurrent):
+        return f"{subject.name}_{'x'.join(map(str, subject.state_shape))}"
     if not isinstance(matrix := getattr(subject, "matrix", subject), Matrix):
         return None
     rows = f"{matrix.count}x{matrix.one.rows}" if isinstance(matrix, Stack) else matrix.rows

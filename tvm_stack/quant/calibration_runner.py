@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.ir.calls import OpCall
-from tvm_stack.ops import Attention, GroupedLinear, Linear
+from tvm_stack.ops import Attention, GroupedLinear, Linear, Recurrent
 from tvm_stack.ops.attention import round_heads
 from tvm_stack.ops.narrow import narrowed
+from tvm_stack.ops.recurrent import NO_SLOT, plan_runs
 from tvm_stack.quant.interpreter import Array, ExpertReader, Interpreter, layer_inputs
 from tvm_stack.quant.store import WeightSource
 
@@ -68,6 +69,15 @@ class SequenceRunner(Interpreter):
             raise _Finished
         if isinstance(op, Attention):
             return self.attention(call, inputs, "float32")
+        if isinstance(op, Recurrent):
+            sequences = np.arange(len(inputs[0])) // self._length
+            runs, slots = (
+                plan_runs(sequences, np.full(sequences[-1] + 1, NO_SLOT)),
+                np.full_like(sequences, NO_SLOT),
+            )
+            return op.reference(
+                runs, slots, op.empty_pool(1, "float32"), **dict(zip(op.sources, inputs, strict=True))
+            )
         if isinstance(op, Linear) and weight:
             result = self.linear(op, weight, *map(torch.from_numpy, inputs))
         elif isinstance(op, GroupedLinear) and weight:
