@@ -41,6 +41,7 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     kv_heads: Positive
     head_dim: Positive
     window: Count  # 0 means the whole context
+    latent_dim: Count = 0  # with one, a value is so many elements of its key, and is not stored
 
 
 class RecurrentLayer(msgspec.Struct, frozen=True):

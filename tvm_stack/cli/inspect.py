@@ -231,6 +231,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
         **_rank_fields(manifest),
         "layers": "; ".join(
             f"{count} with {layer.heads} heads of {layer.head_dim} over {layer.kv_heads} KV heads"
+            + (f", latent {layer.latent_dim}" if layer.latent_dim else "")
             + (f", window {layer.window}" if layer.window else "")
             for layer, count in layers.items()
         )

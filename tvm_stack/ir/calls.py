@@ -106,7 +106,7 @@ def module_weights(mod: tvm.IRModule) -> list[Weight]:
 
 def attention_layers(mod: tvm.IRModule) -> tuple[AttentionLayer, ...]:
     ops = [call.op for call in module_calls(mod) if isinstance(call.op, Attention)]
-    return tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window) for op in ops)
+    return tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window, op.latent_dim) for op in ops)
 
 
 def recurrent_layers(mod: tvm.IRModule) -> tuple[RecurrentLayer, ...]:
