@@ -33,14 +33,21 @@ def edit_config(folder, name="config.json", **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def stored(source, names, quant=None):
+def stored(source, names, quant=None, transposed=False):
     """What a build would store for these parameters: {name: (format, values)}, and its `KeptValues`."""
     options = replace(build_options(BEST_VARIANT, quant or "q8", None, None), quant_given=bool(quant))
     kept, found = KeptValues(source, options.quant, options.quant_given), {}
     for name in names:
         form, shape = kept.formats.get(name, options.matrices), source.tensors[name].shape
+        shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
         rows = math.prod(shape[:-1])
-        pieces = kept.encode(Weight(name, (rows, shape[-1]), form, (Part(name, rows),)))
-        values = np.concatenate([dequantize(arrays, form, shape[-1]) for arrays in pieces])
-        found[name] = form.name, values.reshape(shape)
+        weight = Weight(name, (rows, shape[-1]), form, (Part(name, rows, transposed),))
+        weight, orders = kept.arranged(weight, may_regroup=True)
+        values = np.concatenate([dequantize(x, weight.format, shape[-1]) for x in kept.encode(weight)])
+        if orders is not None:
+            values = np.take_along_axis(
+                values.reshape(len(orders), -1, shape[-1]), orders.argsort()[:, None], 2
+            )
+        values = values.reshape(shape)
+        found[name] = weight.format.name, values.swapaxes(-1, -2) if transposed else values
     return found, kept

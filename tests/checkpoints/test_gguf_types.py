@@ -15,7 +15,7 @@ from tvm_stack.formats import FORMATS, array_types
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "head_dim": 16, "num_attention_heads": 4}
 
 
-def random_blocks(rows, columns, kind):
+def random_blocks(rows, columns, kind, largest=1e4):
     """Every byte is random, but for blocks whose values would be huge, tiny or not finite."""
     count, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(256, size=(40 * rows * columns // count, size), dtype=np.uint8)
@@ -23,7 +23,7 @@ def random_blocks(rows, columns, kind):
         blocks[:, :4] &= 0x7F
     with np.errstate(all="ignore"):
         peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-    return blocks[(peaks > 1e-20) & (peaks < 1e4)][: rows * columns // count].reshape(rows, -1)
+    return blocks[(peaks > 1e-20) & (peaks < largest)][: rows * columns // count].reshape(rows, -1)
 
 
 def with_down_projection(tmp_path, name):

@@ -14,6 +14,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str
     rows: int
     transposed: bool = False  # the checkpoint holds it as [columns, rows]
+    regrouped: bool = False  # its columns are stored in the order of the checkpoint's groups
 
 
 class Weight(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -40,6 +40,7 @@ from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.mend_pass import Mends, apply_mends
 from tvm_stack.quant.mending import Meter, describe_mends, mend
 from tvm_stack.quant.passthrough import KeptValues
+from tvm_stack.quant.regroup import regroup
 from tvm_stack.quant.rules import match_rules
 from tvm_stack.quant.samples import Samples
 from tvm_stack.quant.sensitivity import measure_losses
@@ -144,7 +145,7 @@ class _Build:
         graph = import_decoder(self.source, precision)
         self._passes = PassRunner(options.dump and options.dump / "graph")
         self._passes.record(graph, "Import")
-        self._main = self._passes.run(graph, graph_passes()[:-1])
+        self._main = self._passes.run(graph, [regroup(self.kept), *graph_passes()[:-1]])
         return self._finish()
 
     def _finish(self) -> tvm.IRModule:

@@ -61,12 +61,28 @@ class LazyTensor:
 
     def factor(self, name: str) -> "LazyTensor":
         read = functools.partial(self.read_factor, name)
-        return Computed(self.file, self.key, self.shape, "F32", read, by_rows=self.piecewise)
+        return Computed(self.file, self.key, self.shape, "F32", read, self.read_factor, self.piecewise)
 
     @property
     def piecewise(self) -> bool:
         """Whether reading some rows is cheaper than reading all, which may then be too large."""
         return True
+
+    def column_places(self, transposed: bool) -> NDArray[np.int64]:
+        """`COLUMNS` of the matrix, or of each expert's: [matrices, columns]. It is -1 where rows disagree."""
+        places = self.factor(COLUMNS)
+        if len(self.shape) == 2 and self.piecewise and not transposed:  # its rows are as they are stored
+            return places.read(slice(0, 1)).long().numpy()
+        blocks = places._blocks(whole=len(self.shape) == 2)
+        ranges = (block.aminmax(dim=-1 if transposed else -2) for block in blocks)
+        return torch.vstack([low.where(low == high, -1) for low, high in ranges]).long().numpy()
+
+    def regrouped_slices(self, transposed: bool, flat: bool) -> Iterator[NDArray[np.float32]]:
+        """`slices`, with each matrix's columns in the order of `COLUMNS`."""
+        orders, start = self.column_places(transposed).argsort(axis=1), 0
+        for rows in self.slices(transposed, flat):
+            yield rows.take(orders[start // self.shape[-1 if transposed else -2]], axis=1)
+            start += len(rows)
 
     def slices(self, transposed: bool = False, flat: bool = False) -> Iterator[NDArray[np.float32]]:
         """The tensor as f32, a bounded number of rows at a time.

@@ -304,7 +304,7 @@ def _refuse_pointer(path: Path) -> None:
 
 
 def quantization_of(folder: Path) -> dict[str, Any] | None:
-    """Reads it from config.json, or from the file that early GPTQ and AWQ tools wrote beside it."""
+    """Reads it from config.json, or from the file that ModelOpt or an early tool wrote beside it."""
     config = read_json(folder / "config.json")
     for section in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
@@ -313,6 +313,9 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
     for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
         if (folder / name).is_file():
             return {"quant_method": method} | read_json(folder / name)
+    if (folder / "hf_quant_config.json").is_file():
+        section = read_json(folder / "hf_quant_config.json").get("quantization")
+        return {"quant_method": "modelopt"} | (section if isinstance(section, dict) else {})
     return None
 
 

@@ -30,7 +30,11 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
     for weight in manifest.weights:
         if weight.format.bits < 32:
             starts = np.cumsum([0, *(part.rows for part in weight.parts)]).tolist()
-            places |= {part: (weight, start) for part, start in zip(weight.parts, starts, strict=False)}
+            places |= {
+                part: (weight, start)
+                for part, start in zip(weight.parts, starts, strict=False)
+                if not part.regrouped
+            }  # those are exact
     if not places:
         return []
 

@@ -20,6 +20,8 @@ from tvm_stack.quant.store import Shifted
 
 _FLOAT_FORMATS = {"F16": "f16", "BF16": "bf16", "F32": "f32"}
 
+Arranged = tuple[Weight, NDArray[np.int64] | None]  # with the order of each matrix's columns, if regrouped
+
 
 class KeptValues:
     """For a source with no quantized tensor, it chooses nothing and rounds as usual."""
@@ -29,6 +31,8 @@ class KeptValues:
         self._source = source
         self._changes: dict[Weight, dict[str, tuple[str, str]]] = collections.defaultdict(dict)
         self.formats: dict[str, Format] = {}  # keyed by each matrix's parameter
+        self._default, self._arranged = FORMATS[quant], dict[Weight, Arranged]()
+        self._scattered: set[str] = set()  # parameters whose groups no order of columns brings together
         self.importance = Importance()  # the check fills it
         self.quant = quant  # the commonest of `formats`
         if not quant_given and any(tensor.encoding for tensor in source.tensors.values()):
@@ -75,7 +79,33 @@ class KeptValues:
 
     def _holds(self, form: Format, name: str) -> bool:
         exact = (encoding := self._source.tensors[name].encoding) and encoding.exact
-        return bool(exact and form.quantized and groups_of(form).holds(groups_of(FORMATS[exact])))
+        usable = form.quantized and name not in self._scattered
+        return bool(exact and usable and groups_of(form).holds(groups_of(FORMATS[exact])))
+
+    def arranged(self, weight: Weight, may_regroup: bool) -> Arranged:
+        """How to store a weight of one part: as it is, with its columns regrouped, or else rounded."""
+        if weight not in self._arranged:
+            self._arranged[weight] = self._arrange(weight, may_regroup)
+        return self._arranged[weight]
+
+    def _arrange(self, weight: Weight, may_regroup: bool) -> Arranged:
+        if not self.is_exact(weight):
+            return weight, None
+        (part,), in_order = weight.parts, np.arange(weight.shape[1])
+        places = self._source.tensors[part.source].column_places(part.transposed)
+        if (places == in_order).all() or self._starts_exactly(weight):
+            return weight, None
+        regrouped = replace(weight, parts=(replace(part, regrouped=True),))
+        if may_regroup and (np.sort(places) == in_order).all() and self._starts_exactly(regrouped):
+            return regrouped, places.argsort(axis=1)
+        self._scattered.add(part.source)
+        if self.formats.get(part.source) != weight.format:  # the user chose it
+            return weight, None
+        return replace(weight, format=self._default), None
+
+    def _starts_exactly(self, weight: Weight) -> bool:
+        rows, factors = next(self._source.slices(weight)), next(self._factors(weight))
+        return groups_of(weight.format).encode_exactly(rows, factors) is not None
 
     def note_rounded(self, weight: Weight) -> None:
         """Records a weight that is not stored through `encode`."""

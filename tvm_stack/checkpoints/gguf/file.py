@@ -37,7 +37,7 @@ class GgufTensor(LazyTensor):
 
     def read_factor(self, name: str, rows: slice) -> torch.Tensor:
         if name == COLUMNS:
-            return torch.arange(self.shape[-1]).expand(self.shape)[rows]
+            return torch.arange(self.shape[-1]).int().expand(self.shape)[rows]
         count, size = _package().GGML_QUANT_SIZES[self.kind]
         each = torch.from_numpy(EXACT[self.kind.name][1][name](self._bytes(rows).reshape(-1, size))).float()
         return each[..., None].expand(-1, -1, count // each.shape[1]).reshape(-1, *self.shape[1:])

@@ -1,1 +1,1 @@
-"""GPTQ, AWQ, FP8 and compressed-tensors checkpoints, as the float matrices that they stand for."""
+"""GPTQ, AWQ, FP8, FP4 and compressed-tensors checkpoints, as the float matrices that they stand for."""

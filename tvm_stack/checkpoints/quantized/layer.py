@@ -57,6 +57,19 @@ def fields_of(words: torch.Tensor, bits: int) -> torch.Tensor:
     return (words[..., None] >> shifts & (1 << bits) - 1).flatten(-2)
 
 
+def as_floats(scales: LazyTensor) -> LazyTensor:
+    """Scales that are stored as unsigned bytes are powers of two."""
+    if scales.dtype != "U8":
+        return scales
+    return Computed(
+        scales.file,
+        scales.key,
+        scales.shape,
+        "F8_E8M0",
+        lambda rows: scales.read(rows).view(torch.float8_e8m0fnu),
+    )
+
+
 def affine(
     stored: LazyTensor,
     name: str,
@@ -80,7 +93,7 @@ def affine(
 
     def factors(factor: str, rows: slice) -> torch.Tensor:
         if factor == COLUMNS:
-            return groups().argsort(stable=True).argsort().expand(shape)[rows]
+            return groups().argsort(stable=True).argsort().int().expand(shape)[rows]
         if factor == "zeros":  # our levels of 4 bits are unsigned
             return spread(zeros or (lambda some: 0 * scales(some)), rows) + (8 if bits == 4 else 0)
         return spread(scales, rows)
@@ -91,8 +104,7 @@ def affine(
         exact = _integer_format(bits, size, scales(ALL).float(), zeros(ALL) if zeros else torch.zeros(1))
     else:
         exact = {128: "fp8", 32: "fp8_32"}.get(size) if stored.dtype == "F8_E4M3" and not zeros else None
-    encoding = Encoding(name, exact if torch.equal(order, groups()) else None)
-    return Computed(stored.file, stored.key, shape, "F32", values, factors, encoding=encoding)
+    return Computed(stored.file, stored.key, shape, "F32", values, factors, encoding=Encoding(name, exact))
 
 
 def _integer_format(bits: int, size: int, scales: torch.Tensor, zeros: torch.Tensor) -> str | None:

@@ -1,4 +1,4 @@
-"""The layouts with a weight_scale for each block of [outputs, inputs]: FP8 and compressed-tensors."""
+"""The layouts with a weight_scale for each block of [outputs, inputs]: FP8, FP4 and compressed-tensors."""
 
 from functools import partial
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 import torch
 
 from tvm_stack.checkpoints.checkpoint import LazyTensor, Reader, take
+from tvm_stack.checkpoints.quantized.fp4 import fp4_matrix
 from tvm_stack.checkpoints.quantized.layer import (
     Layer,
     UnknownKindError,
     Unpacker,
     affine,
+    as_floats,
     even_groups,
     fields_of,
 )
 
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense")
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "dense"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8")
 
 
 def _block_size(
@@ -41,22 +47,43 @@ def _per_row(tensor: LazyTensor, count: int, height: int) -> Reader:
 
 
 def fp8(config: dict[str, Any]) -> Unpacker:
-    for key, known in {"expert_dtype": ("fp8",), "scale_fmt": ("float", "ue8m0")}.items():
+    for key, known in {"expert_dtype": ("fp8", "fp4"), "scale_fmt": ("float", "ue8m0")}.items():
         if config.get(key) not in (None, *known):
             raise UnknownKindError(f"FP8 with {key} = {config[key]}")
     height, width = map(int, config.get("weight_block_size") or (128, 128))
     if min(height, width) < 1:
         raise ValueError("weight_block_size must be positive")
+    return _small_floats((height, width), ("I8",) if config.get("expert_dtype") == "fp4" else ())
+
+
+def mxfp4(config: dict[str, Any]) -> Unpacker:
+    """gpt-oss, which has only stacks of experts in it."""
+    return _small_floats((1, 32), ("U8",))
+
+
+def modelopt(config: dict[str, Any]) -> Unpacker:
+    """NVIDIA's ModelOpt."""
+    config = config.get("quantization") or config
+    layers = config.get("quantized_layers") if config.get("quant_algo") == "MIXED_PRECISION" else None
+    for each in layers.values() if layers else [config]:
+        if str(each.get("quant_algo")).upper() not in _MODELOPT_ALGORITHMS:
+            raise UnknownKindError(f"ModelOpt's {each.get('quant_algo')}")
+    return _small_floats((1, 32), ("U8",))
+
+
+def _small_floats(block: tuple[int, int], fp4_types: tuple[str, ...]) -> Unpacker:
+    """FP8, whose scales may each cover a `block`, and FP4 that is stored as bytes of those types."""
 
     def unpack(layer: Layer) -> LazyTensor:
         # Despite its name, weight_scale_inv multiplies too.
-        scales = layer.optional("weight_scale_inv") or layer.take("weight_scale")
-        weight = layer.take("weight", ("F8_E4M3", "F8_E5M2"))
-        rows, columns = weight.shape
-        block = _block_size(layer, weight.shape, scales, {(height, width)})
-        groups = partial(even_groups, columns, block[1])
+        scales = as_floats(layer.optional("weight_scale_inv") or layer.take("weight_scale"))
+        weight = layer.take("weight", ("F8_E4M3", "F8_E5M2", *fp4_types))
+        if weight.dtype in fp4_types:
+            return fp4_matrix(layer, weight, scales)
+        (rows, columns), (height, width) = weight.shape, _block_size(layer, weight.shape, scales, {block})
+        groups = partial(even_groups, columns, width)
         return affine(
-            weight, "FP8", (rows, columns), None, weight.read, _per_row(scales, rows, block[0]), None, groups
+            weight, "FP8", (rows, columns), None, weight.read, _per_row(scales, rows, height), None, groups
         )
 
     return ("weight_scale_inv", "weight_scale"), unpack
@@ -73,7 +100,7 @@ def _compressed_schemes(config: dict[str, Any]) -> list[dict[str, Any]]:
     schemes = [group["weights"] for group in groups if group.get("weights")]
     for scheme in schemes:
         kind, bits = scheme.get("type", "int"), scheme.get("num_bits", 8)
-        if (kind, bits) not in (("int", 2), ("int", 4), ("int", 8), ("float", 8)):
+        if (kind, bits) not in (("int", 2), ("int", 4), ("int", 8), ("float", 4), ("float", 8)):
             raise UnknownKindError(f"compressed-tensors of {bits}-bit {kind} weights")
     return schemes
 
@@ -88,7 +115,10 @@ def compressed_tensors(config: dict[str, Any]) -> Unpacker:
     asymmetric = bool(schemes) and all(scheme.get("symmetric") is False for scheme in schemes)
 
     def unpack(layer: Layer) -> LazyTensor:
-        scales, index = layer.take("weight_scale"), layer.optional("weight_g_idx")
+        scales, index = as_floats(layer.take("weight_scale")), layer.optional("weight_g_idx")
+        if (packed := layer.tensors.get(f"{layer.name}.weight_packed")) and packed.dtype == "U8":
+            layer.require(index is None, packed, index)
+            return fp4_matrix(layer, layer.take("weight_packed", ("U8",)), scales)
         offsets = layer.take("weight_zero_point") if asymmetric else layer.optional("weight_zero_point")
         stored, (rows, columns), bits, levels = _compressed_levels(layer, widths)
         height, width = _block_size(layer, (rows, columns), scales, sizes)

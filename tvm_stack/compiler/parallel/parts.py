@@ -14,7 +14,7 @@ from tvm import relax
 
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.compiler.parallel.cuts import Cut
-from tvm_stack.compiler.parallel.plan import POINTWISE, is_row_norm, linear_of
+from tvm_stack.compiler.parallel.plan import POINTWISE, column_order, is_row_norm, linear_of
 from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.ir.calls import OpCall, call_op, operator_name, shape_of, token_axis, token_shape
@@ -64,6 +64,9 @@ def recipe_for(graph: Graph, var: relax.Var, wanted: Indices) -> Recipe | None:
         return _heads(wanted, *match)
     if is_row_norm(graph, var) and (match := graph.match_op(var, Norm)):
         return _rows_of_norm(wanted, *match)
+    if (order := column_order(graph, var)) is not None:
+        part = graph.value(var).args[0], order[wanted]
+        return Recipe(wanted, [part], [], lambda rank: rank.gather(*part))
     if name in ("concat", "stack"):
         return _concat(graph.value(var), var, wanted)
     return _pointwise(graph.value(var), var, wanted) if name in POINTWISE else None

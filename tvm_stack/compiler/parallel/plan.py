@@ -15,7 +15,7 @@ from tvm_stack.formats import codec_of
 from tvm_stack.ir.calls import call_op, operator_name, shape_of, token_axis, token_shape
 from tvm_stack.ir.formulas import ELEMENTWISE
 from tvm_stack.ir.graph import Graph
-from tvm_stack.ir.views import movement
+from tvm_stack.ir.views import Indices, movement
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Load, Norm
 
 POINTWISE = {*ELEMENTWISE, "abs", "log", "power", "sqrt", "rsqrt", "nn.softplus"}
@@ -25,6 +25,15 @@ _FLOAT_COLUMNS = 8  # a float matrix is cut at multiples of a vector
 
 def linear_of(op: Linear | GroupedLinear) -> Linear:
     return op.linear if isinstance(op, GroupedLinear) else op
+
+
+def column_order(graph: Graph, var: relax.Var) -> Indices | None:
+    """The columns that `var` takes of a [tokens, columns] value, if a constant lists them."""
+    args = graph.match(var, "take")
+    if not args or not graph.is_constant(args[1]) or (args[0].ty.ndim, args[1].ty.ndim) != (2, 1):
+        return None
+    order, along_columns = graph.array(args[1]), token_axis(args[0]) == 0 and graph.attrs(var).axis == 1
+    return order if along_columns and 0 <= order.min() <= order.max() < shape_of(args[0])[1] else None
 
 
 def is_row_norm(graph: Graph, var: relax.Var) -> bool:
@@ -88,7 +97,8 @@ class Plan:
 
     def _passes_parts(self, var: relax.Var) -> bool:
         name = operator_name(self.graph.value(var))
-        return bool(name in POINTWISE or movement(self.graph, var) or is_row_norm(self.graph, var))
+        moves = movement(self.graph, var) or column_order(self.graph, var) is not None
+        return bool(name in POINTWISE or moves or is_row_norm(self.graph, var))
 
     def _cut(self, var: relax.Var, start: relax.Var) -> list[range] | None:
         match, attention = match_matmul(self.graph, var), self.graph.match_op(start, Attention)

@@ -1,5 +1,6 @@
 """Fusions around matmuls: Q, K and V as one; gate and up with the activation; the residual add."""
 
+import collections
 from functools import partial
 
 import numpy as np
@@ -35,12 +36,17 @@ def fuse_qkv(graph: Graph) -> None:
             projections = [
                 found for found in graph.ancestors(graph.value(var), stop=is_linear) if is_linear(found)
             ]
-            if len(projections) > 1 and (stacked := _stack(graph, projections)) is not None:
-                start = 0
-                for projection in projections:
-                    end = start + shape_of(projection)[1]
-                    graph.define(projection, relax.op.strided_slice(stacked, [1], [start], [end], [1]))
-                    start = end
+            by_format = collections.defaultdict(list)  # a Q4_K_M file has V in a wider one than Q and K
+            for projection in projections:
+                if match := graph.match_op(projection, Linear):
+                    by_format[match[0].matrix.format].append(projection)
+            for alike in by_format.values():
+                if len(alike) > 1 and (stacked := _stack(graph, alike)) is not None:
+                    start = 0
+                    for projection in alike:
+                        end = start + shape_of(projection)[1]
+                        graph.define(projection, relax.op.strided_slice(stacked, [1], [start], [end], [1]))
+                        start = end
 
 
 @graph_pass("FuseActivation")

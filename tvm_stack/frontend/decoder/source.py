@@ -70,7 +70,8 @@ class SourceModel:
         """A source with one more axis than the weight holds experts, whose rows are laid end to end."""
         for part in weight.parts:
             tensor = self.tensors[part.source]
-            yield from tensor.slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
+            slices = tensor.regrouped_slices if part.regrouped else tensor.slices
+            yield from slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
 
     def logits(
         self, tokens: NDArray[np.int32], weight_scale: float = 1.0, lengths: Sequence[int] | None = None
