@@ -90,7 +90,7 @@ def test_the_real_model_at_f16_is_served_within_a_tenth_of_transformers(tmp_path
     count = 16 if every_case() else 9  # each takes lavapipe over a second
     ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(default_text()).input_ids[:count]
     command = [sys.executable, "-m", "tvm_stack", "serve", folder, "--device", "vulkan", "--port", "0"]
-    command += ["--max-context", "128"]
+    command += ["--max-context", "128", "--max-batch", "1"]  # loading runs a step of each batch size
     environment = lavapipe.environment(optimize=True)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
