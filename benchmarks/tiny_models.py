@@ -50,7 +50,7 @@ _SIZES: list[tuple[Any, str]] = [
     (20, "linear_value_head_dim"),
     # The towers of a wrapper
     (2, "depth num_global_layers"),
-    (_HIDDEN, "embed_dim out_hidden_size"),
+    (_HIDDEN, "embed_dim out_hidden_size text_hidden_size audio_hidden_size"),
     # Experts
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (2, "num_experts_per_tok moe_k moe_top_k moe_topk top_k_experts zero_expert_num n_group"),
@@ -76,6 +76,7 @@ _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": _HE
 # For configs whose fields must agree in ways of their own, or whose defaults leave a kind of layer out.
 _BY_TYPE: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "cohere_compass_text": {
         "layer_types": _TWO_KINDS,
         "rope_parameters": {
@@ -84,17 +85,24 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
         },
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
     "dory": {
         "num_hidden_layers": 3,
         "layer_types": [*_TWO_KINDS, "sliding_attention"],
         "initializer_range": 1.0,
     },
     "emu3": {"vocabulary_map": {}},
+    "ernie4_5_vl_moe_text": {
+        "moe_intermediate_size": [44, 28],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 4]},
+    },
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * _HIDDEN},
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 108, "activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "glm5_next_text": {"index_topk": 16, "qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "kv_source_layers": None},
     "lfm2": {"full_attn_idxs": [1]},
@@ -103,13 +111,19 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 8, "state_size": 8},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "moshi": {"sliding_window": CONTEXT},  # only its cache has a window, so a shorter one limits the context
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 4},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 4, "position_id_per_seconds": 13},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": (40, 40), "axial_pos_shape": (8, 12)},
+    "unlimited_ocr_text": {"num_key_value_heads": _HEADS},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "layers_block_type": None},
     "zaya": {"num_experts_per_tok": 1},
 }
+# Wrappers whose towers have fields that must agree, and so keep their sizes.
+_WHOLE_TOWERS = {"molmo2", "molmo3", "nemotron_h_omni"}
 
 
 def tiny_config(kind: str, **changes: Any) -> Any:
@@ -130,12 +144,17 @@ def _shrunk(default: Any, changes: dict[str, Any]) -> Any:
         if name.endswith(("_token_id", "_token_index")) and isinstance(value, int):
             fields[name] = value if value < VOCABULARY else VOCABULARY - 1 - len(fields) % 8
         elif isinstance(value, transformers.PreTrainedConfig):
-            fields[name] = _shrunk(value, {})
+            whole = default.model_type in _WHOLE_TOWERS and name != "text_config"
+            fields[name] = value if whole else _shrunk(value, {})
     fields |= _fewer_layers(given, getattr(default, "num_hidden_layers", 0))
     if given.get("rope_parameters"):
         fields["rope_parameters"] = _shorter_rope(copy.deepcopy(given["rope_parameters"]))
         if _has_axes(default):
-            _set_axes(fields["rope_parameters"], given.get("partial_rotary_factor"))
+            _set_axes(
+                fields["rope_parameters"],
+                fields.get("qk_rope_head_dim", _HEAD_DIM),
+                given.get("partial_rotary_factor"),
+            )
     if "original_max_position_embeddings" in given:
         fields["original_max_position_embeddings"] = CONTEXT
     return type(default)(**fields | copy.deepcopy(_BY_TYPE.get(default.model_type, {})) | changes)
@@ -176,9 +195,9 @@ def _has_axes(config: Any) -> bool:
     return any("mrope_section" in file.read_text("utf-8") for file in code)
 
 
-def _set_axes(parameters: dict[str, Any], partial: float | None) -> None:
+def _set_axes(parameters: dict[str, Any], rotated: int, partial: float | None) -> None:
     if "rope_type" in parameters and parameters["rope_type"] != "axial":
-        pairs = int(_HEAD_DIM * parameters.get("partial_rotary_factor", partial or 1)) // 2
+        pairs = int(rotated * parameters.get("partial_rotary_factor", partial or 1)) // 2
         parameters["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
 
 
@@ -212,12 +231,16 @@ def tiny_model(config: Any) -> Any:
         for name, buffer in model.named_buffers():
             if name in stored and buffer.is_floating_point() and buffer.dim() <= 1:
                 buffer += torch.randn_like(buffer) * 0.1
+    for module in model.modules():  # a model takes its device from its first parameter
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                setattr(module, name, torch.nn.Parameter(torch.zeros(()).expand(parameter.shape)))
     return model
 
 
 def save_tiny(model: Any, folder: Path) -> Path:
     """Without the tensors of a tower that were too large to make."""
     model.save_pretrained(
-        folder, state_dict={key: x for key, x in model.state_dict().items() if not x.is_meta}
+        folder, state_dict={key: x for key, x in model.state_dict().items() if not x.dim() or any(x.stride())}
     )
     return folder

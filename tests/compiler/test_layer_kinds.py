@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama4 import modeling_llama4
 
 from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
+from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.ir.calls import module_calls
 from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
 from tvm_stack.quant.interpreter import ExpertReader
@@ -74,6 +76,26 @@ def test_deepseek_has_latent_attention_and_groups_of_experts(tmp_path):
 def test_rope_in_complex_numbers_and_values_wider_than_keys(tmp_path):
     model = tiny_model("deepseek_v2", **LATENT | {"v_head_dim": 21, "topk_method": "group_limited_greedy"})
     compare_graph(open_source(save(model, tmp_path)), model, 20)
+
+
+LLAMA4 = ONE_LAYER | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size_mlp": 40}
+
+
+def test_experts_that_are_written_as_running_on_every_token(tmp_path):
+    """Llama 4 scales each expert's input by a score, which is zero for those that were not chosen."""
+    model = tiny_model("llama4_text", **LLAMA4)
+    ops = [call.op for call in module_calls(compare_graph(open_source(save(model, tmp_path)), model, 20))]
+    assert [(op.experts, op.k, op.shared_input) for op in of_kind(ops, GroupedLinear)] == [(5, 2, False)] * 2
+
+
+@pytest.mark.parametrize("change", [lambda x: x + 1e-9, torch.cos])
+def test_experts_that_add_something_though_not_chosen(change, tmp_path, monkeypatch):
+    forward = modeling_llama4.Llama4TextExperts.forward
+    monkeypatch.setattr(
+        modeling_llama4.Llama4TextExperts, "forward", lambda self, x: forward(self, change(x))
+    )
+    with pytest.raises(UnsupportedModelError, match=r"feed_forward"):
+        fused_graph(open_source(save(tiny_model("llama4_text", **LLAMA4), tmp_path)))
 
 
 def test_only_the_router_is_never_quantized(tmp_path):

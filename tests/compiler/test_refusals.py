@@ -93,8 +93,8 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "pattern"),
     [
-        ("doge", {"num_hidden_layers": 1}, "computes with the attention mask itself in model.layers.0"),
-        ("bloom", {}, "does not go through Transformers' attention interface"),
+        ("doge", {"num_hidden_layers": 1}, "mask or bias depends on more than positions in model.layers.0"),
+        ("xlm", {"num_hidden_layers": 1, "head_dim": None}, "neither causal nor"),
     ],
 )
 def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
@@ -109,6 +109,9 @@ def test_family_that_would_be_wrong(tmp_path, kind, options, pattern):
             lambda x: torch.lgamma(torch.special.i0(x)),
             r"cannot be imported: special_i0.*in model.layers.0.mlp, lgamma",
         ),
+        (lambda x: x if x.shape[1] != 300 else x * 2, "any number of tokens"),
+        (lambda x: x + 7 // x.int(), r"floor_divide.*nothing rules out that it divides an integer by zero"),
+        (lambda x: x + torch.remainder(x.int(), torch.arange(72)), "divides an integer by zero"),
         (lambda x: x.view(torch.int32) / 1e9, "cannot be imported: view.dtype"),
         (lambda x: x * (torch.arange(x.shape[1])[:, None] < 2**40), r"lt.Scalar.*more than 32 bits"),
         (lambda x: x.select_scatter(torch.ones(1, 72), 1, -1), "reads the number of tokens"),
@@ -157,11 +160,11 @@ def test_one_error_lists_all_that_is_missing(checkpoint, monkeypatch):
 
 
 def test_a_hub_model_is_refused_before_its_weights_download(tmp_path, monkeypatch):
-    """In RoBERTa, a token's position depends on how many padding tokens came before it."""
-    tiny_model("roberta", is_decoder=True, num_hidden_layers=1).config.save_pretrained(tmp_path)
+    """Without `is_decoder`, each of BERT's tokens sees those after it."""
+    tiny_model("bert", num_hidden_layers=1).config.save_pretrained(tmp_path)
     monkeypatch.setattr(source, "module_tensors", lambda *_: pytest.fail("it asked for the weights"))
     with pytest.raises(
-        UnsupportedModelError, match=r"someone/model \(roberta\): it mixes tokens.*cumsum.*embeddings"
+        UnsupportedModelError, match=r"someone/model \(bert\): its attention mask is neither causal"
     ):
         open_decoder(Location(tmp_path, Source("someone/model", "0" * 40)))
 

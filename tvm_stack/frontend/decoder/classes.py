@@ -44,11 +44,11 @@ def optional_towers(config: Any) -> Iterator[None]:
     """Within it, a tower that needs a package which is not installed, such as timm, is made empty."""
     make, text = transformers.AutoModel.from_config, config.get_text_config()
 
-    def make_or_leave_out(part: Any, **options: Any) -> Any:
+    def make_or_leave_out(config: Any, **options: Any) -> Any:
         try:
-            return make(part, **options)
+            return make(config, **options)
         except ImportError:
-            if type(part) is type(text):
+            if type(config) is type(text):
                 raise
             return torch.nn.Module()
 

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch._guards import detect_fake_mode
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from tvm_stack.frontend.decoder.rewriting import inline, traced_ops
 from tvm_stack.frontend.decoder.token_axis import mixes_tokens
 
 _DEEPEST = 4  # definitions in terms of other definitions
@@ -19,7 +18,7 @@ def decompose_unknown(graph: fx.Graph, known: Callable[[fx.Node], bool]) -> None
     for node in list(graph.nodes):
         unknown = node.op == "call_function" and node.users and not known(node)
         if unknown and (parts := _definition(node, known, _DEEPEST)):
-            _inline(node, parts)
+            inline(node, parts, node.all_input_nodes)
 
 
 def _definition(node: fx.Node, known: Callable[[fx.Node], bool], depth: int) -> fx.Graph | None:
@@ -35,29 +34,16 @@ def _definition(node: fx.Node, known: Callable[[fx.Node], bool], depth: int) -> 
         return (node.target if is_alias else decomposition_table[node.target])(*args, **kwargs)
 
     try:
-        with detect_fake_mode([node.meta["val"], *values]):
-            parts = make_fx(run)(*values).graph
+        parts = traced_ops(run, node.all_input_nodes, node)
     except Exception:  # it has no definition, or none for a symbolic size
         return None
-    parts.eliminate_dead_code()
     for part in list(parts.nodes):
         if part.op == "get_attr":
             return None
         if part.op == "call_function" and not known(part):
             if not (smaller := _definition(part, known, depth - 1)):
                 return None
-            _inline(part, smaller)
+            inline(part, smaller, part.all_input_nodes)
         elif part.op == "call_function" and mixes_tokens(part):
             return None
     return parts
-
-
-def _inline(node: fx.Node, parts: fx.Graph) -> None:
-    copies = dict(zip(parts.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
-    given = set(copies)
-    with node.graph.inserting_before(node):
-        result = node.graph.graph_copy(parts, copies)
-    for part in copies.keys() - given:
-        copies[part].meta["nn_module_stack"] = node.meta.get("nn_module_stack", {})
-    node.replace_all_uses_with(result)
-    node.graph.erase_node(node)

@@ -3,7 +3,9 @@
 import torch
 from torch import fx
 
+from tvm_stack.frontend.decoder.rewriting import rewrite
 from tvm_stack.frontend.decoder.token_axis import COPIES, RESHAPES, op_name
+from tvm_stack.frontend.torch.context import argument
 
 
 def without_writes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -54,3 +56,19 @@ def _may_alias(node: fx.Node) -> bool:
     if op_name(node) in {*COPIES, *RESHAPES} - {"clone"}:  # not all of them declare it
         return True
     return any(result.alias_info for result in node.target._schema.returns)
+
+
+def simplify_masked_writes(graph: fx.Graph) -> None:
+    """`x[mask] = number`, which could select along any axis, becomes the elementwise op that it is."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
+        x, (mask, *others), new = node.args[:3]
+        if others or mask is None or _dtype(mask) != torch.bool or argument(node, "accumulate"):
+            continue
+        if new.meta["val"].dim() == 0:
+            rewrite(
+                node,
+                lambda x, mask, new: torch.where(mask[(..., *[None] * (x.dim() - mask.dim()))], new, x),
+                x,
+                mask,
+                new,
+            )

@@ -68,12 +68,8 @@ def _attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    slopes: Sequence[float] = (),
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, the values' head_dim]."""
-    (batch, heads, tokens, key_dim), value_dim = query.shape, value.shape[-1]
-    dim = max(key_dim, value_dim)
     problems = [
         f"its attention takes the option {name}"
         for name, option in options.items()
@@ -82,19 +78,39 @@ def _attention(
     mask = attention_mask if isinstance(attention_mask, Mask) else None
     if mask is None:
         problems.append(f"its attention has {'no mask' if attention_mask is None else 'a mask of its own'}")
+    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+    return attend(query, key, value, scale, mask, float(softcap or 0), s_aux, problems=problems), None
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    mask: Mask | None = None,
+    softcap: float = 0.0,
+    sinks: torch.Tensor | None = None,
+    *,
+    slopes: Sequence[float] = (),
+    window: Window = CAUSAL,
+    problems: Sequence[str] = (),
+) -> torch.Tensor:
+    """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, the values' head_dim]."""
+    (batch, heads, tokens, key_dim), value_dim = query.shape, value.shape[-1]
+    dim, problems = max(key_dim, value_dim), list(problems)
     if batch != 1 or key.shape[:3] != value.shape[:3] or key.shape[2] != tokens or heads % key.shape[1]:
         problems.append("its attention does not take one key and one value from each token")
         key = value = query
     if dim > _MAX_HEAD_DIM:
         problems.append(f"its head size is {dim}, over the limit of {_MAX_HEAD_DIM},")
-    scale = float(key_dim**-0.5 if scaling is None else scaling)
     calls = attention_calls.get()
-    cap = float(softcap or 0)
-    calls.append(AttentionCall(heads, key.shape[1], dim, scale, mask, cap, tuple(problems), tuple(slopes)))
+    calls.append(
+        AttentionCall(heads, key.shape[1], dim, scale, mask, softcap, tuple(problems), tuple(slopes), window)
+    )
     rows = (_widened(x, dim).transpose(1, 2).flatten(0, 1).flatten(1) for x in (query, key, value))
-    out = torch.ops.tvm_stack.attention(*rows, s_aux, mask.tensors if mask else [], len(calls) - 1)
+    out = torch.ops.tvm_stack.attention(*rows, sinks, mask.tensors if mask else [], len(calls) - 1)
     out = out.view(batch, tokens, heads, dim)
-    return out[..., :value_dim] if value_dim < dim else out, None
+    return out[..., :value_dim] if value_dim < dim else out
 
 
 def _widened(x: torch.Tensor, dim: int) -> torch.Tensor:

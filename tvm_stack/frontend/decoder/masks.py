@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from tvm_stack.errors import UnsupportedModelError
-from tvm_stack.frontend.decoder.token_axis import fill_value
-from tvm_stack.frontend.torch.walker import is_random
+from tvm_stack.frontend.decoder.evaluation import Evaluation, VariesError
 
 _WHOLE = (Ellipsis, slice(None), slice(0, None))
 
@@ -21,8 +20,16 @@ class Window(NamedTuple):
     size: int = 0  # tokens; 0 for plain causal attention
     chunked: bool = False  # it does not slide, but starts again at each multiple of its size
 
+    def shows(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        if not self.size:
+            return key <= query
+        return (key <= query) & (
+            key >= (query - query % self.size if self.chunked else query + 1 - self.size)
+        )
+
 
 CAUSAL = Window()
+IRREGULAR = "its attention mask is neither causal nor a causal window or chunk"
 
 
 class Mask:
@@ -65,54 +72,47 @@ class _Replacing(TorchFunctionMode):
 
 
 @functools.lru_cache(maxsize=8)
-def window_of(mask: Mask, nodes: tuple[fx.Node, ...], context: int) -> Window:
+def window_of(mask: Mask, nodes: tuple[fx.Node, ...], program: Any, context: int) -> Window:
     """It probes the whole context, which no short check reaches. `nodes` make the mask's tensors."""
     try:
-        real = {id(x): _uniform(node, context) for x, node in zip(mask.tensors, nodes, strict=True)}
+        real = {id(x): _uniform(node, program, context) for x, node in zip(mask.tensors, nodes, strict=True)}
         with _Replacing(real):
-            window = _probe(mask, context)
+            zero = torch.zeros((), dtype=torch.long)
+            window = probe_window(functools.partial(mask.function, zero, zero), context)
     except Exception as error:  # its tensors vary, or it reaches those of the traced batch in some other way
         raise UnsupportedModelError("its attention mask depends on more than positions") from error
     if mask.padding is not None and not real[id(mask.padding)].all():
         raise UnsupportedModelError("its attention mask hides every token")
     if window is None:
-        raise UnsupportedModelError("its attention mask is neither causal nor a causal window or chunk")
+        raise UnsupportedModelError(IRREGULAR)
     return window
 
 
-def _probe(mask: Mask, context: int) -> Window | None:
-    keys, zero = torch.arange(context), torch.zeros((), dtype=torch.long)
+def probe_window(shows: Callable[[torch.Tensor, torch.Tensor], Any], context: int) -> Window | None:
+    """`shows(query, key)` takes one position and all positions, in either order. None if no window fits."""
+    keys = torch.arange(context)
 
     def seen(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return torch.as_tensor(mask.function(zero, zero, query, key)).expand(context)
+        return torch.as_tensor(shows(query, key)).expand(context)
 
-    size = int(seen(keys, zero).sum())  # the tokens that see the first one
+    size = int(seen(keys, keys[0]).sum())  # the tokens that see the first one
     if not size:
         return None
-    chunked = 1 < size < context and int(seen(keys[size], keys).sum()) == 1
-    edges = [size, 2 * size, *(2**power for power in range(context.bit_length()))]
-    for query in {*range(8), *(edge + step for edge in edges for step in (-1, 0, 1)), context - 1}:
-        first = query - query % size if chunked else query + 1 - size
-        if query < context and not torch.equal(seen(keys[query], keys), (keys <= query) & (keys >= first)):
-            return None
-    return Window(size, chunked) if size < context else CAUSAL
+    window = Window(size, size > 1 and int(seen(keys[size], keys).sum()) == 1) if size < context else CAUSAL
+    queries = keys[edge_queries(window, context)]
+    return window if all(torch.equal(seen(x, keys), window.shows(x, keys)) for x in queries) else None
 
 
-def _uniform(node: fx.Node, context: int) -> torch.Tensor:
+def edge_queries(window: Window, context: int) -> list[int]:
+    """The positions at which a mask that only seems to be this window is likeliest to differ from it."""
+    edges = [window.size, 2 * window.size, *(2**power for power in range(context.bit_length()))]
+    near = {*range(8), *(edge + step for edge in edges for step in (-1, 0, 1)), context - 1}
+    return sorted(query for query in near if 0 <= query < context)
+
+
+def _uniform(node: fx.Node, program: Any, context: int) -> torch.Tensor:
     """Its value for the longest text. Raises unless it holds one number throughout, for short texts too."""
-    values = [_evaluated(node, tokens) for tokens in (2, 3, context)]
+    values = [Evaluation(program, tokens).value(node) for tokens in (2, 3, context)]
     if not all((value == values[0].ravel()[0]).all() for value in values):
-        raise ValueError(f"{node} varies")
+        raise VariesError(node.name)
     return values[-1]
-
-
-def _evaluated(node: fx.Node, tokens: int) -> Any:
-    """Its value for a text of that length. Raises if that depends on the text or on a weight."""
-    traced = node.meta["val"]
-    if (fill := fill_value(node)) is not None:
-        shape = [size if isinstance(size, int) else tokens for size in traced.shape]
-        return torch.full(shape, fill).to(traced.dtype)
-    if not callable(node.target) or is_random(node):
-        raise ValueError(f"{node} varies")
-    args, options = fx.map_arg((node.args, node.kwargs), lambda x: _evaluated(x, tokens))
-    return node.target(*args, **options)

@@ -38,7 +38,7 @@ class _WholeTensors(TorchDispatchMode):
 
 
 class _MatricesInSlices(TorchFunctionMode):
-    """A vocabulary's matrix can be gigabytes at f32, so the two ops that read one never widen it whole."""
+    """A vocabulary's matrix can be gigabytes at f32, as can a stack of experts, so no op widens one whole."""
 
     def __init__(self, stored: dict[int, LazyTensor], scale: float) -> None:
         super().__init__()
@@ -57,4 +57,6 @@ class _MatricesInSlices(TorchFunctionMode):
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             parts = [function(args[0], torch.from_numpy(rows) * self._scale) for rows in stored.slices()]
             return torch.cat(parts, dim=-1) if bias is None else torch.cat(parts, dim=-1) + bias
+        if stored and function is torch.bmm:  # one expert of many at a time
+            return torch.stack([x @ args[1][index] for index, x in enumerate(args[0])])
         return function(*args, **kwargs)

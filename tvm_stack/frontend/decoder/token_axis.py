@@ -65,15 +65,15 @@ def numbers_tokens(node: fx.Node) -> bool:
         return False
     if name == "cumsum":
         axis = argument(node, "dim") % node.meta["val"].dim()
-        return [axis] == _token_axes(node.meta["val"]) and _same_for_all_tokens(node.args[0])
-    if name == "slice" and _token_axes(node.args[0].meta["val"]):
+        return [axis] == token_axes(node.meta["val"]) and _same_for_all_tokens(node.args[0])
+    if name == "slice" and token_axes(node.args[0].meta["val"]):
         return False
     start = argument(node, "start") or 0
     return isinstance(start, int) and start >= 0 and argument(node, "step") in (None, 1)
 
 
 def _same_for_all_tokens(node: fx.Node) -> bool:
-    return op_name(_origin(node)) in FILLS or not _token_axes(_origin(node).meta["val"])
+    return op_name(_origin(node)) in FILLS or not token_axes(_origin(node).meta["val"])
 
 
 def fill_value(node: fx.Node) -> float | None:
@@ -95,13 +95,13 @@ def mixes_tokens(node: fx.Node) -> bool:
     if node.target is operator.getitem or not outputs or numbers_tokens(node):
         return False
     inputs = [tensor for arg in node.all_input_nodes for tensor in _tensors(arg)]
-    carriers = [tensor for tensor in inputs if _token_axes(tensor)]
+    carriers = [tensor for tensor in inputs if token_axes(tensor)]
     reads_length = any(
         isinstance(arg.meta.get("val"), torch.SymInt | torch.SymFloat) for arg in node.all_input_nodes
     )
     if not carriers and not reads_length:
         return False
-    if op_name(node) in FILLS and not _token_axes(outputs[0]):
+    if op_name(node) in FILLS and not token_axes(outputs[0]):
         return reads_length
     # A reshape may give each token several adjacent rows. No other op changes how many it has.
     name, rows = op_name(node), {_rows_of_a_token(tensor) for tensor in outputs}
@@ -117,26 +117,26 @@ def mixes_tokens(node: fx.Node) -> bool:
         return _leading_size(inputs[0]) != _leading_size(outputs[0])
     if reads_length and name != "slice":
         return True
-    if name in ("embedding", "index", "index_select") and not _token_axes(inputs[0]):
+    if name in ("embedding", "index", "index_select") and not token_axes(inputs[0]):
         return False
     if name == "index":
         indexed = [axis for axis, index in enumerate(node.args[1]) if index is not None]
-        return len(carriers) > 1 or len(indexed) > 1 or indexed == _token_axes(inputs[0])
+        return len(carriers) > 1 or len(indexed) > 1 or indexed == token_axes(inputs[0])
     if name in ("pad", "constant_pad_nd"):
-        from_end = inputs[0].dim() - 1 - _token_axes(inputs[0])[0]
+        from_end = inputs[0].dim() - 1 - token_axes(inputs[0])[0]
         return any(node.args[1][2 * from_end : 2 * from_end + 2])
     if name in ("gather", "scatter", "scatter_add"):
         # Along the other axes they pair equal indices, even of axes that differ in length.
-        axis, tokens = argument(node, "dim") % inputs[0].dim(), _token_axes(outputs[0])
-        if not _token_axes(inputs[0]):
+        axis, tokens = argument(node, "dim") % inputs[0].dim(), token_axes(outputs[0])
+        if not token_axes(inputs[0]):
             return tokens != [axis]
-        return tokens == [axis] or any(_token_axes(tensor) != tokens for tensor in inputs)
+        return tokens == [axis] or any(token_axes(tensor) != tokens for tensor in inputs)
     if name in _PER_TOKEN or name in COPIES or torch.Tag.pointwise in node.target.tags:
         return False
     axes = argument(node, "dim")
     axes = argument(node, "dims") if axes is None else axes
     axes = [axes] if isinstance(axes, int) else axes
-    return not axes or any(axis % inputs[0].dim() in _token_axes(inputs[0]) for axis in axes)
+    return not axes or any(axis % inputs[0].dim() in token_axes(inputs[0]) for axis in axes)
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
@@ -148,7 +148,7 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
     ]
 
 
-def _token_axes(tensor: torch.Tensor) -> list[int]:
+def token_axes(tensor: torch.Tensor) -> list[int]:
     return [
         axis
         for axis, size in enumerate(tensor.shape)
@@ -162,7 +162,7 @@ def _has_one_token_axis(tensor: torch.Tensor) -> bool:
 
 def _rows_of_a_token(tensor: torch.Tensor) -> int:
     """The size of its one token axis, over the number of tokens. 0 if it has no such axis, or several."""
-    axes = _token_axes(tensor)
+    axes = token_axes(tensor)
     if len(axes) != 1 or not (size := tensor.shape[axes[0]].node).has_hint():
         return 0
     factor, rest = size.expr.as_coeff_Mul()
@@ -170,4 +170,4 @@ def _rows_of_a_token(tensor: torch.Tensor) -> int:
 
 
 def _leading_size(tensor: torch.Tensor) -> int:
-    return math.prod(tensor.shape[: _token_axes(tensor)[0]])
+    return math.prod(tensor.shape[: token_axes(tensor)[0]])

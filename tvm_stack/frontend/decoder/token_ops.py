@@ -62,6 +62,7 @@ TOKEN_OPS: dict[str, Converter] = {
     "repeat": lambda c, x, counts: op.tile(x, counts),
     "stack": lambda c, parts, axis: op.stack(list(map(c.tensor, parts)), axis),
     "repeat_interleave.self_int": lambda c, x, times, axis, _: op.repeat(x, times, axis),
+    "index_select": lambda c, x, axis, indices: op.take(x, indices, axis, mode="clip"),
     "masked_fill": lambda c, x, mask, value: where(c, mask, value, x),
     "floor_divide": lambda c, a, b: divide(c, a, b, "floor"),
     "square": lambda c, x: op.multiply(c.tensor(x), c.tensor(x)),
@@ -121,6 +122,10 @@ class TokenContext(Context):
         """A step serves many requests and must not fail, so indices are clamped to the axis."""
         least, most = self.integer(-size if wraps else 0), self.integer(size - 1)
         return self.emit(op.minimum(op.maximum(indices, least), most))
+
+    def forbid(self, faults: relax.Expr, problem: str) -> None:
+        """A step serves many requests and must not fail, so a model that could make it is refused."""
+        raise NotImplementedError(f"nothing rules out that it {problem}")
 
 
 def _require_32_bits(array: Any) -> None:

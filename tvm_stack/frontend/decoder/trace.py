@@ -1,5 +1,6 @@
 """`torch.export` of one sequence of any length, with attention, recurrences and experts as our ops."""
 
+import contextlib
 import traceback
 from dataclasses import replace
 from typing import Any
@@ -7,15 +8,22 @@ from typing import Any
 import torch
 
 from tvm_stack.errors import UnsupportedModelError, first_line
-from tvm_stack.frontend.decoder.functionalize import without_writes
+from tvm_stack.frontend.decoder.context_length import (
+    VARIES_WITH_LENGTH,
+    context_within_tables,
+    traced_context,
+)
+from tvm_stack.frontend.decoder.dense_experts import replace_dense_experts
+from tvm_stack.frontend.decoder.functionalize import simplify_masked_writes, without_writes
 from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
 from tvm_stack.frontend.decoder.masks import is_mask_misuse, window_of
 from tvm_stack.frontend.decoder.recurrences import our_recurrences
+from tvm_stack.frontend.decoder.running_counts import replace_running_counts
 from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.spelled_attention import replace_spelled_attention
 from tvm_stack.frontend.quiet import quiet_export
 
 _EXAMPLE_TOKENS = 11
-_NO_INTERFACE = "its attention, if it has any, does not go through Transformers' attention interface"
 # Transformers' names for the layers whose cache none of our ops keeps.
 _STATEFUL_LAYERS = {
     "indexed_attention": "choose their keys with an indexer",
@@ -42,34 +50,72 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     If RoPE follows the length of the text, it also takes that length for each token, [n].
     """
     _refuse_stateful_layers(source.config.get_text_config())
-    _use_our_ops(source.module)
     if source.max_context < 3:
         raise UnsupportedModelError(
             "its configuration states no context length of 3 or more (max_position_embeddings)"
         )
+    source.module.set_experts_implementation(IMPLEMENTATION)
+    try:
+        program, calls = _export_either_way(source)
+    except Exception as error:  # the model's own code, under a tracer
+        raise UnsupportedModelError(_explain(error, source.module)) from error
+    source.max_context = context_within_tables(program, source.max_context)
+    _read_masks(program, calls, source.max_context)
+    simplify_masked_writes(program.graph)
+    replace_spelled_attention(program, source.max_context)
+    replace_running_counts(program.graph)
+    replace_dense_experts(program)
+    if not calls and not program.graph.find_nodes(
+        op="call_function", target=torch.ops.tvm_stack.recurrent.default
+    ):
+        raise UnsupportedModelError(
+            "it relates tokens in a way of its own, with no attention or recurrence that is known"
+        )
+    return program, _in_order(program, calls)
+
+
+def _export_either_way(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
+    """A model that computes with its mask needs a real one, which it gets with its own attention."""
+    try:
+        return _export(source, IMPLEMENTATION)
+    except Exception as error:
+        if is_mask_misuse(error):
+            with contextlib.suppress(Exception):  # the first error says more
+                return _export(source, "eager")
+        raise
+
+
+def _export(source: SourceModel, attention: str) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
+    source.module.set_attn_implementation(attention)
     calls: list[AttentionCall] = []
     attention_calls.set(calls)
     tokens = torch.export.Dim("n", min=2, max=source.max_context)
     example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
     inputs = example, example.clone() if source.rotary.rule else None
     shapes = [None if x is None else {0: tokens} for x in inputs]
-    try:
-        with (
-            torch.no_grad(),
-            quiet_export(),
-            source.rotary.tracing() as lengths,
-            our_recurrences(source.module),
-        ):
-            program = torch.export.export(_Traced(source.module, lengths), inputs, dynamic_shapes=shapes)
-            program = without_writes(program)
-    except Exception as error:  # the model's own code, under a tracer
-        raise UnsupportedModelError(_explain(error, source.module)) from error
-    if not calls and not program.graph.find_nodes(
-        op="call_function", target=torch.ops.tvm_stack.recurrent.default
+    with (
+        torch.no_grad(),
+        quiet_export(),
+        source.rotary.tracing() as lengths,
+        our_recurrences(source.module),
     ):
-        raise UnsupportedModelError(_NO_INTERFACE)
-    _read_masks(program, calls, source.max_context)
-    return program, calls
+        program = torch.export.export(
+            _Traced(source.module, lengths),
+            inputs,
+            dynamic_shapes=shapes,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+        source.max_context = traced_context(program, source.max_context)
+        return without_writes(program), calls
+
+
+def _in_order(program: torch.export.ExportedProgram, calls: list[AttentionCall]) -> list[AttentionCall]:
+    """Numbers the layers as they run, which is the order of their caches."""
+    ordered = []
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.tvm_stack.attention.default):
+        ordered.append(calls[node.args[5]])
+        node.update_arg(5, len(ordered) - 1)
+    return ordered
 
 
 def _read_masks(program: torch.export.ExportedProgram, calls: list[AttentionCall], context: int) -> None:
@@ -78,18 +124,10 @@ def _read_masks(program: torch.export.ExportedProgram, calls: list[AttentionCall
         tensors, index = node.args[4:6]
         if mask := (call := calls[index]).mask:
             try:
-                calls[index] = replace(call, window=window_of(mask, tuple(tensors), context))
+                calls[index] = replace(call, window=window_of(mask, tuple(tensors), program, context))
                 node.update_arg(4, [])
             except UnsupportedModelError as error:
                 calls[index] = replace(call, problems=(*call.problems, str(error)))
-
-
-def _use_our_ops(model: Any) -> None:
-    model.set_attn_implementation(IMPLEMENTATION)
-    configs = [module.config for module in model.modules() if hasattr(module, "config")]
-    if not any(getattr(config, "_attn_implementation", None) == IMPLEMENTATION for config in configs):
-        raise UnsupportedModelError(_NO_INTERFACE)
-    model.set_experts_implementation(IMPLEMENTATION)
 
 
 def _refuse_stateful_layers(config: Any) -> None:
@@ -113,5 +151,5 @@ def _explain(error: Exception, model: Any) -> str:
     if isinstance(error, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
         return f"its control flow or its shapes depend on the data{place}"
     if "Constraints violated" in str(error):
-        return "it does not run the same ops for any number of tokens"
+        return VARIES_WITH_LENGTH
     return f"torch.export cannot trace it{place} ({type(error).__name__}: {first_line(error)})"
