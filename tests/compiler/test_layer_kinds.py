@@ -8,7 +8,7 @@ from transformers.models.llama4 import modeling_llama4
 from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
 from tvm_stack.errors import UnsupportedModelError
-from tvm_stack.ir.calls import module_calls
+from tvm_stack.ir.calls import attention_layers, module_calls
 from tvm_stack.ops import Attention, GroupedLinear, Linear, TopK
 from tvm_stack.quant.interpreter import ExpertReader
 
@@ -70,12 +70,22 @@ def test_gpt_oss_has_sinks_and_transposed_experts_with_biases(tmp_path):
 def test_deepseek_has_latent_attention_and_groups_of_experts(tmp_path):
     model = tiny_model("deepseek_v3", **LATENT)
     model.model.layers[0].mlp.gate.e_score_correction_bias += torch.randn(9) * 0.2
-    compare_graph(open_source(save(model, tmp_path)), model, 20)
+    ops = build_and_compare(model, tmp_path)
+    ((op,), (keys, values, *_)) = of_kind(ops, Attention), of_kind(ops, GroupedLinear)
+    assert (op.head_dim, op.latent_dim, op.token_bytes) == (28 + 6, 28, 4 * (28 + 6))
+    assert [(x.linear.matrix.rows, x.linear.matrix.columns) for x in (keys, values)] == [(28, 10), (9, 28)]
 
 
 def test_rope_in_complex_numbers_and_values_wider_than_keys(tmp_path):
     model = tiny_model("deepseek_v2", **LATENT | {"v_head_dim": 21, "topk_method": "group_limited_greedy"})
-    compare_graph(open_source(save(model, tmp_path)), model, 20)
+    source = open_source(save(model, tmp_path))
+    compare_graph(source, model, 20)
+    assert [layer.head_dim for layer in attention_layers(fused_graph(source))] == [28 + 6]
+
+
+def test_a_latent_as_wide_as_the_values_stays_expanded(tmp_path):
+    source = open_source(save(tiny_model("deepseek_v3", **LATENT | {"kv_lora_rank": 54}), tmp_path))
+    assert [(layer.kv_heads, layer.head_dim) for layer in attention_layers(fused_graph(source))] == [(6, 16)]
 
 
 LLAMA4 = ONE_LAYER | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size_mlp": 40}

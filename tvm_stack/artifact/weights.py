@@ -1,11 +1,25 @@
 """What a manifest says of each stored weight."""
 
+from typing import Any
+
 import msgspec
 
 from tvm_stack.formats import ArrayType, Count, Format, codec_of
 
 Shifts = tuple[tuple[int, int], ...]  # each a column and an exponent
 KV_DTYPES = {"f16": "float16", "q8": "int8"}
+
+
+class HeadRows(msgspec.Struct, frozen=True):
+    """Of a matrix whose rows are so many equal heads: `count` rows of each head, from its row `start`."""
+
+    heads: Count
+    start: Count
+    count: Count
+
+    def of(self, matrix: Any) -> Any:
+        """Takes an array [rows, columns] to [heads, count, columns]."""
+        return matrix.reshape(self.heads, -1, matrix.shape[-1])[:, self.start : self.start + self.count]
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -15,6 +29,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     rows: int
     transposed: bool = False  # the checkpoint holds it as [columns, rows]
     regrouped: bool = False  # its columns are stored in the order of the checkpoint's groups
+    head_rows: HeadRows | None = None  # only these are taken, and it is each head that may be transposed
 
 
 class Weight(msgspec.Struct, frozen=True, omit_defaults=True):

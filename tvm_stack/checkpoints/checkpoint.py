@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from tvm_stack.artifact.weights import HeadRows
 from tvm_stack.errors import SourceError
 from tvm_stack.formats.groups import narrowest_holding
 
@@ -58,6 +59,10 @@ class LazyTensor:
     def read_factor(self, name: str, rows: slice) -> torch.Tensor:
         """That factor of the `exact` format, or `COLUMNS`, for each value that `read` gives."""
         raise NotImplementedError
+
+    def heads(self, rows: HeadRows) -> "LazyTensor":
+        """Those rows of a matrix, as [heads, rows, columns]."""
+        return rearranged(self, rows.of)
 
     def factor(self, name: str) -> "LazyTensor":
         read = functools.partial(self.read_factor, name)

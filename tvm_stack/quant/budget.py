@@ -1,5 +1,6 @@
 """Spending a size budget on the matrices that lose most at 4 bits."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -63,12 +64,19 @@ class Budget:
     def raised(self, losses: Mapping[Part, float], other: int) -> dict[str, Format]:
         """Gives q8 to the parameters that lose most for each byte that it adds, as far as they fit."""
         spare, formats = self.spare(other), dict[str, Format]()
-        for weight in sorted(self._candidates, key=lambda w: -sum(losses[p] for p in w.parts) / _cost(w)):
-            if _cost(weight) <= spare:
-                spare -= _cost(weight)
-                formats |= {part.source: FORMATS["q8"] for part in weight.parts}
+        sharing = collections.defaultdict(list)  # weights that are cut from one parameter get one format
+        for weight in self._candidates:
+            sharing[tuple(part.source for part in weight.parts)].append(weight)
+
+        def gain(sources: tuple[str, ...]) -> float:
+            return sum(losses[part] for w in sharing[sources] for part in w.parts) / _cost(sharing[sources])
+
+        for sources in sorted(sharing, key=gain, reverse=True):
+            if (cost := _cost(sharing[sources])) <= spare:
+                spare -= cost
+                formats |= dict.fromkeys(sources, FORMATS["q8"])
         return formats
 
 
-def _cost(weight: Weight) -> int:
-    return weight_bytes([replace(weight, format=FORMATS["q8"])]) - weight_bytes([weight])
+def _cost(weights: Sequence[Weight]) -> int:
+    return weight_bytes(replace(weight, format=FORMATS["q8"]) for weight in weights) - weight_bytes(weights)

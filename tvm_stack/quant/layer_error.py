@@ -1,5 +1,6 @@
 """Which of an artifact's matrices lose most beside its source."""
 
+import collections
 from pathlib import Path
 
 import msgspec
@@ -57,9 +58,8 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
             f"Cannot measure each matrix against {location.source.model} ({first_line(error)}). "
             "`--layers 0` compares without that."
         ) from error
-    total = sum(losses.values())
-    return [
-        Loss(short_name(part.source), places[part][0].format.name, kl, kl / total)
-        for part, kl in sorted(losses.items(), key=lambda item: -item[1])
-        if kl > 0
-    ]
+    total, joined = sum(losses.values()), collections.defaultdict[tuple[str, str], float](float)
+    for part, kl in losses.items():  # a matrix may be stored as several parts
+        joined[short_name(part.source), places[part][0].format.name] += kl
+    ranked = sorted(joined.items(), key=lambda item: -item[1])
+    return [Loss(name, form, kl, kl / total) for (name, form), kl in ranked if kl > 0]

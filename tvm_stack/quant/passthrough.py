@@ -1,7 +1,6 @@
 """Carrying a quantized source's values into our formats unchanged, and saying where that cannot be done."""
 
 import collections
-import copy
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.checkpoint import LazyTensor
 from tvm_stack.formats import FORMATS, Format, groups_of, quantize
 from tvm_stack.formats.codec import Floats
@@ -75,11 +74,11 @@ class KeptValues:
 
     def is_exact(self, weight: Weight) -> bool:
         """Whether the source has it in groups that its quantized format holds."""
-        return all(self._holds(weight.format, part.source) for part in weight.parts)
+        return all(self._holds(weight.format, part) for part in weight.parts)
 
-    def _holds(self, form: Format, name: str) -> bool:
-        exact = (encoding := self._source.tensors[name].encoding) and encoding.exact
-        usable = form.quantized and name not in self._scattered
+    def _holds(self, form: Format, part: Part) -> bool:
+        exact = (encoding := self._source.tensor_of(part).encoding) and encoding.exact
+        usable = form.quantized and part.source not in self._scattered
         return bool(exact and usable and groups_of(form).holds(groups_of(FORMATS[exact])))
 
     def arranged(self, weight: Weight, may_regroup: bool) -> Arranged:
@@ -89,35 +88,47 @@ class KeptValues:
         return self._arranged[weight]
 
     def _arrange(self, weight: Weight, may_regroup: bool) -> Arranged:
+        if weight.parts[0].head_rows:
+            return self._arrange_heads(weight), None
         if not self.is_exact(weight):
             return weight, None
         (part,), in_order = weight.parts, np.arange(weight.shape[1])
         places = self._source.tensors[part.source].column_places(part.transposed)
-        if (places == in_order).all() or self._starts_exactly(weight):
+        if (places == in_order).all() or next(self._exact_runs(weight)):
             return weight, None
         regrouped = replace(weight, parts=(replace(part, regrouped=True),))
-        if may_regroup and (np.sort(places) == in_order).all() and self._starts_exactly(regrouped):
+        if may_regroup and (np.sort(places) == in_order).all() and next(self._exact_runs(regrouped)):
             return regrouped, places.argsort(axis=1)
         self._scattered.add(part.source)
         if self.formats.get(part.source) != weight.format:  # the user chose it
             return weight, None
         return replace(weight, format=self._default), None
 
-    def _starts_exactly(self, weight: Weight) -> bool:
-        rows, factors = next(self._source.slices(weight)), next(self._factors(weight))
-        return groups_of(weight.format).encode_exactly(rows, factors) is not None
+    def _arrange_heads(self, weight: Weight) -> Weight:
+        """Half of a latent's expansion. It is small, so it becomes f32 if its rows cut across the groups."""
+        (part,) = weight.parts
+        encoding = self._source.tensor_of(part).encoding
+        if encoding and encoding.exact and self.formats.get(part.source) == weight.format:
+            weight = replace(weight, format=FORMATS[encoding.exact])
+        cut_across = self.is_exact(weight) and not all(self._exact_runs(weight))
+        return replace(weight, format=FORMATS["f32"]) if cut_across else weight
+
+    def _exact_runs(self, weight: Weight) -> Iterator[bool]:
+        """Whether its format keeps the values, for each run of rows."""
+        for rows, factors in zip(self._source.slices(weight), self._factors(weight), strict=True):
+            yield groups_of(weight.format).encode_exactly(rows, factors) is not None
 
     def note_rounded(self, weight: Weight) -> None:
         """Records a weight that is not stored through `encode`."""
         for part in weight.parts:
-            if encoding := self._source.tensors[part.source].encoding:
+            if encoding := self._source.tensor_of(part).encoding:
                 self._changes[weight][part.source] = encoding.name, weight.format.name
 
     def encode(self, weight: Weight) -> Iterator[list[NDArray[Any]]]:
         """The weight's arrays, in runs of rows."""
         form = weight.format
         for part in weight.parts:
-            encoding, single = self._source.tensors[part.source].encoding, replace(weight, parts=(part,))
+            encoding, single = self._source.tensor_of(part).encoding, replace(weight, parts=(part,))
             factors = self._factors(single) if self.is_exact(single) else None
             for rows in Shifted(self._source).slices(single):
                 if factors and (exact := groups_of(form).encode_exactly(rows, next(factors))):
@@ -135,11 +146,8 @@ class KeptValues:
             yield dict(zip(names, runs, strict=True))
 
     def _spread(self, weight: Weight, factor: str) -> Iterator[Floats]:
-        source = copy.copy(self._source)
-        source.tensors = {
-            part.source: self._source.tensors[part.source].factor(factor) for part in weight.parts
-        }
-        return source.slices(weight)
+        for part in weight.parts:
+            yield from self._source.part_slices(self._source.tensor_of(part).factor(factor), part, weight)
 
 
 def _exact_format(tensor: LazyTensor) -> str | None:

@@ -70,7 +70,9 @@ class _MeasuredWeights(TorchFunctionMode):
         super().__init__()
         self._source, self._rounded = source, rounded
         self._names = {id(value): name for name, value in source.module.named_parameters()}
-        self._parts = {part.source: part for part in parts}
+        self._parts: dict[str, list[Part]] = collections.defaultdict(list)
+        for part in parts:
+            self._parts[part.source].append(part)
         self._readers: dict[int, Callable[[], torch.Tensor]] = {}  # keyed by the storage of each live weight
         self.squares: dict[Part, float] = collections.defaultdict(float)
 
@@ -95,15 +97,18 @@ class _MeasuredWeights(TorchFunctionMode):
         return packed[0]().as_strided(*packed[1:]) if isinstance(packed, tuple) else packed
 
     def _weight(self, name: str, expert: int | None = None) -> torch.Tensor:
-        stored, part = self._source.tensors[name], self._parts.get(name)
+        stored, parts = self._source.tensors[name], self._parts[name]
 
         def read() -> torch.Tensor:
             values = stored.read() if expert is None else stored.read(slice(expert, expert + 1))[0]
             return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
         def report(gradient: torch.Tensor) -> None:
-            assert part
-            values, gradient = ((x.mT if part.transposed else x).flatten(0, -2) for x in (read(), gradient))
+            for part in parts:
+                measure(part, *(part.head_rows.of(x) if part.head_rows else x for x in (read(), gradient)))
+
+        def measure(part: Part, *taken: torch.Tensor) -> None:
+            values, gradient = ((x.mT if part.transposed else x).flatten(0, -2) for x in taken)
             height, first = max(_SLICE_ELEMENTS // values.shape[1], 1), (expert or 0) * len(values)
             for start in range(0, len(values), height):
                 rows = values[start : start + height].contiguous()
@@ -112,7 +117,7 @@ class _MeasuredWeights(TorchFunctionMode):
                     (error * gradient[start : start + height]).sum(dim=1).square().sum()
                 )
 
-        weight = _Read.apply(torch.zeros((), requires_grad=True), read, report) if part else read()
+        weight = _Read.apply(torch.zeros((), requires_grad=True), read, report) if parts else read()
         storage = weight.untyped_storage()
         self._readers[storage.data_ptr()] = read
         weakref.finalize(storage, self._readers.pop, storage.data_ptr(), None)

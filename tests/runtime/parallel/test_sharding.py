@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.compiler.test_layer_kinds import LATENT
 from tests.models import save, tiny_model
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.building import language as build
@@ -39,11 +40,12 @@ def split(folder, kind, ranks, quant="f32", **sizes):
         ("gpt_neox", "f32", NO_GROUPS, 1, [(1, 1), (2, 2), (1, 1), (2, 2)]),  # attention beside the MLP
         ("cohere", "f32", {}, 2, [(1, 1)] * 6),  # a RoPE that stays in the graph; KV heads are copied
         ("olmo2", "q4", {}, 2, [(3, 1), (6, 2)]),  # a norm of all heads; a group of weights spans two
+        ("deepseek_v3", "f32", LATENT | {"v_head_dim": 8}, 2, [(2, 1)] * 3),  # every rank caches the latent
     ],
 )
 def test_the_ranks_together_are_the_source(tmp_path, kind, quant, sizes, sums, heads):
     layers = {"num_hidden_layers": 1} | ({"layer_types": ["sliding_attention"]} if kind == "gpt_oss" else {})
-    ranks, source = split(tmp_path, kind, len(heads), quant, **sizes, **layers)
+    ranks, source = split(tmp_path, kind, len(heads), quant, **sizes | layers)
     assert ranks.check(source) < 1e-5
     assert [(layer.heads, layer.kv_heads) for (layer,) in map(attention_layers, ranks._graphs)] == heads
     assert {len(shard.sums) for shard in ranks._shards} == {sums}

@@ -6,11 +6,12 @@ A setting or a tensor that its entry does not account for is refused.
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 
-from tvm_stack.checkpoints.checkpoint import LazyTensor, joined
+from tvm_stack.artifact.weights import HeadRows
+from tvm_stack.checkpoints.checkpoint import ALL, LazyTensor, joined, rearranged
 from tvm_stack.checkpoints.gguf.architectures import ARCHITECTURES, COMMON_NAMES, Names
 from tvm_stack.checkpoints.gguf.file import GgufFile, GgufTensor
 from tvm_stack.checkpoints.gguf.moves import keys_then_values
@@ -70,6 +71,28 @@ def _by_target(file: GgufFile, names: Names) -> dict[str, list[GgufTensor]]:
     return targets
 
 
+@dataclass(frozen=True)
+class _KeysAndValues(LazyTensor):
+    """The keys' blocks run down its columns, so only floats hold it whole. Each half keeps its own format."""
+
+    whole: LazyTensor
+    keys: LazyTensor  # [heads, columns, rows]
+    values: LazyTensor  # [heads, rows, columns]
+
+    @property
+    def piecewise(self) -> bool:
+        return False
+
+    def read(self, rows: slice = ALL) -> torch.Tensor:
+        return self.whole.read(rows)
+
+    def heads(self, rows: HeadRows) -> LazyTensor:
+        count, _, keys = self.keys.shape
+        if rows == HeadRows(count, 0, keys):
+            return rearranged(self.keys, lambda x: x.mT)
+        return self.values if rows == HeadRows(count, keys, self.values.shape[1]) else super().heads(rows)
+
+
 def _restored(
     file: GgufFile, fields: Fields, parts: list[GgufTensor], steps: list[Callable[..., torch.Tensor]]
 ) -> LazyTensor:
@@ -85,6 +108,5 @@ def _restored(
         shapes = " and ".join(f"{part.key} of the shape {list(part.shape)}" for part in parts)
         raise SourceError(f"{file.path} has {shapes}, against its settings. Convert it again.") from error
     if keys_then_values in steps and len(parts) > 1 and tensor.encoding:
-        # The keys' blocks now run down the columns, where only floats hold their values.
-        return replace(tensor, dtype="F32", encoding=None)
+        return _KeysAndValues(tensor.file, tensor.key, tensor.shape, "F32", tensor, *parts)
     return tensor

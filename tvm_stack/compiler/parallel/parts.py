@@ -19,6 +19,7 @@ from tvm_stack.compiler.passes.activations import changed, match_matmul
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.ir.calls import OpCall, call_op, operator_name, shape_of, token_axis, token_shape
 from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.head_linear import every_head, match_head_linear
 from tvm_stack.ir.views import Indices
 from tvm_stack.ops import Attention, GroupedLinear, Heads, Load, Norm
 
@@ -58,6 +59,8 @@ def size_of(var: relax.Expr) -> int:
 def recipe_for(graph: Graph, var: relax.Var, wanted: Indices) -> Recipe | None:
     """`wanted` is rising."""
     name = operator_name(graph.value(var))
+    if by_heads := match_head_linear(graph, var):
+        return _heads_of_matmul(wanted, *by_heads)
     if match := match_matmul(graph, var):
         return _rows_of_matmul(graph, wanted, *match)
     if match := graph.match_op(var, Attention):
@@ -115,14 +118,31 @@ def _rows_of_matmul(
     return Recipe(gives, [], kept, build)
 
 
+def _heads_of_matmul(wanted: Indices, op: GroupedLinear, call: OpCall, inputs: list[relax.Expr]) -> Recipe:
+    matrix = op.linear.matrix
+    heads = np.unique(wanted // matrix.outputs)
+    gives, rows, columns = (
+        _runs(heads, size, np.arange(size)) for size in (matrix.outputs, matrix.rows, matrix.columns)
+    )
+
+    def build(rank: Rank) -> relax.Var:
+        assert call.weight
+        weight = rank.weight(Cut(call.weight, tuple(rows.tolist())))
+        args = [rank.gather(inputs[0], columns), rank.emit(every_head(len(heads), rank.tokens))]
+        part = OpCall(replace(op, experts=len(heads), k=len(heads)), weight)
+        return rank.emit(call_op(part, args, (rank.tokens, len(gives))))
+
+    return Recipe(gives, [(inputs[0], columns)], [], build)
+
+
 def _heads(wanted: Indices, op: Attention, call: OpCall, inputs: list[relax.Expr]) -> Recipe:
     group, elements = op.q.count // op.k.count, np.arange(op.head_dim)
-    heads = np.unique(wanted // op.head_dim)
+    heads = np.unique(wanted // op.value_dim)
     if len(kv_heads := np.unique(heads // group)) > 1:  # each KV head must have as many queries
         heads = _runs(kv_heads, group, np.arange(group))
     parts = [
         (x, where.offset + _runs(own, where.stride, elements))
-        for x, where, own in zip(inputs, (op.q, op.k, op.v), (heads, kv_heads, kv_heads), strict=False)
+        for x, where, own in zip(inputs, op.layouts.values(), (heads, kv_heads, kv_heads), strict=False)
     ]
 
     def place(rank: Rank, x: relax.Var, indices: Indices) -> tuple[relax.Var, Heads]:
@@ -132,14 +152,16 @@ def _heads(wanted: Indices, op: Attention, call: OpCall, inputs: list[relax.Expr
         return rank.gather(x, indices), Heads(len(indices) // op.head_dim, len(indices), 0, op.head_dim)
 
     def build(rank: Rank) -> relax.Var:
-        sources, (q, k, v) = zip(*(place(rank, *part) for part in parts), strict=True)
+        sources, (q, k, *v) = zip(*(place(rank, *part) for part in parts), strict=True)
         sinks = call.weight and rank.weight(Cut(call.weight, tuple(heads.tolist())))
         slopes = tuple(op.slopes[head] for head in heads if op.slopes)
-        part = OpCall(replace(op, q=q, k=k, v=v, slopes=slopes), sinks, rank.layer(call.layer))
-        args = [*sources, *map(rank.whole, inputs[3:])]
-        return rank.emit(call_op(part, args, (rank.tokens, len(heads) * op.head_dim)))
+        part = OpCall(
+            replace(op, q=q, k=k, v=v[0] if v else None, slopes=slopes), sinks, rank.layer(call.layer)
+        )
+        args = [*sources, *map(rank.whole, inputs[len(parts) :])]
+        return rank.emit(call_op(part, args, (rank.tokens, len(heads) * op.value_dim)))
 
-    return Recipe(_runs(heads, op.head_dim, elements), parts, inputs[3:], build)
+    return Recipe(_runs(heads, op.value_dim, np.arange(op.value_dim)), parts, inputs[len(parts) :], build)
 
 
 def _rows_of_norm(wanted: Indices, op: Norm, call: OpCall, inputs: list[relax.Expr]) -> Recipe:

@@ -15,6 +15,7 @@ from tvm_stack.formats import codec_of
 from tvm_stack.ir.calls import call_op, operator_name, shape_of, token_axis, token_shape
 from tvm_stack.ir.formulas import ELEMENTWISE
 from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.head_linear import match_head_linear
 from tvm_stack.ir.views import Indices, movement
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Load, Norm
 
@@ -63,7 +64,7 @@ class Plan:
     def _block_start(self, var: relax.Var) -> relax.Var | None:
         """The attention or matmul whose result only this matmul needs, if each rank can make a part of it."""
         graph = self.graph
-        if not (match := match_matmul(graph, var)):
+        if not (match := match_matmul(graph, var)) or match_head_linear(graph, var):
             return None
         op, _, (x, *extras) = match
         linear = linear_of(op)

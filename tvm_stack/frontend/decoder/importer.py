@@ -6,6 +6,7 @@ from tvm_stack.checkpoints.hub import Location
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.decoder.cached_generation import context_with_cache, refuse_cache_settings
+from tvm_stack.frontend.decoder.latent import cache_latents
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.decoder.to_relax import Precision, to_relax
 from tvm_stack.frontend.decoder.trace import trace
@@ -25,7 +26,7 @@ def open_decoder(location: Location) -> SourceModel:
 def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
     module = _import(source, precision)
     source.require_tensors()
-    return module
+    return cache_latents(module)
 
 
 def _import(source: SourceModel, precision: Precision) -> tvm.IRModule:

@@ -10,7 +10,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.weights import Weight
+from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.checkpoints.hub import Location
 from tvm_stack.checkpoints.reading import config_fields, make_config, module_tensors
@@ -67,11 +67,18 @@ class SourceModel:
         return sum(x.numel() for name, x in self.module.named_parameters() if name in self.text_parameters)
 
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
-        """A source with one more axis than the weight holds experts, whose rows are laid end to end."""
         for part in weight.parts:
-            tensor = self.tensors[part.source]
-            slices = tensor.regrouped_slices if part.regrouped else tensor.slices
-            yield from slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
+            yield from self.part_slices(self.tensor_of(part), part, weight)
+
+    def tensor_of(self, part: Part) -> LazyTensor:
+        tensor = self.tensors[part.source]
+        return tensor.heads(part.head_rows) if part.head_rows else tensor
+
+    @staticmethod
+    def part_slices(tensor: LazyTensor, part: Part, weight: Weight) -> Iterator[NDArray[np.float32]]:
+        """A tensor with one more axis than the weight holds experts or heads, whose rows lie end to end."""
+        slices = tensor.regrouped_slices if part.regrouped else tensor.slices
+        return slices(part.transposed, flat=len(tensor.shape) > len(weight.shape))
 
     def logits(
         self, tokens: NDArray[np.int32], weight_scale: float = 1.0, lengths: Sequence[int] | None = None
