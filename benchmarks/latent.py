@@ -37,7 +37,7 @@ def _build(folder: Path, name: str, quant: str) -> Path:
         )
         write_random_checkpoint(config, source)
     if not (output := folder / f"{name}-{quant}").exists():
-        expanding = mock.patch.object(importer, "cache_latents", lambda module, _: module)
+        expanding = mock.patch.object(importer, "cache_latents", lambda module: module)
         with expanding if name == "expanded" else contextlib.nullcontext():
             tvm_stack.build(source, None, quant, output=output, variants="none")
     return output
