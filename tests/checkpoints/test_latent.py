@@ -47,7 +47,7 @@ def test_a_half_is_f32_only_if_it_cuts_across_groups(tmp_path, config, formats):
 
 def test_the_halves_of_a_gguf_file_keep_their_own_formats(tmp_path):
     def kind(key, _):
-        return "Q8_0" if "attn_k_b" in key else "Q4_0" if "attn_v_b" in key else "F32"
+        return {"attn_k_b": "Q8_0", "attn_v_b": "Q4_0", "attn_output": "Q4_0"}.get(key.split(".")[-2], "F32")
 
     def noisy(tensors):
         rng = np.random.default_rng(0)

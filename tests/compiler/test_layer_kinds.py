@@ -83,8 +83,8 @@ def test_rope_in_complex_numbers_and_values_wider_than_keys(tmp_path):
     assert [layer.head_dim for layer in attention_layers(fused_graph(source))] == [28 + 6]
 
 
-def test_a_latent_as_wide_as_the_values_stays_expanded(tmp_path):
-    source = open_source(save(tiny_model("deepseek_v3", **LATENT | {"kv_lora_rank": 54}), tmp_path))
+def test_a_latent_as_wide_as_all_keys_stays_expanded(tmp_path):
+    source = open_source(save(tiny_model("deepseek_v3", **LATENT | {"kv_lora_rank": 90}), tmp_path))
     assert [(layer.kv_heads, layer.head_dim) for layer in attention_layers(fused_graph(source))] == [(6, 16)]
 
 

@@ -81,7 +81,8 @@ def _find(graph: TensorGraph, var: relax.Var) -> _Found | None:
         return None
     latent, width = op.matrix.columns, op.matrix.columns + columns.shape[1]
     fits = width <= _NARROW or (width <= _WIDEST and math.gcd(latent, width) % _SLAB == 0)
-    if len(makers) > 1 or (columns != columns[0]).any() or not fits or latent >= heads * values.count:
+    pays = width < k.columns.size  # it multiplies the arithmetic, so it must more than halve the cache
+    if len(makers) > 1 or (columns != columns[0]).any() or not (fits and pays):
         return None
     source = variables[makers.pop()] if makers else None
     return _Found(variables[number], keys, values, own, shared, source, columns[0])
