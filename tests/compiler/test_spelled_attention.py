@@ -7,7 +7,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from benchmarks import tiny_models
-from tests.compiler.comparing import build_and_compare, compare_graph, fused_graph, open_source
+from tests.compiler.comparing import compare_graph, fused_graph, open_source
 from tests.models import save, tiny_model
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.ir.calls import module_calls
@@ -23,7 +23,7 @@ def attentions(graph):
 def test_bloom_has_alibi_and_states_no_context(tmp_path):
     model = tiny_model("bloom", head_dim=None, num_key_value_heads=None, max_position_embeddings=None)
     with pytest.warns(UserWarning, match="states no context length, so it is 2048 tokens"):
-        layers = [op for op in build_and_compare(model, tmp_path) if isinstance(op, Attention)]
+        layers = attentions(compare_graph(open_source(save(model, tmp_path)), model, 20))
     # The ALiBi paper's slopes for 4 heads, and then every other one of those for 8.
     assert [op.slopes for op in layers] == [pytest.approx([2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3])] * 2
 
