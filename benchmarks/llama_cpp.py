@@ -1,7 +1,8 @@
 """`tvmstack serve` beside `llama-server`, each with its default settings and the same threads.
 
 PEER is a folder with bin/llama-server and NAME-Q4_0.gguf, NAME-Q8_0.gguf and NAME-F16.gguf, where NAME is the
-model's. Or it is the JSON file of an earlier run, to print its tables and draw its chart again.
+model's. For the format q4_k_m, both sides run NAME-Q4_K_M.gguf itself. PEER may also be the JSON file of an
+earlier run, to print its tables and draw its chart again.
 
 One client times both over loopback, in alternating order, while the other server is idle. Both get the same
 prompts: random token ids that neither has seen. Decode is timed from its first token to its last, and prefill
@@ -34,11 +35,12 @@ from benchmarks.comparison.tables import markdown
 from benchmarks.comparison.works import WORKS, Prompts
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import TvmStackError
+from tvm_stack.formats import CHOICES
 from tvm_stack.runtime.devices import choose_device
 from tvm_stack.support.host import usable_cores
 from tvm_stack.version import __version__
 
-PEER_FORMATS = {"q4": "Q4_0", "q8": "Q8_0", "f16": "F16"}
+PEER_FORMATS = {"q4": "Q4_0", "q8": "Q8_0", "f16": "F16", "q4_k_m": "Q4_K_M"}
 _SHAPED_WORKS = ("decode", "prefill")
 _SHAPED_SECONDS = 30  # of --minutes, for each of its formats
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -99,7 +101,12 @@ def compare(
     save = partial(results.save, output) if output else lambda: None
     shaped = shaped if set(works) & set(_SHAPED_WORKS) else []
     runs = [*((model, quant) for quant in formats), *((SHAPED, quant) for quant in shaped)]
-    artifacts = {run: built(*run, device, folder, recompile) for run in runs}
+    artifacts = {
+        (name, quant): built(
+            name, quant, device, folder, recompile, None if quant in CHOICES else ggufs[quant]
+        )
+        for name, quant in runs
+    }
     end, bandwidth = time.monotonic() + 60 * minutes - _SHAPED_SECONDS * len(shaped), None
     for index, ((name, quant), artifact) in enumerate(artifacts.items()):
         deadline = time.monotonic() + (end - time.monotonic()) / max(len(formats) - index, 1)
@@ -132,7 +139,12 @@ def compare(
 @click.option("--device", default="cpu", help="cpu, or one CPU variant.")
 @some_of("--formats", PEER_FORMATS, "q4,q8,f16", "To compare.")
 @some_of("--works", [*WORKS, "memory"], ",".join([*WORKS, "memory"]), "To measure.")
-@some_of("--shaped", PEER_FORMATS, "q4,q8", f"Formats of a {SHAPED} random model, which only we run.")
+@some_of(
+    "--shaped",
+    filter(CHOICES.get, PEER_FORMATS),
+    "q4,q8",
+    f"Formats of a {SHAPED} random model, which only we run.",
+)
 @click.option("--rounds", type=click.IntRange(1, 100), default=5)
 @click.option(
     "--minutes",

@@ -16,7 +16,10 @@ from tvm_stack.support.tvm_import import import_tvm
 SHAPED = "Qwen3-0.6B-shaped"
 
 
-def built(model: str, quant: str, device: str, folder: Path, recompile: bool) -> Path:
+def built(
+    model: str, quant: str, device: str, folder: Path, recompile: bool, gguf: Path | None = None
+) -> Path:
+    """With a `gguf`, the artifact keeps that file's own values, and `quant` only names it."""
     artifact = folder / f"{Path(model).name}-{quant}"
     if (artifact / MANIFEST_FILE).is_file():
         click.echo(f"{'Compiling the kernels of' if recompile else 'Reusing'} {artifact}", err=True)
@@ -26,7 +29,8 @@ def built(model: str, quant: str, device: str, folder: Path, recompile: bool) ->
     click.echo(f"Building {artifact}", err=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         source = _random_checkpoint(Path(staging, SHAPED)) if model == SHAPED else model
-        output_of(*TVMSTACK, "build", source, "--target", device, "--quant", quant, "-o", artifact)
+        words = [gguf] if gguf else [source, "--quant", quant]
+        output_of(*TVMSTACK, "build", *words, "--target", device, "-o", artifact)
     return artifact
 
 

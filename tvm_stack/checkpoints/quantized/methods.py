@@ -50,7 +50,7 @@ def unpacker(config: dict[str, Any], model: str) -> Callable[[Tensors], Tensors]
     except UnknownKindError as kind:
         raise UnsupportedModelError(
             f"{model} is already quantized with {kind}, which cannot be imported. Build from the model's "
-            "float checkpoint, or from a GGUF, GPTQ, AWQ, FP8, MXFP4 or NVFP4 one."
+            "float checkpoint, or from a GPTQ, AWQ, FP8, MXFP4 or NVFP4 one."
         ) from None
     except (AttributeError, TypeError, ValueError) as error:
         raise SourceError(
