@@ -15,6 +15,7 @@ import transformers
 from tvm_stack.frontend.decoder.classes import AUTO_CLASSES, auto_class, optional_towers
 
 VOCABULARY, CONTEXT, WINDOW = 131, 96, 7
+_BUDGET = 48  # an indexer's keys. It limits the context, so it is just over the survey's texts.
 _HIDDEN, _HEADS, _HEAD_DIM = 80, 4, 20
 _LARGEST_IN_TOWER = 200_000  # elements
 
@@ -63,7 +64,8 @@ _SIZES: list[tuple[Any, str]] = [
     (-1, "moe_layer_end_index"),
     (0, "num_mtp_layers num_nextn_predict_layers"),  # layers that only a speculating decoder runs
     (WINDOW, "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size"),
-    (WINDOW, "keep_window_size index_topk floor_scale"),
+    (WINDOW, "keep_window_size floor_scale"),
+    (_BUDGET, "index_topk indexer_budget"),
     (2 * WINDOW, "local_attention"),
     (True, "use_sliding_window is_decoder enable_moe_block"),
 ]
@@ -72,7 +74,12 @@ _TWO_KINDS = ["sliding_attention", "full_attention"]
 _SHARED_KEYS = {"layer_types": _TWO_KINDS * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _GEMMA4 = _SHARED_KEYS | {"global_head_dim": 40}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": _HEAD_DIM, "indexer_budget": 8}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": _HEAD_DIM,
+    "indexer_budget": _BUDGET,
+}
 # For configs whose fields must agree in ways of their own, or whose defaults leave a kind of layer out.
 _BY_TYPE: dict[str, dict[str, Any]] = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
@@ -100,7 +107,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 108, "activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "glm5_next_text": {"index_topk": 16, "qk_rope_head_dim": 0},
+    "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},

@@ -1,31 +1,37 @@
-"""ALiBi's slopes and chunked attention match Transformers."""
+"""Chunked, latent and indexed attention match Transformers in the engine."""
 
-import torch
-from transformers import masking_utils
-from transformers.models.llama import modeling_llama
+import numpy as np
+import pytest
 
-from tests.compiler.comparing import build_and_compare
-from tests.models import tiny_model
-from tvm_stack.ops import Attention
+import tvm_stack
+from tests.compiler.comparing import compare_graph, open_source
+from tests.compiler.test_layer_kinds import LATENT, LLAMA4
+from tests.engine.test_windowed_model import SAMPLED, TEXT, assert_like_transformers, tightest
+from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
+from tvm_stack.ir.calls import attention_layers, module_weights
 
-SLOPES = (0.5, 0.25, 0.125, 0.0625, 0.03125, 0.015625)
+
+def test_chunks_far_past_a_pool_that_cannot_hold_them_all(tmp_path):
+    source = tiny_model("llama4_text", **LLAMA4, attention_chunk_size=20, moe_layers=[])
+    artifact = tvm_stack.build(save(source, tmp_path / "model"), BEST_VARIANT, "f32", output=tmp_path / "out")
+    with tvm_stack.load(artifact, "cpu", step_tokens=16, **tightest(artifact, "cpu", 300, 1)) as model:
+        (group,) = model.runner.groups
+        first, again = (model.generate(TEXT, max_tokens=30, logprobs=0, **SAMPLED) for _ in range(2))
+    assert group.window == 20 and again.token_ids == first.token_ids
+    assert_like_transformers(source, first)
 
 
-def test_slopes_and_chunks(tmp_path, monkeypatch):
-    """On a Llama that is given Llama 4's mask, and BLOOM's bias by the key's position."""
-    forward, eager = modeling_llama.LlamaAttention.forward, modeling_llama.eager_attention_forward
+def test_an_indexer_limits_the_context_to_its_budget(tmp_path):
+    sizes = {"index_topk": 21, "index_n_heads": 2, "index_head_dim": 8, "first_k_dense_replace": 1}
+    model = tiny_model("deepseek_v32", **LATENT | sizes)
+    source = open_source(save(model, tmp_path))
+    with pytest.warns(UserWarning, match="context is 21 tokens, not 700.*indexer"):
+        graph = compare_graph(source, model, 21)
+    assert source.max_context == 21 and attention_layers(graph)[0].latent_dim == 28
+    assert not [weight for weight in module_weights(graph) if "indexer" in weight.name]
 
-    def biased(module, query, key, value, mask, *, slopes, **options):
-        bias = torch.tensor(slopes)[:, None, None] * torch.arange(key.shape[2])
-        return eager(module, query, key, value, mask + bias, **options)
-
-    monkeypatch.setattr(modeling_llama, "create_causal_mask", masking_utils.create_chunked_causal_mask)
-    monkeypatch.setattr(modeling_llama, "eager_attention_forward", biased)
-    monkeypatch.setattr(
-        modeling_llama.LlamaAttention,
-        "forward",
-        lambda *args, **named: forward(*args, **named, slopes=SLOPES),
-    )
-    ops = build_and_compare(tiny_model(num_hidden_layers=1, attention_chunk_size=20), tmp_path)
-    (op,) = (op for op in ops if isinstance(op, Attention))
-    assert (op.window, op.chunked, op.slopes) == (20, True, SLOPES)
+    # One token more, and the indexer matters.
+    chosen = expected_logits(model, TEXT[:22])
+    model.model.layers[0].self_attn.indexer.index_topk = 22
+    differences = np.abs(expected_logits(model, TEXT[:22]) - chosen).max(axis=1)
+    assert differences[:21].max() < 1e-6 < 1e-3 < differences[21]

@@ -15,6 +15,7 @@ from tvm_stack.frontend.decoder.context_length import (
 )
 from tvm_stack.frontend.decoder.dense_experts import replace_dense_experts
 from tvm_stack.frontend.decoder.functionalize import simplify_masked_writes, without_writes
+from tvm_stack.frontend.decoder.indexers import context_with_indexers, without_indexers
 from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
 from tvm_stack.frontend.decoder.masks import is_mask_misuse, window_of
 from tvm_stack.frontend.decoder.recurrences import our_recurrences
@@ -25,10 +26,7 @@ from tvm_stack.frontend.quiet import quiet_export
 
 _EXAMPLE_TOKENS = 11
 # Transformers' names for the layers whose cache none of our ops keeps.
-_STATEFUL_LAYERS = {
-    "indexed_attention": "choose their keys with an indexer",
-    **dict.fromkeys(("compressed_sparse_attention", "heavily_compressed_attention"), "compress their keys"),
-}
+_COMPRESSING_LAYERS = ("compressed_sparse_attention", "heavily_compressed_attention")
 
 
 class _Traced(torch.nn.Module):
@@ -49,7 +47,8 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
 
     If RoPE follows the length of the text, it also takes that length for each token, [n].
     """
-    _refuse_stateful_layers(source.config.get_text_config())
+    _refuse_compressing_layers(config := source.config.get_text_config())
+    source.max_context = context_with_indexers(config, source.max_context)
     if source.max_context < 3:
         raise UnsupportedModelError(
             "its configuration states no context length of 3 or more (max_position_embeddings)"
@@ -98,6 +97,7 @@ def _export(source: SourceModel, attention: str) -> tuple[torch.export.ExportedP
         quiet_export(),
         source.rotary.tracing() as lengths,
         our_recurrences(source.module),
+        without_indexers(source.module),
     ):
         program = torch.export.export(
             _Traced(source.module, lengths),
@@ -130,10 +130,10 @@ def _read_masks(program: torch.export.ExportedProgram, calls: list[AttentionCall
                 calls[index] = replace(call, problems=(*call.problems, str(error)))
 
 
-def _refuse_stateful_layers(config: Any) -> None:
+def _refuse_compressing_layers(config: Any) -> None:
     """Tracing would find them too, but slowly, and it would name only their ops."""
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    found = [f"its {kind} layers {does}" for kind, does in _STATEFUL_LAYERS.items() if kind in kinds]
+    found = [f"its {kind} layers compress their keys" for kind in _COMPRESSING_LAYERS if kind in kinds]
     if found:
         raise UnsupportedModelError(f"{' and '.join(found)}, which paged attention cannot reproduce")
 
