@@ -16,9 +16,10 @@ def test_chunks_far_past_a_pool_that_cannot_hold_them_all(tmp_path):
     artifact = tvm_stack.build(save(source, tmp_path / "model"), BEST_VARIANT, "f32", output=tmp_path / "out")
     with tvm_stack.load(artifact, "cpu", step_tokens=16, **tightest(artifact, "cpu", 300, 1)) as model:
         (group,) = model.runner.groups
-        first, again = (model.generate(TEXT, max_tokens=30, logprobs=0, **SAMPLED) for _ in range(2))
-    assert group.window == 20 and again.token_ids == first.token_ids
+        first, again = (model.complete(TEXT, max_tokens=n, logprobs=0, **SAMPLED) for n in (1, 30))
+    assert group.pages * 16 < len(TEXT) and again.cached_tokens == 192
     assert_like_transformers(source, first)
+    assert_like_transformers(source, again)
 
 
 def test_an_indexer_limits_the_context_to_its_budget(tmp_path):

@@ -17,10 +17,12 @@ from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.bench import CompilingBench, Setting
 
 LINEAR, EXPERTS, ATTENTION = "matrix_f32_20x8", "matrix_q4_3x20x40", "attention_int8_2x1x8"
+LATENT = "attention_float16_4x1x24x16"
 OPS = {
     LINEAR: Linear(Matrix(20, 8, FORMATS["f32"]), bias=True, residual=True),
     EXPERTS: GroupedLinear(Linear(Matrix(20, 40, FORMATS["q4"]), True, quantized_input=True), 3, 2, False),
     ATTENTION: Attention(Heads(2, 16, 0, 8), *[Heads(1, 8, 0, 8)] * 2, 8, 0.3, "int8", 40, 8, sinks=True),
+    LATENT: Attention(Heads(4, 96, 0, 24), Heads(1, 24, 0, 24), None, 24, 0.3, "float16", latent_dim=16),
 }
 
 
@@ -64,12 +66,15 @@ def test_attention_is_checked_at_the_longest_context(bench, records):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [(EXPERTS, {"q4": {"vectors": 4, "tile_rows": [2]}}), (ATTENTION, {"attention": {"tile_rows": 2}})],
+    [
+        (EXPERTS, {"q4": {"vectors": 4, "tile_rows": [2]}}),
+        *((name, {"attention": {"tile_rows": 2}}) for name in (ATTENTION, LATENT)),
+    ],
 )
 def test_another_schedule_passes_and_is_timed_in_each_bucket(bench, name, changes):
     bench.check(name, Record(changes), Record(), True)
     samples = bench.time(name, Record(), Record(changes), 2)
-    assert list(samples)[-1] == {EXPERTS: "32 rows", ATTENTION: "1x32 of 80"}[name]
+    assert list(samples)[-1] == ("32 rows" if name == EXPERTS else "1x32 of 80")
     assert all(len(pairs) == 2 for pairs in samples.values())
     with pytest.raises(Rejected, match="the same code"):
         bench.check(name, Record({"floats": {"tile_rows": [3]}}), Record(), False)

@@ -41,6 +41,7 @@ def split(folder, kind, ranks, quant="f32", **sizes):
         ("cohere", "f32", {}, 2, [(1, 1)] * 6),  # a RoPE that stays in the graph; KV heads are copied
         ("olmo2", "q4", {}, 2, [(3, 1), (6, 2)]),  # a norm of all heads; a group of weights spans two
         ("deepseek_v3", "f32", LATENT | {"v_head_dim": 8}, 2, [(2, 1)] * 3),  # every rank caches the latent
+        ("bloom", "f32", NO_GROUPS, 2, [(3, 3)] * 2),  # each rank has its own heads' slopes
     ],
 )
 def test_the_ranks_together_are_the_source(tmp_path, kind, quant, sizes, sums, heads):
