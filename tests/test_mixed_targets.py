@@ -17,9 +17,12 @@ from tests.dumps import passes_only_in
 from tests.mock_driver import build_driver
 from tests.models import save, tiny_model, tvmstack
 from tests.shared import unmet_devices
+from tvm_stack.artifact.profiles import data_folder
 from tvm_stack.artifact.reader import read_manifest
 
 CARD = {"type": "discrete", "name": "Big"}
+# Each load runs a step of every batch size, up to 256 or this. The self-test's longest step still fits.
+SHORT_STEPS = "max_step_tokens = 72\n"
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +33,10 @@ def fleet(tmp_path_factory):
     artifact = tvm_stack.build(source, "cpu-portable", output=folder / "artifact")
     shutil.rmtree(source)
     before = read_manifest(artifact)
+    vulkan = folder / "vulkan-baseline.toml"
+    vulkan.write_text((data_folder("targets") / vulkan.name).read_text() + SHORT_STEPS)
     with building.with_tools():
-        tvm_stack.build(artifact, ["cuda-sm80", "rocm-gfx1100", "vulkan-baseline"])
+        tvm_stack.build(artifact, ["cuda-sm80", "rocm-gfx1100", vulkan])
     return artifact, before
 
 
@@ -87,7 +92,7 @@ def test_a_device_that_fails_to_open_and_a_software_one_give_way_to_the_cpu(flee
 def test_a_device_that_is_lost_while_loading_gives_way_to_the_cpu_until_it_recovers(fleet, tmp_path):
     home = unmet_devices(tmp_path)
     losing, sound = (shim.environment(CARD | x, validate=False) | home for x in ({"lose_after": 3}, {}))
-    bench = "bench", fleet[0], "--repeat=1", "--prompt-tokens=4", "--decode-tokens=2"
+    bench = "bench", fleet[0], "--repeat=1", "--prompt-tokens=4", "--decode-tokens=2", "--max-batch=1"
     said = tvmstack(*bench, env=losing).stderr
     assert "Running cpu-portable" in said and re.search(r"Passed over vulkan-baseline: .*was lost", said)
     assert "Running vulkan-baseline" in tvmstack(*bench, env=sound).stderr
@@ -122,7 +127,7 @@ def test_after_a_lost_device_requests_fail_and_health_is_bad(fleet, tmp_path):
 
 def test_the_manual_brings_up_an_invented_gpu(fleet, tmp_path):
     page = (Path(__file__).parents[1] / "docs/reference/profiles.md").read_text()
-    (tmp_path / "pebble.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1])
+    (tmp_path / "pebble.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.S)[1] + SHORT_STEPS)
     limits = {"maxComputeWorkGroupInvocations": 64, "maxComputeSharedMemorySize": 8192}
     environment = shim.environment({"type": "integrated", "name": "Pebble", **limits})
     assert re.search(r"NO  (The GPU.*?):? \.\.\.", page)[1] in tvmstack("doctor", env=environment).stdout
