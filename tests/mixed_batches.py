@@ -9,7 +9,7 @@ from tests.emulator import engine
 from tests.models import expected_logits
 
 
-def check_mixed_batches(model, answer, tolerance):
+def check_mixed_batches(model, answer, tolerance, cached=32):
     """`answer(first, together)` runs `engine.answer` on the device. `model` is Transformers'."""
     rng = np.random.default_rng(0)
     first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
@@ -23,7 +23,7 @@ def check_mixed_batches(model, answer, tolerance):
             np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=tolerance)
             assert row[entry.token_id] >= row.max() - tolerance
 
-    assert completions[1].cached_tokens >= 32
+    assert completions[1].cached_tokens >= cached
     assert any(after[0] <= before[-1] for (_, before), (_, after) in itertools.pairwise(alone))  # a rollback
     shares = [sorted(Counter(sequences).values()) for sequences, _ in mixed]
     assert any(share[0] <= 4 < share[-1] for share in shares)  # a short run beside a long one
