@@ -1,5 +1,9 @@
-"""A model from its shapes alone: its libraries and manifest with no weights, or a random checkpoint."""
+"""A model from its shapes alone: its libraries and manifest with no weights, or a random checkpoint.
 
+`python -m benchmarks.shaped_model FOLDER` writes a random checkpoint of Qwen3.5-0.8B's shape.
+"""
+
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,9 +62,31 @@ def qwen3_config(
     )
 
 
-def write_random_checkpoint(config: Any, folder: Path) -> None:
+def qwen3_5_config() -> Any:
+    """Qwen3.5-0.8B's language model, in which three layers of four use the gated delta rule."""
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+    }
+    return transformers.Qwen3_5TextConfig(
+        architectures=["Qwen3_5ForCausalLM"],
+        num_hidden_layers=24,
+        hidden_size=1024,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        intermediate_size=3584,
+        max_position_embeddings=262144,
+        rope_parameters=rope,
+        tie_word_embeddings=True,
+    )
+
+
+def write_random_checkpoint(config: Any, folder: Path, deviation: float = 0.02) -> None:
     """With a tokenizer of made-up words, so that it can be served. Matrices repeat one random block."""
-    block = (np.random.default_rng(0).standard_normal(10_000_019, np.float32) * 0.02).astype(
+    block = (np.random.default_rng(0).standard_normal(10_000_019, np.float32) * deviation).astype(
         ml_dtypes.bfloat16
     )
     tensors = {
@@ -129,3 +155,12 @@ def build_shaped(
         )
         write_manifest(folder, manifest)
     return read_manifest(output)
+
+
+if __name__ == "__main__":
+    # Small weights keep the layers from magnifying each other's rounding, for which a build would widen them.
+    write_random_checkpoint(qwen3_5_config(), Path(sys.argv[1]), deviation=0.002)
+    # Another engine's converter needs a tokenizer that it knows.
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(
+        sys.argv[1]
+    )

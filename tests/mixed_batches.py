@@ -11,8 +11,8 @@ from tests.models import expected_logits
 
 def check_mixed_batches(model, answer, tolerance, cached=32):
     """`answer(first, together)` runs `engine.answer` on the device. `model` is Transformers'."""
-    rng = np.random.default_rng(0)
-    first, tail, short, long = (rng.integers(4, 259, size).tolist() for size in (37, 5, 2, 75))
+    rng, vocabulary = np.random.default_rng(0), model.config.get_text_config().vocab_size
+    first, tail, short, long = (rng.integers(4, vocabulary, size).tolist() for size in (37, 5, 2, 75))
     completions, alone, mixed = answer(first, [first[:34] + tail, short, long])
 
     for done in completions:

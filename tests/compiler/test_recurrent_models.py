@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tvm_stack
-from benchmarks.tiny_models import save_tiny, tiny_config, tiny_model
+from benchmarks.tiny_models import VOCABULARY, save_tiny, tiny_config, tiny_model
 from tests.backends.cuda.harness import PTX_ONLY
 from tests.backends.vulkan import building, lavapipe
 from tests.command_line import in_process
@@ -35,7 +35,7 @@ from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.memory import byte_size, plan_memory
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-TEXTS = np.random.default_rng(0).integers(3, 259, (2, 70))
+TEXTS = np.random.default_rng(0).integers(3, VOCABULARY, (2, 70))
 
 
 @pytest.fixture(scope="module")
