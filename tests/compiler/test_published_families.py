@@ -89,8 +89,11 @@ def test_it_matches_in_chunked_prefill_in_decode_and_on_a_cache_hit(name, tmp_pa
         expected = model.generate(
             ids := torch.tensor([answer.prompt_token_ids]),
             attention_mask=torch.ones_like(ids),
-            **{"max_new_tokens": 12, "do_sample": False, "eos_token_id": None},
-            **{"return_dict_in_generate": True, "output_logits": True},
+            max_new_tokens=12,
+            do_sample=False,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+            output_logits=True,
         )
         likeliest = torch.cat(expected.logits).log_softmax(-1).max(-1)
         assert answer.token_ids == likeliest.indices.tolist()

@@ -94,6 +94,11 @@ def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
     ("kind", "options", "pattern"),
     [
         ("doge", {"num_hidden_layers": 1}, "mask or bias depends on more than positions in model.layers.0"),
+        (
+            "falcon",
+            {"num_hidden_layers": 1, "head_dim": None, "alibi": True},
+            "scores are not scaled products",
+        ),
         ("xlm", {"num_hidden_layers": 1, "head_dim": None}, "neither causal nor"),
     ],
 )

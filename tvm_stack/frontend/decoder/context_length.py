@@ -42,8 +42,10 @@ def context_within_tables(program: Any, context: int) -> int:
         evaluation = Evaluation(program, context, torch.full((context,), token, dtype=torch.int32))
         for node in lookups:
             with contextlib.suppress(VariesError):
-                if (fitting := _tokens_that_fit(node, evaluation)) < context:
-                    return context_within_tables(program, fitting) if fitting >= 3 else fitting
+                if (fitting := _tokens_that_fit(node, evaluation)) < 3:
+                    raise UnsupportedModelError("one of its tables lacks the rows that even 3 tokens look up")
+                if fitting < context:
+                    return context_within_tables(program, fitting)
     return context
 
 
