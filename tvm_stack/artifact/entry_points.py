@@ -51,7 +51,7 @@ def decoder_entry_points(*, lengths: bool, slots: bool, deterministic: bool, scr
 
 
 def group_windows(windows: Iterable[int]) -> list[int]:
-    """Each group's window, given each layer's: full attention first, and then from wide to narrow.
+    """Gives each group's window from each layer's: full attention first, and then from wide to narrow.
 
     A model without attention has one group with no pools, whose pages only count and name its tokens.
     """

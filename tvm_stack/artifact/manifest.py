@@ -28,7 +28,7 @@ VariantLevel = Literal["none", "few", "many"]
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
-    model: str  # a Hugging Face id, an absolute path, or the class of a PyTorch module
+    model: str  # a Hugging Face id, a path (see `origins.py`), or the class of a PyTorch module
     revision: str | None  # the Hub's commit
     lora: str | None = None  # the adapter that was merged, named in the same way
     lora_revision: str | None = None
@@ -138,21 +138,21 @@ class StepFunctions(msgspec.Struct, frozen=True):
 class Variants(msgspec.Struct, frozen=True):
     """Other forms of a library's matmul and attention kernels, among which each device chooses."""
 
-    level: VariantLevel  # as the build was asked
+    level: VariantLevel  # the build's --variants
     catalog: str  # the file that describes them, and the kernels that they stand for
     code: tuple[str, ...] = ()  # the files that hold them
     slots: tuple[str, ...] = ()  # the kernels that have any
 
 
 class Library(msgspec.Struct, frozen=True):
-    target: str
+    target: str  # the profile's name
     file: str
     requires: Requirements
-    max_step_tokens: Positive
-    max_head_rows: Positive
-    scratch_bytes: Count
+    max_step_tokens: Positive  # the most tokens that `layers` takes
+    max_head_rows: Positive  # the most rows that `head` takes
+    scratch_bytes: Count  # the memory that the two need at those bounds
     pools: tuple[ArrayType, ...]  # one page of each attention, and then one slot of each recurrent layer
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[Parameter, ...]  # in the order that the functions take them
     kernels: tuple[KernelUsage, ...] = ()
     launches: Launches | None = None
     step: StepFunctions | None = None
@@ -191,8 +191,8 @@ class FileRecord(msgspec.Struct, frozen=True):
 class Calibration(msgspec.Struct, frozen=True):
     file: str
     sha256: str  # of the text, as UTF-8 with Unix line ends
-    tokens: int  # that were used
-    token_limit: int  # that were allowed
+    tokens: int  # how many were used
+    token_limit: int  # how many were allowed
     unseen: tuple[str, ...] = ()  # matrices, and experts as NAME[INDEX], that none of them reached
 
 
@@ -232,7 +232,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tvm_version: str
     name: str
     source: Source
-    quant: str
+    quant: str  # the weights' chief format
     libraries: Annotated[tuple[Library, ...], msgspec.Meta(min_length=1)]
     weights: tuple[Weight, ...]
     files: dict[str, FileRecord]  # every file but the manifest and its signature
@@ -275,7 +275,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return [self.of_rank(index) for index in range(len(self.ranks))] or [self]
 
     def of_rank(self, index: int) -> "Manifest":
-        """As if that rank's part were a whole artifact."""
+        """Gives a manifest that describes that rank's part as if it were a whole artifact."""
         rank = self.ranks[index]
         others = tuple(f"{rank_folder(other)}/" for other in range(len(self.ranks)) if other != index)
         return msgspec.structs.replace(

@@ -35,7 +35,7 @@ MOST_MANIFEST_BYTES = 128 * 2**20
 
 
 def looks_like_artifact(path: Path) -> bool:
-    """Whole or damaged, as opposed to a model's folder."""
+    """Tells an artifact, whole or damaged, from a model's folder."""
     if not path.is_dir() or (path / "config.json").is_file():
         return False
     return any(

@@ -247,7 +247,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
             else "no tokenizer"
         ),
         "KV cache": f"{model.kv_dtype}, {format_bytes(token_bytes)} a token"
-        + " within the windows" * any(layer.window for layer in layers),
+        + (" within the windows" if any(layer.window for layer in layers) else ""),
         "graph check": f"logits within {manifest.check_error:g} of their spread from Transformers'",
         **({"rounding": manifest.rounding.summary} if manifest.rounding else {}),
     }
@@ -296,7 +296,7 @@ def _tensor_fields(manifest: Manifest) -> dict[str, str]:
     )
     if encoder := info.encoder:
         pooling = f"{encoder.pooling} pooling" if encoder.pooling else "only with --pooling"
-        normalized = ", normalized" * encoder.normalize
+        normalized = ", normalized" if encoder.normalize else ""
         fields["embeddings"] = f"{pooling}{normalized}; up to {encoder.max_tokens} tokens"
     checked = (
         "not run" if error is None else f"outputs within {error:g} of their size from the source's, at f32"

@@ -25,7 +25,7 @@ def decode_launches(planned: tvm.IRModule, profile: Profile) -> Launches:
     count = functools.cache(lambda name, arguments: _function_launches(planned[name], arguments))
 
     def calls(function: str, **sizes: int) -> list[tuple[str, int]]:
-        """Each call's name and launches."""
+        """Lists each call's name and its number of launches."""
         known, found = {**_DEFAULTS, **sizes}, []
         for binding in (binding for block in planned[function].body.blocks for binding in block.bindings):
             call = binding.value

@@ -51,10 +51,10 @@ class VariantSet:
         self._profile, self._backend, self._kernels, self._tuned = profile, backend, kernels, tuned
         self._level, self._schedule = level, backend.templates.schedule
         self._named = schedule_variants(Path(profile.schedule), self._schedule)
-        self._quantizers: dict[str, tirx.PrimFunc] = {}  # that only the checks call
+        self._quantizers: dict[str, tirx.PrimFunc] = {}  # kernels that only the checks call
         self._symbols: dict[tuple[str, tvm_ffi.StructuralKey], str] = {}  # by the kernel that each stands for
-        self._functions: dict[str, tirx.PrimFunc] = {}  # that are not in the main file, by symbol
-        self._needed: set[str] = set()  # those of them that a first load may try
+        self._functions: dict[str, tirx.PrimFunc] = {}  # kernels outside the main file, by symbol
+        self._needed: set[str] = set()  # the symbols that a first load may try
         calls = defaultdict(list)
         for op, in_head in kernels.calls:
             if name := record_name(op):

@@ -75,7 +75,7 @@ def tokens_first(value: relax.Expr) -> bool:
 
 
 def as_rows(emit: Callable[[relax.Expr], relax.Var], value: relax.Expr) -> relax.Expr:
-    """As [tokens, elements of one token]."""
+    """Reshapes a value to [tokens, elements of one token]."""
     axis = token_axis(value)
     assert axis is not None
     tokens, width = _factor(shape_of(value)[axis])[0], math.prod(token_shape(value))

@@ -14,6 +14,7 @@ from tvm_stack.ops import (
     Recurrent,
     SelectiveScan,
 )
+from tvm_stack.support.phrases import counted
 
 Effort = Literal["quick", "usual", "thorough"]  # for a first load, a search and a winner, in that order
 Matmul = Linear | GroupedLinear
@@ -37,7 +38,7 @@ class Bucket(NamedTuple):
 
     def __str__(self) -> str:
         if not self.context:
-            return f"{self.rows} row{'s' if self.rows > 1 else ''}"
+            return counted(self.rows, "row")
         start = f"{self.shortest} to " if self.shortest else ""
         return f"{self.sequences}x{self.tokens} of {start}{self.context}"
 

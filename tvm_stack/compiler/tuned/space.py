@@ -13,7 +13,7 @@ from tvm_stack.kernels.gpu import schedule as gpu
 from tvm_stack.measure.subjects import TunedOp
 from tvm_stack.ops import Attention, Recurrent
 
-Place = tuple[str | int, ...]  # of a field in a schedule
+Place = tuple[str | int, ...]  # the path to a field in a schedule
 
 _GPU_MATMUL = (
     "gemv gemm tensor.gemv_tokens tensor.integer_gemv_tokens tensor.busy_blocks tensor.gemm "
