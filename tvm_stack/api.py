@@ -186,11 +186,11 @@ def _add_targets(
     progress: "Progress",
     keys: Keys | None,
 ) -> None:
-    from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+    from tvm_stack.artifact.reader import open_artifact, read_manifest
     from tvm_stack.artifact.rebuilding import variant_level
     from tvm_stack.building.options import build_options
 
-    manifest = open_any_artifact(path, keys) if keys else read_any_manifest(path)
+    manifest = open_artifact(path, keys) if keys else read_manifest(path)
     options = build_options(targets, quant or manifest.quant, kv, dump, variants)
     kv_dtype = manifest.model.kv_dtype if manifest.generates else None
     if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
@@ -288,7 +288,7 @@ def tune(
     With `carried`, as always in a bundle, nothing is compiled: it chooses among the variants that the library
     carries, for later loads on this device, and the artifact stays as it is.
     """
-    from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
+    from tvm_stack.artifact.reader import open_artifact, refuse_ranks
     from tvm_stack.autotune.carried import tune_carried
     from tvm_stack.autotune.tune_options import TuneOptions, parse_duration
     from tvm_stack.runtime.options import LoadOptions
@@ -313,7 +313,7 @@ def tune(
             refuse_in_bundle(f"Tuning with {flag}")
             raise BuildError(f"{flag} is for tuning that compiles kernels. Leave it out, or --carried.")
     with watching() as watch:
-        manifest = open_any_artifact(folder, keys, watch)
+        manifest = open_artifact(folder, keys, watch)
         refuse_ranks(folder, manifest, "tuned")
         return tune_carried(folder, manifest, options, loading, start)
 
@@ -321,7 +321,7 @@ def tune(
 def _search(
     folder: Path, options: "TuneOptions", loading: "LoadOptions", keys: Keys | None, start: float
 ) -> "TuneReport":
-    from tvm_stack.artifact.reader import open_any_artifact, refuse_ranks
+    from tvm_stack.artifact.reader import open_artifact, refuse_ranks
     from tvm_stack.artifact.writer import check_output
     from tvm_stack.loading import prepared_choice
     from tvm_stack.support.progress import Progress
@@ -332,7 +332,7 @@ def _search(
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which tuning needs. Unset it.")
     recover(folder)
     with watching() as watch:  # until the session has read the catalog
-        manifest = open_any_artifact(folder, keys, watch)
+        manifest = open_artifact(folder, keys, watch)
         refuse_ranks(folder, manifest, "tuned")
         check_output(options.output)
         choice = prepared_choice(folder, manifest, loading)

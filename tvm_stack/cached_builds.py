@@ -12,7 +12,7 @@ from pathlib import Path
 import tvm_stack
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.artifact.profiles import data_folder, resolve_target
-from tvm_stack.artifact.reader import manifest_bytes, open_any_artifact, read_any_manifest
+from tvm_stack.artifact.reader import manifest_bytes, open_artifact, read_manifest
 from tvm_stack.artifact.writer import one_at_a_time
 from tvm_stack.building.source_files import source_files
 from tvm_stack.checkpoints.hub import Location, locate
@@ -117,7 +117,7 @@ def _is_current(folder: Path, inputs: bytes) -> bool:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        open_any_artifact(folder)
+        open_artifact(folder)
     except ArtifactError:
         return False
     return True
@@ -127,5 +127,5 @@ def _remove_superseded(root: Path, location: Location) -> None:
     """Earlier releases made a new folder, with a longer hash in its name, for each state of a model."""
     for folder in root.glob(f"{glob.escape(location.name[:100])}-{'[0-9a-f]' * 16}"):
         with contextlib.suppress(ArtifactError):
-            if read_any_manifest(folder).source.model == location.source.model:
+            if read_manifest(folder).source.model == location.source.model:
                 remove_folder(folder)

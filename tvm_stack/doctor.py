@@ -15,7 +15,7 @@ import msgspec
 from tvm_stack import machine
 from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.artifact.manifest import Library, Manifest
-from tvm_stack.artifact.reader import open_any_artifact
+from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.backends.link import find_compiler, link
 from tvm_stack.bundling.checksums import check_runtime
 from tvm_stack.bundling.layout import CUDA_RUNTIME, Description, running_bundle
@@ -158,7 +158,7 @@ def _gpu(kind: str, index: int) -> str:
 
 def _artifact(folder: Path) -> tuple[Check, list[Check]]:
     try:
-        manifest = open_any_artifact(folder.expanduser(), trusted_keys())
+        manifest = open_artifact(folder.expanduser(), trusted_keys())
     except Exception as error:
         return _failure("artifact", error), []
     libraries = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tvm_stack.artifact.keys import Keys
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.reader import open_any_artifact, open_artifact
+from tvm_stack.artifact.reader import language_manifest, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.engine.model import LanguageModel
@@ -44,7 +44,7 @@ def load_model(
     place, tuner = launched_place(), tuner or Autotuner(options)
 
     def read(watch: Watch) -> LanguageModel | TensorModel:
-        manifest = open_any_artifact(folder, keys, watch, rank=place.rank if place else 0)
+        manifest = open_artifact(folder, keys, watch, rank=place.rank if place else 0)
         if not manifest.generates:
             unused = {
                 "max-context": options.max_context,
@@ -61,7 +61,8 @@ def load_model(
             raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
         artifacts = [(folder, manifest)]
         if draft is not None and draft != "ngram":
-            artifacts.append((Path(draft).expanduser(), open_artifact(Path(draft).expanduser(), keys, watch)))
+            other = Path(draft).expanduser()
+            artifacts.append((other, language_manifest(other, open_artifact(other, keys, watch))))
         check_tokenizers(artifacts)
         runner, *small = load_runners(artifacts, options, tuner)
         drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.reader import language_manifest, open_any_artifact
+from tvm_stack.artifact.reader import language_manifest, open_artifact
 from tvm_stack.artifact.watch import Watch
 from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.runtime.parallel.loader import follow
@@ -23,7 +23,7 @@ def main() -> None:
 
     def read() -> Manifest:
         """Rank 0 checks the signature, and that this is its own manifest, and watches every file."""
-        return language_manifest(folder, open_any_artifact(folder, None, Watch(), orders.place.rank))
+        return language_manifest(folder, open_artifact(folder, None, Watch(), orders.place.rank))
 
     follow(folder, read, orders.options, Autotuner(orders.options), orders.place)
 

@@ -19,7 +19,7 @@ from tests.models import BEST_VARIANT, save, tiny_model
 from tvm_stack.artifact.manifest import Calibration
 from tvm_stack.artifact.origins import with_paths
 from tvm_stack.artifact.profiles import resolve_target
-from tvm_stack.artifact.reader import open_artifact, read_any_manifest
+from tvm_stack.artifact.reader import open_artifact, read_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command, target_names
 from tvm_stack.artifact.writer import write_manifest
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
@@ -113,7 +113,7 @@ def test_after_an_upgrade_of_tvm_the_advice_keeps_the_targets_and_nothing_runs_h
     )
     assert command in shown and "runs here" not in shown
     assert shown.count("not here: the artifact was compiled with TVM 0.1") == 4
-    assert rebuild_command(read_any_manifest(TENSOR), TENSOR).startswith("tvm_stack.build(model, ['cpu-port")
+    assert rebuild_command(read_manifest(TENSOR), TENSOR).startswith("tvm_stack.build(model, ['cpu-port")
 
 
 def test_inspect_does_not_say_that_it_runs_what_loading_would_refuse(stored, tmp_path, monkeypatch):

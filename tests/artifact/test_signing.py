@@ -118,7 +118,7 @@ def test_the_bytes_that_were_checked_are_those_that_are_parsed(stored, key, trus
 
     sign(stored, key)
     monkeypatch.setattr(reader, "check_signature", check_and_alter)
-    assert reader.read_any_manifest(stored, trusted_keys(trust)).name == "tiny-llama"
+    assert reader.read_manifest(stored, trusted_keys(trust)).name == "tiny-llama"
 
 
 @pytest.mark.parametrize(
@@ -313,7 +313,7 @@ def test_keygen_keeps_its_key_private_and_replaces_nothing(stored, tmp_path):
 def test_cryptography_loads_only_for_a_key(stored, key):
     program = (
         "import sys, pathlib, tvm_stack.cli.main; from tvm_stack.artifact import keys, reader;"
-        "reader.read_any_manifest(pathlib.Path(sys.argv[1]), keys.trusted_keys());"
+        "reader.read_manifest(pathlib.Path(sys.argv[1]), keys.trusted_keys());"
         "sys.exit('cryptography' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, sign(stored, key)], check=True)

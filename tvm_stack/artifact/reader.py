@@ -44,16 +44,6 @@ def looks_like_artifact(path: Path) -> bool:
     )
 
 
-def open_artifact(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> Manifest:
-    """`open_any_artifact`, for what needs a language model."""
-    return language_manifest(folder, open_any_artifact(folder, keys, watch))
-
-
-def read_manifest(folder: Path) -> Manifest:
-    """`read_any_manifest`, for what needs a language model."""
-    return language_manifest(folder, read_any_manifest(folder))
-
-
 def language_manifest(folder: Path, manifest: Manifest) -> Manifest:
     if not manifest.generates:
         raise ArtifactError(
@@ -72,7 +62,7 @@ def refuse_ranks(folder: Path, manifest: Manifest, done: str) -> None:
         )
 
 
-def open_any_artifact(
+def open_artifact(
     folder: Path, keys: Keys | None = None, watch: Watch | None = None, rank: int | None = None
 ) -> Manifest:
     """The manifest, once this release is known to run it and every listed file matches.
@@ -81,8 +71,8 @@ def open_any_artifact(
     Of a tensor-parallel artifact, a `rank` reads and checks only its own files.
     """
     if watch is None:
-        return steadily(lambda watch: open_any_artifact(folder, keys, watch, rank))
-    manifest = read_any_manifest(folder, keys, watch)
+        return steadily(lambda watch: open_artifact(folder, keys, watch, rank))
+    manifest = read_manifest(folder, keys, watch)
     if reason := tvm_obstacle(manifest):
         from tvm_stack.artifact.rebuilding import rebuild_command
 
@@ -101,7 +91,7 @@ def tvm_obstacle(manifest: Manifest) -> str | None:
     return f"was compiled with TVM {manifest.tvm_version}, and this machine has TVM {installed}"
 
 
-def read_any_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> Manifest:
+def read_manifest(folder: Path, keys: Keys | None = None, watch: Watch | None = None) -> Manifest:
     if watch:
         watch.add(folder, [MANIFEST_FILE, SIGNATURE_FILE])
     data = manifest_bytes(folder)

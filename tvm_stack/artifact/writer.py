@@ -12,7 +12,7 @@ import msgspec
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import FORMAT_NAME, MANIFEST_FILE, SIGNATURE_FILE, FileRecord, Manifest
 from tvm_stack.artifact.origins import remember_paths, without_paths
-from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import ArtifactError, BuildError
 from tvm_stack.support import staging
 from tvm_stack.support.access import Readers
@@ -28,7 +28,7 @@ class Original:
 
     def check(self) -> None:
         with contextlib.suppress(ArtifactError):
-            if read_any_manifest(self.folder) == self.manifest:
+            if read_manifest(self.folder) == self.manifest:
                 return
         raise self._replaced()
 

@@ -23,7 +23,7 @@ from tvm_stack.artifact.manifest import (
     rank_folder,
 )
 from tvm_stack.artifact.profiles import Profile
-from tvm_stack.artifact.reader import open_any_artifact
+from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.artifact.writer import Original, one_at_a_time, staged_folder, write_manifest
 from tvm_stack.autotune.schedule_records import Record, schedule_variants
 from tvm_stack.backends.base import Backend
@@ -62,7 +62,7 @@ def add_targets(
     backends = make_backends(options.profiles, options.optional)
     turn = one_at_a_time(output, lambda: progress.note(f"Waiting for another build that adds to {output}."))
     with turn if artifact.resolve() == output.resolve() else contextlib.nullcontext():
-        manifest = manifest or open_any_artifact(artifact)
+        manifest = manifest or open_artifact(artifact)
         _keep_tuned(manifest, backends, options, progress)
         with staged_folder(output, Original(artifact, manifest)) as folder:
             how = Compiling(options.dump, progress, options.variants)

@@ -7,7 +7,7 @@ from pathlib import Path
 from tvm_stack.artifact.keys import Trust, trusted_keys
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, Manifest
 from tvm_stack.artifact.origins import without_paths
-from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest, refuse_ranks
+from tvm_stack.artifact.reader import open_artifact, read_manifest, refuse_ranks
 from tvm_stack.artifact.writer import Original, write_manifest
 from tvm_stack.bundling import layout
 from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
@@ -39,20 +39,20 @@ def write_bundle(
         raise BuildError("--trust checks an artifact's signature, and no ARTIFACT was named. Leave it out.")
     packed, keys = output.name.endswith(SUFFIX), trusted_keys(trust)
     _check_name(output, packed, artifact)
-    devices = _devices(read_any_manifest(artifact), artifact, platform) if artifact else set()
+    devices = _devices(read_manifest(artifact), artifact, platform) if artifact else set()
     roots = [*RUN_SIDE, layout.CUDA_RUNTIME] if runtime_only or "cuda" in devices else [*RUN_SIDE]
 
     def fill(folder: Path) -> Readers:
         name, readers = None, Readers()
         if artifact:
             with progress.stage("Checking the artifact"):
-                manifest = open_any_artifact(artifact, keys)
+                manifest = open_artifact(artifact, keys)
         if artifact and not runtime_only:
             with progress.stage("Copying the artifact"):
                 readers = Original(artifact, manifest).readers()
                 _copy_artifact(artifact, manifest, folder / layout.ARTIFACT_FOLDER)
                 # It may have been rebuilt meanwhile.
-                name = open_any_artifact(folder / layout.ARTIFACT_FOLDER, keys).name
+                name = open_artifact(folder / layout.ARTIFACT_FOLDER, keys).name
         write_runtime(folder, roots, platform, name, progress)
         return readers
 
@@ -110,7 +110,7 @@ def _copy_artifact(source: Path, manifest: Manifest, folder: Path) -> None:
     if without_paths(manifest) == manifest:  # only earlier releases wrote paths there
         return
     if not signature:
-        write_manifest(folder, open_any_artifact(folder))
+        write_manifest(folder, open_artifact(folder))
         return
     warnings.warn(
         f"The manifest of {source} names paths on the machine that built it, and its signature covers them, "
@@ -130,7 +130,7 @@ def _own_files(output: Path, made: set[str]) -> set[str]:
     own |= {path.relative_to(output).as_posix() for path in cached}
     if description.artifact is not None:  # it may have been signed or rebuilt in place
         try:
-            names = list(read_any_manifest(output / layout.ARTIFACT_FOLDER).files)
+            names = list(read_manifest(output / layout.ARTIFACT_FOLDER).files)
         except ArtifactError:
             names = []
         own |= {f"{layout.ARTIFACT_FOLDER}/{name}" for name in [SIGNATURE_FILE, *names]}

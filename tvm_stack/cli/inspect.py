@@ -82,10 +82,10 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
 
 
 def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[Manifest, dict[str, str]]:
-    from tvm_stack.artifact.reader import check_files, read_any_manifest
+    from tvm_stack.artifact.reader import check_files, read_manifest
     from tvm_stack.artifact.signature import read_signature
 
-    check_files(folder, manifest := read_any_manifest(folder, keys, watch))
+    check_files(folder, manifest := read_manifest(folder, keys, watch))
     try:
         if (signature := read_signature(folder)) is None:
             return manifest, {"state": "unsigned"}

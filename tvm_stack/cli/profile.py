@@ -73,13 +73,13 @@ def profile(
     **settings: Any,
 ) -> None:
     """Time each kernel against this machine's ceilings, with the time spent outside kernels."""
-    from tvm_stack.artifact.reader import read_any_manifest, refuse_ranks
+    from tvm_stack.artifact.reader import read_manifest, refuse_ranks
 
     sizes = parse_sizes(size)
     _check_files(roofline, trace)
     keys = settings["trust"] = trusted_keys(settings.get("trust"))  # once, as it may be a pipe
     folder = _artifact_of(artifact, [settings["device"]], keys)
-    refuse_ranks(folder, manifest := read_any_manifest(folder, keys), "profiled")
+    refuse_ranks(folder, manifest := read_manifest(folder, keys), "profiled")
     tensors = not manifest.generates
     if tensors:
         refuse_flags(_LANGUAGE_ONLY, "a tensor model", "Use --size.")

@@ -11,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from tvm_stack.artifact.keys import trusted_keys
-from tvm_stack.artifact.reader import open_any_artifact, read_any_manifest
+from tvm_stack.artifact.reader import open_artifact, read_manifest
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
 from tvm_stack.cli.common import artifacts_of
 from tvm_stack.errors import TvmStackError
@@ -54,8 +54,8 @@ def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[La
     devices, keys = values["device"], trusted_keys(values["trust"])
     folder, draft = artifacts_of(values["artifact"], values["draft"], devices, keys)
     if keys:  # before anything is done on its manifest's word
-        open_any_artifact(folder, keys)
-    manifest = read_any_manifest(folder)
+        open_artifact(folder, keys)
+    manifest = read_manifest(folder)
     if ranks := len(manifest.ranks):
         raise TvmStackError(
             f"{manifest.name} is split among {ranks} ranks, which take the devices from one "

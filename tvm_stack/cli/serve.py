@@ -100,7 +100,7 @@ def serve(
         share_prefixes=share_prefixes,
     )
 
-    from tvm_stack.artifact.reader import looks_like_artifact, read_any_manifest
+    from tvm_stack.artifact.reader import looks_like_artifact, read_manifest
     from tvm_stack.engine.tensor.model import TensorModel
     from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.server.app import App
@@ -109,7 +109,7 @@ def serve(
 
     # A model's kind is known at once for an artifact, and for anything else only after its build.
     if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
-        manifest = read_any_manifest(folder)
+        manifest = read_manifest(folder)
         _check_flags(tensors=not manifest.generates)
         if manifest.ranks and len(device) == 1 and (place := launched_place()) and place.rank:
             open_model(device=device[0], **model_settings)  # only rank 0 listens; this ends the process

@@ -80,7 +80,7 @@ def verify(
     Exits with 1 if either disagrees.
     """
     from tvm_stack.artifact.origins import with_paths
-    from tvm_stack.artifact.reader import read_any_manifest
+    from tvm_stack.artifact.reader import read_manifest
     from tvm_stack.autotune.tuner import Autotuner
     from tvm_stack.engine.model import LanguageModel
     from tvm_stack.loading import load_model
@@ -101,7 +101,7 @@ def verify(
     )
     tuner, report, skipped, ran = Autotuner(options, recheck=True), None, None, None
     with watching() as watch, ExitStack() as stack:  # the comparison reads the artifact's files again
-        manifest = with_paths(read_any_manifest(folder, keys, watch))
+        manifest = with_paths(read_manifest(folder, keys, watch))
         if asked and not manifest.generates:
             raise click.UsageError("--source, --lora, --text, --layers and --tokens are for language models.")
         if lora is not None:

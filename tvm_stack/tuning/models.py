@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.measure.catalog import FixedVariants
 from tvm_stack.measure.compare import Array
@@ -43,7 +43,7 @@ class ModelPair:
         prefill: int,
         original: Manifest | None = None,
     ) -> None:
-        self._manifests = original or read_any_manifest(folders[0]), read_any_manifest(folders[1])
+        self._manifests = original or read_manifest(folders[0]), read_manifest(folders[1])
         self._folders, self._device, self._threads, self._prefill = folders, device, threads, prefill
         self._picks = picks  # the variants that each model uses
         self._loaded: dict[int, Steps] = {}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import tvm_stack
 from tvm_stack import machine
 from tvm_stack.artifact.profiles import machine_of, resolve_target
-from tvm_stack.artifact.reader import open_any_artifact
+from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.errors import BuildError, DeviceError
 from tvm_stack.runtime.devices import choose_device
@@ -62,7 +62,7 @@ def test_on_arm_the_portable_variant_is_the_one_that_qemu_tests(monkeypatch):
 
 
 def test_a_library_for_another_architecture(cross_built):
-    (library,) = open_any_artifact(cross_built).libraries
+    (library,) = open_artifact(cross_built).libraries
     command = ["readelf", "--file-header", "--dynamic", cross_built / library.file]
     facts = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert library.requires.machine == OTHER and ELF_NAME in facts and "[libm.so.6]" in facts
@@ -73,7 +73,7 @@ def test_a_library_for_another_architecture(cross_built):
 
 def test_the_avxvnni_library_has_nothing_of_avx512(artifact):
     """Every AVX-512 instruction starts with the byte 0x62, which 64-bit code has no other use for."""
-    for library in open_any_artifact(artifact).libraries:
+    for library in open_artifact(artifact).libraries:
         if "vnni" in library.target:
             command = ["objdump", "--disassemble", "--wide", artifact / library.file]
             code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -101,7 +101,7 @@ def test_a_build_for_another_architecture_needs_lld(monkeypatch, tmp_path):
     ],
 )
 def test_loading_takes_the_best_variant(cross_built, monkeypatch, architecture, flags, best, better):
-    manifest = open_any_artifact(cross_built)
+    manifest = open_artifact(cross_built)
     library = manifest.libraries[0]
     pretend(monkeypatch, "x86_64")
     libraries = [

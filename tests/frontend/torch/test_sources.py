@@ -9,7 +9,7 @@ import tvm_stack
 from tests.command_line import in_process
 from tests.frontend.torch.building import CPU, assert_same, expected, noise, randomized
 from tests.frontend.torch.running import run
-from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import BuildError, RequestError, SourceError, UnsupportedModelError
 from tvm_stack.frontend.torch import context, pointwise  # noqa: F401
 
@@ -132,7 +132,7 @@ def test_torch_compile_follows_new_sizes_and_changed_weights_and_refuses_gradien
     built, real = [], tvm_stack.api.build
 
     def counted(*args, **options):
-        built.append(read_any_manifest(folder := real(*args, **options)))
+        built.append(read_manifest(folder := real(*args, **options)))
         return folder
 
     monkeypatch.setattr(tvm_stack.api, "build", counted)

@@ -18,7 +18,7 @@ from tests.frontend.torch.building import CPU, assert_same, expected, noise, ran
 from tests.frontend.torch.running import outcomes, run
 from tools.emulator import hip
 from tvm_stack.artifact.profiles import resolve_target
-from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.ops import DenseAttention, Embed, GroupedConv, Linear, Norm, Patches
 
@@ -80,7 +80,7 @@ def test_the_heavy_ops_are_ours_with_their_epilogues_fused(built):
 
 
 def test_it_matches_at_other_sizes_and_may_be_batched(module, built):
-    manifest = read_any_manifest(built)
+    manifest = read_manifest(built)
     assert manifest.quant == "f32" and manifest.tensors.batched and manifest.check_error < 1e-4
     for inputs, outputs in zip(CASES, run(built, CASES), strict=True):
         assert_same(outputs, expected(module, inputs))

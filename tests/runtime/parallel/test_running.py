@@ -24,7 +24,7 @@ from tests.command_line import in_process
 from tests.engine.fakes import PATIENCE, wait_until
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model, tvmstack
 from tests.server.test_process import running
-from tvm_stack.artifact.reader import open_any_artifact, read_manifest
+from tvm_stack.artifact.reader import open_artifact, read_manifest
 from tvm_stack.errors import ArtifactError, DeviceError, GenerationError
 from tvm_stack.runtime.parallel.place import Place
 
@@ -81,7 +81,7 @@ def test_ranks_give_the_logprobs_of_transformers_in_any_batch(qwen3, tmp_path, r
 def test_a_rank_reads_only_its_own_files_and_its_error_reaches_the_user(tmp_path):
     folder = shutil.copytree(TWO_RANKS, tmp_path / "copy")
     (folder / "rank-1/weights-000.safetensors").unlink()
-    assert open_any_artifact(folder, rank=0).ranks
+    assert open_artifact(folder, rank=0).ranks
     with pytest.raises(DeviceError, match=r"On rank 1: .*rank-1/weights-000.safetensors is missing"):
         tvm_stack.load(folder)
     assert not ranks_of(os.getpid())
