@@ -142,7 +142,8 @@ def _check_language(manifest: Manifest) -> None:
     for rule in manifest.keep:
         _need_one_of(rule.rpartition("=")[2], FORMATS, "a rule's format")
     rows = model.input_vocab_size
-    has_table = any(rows in weight.shape for weight in manifest.weights)
+    cut = {part.start + part.rows for weight in manifest.weights for part in weight.parts if part.start}
+    has_table = rows in cut or any(rows in weight.shape for weight in manifest.weights)
     _need(has_table, f"input_vocab_size is {rows}, and no weight has that many rows")
     _need(model.vocab_size <= rows, f"vocab_size is over input_vocab_size, which is {rows}")
     ends = manifest.text.end_token_ids

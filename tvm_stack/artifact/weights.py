@@ -30,6 +30,7 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     transposed: bool = False  # the checkpoint holds it as [columns, rows]
     regrouped: bool = False  # its columns are stored in the order of the checkpoint's groups
     head_rows: HeadRows | None = None  # only these are taken, and it is each head that may be transposed
+    start: int = 0  # its first row in the tensor, where a large table is cut into several weights
 
 
 class Weight(msgspec.Struct, frozen=True, omit_defaults=True):

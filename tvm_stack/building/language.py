@@ -24,6 +24,7 @@ from tvm_stack.checkpoints.hub import Location
 from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.compiler.library import LanguageLibrary
 from tvm_stack.compiler.passes.layout import split_head
+from tvm_stack.compiler.passes.tables import cut_tables, table_pieces
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.formats import FORMATS, Format, dequantize, quantize
 from tvm_stack.formats.codec import Floats
@@ -184,7 +185,8 @@ class _Build:
 
     def _compile(self, check_error: float, rounding: Rounding | None) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
-        (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(self._graph), encoding="utf-8")
+        graph = cut_tables(self._graph)
+        (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
         how = Compiling(self._options.dump, self._progress, self._options.variants)
         compiling = self._backends, self._folder, how
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
@@ -202,10 +204,8 @@ class _Build:
             text=self._text,
             check_error=float(f"{check_error:.1e}"),
             rounding=rounding,
-            libraries=ranks[0].libraries
-            if ranks
-            else compile_libraries(LanguageLibrary, self._graph, *compiling),
-            weights=tuple(self._weights),
+            libraries=ranks[0].libraries if ranks else compile_libraries(LanguageLibrary, graph, *compiling),
+            weights=tuple(module_weights(graph)),
             files={},
         )
 
@@ -265,7 +265,9 @@ class _Build:
         weights, title = self._weights, f"Writing {self.kept.quant} weights"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in weights)) as advance:
             shards = (
-                self._ranks.files(self._folder, advance) if self._ranks else Shards(self._folder, advance)
+                self._ranks.files(self._folder, advance)
+                if self._ranks
+                else Shards(self._folder, advance, table_pieces(self._graph))
             )
             for index, weight in enumerate(weights):
                 self.spool.keep_only(weights[index:])

@@ -19,6 +19,7 @@ from tvm_stack.compiler.parallel.cuts import Array, Cut
 from tvm_stack.compiler.parallel.plan import Plan
 from tvm_stack.compiler.parallel.shard import Shard, joined, shard
 from tvm_stack.compiler.passes.layout import split_head
+from tvm_stack.compiler.passes.tables import Pieces, cut_tables, table_pieces
 from tvm_stack.compiler.pipeline import PassRunner
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import FORMATS
@@ -87,18 +88,20 @@ class Ranks:
         return check_graph(split_head(together.module), source, self._model, weights=weights)
 
     def compile(self, backends: dict[Profile, Backend], folder: Path, how: Compiling) -> tuple[Rank, ...]:
-        for index, graph in enumerate(self._graphs):
+        graphs = [cut_tables(graph) for graph in self._graphs]
+        for index, graph in enumerate(graphs):
             (own := folder / rank_folder(index)).mkdir()
             (own / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
         libraries = compile_ranks(len(self._graphs), backends, folder, how)
         return tuple(
             Rank(own, tuple(module_weights(graph)), attention_layers(graph))
-            for own, graph in zip(libraries, self._graphs, strict=True)
+            for own, graph in zip(libraries, graphs, strict=True)
         )
 
     def files(self, folder: Path, advance: Callable[[int], None]) -> "RankFiles":
         whole = {weight.name for graph in self._graphs for weight in module_weights(graph)}
-        return RankFiles(folder, advance, whole, self._shards)
+        pieces = {weight: own for graph in self._graphs for weight, own in table_pieces(graph).items()}
+        return RankFiles(folder, advance, whole, self._shards, pieces)
 
     def _warn_of_copies(self, weights: list[Weight]) -> None:
         """Beyond the embeddings and the head, which every rank holds."""
@@ -120,11 +123,18 @@ class RankFiles:
     """Like `Shards`. A weight that ranks take whole is stored once, and each part in its rank's folder."""
 
     def __init__(
-        self, folder: Path, advance: Callable[[int], None], whole: set[str], shards: list[Shard]
+        self,
+        folder: Path,
+        advance: Callable[[int], None],
+        whole: set[str],
+        shards: list[Shard],
+        pieces: Pieces,
     ) -> None:
         self._advance, self._whole, self._shards = advance, whole, shards
-        self._common = Shards(folder, lambda _: None)
-        self._own = [Shards(folder / rank_folder(index), lambda _: None) for index in range(len(shards))]
+        self._common = Shards(folder, lambda _: None, pieces)
+        self._own = [
+            Shards(folder / rank_folder(index), lambda _: None, pieces) for index in range(len(shards))
+        ]
 
     def add(self, weight: Weight, runs: Iterable[list[Array]]) -> None:
         with held_by_format(weight):

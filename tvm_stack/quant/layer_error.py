@@ -2,9 +2,11 @@
 
 import collections
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.weight_files import WeightFiles
@@ -25,24 +27,32 @@ class Loss(msgspec.Struct, frozen=True):
     share: float  # its share of the sum over all matrices
 
 
+class _Place(NamedTuple):
+    part: Part
+    weight: Weight
+    first: int  # the row of the weight at which the part begins
+
+
 def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: list[int]) -> list[Loss]:
     """Each inexact matrix's loss on the first of these tokens, largest first."""
-    places: dict[Part, tuple[Weight, int]] = {}
+    places: dict[Part, list[_Place]] = collections.defaultdict(list)  # the pieces of a table go together
     for weight in manifest.weights:
-        if weight.format.bits < 32:
-            starts = np.cumsum([0, *(part.rows for part in weight.parts)]).tolist()
-            places |= {
-                part: (weight, start)
-                for part, start in zip(weight.parts, starts, strict=False)
-                if not part.regrouped
-            }  # those are exact
+        starts = np.cumsum([0, *(part.rows for part in weight.parts)]).tolist()
+        for part, start in zip(weight.parts, starts, strict=False):
+            if weight.format.bits < 32 and not part.regrouped:  # a regrouped part is exact
+                places[replace(part, start=0, rows=0)].append(_Place(part, weight, start))
     if not places:
         return []
 
     def stored(part: Part, start: int, rows: Floats) -> Floats:
-        weight, first = places[part]
-        arrays = files.read_rows(weight, first + start + np.arange(len(rows)))
-        return dequantize(arrays, weight.format, weight.shape[1]) / factors(weight.shifts, weight.shape[1])
+        values, columns = np.empty_like(rows), rows.shape[1]
+        for own, weight, first in places[part]:
+            if len(taken := np.arange(max(start, own.start), min(start + len(rows), own.start + own.rows))):
+                shifted = dequantize(
+                    files.read_rows(weight, first + taken - own.start), weight.format, columns
+                )
+                values[taken - start] = shifted / factors(weight.shifts, columns)
+        return values
 
     count = -(-len(ids := ids[:TOKENS]) // LENGTH)
     sequences = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
@@ -60,6 +70,6 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
         ) from error
     total, joined = sum(losses.values()), collections.defaultdict[tuple[str, str], float](float)
     for part, kl in losses.items():  # a matrix may be stored as several parts
-        joined[short_name(part.source), places[part][0].format.name] += kl
+        joined[short_name(part.source), places[part][0].weight.format.name] += kl
     ranked = sorted(joined.items(), key=lambda item: -item[1])
     return [Loss(name, form, kl, kl / total) for (name, form), kl in ranked if kl > 0]

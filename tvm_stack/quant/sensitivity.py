@@ -85,6 +85,10 @@ class _MeasuredWeights(TorchFunctionMode):
                 return attribute
             if function.__name__ == "__getitem__" and args[0].dim() == 3 and _is_index(args[1]):
                 return self._weight(name, range(len(args[0]))[args[1]])
+        if function is torch.nn.functional.embedding and not (kwargs or {}).get("max_norm"):
+            if (name := self._names.get(id(args[1]))) and self._source.tensors[name].piecewise:
+                used, places = args[0].unique(return_inverse=True)
+                return function(places, self._table_rows(name, used.tolist()))
         args, kwargs = tree_map_only(torch.Tensor, real, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -95,6 +99,19 @@ class _MeasuredWeights(TorchFunctionMode):
 
     def unpack(self, packed: Any) -> torch.Tensor:
         return packed[0]().as_strided(*packed[1:]) if isinstance(packed, tuple) else packed
+
+    def _table_rows(self, name: str, rows: list[int]) -> torch.Tensor:
+        """Only those that are looked up, since a table and its gradient can be tens of gigabytes at f32."""
+        stored, parts = self._source.tensors[name], [x for x in self._parts[name] if not x.transposed]
+        values = torch.cat([stored.read(slice(row, row + 1)).float() for row in rows])
+
+        def report(gradient: torch.Tensor) -> None:
+            for part in parts:
+                own = zip(rows, values.numpy(), strict=True)
+                rounded = torch.from_numpy(np.concatenate([self._rounded(part, n, x[None]) for n, x in own]))
+                self.squares[part] += float(((rounded - values) * gradient).sum(dim=1).square().sum())
+
+        return _Read.apply(torch.zeros((), requires_grad=True), values.clone, report) if parts else values
 
     def _weight(self, name: str, expert: int | None = None) -> torch.Tensor:
         stored, parts = self._source.tensors[name], self._parts[name]

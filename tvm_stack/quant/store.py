@@ -1,6 +1,7 @@
 """Quantizing the graph's weights into safetensors files, one tensor at a time."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,12 +13,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from tvm_stack.artifact.weights import Weight
+from tvm_stack.compiler.passes.tables import Pieces
 from tvm_stack.errors import BuildError
 from tvm_stack.quant.shifts import factors
 
 SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
 
-Encoder = Callable[[Weight], Iterator[list[NDArray[Any]]]]  # its arrays, in runs of rows
+Run = list[NDArray[Any]]  # some rows of each of a weight's arrays
+Encoder = Callable[[Weight], Iterator[Run]]
 
 
 class WeightSource(Protocol):
@@ -40,14 +43,24 @@ class Shifted:
 
 
 class Shards:
-    """The files of weights. `advance` is told how many elements each run of rows had."""
+    """The files of weights. `advance` is told how many elements each run of rows had.
 
-    def __init__(self, folder: Path, advance: Callable[[int], None]) -> None:
-        self._folder, self._advance = folder, advance
+    A weight that has `pieces` is stored as those.
+    """
+
+    def __init__(self, folder: Path, advance: Callable[[int], None], pieces: Pieces) -> None:
+        self._folder, self._advance, self._pieces = folder, advance, pieces
         self._shard: dict[str, NDArray[Any]] = {}
         self._count = 0
 
-    def add(self, weight: Weight, runs: Iterable[list[NDArray[Any]]]) -> None:
+    def add(self, weight: Weight, runs: Iterable[Run]) -> None:
+        if not (pieces := self._pieces.get(weight)):
+            self._add(weight, runs)
+            return
+        for index, own in itertools.groupby(_cut(runs, pieces[0].shape[0]), key=lambda each: each[0]):
+            self._add(pieces[index], (run for _, run in own))
+
+    def _add(self, weight: Weight, runs: Iterable[Run]) -> None:
         arrays = {name: np.empty(kind.shape, kind.dtype) for name, kind in weight.arrays.items()}
         start = 0
         with held_by_format(weight):
@@ -72,11 +85,20 @@ class Shards:
         self._shard, self._count = {}, self._count + 1
 
 
+def _cut(runs: Iterable[Run], height: int) -> Iterator[tuple[int, Run]]:
+    """The same rows, in runs that each lie within one piece of that height, with the piece's index."""
+    row = 0
+    for run in runs:
+        while count := min(len(run[0]), height - row % height):
+            yield row // height, [array[:count] for array in run]
+            run, row = [array[count:] for array in run], row + count
+
+
 def store_weights(
-    weights: list[Weight], encode: Encoder, folder: Path, advance: Callable[[int], None]
+    weights: list[Weight], encode: Encoder, folder: Path, advance: Callable[[int], None], pieces: Pieces
 ) -> None:
     """Writes the arrays that `encode` gives. `advance` is told how many elements each slice had."""
-    shards = Shards(folder, advance)
+    shards = Shards(folder, advance, pieces)
     for weight in weights:
         shards.add(weight, encode(weight))
     shards.flush()

@@ -77,12 +77,12 @@ def test_the_self_test_fails_a_model_that_loses_more_than_its_build_measured(tmp
     """Every kernel is right here, and the loss is within what some sound q8 model has."""
     usual = build.store_weights
 
-    def store(weights, encode, folder, advance):
+    def store(weights, encode, *rest):
         def shrunk(weight):
             runs = encode(weight)
             return ([run[0], run[1] * np.float16(0.97)] for run in runs) if weight.format.quantized else runs
 
-        usual(weights, shrunk, folder, advance)
+        usual(weights, shrunk, *rest)
 
     monkeypatch.setattr(build, "store_weights", store)
     formats, loss = built(Layers(), "q8", tmp_path / "a")

@@ -25,6 +25,7 @@ from tvm_stack.building.tensor.formats import asked_plan, format_passes
 from tvm_stack.building.tensor.mending import mend
 from tvm_stack.building.tensor.shipped import Shipped, Take
 from tvm_stack.building.tensor.signature import describe_source
+from tvm_stack.compiler.passes.tables import cut_tables, table_pieces
 from tvm_stack.compiler.pipeline import PassRunner
 from tvm_stack.compiler.tensor.library import TensorLibrary
 from tvm_stack.compiler.tensor.pipeline import graph_passes
@@ -69,7 +70,9 @@ def build_tensor_artifact(
                 with progress.stage("Checking it against its source"):
                     place = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=folder)))
                     quiet = Compiling(None, Progress(False), "none")
-                    manifest = write(graph, "f32", make_backends([best_cpu_profile()]), place, quiet)
+                    manifest = write(
+                        graph, "f32", make_backends([best_cpu_profile()]), place, quiet, cut=False
+                    )
                     runner, run = scratch.enter_context(_loaded(manifest, place))
                     checked = check_model(source, info, run)
                 if options.quant != "f32":
@@ -100,11 +103,13 @@ def _write(
     backends: dict[Profile, Backend],
     folder: Path,
     how: Compiling,
+    cut: bool = True,
 ) -> Manifest:
-    """Writes all but the manifest's own file."""
-    weights = module_weights(graph)
+    """Writes all but the manifest's own file. A CPU needs no `cut` in its large tables."""
+    weights, pieces = module_weights(graph), table_pieces(graph) if cut else {}
+    graph = cut_tables(graph) if cut else graph
     with how.progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
-        store_weights(weights, constants.encoded, folder, advance)
+        store_weights(weights, constants.encoded, folder, advance, pieces)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
     return Manifest(
         tvmstack_version=__version__,
@@ -115,7 +120,7 @@ def _write(
         signature=info,
         check_error=None,
         libraries=compile_libraries(TensorLibrary, graph, backends, folder, how),
-        weights=tuple(weights),
+        weights=tuple(module_weights(graph)),
         files={},
     )
 
