@@ -29,20 +29,18 @@ class HubName:
 
 def hub_name(name: str, revision: str | None = None) -> HubName | None:
     """Reads OWNER/REPOSITORY[/PATH][:TAG], or the same as an address. None for a path on this machine."""
-    body, tag = match.groups() if (match := re.fullmatch(r"(.+):([\w.+-]+)", name)) else (name, "")
     if not name or Path(name).expanduser().exists():
         return None
+    tag = match[1] if (match := re.search(r"(?<=.):([\w.+-]+)$", name)) else ""
+    body = name.removesuffix(f":{tag}") if tag else name
     if _ADDRESS.match(name):
         return _from_address(body, revision, tag)
-    owner, repo, *path = *body.rstrip("/").split("/"), ""
-    if (
-        name.startswith((".", "/", "~"))
-        or Path(name).parent.name == "artifacts"
-        or (path[1:] and Path(owner).is_dir())
-        or (body.lower().endswith(".gguf") and not path[1:])
-    ):
+    words = body.rstrip("/").split("/")
+    repo, path = "/".join(words[:2]), "/".join(words[2:])
+    local = name.startswith((".", "/", "~")) or Path(name).parent.name == "artifacts"
+    if local or (Path(words[0]).is_dir() if path else repo.lower().endswith(".gguf")):
         return None
-    return HubName(f"{owner}/{repo}".rstrip("/"), revision, "/".join(path[:-1]), tag)
+    return HubName(repo, revision, path, tag)
 
 
 def _from_address(address: str, revision: str | None, tag: str) -> HubName:

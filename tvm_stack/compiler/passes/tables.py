@@ -37,7 +37,7 @@ def cut_tables(mod: tvm.IRModule) -> tvm.IRModule:
         for var in graph.order:
             if (found := parse_call(graph.value(var))) and (weight := found[0].weight) in pieces:
                 (call, inputs), count = found, shape_of(var)[0]
-                join = _look_up if isinstance(call.op, Embed) else _multiply
+                join: Any = _look_up if isinstance(call.op, Embed) else _multiply
                 graph.define(var, join(graph, call.op, pieces[weight], count, *inputs))
 
     return cut(mod) if pieces else mod
