@@ -20,6 +20,7 @@ from tests.models import save, tiny_model
 from tvm_stack.checkpoints.hub import SourceOptions, locate, locate_again, weight_files
 from tvm_stack.checkpoints.tokenizer import export_source_text
 from tvm_stack.errors import SourceError, UnsupportedModelError
+from tvm_stack.frontend.decoder.importer import open_decoder
 from tvm_stack.frontend.decoder.source import SourceModel
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
@@ -276,6 +277,15 @@ def test_an_adapter_and_the_base_that_it_names(hub, tmp_path):
     edit_config(tuned, "adapter_config.json", base_model_name_or_path="org/model-Instruct")
     with pytest.raises(SourceError, match=r"trained on org/model-Instruct, .* for org/model\."):
         read("org/model", lora=str(tuned))
+
+
+@pytest.mark.parametrize("remote", [True, False])
+@pytest.mark.parametrize(("causal", "pattern"), [(True, "bitsandbytes.*float"), (False, "neither causal")])
+def test_other_weights_are_advised_only_where_they_would_build(hub, remote, causal, pattern):
+    edit_config(hub.folders["main"], quantization_config={"quant_method": "bitsandbytes"}, is_causal=causal)
+    with pytest.raises(UnsupportedModelError, match=pattern):
+        open_decoder(locate("org/model" if remote else str(hub.folders["main"])))
+    assert all(name.endswith(".json") for name in hub.served)
 
 
 def test_each_failure_has_its_own_message(hub, tmp_path, monkeypatch):

@@ -36,8 +36,6 @@ def config_fields(location: Location) -> dict[str, Any]:
         fields = gguf_config(open_gguf(location.gguf))
     else:
         fields = read_json(location.folder / "config.json")
-        if quantization := quantization_of(location.folder):
-            unpacker(quantization, location.source.model)  # refuses, before any weights download
     text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
     for key in _QUANTIZATION_KEYS:
         fields.pop(key, None)
@@ -91,9 +89,9 @@ def module_tensors(location: Location, module: Any) -> dict[str, LazyTensor]:
     if location.gguf:
         tensors = gguf_tensors(open_gguf(location.gguf))
     else:
-        tensors = list_tensors(weight_files(location))
-        if quantization := quantization_of(location.folder):
-            tensors = unpacker(quantization, location.source.model)(tensors)
+        quantization = quantization_of(location.folder)
+        unpack = unpacker(quantization, location.source.model) if quantization else dict  # it may refuse
+        tensors = unpack(list_tensors(weight_files(location)))
     adapter = Adapter(location.adapter) if location.adapter else None
     if adapter:
         tensors = adapter.merge_stored(module, tensors)

@@ -19,8 +19,17 @@ def open_decoder(location: Location) -> SourceModel:
         path.suffix in (".safetensors", ".bin") for path in location.folder.iterdir()
     )
     if location.source.revision and not present:
-        _import(SourceModel(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
-    return SourceModel(location)
+        _refuse_architecture(location)
+        return SourceModel(location)
+    try:
+        return SourceModel(location)
+    except UnsupportedModelError:
+        _refuse_architecture(location)  # first, since weights in another form would not help then
+        raise
+
+
+def _refuse_architecture(location: Location) -> None:
+    _import(SourceModel(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
 
 
 def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:
