@@ -1,6 +1,7 @@
 """Jinja as Transformers sets it up, with bounds on what a render may cost.
 
-A template comes with a downloaded checkpoint, and its variables come with a request.
+A template comes with a downloaded checkpoint, and its variables come with a request. MiniJinja has such
+bounds built in, but writes other prompts than Transformers for some published templates.
 """
 
 import json

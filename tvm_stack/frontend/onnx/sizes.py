@@ -1,7 +1,7 @@
 """Sizes that depend on a model's dimensions, as polynomials in one normal form.
 
 So equal sizes compare equal however a graph spells them, and a reshape's -1 divides out exactly. TVM's
-analyzer does neither for products of variables.
+analyzer does neither for products of variables, and SymPy is many times slower.
 """
 
 import functools
