@@ -18,10 +18,10 @@ GPUS = list(map(Gpu, PROFILES))
 COLUMNS = 576  # whole slabs for a matrix unit, which end within a span of 128 or 256 and within a stage
 
 
-def in_rotation(targets, turns):
+def in_rotation(targets, turns, forms=KEPT):
     """Every pair compiles its own kernels, so each target takes one format in `turns`."""
     pairs = [
-        (t, form) for i, t in enumerate(targets) for j, form in enumerate(KEPT) if has_turn(j, 3 * i, turns)
+        (t, form) for i, t in enumerate(targets) for j, form in enumerate(forms) if has_turn(j, 5 * i, turns)
     ]
     return pytest.mark.parametrize(("target", "form"), pairs, ids=lambda x: getattr(x, "name", x))
 
@@ -90,7 +90,7 @@ def test_every_gpu_kernel_matches_numpy(target, form):
     check_embedding(target, op.matrix, packed, exact)
 
 
-@in_rotation([*CPUS, *GPUS], 3 * len(KEPT))
+@in_rotation([*CPUS, *GPUS], 9, ["q4_k", "mxfp4", "fp8"])
 def test_gated_experts(target, form):
     dtype = target.input_dtype(Matrix(86, COLUMNS, FORMATS[form], paired=True))
     layer = experts.Layer(

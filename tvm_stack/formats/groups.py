@@ -170,8 +170,9 @@ class GroupCodec(Codec):
         low, high = np.minimum(low, 0), np.maximum(high, 0)
         stored: dict[Factor, Array] = {}
         if self.offset:
-            self._factorize(scale := (high - low) / (highest - lowest), self.scale, stored)
-            self._factorize(np.float32(lowest) * scale - low, self.offset, stored)
+            scale: Floats = (high - low) / np.float32(highest - lowest)
+            self._factorize(scale, self.scale, stored)
+            self._factorize((lowest * scale - low).astype(np.float32), self.offset, stored)
         else:
             self._factorize(np.maximum(high, -low) / min(highest, -lowest), self.scale, stored)
         return stored

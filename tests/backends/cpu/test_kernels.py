@@ -10,6 +10,7 @@ import pytest
 from tests.backends.cpu import foreign
 from tests.conformance import test_attention as attention
 from tests.conformance import test_experts as experts
+from tests.conformance import test_formats as formats
 from tests.conformance import test_matmul as matmul
 from tests.conformance import test_norm as norm
 from tests.conformance.local import Cpu
@@ -33,6 +34,11 @@ def test_integer_matmuls_and_embeddings(target, case):
         matmul.test_embedding_reads_the_matmul_layout(target, case, 172)
     if case == "q8":
         matmul.test_non_finite_activations_reach_only_their_own_row(target, float("nan"), 20)
+
+
+@on((AVX512, "nvfp4"), (AVXVNNI, "q6_k"), (I8MM, "q5_k"), (DOT, "iq4_xs"))
+def test_split_codes_tables_and_offsets(target, case):
+    formats.test_a_cpu_matches_numpy_and_has_the_same_bits_in_any_batch(target, case)
 
 
 @on((AVX512, "f16"), (DOT, "f16"))
