@@ -21,7 +21,7 @@ from tests.frontend.torch.building import CPU, randomized
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
 from tools.emulator import hip
 from tvm_stack.artifact.profiles import resolve_target
-from tvm_stack.artifact.reader import read_any_manifest
+from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.compiler.passes import tables
 from tvm_stack.formats import FORMATS
@@ -42,7 +42,7 @@ def tied(tmp_path_factory):
 
 
 def heights(artifact, source):
-    weights = read_any_manifest(artifact).weights
+    weights = read_manifest(artifact).weights
     return [weight.shape[0] for weight in weights if source in weight.parts[0].source]
 
 
@@ -143,7 +143,7 @@ class Tagger(torch.nn.Module):
 def test_a_tensor_model(tmp_path, quant, tolerance):
     module, ids = randomized(Tagger()), torch.tensor([TOKENS])
     artifact = tvm_stack.build(module, CPU, quant, example_inputs=ids, output=tmp_path / "out")
-    assert max(weight.shape[0] for weight in read_any_manifest(artifact).weights if weight.shape[1:]) == 256
+    assert max(weight.shape[0] for weight in read_manifest(artifact).weights if weight.shape[1:]) == 256
     with tvm_stack.load(artifact) as model:
         np.testing.assert_allclose(
             model.run({"ids": ids.numpy()})["output"], module(ids).detach(), atol=tolerance

@@ -151,7 +151,7 @@ def _check_language(manifest: Manifest) -> None:
     wider, pages = dict(manifest.rounding.wider_pages if manifest.rounding else ()), Counter[ArrayType]()
     for index, layer in enumerate(model.layers):
         _need_one_of(dtype := wider.get(index, model.kv_dtype), ("float32", "float16", "int8"), "a KV dtype")
-        width = layer.head_dim + _KV_SCALE_BYTES * (dtype == "int8")
+        width = layer.head_dim + (_KV_SCALE_BYTES if dtype == "int8" else 0)
         vectors = layer.kv_heads * (1 if layer.latent_dim else 2)
         pages[ArrayType((vectors * model.page_size * width,), dtype)] += 1
     windows = sorted(layer.window for layer in model.layers)

@@ -49,6 +49,7 @@ from tvm_stack.quant.shifts import factors
 from tvm_stack.quant.spool import Spool
 from tvm_stack.quant.store import Shards
 from tvm_stack.selftest.answers import Answers, allowed_divergence, divergence_limit
+from tvm_stack.support.phrases import first_few
 from tvm_stack.support.progress import Progress
 from tvm_stack.version import __version__
 
@@ -73,7 +74,7 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
         if unseen := manifest.calibration and manifest.calibration.unseen:
             warnings.warn(
                 f"No token of the text reached {len(unseen)} matrices or experts, so they were rounded "
-                f"without it: {', '.join(unseen[:3])}{', ...' * (len(unseen) > 3)}. The manifest lists them. "
+                f"without it: {first_few(unseen, 3)}. The manifest lists them. "
                 "A longer or more varied text may reach them.",
                 stacklevel=3,
             )

@@ -120,7 +120,7 @@ class Ranks:
 
 
 class RankFiles:
-    """Like `Shards`. A weight that ranks take whole is stored once, and each part in its rank's folder."""
+    """Stores weights like `Shards`: once if the ranks take one whole, or else in each rank's folder."""
 
     def __init__(
         self,
