@@ -230,7 +230,7 @@ def test_settings_of_the_cache():
                 r"(?m)^class \w+\(\w*(?:Cache|Dynamic|Static|Dummy)\w*\)|cache\.layers\S* \+?= ", code
             ):
                 own_layers.add(name)
-    # The others are for recurrent and convolutional layers, which are refused.
+    # Of the others, one is the width of LFM2's convolution, and no model's code reads the second.
     assert settings == {"use_cache", *CACHE_SETTINGS, "conv_L_cache", "mamba_ssm_cache_dtype"}
     # Beside Dory's, these are for recurrent layers and for attention to an image.
     assert own_layers == {"dory", "inkling2_loop", "minimax", "mllama"}

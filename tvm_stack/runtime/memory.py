@@ -216,7 +216,8 @@ class _Budget:
         # A GPU's pools cost their whole size at once, so one that shares the host's memory takes less.
         at_once = 1 if not self._given and card and (card.integrated or card.software) else sequences
         idle, caps = _IDLE_TOKENS // self._model.page_size, dict(caps)
-        for window in kv.windows[1:] if self._given else kv.windows:  # a given budget is there to be filled
+        # A given budget is there to be filled, unless no layer has pages.
+        for window in kv.windows[1:] if self._given and _pages(self._loads) else kv.windows:
             useful = kv.least(window, context, at_once) + idle
             # On the host it costs nothing to let a caller that frees no page reach the whole context.
             caps[window] = min(caps[window], max(useful, kv.whole(context)) if thrifty else useful)

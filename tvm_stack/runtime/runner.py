@@ -95,6 +95,8 @@ class VmRunner(LoadedProgram):
         return self._summary(f"a context of {plan.max_context} tokens", lines)
 
     def _capacity(self) -> str:
+        if not self.choice.library.page_pools:
+            return "no attention"
         if not any(group.window for group in self.groups):
             return f"{self.num_pages * self.page_size} tokens of KV"
         parts = []

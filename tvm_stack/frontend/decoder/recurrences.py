@@ -33,11 +33,12 @@ torch.library.register_fake(
 def our_recurrences(model: torch.nn.Module) -> Iterator[None]:
     """Within it, the model can be traced but not run."""
     files = {sys.modules[kind.__module__] for module in model.modules() for kind in type(module).__mro__}
+    found = [(file, name) for file in files for name in _REPLACEMENTS if name in vars(file)]
     with contextlib.ExitStack() as stack:
-        for file in files:
-            for name in _REPLACEMENTS.keys() & vars(file).keys():
-                stack.enter_context(mock.patch.object(file, name, _REPLACEMENTS[name]))
-        stack.enter_context(_WholeSplits())
+        for file, name in found:
+            stack.enter_context(mock.patch.object(file, name, _REPLACEMENTS[name]))
+        if found:
+            stack.enter_context(_WholeSplits())
         yield
 
 
