@@ -44,10 +44,12 @@ def published(tmp_path_factory):
 
     @functools.cache
     def save(kind):
-        model = tiny_model(tiny_config(kind)).bfloat16()
+        config = tiny_config(kind)
+        config.get_text_config().max_position_embeddings = 128
+        model = tiny_model(config).bfloat16()
         folder = save_tiny(model, tmp_path_factory.mktemp(kind))
         # Buffers such as RoPE's frequencies are not stored, and so are not rounded.
-        exact = tiny_model(tiny_config(kind))
+        exact = tiny_model(config)
         exact.load_state_dict({name: x.float() for name, x in model.state_dict().items()}, assign=True)
         return exact, folder
 
