@@ -44,7 +44,7 @@ def _random_checkpoint(folder: Path) -> Path:
 
 
 def decode_bytes(manifest: Manifest, library: Library) -> int:
-    """Of a dense model: each weight as it is stored, and the KV cache at decode's mean length.
+    """Of a dense model: each weight as it is stored, any recurrent state, and the KV cache at its mean length.
 
     Only one row is read of an embedding table that is not also the head.
     """
@@ -54,7 +54,7 @@ def decode_bytes(manifest: Manifest, library: Library) -> int:
     ]
     context = WORKS["decode"].input_tokens + WORKS["decode"].output_tokens // 2
     cache = context * sum(map(byte_size, library.page_pools)) // manifest.model.page_size
-    return sum(sizes.values()) - sum(tables[1:]) + cache
+    return sum(sizes.values()) - sum(tables[1:]) + cache + sum(map(byte_size, library.slot_pools))
 
 
 class Bandwidth:

@@ -83,7 +83,7 @@ class VmRunner(LoadedProgram):
             count = whole_sequences(self.groups, self.max_context, self.max_step_tokens, self.page_size)
             lines.append(
                 "Pages behind a window are freed, which leaves room for "
-                f"{count} sequence{'s' * (count > 1)} of the whole context."
+                f"{count} sequence{'s' if count > 1 else ''} of the whole context."
             )
         if self.slots:
             lines.append(
@@ -104,7 +104,7 @@ class VmRunner(LoadedProgram):
             count = len(state.pools)
             kind = f"a window of {window}" if window else "full attention"
             parts.append(
-                f"{pages * self.page_size} tokens of KV in {count} layer{'s' * (count > 1)} with {kind}"
+                f"{pages * self.page_size} tokens of KV in {count} layer{'s' if count > 1 else ''} with {kind}"
             )
         return ", ".join(parts)
 
