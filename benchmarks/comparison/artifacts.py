@@ -44,7 +44,7 @@ def _random_checkpoint(folder: Path) -> Path:
 
 
 def decode_bytes(manifest: Manifest, library: Library) -> int:
-    """Of a dense model: each weight as it is stored, any recurrent state, and the KV cache at its mean length.
+    """Of a dense model: the weights as stored, any recurrent state, and the KV cache at its mean length.
 
     Only one row is read of an embedding table that is not also the head.
     """

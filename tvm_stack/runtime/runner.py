@@ -22,6 +22,7 @@ from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.step_size import most_pairs
 from tvm_stack.runtime.tensors import allocate_pools, host_tensor
+from tvm_stack.support.phrases import counted
 
 
 class VmRunner(LoadedProgram):
@@ -83,7 +84,7 @@ class VmRunner(LoadedProgram):
             count = whole_sequences(self.groups, self.max_context, self.max_step_tokens, self.page_size)
             lines.append(
                 "Pages behind a window are freed, which leaves room for "
-                f"{count} sequence{'s' if count > 1 else ''} of the whole context."
+                f"{counted(count, 'sequence')} of the whole context."
             )
         if self.slots:
             lines.append(
@@ -103,9 +104,7 @@ class VmRunner(LoadedProgram):
         for (window, pages, _), state in zip(self.groups, self.choice.library.paged, strict=True):
             count = len(state.pools)
             kind = f"a window of {window}" if window else "full attention"
-            parts.append(
-                f"{pages * self.page_size} tokens of KV in {count} layer{'s' if count > 1 else ''} with {kind}"
-            )
+            parts.append(f"{pages * self.page_size} tokens of KV in {counted(count, 'layer')} with {kind}")
         return ", ".join(parts)
 
     def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
