@@ -183,7 +183,7 @@ def test_an_int8_page_too_large_for_a_matrix_unit_is_right_or_not_silent(target,
 
 
 @on_float_gpus
-@pytest.mark.parametrize("case", ["gqa", *INT8])
+@pytest.mark.parametrize("case", ["gqa", *INT8, *also("latent", "slopes, chunks")])
 @in_turns_but("gqa")
 def test_deterministic_attention_has_the_same_bits_in_any_chunks(target, case):
     op = CASES[case]

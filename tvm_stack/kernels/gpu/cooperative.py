@@ -4,6 +4,7 @@ Only the driver knows which lane holds which element of a matrix. So sums reach 
 memory, one matrix at a time.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -71,6 +72,15 @@ class _Sums:
         self._y, self._x = self._subgroup // across * self._height, self._subgroup % across * self._width
         self._size, self._cells = self._height * self._width, unit.m * unit.n // unit.lanes
         self._exchange = b.shared("exchange", (subgroups, unit.m * unit.n))
+        self._start()
+
+    def another(self) -> "_Sums":
+        other = copy.copy(self)
+        other._start()
+        return other
+
+    def _start(self) -> None:
+        b = self._b
         self._matrices = b.alloc("matrices", (self._size,), "float32", intrinsics.SUMS_MATRIX)
         for f in b.unrolled(self._size, "f"):
             b.call(intrinsics.matrix_zero(address(self._matrices, f)))

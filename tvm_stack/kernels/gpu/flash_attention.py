@@ -7,6 +7,7 @@ In latent attention, one tile serves as both K and V.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -24,6 +25,7 @@ from tvm_stack.ops import PAGE_SIZE, Attention
 
 _WIDEST_HEAD = 256  # a wider one would not fit in the registers of one subgroup
 _QUERY_REGISTERS = 32  # queries that need more wait in shared memory
+_UNROLLED_STRIPS = 4  # the swizzle repeats after this many
 _ENOUGH_STAGES = 3  # this many suffice with asynchronous copies
 # Without asynchronous copies, K and V pass through registers. These bounds leave room for that.
 _RELAY_REGISTERS, _RESULT_REGISTERS = 32, 64
@@ -217,12 +219,12 @@ class _Block:
             ready = tiles.ready(turn, stage)
             keys, values = ready[0], ready[-1]
             scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
-            for strip in b.unrolled(self._strips, "step"):
+            for strip, slot in self._key_strips():
                 if self._tiling.query_words:
-                    unit.load_left((queries, strip), self._query_tile, self._row, strip)
+                    unit.load_left((queries, slot), self._query_tile, self._row, strip)
                 for group in b.unrolled(self._groups, "group"):
                     unit.load_right((right, 0), keys, group * SIDE, strip)
-                    unit.multiply((scores, group), (queries, strip), (right, 0))
+                    unit.multiply((scores, group), (queries, slot), (right, 0))
                 unit.end_batch()
             rows.decay(rows.weigh(scores, b.let(span.first_key(turn), "first")))
             weights = unit.operands("weights", self._groups)
@@ -234,6 +236,20 @@ class _Block:
                     unit.end_batch()
         overlap = self._value_strips % self._tiling.sharing
         rows.write(self._first_strip, self._first_written if overlap else None)
+
+    def _key_strips(self) -> Iterator[tuple[Expr, Expr]]:
+        """Yields each strip, and its place in the queries' registers.
+
+        A latent's strips are not all unrolled, or their addresses would fill the registers.
+        """
+        b = self._b
+        if not (self._tiling.op.latent_dim and self._tiling.query_words):
+            yield from ((strip, strip) for strip in b.unrolled(self._strips, "step"))
+            return
+        together = math.gcd(self._strips, _UNROLLED_STRIPS)
+        for turn in b.loop(self._strips // together, "turn"):
+            for slot in b.unrolled(together, "step"):
+                yield turn * together + slot, slot
 
     def _park_queries(self) -> Array:
         """Stores the queries for the pipeline's first barrier to share, and returns their registers."""

@@ -52,10 +52,7 @@ class Rows:
                 for i in b.unrolled(unit.cells):
                     scores[group, i] = span.capped(scores[group, i])
         if self._slopes:
-            for group in b.unrolled(groups, "group"):
-                for i, row, column in self._cells:
-                    age = span.age(self._row + unit.rows[row], first_key + group * SIDE + column)
-                    scores[group, i] = scores[group, i] - self._slopes[row] * age.astype("float32")
+            self._add_bias(scores, first_key)
         with b.when(span.hides_any(first_key)):
             for group in b.unrolled(groups, "group"):
                 for i, row, column in self._cells:
@@ -78,6 +75,17 @@ class Rows:
                 scores[group, i] = exp2(power + f32(_LIFT) if unit.flushes else power)
                 self._totals[row].value = self._totals[row].value + scores[group, i]
         return decays
+
+    def _add_bias(self, scores: Array, first_key: Expr) -> None:
+        """A lane's columns lie at constant distances from its first, so a row needs only one conversion."""
+        b, first = self._b, self._cells[0][2]
+        ages = [
+            b.let(self._span.age(self._row + x, first_key + first).astype("float32")) for x in self._unit.rows
+        ]
+        for group in b.unrolled(int(scores.buffer.shape[0]), "group"):
+            for i, row, column in self._cells:
+                later = (group * SIDE + (column - first)).astype("float32")
+                scores[group, i] = scores[group, i] + self._slopes[row] * (later - ages[row])
 
     def decay(self, factors: list[Expr]) -> None:
         for strip in self._b.unrolled(self._strips, "step"):

@@ -51,7 +51,7 @@ class Tiling:
             self.tiles.tile_bytes(*size) for size in ((rows, self.dim), (keys, self.dim), (rows, keys))
         )
         softmax = shared_bytes(tile_shape(rows, keys), (rows,), (rows,), (threads,))
-        return operands + softmax + (1 + self.results) * self.tiles.sums_bytes(threads)
+        return operands + softmax + 2 * self.tiles.sums_bytes(threads)
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
         _attend(b, self, span)
@@ -142,7 +142,8 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
     query_tile = tiling.tiles.tile(b, "query_tile", rows, tiling.dim)
     cached = tiling.tiles.tile(b, "cached", keys, tiling.dim)  # keys, then their values
     softmax = _Softmax(b, span, tiling.tiles, rows, keys)
-    results = [tiling.tiles.sums(b, rows, tiling.dim, transposed=False) for _ in range(tiling.results)]
+    results = [tiling.tiles.sums(b, rows, tiling.dim, transposed=False)]
+    results += [results[0].another() for _ in range(tiling.results - 1)]
     width, slabs = tiling.slab, op.head_dim // tiling.slab
 
     def fill(

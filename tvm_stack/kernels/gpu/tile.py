@@ -3,6 +3,7 @@
 Kernels never learn which thread holds which cell, so a device's matrix unit can take its place.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -48,6 +49,9 @@ class Sums(Protocol):
     def settle(self) -> None: ...
 
     def cells(self) -> Iterator[tuple[Expr, Expr, tuple[Expr, Expr]]]: ...
+
+    def another(self) -> "Sums":
+        """More sums of this shape, which take no more shared memory."""
 
 
 class Tiles(Protocol):
@@ -107,6 +111,11 @@ class Accumulator:
         self._height, self._width = share(self._across)
         self._y, self._x = b.let(b.thread // self._across, "y"), b.let(b.thread % self._across, "x")
         self.values = b.zeros("sums", (self._height, self._width))
+
+    def another(self) -> "Accumulator":
+        other = copy.copy(self)
+        other.values = self._b.zeros("sums", (self._height, self._width))
+        return other
 
     def add_product(self, left: Tile, right: Tile) -> None:
         b, sums = self._b, self.values
