@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.compiler.comparing import fused_graph, open_source
+from tests.compiler.test_layer_kinds import LATENT
 from tests.models import save, tiny_model
 from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.ir.calls import module_calls
@@ -21,13 +22,15 @@ KINDS = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 7},
     # A softcap, tied embeddings, and norms between the matmuls and the residual.
     "gemma2": {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 5},
+    # One matrix that is stored as two parts, one of them transposed.
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1},
 }
 TOKENS = np.random.default_rng(0).integers(3, 40, size=(40, 32), dtype=np.int32)
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def case(request, tmp_path_factory):
-    model = tiny_model(request.param, num_hidden_layers=1, **KINDS[request.param])
+    model = tiny_model(request.param, **{"num_hidden_layers": 1} | KINDS[request.param])
     if request.param == "gpt_oss":
         model.model.layers[0].mlp.router.bias.data[3] = -100
     source = open_source(save(model, tmp_path_factory.mktemp("model")))
@@ -43,6 +46,7 @@ def divergence(model, values, tokens):
     changed = copy.deepcopy(model)
     for part, rows in values.items():
         parameter = changed.get_parameter(part.source).data
+        parameter = part.head_rows.of(parameter) if part.head_rows else parameter
         view = parameter.mT if part.transposed else parameter
         view.copy_(torch.from_numpy(rows).view(view.shape))
     with torch.no_grad():
