@@ -31,7 +31,7 @@ from benchmarks.tiny_models import VOCABULARY, WINDOW, save_tiny, tiny_config, t
 from tests.quick_builds import quick_builds
 from tests.quick_loads import quick_loads
 from tvm_stack.artifact.profiles import resolve_target
-from tvm_stack.building.check import check_graph
+from tvm_stack.building.check import check_graph, relative_errors
 from tvm_stack.building.language import _describe
 from tvm_stack.building.options import build_options
 from tvm_stack.checkpoints.hub import locate
@@ -123,7 +123,7 @@ def try_type(kind: str, target: str, quick: bool = False) -> Result:
             found = _run_interleaved(model.runner, texts)
     if found.shape != expected.shape:
         return Result(WRONG, f"logits of the shape {found.shape}, not {expected.shape}")
-    error_found = np.abs(found - expected).max() / expected.std()
+    error_found = relative_errors(found, expected, axis=None).max()
     return Result(MATCHES if error_found <= TOLERANCE else WRONG, f"{error_found:.0e}")
 
 

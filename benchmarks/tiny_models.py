@@ -82,8 +82,10 @@ _INDEXER = {
 }
 # For configs whose fields must agree in ways of their own, or whose defaults leave a kind of layer out.
 _BY_TYPE: dict[str, dict[str, Any]] = {
+    "apertus1p5": {"image_token_offset": 100, "audio_token_offset": 116},
+    "apertus1p5_vision_tokenizer": {"codebook_size": 16},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
-    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1, "IMGIMGBZ": 100, "IMGIMGCZ": 101}},
     "cohere_compass_text": {
         "layer_types": _TWO_KINDS,
         "rope_parameters": {
@@ -125,6 +127,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": (40, 40), "axial_pos_shape": (8, 12)},
     "unlimited_ocr_text": {"num_key_value_heads": _HEADS},
+    "wavtokenizer_encoder": {"codebook_size": 8, "codebook_dim": _HIDDEN},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "layers_block_type": None},
     "zaya": {"num_experts_per_tok": 1},

@@ -10,7 +10,10 @@ from transformers.models.llava import modeling_llava
 
 from benchmarks.tiny_models import VOCABULARY, save_tiny, tiny_config, tiny_model
 from tests.compiler.comparing import assert_close, compare_graph, fused_graph, open_source
-from tests.models import expected_logits
+from tests.models import BEST_VARIANT, expected_logits
+from tvm_stack.building.check import check_graph
+from tvm_stack.building.language import _describe
+from tvm_stack.building.options import build_options
 from tvm_stack.checkpoints.hub import Location, locate
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.frontend.decoder.reference import source_logits
@@ -81,3 +84,16 @@ def test_architectures_chooses_between_a_wrapper_and_its_class_for_text(tmp_path
         source = open_source(tmp_path)
         assert type(source.module).__name__ == name
         assert_close(source.logits(ids)[0], expected_logits(model, ids[0]))
+
+
+def test_ruled_out_tokens_do_not_blind_the_check(tmp_path, monkeypatch):
+    """Chameleon gives its image tokens the lowest f32, beside which any other error would look small."""
+    model = tiny_model(tiny_config("chameleon"))
+    source = open_source(save_tiny(model, tmp_path))
+    graph = fused_graph(source)
+    described = _describe(graph, source, build_options(BEST_VARIANT, "f32", None, None))
+    assert (expected_logits(model, [5, 6])[:, 100] < -1e38).all()
+    assert 0 < check_graph(graph, source, described) < 1e-5
+    monkeypatch.setattr(source.module.model.norm, "forward", lambda x: x)
+    with pytest.raises(UnsupportedModelError, match="does not reproduce it"):
+        check_graph(graph, source, described)

@@ -33,6 +33,7 @@ _TOLERANCE = 2e-4  # of the logits' spread; f32 rounding gives about 1e-6
 _LOOSEST = 0.02  # for a model that amplifies its own rounding errors
 _NEAR_TIE = 1e-5  # of a router's largest score: rounding may put two scores this close in either order
 _ATTEMPTS = 3
+_RULED_OUT = -1e4  # a model gives a logit this low to a token that it must never write
 
 
 def check_graph(
@@ -99,8 +100,14 @@ def _refusing(source: SourceModel) -> Iterator[None]:
 
 
 def _error(ours: Array, expected: Array) -> float:
-    spread = np.maximum(expected.std(axis=-1), 1e-6)
-    return float((np.sqrt(np.square(ours - expected).mean(axis=-1)) / spread).max())
+    return float(np.sqrt(np.square(relative_errors(ours, expected)).mean(axis=-1)).max())
+
+
+def relative_errors(ours: Array, expected: Array, axis: int | None = -1) -> Array:
+    """Each logit's error over their spread along `axis`, to which a ruled-out token's logit adds nothing."""
+    ruled_out = expected <= _RULED_OUT
+    spread = expected.astype(np.float64).std(axis=axis, keepdims=True, where=~ruled_out)
+    return np.abs(ours - expected) / np.where(ruled_out, -expected, np.maximum(spread, 1e-6))
 
 
 class _Interpreter(Interpreter):

@@ -1,5 +1,7 @@
 """Taking the ops that work in place out of a traced program."""
 
+import functools
+
 import torch
 from torch import fx
 
@@ -59,16 +61,18 @@ def _may_alias(node: fx.Node) -> bool:
 
 
 def simplify_masked_writes(graph: fx.Graph) -> None:
-    """`x[mask] = number`, which could select along any axis, becomes the elementwise op that it is."""
+    """`x[mask] = number` and `x[..., indices] = number` become the elementwise ops that they are."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
-        x, (mask, *others), new = node.args[:3]
-        if others or mask is None or _dtype(mask) != torch.bool or argument(node, "accumulate"):
+        x, (*skipped, index), new = node.args[:3]
+        if any(skipped) or index is None or new.meta["val"].dim() or argument(node, "accumulate"):
             continue
-        if new.meta["val"].dim() == 0:
-            rewrite(
-                node,
-                lambda x, mask, new: torch.where(mask[(..., *[None] * (x.dim() - mask.dim()))], new, x),
-                x,
-                mask,
-                new,
-            )
+        if _dtype(index) == torch.bool or isinstance(x.meta["val"].shape[len(skipped)], int):
+            rewrite(node, functools.partial(_filled, len(skipped)), x, index, new)
+
+
+def _filled(axis: int, x: torch.Tensor, mask: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    if mask.dtype != torch.bool:
+        mask = torch.zeros(x.shape[axis], dtype=torch.bool).index_put(
+            [mask], torch.ones((), dtype=torch.bool)
+        )
+    return torch.where(mask[(..., *[None] * (x.dim() - axis - mask.dim()))], new, x)
