@@ -25,7 +25,10 @@ _Size = TypeVar("_Size")
 
 
 class Term(msgspec.Struct, frozen=True, array_like=True):
-    """A string is a dimension's name. A condition is a term whose `op` is `==` or `<=`."""
+    """A string is a dimension's name. A condition is a term whose `op` is `==` or `<=`.
+
+    In JSON it is a list, such as ["<=", "past", ["+", "new", 8]].
+    """
 
     op: str
     left: "int | str | Term"

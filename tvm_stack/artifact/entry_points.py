@@ -8,6 +8,8 @@ import msgspec
 from tvm_stack.formats import Count
 
 # What a runner passes. `tables`, `slots`, `states` and `inputs` each stand for several arguments.
+# `weights` is one tuple of all the parameters' arrays, `deterministic` is 0 or 1, and `scratch` is the
+# result of the function of that name.
 Argument = Literal[
     "tokens",
     "positions",

@@ -63,7 +63,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     vocab_size: Positive  # the width of the logits
     input_vocab_size: Positive  # token ids stay below this
     max_context: Positive
-    page_size: Positive
+    page_size: Positive  # tokens
     kv_dtype: str
     layers: tuple[AttentionLayer, ...]
     length_rule: LengthRule | None = None  # with one, `layers` takes each token's text length after positions
@@ -130,7 +130,7 @@ class ScratchBuffer(msgspec.Struct, frozen=True):
 class StepFunctions(msgspec.Struct, frozen=True):
     """A GPU library's functions around `layers` and `head`, which `compiler/step.py` adds."""
 
-    workspace: tuple[ArrayType, ...]  # what `sample` needs
+    workspace: tuple[ArrayType, ...]  # what `sample` needs for `max_head_rows` rows
     replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
     scratch: tuple[ScratchBuffer, ...] = ()  # from format version 3 on; with none, `scratch` takes no sizes
 
@@ -184,12 +184,12 @@ class Library(msgspec.Struct, frozen=True):
 
 
 class FileRecord(msgspec.Struct, frozen=True):
-    size: Count
-    sha256: str
+    size: Count  # bytes
+    sha256: str  # in hexadecimal
 
 
 class Calibration(msgspec.Struct, frozen=True):
-    file: str
+    file: str  # the text's last name; it is never opened again
     sha256: str  # of the text, as UTF-8 with Unix line ends
     tokens: int  # how many were used
     token_limit: int  # how many were allowed

@@ -1,4 +1,8 @@
-"""The choices that a GPU file in `schedules/` makes, and how they shrink to fit a profile."""
+"""The choices that a GPU file in `schedules/` makes, and how they shrink to fit a profile.
+
+`threads` are those of a block, and `pipeline_bytes` is the shared memory for a tile's stages, which sets
+their number.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,15 +28,15 @@ class GemvSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class GemmSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
-    tokens: TileSize
+    tokens: TileSize  # with `rows`, the tile of the output that a block computes
     rows: TileSize  # rows of the matrix
-    depth: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # columns; whole groups of a 4-bit matrix
+    depth: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # columns at a time, in whole groups
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads
     rows: TileSize  # tokens times query heads that share each load of K and V
-    keys: TileSize
+    keys: TileSize  # keys in shared memory at a time
 
 
 class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -44,8 +48,8 @@ class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ScanSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    threads: Threads = 128
-    conv_threads: Threads = 64
+    threads: Threads = 128  # of a recurrence
+    conv_threads: Threads = 64  # of a short convolution
 
 
 class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,7 +79,7 @@ class MmaSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A GEMM tile of 128 matrix rows."""
+    """A GEMM tile of 128 matrix rows. Of several persistent ones, a step takes the one that ends soonest."""
 
     tokens: Literal[8, 16, 32, 64, 128, 256]
     depth: Literal[64, 128]  # columns in a stage
