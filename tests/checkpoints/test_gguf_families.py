@@ -12,6 +12,8 @@ import torch
 from tests.checkpoints.converted.cases import CASES, original
 from tests.checkpoints.reading import read
 from tests.checkpoints.test_keys import gguf_keys
+from tests.compiler.comparing import compare_graph
+from tests.conformance.rotation import also
 from tests.models import expected_logits
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.gguf.file import open_gguf
@@ -63,6 +65,11 @@ def test_the_original_comes_back(tmp_path, name):
             torch.testing.assert_close(source.tensors[key].read().float(), value, atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["qwen35", *also(*sorted(CASES.keys() - {"qwen35"}))])
+def test_its_graph(tmp_path, name):
+    compare_graph(read(converted(name, tmp_path)), original(name), 20)
+
+
 @pytest.mark.parametrize(
     ("name", "form"),
     [(name, "Q4_0") for name in ("gpt-oss", "llama4", "qwen3next", "qwen35moe", "gemma4-moe")]
@@ -104,6 +111,16 @@ def test_layers_that_only_draft_are_left_out(tmp_path):
     assert_is(read(edited(path, with_draft, **settings)), original("qwen35"))
     with pytest.raises(UnsupportedModelError, match=r"the tensor blk\.2\.nextn"):
         read(edited(path, with_draft))
+
+
+def test_keys_and_values_of_layers_that_share_another_layers(tmp_path):
+    """Gemma 4's published checkpoints have them, and so do their files."""
+
+    def with_idle(tensors):
+        own = [f"attn_{name}.weight" for name in ("k", "v", "k_norm")]
+        return tensors | {f"blk.{n + 2}.{key}": tensors[f"blk.{n}.{key}"] for n in (0, 1) for key in own}
+
+    assert_is(read(edited(converted("gemma4", tmp_path), with_idle)), original("gemma4"))
 
 
 def merged(tensors, target, parts, join):
@@ -175,7 +192,7 @@ def test_half_of_a_joined_tensor(tmp_path, name, missing):
 # Settings that others repeat or override, and those of parts that the model does not have.
 IDLE = {
     "gpt-oss": "feed_forward_length",
-    "gemma4": "rope.scaling.type",
+    **dict.fromkeys(["gemma4", "llama4"], "rope.scaling.type"),
     "deepseek2": "attention.head_count_kv attention.key_length attention.value_length "
     "rope.scaling.yarn_log_multiplier",
     "qwen3vl": "n_deepstack_layers rope.dimension_sections",

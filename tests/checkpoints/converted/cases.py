@@ -69,7 +69,14 @@ CASES = {
         HEADS
         | LOCAL_EXPERTS
         | {"num_hidden_layers": 4, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2}
-        | {"intermediate_size_mlp": 64},
+        | {"intermediate_size_mlp": 64}
+        | rope(
+            "llama3",
+            factor=16.0,
+            low_freq_factor=1.0,
+            high_freq_factor=2.0,
+            original_max_position_embeddings=32,
+        ),
     ),
     "gpt-oss": ("gpt_oss", HEADS | LOCAL_EXPERTS | yarn(truncate=False) | {"sliding_window": 4}),
     "qwen3next": ("qwen3_next", DELTA_MOE),
