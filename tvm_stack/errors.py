@@ -40,9 +40,17 @@ class KernelError(DeviceError):
 class RequestError(TvmStackError, ValueError):
     """A prompt or a setting is invalid. `field` names it as the caller spelled it."""
 
+    code: str | None = None  # OpenAI's name for the error, where clients act on it
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class ContextLengthError(RequestError):
+    """A prompt leaves no room in the context for an answer."""
+
+    code = "context_length_exceeded"
 
 
 class GenerationError(TvmStackError):

@@ -68,7 +68,7 @@ def test_a_huge_prompt_is_refused_after_its_first_chunks(tmp_path, monkeypatch):
     processor, _ = export(sentencepiece_checkpoint(tmp_path / "a"), tmp_path / "b")
     ends, chunk = [], long_texts._Chunk
     monkeypatch.setattr(long_texts, "_Chunk", lambda *args: ends.append(args[-1]) or chunk(*args))
-    with pytest.raises(RequestError, match="or more, but the maximum context length"):
+    with pytest.raises(RequestError, match=r"or more\. This model.s maximum context length"):
         processor.completion("Hello world " * 10**6, {})
     with pytest.raises(RequestError, match="no break"):
         processor.completion(" " * 14 * 10**6 + "Hello", {})

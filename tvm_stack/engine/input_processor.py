@@ -25,14 +25,13 @@ from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.engine.structured.constraints import CompiledGrammar, GrammarCompiler
 from tvm_stack.engine.structured.grammar import Grammar, answer_grammar
 from tvm_stack.engine.text.detokenizer import Detokenizer, Stops
+from tvm_stack.engine.text.infill import infill
+from tvm_stack.engine.text.limits import longest_prompt, too_long
 from tvm_stack.engine.text.long_texts import is_long
 from tvm_stack.engine.text.tokenizer import load_tokenizer
 from tvm_stack.errors import ArtifactError, RequestError
 
 Prompt = str | Sequence[int]
-
-# A rendered chat may have so many characters for each token of the context, and at least the second number.
-CHAT_CHARACTERS_PER_TOKEN, LEAST_CHAT_CHARACTERS = 16, 2**20
 
 _SHORT_PROMPT = 256  # tokens
 
@@ -48,9 +47,10 @@ class Task:
     ids: list[int]
     field: str  # the request field that holds the prompt
     starts_text: bool  # the answer continues no text of the prompt's
-    hidden: frozenset[int]  # tokens that add no text
+    hidden: frozenset[int]  # tokens that add no text, unless the request asks to see special ones
     grammar: Grammar | None = None
     new_parser: Callable[[], AnswerParser] | None = None  # for a chat
+    ends: frozenset[int] = frozenset()  # tokens that end this answer, beside the model's own
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ class Plan:
     rules: Rules
     stops: Stops
     grammar: CompiledGrammar | None
+    hidden: frozenset[int]  # tokens that add no text
 
 
 class InputProcessor:
     def __init__(self, text: TextInfo, folder: Path, vocab_size: int, max_context: int) -> None:
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
-        longest = max(CHAT_CHARACTERS_PER_TOKEN * max_context, LEAST_CHAT_CHARACTERS)
-        load = partial(_load_template, text, longest)
+        load = partial(_load_template, text, max_context)
         self.template = load(folder / CHAT_TEMPLATE_FILE) if text.has_chat_template else None
         self._tool_template = load(folder / TOOL_TEMPLATE_FILE) if text.has_tool_template else self.template
         if not text.generation_rules.fits(vocab_size):
@@ -99,33 +99,66 @@ class InputProcessor:
         self._check_ids(ids, "tokens", "tokens")
         return Detokenizer(self.tokenizer, frozenset(), starts_text=True).pieces(array("i", ids))
 
-    def text_task(self, prompt: Prompt, grammar: Grammar | None = None) -> Task:
-        """The task of continuing text or token ids."""
+    def text_task(
+        self,
+        prompt: Prompt,
+        grammar: Grammar | None = None,
+        options: Options | None = None,
+        suffix: str | None = None,
+    ) -> Task:
+        """The task of continuing text or token ids, or of writing what comes between text and a `suffix`."""
+        kept, ends = self._kept(options), frozenset[int]()
+        if suffix not in (None, ""):
+            if kept:
+                raise RequestError(
+                    "truncate_prompt_tokens would cut the markup of suffix. Give only one.", "suffix"
+                )
+            prompt, ends = infill(prompt, suffix, self.tokenizer.added_tokens)
         if isinstance(prompt, str):
-            ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, self._max_context) if prompt else []
+            if kept and len(prompt) > longest_prompt(self._max_context):
+                raise self._too_long(f"{len(prompt)} characters", "prompt")
+            limit = np.inf if kept else self._max_context
+            ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, limit) if prompt else []
         else:
             ids = _token_ids(prompt, "prompt", "text or a list of token ids")
-        ids = self._checked(ids, "prompt", whole=not isinstance(prompt, str) or not is_long(prompt))
-        return Task(ids, "prompt", self._hidden_ids.issuperset(ids), self._hidden_ids, grammar)
+        ids = self._checked(
+            self._end_of(ids, kept), "prompt", whole=not isinstance(prompt, str) or not is_long(prompt)
+        )
+        return Task(
+            ids, "prompt", self._hidden_ids.issuperset(ids), self._hidden_ids | ends, grammar, ends=ends
+        )
 
-    def chat_task(self, messages: Sequence[Message], settings: ChatSettings) -> Task:
+    def chat_task(
+        self, messages: Sequence[Message], settings: ChatSettings, options: Options | None = None
+    ) -> Task:
         """The task of writing the assistant's next turn."""
-        template, tools, prompt, ids = self._render(messages, settings, self._max_context)
+        kept = self._kept(options)
+        template, tools, prompt, ids = self._render(messages, settings, np.inf if kept else self._max_context)
         thinking = template.thinking(prompt, settings)
         markup = template.markup if tools else None
-        grammar = answer_grammar(settings.response_format, thinking, tools, markup)
+        grammar = answer_grammar(
+            settings.response_format, settings.structured_outputs, thinking, tools, markup
+        )
         markers = [*(markup.tokens if markup else ())]
         if template.knows_thinking:
             markers += [THINK_START, THINK_END]
         names = {function.name for function in tools.functions} if tools else set()
         new_parser = partial(AnswerParser, thinking, markup, names)
-        ids = self._checked(ids, "messages", whole=not is_long(prompt))
-        return Task(ids, "messages", True, self._hidden_but(markers), grammar, new_parser)
+        ids = self._checked(self._end_of(ids, kept), "messages", whole=not is_long(prompt))
+        return Task(
+            ids,
+            "messages",
+            not settings.continue_final_message,
+            self._hidden_but(markers),
+            grammar,
+            new_parser,
+        )
 
     def plan(self, options: Options, task: Task) -> Plan:
         """The plan also serves any other task with the same grammar and hidden tokens."""
         params = resolve(options, self.generation_defaults)
         self._check_ids(params.logit_bias, "logit_bias", "logit_bias")
+        self._check_ids(params.stop_token_ids, "stop_token_ids", "stop_token_ids")
         if task.grammar and params.ignore_eos:
             raise RequestError(
                 f"ignore_eos asks for text after the answer's end, which {task.grammar.field} forbids. "
@@ -134,17 +167,19 @@ class InputProcessor:
             )
         rules = self._rules if params.checkpoint_settings else self._no_rules
         strings = params.stop if params.ignore_eos else (*params.stop, *rules.settings.stop_strings)
-        stops = Stops(strings, self._hidden_named(strings, task.hidden))
+        hidden = task.hidden if params.skip_special_tokens else self._end_ids | task.ends
+        hidden |= params.stop_token_ids
+        stops = Stops(strings, self._hidden_named(strings, hidden))
         grammar = self.grammars.compile(task.grammar, task.hidden) if task.grammar else None
-        return Plan(params, rules, stops, grammar)
+        return Plan(params, rules, stops, grammar, hidden)
 
     def request(self, task: Task, plan: Plan, choice: int = 0) -> Request:
         """Each choice of a prompt has a random stream of its own."""
-        params, ids, ends = plan.params, task.ids, self._end_ids
+        params, ids, ends = plan.params, task.ids, self._end_ids | task.ends
         most = self._most_tokens(task, plan)
-        processor = LogitsProcessor(params, ids, most, ends, plan.rules, plan.grammar)
+        processor = LogitsProcessor(params, ids, most, ends | params.stop_token_ids, plan.rules, plan.grammar)
         sampler = Sampler(params, self.tokenizer.known_ids, processor, choice)
-        detokenizer = Detokenizer(self.tokenizer, task.hidden, task.starts_text)
+        detokenizer = Detokenizer(self.tokenizer, plan.hidden, task.starts_text)
         request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
         request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0
         return request
@@ -152,13 +187,13 @@ class InputProcessor:
     def completion(
         self, prompt: Prompt, options: Options, response_format: Mapping[str, Any] | None = None
     ) -> Request:
-        task = self.text_task(prompt, answer_grammar(response_format))
+        task = self.text_task(prompt, answer_grammar(response_format), options)
         return self.request(task, self.plan(options, task))
 
     def chat(
         self, messages: Sequence[Message], options: Options, settings: ChatSettings | None = None
     ) -> Request:
-        task = self.chat_task(messages, settings or ChatSettings())
+        task = self.chat_task(messages, settings or ChatSettings(), options)
         return self.request(task, self.plan(options, task))
 
     def either(self, prompt: Prompt | Sequence[Message], options: Options) -> Request:
@@ -225,6 +260,29 @@ class InputProcessor:
         shown = {token for token, spelling in self._hidden_spellings.items() if spelling in markers}
         return self._hidden_ids - (shown - self._end_ids)
 
+    def _kept(self, options: Options | None) -> int | None:
+        """How many of the prompt's tokens to keep, if the request asks for it to be truncated."""
+        if not options or options.get("truncate_prompt_tokens") is None:
+            return None
+        params = resolve(options, self.generation_defaults)
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        room = 1 if params.max_tokens is None else params.max_tokens
+        if room >= self._max_context:
+            raise RequestError(
+                f"max_tokens is {room}, which leaves none of the context's {self._max_context} tokens for "
+                "a truncated prompt. Lower it.",
+                "max_tokens",
+            )
+        return self._max_context - room
+
+    def _end_of(self, ids: list[int], kept: int | None) -> list[int]:
+        """A BOS token stays, since many models write nonsense without theirs."""
+        if kept is None or len(ids) <= kept:
+            return ids
+        bos = self.tokenizer.added_tokens.get(self._text.special_tokens.get("bos_token", ""))
+        return [ids[0], *ids[1 - kept :]] if ids[0] == bos and kept > 1 else ids[-kept:]
+
     def _checked(self, ids: list[int], field: str, whole: bool) -> list[int]:
         """Unless `whole`, tokenizing may have stopped once the context was full."""
         if not ids:
@@ -264,16 +322,12 @@ class InputProcessor:
                 )
 
     def _too_long(self, size: str, field: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {size}, but the maximum context length is {self._max_context} tokens, "
-            "the answer included. Shorten the prompt, or load the model with a longer context.",
-            field,
-        )
+        return too_long(size, self._max_context, field)
 
 
-def _load_template(text: TextInfo, longest: int, path: Path) -> ChatTemplate:
+def _load_template(text: TextInfo, max_context: int, path: Path) -> ChatTemplate:
     try:
-        return ChatTemplate(path.read_text(encoding="utf-8"), text.special_tokens, longest)
+        return ChatTemplate(path.read_text(encoding="utf-8"), text.special_tokens, max_context)
     except (OSError, UnicodeDecodeError) as error:
         raise ArtifactError(f"Cannot read {path}: {error}. Rebuild the artifact.") from error
 

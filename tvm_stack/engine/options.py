@@ -12,6 +12,7 @@ MAX_TOP_LOGPROBS = 20
 # Stop strings are matched on the engine thread, where a slow request slows all the others.
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 MAX_TEMPERATURE = 100
 MAX_LOGIT_BIASES = 4096
 
@@ -46,7 +47,10 @@ class Options(TypedDict, total=False):
     min_tokens: int | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     logprobs: int | None
     prompt_logprobs: int | None
     cache_salt: str | None
@@ -72,7 +76,10 @@ class SamplingParams:
     min_tokens: int = 0  # end tokens and stop strings do not end an answer before this
     seed: int | None = None  # None or -1: random
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()  # these end an answer even with ignore_eos, and add no text
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # keeps the prompt's end; -1: what fits beside max_tokens
     logprobs: int | None = None  # alternatives to report for each generated token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for each prompt token
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
@@ -85,7 +92,10 @@ class SamplingParams:
         _check_number("top_p", self.top_p, Real, 0, 1)
         for name in ("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
             _check_number(name, getattr(self, name), Real, 0, 1)
-        for name, kind in (("ignore_eos", bool), ("checkpoint_settings", bool), ("cache_salt", str)):
+        if self.truncate_prompt_tokens != -1:
+            _check_number("truncate_prompt_tokens", self.truncate_prompt_tokens, Integral, 1)
+        switches = dict.fromkeys(("ignore_eos", "skip_special_tokens", "checkpoint_settings"), bool)
+        for name, kind in (*switches.items(), ("cache_salt", str)):
             if not isinstance(value := getattr(self, name), kind):
                 raise RequestError(f"{name} must be a {kind.__name__}, but is {value!r:.40}.", name)
         _check_number("presence_penalty", self.presence_penalty, Real, -2, 2)
@@ -126,6 +136,7 @@ def resolve(options: Options, generation_defaults: dict[str, float]) -> Sampling
     }
     values |= {name: value for name, value in options.items() if value is not None}
     values["stop"] = _stop_strings(values.get("stop", ()))
+    values["stop_token_ids"] = _stop_tokens(values.get("stop_token_ids", ()))
     return SamplingParams(**values)
 
 
@@ -135,6 +146,19 @@ def _check_number(name: str, value: Any, kind: type, low: float, high: float = m
     noun = "an integer" if kind is Integral else "a number"
     bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
     raise RequestError(f"{name} must be {noun} {bounds}, but is {value!r:.40}.", name)
+
+
+def _stop_tokens(ids: Any) -> frozenset[int]:
+    if (
+        not isinstance(ids, list | tuple)
+        or len(ids) > MAX_STOP_TOKENS
+        or not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids)
+    ):
+        raise RequestError(
+            f"stop_token_ids must be a list of at most {MAX_STOP_TOKENS} token ids, but is {ids!r:.40}.",
+            "stop_token_ids",
+        )
+    return frozenset(map(int, ids))
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:

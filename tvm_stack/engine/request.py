@@ -151,18 +151,19 @@ class Request:
         self.text_offsets.append(self._detokenizer.length)
         text = self._detokenizer.push(token)
 
-        ended = token in self._end_ids and not self.params.ignore_eos
+        asked = token in self.params.stop_token_ids
+        ended = asked or (token in self._end_ids and not self.params.ignore_eos)
         final = ended or len(self.tokens) == self._max_length
         text += self._detokenizer.flush() if final else ""
         text = self._stops.push(token, text, final, may_stop=len(self.text_offsets) > self.params.min_tokens)
         self._text.write(text)
         if ended or self._stops.stopped:
-            return self._finish(text, "stop")
+            return self._finish(text, "stop", token if asked else self._stops.stopped)
         if final:
             return self._finish(text, "length")
         return Delta(text, len(self.text_offsets), None)
 
-    def _finish(self, text: str, reason: FinishReason) -> Delta:
+    def _finish(self, text: str, reason: FinishReason, stop: str | int | None = None) -> Delta:
         self.finished = True
         self._sampler.release()
         completion = Completion(
@@ -175,5 +176,6 @@ class Request:
             cached_tokens=self.cached_tokens or 0,
             prefill_seconds=self._first_token_at - self.submitted_at,
             decode_seconds=time.perf_counter() - self._first_token_at,
+            stop_reason=stop,
         )
         return Delta(text, len(completion.token_ids), completion)

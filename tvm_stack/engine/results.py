@@ -29,3 +29,4 @@ class Completion:
     cached_tokens: int  # prompt tokens that were found in the prefix cache
     prefill_seconds: float  # from submission to the first token, with any wait in the queue
     decode_seconds: float  # from the first token to the last
+    stop_reason: str | int | None = None  # the stop string or the id in stop_token_ids that ended it

@@ -57,10 +57,10 @@ def history(arguments='{"city": "Köln"}', call_id="abcdefghi"):
     ]
 
 
-def make_processor(folder, template):
+def make_processor(folder, template, markers=MARKERS):
     """Every marker is a special token."""
     tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens(MARKERS)
+    tokenizer.add_special_tokens(markers)
     tokenizer.save(str(folder / TOKENIZER_FILE))
     (folder / CHAT_TEMPLATE_FILE).write_text(template)
     return InputProcessor(TextInfo(True, True, (END, PLAIN_END), {"pad": "x"}), folder, VOCAB, 8192)

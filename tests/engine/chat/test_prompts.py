@@ -66,7 +66,7 @@ def test_call_ids_are_shortened_for_a_template_that_insists(tmp_path):
     assert re.search(r'"id": "(\w{9})".*wet\(\1\)', text)
 
 
-@pytest.mark.parametrize("arguments", ['{"a', "[1]", 7, "[" * 100_000], ids=range(4))
+@pytest.mark.parametrize("arguments", ["oops", "[1]", 7, "[" * 100_000], ids=range(4))
 def test_bad_arguments_of_an_earlier_call_are_refused(tmp_path, arguments):
     with pytest.raises(RequestError) as caught:
         make_processor(tmp_path, HERMES).tokenize(history(arguments))

@@ -106,7 +106,8 @@ class Controls:
         ]
         if not self._everywhere:
             return chat._replace(messages=messages)
-        return Chat(messages, _replaced(chat.tools, stand_ins), _replaced(chat.variables, stand_ins))
+        tools, variables = _replaced(chat.tools, stand_ins), _replaced(chat.variables, stand_ins)
+        return chat._replace(messages=messages, tools=tools, variables=variables)
 
     def _alias_of(self, spelling: str) -> str:
         return f"<{self._alias}-{self._ids[spelling]}>"

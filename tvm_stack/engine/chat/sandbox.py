@@ -31,6 +31,10 @@ _FORMATTING = {"format", "format_map", "strftime_now"}
 _GROWING = _PADDING | _FORMATTING | {"replace", "join"}
 
 
+class TooLongError(SecurityError):
+    """A render makes more text than any prompt may have."""
+
+
 class Template:
     def __init__(self, source: str, longest: int) -> None:
         """`longest` bounds the length of the prompt, and of any value on the way."""
@@ -182,7 +186,7 @@ def _check_growth(name: str, values: list[Any]) -> None:
 
 def _check_length(length: int) -> None:
     if length > (longest := _budget.get().longest):
-        raise SecurityError(f"it makes more than {longest} characters, which is too long for the context")
+        raise TooLongError(f"it makes more than {longest} characters, which is too long for the context")
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -15,10 +15,11 @@ from tvm_stack.engine.chat.markup import (
     CallMarkup,
     Thinking,
 )
-from tvm_stack.engine.chat.sandbox import Template
+from tvm_stack.engine.chat.sandbox import Template, TooLongError
 from tvm_stack.engine.chat.tool_prompt import in_plain_words
 from tvm_stack.engine.chat.tools import earlier_calls
 from tvm_stack.engine.structured.schemas import check_size
+from tvm_stack.engine.text.limits import longest_prompt, too_long
 from tvm_stack.errors import RequestError
 
 Message = Mapping[str, Any]
@@ -30,6 +31,8 @@ _RESERVED = {
     *("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now", "range", "namespace"),
     *(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
 }
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_CUT = "CONTINUE_FINAL_MESSAGE_TAG "  # the space shows whether the template trims the message
 _ID_LENGTH = 9  # Mistral's templates refuse a call id of any other length
 
 
@@ -42,7 +45,10 @@ class ChatSettings:
     parallel_tool_calls: Any = None
     response_format: Any = None
     chat_template_kwargs: Any = None
-    add_generation_prompt: Any = True
+    add_generation_prompt: Any = None  # by default, true unless the last message is continued
+    continue_final_message: Any = None
+    reasoning_effort: Any = None
+    structured_outputs: Any = None
 
 
 class Chat(NamedTuple):
@@ -51,14 +57,14 @@ class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None
     variables: dict[str, Any]  # add_generation_prompt, and the request's own
+    continues: bool = False  # the prompt ends inside the last message
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], longest: int) -> None:
-        """A render may make no text of more than `longest` characters."""
+    def __init__(self, source: str, special_tokens: dict[str, str], max_context: int) -> None:
         self.knows_thinking = THINK_START in source or THINK_END in source
         self.source = source
-        self._longest = longest
+        self._max_context, self._longest = max_context, longest_prompt(max_context)
         self._special_tokens = special_tokens
 
     @property
@@ -74,28 +80,30 @@ class ChatTemplate:
         """`tools` are checked already."""
         # A template may drop earlier reasoning, so this is only a first bound.
         if (length := _length(messages)) > 2 * self._longest:
-            raise RequestError(
-                f"messages has {length} characters, which is too long for the context. Shorten it.",
-                "messages",
-            )
+            raise too_long(f"{length} characters", self._max_context, "messages")
         plain = [self._plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
-        return Chat(plain, tools, self._variables(settings))
+        return Chat(plain, tools, self._variables(settings), bool(settings.continue_final_message))
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn."""
-        plain, tools, variables = chat
+        plain, tools, variables, continues = chat
         if tools or any("tool_calls" in message or message["role"] == "tool" for message in plain):
             if self._own_markup is None:
                 plain, tools = in_plain_words(plain, tools, self._has_system_role), None
             elif self._own_markup is MISTRAL:
                 plain = [_with_short_ids(message) for message in plain]
+        if continues:
+            plain = [*plain[:-1], plain[-1] | {"content": plain[-1]["content"] + _CUT}]
         try:
-            return self._render(plain, tools, variables)
+            prompt = self._render(plain, tools, variables)
+        except TooLongError as error:
+            raise too_long(f"more than {self._longest} characters", self._max_context, "messages") from error
         except Exception as error:  # a template is a program, and can fail in any way
             given = " and chat_template_kwargs" if len(variables) > 1 else ""
             raise RequestError(
                 f"The model's chat template failed on these messages{given}: {error!s:.500}", "messages"
             ) from error
+        return _continued(prompt) if continues else prompt
 
     def thinking(self, prompt: str, settings: ChatSettings) -> Thinking:
         if not self.knows_thinking:
@@ -105,7 +113,8 @@ class ChatTemplate:
             return Thinking.BEGUN
         if (
             ending.endswith(THINK_END)
-            or (settings.chat_template_kwargs or {}).get("enable_thinking") is False
+            or settings.continue_final_message
+            or self._variables(settings).get("enable_thinking") is False
         ):
             return Thinking.OFF
         return Thinking.POSSIBLE
@@ -159,12 +168,25 @@ class ChatTemplate:
                 f"{field} sets {taken[0]}, which only the request or the model may set. Leave it out.",
                 f"{field}.{taken[0]}",
             )
-        prompts = settings.add_generation_prompt
+        prompts, continues = settings.add_generation_prompt, settings.continue_final_message
         flags = {"add_generation_prompt": prompts, f"{field}.enable_thinking": kwargs.get("enable_thinking")}
-        for name, value in flags.items():
+        for name, value in (flags | {"continue_final_message": continues}).items():
             if not isinstance(value, bool | None):
                 raise RequestError(f"{name} must be true or false, but is {value!r:.40}.", name)
-        return kwargs | {"add_generation_prompt": prompts is not False}
+        if prompts and continues:
+            raise RequestError(
+                "continue_final_message goes on with the last message, and add_generation_prompt starts a "
+                "new one. Give only one.",
+                "continue_final_message",
+            )
+        if (effort := settings.reasoning_effort) is not None:
+            if effort not in _EFFORTS:
+                raise RequestError(
+                    f"reasoning_effort must be one of {', '.join(_EFFORTS)}, but is {effort!r:.40}.",
+                    "reasoning_effort",
+                )
+            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+        return kwargs | {"add_generation_prompt": prompts is not False and not continues}
 
     def _plain(self, message: object, field: str) -> dict[str, Any]:
         """A message as templates expect it: a role that they know, and content as one string."""
@@ -192,6 +214,16 @@ class ChatTemplate:
 
     def _names(self, role: str) -> bool:
         return bool(role) and (f"'{role}'" in self.source or f'"{role}"' in self.source)
+
+
+def _continued(prompt: str) -> str:
+    start, found, rest = prompt.rpartition(_CUT.strip())
+    if not found:
+        raise RequestError(
+            "The model's chat template leaves the last message out, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return start if rest.startswith(" ") else start.rstrip()
 
 
 def _length(value: object) -> int:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ MAX_TOOLS_BYTES = 2**18
 MAX_ARGUMENTS_BYTES = 2**22
 
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_STRUCTURE = re.compile(r'"(?:[^"\\]|\\.)*+"|[{}\[\],]')
+# Each escape is matched in turn, and kept unless it is unfinished or half a surrogate pair at the end.
+_CUT_ESCAPE = re.compile(r"(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z|(\\.)")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -70,12 +74,39 @@ def _earlier_call(call: Any, field: str) -> dict[str, Any]:
     arguments, field = function.get("arguments"), f"{field}.function.arguments"
     try:
         parsed = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    except json.JSONDecodeError as error:
+        parsed = _readable_part(error)
     except (ValueError, RecursionError):
         parsed = arguments
     if not isinstance(parsed, dict | None):
         raise _must(field, "a JSON object, or one written as a string", arguments)
     check_size(parsed, field, MAX_ARGUMENTS_BYTES)
     return {**call, "function": {**function, "arguments": parsed or {}}}
+
+
+def _readable_part(error: json.JSONDecodeError) -> object:
+    """The arguments of a call that was cut off or went wrong, up to that point. Otherwise their text."""
+    text = error.doc
+    if not text.startswith("{") or len(text) > MAX_ARGUMENTS_BYTES:
+        return text
+    if error.msg.startswith(("Unterminated string", "Invalid \\")):
+        end = len(text) if error.msg.startswith("Unterminated") else error.pos
+        text = _CUT_ESCAPE.sub(r"\1", text[:end]) + '"'
+    else:
+        text = text[: error.pos]
+    closers, whole = "", ""
+    place = 0  # `text[:place] + whole` has only complete members
+    for mark in _STRUCTURE.finditer(text):
+        if mark[0] in "{[":
+            closers = ("}" if mark[0] == "{" else "]") + closers
+        elif mark[0] in "}]":
+            closers = closers[1:]
+        if mark[0] in "{[]},":
+            place, whole = mark.start() if mark[0] == "," else mark.end(), closers
+    for candidate in (text + closers, text[:place] + whole):
+        with suppress(ValueError, RecursionError):
+            return json.loads(candidate)
+    return error.doc
 
 
 def _functions(tools: object) -> tuple[Function, ...]:

@@ -7,11 +7,13 @@ from functools import cached_property
 
 from tvm_stack.engine.chat.markup import THINK_END, THINK_START, CallMarkup, Thinking
 from tvm_stack.engine.chat.tools import Toolbox
-from tvm_stack.engine.structured.schemas import Schema, response_schema
+from tvm_stack.engine.structured.forms import asked_form
+from tvm_stack.engine.structured.schemas import Schema
 
 _ANY = "/(?s:.*)/"
 
-_Schemas = dict[str, tuple[Schema, str]]  # the rules for JSON values, by name: a schema and its field
+# The rules that a request supplies, by name: a JSON Schema or the text of a grammar, and its field.
+_Schemas = dict[str, tuple[Schema | str, str]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Grammar:
 
 def answer_grammar(
     response_format: object,
+    structured_outputs: object = None,
     thinking: Thinking = Thinking.UNKNOWN,
     tools: Toolbox | None = None,
     markup: CallMarkup | None = None,
@@ -38,9 +41,10 @@ def answer_grammar(
     rules: dict[str, str] = {}
     schemas: _Schemas = {}
     answers = []
-    if response := response_schema(response_format):
+    if response := asked_form(response_format, structured_outputs):
         schemas["value"] = response
-        answers.append('" "? value')  # SentencePiece models start with a space
+        # SentencePiece models start JSON with a space. Other forms are exact.
+        answers.append("value" if isinstance(response[0], str) else '" "? value')
     if tools and markup and (field := _reason(tools, bool(response))):
         _add_calls(rules, schemas, tools, markup)
         if tools.required:  # the format is for the turn that answers
@@ -50,7 +54,7 @@ def answer_grammar(
         if not tools.required and not response:
             answers.append(_add_prose(rules, markup, thinking))
     elif response:
-        field = "response_format"
+        field = response[1].partition(".")[0]
     else:
         return None
 

@@ -157,7 +157,9 @@ def _limit_resources() -> None:
 
 def _compile(vocabulary: "LLTokenizer", rules: dict[str, str], schemas: dict[str, Any], field: str) -> Tried:
     values = {
-        name: "%json " + json.dumps(enforceable(schema, own_field) | {"x-guidance": _JSON_OPTIONS})
+        name: _nested(schema)
+        if isinstance(schema, str)
+        else "%json " + json.dumps(enforceable(schema, own_field) | {"x-guidance": _JSON_OPTIONS})
         for name, (schema, own_field) in schemas.items()
     }
     source = _source(rules | values)
@@ -169,6 +171,13 @@ def _compile(vocabulary: "LLTokenizer", rules: dict[str, str], schemas: dict[str
                 raise unenforceable(schemas[name][1], own)
         raise unenforceable(field, problem)
     return Tried(source, max(_allocated() - before, 0))
+
+
+def _nested(grammar: str) -> str:
+    """A request's own grammar, in GBNF or Lark."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    return f"%lark {{\n{any_to_lark(grammar)}\n}}"
 
 
 def _allocated() -> int:

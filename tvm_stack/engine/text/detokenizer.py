@@ -51,14 +51,14 @@ class Stops:
         self.stand_ins = {token: characters[spelling] for token, spelling in (hidden or {}).items()}
         self.unseen = dict.fromkeys(map(ord, characters.values()))
         marked = [functools.reduce(lambda s, pair: s.replace(*pair), characters.items(), s) for s in strings]
-        self.strings = tuple(dict.fromkeys([*strings, *marked]))
+        self.strings = dict(zip([*strings, *marked], strings * 2, strict=True))  # to each as it was given
 
 
 class StopMatcher:
     """Cuts text at the first stop string, and holds back what may yet become one."""
 
     def __init__(self, stops: Stops) -> None:
-        self.stopped = False
+        self.stopped: str | None = None  # the string that was found
         self._stops, self._stand_ins, self._unseen = stops.strings, stops.stand_ins, stops.unseen
         self._held = ""
 
@@ -70,9 +70,10 @@ class StopMatcher:
 
     def _cut(self, text: str, final: bool, may_stop: bool) -> str:
         text, self._held = self._held + text, ""
-        if may_stop and (matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]):
-            self.stopped = True
-            return text[: min(matches)]
+        if may_stop and (matches := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]):
+            start, stop = min(matches)
+            self.stopped = self._stops[stop]
+            return text[:start]
         if not final:
             for start in range(len(text)):
                 tail = text[start:]

@@ -26,6 +26,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer(Protocol):
     known_ids: slice | NDArray[np.intp]  # selects from the logits the ids that have a token
     special_ids: frozenset[int]  # control tokens, which stay out of generated text
+    added_tokens: dict[str, int]  # the special tokens, and others that are matched whole
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: float = math.inf) -> list[int]:
         """A long text may be left unfinished once it has more than `limit` tokens."""
@@ -52,6 +53,7 @@ class NoTokenizer:
     def __init__(self) -> None:
         self.known_ids: slice | NDArray[np.intp] = slice(None)
         self.special_ids: frozenset[int] = frozenset()
+        self.added_tokens: dict[str, int] = {}
 
     def controls(self, text: TextInfo, templates: str) -> Controls | None:
         return None
@@ -85,6 +87,7 @@ class FileTokenizer:
         self.known_ids: slice | NDArray[np.intp] = slice(len(ids)) if ids[-1] == len(ids) - 1 else ids
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
 
         # Decoders treat the ends of a text specially, so a token is decoded between two plain ones.
         plain = (i for i in map(int, ids) if i not in added and self._decode([i]).isalnum())
