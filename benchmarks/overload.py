@@ -248,7 +248,7 @@ def main(
     plans = [plan_round(chance, requests, max_tokens, window) for _ in range(rounds)]
     command = [sys.executable, "-m", "tvm_stack", "serve", artifact, "--memory", memory, *serve_options]
     command += ["--host", HOST, "--port", "0", "--api-key", key, "--drain-timeout", "1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr is not None
         try:
             for line in server.stderr:

@@ -89,6 +89,10 @@ COMMANDS = {
 --drain-timeout      1          ff
 --share-prefixes     -          fR
 --pooling            cls        RF
+--config             a.yaml     ff
+--log-format         json       ff
+--disable-access-log -          ff
+--disable-access-log-for-endpoints /health ff
 """,
     "bench": LOADING
     + """

@@ -53,7 +53,7 @@ def page() -> str:
             if earlier == name:
                 own.append(row)
             else:
-                shared.append(f"[`{re.findall(r'--[a-z-]+', row)[0]}`](#{earlier})")
+                shared.append(f"[`{re.findall(r'--[a-z-]+', row.split('`')[1])[-1]}`](#{earlier})")
         if own:
             sections.append("\n".join(["| Option | Meaning |", "|---|---|", *own, ""]))
         if shared:

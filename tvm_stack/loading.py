@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tvm_stack.artifact.keys import Keys
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.provenance import read_provenance
 from tvm_stack.artifact.reader import language_manifest, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
@@ -45,6 +46,12 @@ def load_model(
 
     def read(watch: Watch) -> LanguageModel | TensorModel:
         manifest = open_artifact(folder, keys, watch, rank=place.rank if place else 0)
+        provenance = read_provenance(folder, manifest, keys)
+        model = load(manifest, watch)
+        model.provenance = provenance
+        return model
+
+    def load(manifest: Manifest, watch: Watch) -> LanguageModel | TensorModel:
         if not manifest.generates:
             unused = {
                 "max-context": options.max_context,

@@ -38,11 +38,13 @@ LONG = {"prompt": [5], "n": 8, "max_tokens": 690, "ignore_eos": True, "stream": 
 
 
 @contextmanager
-def running(artifact, *options):
+def running(artifact, *options, stdout=subprocess.DEVNULL):
     command = [sys.executable, "-m", "tvm_stack", "serve", artifact, *TWO, *options]
     environment = {name: value for name, value in os.environ.items() if name != "TVMSTACK_API_KEY"}
     with (
-        subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process,
+        subprocess.Popen(
+            command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=environment
+        ) as process,
         httpx.Client(trust_env=False, timeout=PATIENCE, headers={"authorization": f"Bearer {KEY}"}) as http,
     ):
         fleet = SimpleNamespace(process=process, http=http, log="")
@@ -193,8 +195,9 @@ def test_without_a_key_foreign_pages_are_refused_and_the_router_s_death_ends_the
         assert all(map(is_gone, family))
 
 
-def test_a_tensor_model_has_replicas_and_no_process_outlives_a_killed_parent():
-    with running(TENSOR) as fleet:
+def test_a_tensor_model_has_replicas_and_no_process_outlives_a_killed_parent(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text(f"log-format: json\napi-key: {KEY}")
+    with (log := tmp_path / "log").open("w") as out, running(TENSOR, "--config", config, stdout=out) as fleet:
         path = re.search(r"^Serving .* at http://[^/]+(\S+)", fleet.log, re.MULTILINE)[1]
         inputs = [
             each | {"shape": (shape := [abs(n) for n in each["shape"]]), "data": [1] * math.prod(shape)}
@@ -203,6 +206,12 @@ def test_a_tensor_model_has_replicas_and_no_process_outlives_a_killed_parent():
         places = ["", *fleet.replicas]
         answers = [fleet.http.post(f"{url}{path}/infer", json={"inputs": inputs}).json() for url in places]
         assert answers[0]["outputs"] == answers[1]["outputs"] == answers[2]["outputs"]
+        assert fleet.http.get("/version", headers={"authorization": ""}).status_code == 401
+        for number in (1, 2):
+            assert fleet.http.get(f"/version?replica={number}").json()["artifact"]["signature"] == "none"
+        wait_until(lambda: log.read_text().count("/version") == 3)
+        lines = [line for line in map(json.loads, log.read_text().splitlines()) if line["method"] == "POST"]
+        assert len(lines) == 3 and {f"http://{line['server']}" for line in lines} == set(fleet.replicas)
 
         family = children(fleet.process)
         fleet.process.kill()

@@ -17,6 +17,7 @@ from benchmarks.load_test import Endpoint
 from benchmarks.replicas import Chats, hit_rate
 from tests.engine.fakes import PATIENCE, FakeRunner, pages_in_use, wait_until
 from tests.server.serving import held, metrics, serving
+from tests.server.test_access_log import logging_to
 from tvm_stack.replicas.router import configuration, start_router
 from tvm_stack.replicas.service import ask
 from tvm_stack.server.listen import bind, url_of
@@ -47,10 +48,10 @@ def server(folder, **settings):
 
 
 @contextmanager
-def routed(addresses):
+def routed(addresses, log=None):
     public = bind("127.0.0.1", 0)
     url, address = url_of(public), public.getsockname()
-    router = start_router(public, ["{}:{}".format(*each) for each in addresses])
+    router = start_router(public, ["{}:{}".format(*each) for each in addresses], log)
     try:
         wait_until(lambda: ask(address, "/readiness", None)[0] or not router.alive)
         with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as http:
@@ -127,7 +128,7 @@ def test_a_request_reaches_a_replica_as_it_was_sent(recorded, body):
         sent_headers = {
             name: value for name, value in response.request.headers.items() if name != "connection"
         }
-        assert dict(got_headers) == sent_headers
+        assert dict(got_headers) == sent_headers | {"x-forwarded-for": "127.0.0.1"}
 
 
 @pytest.mark.parametrize(
@@ -147,16 +148,26 @@ def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, 
     assert min(map(homes.count, recorded.ports)) >= 4
 
 
-def test_each_replica_s_metrics_have_an_address(recorded):
+@pytest.mark.parametrize("path", ["/metrics", "/status", "/version"])
+def test_each_replica_s_reports_have_an_address(recorded, path):
     for number, port in [*enumerate(recorded.ports, 1)] * 2:
-        assert int(recorded.http.get(f"/metrics?replica={number}").text) == port
+        assert int(recorded.http.get(f"{path}?replica={number}").text) == port
 
 
-def test_without_a_replica_the_router_says_so_in_json():
-    with bind("127.0.0.1", 0) as closed, routed([closed.getsockname()]) as front:
+def test_without_a_replica_the_router_says_so_in_json_and_logs_it(tmp_path):
+    with (
+        logging_to(path := tmp_path / "log") as log,
+        bind("127.0.0.1", 0) as closed,
+        routed([closed.getsockname()], log) as front,
+    ):
         wait_until(lambda: front.http.get("/readiness").status_code == 503)
         for response in (front.http.get("/health"), front.http.post(TEXT, json={"prompt": "Hi"})):
             assert response.status_code == 503 and "No replica" in response.json()["error"]["message"]
+        front.http.get("/a%0Ab?key=hidden", headers={"x-request-id": "trace-1"})
+        wait_until(lambda: "trace-1" in path.read_text())
+    assert [line.split()[1:5] for line in path.read_text().splitlines()] == [
+        ["127.0.0.1", *request.split(), "503"] for request in ("GET /health", f"POST {TEXT}", "GET /a%0Ab")
+    ]
 
 
 def total(fleet, name):

@@ -17,9 +17,9 @@ from tvm_stack.server.settings import ServerSettings
 
 
 @contextmanager
-def serving(folder, runner=None, template=TEMPLATE, engine=None, **settings):
+def serving(folder, runner=None, template=TEMPLATE, engine=None, log=None, **settings):
     with make_model(folder, runner, template, engine) as model, bind("127.0.0.1", 0) as listener:
-        app = App(model, ServerSettings(**settings))
+        app = App(model, ServerSettings(**settings), log)
         server = Server(app, listener)
         url, address = url_of(listener), listener.getsockname()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

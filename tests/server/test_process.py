@@ -42,7 +42,7 @@ def running(artifact, *options, key=None):
             process.kill()
 
 
-def test_the_key_the_limits_and_a_silent_log(artifact):
+def test_the_key_the_limits_and_a_log_without_prompts(artifact, capfd):
     with running(artifact, "--max-batch", "2", "--max-queue", "2", key="sesame") as server:
         assert server.address[0] == "127.0.0.1"
         assert server.http.get("/health").status_code == 200
@@ -65,6 +65,8 @@ def test_the_key_the_limits_and_a_silent_log(artifact):
 
         server.process.send_signal(signal.SIGINT)
         assert (server.process.wait(PATIENCE), server.process.stderr.read()) == (0, "")
+    log = capfd.readouterr().out
+    assert log.count(" POST /v1/completions 400 ") == 3 and not re.search("private|sesam|/health", log)
 
 
 def test_an_empty_key_is_an_error(artifact):

@@ -30,6 +30,7 @@ RUN_SIDE = (
     "msgspec",
     "numpy",
     "prometheus-client",
+    "pyyaml",
     "safetensors",
     "starlette",
     "tokenizers",

@@ -18,6 +18,8 @@ _LEFT_OUT = re.compile(
     | tvm/(3rdparty|backend/\w+|cmake|contrib|exec|lib64|relax|s_tir|src|topi|web)/
     | tvm_ffi/(3rdparty|share|src|stub)/
     | numpy/(distutils|f2py|_pyinstaller|random/_examples)/
+    | numpy/_core/_simd\.  # for NumPy's own tests
+    | (yaml/_yaml\.|_yaml/)  # optional C code, whose speed a config file does not need
     | nvidia/(?!.*/libcudart\.so)
     """,
     re.VERBOSE,

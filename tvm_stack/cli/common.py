@@ -55,12 +55,23 @@ class Commands(click.Group):
                     ctx.fail(f"{option.opts[-1]} is given {count} times, and `{name}` takes only one.")
         return name, command, rest
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Wraps each summary, which click would cut short."""
+        found = ((name, self.get_command(ctx, name)) for name in self.list_commands(ctx))
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, each.get_short_help_str(sys.maxsize)) for name, each in found if each])
+
+
+def was_given(name: str) -> bool:
+    """Whether the running command's parameter was typed, or set in its --config."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source in (ParameterSource.COMMANDLINE, ParameterSource.DEFAULT_MAP)
+
 
 def refuse_flags(names: Iterable[str], reason: str, remedy: str = "Leave it out.") -> None:
     """Refuses the first of the running command's options, by their parameters' names, that was typed."""
-    context = click.get_current_context()
-    for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
+    for option in click.get_current_context().command.params:
+        if option.name in names and was_given(option.name):
             raise click.UsageError(f"{option.opts[-1]} is not for {reason}. {remedy}")
 
 
@@ -79,7 +90,9 @@ def model_options(command: Command, replicas: bool = False) -> Command:
             ),
             click.option("--threads", type=click.IntRange(min=1), help="Default: all usable cores."),
             click.option(
+                "--max-model-len",  # where an option has two names, the first is vLLM's
                 "--max-context",
+                "max_context",
                 type=click.IntRange(min=1),
                 help="Default: the model's own, as far as memory allows.",
             ),
@@ -88,7 +101,9 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 help="For weights, scratch and KV cache together, such as 2GB. Default: what is free.",
             ),
             click.option(
+                "--max-num-seqs",
                 "--max-batch",
+                "max_batch",
                 type=int,
                 help="Sequences at once. Default: up to 256 for a language model on a GPU, and otherwise 64.",
             ),
@@ -100,7 +115,9 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 help="How long an idle engine waits for more requests. Default: not at all.",
             ),
             click.option(
+                "--max-num-batched-tokens",
                 "--step-tokens",
+                "step_tokens",
                 type=int,
                 help="The most tokens in a step. Default: 512 on a CPU; up to 2048 or 8192 on a GPU.",
             ),

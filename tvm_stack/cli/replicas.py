@@ -8,22 +8,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.artifact.reader import open_artifact, read_manifest
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
-from tvm_stack.cli.common import artifacts_of
+from tvm_stack.cli.common import artifacts_of, was_given
 from tvm_stack.errors import TvmStackError
 from tvm_stack.replicas.replica import Replica
 from tvm_stack.replicas.router import find_haproxy
 from tvm_stack.replicas.shares import share_out
 from tvm_stack.replicas.supervisor import Launch, started
 from tvm_stack.runtime.devices import FREE_MEMORY_VARIABLE, choose_device
+from tvm_stack.server.access_log import opened_log
 from tvm_stack.server.listen import allow_many_connections, is_loopback, url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE, ServerSettings
 
-_NOT_FOR_REPLICAS = ("host", "port", "api_key")
+_NOT_FOR_REPLICAS = ("host", "port", "api_key", "config")
 
 
 def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
@@ -42,7 +42,7 @@ def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
     launches, tensors = _launches(values, settings)
     url = url_of(public)
     allow_many_connections()
-    with started(launches, public, settings.drain_timeout) as fleet:
+    with opened_log(settings) as log, started(launches, public, settings.drain_timeout, log) as fleet:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, fleet.handle_exit)
         _announce(fleet.replicas, url, tensors)
@@ -77,12 +77,12 @@ def _flags(values: dict[str, Any]) -> list[str]:
     flags, context = [], click.get_current_context()
     for option in context.command.params:
         if isinstance(option, click.Option) and option.name and option.name not in _NOT_FOR_REPLICAS:
-            value, typed = values[option.name], context.get_parameter_source(option.name)
-            if typed is not ParameterSource.COMMANDLINE and value == context.params[option.name]:
+            value = values[option.name]
+            if not was_given(option.name) and value == context.params[option.name]:
                 continue  # a replica would refuse a default that is for the other kind of model
             for each in value if isinstance(value, tuple) else [value]:
                 if each is not None and each is not False:
-                    flags.append(option.opts[0] if option.is_flag else f"{option.opts[0]}={each}")
+                    flags.append(option.opts[-1] if option.is_flag else f"{option.opts[-1]}={each}")
     return flags
 
 

@@ -11,12 +11,20 @@ from typing import Any
 from urllib.parse import quote
 
 import click
-from click.core import ParameterSource
 
-from tvm_stack.cli.common import model_options, open_model
+from tvm_stack.cli.common import model_options, open_model, refuse_flags, was_given
+from tvm_stack.cli.config import config_option
 from tvm_stack.engine.settings import POOLINGS
 from tvm_stack.errors import TvmStackError
-from tvm_stack.server.settings import API_KEY_VARIABLE, DRAIN_TIMEOUT, MAX_BODY, MAX_QUEUE, ServerSettings
+from tvm_stack.server.settings import (
+    API_KEY_VARIABLE,
+    DRAIN_TIMEOUT,
+    LOG_FORMATS,
+    MAX_BODY,
+    MAX_QUEUE,
+    UNLOGGED_PATHS,
+    ServerSettings,
+)
 
 _LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes")
 _TENSOR_ONLY = ("max_body", "pooling")
@@ -24,6 +32,7 @@ _TENSOR_ONLY = ("max_body", "pooling")
 
 @click.command()
 @partial(model_options, replicas=True)
+@config_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
@@ -72,6 +81,23 @@ _TENSOR_ONLY = ("max_body", "pooling")
     is_flag=True,
     help="Share cached prefixes among the users that requests name. One can then tell what another sent.",
 )
+@click.option(
+    "--log-format",
+    type=click.Choice(LOG_FORMATS),
+    default="text",
+    show_default=True,
+    help="Of the access log, which goes to standard output.",
+)
+@click.option(
+    "--disable-uvicorn-access-log", "--disable-access-log", "no_log", is_flag=True, help="Log no requests."
+)
+@click.option(
+    "--disable-access-log-for-endpoints",
+    "unlogged",
+    default=",".join(UNLOGGED_PATHS),
+    metavar="PATH,...",
+    help="Log only the failures of these paths. Default: the health checks and /metrics.",
+)
 def serve(
     host: str,
     port: int,
@@ -84,9 +110,17 @@ def serve(
     device: tuple[str, ...],
     allowed_host: tuple[str, ...],
     share_prefixes: bool,
+    log_format: str,
+    no_log: bool,
+    unlogged: str,
     **model_settings: Any,
 ) -> None:
-    """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol."""
+    """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol.
+
+    ARTIFACT may also be a model's Hub id, folder or file, which is built first.
+    """
+    if no_log:
+        refuse_flags(["log_format", "unlogged"], "a server with --disable-access-log")
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
     settings = ServerSettings(
@@ -98,11 +132,14 @@ def serve(
         max_body=max_body * 2**20,
         allowed_hosts=allowed_host,
         share_prefixes=share_prefixes,
+        log_format=None if no_log else log_format,
+        unlogged_paths=tuple(unlogged.replace(",", " ").split()),
     )
 
     from tvm_stack.artifact.reader import looks_like_artifact, read_manifest
     from tvm_stack.engine.tensor.model import TensorModel
     from tvm_stack.runtime.parallel.place import launched_place
+    from tvm_stack.server.access_log import opened_log
     from tvm_stack.server.app import App
     from tvm_stack.server.listen import Server, allow_many_connections, bind, is_loopback, url_of
     from tvm_stack.server.process import set_up_process
@@ -125,10 +162,10 @@ def serve(
 
             serve_replicas(listener, settings)
             return
-        with open_model(device=device[0], **model_settings) as model:
+        with open_model(device=device[0], **model_settings) as model, opened_log(settings) as log:
             _check_flags(tensors=isinstance(model, TensorModel))
             allow_many_connections()
-            app = App(model, settings)
+            app = App(model, settings, log)
             paths = ["/v1"]
             if isinstance(model, TensorModel):
                 paths = [f"/v2/models/{quote(app.name)}", *(paths if model.info.encoder else [])]
@@ -158,7 +195,5 @@ def _check_flags(tensors: bool) -> None:
 
 
 def _given(names: Iterable[str]) -> str:
-    """Names those of the options that the user has typed."""
-    source = click.get_current_context().get_parameter_source
-    typed = [name for name in names if source(name) is ParameterSource.COMMANDLINE]
-    return " and ".join(f"--{name.replace('_', '-')}" for name in typed)
+    """Names those of the options that the user has given."""
+    return " and ".join(f"--{name.replace('_', '-')}" for name in names if was_given(name))

@@ -10,6 +10,7 @@ from typing import Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.provenance import Provenance
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.engine.chat.template import Message
 from tvm_stack.engine.input_processor import InputProcessor, Prompt
@@ -65,6 +66,7 @@ class LanguageModel:
     ) -> None:
         self.runner = runner
         self.name = name
+        self.provenance: Provenance | None = None  # set by loading
         self.has_chat_template = text.has_chat_template
         # These two are shared with the server, and are no part of the public interface.
         self._processor = InputProcessor(text, folder, runner.vocab_size, runner.max_context)

@@ -1,14 +1,18 @@
-"""HAProxy: its configuration and its process. It passes requests on unchanged, for replicas to judge."""
+"""HAProxy: its configuration and its process. It passes requests on as they came, for replicas to judge."""
 
 import json
 import os
+import re
 import resource
 import shutil
 import socket
 from collections.abc import Sequence
+from functools import partial
+from urllib.parse import unquote
 
 from tvm_stack.errors import TvmStackError
 from tvm_stack.replicas.service import Service
+from tvm_stack.server.access_log import AccessLog, Entry, request_id
 from tvm_stack.server.connection import IDLE_SECONDS, MAX_CONNECTIONS
 
 _SPARE_FILES = 256  # descriptors for health checks and for HAProxy itself
@@ -40,7 +44,17 @@ frontend clients
     option disable-h2-upgrade
     monitor-uri /readiness
     monitor fail if {{ nbsrv(replicas) eq 0 }}
-    use_backend replica%[url_param(replica)] if {{ path /metrics }} {{ url_param(replica) -m found }}
+
+    # Replicas log the requests that they answer, so this logs only the others.
+    option forwardfor
+    option dontlognull
+    log stderr len 4096 format raw local0
+    http-request capture req.fhdr(x-request-id) len 129
+    log-format "unanswered %ts %ST %Ta %ci %HM %HPO %hr"
+    http-response set-log-level silent
+
+    acl own_report path /metrics /status /version
+    use_backend replica%[url_param(replica)] if own_report {{ url_param(replica) -m found }}
     default_backend replicas
 
 backend replicas
@@ -70,6 +84,11 @@ backend replicas
 {servers}
 {alone}"""
 _IDLE_RULE = "    http-request set-var(txn.idle) int(1) if {{ srv_is_up({0}) }} {{ srv_conn({0}) eq 0 }}"
+# An ending that starts with C is a client's hang-up, which its replica logs.
+_UNANSWERED = re.compile(
+    r"unanswered [^C]\S (?P<status>\d+) (?P<ms>-?\d+) (?P<client>\S+) (?P<method>\S+) (?P<path>\S+)"
+    r"( \{(?P<id>.*)\})?"
+)
 _ERRORS = {
     400: "The request is not valid HTTP, or its headers are too long.",
     408: "The request did not arrive in time.",
@@ -104,13 +123,28 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
     )
 
 
-def start_router(public: socket.socket, replicas: Sequence[str]) -> Service:
+def start_router(public: socket.socket, replicas: Sequence[str], log: AccessLog | None = None) -> Service:
     """The router takes over `public`. It is closed here, so that the port closes with the router."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = min(MAX_CONNECTIONS, max(files - _SPARE_FILES, 2) // 2)  # each also has one to a replica
     with public:
         text = configuration(f"fd@{public.fileno()}", replicas, connections)
-        return Service("The router", [find_haproxy(), "-db", "-f", "/dev/stdin"], {}, text, [public.fileno()])
+        command = [find_haproxy(), "-db", "-f", "/dev/stdin"]
+        record = partial(_record, log, "{}:{}".format(*public.getsockname()))
+        return Service("The router", command, {}, text, [public.fileno()], record)
+
+
+def _record(log: AccessLog | None, server: str, line: str) -> bool:
+    """Puts a refusal by the router itself into the access log. Returns whether the line is of a request."""
+    if not line.startswith("unanswered "):
+        return False
+    found = _UNANSWERED.match(line)
+    if log and found and int(found["status"]) in _ERRORS:
+        path, status, spent = unquote(found["path"]), int(found["status"]), max(float(found["ms"]), 0)
+        log.record(
+            Entry(found["client"], found["method"], path, status, spent, request_id(found["id"]), server)
+        )
+    return True
 
 
 def _error_line(status: int) -> str:

@@ -7,16 +7,17 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from tvm_stack.support.children import Child, end_with_parent
 
 _PATIENCE = 2.0  # seconds for an answer; the supervisor does nothing else meanwhile
 _ERROR = "Error: "
-_CHATTER = ("[NOTICE]", "[WARNING]")  # HAProxy's, about what the supervisor reports too
+_CHATTER = ("[NOTICE]", "[WARNING]", "Proxy ")  # HAProxy's, about what the supervisor reports too
 
 
 class Service(Child):
@@ -29,15 +30,16 @@ class Service(Child):
         environment: Mapping[str, str],
         stdin: str = "",
         descriptors: Sequence[int] = (),
+        takes: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        self.label = label
+        """`takes` sees each line of its standard error first, and says whether it has dealt with it."""
+        self.label, self._takes = label, takes
         self.announcement = ""  # a replica's line that says what it serves, and where
         self._error: list[str] = []
         super().__init__(
             command,
             pass_fds=descriptors,
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
@@ -58,7 +60,7 @@ class Service(Child):
     def _pass_on_log(self) -> None:
         assert self.stderr
         with self.stderr as log:
-            for line in map(str.rstrip, log):
+            for line in filterfalse(self._takes, map(str.rstrip, log)):
                 if self._error or line.startswith(_ERROR):
                     self._error.append(line)
                 elif line.startswith("Serving "):  # scripts would take it for the public address

@@ -12,6 +12,7 @@ from tvm_stack.errors import TvmStackError
 from tvm_stack.replicas.replica import Replica
 from tvm_stack.replicas.router import start_router
 from tvm_stack.replicas.service import Service, ask
+from tvm_stack.server.access_log import AccessLog
 from tvm_stack.server.listen import bind
 
 _TICK = 0.05  # seconds
@@ -66,7 +67,9 @@ class Supervisor:
 
 
 @contextmanager
-def started(launches: Sequence[Launch], public: socket.socket, drain_timeout: float) -> Iterator[Supervisor]:
+def started(
+    launches: Sequence[Launch], public: socket.socket, drain_timeout: float, log: AccessLog | None
+) -> Iterator[Supervisor]:
     """Gives a fleet that answers, and leaves no process behind."""
     with ExitStack() as stack:
         replicas: list[Replica] = []
@@ -82,7 +85,7 @@ def started(launches: Sequence[Launch], public: socket.socket, drain_timeout: fl
                 replica.look()
 
         address = public.getsockname()[:2]
-        router = start_router(public, [replica.address for replica in replicas])
+        router = start_router(public, [replica.address for replica in replicas], log)
         stack.callback(router.end)
         end = time.monotonic() + _ROUTER_START
         while ask(address, "/health", None)[0] != 200:

@@ -14,6 +14,7 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.access import Access
+from tvm_stack.server.access_log import AccessLog
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.kserve.routes import TensorRoutes
 from tvm_stack.server.middleware import Middleware
@@ -21,18 +22,21 @@ from tvm_stack.server.openai.routes import LanguageRoutes
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
 from tvm_stack.server.settings import ServerSettings
-from tvm_stack.server.status import STATUS_PATH, Status
+from tvm_stack.server.status import STATUS_PATH, Status, version_of
 
 
 class App:
     """The ASGI application for one model."""
 
-    def __init__(self, model: LanguageModel | TensorModel, settings: ServerSettings) -> None:
+    def __init__(
+        self, model: LanguageModel | TensorModel, settings: ServerSettings, log: AccessLog | None = None
+    ) -> None:
         self.settings = settings
         self.name = settings.served_model_name or model.name
         self._model = model
         self._in_group = isinstance(model, LanguageModel) and model.runner.has_ranks
         self._created = int(time.time())
+        self._status: Status | None = None
         self.service: LanguageRoutes | TensorRoutes
         if isinstance(model, TensorModel):
             self.service = TensorRoutes(model, self.name, self._check_name, settings)
@@ -42,20 +46,22 @@ class App:
             self.service = LanguageRoutes(model, self.name, self._check_name, settings)
             self._status = Status(model, self.service.generation.default_temperature)
             page = chat_page()
-            own, held = [*self.service.routes, Route(STATUS_PATH, self._report_status)], HELD_BYTES
+            own, held = self.service.routes, HELD_BYTES
 
         routes = [
             *own,
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
+            Route("/version", self._version),
+            Route(STATUS_PATH, self._report_status),
             Route("/metrics", self._metrics),
             *page,
         ]
         kinds = (RequestError, StatusError, HTTPException, Exception)
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, on_error))
         paths, public = [route.path for route in routes], [route.path for route in page]
-        self.gate = Middleware(inner, Access(settings), held, self.service.metrics, paths, public)
+        self.gate = Middleware(inner, Access(settings), held, self.service.metrics, paths, public, log)
         self._outer: ASGIApp = self.gate
         if settings.cors_origins:  # outside `Middleware`, since a browser's preflight carries no key
             self._outer = CORSMiddleware(
@@ -63,7 +69,7 @@ class App:
                 allow_origins=settings.cors_origins,
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After", "Inference-Header-Content-Length"],
+                expose_headers=["Retry-After", "X-Request-Id", "Inference-Header-Content-Length"],
             )
 
     @property
@@ -87,9 +93,13 @@ class App:
     async def _report_status(self, http: Request) -> Response:
         if (reason := self._model._engine.stopped) is not None:
             return error_response(503, reason)
-        response = json_response({"model": self._card(), **self._status.now()})
+        own = self._status.now() if self._status else {}
+        response = json_response({"model": self._card(), **version_of(self._model), **own})
         response.headers["cache-control"] = "no-store"
         return response
+
+    async def _version(self, http: Request) -> Response:
+        return json_response(version_of(self._model))
 
     async def _metrics(self, http: Request) -> Response:
         return self.service.metrics.response(http.headers.get("accept", ""))

@@ -1,5 +1,6 @@
-"""What every request passes first: who may enter, the drain, the bytes that it holds, and the count."""
+"""What every request passes first: who may enter, the drain, the bytes that it holds, and its record."""
 
+import time
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -9,6 +10,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvm_stack.server.access import Access
+from tvm_stack.server.access_log import REQUEST_ID_HEADER, AccessLog, Entry, client_of, request_id
 from tvm_stack.server.admission import FREE_BYTES, MEMORY_KEY, Admission, Ticket
 from tvm_stack.server.metrics import HttpMetrics
 from tvm_stack.server.responses import StatusError, error_response, is_inference_path
@@ -17,6 +19,8 @@ from tvm_stack.server.status import STATUS_PATH
 _HUNG_UP = 499  # nginx's number for it
 _PROBES = ("/health", "/v2/health/live", "/v2/health/ready")  # an orchestrator has no key
 _OPEN_IN_DRAIN = ("/metrics", "/v2/health/live")  # a failed liveness probe would cut the drain short
+_PAGE_CALLS = (STATUS_PATH,)  # if they were recorded, an open page would drown the real traffic
+_ID_HEADER = REQUEST_ID_HEADER.encode()
 _SLICE_BYTES = 2**16
 
 
@@ -29,6 +33,7 @@ class Middleware:
         metrics: HttpMetrics,
         routes: list[str],
         public: Collection[str] = (),
+        log: AccessLog | None = None,
     ) -> None:
         self.access = access
         self.memory = Admission(held_bytes, "bytes of requests and answers", always=FREE_BYTES)
@@ -36,19 +41,22 @@ class Middleware:
         self.open_requests = 0
         self._app = app
         self._metrics = metrics
+        self._log = log
         self._public = frozenset(public)
         self._routes = frozenset(routes)
         self._patterns = [compile_path(route)[:2] for route in routes if is_inference_path(route)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, outcome = _HUNG_UP, _HUNG_UP
-        path = scope["path"]
+        path, began = scope["path"], time.perf_counter()
+        name = request_id(Headers(scope=scope).get(REQUEST_ID_HEADER))
         memory = scope[MEMORY_KEY] = Ticket(self.memory)
 
         async def observe(message: Message) -> None:
             nonlocal status, outcome
             if message["type"] == "http.response.start":
                 status = message["status"]
+                message = {**message, "headers": [*message["headers"], (_ID_HEADER, name.encode())]}
             elif not message.get("more_body"):
                 outcome = status
             await (_in_slices(message, memory, send) if _is_large(message) else send(message))
@@ -61,8 +69,14 @@ class Middleware:
         finally:
             memory.count(0)
             self.open_requests -= 1
-            if (path, outcome) != (STATUS_PATH, 200):  # an open page would drown the real traffic
+            if path not in _PAGE_CALLS or outcome != 200:
                 self._metrics.answered(self._label(path), outcome)
+                if self._log:
+                    spent = round(1000 * (time.perf_counter() - began), 1)
+                    server = "{}:{}".format(*scope["server"])
+                    self._log.record(
+                        Entry(client_of(scope), scope["method"], path, outcome, spent, name, server)
+                    )
 
     def _label(self, path: str) -> str:
         if path in self._routes:

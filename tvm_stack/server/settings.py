@@ -1,4 +1,4 @@
-"""How a server admits its clients."""
+"""How a server admits its clients, and what it logs."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ API_KEY_VARIABLE = "TVMSTACK_API_KEY"
 MAX_QUEUE = 256
 MAX_BODY = 64 * 2**20  # bytes of a request to a tensor model
 DRAIN_TIMEOUT = 25.0  # seconds; Kubernetes kills a pod 30 seconds after SIGTERM
+LOG_FORMATS = ("text", "json")
+UNLOGGED_PATHS = ("/health", "/metrics", "/v2/health/live", "/v2/health/ready")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class ServerSettings:
     max_body: int = MAX_BODY
     allowed_hosts: tuple[str, ...] = ()  # names of proxies, for a server without a key; * for any
     share_prefixes: bool = False  # lets named users share; a cache_salt still keeps them apart
+    log_format: str | None = "text"  # None: no access log
+    unlogged_paths: tuple[str, ...] = UNLOGGED_PATHS  # their failures are still logged
 
     def __post_init__(self) -> None:
         # An empty key is most often an unset shell variable, and must not leave the server open.
@@ -41,6 +45,12 @@ class ServerSettings:
                 raise TvmStackError(
                     f"--allowed-host is {host!r}, which is no host. Give a name with no scheme or path, "
                     "such as llm.example.com, or * for any."
+                )
+        for path in self.unlogged_paths:
+            if not path.startswith("/"):
+                raise TvmStackError(
+                    f"--disable-access-log-for-endpoints has {path!r}, which is no path. "
+                    "Give paths with commas between them, such as /health,/metrics."
                 )
         if not self.drain_timeout >= 0:
             raise TvmStackError(f"--drain-timeout is {self.drain_timeout}; give 0 or more seconds.")

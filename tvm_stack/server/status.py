@@ -1,11 +1,15 @@
-"""What /status reports of a language model."""
+"""What /version and /status report."""
 
 from typing import Any, Protocol, runtime_checkable
+
+import msgspec
 
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.options import Options, resolve
+from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.server.responses import Json
+from tvm_stack.version import __version__
 
 STATUS_PATH = "/status"
 
@@ -26,7 +30,14 @@ class _ArtifactRunner(Protocol):
     kv_format: str
 
 
+def version_of(model: LanguageModel | TensorModel) -> Json:
+    """`artifact` is null for a model that a program has put together itself."""
+    return {"version": __version__, "artifact": msgspec.to_builtins(model.provenance)}
+
+
 class Status:
+    """What only a language model has."""
+
     def __init__(self, model: LanguageModel, default_temperature: float) -> None:
         self._engine = model._engine
         defaults = resolve(Options(temperature=default_temperature), model._processor.generation_defaults)

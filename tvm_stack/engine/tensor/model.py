@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.provenance import Provenance
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.settings import POOLINGS, EngineSettings
 from tvm_stack.engine.tensor.encoder import Encoder, Text, in_order
@@ -37,6 +38,7 @@ class TensorModel:
         memory: StepMemory,
     ) -> None:
         self.name = name
+        self.provenance: Provenance | None = None  # set by loading
         self.folder = folder
         self.inputs = info.inputs
         self.outputs = info.outputs
