@@ -48,6 +48,23 @@ def toolbox(tools: Any, choice: Any, parallel: Any) -> Toolbox | None:
         if not functions:
             raise RequestError('tool_choice is "required", but there are no tools. Give some.', "tool_choice")
         return Toolbox(list(tools), functions, choice == "required", parallel is not False)
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        match choice.get("allowed_tools"):
+            case {"mode": "auto" | "required" as mode, "tools": [_, *_] as entries}:
+                allowed = {
+                    function.name: function for each in entries for function in _named(each, functions)
+                }
+                return Toolbox(
+                    list(tools), tuple(allowed.values()), mode == "required", parallel is not False
+                )
+            case other:
+                raise _must(
+                    "tool_choice.allowed_tools", '{"mode": "auto" or "required", "tools": [...]}', other
+                )
+    return Toolbox(list(tools), _named(choice, functions), required=True, parallel=False)
+
+
+def _named(choice: object, functions: tuple[Function, ...]) -> tuple[Function, ...]:
     name = (_function_of(choice) or {}).get("name")
     if not isinstance(name, str):
         forms = '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
@@ -57,7 +74,7 @@ def toolbox(tools: Any, choice: Any, parallel: Any) -> Toolbox | None:
             f"tool_choice names {name!r:.40}, which is not in tools. Add it, or name one of them.",
             "tool_choice",
         )
-    return Toolbox(list(tools), chosen, required=True, parallel=False)
+    return chosen
 
 
 def earlier_calls(calls: object, field: str) -> list[dict[str, Any]]:

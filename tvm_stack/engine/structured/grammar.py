@@ -69,7 +69,7 @@ def answer_grammar(
 
 def _reason(tools: Toolbox, has_format: bool) -> str | None:
     """The field for whose sake calls need a grammar."""
-    if tools.required:
+    if tools.required or len(tools.functions) < len(tools.definitions):
         return "tool_choice"
     if has_format:
         return "response_format"
