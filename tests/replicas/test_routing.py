@@ -16,7 +16,7 @@ import pytest
 from benchmarks.load_test import Endpoint
 from benchmarks.replicas import Chats, hit_rate
 from tests.engine.fakes import PATIENCE, FakeRunner, pages_in_use, wait_until
-from tests.server.serving import held, metrics, serving
+from tests.server.serving import anthropic_client, clients, held, metrics, serving
 from tests.server.test_access_log import logging_to
 from tvm_stack.replicas.router import configuration, start_router
 from tvm_stack.replicas.service import ask
@@ -135,13 +135,16 @@ def test_a_request_reaches_a_replica_as_it_was_sent(recorded, body):
     "system", [[], [{"role": "system", "content": "Be brief. " * 200}]], ids=["", "system"]
 )
 @pytest.mark.parametrize("content", [str, lambda text: [{"type": "text", "text": text}]], ids=["", "parts"])
-def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, system, content):
+@pytest.mark.parametrize(
+    ("path", "key"), [(CHAT, "messages"), ("/v1/messages", "messages"), ("/v1/responses", "input")]
+)
+def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, system, content, path, key):
     homes = []
     for number in range(20):
         messages, ports = list(system), set()
         for turn in range(3):
             messages.append({"role": "user", "content": content(f"Question {number}.{turn}")})
-            ports.add(int(recorded.http.post(CHAT, json={"seed": turn, "messages": messages}).text))
+            ports.add(int(recorded.http.post(path, json={"seed": turn, key: messages}).text))
             messages.append({"role": "assistant", "content": "So."})
         assert len(ports) == 1
         homes += ports
@@ -198,6 +201,26 @@ def answer(http, path, body):
 def test_answers_are_those_of_one_server(fleet, path, body):
     body = body | {"seed": 1, "max_tokens": 40}
     assert answer(fleet.http, path, body) == answer(fleet.direct.http, path, body)
+
+
+def test_the_official_clients_reach_responses_and_messages_through_the_router(fleet):
+    extra = {"seed": 1} | LETTERS
+    fields = {"model": "tiny", "extra_body": extra}
+    chat = fleet.direct.http.post(CHAT, json={"messages": [HELLO], "max_tokens": 9} | extra).json()
+    text = chat["choices"][0]["message"]["content"]
+    url = str(fleet.http.base_url).rstrip("/")
+    with clients(url, KEY) as (client, _), anthropic_client(url, KEY) as other:
+        assert client.responses.create(input=[HELLO], max_output_tokens=9, **fields).output_text == text
+        *_, last = client.responses.create(input=[HELLO], max_output_tokens=9, stream=True, **fields)
+        assert last.response.output_text == text
+        assert other.messages.create(messages=[HELLO], max_tokens=9, **fields).content[0].text == text
+        with other.messages.stream(messages=[HELLO], max_tokens=9, **fields) as stream:
+            assert stream.get_final_text() == text
+        count = other.messages.count_tokens(model="tiny", messages=[HELLO])
+        assert count.input_tokens == chat["usage"]["prompt_tokens"]
+    refusal = httpx.post(f"{url}/v1/messages", headers={"x-api-key": "wrong"}, trust_env=False)
+    assert (refusal.status_code, refusal.json()["type"]) == (401, "error")
+    assert refusal.json()["error"]["type"] == "authentication_error"
 
 
 def test_the_other_routes_pass_through(fleet):

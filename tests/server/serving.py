@@ -54,9 +54,30 @@ def clients(url, api_key="-"):
         yield client, http
 
 
-def raw_request(**fields):
+def anthropic_client(url, api_key="-"):
+    import anthropic  # it is slow to load, and most tests do without it
+
+    transport = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=str(url), api_key=api_key, max_retries=0, timeout=PATIENCE, http_client=transport
+    )
+
+
+def events_of(response):
+    """The data of each named server-sent event."""
+    assert response.status_code == 200, response.text
+    events = []
+    for text in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = text.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
+def raw_request(path="/v1/completions", **fields):
     body = json.dumps(fields).encode()
-    return b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+        path.encode(),
         len(body),
         body,
     )

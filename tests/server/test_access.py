@@ -1,11 +1,15 @@
 """Who gets in without a key, and what one user can learn of another."""
 
 import pytest
+from anthropic.types.beta import message_create_params
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import input_token_count_params, response_create_params
 
 from tests.server.serving import serving
+from tvm_stack.server.anthropic.protocol import MessagesBody
 from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
+from tvm_stack.server.openai.responses.protocol import ResponsesBody
 
 BODY = {"prompt": "a secret of some length", "max_tokens": 1}
 
@@ -66,10 +70,44 @@ def test_prefixes_are_kept_apart_by_whose_they_are(tmp_path, share):
         assert hit(cache_salt="a", user="a") == share
 
 
-def test_every_field_of_openais_client_is_followed_idle_or_refused():
-    for body, module in ((ChatBody, chat_create_params), (CompletionBody, completion_create_params)):
-        theirs = set(module.CompletionCreateParamsStreaming.__annotations__)
-        assert theirs - {*body.__struct_fields__, *body.neutral, *body.idle} == set()
+@pytest.mark.parametrize("share", [False, True])
+def test_the_other_apis_keep_prefixes_apart_too(tmp_path, share):
+    messages = [{"role": "user", "content": BODY["prompt"]}]
+    with serving(tmp_path, share_prefixes=share) as server:
+
+        def response(**owner):
+            answer = server.http.post(
+                "/v1/responses", json={"input": messages, "max_output_tokens": 1} | owner
+            )
+            return answer.json()["usage"]["input_tokens_details"]["cached_tokens"] > 0
+
+        def message(**owner):
+            answer = server.http.post("/v1/messages", json={"messages": messages, "max_tokens": 1} | owner)
+            return answer.json()["usage"]["cache_read_input_tokens"] > 0
+
+        assert [response(), message(), response(user="a"), response(user="a")] == [False, True, share, True]
+        assert [message(metadata={"user_id": name}) for name in "bcb"] == [share, share, True]
+        assert [message(cache_salt="s"), response(cache_salt="s"), response(cache_salt="t")] == [
+            False,
+            True,
+            False,
+        ]
+
+
+def test_every_field_of_the_official_clients_is_followed_idle_or_refused():
+    headers = {"betas", "user_profile_id", "workspace_id"}
+    for body, fields in (
+        (ChatBody, chat_create_params.CompletionCreateParamsStreaming),
+        (CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
+        (ResponsesBody, response_create_params.ResponseCreateParamsStreaming),
+        (ResponsesBody, input_token_count_params.InputTokenCountParams),
+        (MessagesBody, message_create_params.MessageCreateParamsStreaming),
+    ):
+        assert set(fields.__annotations__) - headers <= {
+            *body.__struct_encode_fields__,
+            *body.neutral,
+            *body.idle,
+        }
 
 
 def test_a_misspelt_setting_is_refused_and_a_clients_own_field_is_not(tmp_path):

@@ -1,69 +1,16 @@
 """Tools, reasoning and structured output, through the official client."""
 
 import json
+import re
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.engine.fakes import END, FakeRunner, hashed_logits
-from tests.server.serving import serving
+from tests.engine.fakes import scripted
+from tests.server.chats import CALLS, MESSAGES, SCHEMA, TOOLS, chat_prompt, script
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-# In the manner of Qwen3's.
-TEMPLATE = (
-    "{% if tools %}<start>tools:{{ tools | tojson }}<end>{% endif %}"
-    "{% for m in messages %}<start>{{ m.role }}{{ m.tool_call_id or '' }}:"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
-    "{% for call in m.tool_calls or [] %}<tool_call>\n"
-    '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
-    "{% endfor %}<end>{% endfor %}"
-    "{% if add_generation_prompt %}<start>assistant:"
-    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
-)
-MESSAGES = [{"role": "user", "content": "hi"}]
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
-CALLS = "\n".join(
-    f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
-    for city in ("Oslo", "Zürich")
-)
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    runner = FakeRunner(max_context=1024, max_step_tokens=256)
-    with serving(tmp_path_factory.mktemp("chat"), runner, TEMPLATE) as server:
-        yield server
-
-
-@pytest.fixture
-def server(shared):
-    shared.runner.logits_of = hashed_logits
-    return shared
-
-
-def script(server, text):
-    """Make the model answer `text`, a byte a token, so that markup is split everywhere. Gives the prompts."""
-    answer, prompts, start = [*text.encode(), END], [], 0
-
-    def logits_of(context):
-        nonlocal start
-        if not prompts:
-            prompts.append("".join(server.model._processor.detokenize(context)))
-            start = len(context)
-        logits = hashed_logits(context)
-        logits[answer[len(context) - start]] = 40
-        return logits
-
-    server.runner.logits_of = logits_of
-    return prompts
 
 
 def ask(server, stream, **fields):
@@ -168,3 +115,85 @@ def test_bad_tools_and_schemas_are_named_before_any_stream(server, fields):
     response = server.http.post("/v1/chat/completions", json={"messages": MESSAGES, "stream": True} | fields)
     assert response.status_code == 400
     assert response.json()["error"]["param"].startswith(next(iter(fields)))
+
+
+def post(server, **fields):
+    path = "/v1/completions" if "prompt" in fields else "/v1/chat/completions"
+    return server.http.post(path, json={"seed": 0} | fields).json()
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"guided_regex": "[a-c]{3}"}, "[a-c]{3}"),
+        ({"guided_grammar": 'start: "a" "b"?'}, "ab?"),
+        ({"grammar": 'root ::= "x" [0-9]'}, "x[0-9]"),
+        ({"guided_json": {"const": 12}}, " ?12"),
+        ({"json_schema": {"const": 12}}, " ?12"),
+    ],
+)
+def test_each_spelling_of_a_constraint_holds_on_both_endpoints(server, fields, pattern):
+    chat = post(server, messages=MESSAGES, reasoning_effort="none", **fields)["choices"][0]["message"]
+    assert re.fullmatch(pattern, chat["content"])
+    assert re.fullmatch(pattern, post(server, prompt="x", **fields)["choices"][0]["text"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_choice": ["a"], "grammar": "root ::= [a]"}, "grammar"),
+        ({"grammar": "root ::= [a]", "response_format": {"type": "json_object"}}, "grammar"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"stop_token_ids": [10**6]}, "stop_token_ids"),
+        ({"prompt": "x", "reasoning_effort": "low"}, "reasoning_effort"),
+        ({"prompt": "x", "suffix": "y", "echo": True}, "suffix"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
+    ],
+)
+def test_a_refusal_names_the_field_as_it_was_sent(server, fields, param):
+    error = post(server, **{"messages": MESSAGES} | fields)["error"]
+    assert error["param"] == param and param in error["message"]
+
+
+def test_the_fields_that_shape_the_prompt_reach_it_and_its_count(server):
+    begun = [*MESSAGES, {"role": "assistant", "content": "Well,"}]
+    for fields, ending in (
+        ({"messages": begun, "continue_final_message": True}, "assistant:Well,"),
+        ({"messages": MESSAGES, "reasoning_effort": "none"}, "</think>\n\n"),
+    ):
+        prompts = script(server, " no.")
+        usage = post(server, **fields)["usage"]
+        assert prompts == [chat_prompt(server, **fields)] and prompts[0].endswith(ending)
+        assert server.http.post("/tokenize", json=fields).json()["count"] == usage["prompt_tokens"]
+    assert chat_prompt(server, messages=MESSAGES, truncate_prompt_tokens=4, verbosity="low") == "ant:"
+    script(server, "!")
+    assert post(server, prompt="abcdef", truncate_prompt_tokens=2, echo=True)["choices"][0]["text"] == "ef!"
+
+
+def test_stop_tokens_end_an_answer_and_special_tokens_can_be_shown(server):
+    script(server, "ab;cd")
+    assert post(server, prompt="x", stop_token_ids=[ord(";")])["choices"][0]["text"] == "ab"
+    start = server.model.tokenize("<start>")
+    server.runner.logits_of = scripted(1, start)
+    texts = [
+        post(server, prompt="x", skip_special_tokens=skip)["choices"][0]["text"] for skip in (True, False)
+    ]
+    assert texts == ["", "<start>"]
+
+
+def test_an_overflow_has_openais_code(server):
+    for fields in ({"messages": [{"role": "user", "content": "x" * 2000}]}, {"prompt": ["a", "x" * 2000]}):
+        assert post(server, **fields)["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called_though_the_prompt_has_all(server, mode):
+    other = {"type": "function", "function": {"name": "time"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [other]}}
+    prompts = script(server, CALLS)
+    message = ask(server, False, tools=[*TOOLS, other], tool_choice=choice, max_tokens=45).message
+    assert [call.function.name for call in message.tool_calls] == ["time"] and "weather" in prompts[0]

@@ -13,8 +13,8 @@ from tests.server.serving import connect, held, metrics, raw_request, serving
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.app import App
+from tvm_stack.server.generation.exchange import MAX_BACKLOG
 from tvm_stack.server.listen import bind
-from tvm_stack.server.openai.streaming import MAX_BACKLOG
 from tvm_stack.server.settings import ServerSettings
 
 # The client marks /v1/completions as deprecated.
@@ -52,6 +52,26 @@ def test_a_request_that_hangs_up_in_the_queue_never_runs(tmp_path, stream):
             assert first.recv(12) == b"HTTP/1.1 200"
         server.client.completions.create(model="fake", prompt=[3], max_tokens=1)
         assert [batch.tokens.tolist() for batch in server.runner.batches] == [[1], [3]]
+
+
+@pytest.mark.parametrize(("path", "key"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
+def test_the_other_apis_share_the_queue_and_leave_it_on_a_hang_up(tmp_path, path, key):
+    fields = {key: [{"role": "user", "content": "hi"}], "stream": True}
+    with serving(tmp_path, engine=EngineSettings(max_batch=1), max_queue=0) as server:
+        server.runner.hold()
+        with connect(server.address, raw_request(path, **fields)):
+            wait_until(lambda: server.runner.batches)
+            refusals = [
+                server.http.post(path, json=fields),
+                server.http.post("/v1/completions", json={"prompt": "x"}),
+            ]
+            assert [(each.status_code, each.json()["error"]["type"]) for each in refusals] == [
+                (429, "rate_limit_error")
+            ] * 2
+        wait_until(lambda: metrics(server.http).get(f"requests_total {path} 499") == 1)
+        server.runner.resume()
+        wait_until(lambda: pages_in_use(server.model) == 0 and held(server.http) == 0)
+        assert len(server.runner.batches) == 1
 
 
 def test_half_a_body_holds_no_place_and_logs_nothing(tmp_path, capfd):

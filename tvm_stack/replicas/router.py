@@ -62,15 +62,12 @@ backend replicas
     option httpchk GET /health
 
     # The last of these that is found names the conversation: at best, the user's first message.
-    acl text path /v1/chat/completions /v1/completions
-    acl after_system req.body,json_query('$.messages[1].role') -m str user
+    acl text path /v1/chat/completions /v1/completions /v1/responses /v1/messages
     http-request wait-for-body time 1s if text
     http-request set-var(txn.name) req.body,bytes(0,256) if text
     http-request set-var(txn.name) req.body,json_query('$.prompt'),bytes(0,256) if text
-    http-request set-var(txn.name) req.body,json_query('$.messages[0].content') if text
-    http-request set-var(txn.name) req.body,json_query('$.messages[0].content[0].text') if text
-    http-request set-var(txn.name) req.body,json_query('$.messages[1].content') if text after_system
-    http-request set-var(txn.name) req.body,json_query('$.messages[1].content[0].text') if text after_system
+    http-request set-var(txn.name) req.body,json_query('$.input') if text
+{first_messages}
 
     # It returns to its last replica, unless it has another request open, or a replica idles in a crowd.
     stick-table type integer size 100k expire 1h store conn_cur
@@ -89,6 +86,12 @@ _UNANSWERED = re.compile(
     r"unanswered [^C]\S (?P<status>\d+) (?P<ms>-?\d+) (?P<client>\S+) (?P<method>\S+) (?P<path>\S+)"
     r"( \{(?P<id>.*)\})?"
 )
+_FIRST_MESSAGE = """\
+    acl {0}_after_system req.body,json_query('$.{0}[1].role') -m str user
+    http-request set-var(txn.name) req.body,json_query('$.{0}[0].content') if text
+    http-request set-var(txn.name) req.body,json_query('$.{0}[0].content[0].text') if text
+    http-request set-var(txn.name) req.body,json_query('$.{0}[1].content') if text {0}_after_system
+    http-request set-var(txn.name) req.body,json_query('$.{0}[1].content[0].text') if text {0}_after_system"""
 _ERRORS = {
     400: "The request is not valid HTTP, or its headers are too long.",
     408: "The request did not arrive in time.",
@@ -116,6 +119,7 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
         connections=connections,
         idle=IDLE_SECONDS,
         errors="\n".join(map(_error_line, _ERRORS)),
+        first_messages="\n".join(map(_FIRST_MESSAGE.format, ("messages", "input"))),
         crowd=2 * len(servers),
         idle_rules="\n".join(_IDLE_RULE.format(name) for name, _ in servers),
         servers="\n".join(f"    server {name} {place}" for name, place in servers),

@@ -23,9 +23,13 @@ class Access:
             self._check_host(headers.get("host"))
             self._check_origin(headers.get("origin"), headers.get("host", ""))
         elif needs_key:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(key.strip()), self._key_digest):
-                message = "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'."
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            if not any(hmac.compare_digest(_digest(key.strip()), self._key_digest) for key in keys):
+                message = (
+                    "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY', "
+                    "or 'X-Api-Key: KEY'."
+                )
                 raise StatusError(401, message, code="invalid_api_key")
 
     def _check_host(self, host: str | None) -> None:

@@ -1,6 +1,7 @@
 """The application: what every kind of model shares, around the routes of its own kind."""
 
 import time
+from datetime import UTC, datetime
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -17,8 +18,8 @@ from tvm_stack.server.access import Access
 from tvm_stack.server.access_log import AccessLog
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.kserve.routes import TensorRoutes
+from tvm_stack.server.language_routes import LanguageRoutes
 from tvm_stack.server.middleware import Middleware
-from tvm_stack.server.openai.routes import LanguageRoutes
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
 from tvm_stack.server.settings import ServerSettings
@@ -105,16 +106,29 @@ class App:
         return self.service.metrics.response(http.headers.get("accept", ""))
 
     async def _models(self, http: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": [self._listed(http)]})
 
     async def _one_model(self, http: Request) -> Response:
         self._check_name(http.path_params["name"])
-        return json_response(self._card())
+        return json_response(self._listed(http))
 
     def _check_name(self, name: str) -> None:
         if self.settings.served_model_name and name not in ("", self.name, self._model.name):
             message = f"The model {name!r:.80} is not served here. Use {self.name!r}."
             raise StatusError(404, message, "model", "model_not_found")
+
+    def _listed(self, http: Request) -> Json:
+        """Anthropic's clients ask the same paths as OpenAI's, and expect other fields."""
+        card = self._card()
+        if "anthropic-version" not in http.headers:
+            return card
+        return card | {
+            "type": "model",
+            "display_name": self.name,
+            "created_at": datetime.fromtimestamp(self._created, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": card.get("max_model_len"),
+        }
 
     def _card(self) -> Json:
         return {

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from tvm_stack.errors import RequestError
 from tvm_stack.server.admission import memory_of
 from tvm_stack.server.process import return_large_blocks
-from tvm_stack.server.responses import StatusError
+from tvm_stack.server.responses import Json, StatusError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
@@ -31,12 +31,17 @@ _LARGE_BYTES = 2**20
 Neutral = dict[str, tuple[object, ...]]
 
 
-class Fields(msgspec.Struct, kw_only=True):
-    """A body. A null stands for the default. An unknown field is dropped, unless it looks misspelt."""
+class Part(msgspec.Struct, kw_only=True):
+    """An object of a request. A null stands for the default, and an unknown field is dropped."""
 
-    # Known fields that would change the answer, and that we cannot honour. Each is accepted only as
-    # null or with one of these values, which ask for nothing.
+    # Known fields that would change the answer, and that we cannot honour. Unless the class declares it, each
+    # is accepted only as null or with one of these values, which ask for nothing.
     neutral: ClassVar[Neutral] = {}
+
+
+class Fields(Part, kw_only=True):
+    """A body. An unknown field that looks misspelt is refused."""
+
     # Known fields that have no bearing on the answer.
     idle: ClassVar[frozenset[str]] = frozenset()
 
@@ -44,6 +49,7 @@ class Fields(msgspec.Struct, kw_only=True):
 
 
 _B = TypeVar("_B", bound=Fields)
+_P = TypeVar("_P", bound=Part)
 
 
 async def read_body(http: Request, limit: int = MAX_BODY_BYTES, remedy: str = "Send less") -> bytes:
@@ -83,21 +89,30 @@ def parse(data: bytes, kind: type[_B]) -> _B:
     if len(fields) > MAX_FIELDS:
         raise RequestError(f"The request body has {len(fields)} fields, but the limit is {MAX_FIELDS}.")
 
-    fields = {name: value for name, value in fields.items() if value is not None}
+    known = {*kind.__struct_encode_fields__, *kind.neutral, *kind.idle}
     for name, value in fields.items():
         _check_nesting(value, name)
-        if name in kind.neutral:
-            _check_neutral(name, value, kind.neutral[name])
-        elif name not in kind.__struct_fields__ and name not in kind.idle:
+        if name not in known and value is not None:
             _check_spelling(name, kind)
+    return convert(fields, kind)
+
+
+def convert(fields: Json, kind: type[_P], name: str = "") -> _P:
+    """`name` is the field that holds this object, unless it is the body."""
+    prefix = name and f"{name}."
+    fields = {key: value for key, value in fields.items() if value is not None}
+    for key, value in fields.items():
+        if key in kind.neutral and key not in kind.__struct_encode_fields__:
+            _check_neutral(prefix + key, value, kind.neutral[key])
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        if match := re.fullmatch(r"(.*) - at `\$\.(.*)`", str(error)):
-            raise RequestError(f"{match[2]} is invalid. {match[1]}.", match[2]) from None
+        if match := re.fullmatch(r"(.*) - at `\$\.(.*)`", str(error), re.DOTALL):
+            field = prefix + match[2]
+            raise RequestError(f"{field} is invalid. {match[1]:.200}.", field) from None
         missing = re.search(r"required field `(\w+)`", str(error))
         raise RequestError(
-            f"The request body is invalid. {error}.", missing[1] if missing else None
+            f"{name or 'The request body'} is invalid. {error}.", prefix + missing[1] if missing else None
         ) from None
 
 
@@ -158,7 +173,7 @@ def _check_neutral(name: str, value: object, neutral: tuple[object, ...]) -> Non
 def _check_spelling(name: str, kind: type[Fields]) -> None:
     """Clients add fields of their own, which are no fault. A near miss of a setting asks for that setting."""
     plain = re.sub(r"(?<=[a-z])(?=[A-Z])|[- ]", "_", name[:64]).lower()
-    settings = set(kind.__struct_fields__) - {"model"}
+    settings = set(kind.__struct_encode_fields__) - {"model"}
     for meant in difflib.get_close_matches(plain, settings, 1, 0.8):
         if not plain.startswith(f"{meant}_"):  # such as user_id
             raise RequestError(f"There is no field {name!r:.80}. Did you mean {meant}?", name[:80])

@@ -14,6 +14,7 @@ from tvm_stack.errors import RequestError
 Json = dict[str, Any]
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = {404: "not_found_error", 408: "timeout_error", 503: "overloaded_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
@@ -38,14 +39,26 @@ def error_body(status: int, message: str, field: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
+def anthropic_error_body(status: int, message: str) -> Json:
+    error = error_body(status, message)["error"]
+    kind = _ANTHROPIC_KINDS.get(status, error["type"] if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error["message"]}}
+
+
 def is_inference_path(path: str) -> bool:
-    """Whether it belongs to the Open Inference Protocol. All others speak as OpenAI does."""
-    return path == "/v2" or path.startswith("/v2/")
+    """Whether it belongs to the Open Inference Protocol."""
+    return f"{path}/".startswith("/v2/")
+
+
+def _is_anthropic_path(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
 
 
 def error_response(
     status: int, message: str, field: str | None = None, code: str | None = None, path: str = ""
 ) -> Response:
+    if _is_anthropic_path(path):
+        return json_response(anthropic_error_body(status, message), status)
     body = error_body(status, message, field, code)
     return json_response({"error": body["error"]["message"]} if is_inference_path(path) else body, status)
 
@@ -56,7 +69,7 @@ def refusing_routes(paths: list[str], reason: str) -> list[Route]:
     async def refuse(http: Request) -> Response:
         raise StatusError(404, reason, code="unsupported_endpoint")
 
-    return [Route(path, refuse, methods=["GET", "POST"]) for path in paths]
+    return [Route(path, refuse, methods=["GET", "POST", "DELETE"]) for path in paths]
 
 
 async def on_error(http: Request, error: Exception) -> Response:
@@ -66,7 +79,7 @@ async def on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, StatusError):
         return error_response(error.status, str(error), error.field, error.code, path)
     if isinstance(error, RequestError):
-        return error_response(400, str(error), error.field, path=path)
+        return error_response(400, str(error), error.field, error.code, path)
     if isinstance(error, HTTPException):
         response = error_response(error.status_code, f"{error.detail}: {http.method} {path}", path=path)
         response.headers.update(error.headers or {})

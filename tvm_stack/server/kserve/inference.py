@@ -21,13 +21,13 @@ from tvm_stack.engine.tensor.loop import Pace
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.server.admission import Admission, Ticket, memory_of
+from tvm_stack.server.generation.exchange import until_hangup
 from tvm_stack.server.kserve import protocol as tensor_protocol
 from tvm_stack.server.kserve.json_values import Body
 from tvm_stack.server.kserve.protocol import Answer, Wanted
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
 from tvm_stack.server.openai import embeddings
-from tvm_stack.server.openai.streaming import until_hangup
 from tvm_stack.server.parsing import MAX_BODY_BYTES, parse, read_body
 from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError

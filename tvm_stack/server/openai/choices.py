@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 from tvm_stack.engine.chat.output_parser import AnswerParser, CallStart, Content, Piece, Reasoning
 from tvm_stack.engine.request import Delta, Request
 from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.engine.text.detokenizer import Detokenizer
 from tvm_stack.engine.text.tokenizer import Tokenizer
+from tvm_stack.server.generation.reply import Echo
 from tvm_stack.server.pieces import Later
 from tvm_stack.server.responses import Json
 
@@ -122,11 +122,6 @@ def _array(items: Iterable[object], count: int) -> list[object] | Later:
 
 def _call_id() -> str:
     return f"call_{uuid.uuid4().hex[:24]}"
-
-
-class Echo(NamedTuple):
-    text: str
-    offsets: Sequence[int]  # where each token starts
 
 
 def echo_of(prompt: str | list[int], ids: list[int], tokenizer: Tokenizer) -> Echo:

@@ -2,62 +2,48 @@
 
 import time
 import uuid
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tvm_stack.engine.request import Delta
-from tvm_stack.engine.sampling.scores import SCORE_BYTES
-from tvm_stack.server.openai.choices import Choice
-from tvm_stack.server.openai.protocol import Body, ChatBody
+from tvm_stack.server.generation.reply import Prepared, Reply, event
+from tvm_stack.server.openai.choices import ChatChoice, Choice, TextChoice
 from tvm_stack.server.pieces import Later
-from tvm_stack.server.responses import Json
-
-GENERATED_BYTES = 64  # what Python holds for a generated token: its id, its offset and its text
+from tvm_stack.server.responses import Json, StatusError, error_body
 
 
 class ReplyFormat(NamedTuple):
-    chat: bool
     n: int
-    stream: bool
     include_usage: bool
     continuous_usage: bool
 
-    @classmethod
-    def of(cls, body: Body) -> Self:
-        usage = bool(body.stream_options.include_usage), bool(body.stream_options.continuous_usage_stats)
-        return cls(isinstance(body, ChatBody), body.n, body.stream, *usage)
 
-
-class Reply:
-    """Use either `whole`, or `chunks` for each delta in turn. `choices` holds `n` for each prompt."""
-
-    def __init__(self, form: ReplyFormat, choices: Sequence[Choice], model: str, first_bytes: int) -> None:
-        """`first_bytes` is the memory that the choices hold before they generate anything."""
-        self.requests = [choice.request for choice in choices]
-        self.streaming = form.stream
-        self._first_bytes = first_bytes
+class ChoicesReply(Reply):
+    def __init__(self, form: ReplyFormat, prepared: Prepared) -> None:
+        super().__init__(prepared)
+        choices: list[Choice] = [
+            ChatChoice(request, prepared.tokenizer, task.new_parser())
+            if task.new_parser
+            else TextChoice(request, prepared.tokenizer, echo)
+            for (task, echo), request in prepared.choices
+        ]
         self._choices = choices
         self._continuous_usage = form.continuous_usage
         self._include_usage = form.include_usage
-        if form.chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if form.stream else "chat.completion"
+        if isinstance(choices[0], ChatChoice):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if self.streaming else "chat.completion"
         else:
             prefix, kind = "cmpl", "text_completion"
         self._head = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": model,
+            "model": prepared.model,
         }
         self._firsts = self.requests[:: form.n]  # a prompt counts once, as its first choice found it
         self._prompt_tokens = sum(len(request.prompt) for request in self._firsts)
         self._generated = [0] * len(choices)
         self._unfinished = len(choices)
-
-    def held_bytes(self) -> int:
-        alternatives = self.requests[0].params.logprobs
-        each = GENERATED_BYTES + (0 if alternatives is None else SCORE_BYTES * (1 + alternatives))
-        return self._first_bytes + each * sum(len(request.text_offsets) for request in self.requests)
 
     def whole(self, last_deltas: Sequence[Delta]) -> Json:
         self._generated = [delta.generated for delta in last_deltas]
@@ -66,7 +52,16 @@ class Reply:
         )
         return {**self._head, "choices": Later(choices, 1), "usage": self._usage()}
 
-    def chunks(self, index: int, delta: Delta) -> list[Json]:
+    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
+        for chunk in self._chunks(index, delta):
+            yield from event(chunk)
+
+    def ending(self, failure: StatusError | None) -> Iterator[bytes]:
+        if failure is not None:
+            yield from event(error_body(failure.status, str(failure), code=failure.code))
+        yield b"data: [DONE]\n\n"
+
+    def _chunks(self, index: int, delta: Delta) -> list[Json]:
         self._generated[index] = delta.generated
         if (piece := self._choices[index].piece(delta)) is None:
             return []

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp, and vLLM's /render."""
+"""/tokenize and /detokenize, in the shapes of both vLLM and llama.cpp, vLLM's /render, and the counts."""
 
 from array import array
 from typing import Any, ClassVar
@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.engine.input_processor import InputProcessor
 from tvm_stack.errors import RequestError
-from tvm_stack.server.openai.protocol import PROMPT_NEUTRAL, ChatBody, CompletionBody
+from tvm_stack.server.generation.body import PROMPT_NEUTRAL, ConversationBody, respelled
+from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
 from tvm_stack.server.parsing import Fields, Neutral
 from tvm_stack.server.pieces import Later
 from tvm_stack.server.responses import Json
@@ -23,7 +24,9 @@ class TokenizeBody(Fields, kw_only=True):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
     tools: list[Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     # llama.cpp's fields
@@ -60,6 +63,8 @@ def tokenize(processor: InputProcessor, body: TokenizeBody, max_context: int) ->
             tools=body.tools,
             chat_template_kwargs=body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            reasoning_effort=body.reasoning_effort,
         )
         ids = processor.tokenize(body.messages, settings)
     packed = array("i", ids)
@@ -75,14 +80,25 @@ def detokenize(processor: InputProcessor, body: DetokenizeBody) -> Json:
 
 def render_chat(processor: InputProcessor, body: ChatBody) -> Json:
     """A router in front of several servers can match prefixes by these."""
-    return {"token_ids": Later(array("i", processor.tokenize(body.messages, body.settings())), _BATCH)}
+    return {"token_ids": Later(array("i", _prompt_ids(processor, body)), _BATCH)}
 
 
 def render_prompts(processor: InputProcessor, body: CompletionBody) -> list[Json]:
     body.sequences()  # refuses too many
-    return [
-        {"token_ids": Later(array("i", processor.text_task(prompt).ids), _BATCH)} for prompt in body.prompts()
-    ]
+    prompts = body.prompts(processor, body.options())
+    return [{"token_ids": Later(array("i", task.ids), _BATCH)} for task, _ in prompts]
+
+
+def count(processor: InputProcessor, body: ConversationBody) -> Json:
+    return {"input_tokens": len(_prompt_ids(processor, body))}
+
+
+def _prompt_ids(processor: InputProcessor, body: ConversationBody) -> list[int]:
+    """They may be more than the context holds."""
+    with respelled(body.spellings()):
+        if body.truncate_prompt_tokens is None:
+            return processor.tokenize(*body.conversation())
+        return next(body.prompts(processor, body.options())).task.ids
 
 
 def _with_piece(processor: InputProcessor, token: int) -> Json:

@@ -14,10 +14,10 @@ from tvm_stack.engine.request import Delta, Event
 from tvm_stack.engine.structured.constraints import FormatError
 from tvm_stack.errors import GenerationError
 from tvm_stack.server.admission import Ticket
+from tvm_stack.server.generation.reply import Reply
 from tvm_stack.server.metrics import Metrics
-from tvm_stack.server.openai.replies import Reply
-from tvm_stack.server.pieces import Writer, pieces_of
-from tvm_stack.server.responses import Json, StatusError, error_body
+from tvm_stack.server.pieces import Writer
+from tvm_stack.server.responses import StatusError
 
 MAX_BACKLOG = 64  # deltas of one choice that wait for a slow reader; later text joins the last of them
 
@@ -186,18 +186,9 @@ class Exchange:
     ) -> Iterator[bytes]:
         for index, deltas in backlog.items():
             for delta in deltas:
-                for chunk in self.reply.chunks(index, delta):
-                    yield from _event(chunk)
-        if failure is not None:
-            yield from _event(error_body(failure.status, str(failure), code=failure.code))
+                yield from self.reply.events(index, delta)
         if last:
-            yield b"data: [DONE]\n\n"
-
-
-def _event(chunk: Json) -> Iterator[bytes]:
-    yield b"data: "
-    yield from pieces_of(chunk)
-    yield b"\n\n"
+            yield from self.reply.ending(failure)
 
 
 def _ignore(event: Event) -> None:

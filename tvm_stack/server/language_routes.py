@@ -10,10 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.server.admission import Admission, memory_of
+from tvm_stack.server.anthropic.protocol import MessagesBody
+from tvm_stack.server.generation.exchange import until_hangup
+from tvm_stack.server.generation.service import Endpoint, Generation
 from tvm_stack.server.openai import tokens
-from tvm_stack.server.openai.generation import Endpoint, Generation
 from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
-from tvm_stack.server.openai.streaming import until_hangup
+from tvm_stack.server.openai.responses.protocol import STATELESS, ResponsesBody
 from tvm_stack.server.parsing import Fields, parse, read_body
 from tvm_stack.server.responses import Json, refusing_routes
 from tvm_stack.server.settings import ServerSettings
@@ -42,6 +44,10 @@ class LanguageRoutes:
         self.routes = [
             Route("/v1/chat/completions", Endpoint(self.generation, ChatBody), methods=["POST"]),
             Route("/v1/completions", Endpoint(self.generation, CompletionBody), methods=["POST"]),
+            Route("/v1/responses", Endpoint(self.generation, ResponsesBody), methods=["POST"]),
+            Route("/v1/messages", Endpoint(self.generation, MessagesBody), methods=["POST"]),
+            Route("/v1/responses/input_tokens", self._count_input, methods=["POST"]),
+            Route("/v1/messages/count_tokens", self._count_messages, methods=["POST"]),
             Route("/v1/chat/completions/render", self._render_chat, methods=["POST"]),
             Route("/v1/completions/render", self._render_prompts, methods=["POST"]),
             Route("/tokenize", self._tokenize, methods=["POST"]),
@@ -50,6 +56,10 @@ class LanguageRoutes:
                 ["/v1/embeddings", "/v2", "/v2/{path:path}"],
                 f"{name} is a language model, and this path needs a tensor model or a sentence encoder. "
                 "Use POST /v1/chat/completions or POST /v1/completions.",
+            ),
+            *refusing_routes(
+                ["/v1/responses/{path:path}", "/v1/conversations", "/v1/conversations/{path:path}"],
+                f"This path needs stored responses or conversations, but {STATELESS}.",
             ),
         ]
 
@@ -70,6 +80,14 @@ class LanguageRoutes:
     async def _render_prompts(self, http: Request) -> Response:
         processor = self._model._processor
         return await self._convert(http, CompletionBody, lambda b: tokens.render_prompts(processor, b))
+
+    async def _count_input(self, http: Request) -> Response:
+        processor, kind = self._model._processor, {"object": "response.input_tokens"}
+        return await self._convert(http, ResponsesBody, lambda b: kind | tokens.count(processor, b))
+
+    async def _count_messages(self, http: Request) -> Response:
+        processor = self._model._processor
+        return await self._convert(http, MessagesBody, lambda b: tokens.count(processor, b))
 
     async def _convert(
         self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]

@@ -1,4 +1,4 @@
-"""The way of a completion or chat request: admission, preparation, then the exchange."""
+"""The way of a request for generated text: admission, preparation, then the exchange."""
 
 import time
 from collections.abc import Callable
@@ -9,18 +9,16 @@ from starlette.types import Receive, Scope, Send
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.admission import HELD_BYTES, Admission, Ticket, memory_of
+from tvm_stack.server.generation.body import DEFAULT_TEMPERATURE, Body, respelled
+from tvm_stack.server.generation.exchange import Exchange, Relay, until_hangup
+from tvm_stack.server.generation.order import Order
+from tvm_stack.server.generation.reply import GENERATED_BYTES, Reply
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import Metrics
-from tvm_stack.server.openai.order import Order
-from tvm_stack.server.openai.protocol import DEFAULT_TEMPERATURE, Body, ChatBody, CompletionBody
-from tvm_stack.server.openai.replies import GENERATED_BYTES, Reply
-from tvm_stack.server.openai.streaming import Exchange, Relay, until_hangup
 from tvm_stack.server.parsing import parse, read_body
 from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError
 from tvm_stack.server.settings import ServerSettings
-
-_Kind = type[ChatBody] | type[CompletionBody]
 
 # Parsing a body, and making requests, of these sizes costs less than a trip to another thread.
 _SMALL_BYTES, _INLINE_HELD_BYTES = 2**10, 2**16
@@ -66,7 +64,7 @@ class Generation:
             )
             largest.drop(StatusError(400 if sizes.pop(largest) > HELD_BYTES else 429, message))
 
-    async def answer(self, kind: _Kind, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, kind: type[Body], scope: Scope, receive: Receive, send: Send) -> None:
         arrival, http = time.perf_counter(), Request(scope, receive)
         # No place is taken yet, or clients that upload slowly could fill the queue.
         if int(http.headers.get("content-length", 0)) > _SMALL_BYTES:
@@ -75,7 +73,7 @@ class Generation:
         await until_hangup(receive, self._run(kind, upload, memory_of(scope), arrival, send))
 
     async def _run(
-        self, kind: _Kind, upload: list[bytes], memory: Ticket, arrival: float, send: Send
+        self, kind: type[Body], upload: list[bytes], memory: Ticket, arrival: float, send: Send
     ) -> None:
         lane = self.lanes.for_bytes(len(upload[0]))
         body = self._parse(kind, upload.pop()) if len(upload[0]) <= _SMALL_BYTES else None
@@ -94,8 +92,9 @@ class Generation:
 
         with admission.enter(body.sequences() if body else 1) as places:
             try:
-                places.resize(await lane.run(read))
-                reply = await self._reply(order, memory)
+                with respelled(order.spellings):
+                    places.resize(await lane.run(read))
+                    reply = await self._reply(order, memory)
             finally:
                 order.abandoned = True
             exchange = Exchange(self._engine, self.metrics, places, reply, arrival)
@@ -114,15 +113,15 @@ class Generation:
             return order.reply()
         return await self.lanes.for_bytes(order.held_bytes // 16).run(order.reply)
 
-    def _parse(self, kind: _Kind, data: bytes) -> Body:
-        body: Body = parse(data, kind)
+    def _parse(self, kind: type[Body], data: bytes) -> Body:
+        body = parse(data, kind)
         self._check_name(body.model)
         count, capacity = body.sequences(), self._admission.capacity
         if count > capacity:  # not a 429: no wait would help
             raise RequestError(
                 f"The request asks for {count} answers, but this server holds at most {capacity}. "
                 "Split it into several requests, or raise --max-queue.",
-                "n" if body.n > capacity else "prompt",
+                "n" if body.choices() > capacity else "prompt",
             )
         return body
 
@@ -131,7 +130,7 @@ class Endpoint:
     """An ASGI application and not a handler, so that one block spans a request from its place in the
     queue to its last byte."""
 
-    def __init__(self, generation: Generation, kind: _Kind) -> None:
+    def __init__(self, generation: Generation, kind: type[Body]) -> None:
         self._generation = generation
         self._kind = kind
 
