@@ -57,6 +57,10 @@ class GenerationError(TvmStackError):
     """A valid request failed while it ran."""
 
 
+class FormatError(GenerationError):
+    """An answer cannot go on in the format that its request asks for."""
+
+
 def first_line(error: BaseException) -> str:
     """Gives the first line of another library's error, for a message of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__

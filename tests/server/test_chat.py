@@ -3,6 +3,7 @@
 import json
 import re
 
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -197,3 +198,24 @@ def test_only_allowed_tools_are_called_though_the_prompt_has_all(server, mode):
     prompts = script(server, CALLS)
     message = ask(server, False, tools=[*TOOLS, other], tool_choice=choice, max_tokens=45).message
     assert [call.function.name for call in message.tool_calls] == ["time"] and "weather" in prompts[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_set_has_no_repeats_wherever_a_schema_holds(server, stream):
+    tags = {"type": "array", "uniqueItems": True, "items": {"type": "string"}, "minItems": 2}
+    schema = {"type": "object", "properties": {"tags": tags}}
+    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    written, wanted = '{"tags": ["é", "é", "b"]}', '{"tags": ["é", "b"]}'
+    script(server, f"<think>[1, 1]</think>{written}")
+    message = ask(server, stream, response_format=shape).message
+    assert (message.reasoning, message.content) == ("[1, 1]", wanted)
+    script(server, written)
+    assert post(server, prompt="x", response_format=shape, max_tokens=99)["choices"][0]["text"] == wanted
+    script(server, f'<tool_call>\n{{"name": "f", "arguments": {written}}}\n</tool_call>')
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    (call,) = ask(server, stream, tools=tools, tool_choice="required").message.tool_calls
+    assert call.function.arguments == wanted
+    script(server, '{"tags": ["a", "a"]}')
+    with pytest.raises(openai.APIError, match="leaves 1 where minItems is 2") as caught:
+        ask(server, stream, response_format=shape)
+    assert caught.value.type == "invalid_request_error"

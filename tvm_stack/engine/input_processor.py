@@ -14,7 +14,7 @@ import numpy as np
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GenerationRules, TextInfo
 from tvm_stack.engine.chat.controls import Controls
 from tvm_stack.engine.chat.markup import THINK_END, THINK_START
-from tvm_stack.engine.chat.output_parser import AnswerParser
+from tvm_stack.engine.chat.output_parser import AnswerParser, Parser
 from tvm_stack.engine.chat.template import ChatSettings, ChatTemplate, Message
 from tvm_stack.engine.chat.tools import Toolbox, toolbox
 from tvm_stack.engine.options import Options, SamplingParams, resolve
@@ -24,6 +24,7 @@ from tvm_stack.engine.sampling.rules import Rules
 from tvm_stack.engine.sampling.sampler import Sampler
 from tvm_stack.engine.structured.constraints import CompiledGrammar, GrammarCompiler
 from tvm_stack.engine.structured.grammar import Grammar, answer_grammar
+from tvm_stack.engine.structured.repeats import DistinctDetokenizer, DistinctParser
 from tvm_stack.engine.text.detokenizer import Detokenizer, Stops
 from tvm_stack.engine.text.infill import infill
 from tvm_stack.engine.text.limits import longest_prompt, too_long
@@ -49,7 +50,7 @@ class Task:
     starts_text: bool  # the answer continues no text of the prompt's
     hidden: frozenset[int]  # tokens that add no text, unless the request asks to see special ones
     grammar: Grammar | None = None
-    new_parser: Callable[[], AnswerParser] | None = None  # for a chat
+    new_parser: Callable[[], Parser] | None = None  # for a chat
     ends: frozenset[int] = frozenset()  # tokens that end this answer, beside the model's own
 
 
@@ -143,7 +144,9 @@ class InputProcessor:
         if template.knows_thinking:
             markers += [THINK_START, THINK_END]
         names = {function.name for function in tools.functions} if tools else set()
-        new_parser = partial(AnswerParser, thinking, markup, names)
+        new_parser: Callable[[], Parser] = partial(AnswerParser, thinking, markup, names)
+        if grammar and grammar.outlines:
+            new_parser = partial(DistinctParser, new_parser, grammar.outlines)
         ids = self._checked(self._end_of(ids, kept), "messages", whole=not is_long(prompt))
         return Task(
             ids,
@@ -180,6 +183,9 @@ class InputProcessor:
         processor = LogitsProcessor(params, ids, most, ends | params.stop_token_ids, plan.rules, plan.grammar)
         sampler = Sampler(params, self.tokenizer.known_ids, processor, choice)
         detokenizer = Detokenizer(self.tokenizer, plan.hidden, task.starts_text)
+        if task.grammar and (outlines := task.grammar.outlines):
+            parser = task.new_parser() if task.new_parser else None
+            detokenizer = DistinctDetokenizer(self.tokenizer, plan.hidden, task.starts_text, outlines, parser)
         request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
         request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0
         return request

@@ -7,6 +7,7 @@ import numpy as np
 from tests.engine.chat.templates import schema_format
 from tests.engine.fakes import END
 from tvm_stack.engine.structured.grammar import answer_grammar
+from tvm_stack.engine.structured.repeats import Outline, RepeatFilter
 
 PATTERNS = [
     "^[a-c]{1,3}$",
@@ -19,6 +20,12 @@ PATTERNS = [
 BOUNDS = [0, 1, -3, 7, 2.5, -0.25, 100, 2**31, -(2**63), 2**63 - 1, 2**53 + 3, 1e30]
 CONSTANTS = [None, True, 0, -2, 1.5, "", "a", 'é"\n', [], [1, "a"], {"a": 1}]
 KEYS = ["a", "b", "c", "$ref", "enum"]
+KEY_RULES = [
+    {"enum": ["a", "b", "x.y"]},
+    {"minLength": 1, "maxLength": 1},
+    {"pattern": "^(?!b)[a-c]+$", "maxLength": 2},
+    {"anyOf": [{"const": "a"}, {"const": "c"}]},
+]
 
 
 def random_schema(random):
@@ -41,11 +48,14 @@ def random_schema(random):
                 "required": lambda: some(KEYS, 2),
                 "additionalProperties": lambda: random.random() < 0.3 and node(depth - 1),
                 "patternProperties": lambda: {random.choice(["^a", "^z$"]): node(0)},
+                "propertyNames": lambda: random.choice(KEY_RULES),
+                "minProperties": lambda: random.randint(1, 2),
                 "anyOf": lambda: [{"required": [key]} for key in some(KEYS, 2)],
             }
         elif kind == "array":
             options = {
                 "items": lambda: node(depth - 1),
+                "uniqueItems": lambda: True,
                 "prefixItems": lambda: [node(depth - 1)],
                 "minItems": lambda: random.randint(0, 2),
                 "maxItems": lambda: random.randint(1, 3),
@@ -137,3 +147,10 @@ def random_answer(new_constraint, random, most=200):
             constraint.advance(token)
             text.append(token)
     return None
+
+
+def returned(schema, text):
+    """What a client gets of a text that the grammar allows. None if that answer ends with an error."""
+    repeats = RepeatFilter(Outline(schema))
+    text = "".join(map(repeats.push, text)) + repeats.push("", final=True)
+    return None if repeats.problem else text

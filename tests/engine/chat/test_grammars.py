@@ -145,7 +145,7 @@ def nested(depth):
     [
         ({"type": "strin"}, "Invalid type"),
         ({"type": "string", "minLength": 3, "maxLength": 1}, "Unsatisfiable"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": {}}, "contains"),
         ({"not": {"type": "string"}}, "not"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"$recursiveRef": "#"}, "recursiveRef"),
@@ -156,7 +156,7 @@ def nested(depth):
         ({"pattern": r"^a\x01$"}, "control character"),
         ({"pattern": r"(?=a)(\w)\1"}, "back-reference"),
         ({"pattern": "^(?!.{30}a)"}, "too large"),
-        ({"type": "object", "minProperties": 2}, "repeating a key"),
+        ({"properties": {"a": {}}, "propertyNames": {"maxLength": 1}}, "propertyNames"),
         ({"$ref": "#/default", "default": {"$dynamicRef": "#"}}, "dynamicRef"),
         ({"$ref": "#/default", "default": {"$ref": "other.json"}}, "nothing is fetched"),
         ({"properties": {"enum": {"$ref": "other.json"}}}, "nothing is fetched"),

@@ -1,12 +1,14 @@
 """Generated schemas are enforced as they are meant, and hostile ones are refused within the limits."""
 
+import datetime
 import itertools
 import json
 import re
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from enum import Enum
+from contextlib import suppress
+from enum import Enum, IntEnum
 from pathlib import Path
 from random import Random
 from typing import Annotated, Literal
@@ -23,12 +25,14 @@ from tests.engine.chat.schemas import (
     hostile_schema,
     random_answer,
     random_schema,
+    returned,
     wrapped,
 )
 from tests.engine.chat.templates import QUESTION, STYLES, make_processor
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.engine.structured import grammar_trial
 from tvm_stack.engine.structured.lookahead import without_lookahead
+from tvm_stack.engine.structured.string_formats import PATTERNS
 from tvm_stack.errors import RequestError
 
 # As Pydantic 2.12 writes a Decimal with five digits and two places, and as Zod 4 writes the others.
@@ -101,7 +105,7 @@ def test_answers_to_random_schemas_are_valid_and_threads_may_compile_at_once(pro
     with ThreadPoolExecutor(2) as pool:
         for schema, new_constraint in zip(schemas, pool.map(compiled, schemas), strict=True):
             for seed in range(3 if new_constraint else 0):
-                if (text := random_answer(new_constraint, Random(seed))) is not None:
+                if (text := random_answer(new_constraint, Random(seed))) and (text := returned(schema, text)):
                     assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)), (schema, text)
                     checked += 1
     assert checked > 300
@@ -132,6 +136,14 @@ def test_a_compiling_process_that_was_killed_is_replaced(processor):
         ({"items": [{"const": 1}], "additionalItems": False}, [[1]], [[2], [1, 1]]),
         ({"anyOf": [{"not": {}}, {"type": "null"}]}, [None], [1]),
         ({"propertyNames": {"pattern": "^a"}, "type": "object"}, [{"ab": 1}], [{"b": 1}]),
+        ({"propertyNames": {"pattern": "^(?!_)", "maxLength": 2}}, [{"a_": 1}], [{"_a": 1}, {"abc": 1}]),
+        ({"propertyNames": {"format": "path"}}, [{"/a": 1}], []),
+        ({"propertyNames": {"enum": ["a.b", "c"]}, "maxProperties": 1}, [{"a.b": 1}], [{"axb": 1}]),
+        ({"format": "date"}, ["2000-02-29", "2024-02-29"], ["1900-02-29", "2023-02-29", "0000-01-01"]),
+        ({"format": "time"}, ["23:59:59.5+01:00"], ["12:00:60Z", "12:00:00"]),
+        ({"pattern": "^[[a&&b][^]$"}, ["[\n", "&x"], ["cx"]),
+        ({"oneOf": [{"$ref": "#/a"}, {"type": "null"}], "a": {"type": "array"}}, [[], None], [1]),
+        ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 2}, [[True, False]], [[True, True]]),
         ({"type": "string", "pattern": EMAIL}, ["a.b@c.de"], [".a@c.de", "a..b@c.de", "a@c"]),
         ({"type": "string", "pattern": DECIMAL + "$"}, ["-123.45", ".5"], ["", "-.", "1.234", "1234"]),
         ({"type": "string", "pattern": DURATION}, ["P1W", "P1YT2.5S"], ["P", "PT", "P1Y1W"]),
@@ -174,6 +186,10 @@ Cats = Annotated[Cat | Tabby, pydantic.Field(discriminator="coat")]
 Pet = Annotated[Cats | Dog, pydantic.Field(discriminator="kind")]
 
 
+class Stray(pydantic.BaseModel, extra="forbid"):
+    kind: Literal[None] = None
+
+
 class Form(pydantic.BaseModel, extra="forbid"):
     pet: Pet
     name: pydantic.UUID4
@@ -182,12 +198,67 @@ class Form(pydantic.BaseModel, extra="forbid"):
     path: Path
     count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
     votes: dict[Enum("Side", {"a": "a", "b": "b"}), bool]
+    ranks: dict[IntEnum("Rank", "low high"), bool]
+    days: dict[datetime.date, bool]
+    codes: dict[Annotated[str, pydantic.Field(pattern="^a", max_length=3)], bool]
+    when: datetime.datetime
+    tags: set[str]
+    kinds: set[Literal["x", "y", "z"]] = pydantic.Field(min_length=2)
+    friend: Annotated[Dog | Stray, pydantic.Field(discriminator="kind")] | None
 
 
 def test_pydantic_reads_the_answers_to_its_own_schema(processor):
     new_constraint = constraint_maker(processor, Form.model_json_schema())
-    forms = [Form.model_validate_json(random_answer(new_constraint, Random(seed), 900)) for seed in range(20)]
+    forms = [
+        Form.model_validate_json(random_answer(new_constraint, Random(seed), 2000)) for seed in range(20)
+    ]
     assert {type(form.pet) for form in forms} == {Cat, Tabby, Dog}
+
+
+SET = {"type": "array", "uniqueItems": True}
+TAGGED = {
+    "oneOf": [
+        {"type": "object", "properties": {"k": {"const": kind}, "v": values}}
+        for kind, values in (("set", SET), ("list", {"type": "array"}))
+    ]
+}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "wanted"),
+    [
+        (SET, '[1, 1.0, true, "1", 2, 1]', '[1, true, "1", 2]'),
+        (SET, '[\n  "a,]\\"",\n  "a,]\\"",\n  "\\\\"\n]', '[\n  "a,]\\"",\n  "\\\\"\n]'),
+        (SET, '[{"a": [1, 1], "b": 2}, {"b": 2, "a": [1, 1]}]', '[{"a": [1, 1], "b": 2}]'),
+        (SET | {"items": {"$ref": "#"}}, "[[[], []], [[]], [ ]]", "[[[]], [ ]]"),
+        (SET, '["a", "a", ["b', '["a", ["b'),
+        ({"properties": {"a": SET}}, '{"a": [1, 1], "b": [1, 1]}', '{"a": [1], "b": [1, 1]}'),
+        ({"prefixItems": [{}, SET]}, "[[1, 1], [1, 1], [1, 1]]", "[[1, 1], [1], [1, 1]]"),
+        (TAGGED, '{"k": "set", "v": [1, 1]}', '{"k": "set", "v": [1]}'),
+        (TAGGED, '{"k": "list", "v": [1, 1]}', '{"k": "list", "v": [1, 1]}'),
+        (
+            {"anyOf": [SET | {"items": {"type": "string"}}, {"items": {"type": "integer"}}]},
+            "[1, 1]",
+            "[1, 1]",
+        ),
+        (SET | {"minItems": 2}, "[1, 1, 2]", "[1, 2]"),
+        (SET | {"minItems": 2}, "[1, 1]", None),
+        (SET | {"prefixItems": [{}, {}, {"const": 3}]}, "[1, 1, 3, 4]", None),
+        ({"minProperties": 2}, '{"a": 1, "a": 2}', None),
+    ],
+)
+def test_repeats_leave_sets_and_nothing_else(schema, written, wanted):
+    assert returned(schema, written) == wanted
+
+
+def test_dates_are_those_of_the_calendar():
+    def exists(text):
+        with suppress(ValueError):
+            return datetime.date.fromisoformat(text)
+
+    days = [f"2023-{month:02}-{day:02}" for month in range(14) for day in range(33)]
+    days += [f"{year:04}-02-{day}" for year in range(10_000) for day in (28, 29)]
+    assert list(filter(re.compile(PATTERNS["date"]).match, days)) == list(filter(exists, days))
 
 
 def random_pattern(random, depth):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Protocol
 
 from tvm_stack.engine.chat.markup import THINK_END, THINK_START, CallMarkup, Thinking
 
@@ -31,6 +32,11 @@ class CallArguments:
 
 
 Piece = Content | Reasoning | CallStart | CallArguments
+
+
+class Parser(Protocol):
+    def push(self, text: str, final: bool = False) -> list[Piece]: ...
+
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
-from tvm_stack.errors import GenerationError
+from tvm_stack.errors import FormatError
 from tvm_stack.runtime.batch import Draw
 
 Row = NDArray[np.float32]  # [vocab_size]
@@ -74,7 +74,7 @@ class Sampler:
         logits = (self._processor.apply(logits) if self._processor else logits)[self._allowed]
         index = int(logits.argmax())
         if logits[index] == -np.inf:
-            raise GenerationError("No token of this model can continue the answer in the format asked for.")
+            raise FormatError("No token of this model can continue the answer in the format asked for.")
         if self._random is not None:
             index = self._choose(
                 logits, self._uniforms.popleft() if self._uniforms else self._random.random()

@@ -17,7 +17,7 @@ from tvm_stack.engine.structured.grammar_trial import (
     unenforceable,
 )
 from tvm_stack.engine.text.tokenizer import Tokenizer
-from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.errors import FormatError, RequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 # These are seconds of work on masks. In 0.01 s, a matcher's caches grow by 1 MB, or at worst 8.
 _COSTLY_CACHE_SECONDS = 0.15  # in the caches of all costly answers
 _MAY_RENEW, _MUST_RENEW = 0.02, 0.1  # in the caches of one answer
-
-
-class FormatError(GenerationError):
-    """An answer cannot go on because of its schema, so trying it again would not help."""
 
 
 class _Usage(NamedTuple):

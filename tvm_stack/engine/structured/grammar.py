@@ -8,6 +8,7 @@ from functools import cached_property
 from tvm_stack.engine.chat.markup import THINK_END, THINK_START, CallMarkup, Thinking
 from tvm_stack.engine.chat.tools import Toolbox
 from tvm_stack.engine.structured.forms import asked_form
+from tvm_stack.engine.structured.repeats import Outlines, outlines_of
 from tvm_stack.engine.structured.schemas import Schema
 
 _ANY = "/(?s:.*)/"
@@ -21,6 +22,7 @@ class Grammar:
     rules: dict[str, str]  # keyed by name
     schemas: _Schemas
     field: str  # the request field that asked for it
+    outlines: Outlines  # of the schemas that ask for more than the rules enforce
 
     @cached_property
     def source(self) -> str:
@@ -64,7 +66,18 @@ def answer_grammar(
         start = r"thought /\n{1,2}/? answer"
         if thinking is Thinking.POSSIBLE:
             start = f"answer | {_text(THINK_START)} {start}"
-    return Grammar({"start": start, "answer": " | ".join(answers)} | rules, schemas, field)
+    return Grammar(
+        {"start": start, "answer": " | ".join(answers)} | rules, schemas, field, _outlines(response, tools)
+    )
+
+
+def _outlines(response: tuple[Schema | str, str] | None, tools: Toolbox | None) -> Outlines:
+    held: dict[str | None, Schema] = {}
+    if tools:
+        held = {each.name: each.parameters for each in tools.functions if tools.required or each.strict}
+    if response and isinstance(response[0], dict):
+        held[None] = response[0]
+    return outlines_of(held)
 
 
 def _reason(tools: Toolbox, has_format: bool) -> str | None:

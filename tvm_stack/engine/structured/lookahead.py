@@ -43,6 +43,26 @@ def without_lookahead(pattern: str) -> list[str]:
     return [_Automaton(pattern).pattern()]
 
 
+def as_one(patterns: list[str]) -> str:
+    """A pattern without look-ahead that matches where all of these do. Raises ValueError."""
+    if len(patterns) == 1 and len(parts := without_lookahead(patterns[0])) == 1:
+        return parts[0]
+    return _Automaton("^" + "".join(rf"(?=[\s\S]*(?:{pattern}))" for pattern in patterns)).pattern()
+
+
+def in_rust_syntax(pattern: str) -> str:
+    """Respells the classes that JavaScript and llguidance's library read differently."""
+    return "".join(map(_respelled, ATOM.findall(pattern)))
+
+
+def _respelled(atom: str) -> str:
+    if atom == "[^]":
+        return r"[\s\S]"
+    if not atom.startswith("[") or "[:" in atom:  # such as [[:alpha:]], which only Rust has
+        return atom
+    return "[" + re.sub(r"(\\.)|[\[&~]", lambda found: found[1] or f"\\{found[0]}", atom[1:])
+
+
 class _Automaton:
     """A nondeterministic automaton that reads a string from its end.
 

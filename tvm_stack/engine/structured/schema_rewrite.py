@@ -1,7 +1,8 @@
 """Turns a user's JSON Schema into one that llguidance enforces rightly.
 
 Only what constrains a value is kept, and every reference is resolved here, so no part reaches llguidance
-unseen. Where the result differs in meaning it is narrower: a value that fits it fits the user's schema.
+unseen. Where the result differs in meaning it is narrower: a value that fits it fits the user's schema,
+once `repeats` has been through it.
 """
 
 import json
@@ -10,12 +11,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any, NoReturn
-from urllib.parse import unquote
 
-from tvm_stack.engine.structured.lookahead import ATOM, UNWRITABLE, without_lookahead
-from tvm_stack.engine.structured.schemas import Schema
+from tvm_stack.engine.structured import string_formats
+from tvm_stack.engine.structured.lookahead import ATOM, UNWRITABLE, as_one, in_rust_syntax, without_lookahead
+from tvm_stack.engine.structured.references import References
+from tvm_stack.engine.structured.schemas import Schema, identity, kinds_of
 from tvm_stack.errors import RequestError
 
 MAX_REFERENCE_DEPTH = 400  # schemas inside one another, with references followed
@@ -28,26 +30,12 @@ _KEPT = (
 )
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _UNSUPPORTED = (
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("not", "if", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$recursiveRef", "$dynamicRef"),
     *("divisibleBy", "disallow", "extends", "x-guidance"),
 )
-# Generators write these, and they forbid nothing.
-_IDLE: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True, {}, {"type": "string"}),
-}
-_DATA = ("const", "enum", "default", "examples", "example")
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 
-# Any format that is in neither of these is an annotation, as JSON Schema has it.
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_BASE64 = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
-_UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-V[0-9a-fA-F]{3}-[89abAB][0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
-_FORMAT_PATTERNS = {"byte": _BASE64, "base64": _BASE64} | {
-    f"uuid{version}": _UUID.replace("V", version) for version in "1345678"
-}
-
+_MOST_OPENINGS = 256  # ways to begin a set that are spelled out
 _LARGEST_BOUND = 2**63 - 1024  # llguidance takes a bound as a double, and then as a 64-bit integer
 
 
@@ -79,9 +67,7 @@ class _Rewriter:
         self.definitions: dict[str, Any] = {}  # keyed by reference
         self._field = field
         self._names: dict[tuple[int, _Tags, bool], str] = {}
-        self._documents: dict[int, Schema] = {}  # for each object's id, the one that "#" means there
-        self._anchors: dict[tuple[int, str], Schema] = {}
-        self._index(root, root, is_schema=True)
+        self._references = References(root)
 
     def reference(self, target: object, depth: int, tags: _Tags, exact: bool) -> Schema:
         if (key := (id(target), tags, exact)) not in self._names:
@@ -99,8 +85,8 @@ class _Rewriter:
             return False
         out: Schema = {}
         patterns: list[str] = []
-        for key, value in self._plain(node).items():  # their order decides that of the properties
-            if key in _KEPT or (key == "format" and value in _FORMATS):
+        for key, value in self._plain(node, depth).items():  # their order decides that of the properties
+            if key in _KEPT or (key == "format" and value in string_formats.BUILT_IN):
                 out[key] = value
             elif key in _BOUNDS:
                 out |= self._bound(key, value)
@@ -109,18 +95,21 @@ class _Rewriter:
                 self._check_literal(value)
             elif key == "pattern":
                 patterns += self._patterns(value)
-            elif key == "format" and isinstance(value, str) and value in _FORMAT_PATTERNS:
-                patterns.append(_FORMAT_PATTERNS[value])
+            elif key == "format" and isinstance(value, str) and value in string_formats.PATTERNS:
+                patterns.append(string_formats.PATTERNS[value])
             elif key == "$ref":
                 out |= self.reference(self._target(node), depth, tags, exact)
             elif key in ("items", "additionalProperties"):
                 out[key] = self._schema(value, depth + 1, (), exact)
             elif key in ("properties", "patternProperties"):
                 named = self._of_type(dict, key, value)
-                out[key] = {name: self._schema(each, depth + 1, (), exact) for name, each in named.items()}
+                spell = str if key == "properties" else self._one_pattern
+                out[key] = {
+                    spell(name): self._schema(each, depth + 1, (), exact) for name, each in named.items()
+                }
             elif key in ("prefixItems", "allOf", "anyOf", "oneOf"):
                 out |= self._several(node, key, self._of_type(list, key, value), depth + 1, tags, exact)
-            elif key in _UNSUPPORTED and value not in _IDLE.get(key, ()):
+            elif key in _UNSUPPORTED:
                 self._refuse(f"has the keyword {key}, which cannot be enforced. Remove it")
         if patterns:
             out["pattern"] = patterns.pop()
@@ -130,10 +119,12 @@ class _Rewriter:
         required = self._of_type(list, "required", out.get("required", []))
         if missing := [tag for tag in tags if tag in out.get("properties", ()) and tag not in required]:
             out["required"] = required = [*required, *missing]
-        self._check_object(out, required)
+        self._check_literal([*required, *out.get("properties", ())])
+        if node.get("uniqueItems") is True:
+            self._narrow_set(node, out, depth)
         return {"anyOf": [out, {"type": "null"}]} if node.get("nullable") is True else out
 
-    def _plain(self, node: Schema) -> Schema:
+    def _plain(self, node: Schema, depth: int) -> Schema:
         """The node, with older or rarer spellings replaced."""
         node = dict(node)
         if isinstance(node.get("items"), list) and "prefixItems" not in node:
@@ -141,29 +132,89 @@ class _Rewriter:
         for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
                 node[exclusive] = node.pop(bound)
-        names = node.get("propertyNames")
-        if isinstance(names, dict) and not node.keys() & {"properties", "patternProperties"}:
-            names = self._target(names) if list(names) == ["$ref"] else names
-            if isinstance(names, dict) and names.get("type", "string") == "string":
-                keys = names.keys() - {"type", "title", "description"}
-                values, pattern = node.get("additionalProperties", True), names.get("pattern")
-                if keys == {"enum"} and (texts := _strings(names["enum"])):
-                    node["properties"] = dict.fromkeys(texts, values)
-                elif keys == {"pattern"} and isinstance(pattern, str):
-                    node["patternProperties"] = {pattern: values}
-                else:
-                    return node
-                node |= {"propertyNames": True, "additionalProperties": False}
+        if "propertyNames" in node:
+            node |= self._with_keys(node, node.pop("propertyNames"), depth)
         return node
+
+    def _with_keys(self, node: Schema, names: object, depth: int) -> Schema:
+        """What replaces `propertyNames`."""
+        constants, patterns = self._constants(names, depth), self._key_patterns(names, depth)
+        if constants is None and not patterns:
+            return {}
+        own = self._of_type(dict, "patternProperties", node.get("patternProperties", {}))
+        if "properties" in node or (own and constants is not None):
+            self._refuse("has propertyNames beside other rules for keys, which cannot be enforced. Remove it")
+        values = node.get("additionalProperties", True)
+        if constants is not None:
+            # Pydantic gives an enum of numbers for keys, and reads those from their text.
+            keys = [key if isinstance(key, str) else json.dumps(key) for key in constants]
+            if not node.keys() & {"minProperties", "maxProperties"} and not patterns:
+                return {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+            patterns.append(f"^(?:{'|'.join(map(_literal, keys))})$")
+        kinds = {self._one_pattern(*patterns, pattern): each for pattern, each in own.items()}
+        return {
+            "patternProperties": kinds or {self._one_pattern(*patterns): values},
+            "additionalProperties": False,
+        }
+
+    def _key_patterns(self, names: object, depth: int) -> list[str]:
+        """What a key must match, apart from any constants."""
+        self._check_depth(depth)
+        if names is True:
+            return []
+        node = self._of_type(dict, "propertyNames", names)
+        unions = () if self._constants(node, depth) is not None else ("allOf", "anyOf", "oneOf")
+        if key := next((key for key in (*unions, *_UNSUPPORTED) if key in node), None):
+            self._refuse(f"has the keyword {key} in propertyNames, which cannot be enforced. Remove it")
+        patterns = self._key_patterns(self._target(node), depth + 1) if "$ref" in node else []
+        if "pattern" in node:
+            patterns.append(self._of_type(str, "pattern", node["pattern"]))
+        elif pattern := string_formats.PATTERNS.get(str(node.get("format"))):
+            patterns.append(pattern)
+        if node.keys() & {"minLength", "maxLength"}:
+            least, most = (
+                self._of_type(int, key, node[key]) if key in node else ""
+                for key in ("minLength", "maxLength")
+            )
+            patterns.append(rf"^[\s\S]{{{least or 0},{most}}}$")
+        return patterns
+
+    def _narrow_set(self, node: Schema, out: Schema, depth: int) -> None:
+        """A set of named values ends once it could have them all, and starts with enough that differ."""
+        constants = None if "prefixItems" in out else self._constants(node.get("items"), depth)
+        if constants is None:
+            return
+        values = list({identity(each): each for each in constants}.values())
+        out["maxItems"] = min(self._of_type(int, "maxItems", out.get("maxItems", len(values))), len(values))
+        least = self._of_type(int, "minItems", out.get("minItems", 0))
+        if least > 1 and 0 < math.perm(len(values), least) <= _MOST_OPENINGS:
+            openings = [{"prefixItems": [{"const": x} for x in each]} for each in permutations(values, least)]
+            out["allOf"] = [*out.get("allOf", ()), {"anyOf": openings}]
 
     def _several(
         self, node: Schema, key: str, items: list[Any], depth: int, tags: _Tags, exact: bool
     ) -> Schema:
         if key == "prefixItems":
             tags = ()
-        elif key == "oneOf" and not exact and "anyOf" not in node and (tag := self._tag(items, depth)):
-            key, tags = "anyOf", tags if tag in tags else (*tags, tag)
+        elif key == "oneOf" and not exact and "anyOf" not in node:
+            kinds = [self._kinds(each, depth) for each in items]
+            objects = [each for each, own in zip(items, kinds, strict=True) if "object" in own]
+            tag = self._tag(objects, depth)
+            if all(a & b <= ({"object"} if tag else set()) for a, b in combinations(kinds, 2)):
+                key, tags = "anyOf", tags if tag is None or tag in tags else (*tags, tag)
         return {key: [self._schema(each, depth, tags, exact or key == "oneOf") for each in items]}
+
+    def _kinds(self, node: object, depth: int) -> set[str]:
+        """The types that a value may have."""
+        self._check_depth(depth)
+        if not isinstance(node, dict):
+            return kinds_of({})
+        kinds = kinds_of(node) & (
+            self._kinds(self._target(node), depth + 1) if "$ref" in node else kinds_of({})
+        )
+        if branches := _list(node.get("oneOf") or node.get("anyOf")):
+            kinds &= {kind for each in branches for kind in self._kinds(each, depth + 1)}
+        return kinds | {"null"} if node.get("nullable") else kinds
 
     def _tag(self, branches: list[Any], depth: int) -> str | None:
         """A property whose value tells the branches of a oneOf apart. With it, that is an anyOf."""
@@ -174,26 +225,38 @@ class _Rewriter:
                     return name
         return None
 
-    def _tags(self, node: object, depth: int) -> dict[str, set[str]]:
+    def _tags(self, node: object, depth: int) -> dict[str, set[object]]:
         """The properties of an object's schema that can have only certain values, with those."""
         self._check_depth(depth)
         if not isinstance(node, dict) or node.get("nullable"):
             return {}
         if node.get("type") == "object" and isinstance(properties := node.get("properties"), dict):
-            return {name: values for name, each in properties.items() if (values := self._values(each))}
+            return {
+                name: values for name, each in properties.items() if (values := self._values(each, depth))
+            }
         if "$ref" in node:
             return self._tags(self._target(node), depth + 1)
         union = [self._tags(each, depth + 1) for each in _list(node.get("oneOf"))]
         shared = [name for name in (union[0] if union else ()) if all(name in each for each in union)]
         return {name: {value for each in union for value in each[name]} for name in shared}
 
-    def _values(self, node: object) -> set[str]:
-        if isinstance(node, dict) and "$ref" in node and not node.get("nullable"):
-            node = self._target(node)
-        if not isinstance(node, dict) or node.get("nullable"):
-            return set()
-        values = [node["const"]] if "const" in node else _list(node.get("enum"))
-        return set(map(repr, values)) if all(type(each) in (str, int, bool) for each in values) else set()
+    def _values(self, node: object, depth: int) -> set[object]:
+        return set(map(identity, self._constants(node, depth) or ()))
+
+    def _constants(self, node: object, depth: int) -> list[Any] | None:
+        """A list with every value that the schema allows, if it names them."""
+        self._check_depth(depth)
+        if not isinstance(node, dict):
+            return None
+        constants: Any = [node["const"]] if "const" in node else node.get("enum")
+        if not isinstance(constants, list):
+            constants = {"boolean": [False, True], "null": [None]}.get(str(node.get("type")))
+        if constants is None and "$ref" in node:
+            constants = self._constants(self._target(node), depth + 1)
+        if constants is None and (branches := _list(node.get("anyOf"))):
+            lists = [self._constants(each, depth + 1) for each in branches]
+            constants = None if None in lists else [value for each in lists for value in each or ()]
+        return [*constants, None] if constants is not None and node.get("nullable") else constants
 
     def _bound(self, key: str, value: object) -> Schema:
         """Moves a bound inwards, to a number that llguidance reads as it is."""
@@ -218,18 +281,15 @@ class _Rewriter:
         if any(map(_is_control, set(ATOM.findall(text)))):  # llguidance would leave it out of the string
             self._refuse(f"has a control character in {text!r:.40}, which no answer can hold. Remove it")
         try:
-            return without_lookahead(text)
+            return without_lookahead(in_rust_syntax(text))
         except ValueError as error:
             self._refuse(f"has look-ahead in {pattern!r:.60}, which cannot be enforced: {error}. Simplify it")
 
-    def _check_object(self, out: Schema, required: list[Any]) -> None:
-        self._check_literal([*required, *out.get("properties", ())])
-        free = out.get("additionalProperties") is not False or out.get("patternProperties")
-        if free and isinstance(least := out.get("minProperties"), int) and least > len(required) + 1:
-            self._refuse(
-                f"has a minProperties of {least}, which a model could meet by repeating a key. "
-                "Name the keys in required"
-            )
+    def _one_pattern(self, *patterns: str) -> str:
+        try:
+            return as_one(list(map(in_rust_syntax, patterns)))
+        except ValueError as error:
+            self._refuse(f"has keys that must match {patterns[-1]!r:.60}, which cannot be enforced: {error}")
 
     def _check_literal(self, value: object) -> None:
         for leaf in _leaves(value):
@@ -244,51 +304,26 @@ class _Rewriter:
                 f"is nested more than {MAX_REFERENCE_DEPTH} levels deep, with references followed. Flatten it"
             )
 
-    def _index(self, node: object, document: Schema, is_schema: bool) -> None:
-        """`is_schema` is false for a table of names and for data, where "$id" is only a key."""
-        if isinstance(node, list):
-            for item in node:
-                self._index(item, document, is_schema)
-        elif isinstance(node, dict):
-            name = node.get("$id") if is_schema else None
-            if isinstance(name, str) and name.partition("#")[0]:
-                document = node
-            self._documents[id(node)] = document
-            older = name.partition("#")[2] if isinstance(name, str) else None
-            for anchor in (older, node.get("$anchor"), node.get("$dynamicAnchor")) if is_schema else ():
-                if anchor and isinstance(anchor, str):
-                    self._anchors[id(document), anchor] = node
-            for key, value in node.items():
-                if is_schema and key in _NAMED and isinstance(value, dict):
-                    self._documents[id(value)] = document
-                    self._index(list(value.values()), document, True)
-                else:
-                    self._index(value, document, is_schema and key not in _DATA)
-
     def _target(self, node: Schema) -> object:
-        reference, document = node["$ref"], self._documents[id(node)]
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            self._refuse(
-                f'refers to {reference!r:.80}, but nothing is fetched. Copy it in, as "#/$defs/name"'
-            )
-        anchor, *steps = unquote(reference[1:]).split("/")
         try:
-            target: Any = self._anchors[id(document), anchor] if anchor else document
-            for step in steps:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) and name.isdecimal() else name]
-        except (LookupError, TypeError, ValueError):
-            self._refuse(f"refers to {reference!r:.80}, which does not exist. Define it")
-        return target
+            return self._references.target(node)
+        except ValueError as error:
+            self._refuse(str(error))
 
     def _of_type(self, kind: type, key: str, value: object) -> Any:
         if not isinstance(value, kind):
-            wanted = {"dict": "an object", "list": "an array", "str": "a string"}[kind.__name__]
+            wanted = {"dict": "an object", "list": "an array", "str": "a string", "int": "an integer"}[
+                kind.__name__
+            ]
             self._refuse(f"has {json.dumps(value):.40} for {key}. Give {wanted}")
         return value
 
     def _refuse(self, problem: str) -> NoReturn:
         raise RequestError(f"{self._field} {problem}.", self._field)
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", text)
 
 
 def _is_control(atom: str) -> bool:

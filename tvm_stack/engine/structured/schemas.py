@@ -11,6 +11,36 @@ MAX_DEPTH = 48  # levels of objects and arrays
 
 Schema = dict[str, Any]
 
+_KINDS = {
+    type(None): "null",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+def kinds_of(schema: Schema) -> set[str]:
+    """The types that its own keywords leave possible, with integers among the numbers."""
+    if isinstance(constants := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return {_KINDS.get(type(each), "array") for each in constants}
+    stated = schema.get("type", list(_KINDS.values()))
+    return {
+        "number" if kind == "integer" else str(kind)
+        for kind in (stated if isinstance(stated, list) else [stated])
+    }
+
+
+def identity(value: object) -> object:
+    """A hashable that is equal where JSON Schema takes values as equal."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return tuple(map(identity, value))
+    return (bool, value) if isinstance(value, bool) else value
+
 
 def check_size(value: object, field: str, max_bytes: int) -> None:
     """Refuse what is not JSON, or is too deep or too large."""

@@ -11,8 +11,7 @@ from starlette.types import Receive, Send
 
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.request import Delta, Event
-from tvm_stack.engine.structured.constraints import FormatError
-from tvm_stack.errors import GenerationError
+from tvm_stack.errors import FormatError, GenerationError
 from tvm_stack.server.admission import Ticket
 from tvm_stack.server.generation.reply import Reply
 from tvm_stack.server.metrics import Metrics

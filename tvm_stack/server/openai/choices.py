@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from tvm_stack.engine.chat.output_parser import AnswerParser, CallStart, Content, Piece, Reasoning
+from tvm_stack.engine.chat.output_parser import CallStart, Content, Parser, Piece, Reasoning
 from tvm_stack.engine.request import Delta, Request
 from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.engine.text.detokenizer import Detokenizer
@@ -55,7 +55,7 @@ class Choice(ABC):
 
 
 class ChatChoice(Choice):
-    def __init__(self, request: Request, tokenizer: Tokenizer, parser: AnswerParser) -> None:
+    def __init__(self, request: Request, tokenizer: Tokenizer, parser: Parser) -> None:
         super().__init__(request, tokenizer)
         self._parser = parser
         self._has_calls = False
