@@ -133,6 +133,8 @@ def test_a_compiling_process_that_was_killed_is_replaced(processor):
         ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, [-1.5, 10**18], [10**39]),
         ({"minimum": -sys.float_info.max, "maximum": sys.float_info.max}, [6e23, -1e-9], []),
         ({"type": "integer", "minimum": 1, "exclusiveMinimum": True}, [2], [1]),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0]),
+        ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, [-1.1], [-1, -1.0]),
         ({"items": [{"const": 1}], "additionalItems": False}, [[1]], [[2], [1, 1]]),
         ({"anyOf": [{"not": {}}, {"type": "null"}]}, [None], [1]),
         ({"propertyNames": {"pattern": "^a"}, "type": "object"}, [{"ab": 1}], [{"b": 1}]),

@@ -36,6 +36,7 @@ _UNSUPPORTED = (
 )
 
 _MOST_OPENINGS = 256  # ways to begin a set that are spelled out
+_SMALLEST_BOUND = 1e-30
 _LARGEST_BOUND = 2**63 - 1024  # llguidance takes a bound as a double, and then as a 64-bit integer
 
 
@@ -268,6 +269,9 @@ class _Rewriter:
             return {}
         if upper < -_LARGEST_BOUND:
             self._refuse(f"has a {key} that only numbers beyond 2**63 satisfy. Use a string")
+        if key.startswith("exclusive") and -(2**52) < upper <= 0 and upper == int(upper):
+            # Where the other bound is less than 1 away, llguidance would let this number itself through.
+            return {key: sign * min(math.nextafter(upper, -math.inf), -_SMALLEST_BOUND)}
         if abs(upper) <= 2**53:
             return {key: value}
         upper = min(upper, _LARGEST_BOUND)
