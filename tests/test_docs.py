@@ -9,7 +9,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks import architectures
 from tools import cli_reference
-from tvm_stack.cli.main import tvmstack
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -52,8 +51,9 @@ def test_commands_and_their_flags_exist(page):
     for name, words in re.findall(r"(?:^|/|[|$] )tvmstack ([a-z]+)\b([^#|\n]*)", code(page), re.MULTILINE):
         if name == "manifest":  # the text that is signed
             continue
-        assert name in tvmstack.commands
-        flags = {flag for param in tvmstack.commands[name].params for flag in param.opts}
+        commands = cli_reference.commands()
+        command = commands.get(" ".join([name, *words.split()[:1]])) or commands[name]
+        flags = {flag for param in command.params for flag in param.opts}
         assert set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", words)) <= {*flags, "--help"}, f"{name}{words}"
 
 

@@ -23,6 +23,7 @@ import torch
 import tvm_stack
 from tests.artifact.copies import LANGUAGE, TENSOR
 from tests.command_line import in_process
+from tools import cli_reference
 from tvm_stack import loading
 from tvm_stack.artifact.keys import make_key_pair
 from tvm_stack.checkpoints import hub
@@ -75,6 +76,7 @@ COMMANDS = {
 --seed         1    f.
 --system       be   f.
 --raw          -    f.
+--no-history   -    f.
 """,
     "serve": LOADING
     + """
@@ -143,6 +145,9 @@ COMMANDS = {
     "bundle": "--output a ff\n--runtime-only - ff\n--platform a ff\n--python a ff\n--trust key.pub RR",
     "sign": "--key key ff",
     "keygen": "--passphrase - ff",
+    "cache": "",
+    "cache list": "--json - ff",
+    "cache remove": "--all - ff",
     "targets": "--json - ff",
     "doctor": "--json - ff",
 }
@@ -227,7 +232,7 @@ def test_every_flag_has_a_row():
     listed = {name: {flag for flag, *_ in rows(name)} for name in COMMANDS}
     assert listed == {
         name: {option.opts[-1] for option in command.params if option.param_type_name == "option"}
-        for name, command in tvmstack.commands.items()
+        for name, command in cli_reference.commands().items()
     }
 
 

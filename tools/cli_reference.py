@@ -38,11 +38,21 @@ def _rows(context: click.Context) -> list[str]:
     ]
 
 
+def commands() -> dict[str, click.Command]:
+    """Each command, and after a group its own, under names such as `cache list`."""
+    found = {}
+    for name, command in tvmstack.commands.items():
+        found[name] = command
+        if isinstance(command, click.Group):
+            found |= {f"{name} {inner}": each for inner, each in command.commands.items()}
+    return found
+
+
 def page() -> str:
     """An option that an earlier command has, with the same help, is only named."""
     root = click.Context(tvmstack, info_name="tvmstack")
     sections, first_in = [_INTRODUCTION], dict[str, str]()
-    for name, command in tvmstack.commands.items():
+    for name, command in commands().items():
         context = click.Context(command, root, name)
         usage = " ".join(command.collect_usage_pieces(context))
         sections += [f"## {name}\n", f"```sh\ntvmstack {name} {usage}\n```\n"]

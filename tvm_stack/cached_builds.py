@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tvm_stack
+from tvm_stack.artifact.cache import STAMP_FILE
 from tvm_stack.artifact.manifest import Source
 from tvm_stack.artifact.profiles import data_folder, resolve_target
 from tvm_stack.artifact.reader import manifest_bytes, open_artifact, read_manifest
@@ -24,7 +25,6 @@ from tvm_stack.support.folders import cache_folder
 from tvm_stack.support.scratch import remove_folder
 from tvm_stack.support.staging import clear_partial, recover, write_errors
 
-_STAMP_FILE = ".built-from"  # in a cached artifact: a hash of its inputs and of its manifest
 _SMALL_BYTES = 2**24  # a file up to this size is known by its contents
 _PACKAGES = ("apache-tvm", "torch", "transformers", "tokenizers")
 
@@ -61,8 +61,8 @@ def cached_build(model: str, devices: Sequence[str]) -> Path:
             remove_folder(folder)
         _build(model, targets, folder, private=any(parts.values()))
         # A file that was edited during the build makes the next start build again. From the Hub, more came.
-        with write_errors(folder / _STAMP_FILE, "file"):
-            (folder / _STAMP_FILE).write_bytes(_stamp(folder, before + inputs(False)))
+        with write_errors(folder / STAMP_FILE, "file"):
+            (folder / STAMP_FILE).write_bytes(_stamp(folder, before + inputs(False)))
     _remove_superseded(root, location)
     return folder
 
@@ -110,7 +110,7 @@ def _stamp(folder: Path, inputs: bytes) -> bytes:
 
 def _is_current(folder: Path, inputs: bytes) -> bool:
     try:
-        return (folder / _STAMP_FILE).read_bytes() == _stamp(folder, inputs)
+        return (folder / STAMP_FILE).read_bytes() == _stamp(folder, inputs)
     except (OSError, ArtifactError):
         return False
 

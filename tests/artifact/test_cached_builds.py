@@ -14,6 +14,7 @@ import transformers
 
 import tvm_stack
 from tests.artifact.copies import TENSOR, edit_manifest, stand_in_builds
+from tests.command_line import in_process
 from tests.frontend.onnx.graphs import Graph
 from tests.models import BEST_VARIANT
 from tests.server.test_embeddings import checkpoint
@@ -166,3 +167,42 @@ def test_neither_an_earlier_releases_copy_nor_a_failed_build_stays(rebuilds, roo
     with pytest.raises(SourceError):
         cache.cached_build(str(source), ["cpu-avx2"])
     assert len(list(root.iterdir())) == 1
+
+
+def test_the_command_lists_and_removes_only_its_own_builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_tools", lambda _: b"")
+    stand_in_builds(monkeypatch)
+    root = tmp_path / "tvmstack"
+    assert in_process("cache").stderr.startswith("0 builds") and not root.exists()
+    sources = [write(tmp_path / name / "config.json", {}).parent for name in ("a", "b", "noted", "damaged")]
+    a, b, noted, damaged = (cache.cached_build(str(source), ["cpu-portable"]) for source in sources)
+    earlier = shutil.copytree(TENSOR, root / f"earlier-{'0' * 16}")
+    edit_manifest(b, lambda manifest: manifest["source"].update(model="owner/b"))
+    write(damaged / "manifest.json", "{")
+    size = sum(path.stat().st_size for path in a.rglob("*") if path.is_file())
+
+    (root / f"link-{'0' * 12}").symlink_to(shutil.copytree(a, tmp_path / "elsewhere"))
+    shutil.copytree(a, root / f"{a.name}.kept")
+    shutil.copytree(TENSOR, root / f"mine-{'0' * 12}")
+    for name in (
+        "records/cpu.jsonl",
+        "kernels/0",
+        f"notes-{'0' * 16}/manifest.json",
+        noted / "lib/notes.txt",
+    ):
+        write(root / name)
+    listed = {each["name"]: each for each in json.loads(in_process("cache", "list", "--json").stdout)}
+    assert listed.keys() == {folder.name for folder in (a, b, noted, damaged, earlier)}
+    assert (listed[a.name]["size"], listed[a.name]["targets"]) == (size, ["cpu-portable"])
+    assert re.search(rf"^{b.name} .* cpu-portable +owner/b$", in_process("cache").stdout, re.MULTILINE)
+
+    before = set(tmp_path.rglob("*"))
+    for name in ("records", "..", "", str(root), f"link-{'0' * 12}", f"mine-{'0' * 12}", "*"):
+        assert "nothing was removed" in in_process("cache", "remove", a.name, name).stderr
+    assert in_process("cache", "remove").returncode == 2 and set(tmp_path.rglob("*")) == before
+    assert in_process("cache", "remove", a.name, "owner/b").stdout.count("Removed") == 2
+    done = in_process("cache", "remove", "--all")
+    assert done.returncode == 1 and "holds lib/notes.txt" in done.stderr
+    gone = (a, b, damaged, earlier)
+    assert set(tmp_path.rglob("*")) == {path for path in before if not any(map(path.is_relative_to, gone))}

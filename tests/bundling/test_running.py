@@ -25,7 +25,9 @@ from tests.command_line import in_process
 from tests.engine.fakes import byte_tokenizer
 from tests.gpu_kit.machine import bare_python, install_emulator
 from tests.models import BEST_VARIANT, SIZES, expected_logits, save, tiny_model
+from tests.pseudo_terminal import terminal
 from tvm_stack.bundling import contents
+from tvm_stack.support.terminal import visible
 
 PROMPT, TOKENS = "Far from any network", 6
 GREEDY = ["--raw", "--temperature", "0", "--max-tokens", str(TOKENS)]
@@ -123,16 +125,24 @@ def test_run_gives_the_sources_answer_under_its_own_key_only(home, bundle, signe
     assert "signed" in start(home, *run, home / "other.pub", status=1)
 
 
+def test_a_chat_at_a_terminal(home, bundle, signed):
+    with terminal([bundle / "tvmstack", "run", *GREEDY], environment(home)) as chat:
+        chat.types(f"{PROMPT}x\x7f\r", until=f"answer: {TOKENS} tokens")
+        assert visible(signed[1]).strip() in chat.screen and chat.ends("/exit\r") == 0
+
+
 def test_serve(home, bundle, signed):
+    (config := home / "serve.yaml").write_text(f"trust: {home}/key.pub")
     request = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": TOKENS}
     schema = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"type": "boolean"}}}
-    with serving(home, bundle / "tvmstack", "serve") as client:
+    with serving(home, bundle / "tvmstack", "serve", "--config", config) as client:
         plain, shaped = (
             client.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
             for body in (request, request | {"response_format": schema})
         )
         assert plain == signed[1] and shaped in ("true", "false")
         assert client.get("/metrics").status_code == 200
+        assert client.get("/version").json()["artifact"]["signature"] == "trusted"
 
 
 def test_reports(home, bundle):

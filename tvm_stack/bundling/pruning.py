@@ -19,7 +19,8 @@ _LEFT_OUT = re.compile(
     | tvm_ffi/(3rdparty|share|src|stub)/
     | numpy/(distutils|f2py|_pyinstaller|random/_examples)/
     | numpy/_core/_simd\.  # for NumPy's own tests
-    | (yaml/_yaml\.|_yaml/)  # optional C code, whose speed a config file does not need
+    | (yaml/_yaml\.|_yaml/|wcwidth/_wcwidth_c\.)  # optional C code, whose speed is not needed
+    | prompt_toolkit/contrib/
     | nvidia/(?!.*/libcudart\.so)
     """,
     re.VERBOSE,

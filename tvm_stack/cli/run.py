@@ -6,7 +6,9 @@ import contextlib
 import fcntl
 import io
 import os
+import re
 import select
+import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,13 @@ if TYPE_CHECKING:
 
 _MOST_PIPED_BYTES = 64 * 10**6
 _QUIET_SECONDS = 1
+_COMMANDS = {"/clear": "Start a new conversation", "/exit": "End the chat", "/help": "Show this"}
+_KEYS = {
+    "Enter": "Send; pasted lines stay one message",
+    "Alt+Enter": "Start a new line",
+    "Up, Ctrl-R": "Bring back an earlier message, or search for one",
+    "Ctrl-C": "Stop the answer, or drop what is typed; on an empty line, end the chat",
+}
 
 
 @click.command()
@@ -34,6 +43,7 @@ _QUIET_SECONDS = 1
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--system", help="A system message for the chat template.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@click.option("--no-history", is_flag=True, help="Do not keep what is typed in a chat for later chats.")
 def run(
     prompt: str | None,
     temperature: float | None,
@@ -41,11 +51,12 @@ def run(
     seed: int | None,
     system: str | None,
     raw: bool,
+    no_history: bool,
     **model_settings: Any,
 ) -> None:
-    """Answer PROMPT, or without one, chat: each line of standard input is a turn.
+    """Answer PROMPT, or without one, chat.
 
-    Text that is piped in goes before PROMPT.
+    Text that is piped in goes before PROMPT. Without PROMPT, each piped line is a turn.
     """
     from tvm_stack.engine.options import resolve
     from tvm_stack.engine.tensor.model import TensorModel
@@ -65,10 +76,15 @@ def run(
         history = None
         if model.has_chat_template and not raw:
             history = [] if system is None else [{"role": "system", "content": system}]
-        if prompt is None:
-            _converse(model, history, options)
-        else:
+        if prompt is not None:
             _answer(model, "\n\n".join(filter(None, [_piped_text(), prompt])), history, options)
+            return
+        if history is None:
+            click.echo("No chat template is in use, so each text is continued on its own.", err=True)
+        if sys.stdin.isatty():
+            _chat(model, history, options, keep=not no_history)
+        else:
+            _answer_lines(model, history, options)
 
 
 def _piped_text() -> str:
@@ -85,30 +101,47 @@ def _piped_text() -> str:
     return read_stream(sys.stdin.buffer, "the piped input", _MOST_PIPED_BYTES).rstrip("\r\n")
 
 
-def _converse(model: LanguageModel, history: list[dict[str, str]] | None, options: Options) -> None:
-    interactive = sys.stdin.isatty()
-    if history is None:
-        click.echo("No chat template is in use, so each line is continued on its own.", err=True)
-    if interactive:
-        click.echo("Ctrl-D or Ctrl-C ends the chat.", err=True)
-    try:
-        while True:
-            if interactive:
-                click.echo("> ", nl=False, err=True)
-            if not (line := sys.stdin.readline()):
-                break
-            if not line.strip():
-                continue
+def _answer_lines(model: LanguageModel, history: list[dict[str, str]] | None, options: Options) -> None:
+    """Piped lines are never commands, so that a file's text reaches the model as it is."""
+    with contextlib.suppress(KeyboardInterrupt):
+        for line in filter(str.strip, sys.stdin):
+            _answer(model, line.rstrip("\r\n"), history, options)
+
+
+def _chat(model: LanguageModel, history: list[dict[str, str]] | None, options: Options, keep: bool) -> None:
+    from tvm_stack.cli.line_editor import typed_messages
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # or it would only stop an answer, as Ctrl-C does
+    opening = None if history is None else list(history)
+    click.echo("/help lists the commands. Ctrl-D ends the chat.", err=True)
+    for text in filter(str.strip, typed_messages(_COMMANDS, keep)):
+        command = text.strip()
+        if command == "/exit":
+            return
+        if command == "/clear":
+            history = None if opening is None else list(opening)
+            click.echo("The conversation is cleared.", err=True)
+        elif command == "/help":
+            click.echo("\n".join(f"{name:11}{use}" for name, use in (_COMMANDS | _KEYS).items()), err=True)
+        elif re.fullmatch(r"/[a-z?]+", command):
+            click.echo(f"There is no command {command}. /help lists them.", err=True)
+        else:
             try:
-                _answer(model, line.rstrip("\r\n"), history, options)
+                _answer(model, text, history, options)
+            except KeyboardInterrupt:
+                click.echo("Stopped. The model will not see this turn.", err=True)
             except RequestError as error:
-                if not interactive:
-                    raise
-                click.echo(f"Error: {error}", err=True)
-    except KeyboardInterrupt:
-        pass
-    if interactive:
-        click.echo(err=True)
+                advice = " /clear makes room." if history != opening and _fits(model, opening, text) else ""
+                click.echo(f"Error: {error}{advice}", err=True)
+
+
+def _fits(model: LanguageModel, opening: list[dict[str, str]] | None, text: str) -> bool:
+    """Whether the text would be taken as the first turn."""
+    try:
+        model.stream([*(opening or ()), {"role": "user", "content": text}]).close()  # nothing runs yet
+    except RequestError:
+        return False
+    return True
 
 
 def _answer(model: LanguageModel, text: str, history: list[dict[str, str]] | None, options: Options) -> None:
