@@ -38,7 +38,10 @@ RUN_SIDE = (
     "tokenizers",
     "uvicorn",
 )
-UNUSED = ("huggingface-hub",)  # tokenizers needs it only to download
+UNUSED = (
+    "huggingface-hub",
+    "pycparser",
+)  # tokenizers needs one only to download, and cffi the other to build
 
 
 def find_packages(roots: Iterable[str], platform: Platform, downloads: Path) -> dict[str, Distribution]:

@@ -21,6 +21,8 @@ _LEFT_OUT = re.compile(
     | numpy/_core/_simd\.  # for NumPy's own tests
     | (yaml/_yaml\.|_yaml/|wcwidth/_wcwidth_c\.)  # optional C code, whose speed is not needed
     | prompt_toolkit/contrib/
+    | wcwidth/table_grapheme_overrides/_known_  # for named terminals, and prompt_toolkit names none
+    | cffi/  # cryptography needs only its backend
     | nvidia/(?!.*/libcudart\.so)
     """,
     re.VERBOSE,
