@@ -29,7 +29,7 @@ test-quick: setup
 		$(addprefix tests/artifact/test_,devices.py fuzzing.py loading.py stored.py) \
 		$(addprefix tests/compiler/test_,fusions.py pipeline.py refusals.py token_ops.py) \
 		$(addprefix tests/frontend/torch/test_,fusions.py ops.py) tests/runtime/parallel/test_sharding.py \
-		--ignore tests/engine/test_windowed_model.py --ignore tests/server/test_page.py
+		--ignore tests/engine/test_windowed_model.py --ignore-glob 'tests/server/test_page*.py'
 
 # Every pair of a case and a profile, the Arm boards, every architecture, and all of ONNX's node tests.
 test-full:

@@ -143,6 +143,7 @@ def test_serve(home, bundle, signed):
         assert plain == signed[1] and shaped in ("true", "false")
         assert client.get("/metrics").status_code == 200
         assert client.get("/version").json()["artifact"]["signature"] == "trusted"
+        assert {"tag": "em"} in client.post("/page/markdown", json={"text": "*a*"}).json()["unsettled"][0]
 
 
 def test_reports(home, bundle):

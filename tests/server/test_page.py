@@ -1,8 +1,6 @@
 """The page at `/` in headless Chromium, and the routes behind it."""
 
 import re
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
@@ -12,12 +10,13 @@ import tvm_stack
 from tests.engine.fakes import DEF, PATIENCE, TEMPLATE, pages_in_use, wait_until
 from tests.server import tensor_fakes
 from tests.server.browser import HOST, NOT_FINITE, Speaker, chromium
+from tests.server.page import PHONE, visiting
 from tests.server.serving import metrics, serving
 
 NAMED = {"allowed_hosts": (HOST,)}
 MARKUP = '<img src="http://elsewhere.test/" onerror="alert(1)"><b>bold</b> &amp;'
+NO_ROOM = "The model's context of 1,024 tokens cannot hold"
 THINKING_TEMPLATE = TEMPLATE + "{# <think> </think> #}"
-WIDE, PHONE = {"width": 1000, "height": 600}, {"width": 360, "height": 600}
 
 
 @pytest.fixture(scope="module")
@@ -41,62 +40,6 @@ def chat(tab, server):
         expect(tab.locator("#facts")).to_be_visible()
         yield chat
     server.runner.resume()
-
-
-class Chat:
-    def __init__(self, tab):
-        self.requests = []
-        self.message = tab.get_by_role("textbox", name="Message")
-        self.error = tab.locator("#error")
-        self.turns = tab.locator(".turn")
-        parts = ("question", "answer", "note", "speed")
-        self.last = SimpleNamespace(**{part: self.turns.last.locator(f".{part}") for part in parts})
-        self._tab = tab
-
-    @property
-    def bodies(self):
-        return [request.post_data_json for request in self.requests if request.method == "POST"]
-
-    def click(self, name):
-        self._tab.get_by_role("button", name=name).click()
-
-    def send(self, text):
-        self.message.fill(text)
-        self.message.press("Enter")
-
-    def ask(self, text):
-        self.send(text)
-        self.wait()
-
-    def wait(self):
-        expect(self._tab.locator("#send")).to_have_text("Send")
-
-    def polls(self):
-        return sum(request.url.endswith("/status") for request in self.requests)
-
-
-@contextmanager
-def visiting(tab, server, path="/"):
-    """Fails on a request to anywhere else, on an exception in the page, and on a breach of its policy."""
-    url, chat, faults = f"http://{HOST}:{server.address[1]}{path}", Chat(tab), []
-    listeners = {
-        "request": lambda request: chat.requests.append(request),
-        "pageerror": lambda error: faults.append(error),
-        "console": lambda line: "Failed to load resource" in line.text or faults.append(line.text),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    try:
-        tab.set_viewport_size(WIDE)
-        tab.goto(url)
-        assert not tab.evaluate("isSecureContext")
-        yield chat
-    finally:
-        tab.goto("about:blank")
-        for event, listener in listeners.items():
-            tab.remove_listener(event, listener)
-    assert not faults
-    assert all(request.url.startswith(url) and "?" not in request.url for request in chat.requests)
 
 
 def step(server, count):
@@ -135,10 +78,10 @@ def test_a_conversation_goes_with_its_settings(tab, server, chat):
 
 def test_text_stays_text(tab, server, chat):
     tab.set_viewport_size(PHONE)
-    text = f"{MARKUP}\n\n  two  spaces\t😀\n{'w' * 120}"
+    text = f"{MARKUP}\n\ntwo  spaces\t😀\n{'w' * 120}"
     server.runner.says(f"<think>{MARKUP}</think>{text}")
     chat.ask(f"שלום {MARKUP}")
-    assert chat.last.answer.inner_text() == text  # as it is laid out
+    assert chat.last.answer.inner_text() == text.replace("&amp;", "&")  # as it is laid out
     assert tab.locator(".reasoning p").inner_text() == tab.locator("h1").inner_text() == MARKUP
     assert chat.last.question.evaluate("node => getComputedStyle(node).direction") == "rtl"
 
@@ -147,7 +90,7 @@ def test_text_stays_text(tab, server, chat):
     chat.ask("Again")
     expect(chat.error).to_have_text(MARKUP)
     expect(chat.message).to_have_value("Again")
-    assert tab.locator("b, [onerror], .text *").count() == 0
+    assert tab.locator("b, [onerror], .text :not(.answer > p)").count() == 0
     assert tab.evaluate("[document.documentElement, scroller].every(e => e.scrollWidth <= e.clientWidth)")
 
 
@@ -197,15 +140,15 @@ def test_the_rate_is_of_tokens_and_not_of_chunks(tab, chat):
 def test_errors_lose_nothing(tab, server, chat):
     chat.click("Settings")
     top_p = tab.get_by_label("Top p")
-    for value, words in (("1.5", "top_p must be a number from 0 to 1"), ("1e999", "top_p is invalid")):
+    for value, words in (("1.5", "Top p must be a number from 0 to 1"), ("1e999", "Top p must be a number.")):
         top_p.fill(value)
         chat.ask("Kept")
-        expect(chat.error).to_contain_text(words)
+        expect(tab.locator("#settings-error")).to_contain_text(words)
         expect(top_p).to_be_focused()
         expect(chat.message).to_have_value("Kept")
     top_p.fill("")
     chat.ask("x" * 1024)
-    expect(chat.error).to_contain_text("maximum context length is 1024")
+    expect(chat.error).to_have_text(f"{NO_ROOM} this message. Shorten it.")
     expect(chat.message).to_have_value("x" * 1024)
     expect(chat.turns).to_have_count(0)
 
@@ -230,6 +173,108 @@ def test_errors_lose_nothing(tab, server, chat):
     chat.click("Retry")
     expect(chat.last.note).to_contain_text("the context of 1,024 tokens is full")
     expect(chat.turns).to_have_count(1)
+    for text, advice in (("Short", "New chat makes room."), ("x" * 1024, "Shorten it.")):
+        chat.ask(text)
+        expect(chat.error).to_have_text(f"{NO_ROOM} the conversation with this message. {advice}")
+
+
+def test_a_reload_and_back_keep_everything_and_undo_works(tab, server, chat):
+    def answers(*texts):
+        expect(tab.locator(".answer")).to_have_text(list(texts))
+
+    chat.click("Settings")
+    tab.get_by_label("System prompt").fill("Be brief")
+    tab.get_by_label("Seed").fill("7")
+    server.runner.says("first")
+    chat.ask("One")
+    server.runner.says("second")
+    chat.click("Retry")
+    answers("second")
+    chat.wait()
+    chat.click("New chat")
+    chat.click("New chat")
+    chat.message.fill("A draft")
+    tab.reload()
+    answers()
+    chat.click("Undo New chat")
+    answers("second")
+    chat.click("Undo Retry")
+    tab.goto(f"{tab.url}health")
+    tab.go_back()
+    answers("first")
+    expect(chat.message).to_have_value("A draft")
+    expect(tab.locator("#undo")).to_be_hidden()
+
+    server.runner.hold()
+    chat.message.press("Enter")
+    step(server, 3)
+    answers("first", "sec")
+    chat.click("New chat")
+    chat.click("Undo New chat")
+    expect(chat.last.note).to_have_text("Stopped.")
+    body = chat.bodies[-1]
+    assert [each["content"] for each in body["messages"]] == ["Be brief", "One", "first", "A draft"]
+    assert body["seed"] == 7
+    server.runner.resume()
+    wait_until(lambda: not server.app.service.generation._admission.taken and not pages_in_use(server.model))
+    server.runner.hold()
+    chat.click("Retry")
+    step(server, 2)
+    answers("first", "se")
+    tab.reload()
+    answers("first", "se")
+    expect(chat.last.note).not_to_be_empty()
+    chat.click("Undo Retry")
+    answers("first", "sec")
+
+    tab.evaluate("() => { Storage.prototype.setItem = () => { throw new Error('full'); }; }")
+    chat.click("New chat")
+    expect(tab.locator("#unkept")).to_be_visible()
+
+
+def test_a_late_press_on_stop_sends_nothing(tab, server, chat):
+    server.runner.says("Yes")
+    for by_mouse in (True, False):
+        server.runner.hold()
+        chat.send("Go")
+        chat.message.fill("A draft")
+        stop = tab.get_by_role("button", name="Stop")
+        stop.hover() if by_mouse else stop.focus()
+        server.runner.resume()
+        chat.wait()
+        (tab.mouse.down(), tab.mouse.up()) if by_mouse else tab.keyboard.press("Enter")
+        expect(chat.message).to_have_value("A draft")
+    assert len(chat.bodies) == 2
+
+
+def test_the_error_clears_when_the_server_is_back(tab, chat):
+    for when in ("sending", "connecting"):
+        tab.route(calls := re.compile("/v1/|/status$"), lambda route: route.abort())
+        chat.ask("Kept") if when == "sending" else tab.reload()
+        expect(chat.error).to_contain_text("cannot be reached")
+        expect(tab.locator("#trouble")).to_contain_text("cannot be reached")
+        tab.unroute(calls)
+        tab.evaluate("performance.now = () => 1e9; document.dispatchEvent(new Event('visibilitychange'))")
+        expect(chat.error).to_be_empty()
+        expect(chat.message).to_have_value("Kept")
+
+
+def test_a_phone_types_new_lines_and_reaches_every_setting(tab, server):
+    server.runner.says("Yes")
+    with (
+        tab.context.browser.new_page(has_touch=True, is_mobile=True) as phone,
+        visiting(phone, server) as chat,
+    ):
+        phone.set_viewport_size(PHONE | {"height": 300})  # beside its keyboard
+        chat.message.press_sequentially("a\nb")
+        phone.locator("#toggle").tap()
+        for field in phone.locator("#settings").locator("input, textarea, button").all():
+            field.tap()
+            expect(field).to_be_in_viewport(ratio=0.9)
+        phone.locator("#toggle").tap()
+        phone.locator("#send").tap()
+        expect(chat.last.answer).to_have_text("Yes")
+        assert [body["messages"] for body in chat.bodies] == [[{"role": "user", "content": "a\nb"}]]
 
 
 def test_only_a_plain_enter_sends(tab, server, chat):
@@ -254,7 +299,7 @@ def test_it_follows_an_answer_until_the_reader_scrolls_up(tab, server, chat):
             return [scroller.scrollTop, scroller.scrollHeight - scroller.clientHeight];
         }""")
 
-    server.runner.says("".join("\n" * 40 + letter for letter in "ABC"))
+    server.runner.says("".join(".\n" * 20 + letter for letter in "ABC"))
     server.runner.hold()
     chat.send("Go")
     top, end = scrolled("A")
@@ -325,7 +370,18 @@ def test_a_key_and_a_model_with_no_template(tab, tmp_path):
         server.runner.says(" upon a time, and past sixteen tokens")
         chat.ask("Once:")
         assert chat.last.answer.inner_text() == " upon a time, and past sixteen tokens"
+        server.runner.says(" **plain**\n  - text")
+        chat.ask("Twice:")
+        tab.reload()
+        assert (
+            chat.last.answer.inner_text() == " **plain**\n  - text" and chat.bodies[-1]["prompt"] == "Twice:"
+        )
         assert tab.evaluate("[localStorage.length, document.cookie]") == [0, ""]
+        holders = tab.evaluate(
+            "Object.keys(sessionStorage).filter(k => sessionStorage[k].includes('s3cret'))"
+        )
+        assert holders == ["tvmstack key /"]
+        assert server.http.post("/page/markdown", json={"text": ""}).status_code == 401
         assert server.http.get("/status").status_code == 401
 
         server.model.close()

@@ -19,6 +19,7 @@ from tvm_stack.server.access_log import AccessLog
 from tvm_stack.server.admission import HELD_BYTES
 from tvm_stack.server.kserve.routes import TensorRoutes
 from tvm_stack.server.language_routes import LanguageRoutes
+from tvm_stack.server.markdown import MARKDOWN_PATH, MarkdownRoute
 from tvm_stack.server.middleware import Middleware
 from tvm_stack.server.page_routes import chat_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, error_response, json_response, on_error
@@ -47,7 +48,8 @@ class App:
             self.service = LanguageRoutes(model, self.name, self._check_name, settings)
             self._status = Status(model, self.service.generation.default_temperature)
             page = chat_page()
-            own, held = self.service.routes, HELD_BYTES
+            markdown = Route(MARKDOWN_PATH, MarkdownRoute().answer, methods=["POST"])
+            own, held = [*self.service.routes, markdown], HELD_BYTES
 
         routes = [
             *own,

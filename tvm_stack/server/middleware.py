@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tvm_stack.server.access import Access
 from tvm_stack.server.access_log import REQUEST_ID_HEADER, AccessLog, Entry, client_of, request_id
 from tvm_stack.server.admission import FREE_BYTES, MEMORY_KEY, Admission, Ticket
+from tvm_stack.server.markdown import MARKDOWN_PATH
 from tvm_stack.server.metrics import HttpMetrics
 from tvm_stack.server.responses import StatusError, error_response, is_inference_path
 from tvm_stack.server.status import STATUS_PATH
@@ -19,7 +20,7 @@ from tvm_stack.server.status import STATUS_PATH
 _HUNG_UP = 499  # nginx's number for it
 _PROBES = ("/health", "/v2/health/live", "/v2/health/ready")  # an orchestrator has no key
 _OPEN_IN_DRAIN = ("/metrics", "/v2/health/live")  # a failed liveness probe would cut the drain short
-_PAGE_CALLS = (STATUS_PATH,)  # if they were recorded, an open page would drown the real traffic
+_PAGE_CALLS = (STATUS_PATH, MARKDOWN_PATH)  # recorded, these would drown the real traffic
 _ID_HEADER = REQUEST_ID_HEADER.encode()
 _SLICE_BYTES = 2**16
 

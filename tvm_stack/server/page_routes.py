@@ -23,6 +23,7 @@ _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
+    "x-dns-prefetch-control": "off",  # or a browser looks up the host of each link that a model writes
     "cache-control": "no-cache",  # so that two versions' files never mix
 }
 

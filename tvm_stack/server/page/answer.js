@@ -48,10 +48,11 @@ export class Answer {
   }
 
   /** What the reader should know of a finished answer, if anything. */
-  remark(context) {
+  remark(context, chats) {
     if (this.finishReason !== "length") return this.text ? "" : "The model ended its answer with no text.";
+    const advice = chats ? " New chat makes room." : "";
     return this.usage?.total_tokens >= context
-      ? `Cut off: the context of ${context.toLocaleString("en")} tokens is full. Start a new chat to go on.`
+      ? `Cut off: the context of ${context.toLocaleString("en")} tokens is full.${advice}`
       : "Cut off at the token limit. Raise Max tokens in Settings for a longer answer.";
   }
 }

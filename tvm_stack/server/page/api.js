@@ -1,16 +1,21 @@
 // Requests to the server. Paths are relative, so the page works under a proxy's prefix.
 
-// Named by the path, since servers behind one proxy share an origin.
-const KEY_ITEM = `tvmstack key ${new URL(".", location.href).pathname}`;
+import { load, store } from "./storage.js";
 
-let key = inTab((storage) => storage.getItem(KEY_ITEM));
+const POST = { method: "POST", headers: { "content-type": "application/json" } };
+
+let key = load("key");
 
 /** `status` is HTTP's, or 0 if there is none. `field` is the request's field at fault. */
 export class ApiError extends Error {
-  constructor(message, status = 0, field = null) {
+  constructor(message, status = 0, field = null, code = null) {
     super(message);
-    this.status = status;
-    this.field = field;
+    Object.assign(this, { status, field, code });
+  }
+
+  /** Whether the server is down, or says that it is. */
+  get isOutage() {
+    return this.code === "unreachable" || [502, 503, 504].includes(this.status);
   }
 }
 
@@ -20,18 +25,21 @@ export function hasKey() {
 
 export function setKey(value) {
   key = value;
-  inTab((storage) => (value ? storage.setItem(KEY_ITEM, value) : storage.removeItem(KEY_ITEM)));
+  store("key", value);
 }
 
-export async function getJson(path) {
-  const response = await request(path, { signal: AbortSignal.timeout(15_000) });
+export async function getJson(path, options = {}) {
+  const response = await request(path, { ...options, signal: AbortSignal.timeout(15_000) });
   return parse(await response.text().catch(brokenOff), response.status);
+}
+
+export function postJson(path, body) {
+  return getJson(path, { ...POST, body });
 }
 
 /** Posts JSON text, and yields the answer's events: an array of those that arrived together. */
 export async function* postForEvents(path, body, signal) {
-  const headers = { "content-type": "application/json" };
-  const response = await request(path, { method: "POST", headers, body, signal });
+  const response = await request(path, { ...POST, body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -51,12 +59,13 @@ export async function* postForEvents(path, body, signal) {
 async function request(path, options) {
   const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new ApiError("The server cannot be reached. Check that it is running, then try again.");
+    const message = "The server cannot be reached. Check that it is running, then try again.";
+    throw new ApiError(message, 0, null, "unreachable");
   });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error; // a proxy's own error is not JSON
   const plain = `The server answered ${`${response.status} ${response.statusText}`.trim()}.`;
-  throw new ApiError(error?.message ?? plain, response.status, error?.param);
+  throw new ApiError(error?.message ?? plain, response.status, error?.param, error?.code);
 }
 
 function parse(text, status = 0) {
@@ -68,13 +77,6 @@ function parse(text, status = 0) {
 }
 
 function brokenOff() {
-  throw new ApiError("The connection to the server broke before the answer was finished.");
-}
-
-function inTab(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null; // the browser forbids storage, so a reload asks for the key again
-  }
+  const message = "The connection to the server broke before the answer was finished.";
+  throw new ApiError(message, 0, null, "unreachable");
 }

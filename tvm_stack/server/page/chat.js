@@ -1,14 +1,16 @@
 // The chat: connects to the server, and takes each turn from the composer to its answer.
 
 import { Answer } from "./answer.js";
-import { ApiError, getJson, postForEvents } from "./api.js";
+import { ApiError, getJson, postForEvents, postJson } from "./api.js";
+import { Composer } from "./composer.js";
+import { Conversation } from "./conversation.js";
 import { askForKey, closeKeyDialog } from "./key.js";
-import { pointAt, showDefaults, systemPrompt, withSettings } from "./settings.js";
+import { blameSetting, showDefaults, systemPrompt, withSettings } from "./settings.js";
 import { StatusBar } from "./status.js";
 import { Turn } from "./transcript.js";
 
 const element = (id) => document.getElementById(id);
-const [message, sendButton] = [element("message"), element("send")];
+const message = element("message");
 
 const WORDING = {
   chat: [element("welcome-title").textContent, element("welcome-text").textContent, message.placeholder],
@@ -18,17 +20,27 @@ const WORDING = {
     "Write a text to continue",
   ],
 };
+const SHORTEST_ERROR = 2000; // ms for which an outage's message stays, so that it can be read
 
 let model = null; // its entry in v1/models
-let turns = []; // the finished ones
-let running = null; // the AbortController of the answer in progress
+let stop = null; // ends the answer in progress
+let outageAt = null; // when the error that is shown came, if it is of a server that was down
 
+const conversation = new Conversation();
+const composer = new Composer(send, () => stop?.());
 const statusBar = new StatusBar((status) => {
-  showDefaults(status.defaults);
-  if (status.model.id !== model?.id || status.model.created !== model?.created) setModel(status.model);
+  if (outageAt !== null && performance.now() - outageAt > SHORTEST_ERROR) {
+    showError("");
+    if (!model) connect();
+  }
+  if (status?.defaults) showDefaults(status.defaults);
+  if (status?.model && (status.model.id !== model?.id || status.model.created !== model?.created)) {
+    setModel(status.model);
+  }
+  return outageAt !== null;
 });
 
-const chats = () => model.has_chat_template !== false;
+const chats = () => model?.has_chat_template !== false;
 
 function setModel(card) {
   model = card;
@@ -37,6 +49,7 @@ function setModel(card) {
   element("system-field").hidden = !chats();
   [element("welcome-title").textContent, element("welcome-text").textContent, message.placeholder] =
     WORDING[chats() ? "chat" : "completion"];
+  for (const turn of conversation.turns) turn.update(); // its Markdown may have waited for the server
 }
 
 async function findModel() {
@@ -47,7 +60,7 @@ async function findModel() {
 }
 
 async function connect() {
-  element("error").textContent = "";
+  showError("");
   try {
     await findModel();
   } catch (error) {
@@ -57,23 +70,34 @@ async function connect() {
   closeKeyDialog();
 }
 
-function report(error) {
-  if (error.status === 401 || error.status === 404) model = null; // another server may have the address now
-  if (error.status === 401) return askForKey(connect);
-  const advice = error.field === "messages" && turns.length ? " New chat clears the earlier messages." : "";
-  element("error").textContent = error.message + advice;
-  pointAt(error.field);
+function showError(text, outage = false) {
+  element("error").textContent = text;
+  outageAt = outage ? performance.now() : null;
+  if (outage) statusBar.start();
 }
 
-/** The path and the body that ask for the next answer. */
-function requestFor(question) {
-  const stream_options = { include_usage: true, continuous_usage_stats: true };
-  const shared = { model: model.id, stream: true, stream_options };
-  if (!chats()) {
-    const max_tokens = model.max_model_len ?? null; // that route's own default is only 16
-    return ["v1/completions", withSettings({ ...shared, prompt: question, max_tokens })];
-  }
-  const messages = [
+function report(error) {
+  if (error.status === 401 || error.status === 404) model = null; // another server may have the address now
+  if (error.status === 401) askForKey(connect);
+  else if (!blameSetting(error)) showError(error.message, error.isOutage);
+}
+
+/** The server's own words are for programmers, and cannot know what would help here. */
+async function reportTooLong(question, hasEarlier) {
+  const start = `The model's context of ${model.max_model_len.toLocaleString("en")} tokens cannot hold`;
+  const said = `${start} ${hasEarlier ? "the conversation with " : ""}this message.`;
+  showError(said);
+  const fitsAlone = async () => {
+    const body = JSON.stringify({ model: model.id, messages: messagesFor([], question) });
+    return (await postJson("tokenize", body)).count < model.max_model_len;
+  };
+  const helps = hasEarlier && (await fitsAlone().catch(() => false));
+  const shorten = `Shorten it${chats() && systemPrompt() ? ", or the system prompt" : ""}.`;
+  if (element("error").textContent === said) showError(`${said} ${helps ? "New chat makes room." : shorten}`);
+}
+
+function messagesFor(turns, question) {
+  return [
     ...(systemPrompt() ? [{ role: "system", content: systemPrompt() }] : []),
     ...turns.flatMap((turn) => [
       { role: "user", content: turn.question },
@@ -81,107 +105,89 @@ function requestFor(question) {
     ]),
     { role: "user", content: question },
   ];
-  return ["v1/chat/completions", withSettings({ ...shared, messages })];
 }
 
-/** Adds a turn. If it fails or is stopped before any text has come, it leaves none and calls `undo`. */
-async function ask(question, undo) {
-  const conversation = turns;
+/** The path and the body that ask for the answer after `turns`. */
+function requestFor(turns, question) {
+  const stream_options = { include_usage: true, continuous_usage_stats: true };
+  const shared = { model: model.id, stream: true, stream_options };
+  if (chats()) return ["v1/chat/completions", withSettings({ ...shared, messages: messagesFor(turns, question) })];
+  const max_tokens = model.max_model_len ?? null; // that route's own default is only 16
+  return ["v1/completions", withSettings({ ...shared, prompt: question, max_tokens })];
+}
+
+/** Adds a turn after `turns`. If it fails or is stopped before any text has come, all is as it was. */
+async function ask(turns, question, action) {
+  const before = conversation.state;
   const answer = new Answer();
-  const turn = new Turn(question, answer, retry);
+  const turn = new Turn(question, answer);
   const controller = new AbortController();
-  let failure = null;
-  setRunning(controller);
-  element("error").textContent = "";
+
+  const end = (failure, stopped = false) => {
+    if (controller.signal.aborted) return;
+    controller.abort(); // after an error of ours, the server would otherwise go on
+    setStop(null);
+    element("spoken").textContent = "";
+    if (answer.finishReason) [failure, stopped] = [null, false];
+    if ((failure || stopped) && !answer.begun) {
+      conversation.set(before);
+      if (!action) composer.putBack(question);
+      if (failure?.code === "context_length_exceeded") reportTooLong(question, chats() && turns.length > 0);
+      else if (failure) report(failure);
+      return;
+    }
+    const note = stopped ? "Stopped." : (failure?.message ?? answer.remark(model?.max_model_len, chats()));
+    turn.finish(note, Boolean(failure));
+    conversation.save();
+    element("spoken").textContent = `${answer.text} ${note}`;
+  };
+
+  setStop(() => end(null, true));
+  showError("");
   element("spoken").textContent = "Answering.";
-  turn.attach();
+  conversation.change([...turns, turn], action);
   try {
     if (!model) await findModel();
-    for await (const events of postForEvents(...requestFor(question), controller.signal)) {
+    turn.markdown = chats();
+    for await (const events of postForEvents(...requestFor(turns, question), controller.signal)) {
+      if (controller.signal.aborted) break;
       answer.add(events);
       turn.update();
     }
+    end(null);
   } catch (error) {
-    failure = error;
+    end(error);
   }
-  const stopped = controller.signal.aborted && !answer.finishReason;
-  if (answer.finishReason || stopped) failure = null;
-  controller.abort(); // after an error of ours, the server would otherwise go on
-  setRunning(null);
-  element("spoken").textContent = "";
-  if (conversation !== turns) return turn.detach(); // New chat ended it
-  if ((failure || stopped) && !answer.begun) {
-    turn.detach();
-    undo();
-    if (failure) report(failure);
-    return;
-  }
-  const note = stopped ? "Stopped." : (failure?.message ?? answer.remark(model?.max_model_len));
-  turn.finish(note, Boolean(failure));
-  turns.push(turn);
-  element("spoken").textContent = `${answer.text} ${note}`;
 }
 
-function send() {
-  const question = message.value;
-  if (running || !question.trim()) return;
-  setDraft("");
-  // The next message may have been begun meanwhile.
-  ask(question, () => setDraft(message.value ? `${question}\n\n${message.value}` : question));
+function send(question) {
+  ask(conversation.turns, question);
 }
 
-function retry() {
-  const last = turns.pop();
-  last.detach();
-  sendButton.focus(); // the button that had the focus is gone
-  ask(last.question, () => {
-    turns.push(last);
-    last.attach();
-  });
-}
-
-function setRunning(controller) {
-  running = controller;
-  statusBar.busy = Boolean(controller);
-  sendButton.textContent = controller ? "Stop" : "Send";
-  sendButton.classList.toggle("stops", Boolean(controller));
+function setStop(end) {
+  stop = end;
+  statusBar.busy = composer.busy = Boolean(end);
   statusBar.refresh();
 }
 
-function setDraft(text) {
-  message.value = text;
-  fitDraft();
-}
-
-function fitDraft() {
-  // The form keeps its height meanwhile, or the conversation above it would scroll.
-  message.form.style.minHeight = `${message.form.offsetHeight}px`;
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-  message.form.style.minHeight = "";
-}
-
-message.addEventListener("input", fitDraft);
-window.addEventListener("resize", fitDraft);
-message.addEventListener("keydown", (event) => {
-  // Safari ends a composition before its Enter, which only the code 229 gives away.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
-  event.preventDefault();
-  send();
-});
-sendButton.addEventListener("click", (event) => {
-  event.preventDefault();
-  if (event.detail > 1) return; // a double click must not undo itself
-  if (running) running.abort();
-  else send();
-  if (event.pointerType !== "touch") message.focus(); // on a phone that would raise the keyboard
+element("turns").addEventListener("click", ({ target }) => {
+  if (!target.matches(".retry") || stop) return;
+  element("scroller").focus(); // the button that has the focus is about to go
+  ask(conversation.turns.slice(0, -1), conversation.turns.at(-1).question, "Retry");
 });
 element("new").addEventListener("click", () => {
-  running?.abort();
-  for (const turn of turns) turn.detach();
-  turns = [];
-  element("error").textContent = element("spoken").textContent = "";
+  stop?.();
+  if (conversation.turns.length) conversation.change([], "New chat");
+  showError("");
+  element("spoken").textContent = "";
   message.focus();
+});
+element("undo").addEventListener("click", () => {
+  const { earlier } = conversation.state; // first, as a Retry that is stopped early undoes itself
+  stop?.();
+  conversation.undo(earlier);
+  showError("");
+  element("scroller").focus();
 });
 
 connect();

@@ -1,5 +1,8 @@
 // The system prompt and the sampling settings. The server judges the values.
 
+import { load, store } from "./storage.js";
+
+const complaint = document.getElementById("settings-error");
 const panel = document.getElementById("settings");
 const toggle = document.getElementById("toggle");
 const form = panel.querySelector("form");
@@ -26,14 +29,19 @@ export function showDefaults(defaults) {
   }
 }
 
-/** Leads to the setting that the server refused, if the field is one. */
-export function pointAt(field) {
+/** If the server has refused a setting, leads to it and says why, in the form's own words. */
+export function blameSetting({ field, message }) {
   const input = inputs.find(({ name }) => name === field);
-  if (!input) return;
+  if (!input) return false;
+  const label = input.labels[0].textContent.trim();
+  const kind = input.inputMode === "numeric" ? "a whole number" : "a number";
+  const isText = asJson(input).startsWith('"');
+  complaint.textContent = isText ? `${label} must be ${kind}.` : message.replaceAll(field, label);
   show(true);
   input.setAttribute("aria-invalid", "true");
-  input.setAttribute("aria-describedby", "error");
+  input.setAttribute("aria-describedby", complaint.id);
   input.focus();
+  return true;
 }
 
 function asJson(input) {
@@ -45,7 +53,13 @@ function asJson(input) {
   return JSON.stringify(isNumber ? Number(text) : typed);
 }
 
+function keep(filled) {
+  store("settings", filled.length ? filled : null);
+  toggle.classList.toggle("changed", filled.length > 0);
+}
+
 function unmark(input) {
+  if (input.hasAttribute("aria-invalid")) complaint.textContent = "";
   input.removeAttribute("aria-invalid");
   input.removeAttribute("aria-describedby");
 }
@@ -63,9 +77,13 @@ panel.addEventListener("keydown", (event) => {
 });
 form.addEventListener("input", ({ target }) => {
   unmark(target);
-  toggle.classList.toggle("changed", [...form.elements].some(({ value }) => value.trim()));
+  keep([...new FormData(form)].filter(([, value]) => value.trim()));
 });
 form.addEventListener("reset", () => {
   inputs.forEach(unmark);
-  toggle.classList.remove("changed");
+  keep([]);
 });
+
+const kept = load("settings") ?? [];
+for (const [name, value] of kept) if (form.elements[name]) form.elements[name].value = value;
+keep(kept);

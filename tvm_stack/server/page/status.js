@@ -13,6 +13,7 @@ export class StatusBar {
   #polls = 0;
   #wanted = false;
 
+  /** `onStatus` is called whenever the server is up, and returns whether it wants to be called again. */
   constructor(onStatus) {
     this.#onStatus = onStatus;
     document.addEventListener("visibilitychange", () => this.refresh());
@@ -37,12 +38,10 @@ export class StatusBar {
     if (element("trouble").textContent !== trouble) element("trouble").textContent = trouble;
     const known = Boolean(status?.kv_pages);
     element("facts").hidden = !known;
-    if (known) {
-      show(status);
-      this.#onStatus(status);
-    }
+    if (known) show(status);
+    const wanted = !down && this.#onStatus(status);
     // Otherwise the key is wrong, or a router has no such route, and asking again would not help.
-    this.#wanted = known || down;
+    this.#wanted = known || down || wanted;
     this.#timer = setTimeout(() => this.refresh(), this.busy ? BUSY_PAUSE : IDLE_PAUSE);
   }
 }
