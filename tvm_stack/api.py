@@ -220,6 +220,7 @@ def load(
     max_pause: float | None = None,
     draft: PathLike | None = None,
     pooling: str | None = None,
+    chat_template: PathLike | None = None,
     deterministic: bool = False,
     autotune: bool = True,
     progress: bool = False,
@@ -233,6 +234,7 @@ def load(
     `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
     `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
     `pooling` is mean, cls, last or max, for a text encoder whose checkpoint does not state its own.
+    `chat_template` is a file of Jinja, to use in place of the model's own template.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
 
     The first load on a device checks the kernels there, and times their variants. `autotune=False` skips the
@@ -244,11 +246,13 @@ def load(
     `trust` is a public key's file, or a list of them, one of which must have signed the artifact and any
     draft. The default is $TVMSTACK_TRUST; where that is not set either, no signature is needed.
     """
+    from tvm_stack.engine.chat.template_files import read_template
     from tvm_stack.loading import load_model
     from tvm_stack.runtime.options import LoadOptions
 
     _check_switches(RequestError, deterministic=deterministic, autotune=autotune, progress=progress)
-    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause, pooling)
+    template = None if chat_template is None else read_template(Path(chat_template))
+    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause, pooling, template)
     options = LoadOptions(
         device,
         threads,

@@ -58,6 +58,7 @@ def load_model(
                 "step-tokens": settings.step_tokens,
                 "max-pause": settings.max_pause,
                 "draft": draft,
+                "chat-template": settings.chat_template,
             }
             if names := [name for name, value in unused.items() if value is not None]:
                 raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")

@@ -1,7 +1,7 @@
 """What an artifact knows about text, beside its tokenizer and chat template files."""
 
 import itertools
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -45,6 +45,7 @@ class TextInfo(msgspec.Struct, frozen=True):
     generation_rules: GenerationRules = GenerationRules()
     control_tokens: tuple[str, ...] | None = None  # beside the special ones; None: those that a template has
     sanitize_control_tokens: bool = False  # they stay text in every message, and in tools and variables
+    response_template: dict[str, Any] | None = None  # the checkpoint's description of its answers
 
     @property
     def files(self) -> list[str]:

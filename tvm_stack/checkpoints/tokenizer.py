@@ -29,6 +29,7 @@ class _Text:
     control_tokens: tuple[str, ...] | None = None
     sanitize_control_tokens: bool = False
     bos_in_chats: bool = False  # even where the template does not write it
+    response_template: dict[str, Any] | None = None
 
 
 def export_source_text(location: Location, out: Path, vocab_size: int) -> TextInfo:
@@ -70,6 +71,7 @@ def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int) -> TextIn
         generation_rules=rules,
         control_tokens=text.control_tokens,
         sanitize_control_tokens=text.sanitize_control_tokens,
+        response_template=text.response_template,
     )
 
 
@@ -113,4 +115,5 @@ def _folder_text(folder: Path, trust_remote_code: bool, name: str, base: Path | 
         named(tokenizer.chat_template, folder) or folder_templates(folder),
         None if control is None else tuple(map(str, control)),
         bool(tokenizer.sanitize_control_tokens),
+        response_template=stated if isinstance(stated := tokenizer.response_template, dict) else None,
     )

@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+from msgspec import structs
 
-from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOOL_TEMPLATE_FILE, GenerationRules, TextInfo
+from tvm_stack.artifact.text import GenerationRules, TextInfo
 from tvm_stack.engine.chat.controls import Controls
-from tvm_stack.engine.chat.markup import THINK_END, THINK_START
+from tvm_stack.engine.chat.markup import Markup
 from tvm_stack.engine.chat.output_parser import AnswerParser, Parser
-from tvm_stack.engine.chat.template import ChatSettings, ChatTemplate, Message
+from tvm_stack.engine.chat.template import Chat, ChatSettings, ChatTemplate, Message
+from tvm_stack.engine.chat.template_files import load_templates
 from tvm_stack.engine.chat.tools import Toolbox, toolbox
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
@@ -66,11 +68,19 @@ class Plan:
 
 
 class InputProcessor:
-    def __init__(self, text: TextInfo, folder: Path, vocab_size: int, max_context: int) -> None:
+    def __init__(
+        self,
+        text: TextInfo,
+        folder: Path,
+        vocab_size: int,
+        max_context: int,
+        chat_template: str | None = None,
+    ) -> None:
+        """`chat_template` is a source that takes the place of the artifact's templates."""
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
-        load = partial(_load_template, text, max_context)
-        self.template = load(folder / CHAT_TEMPLATE_FILE) if text.has_chat_template else None
-        self._tool_template = load(folder / TOOL_TEMPLATE_FILE) if text.has_tool_template else self.template
+        self.template, self.tool_template = load_templates(
+            text, folder, self.tokenizer, max_context, chat_template
+        )
         if not text.generation_rules.fits(vocab_size):
             raise ArtifactError("The manifest's generation rules name unknown tokens. Rebuild the artifact.")
         self.generation_defaults = text.generation_defaults
@@ -80,6 +90,7 @@ class InputProcessor:
         self._max_context = max_context
         self._end_ids = frozenset(text.end_token_ids)
         self._hidden_ids = self._end_ids | self.tokenizer.special_ids
+        self._hidden_by_markup: dict[Markup, frozenset[int]] = {}
         self.grammars = GrammarCompiler(self.tokenizer, vocab_size, self._end_ids)
 
     def tokenize(
@@ -134,17 +145,14 @@ class InputProcessor:
     ) -> Task:
         """The task of writing the assistant's next turn."""
         kept = self._kept(options)
-        template, tools, prompt, ids = self._render(messages, settings, np.inf if kept else self._max_context)
-        thinking = template.thinking(prompt, settings)
-        markup = template.markup if tools else None
-        grammar = answer_grammar(
-            settings.response_format, settings.structured_outputs, thinking, tools, markup
+        template, tools, chat, prompt, ids = self._render(
+            messages, settings, np.inf if kept else self._max_context
         )
-        markers = [*(markup.tokens if markup else ())]
-        if template.knows_thinking:
-            markers += [THINK_START, THINK_END]
-        names = {function.name for function in tools.functions} if tools else set()
-        new_parser: Callable[[], Parser] = partial(AnswerParser, thinking, markup, names)
+        markup, start = template.format.markup, template.start(prompt, chat)
+        markup = markup if tools else structs.replace(markup, calls=())
+        grammar = answer_grammar(settings.response_format, settings.structured_outputs, markup, start, tools)
+        functions = {function.name: function.parameters for function in tools.functions} if tools else {}
+        new_parser: Callable[[], Parser] = partial(AnswerParser, markup, start, functions)
         if grammar and grammar.outlines:
             new_parser = partial(DistinctParser, new_parser, grammar.outlines)
         ids = self._checked(self._end_of(ids, kept), "messages", whole=not is_long(prompt))
@@ -152,7 +160,7 @@ class InputProcessor:
             ids,
             "messages",
             not settings.continue_final_message,
-            self._hidden_but(markers),
+            self._hidden_but(markup),
             grammar,
             new_parser,
         )
@@ -202,15 +210,10 @@ class InputProcessor:
         task = self.chat_task(messages, settings or ChatSettings(), options)
         return self.request(task, self.plan(options, task))
 
-    def either(self, prompt: Prompt | Sequence[Message], options: Options) -> Request:
-        if is_chat(prompt):
-            return self.chat(cast(Sequence[Message], prompt), options)
-        return self.completion(cast(Prompt, prompt), options)
-
     def _render(
         self, messages: Sequence[Message], settings: ChatSettings, limit: float
-    ) -> tuple[ChatTemplate, Toolbox | None, str, list[int]]:
-        """The template and the tools in use, the prompt, and its ids up to a little past `limit`."""
+    ) -> tuple[ChatTemplate, Toolbox | None, Chat, str, list[int]]:
+        """The template, the tools, the chat, the prompt, and its ids up to a little past `limit`."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise RequestError(
                 f"messages is {messages!r:.40}, but must be a list with at least one message, "
@@ -220,31 +223,36 @@ class InputProcessor:
         if len(messages) > limit:
             raise self._too_long(f"{len(messages)} messages", "messages")
         tools = toolbox(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
-        template = self._tool_template if tools else self.template
+        template = self.tool_template if tools else self.template
         if template is None:
             raise RequestError(
                 "This model has no chat template, so it cannot take messages. "
                 "Give it a plain prompt, or build its instruction-tuned variant.",
                 "messages",
             )
-        if tools and tools.required and settings.parallel_tool_calls is None and not template.knows_tools:
+        if (
+            tools
+            and tools.required
+            and settings.parallel_tool_calls is None
+            and not template.format.habits.lists_tools
+        ):
             tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
         chat = template.check(messages, tools.definitions if tools else None, settings)
         prompt = _unicode(template.render(chat), "messages")
         if self._controls is None:  # the model has no tokenizer, which says so
-            return template, tools, prompt, self.tokenizer.encode(prompt)
+            return template, tools, chat, prompt, self.tokenizer.encode(prompt)
         if (aliased := self._controls.template_only(prompt, chat, template.render)) is None:
             ids = self.tokenizer.encode(
                 prompt, False, limit
             )  # the template writes BOS if the model wants one
             if not self._controls.has_more(ids, prompt):
-                return template, tools, prompt, ids
+                return template, tools, chat, prompt, ids
             aliased = self._controls.aliased(prompt)
-        return template, tools, prompt, self._controls.encode(aliased, limit)
+        return template, tools, chat, prompt, self._controls.encode(aliased, limit)
 
     @cached_property
     def _controls(self) -> Controls | None:
-        sources = "".join(template.source for template in (self.template, self._tool_template) if template)
+        sources = "".join(template.source for template in (self.template, self.tool_template) if template)
         return self.tokenizer.controls(self._text, sources)
 
     @cached_property
@@ -259,12 +267,13 @@ class InputProcessor:
         named = self._hidden_spellings.items() if text else ()
         return {token: spelling for token, spelling in named if spelling in text and token in hidden}
 
-    def _hidden_but(self, markers: Collection[str]) -> frozenset[int]:
-        """The parser must see markers, even those that are special tokens."""
-        if not markers:
-            return self._hidden_ids
-        shown = {token for token, spelling in self._hidden_spellings.items() if spelling in markers}
-        return self._hidden_ids - (shown - self._end_ids)
+    def _hidden_but(self, markup: Markup) -> frozenset[int]:
+        """The parser must see markup, even where that is special tokens."""
+        if markup not in self._hidden_by_markup:
+            text = markup.text
+            shown = {token for token, spelling in self._hidden_spellings.items() if spelling in text}
+            self._hidden_by_markup[markup] = self._hidden_ids - (shown - self._end_ids)
+        return self._hidden_by_markup[markup]
 
     def _kept(self, options: Options | None) -> int | None:
         """How many of the prompt's tokens to keep, if the request asks for it to be truncated."""
@@ -329,13 +338,6 @@ class InputProcessor:
 
     def _too_long(self, size: str, field: str) -> RequestError:
         return too_long(size, self._max_context, field)
-
-
-def _load_template(text: TextInfo, max_context: int, path: Path) -> ChatTemplate:
-    try:
-        return ChatTemplate(path.read_text(encoding="utf-8"), text.special_tokens, max_context)
-    except (OSError, UnicodeDecodeError) as error:
-        raise ArtifactError(f"Cannot read {path}: {error}. Rebuild the artifact.") from error
 
 
 def _token_ids(prompt: Any, field: str, wanted: str) -> list[int]:

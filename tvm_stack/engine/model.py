@@ -5,41 +5,49 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.provenance import Provenance
 from tvm_stack.artifact.text import TextInfo
+from tvm_stack.engine.chat.formats import described
+from tvm_stack.engine.chat.markup import Start
+from tvm_stack.engine.chat.output_parser import AnswerParser, Content, Parser, Piece, assembled
 from tvm_stack.engine.chat.template import Message
-from tvm_stack.engine.input_processor import InputProcessor, Prompt
+from tvm_stack.engine.input_processor import InputProcessor, Prompt, is_chat
+from tvm_stack.engine.keywords import ChatKeywords, Keywords, split_keywords
 from tvm_stack.engine.loop import Engine
-from tvm_stack.engine.options import Options
-from tvm_stack.engine.request import Delta, Event, Request
-from tvm_stack.engine.results import Completion
+from tvm_stack.engine.request import Event, Request
+from tvm_stack.engine.results import Answer, Completion
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.speculator import Drafter
+from tvm_stack.engine.structured.grammar import answer_grammar
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Runner
 
 
 class Stream(Iterator[str]):
-    """An answer in pieces. Generation starts at the first `next`; closing or dropping this ends it."""
+    """An answer's content in pieces. Generation starts at the first `next`; closing or dropping this ends it."""
 
-    def __init__(self, deltas: Generator[Delta, None, None]) -> None:
+    def __init__(self, events: Generator[Piece | Completion, None, None]) -> None:
         self.completion: Completion | None = None  # set once the answer is complete
-        self._deltas = deltas
+        self._events = events
 
     def __next__(self) -> str:
-        for delta in self._deltas:
-            self.completion = delta.completion
-            if delta.text:
-                return delta.text
-        raise StopIteration
+        return next(piece.text for piece in self.pieces() if isinstance(piece, Content))
+
+    def pieces(self) -> Iterator[Piece]:
+        """The reasoning and the calls too, each as it is written."""
+        for event in self._events:
+            if isinstance(event, Completion):
+                self.completion = event
+            else:
+                yield event
 
     def close(self) -> None:
-        self._deltas.close()
+        self._events.close()
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +59,7 @@ class Stream(Iterator[str]):
 class LanguageModel:
     """Any number of threads may call it at once; their requests share steps.
 
-    The generating methods take the keyword arguments in `Options`. They raise `RequestError` for bad
+    The generating methods take the keyword arguments in `Keywords`. They raise `RequestError` for bad
     input before anything runs, and `GenerationError` if a valid request fails.
     """
 
@@ -67,41 +75,50 @@ class LanguageModel:
         self.runner = runner
         self.name = name
         self.provenance: Provenance | None = None  # set by loading
-        self.has_chat_template = text.has_chat_template
+        settings = settings or EngineSettings()
         # These two are shared with the server, and are no part of the public interface.
-        self._processor = InputProcessor(text, folder, runner.vocab_size, runner.max_context)
+        self._processor = InputProcessor(
+            text, folder, runner.vocab_size, runner.max_context, settings.chat_template
+        )
+        self.has_chat_template = self._processor.template is not None
         self.drawable_ids = self._processor.tokenizer.known_ids  # an index into a row of logits
         runner.allow(self.drawable_ids)
-        self._engine = Engine(runner, settings or EngineSettings(), drafter)
+        self._engine = Engine(runner, settings, drafter)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str:
+    @property
+    def chat_format(self) -> dict[str, str]:
+        """How its tool calls and its reasoning are marked, in words. Empty without a chat template."""
+        template = self._processor.tool_template
+        return described(template.format) if template else {}
+
+    def generate(self, prompt: Prompt, **options: Unpack[Keywords]) -> str:
         """Continue text or token ids."""
-        return self._wait(self._processor.completion(prompt, options)).text
+        return self._wait(*self._request(prompt, options, chat=False)).text
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> str:
+    def chat(self, messages: Sequence[Message], **options: Unpack[Keywords]) -> Answer:
         """Answer a conversation, through the model's chat template."""
-        return self._wait(self._processor.chat(messages, options)).text
+        return self._wait(*self._request(messages, options, chat=True)).answer
 
-    def stream(self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Prompt | Sequence[Message], **options: Unpack[Keywords]) -> Stream:
         """Like `generate`, or like `chat` if given messages, but in pieces as they are made."""
-        return Stream(self._deltas(self._processor.either(prompt, options), streaming=True))
+        return Stream(self._events(*self._request(prompt, options, is_chat(prompt)), streaming=True))
 
-    def complete(self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]) -> Completion:
+    def complete(self, prompt: Prompt | Sequence[Message], **options: Unpack[Keywords]) -> Completion:
         """Like `generate`, or like `chat` if given messages, but with the details."""
-        return self._wait(self._processor.either(prompt, options))
+        return self._wait(*self._request(prompt, options, is_chat(prompt)))
 
-    def tokenize(self, text: str | Sequence[Message]) -> list[int]:
+    def tokenize(self, text: str | Sequence[Message], **settings: Unpack[ChatKeywords]) -> list[int]:
         """The token ids that the model reads for a prompt or for messages."""
-        return self._processor.tokenize(text)
+        return self._processor.tokenize(text, split_keywords(settings, not isinstance(text, str))[1])
 
     def logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[len(token_ids), vocab_size]; row i is the distribution of the token after token i."""
         request = self._processor.completion(token_ids, {"max_tokens": 0})
         out = np.empty((len(request.prompt), self.runner.vocab_size), np.float32)
         request.record_distributions(out)
-        self._wait(request)
+        self._wait(request, AnswerParser())
         return out
 
     def close(self) -> None:
@@ -114,23 +131,42 @@ class LanguageModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _wait(self, request: Request) -> Completion:
-        (last,) = self._deltas(request, streaming=False)
-        assert last.completion is not None
-        return last.completion
+    def _request(self, prompt: Any, keywords: Keywords, chat: bool) -> tuple[Request, Parser]:
+        processor = self._processor
+        options, settings, suffix = split_keywords(keywords, chat)
+        if chat:
+            task = processor.chat_task(prompt, settings, options)
+        else:
+            grammar = answer_grammar(settings.response_format, settings.structured_outputs)
+            task = processor.text_task(prompt, grammar, options, suffix)
+        parser = task.new_parser() if task.new_parser else AnswerParser(start=Start.IN_CONTENT)
+        return processor.request(task, processor.plan(options, task)), parser
 
-    def _deltas(self, request: Request, streaming: bool) -> Generator[Delta, None, None]:
+    def _wait(self, request: Request, parser: Parser) -> Completion:
+        *_, completion = self._events(request, parser, streaming=False)
+        assert isinstance(completion, Completion)
+        return completion
+
+    def _events(
+        self, request: Request, parser: Parser, streaming: bool
+    ) -> Generator[Piece | Completion, None, None]:
         events: SimpleQueue[Event] = SimpleQueue()
+        pieces: list[Piece] = []
         try:
             self._engine.submit(request, events.put, streaming)
             while True:
                 event = events.get()
                 if isinstance(event, GenerationError):
                     raise event
-                if event.completion is not None:
-                    yield event._replace(completion=_with_lists(event.completion))
+                done = event.completion
+                new = parser.push(done.text if done and not streaming else event.text, done is not None)
+                pieces += new
+                if done:  # it comes first, so that a stream has it by its last piece
+                    reasoning, content, calls = assembled(pieces)
+                    yield replace(_with_lists(done), answer=Answer(content, reasoning, calls))
+                    yield from new if streaming else ()
                     return
-                yield event
+                yield from new
         finally:  # also on Ctrl-C, and when a stream is dropped
             self._engine.cancel(request)
 

@@ -15,6 +15,7 @@ class EngineSettings:
     step_tokens: int | None = None  # at most the runner's own limit, which is the default
     max_pause: float | None = None  # milliseconds that prompts may add to a step that also decodes
     pooling: str | None = None  # for an encoder whose checkpoint states none
+    chat_template: str | None = None  # a source that takes the place of the artifact's own
 
     def __post_init__(self) -> None:
         for name, value, kind, low, high in (

@@ -15,7 +15,8 @@ HERMES = _TOOLS + (
     "{% for m in messages %}<start>{{ m.role }}:"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
     "{{ m.content.split('</think>')[-1] }}"
-    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}<end>"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
+    "{{ '' if loop.last else '\\n' }}{% endfor %}<end>"
     "{% endfor %}{% if add_generation_prompt %}<start>assistant:"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
@@ -28,11 +29,83 @@ LLAMA = _TOOLS + (
 MISTRAL = _TOOLS + (
     "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}"
     "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
-    '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{% endfor %}]{% endif %}'
+    '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}'
+    "{{ '' if loop.last else ', ' }}{% endfor %}]{% endif %}"
     "{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}<end>{% endfor %}"
 )
+
+
+def _turns(assistant, macros=""):
+    """`assistant` writes the message `m`."""
+    return (
+        macros
+        + _TOOLS
+        + "{% for m in messages %}<start>{{ m.role }}:{% if m.role == 'assistant' %}"
+        + assistant
+    ) + (
+        "{% else %}{{ m.content }}{% endif %}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<start>assistant:{% endif %}"
+    )
+
+
+_EACH_CALL = "{% for c in m.tool_calls %}{% set f = c.function %}"
+_EACH_ARGUMENT = "{% for k, v in f.arguments.items() %}"
+_COMMA = "{{ '' if loop.last else ', ' }}"
+# No model has the spellings below, so nothing but the template can have told of them.
+TAGS = _turns(
+    "{{ m.content }}" + _EACH_CALL + "<do>\n<fn={{ f.name }}>\n" + _EACH_ARGUMENT + "<arg={{ k }}>\n"
+    "{{ v if v is string else v | tojson }}\n</arg>\n{% endfor %}</fn>\n</do>{% endfor %}"
+)
+TYPED_TAGS = _turns(
+    "{{ m.content }}{% if m.tool_calls %}<runs>"
+    + _EACH_CALL
+    + "<run>{{ f.name }}"
+    + _EACH_ARGUMENT
+    + '<k raw="{{ (v is string) | tojson }}">{{ k }}</k><v>{{ v if v is string else v | tojson }}</v>'
+    "{% endfor %}</run>{% endfor %}</runs>{% endif %}"
+)
+PYTHON = _turns(
+    "{{ m.content }}{% if m.tool_calls %}<py>["
+    + _EACH_CALL
+    + "{{ f.name }}("
+    + _EACH_ARGUMENT
+    + "{{ k }}={{ v | tojson if v is string else v }}"
+    + _COMMA
+    + "{% endfor %})"
+    + _COMMA
+    + "{% endfor %}]</py>{% endif %}"
+)
+QUOTES = _turns(
+    "{% if m.reasoning_content and m.tool_calls %}<aside>mind\n{{ m.reasoning_content }}</aside>{% endif %}"
+    "{{ m.content }}" + _EACH_CALL + "<do>use:{{ f.name }}{{ value(f.arguments) }}</do>{% endfor %}",
+    "{% macro value(v) %}{% if v is string %}<q>{{ v }}<q>{% elif v is mapping %}{{ '{' }}"
+    "{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}",
+)
+CHANNELS = _turns(
+    "{% if m.thinking and m.content and m.tool_calls %}{{ raise_exception('not both') }}{% endif %}"
+    "{% if m.thinking %}<lane>inner<says>{{ m.thinking }}<over><start>assistant:{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} for=api.{{ f.name }}<lane>work json<says>"
+    "{{ f.arguments | tojson }}{% else %}<lane>outer<says>{{ m.content }}{% endif %}"
+)
+# Its reasoning is a part of the content, its answer is enclosed, and its arguments must come as text.
+PARTS = _turns(
+    "{% set parts = [{'type': 'text', 'text': m.content}] if m.content is string else m.content %}"
+    "{% for p in parts %}{% if p.type == 'thinking' %}[MUSE]{{ p.thinking }}[/MUSE]"
+    "{% elif p.text %}[SAY]{{ p.text }}[/SAY]{% endif %}{% endfor %}"
+    + _EACH_CALL
+    + "{{ '[USE]' + f.name + '[REF]' + c.id + '[WITH]' + f.arguments }}{% endfor %}"
+)
+# It lists tools and names a tag, but never writes a call.
+NAMED = _TOOLS.replace("tools:", "Write <tool_call> and a JSON list of calls:") + TEMPLATE
+UNKNOWN = _turns(_EACH_CALL + "{{ f.name }} {{ f.arguments.values() | join(' ') }}{% endfor %}")
 STYLES = {"hermes": HERMES, "open": OPEN_THINK, "llama": LLAMA, "mistral": MISTRAL, "plain": TEMPLATE}
+STYLES |= {"tags": TAGS, "typed": TYPED_TAGS, "python": PYTHON, "quotes": QUOTES, "channels": CHANNELS}
+STYLES |= {"parts": PARTS, "listed": NAMED}
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]
+MARKERS += ["<do>", "</do>", "<py>", "</py>", "<q>", "<aside>", "</aside>", "<lane>", "<says>", "<over>"]
+MARKERS += ["<kind>", "[MUSE]", "[/MUSE]", "[SAY]", "[/SAY]", "[USE]", "[REF]", "[WITH]"]
 
 PARAMETERS = {
     "type": "object",
@@ -57,13 +130,13 @@ def history(arguments='{"city": "Köln"}', call_id="abcdefghi"):
     ]
 
 
-def make_processor(folder, template, markers=MARKERS):
+def make_processor(folder, template, markers=MARKERS, **text):
     """Every marker is a special token."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(markers)
     tokenizer.save(str(folder / TOKENIZER_FILE))
     (folder / CHAT_TEMPLATE_FILE).write_text(template)
-    return InputProcessor(TextInfo(True, True, (END, PLAIN_END), {"pad": "x"}), folder, VOCAB, 8192)
+    return InputProcessor(TextInfo(True, True, (END, PLAIN_END), {"pad": "x"}, **text), folder, VOCAB, 8192)
 
 
 def joined(pieces):
@@ -85,7 +158,7 @@ def answer(processor, wanted="", seed=0, end=END, **settings):
         logits = random.standard_normal(VOCAB, np.float32)
         logits[[END, PLAIN_END]] = -9
         logits[end] = 4
-        logits[processor.tokenize('</think>"}]')] += 1.5
+        logits[processor.tokenize('</think><over></aside>[/MUSE]<q>"}])')] += 1.5
         if script:
             logits[script.pop(0)] = 50
         delta = request.consume(logits)

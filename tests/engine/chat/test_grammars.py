@@ -42,7 +42,12 @@ SCHEMA_FIELD = "response_format.json_schema.schema"
 CALLS = {
     "hermes": '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>',
     "llama": '<|python_tag|>{"name": "clock", "parameters": {}}',
-    "mistral": '[TOOL_CALLS] [{"name": "clock", "arguments": {}}]',
+    "mistral": '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "abcdefghi"}]',
+    "tags": "<do>\n<fn=clock>\n</fn>\n</do>",
+    "typed": "<runs><run>clock</run></runs>",
+    "python": "<py>[clock()]</py>",
+    "quotes": "<do>use:clock{}</do>",
+    "parts": "[USE]clock[WITH]{}",
 }
 
 
@@ -100,7 +105,7 @@ def test_with_auto_the_model_chooses_and_special_markers_are_seen(processors, st
 def test_parallel_calls_can_be_forbidden(processors, choice, parallel, count):
     twice = {
         "hermes": f"{CALLS['hermes']}\n{CALLS['hermes']}",
-        "mistral": CALLS["mistral"][:-1] + ', {"name": "clock", "arguments": {}}]',
+        "mistral": CALLS["mistral"][:-1] + ', {"name": "clock", "arguments": {}, "id": "abcdefghi"}]',
     }
     for style, wanted in twice.items():
         result = answer(

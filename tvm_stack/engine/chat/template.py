@@ -1,23 +1,19 @@
 """The model's own chat template, rendered as Transformers renders it."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tvm_stack.engine.chat.markup import (
-    HERMES,
-    MARKUPS,
-    MISTRAL,
-    THINK_END,
-    THINK_START,
-    CallMarkup,
-    Thinking,
-)
+from jinja2 import UndefinedError
+
+from tvm_stack.artifact.text import TextInfo
+from tvm_stack.engine.chat.formats import with_stated
+from tvm_stack.engine.chat.history import adapted, with_defaults
+from tvm_stack.engine.chat.markup import Start
 from tvm_stack.engine.chat.sandbox import Template, TooLongError
-from tvm_stack.engine.chat.tool_prompt import in_plain_words
 from tvm_stack.engine.chat.tools import earlier_calls
+from tvm_stack.engine.chat.trials import Format, derive, start_of
 from tvm_stack.engine.structured.schemas import check_size
 from tvm_stack.engine.text.limits import longest_prompt, too_long
 from tvm_stack.errors import RequestError
@@ -32,8 +28,8 @@ _RESERVED = {
     *(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
 }
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_USUAL_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _CUT = "CONTINUE_FINAL_MESSAGE_TAG "  # the space shows whether the template trims the message
-_ID_LENGTH = 9  # Mistral's templates refuse a call id of any other length
 
 
 @dataclass(frozen=True)
@@ -60,21 +56,25 @@ class Chat(NamedTuple):
     continues: bool = False  # the prompt ends inside the last message
 
 
+class Spellings(NamedTuple):
+    """Those of a model's tokens that bear on its markup."""
+
+    ends: frozenset[str]  # these end an answer
+    added: Collection[str]
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], max_context: int) -> None:
-        self.knows_thinking = THINK_START in source or THINK_END in source
+    def __init__(self, source: str, text: TextInfo, spellings: Spellings, max_context: int) -> None:
         self.source = source
+        self._text, self._spellings, self._special_tokens = text, spellings, text.special_tokens
         self._max_context, self._longest = max_context, longest_prompt(max_context)
-        self._special_tokens = special_tokens
 
-    @property
-    def markup(self) -> CallMarkup:
-        """How the model is told to write calls."""
-        return self._own_markup or HERMES
-
-    @property
-    def knows_tools(self) -> bool:
-        return self._own_markup is not None
+    @cached_property
+    def format(self) -> Format:
+        ends, added = self._spellings
+        derived = derive(self._render, self.source, ends, added)
+        stated = self._text.response_template
+        return with_stated(derived, stated, ends) if stated else derived
 
     def check(self, messages: Sequence[Message], tools: list[Any] | None, settings: ChatSettings) -> Chat:
         """`tools` are checked already."""
@@ -87,15 +87,24 @@ class ChatTemplate:
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn."""
         plain, tools, variables, continues = chat
-        if tools or any("tool_calls" in message or message["role"] == "tool" for message in plain):
-            if self._own_markup is None:
-                plain, tools = in_plain_words(plain, tools, self._has_system_role), None
-            elif self._own_markup is MISTRAL:
-                plain = [_with_short_ids(message) for message in plain]
         if continues:
             plain = [*plain[:-1], plain[-1] | {"content": plain[-1]["content"] + _CUT}]
+        habits, calls = self.format.habits, self.format.markup.calls
+        has_calls = any("tool_calls" in message for message in plain)
+        if not calls and (tools or (has_calls and not habits.writes_calls)):
+            raise RequestError(
+                "This model cannot use tools here: the markup of its calls could not be derived from its "
+                "chat template. Leave tools and calls out, or load it with another by --chat-template.",
+                "tools" if tools else "messages",
+            )
+        plain, tools = adapted(plain, tools, habits, calls[0] if calls else None)
         try:
-            prompt = self._render(plain, tools, variables)
+            try:
+                prompt = self._render(plain, tools, variables)
+            except (TypeError, UndefinedError):
+                if not tools:
+                    raise
+                prompt = self._render(plain, with_defaults(tools), variables)
         except TooLongError as error:
             raise too_long(f"more than {self._longest} characters", self._max_context, "messages") from error
         except Exception as error:  # a template is a program, and can fail in any way
@@ -105,19 +114,21 @@ class ChatTemplate:
             ) from error
         return _continued(prompt) if continues else prompt
 
-    def thinking(self, prompt: str, settings: ChatSettings) -> Thinking:
-        if not self.knows_thinking:
-            return Thinking.UNKNOWN
-        ending = prompt.rstrip()
-        if ending.endswith(THINK_START):
-            return Thinking.BEGUN
+    def start(self, prompt: str, chat: Chat) -> Start:
+        reasoning = self.format.markup.reasoning
+        if chat.continues and (text := chat.messages[-1]["content"]).strip():
+            opened = reasoning and reasoning.open.strip() in text.rpartition(reasoning.close.strip())[2]
+            return Start.IN_REASONING if opened else Start.IN_CONTENT
         if (
-            ending.endswith(THINK_END)
-            or settings.continue_final_message
-            or self._variables(settings).get("enable_thinking") is False
+            chat.continues
+            and (opening := self.format.markup.content.open.strip())
+            and prompt.rstrip().endswith(opening)
         ):
-            return Thinking.OFF
-        return Thinking.POSSIBLE
+            return Start.IN_CONTENT
+        start = start_of(prompt, reasoning)
+        switches = self.format.switches or ("enable_thinking",)
+        off = not self.format.markup.body and any(chat.variables.get(name) is False for name in switches)
+        return Start.ANSWER if start is Start.OPEN and off else start
 
     def _render(self, messages: Sequence[Message], tools: object, variables: Mapping[str, Any]) -> str:
         given = {"messages": messages, "tools": tools, "documents": None}
@@ -126,36 +137,6 @@ class ChatTemplate:
     @cached_property
     def _template(self) -> Template:
         return Template(self.source, self._longest)
-
-    @cached_property
-    def _own_markup(self) -> CallMarkup | None:
-        """Finds the markup by trial. None unless the template writes tools, results and readable calls."""
-        argument = {"probe_key": {"type": "string", "description": "A key."}}
-        schema = {"type": "object", "properties": argument, "required": ["probe_key"]}
-        function = {"name": "probe", "description": "probe_description", "parameters": schema}
-        call = {"name": "probe", "arguments": {"probe_key": "a"}}
-        call_id = "a" * _ID_LENGTH
-        calls = [{"id": call_id, "type": "function", "function": call}]
-        messages: list[Message] = [
-            {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": "", "tool_calls": calls},
-            {"role": "tool", "tool_call_id": call_id, "name": "probe", "content": "probe_result"},
-        ]
-        text = self._trial(messages, [{"type": "function", "function": function}])
-        if "probe_description" not in text or "probe_result" not in text:
-            return None
-        return next((markup for markup in MARKUPS if markup.writes(text, "probe")), None)
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        messages = [{"role": "system", "content": "probe_system"}, {"role": "user", "content": "Hello"}]
-        return "probe_system" in self._trial(messages, None)
-
-    def _trial(self, messages: Sequence[Message], tools: object) -> str:
-        try:
-            return self._render(messages, tools, {"add_generation_prompt": True})
-        except Exception:  # how a template says that it takes no such messages
-            return ""
 
     def _variables(self, settings: ChatSettings) -> dict[str, Any]:
         field, kwargs = "chat_template_kwargs", settings.chat_template_kwargs
@@ -185,7 +166,11 @@ class ChatTemplate:
                     f"reasoning_effort must be one of {', '.join(_EFFORTS)}, but is {effort!r:.40}.",
                     "reasoning_effort",
                 )
-            kwargs = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | kwargs
+            # A template that does not name a level would put it into the prompt, where the model knows three.
+            level = effort if self._names(effort) else _USUAL_EFFORTS.get(effort, effort)
+            switches = ("enable_thinking", *self.format.switches)
+            reasons = next((kwargs[name] for name in switches if name in kwargs), effort != "none")
+            kwargs = {"reasoning_effort": level} | dict.fromkeys(switches, reasons) | kwargs
         return kwargs | {"add_generation_prompt": prompts is not False and not continues}
 
     def _plain(self, message: object, field: str) -> dict[str, Any]:
@@ -208,12 +193,10 @@ class ChatTemplate:
             raise RequestError(
                 f"{field}.function_call is no longer supported. Give tool_calls.", f"{field}.function_call"
             )
-        if "reasoning" in given:  # clients know it by either name, and templates by this one
-            given.setdefault("reasoning_content", given["reasoning"])
         return given | {"role": role, "content": _text_of(content, f"{field}.content")}
 
-    def _names(self, role: str) -> bool:
-        return bool(role) and (f"'{role}'" in self.source or f'"{role}"' in self.source)
+    def _names(self, word: str) -> bool:
+        return bool(word) and (f"'{word}'" in self.source or f'"{word}"' in self.source)
 
 
 def _continued(prompt: str) -> str:
@@ -251,18 +234,3 @@ def _text_of(content: object, field: str) -> str:
                 f"{field}[{index}]",
             )
     return "\n".join(part["text"] for part in content)
-
-
-def _with_short_ids(message: dict[str, Any]) -> dict[str, Any]:
-    if "tool_calls" in message:
-        calls = [call | {"id": _short_id(call.get("id"))} for call in message["tool_calls"]]
-        return message | {"tool_calls": calls}
-    if message["role"] == "tool":
-        return message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
-    return message
-
-
-def _short_id(given: object) -> str:
-    if isinstance(given, str) and len(given) == _ID_LENGTH:
-        return given
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:_ID_LENGTH]

@@ -1,20 +1,26 @@
 """What an answer must look like, as a grammar in llguidance's dialect of Lark."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from tvm_stack.engine.chat.markup import THINK_END, THINK_START, CallMarkup, Thinking
-from tvm_stack.engine.chat.tools import Toolbox
+import msgspec
+
+from tvm_stack.engine.chat.markup import COUNT, ID, ID_LENGTH, JSON, NAME, CallMarkup, Markup, Start
+from tvm_stack.engine.chat.tools import Function, Toolbox
 from tvm_stack.engine.structured.forms import asked_form
 from tvm_stack.engine.structured.repeats import Outlines, outlines_of
+from tvm_stack.engine.structured.rules import ANY, Rules, quoted, regex
 from tvm_stack.engine.structured.schemas import Schema
 
-_ANY = "/(?s:.*)/"
+# The rules that a request supplies, by name: a JSON Schema or the text of a grammar, its field, and the
+# markup of a call's arguments where that is not JSON.
+_Schemas = dict[str, tuple[Schema | str, str, Any]]
 
-# The rules that a request supplies, by name: a JSON Schema or the text of a grammar, and its field.
-_Schemas = dict[str, tuple[Schema | str, str]]
+_NO_MARKUP = Markup()
+_SLOTS = {ID: f"/[A-Za-z0-9]{{{ID_LENGTH}}}/", COUNT: "/[0-9]{1,4}/"}
+_SPACE = r"[ \n]{0,2}"  # models put this before markup
 
 
 @dataclass(frozen=True)
@@ -27,99 +33,157 @@ class Grammar:
     @cached_property
     def source(self) -> str:
         """The rules, the schemas and the field to blame for the whole, as one line of JSON."""
-        fields = [field for _, field in self.schemas.values()]
-        field = fields[0] if len(fields) == 1 else self.field.replace("tool_choice", "tools")
+        fields = {field for _, field, _ in self.schemas.values()}
+        field = fields.pop() if len(fields) == 1 else self.field.replace("tool_choice", "tools")
         return json.dumps([self.rules, self.schemas, field])
 
 
 def answer_grammar(
     response_format: object,
     structured_outputs: object = None,
-    thinking: Thinking = Thinking.UNKNOWN,
+    markup: Markup = _NO_MARKUP,
+    start: Start = Start.ANSWER,
     tools: Toolbox | None = None,
-    markup: CallMarkup | None = None,
 ) -> Grammar | None:
     """Returns None if the answer may be any text."""
-    rules: dict[str, str] = {}
-    schemas: _Schemas = {}
-    answers = []
-    if response := asked_form(response_format, structured_outputs):
-        schemas["value"] = response
-        # SentencePiece models start JSON with a space. Other forms are exact.
-        answers.append("value" if isinstance(response[0], str) else '" "? value')
-    if tools and markup and (field := _reason(tools, bool(response))):
-        _add_calls(rules, schemas, tools, markup)
-        if tools.required:  # the format is for the turn that answers
-            answers.clear()
-        if tools.required or response or markup.bare:
-            answers.append(f'" "? {_text(markup.marker)}{"?" if markup.bare else ""} calls')
-        if not tools.required and not response:
-            answers.append(_add_prose(rules, markup, thinking))
-    elif response:
-        field = response[1].partition(".")[0]
-    else:
+    form = asked_form(response_format, structured_outputs)
+    if not (field := _reason(tools, form and form[1].partition(".")[0])):
         return None
-
-    start = "answer"
-    if thinking in (Thinking.POSSIBLE, Thinking.BEGUN):
-        rules["thought[lazy]"] = f"{_ANY} {_text(THINK_END)}"
-        start = r"thought /\n{1,2}/? answer"
-        if thinking is Thinking.POSSIBLE:
-            start = f"answer | {_text(THINK_START)} {start}"
-    return Grammar(
-        {"start": start, "answer": " | ".join(answers)} | rules, schemas, field, _outlines(response, tools)
-    )
+    writer = _Writer(markup, start)
+    answers = writer.calls(tools) if tools else []
+    if not (tools and tools.required):  # a form is for the turn that answers
+        answers += [writer.value(*form)] if form else writer.prose(tools)
+    rules = {"start": writer.turn(answers)} | writer.rules.definitions
+    return Grammar(rules, writer.schemas, field, _outlines(form, tools))
 
 
-def _outlines(response: tuple[Schema | str, str] | None, tools: Toolbox | None) -> Outlines:
+def _outlines(form: tuple[Schema | str, str] | None, tools: Toolbox | None) -> Outlines:
     held: dict[str | None, Schema] = {}
     if tools:
         held = {each.name: each.parameters for each in tools.functions if tools.required or each.strict}
-    if response and isinstance(response[0], dict):
-        held[None] = response[0]
+    if form and isinstance(form[0], dict):
+        held[None] = form[0]
     return outlines_of(held)
 
 
-def _reason(tools: Toolbox, has_format: bool) -> str | None:
-    """The field for whose sake calls need a grammar."""
-    if tools.required or len(tools.functions) < len(tools.definitions):
+def _reason(tools: Toolbox | None, form_field: str | None) -> str | None:
+    """The field for whose sake the answer needs a grammar."""
+    if tools and (tools.required or len(tools.functions) < len(tools.definitions)):
         return "tool_choice"
-    if has_format:
-        return "response_format"
+    if form_field or not tools:
+        return form_field
     if any(function.strict for function in tools.functions):
         return "tools"
     return None if tools.parallel else "parallel_tool_calls"
 
 
-def _add_calls(rules: dict[str, str], schemas: _Schemas, tools: Toolbox, markup: CallMarkup) -> None:
-    calls = []
-    for index, function in enumerate(tools.functions):
+class _Writer:
+    """Its methods give parts of rules. Markup that competes with free text is one lexeme, as that text is."""
+
+    def __init__(self, markup: Markup, start: Start) -> None:
+        self.rules = Rules("r")
+        self.schemas: _Schemas = {}
+        self._markup, self._start = markup, start
+        self._thinks = (
+            markup.reasoning if start in (Start.OPEN, Start.REASONING, Start.IN_REASONING) else None
+        )
+
+    def turn(self, answers: list[str]) -> str:
+        rules, answer = self.rules, self.rules.add(" | ".join(answers))
+        if not self._thinks:
+            return answer
+        thought = rules.add(f"{ANY} {quoted(self._thinks.close.strip())}", lazy=True)
+        then = rules.text(self._markup.restart) or r"/\n{1,2}/?"
+        if self._start is not Start.OPEN:
+            return f"{thought} {then} {answer}"
+        return f"{answer} | {self._opening(self._thinks.open.strip())} {thought} {then} {answer}"
+
+    def value(self, form: Schema | str, field: str) -> str:
+        self.schemas["value"] = form, field, None
+        # SentencePiece models start JSON with a space. Other forms are exact.
+        value, content = "value" if isinstance(form, str) else '" "? value', self._markup.content
+        if not content.open or self._start is Start.IN_CONTENT:
+            return value
+        enclosed = f"{self._opening(content.open.strip())} {value}"
+        if self._markup.body:
+            return enclosed
+        return f"{value} | {enclosed}" + (f" {self.rules.text(content.close)}?" if content.close else "")
+
+    def calls(self, tools: Toolbox) -> list[str]:
+        """The answers that start with a call."""
+        answers = [f"{self._opening(call.marker)} {self._calls(call, tools)}" for call in self._markup.calls]
+        if body := self._markup.body:  # models also write the parts of a header in the other order
+            call = self._markup.calls[0]
+            channel, _, kind = call.head.removeprefix(NAME).removesuffix(body).partition(" ")
+            swapped = msgspec.structs.replace(call, first=channel + call.first, head=f"{NAME} {kind}{body}")
+            answers.append(f"{self._opening(swapped.marker)} {self._calls(swapped, tools)}")
+        return answers
+
+    def prose(self, tools: Toolbox | None) -> list[str]:
+        """The answers that start with free text, in which the parser must find no markup but ours."""
+        markup, rules = self._markup, self.rules
+        assert tools
+        if markup.body and markup.reasoning:
+            text = rules.terminal(f"{ANY} & ~/(?s:.*){regex(markup.reasoning.close.strip())}(?s:.*)/")
+            return [
+                text
+                if self._start is Start.IN_CONTENT
+                else f"{self._opening(markup.content.open.strip())} {text}"
+            ]
+        starts = [call.marker for call in markup.calls]
+        starts += (
+            [markup.reasoning.open.strip()]
+            if markup.reasoning and self._start is not Start.IN_CONTENT
+            else []
+        )
+        excluded = "|".join(regex(start) for start in dict.fromkeys(starts) if start)
+        text = rules.terminal(rf"{ANY} & ~/\s*({excluded})(?s:.*)/" if excluded else ANY)
+        return [
+            text,
+            *(
+                f"{rules.add(f'{text} {quoted(call.marker)}', lazy=True)} {self._calls(call, tools)}"
+                for call in markup.calls
+                if not call.bare
+            ),
+        ]
+
+    def _opening(self, markup: str) -> str:
+        return self.rules.terminal(f"/{_SPACE}{regex(markup)}/") if markup else ""
+
+    def _calls(self, call: CallMarkup, tools: Toolbox) -> str:
+        """Calls, from just after their marker."""
+        rules = self.rules
+        # A function's name may stand in what follows its arguments, so each has its own rule for that.
+        named = NAME in (call.between or "") + call.last
+
+        def one(head: str, after: str) -> str:
+            choices = []
+            for index, function in enumerate(tools.functions):
+                slots = _SLOTS | {NAME: quoted(function.name)}
+                before, name, rest = head.partition(NAME)
+                parts = [rules.text(part, slots) for part in (before, name, rest)]
+                parts += [self._arguments(index, function, call, tools), rules.text(call.tail, slots)]
+                choices.append(" ".join([*parts, rules.text(after, slots) if named else ""]))
+            return f"{rules.add(' | '.join(choices))} {'' if named else rules.text(after, _SLOTS)}"
+
+        first, head, last = call.first.lstrip(), call.head, call.last.rstrip()
+        lead, first_head = first.removeprefix(call.marker), head if first else head.removeprefix(call.marker)
+        # SentencePiece models write a space after a tag.
+        opening = ('" "? ' if lead.startswith(("[", "{")) else "") + rules.text(lead, _SLOTS)
+        alone = f"{opening} {one(first_head, last)}"
+        if not tools.parallel or call.between is None:
+            return rules.add(alone)
+        if first_head == head:
+            return rules.add(f"{opening} ({one(head, call.between)})* {one(head, last)}")
+        return rules.add(
+            f"{alone} | {one(first_head, call.between)} ({one(head, call.between)})* {one(head, last)}"
+        )
+
+    def _arguments(self, index: int, function: Function, call: CallMarkup, tools: Toolbox) -> str:
         schema = function.parameters if tools.required or function.strict else {"type": "object"}
-        schemas[f"arguments_{index}"] = schema | {"nullable": False}, function.field  # always an object
-        head = f'{{"name": "{function.name}", "{markup.arguments_key}": '
-        calls.append(f'{_text(head)} arguments_{index} "}}"')
-    rules["call"] = " | ".join(calls)
-    # The trail is a lexeme of its own, so that the lexer need not choose between it and a further call.
-    further = ""
-    if tools.parallel and markup.between is not None:
-        if markup.between.startswith(markup.trail):
-            further = f"({_text(markup.trail)} {_text(markup.between.removeprefix(markup.trail))} call)*"
-        else:
-            further = f"({_text(markup.between)} call)*"
-    space = '" "?' if markup.lead.strip() else ""
-    rules["calls"] = f"{space} {_text(markup.lead)} call {further} {_text(markup.trail)}"
-
-
-def _add_prose(rules: dict[str, str], markup: CallMarkup, thinking: Thinking) -> str:
-    """The answer that may be free text. Its start must not be one that the parser takes for markup."""
-    starts = [THINK_START] if thinking is Thinking.POSSIBLE else []
-    starts += [r"\{", re.escape(markup.marker)] if markup.bare else []
-    rules["PROSE"] = rf"{_ANY} & ~/\s*({'|'.join(starts)})(?s:.*)/" if starts else _ANY
-    if markup.bare:
-        return "PROSE"
-    rules["preamble[lazy]"] = f"PROSE {_text(markup.marker)}"
-    return "PROSE | preamble calls"
-
-
-def _text(text: str) -> str:
-    return json.dumps(text) if text else ""
+        style = None if call.arguments == JSON else msgspec.to_builtins(call.arguments)
+        name = f"arguments_{index}" + (
+            f"_{self._markup.calls.index(call)}" if style and call in self._markup.calls else ""
+        )
+        self.schemas[name] = schema | {"nullable": False}, function.field, style  # always an object
+        return name

@@ -18,7 +18,13 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
+from tvm_stack.engine.chat.markup import Literals, Tags
+from tvm_stack.engine.structured.argument_rules import ArgumentRules
+from tvm_stack.engine.structured.rules import Rules
 from tvm_stack.engine.structured.schema_rewrite import MAX_REFERENCE_DEPTH, enforceable
+from tvm_stack.engine.structured.schemas import Schema
 from tvm_stack.errors import GenerationError, RequestError, first_line
 from tvm_stack.support.children import Child, python_command
 
@@ -156,28 +162,36 @@ def _limit_resources() -> None:
 
 
 def _compile(vocabulary: "LLTokenizer", rules: dict[str, str], schemas: dict[str, Any], field: str) -> Tried:
-    values = {
-        name: _nested(schema)
-        if isinstance(schema, str)
-        else "%json " + json.dumps(enforceable(schema, own_field) | {"x-guidance": _JSON_OPTIONS})
-        for name, (schema, own_field) in schemas.items()
-    }
-    source = _source(rules | values)
+    values = {name: _rules_for(name, *entry) for name, entry in schemas.items()}
+    source = _source(rules | {name: rule for own in values.values() for name, rule in own.items()})
     before = _allocated()
     matcher = new_matcher(vocabulary, source, generous=True)
     if problem := problem_of(matcher):
-        for name, rule in values.items() if len(values) > 1 else ():  # to find the one at fault
-            if own := problem_of(new_matcher(vocabulary, _source({"start": rule}), generous=True)):
+        for name, own_rules in values.items() if len(values) > 1 else ():  # to find the one at fault
+            if own := problem_of(
+                new_matcher(vocabulary, _source({"start": name} | own_rules), generous=True)
+            ):
                 raise unenforceable(schemas[name][1], own)
         raise unenforceable(field, problem)
     return Tried(source, max(_allocated() - before, 0))
 
 
-def _nested(grammar: str) -> str:
-    """A request's own grammar, in GBNF or Lark."""
+def _rules_for(name: str, schema: Schema | str, field: str, style: object) -> dict[str, str]:
+    """The rule of that name for one of `Grammar.schemas`, and any that it refers to."""
     from llguidance.gbnf_to_lark import any_to_lark
 
-    return f"%lark {{\n{any_to_lark(grammar)}\n}}"
+    if isinstance(schema, str):  # a request's own grammar, in GBNF or Lark
+        return {name: f"%lark {{\n{any_to_lark(schema)}\n}}"}
+    schema = enforceable(schema, field)
+    if style is None:
+        return {name: _json_rule(schema)}
+    rules = Rules(f"{name}_r")
+    writer = ArgumentRules(rules, msgspec.convert(style, Literals | Tags), schema, field, _json_rule)
+    return {name: writer.arguments()} | rules.definitions
+
+
+def _json_rule(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
 
 
 def _allocated() -> int:

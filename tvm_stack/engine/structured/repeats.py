@@ -196,6 +196,10 @@ class DistinctParser:
     def problem(self) -> str | None:
         return next((each.problem for each in self._filters.values() if each.problem), None)
 
+    @property
+    def reasoning_end(self) -> str | None:
+        return self._parser.reasoning_end
+
     def push(self, text: str, final: bool = False) -> list[Piece]:
         pieces: list[Piece] = []
         for piece in self._parser.push(text, final):
