@@ -77,6 +77,7 @@ COMMANDS = {
 --system       be   f.
 --raw          -    f.
 --no-history   -    f.
+--chat-template  a.jinja  F.
 """,
     "serve": LOADING
     + """
@@ -91,6 +92,7 @@ COMMANDS = {
 --drain-timeout      1          ff
 --share-prefixes     -          fR
 --pooling            cls        RF
+--chat-template      a.jinja    FR
 --config             a.yaml     ff
 --log-format         json       ff
 --disable-access-log -          ff
@@ -192,6 +194,7 @@ def here(tmp_path, monkeypatch):
         "adapter/adapter_config.json": "{}",
         **dict.fromkeys(("adapter/adapter_model.safetensors", "a.onnx", "a.pt2", "text"), "some text"),
         "a.gguf": "GGUF",
+        "a.jinja": "{{ messages }}",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -120,7 +120,7 @@ def test_there_is_exactly_one_bos(tmp_path):
         sentencepiece_checkpoint(tmp_path / "source", chat_template=TEMPLATE), tmp_path / "out"
     )
     for prompt in ("Hello", "<s>Hello", "<s>" + "Hello " * 400, MESSAGES):
-        ids = processor.either(prompt, {}).prompt
+        ids = processor.tokenize(prompt)
         assert (ids[0], ids.count(1)) == (1, 1)
     for ids in ([5, 6], [1, 1, 5]):
         assert processor.completion(ids, {}).prompt == ids

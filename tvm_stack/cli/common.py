@@ -26,6 +26,11 @@ deterministic_option = click.option(
     is_flag=True,
     help="On a GPU, give a request the same bits in any batch, at a cost in speed. A CPU always does.",
 )
+chat_template_option = click.option(
+    "--chat-template",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A file of Jinja, to use in place of the model's own chat template.",
+)
 autotune_option = click.option(
     "--no-autotune",
     is_flag=True,

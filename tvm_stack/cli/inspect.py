@@ -61,12 +61,12 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
                 del library["kernels"], library["launches"]
             library["obstacle"] = obstacles[library["target"]]
             library["devices"] = found[library["target"]]
-        print_json(report | {"signature": signature})
+        print_json(report | {"signature": signature, "chat_format": _chat_format(artifact, manifest)})
         return
     libraries = {
         library.target: _describe(library, *outlooks[library.target]) for library in manifest.libraries
     }
-    fields = _summary(known := with_paths(manifest))
+    fields = _summary(known := with_paths(manifest)) | _chat_format(artifact, manifest)
     if known != manifest:
         fields["paths"] = "from this machine's cache; the artifact has only their last names"
     if tvm_obstacle(manifest):
@@ -209,6 +209,18 @@ def _summary(manifest: Manifest) -> dict[str, str]:
         "built with": f"tvmstack {manifest.tvmstack_version}, TVM {manifest.tvm_version}",
         "format": f"version {manifest.format_version}",
     }
+
+
+def _chat_format(folder: Path, manifest: Manifest) -> dict[str, str]:
+    from tvm_stack.engine.chat.formats import described
+    from tvm_stack.engine.chat.template_files import load_templates
+    from tvm_stack.engine.text.tokenizer import load_tokenizer
+
+    if not manifest.generates or not (manifest.text.has_chat_template or manifest.text.has_tool_template):
+        return {}
+    tokenizer = load_tokenizer(manifest.text, folder, manifest.model.vocab_size)
+    _, template = load_templates(manifest.text, folder, tokenizer, manifest.model.max_context)
+    return described(template.format) if template else {}
 
 
 def _recurrent_fields(manifest: Manifest) -> dict[str, str]:

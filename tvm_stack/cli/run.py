@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tvm_stack.cli.common import model_options, open_model
+from tvm_stack.cli.common import chat_template_option, model_options, open_model, refuse_flags
 from tvm_stack.errors import RequestError
 from tvm_stack.support.terminal import write_result
 
 if TYPE_CHECKING:
     from tvm_stack.engine.model import LanguageModel, Stream
     from tvm_stack.engine.options import Options
+    from tvm_stack.engine.results import Answer
 
 _MOST_PIPED_BYTES = 64 * 10**6
 _QUIET_SECONDS = 1
@@ -35,6 +36,7 @@ _KEYS = {
 
 @click.command()
 @model_options
+@chat_template_option
 @click.argument("prompt", required=False)
 @click.option("--temperature", type=float, help="0 is greedy. Default: the model's own setting, or else 0.")
 @click.option(
@@ -65,6 +67,8 @@ def run(
     resolve(options, {})  # refuse a bad setting before the model is built or loaded
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Give only one.")
+    if raw:
+        refuse_flags(["chat_template"], "--raw, which uses no template")
     with open_model(**model_settings) as model:
         if isinstance(model, TensorModel):
             raise RequestError(
@@ -101,14 +105,14 @@ def _piped_text() -> str:
     return read_stream(sys.stdin.buffer, "the piped input", _MOST_PIPED_BYTES).rstrip("\r\n")
 
 
-def _answer_lines(model: LanguageModel, history: list[dict[str, str]] | None, options: Options) -> None:
+def _answer_lines(model: LanguageModel, history: list[dict[str, Any]] | None, options: Options) -> None:
     """Piped lines are never commands, so that a file's text reaches the model as it is."""
     with contextlib.suppress(KeyboardInterrupt):
         for line in filter(str.strip, sys.stdin):
             _answer(model, line.rstrip("\r\n"), history, options)
 
 
-def _chat(model: LanguageModel, history: list[dict[str, str]] | None, options: Options, keep: bool) -> None:
+def _chat(model: LanguageModel, history: list[dict[str, Any]] | None, options: Options, keep: bool) -> None:
     from tvm_stack.cli.line_editor import typed_messages
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # or it would only stop an answer, as Ctrl-C does
@@ -135,7 +139,7 @@ def _chat(model: LanguageModel, history: list[dict[str, str]] | None, options: O
                 click.echo(f"Error: {error}{advice}", err=True)
 
 
-def _fits(model: LanguageModel, opening: list[dict[str, str]] | None, text: str) -> bool:
+def _fits(model: LanguageModel, opening: list[dict[str, Any]] | None, text: str) -> bool:
     """Whether the text would be taken as the first turn."""
     try:
         model.stream([*(opening or ()), {"role": "user", "content": text}]).close()  # nothing runs yet
@@ -144,22 +148,33 @@ def _fits(model: LanguageModel, opening: list[dict[str, str]] | None, text: str)
     return True
 
 
-def _answer(model: LanguageModel, text: str, history: list[dict[str, str]] | None, options: Options) -> None:
+def _answer(model: LanguageModel, text: str, history: list[dict[str, Any]] | None, options: Options) -> None:
     """Print the answer to one turn, and add both to `history`. Without a history, the text goes in raw."""
     if history is None:
         _print(model.stream(text, **options))
         return
     turn = {"role": "user", "content": text}
     answer = _print(model.stream([*history, turn], **options))
-    history += [turn, {"role": "assistant", "content": answer}]
+    history += [turn, answer.message]
 
 
-def _print(stream: Stream) -> str:
+def _print(stream: Stream) -> Answer:
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
+    from tvm_stack.engine.chat.output_parser import Content, Reasoning
+
+    reasons = False
     encoding = sys.stdout.encoding or "utf-8"
     with stream:
         try:
-            for piece in stream:
-                write_result(piece.encode(encoding, "replace").decode(encoding))  # it may not be UTF-8
+            for piece in stream.pieces():
+                if isinstance(piece, Reasoning):
+                    click.echo(("" if reasons else "[reasoning] ") + piece.text, nl=False, err=True)
+                elif isinstance(piece, Content):
+                    click.echo("\n[answer]\n" if reasons else "", nl=False, err=True)
+                    write_result(
+                        piece.text.encode(encoding, "replace").decode(encoding)
+                    )  # it may not be UTF-8
+                reasons = isinstance(piece, Reasoning)
         finally:
             print(flush=True)
     done = stream.completion
@@ -171,4 +186,4 @@ def _print(stream: Stream) -> str:
     if done.finish_reason == "length":
         report += "; cut off at the token limit"
     click.echo(report, err=True)
-    return done.text
+    return done.answer

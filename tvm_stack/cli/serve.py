@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import click
 
-from tvm_stack.cli.common import model_options, open_model, refuse_flags, was_given
+from tvm_stack.cli.common import chat_template_option, model_options, open_model, refuse_flags, was_given
 from tvm_stack.cli.config import config_option
 from tvm_stack.engine.settings import POOLINGS
 from tvm_stack.errors import TvmStackError
@@ -26,13 +26,14 @@ from tvm_stack.server.settings import (
     ServerSettings,
 )
 
-_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes")
+_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes", "chat_template")
 _TENSOR_ONLY = ("max_body", "pooling")
 
 
 @click.command()
 @partial(model_options, replicas=True)
 @config_option
+@chat_template_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
@@ -172,6 +173,9 @@ def serve(
                 if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
                     message = f"This model's requests cannot share a batch, whatever is given for {flags}."
                     click.echo(f"Warning: {message}", err=True)
+            else:
+                for subject, words in model.chat_format.items():
+                    click.echo(f"{subject.capitalize()}: {words}", err=True)
             set_up_process()
             server = Server(app, listener)
             # For the moments before and after the server has its own handlers.

@@ -29,7 +29,7 @@ from tvm_stack.runtime.batch import Runner
 
 
 class Stream(Iterator[str]):
-    """An answer's content in pieces. Generation starts at the first `next`; closing or dropping this ends it."""
+    """An answer's content in pieces. It starts at the first `next`; closing or dropping this ends it."""
 
     def __init__(self, events: Generator[Piece | Completion, None, None]) -> None:
         self.completion: Completion | None = None  # set once the answer is complete

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +32,7 @@ from tvm_stack.engine.chat.markup import (
     python_calls,
 )
 from tvm_stack.engine.chat.output_parser import AnswerParser, assembled
+from tvm_stack.engine.chat.sandbox import MAX_SECONDS
 
 Render = Callable[[list[Plain], list[Any] | None, Mapping[str, Any]], str]  # it may raise anything
 
@@ -105,6 +107,7 @@ def read_back(markup: Markup, text: str, start: Start = Start.OPEN) -> tuple[str
 class _Trials:
     def __init__(self, render: Render, source: str, ends: Collection[str]) -> None:
         self._render, self._source, self._ends = render, source, ends
+        self._deadline = time.thread_time() + MAX_SECONDS
         self._habits = Habits()
         self._variables: dict[str, Any] = {}
         self._reasoning: Span | None = None
@@ -128,6 +131,8 @@ class _Trials:
         content = self._content_span()
         if writes_calls:
             calls, origin = self._written_calls(added_tokens), "the chat template"
+        elif "tool_calls" in self._source or not self._prompts[False]:  # it takes them in some other form
+            calls, origin = (), ""
         elif lists_tools:
             calls, origin = (
                 self._named_calls(added_tokens),
@@ -144,12 +149,18 @@ class _Trials:
         if writes_calls and not self._reads_calls(markup):
             markup = structs.replace(markup, calls=())
         habits = self._other_habits(markup, lists_tools, writes_calls)
+        if time.thread_time() > self._deadline:
+            return Format(
+                Markup(), Habits(), (), "", (f"the template's trials took more than {MAX_SECONDS} s",)
+            )
         note = "the markup of reasoning could not be derived, so reasoning comes as part of the answer"
         return Format(
             markup, habits, self._switches, origin, (note,) if unread and not markup.reasoning else ()
         )
 
     def _trial(self, messages: list[Plain], tools: list[Any] | None = None, /, **variables: Any) -> str:
+        if time.thread_time() > self._deadline:
+            return ""
         try:
             plain, _ = adapted(messages, None, self._habits, None)
             return self._render(plain, tools, {"add_generation_prompt": True} | self._variables | variables)

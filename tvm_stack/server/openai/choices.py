@@ -1,12 +1,14 @@
 """One sequence's text as an entry of `choices`, whole or in pieces."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from tvm_stack.engine.chat.output_parser import CallStart, Content, Parser, Piece, Reasoning
 from tvm_stack.engine.request import Delta, Request
 from tvm_stack.engine.results import TokenLogprob, call_id
+from tvm_stack.engine.text.detokenizer import Detokenizer
 from tvm_stack.engine.text.tokenizer import Tokenizer
 from tvm_stack.server.generation.reply import Echo
 from tvm_stack.server.pieces import Later
@@ -115,6 +117,19 @@ class ChatChoice(Choice):
 
 def _array(items: Iterable[object], count: int) -> list[object] | Later:
     return list(items) if count <= _BATCH else Later(items, _BATCH)
+
+
+def echo_of(prompt: str | list[int], ids: list[int], tokenizer: Tokenizer) -> Echo:
+    detokenizer = Detokenizer(tokenizer, frozenset(), starts_text=True)
+    offsets, pieces = array("i"), []
+    for token in ids:
+        offsets.append(detokenizer.length)
+        pieces.append(detokenizer.push(token))
+    text = "".join(pieces) + detokenizer.flush()
+    if not isinstance(prompt, str):
+        return Echo(text, offsets)
+    added = max(text.rfind(prompt), 0)  # characters that the tokenizer put in front, such as BOS
+    return Echo(prompt, array("i", (min(max(offset - added, 0), len(prompt)) for offset in offsets)))
 
 
 class TextChoice(Choice):
