@@ -155,6 +155,7 @@ def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, 
 def test_each_replica_s_reports_have_an_address(recorded, path):
     for number, port in [*enumerate(recorded.ports, 1)] * 2:
         assert int(recorded.http.get(f"{path}?replica={number}").text) == port
+    assert "no replica of that number" in recorded.http.get(f"{path}?replica=3").json()["error"]["message"]
 
 
 def test_without_a_replica_the_router_says_so_in_json_and_logs_it(tmp_path):

@@ -37,7 +37,7 @@ def test_a_request_has_one_line_with_its_id_and_no_secret(tmp_path):
         headers = {"x-request-id": "trace-1", "authorization": f"Bearer {KEY}"}
         own = server.http.post("/v1/completions?token=hidden", json=body, headers=headers)
         made = server.http.post("/v1/completions", json=body | {"top_p": "private"})
-        for quiet in ("/health", "/metrics", "/status"):
+        for quiet in ("/health", "/metrics", "/status", "/page/chat.js"):
             assert server.http.get(quiet).status_code == 200
         server.http.get("/s3cret%3Fkey/v1/models%3Ftoken=hidden", headers={"x-request-id": "a b"})
         server.http.post("/health", headers={"x-forwarded-for": "192.0.2.9, 192.0.2.7"})
@@ -82,12 +82,12 @@ def test_only_a_local_proxy_is_believed():
 
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_log_that_is_not_read_holds_nothing_up_and_warns_once(capfd, monkeypatch, closed):
-    monkeypatch.setattr(access_log, "_MOST_WAITING", 10)
+    monkeypatch.setattr(access_log, "_MOST_WAITING", 1000)
     reader, writer = os.pipe()
     if closed:
         os.close(reader)
     with closing(AccessLog(ServerSettings(), writer)) as log:
-        for _ in range(2000):  # more than a pipe holds
+        for _ in range(3000):  # more than the queue and a pipe hold
             log.record(Entry(*ENTRY))
         said = []
         wait_until(lambda: said.append(capfd.readouterr().err) or any(said))

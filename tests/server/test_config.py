@@ -55,6 +55,7 @@ def test_a_file_gives_what_its_flags_give(path, encoding):
         ("trust: []", "no value"),
         ("port: 1\napi-key: hidden: x", "line 2: this is not valid YAML"),
         ("port: 1\n---\nport: 2", "not valid YAML"),
+        ("", "holds no keys"),
         ("--port 8000", "holds no keys"),
     ],
     ids=lambda value: value[:20],

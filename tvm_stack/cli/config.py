@@ -28,7 +28,7 @@ def _load(context: click.Context, own: click.Parameter, path: Path | None) -> No
         raise click.UsageError(
             f"{place}: this is not valid YAML. Write lines such as `port: 8000`."
         ) from None
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, yaml.MappingNode):  # an empty file must not start a server with no API key
         raise click.UsageError(f"{path} holds no keys. Write lines such as `port: 8000`.")
     parameters = {
         key: parameter
@@ -38,7 +38,7 @@ def _load(context: click.Context, own: click.Parameter, path: Path | None) -> No
     }
     parameters = {key.removeprefix("--"): parameter for key, parameter in parameters.items()}
     defaults: dict[str, Any] = {}
-    for key, node in root.value if root else ():
+    for key, node in root.value:
         try:
             parameter = _named(str(key.value), parameters)
             if (name := str(parameter.name)) in defaults:

@@ -54,7 +54,10 @@ frontend clients
     http-response set-log-level silent
 
     acl own_report path /metrics /status /version
-    use_backend replica%[url_param(replica)] if own_report {{ url_param(replica) -m found }}
+    acl names_replica url_param(replica) -m found
+    acl known_replica url_param(replica) -m str {numbers}
+    http-request deny deny_status 404 if own_report names_replica !known_replica
+    use_backend replica%[url_param(replica)] if own_report names_replica
     default_backend replicas
 
 backend replicas
@@ -94,6 +97,7 @@ _FIRST_MESSAGE = """\
     http-request set-var(txn.name) req.body,json_query('$.{0}[1].content[0].text') if text {0}_after_system"""
 _ERRORS = {
     400: "The request is not valid HTTP, or its headers are too long.",
+    404: "There is no replica of that number. They are counted from 1.",
     408: "The request did not arrive in time.",
     502: "The replica stopped before it answered. Try again.",
     503: "No replica can take the request now. Try again later.",
@@ -120,6 +124,7 @@ def configuration(address: str, replicas: Sequence[str], connections: int = MAX_
         idle=IDLE_SECONDS,
         errors="\n".join(map(_error_line, _ERRORS)),
         first_messages="\n".join(map(_FIRST_MESSAGE.format, ("messages", "input"))),
+        numbers=" ".join(str(number) for number, _ in enumerate(servers, 1)),
         crowd=2 * len(servers),
         idle_rules="\n".join(_IDLE_RULE.format(name) for name, _ in servers),
         servers="\n".join(f"    server {name} {place}" for name, place in servers),

@@ -6,7 +6,9 @@ import queue
 import re
 import secrets
 import sys
+import select
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
@@ -23,8 +25,9 @@ REQUEST_ID_HEADER = "x-request-id"
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 # A client that takes us for a proxy sends a whole URL, which may hold a password.
 _NOT_PATH = re.compile(r"\A\w+://[^/]*|[?;#].*", re.DOTALL)
-_LONGEST_FIELD = 200  # characters; a line then fits one write to a pipe, so replicas' lines never mix
+_LONGEST_FIELD = 200  # characters
 _MOST_WAITING = 10_000  # lines
+_GATHER_SECONDS = 0.05  # waking the thread for each line would cost more than making it
 _CLOSE_SECONDS = 1
 
 
@@ -73,7 +76,9 @@ class AccessLog:
         self._thread.start()
 
     def record(self, entry: Entry) -> None:
-        if entry.status < 400 and entry.path in self._settings.unlogged_paths:
+        if entry.status < 400 and (
+            entry.path in self._settings.unlogged_paths or entry.path.startswith("/page/")
+        ):
             return
         if self._lines.qsize() < _MOST_WAITING:
             self._lines.put(self._line(entry))
@@ -101,12 +106,24 @@ class AccessLog:
         return re.sub(rf"(?<![a-zA-Z]){re.escape(key)}(?![a-zA-Z])", "[key]", text) if key else text
 
     def _write_lines(self) -> None:
-        while line := self._lines.get():
-            try:
-                while line:
-                    line = line[os.write(self._descriptor, line) :]
-            except OSError as error:
-                self._warn(error.strerror)
+        while data := self._lines.get():
+            time.sleep(_GATHER_SECONDS)
+            while not self._lines.empty():
+                if (line := self._lines.get()) is None:
+                    self._write(data)
+                    return
+                if len(data) + len(line) > select.PIPE_BUF:  # a longer write could mix with a replica's
+                    self._write(data)
+                    data = b""
+                data += line
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[os.write(self._descriptor, data) :]
+        except OSError as error:
+            self._warn(error.strerror)
 
     def _warn(self, reason: str | None) -> None:
         """Warns once, from a thread of its own, since standard error may be the same stalled pipe."""
