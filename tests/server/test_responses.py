@@ -119,11 +119,12 @@ def test_reasoning_comes_back_from_a_client_that_keeps_only_one_form_of_it(serve
     assert "<think>Two cities.</think>Yes." in prompts[0] and response.output[0].content[0].text == ""
 
 
-def test_instructions_and_a_developers_message_are_one_system_message(server):
+def test_instructions_and_a_developers_message_are_one_system_message_and_a_later_one_is_kept(server):
     prompts = script(server, "")
     parts = [{"type": "input_text", "text": text} for text in "BC"]
-    ask(server, False, instructions="A", input=[{"role": "developer", "content": parts}, *MESSAGES])
-    assert prompts[0].startswith("<start>system:A\n\nB\nC<end><start>user:hi<end>")
+    items = [{"role": "developer", "content": parts}, *MESSAGES, {"role": "developer", "content": "D"}]
+    ask(server, False, instructions="A", input=items)
+    assert prompts[0].startswith("<start>system:A\n\nB\nC<end><start>user:hi\n\nD<end>")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -125,6 +125,7 @@ def test_a_compiling_process_that_was_killed_is_replaced(processor):
         ({"type": "string", "nullable": True}, ["a", None], [1]),
         ({"type": "string", "enum": ["a"], "nullable": True}, ["a", None], ["b"]),
         ({"allOf": [{"type": "integer"}], "nullable": True}, [1, None], ["a"]),
+        ({"type": "string", "enum": [None], "nullable": True}, [None], ["a"]),
         ({"type": "string", "nullable": False}, ["a"], [None]),
         ({"type": "string", "format": "uri-reference", "maxLength": 2}, ["/a"], ["/ab"]),
         ({"type": "string", "format": "byte"}, ["", "YQ=="], ["YQ"]),

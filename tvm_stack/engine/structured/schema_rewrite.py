@@ -84,6 +84,8 @@ class _Rewriter:
         self._check_depth(depth)
         if node.get("not") in ({}, True):
             return False
+        if node.get("nullable") is True and node.get("enum") == [None]:  # how OpenAPI 3.0 spells null
+            return {"type": "null"}
         out: Schema = {}
         patterns: list[str] = []
         for key, value in self._plain(node, depth).items():  # their order decides that of the properties

@@ -88,7 +88,7 @@ class BlockReply(Reply):
         """The tokens that spell the reasoning, without the markup around it."""
         offsets, count, end = self._request.text_offsets, 0, 0
         for text in (block.text for block in self._blocks if block.kind == "reasoning"):
-            start = completion.text.find(text, end)
+            start = max(completion.text.find(text, end), end)
             end = start + len(text)
             first = min(bisect_left(offsets, start), bisect_right(offsets, start) - 1)
             count += bisect_left(offsets, end) - first

@@ -24,7 +24,10 @@ class History:
         self._functions: dict[str, str] = {}  # names, by the call's id
 
     def say(self, role: str, text: str) -> None:
-        self._turn("system" if role == "developer" else role).texts.append(text)
+        if role in ("system", "developer"):
+            # Past the opening, many templates refuse or drop a system message.
+            role = "system" if not self._turns or self._turns[-1].fields["role"] == "system" else "user"
+        self._turn(role).texts.append(text)
 
     def think(self, text: str) -> None:
         self._turn("assistant").thoughts.append(text)
