@@ -120,6 +120,12 @@ def test_each_ending_has_its_reason(server, client, stream):
     assert message.stop_reason == "model_context_window_exceeded"
 
 
+def test_thinking_ends_at_its_budget(server, client):
+    script(server, "<think>One, two, and on.Done.")  # "</think>" takes the place of " and on."
+    thought, answer = ask(client, True, thinking={"type": "enabled", "budget_tokens": 16}).content
+    assert (thought.thinking, answer.text) == ("One, two,", "Done.")
+
+
 def test_a_last_turn_of_the_assistants_is_continued(server, client):
     prompts = script(server, " no.")
     message = ask(client, False, messages=[*MESSAGES, {"role": "assistant", "content": "Well,"}])

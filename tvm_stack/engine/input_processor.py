@@ -24,6 +24,7 @@ from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
 from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
 from tvm_stack.engine.sampling.rules import Rules
 from tvm_stack.engine.sampling.sampler import Sampler
+from tvm_stack.engine.sampling.thinking_budget import ThinkingBudget
 from tvm_stack.engine.structured.constraints import CompiledGrammar, GrammarCompiler
 from tvm_stack.engine.structured.grammar import Grammar, answer_grammar
 from tvm_stack.engine.structured.repeats import DistinctDetokenizer, DistinctParser
@@ -188,7 +189,8 @@ class InputProcessor:
         """Each choice of a prompt has a random stream of its own."""
         params, ids, ends = plan.params, task.ids, self._end_ids | task.ends
         most = self._most_tokens(task, plan)
-        processor = LogitsProcessor(params, ids, most, ends | params.stop_token_ids, plan.rules, plan.grammar)
+        stops, budget = ends | params.stop_token_ids, self._thinking_budget(task, plan)
+        processor = LogitsProcessor(params, ids, most, stops, plan.rules, plan.grammar, budget)
         sampler = Sampler(params, self.tokenizer.known_ids, processor, choice)
         detokenizer = Detokenizer(self.tokenizer, plan.hidden, task.starts_text)
         if task.grammar and (outlines := task.grammar.outlines):
@@ -311,6 +313,19 @@ class InputProcessor:
     def _every_id(self) -> list[int]:
         """A prompt that shares these objects takes 8 bytes a token, and not 40."""
         return list(range(self._vocab_size))
+
+    def _thinking_budget(self, task: Task, plan: Plan) -> ThinkingBudget | None:
+        if (tokens := plan.params.thinking_token_budget) is None:
+            return None
+        if task.new_parser is None:
+            raise RequestError(
+                "thinking_token_budget needs messages, whose template marks the reasoning. Leave it out.",
+                "thinking_token_budget",
+            )
+        detokenizer = Detokenizer(self.tokenizer, plan.hidden, task.starts_text)
+        return ThinkingBudget(
+            tokens, detokenizer, task.new_parser(), lambda text: self.tokenizer.encode(text, False)
+        )
 
     def _most_tokens(self, task: Task, plan: Plan) -> int:
         most, length, rules = plan.params.max_tokens, len(task.ids), plan.rules.settings

@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     truncate_prompt_tokens: int | None
+    thinking_token_budget: int | None
     logprobs: int | None
     prompt_logprobs: int | None
     cache_salt: str | None
@@ -80,6 +81,7 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None  # keeps the prompt's end; -1: what fits beside max_tokens
+    thinking_token_budget: int | None = None  # reasoning is closed once the answer has so many tokens
     logprobs: int | None = None  # alternatives to report for each generated token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for each prompt token
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
@@ -92,6 +94,7 @@ class SamplingParams:
         _check_number("top_p", self.top_p, Real, 0, 1)
         for name in ("min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
             _check_number(name, getattr(self, name), Real, 0, 1)
+        _check_number("thinking_token_budget", self.thinking_token_budget, Integral, 0)
         if self.truncate_prompt_tokens != -1:
             _check_number("truncate_prompt_tokens", self.truncate_prompt_tokens, Integral, 1)
         switches = dict.fromkeys(("ignore_eos", "skip_special_tokens", "checkpoint_settings"), bool)

@@ -148,10 +148,11 @@ def joined(pieces):
     return *("".join(p.text for p in pieces if isinstance(p, kind)) for kind in (Reasoning, Content)), calls
 
 
-def answer(processor, wanted="", seed=0, end=END, **settings):
+def answer(processor, wanted="", seed=0, end=END, options=None, **settings):
     """The parsed answer of a model that would like to write `wanted`, and is otherwise random."""
     task = processor.chat_task(QUESTION, ChatSettings(**settings))
-    request, parser = processor.request(task, processor.plan({"max_tokens": 1500}, task)), task.new_parser()
+    plan = processor.plan({"max_tokens": 1500} | (options or {}), task)
+    request, parser = processor.request(task, plan), task.new_parser()
     script = [*processor.tokenize(wanted), end] if wanted else []
     random, pieces = np.random.default_rng(seed), []
     while not request.finished:

@@ -107,6 +107,8 @@ class AnswerParser:
     def reasoning_end(self) -> str | None:
         """The text that would end the reasoning and let the answer begin. None outside reasoning."""
         markup = self._markup
+        if self._reader.holds_text:  # the model may be ending it already
+            return None
         return markup.reasoning.close + markup.restart if self._reasons and markup.reasoning else None
 
     def push(self, text: str, final: bool = False) -> list[Piece]:

@@ -63,6 +63,10 @@ class Reader:
         self.record: list[str] | None = None  # while it is a list, what is taken is added to it
         self._text, self._at = "", 0
 
+    @property
+    def holds_text(self) -> bool:
+        return self._at < len(self._text)
+
     def feed(self, text: str, final: bool) -> None:
         self._text, self._at, self.final = self._text[self._at :] + text, 0, final
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampling.rules import Rules, force
+from tvm_stack.engine.sampling.thinking_budget import ThinkingBudget
 
 _LARGEST = np.finfo(np.float32).max / 4  # leaves room to subtract the maximum
 
@@ -34,7 +35,9 @@ class LogitsProcessor:
         end_ids: frozenset[int],
         rules: Rules,
         new_constraint: Callable[[], Constraint] | None,
+        budget: ThinkingBudget | None = None,
     ) -> None:
+        self._budget = budget
         self._params, self._prompt, self._rules, self._new_constraint = params, prompt, rules, new_constraint
         self._end_ids = sorted(end_ids)
         self._generated = 0
@@ -63,6 +66,7 @@ class LogitsProcessor:
             or index < self._least
             or index == self._forced_end
             or self._rules.apply_at(prompt + index, prompt)
+            or (self._budget is not None and self._budget.may_force(index))
         )
 
     def apply(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -86,12 +90,16 @@ class LogitsProcessor:
             logits[~self._constraint.allowed()] = -np.inf
         if ruled or self._generated < self._least:
             logits = self._forbid(logits, ruled)
+        if self._budget and (token := self._budget.forced()) is not None and logits[token] > -np.inf:
+            force(logits, [token])
         if self._generated == self._forced_end:
             force(logits, self._rules.settings.forced_eos_token_id)
         return logits
 
     def advance(self, token: int) -> None:
         self._generated += 1
+        if self._budget:
+            self._budget.advance(token)
         if self._tokens:
             self._tokens.append(token)
         if not self._always:

@@ -119,6 +119,7 @@ class MessagesBody(ConversationBody, kw_only=True):
         return {
             r"^(messages\[\d+\]\.tool_calls.*|continue_final_message)": "messages",
             r"^stop$": "stop_sequences",
+            r"^thinking_token_budget": "thinking.budget_tokens",
             r"^reasoning_effort": "output_config.effort",
             r"^response_format(\.json_schema)?": "output_config.format",
             r"^(tools\[\d+\])\.function\.parameters": r"\1.input_schema",
@@ -153,7 +154,8 @@ class MessagesBody(ConversationBody, kw_only=True):
         return partial(MessageReply, streamed, self._thinking().display == "omitted"), 0
 
     def _own_options(self) -> Options:
-        return Options(max_tokens=self.max_tokens, stop=self.stop_sequences)
+        budget = self._thinking().budget_tokens
+        return Options(max_tokens=self.max_tokens, stop=self.stop_sequences, thinking_token_budget=budget)
 
     def _users(self) -> tuple[object, ...]:
         return *super()._users(), self.metadata.get("user_id")

@@ -82,6 +82,7 @@ NEUTRAL: Neutral = PROMPT_NEUTRAL | {
     "guided_regex": (),
     "grammar": ("",),
     "json_schema": (),
+    "thinking_token_budget": (),
     "include_reasoning": (True,),
     "modalities": (["text"],),
     "audio": (),

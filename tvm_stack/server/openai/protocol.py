@@ -149,6 +149,7 @@ class ChatBody(_ChoicesBody, ConversationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
     def conversation(self) -> tuple[list[Json], ChatSettings]:
@@ -170,4 +171,5 @@ class ChatBody(_ChoicesBody, ConversationBody, kw_only=True):
         return super()._own_options() | Options(
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
+            thinking_token_budget=self.thinking_token_budget,
         )
