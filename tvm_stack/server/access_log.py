@@ -5,8 +5,8 @@ import os
 import queue
 import re
 import secrets
-import sys
 import select
+import sys
 import threading
 import time
 from collections.abc import Iterator
