@@ -128,7 +128,9 @@ class Script:
                 {"response_format": form},
             ),
             Case("calls", calling, {"tools": TOOLS}),
-            Case("required", calling, {"tools": TOOLS, "tool_choice": "required"}),
+            Case(
+                "required", calling, {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": True}
+            ),
             Case("strict", calling, {"tools": strict}),
             Case(
                 "result", _turn(ANSWER) | thought, {"tools": strict}, [_turn("", ARGUMENTS) | thought, result]

@@ -100,9 +100,12 @@ PARTS = _turns(
 # It lists tools and names a tag, but never writes a call.
 NAMED = _TOOLS.replace("tools:", "Write <tool_call> and a JSON list of calls:") + TEMPLATE
 UNKNOWN = _turns(_EACH_CALL + "{{ f.name }} {{ f.arguments.values() | join(' ') }}{% endfor %}")
+# The id holds the function's name, which is written nowhere else.
+NAMED_IDS = _turns(_EACH_CALL + "<do>{{ c.id }}<with>{{ f.arguments | tojson }}</do>{% endfor %}")
+GUARDED = TAGS.replace("{{ v if v is string", "{{ ('<![[' + v + ']]>' if '<' in v else v) if v is string")
 STYLES = {"hermes": HERMES, "open": OPEN_THINK, "llama": LLAMA, "mistral": MISTRAL, "plain": TEMPLATE}
 STYLES |= {"tags": TAGS, "typed": TYPED_TAGS, "python": PYTHON, "quotes": QUOTES, "channels": CHANNELS}
-STYLES |= {"parts": PARTS, "listed": NAMED}
+STYLES |= {"parts": PARTS, "listed": NAMED, "ids": NAMED_IDS, "guarded": GUARDED}
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]
 MARKERS += ["<do>", "</do>", "<py>", "</py>", "<q>", "<aside>", "</aside>", "<lane>", "<says>", "<over>"]
 MARKERS += ["<kind>", "[MUSE]", "[/MUSE]", "[SAY]", "[/SAY]", "[USE]", "[REF]", "[WITH]"]
@@ -159,11 +162,13 @@ def answer(processor, wanted="", seed=0, end=END, options=None, **settings):
         logits = random.standard_normal(VOCAB, np.float32)
         logits[[END, PLAIN_END]] = -9
         logits[end] = 4
-        logits[processor.tokenize('</think><over></aside>[/MUSE]<q>"}])')] += 1.5
+        logits[processor.tokenize('</think><over></aside>[/MUSE]</arg><q>"}])')] += 1.5
         if script:
             logits[script.pop(0)] = 50
         delta = request.consume(logits)
         pieces += parser.push(delta.text, request.finished)
+    if options and "max_tokens" in options and delta.completion.finish_reason == "length":
+        return None
     assert (delta.completion.finish_reason, request.tokens[-1]) == ("stop", end)
     return joined(pieces)
 

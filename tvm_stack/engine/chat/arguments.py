@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from tvm_stack.engine.chat.markup import JSON, Literals, Tags
 from tvm_stack.engine.chat.reader import SPACE, Atoms, Patterns, Reader, Reading, exact, loose, patterns
 from tvm_stack.engine.structured.schemas import MAX_DEPTH
@@ -145,30 +147,9 @@ def read_tags(
     while opening := (yield from reader.match(openings)):
         key = opening.slot.strip()
         give(f"{separator}{_quoted(key)}: ")
-        schema = parameters.parameter(key)
-        types, plain = parameters.types(schema), parameters.text(schema)
         # Some markup says whether a value is a string.
         is_text = None if style.text == style.other else opening.which % 2 == 0
-        streams = (
-            (plain or types == {"string"})
-            if is_text is None
-            else is_text and "string" in (types or {"string"})
-        )
-        if streams and not (
-            yield from reader.peek(
-                _not_text(style, plain is None and is_text is None, "null" in types and not is_text)
-            )
-        ):
-            give('"')
-            yield from _tagged_value(reader, lambda text: give(_quoted(text)[1:-1]), style, ends)
-            give('"')
-        else:
-            parts: list[str] = []
-            try:
-                yield from _tagged_value(reader, parts.append, style, ends)
-                parts = [typed("".join(parts), types)]
-            finally:
-                give("".join(parts))
+        yield from _tagged_value(reader, give, style, ends, parameters, key, is_text)
         separator = ", "
     if not (yield from reader.peek(ends)) and not (closes_at_end and (yield from reader.ended())):
         raise MalformedError
@@ -187,7 +168,39 @@ def tag_openings(style: Tags) -> Patterns:
     )
 
 
-def _tagged_value(reader: Reader, give: Give, style: Tags, ends: Patterns) -> Reading[None]:
+def _tagged_value(
+    reader: Reader,
+    give: Give,
+    style: Tags,
+    ends: Patterns,
+    parameters: Shapes,
+    key: str,
+    is_text: bool | None,
+) -> Reading[None]:
+    """A value that is surely a string streams. Any other is read whole, to find its type."""
+    schema = parameters.parameter(key)
+    types, plain = parameters.types(schema), parameters.text(schema) is not None
+    if style.guard and (yield from reader.match(_any_of(style.guard.open))):
+        style, streams = replace(style, close=style.guard.close + style.close), True
+    elif is_text is None:
+        exceptions = _not_text(style, may_be_quoted=not plain, nullable="null" in types)
+        streams = (plain or types == {"string"}) and not (yield from reader.peek(exceptions))
+    else:
+        streams = is_text and (not types or "string" in types)
+    if streams:
+        give('"')
+        yield from _tagged_text(reader, lambda text: give(_quoted(text)[1:-1]), style, ends)
+        give('"')
+        return
+    parts: list[str] = []
+    try:
+        yield from _tagged_text(reader, parts.append, style, ends)
+        parts = [typed("".join(parts), types)]
+    finally:
+        give("".join(parts))
+
+
+def _tagged_text(reader: Reader, give: Give, style: Tags, ends: Patterns) -> Reading[None]:
     close = patterns(_closing(style))
     while (yield from reader.until(close, give)):
         found = yield from reader.match(close)

@@ -102,23 +102,27 @@ def _assistant(message: Plain, habits: Habits) -> Plain:
 def _one_call_each(messages: Sequence[Plain]) -> list[Plain]:
     """A message with several calls becomes one for each, followed by that call's result."""
     result: list[Plain] = []
-    waiting: list[Plain] = []  # messages of one call, whose results are still to come
+    waiting: list[Plain] = []  # calls whose results are still to come
+    opening: list[Plain] = []  # their message, whose text and reasoning go with the first
+
+    def place(call: Plain) -> None:
+        result.append(
+            (opening.pop() if opening else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+        )
+
     for message in messages:
-        calls = message.get("tool_calls", ())
-        if message["role"] != "tool":
-            result += waiting
-            waiting = []
-        elif waiting:
-            ids = [each["tool_calls"][0].get("id") for each in waiting]
-            given = message.get("tool_call_id")
-            result.append(waiting.pop(ids.index(given) if given in ids else 0))
-        if len(calls) > 1:
-            first, *rest = calls
-            waiting = [message | {"tool_calls": [first]}]
-            waiting += [{"role": "assistant", "content": "", "tool_calls": [call]} for call in rest]
+        if message["role"] == "tool" and waiting:
+            ids, given = [call.get("id") for call in waiting], message.get("tool_call_id")
+            place(waiting.pop(ids.index(given) if given in ids else 0))
+        while message["role"] != "tool" and waiting:
+            place(waiting.pop(0))
+        if len(message.get("tool_calls", ())) > 1:
+            opening, waiting = [message], list(message["tool_calls"])
         else:
             result.append(message)
-    return result + waiting
+    for call in waiting:
+        place(call)
+    return result
 
 
 def _with_ids(messages: Sequence[Plain], kind: str) -> list[Plain]:

@@ -56,6 +56,7 @@ class Tags(Struct, frozen=True, tag=True):
     close: str
     separator: str = ""
     sorted_keys: bool = False
+    guard: Span | None = None  # it may enclose a string that looks like markup, as XML's CDATA does
 
 
 JSON = Literals()
@@ -103,9 +104,14 @@ class Markup(Struct, frozen=True):
     restart: str = ""  # what follows the end of the reasoning, before the next part of the turn
 
     @property
+    def in_parts(self) -> bool:
+        """Whether each part of a turn, the content too, starts with markup of its own."""
+        return bool(self.reasoning and self.restart and self.content.open.strip())
+
+    @property
     def body(self) -> str | None:
         """The tag that ends each part's header, if the turn is a series of channels."""
-        if not (self.reasoning and self.restart and self.content.open.strip()):
+        if not (self.reasoning and self.in_parts):
             return None
         openings = (self.reasoning.open, self.content.open, *(call.head for call in self.calls))
         ends = {words(opening.strip())[-1] for opening in openings}

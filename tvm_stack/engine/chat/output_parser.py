@@ -79,7 +79,7 @@ class _Cues:
                 *((*exact(start), inside, *exact(body)) for start in dict.fromkeys(starts))
             )
             self.reasoning_words = set(words(reasoning.open)) - set(words(markup.content.open))
-            self.in_content = self.content_end = self.reasoning_end
+            self.in_content = self.content_end = patterns(loose(reasoning.close), loose(markup.content.close))
 
 
 _cues = lru_cache(maxsize=32)(_Cues)

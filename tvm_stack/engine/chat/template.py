@@ -115,20 +115,14 @@ class ChatTemplate:
         return _continued(prompt) if continues else prompt
 
     def start(self, prompt: str, chat: Chat) -> Start:
-        reasoning = self.format.markup.reasoning
+        markup = self.format.markup
+        reasoning = markup.reasoning
         if chat.continues and (text := chat.messages[-1]["content"]).strip():
             opened = reasoning and reasoning.open.strip() in text.rpartition(reasoning.close.strip())[2]
             return Start.IN_REASONING if opened else Start.IN_CONTENT
-        if (
-            chat.continues
-            and (opening := self.format.markup.content.open.strip())
-            and prompt.rstrip().endswith(opening)
-        ):
-            return Start.IN_CONTENT
-        start = start_of(prompt, reasoning)
-        switches = self.format.switches or ("enable_thinking",)
-        off = not self.format.markup.body and any(chat.variables.get(name) is False for name in switches)
-        return Start.ANSWER if start is Start.OPEN and off else start
+        start = start_of(prompt, markup)
+        off = any(chat.variables.get(name) is False for name in self.format.switches or ("enable_thinking",))
+        return Start.ANSWER if start is Start.OPEN and off and not markup.in_parts else start
 
     def _render(self, messages: Sequence[Message], tools: object, variables: Mapping[str, Any]) -> str:
         given = {"messages": messages, "tools": tools, "documents": None}

@@ -3,73 +3,48 @@
 import itertools
 import json
 import re
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 from msgspec import structs
 
-from tvm_stack.engine.chat.call_shapes import (
+from tvm_stack.engine.chat.call_shapes import named_calls, shows_calls, written_calls
+from tvm_stack.engine.chat.history import PARTS, Habits
+from tvm_stack.engine.chat.markup import TAG, Call, Markup, Span, Start, json_calls
+from tvm_stack.engine.chat.output_parser import AnswerParser, assembled
+from tvm_stack.engine.chat.trial_turns import (
+    ANSWER,
     FIRST,
+    FUNCTIONS,
     KEY_A,
     KEY_B,
+    PROBE,
+    QUESTION,
     SECOND,
-    ShapeError,
-    call_markups,
-    shows_calls,
+    THOUGHT,
+    TOOLS,
+    USER,
+    Render,
+    Turn,
+    Turns,
 )
-from tvm_stack.engine.chat.history import PARTS, Habits, Plain, adapted
-from tvm_stack.engine.chat.markup import (
-    TAG,
-    Call,
-    CallMarkup,
-    Markup,
-    Span,
-    Start,
-    common_start,
-    json_calls,
-    python_calls,
-)
-from tvm_stack.engine.chat.output_parser import AnswerParser, assembled
-from tvm_stack.engine.chat.sandbox import MAX_SECONDS
 
-Render = Callable[[list[Plain], list[Any] | None, Mapping[str, Any]], str]  # it may raise anything
-
-OUR_CALLS = json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-
-_QUESTION, _THOUGHT, _ANSWER, _RESULT = "probequestion", "probethought", "probeanswer", "proberesult"
-_USER: Plain = {"role": "user", "content": _QUESTION}
-_SWITCHES = ("enable_thinking", "thinking", "reasoning")  # the variables by which templates turn reasoning on
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thought", "tool_plan", PARTS)
-
-_TYPES = {KEY_A: "string", KEY_B: "string", "count": "integer", "flag": "boolean", "rows": "array"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {key: {"type": kind, "description": "A key."} for key, kind in _TYPES.items()}
-    | {"rows": {"type": "array", "items": {"type": "object"}, "description": "A key."}},
-    "required": [],
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "A probe.", "parameters": _PARAMETERS}}
-    for name in (FIRST, SECOND)
-]
-FUNCTIONS = dict.fromkeys((FIRST, SECOND), _PARAMETERS)
 # These are unlike the calls that the markup is derived from.
-PROOF: list[Call] = [
-    (
-        SECOND,
-        {"count": -3, "flag": True, KEY_A: "12", KEY_B: "é, {x} = [y]\n z", "rows": [{"k": "v", "n": 1.5}]},
-    ),
-    (FIRST, {}),
-]
+_VALUES = {
+    "count": -3,
+    "flag": True,
+    KEY_A: "12",
+    KEY_B: "é, {x} = [y] <i> &\n z",
+    "rows": [{"k": "v", "n": 1.5}],
+}
+PROOF: list[Call] = [(SECOND, _VALUES), (FIRST, {})]
 
+_OUR_CALLS = json_calls("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
+_ID_KINDS: tuple[Literal["any", "short", "named"], ...] = ("any", "short", "named")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thought", "tool_plan", PARTS)
 _THINK_END = re.compile(r"</[\w:]*(?:think|thought|reason)\w*>|\[/THINK\]")
 _NAMED_CONTENT = re.compile(r"(<(response|answer)>)(</\2>)")
-_CALL_TAG = re.compile(
-    r"[<\[]\W*(?:(?:begin|start)_)?(?:(?:tool|function).?calls?|python.tag)(?:.(?:begin|start))?\W*[>\]]",
-    re.I,
-)
 
 
 @dataclass(frozen=True)
@@ -85,11 +60,32 @@ class Format:
 
 def derive(render: Render, source: str, ends: Collection[str], added_tokens: Collection[str]) -> Format:
     """`ends` are the spellings of the tokens that end an answer."""
-    return _Trials(render, source, ends).derive(added_tokens)
+    turns = Turns(render, source, ends)
+    lists_tools, writes_calls = FIRST in turns.tool_prompt, _find_call_habits(turns)
+    markup, unread = _text_markup(turns)
+    origin = "the chat template"
+    if writes_calls:
+        markup = structs.replace(markup, calls=written_calls(turns, added_tokens))
+        if not _reads_calls(turns, markup):
+            markup, writes_calls = structs.replace(markup, calls=()), lists_tools
+    if not markup.calls and not lists_tools and turns.prompt:
+        turns.habits = Habits(reasoning_key=turns.habits.reasoning_key)
+        markup = structs.replace(markup, calls=(_OUR_CALLS,))
+        origin = "tvmstack's own instructions, since the template has no tools"
+    elif lists_tools and "tool_calls" not in source:
+        markup = structs.replace(markup, calls=named_calls(turns.tool_prompt, added_tokens))
+        origin = "the tag that the template or the tokenizer names"
+    habits = _habits(turns, markup, lists_tools, writes_calls)
+    if turns.out_of_time:
+        return Format(Markup(), Habits(), (), origin, ("the chat template is too slow to derive its markup",))
+    note = "the markup of reasoning could not be derived, so any reasoning comes as part of the answer"
+    return Format(markup, habits, turns.switches, origin, (note,) if unread else ())
 
 
-def start_of(prompt: str, reasoning: Span | None) -> Start:
-    ending = prompt.rstrip()
+def start_of(prompt: str, markup: Markup) -> Start:
+    ending, reasoning = prompt.rstrip(), markup.reasoning
+    if markup.content.open.strip() and ending.endswith(markup.content.open.strip()):
+        return Start.IN_CONTENT
     if reasoning is None or ending.endswith(reasoning.close.strip()):
         return Start.ANSWER
     return Start.REASONING if ending.endswith(reasoning.open.strip()) else Start.OPEN
@@ -104,224 +100,116 @@ def read_back(markup: Markup, text: str, start: Start = Start.OPEN) -> tuple[str
         return reasoning, content.strip(), None
 
 
-class _Trials:
-    def __init__(self, render: Render, source: str, ends: Collection[str]) -> None:
-        self._render, self._source, self._ends = render, source, ends
-        self._deadline = time.thread_time() + MAX_SECONDS
-        self._habits = Habits()
-        self._variables: dict[str, Any] = {}
-        self._reasoning: Span | None = None
-        self._switches = tuple(
-            name
-            for name in _SWITCHES
-            if name in source
-            and self._trial([_USER], **{name: True}) != self._trial([_USER], **{name: False})
-        )
-        self._variables = dict.fromkeys(self._switches, True)
-        self._prompts = {
-            False: self._trial([_USER]),
-            True: self._trial([_USER], _TOOLS),
-        }  # by whether it has tools
+def _find_call_habits(turns: Turns) -> bool:
+    """Whether the template writes calls, given in some form."""
+    forms = itertools.product(_ID_KINDS, (False, True), (False, True)) if "tool_calls" in turns.source else ()
+    for ids, as_text, null in forms:
+        turns.habits = habits = Habits(ids=ids, arguments_as_text=as_text, null_content=null)
+        if shows_calls(turns):
+            # A template that prints the arguments as they come would write Python's form of an object.
+            if f"{{'{KEY_A}'" in turns.calls((FIRST, {KEY_A: "a"})):
+                turns.habits = replace(habits, arguments_as_text=True)
+                if f'{{"{KEY_A}"' not in turns.calls((FIRST, {KEY_A: "a"})):
+                    turns.habits = habits
+            return True
+    turns.habits = Habits()
+    return False
 
-    def derive(self, added_tokens: Collection[str]) -> Format:
-        lists_tools = FIRST in self._prompts[True]
-        writes_calls = self._find_call_habits()
-        thought = self._thought()
-        self._reasoning = self._reasoning_span(thought) if thought else self._named_reasoning()
-        content = self._content_span()
-        if writes_calls:
-            calls, origin = self._written_calls(added_tokens), "the chat template"
-        elif "tool_calls" in self._source or not self._prompts[False]:  # it takes them in some other form
-            calls, origin = (), ""
-        elif lists_tools:
-            calls, origin = (
-                self._named_calls(added_tokens),
-                "the tag that the template or the tokenizer names",
-            )
-        else:
-            calls, origin = (OUR_CALLS,), "tvmstack's own instructions, since the template has no tools"
-        markup = Markup(self._reasoning, content, calls)
-        if thought and self._reasoning:
-            markup = structs.replace(markup, restart=self._restart(thought[1], markup))
-        unread = bool(thought) and not self._reads_reasoning(markup, writes_calls)
-        if unread:
-            markup = structs.replace(markup, reasoning=self._named_reasoning(), restart="")
-        if writes_calls and not self._reads_calls(markup):
-            markup = structs.replace(markup, calls=())
-        habits = self._other_habits(markup, lists_tools, writes_calls)
-        if time.thread_time() > self._deadline:
-            return Format(
-                Markup(), Habits(), (), "", (f"the template's trials took more than {MAX_SECONDS} s",)
-            )
-        note = "the markup of reasoning could not be derived, so reasoning comes as part of the answer"
-        return Format(
-            markup, habits, self._switches, origin, (note,) if unread and not markup.reasoning else ()
-        )
 
-    def _trial(self, messages: list[Plain], tools: list[Any] | None = None, /, **variables: Any) -> str:
-        if time.thread_time() > self._deadline:
-            return ""
-        try:
-            plain, _ = adapted(messages, None, self._habits, None)
-            return self._render(plain, tools, {"add_generation_prompt": True} | self._variables | variables)
-        except Exception:  # how a template says that it takes no such messages
-            return ""
+def _text_markup(turns: Turns) -> tuple[Markup, bool]:
+    """The markup of reasoning and content, and whether there is reasoning that it cannot read."""
+    if thought := _thought(turns):
+        turns.reasoning = reasoning = _reasoning_span(turns, thought)
+        content, restart = _content_span(turns), ""
+        if reasoning and ANSWER in thought.written:
+            gap = thought.written.partition(THOUGHT + reasoning.close)[2].partition(ANSWER)[0]
+            restart = gap.rstrip().removesuffix(content.open.strip())
+        markup = Markup(reasoning, content, restart=restart if restart.strip() else "")
+        if _reads_reasoning(turns, markup):
+            return markup, False
+    # A template that drops the reasoning of earlier turns still names its tags.
+    close = found[0] if (found := _THINK_END.search(turns.source)) else "</think>"
+    named = found or "<think>" in turns.source
+    turns.reasoning = Span(close.replace("/", "", 1), close) if named else None
+    return Markup(turns.reasoning, _content_span(turns)), not named and bool(thought or turns.switches)
 
-    def _turn(self, content: str = "", calls: Sequence[Call] = (), thought: str = "") -> tuple[str, str]:
-        """A turn from the user's text on, as what the prompt has too and what the model then writes."""
-        messages = [_USER, _assistant(content, calls, thought, self._habits)]
-        text = self._trial(messages, _TOOLS if calls else None, add_generation_prompt=False)
-        text, prompt = (each.rpartition(_QUESTION)[2] for each in (text, self._prompts[bool(calls)]))
-        header = common_start(prompt, text)
-        written = text[len(header) :]
-        last = max(written.rfind("probe"), 0)
-        end = min((at for spelling in self._ends if (at := written.find(spelling, last)) >= 0), default=None)
-        return header, written[:end]
 
-    def _answer(self, content: str = "", calls: Sequence[Call] = ()) -> str:
-        """What the model writes after any empty block of reasoning."""
-        _, written = self._turn(content, calls)
-        if self._reasoning:
-            before, found, after = written.partition(self._reasoning.close.strip())
-            return after if found and "probe" not in before else written
-        return written
+def _thought(turns: Turns) -> Turn | None:
+    """A turn with reasoning, under whichever name the template reads that."""
+    habits = turns.habits
+    for key in _REASONING_KEYS:
+        if key == _REASONING_KEYS[0] or ("thinking" if key == PARTS else key) in turns.source:
+            turns.habits = replace(habits, reasoning_key=key)
+            for turn in (turns.turn(ANSWER, [], THOUGHT), turns.turn("", [(FIRST, {})], THOUGHT)):
+                before, found, _ = turn.written.partition(THOUGHT)
+                # A template that takes no parts may print their list.
+                if found and not re.search("['\"]thinking['\"]", before):
+                    return turn
+    turns.habits = habits
+    return None
 
-    def _write_calls(self, calls: Sequence[Call]) -> str:
-        return self._answer(calls=calls)
 
-    def _find_call_habits(self) -> bool:
-        """Whether the template writes calls, given in some form."""
-        for ids, as_text, null in itertools.product(("any", "short", "named"), (False, True), (False, True)):
-            self._habits = Habits(ids=ids, arguments_as_text=as_text, null_content=null)  # type: ignore[arg-type]
-            if "tool_calls" in self._source and shows_calls(self._write_calls):
-                # A template that prints the arguments as they come would write Python's form of an object.
-                if not as_text and f"{{'{KEY_A}'" in self._write_calls([(FIRST, {KEY_A: "a"})]):
-                    own, self._habits = self._habits, replace(self._habits, arguments_as_text=True)
-                    if f'{{"{KEY_A}"' not in self._write_calls([(FIRST, {KEY_A: "a"})]):
-                        self._habits = own
-                return True
-        self._habits = Habits()
+def _reasoning_span(turns: Turns, turn: Turn) -> Span | None:
+    opening, _, after = turn.written.partition(THOUGHT)
+    tags = 1  # in the close
+    rest = turns.prompt.rpartition(QUESTION)[2].removeprefix(turn.header)
+    if not opening.strip() and not TAG.search(rest):  # the prompt opens it with words that the turn lacks
+        opening = rest
+    if not opening.strip():
+        # The prompt opens it, with as many of its last tags as tell it from a prompt with reasoning off.
+        off = turns.render([USER], **dict.fromkeys(turns.switches, False)).rstrip() if turns.switches else ""
+        ends = [turn.header[tag.start() :] for tag in TAG.finditer(turn.header)][::-1]
+        tags = next((count for count, end in enumerate(ends, 1) if not off.endswith(end.strip())), 1)
+        opening = ends[tags - 1] if ends else ""
+    closes = list(TAG.finditer(after.partition(PROBE)[0]))
+    return Span(opening, after[: closes[tags - 1].end()]) if len(closes) >= tags and opening.strip() else None
+
+
+def _content_span(turns: Turns) -> Span:
+    before, found, after = turns.answer(ANSWER).partition(ANSWER)
+    if found and before.strip():
+        return Span(before, after if after.strip() else "")
+    named = _NAMED_CONTENT.search(turns.prompt)
+    return Span(named[1], named[3]) if named else Span()
+
+
+def _reads_reasoning(turns: Turns, markup: Markup) -> bool:
+    thought, answer = f"{THOUGHT}, and\n\nmore.", f"{ANSWER} too."
+    header, written = turns.turn(answer, [], thought)
+    if THOUGHT in written:
+        start = Start.REASONING if written.lstrip().startswith(THOUGHT) else Start.OPEN
+        return read_back(markup, written, start) == (thought, answer, [])
+    header, written = turns.turn("", PROOF[1:], thought)
+    return read_back(markup, written, start_of(header, markup))[0] == thought
+
+
+def _reads_calls(turns: Turns, markup: Markup) -> bool:
+    if not markup.calls:
         return False
-
-    def _thought(self) -> tuple[str, str, str] | None:
-        """What the prompt has before the reasoning, what the model writes after it, and what before it."""
-        habits = self._habits
-        turns: list[tuple[str, list[Call]]] = [(_ANSWER, []), ("", [(FIRST, {})])]
-        for key in _REASONING_KEYS:
-            if ("thinking" if key == PARTS else key) in self._source or key == _REASONING_KEYS[0]:
-                self._habits = replace(habits, reasoning_key=key)
-                for content, calls in turns:
-                    header, written = self._turn(content, calls, _THOUGHT)
-                    before, found, after = written.partition(_THOUGHT)
-                    # A template that takes no parts may print their list.
-                    if found and not re.search("['\"]thinking['\"]", before):
-                        return header, after, before
-        self._habits = habits
-        return None
-
-    def _reasoning_span(self, thought: tuple[str, str, str]) -> Span | None:
-        header, after, opening = thought
-        if not opening.strip():  # the prompt opens it
-            tags = list(TAG.finditer(header))
-            opening = header[tags[-1].start() :] + opening if tags else ""
-        close = TAG.search(after.partition("probe")[0])
-        return Span(opening, after[: close.end()]) if close and opening.strip() else None
-
-    def _named_reasoning(self) -> Span | None:
-        """A template that drops reasoning from earlier turns still names its tags."""
-        if found := _THINK_END.search(self._source):
-            return Span(found[0].replace("/", "", 1), found[0])
-        return Span("<think>", "</think>") if "<think>" in self._source else None
-
-    def _content_span(self) -> Span:
-        before, found, after = self._answer(_ANSWER).partition(_ANSWER)
-        if found and before.strip():
-            return Span(before, after if after.strip() else "")
-        named = _NAMED_CONTENT.search(self._prompts[False])
-        return Span(named[1], named[3]) if named else Span()
-
-    def _restart(self, after_thought: str, markup: Markup) -> str:
-        assert markup.reasoning
-        rest = after_thought.removeprefix(markup.reasoning.close).partition("probe")[0]
-        if _ANSWER not in after_thought:
-            return ""
-        rest = rest.rstrip().removesuffix(markup.content.open.strip())
-        return rest if rest.strip() else ""
-
-    def _written_calls(self, added_tokens: Collection[str]) -> tuple[CallMarkup, ...]:
-        try:
-            calls = call_markups(self._write_calls)
-        except ShapeError:
-            return ()
-        # Where the template writes no tag before a call, the model may still write the one that it has.
-        tags = sorted(filter(_CALL_TAG.fullmatch, added_tokens))[:3] if calls[0].bare else []
-        return *calls, *(
-            structs.replace(calls[0], first=tag + calls[0].first) for tag in tags if "/" not in tag
-        )
-
-    def _named_calls(self, added_tokens: Collection[str]) -> tuple[CallMarkup, ...]:
-        """For a template that lists tools and never writes a call: any usual form, inside the model's tag."""
-        prompt = self._prompts[True]
-        known = [*TAG.findall(prompt), *sorted(added_tokens)]
-        if not (opening := next(filter(_CALL_TAG.fullmatch, (tag for tag in known if "/" not in tag)), "")):
-            return ()
-        letters = re.sub(r"[\W_]|begin|start", "", opening.lower())
-        closing = next(
-            (tag for tag in known if tag != opening and re.sub(r"[\W_]|end", "", tag.lower()) == letters), ""
-        )
-        pad = "\n" if f"{opening}\n" in prompt else ""
-        listed, python = json_calls(opening + "[", ", ", "]" + closing), python_calls(opening, closing)
-        single = json_calls(opening + pad, f"{pad}{closing}\n{opening}{pad}", pad + closing)
-        if re.search("json (list|array)", prompt, re.I):
-            return listed, single, python
-        return (single, listed, python) if "json" in prompt.lower() else (python, listed, single)
-
-    def _reads_reasoning(self, markup: Markup, with_calls: bool) -> bool:
-        thought, answer = f"{_THOUGHT}, and\n\nmore.", f"{_ANSWER} too."
-        for content, calls in ((answer, []), ("", PROOF[:1] if with_calls else [])):
-            header, written = self._turn(content, calls, thought)
-            if _THOUGHT in written:
-                reasoning, text, _ = read_back(markup, written, start_of(header, markup.reasoning))
-                return reasoning == thought and (bool(calls) or text == answer)
-        return False
-
-    def _reads_calls(self, markup: Markup) -> bool:
-        if not markup.calls:
+    for calls in [PROOF] if markup.calls[0].between is not None else [[call] for call in PROOF]:
+        if read_back(markup, turns.calls(*calls)) != ("", "", calls):
             return False
-        turns = [PROOF] if markup.calls[0].between is not None else [[call] for call in PROOF]
-        return all(read_back(markup, self._write_calls(calls)) == ("", "", calls) for calls in turns)
-
-    def _other_habits(self, markup: Markup, lists_tools: bool, writes_calls: bool) -> Habits:
-        system = self._trial([{"role": "system", "content": "probesystem"}, _USER])
-        result = {"role": "tool", "tool_call_id": "probeid00_longer", "name": FIRST, "content": _RESULT}
-        asking = _assistant("", [(FIRST, {})]) if writes_calls else _assistant(_ANSWER)
-        both = [_USER, _assistant(_ANSWER, [(FIRST, {})], _THOUGHT)]
-        return replace(
-            self._habits,
-            system_role="probesystem" in system,
-            lists_tools=lists_tools,
-            writes_calls=writes_calls,
-            writes_results=(lists_tools or writes_calls)
-            and _RESULT in self._trial([_USER, asking, result], _TOOLS),
-            several_calls=not (writes_calls and markup.calls and markup.calls[0].between is None),
-            text_beside_reasoning=not writes_calls or bool(self._trial(both, _TOOLS)),
-        )
+    if any(end in turns.calls(PROOF[1]) for end in turns.ends):  # the answer would stop before its call
+        return False
+    # A template may drop text that comes with a call, or write it as reasoning or as a turn of its own.
+    text = turns.answer(ANSWER, PROOF[:1])
+    if SECOND not in text or any(end in text for end in turns.ends):
+        return True
+    reasoning, content, found = read_back(markup, text)
+    return reasoning + content in ("", ANSWER) and found == PROOF[:1]
 
 
-def _assistant(
-    content: str, calls: Sequence[Call] = (), thought: str = "", habits: Habits | None = None
-) -> Plain:
-    suffix = "" if habits and habits.ids == "short" else "_longer"
-    message: Plain = {"role": "assistant", "content": content}
-    if thought:
-        message["reasoning_content"] = thought
-    if calls:
-        message["tool_calls"] = [
-            {
-                "id": f"probeid{index:02}{suffix}",
-                "type": "function",
-                "function": {"name": name, "arguments": given},
-            }
-            for index, (name, given) in enumerate(calls)
-        ]
-    return message
+def _habits(turns: Turns, markup: Markup, lists_tools: bool, writes_calls: bool) -> Habits:
+    call = [(FIRST, {KEY_A: "a"})]
+    asking = turns.message("", call) if writes_calls else turns.message(ANSWER)
+    result = {"role": "tool", "tool_call_id": turns.call_id(0), "name": FIRST, "content": "proberesult"}
+    has_results = "proberesult" in turns.render([USER, asking, result], TOOLS)
+    return replace(
+        turns.habits,
+        system_role="probesystem" in turns.render([{"role": "system", "content": "probesystem"}, USER]),
+        lists_tools=lists_tools,
+        writes_calls=writes_calls,
+        writes_results=has_results and (lists_tools or writes_calls),
+        several_calls=not (writes_calls and markup.calls and markup.calls[0].between is None),
+        text_beside_reasoning=not writes_calls or bool(turns.turn(ANSWER, call, THOUGHT).written),
+    )

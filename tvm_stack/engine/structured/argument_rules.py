@@ -17,7 +17,9 @@ from tvm_stack.errors import RequestError
 _OF_OBJECTS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _BARE_KEY = re.compile(r"[^\W\d][\w.-]{0,127}")
 _TAGGED_KEY = re.compile(r'(?!\s)[^\n<>"]{1,128}(?<!\s)')
-_FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+# Templates print these as Python does about as often as they write JSON.
+_CONSTANTS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
+_FREE_KEY = r"/[A-Za-z0-9_$@][A-Za-z0-9_$@.\-]{0,63}/"
 
 
 class ArgumentRules:
@@ -98,10 +100,14 @@ class ArgumentRules:
                 return rules.add(f"{opens_text} {any_text}")
             return rules.add(f"{opens_text} {any_text} | {opens_other} {self._json({})} {rules.text(close)}")
         if text := self._shapes.text(schema):
-            null = [f"{opens_other} {quoted('null' + close)}"] if text.nullable else []
+            null = (
+                [f"{opens_other} {quoted(word + close)}" for word in _CONSTANTS["null"]]
+                if text.nullable
+                else []
+            )
             words = [] if text.choices == [] else [f"{opens_text} {self._text(text, close)}"]
             return rules.add(" | ".join(words + null))
-        return rules.add(f"{opens_other} {self._json(schema)} {rules.text(close)}")
+        return rules.add(f"{opens_other} {self._literal(schema, JSON)} {rules.text(close)}")
 
     def _text(self, text: Text, close: str) -> str:
         """A string as it is, and what closes it."""
@@ -127,13 +133,11 @@ class ArgumentRules:
             return rules.add(
                 " | ".join(self._literal(each, style) for each in schema["anyOf"] if each is not False)
             )
-        if schema in ({"type": "boolean"}, {"type": "null"}):
-            spellings = (
-                {*style.constants[:2], *JSON.constants[:2]}
-                if schema["type"] == "boolean"
-                else {"None", "null"}
-            )
-            return rules.add(" | ".join(map(quoted, sorted(spellings))))
+        if schema.keys() == {"type"}:
+            if isinstance(kind := schema["type"], list) and kind:
+                return self._literal({"anyOf": [{"type": each} for each in kind]}, style)
+            if isinstance(kind, str) and kind in _CONSTANTS:
+                return rules.add(" | ".join(map(quoted, _CONSTANTS[kind])))
         if len(style.quote) == 1:
             return self._json(schema)
         if not schema:

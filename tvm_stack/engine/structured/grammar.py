@@ -51,8 +51,10 @@ def answer_grammar(
         return None
     writer = _Writer(markup, start)
     answers = writer.calls(tools) if tools else []
-    if not (tools and tools.required):  # a form is for the turn that answers
-        answers += [writer.value(*form)] if form else writer.prose(tools)
+    if form and not (tools and tools.required):  # a form is for the turn that answers
+        answers.append(writer.value(*form))
+    elif tools and not tools.required:
+        answers += writer.prose(tools)
     rules = {"start": writer.turn(answers)} | writer.rules.definitions
     return Grammar(rules, writer.schemas, field, _outlines(form, tools))
 
@@ -84,9 +86,8 @@ class _Writer:
         self.rules = Rules("r")
         self.schemas: _Schemas = {}
         self._markup, self._start = markup, start
-        self._thinks = (
-            markup.reasoning if start in (Start.OPEN, Start.REASONING, Start.IN_REASONING) else None
-        )
+        self._styles: dict[object, int] = {}  # a number for each markup of arguments
+        self._thinks = None if start in (Start.ANSWER, Start.IN_CONTENT) else markup.reasoning
 
     def turn(self, answers: list[str]) -> str:
         rules, answer = self.rules, self.rules.add(" | ".join(answers))
@@ -105,9 +106,8 @@ class _Writer:
         if not content.open or self._start is Start.IN_CONTENT:
             return value
         enclosed = f"{self._opening(content.open.strip())} {value}"
-        if self._markup.body:
-            return enclosed
-        return f"{value} | {enclosed}" + (f" {self.rules.text(content.close)}?" if content.close else "")
+        enclosed += f" {self.rules.text(content.close)}?" if content.close else ""
+        return enclosed if self._markup.in_parts else f"{value} | {enclosed}"
 
     def calls(self, tools: Toolbox) -> list[str]:
         """The answers that start with a call."""
@@ -119,25 +119,18 @@ class _Writer:
             answers.append(f"{self._opening(swapped.marker)} {self._calls(swapped, tools)}")
         return answers
 
-    def prose(self, tools: Toolbox | None) -> list[str]:
+    def prose(self, tools: Toolbox) -> list[str]:
         """The answers that start with free text, in which the parser must find no markup but ours."""
-        markup, rules = self._markup, self.rules
-        assert tools
-        if markup.body and markup.reasoning:
+        markup, rules, begun = self._markup, self.rules, self._start is Start.IN_CONTENT
+        if markup.in_parts and markup.reasoning:
             text = rules.terminal(f"{ANY} & ~/(?s:.*){regex(markup.reasoning.close.strip())}(?s:.*)/")
-            return [
-                text
-                if self._start is Start.IN_CONTENT
-                else f"{self._opening(markup.content.open.strip())} {text}"
-            ]
-        starts = [call.marker for call in markup.calls]
-        starts += (
-            [markup.reasoning.open.strip()]
-            if markup.reasoning and self._start is not Start.IN_CONTENT
-            else []
-        )
+            return [text if begun else f"{self._opening(markup.content.open.strip())} {text}"]
+        starts = [call.marker for call in markup.calls if not (begun and call.bare)]
+        starts += [markup.reasoning.open.strip()] if markup.reasoning and not begun else []
         excluded = "|".join(regex(start) for start in dict.fromkeys(starts) if start)
         text = rules.terminal(rf"{ANY} & ~/\s*({excluded})(?s:.*)/" if excluded else ANY)
+        if not all(call.marker for call in markup.calls) and not begun:  # a call may start with any name
+            text = rules.terminal(f"{quoted(markup.content.open)} {text}")
         return [
             text,
             *(
@@ -148,6 +141,8 @@ class _Writer:
         ]
 
     def _opening(self, markup: str) -> str:
+        if self._markup.in_parts:  # no free text competes, and one opening may be the start of another
+            return f'" "? {self.rules.text(markup)}'
         return self.rules.terminal(f"/{_SPACE}{regex(markup)}/") if markup else ""
 
     def _calls(self, call: CallMarkup, tools: Toolbox) -> str:
@@ -182,8 +177,6 @@ class _Writer:
     def _arguments(self, index: int, function: Function, call: CallMarkup, tools: Toolbox) -> str:
         schema = function.parameters if tools.required or function.strict else {"type": "object"}
         style = None if call.arguments == JSON else msgspec.to_builtins(call.arguments)
-        name = f"arguments_{index}" + (
-            f"_{self._markup.calls.index(call)}" if style and call in self._markup.calls else ""
-        )
+        name = f"arguments_{index}_{self._styles.setdefault(call.arguments, len(self._styles))}"
         self.schemas[name] = schema | {"nullable": False}, function.field, style  # always an object
         return name

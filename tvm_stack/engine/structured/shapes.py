@@ -1,5 +1,6 @@
 """What a parameter's JSON Schema says of its type, for markup whose values do not show theirs."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -92,10 +93,13 @@ class Shapes:
 
     def parameter(self, key: str) -> Any:
         """The schema of one of a function's arguments."""
-        for branch in self._branches(self.root):
-            if isinstance(properties := branch.get("properties"), dict) and key in properties:
-                return properties[key]
-        return self.resolved(self.root).get("additionalProperties")
+        root = self.resolved(self.root)
+        joined = [each for name in ("anyOf", "oneOf", "allOf") if isinstance(each := root.get(name), list)]
+        parts = [root, *map(self.resolved, itertools.islice(itertools.chain(*joined), _MOST_STEPS))]
+        found = [own[key] for part in parts if isinstance(own := part.get("properties"), dict) and key in own]
+        if not found:
+            return None if joined or "patternProperties" in root else root.get("additionalProperties")
+        return found[0] if len(found) == 1 else {"anyOf": found}
 
     def _branches(self, schema: Any) -> Iterator[Schema]:
         waiting = [schema]
@@ -110,6 +114,7 @@ class Shapes:
                 waiting += union
             else:
                 yield schema
+        yield {}  # there are more, which may be anything
 
     def _target(self, schema: Schema) -> object:
         with suppress(ValueError, KeyError):
