@@ -82,7 +82,9 @@ def test_a_random_models_arguments_fit_a_random_schema(tmp_path, style):
         schema |= {"properties": {"a": inner, "b": {"$ref": "#/$defs/y"}}, "required": ["a"]}
         named = {"type": "function", "function": {"name": "run"}}
         try:
-            result = answer(processor, seed=seed, tools=[tool(schema)], tool_choice=named, options={"max_tokens": 300})
+            result = answer(
+                processor, seed=seed, tools=[tool(schema)], tool_choice=named, options={"max_tokens": 300}
+            )
         except (RequestError, FormatError):
             continue
         if result:
@@ -130,6 +132,15 @@ def test_a_history_loses_nothing_to_a_template_that_would_drop_or_refuse_it(tmp_
     assert text.index("hm\n\nWait.<over>") < text.index("for=api.")
     assert "[MUSE]hm[/MUSE][SAY]Wait.[/SAY][USE]" in prompt(make_processor(tmp_path, PARTS), messages)
     assert '<tool_call>[{"name": "weather"' in prompt(make_processor(tmp_path, STYLES["listed"]), messages)
+
+
+def test_a_later_system_message_joins_the_first_only_if_the_template_would_drop_it(tmp_path):
+    messages = [
+        {"role": role, "content": text} for role, text in zip(["system", "user"] * 2, "abcd", strict=True)
+    ]
+    dropping = TEMPLATE.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]")
+    assert prompt(make_processor(tmp_path, dropping), messages).startswith("<start>system:a\n\nc<end>")
+    assert "user:b<end><start>system:c" in prompt(make_processor(tmp_path, TEMPLATE), messages)
 
 
 def test_a_tool_needs_no_description_even_if_the_template_does(tmp_path):

@@ -13,6 +13,7 @@ Plain = dict[str, Any]  # a checked message, whose content is one string
 
 PARTS = "parts"  # as a `reasoning_key`: the reasoning is a part of the content
 
+_SYSTEM_ROLES = ("system", "developer")
 _INSTRUCTIONS = """You can call these functions:
 <tools>
 {tools}
@@ -30,6 +31,7 @@ class Habits:
     """What trials have shown of a template. The defaults leave a conversation as it is."""
 
     system_role: bool = True
+    later_system: bool = True  # it shows a system message that is not the first
     lists_tools: bool = True
     writes_calls: bool = True
     writes_results: bool = True
@@ -46,6 +48,8 @@ def adapted(
 ) -> tuple[list[Plain], list[Any] | None]:
     """`markup` is needed only for what the template does not write itself."""
     plain = list(messages) if habits.several_calls else _one_call_each(messages)
+    if habits.system_role and not habits.later_system:
+        plain = _with_one_system(plain)
     if habits.ids != "any":
         plain = _with_ids(plain, habits.ids)
     if markup and not habits.writes_calls:
@@ -97,6 +101,16 @@ def _assistant(message: Plain, habits: Habits) -> Plain:
         return {habits.reasoning_key: reasoning} | message
     parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"] or ""}]
     return message | {"content": parts} if reasoning else message
+
+
+def _with_one_system(messages: list[Plain]) -> list[Plain]:
+    system = [message for message in messages if message["role"] in _SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
+    return (
+        [system[0] | {"content": "\n\n".join(each["content"] for each in system)}, *others]
+        if system
+        else others
+    )
 
 
 def _one_call_each(messages: Sequence[Plain]) -> list[Plain]:

@@ -203,10 +203,12 @@ def _habits(turns: Turns, markup: Markup, lists_tools: bool, writes_calls: bool)
     call = [(FIRST, {KEY_A: "a"})]
     asking = turns.message("", call) if writes_calls else turns.message(ANSWER)
     result = {"role": "tool", "tool_call_id": turns.call_id(0), "name": FIRST, "content": "proberesult"}
+    system = {"role": "system", "content": "probesystem"}
     has_results = "proberesult" in turns.render([USER, asking, result], TOOLS)
     return replace(
         turns.habits,
-        system_role="probesystem" in turns.render([{"role": "system", "content": "probesystem"}, USER]),
+        system_role="probesystem" in turns.render([system, USER]),
+        later_system="probesystem" in turns.render([USER, turns.message(ANSWER), system, USER]),
         lists_tools=lists_tools,
         writes_calls=writes_calls,
         writes_results=has_results and (lists_tools or writes_calls),
