@@ -50,7 +50,14 @@ class TensorRoutes:
             self.routes.append(Route("/v1/embeddings", inference.embed, methods=["POST"]))
             use = f"POST /v1/embeddings or {use}"
         self.routes += refusing_routes(
-            ["/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize"],
+            [
+                "/v1/chat/completions",
+                "/v1/responses",
+                "/v1/messages",
+                "/v1/completions",
+                "/tokenize",
+                "/detokenize",
+            ],
             f"{name} is a tensor model, and this path needs a language model. Use {use}.",
         )
 
