@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_stack.checkpoints.hub import TEMPLATE_FOLDER, as_plain_utf8, read_json
-from tvm_stack.engine.chat.sandbox import Template
+from tvm_stack.engine.chat.template_files import taking_text, trial_prompt
 from tvm_stack.errors import SourceError
 
 Templates = dict[str, str]  # keyed by name; Transformers picks between `default` and `tool_use`
@@ -15,14 +15,6 @@ _CHATML = (
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# Put before a template, this turns each message's text into a list of one part.
-_AS_PARTS = (
-    "{% set in_parts = namespace(messages=[]) %}{% for message in messages %}"
-    "{% set parted = dict(message, content=[{'type': 'text', 'text': message.content}]) %}"
-    "{% set in_parts.messages = in_parts.messages + [parted] %}"
-    "{% endfor %}{% set messages = in_parts.messages %}\n"
-)
-_LONGEST_PROBE = 2**20  # characters of a trial's prompt
 
 
 def named(stated: Any, folder: Path) -> Templates:
@@ -73,20 +65,9 @@ def gguf_templates(metadata: dict[str, Any], path: Path) -> Templates:
 
 
 def for_engine(template: str, special_tokens: dict[str, str], with_bos: bool) -> str:
-    """The engine gives a message's content as a string, which a template written for parts would drop.
-
-    With `with_bos`, a prompt begins with BOS even where the template leaves that to the program.
-    """
-
-    def trial(source: str) -> str:
-        variables = {"messages": [{"role": "user", "content": "probe_text"}], "add_generation_prompt": True}
-        try:
-            return Template(source, _LONGEST_PROBE).render(special_tokens | variables)
-        except Exception:  # a template is a program, and can fail in any way
-            return ""
-
-    if "probe_text" not in trial(template) and "probe_text" in trial(_AS_PARTS + template):
-        template = _AS_PARTS + template
-    if with_bos and (text := trial(template)) and not text.startswith(special_tokens["bos_token"]):
+    """With `with_bos`, a prompt begins with BOS even where the template leaves that to the program."""
+    template = taking_text(template, special_tokens)
+    prompt = trial_prompt(template, special_tokens) if with_bos else ""
+    if prompt and not prompt.startswith(special_tokens["bos_token"]):
         template = "{{ bos_token }}{# llama.cpp adds it #}\n" + template
     return template

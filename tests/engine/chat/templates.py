@@ -54,7 +54,7 @@ _COMMA = "{{ '' if loop.last else ', ' }}"
 # No model has the spellings below, so nothing but the template can have told of them.
 TAGS = _turns(
     "{{ m.content }}" + _EACH_CALL + "<do>\n<fn={{ f.name }}>\n" + _EACH_ARGUMENT + "<arg={{ k }}>\n"
-    "{{ v if v is string else v | tojson }}\n</arg>\n{% endfor %}</fn>\n</do>{% endfor %}"
+    "{{ v if v is string else v | tojson }}\n</arg>\n{% endfor %}</fn>\n</do>{{ '\\n' }}{% endfor %}"
 )
 TYPED_TAGS = _turns(
     "{{ m.content }}{% if m.tool_calls %}<runs>"

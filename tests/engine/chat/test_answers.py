@@ -130,6 +130,7 @@ def test_arguments_and_json_content_stream_as_they_come():
         ("hermes", '<tool_call>{"name": "f", "arguments": {"s": 1.50, "n": 2.0}}', {"s": "1.50", "n": 2}),
         ("channels", '<lane>work for=api.f json<says>{"n": 1}', {"n": 1}),
         ("channels", '<lane>work for=api.fjson<says>{"n": 1}', {"n": 1}),
+        ("tags", "<fn=f><arg=n>1</arg></fn></do>", {"n": 1}),
         ("parts", '[USE]f[WITH]{"n": 1}', {"n": 1}),
         ("listed", "<tool_call>[f(n=1)]</tool_call>", {"n": 1}),
         ("mistral", '[TOOL_CALLS][{"arguments": {"n": "1"}, "name": "f"}]', {"n": 1}),

@@ -25,6 +25,7 @@ from tests.engine.chat.templates import (
 )
 from tests.engine.chat.test_prompts import prompt
 from tests.engine.fakes import TEMPLATE
+from tests.engine.test_text import export, sentencepiece_checkpoint
 from tvm_stack.engine.chat.formats import described
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.errors import FormatError, RequestError
@@ -222,6 +223,21 @@ def test_a_response_template_reads_as_it_does_in_transformers(tmp_path, calls, t
     )
     named = {"type": "function", "function": {"name": "clock"}}
     assert answer(processor, tools=TOOLS, tool_choice=named, reasoning_effort="none")[2] == [("clock", "{}")]
+
+
+def test_a_build_keeps_the_checkpoints_response_template(tmp_path):
+    spec = response_template(STATED[0][0])
+    checkpoint = sentencepiece_checkpoint(tmp_path / "source", chat_template=TEMPLATE, response_template=spec)
+    processor, _ = export(checkpoint, tmp_path / "out")
+    assert described(processor.template.format)["reasoning"] == "between <aside> and </aside>"
+
+
+def test_an_effort_sets_the_templates_own_switch_and_a_level_that_it_knows(tmp_path):
+    processor = make_processor(
+        tmp_path, "{{ reasoning_effort }} {{ 'on' if thinking else 'off' }}" + TEMPLATE
+    )
+    for effort, start in (("none", "low off"), ("medium", "medium on"), ("max", "high on")):
+        assert prompt(processor, QUESTION, reasoning_effort=effort).startswith(start)
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,10 @@ def test_a_template_that_ignores_tools_gets_them_in_words(tmp_path):
     assert text.startswith("<start>system:You can call these functions:")
     assert '"name": "clock"' in text
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call><end>' in text
-    result = "<tool_response>\nwet\n</tool_response>"
-    assert f"<start>user:{result}\n{result}\nAnswer in plain words, or call another" in text
+    result = "The function returned:\nwet\n\n"
+    assert (
+        f"<start>user:{result}{result}Now answer the question in plain words, unless you need another" in text
+    )
 
 
 def test_without_a_system_role_the_first_message_describes_the_tools(tmp_path):

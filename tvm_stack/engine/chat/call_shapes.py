@@ -52,6 +52,8 @@ def written_calls(turns: Turns, added_tokens: Collection[str]) -> tuple[CallMark
     except _ShapeError:
         return ()
     variants = [markup, replace(markup, head=re.sub(f"(?:{TAG.pattern}){ID}", "", markup.head))]  # with no id
+    if inner := re.fullmatch(rf"\s*(?:{TAG.pattern})\s*(<.+)", markup.first, re.DOTALL):
+        variants.append(replace(markup, first=inner[1]))  # with the outer of two tags forgotten
     if markup.bare:  # the model may still write a tag that it has, and needs one after text
         tags = sorted(filter(_CALL_TAG.fullmatch, added_tokens))[:3]
         variants += [replace(markup, first=tag + markup.first) for tag in tags]

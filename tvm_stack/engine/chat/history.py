@@ -21,9 +21,9 @@ _INSTRUCTIONS = """You can call these functions:
 
 To call one, write its name and arguments in this form:
 {example}"""
-_RESULTS = "\nIts result comes back between <tool_response> and </tool_response>."
-# Without this, a small model repeats the result, tags and all.
-_AFTER_RESULTS = "Answer in plain words, or call another function if you need to."
+# With tags around a result, or the choices in the other order, a small model repeats the result or the call.
+_RESULT = "The function returned:\n{}"
+_AFTER_RESULTS = "Now answer the question in plain words, unless you need another call."
 
 
 @dataclass(frozen=True)
@@ -180,8 +180,8 @@ def _with_results_as_text(messages: Sequence[Plain]) -> list[Plain]:
     result: list[Plain] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            texts = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in group]
-            result.append({"role": "user", "content": "\n".join([*texts, _AFTER_RESULTS])})
+            texts = [_RESULT.format(message["content"]) for message in group]
+            result.append({"role": "user", "content": "\n\n".join([*texts, _AFTER_RESULTS])})
         else:
             result += group
     return result
@@ -196,7 +196,6 @@ def _with_instructions(
     else:
         example = markup.write([("FUNCTION_NAME", {"PARAMETER": "VALUE"})])
     text = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)), example=example.strip())
-    text += "" if habits.writes_results else _RESULTS
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]

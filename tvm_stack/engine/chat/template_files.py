@@ -13,6 +13,15 @@ from tvm_stack.errors import ArtifactError, RequestError, first_line
 
 MAX_TEMPLATE_BYTES = 2**20
 
+# Put before a template, this turns each message's text into a list of one part.
+_AS_PARTS = (
+    "{% set in_parts = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set parted = dict(message, content=[{'type': 'text', 'text': message.content}]) %}"
+    "{% set in_parts.messages = in_parts.messages + [parted] %}"
+    "{% endfor %}{% set messages = in_parts.messages %}\n"
+)
+_LONGEST_PROBE = 2**20  # characters of a trial's prompt
+
 
 def load_templates(
     text: TextInfo, folder: Path, tokenizer: Tokenizer, max_context: int, override: str | None = None
@@ -28,10 +37,25 @@ def load_templates(
             raise ArtifactError(f"Cannot read {folder / name}: {error}. Rebuild the artifact.") from error
 
     if override is not None:
-        template = ChatTemplate(override, text, spellings, max_context)
+        template = ChatTemplate(taking_text(override, text.special_tokens), text, spellings, max_context)
         return template, template
     default = load(CHAT_TEMPLATE_FILE) if text.has_chat_template else None
     return default, load(TOOL_TEMPLATE_FILE) if text.has_tool_template else default
+
+
+def taking_text(source: str, special_tokens: dict[str, str]) -> str:
+    """The engine gives a message's content as a string, which a template written for parts would drop."""
+    sources = (source, _AS_PARTS + source)
+    return next((each for each in sources if "probe_text" in trial_prompt(each, special_tokens)), source)
+
+
+def trial_prompt(source: str, special_tokens: dict[str, str]) -> str:
+    """The prompt for one message from the user. Nothing if the template fails."""
+    variables = {"messages": [{"role": "user", "content": "probe_text"}], "add_generation_prompt": True}
+    try:
+        return Template(source, _LONGEST_PROBE).render(special_tokens | variables)
+    except Exception:  # a template is a program, and can fail in any way
+        return ""
 
 
 def read_template(path: Path) -> str:

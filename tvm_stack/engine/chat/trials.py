@@ -191,9 +191,9 @@ def _reads_calls(turns: Turns, markup: Markup) -> bool:
             return False
     if any(end in turns.calls(PROOF[1]) for end in turns.ends):  # the answer would stop before its call
         return False
-    # A template may drop text that comes with a call, or write it as reasoning or as a turn of its own.
+    # A template may drop text that comes with a call, or write it last, as reasoning or as its own turn.
     text = turns.answer(ANSWER, PROOF[:1])
-    if SECOND not in text or any(end in text for end in turns.ends):
+    if SECOND not in text.rpartition(ANSWER)[2] or any(end in text for end in turns.ends):
         return True
     reasoning, content, found = read_back(markup, text)
     return reasoning + content in ("", ANSWER) and found == PROOF[:1]

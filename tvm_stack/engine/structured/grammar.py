@@ -165,14 +165,12 @@ class _Writer:
         lead, first_head = first.removeprefix(call.marker), head if first else head.removeprefix(call.marker)
         # SentencePiece models write a space after a tag.
         opening = ('" "? ' if lead.startswith(("[", "{")) else "") + rules.text(lead, _SLOTS)
-        alone = f"{opening} {one(first_head, last)}"
+        end = rf'{one(head, last)} "\n"?'  # some templates end the turn on a new line
+        alone = rf'{one(first_head, last)} "\n"?'
         if not tools.parallel or call.between is None:
-            return rules.add(alone)
-        if first_head == head:
-            return rules.add(f"{opening} ({one(head, call.between)})* {one(head, last)}")
-        return rules.add(
-            f"{alone} | {one(first_head, call.between)} ({one(head, call.between)})* {one(head, last)}"
-        )
+            return rules.add(f"{opening} {alone}")
+        several = f"{one(first_head, call.between)} ({one(head, call.between)})* {end}"
+        return rules.add(f"{opening} ({alone} | {several})")
 
     def _arguments(self, index: int, function: Function, call: CallMarkup, tools: Toolbox) -> str:
         schema = function.parameters if tools.required or function.strict else {"type": "object"}

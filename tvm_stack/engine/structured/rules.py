@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from tvm_stack.engine.chat.markup import FREE
+from tvm_stack.engine.chat.markup import FREE, SLOTS
 
 ANY = "/(?s:.*)/"
 
@@ -31,8 +31,12 @@ class Rules:
         The lexer never goes back, so it could not choose between two long literals that start alike. Each
         character is therefore a lexeme of its own.
         """
-        parts = [(slots or {}).get(character) or quoted(character) for character in markup.replace(FREE, "")]
-        return self.add(" ".join(parts)) if len(parts) > 1 else "".join(parts)
+        parts = [
+            (slots or {}).get(part) or self._joined([quoted(character) for character in part])
+            for part in re.split(f"([{''.join(SLOTS)}])", markup.replace(FREE, ""))
+            if part
+        ]
+        return self._joined(parts)
 
     def reserve(self) -> str:
         """A name for a rule that refers to itself, to `define` later."""
@@ -41,6 +45,9 @@ class Rules:
 
     def define(self, name: str, body: str) -> None:
         self.definitions[name] = body
+
+    def _joined(self, parts: list[str]) -> str:
+        return self.add(" ".join(parts)) if len(parts) > 1 else "".join(parts)
 
     def _named(self, body: str, attribute: str, case: Callable[[str], str]) -> str:
         if (key := (body, attribute + case("r"))) not in self._names:
