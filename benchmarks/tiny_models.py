@@ -100,6 +100,16 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
         "layer_types": [*_TWO_KINDS, "sliding_attention"],
         "initializer_range": 1.0,
     },
+    "dots3_note_text": {
+        "swa_num_attention_heads": 6,
+        "swa_num_key_value_heads": 6,
+        "swa_q_lora_rank": 28,
+        "swa_kv_lora_rank": 36,
+        "swa_head_dim": 24,
+        "swa_qk_nope_head_dim": 16,
+        "swa_v_head_dim": 12,
+        "index_n_heads": 2,
+    },
     "emu3": {"vocabulary_map": {}},
     "ernie4_5_vl_moe_text": {
         "moe_intermediate_size": [44, 28],

@@ -174,7 +174,8 @@ class GroupCodec(Codec):
             self._factorize(scale, self.scale, stored)
             self._factorize((lowest * scale - low).astype(np.float32), self.offset, stored)
         else:
-            self._factorize(np.maximum(high, -low) / min(highest, -lowest), self.scale, stored)
+            scale = (np.maximum(high, -low) / min(highest, -lowest)).astype(np.float32)
+            self._factorize(scale, self.scale, stored)
         return stored
 
     def pack(self, levels: Array, stored: Mapping[Factor, Array]) -> list[Array]:
