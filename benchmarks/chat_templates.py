@@ -49,7 +49,7 @@ SCHEMA = {
 TOOLS: list[Json] = [
     {"type": "function", "function": {"name": "weather", "description": "Forecasts.", "parameters": SCHEMA}}
 ]
-THINKS = {"enable_thinking": True, "thinking": True}
+THINKS: Json = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
 _SETTINGS = ChatSettings(chat_template_kwargs=THINKS)
 # Tokenizers hold these as special tokens, which an answer's text would otherwise lose.
 _SPECIAL = re.compile(r".*[|\uff5c].*|\[.*|</?(think|tool_call)>")
@@ -80,21 +80,30 @@ class Script:
     def __init__(self, source: str) -> None:
         self._tokenizer = tokenizer = _byte_tokenizer(source)
         question = [{"role": "user", "content": "Rain?"}]
-        turns = (_turn(ANSWER), _turn("", ARGUMENTS))
-        texts = [self._render([*question, turn], TOOLS, False) for turn in turns]
+        thought = {"reasoning_content": THOUGHT, "reasoning": THOUGHT}
         answer, call = (
-            _last_tag(text.rpartition(mark)[2]) for text, mark in zip(texts, ("</b>.", "1.5"), strict=True)
+            self._render([*question, turn | thought], TOOLS, False)
+            or self._render([*question, turn], None, False)
+            for turn in (_turn(ANSWER), _turn("", ARGUMENTS))
         )
-        self._ends = {EOS, answer, call if answer and "1.5" in texts[1] else ""} - {""}
-        thinking = self._render([*question, turns[1] | {"reasoning_content": "a"}], TOOLS, False)
-        tags = {tag for text in (*texts, thinking) for tag in TAG.findall(text) if _SPECIAL.fullmatch(tag)}
+        # A folder of templates has no tokenizers, so the end tokens are taken to be what ends a turn.
+        last = _last_word(answer.rpartition(ANSWER)[2])
+        ends = {last, _last_word(call.rpartition("1.5")[2]) if last and "1.5" in call else ""}
+        self._ends = {
+            EOS,
+            *(end for end in ends if end not in answer.partition(THOUGHT)[2].partition(ANSWER)[0]),
+        }
+        tags = {tag for tag in TAG.findall(answer + call) if _SPECIAL.fullmatch(tag)}
         tokenizer.add_special_tokens({"extra_special_tokens": sorted({*tags, *self._ends, *_NEVER_WRITTEN})})
         spellings = Spellings(frozenset(self._ends), tokenizer.get_added_vocab())
         text = TextInfo(special_tokens={"bos_token": BOS, "eos_token": EOS})
         self.template = ChatTemplate(source, text, spellings, CONTEXT)
         self.format = self.template.format
         self._recited: dict[int, int] = {}  # the token that follows each position
-        self.cases = self._cases()
+        # Some templates are only for requests with tools, and fail on others in Transformers too.
+        self.cases = [
+            case for case in self._cases() if case.request.get("tools") or self._render(question, None, True)
+        ]
         for case in self.cases:
             self._place(case)
 
@@ -209,13 +218,10 @@ def _for_template(message: Json, habits: Any) -> Json:
     return dict(message)
 
 
-def _last_tag(text: str) -> str:
-    return [
-        "",
-        *TAG.findall(
-            text.rstrip().removesuffix(EOS) if len(TAG.findall(text)) > 1 and "\n" + EOS in text else text
-        ),
-    ][-1]
+def _last_word(text: str) -> str:
+    """The last tag, or else the last run of characters. An EOS on a line of its own does not count."""
+    text = text.removesuffix(f"\n{EOS}")
+    return ["", *(TAG.findall(text) or text.split())][-1]
 
 
 def _byte_tokenizer(source: str) -> Any:

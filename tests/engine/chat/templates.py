@@ -106,6 +106,7 @@ GUARDED = TAGS.replace("{{ v if v is string", "{{ ('<![[' + v + ']]>' if '<' in 
 STYLES = {"hermes": HERMES, "open": OPEN_THINK, "llama": LLAMA, "mistral": MISTRAL, "plain": TEMPLATE}
 STYLES |= {"tags": TAGS, "typed": TYPED_TAGS, "python": PYTHON, "quotes": QUOTES, "channels": CHANNELS}
 STYLES |= {"parts": PARTS, "listed": NAMED, "ids": NAMED_IDS, "guarded": GUARDED}
+STYLES["printed"] = TAGS.replace("v | tojson", "v")
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]
 MARKERS += ["<do>", "</do>", "<py>", "</py>", "<q>", "<aside>", "</aside>", "<lane>", "<says>", "<over>"]
 MARKERS += ["<kind>", "[MUSE]", "[/MUSE]", "[SAY]", "[/SAY]", "[USE]", "[REF]", "[WITH]"]

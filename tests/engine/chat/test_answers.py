@@ -131,6 +131,7 @@ def test_arguments_and_json_content_stream_as_they_come():
         ("channels", '<lane>work for=api.f json<says>{"n": 1}', {"n": 1}),
         ("channels", '<lane>work for=api.fjson<says>{"n": 1}', {"n": 1}),
         ("tags", "<fn=f><arg=n>1</arg></fn></do>", {"n": 1}),
+        ("tags", '<do><fn=f><arg=list>["</arg></fn>"]</arg></fn>', {"list": ["</arg></fn>"]}),
         ("parts", '[USE]f[WITH]{"n": 1}', {"n": 1}),
         ("listed", "<tool_call>[f(n=1)]</tool_call>", {"n": 1}),
         ("mistral", '[TOOL_CALLS][{"arguments": {"n": "1"}, "name": "f"}]', {"n": 1}),

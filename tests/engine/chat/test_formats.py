@@ -36,11 +36,11 @@ PROPERTIES = {
     "dry": {"type": ["boolean", "null"]},
     "id": {"anyOf": [{"type": "string", "minLength": 2}, {"type": "null"}]},
     "mode": {"$ref": "#/$defs/mode"},
-    "rows": {"type": "array", "items": {"type": "object", "properties": {"k": {"type": "number"}}}},
+    "rows": {"type": "array", "items": {"type": "object", "properties": {"k": {"type": "number"}, "s": {}}}},
 }
 SCHEMA = {"properties": PROPERTIES, "required": ["code"], "$defs": {"mode": {"enum": ["a", "ab"]}}}
 ARGUMENTS = {"code": 'if a < b:\n  say("é\\n")', "count": 2, "dry": False, "id": "007", "mode": "ab"}
-ARGUMENTS |= {"rows": [{"k": 0.5}]}
+ARGUMENTS |= {"rows": [{"k": 0.5, "s": [None, "x", "it's"]}]}
 
 
 def tool(schema=SCHEMA, **more):
@@ -59,11 +59,10 @@ def parsed(result):
 
 
 @pytest.mark.parametrize(
-    "style", ["tags", "guarded", "typed", "python", "quotes", "channels", "parts", "ids"]
+    "style", ["tags", "guarded", "printed", "typed", "python", "quotes", "channels", "parts", "ids"]
 )
 def test_what_a_template_writes_is_read_back_and_fits_its_grammar(tmp_path, style):
-    arguments = ARGUMENTS | ({"rows": []} if style == "python" else {})
-    given = json.dumps(arguments, ensure_ascii=False) if style == "parts" else arguments
+    given = json.dumps(ARGUMENTS, ensure_ascii=False) if style == "parts" else ARGUMENTS
     call = {"id": "functions.run:0" if style == "ids" else "abcdefghi"}
     calls = [call | {"function": {"name": "run", "arguments": given}}] * (1 if style == "channels" else 2)
     thought = "Hm." if style in ("quotes", "channels") else ""
@@ -71,10 +70,10 @@ def test_what_a_template_writes_is_read_back_and_fits_its_grammar(tmp_path, styl
     processor = make_processor(tmp_path, STYLES[style])
     for settings in ({}, {"tool_choice": "required"}, {"tools": [tool(strict=True)]}):
         found = parsed(answer(processor, text, **{"tools": [tool()]} | settings))
-        assert found == (thought, "", [("run", arguments)] * len(calls))
+        assert found == (thought, "", [("run", ARGUMENTS)] * len(calls))
 
 
-@pytest.mark.parametrize("style", ["tags", "quotes", *also("typed", "python")])
+@pytest.mark.parametrize("style", ["tags", "quotes", *also("typed", "python", "printed")])
 def test_a_random_models_arguments_fit_a_random_schema(tmp_path, style):
     processor, checked = make_processor(tmp_path, STYLES[style]), 0
     for seed in range(25):

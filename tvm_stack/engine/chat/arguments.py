@@ -19,6 +19,7 @@ _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORD_END = patterns((r"[^\w.+-]",))
 _BARE_KEY = patterns((r"""([^\n<>"'=:,(){}\[\]]{1,128})""",))
+_CONTAINER = patterns((SPACE, r"[\[{]"))
 _HEX = "[0-9a-fA-F]"
 _ESCAPES = patterns(
     (r"\\", r'["\\/bfnrt]'), (r"\\", "u", *[_HEX] * 4), (r"\\", "x", _HEX, _HEX), (r"\\", "'"), (r"\\",)
@@ -177,9 +178,15 @@ def _tagged_value(
     key: str,
     is_text: bool | None,
 ) -> Reading[None]:
-    """A value that is surely a string streams. Any other is read whole, to find its type."""
+    """A value whose type is in doubt is read whole. Any other streams."""
     schema = parameters.parameter(key)
     types, plain = parameters.types(schema), parameters.text(schema) is not None
+    if types and "string" not in types and (yield from reader.peek(_CONTAINER)):
+        # Its own syntax says where it ends, even if a string in it has the closing tag.
+        yield from Values(reader).value(give, types)
+        yield from reader.space()
+        yield from _tagged_text(reader, give, style, ends)
+        return
     if style.guard and (yield from reader.match(_any_of(style.guard.open))):
         style, streams = replace(style, close=style.guard.close + style.close), True
     elif is_text is None:

@@ -142,6 +142,7 @@ def _style(turns: Turns, one: str) -> tuple[Literals | Tags, int, int]:
         separator,
         sorted_keys,
         Span(guard_open, guard_close) if found and guard_open and guard_close else None,
+        f"['{_TEXT}']" in turns.calls((FIRST, {KEY_A: [_TEXT]})),
     )
     return tags, len(before) - len(opening), len(one) - len(after_text) + len(close)
 

@@ -57,6 +57,7 @@ class Tags(Struct, frozen=True, tag=True):
     separator: str = ""
     sorted_keys: bool = False
     guard: Span | None = None  # it may enclose a string that looks like markup, as XML's CDATA does
+    python_values: bool = False  # lists and objects are as Python prints them, and not JSON
 
 
 JSON = Literals()

@@ -20,6 +20,7 @@ _Schemas = dict[str, tuple[Schema | str, str, Any]]
 
 _NO_MARKUP = Markup()
 _SLOTS = {ID: f"/[A-Za-z0-9]{{{ID_LENGTH}}}/", COUNT: "/[0-9]{1,4}/"}
+_NEW_LINES = r"/\n{1,2}/?"
 _SPACE = r"[ \n]{0,2}"  # models put this before markup
 
 
@@ -94,7 +95,7 @@ class _Writer:
         if not self._thinks:
             return answer
         thought = rules.add(f"{ANY} {quoted(self._thinks.close.strip())}", lazy=True)
-        then = rules.text(self._markup.restart) or r"/\n{1,2}/?"
+        then = rules.text(self._markup.restart) or _NEW_LINES
         if self._start is not Start.OPEN:
             return f"{thought} {then} {answer}"
         return f"{answer} | {self._opening(self._thinks.open.strip())} {thought} {then} {answer}"
@@ -105,7 +106,7 @@ class _Writer:
         value, content = "value" if isinstance(form, str) else '" "? value', self._markup.content
         if not content.open or self._start is Start.IN_CONTENT:
             return value
-        enclosed = f"{self._opening(content.open.strip())} {value}"
+        enclosed = f"{self._opening(content.open.strip())} {_NEW_LINES} {value}"
         enclosed += f" {self.rules.text(content.close)}?" if content.close else ""
         return enclosed if self._markup.in_parts else f"{value} | {enclosed}"
 
