@@ -167,7 +167,7 @@ class Script:
     def _written(self, case: Case, prompt: str) -> str:
         markup, turn = self.format.markup, case.turn
         question = [{"role": "user", "content": "Rain?"}]
-        tools = case.request.get("tools")
+        tools = case.request.get("tools") if self.format.habits.lists_tools else None
         start, whole = (
             self._render(messages, tools, not more).rpartition("Rain?")[2]
             for more in ([], [turn])

@@ -104,6 +104,12 @@ def test_a_format_comes_after_the_reasoning_and_inside_the_answers_markup(tmp_pa
         assert answer(processor, text, response_format=schema_format({"const": 1})) == ("free {", "1", [])
 
 
+def test_beside_a_strict_tool_an_answer_may_close_its_channel(tmp_path):
+    template = CHANNELS.replace("outer<says>{{ m.content }}", "outer<says>{{ m.content }}<over>")
+    text = written(template, content="Hello")
+    assert answer(make_processor(tmp_path, template), text, tools=[tool(strict=True)]) == ("", "Hello", [])
+
+
 def test_a_header_may_name_its_channel_first(tmp_path):
     text = "<lane>inner<says>Hm.<over><start>assistant:<lane>work for=api.clock <kind>json<says>{}"
     processor = make_processor(tmp_path, CHANNELS)

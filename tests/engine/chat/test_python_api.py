@@ -11,6 +11,7 @@ from tests.command_line import in_process
 from tests.engine.chat.templates import CHANNELS, QUESTION, TAGS, WEATHER, schema_format
 from tests.engine.chat.test_round_trip import caller
 from tests.engine.fakes import FakeRunner, make_model
+from tvm_stack.cli import run
 from tvm_stack.engine.chat.output_parser import CallStart, Reasoning
 from tvm_stack.errors import RequestError
 
@@ -42,6 +43,14 @@ def test_a_stream_gives_the_content_or_every_piece(model):
     assert ("".join(stream), stream.completion.text) == ("Wait.", CALL)
     pieces = list(model.stream(QUESTION, tools=[WEATHER]).pieces())
     assert pieces[0] == Reasoning("A") and CallStart(0, "weather") in pieces
+
+
+def test_the_terminal_keeps_reasoning_out_of_a_pipe_and_in_the_history(model, capsys):
+    history = []
+    run._answer(model, "Rain?", history, {"stop": "<do>"})
+    printed = capsys.readouterr()
+    assert printed.out == "Wait.\n" and printed.err.startswith("[reasoning] Ask.\n[answer]\n")
+    assert history[-1] == {"role": "assistant", "content": "Wait.", "reasoning_content": "Ask."}
 
 
 def test_formats_hold_and_chat_options_need_messages(model):

@@ -125,6 +125,8 @@ class _Writer:
         markup, rules, begun = self._markup, self.rules, self._start is Start.IN_CONTENT
         if markup.in_parts and markup.reasoning:
             text = rules.terminal(f"{ANY} & ~/(?s:.*){regex(markup.reasoning.close.strip())}(?s:.*)/")
+            if close := markup.content.close.strip():
+                text = rules.add(f"{text} | {rules.add(f'{text} {quoted(close)}', lazy=True)}")
             return [text if begun else f"{self._opening(markup.content.open.strip())} {text}"]
         starts = [call.marker for call in markup.calls if not (begun and call.bare)]
         starts += [markup.reasoning.open.strip()] if markup.reasoning and not begun else []
