@@ -71,7 +71,7 @@ def test_a_cpu_matches_numpy_and_has_the_same_bits_in_any_batch(target, form):
     packed, x = target.pack(op.matrix, stored), inputs(op, 15, rng)
     whole = run(target, op, x, packed)
     np.testing.assert_allclose(whole, expected(op, x, values), atol=3e-5)
-    for part in (slice(0, 1), slice(3, 5)):
+    for part in (slice(0, 1), slice(3, 5), slice(6, 11)):
         np.testing.assert_array_equal(run(target, op, x[part], packed), whole[part])
     check_embedding(target, op.matrix, packed, values)
 

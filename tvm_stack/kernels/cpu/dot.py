@@ -36,6 +36,8 @@ class Tile:
     weights: Callable[[Expr, int], Expr]  # (k_step, column): a vector of words
     inputs: Callable[[int, Expr, int], Expr]  # (row, first word, count): words of its quantized activations
     sums: Callable[[int, int], Expr]  # (row, word): one word of its sums
+    # (quad, column, what unpacks their codes): those codes, if a block's tiles share them
+    shared_codes: Callable[[int, int, Callable[[], Expr]], Expr] | None = None
 
     @property
     def bits(self) -> int:
@@ -53,16 +55,19 @@ class Tile:
     def plane_word(self, plane: Plane, index: int, column: int) -> Expr:
         return bitcast(self.weights(plane.shift + index, column), "uint32")
 
+    def _codes(self, quad: int, column: int) -> Expr:
+        def unpack() -> Expr:
+            word = functools.partial(self.plane_word, column=column)
+            return bitcast(quad_codes(self.codec, quad, word), "int32")
+
+        return self.shared_codes(quad, column, unpack) if self.shared_codes else self.b.let(unpack())
+
     def byte_vectors(self, quads: range) -> Iterator[tuple[Expr, list[Expr]]]:
         """Yields each word of activations, with each column's codes for it, one to a byte."""
         b, columns = self.b, range(self.columns)
-        if len(quads) < QUADS or self.bits not in (4, 8):
+        if len(quads) < QUADS or self.bits not in (4, 8) or self.shared_codes:
             for quad in quads:
-                codes = (
-                    quad_codes(self.codec, quad, functools.partial(self.plane_word, column=c))
-                    for c in columns
-                )
-                yield quad, [b.let(bitcast(vector, "int32")) for vector in codes]
+                yield quad, [self._codes(quad, column) for column in columns]
             return
         for k_step in unrolled(b, self.bits, self.bits if self.rows == 1 else self.unroll):
             stored = [b.let(self.weights(k_step, column)) for column in columns]

@@ -4,6 +4,7 @@ They are one template: GEMV is the tile of one row. Every output adds its terms 
 accumulator, so a row's bits depend on neither its tile nor the thread count.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
@@ -17,6 +18,7 @@ from tvm_stack.kernels.cpu.layout import Panels, in_record
 from tvm_stack.kernels.cpu.norm import quantized_param
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.threads import shared_tasks
+from tvm_stack.kernels.cpu.unpacked import Unpacked, unpacked_shape
 from tvm_stack.kernels.cpu.vector import (
     bitcast,
     cast,
@@ -29,11 +31,12 @@ from tvm_stack.kernels.cpu.vector import (
     unrolled,
     widen,
 )
-from tvm_stack.kernels.levels import e4m3_as_f16, factor_value, offset_of, scale_of
+from tvm_stack.kernels.levels import QUADS, e4m3_as_f16, factor_value, offset_of, scale_of
 from tvm_stack.ops import Linear
 
 _CACHE_LINE = 64  # bytes
 _RECORDS_AHEAD = 4
+_SHARING_TILES = 16  # in a block, which repays unpacking even where their rows outgrow the cache
 
 Factors = Callable[[int, int, Factor], Expr]  # (first column of a run, vector, factor): its f32 values
 
@@ -82,7 +85,8 @@ class Matmul:
         row_bytes = int(self.x.buffer.shape[1]) * 4
         if self.op.quantized_input and self.panels.codec.plain:  # it reads none of the sums
             row_bytes = self.panels.groups * GROUP_WORDS * 4
-        most_tiles = max(schedule.block_bytes // row_bytes // heights[0], 1)
+        least = _SHARING_TILES if self._unpacks_once else 1
+        most_tiles = max(schedule.block_bytes // row_bytes // heights[0], least)
         # Blocks are of equal size: a short last one would stream all the weights for a few rows.
         tiles = b.let(tirx.ceildiv(rows, heights[0]))
         blocks = b.let(tirx.ceildiv(tiles, most_tiles))
@@ -91,7 +95,12 @@ class Matmul:
             end = b.let(tirx.min((block + 1) * tiles // blocks * heights[0], rows))
             for height in heights:
                 count = b.let((end - row) // height)
-                for tile in b.loop(count, "tile"):
+                alone = count
+                if height == heights[0] and self._unpacks_once:
+                    with b.when(count > 1):
+                        self._tiles_that_share(panel, row, height, count)
+                    alone = b.let(tirx.Select(count > 1, b.index(0), count))
+                for tile in b.loop(alone, "tile"):
                     self._tile(panel, b.let(row + tile * height), height)
                 row = b.let(row + count * height)
 
@@ -104,13 +113,31 @@ class Matmul:
         for task in shared_tasks(b, count, grain) if size else b.parallel(count):
             yield b.let(task // panels.count), b.let(task % panels.count)
 
-    def _tile(self, panel: Expr, row: Expr, height: int) -> None:
+    @property
+    def _unpacks_once(self) -> bool:
+        panels = self.panels
+        if not self.op.quantized_input or panels.codec.plain:
+            return False
+        return 4 * math.prod(unpacked_shape(panels)) <= panels.schedule.unpacked_bytes
+
+    def _tiles_that_share(self, panel: Expr, row: Expr, height: int, count: Expr) -> None:
+        b = self.b
+        words = b.alloc("unpacked", unpacked_shape(self.panels), "int32")
+        self._tile(panel, row, height, Unpacked(b, words, self.cpu.lanes, filled=False))
+        for tile in b.loop(count - 1, "tile"):
+            first = b.let(row + (tile + 1) * height)
+            self._tile(panel, first, height, Unpacked(b, words, self.cpu.lanes, filled=True))
+
+    def _tile(self, panel: Expr, row: Expr, height: int, shared: Unpacked | None = None) -> None:
         b, lanes, panels = self.b, self.cpu.lanes, self.panels
         sums = [
             [b.register(splat(0.0, lanes)) for _ in range(panels.schedule.vectors)] for _ in range(height)
         ]
-        products = self._quantized_products if self.op.matrix.format.quantized else self._float_products
-        products(self.expert * panels.count + panel, [self.input_row(row + r) for r in range(height)], sums)
+        stored, rows = self.expert * panels.count + panel, [self.input_row(row + r) for r in range(height)]
+        if self.op.matrix.format.quantized:
+            self._quantized_products(stored, rows, sums, shared)
+        else:
+            self._float_products(stored, rows, sums)
         # Results pass through memory, so that the epilogue's code is not repeated for each row.
         results = b.alloc("results", (height, panels.channels))
         for r, registers in enumerate(sums):
@@ -131,11 +158,13 @@ class Matmul:
         else:
             finish(panels.outputs)
 
-    def _quantized_products(self, panel: Expr, rows: list[Expr], sums: list[list[Register]]) -> None:
-        b, panels = self.b, self.panels
+    def _quantized_products(
+        self, panel: Expr, rows: list[Expr], sums: list[list[Register]], shared: Unpacked | None
+    ) -> None:
+        b, panels, unpacked = self.b, self.panels, bool(shared and shared.filled)
 
         def chunk(group: Expr, held: dict[tuple[Factor, int], Expr]) -> None:
-            block = self._block(panel, group)
+            block = panels.block(panel, b.index(group)) if unpacked else self._block(panel, group)
 
             @cache
             def factors(column: int, vector: int, factor: Factor) -> Expr:
@@ -147,11 +176,12 @@ class Matmul:
                 self._fp8_chunk(block, rows, group, factors, sums)
                 return
             for column in range(0, CHUNK, panels.codec.run):
-                self._integer_run(block, rows, group, column, factors, sums)
+                self._integer_run(block, rows, group, column, factors, sums, shared)
 
-        if not panels.period:
+        if unpacked or not panels.period:
             for group in b.loop(panels.groups, "group"):
                 chunk(group, {})
+            return
         for index in b.loop(panels.records, "record"):
             record, first = b.let(panels.record(panel, index)), b.let(index * panels.period)
             for offset in range(0, panels.factor_words(True), _CACHE_LINE // 4):
@@ -179,6 +209,7 @@ class Matmul:
         start: int,
         factors: Factors,
         sums: list[list[Register]],
+        shared: Unpacked | None,
     ) -> None:
         """Adds the products of the columns of a chunk that share a scale, from `start` on."""
         b, lanes, panels, codec = self.b, self.cpu.lanes, self.panels, self.panels.codec
@@ -195,14 +226,20 @@ class Matmul:
 
         @cache
         def scale_and_offset(column: int) -> tuple[Expr, Expr]:
-            values = partial(factors, start, column)
-            return b.let(scale_of(codec, values)), b.let(offset_of(codec, values)) if codec.offset else None
+            def product(of: Callable[..., Expr], slot: int) -> Expr:
+                unpack = partial(of, codec, partial(factors, start, column))
+                return shared.vector(group, "float32", slot, column, unpack) if shared else b.let(unpack())
+
+            slot = QUADS + start // codec.run
+            scale = product(scale_of, slot)
+            return scale, product(offset_of, slot + CHUNK // codec.run) if codec.offset else None
 
         quads, shape = (
             range(start // 4, (start + codec.run) // 4),
             (len(sums), panels.schedule.vectors, lanes),
         )
-        tile = Tile(b, codec, quads, *shape, self._unroll, weights, inputs, input_sum)
+        codes = partial(shared.vector, group, "int32") if shared else None
+        tile = Tile(b, codec, quads, *shape, self._unroll, weights, inputs, input_sum, codes)
         for r, column, products in self.cpu.dot.products(tile):
             (scale, offset), total = scale_and_offset(column), sums[r][column]
             scale = scale * bitcast(tile.input(r, SCALE_WORD), "float32")

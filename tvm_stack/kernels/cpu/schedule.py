@@ -22,6 +22,9 @@ class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unroll: Literal[1, 2, 4, 8] | None = None  # steps of a tile's loop; by default what suits the registers
     # The bytes of weights that a free thread takes from a busy one. With 0, all get equal shares.
     task_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    # The most bytes of a panel that a block's first tile leaves unpacked for the others, in formats that take
+    # more than a mask and a shift to unpack.
+    unpacked_bytes: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)] = 0
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
