@@ -191,7 +191,8 @@ def _add_targets(
     from tvm_stack.building.options import build_options
 
     manifest = open_artifact(path, keys) if keys else read_manifest(path)
-    options = build_options(targets, quant or manifest.quant, kv, dump, variants)
+    # The stored graph has the weights' formats, which may be a checkpoint's own and no choice of --quant.
+    options = replace(build_options(targets, "q8", kv, dump, variants), quant=quant or manifest.quant)
     kv_dtype = manifest.model.kv_dtype if manifest.generates else None
     if options.quant != manifest.quant or (kv and options.kv_dtype != kv_dtype):
         raise BuildError(

@@ -99,6 +99,10 @@ def test_k_quants_mixed_as_in_q4_k_m(tmp_path):
     source = read(path := write_gguf(model, tmp_path / "a.gguf", tensors=tensors))
     formats = built_exactly(path, tmp_path / "out", lambda tokens: source.logits(np.int32([tokens]))[0])
     assert formats == {"q_proj+k_proj": "q4_k", "v_proj": "q6_k"}
+    before = read_manifest(tmp_path / "out")
+    after = read_manifest(tvm_stack.build(tmp_path / "out", BEST_VARIANT))
+    assert (after.quant, after.weights) == ("q4_k", before.weights)
+    assert selftest.run(tmp_path / "out", "cpu").problem is None
 
 
 def test_act_order_gptq_with_experts(tmp_path):

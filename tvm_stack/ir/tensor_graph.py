@@ -51,6 +51,9 @@ class TensorGraph(Graph):
         while not same_shape(shape_of(x), shape):
             if self.is_constant(x) and all(isinstance(size, int) for size in shape):
                 return constant(self.array(x).reshape(shape))
+            if any(isinstance(size, int) and size == 0 for size in shape):
+                # Relax's reshape would read a 0 as "keep this axis's size".
+                return self.emit(relax.op.zeros(relax.ShapeExpr(shape), dtype_of(x)))
             if not (inner := self.match(x, "reshape")):
                 return self.emit(relax.op.reshape(x, relax.ShapeExpr(shape)))
             x = inner[0]

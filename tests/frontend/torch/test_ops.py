@@ -43,6 +43,7 @@ class Moves(nn.Module):
             "padded": F.pad(x, (2, -1, 0, 1), value=3.0),
             "reflected": F.pad(x, (2, 1), mode="reflect"),
             "repeated": x.repeat(2, 3).t(),
+            "emptied": torch.cat([x[:, None], x[:, :0].reshape(x.shape[0], 1, 0)], 2),
             "written": written,
             "indexed": x[rows, n % 7 - 3] + x.gather(1, n.abs() % 3) + x[:, [0, -1]].sum(1, keepdim=True),
             "scattered": torch.zeros_like(x).scatter_add(1, n.abs() % 3, x) + F.one_hot(n % 4, 4).sum(-1),
