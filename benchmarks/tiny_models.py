@@ -116,6 +116,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 4]},
     },
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 2 * _HIDDEN},
+    "fun_asr_nano": {"adaptor_config": {"hidden_size": _HIDDEN, "intermediate_size": _HIDDEN // 4}},
     "gemma3n_text": _SHARED_KEYS | {"intermediate_size": 108, "activation_sparsity_pattern": [0.95, 0.0] * 2},
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
@@ -141,6 +142,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "qwen4_text": _INDEXER,
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": (40, 40), "axial_pos_shape": (8, 12)},
+    "timm_wrapper": {"hidden_size": _HIDDEN, "model_args": {"embed_dim": _HIDDEN}},
     "unlimited_ocr_text": {"num_key_value_heads": _HEADS, "sliding_window": CONTEXT},  # as Moshi
     "wavtokenizer_encoder": {"codebook_size": 8, "codebook_dim": _HIDDEN},
     "xmod": {"default_language": "en_XX"},
@@ -148,7 +150,7 @@ _BY_TYPE: dict[str, dict[str, Any]] = {
     "zaya": {"num_experts_per_tok": 1},
 }
 # Wrappers whose towers have fields that must agree, and so keep their sizes.
-_WHOLE_TOWERS = {"molmo2", "molmo3", "nemotron_h_omni"}
+_WHOLE_TOWERS = {"molmo2", "molmo3", "nemo_speechlm", "nemotron_h_omni"}
 
 
 def tiny_config(kind: str, **changes: Any) -> Any:

@@ -45,6 +45,11 @@ def test_rope_with_three_axes_and_an_audio_tower(kind, tmp_path):
     )
 
 
+def test_a_wrapper_that_insists_on_an_image(tmp_path):
+    model = tiny_model(tiny_config("blip-2"))
+    compare_graph(open_source(save_tiny(model, tmp_path)), model.language_model, 20)
+
+
 def test_what_the_wrapper_does_to_text_is_followed_or_refused(llava, tmp_path, monkeypatch):
     forward = modeling_llava.LlavaModel.forward
 

@@ -5,6 +5,7 @@ cap or mask what its language model does. Text never reaches its towers, which e
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -57,8 +58,15 @@ def optional_towers(config: Any) -> Iterator[None]:
 
 
 def text_generator(model: Any) -> Any:
-    """A model that also speaks is a chain with no forward pass of its own. Its first link writes the text."""
-    return next(model.children()) if type(model).forward is torch.nn.Module.forward else model
+    """The module whose forward pass takes text alone, and gives logits."""
+    if type(model).forward is torch.nn.Module.forward:  # one that also speaks is a chain, with text first
+        return next(model.children())
+    image = inspect.signature(model.forward).parameters.get("pixel_values")
+    inner = getattr(model, "language_model", None)
+    if image and image.default is image.empty and isinstance(inner, transformers.GenerationMixin):
+        # Such a wrapper, as BLIP-2, insists on an image. It stays, since the checkpoint has its names.
+        model.forward = inner.forward
+    return model
 
 
 def language_modules(model: Any) -> list[Any]:
