@@ -84,8 +84,8 @@ Each type's default config is shrunk to awkward sizes, with a window of {window}
 kind. Its weights, norms and biases are random. It is built at f32 for the CPU, and run on two interleaved
 sequences of {length} tokens, in chunked prefill and decode. The BERT and BART families are tried as decoders.
 A type matches if no logit differs from Transformers' by more than {tolerance} of the logits' spread. The
-largest error of a matching type is {error:.0e}. A type with an indexer matches within that indexer's budget, to
-which a build limits its context.
+largest error of a matching type is {error:.0e}. A type with an indexer matches within that indexer's budget,
+to which a build limits its context.
 """
 _SECTION = """\
 Of the {total} {what} in Transformers {version}, {matching} match, {refused} are refused,
