@@ -7,7 +7,7 @@ TEMPLATE = (
     "{% if tools %}<start>tools:{{ tools | tojson }}<end>{% endif %}"
     "{% for m in messages %}<start>{{ m.role }}{{ m.tool_call_id or '' }}:"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
-    "{% for call in m.tool_calls or [] %}<tool_call>\n"
+    "{% for call in m.tool_calls or [] %}{{ '' if loop.first else '\n' }}<tool_call>\n"
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}<end>{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant:"
