@@ -149,6 +149,22 @@ def test_a_later_system_message_joins_the_first_only_if_the_template_would_drop_
     assert "user:b<end><start>system:c" in prompt(make_processor(tmp_path, TEMPLATE), messages)
 
 
+def test_a_system_message_is_kept_where_the_template_writes_it_only_with_a_last_question(tmp_path):
+    call = {"id": "123456789", "function": {"name": "clock", "arguments": {}}}
+    asked = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "noon"}
+    answered = [*asked, {"role": "assistant", "tool_calls": [call]}, result]
+    due = "loop.last and m.role == 'user' and messages[0].role == 'system'"
+    system = f"messages[0].content + '\\n\\n' if {due}"
+    dropping = STYLES["mistral"].replace(
+        "in messages %}", "in messages if m.role != 'system' %}{{ " + system + " }}"
+    )
+    processor = make_processor(tmp_path, dropping)
+    assert "Be brief.\n\nRain?" in (first := prompt(processor, asked, tools=TOOLS))
+    assert prompt(processor, answered, tools=TOOLS).startswith(first)
+    assert "Be brief.<end>Rain?" in prompt(make_processor(tmp_path, STYLES["mistral"]), answered, tools=TOOLS)
+
+
 def test_a_tool_needs_no_description_even_if_the_template_does(tmp_path):
     template = "{% for t in tools or [] %}{{ '#' + t.function.description }}{% endfor %}" + STYLES["tags"]
     assert prompt(make_processor(tmp_path, template), QUESTION, tools=[CLOCK]).startswith("#<start>tools")

@@ -32,6 +32,7 @@ class Habits:
 
     system_role: bool = True
     later_system: bool = True  # it shows a system message that is not the first
+    system_before_result: bool = True  # it still shows the system message when a tool's result comes last
     lists_tools: bool = True
     writes_calls: bool = True
     writes_results: bool = True
@@ -58,6 +59,8 @@ def adapted(
         plain = _with_results_as_text(plain)
     if tools and markup and not habits.lists_tools:
         plain, tools = _with_instructions(plain, tools, markup, habits), None
+    if habits.system_role and not habits.system_before_result and plain[-1]["role"] == "tool":
+        plain = _with_system_in_question(plain)
     return [_assistant(each, habits) if each["role"] == "assistant" else each for each in plain], tools
 
 
@@ -111,6 +114,17 @@ def _with_one_system(messages: list[Plain]) -> list[Plain]:
         if system
         else others
     )
+
+
+def _with_system_in_question(messages: list[Plain]) -> list[Plain]:
+    """The system message goes before the last question, where such a template wrote it for the call."""
+    first, *rest = messages
+    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if first["role"] not in _SYSTEM_ROLES or not questions:
+        return messages
+    question = rest[questions[-1]]
+    rest[questions[-1]] = question | {"content": f"{first['content']}\n\n{question['content']}"}
+    return rest
 
 
 def _one_call_each(messages: Sequence[Plain]) -> list[Plain]:

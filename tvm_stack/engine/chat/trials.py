@@ -204,11 +204,13 @@ def _habits(turns: Turns, markup: Markup, lists_tools: bool, writes_calls: bool)
     asking = turns.message("", call) if writes_calls else turns.message(ANSWER)
     result = {"role": "tool", "tool_call_id": turns.call_id(0), "name": FIRST, "content": "proberesult"}
     system = {"role": "system", "content": "probesystem"}
+    with_result = turns.render([system, USER, asking, result], TOOLS)
     has_results = "proberesult" in turns.render([USER, asking, result], TOOLS)
     return replace(
         turns.habits,
         system_role="probesystem" in turns.render([system, USER]),
         later_system="probesystem" in turns.render([USER, turns.message(ANSWER), system, USER]),
+        system_before_result="probesystem" in with_result or "proberesult" not in with_result,
         lists_tools=lists_tools,
         writes_calls=writes_calls,
         writes_results=has_results and (lists_tools or writes_calls),
