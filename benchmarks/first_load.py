@@ -52,7 +52,7 @@ def main(artifact: Path, tuned: Path | None, rounds: int) -> None:
             return
         # Each server would take most of the free memory for its KV cache.
         servers = {
-            name: stack.enter_context(serving([*TVMSTACK, "serve", folder, "--max-batch", 2]))
+            name: stack.enter_context(serving([*TVMSTACK, "serve", folder, "--max-batch", 2, "--draft=none"]))
             for name, folder in (("default", artifact), ("tuned", tuned))
         }
         speeds = decode_speeds(servers, Prompts(manifest.model.input_vocab_size), rounds)

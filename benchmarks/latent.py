@@ -59,7 +59,7 @@ def _seconds(runner: Runner, start: int, count: int) -> float:
 def main(folder: Path, quant: str, depths: tuple[int, ...]) -> None:
     """FOLDER keeps the checkpoint and the two builds."""
     for name in ("expanded", "compressed"):
-        with tvm_stack.load(_build(folder, name, quant), threads=1) as model:
+        with tvm_stack.load(_build(folder, name, quant), threads=1, draft="none") as model:
             runner, prefill, done = model.runner, 0.0, 0
             size = sum(map(byte_size, runner.choice.library.pools)) // runner.page_size // _LAYERS
             click.echo(f"{name}: {size} bytes for each token and layer")

@@ -92,7 +92,7 @@ def main(artifact: str, only: str | None, threads: int, as_json: bool, **sizes: 
     """ARTIFACT is a language model's, with a chat template and a CPU library."""
     reports = {}
     with ExitStack() as stack:
-        command = [*TVMSTACK, "serve", artifact, "--threads", threads]
+        command = [*TVMSTACK, "serve", artifact, "--threads", threads, "--draft=none"]
         servers = [stack.enter_context(serving([*command, *["--device", "cpu"] * count])) for count in (1, 2)]
         one, two = (Endpoint(server.url, None, None) for server in servers)
         if only != "prefix_hits":

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tvm_stack
+from tests.engine.fakes import always_guess
 from tests.models import BEST_VARIANT
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.engine.speculation.speculator import Speculator
 from tvm_stack.runtime.memory import byte_size
 
 SHARED = np.random.default_rng(0).integers(3, 259, 70).tolist()
@@ -38,7 +38,7 @@ def together(model):
 def test_alone_batched_cached_preempted_drafted_and_at_any_thread_count(built, artifact, monkeypatch):
     alone = []
     for job in JOBS:
-        with tvm_stack.load(built, threads=1) as model:
+        with tvm_stack.load(built, threads=1, draft="none") as model:
             alone.append(run(model, job).logprobs)
 
     def same(completions):
@@ -54,13 +54,9 @@ def test_alone_batched_cached_preempted_drafted_and_at_any_thread_count(built, a
     with tvm_stack.load(built, memory=tight, max_batch=8, batch_wait=2000) as model:
         assert same(together(model)) and model._engine.stats().preemptions > 0
 
-    monkeypatch.setattr(Speculator, "record", lambda *_: None)
-    monkeypatch.setattr(
-        Speculator, "_length", lambda self, r, _, most: min(3, most) * bool(next(self.drafter.chances(r), 0))
-    )
+    always_guess(monkeypatch)
     for draft in ("ngram", artifact):
         with tvm_stack.load(built, draft=draft) as model:
-            model._engine._speculator._costs = dict.fromkeys(range(5), type("Free", (), {"price": 0}))
             assert same(together(model)) and model._engine.stats().drafted_tokens > 0
     assert model._engine.stats().accepted_tokens > 0
 

@@ -233,7 +233,7 @@ def load(
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
     `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
-    `draft` is "ngram", or the artifact of a smaller model with the same tokenizer.
+    `draft` is "none", "grammar", "ngram" (a CPU's default), or a smaller model with the same tokenizer.
     `pooling` is mean, cls, last or max, for a text encoder whose checkpoint does not state its own.
     `chat_template` is a file of Jinja, to use in place of the model's own template.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
@@ -265,7 +265,7 @@ def load(
         bool(autotune),
         bool(progress),
     )
-    small = None if draft is None else os.fspath(draft)
+    small = draft if draft is None or isinstance(draft, str) else Path(draft)
     return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))
 
 

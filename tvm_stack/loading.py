@@ -10,11 +10,13 @@ from tvm_stack.artifact.reader import language_manifest, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.settings import DRAFTS, EngineSettings
 from tvm_stack.engine.speculation.draft_model import ModelDrafter, check_tokenizers
 from tvm_stack.engine.speculation.ngram import NgramDrafter
+from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
+from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.loader import load_runners
 from tvm_stack.runtime.options import LoadOptions
@@ -57,7 +59,7 @@ def load_model(
                 "max-context": options.max_context,
                 "step-tokens": settings.step_tokens,
                 "max-pause": settings.max_pause,
-                "draft": draft,
+                "draft": None if draft == "none" else draft,
                 "chat-template": settings.chat_template,
             }
             if names := [name for name, value in unused.items() if value is not None]:
@@ -68,15 +70,15 @@ def load_model(
         if settings.pooling is not None:
             raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
         artifacts = [(folder, manifest)]
-        if draft is not None and draft != "ngram":
+        if draft is not None and draft not in DRAFTS:
             other = Path(draft).expanduser()
             artifacts.append((other, language_manifest(other, open_artifact(other, keys, watch))))
         check_tokenizers(artifacts)
         runner, *small = load_runners(artifacts, options, tuner)
-        drafter = ModelDrafter(small[0], runner.vocab_size) if small else NgramDrafter() if draft else None
+        drafters = _drafters(draft, runner, small)
         with ExitStack() as undo:
             undo.callback(runner.close)
-            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafter)
+            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafters)
             undo.pop_all()
         if manifest.ranks:
             with ExitStack() as undo:
@@ -85,3 +87,11 @@ def load_model(
         return model
 
     return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment
+
+
+def _drafters(draft: str | Path | None, runner: Runner, small: list[Runner]) -> list[Drafter]:
+    """`small` has the draft model's runner, if there is one."""
+    drafters: list[Drafter] = []
+    if draft == "ngram":
+        drafters.append(NgramDrafter())
+    return [*drafters, *(ModelDrafter(each, runner.vocab_size) for each in small)]

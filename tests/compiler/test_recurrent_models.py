@@ -19,13 +19,13 @@ from tests.dumps import passes_only_in
 from tests.emulator import engine, selftest
 from tests.emulator.builds import PROFILES
 from tests.emulator.process import emulate, scratch
+from tests.engine.fakes import always_guess
 from tests.engine.together import complete_together
 from tests.mixed_batches import check_mixed_batches
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved
 from tests.quick_loads import as_users_load
 from tools.emulator import hip
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.engine.speculation.speculator import Speculator
 from tvm_stack.errors import BuildError, DeviceError, RequestError
 from tvm_stack.ir.calls import module_calls
 from tvm_stack.kernels.slots import SlotParams
@@ -107,18 +107,12 @@ def test_a_scan_reads_its_heads_where_the_convolution_left_them(published):
 
 @pytest.mark.parametrize("draft", ["ngram", "qwen3_5", "mamba"])
 def test_speculation_changes_no_bit(built, monkeypatch, draft):
-    def propose(self, requests, room):
-        lengths = [
-            min(len(list(zip(range(3), self.drafter.chances(r), strict=False))), r.room - 1) for r in requests
-        ]
-        return self.drafter.draft(requests, lengths)
-
-    monkeypatch.setattr(Speculator, "propose", propose)
+    always_guess(monkeypatch)
     prompts, rounds = (
         [TEXTS[0, :9].tolist() * 3, TEXTS[1, :30].tolist()],
         [{"max_tokens": 40, "logprobs": 2, **GREEDY}],
     )
-    (plain,) = complete_together(built("qwen3_5"), "cpu", prompts, rounds)
+    (plain,) = complete_together(built("qwen3_5"), "cpu", prompts, rounds, draft="none")
     (guessed,) = complete_together(
         built("qwen3_5"), "cpu", prompts, rounds, draft=draft if draft == "ngram" else built(draft)
     )

@@ -23,6 +23,8 @@ OPTIONS = {"temperature": 0, "max_tokens": 7, "ignore_eos": True, "logprobs": 10
 class Guesser:
     """Guesses the token 3 again and again, which is wrong."""
 
+    runs_model = True  # so that no step overlaps
+
     def chances(self, request):
         return itertools.repeat(1.0, 3)
 

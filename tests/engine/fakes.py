@@ -5,6 +5,7 @@ import time
 import zlib
 from collections import deque
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.conformance.sampling import probabilities
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.model import LanguageModel
+from tvm_stack.engine.speculation.costs import StepCosts
+from tvm_stack.engine.speculation.speculator import Speculator
 from tvm_stack.runtime.batch import NOT_FINITE, PageGroup
 
 # Ids 0 to 255 are single bytes. The model has more ids than the tokenizer.
@@ -181,7 +184,23 @@ def make_model(folder: Path, runner=None, template=TEMPLATE, settings=None, draf
     if template:
         (folder / CHAT_TEMPLATE_FILE).write_text(template)
     text = TextInfo(True, bool(template), (END, PLAIN_END), {}, defaults)
-    return LanguageModel(runner or FakeRunner(), text, folder, "fake", settings, drafter)
+    return LanguageModel(runner or FakeRunner(), text, folder, "fake", settings, [drafter] if drafter else [])
+
+
+def always_guess(monkeypatch, count=3):
+    """Has the last drafter that can guess for a request do so, whatever that costs."""
+
+    def plan(self, requests, room):
+        plans = {}
+        for index, request in enumerate(requests):
+            most = min(count, request.room - 1, room // len(requests))
+            offers = [(each, len(list(islice(each.chances(request), most)))) for each in self.drafters]
+            for drafter, length in [offer for offer in offers if offer[1]][-1:]:
+                plans.setdefault(drafter, {})[index] = length
+        return plans
+
+    monkeypatch.setattr(Speculator, "_plan", plan)
+    monkeypatch.setattr(StepCosts, "needs_plain_step", False)
 
 
 def pages_in_use(model):

@@ -48,7 +48,7 @@ class Oracle(Guesser):
     """Guesses three tokens right, whatever that costs."""
 
     def __init__(self, rule):
-        self.rule, self.drafter = rule, self
+        self.rule = rule
 
     def propose(self, requests, room):
         ahead = [generate(self.rule, r.prompt, len(r.text_offsets) + 3)[-3:] for r in requests]

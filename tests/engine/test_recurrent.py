@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from tests.engine.fakes import END, FakeRunner, greedy, hashed_logits, make_model
+from tests.engine.fakes import END, FakeRunner, always_guess, greedy, hashed_logits, make_model
 from tests.engine.recurrent import RecurrentGpu, RecurrentRunner
 from tests.engine.test_prefix_cache import cached, computed_tokens
 from tests.engine.test_scheduling import run_together
-from tests.engine.test_windows import _always_propose, _often_right
+from tests.engine.test_windows import _often_right
 from tvm_stack.engine.speculation.draft_model import ModelDrafter
-from tvm_stack.engine.speculation.speculator import Speculator
 from tvm_stack.errors import GenerationError
 
 on_kinds = pytest.mark.parametrize("kind", [RecurrentRunner, RecurrentGpu])
@@ -91,7 +90,7 @@ def test_a_failed_step_leaves_no_snapshot(tmp_path):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_gives_each_its_own_answer(tmp_path, monkeypatch, kind, seed):
     """Few slots and pages make for waiting, eviction and preemption. The runner checks each state."""
-    monkeypatch.setattr(Speculator, "propose", _always_propose)
+    always_guess(monkeypatch)
     rng = random.Random(seed)
     pages = rng.choice([{0: 32}, {0: 50}, {0: 1024}, {0: 60, 10: 14}])
     runner = kind(

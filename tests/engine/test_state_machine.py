@@ -32,13 +32,15 @@ class Guesser:
 
     def __init__(self):
         self.right = None
-        self.drafter = self
 
     def propose(self, requests, room):
         if self.right is None:
             return [[] for _ in requests]
         most = room // len(requests)
         return [[*greedy(r.tokens, self.right), 299][: min(most, r.room - 1)] for r in requests]
+
+    def would_guess(self, step):
+        return True
 
     def record(self, *timing):
         pass

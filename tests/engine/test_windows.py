@@ -2,12 +2,11 @@
 
 import pytest
 
-from tests.engine.fakes import FakeRunner, greedy, hashed_logits, make_model
+from tests.engine.fakes import FakeRunner, always_guess, greedy, hashed_logits, make_model
 from tests.engine.test_prefix_cache import cached, computed_tokens
 from tests.engine.test_scheduling import run_together
 from tests.engine.windowed import WindowedGpu, WindowedRunner
 from tvm_stack.engine.speculation.draft_model import ModelDrafter
-from tvm_stack.engine.speculation.speculator import Speculator
 
 # A window of 10 and a step of 8 take 5 pages of 4 tokens, and the context takes 32.
 on_layouts = pytest.mark.parametrize("pages", [{10: 5}, {0: 32, 10: 5}], ids=["windowed", "mixed"])
@@ -56,7 +55,7 @@ def test_sequences_that_have_filled_their_windows_never_preempt_each_other(tmp_p
 
 @pytest.mark.parametrize("pages", [None, {6: 5}, {0: 32, 3: 5}])
 def test_a_draft_model_frees_its_own_pages(tmp_path, monkeypatch, pages):
-    monkeypatch.setattr(Speculator, "propose", _always_propose)
+    always_guess(monkeypatch)
     small = WindowedRunner(pages, _often_right) if pages else FakeRunner(_often_right)
     drafter = ModelDrafter(small, 261)
     with make_model(tmp_path, WindowedRunner({10: 5}, max_step_tokens=8), drafter=drafter) as model:
@@ -64,12 +63,6 @@ def test_a_draft_model_frees_its_own_pages(tmp_path, monkeypatch, pages):
         stats = model._engine.stats()
     assert 20 < stats.accepted_tokens < stats.drafted_tokens
     assert not any(group.used for group in drafter.pools.groups)
-
-
-def _always_propose(self, requests, room):
-    for request in requests:
-        self.drafter.chances(request)
-    return self.drafter.draft(requests, [min(3, request.room - 1) for request in requests])
 
 
 def _often_right(context):

@@ -39,6 +39,8 @@ def bench(
     from tvm_stack.engine.tensor.model import TensorModel
 
     dimensions = parse_sizes(sizes)
+    # A model often repeats itself after a random prompt, so guesses would flatter it.
+    model_settings["draft"] = model_settings["draft"] or "none"
     with open_model(**model_settings) as model:
         if isinstance(model, TensorModel):
             refuse_flags(("prompt_tokens", "decode_tokens"), "a tensor model", "Use --size.")

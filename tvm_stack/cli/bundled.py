@@ -10,6 +10,7 @@ from tvm_stack.artifact.reader import looks_like_artifact
 from tvm_stack.bundling.layout import ARTIFACT_FOLDER, refuse_in_bundle, running_bundle
 from tvm_stack.cli import main as usual
 from tvm_stack.cli.common import Commands
+from tvm_stack.engine.settings import DRAFTS
 from tvm_stack.errors import ArtifactError
 
 _RUN_SIDE = ("run", "serve", "inspect", "verify", "bench", "profile", "tune", "doctor")
@@ -43,7 +44,7 @@ def _bound(command: click.Command, artifact: Path | None) -> click.Command:
             values["artifact"] = artifact
         elif values["artifact"] is not None:
             _require_artifact(values["artifact"])
-        if values.get("draft") not in (None, "ngram"):
+        if values.get("draft") not in (None, *DRAFTS):
             _require_artifact(values["draft"])
         return work(**values)
 

@@ -14,6 +14,7 @@ from click.core import ParameterSource
 
 from tvm_stack import api
 from tvm_stack.artifact.keys import TRUST_VARIABLE, Keys, Trust, trusted_keys
+from tvm_stack.engine.settings import DRAFTS
 from tvm_stack.errors import TrustError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -133,7 +134,9 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 help="How long a prompt may delay each token of a stream. Default: 100, or 250 on a GPU.",
             ),
             click.option(
-                "--draft", metavar="ngram|ARTIFACT", help="Decode speculatively; the output stays the same."
+                "--draft",
+                metavar="none|grammar|ngram|ARTIFACT",
+                help="What guesses tokens for speculative decoding. Default: ngram on a CPU.",
             ),
             deterministic_option,
             autotune_option,
@@ -166,7 +169,7 @@ def artifacts_of(
 ) -> tuple[Path, Path | str | None]:
     """The model's, and `draft` as `load` takes it."""
     folder = _artifact_of(artifact, devices, keys)
-    return folder, draft if draft is None or draft == "ngram" else _artifact_of(draft, devices, keys)
+    return folder, draft if draft is None or draft in DRAFTS else _artifact_of(draft, devices, keys)
 
 
 def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None) -> Path:

@@ -110,7 +110,9 @@ def verify(
             moved = msgspec.structs.replace(manifest.source, lora=lora, lora_revision=None)
             manifest = msgspec.structs.replace(manifest, source=moved)
         try:
-            model: Any = stack.enter_context(load_model(folder, options, EngineSettings(), None, keys, tuner))
+            model: Any = stack.enter_context(
+                load_model(folder, options, EngineSettings(), "none", keys, tuner)
+            )
         except DeviceError:
             if all(test.passed for test in tuner.tests.values()):
                 raise

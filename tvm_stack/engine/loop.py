@@ -1,6 +1,7 @@
 """The thread of a language model: it plans each step, runs it, and gives the requests their tokens."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class _Flight(NamedTuple):
 class Engine(DeviceThread[Request]):
     """The inbox takes new requests, and cancelled ones."""
 
-    def __init__(self, runner: Runner, settings: EngineSettings, drafter: Drafter | None = None) -> None:
+    def __init__(self, runner: Runner, settings: EngineSettings, drafters: Sequence[Drafter] = ()) -> None:
         super().__init__()
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
         self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
@@ -57,7 +58,7 @@ class Engine(DeviceThread[Request]):
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
         self._untimed_tokens = 0  # prompt tokens in that work
         self._batch_wait = settings.batch_wait / 1000  # seconds
-        self._speculator = Speculator(drafter) if drafter else None
+        self._speculator = Speculator(drafters, runner.on_gpu) if drafters else None
         self._drafted = self._accepted = 0
         self._runner = runner
         self._flights: list[_Flight] = []  # oldest first; between steps there is at most one
@@ -120,7 +121,7 @@ class Engine(DeviceThread[Request]):
     def _remove(self, request: Request) -> None:
         self.scheduler.remove(request)
         if self._speculator:
-            self._speculator.drafter.forget(request)
+            self._speculator.forget(request)
 
     def _started(self) -> list[Request]:
         """The running requests, and those that have left the scheduler while a step works for them."""
@@ -129,7 +130,7 @@ class Engine(DeviceThread[Request]):
 
     def _step(self) -> None:
         speculator, began = self._speculator, time.perf_counter()
-        submitted = began
+        submitted = None  # stays so for a step that was queued behind the last one
         try:
             if not self._flights:
                 step = self.scheduler.schedule(self._pacer.budget, speculator.propose if speculator else None)
@@ -138,7 +139,7 @@ class Engine(DeviceThread[Request]):
                     self._timed_from = submitted
                 self._submit(step)
             step, drawn = self._flights[0]
-            if drawn and not speculator:  # a guess needs the tokens before it
+            if drawn and not (speculator and speculator.would_guess(step)):
                 self._submit_after(step)
             self._read(step)
             del self._flights[0]
@@ -154,11 +155,9 @@ class Engine(DeviceThread[Request]):
             self._probe()
             return
         self._time(step)
-        if speculator and step.decode_only:
-            self._drafted += step.drafted
-            speculator.record(
-                len(step.requests), step.drafted, submitted - began, time.perf_counter() - submitted
-            )
+        self._drafted += step.drafted
+        if speculator and submitted is not None:
+            speculator.record(step, submitted - began, time.perf_counter() - submitted)
 
     def _time(self, step: Step) -> None:
         """Tell the pacer of a step that has just been read."""

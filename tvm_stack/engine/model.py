@@ -70,7 +70,7 @@ class LanguageModel:
         folder: Path,
         name: str,
         settings: EngineSettings | None = None,
-        drafter: Drafter | None = None,
+        drafters: Sequence[Drafter] = (),
     ) -> None:
         self.runner = runner
         self.name = name
@@ -83,7 +83,7 @@ class LanguageModel:
         self.has_chat_template = self._processor.template is not None
         self.drawable_ids = self._processor.tokenizer.known_ids  # an index into a row of logits
         runner.allow(self.drawable_ids)
-        self._engine = Engine(runner, settings, drafter)
+        self._engine = Engine(runner, settings, drafters)
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)
 

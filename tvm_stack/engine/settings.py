@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tvm_stack.errors import RequestError
 
 MAX_BATCH = 64  # rows in a tensor model's batch, by default
+DRAFTS = ("none", "grammar", "ngram")  # the values of `draft` that name no artifact
 POOLINGS = ("mean", "cls", "last", "max")  # the poolings that a user may name
 
 

@@ -48,6 +48,8 @@ class _Sequence:
 
 
 class ModelDrafter:
+    runs_model = True
+
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         """`vocab_size` is the large model's. Either may be padded beyond their common tokenizer."""
         self.pools = Pools(runner.groups, runner.page_size, runner.max_context)

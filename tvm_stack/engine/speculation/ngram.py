@@ -45,6 +45,8 @@ class _History:
 
 
 class NgramDrafter:
+    runs_model = False
+
     def __init__(self) -> None:
         self._histories: dict[Request, _History] = {}
 
