@@ -1,24 +1,23 @@
-"""What a CPU schedule may change, and the loop whose threads share their tasks."""
+"""What a CPU schedule may change."""
 
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tvm
 from msgspec.structs import replace
 
 from tests.kernels import harness
 from tests.kernels.harness import VARIANTS, backend, compiled
+from tvm_stack.artifact.profiles import read_schedule
+from tvm_stack.autotune.schedule_records import Record
 from tvm_stack.compiler.functions import signature
 from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels.builder import Builder, run
 from tvm_stack.kernels.cpu import layout, matmul, norm
-from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
+from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.cpu.vector import exp2_negative
 from tvm_stack.measure.device import Kernel
 from tvm_stack.ops import Linear, Matrix, Quantize
-from tvm_stack.runtime.loaded import start_workers
 
 BEST = VARIANTS[0]
 
@@ -37,25 +36,13 @@ def multiply(variant, matrix, stored, x, **fields):
     return call(variant, matmul.linear(cpu, Linear(matrix, quantized_input=integers)), x, packed)
 
 
-def test_each_task_runs_once_with_any_number_of_threads():
-    b = Builder()
-    n, grain = b.dim("n"), b.scalar("grain")
-    counts = b.param("counts", (n,), "int32")
-    for task in shared_tasks(b, n, grain):
-        counts[task] = counts[task] + 1
-    kernel = compiled(BEST, b.finish())
-
-    def check(threads):
-        start_workers(threads)
-        for size in (0, 1, 2, 5, 511, 513, 100_003):
-            for least in (1, 3, 1000):
-                counts = tvm.runtime.tensor(np.zeros(size, np.int32))
-                kernel(least, counts)
-                np.testing.assert_array_equal(counts.numpy(), 1)
-
-    for threads in (1, 2, 7):
-        with ThreadPoolExecutor(1) as pool:  # a thread has its own pool, which ends with it
-            pool.submit(check, threads).result()
+def test_a_released_schedule_and_record_still_open(tmp_path):
+    profile, path = backend(BEST).templates.cpu.profile, tmp_path / "old.toml"
+    path.write_text(Path(profile.schedule).read_text().replace("[q8]\n", "[q8]\ntask_bytes = 16384\n"))
+    schedule = read_schedule(replace(profile, schedule=str(path)), CpuSchedule)
+    assert schedule == backend(BEST).templates.cpu.schedule
+    changed = Record({"q4": {"task_bytes": 0, "streams": 8}}).applied(schedule)
+    assert changed == replace(schedule, q4=replace(schedule.q4, streams=8))
 
 
 @pytest.mark.parametrize("form", ["q4", "f16"])
@@ -64,9 +51,9 @@ def test_no_choice_changes_a_bit(form):
     stored = quantize(rng.standard_normal((77, 203), np.float32), matrix.format)
     x = rng.standard_normal((23, 203), np.float32)
     # The first is a schedule that names none of the optional fields.
-    plain = multiply(BEST, matrix, stored, x, tile_rows=(3,), streams=1, unroll=None, task_bytes=0)
+    plain = multiply(BEST, matrix, stored, x, tile_rows=(3,), streams=1, unroll=None)
     np.testing.assert_allclose(plain, x @ dequantize(stored, matrix.format, 203).T, atol=0.5)
-    other = {"tile_rows": (2,), "vectors": 4, "streams": 8, "unroll": 2, "task_bytes": 1, "block_bytes": 4000}
+    other = {"tile_rows": (2,), "vectors": 4, "streams": 8, "unroll": 2, "block_bytes": 4000}
     np.testing.assert_array_equal(multiply(BEST, matrix, stored, x, **other), plain)
 
 

@@ -179,7 +179,15 @@ def read_schedule(profile: Profile, schema: type[T]) -> T:
     tables = {
         key: value for key, value in read_toml(path).items() if key not in (RECORDS_TABLE, VARIANTS_TABLE)
     }
-    return _convert(tables, schema, path)
+    return _convert(migrated(tables), schema, path)
+
+
+def migrated(tables: dict[str, Any]) -> dict[str, Any]:
+    """A schedule of any release. `task_bytes` has gone, since the thread pool cuts all loops alike."""
+    return {
+        name: {k: v for k, v in table.items() if k != "task_bytes"} if isinstance(table, dict) else table
+        for name, table in tables.items()
+    }
 
 
 def _locate(folder: str, name: str, near: Path, others: Iterable[str] = ()) -> Path:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tvm_stack.artifact.profiles import RECORDS_TABLE, VARIANTS_TABLE, read_toml
+from tvm_stack.artifact.profiles import RECORDS_TABLE, VARIANTS_TABLE, migrated, read_toml
 from tvm_stack.errors import BuildError
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED
 from tvm_stack.ops import Attention, Matrix, Recurrent, Stack
@@ -43,7 +43,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def applied(self, schedule: Schedule) -> Schedule:
         """Raises msgspec.ValidationError."""
-        return msgspec.convert(_merged(as_tables(schedule), self.changes), type(schedule))
+        return msgspec.convert(_merged(as_tables(schedule), migrated(self.changes)), type(schedule))
 
 
 def record_name(subject: object) -> str | None:

@@ -7,7 +7,7 @@ to memory, and Python writes the files.
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,8 +32,12 @@ def export_module(
     path: Path,
     link: Callable[..., None],
     imports: "tvm.runtime.Module | None" = None,
+    beside: Sequence["tvm.runtime.Module"] = (),
 ) -> None:
-    """Works like TVM's `export_library`. `imports` replaces TVM's packing of the module's imports."""
+    """Works like TVM's `export_library`. `imports` replaces TVM's packing of the module's imports.
+
+    The modules `beside` it are only linked in.
+    """
     import tvm
 
     # Our host code is all LLVM's. C source is only TVM's placeholder, for a graph with no kernels.
@@ -44,7 +48,7 @@ def export_module(
     with file_in_memory() as library:
         with scratch_folder() as folder:
             objects = []
-            for index, part in enumerate([*parts, *([] if imports is None else [imports])]):
+            for index, part in enumerate([*parts, *beside, *([] if imports is None else [imports])]):
                 with file_in_memory() as code:
                     part.write_to_file(str(code), "o")
                     objects.append(str(shutil.copyfile(code, folder / f"lib{index}.o")))

@@ -16,6 +16,7 @@ from tvm_stack.formats import ArrayType
 Expr = Any  # a TIR expression, or a Python number where one converts
 
 OWN_KERNEL = "tvm_stack.kernel"  # marks functions that need no scheduling
+_FINE_STEPS = 2**24
 
 
 def lane_count(value: Expr) -> int:
@@ -159,7 +160,17 @@ class Builder:
         self.emit(tirx.For(variable, tirx.const(0, element_type(count)), count, kind, body))
 
     def parallel(self, count: Expr, name: str = "task") -> Iterator[Expr]:
-        return self.loop(count, name, tirx.ForKind.PARALLEL)
+        """On a CPU. The thread pool runs the body once for each chunk, which is an even part of the loop."""
+        count = self.let(self.index(count))
+        with self.attribute(self.index(0), "pragma_parallel_launch_point", tirx.const(1, "int32")):
+            # TVM would round a chunk's size up, and leave the last chunks empty. So it cuts a long loop,
+            # which only notes the chunk's bounds, and which LLVM turns into a formula.
+            end, size = self.register(self.index(0)), self.register(self.index(0))
+            for i in self.loop(_FINE_STEPS, "step", tirx.ForKind.PARALLEL):
+                end.value, size.value = i + 1, size.value + 1
+            first = self.let((end.value - size.value) * count // _FINE_STEPS)
+            for task in self.loop(end.value * count // _FINE_STEPS - first, name):
+                yield self.let(first + task)
 
     @contextmanager
     def attribute(self, node: Any, key: str, value: Expr) -> Iterator[None]:

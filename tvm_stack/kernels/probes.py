@@ -13,7 +13,6 @@ from tvm import tirx
 from tvm_stack.artifact.probes import FLOAT_PROBE, INT8_PROBE, PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.kernels.builder import Array, Builder, Expr, lane_count, reinterpreted, run
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import fma, llvm, prefetch, splat
 
 _LINE_WORDS = 16
@@ -40,7 +39,7 @@ def _read(lanes: int) -> tirx.PrimFunc:
     tasks, streams, words = (b.dim(name) for name in ("tasks", "streams", "words"))
     data, ahead = b.param("data", (tasks, streams, words), "int32"), b.scalar("ahead")
     out = b.param("out", (tasks, PROBE_ROW), "int32")
-    for task in shared_tasks(b, tasks):
+    for task in b.parallel(tasks):
         total = b.register(splat(0, lanes, "int32"))
         for turn in b.loop(words // READ_WORDS):
             for stream in b.loop(streams):
@@ -60,7 +59,7 @@ def _arithmetic(lanes: int, dtype: str, multiply_add: MultiplyAdd, products: int
     tasks = b.dim("tasks")
     start, iterations = b.param("start", (b.dim("rows"), 16), "int32"), b.scalar("iterations")
     out = b.param("out", (tasks, PROBE_ROW), "int32")
-    for task in shared_tasks(b, tasks):
+    for task in b.parallel(tasks):
         x, y, *sums = (b.register(reinterpreted(start[i, run(0, lanes)], dtype)) for i in range(_CHAINS + 2))
         for _ in b.loop(iterations):
             for total in sums:

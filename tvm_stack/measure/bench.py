@@ -21,9 +21,9 @@ from tvm_stack.measure.worker import doing
 from tvm_stack.measure.workloads import Kernels, Workload
 from tvm_stack.ops import Attention, Recurrent
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.runtime.program import Program
+from tvm_stack.runtime.threads import start_workers
 from tvm_stack.support.host import last_level_cache
 
 _UNKNOWN_CACHE = 2**27  # bytes: more than a GPU's L2, and most processors' last level
@@ -48,8 +48,9 @@ class Bench(ABC, Generic[Key]):
     def __init__(
         self, folder: Path, choice: Choice, subjects: Mapping[str, Subject], threads: int, orders: Orders
     ) -> None:
-        start_workers(threads)
         self.program, self.subjects, self._threads = Program(folder, choice), subjects, threads
+        self.program.module()
+        start_workers(threads)
         self.device = device = Device(choice.kind, self.program.device)
         self._orders = Orders(exact=True, fast=False) if device.on_host else orders
         cache = (last_level_cache() if device.on_host else 0) or _UNKNOWN_CACHE

@@ -10,7 +10,7 @@ from tvm_stack.measure.compare import Array, Expected, as_floats, compare
 from tvm_stack.measure.subjects import Effort
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.workloads import Kernels, Trial, Workload, row_counts
-from tvm_stack.runtime.loaded import start_workers
+from tvm_stack.runtime.threads import start_workers
 
 _OTHER_THREAD_COUNTS = {"quick": 0, "usual": 1, "thorough": 2}  # these must give the same bits too
 

@@ -8,8 +8,8 @@ import tvm
 
 from tvm_stack.artifact.probes import PROBE_ROW, READ_PROBE, READ_WORDS
 from tvm_stack.formats import ArrayType
-from tvm_stack.runtime.loaded import start_workers
 from tvm_stack.runtime.tensors import host_arrays
+from tvm_stack.runtime.threads import start_workers
 from tvm_stack.support.host import free_memory, last_level_cache
 
 # Streams that a thread reads side by side, and the bytes that it prefetches ahead in each.

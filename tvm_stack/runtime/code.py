@@ -16,25 +16,19 @@ from typing import IO, Any
 from tvm_stack.artifact.files import COPY_AGAIN, read_small
 from tvm_stack.artifact.manifest import FileRecord
 from tvm_stack.errors import ArtifactError
+from tvm_stack.runtime import threads
 
 _lock = threading.Lock()
 _numbers = itertools.count(1)
-_libraries: dict[tuple[Path, FileRecord], str] = {}  # the name that dlopen knows each by; none is unloaded
+_libraries: dict[tuple[Path, FileRecord], Any] = {}  # none is unloaded
 _runtimes: dict[FileRecord, Path] = {}
 
 
 def load_library(path: Path, record: FileRecord) -> Any:
     """Loads a library as a TVM module."""
-    import tvm_ffi
-
-    def load(name: str) -> Any:
-        module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(name, "so")
-        tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(module)  # its tensors may outlive it
-        return module
-
     with _lock:
         if (key := (path.absolute(), record)) in _libraries:
-            return load(_libraries[key])
+            return _libraries[key]
         copy = _private_copy(path, record)
         descriptor = os.dup2(copy, _shared_descriptor(), inheritable=False)
         os.close(copy)
@@ -42,11 +36,20 @@ def load_library(path: Path, record: FileRecord) -> Any:
         spelling = f"{next(_numbers):b}".replace("0", "/").replace("1", "./")
         name = f"/proc/self/fd/{spelling}{descriptor}"
         try:
-            module = load(name)
+            _libraries[key] = load_file(name)
         except RuntimeError as error:
             raise RuntimeError(str(error).replace(name, path.name)) from error
-        _libraries[key] = name
-        return module
+        return _libraries[key]
+
+
+def load_file(name: str) -> Any:
+    """Loads a library that needs no check, as a TVM module."""
+    import tvm_ffi
+
+    module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(name, "so")
+    tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(module)  # its tensors and workers may outlive it
+    threads.adopt(name)
+    return module
 
 
 def runtime_copy(path: Path, record: FileRecord) -> Path:

@@ -1,12 +1,9 @@
 """A library and its weights on a device, which the runners of language and tensor models build on."""
 
-import os
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
@@ -14,8 +11,6 @@ from tvm_stack.artifact.manifest import SLOT_PREFIX, Manifest
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.program import Program, loading
 from tvm_stack.runtime.tensors import load_weights
-
-_SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 
 
 class LoadedProgram:
@@ -40,7 +35,6 @@ class LoadedProgram:
             "weights": [self.weights],
             "deterministic": [int(deterministic)],
         }
-        self._local = threading.local()
 
     def synchronize(self) -> None:
         self._device.sync()
@@ -81,17 +75,3 @@ class LoadedProgram:
         vm = self._program.virtual_machine(pooled)
         vm.set_instrument(instrument)
         return vm
-
-    def _need_workers(self) -> None:
-        if not hasattr(self._local, "has_workers"):
-            start_workers(self.threads)
-            self._local.has_workers = True
-
-
-def start_workers(threads: int) -> None:
-    """Size the calling thread's pool. Left alone, TVM would take half the cores."""
-    # It would also pin its threads, to cores that may not be ours. Unpinned, the list gives only the count.
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
-    cores = sorted(os.sched_getaffinity(0))
-    listed = [str(cores[index % len(cores)]) for index in range(threads)]
-    tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, threads, listed)

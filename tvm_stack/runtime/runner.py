@@ -22,6 +22,7 @@ from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.step_size import most_pairs
 from tvm_stack.runtime.tensors import allocate_pools, host_tensor
+from tvm_stack.runtime.threads import start_workers
 from tvm_stack.support.phrases import counted
 
 
@@ -154,7 +155,7 @@ class VmRunner(LoadedProgram):
 
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         batch = self._checked(batch)
-        self._need_workers()
+        start_workers(self.threads)
         upload = self._upload
         return layers(
             tokens=[upload(batch.tokens)],

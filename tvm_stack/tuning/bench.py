@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import tvm
 import tvm_ffi
 from tvm import tirx
 
@@ -22,6 +21,7 @@ from tvm_stack.measure.subjects import Bucket, Matmul, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, errors_mean
 from tvm_stack.measure.workloads import Kernels
 from tvm_stack.ops import Attention
+from tvm_stack.runtime.code import load_file
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.candidates import written_functions
 from tvm_stack.tuning.models import ModelPair
@@ -115,7 +115,7 @@ class CompilingBench(Bench[str]):
         unknown = (each for each in functions if tvm_ffi.StructuralKey(each) not in self._compiled)
         if new := {f"kernel{index}": each for index, each in enumerate(unknown)}:
             compile_functions(self._backend, new, path := self._scratch / f"{next(self._libraries)}.so")
-            module = tvm.runtime.load_module(str(path))
+            module = load_file(str(path))
             for symbol, each in new.items():
                 function = module.get_function(symbol, query_imports=True)
                 self._compiled[tvm_ffi.StructuralKey(each)] = Kernel(signature(each), function)

@@ -12,6 +12,7 @@ from tvm_stack.artifact.manifest import KernelUsage, Requirements
 from tvm_stack.artifact.profiles import CpuProfile, machine_of
 from tvm_stack.backends.cpu.intrinsics import finalize_host
 from tvm_stack.backends.cpu.target import llvm_target
+from tvm_stack.backends.cpu.threads import thread_pool
 from tvm_stack.backends.link import linker_for
 from tvm_stack.backends.object_files import export_module
 from tvm_stack.backends.pipelines import lowering_apart
@@ -41,7 +42,7 @@ class CpuBackend:
     def export(
         self, executable: tvm.runtime.Executable, path: Path, dump: Path | None
     ) -> tuple[KernelUsage, ...]:
-        export_module(executable.mod, path, self.link)
+        export_module(executable.mod, path, self.link, beside=[thread_pool(self.requirements.machine)])
         if dump:
             code = executable.mod.imports[0]
             (dump / "kernels.ll").write_text(code.inspect_source("ll"))

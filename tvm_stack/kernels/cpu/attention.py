@@ -14,7 +14,6 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Builder, Expr, run
 from tvm_stack.kernels.cpu.pages import KEYS, VALUES, Cache
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import (
     absolute,
     cast,
@@ -72,7 +71,7 @@ class _Attention:
     def build(self) -> tirx.PrimFunc:
         b, sequences, size = self.b, self.cache.sequences, self.tile_tokens
         tiles = b.let(tirx.ceildiv(self.n, size))
-        for task in shared_tasks(b, tiles * (self.op.q.count // self.tile_heads)):
+        for task in b.parallel(tiles * (self.op.q.count // self.tile_heads)):
             head, turn = b.let(task // tiles * self.tile_heads), b.let(task % tiles)
             # Threads start with equal ranges, and late tokens cost more: alternate early and late tiles.
             first = b.let(tirx.Select(turn % 2 == 0, turn // 2, tiles - 1 - turn // 2) * size)

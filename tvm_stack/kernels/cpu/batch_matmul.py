@@ -7,7 +7,6 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Builder, Expr, run
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.transpose import copy_transposed
 from tvm_stack.kernels.cpu.vector import fma, splat
 from tvm_stack.kernels.dense_params import MatmulParams
@@ -32,7 +31,7 @@ class _Matmul:
     def build(self) -> tirx.PrimFunc:
         b, p = self.b, self.p
         panels, groups = b.let(tirx.ceildiv(p.columns, self.width)), b.let(tirx.ceildiv(p.rows, _TASK_ROWS))
-        for task in shared_tasks(b, p.batch * groups * panels):
+        for task in b.parallel(p.batch * groups * panels):
             self.item = b.let(task // panels // groups)
             self.row, self.column = (
                 b.let(task // panels % groups * _TASK_ROWS),

@@ -12,7 +12,6 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, Register, run
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.transpose import copy_transposed, transposed
 from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, like, spans, splat
 from tvm_stack.kernels.dense_params import AttentionParams
@@ -57,7 +56,7 @@ class _Attention:
     def build(self) -> tirx.PrimFunc:
         b, p, heads = self.b, self.p, self.op.q.count
         groups = b.let(tirx.ceildiv(p.queries, self.tiles * self.width))
-        for task in shared_tasks(b, p.batch * heads * groups):
+        for task in b.parallel(p.batch * heads * groups):
             self.item, self.head = b.let(task // groups // heads), b.let(task // groups % heads)
             group = b.let(task % groups)
             if self.op.causal:  # threads get equal ranges of tasks, and late queries cost more

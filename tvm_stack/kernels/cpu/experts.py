@@ -4,8 +4,6 @@ The choices are sorted by expert, so that each chosen expert's panels stream pas
 are those of a Linear, whatever rows share its tile.
 """
 
-from collections.abc import Iterator
-
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, run
@@ -13,7 +11,6 @@ from tvm_stack.kernels.cpu.layout import Panels
 from tvm_stack.kernels.cpu.matmul import Matmul
 from tvm_stack.kernels.cpu.norm import quantized_param, store_group
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import all_threads
 from tvm_stack.kernels.cpu.vector import spans, splat
 from tvm_stack.kernels.moe import Parts, rank_key
 from tvm_stack.ops import GROUP, GroupedLinear, Quantize, TopK
@@ -82,9 +79,14 @@ class _GroupedMatmul(Matmul):
         self.out = Parts(b, b.param("out", (n, op.k * matrix.outputs)), op.k)
 
     def build(self) -> tirx.PrimFunc:
-        b, op = self.b, self._grouped
+        b, op, panels = self.b, self._grouped, self.panels.count
         self._order = b.alloc("order", (_SORTED,), "int32")
         starts = b.alloc("starts", (op.experts + 3,), "int32")
+        work = b.alloc("work", (_SORTED,), "int32")  # each block of each expert that has rows
+
+        def rows(expert: Expr) -> Expr:
+            return b.let(b.index(starts[expert + 1] - starts[expert]))
+
         for batch in b.loop(tirx.ceildiv(self.n * op.k, _SORTED), "batch"):
             self._first = b.let(batch * _SORTED)
             count = b.let(tirx.min(self.n * op.k - self._first, _SORTED))
@@ -93,19 +95,17 @@ class _GroupedMatmul(Matmul):
                 choice = self._choice(b.index(starts[op.experts]) + row)
                 for column in b.loop(self.op.matrix.outputs, "column"):
                     self.out[choice, column] = splat(float("nan"), 1)
-            # The threads wake once. Each takes its share of every expert's panels, and waits for no other.
-            with all_threads(b):
-                for self.expert in b.loop(op.experts, "expert"):
-                    self._start = b.let(b.index(starts[self.expert]))
-                    rows = b.let(b.index(starts[self.expert + 1]) - self._start)
-                    with b.when(rows > 0):
-                        self.multiply(rows)
+            listed = b.register(b.index(0))
+            for expert in b.loop(op.experts, "expert"):
+                for block in b.loop(self.blocks(rows(expert)), "block"):
+                    work[listed.value] = (block * op.experts + expert).astype("int32")
+                    listed.value = listed.value + 1
+            for task in b.parallel(listed.value * panels):
+                entry = b.let(b.index(work[task // panels]))
+                self.expert = b.let(entry % op.experts)
+                self._start, own = b.let(b.index(starts[self.expert])), rows(self.expert)
+                self.multiply(own, self.blocks(own), b.let(entry // op.experts), b.let(task % panels))
         return b.finish()
-
-    def tasks(self, blocks: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
-        for block in self.b.loop(blocks, "block"):
-            for panel in self.b.parallel(self.panels.count, "panel"):
-                yield block, panel
 
     def _sort(self, count: Expr, starts: Array) -> None:
         """A counting sort. Expert e gets places starts[e] to starts[e + 1]; invalid choices follow."""

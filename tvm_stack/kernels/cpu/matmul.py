@@ -5,7 +5,7 @@ accumulator, so a row's bits depend on neither its tile nor the thread count.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 
 from tvm import tirx
@@ -17,7 +17,6 @@ from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, SCALE_WORD, SUM_W
 from tvm_stack.kernels.cpu.layout import Panels, in_record
 from tvm_stack.kernels.cpu.norm import quantized_param
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.unpacked import Unpacked, unpacked_shape
 from tvm_stack.kernels.cpu.vector import (
     bitcast,
@@ -46,7 +45,7 @@ def linear(cpu: Cpu, op: Linear) -> tirx.PrimFunc:
 
 
 class Matmul:
-    """A grouped GEMM overrides all public methods but `multiply`, and sets `expert`."""
+    """A grouped GEMM overrides all public methods but `blocks` and `multiply`, and sets `expert`."""
 
     def __init__(self, cpu: Cpu, op: Linear) -> None:
         self.cpu, self.op, self.panels = cpu, op, Panels(cpu, op.matrix)
@@ -70,8 +69,11 @@ class Matmul:
         self.out = b.param("out", (n, matrix.outputs))
 
     def build(self) -> tirx.PrimFunc:
-        self.multiply(self.n)
-        return self.b.finish()
+        b, count = self.b, self.panels.count
+        blocks = self.blocks(self.n)
+        for task in b.parallel(blocks * count):
+            self.multiply(self.n, blocks, b.let(task // count), b.let(task % count))
+        return b.finish()
 
     def input_row(self, row: Expr) -> Expr:
         return row
@@ -79,39 +81,37 @@ class Matmul:
     def output_row(self, row: Expr) -> Expr:
         return row
 
-    def multiply(self, rows: Expr) -> None:
-        b, schedule = self.b, self.panels.schedule
-        heights = [*schedule.tile_rows, 1]
+    def blocks(self, rows: Expr) -> Expr:
+        """How many blocks the rows are cut into. A block stays in cache while the panels pass."""
+        schedule, height = self.panels.schedule, self._heights[0]
         row_bytes = int(self.x.buffer.shape[1]) * 4
         if self.op.quantized_input and self.panels.codec.plain:  # it reads none of the sums
             row_bytes = self.panels.groups * GROUP_WORDS * 4
         least = _SHARING_TILES if self._unpacks_once else 1
-        most_tiles = max(schedule.block_bytes // row_bytes // heights[0], least)
+        return self.b.let(
+            tirx.ceildiv(rows, height * max(schedule.block_bytes // row_bytes // height, least))
+        )
+
+    def multiply(self, rows: Expr, blocks: Expr, block: Expr, panel: Expr) -> None:
+        b, heights = self.b, self._heights
         # Blocks are of equal size: a short last one would stream all the weights for a few rows.
         tiles = b.let(tirx.ceildiv(rows, heights[0]))
-        blocks = b.let(tirx.ceildiv(tiles, most_tiles))
-        for block, panel in self.tasks(blocks, rows):
-            row = b.let(block * tiles // blocks * heights[0])
-            end = b.let(tirx.min((block + 1) * tiles // blocks * heights[0], rows))
-            for height in heights:
-                count = b.let((end - row) // height)
-                alone = count
-                if height == heights[0] and self._unpacks_once:
-                    with b.when(count > 1):
-                        self._tiles_that_share(panel, row, height, count)
-                    alone = b.let(tirx.Select(count > 1, b.index(0), count))
-                for tile in b.loop(alone, "tile"):
-                    self._tile(panel, b.let(row + tile * height), height)
-                row = b.let(row + count * height)
+        row = b.let(block * tiles // blocks * heights[0])
+        end = b.let(tirx.min((block + 1) * tiles // blocks * heights[0], rows))
+        for height in heights:
+            count = b.let((end - row) // height)
+            alone = count
+            if height == heights[0] and self._unpacks_once:
+                with b.when(count > 1):
+                    self._tiles_that_share(panel, row, height, count)
+                alone = b.let(tirx.Select(count > 1, b.index(0), count))
+            for tile in b.loop(alone, "tile"):
+                self._tile(panel, b.let(row + tile * height), height)
+            row = b.let(row + count * height)
 
-    def tasks(self, blocks: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """Yields each (block of rows, panel) on some thread."""
-        b, panels = self.b, self.panels
-        count, panel_bytes = blocks * panels.count, panels.groups * panels.block_size * panels.item_bytes
-        size = panels.schedule.task_bytes
-        grain = tirx.ceildiv(b.index(size), tirx.max(rows // 4, 1) * panel_bytes)
-        for task in shared_tasks(b, count, grain) if size else b.parallel(count):
-            yield b.let(task // panels.count), b.let(task % panels.count)
+    @property
+    def _heights(self) -> list[int]:
+        return [*self.panels.schedule.tile_rows, 1]
 
     @property
     def _unpacks_once(self) -> bool:

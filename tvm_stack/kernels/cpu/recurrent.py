@@ -10,7 +10,6 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Builder, Expr, run
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.threads import shared_tasks
 from tvm_stack.kernels.cpu.vector import exp, fma, fold, like, llvm, pad, prefetch, spans, splat, unrolled
 from tvm_stack.kernels.slots import SlotParams, largest_divisor
 from tvm_stack.ops import NO_SLOT, CausalConv, Heads, Scan
@@ -75,7 +74,7 @@ def scan(cpu: Cpu, op: Scan) -> tirx.PrimFunc:
     p, width = SlotParams(b, op), largest_divisor(op.value_dim, _LINE)
     panels = largest_divisor(op.value_dim // width, max(cpu.schedule.scan.vectors * cpu.lanes // width, 1))
     parts = op.value_dim // (panels * width)
-    for task in shared_tasks(b, p.batch * op.v.count * parts):
+    for task in b.parallel(p.batch * op.v.count * parts):
         tokens = p.run(task // (op.v.count * parts))
         own = _ScanTask(b, cpu, op, p, b.let(task // parts % op.v.count), b.let(task % parts), panels, width)
         source = b.register(tokens.source)

@@ -20,8 +20,6 @@ class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefetch_bytes: Annotated[int, msgspec.Meta(ge=0)]  # how far ahead; 0 leaves it to the processor
     streams: Literal[1, 2, 4, 8] = 1  # places in memory that a panel is read from at once
     unroll: Literal[1, 2, 4, 8] | None = None  # steps of a tile's loop; by default what suits the registers
-    # The bytes of weights that a free thread takes from a busy one. With 0, all get equal shares.
-    task_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
     # The most bytes of a panel that a block's first tile leaves unpacked for the others, in formats that take
     # more than a mask and a shift to unpack.
     unpacked_bytes: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)] = 0
@@ -63,7 +61,6 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "prefetch_bytes": (0, 1024, 2048, 4096, 8192),
         "streams": (1, 2, 4, 8),
         "unroll": (1, 2, 4, 8),
-        "task_bytes": (0, 16_384, 65_536),
     },
     ScanSchedule: {
         "vectors": (2, 4, 8),

@@ -15,6 +15,7 @@ from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import format_bytes, parameter_bytes
 from tvm_stack.runtime.program import loading
+from tvm_stack.runtime.threads import start_workers
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
 _POOLED_SHAPES = 4
@@ -54,7 +55,7 @@ class TensorRunner(LoadedProgram):
         return self._run(self._entry_point("main", self._traced_vm(observe, pooled=True)), inputs)
 
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        self._need_workers()
+        start_workers(self.threads)
         shapes = tuple(array.shape for array in inputs)
         if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
             self.empty_pool()

@@ -1,0 +1,65 @@
+"""The workers that help a thread with its kernels. `backends/cpu/threads.ll` has their native code."""
+
+import ctypes
+import os
+import threading
+import weakref
+
+_SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
+_LAUNCH = "__TVMBackendParallelLaunch"  # the pointer through which a library starts a parallel loop
+
+_lock = threading.Lock()
+_local = threading.local()
+_code: ctypes.CDLL | None = None  # the first library with a pool, which all others then share
+_stock_needed = False  # a library of an earlier release has been loaded, which has no pool of its own
+
+
+def adopt(name: str) -> None:
+    """Gives a library's parallel loops to our workers. TVM has loaded it by that name."""
+    global _code, _stock_needed
+    library = ctypes.CDLL(name, os.RTLD_NOLOAD)
+    if not hasattr(library, _LAUNCH):
+        return
+    with _lock:
+        if not hasattr(library, "tvmstack_pool_launch"):
+            _stock_needed = True
+            return
+        if _code is None:
+            library.tvmstack_pool_open.restype = ctypes.c_void_p
+            _code = library
+        launch = ctypes.cast(_code.tvmstack_pool_launch, ctypes.c_void_p)
+        ctypes.c_void_p.in_dll(library, _LAUNCH).value = launch.value
+
+
+def start_workers(threads: int) -> None:
+    """The calling thread's kernels now run on so many threads, in all the libraries that are loaded.
+
+    Its workers end with it.
+    """
+    if _stock_needed and getattr(_local, "stock_threads", 0) != threads:
+        size_stock_pool(threads)
+        _local.stock_threads = threads
+    if _code and getattr(_local, "threads", 1) != threads:
+        _code.tvmstack_pool_use(None)
+        _local.threads, _local.pool = threads, _Pool(_code, threads) if threads > 1 else None
+
+
+class _Pool:
+    def __init__(self, code: ctypes.CDLL, threads: int) -> None:
+        seats = ctypes.c_void_p(code.tvmstack_pool_open(threads))
+        for index in range(1, threads):
+            weakref.finalize(self, code.tvmstack_pool_close, seats, index)
+            work = code.tvmstack_pool_work
+            threading.Thread(target=work, args=(seats, index), name="tvmstack-worker", daemon=True).start()
+        code.tvmstack_pool_use(seats)
+
+
+def size_stock_pool(threads: int) -> None:
+    """Left alone, TVM's own pool would take half the cores."""
+    import tvm
+
+    # It would also pin its threads, to cores that may not be ours. Unpinned, the list gives only the count.
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
+    cores = sorted(os.sched_getaffinity(0))
+    listed = [str(cores[index % len(cores)]) for index in range(threads)]
+    tvm.get_global_func("runtime.config_threadpool")(_SHARE_ALL_CORES, threads, listed)
