@@ -49,8 +49,6 @@ class Bench(ABC, Generic[Key]):
         self, folder: Path, choice: Choice, subjects: Mapping[str, Subject], threads: int, orders: Orders
     ) -> None:
         self.program, self.subjects, self._threads = Program(folder, choice), subjects, threads
-        self.program.module()
-        start_workers(threads)
         self.device = device = Device(choice.kind, self.program.device)
         self._orders = Orders(exact=True, fast=False) if device.on_host else orders
         cache = (last_level_cache() if device.on_host else 0) or _UNKNOWN_CACHE
@@ -73,11 +71,13 @@ class Bench(ABC, Generic[Key]):
             gates = [Gate(*pair, subject.most_rows, threads, *self._orders) for pair in pairs]
             self._gates[name] = incumbent, gates
         for gate, kernels in zip(self._gates[name][1], self.kernels(name, key), strict=True):
+            start_workers(self._threads)  # only now, since their code comes with the kernels
             gate.check(kernels, effort)
 
     def timer(self, name: str, key: Key, bucket: Bucket) -> Callable[[], float]:
         """Each call gives the seconds of one call of the variant, on weights or pages that no cache holds."""
         pairs = zip(self._ready(name, key), self.kernels(name, key), strict=True)
+        start_workers(self._threads)
         launches = (workload.launches(kernels, bucket, not self._orders.fast) for workload, kernels in pairs)
         timers = list(map(self.device.timer, launches))
         return lambda: statistics.fmean(timer() for timer in timers)
