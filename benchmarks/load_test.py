@@ -7,6 +7,7 @@ import secrets
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -38,12 +39,23 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Chat:
+    text: str
+    schema: dict[str, Any] | None = None
+
+
+Prompt = list[int] | Chat
+
+
+@dataclass(frozen=True)
 class Answer:
     first: float  # seconds from the request to the first token
     last: float
     tokens: int
     prompt_tokens: int | None = None  # as the server counted them, if it says
     cached_tokens: int | None = None
+    first_tokens: int = 1  # that came together at `first`
+    text: str = ""
 
 
 @dataclass
@@ -70,19 +82,32 @@ class Endpoint:
         ]
 
 
-async def complete(client: httpx.AsyncClient, model: str | None, prompt: list[int], tokens: int) -> Answer:
+def _request(prompt: Prompt) -> tuple[str, dict[str, Any]]:
+    """Its route, and the fields that belong to that."""
+    if not isinstance(prompt, Chat):
+        return "completions", {"prompt": prompt, "ignore_eos": True}
+    fields: dict[str, Any] = {
+        "messages": [{"role": "user", "content": prompt.text}],
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+    if prompt.schema:
+        schema = {"name": "answer", "schema": prompt.schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return "chat/completions", fields
+
+
+async def complete(client: httpx.AsyncClient, model: str | None, prompt: Prompt, tokens: int) -> Answer:
+    route, fields = _request(prompt)
     body = {
         "model": model,
-        "prompt": prompt,
         "max_tokens": tokens,
         "temperature": 0,
-        "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
     usage: dict[str, Any] = {}
-    start, arrivals = time.perf_counter(), []
-    async with client.stream("POST", "completions", json=body) as response:
+    start, arrivals, text, first_tokens = time.perf_counter(), list[float](), "", 1
+    async with client.stream("POST", route, json=body | fields) as response:
         if response.status_code != 200:
             raise ValueError(f"HTTP {response.status_code}: {(await response.aread())[:300]!r}")
         async for line in response.aiter_lines():
@@ -91,17 +116,20 @@ async def complete(client: httpx.AsyncClient, model: str | None, prompt: list[in
             chunk = json.loads(data)
             if chunk.get("error"):
                 raise ValueError(f"the stream ended in {chunk['error']}")
-            if chunk.get("choices"):
-                arrivals.append(time.perf_counter() - start)
             usage = chunk.get("usage") or usage
+            for choice in chunk.get("choices") or ():
+                text += choice.get("delta", {}).get("content") or ""
+                if text or "delta" not in choice:  # a chat's role may come before its prompt is read
+                    first_tokens = first_tokens if arrivals else usage.get("completion_tokens", 1)
+                    arrivals.append(time.perf_counter() - start)
     count = int(usage.get("completion_tokens", 0))  # a chunk may hold several tokens
     if not arrivals or not count:
         raise ValueError("the stream had no tokens, or no `usage` to count them by")
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Answer(arrivals[0], arrivals[-1], count, usage.get("prompt_tokens"), cached)
+    return Answer(arrivals[0], arrivals[-1], count, usage.get("prompt_tokens"), cached, first_tokens, text)
 
 
-async def take_turn(endpoint: Endpoint, load: Load, prompts: list[list[int]]) -> Turn:
+async def take_turn(endpoint: Endpoint, load: Load, prompts: Sequence[Prompt]) -> Turn:
     turn, waiting = Turn(), iter(prompts)
 
     async def work(client: httpx.AsyncClient) -> None:

@@ -1,17 +1,17 @@
 """All that a run measured, as it is saved, and the figures that follow from it."""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import click
 import msgspec
 import numpy as np
 
-from benchmarks.comparison.works import Timing
+from benchmarks.comparison.works import GRAMMAR, OURS, PARALLEL_PEER, PEER, WORKS, Timing
 
-OURS, PEER, PARALLEL_PEER = "tvmstack", "llama.cpp", "llama.cpp --parallel 16"
-
-Round = dict[str, Timing]  # by server, in the order that they ran
+Round = dict[str, Timing]  # by side, in the order that they ran
 
 
 class Memory(msgspec.Struct):
@@ -25,18 +25,41 @@ class Series(msgspec.Struct):
 
     model: str
     format: str
-    library: str
-    commands: dict[str, str]
-    decode_bytes: int  # that we read for a token: the weights, and the KV cache at its mean length
+    library: str = ""
+    decode_bytes: int = 0  # that we read for a token: the weights, and the KV cache at its mean length
+    commands: dict[str, str] = {}
     rounds: dict[str, list[Round]] = {}  # by work
-    bandwidths: list[float] = []  # bytes/s, one for each round of decode
-    peak_bytes: dict[str, int] = {}  # of the timed servers, whose caches have different limits
     memory: Memory | None = None
+
+
+class TensorSeries(msgspec.Struct):
+    """One tensor model, on one input in one format. Both fields are by side, of which OURS is one."""
+
+    model: str
+    format: str
+    milliseconds: dict[str, list[float]]  # one for each round
+    errors: dict[str, float]
 
 
 class Results(msgspec.Struct):
     setting: dict[str, str]
     series: list[Series] = []
+    tensors: list[TensorSeries] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=cls)
+        except msgspec.DecodeError as error:
+            raise click.ClickException(f"{path} is not the --output of an earlier run: {error}") from error
+
+    def series_of(self, model: str, quant: str) -> Series:
+        """An earlier run's, or else a new one."""
+        for series in self.series:
+            if (series.model, series.format) == (model, quant):
+                return series
+        self.series.append(Series(model, quant))
+        return self.series[-1]
 
     def idle_share(self) -> float:
         """Of one core, that idle servers took while another was timed."""
@@ -87,5 +110,31 @@ def p99(rounds: list[Round], server: str, field: str = "latencies") -> float:
 
 
 def bandwidth_share(series: Series) -> Spread:
-    pairs = zip(series.rounds["decode"], series.bandwidths, strict=True)
-    return Spread.of([series.decode_bytes * each[OURS].tokens_per_second / limit for each, limit in pairs])
+    ours = [each[OURS] for each in series.rounds["decode"]]
+    return Spread.of([series.decode_bytes * timing.tokens_per_second / timing.bandwidth for timing in ours])
+
+
+class Pairing(NamedTuple):
+    """A side of ours beside another, at one work."""
+
+    work: str
+    series: Series
+    side: str
+    other: str
+    rounds: list[Round]
+
+    @property
+    def ratio(self) -> Spread:
+        return ratio(self.rounds, self.side, self.other)
+
+
+def pairings(results: Results) -> Iterator[Pairing]:
+    """Of llama.cpp's two settings, only the faster counts."""
+    for name, work in WORKS.items():
+        for series in results.series:
+            if rounds := series.rounds.get(name):
+                slower = {PEER, PARALLEL_PEER} - {better_peer(rounds)}
+                for side, other in work.pairs:
+                    if other in rounds[0] and other not in slower:
+                        title = work.title + (", with forced tokens" if side == GRAMMAR else "")
+                        yield Pairing(title, series, side, other, rounds)

@@ -3,29 +3,63 @@
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from benchmarks.comparison.artifacts import Bandwidth
-from benchmarks.comparison.results import OURS, PARALLEL_PEER, PEER, Memory, Round, Series, better_peer, ratio
-from benchmarks.comparison.servers import TVMSTACK, Server, serving
-from benchmarks.comparison.works import WARM_UP, WORKS, Prompts, Work, time_work
+from benchmarks.comparison.results import Memory, Round, Series, better_peer, ratio
+from benchmarks.comparison.servers import TVMSTACK, Server, busy_core, serving
+from benchmarks.comparison.works import (
+    GRAMMAR,
+    IK,
+    ONE_THREAD,
+    OURS,
+    PARALLEL_PEER,
+    PEER,
+    SPECULATING,
+    WARM_UP,
+    WORKS,
+    Prompts,
+    Work,
+    time_work,
+)
+from benchmarks.load_test import Prompt
 
-Commands = dict[str, list[object]]  # by server
+Commands = dict[str, list[object]]  # by side
 LEAST_ROUNDS = 3
 _CLEAR_LEAD = 1.1  # of one setting of the peer over the other, which is then no longer run
+_IK_FASTEST = ("--run-time-repack", "--flash-attn", "on", "--cache-ram", 0)
 
 
-def shown(commands: Commands) -> dict[str, str]:
-    """Without this machine's paths. Each also gets --host and --port."""
-    lines = {
-        name: [w.name if isinstance(w, Path) else str(w) for w in words] for name, words in commands.items()
+def our_commands(artifact: Path, device: str, threads: int) -> Commands:
+    serve = [*TVMSTACK, "serve", artifact, "--device", device, "--threads"]
+    return {
+        OURS: [*serve, threads, "--draft", "none"],
+        ONE_THREAD: [*serve, 1, "--draft", "none"],
+        GRAMMAR: [*serve, threads, "--draft", "grammar"],
+        SPECULATING: [*serve, threads],
     }
-    lines[OURS][: len(TVMSTACK)] = ["tvmstack"]
-    return {name: shlex.join(words) for name, words in lines.items()}
+
+
+def peer_commands(server: Path, ik_server: Path | None, gguf: Path, threads: int) -> Commands:
+    model = ["--model", gguf, "--threads", threads]
+    commands: Commands = {
+        PEER: [server, *model],
+        PARALLEL_PEER: [server, *model, "--parallel", WORKS["clients"].clients],
+    }
+    return commands | ({IK: [ik_server, *model, *_IK_FASTEST]} if ik_server else {})
+
+
+def _shown(commands: Commands) -> dict[str, str]:
+    """Without this machine's paths. Each also gets --host and --port."""
+    lines = {}
+    for name, words in commands.items():
+        short = ["tvmstack", *words[len(TVMSTACK) :]] if tuple(words[: len(TVMSTACK)]) == TVMSTACK else words
+        lines[name] = shlex.join(word.name if isinstance(word, Path) else str(word) for word in short)
+    return lines
 
 
 @dataclass
@@ -36,37 +70,58 @@ class Comparison:
     bandwidth: Bandwidth | None  # needed for decode
     save: Callable[[], None]
 
-    def time_rounds(self, works: Sequence[str], rounds: int, deadline: float) -> None:
-        """After LEAST_ROUNDS, a round leaves out the long works if they would end past the deadline."""
-        with ExitStack() as stack:
-            servers = {name: stack.enter_context(serving(words)) for name, words in self.commands.items()}
-            for name, server in servers.items():
-                time_work(name, server, WARM_UP, self.prompts.fresh(WARM_UP), [])
-            seconds = 0.0
-            for index in range(rounds):
-                start = time.monotonic()
-                hurried = index >= LEAST_ROUNDS and start + seconds > deadline
-                for work in works:
-                    if not (hurried and WORKS[work].long):
-                        self._time_round(work, servers)
-                        self.series.peak_bytes = {name: each.peak_bytes() for name, each in servers.items()}
-                        self.save()
-                seconds = seconds if hurried else time.monotonic() - start
+    def time_works(self, works: Sequence[str], rounds: int, deadline: float) -> None:
+        """A long work has fresh servers, as what others leave in llama.cpp's KV cache would slow it."""
+        short = [work for work in works if not WORKS[work].long]
+        for group in filter(None, [short, *([work] for work in works if work not in short)]):
+            commands = {side: self.commands[side] for work in group for side in self._sides(work)}
+            self.series.commands |= _shown(commands)
+            with ExitStack() as stack:
+                servers = {side: stack.enter_context(serving(words)) for side, words in commands.items()}
+                for side, server in servers.items():
+                    time_work(side, server, WARM_UP, self.prompts.fresh(WARM_UP), [])
+                for work in group:
+                    self._time_rounds(work, servers, rounds, deadline)
 
-    def _time_round(self, work: str, servers: dict[str, Server]) -> None:
-        earlier = self.series.rounds.get(work, [])
-        names = _contenders(work, list(servers), earlier)[:: -1 if len(earlier) % 2 else 1]
-        prompts, timings = self.prompts.fresh(WORKS[work]), {}
-        for name in names:
-            probe = self.bandwidth if work == "decode" and name == OURS else None
+    def _sides(self, work: str) -> list[str]:
+        named = dict.fromkeys(side for pair in WORKS[work].pairs for side in pair)
+        return [side for side in named if side in self.commands]
+
+    def _time_rounds(self, name: str, servers: dict[str, Server], count: int, deadline: float) -> None:
+        """They replace those of an earlier run."""
+        work, sides, rounds, prompts = WORKS[name], self._sides(name), list[Round](), list[Prompt]()
+        for index in range(count):
+            if work.long and index >= LEAST_ROUNDS and time.monotonic() > deadline:
+                break
+            if not (prompts and work.same_prompt):
+                prompts = self.prompts.fresh(work, index)
+            order = _contenders(sides, rounds)[:: -1 if index % 2 else 1]
+            rounds.append(timings := self._time_round(work, order, servers, prompts))
+            self.series.rounds[name] = rounds
+            self.save()
+            speeds = "; ".join(f"{side} {timing.tokens_per_second:.1f}" for side, timing in timings.items())
+            click.echo(f"{self.series.format} {name} {index + 1}: {speeds} tokens/s", err=True)
+
+    def _time_round(
+        self, work: Work, order: list[str], servers: dict[str, Server], prompts: list[Prompt]
+    ) -> Round:
+        timings = {}
+        for side in order:
+            probe = self.bandwidth if work is WORKS["decode"] and side == OURS else None
             before = probe.measure() if probe else 0.0
-            idle = [server for other, server in servers.items() if other != name]
-            timings[name] = time_work(name, servers[name], WORKS[work], prompts, idle)
+            idle = [server for other, server in servers.items() if other != side]
+            # The speed on one thread is the mark to keep to, so it is taken with the machine idle.
+            with busy_core() if work.busy_core and side != ONE_THREAD else nullcontext():
+                timings[side] = time_work(side, servers[side], work, prompts, idle)
             if probe:
-                self.series.bandwidths.append(max(before, probe.measure()))
-        self.series.rounds[work] = [*earlier, timings]
-        speeds = ", ".join(f"{name} {timing.tokens_per_second:.1f}" for name, timing in timings.items())
-        click.echo(f"{self.series.format} {work} {len(earlier) + 1}: {speeds} tokens/s", err=True)
+                timings[side].bandwidth = max(before, probe.measure())
+        for side in timings.keys() & {SPECULATING, GRAMMAR}:
+            if timings[side].text != timings[OURS].text:
+                raise click.ClickException(
+                    f"At {work.title!r}, speculation changed the answer from {timings[OURS].text!r} "
+                    f"to {timings[side].text!r}."
+                )
+        return timings
 
     def measure_memory(self, context: int) -> None:
         """Fresh servers with the same context, which one request fills, so both hold as many KV tokens.
@@ -83,13 +138,13 @@ class Comparison:
             with serving(words) as server:
                 time_work(name, server, work, prompts, [])
                 peaks[name] = server.peak_bytes()
-        self.series.memory = Memory(context, shown(commands), peaks)
+        self.series.memory = Memory(context, _shown(commands), peaks)
         self.save()
 
 
-def _contenders(work: str, names: list[str], earlier: list[Round]) -> list[str]:
-    if work != "clients":
-        return [name for name in names if name != PARALLEL_PEER]
-    if earlier and not 1 / _CLEAR_LEAD < ratio(earlier, PARALLEL_PEER, PEER).median < _CLEAR_LEAD:
-        return [OURS, better_peer(earlier)]
-    return names
+def _contenders(sides: list[str], earlier: list[Round]) -> list[str]:
+    if PARALLEL_PEER in sides and earlier:
+        lead = ratio(earlier, PARALLEL_PEER, PEER).median
+        if not 1 / _CLEAR_LEAD < lead < _CLEAR_LEAD:
+            return [OURS, better_peer(earlier)]
+    return sides

@@ -68,6 +68,19 @@ def serving(command: Sequence[object]) -> Iterator[Server]:
             process.kill()
 
 
+@contextmanager
+def busy_core() -> Iterator[None]:
+    """Another process, which computes on whichever core Linux gives it, for as long as this one lives."""
+    loop = f"import os; print(flush=True)\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
+    with subprocess.Popen([sys.executable, "-c", loop], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
 def _becomes_healthy(process: "subprocess.Popen[bytes]", url: str) -> bool:
     deadline = time.monotonic() + _START_SECONDS
     with httpx.Client(trust_env=False) as client:

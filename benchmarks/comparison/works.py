@@ -1,38 +1,65 @@
-"""What the servers are asked, and one timed turn of it."""
+"""What the servers are asked, which of them are compared at it, and one timed turn."""
 
 import asyncio
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import click
 import msgspec
 
+from benchmarks.comparison import texts
 from benchmarks.comparison.servers import Server
-from benchmarks.load_test import FIRST_ID, Endpoint, Load, take_turn
+from benchmarks.load_test import FIRST_ID, Chat, Endpoint, Load, Prompt, take_turn
+
+# The sides. Of ours, SPECULATING has the default settings, GRAMMAR guesses only the tokens that a grammar
+# forces, and the others guess nothing.
+OURS, ONE_THREAD = "tvmstack", "tvmstack, one thread"
+SPECULATING, GRAMMAR = "tvmstack, speculating", "tvmstack, with forced tokens"
+PEER, PARALLEL_PEER, IK = "llama.cpp", "llama.cpp --parallel 16", "ik_llama.cpp"
 
 _TURN_SECONDS = 1800.0
 _IDLE_SHARE, _IDLE_TICKS = 0.02, 0.02  # of one core, and seconds: CPU time is counted in hundredths
+_LEAST_ANSWER = 16  # tokens of a chat's answer, below which its speed says little
 
 
 @dataclass(frozen=True)
 class Work:
     title: str
-    input_tokens: int
-    output_tokens: int
+    input_tokens: int  # random ones; none in a chat
+    output_tokens: int  # in a chat, the most
+    timed: Literal["decode", "prefill", "both"] = "decode"
+    pairs: tuple[tuple[str, str], ...] = ((OURS, PEER),)  # a side of ours, and what it is set beside
     clients: int = 1
-    long: bool = False  # it gets fewer rounds when time is short
+    chats: Sequence[Chat] = ()  # one for each round
+    same_prompt: bool = False  # later rounds find it in the prefix cache
+    busy_core: bool = False
+    long: bool = False  # it has servers of its own, and gets fewer rounds when time is short
 
 
-# In the order of a round. llama-server copies a slot's last sequence to its prompt cache when the next
-# request comes, so the work that follows the longest ones is decode, which is timed from its first token.
+_BOTH_PEERS = (OURS, PEER), (OURS, IK)
+_SPECULATION = (SPECULATING, PEER), (SPECULATING, OURS)
 WORKS = {
-    "decode": Work("Decode, one stream", 16, 128),
-    "prefill": Work("Prefill, 512 tokens", 512, 1),
-    "clients": Work("16 clients, each 128 in and 48 out", 128, 48, clients=16, long=True),
-    "long": Work("2,048 tokens in, 64 out", 2048, 64, long=True),
+    "decode": Work("Decode", 16, 128, pairs=_BOTH_PEERS),
+    "prefill": Work("Prefill of 512", 512, 1, "prefill", _BOTH_PEERS),
+    "schema": Work(
+        "Decode under a JSON schema",
+        0,
+        128,
+        pairs=((GRAMMAR, PEER), (OURS, PEER)),
+        chats=[Chat(text, texts.PERSON) for text in texts.PEOPLE],
+    ),
+    "busy": Work(
+        "Decode beside a busy core", 16, 48, pairs=((OURS, PEER), (OURS, ONE_THREAD)), busy_core=True
+    ),
+    "edit": Work("Editing a text", 0, 160, pairs=_SPECULATION, chats=list(map(Chat, texts.EDITS))),
+    "free": Work("Free text", 0, 128, pairs=_SPECULATION, chats=list(map(Chat, texts.QUESTIONS))),
+    "clients": Work("16 clients", 128, 48, "both", ((OURS, PEER), (OURS, PARALLEL_PEER)), 16, long=True),
+    "long": Work("2,048 tokens in, 64 out", 2048, 64, "both", long=True),
+    "deep": Work("Decode after 6,000 tokens", 6000, 48, same_prompt=True, long=True),
 }
-WARM_UP = Work("Warm-up", 40, 4, clients=2)
+WARM_UP = Work("Warm-up", 40, 4, "both", clients=2)
 
 
 class Timing(msgspec.Struct):
@@ -41,25 +68,27 @@ class Timing(msgspec.Struct):
     first_tokens: list[float]
     seconds: float
     idle_seconds: float  # of CPU time, that the other servers took meanwhile
+    text: str = ""  # a chat's answer
+    bandwidth: float = 0.0  # bytes/s, as measured around a turn of our decode
 
 
 class Prompts:
-    """Random token ids. No two prompts start alike, so no prefix cache can serve even one token."""
+    """No two of random token ids start alike, so no prefix cache can serve even one token."""
 
     def __init__(self, vocabulary: int) -> None:
         self._random, self._ids = random.Random(0), range(FIRST_ID, vocabulary)
         self._firsts = self._random.sample(self._ids, len(self._ids))
 
-    def fresh(self, work: Work) -> list[list[int]]:
+    def fresh(self, work: Work, round_index: int = 0) -> list[Prompt]:
+        if work.chats:
+            return [work.chats[round_index % len(work.chats)]]
         return [
             [self._firsts.pop(), *self._random.choices(self._ids, k=work.input_tokens - 1)]
             for _ in range(work.clients)
         ]
 
 
-def time_work(
-    name: str, server: Server, work: Work, prompts: list[list[int]], idle: Iterable[Server]
-) -> Timing:
+def time_work(name: str, server: Server, work: Work, prompts: list[Prompt], idle: Iterable[Server]) -> Timing:
     idle = list(idle)
     load = Load(work.clients, work.clients, work.input_tokens, work.output_tokens, 1, _TURN_SECONDS, 0, 0)
     before = sum(other.cpu_seconds() for other in idle)
@@ -67,8 +96,11 @@ def time_work(
     taken = sum(other.cpu_seconds() for other in idle) - before
     if turn.errors:
         raise click.ClickException(f"{name} failed at {work.title!r}: {next(iter(turn.errors))}")
-    for answer in turn.answers:
-        counts = answer.prompt_tokens, answer.cached_tokens, answer.tokens
+    answers, first = turn.answers, turn.answers[0]
+    if work.chats and first.tokens - first.first_tokens < _LEAST_ANSWER:
+        raise click.ClickException(f"{name}'s answer at {work.title!r} is too short to time: {first.text!r}")
+    for answer in [] if work.chats else answers:
+        counts = answer.prompt_tokens, 0 if work.same_prompt else answer.cached_tokens, answer.tokens
         if counts != (needed := (work.input_tokens, 0, work.output_tokens)):
             raise click.ClickException(
                 f"{name} did other work than {work.title!r}: its prompt, cached and new tokens "
@@ -78,11 +110,11 @@ def time_work(
         busy = f"the idle servers took {taken:.2f} s of CPU time in the {turn.seconds:.2f} s that {name} ran"
         click.echo(f"Warning: {busy}, so this timing is unfair to it.", err=True)
     server.settle()
-    answers = turn.answers
-    if work is WORKS["decode"]:
-        speed = (work.output_tokens - 1) / (answers[0].last - answers[0].first)
-    elif work is WORKS["prefill"]:
-        speed = work.input_tokens / answers[0].first
+    if work.timed == "decode":
+        speed = (first.tokens - first.first_tokens) / (first.last - first.first)
+    elif work.timed == "prefill":
+        speed = work.input_tokens / first.first
     else:
         speed = work.clients * (work.input_tokens + work.output_tokens) / turn.seconds
-    return Timing(speed, [a.last for a in answers], [a.first for a in answers], turn.seconds, taken)
+    lasts, firsts = [a.last for a in answers], [a.first for a in answers]
+    return Timing(speed, lasts, firsts, turn.seconds, taken, first.text if work.chats else "")
