@@ -13,9 +13,10 @@ from tvm import relax
 
 from tvm_stack.artifact.entry_points import decoder_entry_points, state_groups
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import Library, StepFunctions, VariantLevel
+from tvm_stack.artifact.manifest import ALL_REDUCE, Library, StepFunctions, VariantLevel
 from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.backends.base import Backend
+from tvm_stack.backends.cpu.assembly import assembled
 from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.compiler.passes.kernel_set import KernelSet
@@ -73,6 +74,8 @@ class LoweredLibrary(ABC):
             module, backend.target, relax_pipeline=None, tir_pipeline=backend.tir_pipeline
         )
         self._references.add_to(executable.mod, backend.target)
+        if isinstance(profile, CpuProfile) and ALL_REDUCE in executable.stats():
+            executable.mod.import_module(assembled("all_reduce", backend.requirements.machine))
         add_probes(executable.mod, profile, backend)
         path = folder / "lib" / f"{profile.name}.so"
         path.parent.mkdir(exist_ok=True)

@@ -1,6 +1,6 @@
 """A library and its weights on a device, which the runners of language and tensor models build on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from tvm_stack.runtime.tensors import load_weights
 
 
 class LoadedProgram:
+    _externals: Mapping[str, Any] = {}  # the functions that the library calls and does not hold
+
     def __init__(
         self,
         folder: Path,
@@ -28,7 +30,7 @@ class LoadedProgram:
         self._program = program = Program(folder, choice)
         self._device, library = program.device, choice.library
         with loading(folder, choice):
-            self._vm = program.virtual_machine(pooled)
+            self._vm = program.virtual_machine(pooled, self._externals)
             self.weights = tvm_ffi.Array(load_weights(folder, manifest, library, program, threads))
         # The arguments that are the same in every call.
         self._constants: dict[str, list[Any]] = {
@@ -72,6 +74,6 @@ class LoadedProgram:
             called = observe(str(name).removeprefix(SLOT_PREFIX), function, before, arguments)
             return int(VMInstrumentReturnKind.SKIP_RUN if called else VMInstrumentReturnKind.NO_OP)
 
-        vm = self._program.virtual_machine(pooled)
+        vm = self._program.virtual_machine(pooled, self._externals)
         vm.set_instrument(instrument)
         return vm

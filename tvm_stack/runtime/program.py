@@ -1,7 +1,7 @@
 """A loaded library, with the selected variants in the place of its own kernels."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,13 +52,14 @@ class Program:
     def load(self, symbol: Symbol) -> Any:
         return self.module(symbol.file).get_function(symbol.name, query_imports=True)
 
-    def virtual_machine(self, pooled: bool) -> VirtualMachine:
-        """The VM looks each slot up among TVM's global functions, once, as it starts.
+    def virtual_machine(self, pooled: bool, externals: Mapping[str, Any] | None = None) -> VirtualMachine:
+        """The VM looks each slot and external up among TVM's global functions, once, as it starts.
 
         So a variant costs nothing at a call, and models in one process can select differently.
         """
         variants, module = self._choice.library.variants, self.module()
         slots = {SLOT_PREFIX + name: self.function(name) for name in (variants.slots if variants else ())}
+        slots |= externals or {}
         with _binding:
             for name, function in slots.items():
                 tvm_ffi.register_global_func(name, function, override=True)

@@ -1,4 +1,4 @@
-"""Ranks as real processes, over Gloo on loopback."""
+"""Ranks as real processes, over shared memory, or with a released artifact over Gloo on loopback."""
 
 import os
 import re
@@ -63,18 +63,23 @@ def qwen3(tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_give_the_logprobs_of_transformers_in_any_batch(qwen3, tmp_path, ranks):
+def test_ranks_give_the_logprobs_of_transformers_in_any_batch_until_one_is_lost(qwen3, tmp_path, ranks):
     folder = tvm_stack.build(qwen3[1], BEST_VARIANT, "f32", output=tmp_path / "out", tensor_parallel=ranks)
     files = {rank.libraries[0].file for rank in read_manifest(folder).ranks}
     assert len(files) == (1 if ranks == 3 else 2)  # even parts share a library
     reference = torch.from_numpy(expected_logits(qwen3[0], TOKENS)).log_softmax(1).numpy()
     with tvm_stack.load(folder, threads=1) as model:
         assert len(others := ranks_of(os.getpid())) == ranks - 1
+        assert "shared memory" in model.runner.summary
         alone = model.logprobs(TOKENS)
         np.testing.assert_allclose(alone, reference, atol=1e-4)
         with ThreadPoolExecutor(3) as pool:
             for rows in pool.map(model.logprobs, [TOKENS[:7], TOKENS[:150], TOKENS[:1]]):
                 np.testing.assert_array_equal(rows, alone[: len(rows)])
+        if ranks == 3:
+            os.kill(others[0], signal.SIGKILL)
+            with pytest.raises(GenerationError, match="rank has ended"):
+                model.logprobs(TOKENS)
     assert all(map(is_gone, others))
 
 
@@ -93,6 +98,7 @@ def test_a_silent_rank_fails_the_request_and_is_ended(monkeypatch):
     with tvm_stack.load(TWO_RANKS) as model:
         monkeypatch.setattr(group, "_SILENCE", group._SILENCE / 3)  # from the next heartbeat on
         (other,) = ranks_of(os.getpid())
+        assert "Build the artifact again" in model.runner.summary
         assert model.generate([1, 2], max_tokens=5, ignore_eos=True)
         os.kill(other, signal.SIGSTOP)
         with pytest.raises(GenerationError, match="rank has ended, or has been silent"):

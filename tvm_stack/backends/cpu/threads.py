@@ -1,12 +1,8 @@
 """Compiles `threads.ll`, the thread pool that goes into each CPU library."""
 
-import functools
-from pathlib import Path
-from string import Template
-
 import tvm
 
-from tvm_stack.support.scratch import scratch_folder
+from tvm_stack.backends.cpu.assembly import assembled
 
 _SHARE = 16  # chunks of a loop for each thread
 _MACHINES = {
@@ -15,15 +11,5 @@ _MACHINES = {
 }
 
 
-@functools.cache
 def thread_pool(machine: str) -> tvm.runtime.Module:
-    source = Template(Path(__file__).with_suffix(".ll").read_text()).substitute(
-        _MACHINES[machine], share=_SHARE
-    )
-    with scratch_folder() as folder:
-        path = folder / "threads.ll"
-        # The name keeps the folder's out of the library.
-        path.write_text(
-            f'source_filename = "threads"\ntarget triple = "{machine}-unknown-linux-gnu"\n{source}'
-        )
-        return tvm.runtime.load_module(str(path))
+    return assembled("threads", machine, share=_SHARE, **_MACHINES[machine])

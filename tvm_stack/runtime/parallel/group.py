@@ -17,6 +17,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from tvm_stack.errors import DeviceError, GenerationError, first_line
+from tvm_stack.runtime.parallel.board import Board
 from tvm_stack.runtime.parallel.place import LOOPBACK, Place, own_address
 
 _BEAT_SECONDS = 0.5
@@ -38,6 +39,7 @@ class Group:
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda _: None  # called once, on any thread
         self._check, self._closing, self._failing = check, threading.Event(), threading.Lock()
+        self.board: Board | None = None  # which then carries the steps, in place of Gloo
         self._gpus: Any = None
         try:
             self._store = _store(place)
@@ -83,11 +85,11 @@ class Group:
         first = np.zeros(_MESSAGE, np.int32)
         if numbers is not None:
             first[0], first[1 : 1 + len(numbers)] = len(numbers), numbers[: _MESSAGE - 1]
-        self._wait(self._steps.broadcast(torch.from_numpy(first), 0))
+        self._overwrite(first)
         if (count := int(first[0])) < _MESSAGE:
             return first[1 : 1 + count]
         whole = np.empty(count, np.int32) if numbers is None else numbers
-        self._wait(self._steps.broadcast(torch.from_numpy(whole), 0))
+        self._overwrite(whole)
         return whole
 
     def all_reduce(self, term: Any, out: Any, ordered: bool) -> None:
@@ -118,6 +120,8 @@ class Group:
         self.failure = reason
         self._closing.set()
         _keep_forever((self._beats, self._steps))
+        if self.board:
+            self.board.abandon()
         if self._gpus:
             self._gpus.abort()
         self.on_failure(reason)
@@ -130,6 +134,16 @@ class Group:
             self._gpus.shutdown()
         # This joins their threads, which abort the process if they free a tensor while Python exits.
         self._beats = self._steps = None
+
+    def _overwrite(self, numbers: NDArray[np.int32]) -> None:
+        """With rank 0's."""
+        if not self.board:
+            return self._wait(self._steps.broadcast(torch.from_numpy(numbers), 0))
+        try:
+            self.board.broadcast(numbers)
+        except RuntimeError:
+            self._raise_failure()
+            raise
 
     def _gloo(self, name: str) -> Any:
         options, gloo = dist.ProcessGroupGloo._Options(), dist.ProcessGroupGloo

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import msgspec
 
@@ -21,6 +21,7 @@ from tvm_stack.runtime.drivers import driver
 from tvm_stack.runtime.loader import draft_choice, make_runner, plan_for
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.parallel.board import BIND, Board, board_file
 from tvm_stack.runtime.parallel.local import LocalRanks
 from tvm_stack.runtime.parallel.place import Place
 from tvm_stack.runtime.preparer import Preparer
@@ -138,8 +139,26 @@ def _load(
         for each in group.exchange("plans", msgspec.json.encode(own))
     ]
     direct = choice.kind != "cpu" and group.use_gpus(choice.kind, choice.index)
+    if choice.kind == "cpu" and place.local_size == place.size:
+        _share_memory(folder, choice, group, crowded=threads * place.size > usable_cores())
     settings = _tightest(own, plans), threads, options.deterministic, group, direct
     return _step(group, "load", lambda: RankRunner(folder, manifest, choice, *settings)), small
+
+
+def _share_memory(folder: Path, choice: Choice, group: "Group", crowded: bool) -> None:
+    """Gives the group a board, unless the library is from a release that had no code for one."""
+    from tvm_stack.runtime.program import Program, loading
+
+    def load() -> Any:
+        with loading(folder, choice):
+            return Program(folder, choice).module()
+
+    place, library = group.place, _step(group, "code", load)
+    if library.implements_function(BIND, query_imports=True):
+        with ExitStack() as stack:
+            own = _step(group, "memory", lambda: "" if place.rank else stack.enter_context(board_file(place.size)))
+            file = group.exchange("file", own.encode())[0].decode()
+            group.board = _step(group, "board", lambda: Board(place, file, library, crowded))
 
 
 def _prepare(

@@ -1,6 +1,6 @@
 """One rank's step. Rank 0 sends each batch to the others, and all run it together."""
 
-import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,11 +18,6 @@ from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.parallel.group import Group
 from tvm_stack.runtime.runner import VmRunner
-
-_stepping = threading.local()  # libraries call one function, which serves whichever runner this thread is in
-tvm.register_global_func(
-    ALL_REDUCE, lambda term, *rest: _stepping.runner._all_reduce(term, rest[-1]), override=True
-)
 
 
 class RankRunner(VmRunner):
@@ -42,6 +37,12 @@ class RankRunner(VmRunner):
         direct: bool,
     ) -> None:
         """`manifest` is the rank's own. Unless `direct`, a GPU's terms go through the host."""
+        runner = weakref.proxy(self)  # Python cannot collect a cycle that passes through the VM
+
+        def through_torch(term: tvm.runtime.Tensor, *rest: tvm.runtime.Tensor) -> None:
+            runner._all_reduce(term, rest[-1])
+
+        self._externals = {ALL_REDUCE: group.board.all_reduce if group.board else through_torch}
         super().__init__(folder, manifest, choice, plan, threads, deterministic)
         self.group, self._direct = group, direct
         self.failed_first = False  # in a step of its own, and not for the loss of another rank
@@ -50,13 +51,18 @@ class RankRunner(VmRunner):
 
     @property
     def summary(self) -> str:
-        if self.choice.kind == "cpu":
+        place = self.group.place
+        if self.group.board:
+            way = "shared memory"
+        elif self.choice.kind == "cpu" and place.local_size == place.size:
+            way = "Gloo, which is slow. Build the artifact again, for shared memory"
+        elif self.choice.kind == "cpu":
             way = "Gloo"
         elif self._direct:
             way = f"{'RCCL' if self.choice.kind == 'rocm' else 'NCCL'}, which has not been proven on hardware"
         else:
             way = f"Gloo through host memory, which is slow: torch has none for {self.choice.kind} here"
-        return f"{super().summary}\nThat is rank 0 of {self.group.place.size}. The ranks add up by {way}."
+        return f"{super().summary}\nThat is rank 0 of {place.size}. The ranks add up by {way}."
 
     def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
         with self._step(batch):
@@ -94,7 +100,6 @@ class RankRunner(VmRunner):
         with suppress(GenerationError):
             self._announce(np.zeros(0, np.int32))
         self.group.close()
-        self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close()
 
     @contextmanager
@@ -110,7 +115,6 @@ class RankRunner(VmRunner):
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        _stepping.runner = self
         try:
             yield
         except BaseException as error:
@@ -119,8 +123,6 @@ class RankRunner(VmRunner):
             if isinstance(error, Exception):  # which has lost its type in the VM
                 raise GenerationError(self.group.failure) from error
             raise
-        finally:
-            _stepping.runner = None
 
     def _all_reduce(self, term: tvm.runtime.Tensor, out: tvm.runtime.Tensor) -> None:
         if self.choice.kind == "cpu":
