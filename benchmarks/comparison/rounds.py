@@ -23,6 +23,7 @@ from benchmarks.comparison.works import (
     WARM_UP,
     WORKS,
     Prompts,
+    ShortAnswerError,
     Work,
     time_work,
 )
@@ -96,7 +97,11 @@ class Comparison:
             if not (prompts and work.same_prompt):
                 prompts = self.prompts.fresh(work, index)
             order = _contenders(sides, rounds)[:: -1 if index % 2 else 1]
-            rounds.append(timings := self._time_round(work, order, servers, prompts))
+            try:
+                rounds.append(timings := self._time_round(work, order, servers, prompts))
+            except ShortAnswerError as error:
+                click.echo(f"Warning: round {index + 1} is left out. {error}", err=True)
+                continue
             self.series.rounds[name] = rounds
             self.save()
             speeds = "; ".join(f"{side} {timing.tokens_per_second:.1f}" for side, timing in timings.items())

@@ -62,6 +62,10 @@ WORKS = {
 WARM_UP = Work("Warm-up", 40, 4, "both", clients=2)
 
 
+class ShortAnswerError(Exception):
+    """A chat's answer ended too soon to give a speed."""
+
+
 class Timing(msgspec.Struct):
     tokens_per_second: float
     latencies: list[float]  # seconds, from each request to its last token
@@ -98,7 +102,7 @@ def time_work(name: str, server: Server, work: Work, prompts: list[Prompt], idle
         raise click.ClickException(f"{name} failed at {work.title!r}: {next(iter(turn.errors))}")
     answers, first = turn.answers, turn.answers[0]
     if work.chats and first.tokens - first.first_tokens < _LEAST_ANSWER:
-        raise click.ClickException(f"{name}'s answer at {work.title!r} is too short to time: {first.text!r}")
+        raise ShortAnswerError(f"{name}'s answer at {work.title!r} is too short to time: {first.text!r}")
     for answer in [] if work.chats else answers:
         counts = answer.prompt_tokens, 0 if work.same_prompt else answer.cached_tokens, answer.tokens
         if counts != (needed := (work.input_tokens, 0, work.output_tokens)):

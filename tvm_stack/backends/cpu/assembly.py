@@ -16,5 +16,7 @@ def assembled(name: str, machine: str, **values: object) -> tvm.runtime.Module:
     with scratch_folder() as folder:
         path = folder / f"{name}.ll"
         # The name keeps the folder's out of the library.
-        path.write_text(f'source_filename = "{name}"\ntarget triple = "{machine}-unknown-linux-gnu"\n{source}')
+        path.write_text(
+            f'source_filename = "{name}"\ntarget triple = "{machine}-unknown-linux-gnu"\n{source}'
+        )
         return tvm.runtime.load_module(str(path))

@@ -156,7 +156,9 @@ def _share_memory(folder: Path, choice: Choice, group: "Group", crowded: bool) -
     place, library = group.place, _step(group, "code", load)
     if library.implements_function(BIND, query_imports=True):
         with ExitStack() as stack:
-            own = _step(group, "memory", lambda: "" if place.rank else stack.enter_context(board_file(place.size)))
+            own = _step(
+                group, "memory", lambda: "" if place.rank else stack.enter_context(board_file(place.size))
+            )
             file = group.exchange("file", own.encode())[0].decode()
             group.board = _step(group, "board", lambda: Board(place, file, library, crowded))
 
