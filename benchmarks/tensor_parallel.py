@@ -45,7 +45,7 @@ def main() -> None:
     with ExitStack() as stack:
         models = [
             stack.enter_context(
-                tvm_stack.load(path, options.device, threads=options.threads, max_context=1024)
+                tvm_stack.load(path, options.device, threads=options.threads, max_context=1024, draft="none")
             )
             for path in options.artifacts
         ]

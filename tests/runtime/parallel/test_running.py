@@ -69,7 +69,8 @@ def test_ranks_give_the_logprobs_of_transformers_in_any_batch_until_one_is_lost(
     assert len(files) == (1 if ranks == 3 else 2)  # even parts share a library
     reference = torch.from_numpy(expected_logits(qwen3[0], TOKENS)).log_softmax(1).numpy()
     with tvm_stack.load(folder, threads=1) as model:
-        assert len(others := ranks_of(os.getpid())) == ranks - 1
+        others = ranks_of(os.getpid())
+        assert len(others) == ranks - 1
         assert "shared memory" in model.runner.summary
         alone = model.logprobs(TOKENS)
         np.testing.assert_allclose(alone, reference, atol=1e-4)
