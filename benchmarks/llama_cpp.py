@@ -12,8 +12,8 @@ prompts: random token ids that none has seen, or for schema, edit and free a cha
 timed from its first token to its last, and prefill from the request to the first token. The works clients and
 long count tokens in and out, over the whole time. Our speculation is off, except in a table of its own.
 
-For 16 clients the peer also runs with --parallel 16, and the ratio is against the faster setting. Once one
-of the two leads by 10%, the other is left out.
+For 16 clients llama.cpp also runs with --parallel 16, and ik_llama.cpp decodes with and without flash
+attention. The ratio is against the faster setting. Once one of the two leads by 10%, the other is left out.
 """
 
 import platform

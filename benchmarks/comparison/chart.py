@@ -3,12 +3,12 @@
 import math
 
 from benchmarks.comparison.results import Pairing, Results, pairings
-from benchmarks.comparison.works import IK, PARALLEL_PEER, PEER, SPECULATING
+from benchmarks.comparison.works import IK, PARALLEL_PEER, PEER, PLAIN_IK, SPECULATING
 from tvm_stack.profiling.svg import COLORS, FAINT, GRID, Drawing
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 940, 300, 750, 84
 _BAR, _GAP = 19, 14
-_COLORS = {PEER: COLORS[0], PARALLEL_PEER: COLORS[0], IK: COLORS[1]}
+_COLORS = {PEER: COLORS[0], PARALLEL_PEER: COLORS[0], IK: COLORS[1], PLAIN_IK: COLORS[1]}
 
 
 def chart(results: Results) -> str:

@@ -9,7 +9,7 @@ import click
 import msgspec
 import numpy as np
 
-from benchmarks.comparison.works import GRAMMAR, OURS, PARALLEL_PEER, PEER, WORKS, Timing
+from benchmarks.comparison.works import GRAMMAR, OURS, RIVALS, WORKS, Timing
 
 Round = dict[str, Timing]  # by side, in the order that they ran
 
@@ -96,10 +96,14 @@ def ratio(rounds: list[Round], server: str, other: str) -> Spread:
     return Spread.of([each[server].tokens_per_second / each[other].tokens_per_second for each in both])
 
 
-def better_peer(rounds: list[Round]) -> str:
-    if PARALLEL_PEER not in rounds[0]:
-        return PEER
-    return PARALLEL_PEER if ratio(rounds, PARALLEL_PEER, PEER).median > 1 else PEER
+def outrun(rounds: list[Round], lead: float = 1.0) -> set[str]:
+    """The settings of a peer that its other setting beats by at least that ratio."""
+    slower = set()
+    for first, second in RIVALS:
+        if rounds and second in rounds[0]:
+            gain = ratio(rounds, second, first).median
+            slower |= {first} if gain > lead else {second} if gain <= 1 / lead else set()
+    return slower
 
 
 def p99(rounds: list[Round], server: str, field: str = "latencies") -> float:
@@ -129,12 +133,10 @@ class Pairing(NamedTuple):
 
 
 def pairings(results: Results) -> Iterator[Pairing]:
-    """Of llama.cpp's two settings, only the faster counts."""
     for name, work in WORKS.items():
         for series in results.series:
             if rounds := series.rounds.get(name):
-                slower = {PEER, PARALLEL_PEER} - {better_peer(rounds)}
                 for side, other in work.pairs:
-                    if other in rounds[0] and other not in slower:
+                    if other in rounds[0] and other not in outrun(rounds):
                         title = work.title + (", with forced tokens" if side == GRAMMAR else "")
                         yield Pairing(title, series, side, other, rounds)

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks.comparison.artifacts import Bandwidth
-from benchmarks.comparison.results import Memory, Round, Series, better_peer, ratio
+from benchmarks.comparison.results import Memory, Round, Series, outrun
 from benchmarks.comparison.servers import TVMSTACK, Server, busy_core, serving
 from benchmarks.comparison.works import (
     GRAMMAR,
@@ -19,6 +19,7 @@ from benchmarks.comparison.works import (
     OURS,
     PARALLEL_PEER,
     PEER,
+    PLAIN_IK,
     SPECULATING,
     WARM_UP,
     WORKS,
@@ -32,7 +33,7 @@ from benchmarks.load_test import Prompt
 Commands = dict[str, list[object]]  # by side
 LEAST_ROUNDS = 3
 _CLEAR_LEAD = 1.1  # of one setting of the peer over the other, which is then no longer run
-_IK_FASTEST = ("--run-time-repack", "--flash-attn", "on", "--cache-ram", 0)
+_IK_FASTEST = ("--run-time-repack", "--merge-qkv", "--cache-ram", 0)
 
 
 def our_commands(artifact: Path, device: str, threads: int) -> Commands:
@@ -51,7 +52,10 @@ def peer_commands(server: Path, ik_server: Path | None, gguf: Path, threads: int
         PEER: [server, *model],
         PARALLEL_PEER: [server, *model, "--parallel", WORKS["clients"].clients],
     }
-    return commands | ({IK: [ik_server, *model, *_IK_FASTEST]} if ik_server else {})
+    if ik_server:
+        for side, flash in (IK, "on"), (PLAIN_IK, "off"):
+            commands[side] = [ik_server, *model, *_IK_FASTEST, "--flash-attn", flash]
+    return commands
 
 
 def _shown(commands: Commands) -> dict[str, str]:
@@ -96,7 +100,9 @@ class Comparison:
                 break
             if not (prompts and work.same_prompt):
                 prompts = self.prompts.fresh(work, index)
-            order = _contenders(sides, rounds)[:: -1 if index % 2 else 1]
+            order = [side for side in sides if side not in outrun(rounds, _CLEAR_LEAD)][
+                :: -1 if index % 2 else 1
+            ]
             try:
                 rounds.append(timings := self._time_round(work, order, servers, prompts))
             except ShortAnswerError as error:
@@ -145,11 +151,3 @@ class Comparison:
                 peaks[name] = server.peak_bytes()
         self.series.memory = Memory(context, _shown(commands), peaks)
         self.save()
-
-
-def _contenders(sides: list[str], earlier: list[Round]) -> list[str]:
-    if PARALLEL_PEER in sides and earlier:
-        lead = ratio(earlier, PARALLEL_PEER, PEER).median
-        if not 1 / _CLEAR_LEAD < lead < _CLEAR_LEAD:
-            return [OURS, better_peer(earlier)]
-    return sides

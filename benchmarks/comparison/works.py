@@ -17,7 +17,9 @@ from benchmarks.load_test import FIRST_ID, Chat, Endpoint, Load, Prompt, take_tu
 # forces, and the others guess nothing.
 OURS, ONE_THREAD = "tvmstack", "tvmstack, one thread"
 SPECULATING, GRAMMAR = "tvmstack, speculating", "tvmstack, with forced tokens"
-PEER, PARALLEL_PEER, IK = "llama.cpp", "llama.cpp --parallel 16", "ik_llama.cpp"
+PEER, PARALLEL_PEER = "llama.cpp", "llama.cpp --parallel 16"
+IK, PLAIN_IK = "ik_llama.cpp", "ik_llama.cpp --flash-attn off"
+RIVALS = (PEER, PARALLEL_PEER), (IK, PLAIN_IK)  # two settings of one peer, of which the faster counts
 
 _TURN_SECONDS = 1800.0
 _IDLE_SHARE, _IDLE_TICKS = 0.02, 0.02  # of one core, and seconds: CPU time is counted in hundredths
@@ -41,7 +43,7 @@ class Work:
 _BOTH_PEERS = (OURS, PEER), (OURS, IK)
 _SPECULATION = (SPECULATING, PEER), (SPECULATING, OURS)
 WORKS = {
-    "decode": Work("Decode", 16, 128, pairs=_BOTH_PEERS),
+    "decode": Work("Decode", 16, 128, pairs=(*_BOTH_PEERS, (OURS, PLAIN_IK))),
     "prefill": Work("Prefill of 512", 512, 1, "prefill", _BOTH_PEERS),
     "schema": Work(
         "Decode under a JSON schema",

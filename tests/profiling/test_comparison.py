@@ -21,6 +21,7 @@ from benchmarks.comparison.works import (
     OURS,
     PARALLEL_PEER,
     PEER,
+    PLAIN_IK,
     SPECULATING,
     WORKS,
     Prompts,
@@ -35,6 +36,7 @@ SECONDS = {
     PEER: 3.0,
     PARALLEL_PEER: 2.0,
     IK: 1.5,
+    PLAIN_IK: 1.4,
     ONE_THREAD: 1.25,
     SPECULATING: 0.5,
     GRAMMAR: 0.75,
@@ -112,6 +114,7 @@ def test_runs_merge_into_the_tables_and_the_chart(turns, tmp_path):
     plain, _, apart = done.stdout.partition("with our speculation")
     for row in (
         "| Decode | model | q4 | llama.cpp | 254.0 | 84.7 | 3.00 (3.00 to 3.00) | 2 |",
+        "| Decode | model | q4 | ik_llama.cpp --flash-attn off | 254.0 | 181.4 | 1.40 (1.40 to 1.40) | 2 |",
         "| Prefill of 512 | model | q4 | ik_llama.cpp | 1024.0 | 682.7 | 1.50 (1.50 to 1.50) | 4 |",
         "| 16 clients | model | q4 | llama.cpp --parallel 16 | 2816.0 | 1408.0 | 2.00",  # the better setting
         "| Decode beside a busy core | model | q4 | tvmstack, one thread | 94.0 | 75.2 | 1.25",
@@ -128,7 +131,7 @@ def test_runs_merge_into_the_tables_and_the_chart(turns, tmp_path):
     ):
         assert row in apart
     labels = [text.text for text in ElementTree.parse(tmp_path / "chart.svg").iterfind(".//{*}text")]
-    assert [labels.count(each) for each in ("3.00", "2.00", "1.50", "6.00")] == [6, 1, 2, 0]
+    assert [labels.count(each) for each in ("3.00", "2.00", "1.50", "6.00")] == [6, 1, 1, 0]
     assert "<chip>" in labels[1]
 
 
