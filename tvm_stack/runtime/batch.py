@@ -72,6 +72,7 @@ class Runner(Protocol):
     max_step_pairs: int | None  # prompt tokens times keys that a long step should keep within
     length_rule: LengthRule | None  # if RoPE depends on the length of the text
     on_gpu: bool
+    deterministic: bool  # a row has the same bits in any step
     samples: bool  # it follows draws, and can take a step before the last one has finished
     has_ranks: bool  # it works with other processes
     page_size: int  # tokens
@@ -97,7 +98,7 @@ class Runner(Protocol):
     def results(self) -> Iterator[int | NDArray[np.float32]]:
         """Finish the oldest step, and give each wanted row's token if it was drawn, or else its logits.
 
-        The caller owns the logits, and drains the iterator.
+        The caller drains the iterator. It may read a row of logits until it takes the next one.
         """
 
     def reset(self) -> None:
@@ -113,4 +114,4 @@ class Runner(Protocol):
 def run_logits(runner: Runner, batch: Batch) -> NDArray[np.float32]:
     """Runs one step, and returns the logits of its wanted rows as [rows, vocab_size]."""
     runner.submit(batch)
-    return np.array(list(runner.results()), np.float32).reshape(len(batch.wanted), runner.vocab_size)
+    return np.fromiter(runner.results(), (np.float32, (runner.vocab_size,)))

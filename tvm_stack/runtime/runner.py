@@ -25,6 +25,8 @@ from tvm_stack.runtime.tensors import allocate_pools, host_tensor
 from tvm_stack.runtime.threads import start_workers
 from tvm_stack.support.phrases import counted
 
+_FEW_VALUES = 64  # Python checks so many sooner than NumPy starts
+
 
 class VmRunner(LoadedProgram):
     """Runs any library, and gives its logits to the host."""
@@ -69,6 +71,7 @@ class VmRunner(LoadedProgram):
                 scratch = vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]()
                 self._constants["scratch"] = [scratch]
         self._layers, self._head = self._entry_point("layers", vm), self._entry_point("head", vm)
+        self._inputs: dict[str | int, tuple[NDArray[np.int32], tvm.runtime.Tensor]] = {}
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
 
     @property
@@ -130,9 +133,8 @@ class VmRunner(LoadedProgram):
         (states, wanted), self._pending = self._pending, None
         size, on_host = self.head_rows, self.choice.kind == "cpu"
         for start in range(0, len(wanted), size):
-            logits = self._head(rows=[self._upload(wanted[start : start + size])], states=states)
-            # A copy: the VM uses the same memory for the next chunk.
-            yield from np.array(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
+            logits = self._head(rows=[self._upload("rows", wanted[start : start + size])], states=states)
+            yield from np.asarray(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
 
     def reset(self) -> None:
         self._pending = None
@@ -150,7 +152,8 @@ class VmRunner(LoadedProgram):
         """
         vm = self._traced_vm(lambda name, _, before, given: observe(name, before, given), pooled=False)
         states = self._run_layers(self._entry_point("layers", vm), batch)
-        self._entry_point("head", vm)(rows=[self._upload(batch.wanted)], states=states)
+        self._entry_point("head", vm)(rows=[self._upload("rows", batch.wanted)], states=states)
+        self._inputs.clear()  # `observe` may have kept them
         self._device.sync()
 
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
@@ -158,18 +161,24 @@ class VmRunner(LoadedProgram):
         start_workers(self.threads)
         upload = self._upload
         return layers(
-            tokens=[upload(batch.tokens)],
-            positions=[upload(batch.positions)],
-            lengths=[upload(batch.lengths)] if self.length_rule else [],
-            sequences=[upload(batch.sequences)],
-            tables=list(map(upload, batch.tables)),
-            slots=[upload(plan_runs(batch.sequences, batch.sources)), upload(batch.slots)]
+            tokens=[upload("tokens", batch.tokens)],
+            positions=[upload("positions", batch.positions)],
+            lengths=[upload("lengths", batch.lengths)] if self.length_rule else [],
+            sequences=[upload("sequences", batch.sequences)],
+            tables=[upload(group, table) for group, table in enumerate(batch.tables)],
+            slots=[upload("runs", plan_runs(batch.sequences, batch.sources)), upload("slots", batch.slots)]
             if self.slots
             else [],
         )
 
-    def _upload(self, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
-        return host_tensor(array) if self.choice.kind == "cpu" else tvm.runtime.tensor(array, self._device)
+    def _upload(self, key: str | int, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
+        """On a CPU it overwrites the last tensor of that key, if that has the same shape."""
+        if self.on_gpu:
+            return tvm.runtime.tensor(array, self._device)
+        if (last := self._inputs.get(key)) is None or last[0].shape != array.shape:
+            last = self._inputs[key] = host_tensor(array.shape)
+        last[0][...] = array
+        return last[1]
 
     def _checked(self, batch: Batch, drawn_rows: int = 0) -> Batch:
         """Fills in what it left out. Kernels trust its indices, and a bad one would leave its buffer."""
@@ -221,6 +230,11 @@ def _with_checked_slots(batch: Batch, slots: int) -> Batch:
 
 
 def _check_range(name: str, values: NDArray[np.int32], end: int) -> None:
-    if values.size and values.view(np.uint32).max() >= end:  # as unsigned, a negative is huge
+    if values.size <= _FEW_VALUES:
+        listed = values.ravel().tolist()
+        fits = not listed or (min(listed) >= 0 and max(listed) < end)
+    else:
+        fits = values.view(np.uint32).max() < end  # as unsigned, a negative is huge
+    if not fits:
         bad = values[(values < 0) | (values >= end)][0]
         raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")

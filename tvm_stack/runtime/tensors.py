@@ -87,11 +87,10 @@ def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtim
     return [tvm.runtime.empty(kind.shape, kind.dtype, device) for kind in kinds]
 
 
-def host_tensor(array: NDArray[np.int32]) -> tvm.runtime.Tensor:
-    """A copy, in a tenth of the time that `tvm.runtime.tensor` takes."""
-    copy = _aligned(array.shape, _INT32)
-    copy[...] = array
-    return tvm_ffi.from_dlpack(copy)
+def host_tensor(shape: tuple[int, ...]) -> tuple[NDArray[np.int32], tvm.runtime.Tensor]:
+    """An array and a tensor of the same memory, in a tenth of the time that `tvm.runtime.tensor` takes."""
+    array = _aligned(shape, _INT32)
+    return array, tvm_ffi.from_dlpack(array)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
