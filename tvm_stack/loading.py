@@ -12,6 +12,7 @@ from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.settings import DRAFTS, EngineSettings
 from tvm_stack.engine.speculation.draft_model import ModelDrafter, check_tokenizers
+from tvm_stack.engine.speculation.grammar import GrammarDrafter
 from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.engine.tensor.model import TensorModel
@@ -91,7 +92,10 @@ def load_model(
 
 def _drafters(draft: str | Path | None, runner: Runner, small: list[Runner]) -> list[Drafter]:
     """`small` has the draft model's runner, if there is one."""
-    drafters: list[Drafter] = []
-    if draft == "ngram":
+    # Whether a step has guesses depends on timing, so by default it has them only where that changes no bit.
+    if draft == "none" or (draft is None and not runner.deterministic):
+        return []
+    drafters: list[Drafter] = [GrammarDrafter()]
+    if draft == "ngram" or (draft != "grammar" and not runner.on_gpu):
         drafters.append(NgramDrafter())
     return [*drafters, *(ModelDrafter(each, runner.vocab_size) for each in small)]

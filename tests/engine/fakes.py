@@ -184,7 +184,8 @@ def make_model(folder: Path, runner=None, template=TEMPLATE, settings=None, draf
     if template:
         (folder / CHAT_TEMPLATE_FILE).write_text(template)
     text = TextInfo(True, bool(template), (END, PLAIN_END), {}, defaults)
-    return LanguageModel(runner or FakeRunner(), text, folder, "fake", settings, [drafter] if drafter else [])
+    drafters = drafter if isinstance(drafter, list) else [drafter] if drafter else []
+    return LanguageModel(runner or FakeRunner(), text, folder, "fake", settings, drafters)
 
 
 def always_guess(monkeypatch, count=3):

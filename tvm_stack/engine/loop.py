@@ -10,7 +10,7 @@ from tvm_stack.engine.device_thread import DeviceThread, failure
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduling.pacing import Pacer
 from tvm_stack.engine.scheduling.pools import Run
-from tvm_stack.engine.scheduling.scheduler import Limits, Scheduler, Step
+from tvm_stack.engine.scheduling.scheduler import MASK_SECONDS, Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.speculator import Drafter, Speculator
 from tvm_stack.errors import GenerationError
@@ -198,12 +198,16 @@ class Engine(DeviceThread[Request]):
     def _read(self, step: Step) -> None:
         batch, rows = step.batch, self._runner.results()
         places = batch.positions[batch.wanted].tolist(), batch.tokens[batch.wanted].tolist()
+        mask_seconds = 0.0
         for request, position, token, logits in zip(step.readers, *places, rows, strict=True):
-            # Skip what follows an ending or a failure, and rows computed from a wrong guess.
+            # Skip what follows an ending or a failure, and rows computed from a wrong guess. Slow grammars
+            # lose their right guesses too, whose masks would hold up every stream.
             if request.finished or position != request.next_row:
                 continue
             if step.drafted and position == request.computed:
-                if token != request.tokens[position]:
+                if token != request.tokens[position] or (
+                    request.mask_seconds and mask_seconds > MASK_SECONDS
+                ):
                     continue
                 request.computed += 1  # a right guess: its keys and values are good
                 self._accepted += 1
@@ -212,6 +216,7 @@ class Engine(DeviceThread[Request]):
             except GenerationError as error:
                 self._fail(request, str(error), None, type(error))
                 continue
+            mask_seconds += request.mask_seconds
             if request.finished:
                 request.computed = min(request.computed, position + 1)  # cache nothing of the next step
                 self._remove(request)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import Completion, FinishReason
+from tvm_stack.engine.sampling.logits_processor import Constraint
 from tvm_stack.engine.sampling.sampler import Row, Sampler, is_finite, log_softmax, score
 from tvm_stack.engine.sampling.scores import Scores
 from tvm_stack.engine.scheduling.pages import PrefixChain
@@ -94,6 +95,11 @@ class Request:
     def room(self) -> int:
         """How many more tokens it may generate."""
         return self._max_length - len(self.tokens)
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """Its place in its grammar, if it has one and has not finished."""
+        return self._sampler.constraint
 
     def first_turn(self) -> int:
         """The tokens before the prompt's first end token. In a chat, that is usually the system prompt."""

@@ -86,8 +86,8 @@ class LogitsProcessor:
         if params.presence_penalty or params.frequency_penalty:
             ids, counts = (np.fromiter(x, np.intp) for x in (self._counts, self._counts.values()))
             logits[ids] -= params.presence_penalty + params.frequency_penalty * counts
-        if self._constraint:
-            logits[~self._constraint.allowed()] = -np.inf
+        if self.constraint:
+            logits[~self.constraint.allowed()] = -np.inf
         if ruled or self._generated < self._least:
             logits = self._forbid(logits, ruled)
         if self._budget and (token := self._budget.forced()) is not None and logits[token] > -np.inf:
@@ -107,8 +107,8 @@ class LogitsProcessor:
         self._counts[token] += 1
         if self._params.repetition_penalty != 1 and self._counts[token] == 1:
             self._seen = np.append(self._seen, token)  # a repeated index assigns the same value twice
-        if self._constraint:
-            self._constraint.advance(token)
+        if self.constraint:
+            self.constraint.advance(token)
 
     def _forbid(self, logits: NDArray[np.float32], ruled: bool) -> NDArray[np.float32]:
         """Where a grammar allows only what these would forbid, the grammar wins."""
@@ -117,12 +117,12 @@ class LogitsProcessor:
             fewer[[token for token in self._end_ids if token < len(logits)]] = -np.inf
         if ruled:
             self._rules.forbid(fewer, self._tokens, len(self._prompt))
-        if self._constraint:
+        if self.constraint:
             fewer[logits == -np.inf] = -np.inf  # a forced token, too, must fit
-        return logits if self._constraint and fewer.max() == -np.inf else fewer
+        return logits if self.constraint and fewer.max() == -np.inf else fewer
 
     @cached_property
-    def _constraint(self) -> Constraint | None:
+    def constraint(self) -> Constraint | None:
         return self._new_constraint() if self._new_constraint else None
 
     @cached_property

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import TokenLogprob
-from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
+from tvm_stack.engine.sampling.logits_processor import Constraint, LogitsProcessor
 from tvm_stack.errors import FormatError
 from tvm_stack.runtime.batch import Draw
 
@@ -44,6 +44,10 @@ class Sampler:
         )
         self._uniforms: deque[float] = deque()  # taken from the stream for tokens still to come
 
+    @property
+    def constraint(self) -> Constraint | None:
+        return self._processor.constraint if self._processor else None
+
     def needs_host(self, index: int) -> bool:
         """Whether the answer's token of that index takes more than a device's sampler does."""
         return self._by_entropy or bool(self._processor and self._processor.change(index))
@@ -71,27 +75,30 @@ class Sampler:
         self._processor = None
 
     def sample(self, logits: Row) -> int:
-        logits = (self._processor.apply(logits) if self._processor else logits)[self._allowed]
+        changed = self._processor.apply(logits) if self._processor else logits
+        may_forbid, logits = changed is not logits, changed[self._allowed]
         index = int(logits.argmax())
         if logits[index] == -np.inf:
             raise FormatError("No token of this model can continue the answer in the format asked for.")
         if self._random is not None:
-            index = self._choose(
-                logits, self._uniforms.popleft() if self._uniforms else self._random.random()
-            )
+            uniform = self._uniforms.popleft() if self._uniforms else self._random.random()
+            ids = _few_finite(logits) if may_forbid else None
+            choice = self._choose(logits if ids is None else logits[ids], logits[index], uniform)
+            index = choice if ids is None else int(ids[choice])
         token = index if isinstance(self._allowed, slice) else int(self._allowed[index])
         if self._processor:
             self._processor.advance(token)
         return token
 
-    def _choose(self, logits: Row, uniform: float) -> int:
+    def _choose(self, logits: Row, largest: np.float32, uniform: float) -> int:
         top_k, top_p = self._params.top_k, self._params.top_p
         ids = None
         if 0 < top_k < len(logits):
             ids = _largest(logits, top_k)
             logits = logits[ids]
-        weights = logits - logits.max()
-        weights *= np.float32(1 / self._params.temperature)
+        weights = logits - largest
+        if self._params.temperature != 1:
+            weights *= np.float32(1 / self._params.temperature)
         np.exp(weights, out=weights)
         if top_p < 1:
             kept = _nucleus(weights, top_p)
@@ -111,6 +118,12 @@ def _seed_of(seed: int | None, choice: int) -> int | None:
     if choice == 0:
         return int(seed) % 2**64
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
+
+
+def _few_finite(logits: Row) -> NDArray[np.intp] | None:
+    """The tokens that are not forbidden, if they are few, as they mostly are under a grammar."""
+    finite = logits > -np.inf
+    return finite.nonzero()[0] if np.count_nonzero(finite) < len(logits) // 8 else None
 
 
 def _truncate(weights: Row, params: SamplingParams) -> None:

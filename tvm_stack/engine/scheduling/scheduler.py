@@ -262,7 +262,7 @@ class Scheduler:
         ):
             return 0
         if self.snapshots and request.trail:
-            return self.snapshots.slots.keep(request.trail, range(request.computed + 1, length + 1))
+            return self.snapshots.slots.keep_guesses(request.trail, range(request.computed + 1, length + 1))
         return count
 
     def _publish(self, request: Request) -> None:

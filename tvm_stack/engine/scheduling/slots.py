@@ -81,6 +81,11 @@ class Slots(PageAllocator):
             count += 1
         return count
 
+    def keep_guesses(self, trail: Trail, lengths: range) -> int:
+        """A snapshot saves far more than a guess does, so they evict none once half the slots are in use."""
+        count = self.keep(trail, lengths[: max(self.num_pages // 2 - self.used, 0)])
+        return count + self.keep(trail, lengths[count:], spare=True)
+
     def plan(self, trail: Trail, start: int, sure: int, end: int) -> tuple[int, list[int]]:
         """Gives a run's source, and each token's slot. Tokens from `sure` on are guesses that have slots."""
         states, slots = trail.states, list[int]()

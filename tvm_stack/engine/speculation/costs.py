@@ -1,5 +1,6 @@
 """What guesses add to a step's time, as the engine has measured it."""
 
+import itertools
 import statistics
 from collections import defaultdict, deque
 from functools import partial
@@ -76,9 +77,10 @@ class StepCosts:
         if sequences not in self._curves:
             samples = self._samples
             slope = 1 / (sequences + statistics.median_high([self._assumed_rows, *samples["fixed rows"]]))
-            table = [
-                statistics.median_low([slope * count, *samples.get((sequences, count), ())])
-                for count in range(_TABLE)
-            ]
-            self._curves[sequences] = table, slope
+            table, each = [0.0], slope
+            for count in range(1, _TABLE):
+                # A count is tried if one less was cheap, and is dear only once two samples say so.
+                table.append(statistics.median_low([each * count, *samples.get((sequences, count), ())]))
+                each = min(slope, table[-1] / count)
+            self._curves[sequences] = list(itertools.accumulate(reversed(table), min))[::-1], slope
         return self._curves[sequences]

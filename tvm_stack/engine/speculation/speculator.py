@@ -122,6 +122,8 @@ class Speculator:
         """`price` is the least that verifying a guess costs, in tokens."""
         best, most = None, min(MAX_DRAFT, request.room - 1)
         for drafter in self.drafters:
+            if best and not drafter.runs_model:
+                continue  # of those that cost nothing, the earlier knows better
             cost = price + sequences * self._costs.of_making(sequences) if drafter.runs_model else price
             chances, chance = [], 1.0
             for factor in itertools.islice(drafter.chances(request), most):

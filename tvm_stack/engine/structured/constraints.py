@@ -2,6 +2,8 @@
 
 import threading
 import time
+from array import array
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +27,15 @@ if TYPE_CHECKING:
 # These are seconds of work on masks. In 0.01 s, a matcher's caches grow by 1 MB, or at worst 8.
 _COSTLY_CACHE_SECONDS = 0.15  # in the caches of all costly answers
 _MAY_RENEW, _MUST_RENEW = 0.02, 0.1  # in the caches of one answer
+
+OPEN = 0  # the offer of a mask that allows much of the vocabulary, as within a string
+_OPEN_SHARE, _FEW_TOKENS = 1 / 16, 32
+
+
+def offer_of(mask: NDArray[np.bool_]) -> int:
+    """Names a set of few allowed tokens by a hash."""
+    is_open = np.count_nonzero(mask) > max(len(mask) * _OPEN_SHARE, _FEW_TOKENS)
+    return OPEN if is_open else hash(np.packbits(mask).tobytes())
 
 
 class _Usage(NamedTuple):
@@ -73,6 +84,7 @@ class CompiledGrammar:
 
 class GrammarConstraint:
     def __init__(self, grammar: CompiledGrammar) -> None:
+        self.offers = array("q")  # `offer_of` each mask so far
         self._grammar, self._ends = grammar, grammar.ends
         self._costly = grammar.ordinary.is_error()
         self._matcher: LLMatcher | None = None
@@ -91,6 +103,28 @@ class GrammarConstraint:
                 f"The answer cannot go on in the format asked for ({problem_of(self._matcher)}). "
                 "Simplify the schema."
             )
+        mask = self._mask(bits)
+        self.offers.append(offer_of(mask))
+        return mask
+
+    def spelling(self, token: int) -> bytes:
+        """Empty for an end token."""
+        return b"" if token in self._ends else self._grammar.vocabulary.decode_bytes([token])
+
+    def masks_along(self, guess: list[int]) -> Iterator[NDArray[np.bool_]]:
+        """The next mask, and one more for each token that is then added to `guess`.
+
+        It works on a copy of the matcher, so no guess can change the answer's own masks.
+        """
+        if self._matcher is None or self._costly:
+            return
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(self._tokens[self._consumed :])
+        while (bits := matcher.compute_bitmask()) and not matcher.is_error():
+            yield self._mask(bits)
+            matcher.consume_token(guess[-1])
+
+    def _mask(self, bits: bytes) -> NDArray[np.bool_]:
         size = self._grammar.vocabulary.vocab_size
         mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=size, bitorder="little")
         mask[self._grammar.hidden] = 0
@@ -178,5 +212,5 @@ class _Vocabulary:
         self._ids = {data[0]: i for i, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance wants an encoder. Any spelling will do, since no tokens are forced."""
+        """llguidance wants an encoder. Any spelling will do, since its masks force no tokens."""
         return [self._ids[byte] for byte in text if byte in self._ids]
