@@ -1,9 +1,9 @@
 """Size, perplexity and KL divergence of our formats and llama.cpp's, beside the source at f32.
 
-    python -m benchmarks.quality PEER --calibrate FILE --text FILE [--text FILE]...
+    python -m benchmarks.quality PEER --text FILE [--text FILE]... [--calibrate FILE]
 
-PEER is a folder with NAME-Q4_0.gguf and NAME-Q8_0.gguf. They are imported with their values unchanged, so all
-rows run on the same kernels, and differ only in their weights.
+PEER is a folder with any of NAME-Q8_0.gguf, NAME-Q4_K_M.gguf and NAME-Q4_0.gguf. They are imported with their
+values unchanged, so all rows run on the same kernels, and differ only in their weights.
 """
 
 import contextlib
@@ -99,9 +99,9 @@ def print_table(rows: list[Row]) -> None:
 @click.command(help=__doc__)
 @click.argument("peer", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
-@click.option("--calibrate", type=_FILE, required=True, help="The text to calibrate on.")
+@click.option("--calibrate", type=_FILE, help="Adds a row for a build that is calibrated on this text.")
 @click.option("--calibration-tokens", default=CALIBRATION_TOKENS, show_default=True)
-@click.option("--text", "texts", type=_FILE, multiple=True, required=True, help="Other text, to measure on.")
+@click.option("--text", "texts", type=_FILE, multiple=True, required=True, help="A text to measure on.")
 @click.option("--tokens", type=click.IntRange(min=2 * _WINDOW), default=8192, show_default=True)
 @click.option("--size", "sizes", multiple=True, help="Adds a row for a build with this --size.")
 @click.option("--only", multiple=True, help="Measure just the rows of these names.")
@@ -109,27 +109,29 @@ def print_table(rows: list[Row]) -> None:
 @click.option("--threads", type=click.IntRange(min=1))
 @click.option("--artifacts", type=click.Path(path_type=Path), help="Keep the builds here, and reuse them.")
 @click.option("--json", "as_json", is_flag=True)
-def main(peer: Path, model: str, calibrate: Path, texts: tuple[Path, ...], **options: Any) -> None:
+def main(peer: Path, model: str, calibrate: Path | None, texts: tuple[Path, ...], **options: Any) -> None:
     contents = {path: read_text(path) for path in texts}
-    if read_text(calibrate) in contents.values():
+    if calibrate and read_text(calibrate) in contents.values():
         raise click.UsageError(
             "A --text is the calibration text. Measure on text that nothing was fitted to."
         )
-    files = {name: peer / f"{Path(model).name}-{name}.gguf" for name in ("Q8_0", "Q4_0")}
-    calibration = {"calibrate": calibrate, "calibration_tokens": options["calibration_tokens"]}
+    paths = {name: peer / f"{Path(model).name}-{name}.gguf" for name in ("Q8_0", "Q4_K_M", "Q4_0")}
+    if not (files := {name: path for name, path in paths.items() if path.is_file()}):
+        click.echo(f"There is no {paths['Q4_0']} to compare with. llama-quantize makes one.", err=True)
+    q4 = {"model": model, "quant": "q4"}
+    asked = q4 | {"calibration_tokens": options["calibration_tokens"]}
     recipes: dict[str, dict[str, Any]] = {
-        "Q8_0": {"model": files["Q8_0"]},
+        **{name: {"model": file} for name, file in files.items()},
         "q8": {"model": model, "quant": "q8"},
-        "Q4_0": {"model": files["Q4_0"]},
-        "q4": {"model": model, "quant": "q4"},
-        "calibrated": {"model": model, "quant": "q4", **calibration},
+        "uncalibrated": q4 | {"calibrate": False},
+        "q4": q4,
+        "self-calibrated": asked | {"calibrate": True},
+        **({"calibrated": asked | {"calibrate": calibrate}} if calibrate else {}),
         **{size: {"model": model, "size": size} for size in options["sizes"]},
     }
     if unknown := set(options["only"]) - set(recipes):
         raise click.UsageError(f"There is no row {unknown.pop()}. Choose from {', '.join(recipes)}.")
     recipes = {name: recipes[name] for name in options["only"] or recipes}
-    if missing := [file for name, file in files.items() if name in recipes and not file.is_file()]:
-        raise click.UsageError(f"There is no {missing[0]}. Make it with llama.cpp's llama-quantize.")
     rows = []
     with contextlib.ExitStack() as stack:
         folder = options["artifacts"] or Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -37,6 +37,7 @@ BUILD = """
 --keep                o_proj=f16   FFFRRRRR
 --size                250MB        FFFRRRRR
 --calibrate           text         FFFRRRRR
+--no-calibrate        -            FFFFFFNN  # a tensor model is never calibrated
 --calibration-tokens  128          RRRRRRRR  # without --calibrate
 --kv                  q8           FFFRRRRR
 --tensor-parallel     2            FFFRRRRR

@@ -45,7 +45,7 @@ def build(
     dynamic_shapes: object = None,
     keep: str | Sequence[str] | Mapping[str, str] | None = None,
     size: int | str | None = None,
-    calibrate: PathLike | None = None,
+    calibrate: PathLike | bool | None = None,
     calibration_tokens: int | None = None,
     tensor_parallel: int | None = None,
     variants: str | None = None,
@@ -59,7 +59,8 @@ def build(
 
     For a language model, `keep` gives some matrices other formats, as in ["o_proj=q8"] or {"o_proj": "q8"}.
     `size`, such as "250MB", is the most that the artifact may take: what loses most at q4 is raised to q8.
-    `calibrate` is a text file to fit the rounding to. `trust` is as for `load`, where `model` is an artifact.
+    `calibrate` is a text file to fit the rounding to, True for a text that the model writes, or False for
+    none; by default q4 takes a short text of the model's. `trust` is as for `load`, for an artifact.
     `tensor_parallel` splits it among that many devices. `variants` is "none", "few" or "many": how many
     forms of each matmul and attention kernel a library carries, for its device to choose from.
 
@@ -80,7 +81,7 @@ def build(
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
     _check_switches(BuildError, progress=progress, trust_remote_code=trust_remote_code)
     names = {"quant": quant, "variants": variants, "output": output, "dump": dump, "revision": revision}
-    for name, value in (names | {"lora": lora, "rope-scaling": rope_scaling}).items():
+    for name, value in (names | {"lora": lora, "rope-scaling": rope_scaling, "calibrate": calibrate}).items():
         if isinstance(value, str) and not value:  # as from a shell variable that was never set
             raise BuildError(f"--{name} is empty. Give it a value, or leave it out.")
     shown, folder = Progress(progress), None if output is None else Path(output).expanduser()
@@ -90,7 +91,7 @@ def build(
             raise BuildError(f"The dump folder {dump} is inside the output. Put it elsewhere.")
     tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     language_options = {"lora": lora, "rope_scaling": rope_scaling, "keep": keep or None, "size": size}
-    language_options |= {"calibrate": calibrate, "calibration_tokens": calibration_tokens}
+    language_options |= {"calibrate": calibrate or None, "calibration_tokens": calibration_tokens}
     ranks = rank_option(tensor_parallel, size)
     language_options |= {"tensor_parallel": ranks if ranks > 1 else None}
     if isinstance(model, str | os.PathLike):

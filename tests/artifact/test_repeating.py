@@ -64,16 +64,19 @@ def test_calibration_does_not_depend_on_the_cores(monkeypatch):
     x, values = (torch.from_numpy(random.standard_normal(s, np.float32)) for s in ((700, 300), (450, 300)))
     for cores in (1, 3):
         monkeypatch.setattr(products, "usable_cores", lambda cores=cores: cores)
+        products._pool.cache_clear()
         torch.set_num_threads(cores)
         with one_thread():
-            moments = feedback.Moments(*values.shape)
-            moments.add(x, y := products.product(x, values.T))
-            arrays = feedback.round_with_feedback(values, moments, FORMATS["q4"])
+            y = products.product(x, values.T)
+            arrays = feedback.round_with_feedback(values, x, y / 10, FORMATS["q4"])
+            hessian = feedback._lower_gram(x).tril()
             wide = products.wide_product(x, values)
         assert torch.get_num_threads() == cores
-        results.append([np.asarray(array).tobytes() for array in (y, moments.inputs, wide, *arrays)])
+        results.append([np.asarray(array).tobytes() for array in (y, hessian, wide, *arrays)])
     torch.set_num_threads(usual)
+    products._pool.cache_clear()
     assert results[0] == results[1]
     exact = x.numpy().astype(np.float64) @ values.numpy().T
     np.testing.assert_allclose(y, exact, atol=1e-3)
+    np.testing.assert_allclose(hessian, np.tril(x.double().T @ x.double()), atol=1e-2)
     np.testing.assert_allclose(wide, exact, rtol=1e-7)

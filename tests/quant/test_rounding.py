@@ -6,7 +6,7 @@ import torch
 
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.formats import FORMATS, dequantize, quantize
-from tvm_stack.quant.feedback import Moments, round_with_feedback
+from tvm_stack.quant import feedback
 from tvm_stack.quant.importance import Importance
 
 Q4 = FORMATS["q4"]
@@ -66,11 +66,8 @@ def test_importance_follows_the_channels_and_not_one_huge_token():
 
 
 def fitted(values, x, y, form=Q4):
-    moments = Moments(*values.shape)
-    for half in np.split(np.arange(len(x)), 2):
-        moments.add(torch.from_numpy(x[half]), torch.from_numpy(y[half]))
-    np.testing.assert_allclose(moments.inputs, x.T @ x, atol=1e-5 * (x.T @ x).max())
-    return dequantize(round_with_feedback(torch.from_numpy(values), moments, form), form, values.shape[1])
+    arrays = feedback.round_with_feedback(*map(torch.from_numpy, (values, x, y - x @ values.T)), form)
+    return dequantize(arrays, form, values.shape[1])
 
 
 def test_feedback_lowers_the_error_on_other_inputs_of_the_kind():
@@ -88,6 +85,23 @@ def test_feedback_makes_up_for_an_error_in_the_inputs():
     values, x = normal(40, 70), normal(4000, 70, seed=1)
     found = fitted(values, 0.8 * x, x @ values.T, FORMATS["q8"])
     assert np.abs(0.8 * found - values).mean() < 0.02
+
+
+def test_a_panel_makes_up_for_those_before_it(monkeypatch):
+    """The second half of the inputs repeats the first, so the first's error can be all but undone."""
+    monkeypatch.setattr(feedback, "_WIDEST_PANEL", 64)
+    values, x = normal(40, 126), np.tile(normal(4000, 64, seed=1), 2)[:, :126]
+    values[:, 64:] /= 100
+    ours, plain = (
+        np.square(x @ (found - values).T).mean()
+        for found in (fitted(values, x, x @ values.T), rounded(values))
+    )
+    assert ours < 0.1 * plain
+
+
+def test_inputs_whose_squares_overflow_are_refused():
+    with pytest.raises(FloatingPointError):
+        fitted(normal(4, 32), normal(8, 32) * 1e20, normal(8, 4))
 
 
 def test_a_few_samples_do_no_harm():

@@ -189,7 +189,7 @@ class FileRecord(msgspec.Struct, frozen=True):
 
 
 class Calibration(msgspec.Struct, frozen=True):
-    file: str  # the text's last name; it is never opened again
+    file: str  # the text's last name; it is never opened again. This and the hash are empty for a model's own
     sha256: str  # of the text, as UTF-8 with Unix line ends
     tokens: int  # how many were used
     token_limit: int  # how many were allowed

@@ -81,5 +81,5 @@ def _recipe_words(manifest: Manifest) -> list[str]:
     if manifest.size_budget:
         words += ["--size", str(manifest.size_budget)]
     if text := manifest.calibration:
-        words += ["--calibrate", text.file, "--calibration-tokens", str(text.token_limit)]
+        words += ["--calibrate", *filter(None, [text.file]), "--calibration-tokens", str(text.token_limit)]
     return words

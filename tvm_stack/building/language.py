@@ -18,6 +18,7 @@ from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.building.check import check_graph, source_logits
 from tvm_stack.building.options import BuildOptions
+from tvm_stack.building.own_text import write_own_text
 from tvm_stack.building.ranks import Ranks
 from tvm_stack.building.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.checkpoints.hub import Location
@@ -26,6 +27,7 @@ from tvm_stack.compiler.library import LanguageLibrary
 from tvm_stack.compiler.passes.layout import split_head
 from tvm_stack.compiler.passes.tables import cut_tables, table_pieces
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
+from tvm_stack.errors import BuildError, GenerationError
 from tvm_stack.formats import FORMATS, Format, dequantize, quantize
 from tvm_stack.formats.codec import Floats
 from tvm_stack.frontend.decoder.importer import import_decoder, open_decoder, refusal
@@ -35,7 +37,8 @@ from tvm_stack.frontend.threads import one_thread
 from tvm_stack.ir.calls import attention_layers, module_calls, module_weights, recurrent_layers, shape_of
 from tvm_stack.ops import PAGE_SIZE, TopK
 from tvm_stack.quant.budget import Budget, folder_bytes, other_bytes, weight_bytes
-from tvm_stack.quant.calibrate import calibrate, calibrated_weights, matrix_names
+from tvm_stack.quant.calibrate import InputOverflowError, calibrate, calibrated_weights, matrix_names
+from tvm_stack.quant.effort import default_effort
 from tvm_stack.quant.importance import Importance
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.mend_pass import Mends, apply_mends
@@ -75,7 +78,7 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
             warnings.warn(
                 f"No token of the text reached {len(unseen)} matrices or experts, so they were rounded "
                 f"without it: {first_few(unseen, 3)}. The manifest lists them. "
-                "A longer or more varied text may reach them.",
+                "`--calibrate` with more tokens, or a more varied text, may reach them.",
                 stacklevel=3,
             )
         write_manifest(folder, manifest)
@@ -108,9 +111,12 @@ class _Build:
         if recipe.size is not None:
             budget = Budget(recipe.size, self._weights, self._ruled)
             budget.spare(folder_bytes(self._folder))
-        if recipe.text:
-            calibrated_weights(self._graph, self.source, self.kept)
-        sequences = self._samples.for_calibration() if recipe.text else None
+        if recipe.calibrates and not self._fitted:
+            raise BuildError(
+                "--calibrate has nothing to round: every layer's matrices are floats, or keep a quantized "
+                "source's own values. Leave it out, or build a float checkpoint with `--quant q4`."
+            )
+        sequences = self._samples.for_calibration(recipe.tokens) if recipe.text else None
         error = self._check(self.kept.importance)
         with self._progress.stage(
             f"Rounding the weights to {self.kept.quant}, and measuring what that loses"
@@ -127,13 +133,20 @@ class _Build:
         manifest = self._compile(error, rounding)
         if budget:
             manifest = self._fill(budget, manifest)
-        calibration = None if sequences is None else self._calibrate(sequences)
-        if budget or calibration:
-            rounding = self._measure_again(meter, rounding, allowed_divergence(manifest))
+            manifest = self._measured(meter, manifest)
+        if recipe.calibrates:
+            manifest = self._calibrate(manifest, meter, recipe.tokens, sequences)
+        elif recipe.calibrates is None:
+            manifest = self._calibrate_by_default(manifest, meter)
+        assert manifest.rounding
+        if budget or manifest.calibration:
+            meter.refuse_over(allowed_divergence(manifest), self._graph, manifest.rounding.loss)
         self._store()
-        return replace(
-            manifest, requantized=self.kept.requantized, calibration=calibration, rounding=rounding
-        )
+        return replace(manifest, requantized=self.kept.requantized)
+
+    @property
+    def _fitted(self) -> list[Weight]:
+        return calibrated_weights(self._graph, self.source, self.kept)
 
     @property
     def _weights(self) -> list[Weight]:
@@ -179,10 +192,13 @@ class _Build:
             meter.refuse_over(limit, self._graph, rounding.loss)
         return rounding
 
-    def _measure_again(self, meter: Meter, rounding: Rounding, limit: float) -> Rounding:
+    def _measured(self, meter: Meter, manifest: Manifest) -> Manifest:
+        """With the loss of the weights as they now are."""
         with self._progress.stage("Measuring what these weights lose"):
-            meter.refuse_over(limit, self._graph, loss := meter.loss(self._graph))
-        return replace(rounding, loss=loss, unmended_loss=rounding.unmended_loss if self._mends else loss)
+            loss = meter.loss(self._graph)
+        assert manifest.rounding
+        unmended = manifest.rounding.unmended_loss if self._mends else loss
+        return replace(manifest, rounding=replace(manifest.rounding, loss=loss, unmended_loss=unmended))
 
     def _compile(self, check_error: float, rounding: Rounding | None) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
@@ -234,8 +250,9 @@ class _Build:
     def _other_bytes(self, manifest: Manifest) -> int:
         """Bounds the bytes beside the weights, taking the manifest's lists of weights at their longest."""
         encoded = tuple(name for name, tensor in self.source.tensors.items() if tensor.encoding)
-        text, names = self._options.recipe.text, matrix_names(self._graph)
-        record = Calibration(str(text.path), text.sha256, text.tokens, text.tokens, names) if text else None
+        recipe = self._options.recipe
+        names = matrix_names(self._graph)
+        record = None if recipe.calibrates is False else self._record(recipe.tokens, recipe.tokens, names)
         return other_bytes(self._folder, replace(manifest, requantized=encoded, calibration=record))
 
     def _at_four_bits(self, part: Part, _start: int, rows: Floats) -> Floats:
@@ -248,10 +265,40 @@ class _Build:
     def _shifts(self) -> dict[Part, Shifts]:
         return {part: weight.shifts for weight in self._weights for part in weight.parts}
 
-    def _calibrate(self, sequences: NDArray[np.int32]) -> Calibration:
-        text, fitted = self._options.recipe.text, calibrated_weights(self._graph, self.source, self.kept)
-        assert text
-        self.spool.keep_only(set(self._weights) - set(fitted))
+    def _calibrate_by_default(self, plain: Manifest, meter: Meter) -> Manifest:
+        """The user did not ask for it, so the plain rounding stays if calibration turns out no better."""
+        tokens, note = default_effort(self._fitted, self._weights, meter.predicts_text)
+        if note:
+            self._progress.note(note)
+        if not tokens:
+            return plain
+        try:
+            manifest = self._calibrate(plain, meter, tokens, None)
+            assert manifest.rounding and plain.rounding
+            if manifest.rounding.loss <= plain.rounding.loss:
+                return manifest
+            reason = f"gave a KL divergence of {manifest.rounding.loss:.2g}, not {plain.rounding.loss:.2g}"
+        except (InputOverflowError, GenerationError):
+            reason = "overflowed"
+        warnings.warn(
+            f"Calibrating on the model's own text {reason}, so the weights are rounded without it. "
+            "`--calibrate FILE` may do better, and --no-calibrate saves the time.",
+            stacklevel=5,
+        )
+        self.spool.keep_only(set(self._weights) - set(self._fitted))
+        return plain
+
+    def _calibrate(
+        self, manifest: Manifest, meter: Meter, tokens: int, sequences: NDArray[np.int32] | None
+    ) -> Manifest:
+        """Without `sequences`, the model writes up to so many tokens."""
+        if sequences is None:
+            openings, length = self._samples.openings(tokens)
+            count = len(openings) * length
+            with self._progress.stage(f"Letting the model write {count} tokens", count) as advance:
+                model = self._folder, manifest, self._graph, self.spool
+                sequences = write_own_text(*model, openings, length, advance)
+        self.spool.keep_only(set(self._weights) - set(fitted := self._fitted))
         title = f"Calibrating on {sequences.size} tokens"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in fitted)) as advance:
 
@@ -260,7 +307,12 @@ class _Build:
                 advance(math.prod(weight.shape))
 
             unseen = calibrate(self._graph, self.source, self.kept, fitted, sequences, sink)
-        return Calibration(str(text.path), text.sha256, sequences.size, text.tokens, unseen)
+        record = self._record(sequences.size, tokens, unseen)
+        return self._measured(meter, replace(manifest, calibration=record))
+
+    def _record(self, tokens: int, limit: int, unseen: tuple[str, ...]) -> Calibration:
+        text = self._options.recipe.text
+        return Calibration(str(text.path) if text else "", text.sha256 if text else "", tokens, limit, unseen)
 
     def _store(self) -> None:
         weights, title = self._weights, f"Writing {self.kept.quant} weights"

@@ -7,9 +7,11 @@ import click
 
 from tvm_stack import api
 from tvm_stack.artifact.weights import KV_DTYPES
-from tvm_stack.cli.common import trust_option
+from tvm_stack.cli.common import refuse_flags, trust_option
 from tvm_stack.formats import CHOICES
 from tvm_stack.support.terminal import write_result
+
+_OWN_TEXT = "\0"  # what a bare --calibrate gives; no argument can hold it
 
 
 @click.command()
@@ -38,8 +40,14 @@ from tvm_stack.support.terminal import write_result
     help="The most that the artifact may take, such as 250MB. What loses most at q4 is raised to q8.",
 )
 @click.option(
-    "--calibrate", metavar="FILE", help="A text to fit the rounding to, like the model's own input."
+    "--calibrate",
+    metavar="[FILE]",
+    is_flag=False,
+    flag_value=_OWN_TEXT,
+    help="A text to fit the rounding to, like the model's input. Without FILE, the model writes one. "
+    "Default: for q4 and up to 9 billion parameters, a short one of the model's.",
 )
+@click.option("--no-calibrate", is_flag=True, help="Round without any text, which is quicker and loses more.")
 @click.option(
     "--calibration-tokens",
     type=int,
@@ -91,6 +99,7 @@ def build(
     kv: str | None,
     output: str | None,
     dump: str | None,
+    no_calibrate: bool,
     **reading: Any,
 ) -> None:
     """Compile MODEL, and print the artifact's path.
@@ -98,6 +107,11 @@ def build(
     MODEL is a Hugging Face id or folder, or a GGUF, ONNX, .pt2 or TorchScript file.
     If MODEL is an artifact, the targets are added to it.
     """
+    if no_calibrate:
+        refuse_flags(["calibrate", "calibration_tokens"], "a build with --no-calibrate")
+        reading["calibrate"] = False
+    elif reading["calibrate"] == _OWN_TEXT:
+        reading["calibrate"] = True
     start = time.monotonic()
     folder = api.build(model, targets, quant, kv=kv, output=output, dump=dump, progress=True, **reading)
     click.echo(f"Built in {time.monotonic() - start:.0f} s.", err=True)

@@ -290,7 +290,8 @@ def _recipe_fields(manifest: Manifest) -> dict[str, str]:
         )
     if text := manifest.calibration:
         unseen = f"; {len(text.unseen)} matrices or experts got none" if text.unseen else ""
-        fields["calibration"] = f"{text.tokens} tokens of {text.file} (SHA-256 {text.sha256[:12]}){unseen}"
+        origin = f"{text.file} (SHA-256 {text.sha256[:12]})" if text.file else "the model's own text"
+        fields["calibration"] = f"{text.tokens} tokens of {origin}{unseen}"
     return fields
 
 

@@ -191,7 +191,7 @@ class GroupCodec(Codec):
     def _codes(self, levels: Array) -> Array:
         if self.float_levels:
             return to_e4m3(levels)
-        whole = np.rint(levels).astype(np.int8, order="C")
+        whole = (levels if levels.dtype == np.int8 else np.rint(levels)).astype(np.int8, order="C")
         if not self.table:
             return (whole + self.format.zero_point).view(np.uint8)
         every = np.arange(256, dtype=np.uint8).view(np.int8)

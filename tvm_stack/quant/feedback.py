@@ -1,7 +1,7 @@
 """Rounding a matrix so that its outputs on sample inputs change least.
 
 The rounding is GPTQ's (Frantar et al., 2022), with columns in the order of their inputs' size and the groups
-left in place. Before it, a ridge regression moves the matrix towards the outputs that are wanted.
+left in place. Before it, a ridge regression may move the matrix towards the outputs that are wanted.
 """
 
 from typing import Any
@@ -11,54 +11,74 @@ import torch
 from numpy.typing import NDArray
 
 from tvm_stack.formats import Format, groups_of
-from tvm_stack.quant.products import add_product, in_blocks
+from tvm_stack.formats.groups import GroupCodec
+from tvm_stack.quant.products import add_product, in_blocks, product
 
 _BLOCK = 64  # columns whose errors are passed on in one matmul
 _DAMPING = 0.01  # this share of the Hessian's diagonal is added to it
 _SHRINKAGE = 3  # more damping: this times columns over samples
+# Columns that share a Hessian. Its cost grows with their cube, and more of them than samples gain little.
+_NARROWEST_PANEL, _WIDEST_PANEL = 2048, 8192
+_SEARCH_COST = 1000  # finding a weight's scale takes as long as about this many multiplications
 
 
-class Moments:
-    """Sums over samples of inputs x, and of the outputs y that are wanted for them."""
+def round_with_feedback(
+    values: torch.Tensor, x: torch.Tensor, missing: torch.Tensor | None, form: Format
+) -> list[NDArray[Any]]:
+    """Gives the arrays that store the [rows, columns] matrix in that integer format.
 
-    def __init__(self, rows: int, columns: int) -> None:
-        self.count = 0
-        self.inputs = torch.zeros(columns, columns)  # x.T @ x
-        self.outputs = torch.zeros(columns, rows)  # x.T @ y
+    `x` is [samples, columns]. `missing` is [samples, rows]: the wanted outputs less x @ values.T. It is
+    overwritten. Raises FloatingPointError if the samples are too large for f32.
+    """
+    codec, columns, levels, scales = groups_of(form), values.shape[1], [], []
+    panels = -(-columns // min(max(len(x), _NARROWEST_PANEL), _WIDEST_PANEL))
+    width = -(-columns // (panels * form.group_size)) * form.group_size
+    for start in range(0, columns, width):
+        own, inputs = values[:, start : start + width], x[:, start : start + width]
+        found, scale = _round_panel(own, inputs, missing, codec)
+        levels.append(found)
+        scales.append(scale)
+        if missing is not None and start + width < columns:  # later panels make up for this one's error
+            rounded = found * scale.astype(np.float32).repeat(form.group_size, axis=1)[:, : found.shape[1]]
+            add_product(missing, inputs, (own - torch.from_numpy(rounded)).T)
+    return codec.pack(np.concatenate(levels, axis=1), {codec.scale[0]: np.concatenate(scales, axis=1)})
 
-    def add(self, x: torch.Tensor, y: torch.Tensor) -> None:
-        self.count += len(x)
-        add_product(self.outputs, x.T, y)
-        half = x.shape[1] // 2  # it is symmetric, which saves a quarter
-        add_product(self.inputs[:half], x.T[:half], x)
-        add_product(self.inputs[half:, half:], x.T[half:], x[:, half:])
-        self.inputs[half:, :half] = self.inputs[:half, half:].T
 
-
-def round_with_feedback(values: torch.Tensor, moments: Moments, form: Format) -> list[NDArray[Any]]:
-    """Gives the arrays that store the matrix in that integer format."""
-    codec = groups_of(form)
-    columns, energy = values.shape[1], moments.inputs.diagonal()
-    order = energy.argsort(descending=True, stable=True)
+def _round_panel(
+    values: torch.Tensor, x: torch.Tensor, missing: torch.Tensor | None, codec: GroupCodec
+) -> tuple[NDArray[np.int8], NDArray[Any]]:
+    """The levels [rows, columns] and the scales [rows, groups]."""
+    samples, columns = x.shape
+    energy = x.square().sum(dim=0)
+    if not (energy.isfinite().all() and (missing is None or missing.isfinite().all())):
+        raise FloatingPointError
     # Few samples show correlations that are not there, so the diagonal counts for more.
-    typical = energy[energy > 0].median()
-    damping = (_DAMPING + _SHRINKAGE * columns / moments.count) * (energy + typical) / 2
-    backwards = order.flip(0)
-    hessian = moments.inputs[backwards][:, backwards]
+    typical = energy[energy > 0].median().nan_to_num(nan=1)
+    damping = (_DAMPING + _SHRINKAGE * columns / samples) * (energy + typical) / 2
+    order = energy.argsort(descending=True, stable=True)
+    backwards, restore = order.flip(0), order.argsort()
+    inputs = x.index_select(1, backwards)
+    hessian = _lower_gram(inputs)
     hessian.diagonal().add_(damping[backwards])
     factor = torch.linalg.cholesky(hessian)
-    # The damping holds the regression near the matrix's own values.
-    pull = torch.addcmul(moments.outputs, damping[:, None], values.T)
-    target = _solve(pull[backwards], factor).flip(0).contiguous()
+    if missing is not None:  # the damping holds the regression near the matrix's own values
+        values = values + _solve(product(inputs.T, missing), factor)[backwards.argsort()].T
 
     # With the Hessian as U D U.T, the loss is the sum of D[j] * (column j's rounding error)**2.
-    pivots, restore = factor.diagonal().flip(0), order.argsort()
+    pivots = factor.diagonal().flip(0)
     upper = factor.flip(0, 1).div_(pivots)
-    stored = codec.choose_factors(target[restore].T.contiguous().numpy(), pivots[restore].square().numpy())
-    (scales,) = stored.values()
-    by_group = scales.T.astype(np.float32, order="C")
-    levels = _round(target, upper, by_group, (order // form.group_size).tolist(), codec.rounded_range)
-    return codec.pack(levels[restore.numpy()].T, stored)
+    scales = _scales(values.numpy(), pivots[restore].square().numpy(), codec)
+    groups = (order // codec.format.group_size).tolist()
+    target, by_group = values.T.contiguous()[order], scales.T.astype(np.float32, order="C")
+    levels = _round(target, upper, by_group, groups, codec.rounded_range)
+    return torch.from_numpy(levels)[restore].T.contiguous().numpy(), scales
+
+
+def _lower_gram(x: torch.Tensor) -> torch.Tensor:
+    """x.T @ x on and below the diagonal, which is all that a Cholesky factorization reads."""
+    out = x.new_zeros(x.shape[1], x.shape[1])
+    in_blocks(lambda part: out[part, : part.stop].addmm_(x.T[part], x[:, : part.stop]), len(out), x.numel())
+    return out
 
 
 def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
@@ -72,18 +92,30 @@ def _solve(right: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     return right
 
 
+def _scales(values: NDArray[Any], importance: NDArray[Any], codec: GroupCodec) -> NDArray[Any]:
+    (factor,), (rows, columns) = codec.scale, values.shape
+    scales = np.empty((rows, factor.count(columns)), factor.dtype)
+
+    def search(part: slice) -> None:
+        scales[part] = codec.choose_factors(values[part], importance)[factor]
+
+    in_blocks(search, rows, columns * _SEARCH_COST)
+    return scales
+
+
 def _round(
     target: torch.Tensor, upper: torch.Tensor, scale: NDArray[Any], groups: list[int], limits: tuple[int, int]
 ) -> NDArray[np.int8]:
     """Arrays are transposed: a row here is a matrix column, and `groups` gives its row of `scale`."""
     inverses = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
     levels, errors = np.empty(target.shape, np.int8), torch.empty_like(target)
-    exact, made = target.numpy(), errors.numpy()
+    exact, made, (low, high) = target.numpy(), errors.numpy(), np.array(limits, np.float32)
     for start in range(0, len(target), _BLOCK):
         end = min(start + _BLOCK, len(target))
         wanted = add_product(target[start:end].clone(), upper[:start, start:end].T, errors[:start])
         for row, weights, j in zip(wanted, upper[start:end, start:end].T, range(start, end), strict=True):
             value = row.addmv_(errors[start:j].T, weights[: j - start]).numpy()
-            levels[j] = rounded = np.rint(value * inverses[groups[j]]).clip(*limits)
-            made[j] = exact[j] - rounded * scale[groups[j]]
+            value *= inverses[groups[j]]
+            levels[j] = np.minimum(np.maximum(np.rint(value, out=value), low, out=value), high, out=value)
+            np.subtract(exact[j], np.multiply(value, scale[groups[j]], out=value), out=made[j])
     return levels

@@ -27,10 +27,11 @@ from tvm_stack.quant.shipped import shipped_logits
 from tvm_stack.quant.spool import Spool
 from tvm_stack.quant.store import Shifted
 from tvm_stack.quant.survey import Finding, Survey
-from tvm_stack.selftest.answers import mean_divergence
+from tvm_stack.selftest.answers import log_softmax, mean_divergence
 
 _OVERFLOW = 1000.0  # the loss that stands for logits that are not finite, since JSON has no infinity
 _HARMLESS = 0.005  # nats, or a tenth of the limit if that is less; q8 costs a small model about as much
+_BY_CHANCE = 0.8  # of a uniform guess's cross-entropy; small trained models have under half of it
 _PAGES_AS = {"int8": "q8", "float16": "f16", "float32": "f32"}  # KV pages lose as much as these formats
 
 
@@ -43,6 +44,13 @@ class Meter:
         self._source, self._kept, self._spool = source, kept, spool
         self._tokens, self._expected = tokens, expected
         self.routes: list[Array] = []  # the experts that exact routers choose, once surveyed
+
+    @property
+    def predicts_text(self) -> bool:
+        """Whether the source does clearly better than chance on the sequence. Random weights do not."""
+        logprobs = log_softmax(self._expected[:-1])
+        surprise = -logprobs[np.arange(len(logprobs)), self._tokens[1:]].mean()
+        return bool(surprise < _BY_CHANCE * math.log(logprobs.shape[1]))
 
     def loss(self, graph: tvm.IRModule, steered: bool = False) -> float:
         """`steered` tokens keep the source's experts. At a near tie any rounding may pick another one."""

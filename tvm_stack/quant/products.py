@@ -41,7 +41,7 @@ def in_blocks(work: Callable[[slice], object], length: int, cost: int) -> None:
         work(slice(None))
         return
     blocks = [slice(start, start + _BLOCK) for start in range(0, length, _BLOCK)]
-    list(_pool(os.getpid(), usable_cores()).map(work, blocks))
+    list(_pool(os.getpid()).map(work, blocks))
 
 
 class SharedMatmuls(TorchDispatchMode):
@@ -61,9 +61,9 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _pool(_process: int, cores: int) -> ThreadPoolExecutor:
+def _pool(_process: int) -> ThreadPoolExecutor:
     """A forked child needs its own pool."""
-    return ThreadPoolExecutor(cores, "matmul", _start_thread)
+    return ThreadPoolExecutor(usable_cores(), "matmul", _start_thread)
 
 
 def _start_thread() -> None:

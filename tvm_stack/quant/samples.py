@@ -14,7 +14,8 @@ from tvm_stack.quant import sensitivity
 from tvm_stack.quant.recipe import FEWEST_TOKENS, Text
 from tvm_stack.support.texts import reference_text
 
-_LENGTH = 512  # tokens
+_SHORTEST, _LENGTH = 128, 512  # tokens in a sequence
+_OPENINGS = 16  # a model's own text is this many sequences, if their length allows
 _CHARACTERS_PER_TOKEN = 16  # more than enough, so that a huge file is not tokenized whole
 _MEASURED = 64  # tokens, on which every build is measured and which its self-test repeats
 _SAMPLE = (
@@ -32,15 +33,29 @@ class Samples:
             raise BuildError("--calibrate needs a tokenizer, and the checkpoint has none. Add its files.")
         self._folder, self._info, self._model, self._text = folder, info, model, text
 
-    def for_calibration(self) -> NDArray[np.int32]:
+    def for_calibration(self, tokens: int) -> NDArray[np.int32]:
         assert self._text
-        sequences = self._sequences(self._text.content, self._text.tokens, _LENGTH)
+        sequences = self._sequences(self._text.content, tokens, _LENGTH)
         if sequences.size < FEWEST_TOKENS:
             raise BuildError(
                 f"{self._text.path} has {sequences.size} tokens, and calibration needs at least "
                 f"{FEWEST_TOKENS}. Give a longer text; some thousands of words are best."
             )
         return sequences
+
+    def openings(self, tokens: int) -> tuple[list[list[int]], int]:
+        """Prompts from which the model writes at most so many tokens, and each sequence's whole length.
+
+        Each is a random token, so the text has the languages and subjects that the vocabulary has.
+        """
+        model = self._model
+        longest = min(max(tokens // _OPENINGS, _SHORTEST), _LENGTH, model.max_context)
+        count = -(-tokens // longest)
+        tokenizer = load_tokenizer(self._info, self._folder, model.vocab_size)
+        plain = np.setdiff1d(np.arange(model.vocab_size)[tokenizer.known_ids], [*tokenizer.special_ids])
+        prefix = _prefix(tokenizer) if self._info.has_tokenizer else []
+        firsts = np.random.default_rng(3).choice(plain, count).tolist()
+        return [[*prefix, first] for first in firsts], tokens // count
 
     def for_sensitivity(self) -> NDArray[np.int32]:
         """Tokens of the calibration text, or else of other topics than `verify` reads."""
@@ -77,8 +92,7 @@ def token_sequences(tokenizer: Tokenizer, text: str, tokens: int, length: int) -
     count, span = -(-tokens // length), length * _CHARACTERS_PER_TOKEN
     if len(text) > count * span:
         text = "\n".join(text[start : start + span] for start in range(0, len(text), -(-len(text) // count)))
-    marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    prefix = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+    prefix = _prefix(tokenizer)
     if not (ids := tokenizer.encode(text, add_special_tokens=False)):
         return np.empty((0, 0), np.int32)
     tokens = min(tokens, len(ids) + len(prefix))
@@ -86,3 +100,9 @@ def token_sequences(tokenizer: Tokenizer, text: str, tokens: int, length: int) -
     starts = (i * len(ids) // count for i in range(count))
     size = min(tokens // count - len(prefix), len(ids) // count)
     return np.array([prefix + ids[start : start + size] for start in starts], np.int32)
+
+
+def _prefix(tokenizer: Tokenizer) -> list[int]:
+    """The special tokens that it puts before a prompt."""
+    marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
