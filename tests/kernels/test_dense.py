@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.conformance import on_rocm
 from tests.kernels.dense import call
@@ -16,6 +17,7 @@ from tvm_stack.ops import (
     Patches,
     formula,
 )
+from tvm_stack.runtime.tensor.packing import packed_inputs
 
 CPU, PORTABLE = VARIANTS[0], VARIANTS[-1]
 CUDA, SMALL, ROCM, VULKAN = "ordinary", "small", on_rocm.COMPLETE[0], "vulkan-baseline"
@@ -89,6 +91,25 @@ def test_attention(target, op):
     q[0, 1] = np.nan
     bias = [np.zeros((1, inputs[3].shape[1], 3 if op.bias.queries else 1, 2), np.float32)] if op.bias else []
     assert np.isnan(check(target, op, [q, kv, kv, *bias])[0, 1]).all()
+
+
+@cases(
+    {
+        "causal": (attention(2, 1, 13, 7, bias=BiasAxes(False, True, True), causal=True, packed=True),),
+        "masked": (attention(2, 2, 32, 32, bias=BiasAxes(True, False, False), packed=True),),
+    }
+)
+def test_packed_attention_gives_each_text_the_bits_that_it_has_alone(target, op):
+    lengths = np.array([3, 130, 1, 64])
+    spans = packed_inputs(lengths, 133)[1]
+    x, bias = normal(lengths.sum(), op.q.width), normal(*((4, 1, 1) if op.bias.batch else (1, 2, 133)), 133)
+    x[0] = np.nan
+    result = call(target, op, [x, x, x, spans, bias], (len(x), op.q.count * op.value_dim))
+    np.testing.assert_allclose(result, op.reference(x, x, x, bias, spans), atol=2e-5)
+    for item, (start, length) in enumerate(spans):
+        own, own_bias = x[None, start : start + length], bias[None, item % len(bias), :, :length, :length]
+        alone = check(target, replace(op, packed=False), [own, own, own, own_bias.copy()])
+        np.testing.assert_array_equal(result[start : start + length], alone[0])
 
 
 @cases(

@@ -35,20 +35,22 @@ EXAMPLES = [
     ops.BatchMatmul(8, 8),
     ops.Patches(WINDOW, 4),
     ops.GroupedConv(WINDOW, 4, 4, 4, bias=True),
+    ops.Winograd(ops.Linear(ops.Matrix(16, 144, FORMATS["f32"]), bias=True, residual=True), (1, 1), 2),
 ]
+LACKED = {CpuTemplates: ops.Narrow, GpuTemplates: ops.Winograd}  # a CPU's matmuls take no 16-bit inputs
 
 
 def test_every_op_has_an_example_and_its_kernels():
     kinds = {*get_args(ops.AnyOp), ops.WritePages} - {ops.Load}
-    assert set(map(type, EXAMPLES)) == kinds == set(GpuTemplates.table)
-    assert set(CpuTemplates.table) == kinds - {ops.Narrow}  # a CPU's matmuls take no 16-bit inputs
+    assert set(map(type, EXAMPLES)) == kinds
+    assert all(set(family.table) == kinds - {lacked} for family, lacked in LACKED.items())
 
 
 @pytest.mark.parametrize("op", EXAMPLES, ids=lambda op: op.name)
 @pytest.mark.parametrize(("family", "target"), [(CpuTemplates, "cpu-avx2"), (GpuTemplates, "vulkan-dot")])
 def test_a_kernel_takes_the_parameters_that_its_op_names(family, target, op):
-    if family is CpuTemplates and isinstance(op, ops.Narrow):
-        with pytest.raises(BuildError, match="cpu-avx2 has no kernel for Narrow"):
+    if isinstance(op, LACKED[family]):
+        with pytest.raises(BuildError, match=f"{target} has no kernel for {type(op).__name__}"):
             family(*resolve_target(target)).kernel(op)
         return
     *inputs, _ = (param.name for param in family(*resolve_target(target)).kernel(op).params)

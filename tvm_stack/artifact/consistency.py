@@ -11,6 +11,8 @@ import msgspec
 
 from tvm_stack.artifact.conditions import OPERATORS, Term
 from tvm_stack.artifact.entry_points import (
+    PACKED_TOKENS,
+    PACKING_ENTRY_POINTS,
     TENSOR_ENTRY_POINTS,
     EntryPoints,
     decoder_entry_points,
@@ -90,7 +92,7 @@ def _check_model(manifest: Manifest) -> None:
     else:
         _check_tensors(manifest.tensors, manifest.libraries)
         for library in manifest.libraries:
-            _need_entry_points(library, TENSOR_ENTRY_POINTS)
+            _need_entry_points(library, TENSOR_ENTRY_POINTS, PACKING_ENTRY_POINTS)
 
 
 def _need_entry_points(library: Library, *allowed: EntryPoints) -> None:
@@ -193,6 +195,8 @@ def _check_tensors(info: TensorInfo, libraries: Iterable[Library]) -> None:
     bounds = [bound for check in info.checks for bound in (check.least, check.most)]
     for term in (*info.conditions, *bounds, *(size for library in libraries for _, size in library.buffers)):
         _check_term(term, names, 0)
+    for term in (size for library in libraries for _, size in library.packed_buffers):
+        _check_term(term, {*names, PACKED_TOKENS}, 0)
     if info.encoder:
         _check_encoder(info.encoder, info)
 

@@ -28,6 +28,10 @@ Argument = Literal[
 EntryPoints = dict[str, tuple[Argument, ...]]  # each function's arguments in order, by its name
 
 TENSOR_ENTRY_POINTS: EntryPoints = {"main": ("inputs", "weights", "deterministic")}
+# A text encoder's second function leaves out the padding. Its inputs end with those of `packed_inputs`, and
+# an output [batch, tokens, ...] becomes [PACKED_TOKENS, ...].
+PACKED, PACKED_TOKENS = "packed", "_packed_tokens"
+PACKING_ENTRY_POINTS = TENSOR_ENTRY_POINTS | {PACKED: TENSOR_ENTRY_POINTS["main"]}
 _DECODER_ENTRY_POINTS: EntryPoints = {
     "layers": ("tokens", "positions", "lengths", "sequences", "tables", "slots", "pools"),
     "head": ("rows", "states"),

@@ -164,6 +164,7 @@ class Library(msgspec.Struct, frozen=True):
     records: tuple[tuple[str, str], ...] = ()  # from `tvmstack tune`: each name, and the record as JSON
     variants: Variants | None = None  # from format version 3 on
     buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of a tensor model's run: a count, and bytes
+    packed_buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of its run without padding
 
     @property
     def paged(self) -> list[StateGroup]:

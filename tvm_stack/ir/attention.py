@@ -35,7 +35,7 @@ def attend(
         layouts.append(Heads(count, count * width, 0, width))
     axes = None
     if bias is not None:
-        bias = graph.with_rank((graph.match(bias, "broadcast_to") or [bias])[0], 4)
+        bias = graph.with_rank(bias, 4)
         spans = [not is_one(size) for size in shape_of(bias)[:3]]
         shape = [size if spanned else 1 for size, spanned in zip((batch, heads, queries), spans, strict=True)]
         inputs.append(graph.broadcast(bias, [*shape, keys]))

@@ -8,12 +8,15 @@ class AttentionParams:
     def __init__(self, b: Builder, op: DenseAttention) -> None:
         self.op = op
         self.batch, self.queries, self.keys = batch, queries, keys = _dims(b, "batch", "queries", "keys")
-        self.q = b.param("q", (batch, queries, op.q.width))
-        self.k = b.param("k", (batch, keys, op.k.width))
-        self.v = b.param("v", (batch, keys, op.v.width))
+        asking, asked = [_dims(b, "tokens")] * 2 if op.packed else ([batch, queries], [batch, keys])
+        self.q = b.param("q", (*asking, op.q.width))
+        self.k = b.param("k", (*asked, op.k.width))
+        self.v = b.param("v", (*asked, op.v.width))
+        if op.packed:
+            self.spans = b.param("spans", (batch, 2), "int32")
         if op.bias:
             self.bias = b.param("bias", (*self.bias_row(batch, op.q.count, queries, absent=1), keys))
-        self.out = b.param("out", (batch, queries, op.q.count * op.value_dim))
+        self.out = b.param("out", (*asking, op.q.count * op.value_dim))
 
     def bias_row(self, item: Expr, head: Expr, query: Expr, absent: int = 0) -> tuple[Expr, ...]:
         axes = self.op.bias

@@ -48,7 +48,7 @@ def within(values: Array, dtype: str) -> Expected:
 
 
 def compare(name: str, result: Array, expected: Expected) -> Disagreement | None:
-    result = as_matrix(result) if expected.columns is None else result[:, expected.columns]
+    result = as_matrix(result if expected.columns is None else result[..., expected.columns])
     count, result = len(result), result if expected.rows is None else result[expected.rows]
     with np.errstate(invalid="ignore"):
         right = (np.abs(result - expected.values) <= expected.allowed) | (result == expected.values)

@@ -21,6 +21,7 @@ from tvm_stack.ops.quantize import GROUP, Quantize
 from tvm_stack.ops.recurrent import NO_SLOT, Recurrent
 from tvm_stack.ops.scan import DeltaRule, Scan, SelectiveScan
 from tvm_stack.ops.top_k import TopK
+from tvm_stack.ops.winograd import Filters, Winograd
 
 # Every op that a graph or an artifact may hold.
 AnyOp = (
@@ -40,4 +41,5 @@ AnyOp = (
     | BatchMatmul
     | Patches
     | GroupedConv
+    | Winograd
 )

@@ -21,6 +21,9 @@ class DenseAttention(Op, frozen=True):
 
     softmax(q @ k.T * scale + bias) @ v. Adjacent query heads share a key and value head. The three sources
     may be one array. A bias may be -inf, or the lowest float.
+
+    If `packed`, q, k, v and out are [tokens, width]. They hold the texts end to end, and `spans`, int32
+    [batch, 2] before the bias, has each one's first token and length. The bias keeps its padding.
     """
 
     name = "dense_attention"
@@ -34,12 +37,25 @@ class DenseAttention(Op, frozen=True):
     bias: BiasAxes | None = None
     causal: bool = False  # query i sees keys 0 to i
     zero_empty_rows: bool = False  # a row whose every score is -inf gives zeros, and otherwise NaN
+    packed: bool = False  # only on CPU
 
     @property
     def parameters(self) -> list[str]:
-        return ["q", "k", "v", *present(bias=self.bias)]
+        return ["q", "k", "v", *present(spans=self.packed, bias=self.bias)]
 
-    def reference(self, q: Array, k: Array, v: Array, bias: Array | None = None) -> Array:
+    def reference(
+        self, q: Array, k: Array, v: Array, bias: Array | None = None, spans: Array | None = None
+    ) -> Array:
+        if spans is None:
+            return self._attend(q, k, v, bias)
+        texts = []
+        for item, (start, length) in enumerate(spans):
+            own = None if bias is None else bias[None, item % len(bias), :, :length, :length]
+            rows = slice(start, start + length)
+            texts.append(self._attend(q[None, rows], k[None, rows], v[None, rows], own)[0])
+        return np.concatenate(texts)
+
+    def _attend(self, q: Array, k: Array, v: Array, bias: Array | None) -> Array:
         batch, queries, _ = q.shape
         q = self.q.split(q, self.head_dim).swapaxes(1, 2)  # [batch, heads, tokens, size]
         k = np.repeat(self.k.split(k, self.head_dim).swapaxes(1, 2), self.q.count // self.k.count, axis=1)
@@ -60,6 +76,12 @@ class DenseAttention(Op, frozen=True):
         return result
 
     def operations(self, call: Call) -> int:
-        (batch, queries, _), keys = call.shapes["q"], call.shapes["k"][1]
-        seen = sum(min(query + 1, keys) for query in range(queries)) if self.causal else queries * keys
-        return 2 * batch * self.q.count * seen * (self.head_dim + self.value_dim)
+        if self.packed:
+            sizes = [(length, length) for _, length in call.read("spans").tolist()]
+        else:
+            sizes = [(call.shapes["q"][1], call.shapes["k"][1])] * call.shapes["q"][0]
+        seen = sum(
+            sum(min(query + 1, keys) for query in range(queries)) if self.causal else queries * keys
+            for queries, keys in sizes
+        )
+        return 2 * self.q.count * seen * (self.head_dim + self.value_dim)

@@ -19,7 +19,8 @@ _TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even wher
 class Linear(Op, frozen=True):
     """(x [n, columns], matrix, bias [rows]?, residual [n, outputs]?, out [n, outputs]).
 
-    out = activation(x @ matrix.T + bias) + residual. A paired matrix gives the activation two inputs.
+    out = activation(x @ matrix.T + bias) + residual, which then goes through `after`. A paired matrix gives
+    the activation two inputs.
     """
 
     name = "linear"
@@ -31,6 +32,7 @@ class Linear(Op, frozen=True):
     quantized_input: bool = False  # `x` is the result of Quantize
     x_dtype: str = "float32"  # any other means that `x` is the result of Narrow
     out_dtype: str = "float32"
+    after: Formula | None = None  # only with a residual, and only on CPU
 
     @property
     def quantizing(self) -> Quantize | None:
@@ -55,12 +57,12 @@ class Linear(Op, frozen=True):
         named = dict(zip(self.parameters[2:], extras, strict=True))
         out: Any = product + named["bias"] if self.bias else product
         if self.activation:
-            width = out.shape[1] // 2
+            width = out.shape[1] // 2 if self.matrix.paired else 0
             inputs = [out[:, :width], out[:, width:]] if self.matrix.paired else [out]
             with np.errstate(over="ignore"):
                 out = self.activation.evaluate(inputs, functions)
         result: T = out + named["residual"] if self.residual else out
-        return result
+        return self.after.evaluate([result], functions) if self.after else result
 
     def cost(self, call: Call) -> Cost:
         moved, matrix = call.bytes_of("x", "residual", "out"), self.matrix
@@ -73,7 +75,7 @@ class Products:
     """The products of some inputs with some rows of a matrix, from which a Linear's outputs follow."""
 
     def __init__(self, op: Linear, x: Array, weights: Array) -> None:
-        self._op = replace(op, residual=False)
+        self._op = replace(op, residual=False, after=None)
         rounded = round_activations(x) if op.quantized_input else x
         self._products = rounded.astype(np.float64) @ weights.T
         self._slack = rounding_slack(x) @ np.abs(weights).T if op.quantized_input else None
@@ -99,4 +101,9 @@ class Products:
 def with_residual(op: Linear, values: Array, allowed: Array, residual: Array) -> tuple[Array, Array]:
     """Adds the residual to `Products.outputs`. A large one must not hide an error in the product."""
     total = values + residual
-    return total, allowed + np.abs(total) * (1e-6 if op.out_dtype == "float32" else TOLERANCE[op.out_dtype])
+    allowed = allowed + np.abs(total) * (1e-6 if op.out_dtype == "float32" else TOLERANCE[op.out_dtype])
+    if not op.after:
+        return total, allowed
+    with np.errstate(over="ignore"):
+        low, result, high = (op.after.evaluate([total + way * allowed], NUMPY) for way in (-1, 0, 1))
+    return result, np.maximum(abs(low - result), abs(high - result)) + 1e-6 * abs(result) + _TANH_ERROR

@@ -18,6 +18,7 @@ class Patches(Op, frozen=True):
 
     window: ConvWindow
     channels: int
+    inexact: bool = False  # the Linear's weights have fractions, so no caller counts on exact sums
 
     def reference(self, x: Array, *, out_size: tuple[int, int]) -> Array:
         return np.concatenate(list(self.window.taps(x, out_size)), axis=-1)

@@ -87,9 +87,11 @@ def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtim
     return [tvm.runtime.empty(kind.shape, kind.dtype, device) for kind in kinds]
 
 
-def host_tensor(shape: tuple[int, ...]) -> tuple[NDArray[np.int32], tvm.runtime.Tensor]:
+def host_tensor(
+    shape: tuple[int, ...], dtype: np.dtype[Any] = _INT32
+) -> tuple[NDArray[Any], tvm.runtime.Tensor]:
     """An array and a tensor of the same memory, in a tenth of the time that `tvm.runtime.tensor` takes."""
-    array = _aligned(shape, _INT32)
+    array = _aligned(shape, dtype)
     return array, tvm_ffi.from_dlpack(array)
 
 

@@ -33,6 +33,7 @@ from tvm_stack.ops import (
     Norm,
     Quantize,
     Recurrent,
+    Winograd,
     WritePages,
 )
 from tvm_stack.ops.attention import PLAN
@@ -42,6 +43,7 @@ from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.result import SelfTest
 
+_MATMULS = Linear, GroupedLinear, Winograd
 _F16_STEP = 2.0**-11
 _SAMPLED = 128, 64, 64  # outputs of a matmul: the first, the last, and some between
 _ATTENDED, _MULTIPLIED = 80, 512  # tokens of a longer step that the references work out
@@ -107,7 +109,7 @@ class KernelChecker(ExitStack):
                 values = partial(op.reference, **arrays)
             self._quantized = [(out, name, values), *self._quantized[:7]]
             return None
-        if name in self._seen and not (self._every_weight and isinstance(op, Linear | GroupedLinear)):
+        if name in self._seen and not (self._every_weight and isinstance(op, _MATMULS)):
             return None
         if not all(all(tensor.shape) for tensor in tensors_in(arguments)):  # there is nothing to compare
             return None
@@ -116,7 +118,10 @@ class KernelChecker(ExitStack):
             case None:
                 return self._generic(name, arguments)
             case Linear():
-                return self._linear(op, inputs)
+                return self._linear(op, inputs, *self._activations(op, inputs["x"]))
+            case Winograd():
+                patches = op.patches.result({"x": read(inputs["x"])}, tuple(out.shape))
+                return self._linear(op.linear, inputs, None, patches.reshape(-1, op.matrix.columns))
             case GroupedLinear():
                 return self._grouped_linear(op, inputs)
             case Embed():
@@ -133,13 +138,13 @@ class KernelChecker(ExitStack):
         weight = self._weights[self._calls.weight_names[matrix]]
         return dequantize(self._files.read_rows(weight, rows), weight.format, weight.shape[1])
 
-    def _linear(self, op: Linear, inputs: dict[str, Any]) -> Expected:
-        (maker, x), (columns, rows) = self._activations(op, inputs["x"]), self._sample(op)
+    def _linear(self, op: Linear, inputs: dict[str, Any], maker: str | None, x: Array) -> Expected:
+        columns, rows = self._sample(op)
         bias = [read(inputs["bias"])[rows]] if op.bias else []
         tokens = self._some(len(x), _MULTIPLIED)
         values, allowed = Products(op, x[tokens], self._rows(inputs["matrix"], rows)).outputs(bias)
         if op.residual:
-            residual = read(inputs["residual"])[np.ix_(tokens, columns)]
+            residual = read(inputs["residual"]).reshape(len(x), -1)[np.ix_(tokens, columns)]
             values, allowed = with_residual(op, values, allowed, residual)
         return Expected(values, allowed, columns, maker, tokens)
 

@@ -18,13 +18,14 @@ from sentence_transformers.sentence_transformer.modules import pooling
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import tvm_stack
-from tests.frontend.torch.building import CPU, randomized
+from tests.frontend.torch.building import CPU, randomized, stored_ops
 from tests.server.tensor_fakes import make_model
 from tvm_stack.artifact.tensors import Dimension, TensorInfo, TensorSpec
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.errors import RequestError
 from tvm_stack.frontend.encoder import pretrained, sentence_files
 from tvm_stack.frontend.encoder.sentence_encoder import export_encoder
+from tvm_stack.ops import BiasAxes, DenseAttention
 
 SPECIAL = {"unk_token": "[UNK]", "pad_token": "[PAD]", "bos_token": "[CLS]", "eos_token": "[SEP]"}
 WORDS = [*SPECIAL.values(), "user", "system", "assistant", "A", *"abcdefghij01234"]
@@ -108,6 +109,14 @@ def assert_agrees(model, folder):
     wanted = reference.encode(TEXTS, batch_size=1)
     np.testing.assert_allclose(model.embed(TEXTS, truncate=True), wanted, atol=2e-5, strict=True)
     return reference
+
+
+def assert_unpadded(model):
+    """Texts of all lengths share one step, in which each has the bits that it has alone."""
+    steps = model._engine.steps
+    together = model.embed(TEXTS, truncate=True)
+    assert model._engine.steps == steps + 1
+    np.testing.assert_array_equal(together, [model.embed(text, truncate=True) for text in TEXTS])
 
 
 def chat(template, form, **settings):
@@ -285,9 +294,19 @@ def test_a_language_models_backbone_builds_as_an_encoder(tmp_path, name):
         folder = edited(folder, tmp_path, {"config.json": {"architectures": ["Qwen3ForCausalLM"]}})
     with tvm_stack.load(tvm_stack.build(folder, CPU, "f32", output=tmp_path / "artifact")) as model:
         assert_agrees(model, folder)
+        assert_unpadded(model)
         # Attention needs each token's hidden state several times over, and a mask for each pair of tokens.
         buffers = [model._engine.memory.step_bytes(((1, n),) * 2) for n in (100, 200, 300)]
         assert buffers[0] > 5 * 100 * 4 * WIDTH and np.diff(buffers, 2) >= 2 * 100**2
+
+
+def test_a_bert_runs_texts_without_their_padding(saved, tmp_path):
+    artifact = tvm_stack.build(saved, CPU, "f32", output=tmp_path / "artifact")
+    attentions = [op for op in stored_ops(artifact)[0] if isinstance(op, DenseAttention)]
+    assert [op.bias for op in attentions] == [BiasAxes(batch=True, heads=False, queries=False)]
+    with tvm_stack.load(artifact) as model:
+        assert_agrees(model, saved)
+        assert_unpadded(model)
 
 
 def test_only_the_encoder_of_t5_is_loaded(tmp_path):

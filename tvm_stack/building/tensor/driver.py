@@ -27,7 +27,7 @@ from tvm_stack.building.tensor.shipped import Shipped, Take
 from tvm_stack.building.tensor.signature import describe_source
 from tvm_stack.compiler.passes.tables import cut_tables, table_pieces
 from tvm_stack.compiler.pipeline import PassRunner
-from tvm_stack.compiler.tensor.library import TensorLibrary
+from tvm_stack.compiler.tensor.library import PlainLibrary, TensorLibrary
 from tvm_stack.compiler.tensor.pipeline import graph_passes
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.frontend.encoder.sentence_encoder import export_encoder
@@ -71,7 +71,7 @@ def build_tensor_artifact(
                     place = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=folder)))
                     quiet = Compiling(None, Progress(False), "none")
                     manifest = write(
-                        graph, "f32", make_backends([best_cpu_profile()]), place, quiet, cut=False
+                        graph, "f32", make_backends([best_cpu_profile()]), place, quiet, ships=False
                     )
                     runner, run = scratch.enter_context(_loaded(manifest, place))
                     checked = check_model(source, info, run)
@@ -103,11 +103,11 @@ def _write(
     backends: dict[Profile, Backend],
     folder: Path,
     how: Compiling,
-    cut: bool = True,
+    ships: bool = True,
 ) -> Manifest:
-    """Writes all but the manifest's own file. A CPU needs no `cut` in its large tables."""
-    weights, pieces = module_weights(graph), table_pieces(graph) if cut else {}
-    graph = cut_tables(graph) if cut else graph
+    """Writes all but the manifest's own file. One that never `ships` is only traced on this CPU."""
+    weights, pieces = module_weights(graph), table_pieces(graph) if ships else {}
+    graph = cut_tables(graph) if ships else graph
     with how.progress.stage(f"Writing {quant} weights", sum(math.prod(w.shape) for w in weights)) as advance:
         store_weights(weights, constants.encoded, folder, advance, pieces)
     (folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
@@ -119,7 +119,7 @@ def _write(
         quant=quant,
         signature=info,
         check_error=None,
-        libraries=compile_libraries(TensorLibrary, graph, backends, folder, how),
+        libraries=compile_libraries(TensorLibrary if ships else PlainLibrary, graph, backends, folder, how),
         weights=tuple(module_weights(graph)),
         files={},
     )

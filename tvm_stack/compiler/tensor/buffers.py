@@ -10,17 +10,16 @@ from tvm_stack.ir.calls import operator_name
 from tvm_stack.ir.sizes import Size, as_term, product
 
 
-def run_buffers(planned: tvm.IRModule) -> tuple[tuple[int, int | str | Term], ...]:
+def run_buffers(planned: relax.Function) -> tuple[tuple[int, int | str | Term], ...]:
     """How many buffers of each size a run needs, and that size in bytes. Empty if one has no formula.
 
     TVM's pool lends a free buffer again only for the same size, so the peaks of all sizes add up.
     """
-    main = planned["main"]
-    bindings = [binding for block in main.body.blocks for binding in block.bindings]
+    bindings = [binding for block in planned.body.blocks for binding in block.bindings]
     sizes: dict[int, Size] = {}  # a buffer goes by the index of the binding that allocates it
     views: dict[relax.Var, set[int]] = {}  # the buffers that a variable keeps alive
     last_use: dict[int, int] = {}
-    for index, value in enumerate([*(binding.value for binding in bindings), main.body.body]):
+    for index, value in enumerate([*(binding.value for binding in bindings), planned.body.body]):
         used = set[int]().union(*(views.get(var, ()) for var in relax.analysis.free_vars(value)))
         name = operator_name(value)
         if name == "memory.alloc_storage":

@@ -1,5 +1,6 @@
 """Convolutions as our ops, which want channels last. The ops between two of them then keep that order."""
 
+import numpy as np
 from tvm import relax
 
 from tvm_stack.compiler.tensor.matmul import linear
@@ -7,11 +8,11 @@ from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.ir.calls import OpCall, dtype_of, shape_of
 from tvm_stack.ir.formulas import ELEMENTWISE
 from tvm_stack.ir.sizes import is_static, product, same_shape
-from tvm_stack.ir.tensor_graph import TensorGraph
+from tvm_stack.ir.tensor_graph import Array, TensorGraph
 from tvm_stack.ops import ConvWindow, GroupedConv, Linear, Patches
 
 _LAYOUTS = {"nn.conv1d": ("NCW", "OIW"), "nn.conv2d": ("NCHW", "OIHW")}
-_POINTWISE = {
+POINTWISE = {
     *ELEMENTWISE,
     "clip",
     "nn.leakyrelu",
@@ -23,7 +24,7 @@ _POINTWISE = {
     "rsqrt",
     "less",
 }
-_POINTWISE |= {"greater", "less_equal", "greater_equal"}
+POINTWISE |= {"greater", "less_equal", "greater_equal"}
 _POOLS = {"nn.max_pool2d": relax.op.nn.max_pool2d, "nn.avg_pool2d": relax.op.nn.avg_pool2d}
 
 
@@ -62,14 +63,16 @@ def convolution(constants: Constants, graph: TensorGraph, var: relax.Var) -> rel
         op = GroupedConv(window, channels, outputs, int(attrs.groups))
         out = graph.call(OpCall(op), [image, taps], [*pixels, outputs])
     else:
+        matrix = graph.array(weight).transpose(_to_last(rank)).reshape(outputs, -1)
         if window != ConvWindow((1, 1)) or not same_shape(shape_of(image)[:3], pixels):
-            image = graph.call(
-                OpCall(Patches(window, channels)), [image], [*pixels, product(size) * channels]
-            )
-        out = linear(
-            graph, constants, image, graph.array(weight).transpose(_to_last(rank)).reshape(outputs, -1)
-        )
+            patches = Patches(window, channels, inexact=_has_fractions(matrix))
+            image = graph.call(OpCall(patches), [image], [*pixels, product(size) * channels])
+        out = linear(graph, constants, image, matrix)
     return graph.permute(graph.reshape(out, [batch, *places, outputs]), _to_first(rank))
+
+
+def _has_fractions(matrix: Array) -> bool:
+    return bool(np.isfinite(matrix).all() and (matrix != matrix.round()).any())
 
 
 def keep_channels_last(graph: TensorGraph) -> None:
@@ -108,7 +111,7 @@ def _moved(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
         return graph.permute(
             graph.reshape(last(args[0]), [shape[axis] for axis in order]), _to_first(len(order))
         )
-    if name in _POINTWISE:
+    if name in POINTWISE:
         return graph.permute(graph.again(var, [last(x) for x in args]), first)
     if name == "concat" and attrs.axis is not None:
         return graph.permute(graph.emit(relax.op.concat([last(x) for x in args], first[attrs.axis])), first)

@@ -5,10 +5,11 @@ from functools import partial
 import tvm
 from tvm.relax import transform
 
+from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
 from tvm_stack.compiler.pipeline import memory_passes
-from tvm_stack.compiler.tensor import attention, conv, epilogue, matmul, norm, simplify
+from tvm_stack.compiler.tensor import attention, conv, cpu, epilogue, masks, matmul, norm, packing, simplify
 from tvm_stack.compiler.tensor.lower import TensorLowering
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.ir.tensor_graph import rewrite_pass, tensor_pass
@@ -20,9 +21,11 @@ def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
     return [
         transform.CanonicalizeBindings(),
         rewrite_pass("Simplify", simplify.fold, simplify.batch_norm, simplify.widen),
+        rewrite_pass("FoldMasks", masks.fold_integers, masks.fold_choices),
         transform.EliminateCommonSubexpr(),
         rewrite_pass("Fold", simplify.fold),
         rewrite_pass("FuseAttention", attention.fuse_attention, attention.relax_attention),
+        rewrite_pass("NarrowBias", masks.narrow_bias),
         rewrite_pass("FuseNorm", norm.relax_norm, norm.spelled_norm),
         rewrite_pass(
             "OwnMatmuls", *(partial(f, constants) for f in (matmul.matmul, matmul.lookup, conv.convolution))
@@ -36,6 +39,15 @@ def graph_passes(constants: Constants) -> list[tvm.transform.Pass]:
         rewrite_pass("FoldMoves", simplify.fold),
         transform.EliminateCommonSubexpr(),
         rewrite_pass("StoreConstants", constants.store_rest),
+    ]
+
+
+def cpu_passes(profile: CpuProfile) -> list[tvm.transform.Pass]:
+    """Lists the passes that come before `target_passes` on a CPU."""
+    return [
+        tensor_pass("FuseAfterResidual", cpu.fuse_after_residuals),
+        rewrite_pass("Winograd", partial(cpu.winograd, profile)),
+        packing.add_packed,
     ]
 
 

@@ -41,11 +41,16 @@ class Producer:
 
 def producer(graph: TensorGraph, x: relax.Expr, user: relax.Var) -> Producer | None:
     """The op that gives `x`, if it adds no residual yet, and `x` has the shape of `user`."""
-    chain = _through_reshapes(graph, x)
+    found = any_producer(graph, x, user)
+    return None if found and getattr(found.op, "residual", False) else found
+
+
+def any_producer(graph: TensorGraph, x: relax.Expr, user: relax.Var) -> Producer | None:
+    chain = through_reshapes(graph, x)
     parsed = parse_call(graph.value(chain[-1]))
     if not parsed or not isinstance(op := parsed[0].op, Linear | GroupedConv | Norm) or not x.ty.ndim:
         return None
-    if getattr(op, "residual", False) or not same_shape(shape_of(x), shape_of(user)):
+    if not same_shape(shape_of(x), shape_of(user)):
         return None
     return Producer(op, *parsed, chain) if equal(shape_of(x)[-1], shape_of(chain[-1])[-1]) else None
 
@@ -72,7 +77,7 @@ def can_stack(graph: TensorGraph, first: Producer, second: Producer) -> bool:
             return False
         if not all(map(graph.is_constant, each.inputs[1:])):
             return False
-    one, other = (_through_reshapes(graph, each.inputs[0])[-1] for each in (first, second))
+    one, other = (through_reshapes(graph, each.inputs[0])[-1] for each in (first, second))
     return one.same_as(other) and first.op.matrix.columns == second.op.matrix.columns
 
 
@@ -94,7 +99,7 @@ def stacked(
     return graph.call(OpCall(op, weight), inputs, [shape_of(x)[0], op.matrix.outputs])
 
 
-def _through_reshapes(graph: TensorGraph, x: relax.Expr) -> list[relax.Expr]:
+def through_reshapes(graph: TensorGraph, x: relax.Expr) -> list[relax.Expr]:
     """The variables from `x` back to the first that is neither a reshape nor a mere name."""
     chain = [x]
     while isinstance(value := graph.value(chain[-1]), relax.Var) or graph.name(chain[-1]) == "reshape":

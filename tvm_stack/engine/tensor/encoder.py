@@ -1,8 +1,9 @@
-"""Sentence embeddings: token ids to padded rows of a tensor model, and its hidden states to one vector."""
+"""Sentence embeddings: token ids to rows of a tensor model, and its hidden states to one vector."""
 
 import reprlib
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tvm_stack.engine.tensor.jobs import Job, Part, Rows
 from tvm_stack.engine.tensor.loop import TensorEngine
 from tvm_stack.errors import ArtifactError, GenerationError, RequestError
 from tvm_stack.runtime.tensor.memory import Shapes
+from tvm_stack.runtime.tensor.packing import packed_inputs, packed_shapes
 
 Text = str | Sequence[int]
 Ids = NDArray[np.int32]
@@ -26,7 +28,7 @@ _PADDING_TOLERANCE = 1e-3  # relative to a vector's length; a model that rounds 
 
 
 class Encoder:
-    """A job holds a request's texts of like length, so that those share a step whoever sent them."""
+    """Texts share a step whoever sent them. Where they must be padded, only those of like length do."""
 
     def __init__(self, info: TensorInfo, folder: Path, engine: TensorEngine) -> None:
         assert info.encoder is not None
@@ -56,6 +58,10 @@ class Encoder:
     def never_waits(self) -> bool:
         """The first call of `jobs` may wait for the engine, to try whether padding changes a vector."""
         return self._engine.max_batch == 1 or "_ignores_padding" in vars(self)
+
+    @property
+    def _packs(self) -> bool:
+        return self._engine.packs and self._engine.max_batch > 1 and self._ignores_padding
 
     def width(self, dimensions: int | None) -> int:
         """Checks a request's `dimensions`, and returns the width of its vectors."""
@@ -92,14 +98,26 @@ class Encoder:
         return jobs, [place for places in groups.values() for place in places]
 
     def shapes(self, parts: Sequence[Part]) -> Shapes:
-        rows = max(sum(part.rows for part in parts), self._least_rows)
-        tokens = max(self._least_tokens, *(len(part.job.inputs[part.start]) for part in parts))
-        return ((rows, tokens),) * len(self._info.inputs)
+        lengths = list(map(len, self._rows(parts)))
+        shape = len(lengths), max(self._least_tokens, *lengths)
+        return (shape,) * len(self._info.inputs) + (
+            packed_shapes(*shape, sum(lengths)) if self._packs else ()
+        )
+
+    def _rows(self, parts: Sequence[Part]) -> list[Ids]:
+        """A fixed batch is filled with repeats."""
+        rows = [row for job, start, end in parts for row in job.inputs[start:end]]
+        return rows + rows[:1] * (self._least_rows - len(rows))
 
     def join(self, parts: Sequence[Part]) -> list[Array]:
-        """Pads on the right, so that positions stay as they are. A fixed batch is filled with repeats."""
-        rows = [row for job, start, end in parts for row in job.inputs[start:end]]
-        rows += rows[:1] * (self._least_rows - len(rows))
+        return self._inputs(parts, self._packs)
+
+    def split(self, parts: Sequence[Part], outputs: list[Array]) -> list[list[Array]]:
+        return self._vectors(parts, outputs, self._packs)
+
+    def _inputs(self, parts: Sequence[Part], packs: bool) -> list[Array]:
+        """Pads on the right, so that positions stay as they are."""
+        rows = self._rows(parts)
         lengths = np.array([len(row) for row in rows])
         positions = np.arange(max(lengths.max(), self._least_tokens))
         mask = positions < lengths[:, None]
@@ -112,10 +130,15 @@ class Encoder:
             "position_ids": np.tile(positions, (len(rows), 1)),
         }
         check_shapes(self._info, [ids.shape] * len(self._info.inputs))  # for the model's conditions
-        return [made[spec.name].astype(spec.dtype) for spec in self._info.inputs]
+        inputs = [made[spec.name].astype(spec.dtype) for spec in self._info.inputs]
+        return inputs + (packed_inputs(lengths, len(positions)) if packs else [])
 
-    def split(self, parts: Sequence[Part], outputs: list[Array]) -> list[list[Array]]:
-        states = iter(outputs[self._output])
+    def _vectors(self, parts: Sequence[Part], outputs: list[Array], packs: bool) -> list[list[Array]]:
+        output = outputs[self._output]
+        if packs and self._settings.pooling != "none":
+            states = iter(np.split(output, list(accumulate(map(len, self._rows(parts))))))
+        else:
+            states = iter(output)
         return [
             [np.stack([self._project(self._pool(next(states), len(ids))) for ids in job.inputs[start:end]])]
             for job, start, end in parts
@@ -169,6 +192,8 @@ class Encoder:
         length = max(length, self._least_tokens)
         if not self._ignores_padding:
             return "text of exactly", length
+        if self._packs:
+            return "text"
         # Two groups to each doubling of length, so that padding is at most a third of a long row.
         power = 1 << max(length - 1, 15).bit_length()
         return "text of up to", power * 3 // 4 if 16 < length <= power * 3 // 4 else power
@@ -182,8 +207,11 @@ class Encoder:
             return False
         ids = np.linspace(self._last_id // 4, self._last_id, long).astype(np.int32)
         texts = [Part(Job([ids[:length]], self, None), 0, 1) for length in (short, long)]
-        steps = [Job(self.join(batch), Rows(), None) for batch in (texts[:1], texts)]
-        alone, padded = (self.split(texts[:1], outputs)[0][0] for outputs in self._engine.wait(steps))
+        ways = (texts[:1], False), (texts, self._engine.packs)
+        results = self._engine.wait([Job(self._inputs(*way), Rows(), None) for way in ways])
+        alone, padded = (
+            self._vectors(x, outputs, packs)[0][0] for (x, packs), outputs in zip(ways, results, strict=True)
+        )
         return bool(np.linalg.norm(alone - padded) <= _PADDING_TOLERANCE * np.linalg.norm(alone))
 
 

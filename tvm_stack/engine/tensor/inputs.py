@@ -60,21 +60,26 @@ def check_names(info: TensorInfo, names: Collection[str]) -> None:
 def check_shapes(info: TensorInfo, shapes: Sequence[Sequence[int]]) -> None:
     chosen: dict[str, tuple[int, str]] = {}  # each dimension's size, and where it was first seen
     for spec, shape in zip(info.inputs, shapes, strict=True):
-        found = f"has the shape {_shape(shape):.120}, but must have {_shape(spec.shape)}"
         if len(shape) != len(spec.shape):
-            raise input_error(spec.name, f"{found}: rank {len(spec.shape)} and not {len(shape)}")
+            raise input_error(
+                spec.name, f"{_found(spec, shape)}: rank {len(spec.shape)} and not {len(shape)}"
+            )
         for axis, (size, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
             if isinstance(wanted, int):
                 if size != wanted:
-                    raise input_error(spec.name, f"{found}: axis {axis} is fixed at {wanted}")
+                    raise input_error(spec.name, f"{_found(spec, shape)}: axis {axis} is fixed at {wanted}")
                 continue
             limits = info.dimension(wanted)
             if size < limits.least or (limits.most is not None and size > limits.most):
                 span = "or more" if limits.most is None else f"to {limits.most}"
-                raise input_error(spec.name, f"{found}, where {wanted} is {limits.least} {span}")
+                raise input_error(
+                    spec.name, f"{_found(spec, shape)}, where {wanted} is {limits.least} {span}"
+                )
             first, place = chosen.setdefault(wanted, (size, f"axis {axis} of {spec.name!r}"))
             if size != first:
-                raise input_error(spec.name, f"{found}, where {wanted} is {first} as in {place}")
+                raise input_error(
+                    spec.name, f"{_found(spec, shape)}, where {wanted} is {first} as in {place}"
+                )
     sizes = {name: size for name, (size, _) in chosen.items()}
     for condition in info.conditions:
         if problem := unmet([condition], sizes):
@@ -84,9 +89,15 @@ def check_shapes(info: TensorInfo, shapes: Sequence[Sequence[int]]) -> None:
             raise RequestError(f"{problem} Here {places}.", field)
 
 
+def _found(spec: TensorSpec, shape: Sequence[int]) -> str:
+    return f"has the shape {_shape(shape):.120}, but must have {_shape(spec.shape)}"
+
+
 def convert(spec: TensorSpec, value: Any) -> Array:
     """No value may change, except that float64 rounds to float32, and Python's floats to any float."""
     wanted = np.dtype(spec.dtype)
+    if type(value) is np.ndarray and value.dtype == wanted and value.flags.carray:
+        return value
     try:
         if hasattr(value, "detach") and hasattr(value, "numpy"):  # a torch tensor
             value = (value.float() if str(value.dtype).endswith("bfloat16") else value).numpy(force=True)

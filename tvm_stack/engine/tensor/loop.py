@@ -55,6 +55,10 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
         self._known_good: list[Array] | None = None  # the smallest inputs that have run
         self._thread.start()
 
+    @property
+    def packs(self) -> bool:
+        return self._step.packs
+
     def submit(self, jobs: Sequence[Job]) -> None:
         """The jobs of one request. A job's first row is its largest."""
         weight = 0

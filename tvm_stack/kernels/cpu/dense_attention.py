@@ -55,14 +55,30 @@ class _Attention:
 
     def build(self) -> tirx.PrimFunc:
         b, p, heads = self.b, self.p, self.op.q.count
-        groups = b.let(tirx.ceildiv(p.queries, self.tiles * self.width))
+        longest = b.register(b.index(0) if self.op.packed else p.queries)
+        for item in b.loop(p.batch if self.op.packed else 0, "item"):
+            longest.value = tirx.max(longest.value, b.index(p.spans[item, 1]))
+        groups = b.let(tirx.ceildiv(longest.value, self.tiles * self.width))
         for task in b.parallel(p.batch * heads * groups):
             self.item, self.head = b.let(task // groups // heads), b.let(task // groups % heads)
             group = b.let(task % groups)
             if self.op.causal:  # threads get equal ranges of tasks, and late queries cost more
                 group = b.let(tirx.Select(group % 2 == 0, group // 2, groups - 1 - group // 2))
-            self._task(b.let(group * self.tiles * self.width))
+            self.query_count, self.key_count, first = (
+                p.queries,
+                p.keys,
+                b.let(group * self.tiles * self.width),
+            )
+            if self.op.packed:
+                self.offset, self.key_count = (b.let(b.index(p.spans[self.item, i])) for i in range(2))
+                self.query_count = self.key_count
+            with b.when(first < self.query_count):
+                self._task(first)
         return b.finish()
+
+    def _at(self, token: Expr, columns: run) -> tuple[Expr, ...]:
+        """An index into q, k, v or out, for one of this task's tokens."""
+        return (self.offset + token, columns) if self.op.packed else (self.item, token, columns)
 
     def _task(self, first: Expr) -> None:
         b, p, op = self.b, self.p, self.op
@@ -74,10 +90,10 @@ class _Attention:
         self.values = b.alloc("values", (self.block, op.value_dim))
         self.weights = b.alloc("weights", (padded, self.width))  # holds the bias at first, then scores
         q_column, k_column, v_column = (b.let(column) for column in p.columns(self.head))
-        tiles = b.let(tirx.min(tirx.ceildiv(p.queries - first, self.width), self.tiles))
+        tiles = b.let(tirx.min(tirx.ceildiv(self.query_count - first, self.width), self.tiles))
         for tile in b.loop(tiles, "tile"):
             self._start(tile, b.let(first + tile * self.width), q_column)
-        seen = b.let(tirx.min(first + tiles * self.width, p.keys)) if op.causal else p.keys
+        seen = b.let(tirx.min(first + tiles * self.width, self.key_count)) if op.causal else self.key_count
         for block in b.loop(tirx.ceildiv(seen, self.block), "block"):
             start = b.let(block * self.block)
             count = b.let(tirx.min(seen - start, self.block))
@@ -98,10 +114,10 @@ class _Attention:
     def _copy(self, to: Array, row: Expr, source: Array, token: Expr, column: Expr) -> None:
         token = self.b.let(token)
         for start, count in spans(self.b, int(to.buffer.shape[1]), self.lanes):
-            to[row, run(start, count)] = source[self.item, token, run(column + start, count)]
+            to[row, run(start, count)] = source[self._at(token, run(column + start, count))]
 
     def _row(self, query: Expr) -> Expr:
-        return tirx.min(query, self.p.queries - 1)
+        return tirx.min(query, self.query_count - 1)
 
     def _start(self, tile: Expr, query: Expr, column: Expr) -> None:
         b, lanes = self.b, self.lanes
@@ -112,7 +128,7 @@ class _Attention:
         b, op, lanes = self.b, self.op, self.lanes
 
         def read(row: Expr, at: run) -> Expr:
-            return self.p.q[self.item, self._row(query + part[0] + row), run(column + at[0], at[1])]
+            return self.p.q[self._at(self._row(query + part[0] + row), run(column + at[0], at[1]))]
 
         def write(element: Expr, vector: Expr) -> None:
             self.queries[tile, element, part] = vector * splat(float(op.scale), lanes)
@@ -218,6 +234,6 @@ class _Attention:
                     results = [tirx.Select(tirx.EQ(total, zero), zero, result) for result in results]
                 for row, result in enumerate(transposed(b, results + [zero] * (lanes - count))):
                     square[row, run(0, lanes)] = result
-                for row in b.loop(tirx.min(p.queries - query - part[0], lanes), "row"):
+                for row in b.loop(tirx.min(self.query_count - query - part[0], lanes), "row"):
                     where = run(self.head * op.value_dim + start, count)
-                    p.out[self.item, query + part[0] + row, where] = square[row, run(0, count)]
+                    p.out[self._at(query + part[0] + row, where)] = square[row, run(0, count)]

@@ -305,4 +305,6 @@ class Matmul:
             result = op.activation.evaluate([b.let(x) for x in halves], formula_functions(b, count))
         if self.residual:
             result = b.let(result) + self.residual[row, run(start, count)]
+        if op.after:
+            result = op.after.evaluate([b.let(result)], formula_functions(b, count))
         self.out[row, run(start, count)] = result

@@ -16,6 +16,7 @@ from tvm_stack.kernels.cpu import (
     norm,
     pages,
     recurrent,
+    winograd,
 )
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.templates import Table, Templates
@@ -36,6 +37,7 @@ KERNELS: Table = {
     ops.BatchMatmul: batch_matmul.batch_matmul,
     ops.Patches: images.patches,
     ops.GroupedConv: images.grouped_conv,
+    ops.Winograd: winograd.winograd,
 }
 
 
@@ -56,7 +58,11 @@ class CpuTemplates(Templates):
         return "float32"
 
     def matrix_arrays(self, matrix: ops.Matrix) -> list[ArrayType]:
+        if isinstance(matrix, ops.Filters):
+            return [winograd.filter_panels(self.cpu, matrix).array]
         return [layout.Panels.of(self.cpu, matrix).array]
 
     def pack(self, matrix: ops.Matrix) -> tirx.PrimFunc:
+        if isinstance(matrix, ops.Filters):
+            return winograd.pack_filters(self.cpu, matrix)
         return layout.pack(self.cpu, matrix)

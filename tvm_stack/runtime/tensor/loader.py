@@ -51,4 +51,4 @@ def step_memory(manifest: Manifest, choice: Choice, limit: int | str | None) -> 
     """Measures the room for a step, once the model is on its device."""
     free, library = choice.free_memory(), choice.library
     room = free * SHARE_OF_FREE if limit is None else min(parse_bytes(limit) - parameter_bytes(library), free)
-    return StepMemory(manifest.tensors, library.buffers, room)
+    return StepMemory(manifest.tensors, library.buffers, room, library.packed_buffers)

@@ -9,9 +9,11 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
 import numpy as np
 
 from tvm_stack.artifact.conditions import Term, evaluate
+from tvm_stack.artifact.entry_points import PACKED_TOKENS
 from tvm_stack.artifact.tensors import TensorInfo
 
-Shapes = tuple[tuple[int, ...], ...]  # of the inputs, in the model's order
+Shapes = tuple[tuple[int, ...], ...]  # of the inputs in the model's order, and then of any `packed_inputs`
+Buffers = Sequence[tuple[int, int | str | Term]]
 
 # A library that records no buffers is taken to need so many times its inputs and outputs. BERT needs 10.
 _UNRECORDED_SCRATCH = 16
@@ -20,11 +22,11 @@ _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//"}
 
 class StepMemory:
     def __init__(
-        self, info: TensorInfo, buffers: Sequence[tuple[int, int | str | Term]] = (), room: float = math.inf
+        self, info: TensorInfo, buffers: Buffers = (), room: float = math.inf, packed_buffers: Buffers = ()
     ) -> None:
-        """`buffers` are the library's, and `room` is the bytes that the budget leaves beside the weights."""
+        """The buffers are the library's. `room` is the bytes that the budget leaves beside the weights."""
         self.room = room
-        self._info, self._buffers = info, buffers
+        self._info, self._buffers, self._packed_buffers = info, buffers, packed_buffers
         names = {size for spec in info.inputs for size in spec.shape if isinstance(size, str)}
         self._outputs = [[_formula(size, names) for size in spec.shape] for spec in info.outputs]
         self.step_bytes = lru_cache(1024)(self._step_bytes)
@@ -45,9 +47,12 @@ class StepMemory:
 
     def _step_bytes(self, shapes: Shapes) -> int:
         """The device's buffers, and the inputs and outputs on their way there and back."""
+        shapes, packing = shapes[: len(self._info.inputs)], shapes[len(self._info.inputs) :]
         sizes, ends = self._sizes(shapes), self.input_bytes(shapes) + sum(self.output_bytes(shapes))
-        scratch = sum(count * max(evaluate(size, sizes), 0) for count, size in self._buffers)
-        return 2 * ends + (scratch if self._buffers else _UNRECORDED_SCRATCH * ends)
+        buffers = self._packed_buffers if packing else self._buffers
+        sizes = {**sizes, PACKED_TOKENS: packing[0][0]} if packing else sizes
+        scratch = sum(count * max(evaluate(size, sizes), 0) for count, size in buffers)
+        return 2 * ends + (scratch if buffers else _UNRECORDED_SCRATCH * ends)
 
     def _sizes(self, shapes: Shapes) -> Mapping[str, int]:
         return {

@@ -4,17 +4,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.conditions import evaluate
+from tvm_stack.artifact.entry_points import PACKED
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import format_bytes, parameter_bytes
 from tvm_stack.runtime.program import loading
+from tvm_stack.runtime.tensors import host_tensor
 from tvm_stack.runtime.threads import start_workers
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
@@ -32,9 +35,12 @@ class TensorRunner(LoadedProgram):
     ) -> None:
         super().__init__(folder, manifest, choice, threads, deterministic, pooled=True)
         with loading(folder, choice):
-            self._main: Any = self._entry_point("main", self._vm)
+            self._functions = {
+                name: self._entry_point(name, self._vm) for name in choice.library.entry_points
+            }
+        self.packs = PACKED in self._functions
         self._info = manifest.tensors
-        self._dtypes = [spec.dtype for spec in manifest.tensors.outputs]
+        self._dtypes = [np.dtype(spec.dtype) for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
 
     @property
@@ -42,7 +48,7 @@ class TensorRunner(LoadedProgram):
         return self._summary(f"{format_bytes(parameter_bytes(self.choice.library))} of weights")
 
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        return self._run(self._main, inputs)
+        return self._run(self._functions[self._name(inputs)], inputs)
 
     def trace(
         self, inputs: Sequence[NDArray[Any]], take: Callable[[str, Any, Sequence[Any]], bool]
@@ -52,7 +58,10 @@ class TensorRunner(LoadedProgram):
         def observe(name: str, function: Any, before: bool, arguments: Sequence[Any]) -> bool:
             return before and take(name, function, arguments)
 
-        return self._run(self._entry_point("main", self._traced_vm(observe, pooled=True)), inputs)
+        return self._run(self._entry_point(self._name(inputs), self._traced_vm(observe, pooled=True)), inputs)
+
+    def _name(self, inputs: Sequence[NDArray[Any]]) -> str:
+        return PACKED if len(inputs) > len(self._info.inputs) else "main"
 
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         start_workers(self.threads)
@@ -61,15 +70,26 @@ class TensorRunner(LoadedProgram):
             self.empty_pool()
         self._shapes.add(shapes)
         # A library takes and gives bf16 as f32.
-        arrays = [
-            np.asarray(x, np.float32 if x.dtype.name == "bfloat16" else None, order="C") for x in inputs
-        ]
-        outputs = main(inputs=[tvm.runtime.tensor(x, self._device) for x in arrays])
+        arrays = [x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x for x in inputs]
+        outputs = main(inputs=list(map(self._to_device, arrays)))
         if self._info.checks:
             outputs, count = list(outputs), len(self._dtypes)
-            self._check_values(shapes, outputs[count:])
+            self._check_values(shapes[: len(self._info.inputs)], outputs[count:])
             del outputs[count:]
-        return [x.numpy().astype(dtype, copy=False) for x, dtype in zip(outputs, self._dtypes, strict=True)]
+        return [self._to_host(x, dtype) for x, dtype in zip(outputs, self._dtypes, strict=True)]
+
+    def _to_device(self, array: NDArray[Any]) -> Any:
+        if self.choice.kind == "cpu":
+            copy, tensor = host_tensor(array.shape, array.dtype)
+            copy[...] = array
+            return tensor
+        return tvm.runtime.tensor(np.asarray(array, order="C"), self._device)
+
+    def _to_host(self, tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """A copy, as the tensor's memory belongs to the pool or the weights."""
+        if self.choice.kind == "cpu":
+            return np.from_dlpack(tensor).astype(dtype)
+        return tensor.numpy().astype(dtype, copy=False)
 
     def _check_values(self, shapes: Sequence[Sequence[int]], extremes: Sequence[Any]) -> None:
         """Each of the `extremes` is the largest of some computed values, and -1 less the smallest."""
@@ -89,7 +109,7 @@ class TensorRunner(LoadedProgram):
                 )
 
     def close(self) -> None:
-        self._vm, self._main, self.weights, self._constants = None, None, None, {}
+        self._vm, self._functions, self.weights, self._constants = None, {}, None, {}
         self.empty_pool()
 
     def empty_pool(self) -> None:

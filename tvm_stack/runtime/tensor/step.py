@@ -12,6 +12,10 @@ class TensorStep(Protocol):
     @property
     def summary(self) -> str: ...
 
+    @property
+    def packs(self) -> bool:
+        """Whether `run` also takes texts without their padding, given `packed_inputs` after the others."""
+
     def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Inputs and outputs are in the manifest's order. The caller has checked the inputs."""
 
