@@ -4,6 +4,7 @@ Each is TIR whose outer loops are parallel. One thread does all that lies within
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tvm import te, tirx
 
@@ -43,8 +44,13 @@ def _points(loop: Callable[[Expr], Iterator[Expr]], shape: Sequence[Expr]) -> It
             yield from ([first, *rest] for rest in _points(loop, shape[1:]))
 
 
+def _parallel_points(b: Builder, shape: Sequence[Expr]) -> Iterator[list[Expr]]:
+    """Plain parallel loops, which each target's default schedule then gives to its own threads."""
+    return _points(partial(b.loop, name="task", kind=tirx.ForKind.PARALLEL), shape)
+
+
 def _lines(b: Builder, shape: Sequence[Expr], axis: int) -> Iterator[Place]:
-    for point in _points(b.parallel, [size for i, size in enumerate(shape) if i != axis]):
+    for point in _parallel_points(b, [size for i, size in enumerate(shape) if i != axis]):
         yield lambda index, point=point: (*point[:axis], index, *point[axis:])  # type: ignore[misc]
 
 
@@ -140,13 +146,13 @@ def scatter_nd(data: te.Tensor, indices: te.Tensor, updates: te.Tensor, combine:
             return [index for index, _ in pairs], tirx.all(*(inside for _, inside in pairs))
 
         _copy(b, source, out)
-        for point in _points(b.parallel, rest if combine else [*listed, *rest]):
+        for point in _parallel_points(b, rest if combine else [*listed, *rest]):
             within = point[len(point) - len(rest) :]
             for item in _points(b.loop, listed) if combine else [point[: len(listed)]]:
                 (place, inside), update = target(item), new[(*item, *within)]
                 with b.when(inside):
                     out[(*place, *within)] = combine(out[(*place, *within)], update) if combine else update
-        for item in _points(b.parallel, listed):
+        for item in _parallel_points(b, listed):
             first = b.register(tirx.const(0, "int32")).value  # as data, so that an empty result drops it
             with b.when(tirx.Not(target(item)[1])):
                 out[(first,) * len(data.shape)] = _poison(str(data.dtype))
@@ -155,7 +161,7 @@ def scatter_nd(data: te.Tensor, indices: te.Tensor, updates: te.Tensor, combine:
 
 
 def _copy(b: Builder, source: Array, out: Array) -> None:
-    for point in _points(b.parallel, list(out.buffer.shape)):
+    for point in _parallel_points(b, list(out.buffer.shape)):
         out[tuple(point)] = source[tuple(point)]
 
 
