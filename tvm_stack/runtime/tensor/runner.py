@@ -79,7 +79,7 @@ class TensorRunner(LoadedProgram):
         return [self._to_host(x, dtype) for x, dtype in zip(outputs, self._dtypes, strict=True)]
 
     def _to_device(self, array: NDArray[Any]) -> Any:
-        if self.choice.kind == "cpu":
+        if self.choice.kind == "cpu" and array.size:  # a kernel refuses the strides of an empty array
             copy, tensor = host_tensor(array.shape, array.dtype)
             copy[...] = array
             return tensor
