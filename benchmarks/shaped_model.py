@@ -28,7 +28,7 @@ from tvm_stack.compiler.library import LanguageLibrary
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.frontend.decoder.importer import import_decoder
 from tvm_stack.frontend.decoder.rotary import Rotary
-from tvm_stack.frontend.decoder.source import SourceModel, _weightless, quiet_transformers
+from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers, weightless
 from tvm_stack.frontend.decoder.to_relax import Precision
 from tvm_stack.ir.calls import module_calls
 from tvm_stack.support.progress import Progress
@@ -93,7 +93,7 @@ def write_random_checkpoint(config: Any, folder: Path, deviation: float = 0.02) 
         name: np.resize(np.roll(block, 7919 * index), tuple(parameter.shape))
         if parameter.ndim > 1
         else np.ones(tuple(parameter.shape), block.dtype)
-        for index, (name, parameter) in enumerate(_weightless(config).named_parameters())
+        for index, (name, parameter) in enumerate(weightless(config).named_parameters())
     }
     if config.tie_word_embeddings:
         tensors.pop("lm_head.weight", None)
@@ -109,7 +109,7 @@ class _Shapes(SourceModel):
 
     def __init__(self, config: Any, folder: Path) -> None:
         self.location = Location(folder, Source(f"{config.model_type}-shaped", None))
-        self.config, self.module = config, _weightless(config)
+        self.config, self.module = config, weightless(config)
         self.max_context = config.max_position_embeddings
         self.rotary = Rotary(self.module, self.max_context)
         self._bind_parameters({})

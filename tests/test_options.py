@@ -47,6 +47,7 @@ BUILD = """
 --revision            v2           FRRRRRRR
 --trust-remote-code   -            FFFFNFNN  # ONNX files and artifacts come with no code of their own
 --lora                adapter      FFFRRRRR
+--draft-head          none         FFFRRRRR
 --rope-scaling        {}           FFFRRRRR
 --example-inputs      inputs.npz   RRRFFFRR
 --trust               key.pub      RRRRRRRR  # the artifacts are unsigned

@@ -49,6 +49,7 @@ def build(
     calibration_tokens: int | None = None,
     tensor_parallel: int | None = None,
     variants: str | None = None,
+    draft_head: PathLike | None = None,
     trust: Trust | None = None,
 ) -> Path:
     """Compile a model, or add targets to an artifact. Returns the artifact's folder.
@@ -63,6 +64,8 @@ def build(
     none; by default q4 takes a short text of the model's. `trust` is as for `load`, for an artifact.
     `tensor_parallel` splits it among that many devices. `variants` is "none", "few" or "many": how many
     forms of each matmul and attention kernel a library carries, for its device to choose from.
+    `draft_head` is the folder or id of an EAGLE head, to guess tokens in the place of the checkpoint's own
+    multi-token prediction head. "none" leaves that out.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts. Without `targets`, an artifact that `output` replaces keeps its own too.
@@ -81,6 +84,7 @@ def build(
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
     _check_switches(BuildError, progress=progress, trust_remote_code=trust_remote_code)
     names = {"quant": quant, "variants": variants, "output": output, "dump": dump, "revision": revision}
+    names |= {"draft-head": draft_head}
     for name, value in (names | {"lora": lora, "rope-scaling": rope_scaling, "calibrate": calibrate}).items():
         if isinstance(value, str) and not value:  # as from a shell variable that was never set
             raise BuildError(f"--{name} is empty. Give it a value, or leave it out.")
@@ -92,6 +96,7 @@ def build(
     tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     language_options = {"lora": lora, "rope_scaling": rope_scaling, "keep": keep or None, "size": size}
     language_options |= {"calibrate": calibrate or None, "calibration_tokens": calibration_tokens}
+    language_options |= {"draft_head": draft_head}
     ranks = rank_option(tensor_parallel, size)
     language_options |= {"tensor_parallel": ranks if ranks > 1 else None}
     if isinstance(model, str | os.PathLike):
@@ -120,6 +125,7 @@ def build(
         quant_given=bool(quant),
         recipe=recipe,
         ranks=ranks,
+        draft_head=None if draft_head is None else os.fspath(draft_head),
     )
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)

@@ -11,6 +11,7 @@ from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.settings import DRAFTS, EngineSettings
+from tvm_stack.engine.speculation.draft_head import HeadDrafter
 from tvm_stack.engine.speculation.draft_model import ModelDrafter, check_tokenizers
 from tvm_stack.engine.speculation.grammar import GrammarDrafter
 from tvm_stack.engine.speculation.ngram import NgramDrafter
@@ -98,4 +99,6 @@ def _drafters(draft: str | Path | None, runner: Runner, small: list[Runner]) -> 
     drafters: list[Drafter] = [GrammarDrafter()]
     if draft == "ngram" or (draft != "grammar" and not runner.on_gpu):
         drafters.append(NgramDrafter())
+    if draft is None and runner.draft_head:
+        drafters.append(HeadDrafter(runner.draft_head, runner.vocab_size))
     return [*drafters, *(ModelDrafter(each, runner.vocab_size) for each in small)]

@@ -5,7 +5,7 @@ import tvm
 
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save
-from tvm_stack.building.check import _Interpreter
+from tvm_stack.building.check import StepInterpreter
 from tvm_stack.checkpoints.hub import SourceOptions, locate
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.formats import FORMATS
@@ -47,7 +47,7 @@ def compare_graph(source, reference, *lengths):
     graph, vocabulary = fused_graph(source), source.config.get_text_config().vocab_size
     for length in lengths:
         texts = np.random.default_rng(0).integers(vocabulary, size=(2, length), dtype=np.int32)
-        ours = _Interpreter(source).logits(graph, texts, (length, length))
+        ours = StepInterpreter(source).logits(graph, texts, (length, length))
         for text, logits in zip(texts, ours, strict=True):
             assert_close(logits, expected_logits(reference, text))
     return graph

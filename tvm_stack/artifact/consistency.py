@@ -150,33 +150,41 @@ def _check_language(manifest: Manifest) -> None:
     _need(model.vocab_size <= rows, f"vocab_size is over input_vocab_size, which is {rows}")
     ends = manifest.text.end_token_ids
     _need(all(0 <= token < model.vocab_size for token in ends), "an end token is outside the vocabulary")
+    for library in manifest.libraries:
+        _check_state(manifest, library)
+
+
+def _check_state(manifest: Manifest, library: Library) -> None:
+    model = manifest.model
+    head = model.draft_head if library.requires.device == "cpu" else None
+    layers = (*model.layers, *(head.layers if head else ()))
     wider, pages = dict(manifest.rounding.wider_pages if manifest.rounding else ()), Counter[ArrayType]()
-    for index, layer in enumerate(model.layers):
+    for index, layer in enumerate(layers):
         _need_one_of(dtype := wider.get(index, model.kv_dtype), ("float32", "float16", "int8"), "a KV dtype")
         width = layer.head_dim + (_KV_SCALE_BYTES if dtype == "int8" else 0)
         vectors = layer.kv_heads * (1 if layer.latent_dim else 2)
         pages[ArrayType((vectors * model.page_size * width,), dtype)] += 1
-    windows = sorted(layer.window for layer in model.layers)
+    windows = sorted(layer.window for layer in layers)
     slots = tuple(ArrayType((math.prod(layer.state),), "float32") for layer in model.recurrent)
-    for library in manifest.libraries:
-        paged, recurrent = library.pools[: len(windows)], library.pools[len(windows) :]
-        _need(
-            Counter(paged) == pages and recurrent == slots,
-            f"the pools of {library.target} do not fit the layers",
-        )
-        own = {pool: group.window for group in library.state for pool in group.pools}
-        stated = [own.get(pool, -1) for pool in range(len(paged))]
-        fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == state_groups(
-            stated, len(slots)
-        )
-        _need(fits, f"the state groups of {library.target} are not the layers' windows")
-        takes = partial(
-            decoder_entry_points,
-            lengths=bool(model.length_rule),
-            slots=bool(slots),
-            scratch=bool(library.step),
-        )
-        _need_entry_points(library, takes(deterministic=False), takes(deterministic=True))
+    paged, recurrent = library.pools[: len(windows)], library.pools[len(windows) :]
+    _need(
+        Counter(paged) == pages and recurrent == slots,
+        f"the pools of {library.target} do not fit the layers",
+    )
+    own = {pool: group.window for group in library.state for pool in group.pools}
+    stated = [own.get(pool, -1) for pool in range(len(paged))]
+    fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == state_groups(
+        stated, len(slots)
+    )
+    _need(fits, f"the state groups of {library.target} are not the layers' windows")
+    takes = partial(
+        decoder_entry_points,
+        lengths=bool(model.length_rule),
+        slots=bool(slots),
+        scratch=bool(library.step),
+        draft_head=bool(head),
+    )
+    _need_entry_points(library, takes(deterministic=False), takes(deterministic=True))
 
 
 def _check_tensors(info: TensorInfo, libraries: Iterable[Library]) -> None:

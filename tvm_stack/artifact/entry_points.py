@@ -36,6 +36,11 @@ _DECODER_ENTRY_POINTS: EntryPoints = {
     "layers": ("tokens", "positions", "lengths", "sequences", "tables", "slots", "pools"),
     "head": ("rows", "states"),
 }
+DRAFT_ENTRY_POINTS: EntryPoints = {
+    "draft_input": ("rows", "states"),
+    "draft_layers": ("tokens", "positions", "states", "sequences", "tables", "pools"),
+    "draft_head": ("rows", "states"),
+}
 
 
 class StateGroup(msgspec.Struct, frozen=True):
@@ -46,13 +51,15 @@ class StateGroup(msgspec.Struct, frozen=True):
     pools: tuple[Count, ...]  # indices into the library's `pools`
 
 
-def decoder_entry_points(*, lengths: bool, slots: bool, deterministic: bool, scratch: bool) -> EntryPoints:
-    """Each flag says whether the functions take that argument."""
+def decoder_entry_points(
+    *, lengths: bool, slots: bool, deterministic: bool, scratch: bool, draft_head: bool = False
+) -> EntryPoints:
+    """Each flag says whether the functions take that argument, or whether a draft head's are there."""
     taken = {"lengths": lengths, "slots": slots, "deterministic": deterministic, "scratch": scratch}
     last: tuple[Argument, ...] = ("weights", "deterministic", "scratch")
     return {
         name: tuple(each for each in (*arguments, *last) if taken.get(each, True))
-        for name, arguments in _DECODER_ENTRY_POINTS.items()
+        for name, arguments in (_DECODER_ENTRY_POINTS | (DRAFT_ENTRY_POINTS if draft_head else {})).items()
     }
 
 

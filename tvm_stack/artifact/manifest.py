@@ -25,6 +25,7 @@ ALL_REDUCE = "tvm_stack.all_reduce"  # a rank's library calls it as (term, ..., 
 
 Positive = Annotated[int, msgspec.Meta(gt=0, le=2**40)]
 VariantLevel = Literal["none", "few", "many"]
+HeadKind = Literal["mtp", "eagle", "eagle3"]
 
 
 class Source(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -34,6 +35,7 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True):
     lora_revision: str | None = None
     rope_scaling: str | None = None  # JSON that replaced the config's own
     trust_remote_code: bool = False  # a record only: it never gives leave to run the code again
+    draft_head: str | None = None  # an EAGLE head, named in the same way; "none" if its own was declined
 
 
 class AttentionLayer(msgspec.Struct, frozen=True):
@@ -57,6 +59,13 @@ class LengthRule(msgspec.Struct, frozen=True):
     recomputes: bool  # an answer that outgrows the threshold has all its keys and values computed again
 
 
+class DraftHead(msgspec.Struct, frozen=True):
+    """Layers that guess further tokens from the model's hidden states. Only a CPU library has them."""
+
+    kind: HeadKind
+    layers: tuple[AttentionLayer, ...]
+
+
 class ModelInfo(msgspec.Struct, frozen=True):
     model_type: str
     parameters: int
@@ -68,6 +77,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     layers: tuple[AttentionLayer, ...]
     length_rule: LengthRule | None = None  # with one, `layers` takes each token's text length after positions
     recurrent: tuple[RecurrentLayer, ...] = ()
+    draft_head: DraftHead | None = None
 
 
 class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -23,7 +23,7 @@ _Places = dict[str, list[str]]  # paths by the manifest's field, the latest firs
 
 
 def without_paths(manifest: Manifest) -> Manifest:
-    """Cuts the paths of a local source, adapter and calibration text down to their last names."""
+    """Cuts the paths of a local source, adapter, draft head and calibration text down to their last names."""
     return _changed(manifest, lambda _, name: ELIDED + Path(name).name if name.startswith("/") else name)
 
 
@@ -59,14 +59,22 @@ def remember_paths(manifest: Manifest) -> None:
 
 def _names(manifest: Manifest) -> dict[str, str]:
     text = manifest.calibration
-    names = {"model": manifest.source.model, "lora": manifest.source.lora, "text": text and text.file}
+    source = manifest.source
+    names = {
+        "model": source.model,
+        "lora": source.lora,
+        "head": source.draft_head,
+        "text": text and text.file,
+    }
     return {field: name for field, name in names.items() if isinstance(name, str)}
 
 
 def _changed(manifest: Manifest, change: Callable[[str, str], str]) -> Manifest:
     names = {field: change(field, name) for field, name in _names(manifest).items()}
     changes: dict[str, object] = {
-        "source": replace(manifest.source, model=names["model"], lora=names.get("lora"))
+        "source": replace(
+            manifest.source, model=names["model"], lora=names.get("lora"), draft_head=names.get("head")
+        )
     }
     if manifest.calibration:
         changes["calibration"] = replace(manifest.calibration, file=names["text"])

@@ -29,6 +29,7 @@ def rebuild_command(manifest: Manifest, folder: Path) -> str:
         "--tensor-parallel": str(len(manifest.ranks) or ""),
         "--revision": source.revision,
         "--lora": source.lora,
+        "--draft-head": source.draft_head,
         "--rope-scaling": source.rope_scaling,
         "--variants": None if level == "few" else level,
     }

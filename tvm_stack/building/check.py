@@ -29,8 +29,8 @@ from tvm_stack.quant.store import Shifted, WeightSource
 Array = NDArray[Any]
 
 _LENGTH = 24  # of each sequence: past the end of a page
-_TOLERANCE = 2e-4  # of the logits' spread; f32 rounding gives about 1e-6
-_LOOSEST = 0.02  # for a model that amplifies its own rounding errors
+TOLERANCE = 2e-4  # of the logits' spread; f32 rounding gives about 1e-6
+LOOSEST = 0.02  # for a model that amplifies its own rounding errors
 _NEAR_TIE = 1e-5  # of a router's largest score: rounding may put two scores this close in either order
 _ATTEMPTS = 3
 _RULED_OUT = -1e4  # a model gives a logit this low to a token that it must never write
@@ -55,25 +55,25 @@ def check_graph(
         tokens = np.random.default_rng(seed).integers(
             model.input_vocab_size, size=(2, length), dtype=np.int32
         )
-        interpreter = _Interpreter(weights or Shifted(source), importance)
+        interpreter = StepInterpreter(weights or Shifted(source), importance)
         with _refusing(source):
             ours = interpreter.logits(mod, tokens, lengths)
         expected = source_logits(source, tokens, lengths)
-        error_found = _error(ours, expected)
+        error_found = largest_error(ours, expected)
         # After a near tie the two sides may have chosen different experts, and both be right.
-        if error_found <= _TOLERANCE or not interpreter.met_near_tie:
+        if error_found <= TOLERANCE or not interpreter.met_near_tie:
             break
-    if error_found <= _TOLERANCE:
+    if error_found <= TOLERANCE:
         return error_found
     # How far the source moves when its own weights change in their last bits.
-    if error_found <= _LOOSEST and error_found <= 20 * _error(
+    if error_found <= LOOSEST and error_found <= 20 * largest_error(
         source.logits(tokens, 1 + 2**-22, lengths), expected
     ):
         return error_found
     raise refusal(
         source,
         f"the imported graph does not reproduce it (the logits differ from Transformers' by "
-        f"{error_found:.2g} of their spread, where {_TOLERANCE:g} is allowed). "
+        f"{error_found:.2g} of their spread, where {TOLERANCE:g} is allowed). "
         "It probably handles positions or masks in a way of its own",
     )
 
@@ -99,7 +99,7 @@ def _refusing(source: SourceModel) -> Iterator[None]:
         ) from error
 
 
-def _error(ours: Array, expected: Array) -> float:
+def largest_error(ours: Array, expected: Array) -> float:
     return float(np.sqrt(np.square(relative_errors(ours, expected)).mean(axis=-1)).max())
 
 
@@ -110,14 +110,14 @@ def relative_errors(ours: Array, expected: Array, axis: int | None = -1) -> Arra
     return np.abs(ours - expected) / np.where(ruled_out, -expected, np.maximum(spread, 1e-6))
 
 
-class _Interpreter(Interpreter):
+class StepInterpreter(Interpreter):
     def __init__(self, source: WeightSource, importance: Importance | None = None) -> None:
         super().__init__(source)
         self._importance = importance
         self.met_near_tie = False
         self._pools: dict[int, Array] = {}
         self._slots: dict[int, Array] = {}
-        self._plan: list[Array] = []
+        self.plan: list[Array] = []  # the positions, sequences and block table of the step that runs
 
     def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32], lengths: tuple[int, int]) -> Array:
         length = tokens.shape[1]
@@ -133,7 +133,7 @@ class _Interpreter(Interpreter):
             for step in steps:
                 places = [(sequence, p) for sequence, start, end in step for p in range(start, end)]
                 sequences, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
-                self._plan = [positions, sequences, block_table]
+                self.plan = [positions, sequences, block_table]
                 inputs = tokens[sequences, positions], positions, np.take(lengths, sequences)
                 states = vm["layers"](*layer_inputs(mod, *inputs))
                 rows = np.arange(len(places), dtype=np.int32)[::-1].copy()
@@ -145,10 +145,10 @@ class _Interpreter(Interpreter):
         op, weight = call.op, call.weight
         if isinstance(op, Attention):
             op = replace(op, kv_dtype="float32")
-            pool = self._pools.setdefault(call.layer, op.empty_pool(self._plan[2].size))
-            return op.reference(inputs, self._plan, pool, self.whole(weight) if weight else None)
+            pool = self._pools.setdefault(call.layer, op.empty_pool(self.plan[2].size))
+            return op.reference(inputs, self.plan, pool, self.whole(weight) if weight else None)
         if isinstance(op, Recurrent):
-            positions, sequences, table = self._plan
+            positions, sequences, table = self.plan
             sources, slots = own_slots(positions, sequences, len(table))
             pool = self._slots.setdefault(call.layer, op.empty_pool(len(table), "float32"))
             named = dict(zip(op.sources, inputs, strict=True))

@@ -17,6 +17,7 @@ from tvm_stack.artifact.weights import Part, Shifts, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.building.check import check_graph, source_logits
+from tvm_stack.building.draft_head import HeadBuild
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.own_text import write_own_text
 from tvm_stack.building.ranks import Ranks
@@ -94,6 +95,7 @@ class _Build:
         progress: Progress,
     ) -> None:
         self.source, self.kept = source, KeptValues(source, options.quant, options.quant_given)
+        self._head = HeadBuild(source, options, progress)
         self._options, self._backends, self._folder, self._progress = options, backends, folder, progress
         self.spool, self._mends = Spool(folder, self.kept.encode), Mends()
         self._ruled = match_rules(source, options.recipe.rules)
@@ -161,6 +163,7 @@ class _Build:
         self._passes = PassRunner(options.dump and options.dump / "graph")
         self._passes.record(graph, "Import")
         self._main = self._passes.run(graph, [regroup(self.kept), *graph_passes()[:-1]])
+        self._head.trace(precision, self.kept)
         return self._finish()
 
     def _finish(self) -> tvm.IRModule:
@@ -202,12 +205,13 @@ class _Build:
 
     def _compile(self, check_error: float, rounding: Rounding | None) -> Manifest:
         location, recipe = self.source.location, self._options.recipe
-        graph = cut_tables(self._graph)
+        self._shipped = self._head.joined(self._main, check_error) or self._graph
+        graph = cut_tables(self._shipped)
         (self._folder / GRAPH_FILE).write_text(tvm.ir.save_json(graph), encoding="utf-8")
         how = Compiling(self._options.dump, self._progress, self._options.variants)
         compiling = self._backends, self._folder, how
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
-        return Manifest(
+        manifest = Manifest(
             ranks=ranks,
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,
@@ -225,6 +229,7 @@ class _Build:
             weights=tuple(module_weights(graph)),
             files={},
         )
+        return self._head.described(manifest)
 
     def _fill(self, budget: Budget, manifest: Manifest) -> Manifest:
         """More formats make more kernels, so a choice may turn out too large, and is then made again."""
@@ -240,7 +245,7 @@ class _Build:
                 (self._folder / name).unlink()
             manifest = self._compile(self._check(), manifest.rounding)
             needed = self._other_bytes(manifest)
-            if weight_bytes(manifest.weights) + needed <= budget.size:
+            if weight_bytes(self._weights) + needed <= budget.size:
                 break
             other = needed
         return (
@@ -248,12 +253,13 @@ class _Build:
         )
 
     def _other_bytes(self, manifest: Manifest) -> int:
-        """Bounds the bytes beside the weights, taking the manifest's lists of weights at their longest."""
+        """Bounds the bytes beside the model's weights, taking the manifest's lists at their longest."""
         encoded = tuple(name for name, tensor in self.source.tensors.items() if tensor.encoding)
         recipe = self._options.recipe
         names = matrix_names(self._graph)
         record = None if recipe.calibrates is False else self._record(recipe.tokens, recipe.tokens, names)
-        return other_bytes(self._folder, replace(manifest, requantized=encoded, calibration=record))
+        head = weight_bytes(module_weights(self._shipped)) - weight_bytes(self._weights)
+        return head + other_bytes(self._folder, replace(manifest, requantized=encoded, calibration=record))
 
     def _at_four_bits(self, part: Part, _start: int, rows: Floats) -> Floats:
         form, columns = FORMATS["q4"], rows.shape[1]
@@ -296,7 +302,7 @@ class _Build:
             openings, length = self._samples.openings(tokens)
             count = len(openings) * length
             with self._progress.stage(f"Letting the model write {count} tokens", count) as advance:
-                model = self._folder, manifest, self._graph, self.spool
+                model = self._folder, manifest, self._shipped, self.spool
                 sequences = write_own_text(*model, openings, length, advance)
         self.spool.keep_only(set(self._weights) - set(fitted := self._fitted))
         title = f"Calibrating on {sequences.size} tokens"
@@ -315,12 +321,12 @@ class _Build:
         return Calibration(str(text.path) if text else "", text.sha256 if text else "", tokens, limit, unseen)
 
     def _store(self) -> None:
-        weights, title = self._weights, f"Writing {self.kept.quant} weights"
+        weights, title = module_weights(self._shipped), f"Writing {self.kept.quant} weights"
         with self._progress.stage(title, sum(math.prod(w.shape) for w in weights)) as advance:
             shards = (
                 self._ranks.files(self._folder, advance)
                 if self._ranks
-                else Shards(self._folder, advance, table_pieces(self._graph))
+                else Shards(self._folder, advance, table_pieces(self._shipped))
             )
             for index, weight in enumerate(weights):
                 self.spool.keep_only(weights[index:])

@@ -30,6 +30,7 @@ class BuildOptions:
     recipe: Recipe = field(default_factory=Recipe)
     ranks: int = 1  # devices that share the model
     variants: VariantLevel = "few"
+    draft_head: str | None = None  # an EAGLE head's folder or id, or "none"; otherwise the checkpoint's own
 
     @property
     def matrices(self) -> Format:

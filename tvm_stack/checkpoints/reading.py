@@ -85,13 +85,16 @@ def make_config(location: Location, fields: dict[str, Any]) -> Any:
     return config
 
 
-def module_tensors(location: Location, module: Any) -> dict[str, LazyTensor]:
+def stored_tensors(location: Location) -> dict[str, LazyTensor]:
     if location.gguf:
-        tensors = gguf_tensors(open_gguf(location.gguf))
-    else:
-        quantization = quantization_of(location.folder)
-        unpack = unpacker(quantization, location.source.model) if quantization else dict  # it may refuse
-        tensors = unpack(list_tensors(weight_files(location)))
+        return gguf_tensors(open_gguf(location.gguf))
+    quantization = quantization_of(location.folder)
+    unpack = unpacker(quantization, location.source.model) if quantization else dict  # it may refuse
+    return unpack(list_tensors(weight_files(location)))
+
+
+def module_tensors(location: Location, module: Any) -> dict[str, LazyTensor]:
+    tensors = stored_tensors(location)
     adapter = Adapter(location.adapter) if location.adapter else None
     if adapter:
         tensors = adapter.merge_stored(module, tensors)

@@ -82,6 +82,11 @@ _OWN_TEXT = "\0"  # what a bare --calibrate gives; no argument can hold it
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
 @click.option("--lora", metavar="DIR", help="A PEFT adapter to merge into the weights.")
 @click.option(
+    "--draft-head",
+    metavar="DIR|none",
+    help="An EAGLE or EAGLE-3 head to guess tokens with. Default: the checkpoint's own MTP head, if any.",
+)
+@click.option(
     "--rope-scaling",
     metavar="JSON",
     help='Replaces the RoPE scaling of the config, such as {"rope_type": "yarn", "factor": 4}.',

@@ -249,6 +249,7 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
         )
         or "no attention",
         **_recurrent_fields(manifest),
+        **({"draft head": model.draft_head.kind} if model.draft_head else {}),
         "context": f"{model.max_context} tokens",
         "vocabulary": f"{model.vocab_size} tokens; "
         + (

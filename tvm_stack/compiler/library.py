@@ -19,6 +19,7 @@ from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu.assembly import assembled
 from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
+from tvm_stack.compiler.passes.draft_head import without_draft_head
 from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
@@ -103,7 +104,8 @@ class LoweredLibrary(ABC):
 class LanguageLibrary(LoweredLibrary):
     def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
         profile, backend = self._profile, self._backend
-        self._lowering = Lowering(profile, templates)
+        graph = graph if isinstance(profile, CpuProfile) else without_draft_head(graph)
+        self._lowering, self._drafts = Lowering(profile, templates), "draft_head" in graph
         planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
         self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
         self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
@@ -126,6 +128,7 @@ class LanguageLibrary(LoweredLibrary):
                 slots=bool(self._lowering.recurrent),
                 deterministic=self._lowering.switches_order,
                 scratch=bool(self._step),
+                draft_head=self._drafts,
             ),
             launches=self._launches,
             step=self._step,

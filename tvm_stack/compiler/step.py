@@ -14,6 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
 from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
 from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
@@ -33,7 +34,8 @@ def planned_size(value: relax.Expr) -> int:
 
 
 def bound_values(mod: tvm.IRModule) -> list[relax.Expr]:
-    return [b.value for name in _MODEL for block in mod[name].body.blocks for b in block.bindings]
+    functions = [mod[name] for name in (*_MODEL, *DRAFT_ENTRY_POINTS) if name in mod]
+    return [b.value for function in functions for block in function.body.blocks for b in block.bindings]
 
 
 def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, StepFunctions]:

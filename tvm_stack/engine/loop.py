@@ -12,6 +12,7 @@ from tvm_stack.engine.scheduling.pacing import Pacer
 from tvm_stack.engine.scheduling.pools import Run
 from tvm_stack.engine.scheduling.scheduler import MASK_SECONDS, Limits, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.speculation.draft_head import HeadDrafter
 from tvm_stack.engine.speculation.speculator import Drafter, Speculator
 from tvm_stack.errors import GenerationError
 from tvm_stack.runtime.batch import Batch, Runner, run_logits
@@ -44,6 +45,7 @@ class Engine(DeviceThread[Request]):
         super().__init__()
         step_tokens = min(settings.step_tokens or runner.max_step_tokens, runner.max_step_tokens)
         self.max_batch = min(settings.max_batch or runner.max_batch, step_tokens)
+        self._head = next((each for each in drafters if isinstance(each, HeadDrafter)), None)
         limits = Limits(
             runner.page_size,
             runner.max_context,
@@ -51,6 +53,7 @@ class Engine(DeviceThread[Request]):
             step_tokens,
             runner.max_step_pairs,
             runner.length_rule,
+            lookahead=1 if self._head else 0,
         )
         self.scheduler = Scheduler(runner.groups, limits, runner.slots)
         pause = None if settings.max_pause is None else settings.max_pause / 1000
@@ -142,6 +145,8 @@ class Engine(DeviceThread[Request]):
             if drawn and not (speculator and speculator.would_guess(step)):
                 self._submit_after(step)
             self._read(step)
+            if self._head:
+                self._head.follow(step)
             del self._flights[0]
         except Exception as error:
             if not self._flights and not self.scheduler.running:

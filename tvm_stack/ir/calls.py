@@ -9,6 +9,7 @@ import msgspec
 import tvm
 from tvm import relax, tirx
 
+from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
 from tvm_stack.artifact.manifest import AttentionLayer, RecurrentLayer
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.ops import AnyOp, Attention, Recurrent
@@ -93,7 +94,9 @@ def _factor(size: Any) -> tuple[Any, int]:
     return size, 1
 
 
-def module_calls(mod: tvm.IRModule, names: Sequence[str] = ("main", "layers", "head")) -> list[OpCall]:
+def module_calls(
+    mod: tvm.IRModule, names: Sequence[str] = ("main", "layers", "head", *DRAFT_ENTRY_POINTS)
+) -> list[OpCall]:
     """Every call of our ops in those functions, in the order that they run."""
     functions = [mod[name] for name in names if name in mod]
     bindings = (b for function in functions for block in function.body.blocks for b in block.bindings)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.weight_files import WeightFiles
-from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.artifact.weights import DRAFT_PREFIX, Part, Weight
 from tvm_stack.checkpoints.hub import Location
 from tvm_stack.errors import SourceError, TvmStackError, first_line
 from tvm_stack.formats import dequantize
@@ -39,7 +39,8 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
     for weight in manifest.weights:
         starts = np.cumsum([0, *(part.rows for part in weight.parts)]).tolist()
         for part, start in zip(weight.parts, starts, strict=False):
-            if weight.format.bits < 32 and not part.regrouped:  # a regrouped part is exact
+            # A regrouped part is exact, and a draft head changes no answer.
+            if weight.format.bits < 32 and not part.regrouped and not part.source.startswith(DRAFT_PREFIX):
                 places[replace(part, start=0, rows=0)].append(_Place(part, weight, start))
     if not places:
         return []

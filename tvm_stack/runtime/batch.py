@@ -62,6 +62,19 @@ class Draw(NamedTuple):
 NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
 
 
+class HeadRunner(Protocol):
+    """A model's draft head. In its steps, the token at a position is the one that follows it in the text."""
+
+    def follow(self, batch: Batch) -> None:
+        """Runs a step whose tokens take the hidden states of the `wanted` rows of the model's last step."""
+
+    def extend(self, batch: Batch, hidden: NDArray[np.float32]) -> None:
+        """Runs a step on hidden states that `predict` gave."""
+
+    def predict(self, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+        """Gives the logits and the hidden state of those rows of its last step."""
+
+
 class Runner(Protocol):
     """A loaded model. One thread makes all the calls, since each calling thread gets its own workers."""
 
@@ -80,6 +93,7 @@ class Runner(Protocol):
     groups: Sequence[PageGroup]
     num_pages: int  # of the smallest group, so one table for all groups must name pages below this
     slots: PageGroup | None  # of recurrent layers, if it has any; a slot counts as one page
+    draft_head: HeadRunner | None
 
     @property
     def summary(self) -> str:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.ops.recurrent import NO_SLOT, own_slots, plan_runs
-from tvm_stack.runtime.batch import Batch, Draw, PageGroup
+from tvm_stack.runtime.batch import Batch, Draw, HeadRunner, PageGroup
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.draft_head import VmDraftHead
 from tvm_stack.runtime.kv_plan import whole_sequences
 from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
@@ -72,6 +73,10 @@ class VmRunner(LoadedProgram):
                 self._constants["scratch"] = [scratch]
         self._layers, self._head = self._entry_point("layers", vm), self._entry_point("head", vm)
         self._inputs: dict[str | int, tuple[NDArray[np.int32], tvm.runtime.Tensor]] = {}
+        self._draft_head, self._built_with_head = None, bool(model.draft_head)
+        if "draft_head" in library.entry_points:
+            self._draft_head = VmDraftHead(lambda name: self._entry_point(name, vm), self.head_rows)
+        self.draft_head: HeadRunner | None = self._draft_head
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
 
     @property
@@ -95,6 +100,8 @@ class VmRunner(LoadedProgram):
                 f"Recurrent state has {self.slots.pages} slots: one for each running sequence, "
                 "and the rest for cached prefixes and guesses."
             )
+        if self._built_with_head and not self.draft_head:
+            lines.append("The draft head is not used, since it runs only on a CPU.")
         if self.deterministic and choice.kind != "cpu":
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
         return self._summary(f"a context of {plan.max_context} tokens", lines)
@@ -126,7 +133,11 @@ class VmRunner(LoadedProgram):
         """It draws no tokens, so there is nothing to restrict."""
 
     def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
+        if self._draft_head:
+            self._draft_head.taps = None  # so that this step takes their memory
         self._pending = self._run_layers(self._layers, batch), batch.wanted
+        if self._draft_head:
+            self._draft_head.taps = self._pending[0][-1]
 
     def results(self) -> Iterator[int | NDArray[np.float32]]:
         assert self._pending, "results follows submit"

@@ -1,5 +1,7 @@
 """Removing the reshapes that fusion leaves, and cutting the step in two."""
 
+from collections.abc import Sequence
+
 import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
@@ -31,14 +33,24 @@ def split_head(mod: tvm.IRModule, _: object) -> tvm.IRModule:
     too runs only for the rows asked for.
     """
     graph = Graph(mod["main"])
+    layers, head = split_step(graph, graph.result, graph.params)
+    return named_module(layers=layers, head=head)
+
+
+def split_step(
+    graph: Graph, result: relax.Expr, inputs: Sequence[relax.Var], last: relax.Var | None = None
+) -> tuple[relax.Function, relax.Function]:
+    """The two functions of `split_head`. The value `last` is computed for all tokens, as the last state."""
+    extra = [] if last is None else [last]
     mixers = [var for var in graph.order if graph.match_op(var, (Attention, Recurrent))]
-    early = {var for var in graph.ancestors(relax.Tuple(mixers)) if token_axis(var) is not None}
-    early |= set(graph.params)
-    late = graph.ancestors(graph.result, stop=lambda var: var in early)
+    early = {var for var in graph.ancestors(relax.Tuple([*mixers, *extra])) if token_axis(var) is not None}
+    early |= set(inputs)
+    late = graph.ancestors(result, stop=lambda var: var in early)
     states = list(
         dict.fromkeys(x for var in late if var not in early for x in graph.operands(var) if x in early)
     )
-    layers = relax.utils.copy_with_new_vars(graph.function(result=relax.Tuple(states)))
+    states = [*(state for state in states if state not in set(extra)), *extra]
+    layers = relax.utils.copy_with_new_vars(graph.function(inputs, relax.Tuple(states)))
 
     rows, total = relax.Var("rows", graph.params[0].ty), tirx.Var("total", "int64")
     params = [rows]
@@ -48,8 +60,10 @@ def split_head(mod: tvm.IRModule, _: object) -> tvm.IRModule:
         shape[axis] = total
         params.append(relax.Var("state", relax.TensorType(shape, state.ty.dtype)))
         graph.define(state, relax.op.take(params[-1], rows, axis=axis, mode="clip"))
-    head = relax.utils.copy_with_new_vars(graph.function(params))
-    functions = {"layers": layers, "head": head}
+    return layers, relax.utils.copy_with_new_vars(graph.function(params, result))
+
+
+def named_module(**functions: relax.Function) -> tvm.IRModule:
     return tvm.IRModule(
         {name: function.with_attr("global_symbol", name) for name, function in functions.items()}
     )

@@ -5,6 +5,7 @@ head(rows, *states, weights) -> logits
 
 Layers with the same window share a block table. The tables are in the order of `group_windows`.
 Only a model with recurrent layers takes `runs` and `slots`. Their pools follow those of attention.
+A draft head's `draft_layers` takes the same tables and pools, among which are its own.
 On a GPU, both take one more argument: the integer `deterministic`, 0 or 1.
 """
 
@@ -32,7 +33,13 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
     """
     tokens, rows = profile.max_step_tokens, profile.max_head_rows
     if isinstance(profile, CpuProfile):
-        return {"layers": tokens, "head": rows}
+        return {
+            "layers": tokens,
+            "head": rows,
+            "draft_input": tokens,
+            "draft_layers": tokens,
+            "draft_head": rows,
+        }
     return {"layers": min(tokens, MODEST_TOKENS), "head": min(rows, MODEST_ROWS)}
 
 
@@ -64,17 +71,17 @@ class Lowering:
         self.pools += [ArrayType((elements,), "float32") for _, elements in slots]
         self.recurrent = len(slots)
         for name, bound in _planned_bounds(self._profile).items():
+            if name not in mod:
+                continue
             attrs = {
                 "global_symbol": name,
                 "tir_var_upper_bound": {"n": bound},
                 "relax.memory_plan_dynamic_func_output": True,
             }
-            self.kernels.builder.add_func(
-                self._lower(Graph(mod[name]), paged=name == "layers").with_attr(attrs), name
-            )
+            self.kernels.builder.add_func(self._lower(Graph(mod[name]), name).with_attr(attrs), name)
         return self.kernels.builder.get()
 
-    def _lower(self, graph: Graph, paged: bool) -> relax.Function:
+    def _lower(self, graph: Graph, name: str) -> relax.Function:
         weights = self.kernels.weights_parameter()
         batch, width, deterministic = (tirx.Var(name, "int64") for name in ("batch", "width", DETERMINISTIC))
         sequences = relax.Var("sequences", graph.params[0].ty)
@@ -112,8 +119,8 @@ class Lowering:
             return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var), deterministic)
 
         self.kernels.lower_calls(graph, weights, deterministic, with_state)
-        plans = [sequences, *tables.values(), *(slot_plan if self.recurrent else [])]
-        inputs = [*graph.params, *plans, pools] if paged else graph.params
+        plans = [sequences, *tables.values(), *(slot_plan if self.recurrent and name == "layers" else [])]
+        inputs = [*graph.params, *plans, pools] if name in ("layers", "draft_layers") else graph.params
         constants = [weights, deterministic] if self.switches_order else [weights]
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
         return graph.function([*inputs, *constants]).with_attr("num_input", len(inputs))

@@ -9,18 +9,29 @@ from collections.abc import Sequence
 class PrefixChain:
     """The keys of a sequence's full pages. Each is the SHA-256 of the key before it and the page's tokens."""
 
-    def __init__(self, tokens: Sequence[int], page_size: int, salt: str, regime: int) -> None:
-        """Only sequences with equal salts and regimes share keys. `tokens` may grow."""
-        self.regime = regime
+    def __init__(
+        self, tokens: Sequence[int], page_size: int, salt: str, regime: int, lookahead: int = 0
+    ) -> None:
+        """Only sequences with equal salts and regimes share keys. `tokens` may grow.
+
+        A key also covers the `lookahead` tokens after its page, if what the page holds depends on them.
+        """
+        self.regime, self._lookahead = regime, lookahead
         self._tokens, self._size = tokens, page_size
         # The root is no SHA-256, or a salt could be chosen to spell the key of another salt's page.
         self._keys = [hashlib.blake2s(f"{regime} {salt}".encode(errors="surrogatepass")).digest()]
+
+    @property
+    def end(self) -> int:
+        """The length up to which pages have keys."""
+        return min(len(self._tokens) - self._lookahead, self.regime)
 
     def key(self, page: int) -> bytes:
         keys, size = self._keys, self._size
         while len(keys) <= page + 1:
             end = len(keys) * size
-            keys.append(hashlib.sha256(keys[-1] + array("i", self._tokens[end - size : end])).digest())
+            tokens = self._tokens[end - size : end + self._lookahead]
+            keys.append(hashlib.sha256(keys[-1] + array("i", tokens)).digest())
         return keys[page + 1]
 
 

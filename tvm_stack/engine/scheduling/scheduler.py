@@ -35,6 +35,7 @@ class Limits(NamedTuple):
     step_tokens: int
     step_pairs: int | None = None  # prompt tokens times keys; it shortens steps far into a long prompt
     length_rule: LengthRule | None = None
+    lookahead: int = 0  # tokens after a page on which its contents depend, as a draft head's keys do
 
 
 class Step(NamedTuple):
@@ -225,7 +226,8 @@ class Scheduler:
         """Start after the longest prefix that is cached. False if it must wait for a slot or a snapshot."""
         size, regime = self.limits.page_size, self._regime_end(request)
         if request.chain is None or request.chain.regime != regime:
-            request.chain = PrefixChain(request.tokens, size, request.params.cache_salt, regime)
+            salt, lookahead = request.params.cache_salt, self.limits.lookahead
+            request.chain = PrefixChain(request.tokens, size, salt, regime, lookahead)
         # Positions whose logits are needed must be computed, even if they are cached.
         cached, most = partial(self.pools.cached_pages, request.chain), min(request.next_row, regime) // size
         if (count := self.snapshots.start(request, cached, most) if self.snapshots else cached(most)) is None:
@@ -267,7 +269,7 @@ class Scheduler:
 
     def _publish(self, request: Request) -> None:
         assert request.chain
-        end = min(request.computed, len(request.tokens), request.chain.regime)
+        end = min(request.computed, request.chain.end)
         for page in range(request.published, end // self.limits.page_size):
             self.pools.publish(request.runs, request.chain, page)
             request.published = page + 1

@@ -76,7 +76,7 @@ class Snapshots:
         for spare in (False, True):
             for pages in due:
                 wanted = pages in places.spare if spare else pages in places.firm or pages >= answer
-                known = pages * size <= len(request.tokens)
+                known = pages * size <= chain.end
                 if not wanted or (known and self.slots.has(chain.key(pages - 1))):
                     continue
                 if self.slots.keep(request.trail, [pages * size], spare) and known:
@@ -92,7 +92,7 @@ class Snapshots:
     def _settle(self, request: Request) -> None:
         trail, chain, places, size = request.trail, request.chain, self._places[request], self._size
         assert trail and chain
-        end = min(request.computed, len(request.tokens), chain.regime)
+        end = min(request.computed, chain.end)
         for length, slot in sorted(trail.states.items()):
             pages = length // size
             if length % size or length > end or slot == trail.own or pages <= places.published:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.text import TOKENIZER_FILE
@@ -37,9 +38,52 @@ def check_tokenizers(artifacts: Sequence[tuple[Path, Manifest]]) -> None:
             )
 
 
+class TrackRecord:
+    """How often guesses come true, by their place in a draft. The last place stands for all after it."""
+
+    def __init__(self, places: int, overall: "TrackRecord | None" = None) -> None:
+        values = [rate.value for rate in overall._rates] if overall else [_HOPEFUL_RATE] * places
+        self._rates: list[HitRate] = [HitRate(value * _FIRST_TRIES, _FIRST_TRIES) for value in values]
+        self._overall = overall
+
+    def inherited(self) -> "TrackRecord":
+        """A new request's own record, which also counts towards this one."""
+        self.hope()
+        return TrackRecord(len(self._rates), self)
+
+    def hope(self) -> None:
+        """Counts a hit, so that a drafter that has stopped paying is tried again some day."""
+        for rate in self._rates:
+            rate.add(True)
+
+    def chances(self) -> Iterator[float]:
+        values = [rate.value for rate in self._rates]
+        return itertools.chain(values, itertools.repeat(values[-1]))
+
+    def score(self, guess: list[int], actual: list[int]) -> int:
+        """Learns from a draft, up to its first wrong guess. Returns how many were right."""
+        if self._overall:
+            self._overall.score(guess, actual)
+        for place, (guessed, token) in enumerate(zip(guess, actual, strict=False)):
+            self._rates[min(place, len(self._rates) - 1)].add(guessed == token)
+            if guessed != token:
+                return place
+        return min(len(guess), len(actual))
+
+
+def block_tables(sequences: list[list[Run]]) -> NDArray[np.int32]:
+    """[groups, sequences, pages], from each sequence's pages in each group."""
+    width = max(run.end for runs in sequences for run in runs)
+    tables = np.zeros((len(sequences[0]), len(sequences), width), np.int32)
+    for row, runs in enumerate(sequences):
+        for table, run in zip(tables, runs, strict=True):
+            table[row, run.first : run.end] = run.pages
+    return tables
+
+
 @dataclass
 class _Sequence:
-    rate: HitRate
+    record: TrackRecord
     runs: list[Run]
     prompt_length: int
     computed: int = 0  # tokens of the request that are in those pages
@@ -58,28 +102,20 @@ class ModelDrafter:
         self._vocab_size = min(vocab_size, runner.vocab_size)
         runner.allow(slice(self._vocab_size))
         self._sequences: dict[Request, _Sequence] = {}
-        self._overall = HitRate(_HOPEFUL_RATE * _FIRST_TRIES, _FIRST_TRIES)
+        self._overall = TrackRecord(1)
 
     def chances(self, request: Request) -> Iterator[float]:
         if request not in self._sequences:
-            self._overall.add(True)  # so that a drafter that has stopped paying is tried again some day
-            rate = HitRate(self._overall.value * _FIRST_TRIES, _FIRST_TRIES)
-            self._sequences[request] = _Sequence(rate, self.pools.new_runs(), len(request.prompt))
+            record = self._overall.inherited()
+            self._sequences[request] = _Sequence(record, self.pools.new_runs(), len(request.prompt))
         sequence = self._sequences[request]
         guess, sequence.guess = sequence.guess, []
-        for index, (guessed, actual) in enumerate(
-            zip(guess, request.tokens[sequence.computed :], strict=False)
-        ):
-            sequence.rate.add(guessed == actual)
-            self._overall.add(guessed == actual)
-            if guessed != actual:
-                break
+        if guess and (right := sequence.record.score(guess, request.tokens[sequence.computed :])):
             # The last guess was never fed back in, and the newest token's logits are needed again.
-            if index + 1 < len(guess) and sequence.computed + 1 < len(request.tokens):
-                sequence.computed += 1
+            sequence.computed += min(right, len(guess) - 1, len(request.tokens) - 1 - sequence.computed)
         if self.slots and sequence.trail:
             self.slots.settle(sequence.trail, sequence.computed)
-        return itertools.repeat(sequence.rate.value)
+        return sequence.record.chances()
 
     def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
         # A long prompt is read a part in each step, so that it stalls no stream.
@@ -132,18 +168,13 @@ class ModelDrafter:
     def _step(self, chunks: list[tuple[_Sequence, int, list[int]]], rows: int) -> list[int]:
         """Each chunk is (sequence, first position, tokens). Gives the next token of the first `rows`."""
         counts = [len(tokens) for _, _, tokens in chunks]
-        width = max(run.end for sequence, _, _ in chunks for run in sequence.runs)
-        tables = np.zeros((len(self.pools.groups), len(chunks), width), np.int32)
-        for row, (sequence, _, _) in enumerate(chunks):
-            for table, run in zip(tables, sequence.runs, strict=True):
-                table[row, run.first : run.end] = run.pages
         positions = np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32)
         prompts = np.array([sequence.prompt_length for sequence, _, _ in chunks], np.int32).repeat(counts)
         batch = Batch(
             np.array([token for _, _, tokens in chunks for token in tokens], np.int32),
             positions,
             np.arange(len(chunks), dtype=np.int32).repeat(counts),
-            tables,
+            block_tables([sequence.runs for sequence, _, _ in chunks]),
             np.cumsum(counts[:rows], dtype=np.int32) - 1,
             np.maximum(positions + 1, prompts),
         )

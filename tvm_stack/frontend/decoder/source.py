@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.checkpoint import FLOAT_TYPES, LazyTensor
+from tvm_stack.checkpoints.draft_heads import mtp_tensors
 from tvm_stack.checkpoints.hub import Location
 from tvm_stack.checkpoints.reading import config_fields, make_config, module_tensors
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
@@ -39,12 +40,14 @@ def quiet_transformers() -> Iterator[None]:
 class SourceModel:
     """Each parameter of `module` is a single NaN, expanded to its shape; `tensors` has the real ones."""
 
+    state_widths: tuple[int, ...] = ()  # of the floats that `outputs` takes for each token
+
     def __init__(self, location: Location, weights: bool = True) -> None:
         """Without `weights` it can be traced, but not run, and nothing is downloaded."""
         self.location = location
         self.config = _read_config(location)
         self.max_context = apply_rope_scaling(self.config, location.options.rope_scaling)
-        self.module = _weightless(self.config, location.options.trust_remote_code)
+        self.module = weightless(self.config, location.options.trust_remote_code)
         self.rotary = Rotary(self.module, self.max_context)
         stored = module_tensors(location, self.module) if weights else {}
         self.tensors = self._bind_parameters(stored)
@@ -54,17 +57,31 @@ class SourceModel:
         # The names of the parameters that text needs. A trace adds those that a wrapper itself applies to it.
         self.text_parameters = {name for name, value in self.module.named_parameters() if id(value) in inside}
         known = self.module.state_dict()
+        spare = {name: tensor for name, tensor in stored.items() if name not in known}
+        self.mtp_tensors = mtp_tensors(spare, getattr(self.config.get_text_config(), "num_hidden_layers", 0))
         scopes = tuple(name and f"{name}." for name, part in self.module.named_modules() if part in language)
         ignored = [*(getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or []), "inv_freq$"]
         self.unused = [
             tensor.key
-            for name, tensor in stored.items()
-            if name not in known and name.startswith(scopes) and not any(re.search(x, name) for x in ignored)
+            for name, tensor in spare.items()
+            if name.startswith(scopes) and name not in self.mtp_tensors
+            if not any(re.search(x, name) for x in ignored)
         ]
 
     @property
     def parameter_count(self) -> int:
         return sum(x.numel() for name, x in self.module.named_parameters() if name in self.text_parameters)
+
+    def named_parameters(self) -> Iterator[tuple[str, Any]]:
+        """By their names in `tensors`."""
+        return self.module.named_parameters()
+
+    def outputs(self, tokens: torch.Tensor, states: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What is traced: the logits [tokens, vocabulary] of one sequence."""
+        # The model numbers the tokens itself, since some start at an offset and some ignore `position_ids`.
+        # Without a padding mask, Transformers would look for packed sequences in those numbers.
+        padding = torch.ones_like(tokens[None])
+        return [self.module(input_ids=tokens[None], attention_mask=padding, use_cache=False).logits[0]]
 
     def slices(self, weight: Weight) -> Iterator[NDArray[np.float32]]:
         for part in weight.parts:
@@ -87,13 +104,17 @@ class SourceModel:
 
         With `lengths`, each sequence is the start of a text that long, which matters to some kinds of RoPE.
         """
+        with self.running(weight_scale), self.rotary.in_texts_of(lengths):
+            return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
+
+    @contextlib.contextmanager
+    def running(self, weight_scale: float = 1.0) -> Iterator[None]:
+        """Within it, `module` computes with the real weights."""
         self.module.set_attn_implementation("eager")
         self.module.set_experts_implementation("eager")  # the one that reads an expert at a time
-        stored = {
-            id(x): self.tensors[name] for name, x in self.module.named_parameters() if name in self.tensors
-        }
-        with torch.no_grad(), streamed_weights(stored, weight_scale), self.rotary.in_texts_of(lengths):
-            return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
+        stored = {id(x): self.tensors[name] for name, x in self.named_parameters() if name in self.tensors}
+        with torch.no_grad(), streamed_weights(stored, weight_scale):
+            yield
 
     def _bind_parameters(self, stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         aliases: dict[torch.nn.Parameter, list[str]] = {}
@@ -149,7 +170,7 @@ def _read_config(location: Location) -> Any:
     return config
 
 
-def _weightless(config: Any, trust_remote_code: bool = False) -> Any:
+def weightless(config: Any, trust_remote_code: bool = False) -> Any:
     """Buffers, such as RoPE's frequencies, keep their real values."""
 
     def to_meta(_module: Any, _name: str, parameter: Any) -> Any:

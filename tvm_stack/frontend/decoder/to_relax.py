@@ -47,7 +47,7 @@ def vocabulary_names(source: SourceModel) -> set[str]:
     """The parameters of the embeddings and the output head."""
     tables = [module for module in source.module.modules() if isinstance(module, torch.nn.Embedding)]
     ids = {id(getattr(module, "weight", None)) for module in [*tables, source.module.get_output_embeddings()]}
-    return {name for name, value in source.module.named_parameters() if id(value) in ids}
+    return {name for name, value in source.named_parameters() if id(value) in ids}
 
 
 def to_relax(
@@ -58,7 +58,8 @@ def to_relax(
 ) -> tvm.IRModule:
     """`main(tokens, positions)` gives logits. Weights are named in the ops, and are no parameters yet.
 
-    If RoPE follows the length of the text, `lengths` is a third parameter.
+    If RoPE follows the length of the text, `lengths` is a third parameter. A draft head takes its states
+    after the positions, and gives a tuple.
     """
     return _Importer(source, program, layers, precision).run()
 
@@ -81,6 +82,8 @@ class _Importer(Walker):
             for name in ("tokens", "positions", "lengths")
         )
         given = [tokens, lengths] if source.rotary.rule else [tokens]
+        for width in source.state_widths:
+            given.append(relax.Var("state", relax.TensorType((self.tokens, width), "float32")))
         nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
         inputs = dict(zip(nodes, given, strict=True))
         symbols = Symbols({expression_of(node.meta["val"].shape[0]): self.tokens for node in inputs})
@@ -88,7 +91,7 @@ class _Importer(Walker):
         self.source, self.layers, self.precision = source, layers, precision
         self.refusals, self.recurrences = Refusals(), itertools.count()
         # Tied parameters go by one name.
-        names = {id(value): name for name, value in source.module.named_parameters()}
+        names = {id(value): name for name, value in source.named_parameters()}
         self.parameters = {
             placeholder: names[id(source.module.get_parameter(target.removeprefix("model.")))]
             for placeholder, target in program.graph_signature.inputs_to_parameters.items()
@@ -106,8 +109,8 @@ class _Importer(Walker):
         self.tables = [own, TOKEN_OPS, *self.tables]
         decompose_unknown(program.graph, self._has_converter)
         _skip_idle_copies(program.graph)
-        self.logits = program.graph.output_node().args[0][0]
-        self.nodes = self.needed([self.logits])
+        self.outputs = program.graph.output_node().args[0]
+        self.nodes = self.needed(self.outputs)
         self.routers = _routers(self.nodes)
         read = {x.name for node in self.nodes for x in node.all_input_nodes}
         source.text_parameters |= {name for node, name in self.parameters.items() if node in read}
@@ -137,9 +140,11 @@ class _Importer(Walker):
             if node not in self.refusals:
                 self.refusals.add_op(_LACKING, node, detail)
         self.refusals.raise_any()
-        logits = self.in_relax(self.logits)
         # Passes leave the op that gives the result alone, so it must not be the last matmul.
-        return self.graph.module(relax.op.reshape(logits, logits.ty.shape))
+        first, *others = (relax.op.reshape(x, x.ty.shape) for x in map(self.in_relax, self.outputs))
+        return self.graph.module(
+            relax.Tuple(list(map(self.graph.emit, [first, *others]))) if others else first
+        )
 
     def _survey(self, nodes: list[fx.Node], constants: Mapping[fx.Node, Any]) -> None:
         """Note all that is known to fail. A graph that mixes tokens has shapes that cannot be imported."""
@@ -158,7 +163,7 @@ class _Importer(Walker):
         if mixing:
             self.refusals.raise_any()
         context, vocabulary = self.source.max_context, len(self.source.module.get_input_embeddings().weight)
-        largest = dict(zip(self.program.graph_signature.user_inputs, (vocabulary - 1, context), strict=True))
+        largest = dict(zip(self.program.graph_signature.user_inputs, (vocabulary - 1, context), strict=False))
         for node in overflowing(
             [*self.program.graph.find_nodes(op="placeholder"), *nodes], constants, largest, context
         ):

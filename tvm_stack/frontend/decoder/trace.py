@@ -30,20 +30,19 @@ _COMPRESSING_LAYERS = ("compressed_sparse_attention", "heavily_compressed_attent
 
 
 class _Traced(torch.nn.Module):
-    def __init__(self, model: Any, rotary_inputs: list[torch.Tensor]) -> None:
+    def __init__(self, source: SourceModel, rotary_inputs: list[torch.Tensor]) -> None:
         super().__init__()
-        self.model, self._give = model, rotary_inputs.extend
+        self.model, self._outputs, self._give = source.module, source.outputs, rotary_inputs.extend
 
-    def forward(self, tokens: torch.Tensor, lengths: torch.Tensor | None) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, lengths: torch.Tensor | None, states: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
         self._give([] if lengths is None else [lengths])
-        # The model numbers the tokens itself, since some start at an offset and some ignore `position_ids`.
-        # Without a padding mask, Transformers would look for packed sequences in those numbers.
-        padding = torch.ones_like(tokens[None])
-        return self.model(input_ids=tokens[None], attention_mask=padding, use_cache=False).logits[0]
+        return self._outputs(tokens, states)
 
 
 def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
-    """A program from tokens [n] to logits [n, vocabulary], and its attention layers.
+    """A program from tokens [n] and any states to the source's `outputs`, and its attention layers.
 
     If RoPE follows the length of the text, it also takes that length for each token, [n].
     """
@@ -90,8 +89,9 @@ def _export(source: SourceModel, attention: str) -> tuple[torch.export.ExportedP
     attention_calls.set(calls)
     tokens = torch.export.Dim("n", min=2, max=source.max_context)
     example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
-    inputs = example, example.clone() if source.rotary.rule else None
-    shapes = [None if x is None else {0: tokens} for x in inputs]
+    states = [torch.zeros(len(example), width) for width in source.state_widths]
+    inputs = example, example.clone() if source.rotary.rule else None, states
+    shapes = [{0: tokens}, {0: tokens} if source.rotary.rule else None, [{0: tokens} for _ in states]]
     with (
         torch.no_grad(),
         quiet_export(),
@@ -100,7 +100,7 @@ def _export(source: SourceModel, attention: str) -> tuple[torch.export.ExportedP
         without_indexers(source.module),
     ):
         program = torch.export.export(
-            _Traced(source.module, lengths),
+            _Traced(source, lengths),
             inputs,
             dynamic_shapes=shapes,
             prefer_deferred_runtime_asserts_over_guards=True,

@@ -1,0 +1,60 @@
+"""A draft head's functions, beside the model's.
+
+layers(tokens, positions) -> states, of which the last has the hidden states that the head reads
+draft_input(rows, that state) -> the head's hidden states for those rows
+draft_layers(next tokens, positions, hidden states) -> states, after writing the head's KV pages
+draft_head(rows, *states) -> those rows' logits, and their next hidden states
+"""
+
+from collections.abc import Sequence
+
+import tvm
+from msgspec.structs import replace
+from tvm import relax, tirx
+
+from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
+from tvm_stack.compiler.passes.layout import named_module, split_step
+from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.ir.calls import attention_layers, call_op, shape_of
+from tvm_stack.ir.graph import Graph
+from tvm_stack.ops import Attention, Load, Norm
+
+
+def with_draft_head(model: tvm.IRModule, head: tvm.IRModule, norms: Sequence[str]) -> tvm.IRModule:
+    """Each module has a fused `main`. The head reads the inputs of the norms that have those weights."""
+    graph = Graph(model["main"])
+    taps = [_input_of_norm(graph, name) for name in norms]
+    joined = taps[0] if len(taps) == 1 else graph.emit(relax.op.concat(taps, axis=1))
+    layers, logits = split_step(graph, graph.result, graph.params, last=joined)
+
+    graph, before = Graph(head["main"]), len(attention_layers(model))
+    for var in graph.order:
+        if match := graph.match_op(var, Attention):
+            call = replace(match[1], layer=before + match[1].layer)
+            graph.define(var, call_op(call, match[2], shape_of(var)))
+    (*inputs, tapped), (*results, first) = graph.params, graph.result.fields
+    draft_layers, draft_head = split_step(graph, relax.Tuple(results), inputs)
+
+    # Ops read the rows that are taken, in the place of the parameter.
+    rows = relax.Var("rows", inputs[0].ty)
+    whole = relax.Var("taps", relax.TensorType((tirx.Var("total", "int64"), shape_of(tapped)[1]), "float32"))
+    graph.define(tapped, relax.op.take(whole, rows, axis=0, mode="clip"))
+    result = relax.op.reshape(first, first.ty.shape)  # passes leave the op that gives the result alone
+    draft_input = relax.utils.copy_with_new_vars(graph.function([rows, whole], result))
+    return named_module(
+        layers=layers, head=logits, draft_input=draft_input, draft_layers=draft_layers, draft_head=draft_head
+    )
+
+
+def without_draft_head(mod: tvm.IRModule) -> tvm.IRModule:
+    names = [str(variable.name_hint) for variable in mod.get_global_vars()]
+    return tvm.IRModule({name: mod[name] for name in names if name not in DRAFT_ENTRY_POINTS})
+
+
+def _input_of_norm(graph: Graph, weight: str) -> relax.Var:
+    for var in graph.order:
+        if norm := graph.match_op(var, Norm):
+            loads = (graph.match_op(each, Load) for each in graph.ancestors(relax.Tuple(norm[2][1:])))
+            if any(load and load[1].weight and load[1].weight.name == weight for load in loads):
+                return graph.resolve(norm[2][0])
+    raise UnsupportedModelError(f"the model's graph has no norm with {weight}, whose input it reads")

@@ -1,0 +1,50 @@
+"""Running a model's draft head, whose keys and values are in the model's own pages."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.tensors import host_tensor
+
+
+class VmDraftHead:
+    """A `HeadRunner`, which only a CPU library has."""
+
+    def __init__(self, entry_point: Callable[[str], Callable[..., Any]], head_rows: int) -> None:
+        self._input, self._layers, self._head = map(
+            entry_point, ("draft_input", "draft_layers", "draft_head")
+        )
+        self._head_rows = head_rows
+        self.taps: Any = None  # the model's hidden states in its last step
+        self._states: Any = None
+
+    def follow(self, batch: Batch) -> None:
+        self._run(batch, self._input(rows=[_copied(batch.wanted)], states=[self.taps]))
+
+    def extend(self, batch: Batch, hidden: NDArray[np.float32]) -> None:
+        self._run(batch, _copied(hidden))
+
+    def predict(self, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+        for start in range(0, len(rows), self._head_rows):
+            chunk = _copied(rows[start : start + self._head_rows])
+            logits, hidden = self._head(rows=[chunk], states=self._states)
+            yield from zip(np.from_dlpack(logits), np.array(np.from_dlpack(hidden)), strict=True)
+
+    def _run(self, batch: Batch, hidden: Any) -> None:
+        self._states = None  # so that the next ones take their memory
+        self._states = self._layers(
+            tokens=[_copied(batch.tokens)],
+            positions=[_copied(batch.positions)],
+            states=[hidden],
+            sequences=[_copied(batch.sequences)],
+            tables=list(map(_copied, batch.tables)),
+        )
+
+
+def _copied(array: NDArray[Any]) -> Any:
+    copy, tensor = host_tensor(array.shape, array.dtype)
+    copy[...] = array
+    return tensor
