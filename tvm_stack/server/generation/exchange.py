@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
 from functools import partial
 
 from starlette.types import Receive, Send
@@ -13,6 +11,7 @@ from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.request import Delta, Event
 from tvm_stack.errors import FormatError, GenerationError
 from tvm_stack.server.admission import Ticket
+from tvm_stack.server.generation.relay import Relay
 from tvm_stack.server.generation.reply import Reply
 from tvm_stack.server.metrics import Metrics
 from tvm_stack.server.pieces import Writer
@@ -44,28 +43,6 @@ async def until_hangup(receive: Receive, work: Coroutine[None, None, None]) -> N
             raise
     finally:
         watcher.cancel()
-
-
-class Relay:
-    """Passes events to the event loop, waking it once for a step and not once for each stream."""
-
-    def __init__(self) -> None:
-        self._pending: deque[tuple[Callable[[Event], None], Event]] = deque()
-        self._woken = False
-
-    def post(self, loop: asyncio.AbstractEventLoop, receiver: Callable[[Event], None], event: Event) -> None:
-        """Runs on the engine thread."""
-        self._pending.append((receiver, event))
-        if not self._woken:
-            self._woken = True
-            with suppress(RuntimeError):  # the loop has closed, so nobody is listening
-                loop.call_soon_threadsafe(self._drain)
-
-    def _drain(self) -> None:
-        self._woken = False  # first, so that no event is left behind
-        while self._pending:
-            receiver, event = self._pending.popleft()
-            receiver(event)
 
 
 class Exchange:

@@ -10,8 +10,9 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError
 from tvm_stack.server.admission import HELD_BYTES, Admission, Ticket, memory_of
 from tvm_stack.server.generation.body import DEFAULT_TEMPERATURE, Body, respelled
-from tvm_stack.server.generation.exchange import Exchange, Relay, until_hangup
+from tvm_stack.server.generation.exchange import Exchange, until_hangup
 from tvm_stack.server.generation.order import Order
+from tvm_stack.server.generation.relay import Relay
 from tvm_stack.server.generation.reply import GENERATED_BYTES, Reply
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import Metrics
@@ -41,7 +42,7 @@ class Generation:
         # These places lie beyond a full queue, since brief requests overtake the others.
         self._spare = Admission(self._admission.capacity // 16, "brief requests beside a full queue")
         self.metrics = Metrics(self._engine, self._admission, name)
-        self._relay = Relay()
+        self._relay = Relay(gathers=not model.runner.on_gpu)
         self._exchanges: dict[Exchange, Ticket] = {}  # with the bytes that each holds
         # Sequences that fit in the KV cache are never ended for the sake of their own tokens.
         self._most_held = HELD_BYTES + GENERATED_BYTES * model.runner.num_pages * model.runner.page_size
