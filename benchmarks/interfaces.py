@@ -1,7 +1,7 @@
 """What each interface and feature costs beside the model, in the CPU time of the engine and the server.
 
 A stand-in recites a text in place of the model, with the tokenizer and the chat template of ARTIFACT. Each of
-its steps sleeps, so that a stream wakes its reader for every token. Only the CASES that are named run, if any.
+its steps sleeps, so that a stream wakes its reader for every token. CASES chooses some of them.
 """
 
 import json
@@ -92,7 +92,9 @@ def requests() -> dict[str, tuple[str, dict[str, Any]]]:
         "logprobs": {"logprobs": True},
         "top-logprobs": {"logprobs": True, "top_logprobs": 20},
         "stops": {"stop": [f"the word {index}" for index in range(64)]},
-        "schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}},
+        "schema": {
+            "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+        },
         "tools": {"tools": tools},
         "required-tools": {"tools": tools, "tool_choice": "required"},
         "choices": {"n": 16},

@@ -142,7 +142,12 @@ def compare(
         raise click.ClickException(
             f"Missing: {', '.join(missing)}. docs/performance.md says how to make them."
         )
-    results = continued(output, describe({PEER: server} | ({IK: ik_server} if ik_server else {}), threads))
+    setting = describe({PEER: server} | ({IK: ik_server} if ik_server else {}), threads)
+    if tensors := _TENSORS in works if works is not None else not models and formats is None:
+        from benchmarks import tensor_models  # which needs the `benchmarks` extra
+
+        setting |= tensor_models.setting()
+    results = continued(output, setting)
     save = partial(results.save, output) if output else lambda: None
     artifacts = {
         (model, quant): built(
@@ -168,6 +173,12 @@ def compare(
         if _MEMORY in chosen:
             comparison.measure_memory(memory_context)
         comparison.time_works([work for work in chosen if work in WORKS], rounds, deadline)
+    if tensors:
+        click.echo("Measuring the tensor models", err=True)
+        results.tensors = []
+        for row in tensor_models.compare(folder / "tensor-models", threads, rounds, reuse=not recompile):
+            results.tensors.append(row)
+            save()
     return results
 
 

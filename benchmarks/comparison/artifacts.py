@@ -29,7 +29,7 @@ def built(
     click.echo(f"Building {artifact}", err=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         source = _random_checkpoint(Path(staging, SHAPED)) if model == SHAPED else model
-        words = [gguf] if gguf else [source, "--quant", quant]
+        words = [gguf] if gguf else [source, "--quant", quant, "--no-calibrate"]  # speed is the same
         output_of(*TVMSTACK, "build", *words, "--target", device, "-o", artifact)
     return artifact
 

@@ -99,7 +99,7 @@ def test_a_silent_rank_fails_the_request_and_is_ended(monkeypatch):
     with tvm_stack.load(TWO_RANKS) as model:
         monkeypatch.setattr(group, "_SILENCE", group._SILENCE / 3)  # from the next heartbeat on
         (other,) = ranks_of(os.getpid())
-        assert "Build the artifact again" in model.runner.summary
+        assert "Gloo, which is slow" in model.runner.summary
         assert model.generate([1, 2], max_tokens=5, ignore_eos=True)
         os.kill(other, signal.SIGSTOP)
         with pytest.raises(GenerationError, match="rank has ended, or has been silent"):

@@ -55,7 +55,7 @@ class RankRunner(VmRunner):
         if self.group.board:
             way = "shared memory"
         elif self.choice.kind == "cpu" and place.local_size == place.size:
-            way = "Gloo, which is slow. Build the artifact again, for shared memory"
+            way = "Gloo, which is slow. For shared memory, run `tvmstack build ARTIFACT --target cpu`"
         elif self.choice.kind == "cpu":
             way = "Gloo"
         elif self._direct:
