@@ -148,7 +148,7 @@ def compare(
 
         setting |= tensor_models.setting()
     results = continued(output, setting)
-    save = partial(results.save, output) if output else lambda: None
+    save: Callable[[], None] = partial(results.save, output) if output else lambda: None
     artifacts = {
         (model, quant): built(
             model, quant, device, folder, recompile, None if quant in CHOICES else ggufs[model, quant]
