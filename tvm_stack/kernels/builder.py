@@ -101,6 +101,7 @@ class Builder:
         self._index_dtype, self._private_scope = index_dtype, private_scope
         self._params: list[tirx.Buffer | tirx.Var] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
+        self.imports: set[str] = set()  # LLVM IR that the function already has
 
     def index(self, value: Expr) -> Expr:
         if isinstance(value, int):

@@ -84,14 +84,19 @@ class Dot:
     # Adjacent k_steps of a channel: [k_step // word_run][channel][k_step % word_run]. The vector of
     # `weights(k_step, column)` is then part `k_step % word_run` of the column's run.
     word_run = 1
+    most_float_sums = 128  # vectors of a tile that stay in registers, beside its integer sums
 
     def byte_flip(self, codec: GroupCodec) -> int:
         """The mask that is XORed into each stored word as it is packed."""
         return 0
 
-    def offset(self, word: Expr) -> Expr:
+    def offset(self, word: Expr, scale: Expr) -> Expr:
         """How a row stores -8 times the sum of a group's int8s, which cancels q4's zero point."""
-        return word & 0xFFFF  # as two int16s
+        return bitcast(word.astype("float32") * scale, "int32")
+
+    def leaves_offset(self, codec: GroupCodec) -> bool:
+        """Whether its products lack `offset`. The multiply by the row's scale then adds that for free."""
+        return codec.plain and codec.format.bits == 4
 
     def half_sum(self, low: Expr, high: Expr) -> Expr:
         """How a row stores minus the sum of 16 int8s. `low` is that of each word's first two bytes."""
@@ -115,8 +120,8 @@ class Dot:
             self._lane_sums(tile, tile.quads[first : first + step], narrow=bool(fitting))
             for first in range(0, len(tile.quads), step)
         ]
-        for column in range(tile.columns):
-            for row in range(tile.rows):
+        for row in range(tile.rows):
+            for column in range(tile.columns):
                 parts = (sums[row][column] for sums in runs)
                 widened = (self._add_halves(tile.b, part) if fitting else part for part in parts)
                 yield row, column, functools.reduce(operator.add, widened)
@@ -126,10 +131,8 @@ class Dot:
         b, bias = tile.b, unsigned_bias(tile.codec) if narrow else 0
 
         def start(row: int) -> Expr:
-            if not bias:
+            if not bias or self.leaves_offset(tile.codec):
                 return bitcast(splat(0, tile.lanes, "int32"), "int16" if narrow else "int32")
-            if tile.codec.plain:
-                return bitcast(tile.input(row, OFFSET_WORD), "int16")
             return bitcast(tile.half_sums(row, quads, "uint16") << bias.bit_length() - 1, "int16")
 
         sums = [[b.register(value) for _ in range(tile.columns)] for value in map(start, range(tile.rows))]

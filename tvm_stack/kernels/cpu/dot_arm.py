@@ -25,8 +25,8 @@ class NeonDot(Dot):
     def byte_flip(self, codec: GroupCodec) -> int:
         return 0x88888888 - 2**32 if _in_high_halves(codec) else 0
 
-    def offset(self, word: Expr) -> Expr:
-        return like(0, word)
+    def leaves_offset(self, codec: GroupCodec) -> bool:
+        return False
 
     def half_sum(self, low: Expr, high: Expr) -> Expr:
         return like(0, low)

@@ -29,6 +29,8 @@ class _X86(Dot):
 
 
 class Avx2(_X86):
+    most_float_sums = 4
+
     def products(self, tile: Tile) -> Products:
         import_llvm(tile.b, _PIN)
         return super().products(tile)
@@ -57,8 +59,11 @@ class Vnni(_X86):
     def half_sum(self, low: Expr, high: Expr) -> Expr:
         return low + high
 
-    def offset(self, word: Expr) -> Expr:
+    def offset(self, word: Expr, scale: Expr) -> Expr:
         return word
+
+    def leaves_offset(self, codec: GroupCodec) -> bool:
+        return False
 
     def products(self, tile: Tile) -> Products:
         b, name = tile.b, f"llvm.x86.avx512.vpdpbusd.{32 * tile.lanes}"

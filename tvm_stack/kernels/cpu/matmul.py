@@ -5,7 +5,7 @@ accumulator, so a row's bits depend on neither its tile nor the thread count.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from tvm import tirx
@@ -13,12 +13,13 @@ from tvm import tirx
 from tvm_stack.formats.factors import Factor
 from tvm_stack.formats.groups import CHUNK
 from tvm_stack.kernels.builder import Builder, Expr, Register, run
-from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, SCALE_WORD, SUM_WORDS, Tile
+from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, OFFSET_WORD, SCALE_WORD, SUM_WORDS, Tile
 from tvm_stack.kernels.cpu.layout import Panels, in_record
 from tvm_stack.kernels.cpu.norm import quantized_param
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.unpacked import Unpacked, unpacked_shape
 from tvm_stack.kernels.cpu.vector import (
+    InMemory,
     bitcast,
     cast,
     fma,
@@ -36,8 +37,10 @@ from tvm_stack.ops import Linear
 _CACHE_LINE = 64  # bytes
 _RECORDS_AHEAD = 4
 _SHARING_TILES = 16  # in a block, which repays unpacking even where their rows outgrow the cache
+_SHARING_WEIGHTS = 2**19  # in a q4 matrix. It gains 7%, which in a smaller one is not worth the compile time.
 
 Factors = Callable[[int, int, Factor], Expr]  # (first column of a run, vector, factor): its f32 values
+Sums = Sequence[Sequence[Register | InMemory]]  # for each row and vector
 
 
 def linear(cpu: Cpu, op: Linear) -> tirx.PrimFunc:
@@ -115,8 +118,10 @@ class Matmul:
 
     @property
     def _unpacks_once(self) -> bool:
-        panels = self.panels
-        if not self.op.quantized_input or panels.codec.plain:
+        panels, matrix = self.panels, self.op.matrix
+        if not self.op.quantized_input or matrix.format.bits == 8:
+            return False
+        if panels.codec.plain and matrix.rows * matrix.columns < _SHARING_WEIGHTS:
             return False
         return 4 * math.prod(unpacked_shape(panels)) <= panels.schedule.unpacked_bytes
 
@@ -130,17 +135,23 @@ class Matmul:
 
     def _tile(self, panel: Expr, row: Expr, height: int, shared: Unpacked | None = None) -> None:
         b, lanes, panels = self.b, self.cpu.lanes, self.panels
+        # Results pass through memory, so that the epilogue's code is not repeated for each row.
+        results, vectors = b.alloc("results", (height, panels.channels)), panels.schedule.vectors
+        crowded = self.op.quantized_input and height * vectors > self.cpu.dot.most_float_sums
+        zero = splat(0.0, lanes)
         sums = [
-            [b.register(splat(0.0, lanes)) for _ in range(panels.schedule.vectors)] for _ in range(height)
+            [
+                InMemory(b, results[r, v * lanes], zero) if crowded else b.register(zero)
+                for v in range(vectors)
+            ]
+            for r in range(height)
         ]
         stored, rows = self.expert * panels.count + panel, [self.input_row(row + r) for r in range(height)]
         if self.op.matrix.format.quantized:
             self._quantized_products(stored, rows, sums, shared)
         else:
             self._float_products(stored, rows, sums)
-        # Results pass through memory, so that the epilogue's code is not repeated for each row.
-        results = b.alloc("results", (height, panels.channels))
-        for r, registers in enumerate(sums):
+        for r, registers in enumerate(() if crowded else sums):
             for v, register in enumerate(registers):
                 results[r, run(v * lanes, lanes)] = register.value
 
@@ -158,13 +169,12 @@ class Matmul:
         else:
             finish(panels.outputs)
 
-    def _quantized_products(
-        self, panel: Expr, rows: list[Expr], sums: list[list[Register]], shared: Unpacked | None
-    ) -> None:
+    def _quantized_products(self, panel: Expr, rows: list[Expr], sums: Sums, shared: Unpacked | None) -> None:
         b, panels, unpacked = self.b, self.panels, bool(shared and shared.filled)
+        next_block = self._blocks(panel, prefetching=not unpacked)
 
         def chunk(group: Expr, held: dict[tuple[Factor, int], Expr]) -> None:
-            block = panels.block(panel, b.index(group)) if unpacked else self._block(panel, group)
+            block = next_block()
 
             @cache
             def factors(column: int, vector: int, factor: Factor) -> Expr:
@@ -208,7 +218,7 @@ class Matmul:
         group: Expr,
         start: int,
         factors: Factors,
-        sums: list[list[Register]],
+        sums: Sums,
         shared: Unpacked | None,
     ) -> None:
         """Adds the products of the columns of a chunk that share a scale, from `start` on."""
@@ -240,17 +250,24 @@ class Matmul:
         )
         codes = partial(shared.vector, group, "int32") if shared else None
         tile = Tile(b, codec, quads, *shape, self._unroll, weights, inputs, input_sum, codes)
+
+        @cache
+        def row_factor(r: int, word: int) -> Expr:
+            return b.let(bitcast(tile.input(r, word), "float32"))
+
         for r, column, products in self.cpu.dot.products(tile):
             (scale, offset), total = scale_and_offset(column), sums[r][column]
-            scale = scale * bitcast(tile.input(r, SCALE_WORD), "float32")
-            total.value = fma(cast(products, "float32"), scale, total.value)
+            products = cast(products, "float32")
+            if self.cpu.dot.leaves_offset(codec):
+                products = fma(products, row_factor(r, SCALE_WORD), row_factor(r, OFFSET_WORD))
+            else:
+                scale = scale * row_factor(r, SCALE_WORD)
+            total.value = fma(products, scale, total.value)
             if codec.offset:
                 word = input_sum(r, FLOAT_SUMS + (start // codec.run if codec.run < CHUNK else 2))
                 total.value = fma(offset, splat(bitcast(word, "float32"), lanes), total.value)
 
-    def _fp8_chunk(
-        self, block: Expr, rows: list[Expr], group: Expr, factors: Factors, sums: list[list[Register]]
-    ) -> None:
+    def _fp8_chunk(self, block: Expr, rows: list[Expr], group: Expr, factors: Factors, sums: Sums) -> None:
         b, panels, words = self.b, self.panels, self.cpu.lanes // 4
         vectors, left = range(panels.schedule.vectors), self.op.matrix.columns - group * CHUNK
         scales = [b.let(scale_of(panels.codec, partial(factors, 0, vector))) for vector in vectors]
@@ -262,18 +279,17 @@ class Matmul:
             weights = [b.let(level * scale) for level, scale in zip(levels, scales, strict=True)]
             self._add_column(rows, group * CHUNK + column, weights, sums)
 
-    def _add_column(
-        self, rows: list[Expr], column: Expr, weights: list[Expr], sums: list[list[Register]]
-    ) -> None:
+    def _add_column(self, rows: list[Expr], column: Expr, weights: list[Expr], sums: Sums) -> None:
         for row, registers in zip(rows, sums, strict=True):
             x = self.b.let(splat(self.x[row, column], self.cpu.lanes))
             for total, weight in zip(registers, weights, strict=True):
                 total.value = fma(weight, x, total.value)
 
-    def _float_products(self, panel: Expr, rows: list[Expr], sums: list[list[Register]]) -> None:
+    def _float_products(self, panel: Expr, rows: list[Expr], sums: Sums) -> None:
         b, lanes, panels, form = self.b, self.cpu.lanes, self.panels, self.op.matrix.format
+        next_block = self._blocks(panel, prefetching=True)
         for start, count in spans(b, self.op.matrix.columns, panels.depth):
-            block = self._block(panel, start // panels.depth)
+            block = next_block()
             whole = count == panels.depth
             for column in unrolled(b, count, self._unroll) if whole else b.loop(count):
                 places = [panels.in_block(block, column, v) for v in range(0, panels.channels, lanes)]
@@ -286,14 +302,20 @@ class Matmul:
         roomy = self.op.quantized_input and self.cpu.profile.int8_dot == "avx512vnni"
         return self.panels.schedule.unroll or (8 if roomy else 1)
 
-    def _block(self, panel: Expr, group: Expr) -> Expr:
-        """Returns the block's offset, and prefetches what follows it in its stream."""
-        b, panels = self.b, self.panels
-        block = b.let(panels.block(panel, b.index(group)))
-        ahead = panels.schedule.prefetch_bytes // panels.schedule.streams // panels.item_bytes
-        for offset in range(0, panels.block_size if ahead else 0, _CACHE_LINE // panels.item_bytes):
-            prefetch(b, self.weights[block + (ahead + offset)])
-        return block
+    def _blocks(self, panel: Expr, prefetching: bool) -> Callable[[], Expr]:
+        """Each call gives the panel's next block, and prefetches what follows that in its stream."""
+        b, panels, schedule = self.b, self.panels, self.panels.schedule
+        place = b.register(panels.block(panel, b.index(0)))
+        ahead = schedule.prefetch_bytes // schedule.streams // panels.item_bytes if prefetching else 0
+
+        def next_block() -> Expr:
+            block = b.let(place.value)
+            place.value = panels.after(block)
+            for offset in range(0, panels.block_size if ahead else 0, _CACHE_LINE // panels.item_bytes):
+                prefetch(b, self.weights[block + (ahead + offset)])
+            return block
+
+        return next_block
 
     def _epilogue(self, row: Expr, start: Expr, count: int, halves: list[Expr]) -> None:
         b, op = self.b, self.op

@@ -101,4 +101,4 @@ def store_group(b: Builder, out: Array, row: Expr, start: Expr, values: Expr, do
     totals.append(b.let(totals[0] + totals[1]))
     for index, total in enumerate(totals):
         out[row, first + (FLOAT_SUMS + index)] = bitcast(cast(total, "float32") * scale, "int32")
-    out[row, base + OFFSET_WORD] = dot.offset(totals[2] * 8)
+    out[row, base + OFFSET_WORD] = dot.offset(totals[2] * 8, scale)

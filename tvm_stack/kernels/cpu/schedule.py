@@ -20,8 +20,7 @@ class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefetch_bytes: Annotated[int, msgspec.Meta(ge=0)]  # how far ahead; 0 leaves it to the processor
     streams: Literal[1, 2, 4, 8] = 1  # places in memory that a panel is read from at once
     unroll: Literal[1, 2, 4, 8] | None = None  # steps of a tile's loop; by default what suits the registers
-    # The most bytes of a panel that a block's first tile leaves unpacked for the others, in formats that take
-    # more than a mask and a shift to unpack.
+    # The most bytes of a panel that a block's first tile leaves unpacked for the others.
     unpacked_bytes: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)] = 0
 
 

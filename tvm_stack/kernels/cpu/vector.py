@@ -15,6 +15,35 @@ _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
 _EXP2 = [1, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352]  # minimax, within 0.5 of 0
 
 
+_VOLATILE = """
+define linkonce_odr hidden <8 x float> @tvmstack_load(ptr %place) alwaysinline nounwind {
+  %value = load volatile <8 x float>, ptr %place, align 4
+  ret <8 x float> %value
+}
+define linkonce_odr hidden i32 @tvmstack_store(ptr %place, <8 x float> %value) alwaysinline nounwind {
+  store volatile <8 x float> %value, ptr %place, align 4
+  ret i32 0
+}
+"""
+
+
+class InMemory:
+    """Like a `Register` of 8 floats, but kept in an array. LLVM's own spills take more instructions."""
+
+    def __init__(self, b: Builder, first: Expr, value: Expr) -> None:
+        import_llvm(b, _VOLATILE)
+        self._b, self._place = b, tirx.address_of(first)
+        self.value = value
+
+    @property
+    def value(self) -> Expr:
+        return tirx.call_extern("float32x8", "tvmstack_load", self._place)
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        self._b.call(tirx.call_extern("int32", "tvmstack_store", self._place, value))
+
+
 def splat(value: Expr, lanes: int, dtype: str = "float32") -> Expr:
     scalar = tirx.const(value, dtype) if isinstance(value, int | float) else value
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
@@ -39,8 +68,10 @@ def llvm(name: str, dtype: str, *args: Expr) -> Expr:
 
 def import_llvm(b: Builder, definitions: str) -> None:
     """Adds functions written in LLVM IR, for `call_extern`."""
-    with b.attribute(b.index(0), "pragma_import_llvm", tvm.ir.StringImm(definitions)):
-        pass
+    if definitions not in b.imports:
+        b.imports.add(definitions)
+        with b.attribute(b.index(0), "pragma_import_llvm", tvm.ir.StringImm(definitions)):
+            pass
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
