@@ -130,6 +130,41 @@ def test_longer_sequences_match_numpy_and_decode_has_the_bits_of_prefill(target,
         np.testing.assert_array_equal(run_steps(op, steps, on_kernels(target, op)), result)
 
 
+@on_cpus
+@pytest.mark.parametrize(
+    ("changes", "start"),
+    [({"window": 0}, 4400), ({"window": 300}, 400), *also(({"window": 600, "chunked": True}, 900))],
+)
+@in_turns
+def test_a_step_whose_keys_are_split_has_the_bits_of_one_that_is_not(target, changes, start):
+    """The long step has too many rows to be split. Parts start at 512, 768, 1,024 and 4,608 keys."""
+    op, rng, end = replace(CASES["seven to one"], **changes), np.random.default_rng(1), start + 400
+    op = replace(op, rotary_dim=0, sinks=True)
+    table = rng.permutation(-(-end // PAGE_SIZE))[None].astype(np.int32)
+    pages = target.keep(np.full((table.size, op.page_elements), np.nan, op.kv_dtype))
+    source = 2 * rng.standard_normal((end, op.q.width), np.float32)
+
+    def plan(positions):
+        return [np.int32(positions), np.zeros(len(positions), np.int32), table]
+
+    def attend(positions):
+        return target.call("attention", op, queries[positions], *plan(positions), pages, *sinks(op))
+
+    queries = target.call("write_pages", op, *[source] * 3, *plan(np.arange(end)), pages)
+    whole = attend(np.arange(start, end))
+    for first in range(0, 400, 7):
+        some = np.arange(first, min(first + 7, 400))
+        np.testing.assert_array_equal(attend(start + some), whole[some])
+    q, k, v = (heads.split(source, op.head_dim) for heads in (op.q, op.k, op.v))
+    k, v = (np.repeat(each.astype(np.float16).astype(np.float64), 7, axis=1) for each in (k, v))
+    for position in range(start, end, 57):
+        seen = slice(int(op.first_seen(np.int64(position))), position + 1)
+        weights = np.exp(np.einsum("hd,khd->kh", q[position], k[seen]) * op.scale)
+        total = weights.sum(axis=0) + np.exp(sinks(op)[0].astype(np.float64))
+        expected = np.einsum("kh,khd->hd", weights, v[seen]) / total[:, None]
+        np.testing.assert_allclose(whole[position - start], expected.ravel(), atol=1e-4)
+
+
 @on_wide_targets
 def test_pages_beyond_two_to_the_31_elements(target):
     op, steps = CASES["gqa"], [(40, 3, PAGE_SIZE), (1, 1, 1)]

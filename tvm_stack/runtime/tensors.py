@@ -24,6 +24,7 @@ from tvm_stack.runtime.program import Program
 
 _ALIGNMENT = 64  # what TVM asks of a tensor
 _MAP_NORESERVE = 0x4000
+_HUGE_PAGE = 2**21  # bytes
 _INT32 = np.dtype(np.int32)
 
 
@@ -101,11 +102,16 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def host_arrays(kinds: list[ArrayType], huge_pages: bool = False) -> list[NDArray[Any]]:
-    """Makes arrays in one mapping, which costs memory only where it is written. Huge pages read faster."""
+    """Makes arrays in one mapping, which costs memory only where it is written.
+
+    Huge pages read faster. Without `huge_pages`, each array starts in small ones, as it may stay unused.
+    """
     starts = np.cumsum([0, *(-(-byte_size(kind) // _ALIGNMENT) * _ALIGNMENT for kind in kinds)]).tolist()
     memory = mmap.mmap(-1, starts[-1] or 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     with contextlib.suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for start in () if huge_pages else starts[:-1]:
+            memory.madvise(mmap.MADV_NOHUGEPAGE, start - start % mmap.PAGESIZE, _HUGE_PAGE)
     return [
         np.ndarray(kind.shape, kind.dtype, memory, start) for kind, start in zip(kinds, starts, strict=False)
     ]

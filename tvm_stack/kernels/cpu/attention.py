@@ -3,15 +3,29 @@
 A row is one query head of one token. A tile is several rows that read the same keys: the heads of a GQA
 group, times some adjacent tokens in prefill. Keys go by in blocks at fixed positions, and a key that a
 row cannot see adds exactly zero, so a row's bits do not depend on its tile.
+
+In a step with few rows, a tile's keys are split among tasks, as `attention_parts.py` describes.
 """
 
 import math
 import operator
 from collections.abc import Iterator
+from functools import cache
+from itertools import product
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Builder, Expr, run
+from tvm_stack.kernels.builder import Builder, Expr, Register, run
+from tvm_stack.kernels.cpu.attention_parts import (
+    BLOCK,
+    BLOCK_PAGES,
+    LANES,
+    UNSEEN,
+    Sums,
+    first_block,
+    part_of,
+    sums_width,
+)
 from tvm_stack.kernels.cpu.pages import KEYS, VALUES, Cache
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.vector import (
@@ -31,13 +45,11 @@ from tvm_stack.kernels.cpu.vector import (
 from tvm_stack.kernels.paged import first_seen, head_slope
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
-# These fix the order of the sums, so a schedule may not change them.
-_LANES = PAGE_SIZE
-_BLOCK_PAGES = 4
-_BLOCK = _BLOCK_PAGES * PAGE_SIZE
+_PARTS_BYTES = 2**20  # on the stack, for the parts of a step that is split
 _CACHE_LINE = 64  # bytes
-# Scores are in powers of two. A row's peak starts far above a masked score, whose weight is therefore 0.
-_UNSEEN, _FIRST_PEAK, _LOG2_E = -3e38, -2e38, 1 / math.log(2)
+_LOG2_E = 1 / math.log(2)
+
+_Run = tuple[Expr, Expr, int]  # a page, the first element in it, and their count
 
 
 def attention(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
@@ -69,22 +81,55 @@ class _Attention:
         self.tile_tokens = most // self.tile_heads
 
     def build(self) -> tirx.PrimFunc:
-        b, sequences, size = self.b, self.cache.sequences, self.tile_tokens
+        b, sequences, size, heads = self.b, self.cache.sequences, self.tile_tokens, self.op.q.count
+        dim = self.op.value_dim
+        self.sums = Sums(b, max(_PARTS_BYTES // 4 // sums_width(dim), 1), dim)  # [token, head, part]
+        most = b.register(b.index(1))
+        for token in b.loop(self.n, "token"):
+            first, end = self.parts_seen(token, token)
+            most.value = tirx.max(most.value, end - first)
+        fits = self.n * heads * most.value <= self.sums.rows
+        self.parts = parts = b.let(tirx.Select(fits, most.value, b.index(1)))  # with 1, nothing is split
         tiles = b.let(tirx.ceildiv(self.n, size))
-        for task in b.parallel(tiles * (self.op.q.count // self.tile_heads)):
-            head, turn = b.let(task // tiles * self.tile_heads), b.let(task % tiles)
+        # A tile's tokens may lie on both sides of a part's start, so it can have more parts than any of them.
+        tasks = b.let(tirx.Select(parts > 1, parts + int(size > 1 and bool(self.op.window)), parts))
+        for task in b.parallel(tiles * (heads // self.tile_heads) * tasks):
+            part, turn = b.let(task % tasks), b.let(task // tasks % tiles)
+            head = b.let(task // tasks // tiles * self.tile_heads)
             # Threads start with equal ranges, and late tokens cost more: alternate early and late tiles.
             first = b.let(tirx.Select(turn % 2 == 0, turn // 2, tiles - 1 - turn // 2) * size)
             count = b.let(tirx.min(self.n - first, size))
             if size == 1:
-                _Tile(self, first, 1, head).emit()
+                _Tile(self, first, 1, head).emit(part)
                 continue
             with b.when(tirx.all(count == size, sequences[first] == sequences[first + count - 1])):
-                _Tile(self, first, size, head).emit()
+                _Tile(self, first, size, head).emit(part)
             with b.otherwise():
                 for token in b.loop(count, "token"):
-                    _Tile(self, b.let(first + token), 1, head).emit()
+                    _Tile(self, b.let(first + token), 1, head).emit(part)
+        with b.when(parts > 1):
+            for row in b.parallel(self.n * heads, "row"):
+                token, merged = b.let(row // heads), Sums(b, 1, dim).clear()
+                first, end = self.parts_seen(token, token)
+                for part in b.loop(end - first, "part"):
+                    merged.merge(0, self.sums, b.let(row * parts + part))
+                self.finish(merged, 0, token, b.let(row % heads))
         return b.finish()
+
+    def parts_seen(self, first: Expr, last: Expr) -> tuple[Expr, Expr]:
+        """The range of parts in which those tokens of one sequence see keys."""
+        b, positions = self.b, self.cache.positions
+        start = part_of(b, first_seen(self.op, b.index(positions[first]))) if self.op.window else b.index(0)
+        return start, b.let(part_of(b, b.index(positions[last])) + 1)
+
+    def finish(self, sums: Sums, row: Expr, token: Expr, head: Expr) -> None:
+        b, dim = self.b, self.op.value_dim
+        total, peak = b.let(sums.array[row, sums.total]), sums.array[row, sums.peak]
+        if self.sinks is not None:
+            total = b.let(total + exp(b, fma(peak, splat(-math.log(2), 1), self.sinks[head])))
+        for start, count in spans(b, dim, LANES):
+            result = sums.array[row, run(start, count)] / splat(total, count)
+            self.out[token, run(head * dim + start, count)] = result
 
 
 class _Tile:
@@ -100,37 +145,60 @@ class _Tile:
         # The first and last key that any row sees. Nothing outside them reaches a sum.
         self.oldest = b.let(first_seen(op, self.position)) if op.window else b.index(0)
         self.newest = b.let(self.position + tokens - 1)
-        self.weights = b.alloc("weights", (self.rows, _BLOCK))  # holds the scores at first
-        self.mixed = b.alloc("mixed", (self.rows, op.value_dim))
-        self.total = b.alloc("total", (self.rows, _LANES))
-        self.peak = b.alloc("peak", (self.rows,))
+        self.weights = b.alloc("weights", (self.rows, BLOCK))  # holds the scores at first
+        self.part = Sums(b, self.rows, op.value_dim)
+        self.mixed = self.part.array
+        self.total = b.alloc("total", (self.rows, LANES))
+        self.head_start = b.let(self.kv_head * op.sides * op.head_dim * PAGE_SIZE)  # in each page
+        self.ahead, self.fetched = b.alloc("ahead", (BLOCK_PAGES,), "int64"), b.register(b.index(0))
+        # A tile that waits for memory prefetches in both products. Others do all of it for the keys'.
+        self.paced = tokens == 1 or not op.v
         self.decay = b.alloc("decay", (self.rows,))
         self.slopes = b.alloc("slopes", (self.rows,)) if op.slopes else None
 
-    def emit(self) -> None:
+    def emit(self, own: Expr) -> None:
+        """In a step that is split, it takes only its part of that number."""
+        b, kernel, split = self.b, self.kernel, self.kernel.parts > 1
+        if self.slopes:
+            for row, _, head in self._rows():
+                self.slopes[row] = head_slope(b, self.op, head)
+        merged = Sums(b, self.rows, self.op.value_dim).clear()
+        first, end = kernel.parts_seen(self.token, self.token + self.tokens - 1)
+        for turn in b.loop(tirx.Select(split, b.index(first + own < end), end - first), "part"):
+            part = b.let(first + own + turn)
+            self._sum_part(part)
+            for row, token, head in self._rows():
+                with b.when(split):
+                    its_first, its_end = kernel.parts_seen(token, token)
+                    with b.when(tirx.all(its_first <= part, part < its_end)):
+                        place = b.let((token * self.op.q.count + head) * kernel.parts + part - its_first)
+                        kernel.sums.copy(place, self.part, row)
+                with b.otherwise():
+                    merged.merge(row, self.part, row)
+        with b.when(tirx.Not(split)):
+            for row, token, head in self._rows():
+                kernel.finish(merged, row, token, head)
+
+    def _rows(self) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Each row, with its token and its head."""
+        for row in self.b.loop(self.rows, "row"):
+            yield row, *map(self.b.let, self._place(row, 1))
+
+    def _sum_part(self, part: Expr) -> None:
         b, dim = self.b, self.op.value_dim
+        self.part.clear()
         for row in b.loop(self.rows, "row"):
-            self.peak[row] = splat(_FIRST_PEAK, 1)
-            if self.slopes:
-                self.slopes[row] = head_slope(b, self.op, self.head + row % self.kernel.tile_heads)
-            self.total[row, run(0, _LANES)] = splat(0.0, _LANES)
-            for start, count in spans(b, dim, _LANES):
-                self.mixed[row, run(start, count)] = splat(0.0, count)
-        for turn in b.loop(self.newest // _BLOCK - self.oldest // _BLOCK + 1, "block"):
-            block = b.let(self.oldest // _BLOCK + turn)
+            self.total[row, run(0, LANES)] = splat(0.0, LANES)
+        first = b.let(tirx.max(first_block(b, part), self.oldest // BLOCK))
+        for turn in b.loop(tirx.min(first_block(b, part + 1), self.newest // BLOCK + 1) - first, "block"):
+            block = b.let(first + turn)
+            self._aim_at(block + 1)
             (self._score if self.op.v else self._score_latents)(block)
             self._softmax(block)
-            for start, count in spans(b, dim, self.vectors * _LANES):
+            for start, count in spans(b, dim, self.vectors * LANES):
                 self._mix(block, start, count)
         for row in b.loop(self.rows, "row"):
-            total = fold(b, self.total[row, run(0, _LANES)], operator.add)
-            if (sinks := self.kernel.sinks) is not None:
-                sink = sinks[self.head + row % self.kernel.tile_heads]
-                total = b.let(total + exp(b, fma(self.peak[row], splat(-math.log(2), 1), sink)))
-            token, column = self._place(row, dim)
-            for start, count in spans(b, dim, _LANES):
-                result = self.mixed[row, run(start, count)] / splat(total, count)
-                self.kernel.out[token, run(column + start, count)] = result
+            self.mixed[row, self.part.total] = fold(b, self.total[row, run(0, LANES)], operator.add)
 
     def _place(self, row: Expr, dim: int) -> tuple[Expr, Expr]:
         """A row's token, and its first column among heads of that size."""
@@ -147,33 +215,59 @@ class _Tile:
         return self.b.let(widen(self.b, stored, self.op.kv_dtype, self.kernel.cpu.profile))
 
     def _score(self, block: Expr) -> None:
-        b, cache = self.b, self.cache
+        b, lanes = self.b, self.kernel.cpu.lanes
         together = max(size for size in (1, 2, 4) if size <= self.vectors)
-        for part in b.loop(_BLOCK_PAGES // together, "part"):
-            pages = [self._page(block * _BLOCK_PAGES + part * together + i) for i in range(together)]
-            sums = [[b.register(splat(0.0, _LANES)) for _ in pages] for _ in range(self.rows)]
-            with b.when(block * _BLOCK + part * together * PAGE_SIZE <= self.newest):
-                for element, new_line in self._elements():
-                    keys = [self._load(page, cache.key(self.kv_head, 0, element), _LANES) for page in pages]
-                    for page in pages if new_line else ():  # V is as large as K, and is read next
-                        prefetch(b, cache.pool[page, cache.value(self.kv_head, 0, element * _LANES)])
-                    for row, registers in enumerate(sums):
-                        token, column = self._place(row, self.op.head_dim)
-                        query = b.let(splat(self.kernel.queries[token, column + element], _LANES))
-                        for total, key in zip(registers, keys, strict=True):
-                            total.value = fma(query, key, total.value)
+        for part in b.loop(BLOCK_PAGES // together, "part"):
+            pages = [self._page(block * BLOCK_PAGES + part * together + i) for i in range(together)]
+            places = [(page, slot) for page in pages for slot in range(0, PAGE_SIZE, lanes)]
+            sums = [[b.register(splat(0.0, lanes)) for _ in places] for _ in range(self.rows)]
+            with b.when(block * BLOCK + part * together * PAGE_SIZE <= self.newest):
+                for start, count in spans(b, self.op.head_dim, self.kernel.cpu.schedule.attention.unroll):
+                    self._prefetch(together * count * PAGE_SIZE * (1 if self.paced else 2))
+                    for element in (start + i for i in range(count)):
+                        columns = (self._place(row, self.op.head_dim) for row in range(self.rows))
+                        queries = [self.kernel.queries[token, column + element] for token, column in columns]
+                        keys = [
+                            (page, self.cache.key(self.kv_head, slot, element), lanes)
+                            for page, slot in places
+                        ]
+                        self._add_products(sums, queries, keys)
             for row, registers in enumerate(sums):
                 for i, total in enumerate(registers):
-                    self.weights[row, run((part * together + i) * _LANES, _LANES)] = total.value
+                    self.weights[row, run(part * together * PAGE_SIZE + i * lanes, lanes)] = total.value
+
+    def _add_products(self, sums: list[list[Register]], factors: list[Expr], runs: list[_Run]) -> None:
+        """Each row's factor times each run of the pool. Whichever are fewer stay in registers."""
+        factor = cache(lambda row, count: self.b.let(splat(factors[row], count)))
+        loaded = cache(lambda index: self._load(*runs[index]))
+        pairs = list(product(range(self.rows), range(len(runs))))
+        for row, index in sorted(pairs, key=operator.itemgetter(1)) if self.rows < len(runs) else pairs:
+            total = sums[row][index]
+            total.value = fma(factor(row, runs[index][2]), loaded(index), total.value)
+
+    def _aim_at(self, block: Expr) -> None:
+        for i in range(BLOCK_PAGES):
+            self.ahead[i] = self._page(block * BLOCK_PAGES + i) * self.op.page_elements + self.head_start
+        self.fetched.value = self.b.index(0)
+
+    def _prefetch(self, count: int) -> None:
+        """Asks for so many more elements of the next block, a cache line from each of its pages in turn."""
+        line = _CACHE_LINE * 8 // self.cache.pool.bits
+        for offset in range(0, count, line):
+            # A signed division would cost as much as the products.
+            turn = self.b.let(self.fetched.value + offset >> line.bit_length() - 1)
+            at = self.ahead[turn & BLOCK_PAGES - 1] + (turn >> BLOCK_PAGES.bit_length() - 1) * line
+            prefetch(self.b, self.cache.pool[0, at])
+        self.fetched.value = self.fetched.value + count
 
     def _score_latents(self, block: Expr) -> None:
         """Each lane sums some elements of one key's product, since a key lies in one run."""
         b, cpu, dim = self.b, self.kernel.cpu, self.op.head_dim
-        fitting = cpu.schedule.attention.accumulators * _LANES // cpu.lanes // self.rows
+        fitting = cpu.schedule.attention.accumulators * LANES // cpu.lanes // self.rows
         together = max(size for size in (1, 2, 4, 8) if size <= max(fitting, 1))
-        for part in b.loop(tirx.min(self.newest - block * _BLOCK, _BLOCK - 1) // together + 1, "part"):
+        for part in b.loop(tirx.min(self.newest - block * BLOCK, BLOCK - 1) // together + 1, "part"):
             first = b.let(part * together)
-            page = self._page(block * _BLOCK_PAGES + first // PAGE_SIZE)
+            page = self._page(block * BLOCK_PAGES + first // PAGE_SIZE)
             base = b.let(self.cache.value(self.kv_head, first % PAGE_SIZE, 0))
             sums = [[b.register(splat(0.0, cpu.lanes)) for _ in range(together)] for _ in range(self.rows)]
             for start, count in spans(b, dim, cpu.lanes):
@@ -187,89 +281,72 @@ class _Tile:
                 for i, total in enumerate(registers):
                     self.weights[row, first + i] = fold(b, total.value, operator.add)
 
-    def _elements(self) -> Iterator[tuple[Expr, bool]]:
-        """A head's elements, and whether a page's keys start a cache line there."""
-        per_line = _CACHE_LINE * 8 // (self.cache.pool.bits * _LANES)
-        for start, count in spans(
-            self.b, self.op.head_dim, max(per_line, self.kernel.cpu.schedule.attention.unroll)
-        ):
-            for offset in range(count):
-                yield start + offset, offset % per_line == 0
-
     def _scales(self, block: Expr, side: int) -> dict[int, Expr]:
         """An int8 pool's scales for each page, keyed by the page's first index in the block."""
         b, scales = self.b, {}
-        for i in range(_BLOCK_PAGES if self.op.quantized else 0):
-            where = run(self.cache.scale(self.kv_head, side, 0), _LANES * SCALE_BYTES)
-            stored = self.cache.pool[self._page(block * _BLOCK_PAGES + i), where]
+        for i in range(BLOCK_PAGES if self.op.quantized else 0):
+            where = run(self.cache.scale(self.kv_head, side, 0), LANES * SCALE_BYTES)
+            stored = self.cache.pool[self._page(block * BLOCK_PAGES + i), where]
             scales[i * PAGE_SIZE] = b.let(widen(b, stored, "bfloat16", self.kernel.cpu.profile))
         return scales
 
     def _softmax(self, block: Expr) -> None:
         b, window, cap = self.b, self.op.window, self.op.softcap
         scale = self.op.scale if cap else self.op.scale * _LOG2_E
-        starts = range(0, _BLOCK, _LANES)
+        starts = range(0, BLOCK, LANES)
         key_scales, value_scales = (self._scales(block, side) for side in (KEYS, VALUES))
         for row in b.loop(self.rows, "row"):
             position = self.position + row // self.kernel.tile_heads
-            own = splat(b.let(cast(position - block * _BLOCK, "int32")), _LANES)
+            own = splat(b.let(cast(position - block * BLOCK, "int32")), LANES)
             if window:
-                oldest = splat(b.let(cast(first_seen(self.op, position) - block * _BLOCK, "int32")), _LANES)
+                oldest = splat(b.let(cast(first_seen(self.op, position) - block * BLOCK, "int32")), LANES)
             masks, scores = [], []
             for start in starts:
-                keys = tirx.Ramp(tirx.const(start, "int32"), tirx.const(1, "int32"), _LANES)
+                keys = tirx.Ramp(tirx.const(start, "int32"), tirx.const(1, "int32"), LANES)
                 masks.append(tirx.And(keys <= own, keys >= oldest) if window else keys <= own)
-                scaled = self.weights[row, run(start, _LANES)] * splat(scale, _LANES)
+                scaled = self.weights[row, run(start, LANES)] * splat(scale, LANES)
                 scaled = scaled * key_scales[start] if key_scales else scaled
-                scaled = _capped(b, scaled, cap) * splat(_LOG2_E, _LANES) if cap else scaled
+                scaled = _capped(b, scaled, cap) * splat(_LOG2_E, LANES) if cap else scaled
                 if self.slopes:
-                    scaled = fma(splat(self.slopes[row], _LANES), cast(keys - own, "float32"), scaled)
-                scores.append(b.let(tirx.Select(masks[-1], scaled, splat(_UNSEEN, _LANES))))
+                    scaled = fma(splat(self.slopes[row], LANES), cast(keys - own, "float32"), scaled)
+                scores.append(b.let(tirx.Select(masks[-1], scaled, splat(UNSEEN, LANES))))
             highest = tirx.max(tirx.max(scores[0], scores[1]), tirx.max(scores[2], scores[3]))
-            peak = b.let(tirx.max(fold(b, highest, tirx.max), self.peak[row]))
-            decay = exp2_negative(b, self.peak[row] - peak)
-            self.peak[row], self.decay[row] = peak, decay
-            total = self.total[row, run(0, _LANES)]
+            before = b.let(self.mixed[row, self.part.peak])
+            peak = b.let(tirx.max(fold(b, highest, tirx.max), before))
+            decay = exp2_negative(b, before - peak)
+            self.mixed[row, self.part.peak], self.decay[row] = peak, decay
+            total = self.total[row, run(0, LANES)]
             for start, mask, score in zip(starts, masks, scores, strict=True):
-                weight = exp2_negative(b, score - splat(peak, _LANES))
+                weight = exp2_negative(b, score - splat(peak, LANES))
                 # The fma is explicit: given two products, LLVM may fuse a different one in each tile.
-                total = total + weight if start else fma(total, splat(decay, _LANES), weight)
+                total = total + weight if start else fma(total, splat(decay, LANES), weight)
                 if value_scales:  # an unseen slot's scale may be NaN
-                    weight = tirx.Select(mask, weight * value_scales[start], splat(0.0, _LANES))
-                self.weights[row, run(start, _LANES)] = weight
-            self.total[row, run(0, _LANES)] = total
+                    weight = tirx.Select(mask, weight * value_scales[start], splat(0.0, LANES))
+                self.weights[row, run(start, LANES)] = weight
+            self.total[row, run(0, LANES)] = total
 
     def _mix(self, block: Expr, start: Expr, count: int) -> None:
         """Add the block's weighted values to `count` columns of every row."""
-        b = self.b
-        runs = [run(start + offset, min(_LANES, count - offset)) for offset in range(0, count, _LANES)]
+        b, lanes = self.b, self.kernel.cpu.lanes
+        runs = [run(start + offset, min(lanes, count - offset)) for offset in range(0, count, lanes)]
         sums = [
             [b.register(self.mixed[row, part] * splat(self.decay[row], part[1])) for part in runs]
             for row in range(self.rows)
         ]
-        for page, ahead, slot, key in self._keys(block):
-            for offset in range(0, count, _CACHE_LINE * 8 // self.cache.pool.bits):  # the next block's K
-                if self.op.v:
-                    place = self.cache.key(self.kv_head, slot * self.op.head_dim + start + offset, 0)
-                else:
-                    place = self.cache.value(self.kv_head, slot, start + offset)
-                prefetch(b, self.cache.pool[ahead, place])
-            values = [self._load(page, self.cache.value(self.kv_head, slot, at), size) for at, size in runs]
-            for row, registers in enumerate(sums):
-                weight = b.let(self.weights[row, key])
-                for total, value in zip(registers, values, strict=True):
-                    total.value = fma(like(weight, value), value, total.value)
+        for page, slot, key in self._keys(block):
+            self._prefetch(count if self.paced else 0)
+            values = [(page, self.cache.value(self.kv_head, slot, at), size) for at, size in runs]
+            self._add_products(sums, [self.weights[row, key] for row in range(self.rows)], values)
         for row, registers in enumerate(sums):
             for part, total in zip(runs, registers, strict=True):
                 self.mixed[row, part] = total.value
 
-    def _keys(self, block: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
-        """(page, page a block later, slot, index in the block) of each key in range. Others may be NaN."""
+    def _keys(self, block: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """(page, slot, index in the block) of each key in range. Others may be NaN."""
         b = self.b
-        for i in b.loop(_BLOCK_PAGES, "page"):
-            index = b.let(block * _BLOCK_PAGES + i)
-            page, ahead = self._page(index), self._page(index + _BLOCK_PAGES)
-            first = b.let(tirx.max(self.oldest - index * PAGE_SIZE, 0))
+        for i in b.loop(BLOCK_PAGES, "page"):
+            index = b.let(block * BLOCK_PAGES + i)
+            page, first = self._page(index), b.let(tirx.max(self.oldest - index * PAGE_SIZE, 0))
             end = b.let(tirx.min(self.newest + 1 - index * PAGE_SIZE, PAGE_SIZE))
             for turn in b.loop(tirx.max(end - first, 0), "slot"):
-                yield page, ahead, first + turn, i * PAGE_SIZE + first + turn
+                yield page, first + turn, i * PAGE_SIZE + first + turn
