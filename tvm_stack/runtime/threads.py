@@ -31,27 +31,36 @@ def adopt(name: str) -> None:
         ctypes.c_void_p.in_dll(library, _LAUNCH).value = launch.value
 
 
+class Workers:
+    """They help any one thread at a time, and end with this object."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads  # with the one that they help
+        self._seats: ctypes.c_void_p | None = None
+
+    def help(self) -> None:
+        """The calling thread's kernels now run on these, in all the libraries that are loaded."""
+        if _stock_needed and getattr(_local, "stock_threads", 0) != self.threads:
+            size_stock_pool(self.threads)
+            _local.stock_threads = self.threads
+        if _code:
+            if self._seats is None and self.threads > 1:
+                self._start(_code)
+            _code.tvmstack_pool_use(self._seats)
+
+    def _start(self, code: ctypes.CDLL) -> None:
+        self._seats = ctypes.c_void_p(code.tvmstack_pool_open(self.threads))
+        for index in range(1, self.threads):
+            place, work = (self._seats, index), code.tvmstack_pool_work
+            weakref.finalize(self, code.tvmstack_pool_close, *place)
+            threading.Thread(target=work, args=place, name="tvmstack-worker", daemon=True).start()
+
+
 def start_workers(threads: int) -> None:
-    """The calling thread's kernels now run on so many threads, in all the libraries that are loaded.
-
-    Its workers end with it.
-    """
-    if _stock_needed and getattr(_local, "stock_threads", 0) != threads:
-        size_stock_pool(threads)
-        _local.stock_threads = threads
-    if _code and getattr(_local, "threads", 1) != threads:
-        _code.tvmstack_pool_use(None)
-        _local.threads, _local.pool = threads, _Pool(_code, threads) if threads > 1 else None
-
-
-class _Pool:
-    def __init__(self, code: ctypes.CDLL, threads: int) -> None:
-        seats = ctypes.c_void_p(code.tvmstack_pool_open(threads))
-        for index in range(1, threads):
-            weakref.finalize(self, code.tvmstack_pool_close, seats, index)
-            work = code.tvmstack_pool_work
-            threading.Thread(target=work, args=(seats, index), name="tvmstack-worker", daemon=True).start()
-        code.tvmstack_pool_use(seats)
+    """Gives the calling thread workers of its own, which end with it."""
+    if not hasattr(_local, "workers") or _local.workers.threads != threads:
+        _local.workers = Workers(threads)
+    _local.workers.help()
 
 
 def size_stock_pool(threads: int) -> None:
