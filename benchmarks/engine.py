@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -36,6 +37,17 @@ FREE = [
     "Why do the seasons change?",
     "Describe a busy market.",
 ]
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+RECORDS = {
+    "Describe a film in JSON.": {"title": STRING, "director": STRING, "release_year": INTEGER},
+    "Give a football match as JSON.": {"home_team": STRING, "away_team": STRING, "total_goals": INTEGER},
+    "Invent a job offer, in JSON.": {"job_title": STRING, "company_name": STRING, "salary": INTEGER},
+}
+
+
+def record_form(fields: dict[str, Any]) -> dict[str, Any]:
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"json": schema}
 
 
 def spread(values: list[float]) -> str:
@@ -60,14 +72,18 @@ def speculation(artifact: Path, draft: str | Path, rounds: int) -> None:
     """One loaded model does both sides, since two copies of the weights do not stream equally fast."""
     with tvm_stack.load(artifact, draft=draft) as model:
         engine, speculator = model._engine, model._engine._speculator
-        for work, prompts in (("editing", EDITS), ("free text", FREE)):
+        for work, prompts in (("editing", EDITS), ("free text", FREE), ("JSON", list(RECORDS))):
             ratios = []
             for turn, prompt in enumerate(prompts * rounds):
                 answers = {}
                 for drafting in (turn % 2 == 0, turn % 2 == 1):
                     engine._speculator = speculator if drafting else None
                     answers[drafting] = model.complete(
-                        [{"role": "user", "content": prompt}], max_tokens=128, temperature=0
+                        [{"role": "user", "content": prompt}],
+                        max_tokens=128,
+                        temperature=0,
+                        structured_outputs=record_form(RECORDS[prompt]) if prompt in RECORDS else None,
+                        cache_salt=str(turn),  # or a grammar's guesses would know the answer
                     )
                 if answers[False].token_ids != answers[True].token_ids:
                     raise click.ClickException("Speculation changed an answer.")
@@ -131,7 +147,7 @@ def main(artifacts: Path | None, rounds: int) -> None:
         int8_cache(large, built("360M-q8-kvq8", LARGE, "q8", "q8"))
         scheduling()
         prefix_cache(large, rounds)
-        speculation(large, "ngram", rounds)
+        speculation(built("360M-q4", LARGE, "q4"), "ngram", rounds)
         speculation(large, draft, rounds)
 
 

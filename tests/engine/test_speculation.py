@@ -184,5 +184,7 @@ def test_guesses_leave_snapshots_in_the_cache(tmp_path, monkeypatch):
     ],
 )
 def test_the_default_guesses_only_where_no_bit_changes(draft, on_gpu, deterministic, expected):
-    drafters = _drafters(draft, types.SimpleNamespace(on_gpu=on_gpu, deterministic=deterministic), [])
+    drafters = _drafters(
+        draft, types.SimpleNamespace(on_gpu=on_gpu, deterministic=deterministic, draft_head=None), []
+    )
     assert [type(each).__name__.removesuffix("Drafter") for each in drafters] == expected.split()

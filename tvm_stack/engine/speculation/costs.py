@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections import defaultdict, deque
 from functools import partial
+from typing import NamedTuple
 
 _CPU_FIXED_ROWS, _GPU_FIXED_ROWS = 3, 64  # assumed until a step with guesses has been timed
 _TABLE = 16  # each count of guesses below this has a cost of its own, since kernels take rows in tiles
@@ -11,6 +12,12 @@ _TELLING_GUESSES = 3  # fewer may fit in the slack of a tile, and say little abo
 _SAMPLES = 5
 _PLAIN_PERIOD = 64  # steps, of which one has no guesses so that the others can be compared with it
 _FORGET_PERIOD = 256  # steps after which each oldest sample goes, so that what did not pay is tried again
+
+
+class _Curve(NamedTuple):
+    few: list[float]  # the cost of each count of guesses below `_TABLE`
+    each_of_many: float
+    cheapest: float  # the least for one guess, at any count
 
 
 class StepCosts:
@@ -24,7 +31,7 @@ class StepCosts:
         self._assumed_rows = _GPU_FIXED_ROWS if on_gpu else _CPU_FIXED_ROWS
         # Keyed by what they measure. Medians are taken, since any one step may be stalled.
         self._samples = defaultdict[object, deque[float]](partial(deque, maxlen=_SAMPLES))
-        self._curves: dict[int, tuple[list[float], float]] = {}  # by sequences, until a sample changes
+        self._curves: dict[int, _Curve] = {}  # by sequences, until a sample changes
         self._plain = deque[float](maxlen=3)  # seconds of the latest plain steps, which had `_sequences`
         self._sequences = self._steps = 0
         self._plain_due = 0  # in steps
@@ -34,11 +41,11 @@ class StepCosts:
         return self._steps >= self._plain_due
 
     def of_verifying(self, sequences: int, guesses: int) -> float:
-        table, slope = self._curve(sequences)
-        return table[guesses] if guesses < _TABLE else slope * guesses
+        curve = self._curve(sequences)
+        return curve.few[guesses] if guesses < _TABLE else curve.each_of_many * guesses
 
     def cheapest_guess(self, sequences: int) -> float:
-        return min([cost / count for count, cost in enumerate(self._curve(sequences)[0]) if count])
+        return self._curve(sequences).cheapest
 
     def of_making(self, sequences: int) -> float:
         """For each guess of a drafter that runs a model."""
@@ -72,15 +79,17 @@ class StepCosts:
                 self._samples["making", sequences.bit_length()].append(making_seconds / plain / made)
             self._curves.clear()
 
-    def _curve(self, sequences: int) -> tuple[list[float], float]:
-        """The costs of few guesses by their count, and the cost of each of many."""
+    def _curve(self, sequences: int) -> _Curve:
         if sequences not in self._curves:
             samples = self._samples
             slope = 1 / (sequences + statistics.median_high([self._assumed_rows, *samples["fixed rows"]]))
             table, each = [0.0], slope
             for count in range(1, _TABLE):
-                # A count is tried if one less was cheap, and is dear only once two samples say so.
+                # A count is dear only once two samples say so.
                 table.append(statistics.median_low([each * count, *samples.get((sequences, count), ())]))
-                each = min(slope, table[-1] / count)
-            self._curves[sequences] = list(itertools.accumulate(reversed(table), min))[::-1], slope
+                if not samples["fixed rows"]:  # until many have been timed, they may be as cheap as few
+                    each = min(slope, table[-1] / count)
+            table = list(itertools.accumulate(reversed(table), min))[::-1]  # fewer cost no more
+            cheapest = min(table[count] / count for count in range(1, _TABLE))
+            self._curves[sequences] = _Curve(table, slope, cheapest)
         return self._curves[sequences]

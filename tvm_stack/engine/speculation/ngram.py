@@ -17,8 +17,8 @@ _MULTIPLIER = 1_000_003
 _MANY_TOKENS = 32  # past this many, NumPy indexes them faster
 # By the length of a match, the chance of a right guess after it. A request's own record soon outweighs these.
 _LENGTHS = (1, 2, 3, 4, 6, 9, 16, 32)
-_FIRST_RATES = (0.15, 0.4, 0.55, 0.65, 0.8, 0.85, 0.93, 0.97)
-_FIRST_TRIES = 4
+_FIRST_RATES = (0.1, 0.22, 0.4, 0.55, 0.75, 0.85, 0.93, 0.97)
+_FIRST_TRIES = 3
 _COPYING = 16  # after a match of so many tokens, no better one is searched for
 
 

@@ -15,7 +15,7 @@ from tvm_stack.engine.scheduling.scheduler import Step
 from tvm_stack.engine.speculation.costs import StepCosts
 
 MAX_DRAFT = 15
-_MARGIN = 1.15  # guesses must be expected to earn this many times their cost
+_MARGIN = 1.25  # guesses must be expected to earn this many times their cost
 _DEAREST = 0.75  # of a sequence's share of a step; past it, a guess could not repay the search for it
 
 
