@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Builder, Expr, Register, run
 from tvm_stack.kernels.cpu.schedule import Cpu
 from tvm_stack.kernels.cpu.transpose import copy_transposed, transposed
-from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, like, spans, splat
+from tvm_stack.kernels.cpu.vector import cast, exp2_negative, fma, like, spans, splat
 from tvm_stack.kernels.dense_params import AttentionParams
 from tvm_stack.ops import DenseAttention
 
@@ -21,7 +21,6 @@ _BLOCK = 96  # keys; it fixes the order of the sums
 _TASK_QUERIES = 64
 _STACK_FLOATS = 65536  # a task's queries and results, and again its keys and values, shrink to fit in this
 _LOWEST = float(np.finfo(np.float32).min)
-_EXP2 = (1.0, 0.693147182, 0.240226477, 0.0555033237, 0.00961843692, 0.00133988739, 0.000153533622)
 
 
 def dense_attention(cpu: Cpu, op: DenseAttention) -> tirx.PrimFunc:
@@ -29,16 +28,8 @@ def dense_attention(cpu: Cpu, op: DenseAttention) -> tirx.PrimFunc:
 
 
 def _weight(b: Builder, x: Expr) -> Expr:
-    """exp(x) for x <= 0, in half the steps of `vector.exp`. It is 0 below -88, and NaN stays NaN."""
-    x = b.let(x * like(1 / math.log(2), x))
-    x = b.let(tirx.Select(x < like(-127.0, x), like(-127.0, x), x))
-    rounder = like(1.5 * 2**23 + 127, x)  # leaves the biased exponent in the low bits
-    rounded = b.let(x + rounder)
-    rest = b.let(x - (rounded - rounder))
-    series = like(_EXP2[-1], x)
-    for coefficient in reversed(_EXP2[:-1]):
-        series = fma(series, rest, like(coefficient, x))
-    return b.let(series * bitcast(bitcast(rounded, "int32") << 23, "float32"))
+    """exp(x) for x <= 0."""
+    return exp2_negative(b, x * like(1 / math.log(2), x))
 
 
 class _Attention:

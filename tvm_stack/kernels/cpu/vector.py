@@ -13,6 +13,8 @@ from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, v
 # Adding 1.5 * 2**23 to a small float rounds it, and leaves the integer in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
 _EXP2 = [1, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352]  # minimax, within 0.5 of 0
+_ERF_ABOVE = [1.12837903, 0.191825653, 0.0529585339, 0.00383318779, 0.000287645338, 2.05584259e-06]
+_ERF_BELOW = [1, 0.503332848, 0.114716655, 0.0151023822, 0.00118127648, 3.8293615e-05]
 
 
 _VOLATILE = """
@@ -153,9 +155,7 @@ def round_to_int(b: Builder, x: Expr) -> Expr:
 
 def exp(b: Builder, x: Expr) -> Expr:
     """e**x, within 2 ulp from -87 to 88 and constant outside. exp(0) is exactly 1, and NaN stays NaN."""
-    x = b.let(x)
-    x = b.let(tirx.Select(x < like(-87.0, x), like(-87.0, x), x))
-    x = b.let(tirx.Select(x > like(88.0, x), like(88.0, x), x))
+    x = _clipped(b, x, -87.0, 88.0)
     power = round_to_int(b, x * like(1 / math.log(2), x))
     whole = b.let(cast(power, "float32"))
     log2_high = 0.693359375  # few enough bits for an exact product
@@ -175,18 +175,17 @@ def exp2_negative(b: Builder, x: Expr) -> Expr:
 
 
 def formula_functions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
-    """An epilogue's functions. Its tanh and erf are faster than `Composed`'s, and less exact near zero."""
+    """An epilogue's functions. Its tanh and erf are faster than `Composed`'s, and a little less exact."""
     one = splat(1.0, lanes)
 
     def tanh(x: Expr) -> Expr:
         return one - (one + one) / (exp(b, x * like(2.0, x)) + one)
 
     def erf(x: Expr) -> Expr:
-        """Abramowitz and Stegun's formula 7.1.26, which is within 2e-7."""
-        x = b.let(x)
-        t = b.let(one / fma(absolute(x), like(0.3275911, x), one))
-        series = _polynomial([0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429], t)
-        return llvm("llvm.copysign", str(x.ty.dtype), one - series * exp(b, x * x * like(-1.0, x)), x)
+        """A minimax ratio of polynomials, within 5e-7. It passes 1 before 3.9, so beyond it is exact."""
+        x = _clipped(b, x, -3.9, 3.9)
+        square = b.let(x * x)
+        return _clipped(b, x * _polynomial(_ERF_ABOVE, square) / _polynomial(_ERF_BELOW, square), -1.0, 1.0)
 
     return {
         "constant": lambda value: splat(float(value), lanes),
@@ -196,6 +195,13 @@ def formula_functions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
         "tanh": tanh,
         "erf": erf,
     }
+
+
+def _clipped(b: Builder, x: Expr, low: float, high: float) -> Expr:
+    """NaN stays NaN."""
+    x = b.let(x)
+    x = b.let(tirx.Select(x < like(low, x), like(low, x), x))
+    return b.let(tirx.Select(x > like(high, x), like(high, x), x))
 
 
 def _polynomial(coefficients: list[float], x: Expr) -> Expr:
