@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from tvm_stack.artifact.keys import OwnBuild
 from tvm_stack.engine.tensor.inputs import check_shapes
 from tvm_stack.errors import BuildError, RequestError, UnsupportedModelError
 from tvm_stack.frontend.torch.context import to_numpy, to_torch
+from tvm_stack.support.host import thread_count
 from tvm_stack.support.scratch import scratch_folder
 
 _OPTIONS = {"device", "freezing", "quant", "target", "threads"}
+_THREAD_BYTES = 2**23  # hashing less is not worth starting a thread for
 
 
 def backend(
@@ -41,6 +44,7 @@ class _Compiled:
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: dict[str, Any]) -> None:
         self._graph, self._options, self._lock = graph, options, threading.Lock()
+        self._threads = thread_count(options.get("threads"))
         nodes = graph.graph.find_nodes(op="placeholder")
         self._described = [node.meta.get("example_value", x) for node, x in zip(nodes, examples, strict=True)]
         tensors = [place for place, x in enumerate(examples) if isinstance(x, torch.Tensor)]
@@ -69,7 +73,8 @@ class _Compiled:
         weights, inputs = ([args[place] for place in places] for places in (self._weights, self._inputs))
         key = tuple(repr(args[place]) for place in self._numbers), tuple(map(id, weights))
         weights += [*self._graph.parameters(), *self._graph.buffers()]  # those that Dynamo does not pass
-        state = list(map(_version if self._options.get("freezing") else _digest, weights))
+        frozen = self._options.get("freezing")
+        state: list[Any] = list(map(_version, weights)) if frozen else _digests(weights, self._threads)
         with self._lock:
             built = self._built[key] = [found for found in self._built.get(key, []) if found.state == state]
             for found in built:
@@ -177,11 +182,23 @@ def _is_weight(node: fx.Node, tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or "._buffers[" in str(getattr(source, "name", ""))
 
 
-def _digest(weight: torch.Tensor) -> bytes:
-    """Hashes all of a weight, since an edit through `.data`, NumPy or shared memory leaves no other trace."""
-    flat = weight.detach().cpu().contiguous()
-    # By address, as `numpy()` would forbid the user to resize the tensor ever after.
-    return xxhash.xxh3_128_digest((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr()))
+def _digests(weights: Sequence[torch.Tensor], threads: int) -> list[bytes]:
+    """Hashes every byte, since an edit through `.data`, NumPy or shared memory leaves no other trace."""
+    threads = max(min(threads, sum(x.nbytes for x in weights) // _THREAD_BYTES), 1)
+
+    def digest(part: int) -> bytes:
+        """Of that part of each weight."""
+        state = xxhash.xxh3_128()
+        for weight in weights:
+            flat = weight if weight.is_cpu and weight.is_contiguous() else weight.detach().cpu().contiguous()
+            start, end = (flat.nbytes * edge // threads for edge in (part, part + 1))
+            # By address, as `numpy()` would forbid the user to resize the tensor ever after.
+            state.update((ctypes.c_char * (end - start)).from_address(flat.data_ptr() + start))
+        return state.digest()
+
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(digest, range(1, threads))
+        return [digest(0), *others]
 
 
 def _version(weight: torch.Tensor) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from tvm.relax import transform
 from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
+from tvm_stack.compiler.passes.reuse import reuse_views
 from tvm_stack.compiler.pipeline import memory_passes
 from tvm_stack.compiler.tensor import attention, conv, cpu, epilogue, masks, matmul, norm, packing, simplify
 from tvm_stack.compiler.tensor.lower import TensorLowering
@@ -65,4 +66,5 @@ def target_passes(backend: Backend, lowering: TensorLowering) -> list[tvm.transf
         transform.DeadCodeElimination(),
         backend.schedule_defaults(),
         *memory_passes(),
+        *([reuse_views] if backend.requirements.device == "cpu" else []),
     ]

@@ -28,7 +28,6 @@ _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
 _AFTER_MEMBER = re.compile(rb'\s*(,\s*"[^"]*"\s*:|})')
 _OPENING = re.compile(rb"[\[\s]*")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
-_NO_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
 def take_out_data(body: Body, end: int) -> tuple[bytes, dict[bytes, memoryview]]:
@@ -114,8 +113,9 @@ def _values(piece: bytes, spec: TensorSpec, start: int, end: int) -> Array:
     floats = "float" in spec.dtype
     kind: Any = _Float if floats else bool if spec.dtype == "bool" else int
     try:
-        values = msgspec.json.decode(b"[%b]" % _quoted(piece.translate(_NO_BRACKETS)), type=list[kind])
-        array = np.array(values, np.float64 if floats else spec.dtype).reshape(end - start)
+        flat = _quoted(piece.replace(b"[", b" ").replace(b"]", b" "))
+        values = msgspec.json.decode(b"[%b]" % flat, type=list[kind])
+        array = np.fromiter(values, np.float64 if floats else spec.dtype, len(values)).reshape(end - start)
     except OverflowError as error:
         raise input_error(spec.name, f"has a value that {spec.dtype.upper()} cannot hold: {error}") from None
     except ValueError as error:
@@ -125,7 +125,7 @@ def _values(piece: bytes, spec: TensorSpec, start: int, end: int) -> Array:
 
 
 def _quoted(text: bytes) -> bytes:
-    if b"NaN" not in text and b"Infinity" not in text:
+    if b"N" not in text and b"I" not in text:  # one byte is found many times faster than a word
         return text
     return _BARE_WORDS.sub(lambda match: b'"%b"' % match[1] if match[1] else match[0], text)
 
