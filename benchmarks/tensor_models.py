@@ -59,7 +59,7 @@ WORKLOADS = {
     "resnet-50": Workload("ResNet-50", "microsoft/resnet-50", _IMAGE),
     "resnet-18": Workload("ResNet-18", "microsoft/resnet-18", _IMAGE),
     "vit-base": Workload("ViT-Base", "google/vit-base-patch16-224", _IMAGE),
-    "e5-small": Workload("E5-small", "intfloat/e5-small-v2", (4, 64)),
+    "e5-base": Workload("E5-base", "intfloat/e5-base-v2", (2, 64)),
 }
 HEADLINE = ("minilm-1x16", "minilm-8x128", "resnet-50")
 

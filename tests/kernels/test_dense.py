@@ -1,5 +1,7 @@
 """The kernels that tensor models add."""
 
+import math
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -155,3 +157,13 @@ def test_grouped_conv(target, op):
     weights = [normal(*op.window.size, op.channels // op.groups, op.outputs), *[normal(op.outputs)] * op.bias]
     for shape, size in IMAGES:
         check(target, op, [normal(*shape, op.channels), *weights], out_size=size)
+
+
+def test_an_epilogues_erf_is_close_everywhere_and_exact_in_its_tails():
+    op = GroupedConv(ConvWindow((1, 1)), 8, 8, 8, activation=formula.apply("erf", formula.Formula("input")))
+    x = np.float32([*np.linspace(-5, 5, 40_000), 1e-20, -1e-4, 3.9, -1e4, 3e38, np.inf, -np.inf, np.nan])
+    result = call(
+        CPU, op, [x.reshape(1, 1, -1, 8), np.ones((1, 1, 1, 8), np.float32)], (1, 1, len(x) // 8, 8)
+    )
+    np.testing.assert_allclose(result.ravel(), list(map(math.erf, x)), rtol=5e-7)
+    np.testing.assert_array_equal(result.ravel()[-6:], [1, -1, 1, 1, -1, np.nan])

@@ -9,6 +9,7 @@ import tvm_stack
 from tests.command_line import in_process
 from tests.frontend.torch.building import CPU, assert_same, expected, noise, randomized
 from tests.frontend.torch.running import run
+from tvm_stack import torch_backend
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import BuildError, RequestError, SourceError, UnsupportedModelError
 from tvm_stack.frontend.torch import context, pointwise  # noqa: F401
@@ -202,3 +203,15 @@ def test_constants_that_are_infinite_or_empty_are_kept_as_they_are(build):
     inputs = {"x": noise(6, 6)}
     artifact = build(module, quant="q8", example_inputs=inputs, dynamic_shapes=False)
     assert_same(run(artifact, [inputs])[0], expected(module, inputs))
+
+
+def test_threads_that_hash_the_weights_miss_no_byte(monkeypatch):
+    monkeypatch.setattr(torch_backend, "_THREAD_BYTES", 1)
+    weights = [torch.zeros(size, dtype=torch.uint8) for size in (7, 0, 1)] + [torch.zeros(2, 3).T]
+    seen = [torch_backend._digests(weights, 3)]
+    for weight in weights:
+        for index in np.ndindex(weight.shape):
+            weight[index] = 1
+            state = torch_backend._digests(weights, 3)
+            assert len(state) == 3 and state not in seen
+            seen.append(state)
