@@ -9,7 +9,8 @@ compiles the kernels again, or with --reuse not even that.
 import shutil
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -157,21 +158,27 @@ def _measure(workload: Workload, quant: str, folder: Path, threads: int, rounds:
                 sides["OpenVINO bf16"] = peers.openvino(files.onnx, threads, "bf16", inputs)
         size = np.linalg.norm(expected)
         errors = {side: float(np.linalg.norm(run(inputs) - expected) / size) for side, run in sides.items()}
-        times: dict[str, list[float]] = {side: [] for side in sides}
-        for turn in range(rounds):
-            for side in list(sides)[:: -1 if turn % 2 else 1]:
-                times[side].append(_milliseconds(sides[side], inputs))
+        times = in_turns({side: partial(run, inputs) for side, run in sides.items()}, rounds)
     size_of_text = "" if workload.is_image else ", {} x {}".format(*workload.shape)
     return TensorSeries(workload.title + size_of_text, quant, times, errors)
 
 
-def _milliseconds(run: Run, inputs: Inputs) -> float:
+def in_turns(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Each side's milliseconds in each round."""
+    times: dict[str, list[float]] = {side: [] for side in sides}
+    for turn in range(rounds):
+        for side in list(sides)[:: -1 if turn % 2 else 1]:
+            times[side].append(_milliseconds(sides[side]))
+    return times
+
+
+def _milliseconds(run: Callable[[], object]) -> float:
     """The median of a turn's calls, after one that wakes the threads and fills the caches."""
     time.sleep(_PAUSE)
-    run(inputs)
+    run()
     stamps = [time.perf_counter()]
     while len(stamps) < 3 or stamps[-1] - stamps[0] < _TURN:
-        run(inputs)
+        run()
         stamps.append(time.perf_counter())
     return float(np.median(np.diff(stamps))) * 1000
 

@@ -47,7 +47,7 @@ def sample(seed, batch=1, n=2):
 class Step:
     """Checks what the protocol promises it. While `open` is cleared, a step waits."""
 
-    summary, packs = "NumPy", False
+    summary, packs, on_any_thread = "NumPy", False, False
 
     def __init__(self, info, function):
         self.info, self.function = info, function

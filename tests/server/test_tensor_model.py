@@ -1,9 +1,11 @@
 """`TensorModel.run`: what it accepts and refuses, and how it shares its one thread."""
 
 import gc
+import math
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -14,6 +16,7 @@ from msgspec.structs import replace
 from tests.engine.fakes import PATIENCE, wait_until
 from tests.server.tensor_fakes import INFO, POISON, echo_model, lookup, make_model, sample
 from tvm_stack.artifact.conditions import Term
+from tvm_stack.engine.tensor import loop
 from tvm_stack.errors import GenerationError, RequestError
 
 X, IDS = sample(0, 2, 4).values()
@@ -198,13 +201,45 @@ def test_a_dropped_model_ends_its_thread():
     assert step.closed and not thread.is_alive()
 
 
+def test_a_caller_runs_a_brief_step_itself_but_never_beside_another(monkeypatch):
+    monkeypatch.setattr(loop, "_BRIEF_SECONDS", math.inf)
+    running = threading.Lock()
+
+    def alone(*inputs):
+        assert running.acquire(blocking=False)
+        try:
+            time.sleep(0.0002)
+            return lookup(*inputs)
+        finally:
+            running.release()
+
+    model, step = make_model(function=alone)
+    step.on_any_thread = True
+    with model:
+        model.run(sample(0))
+        assert step.threads == {model._engine._thread.ident}  # nothing is known to be brief yet
+        while threading.get_ident() not in step.threads:
+            model.run(sample(0))
+        with pytest.raises(GenerationError, match="poisoned"):
+            model.run(sample(0) | {"x": np.full((1, 2, 3), POISON, np.float32)})
+        with ThreadPoolExecutor(3) as pool:
+            for seed, outputs in enumerate(pool.map(model.run, map(sample, range(100)))):
+                np.testing.assert_array_equal(outputs["y"], lookup(*sample(seed).values())[0])
+        wait_until(lambda: not model._engine._waiting)
+        step.function = lambda *inputs: model.close() or lookup(*inputs)  # as a signal's handler might
+        model.run(sample(0))
+    assert step.closed
+    with pytest.raises(GenerationError, match="closed"):
+        model.run(sample(0))
+
+
 def test_an_open_model_does_not_hold_the_process():
     program = """
 import sys
 from types import SimpleNamespace
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.tensor.model import TensorModel
-step = SimpleNamespace(summary="", run=lambda inputs: [], close=lambda: print("closed"))
+step = SimpleNamespace(summary="", on_any_thread=False, run=lambda inputs: [], close=lambda: print("closed"))
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.runtime.tensor.memory import StepMemory
 info = TensorInfo("onnx", 0, (), ())

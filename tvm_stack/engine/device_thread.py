@@ -28,8 +28,12 @@ class DeviceThread(ABC, Generic[_Message]):
     def close(self) -> None:
         """Wait for the step in progress, and fail all other work."""
         self._stop("The model has been closed. Load it again to use it.")
-        if threading.current_thread() is not self._thread:  # the garbage collector runs on any thread
+        if not self._is_stepping():
             self._thread.join()
+
+    def _is_stepping(self) -> bool:
+        """Whether the calling thread runs steps, as that of a finalizer or a signal handler may."""
+        return threading.current_thread() is self._thread
 
     @abstractmethod
     def _accept(self, message: _Message) -> None:

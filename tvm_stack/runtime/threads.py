@@ -48,6 +48,16 @@ class Workers:
                 self._start(_code)
             _code.tvmstack_pool_use(self._seats)
 
+    def leave(self) -> None:
+        """Ends `help`, so that they are free for another thread."""
+        if _code:
+            _code.tvmstack_pool_use(None)
+
+    @property
+    def are_shared(self) -> bool:
+        """With a library of an earlier release, each thread that calls starts workers of its own."""
+        return not _stock_needed
+
     def _start(self, code: ctypes.CDLL) -> None:
         self._seats = ctypes.c_void_p(code.tvmstack_pool_open(self.threads))
         for index in range(1, self.threads):

@@ -5,7 +5,6 @@ import math
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -141,15 +140,12 @@ def _loaded(manifest: Manifest, folder: Path) -> Iterator[tuple[TensorRunner, Ca
     """Loads it on this CPU. The function runs it on named inputs, or traces it if given a `take`."""
     manifest, info = with_files(folder, manifest), manifest.tensors
     runner = TensorRunner(folder, manifest, choose_device(manifest, "cpu"), usable_cores())
-    with ThreadPoolExecutor(1) as thread:  # TVM's workers end with the thread that started them
 
-        def run(inputs: Tensors, take: Take | None = None) -> Tensors:
-            arrays = [inputs[spec.name] for spec in info.inputs]
-            call = partial(np.errstate(all="ignore")(runner.trace), take=take) if take else runner.run
-            outputs = thread.submit(call, arrays).result()
-            return {spec.name: output for spec, output in zip(info.outputs, outputs, strict=True)}
+    def run(inputs: Tensors, take: Take | None = None) -> Tensors:
+        arrays = [inputs[spec.name] for spec in info.inputs]
+        with np.errstate(all="ignore"):
+            outputs = runner.trace(arrays, take) if take else runner.run(arrays)
+        return {spec.name: output for spec, output in zip(info.outputs, outputs, strict=True)}
 
-        try:
-            yield runner, run
-        finally:
-            runner.close()
+    with contextlib.closing(runner):
+        yield runner, run

@@ -1,6 +1,7 @@
-"""The thread of a tensor model: it fills steps with the rows of waiting jobs, and alone runs them."""
+"""The thread of a tensor model: it fills steps with the rows of waiting jobs, and runs them."""
 
 import math
+import threading
 import time
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
@@ -16,6 +17,7 @@ from tvm_stack.runtime.tensor.step import TensorStep
 
 _LIGHT = 8  # every other step is for the requests that weigh at most so many times the lightest
 _QUICK_BYTES = 2**20  # a step this small is never cut for its time
+_BRIEF_SECONDS = 0.02  # a step this short may run on its caller's thread, where Ctrl-C waits for it
 
 
 class Pace:
@@ -53,6 +55,9 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
         self._pooled: set[Shapes] = set()  # the steps whose buffers the device may still hold
         self._pooled_bytes = 0
         self._known_good: list[Array] | None = None  # the smallest inputs that have run
+        self._stepping = threading.Lock()  # held for a step, which a caller of `wait` may run too
+        self._caller: threading.Thread | None = None  # the one that is running a step
+        self._brief_bytes = 0  # steps of up to this size have been brief
         self._thread.start()
 
     @property
@@ -81,11 +86,39 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
     def wait(self, jobs: Sequence[Job]) -> list[list[Array]]:
         """Submit jobs, and return their results."""
         try:
-            self.submit(jobs)
+            if not self._ran_here(jobs):
+                self.submit(jobs)
             return [job.result.result() for job in jobs]
         finally:  # also on Ctrl-C
             for job in jobs:
                 job.result.cancel()
+
+    def _ran_here(self, jobs: Sequence[Job]) -> bool:
+        """Runs a brief job while the engine is idle, which saves waking its thread and then the caller's."""
+        if (
+            len(jobs) != 1
+            or jobs[0].rows > self.max_batch
+            or self._batch_wait
+            or not self._step.on_any_thread
+        ):
+            return False
+        parts = first_rows(jobs, jobs[0].rows)
+        if not 0 < self.memory.step_bytes(jobs[0].packing.shapes(parts)) <= self._brief_bytes:
+            return False
+        if self._stepping.locked() or self._waiting or not self._inbox.empty():
+            return False
+        with self._stepping:
+            if self.stopped is not None:
+                return False
+            try:
+                self._caller = threading.current_thread()
+                self._answer(parts)
+            finally:
+                self._caller = None
+        return True
+
+    def _is_stepping(self) -> bool:
+        return super()._is_stepping() or threading.current_thread() is self._caller
 
     def _accept(self, jobs: Sequence[Job]) -> None:
         self._waiting += jobs
@@ -93,7 +126,8 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
     def _shut_down(self, reason: str, cause: BaseException | None) -> None:
         while self._waiting:
             _fail(self._waiting.pop(), failure(reason, cause))
-        self._step.close()
+        with self._stepping:
+            self._step.close()
 
     def _work(self) -> None:
         """Run the step of the oldest job that need wait no longer, or else sleep until one may."""
@@ -104,7 +138,8 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
             limit = _LIGHT * min(job.weight for job in jobs) if self._light_turn else math.inf
             light = [job for job in jobs if job.weight <= limit]
             if group := self._ready(light, now) or self._ready(jobs, now):
-                self._answer(self._take(group))
+                with self._stepping:
+                    self._answer(self._take(group))
                 return
         self._wait(max(jobs[0].submitted_at + self._batch_wait - now, 0) if jobs else None)
 
@@ -153,6 +188,8 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
         self.steps += 1
         self.rows += sum(part.rows for part in parts)
         self.seconds += seconds
+        brief = seconds < _BRIEF_SECONDS
+        self._brief_bytes = max(self._brief_bytes, size) if brief else min(self._brief_bytes, size - 1)
         if self.pace:
             self.pace.observe(size, seconds)
         if self._known_good is None or _bytes(inputs) < _bytes(self._known_good):

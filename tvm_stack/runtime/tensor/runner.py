@@ -18,7 +18,7 @@ from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import format_bytes, parameter_bytes
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.tensors import host_tensor
-from tvm_stack.runtime.threads import start_workers
+from tvm_stack.runtime.threads import Workers
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
 _POOLED_SHAPES = 4
@@ -39,6 +39,8 @@ class TensorRunner(LoadedProgram):
                 name: self._entry_point(name, self._vm) for name in choice.library.entry_points
             }
         self.packs = PACKED in self._functions
+        self._workers = Workers(threads)
+        self.on_any_thread = choice.kind == "cpu" and self._workers.are_shared
         self._info = manifest.tensors
         self._dtypes = [np.dtype(spec.dtype) for spec in manifest.tensors.outputs]
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
@@ -64,14 +66,17 @@ class TensorRunner(LoadedProgram):
         return PACKED if len(inputs) > len(self._info.inputs) else "main"
 
     def _run(self, main: Any, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        start_workers(self.threads)
         shapes = tuple(array.shape for array in inputs)
         if shapes not in self._shapes and len(self._shapes) >= _POOLED_SHAPES:
             self.empty_pool()
         self._shapes.add(shapes)
         # A library takes and gives bf16 as f32.
         arrays = [x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x for x in inputs]
-        outputs = main(inputs=list(map(self._to_device, arrays)))
+        self._workers.help()
+        try:
+            outputs = main(inputs=list(map(self._to_device, arrays)))
+        finally:
+            self._workers.leave()
         if self._info.checks:
             outputs, count = list(outputs), len(self._dtypes)
             self._check_values(shapes[: len(self._info.inputs)], outputs[count:])
@@ -110,6 +115,7 @@ class TensorRunner(LoadedProgram):
 
     def close(self) -> None:
         self._vm, self._functions, self.weights, self._constants = None, {}, None, {}
+        self._workers = Workers(1)  # which ends the others
         self.empty_pool()
 
     def empty_pool(self) -> None:

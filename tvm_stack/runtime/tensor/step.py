@@ -7,10 +7,14 @@ from numpy.typing import NDArray
 
 
 class TensorStep(Protocol):
-    """A loaded tensor model, for one thread at a time. Each calling thread starts workers of its own."""
+    """A loaded tensor model, for one thread at a time."""
 
     @property
     def summary(self) -> str: ...
+
+    @property
+    def on_any_thread(self) -> bool:
+        """Whether threads may take turns at no cost. Otherwise one should make all the calls."""
 
     @property
     def packs(self) -> bool:
