@@ -110,6 +110,8 @@ def requests() -> dict[str, tuple[str, dict[str, Any]]]:
         "responses-talk": ("responses", {"input": talk}),
         "messages-talk": ("messages", {"messages": talk}),
         "echo": ("completions", {"prompt": TEXT[:4000], "echo": True, "logprobs": 1}),
+        "tokenize": ("../tokenize", {"prompt": long[0]["content"]}),
+        "count": ("messages/count_tokens", {"messages": talk}),
     }
     return cases | {name: ("chat/completions", {"messages": short} | each) for name, each in features.items()}
 

@@ -338,3 +338,14 @@ def test_tokenize_and_detokenize_in_both_shapes(server):
 def test_the_tokenizer_endpoints_name_a_bad_field(server, path, body, param):
     response = server.http.post(path, json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_the_choices_of_a_prompt_score_it_once(server, max_tokens):
+    prompts = [list(range(first + max_tokens, first + 40)) for first in (50, 60)]
+    settings = {"model": "fake", "echo": True, "logprobs": 1, "max_tokens": max_tokens, "temperature": 0}
+    choices = server.client.completions.create(prompt=prompts, n=3, **settings).choices
+    assert sum(len(batch.tokens) for batch in server.runner.batches) < 3 * 40
+    for index, prompt in enumerate(prompts):
+        (alone,) = server.client.completions.create(prompt=prompt, **settings).choices
+        assert [choice.logprobs for choice in choices[3 * index : 3 * index + 3]] == [alone.logprobs] * 3

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm_stack.engine.input_processor import InputProcessor, Plan
 from tvm_stack.engine.options import Options
@@ -64,10 +65,16 @@ class Order:
 
     def reply(self) -> Reply:
         processor, choices = self._processor, list[tuple[Prompt, Request]]()
+        # A whole answer waits for every choice, so only a prompt's first need score it.
+        shares_scores = self._plan.params.prompt_logprobs is not None and not self._streaming
+        unscored = replace(self._plan, params=replace(self._plan.params, prompt_logprobs=None))
         for index, prompt in enumerate(self._prompts):
             for choice in range(self._n):
+                follows = shares_scores and choice > 0
                 with of_prompt(index, len(self._prompts)):
-                    request = processor.request(prompt.task, self._plan, choice)
+                    request = processor.request(prompt.task, unscored if follows else self._plan, choice)
+                if follows:
+                    request.prompt_logprobs = choices[-1][1].prompt_logprobs
                 request.leads = not choices
                 choices.append((prompt, request))
         return self._new_reply(
