@@ -17,6 +17,16 @@ Expr = Any  # a TIR expression, or a Python number where one converts
 
 OWN_KERNEL = "tvm_stack.kernel"  # marks functions that need no scheduling
 _FINE_STEPS = 2**24
+# Keeps the count of the longest parallel loop, which the profiler reads and clears.
+_OFFER = """
+@tvmstack_tasks = weak global i64 0
+define linkonce_odr hidden i32 @tvmstack_offer(i64 %count) alwaysinline nounwind {
+  %before = load atomic i64, ptr @tvmstack_tasks monotonic, align 8
+  %most = call i64 @llvm.smax.i64(i64 %before, i64 %count)
+  store atomic i64 %most, ptr @tvmstack_tasks monotonic, align 8
+  ret i32 0
+}
+"""
 
 
 def lane_count(value: Expr) -> int:
@@ -101,7 +111,7 @@ class Builder:
         self._index_dtype, self._private_scope = index_dtype, private_scope
         self._params: list[tirx.Buffer | tirx.Var] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
-        self.imports: set[str] = set()  # LLVM IR that the function already has
+        self._imported: set[str] = set()
 
     def index(self, value: Expr) -> Expr:
         if isinstance(value, int):
@@ -150,6 +160,16 @@ class Builder:
     def call(self, effect: Expr) -> None:
         self.emit(tirx.Evaluate(effect))
 
+    def import_llvm(self, definitions: str) -> None:
+        """Adds functions written in LLVM IR, for `call_extern`."""
+        if definitions not in self._imported:
+            self._imported.add(definitions)
+            self.emit(
+                tirx.AttrStmt(
+                    self.index(0), "pragma_import_llvm", tvm.ir.StringImm(definitions), tirx.Evaluate(0)
+                )
+            )
+
     def loop(self, count: Expr, name: str = "i", kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Expr]:
         if isinstance(count, int) and count == 0:
             return
@@ -163,6 +183,8 @@ class Builder:
     def parallel(self, count: Expr, name: str = "task") -> Iterator[Expr]:
         """On a CPU. The thread pool runs the body once for each chunk, which is an even part of the loop."""
         count = self.let(self.index(count))
+        self.import_llvm(_OFFER)
+        self.call(tirx.call_extern("int32", "tvmstack_offer", count))
         with self.attribute(self.index(0), "pragma_parallel_launch_point", tirx.const(1, "int32")):
             # TVM would round a chunk's size up, and leave the last chunks empty. So it cuts a long loop,
             # which only notes the chunk's bounds, and which LLVM turns into a formula.

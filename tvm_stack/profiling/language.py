@@ -69,8 +69,8 @@ class LanguageProfiler:
                 reached = round(float(middle.batch.positions.mean()))
                 samples.title = f"Decode: one step of {counted(batch, 'sequence')} at {reached} tokens"
                 samples.sizes = {"batch": batch, "context": reached}
-                for name, cost in replay.costs:
-                    samples.add_call(name, cost)
+                for call in replay.described():
+                    samples.add_call(*call)
             for _ in passes():
                 samples.kernels.append(replay.kernel_seconds())
                 if self._on_cpu:
@@ -90,8 +90,8 @@ class LanguageProfiler:
             settle()
             if not index:
                 replays = [Replay(self.runner, step) for step in steps]
-                for name, cost in (each for replay in replays for each in replay.costs):
-                    samples.add_call(name, cost)
+                for call in (each for replay in replays for each in replay.described()):
+                    samples.add_call(*call)
             for _ in passes():
                 samples.kernels.append([each for replay in replays for each in replay.kernel_seconds()])
             if self._on_cpu:  # the VM does as much for one token, where it is not lost in the kernels' noise

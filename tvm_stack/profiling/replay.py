@@ -5,8 +5,9 @@ So each kernel meets the caches as it does in a real step, and the pool threads 
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tvm_stack.profiling.costs import Costs, is_kernel
 from tvm_stack.profiling.engine_steps import TimedStep
 from tvm_stack.profiling.samples import call_timer
 from tvm_stack.runtime.runner import VmRunner
+from tvm_stack.runtime.threads import tasks_offered
 
 
 class Replay:
@@ -26,13 +28,13 @@ class Replay:
         # On a GPU, a negative token stands for one that was still being drawn.
         self._batch = batch = replace(step.batch, tokens=np.abs(step.batch.tokens) % runner.vocab_size)
         self._timer, costs = call_timer(runner.choice), Costs(runner.choice.library, runner.weights)
-        self.costs: list[tuple[str, Cost]] = []
+        self._costs: list[tuple[str, Cost]] = []
         recorded: list[tuple[str, Sequence[Any]]] = []
 
         def observe(name: str, before: bool, arguments: Sequence[Any]) -> None:
             if before and is_kernel(name, arguments):
                 recorded.append((name, arguments))
-                self.costs.append((name, costs.of(name, arguments, batch)))
+                self._costs.append((name, costs.of(name, arguments, batch)))
 
         runner.trace(batch, observe)
         # Calls of one kernel have the same kinds of arguments.
@@ -41,6 +43,11 @@ class Replay:
             for name, given in dict(recorded).items()
         }
         self._calls = [(*kinds[name], arguments) for name, arguments in recorded]
+
+    def described(self) -> Iterator[tuple[str, Cost, int | None]]:
+        """Each call's kernel, its cost, and the tasks that it offers."""
+        for (name, cost), (function, _, arguments) in zip(self._costs, self._calls, strict=True):
+            yield name, cost, tasks_offered(partial(function, *arguments))
 
     def kernel_seconds(self) -> list[float]:
         seconds = self._timer.seconds

@@ -16,6 +16,7 @@ class Call(msgspec.Struct, frozen=True):
     kernel: str
     cost: Cost
     seconds: float
+    tasks: int | None = None  # that it offers a CPU's threads; None if it has no parallel loop
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -32,6 +33,7 @@ class Kernel(msgspec.Struct, frozen=True):
     operations_per_second: float
     bound: str | None  # the ceiling that allows it the least: memory, f32 or int8
     of_ceiling: float | None  # its speed over what that ceiling allows
+    tasks: int | None  # the fewest that a parallel call offers
 
 
 class Phase(msgspec.Struct, frozen=True):
@@ -77,8 +79,19 @@ def _kernel_row(name: str, calls: list[Call], ceilings: Ceilings, total: float) 
     if peak := ceilings.operations_per_second.get(arithmetic):
         least[arithmetic] = operations / peak
     bound = max(least, key=least.__getitem__, default=None)
+    tasks = min((call.tasks for call in calls if call.tasks), default=None)
     rates = size / seconds, operations / seconds
     reached = least[bound] / seconds if bound else None
     return Kernel(
-        name, len(calls), seconds, seconds / total, size, operations, arithmetic, *rates, bound, reached
+        name,
+        len(calls),
+        seconds,
+        seconds / total,
+        size,
+        operations,
+        arithmetic,
+        *rates,
+        bound,
+        reached,
+        tasks,
     )

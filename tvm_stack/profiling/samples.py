@@ -45,8 +45,8 @@ class Samples:
     runs: list[float] = field(default_factory=list)
     outside: dict[str, list[float]] = field(default_factory=dict)  # empty for a GPU
 
-    def add_call(self, kernel: str, cost: Cost) -> None:
-        self.calls.append(Call(kernel, cost, 0.0))
+    def add_call(self, kernel: str, cost: Cost, tasks: int | None) -> None:
+        self.calls.append(Call(kernel, cost, 0.0, tasks))
 
     def add_outside(self, part: str, seconds: float) -> None:
         self.outside.setdefault(part, []).append(seconds)

@@ -2,7 +2,7 @@
 
 from tvm_stack.profiling.report import Ceilings, Kernel, Phase, Profile
 
-_HEAD = ("Kernel", "Calls", "ms", "Share", "GB/s", "GOP/s", "Bound", "Of ceiling")
+_HEAD = ("Kernel", "Calls", "ms", "Share", "GB/s", "GOP/s", "Bound", "Of ceiling", "Tasks")
 
 
 def as_text(profile: Profile) -> str:
@@ -19,7 +19,7 @@ def _ceilings(ceilings: Ceilings) -> str:
 
 def _phase(phase: Phase) -> str:
     def part(name: str, seconds: float, calls: str = "") -> list[str]:
-        return [name, calls, f"{1e3 * seconds:.3f}", f"{seconds / phase.accounted:.1%}", "", "", "", ""]
+        return [name, calls, f"{1e3 * seconds:.3f}", f"{seconds / phase.accounted:.1%}", "", "", "", "", ""]
 
     rows = [
         list(_HEAD),
@@ -44,4 +44,5 @@ def _rates(row: Kernel) -> list[str]:
         f"{row.operations_per_second / 1e9:.1f}" if row.operations else "-",
         row.bound or "-",
         "-" if row.of_ceiling is None else f"{row.of_ceiling:.0%}",
+        str(row.tasks or "-"),
     ]

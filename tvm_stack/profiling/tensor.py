@@ -13,6 +13,7 @@ from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.costs import Costs, is_kernel
 from tvm_stack.profiling.samples import ENGINE, VM, Samples, call_timer, passes
 from tvm_stack.runtime.tensor.runner import TensorRunner
+from tvm_stack.runtime.threads import tasks_offered
 
 
 class TensorProfiler:
@@ -48,12 +49,13 @@ class TensorProfiler:
     def _record(self, arrays: Sequence[Array], samples: Samples) -> None:
         costs = Costs(self.runner.choice.library, self.runner.weights)
 
-        def take(name: str, _: Any, arguments: Sequence[Any]) -> bool:
-            if is_kernel(name, arguments):
-                samples.add_call(name, costs.of(name, arguments))
-                if name not in self._overheads:
-                    self._overheads[name] = self._timer.overhead(arguments)
-            return False
+        def take(name: str, function: Any, arguments: Sequence[Any]) -> bool:
+            if not is_kernel(name, arguments):
+                return False
+            samples.add_call(name, costs.of(name, arguments), tasks_offered(lambda: function(*arguments)))
+            if name not in self._overheads:
+                self._overheads[name] = self._timer.overhead(arguments)
+            return True
 
         self.runner.trace(arrays, take)
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 _LAUNCH = "__TVMBackendParallelLaunch"  # the pointer through which a library starts a parallel loop
@@ -11,6 +12,7 @@ _LAUNCH = "__TVMBackendParallelLaunch"  # the pointer through which a library st
 _lock = threading.Lock()
 _local = threading.local()
 _code: ctypes.CDLL | None = None  # the first library with a pool, which all others then share
+_counts: list[ctypes.c_int64] = []  # each library's longest parallel loop
 _stock_needed = False  # a library of an earlier release has been loaded, which has no pool of its own
 
 
@@ -24,11 +26,20 @@ def adopt(name: str) -> None:
         if not hasattr(library, "tvmstack_pool_launch"):
             _stock_needed = True
             return
+        _counts.append(ctypes.c_int64.in_dll(library, "tvmstack_tasks"))
         if _code is None:
             library.tvmstack_pool_open.restype = ctypes.c_void_p
             _code = library
         launch = ctypes.cast(_code.tvmstack_pool_launch, ctypes.c_void_p)
         ctypes.c_void_p.in_dll(library, _LAUNCH).value = launch.value
+
+
+def tasks_offered(call: Callable[[], object]) -> int | None:
+    """Makes a call, and counts the tasks of its longest parallel loop. That many threads could work on it."""
+    for count in _counts:
+        count.value = 0
+    call()
+    return max((count.value for count in _counts), default=0) or None
 
 
 class Workers:

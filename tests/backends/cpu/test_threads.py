@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +75,11 @@ def eventually(condition):
 @pytest.mark.parametrize("count", [1, 2, 7])
 def test_each_task_runs_once(library, count):
     on_threads(count, lambda: count_once(library))
+
+
+def test_a_call_tells_how_many_tasks_it_offered(library):
+    offered = [threads.tasks_offered(partial(count_once, library, sizes)) for sizes in ([9, 70, 3], [5], [])]
+    assert offered == [70, 5, None]
 
 
 def test_callers_side_by_side_keep_their_own_tasks(library):

@@ -12,6 +12,7 @@
 %seat = type { i32, i32, %job, ptr, i32, i32, [72 x i8] }
 ; The states: 0 is idle, 1 has been offered a job, 2 works, 3 sleeps, and 4 works while the caller sleeps.
 
+@tvmstack_tasks = weak global i64 0  ; see kernels/builder.py
 @seats = internal thread_local global ptr null
 
 define void @tvmstack_pool_use(ptr %seats) nounwind {

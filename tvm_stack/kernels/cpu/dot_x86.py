@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_stack.formats.groups import GroupCodec
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count
 from tvm_stack.kernels.cpu.dot import OFFSET_WORD, Dot, Products, Tile, byte_table, unsigned_bias
-from tvm_stack.kernels.cpu.vector import bitcast, import_llvm, llvm, splat
+from tvm_stack.kernels.cpu.vector import bitcast, llvm, splat
 from tvm_stack.kernels.levels import QUADS
 
 # This emits no instruction, but keeps the sums in the order written. LLVM would finish one at a time, and
@@ -32,7 +32,7 @@ class Avx2(_X86):
     most_float_sums = 4
 
     def products(self, tile: Tile) -> Products:
-        import_llvm(tile.b, _PIN)
+        tile.b.import_llvm(_PIN)
         return super().products(tile)
 
     def _add(self, total: Expr, more: Expr) -> Expr:

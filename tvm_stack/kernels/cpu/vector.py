@@ -33,7 +33,7 @@ class InMemory:
     """Like a `Register` of 8 floats, but kept in an array. LLVM's own spills take more instructions."""
 
     def __init__(self, b: Builder, first: Expr, value: Expr) -> None:
-        import_llvm(b, _VOLATILE)
+        b.import_llvm(_VOLATILE)
         self._b, self._place = b, tirx.address_of(first)
         self.value = value
 
@@ -66,14 +66,6 @@ def bitcast(value: Expr, dtype: str) -> Expr:
 
 def llvm(name: str, dtype: str, *args: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, name, *args)
-
-
-def import_llvm(b: Builder, definitions: str) -> None:
-    """Adds functions written in LLVM IR, for `call_extern`."""
-    if definitions not in b.imports:
-        b.imports.add(definitions)
-        with b.attribute(b.index(0), "pragma_import_llvm", tvm.ir.StringImm(definitions)):
-            pass
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
