@@ -23,6 +23,7 @@ from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.tuned import space
 from tvm_stack.compiler.tuned.templates import TunedTemplates, with_changes
 from tvm_stack.errors import BuildError
+from tvm_stack.kernels.builder import USEFUL_WITH
 from tvm_stack.kernels.gpu.matmul import switches
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
@@ -144,7 +145,8 @@ class VariantSet:
                 self._functions |= {each.symbol: functions[kernel] for kernel, each in others.items()}
                 self._needed |= set() if extra else {each.symbol for each in others.values()}
                 changed = with_changes(self._backend.templates, record)
-                yield Variant(label, record.key, others, _switches(changed, ops), extra)
+                flags = tuple(str(f.attrs[USEFUL_WITH]) for f in functions.values() if USEFUL_WITH in f.attrs)
+                yield Variant(label, record.key, others, _switches(changed, ops), extra, flags[:1])
 
     def _candidates(self, op: TunedOp, own: Record) -> Iterator[tuple[str, Record, bool]]:
         """Yields each candidate's name and record, and whether a first load leaves it out."""

@@ -16,6 +16,7 @@ from tvm_stack.formats import ArrayType
 Expr = Any  # a TIR expression, or a Python number where one converts
 
 OWN_KERNEL = "tvm_stack.kernel"  # marks functions that need no scheduling
+USEFUL_WITH = "tvm_stack.useful_with"  # a processor's flag, without which a variant is not worth a try
 _FINE_STEPS = 2**24
 # Keeps the count of the longest parallel loop, which the profiler reads and clears.
 _OFFER = """

@@ -14,6 +14,7 @@ from tvm_stack.measure.subjects import LONGEST_CONTEXT, LONGEST_STEP, Limits, Su
 from tvm_stack.ops import Embed
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.selection import Symbol
+from tvm_stack.support.host import cpu_flags
 
 CONSERVATIVE = "conservative"  # the variant that the schedule's own values make
 TUNED = "tuned"  # the variant that a tuning record makes
@@ -40,6 +41,7 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     functions: dict[str, Function]  # keyed by the kernel that each replaces; the first variant has all
     switches: tuple[int, ...] = ()  # the row counts at which a GPU's matmul goes over to another kernel
     extra: bool = False  # only `tvmstack tune` tries it
+    useful_with: tuple[str, ...] = ()  # the flags of the processors that try it
 
 
 class Use(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -76,7 +78,7 @@ Catalog = dict[str, Entry]  # keyed by name
 
 
 def read_catalog(folder: Path, manifest: Manifest, library: Library) -> Catalog:
-    """The catalog is empty for a library of format version 1 or 2."""
+    """It has the variants for this processor, and is empty for a library of format version 1 or 2."""
     if not library.variants:
         return {}
     path = folder / library.variants.catalog
@@ -85,7 +87,13 @@ def read_catalog(folder: Path, manifest: Manifest, library: Library) -> Catalog:
         entries = msgspec.json.decode(data, type=list[Entry])
     except (OSError, msgspec.DecodeError, RecursionError) as error:
         raise ArtifactError(f"{path} cannot be read ({first_line(error)}). {COPY_AGAIN}") from error
-    return {entry.name: entry for entry in entries}
+    flags = cpu_flags()
+    return {
+        entry.name: msgspec.structs.replace(
+            entry, variants=tuple(v for v in entry.variants if flags.issuperset(v.useful_with))
+        )
+        for entry in entries
+    }
 
 
 def limits_of(manifest: Manifest, library: Library, longest: int = LONGEST_CONTEXT) -> Limits:

@@ -1,9 +1,15 @@
 """The VNNI variants' kernels on a processor without VNNI, which qemu does not emulate either.
 
 Their TIR is as shipped, with its vector widths, layouts and tiles. `vpdpbusd` is replaced by its
-definition and a wide `vpshufb` by two narrow ones, and LLVM compiles the result for this machine. That checks
-the arithmetic, and not the shipped machine code.
+definition and a wide `vpshufb` by two narrow ones, `amx.c` stands for AMX, and LLVM compiles the result for
+this machine. That checks the arithmetic, and not the shipped machine code.
 """
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
 
 import tvm
 import tvm_ffi
@@ -14,6 +20,11 @@ from tvm_stack.kernels.cpu.vector import bitcast, like, llvm, take
 
 def without_vnni(function):
     def replace(call):
+        if getattr(call.op, "name", "") == "tirx.call_extern" and "tvmstack_amx_" in call.args[0].value:
+            load_amx()
+            return tvm.tirx.call_extern(
+                call.ty.dtype, call.args[0].value.replace("tvmstack", "defined"), *call.args[1:]
+            )
         if getattr(call.op, "name", "") not in ("tirx.call_llvm_pure_intrin", "tirx.call_llvm_intrin"):
             return call
         name = codegen.llvm_get_intrinsic_name(int(call.args[0]))
@@ -25,6 +36,14 @@ def without_vnni(function):
         return _vpdpbusd(*list(call.args)[-3:]) if "vpdpbusd." in name else call
 
     return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, replace)))
+
+
+@functools.cache
+def load_amx():
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("amx.c"), f"{folder}/amx.so"
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 
 
 def _vpdpbusd(total, unsigned, signed):

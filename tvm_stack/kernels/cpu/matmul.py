@@ -12,7 +12,7 @@ from tvm import tirx
 
 from tvm_stack.formats.factors import Factor
 from tvm_stack.formats.groups import CHUNK
-from tvm_stack.kernels.builder import Builder, Expr, Register, run
+from tvm_stack.kernels.builder import Array, Builder, Expr, Register, run
 from tvm_stack.kernels.cpu.dot import FLOAT_SUMS, GROUP_WORDS, OFFSET_WORD, SCALE_WORD, SUM_WORDS, Tile
 from tvm_stack.kernels.cpu.layout import Panels, in_record
 from tvm_stack.kernels.cpu.norm import quantized_param
@@ -48,7 +48,7 @@ def linear(cpu: Cpu, op: Linear) -> tirx.PrimFunc:
 
 
 class Matmul:
-    """A grouped GEMM overrides all public methods but `blocks` and `multiply`, and sets `expert`."""
+    """A subclass may declare other parameters, list its own tasks, redirect rows, or take other tiles."""
 
     def __init__(self, cpu: Cpu, op: Linear) -> None:
         self.cpu, self.op, self.panels = cpu, op, Panels(cpu, op.matrix)
@@ -86,7 +86,7 @@ class Matmul:
 
     def blocks(self, rows: Expr) -> Expr:
         """How many blocks the rows are cut into. A block stays in cache while the panels pass."""
-        schedule, height = self.panels.schedule, self._heights[0]
+        schedule, height = self.panels.schedule, self.height
         row_bytes = int(self.x.buffer.shape[1]) * 4
         if self.op.quantized_input and self.panels.codec.plain:  # it reads none of the sums
             row_bytes = self.panels.groups * GROUP_WORDS * 4
@@ -96,11 +96,14 @@ class Matmul:
         )
 
     def multiply(self, rows: Expr, blocks: Expr, block: Expr, panel: Expr) -> None:
-        b, heights = self.b, self._heights
+        b, height = self.b, self.height
         # Blocks are of equal size: a short last one would stream all the weights for a few rows.
-        tiles = b.let(tirx.ceildiv(rows, heights[0]))
-        row = b.let(block * tiles // blocks * heights[0])
-        end = b.let(tirx.min((block + 1) * tiles // blocks * heights[0], rows))
+        tiles = b.let(tirx.ceildiv(rows, height))
+        row = b.let(block * tiles // blocks * height)
+        self.multiply_rows(panel, row, b.let(tirx.min((block + 1) * tiles // blocks * height, rows)))
+
+    def multiply_rows(self, panel: Expr, row: Expr, end: Expr) -> None:
+        b, heights = self.b, [*self.panels.schedule.tile_rows, 1]
         for height in heights:
             count = b.let((end - row) // height)
             alone = count
@@ -113,15 +116,18 @@ class Matmul:
             row = b.let(row + count * height)
 
     @property
-    def _heights(self) -> list[int]:
-        return [*self.panels.schedule.tile_rows, 1]
+    def height(self) -> int:
+        """The rows of the tallest tile."""
+        return self.panels.schedule.tile_rows[0]
 
     @property
     def _unpacks_once(self) -> bool:
         panels, matrix = self.panels, self.op.matrix
-        if not self.op.quantized_input or matrix.format.bits == 8:
+        if not self.op.quantized_input:
             return False
-        if panels.codec.plain and matrix.rows * matrix.columns < _SHARING_WEIGHTS:
+        if panels.codec.plain and (
+            matrix.format.bits == 8 or matrix.rows * matrix.columns < _SHARING_WEIGHTS
+        ):
             return False
         return 4 * math.prod(unpacked_shape(panels)) <= panels.schedule.unpacked_bytes
 
@@ -154,9 +160,14 @@ class Matmul:
         for r, registers in enumerate(() if crowded else sums):
             for v, register in enumerate(registers):
                 results[r, run(v * lanes, lanes)] = register.value
+        self.write(panel, row, results)
+
+    def write(self, panel: Expr, row: Expr, results: Array) -> None:
+        """Finishes a tile's sums, which are [row, channel]."""
+        b, panels = self.b, self.panels
 
         def finish(count: int) -> None:
-            for r in b.loop(height, "r"):
+            for r in b.loop(int(results.buffer.shape[0]), "r"):
                 starts = range(0, panels.channels, panels.outputs)
                 halves = [results[r, run(start, count)] for start in starts]
                 self._epilogue(self.output_row(row + r), panel * panels.outputs, count, halves)
@@ -171,7 +182,7 @@ class Matmul:
 
     def _quantized_products(self, panel: Expr, rows: list[Expr], sums: Sums, shared: Unpacked | None) -> None:
         b, panels, unpacked = self.b, self.panels, bool(shared and shared.filled)
-        next_block = self._blocks(panel, prefetching=not unpacked)
+        next_block = self.blocks_of(panel, prefetching=not unpacked)
 
         def chunk(group: Expr, held: dict[tuple[Factor, int], Expr]) -> None:
             block = next_block()
@@ -179,7 +190,7 @@ class Matmul:
             @cache
             def factors(column: int, vector: int, factor: Factor) -> Expr:
                 return (
-                    held[factor, vector] if in_record(factor) else self._factor(block, factor, column, vector)
+                    held[factor, vector] if in_record(factor) else self.factor(block, factor, column, vector)
                 )
 
             if not self.op.quantized_input:
@@ -197,14 +208,14 @@ class Matmul:
             for offset in range(0, panels.factor_words(True), _CACHE_LINE // 4):
                 prefetch(b, self.weights[record + (_RECORDS_AHEAD * panels.factor_words(True) + offset)])
             held = {
-                (factor, vector): self._factor(record, factor, 0, vector)
+                (factor, vector): self.factor(record, factor, 0, vector)
                 for factor in filter(in_record, panels.codec.factors)
                 for vector in range(panels.schedule.vectors)
             }
             for i in b.loop(tirx.min(panels.groups - first, panels.period), "group"):
                 chunk(b.let(first + i), held)
 
-    def _factor(self, first: Expr, factor: Factor, column: int, vector: int) -> Expr:
+    def factor(self, first: Expr, factor: Factor, column: int, vector: int) -> Expr:
         """A vector of a factor's values, from the block or the record that starts at `first`."""
         words = self.cpu.lanes * factor.size // 4
         stored = self.weights[run(first + (self.panels.factor_at(factor, column) + vector * words), words)]
@@ -287,7 +298,7 @@ class Matmul:
 
     def _float_products(self, panel: Expr, rows: list[Expr], sums: Sums) -> None:
         b, lanes, panels, form = self.b, self.cpu.lanes, self.panels, self.op.matrix.format
-        next_block = self._blocks(panel, prefetching=True)
+        next_block = self.blocks_of(panel, prefetching=True)
         for start, count in spans(b, self.op.matrix.columns, panels.depth):
             block = next_block()
             whole = count == panels.depth
@@ -302,7 +313,7 @@ class Matmul:
         roomy = self.op.quantized_input and self.cpu.profile.int8_dot == "avx512vnni"
         return self.panels.schedule.unroll or (8 if roomy else 1)
 
-    def _blocks(self, panel: Expr, prefetching: bool) -> Callable[[], Expr]:
+    def blocks_of(self, panel: Expr, prefetching: bool) -> Callable[[], Expr]:
         """Each call gives the panel's next block, and prefetches what follows that in its stream."""
         b, panels, schedule = self.b, self.panels, self.panels.schedule
         place = b.register(panels.block(panel, b.index(0)))

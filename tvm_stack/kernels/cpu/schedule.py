@@ -22,6 +22,7 @@ class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     unroll: Literal[1, 2, 4, 8] | None = None  # steps of a tile's loop; by default what suits the registers
     # The most bytes of a panel that a block's first tile leaves unpacked for the others.
     unpacked_bytes: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)] = 0
+    amx: bool = False  # with AVX-512, q4 and q8 take AMX where the processor has it
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

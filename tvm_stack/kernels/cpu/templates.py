@@ -6,6 +6,7 @@ from tvm_stack import ops
 from tvm_stack.artifact.profiles import CpuProfile, read_schedule
 from tvm_stack.formats import ArrayType
 from tvm_stack.kernels.cpu import (
+    amx,
     attention,
     batch_matmul,
     dense_attention,
@@ -25,7 +26,7 @@ KERNELS: Table = {
     ops.Embed: layout.embed,
     ops.Norm: norm.norm,
     ops.Quantize: lambda cpu, op: (norm.quantize if op.parts == 1 else experts.quantize_parts)(cpu, op),
-    ops.Linear: matmul.linear,
+    ops.Linear: lambda cpu, op: (amx.linear if amx.takes(cpu, op) else matmul.linear)(cpu, op),
     ops.TopK: experts.top_k,
     ops.GroupedLinear: experts.grouped_linear,
     ops.WritePages: pages.write_pages,
