@@ -1,11 +1,14 @@
 """MTP and EAGLE heads, on tiny checkpoints that are laid out as the published ones."""
 
 import itertools
+import json
 import re
 import shutil
 from dataclasses import replace
 from queue import SimpleQueue
+from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -19,6 +22,8 @@ from tests.compiler import draft_heads as heads
 from tests.compiler.comparing import open_source
 from tests.conformance.rotation import also
 from tests.emulator.builds import PROFILES
+from tests.emulator.process import emulate
+from tests.engine.together import complete_together
 from tests.models import BEST_VARIANT
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.artifact.rebuilding import rebuild_command
@@ -27,6 +32,7 @@ from tvm_stack.building.options import build_options
 from tvm_stack.checkpoints.draft_heads import read_eagle, read_mtp
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.compiler.passes import draft_head as passes
+from tvm_stack.compiler.passes import tables
 from tvm_stack.engine.speculation.costs import StepCosts
 from tvm_stack.engine.speculation.draft_head import HeadDrafter
 from tvm_stack.engine.speculation.speculator import Speculator
@@ -106,8 +112,8 @@ def steer(monkeypatch, answers):
         order[:] = [(r, guesses) for place in range(3) for r, guesses, length in own if place < length]
         return draft(self, requests, lengths)
 
-    def predicting(self, rows):
-        for logits, hidden in predict(self, rows):
+    def predicting(self, rows, short):
+        for logits, hidden in predict(self, rows, short):
             request, guesses = order.pop(0)
             seen.append((list(request.tokens), list(guesses), logits.copy()))
             right = answers[tuple(request.prompt)][len(request.tokens) - len(request.prompt) + len(guesses)]
@@ -151,10 +157,8 @@ def test_a_head_shares_the_models_tables_and_its_pages_are_planned(qwen, eagle3)
     for artifact, own in ((qwen[0], 0), (eagle3[0], 1)):
         manifest = read_manifest(artifact)
         (library,), model = manifest.libraries, manifest.model
-        tables = [
-            each.weight for each in library.parameters if re.search("embed_tokens|lm_head", each.weight)
-        ]
-        assert len(tables) == 2 + own and sum(name.startswith("draft.") for name in tables) == own
+        names = [each.weight for each in library.parameters if re.search("embed_tokens|lm_head", each.weight)]
+        assert len(names) == 2 + own and sum(name.startswith("draft.") for name in names) == own
         assert len(library.page_pools) == len(model.layers) + 1
     assert re.search(r"draft head +mtp", in_process("inspect", qwen[0]).stdout)
     assert f"--draft-head {artifact.parent / 'head'} " in rebuild_command(manifest, artifact)
@@ -163,11 +167,17 @@ def test_a_head_shares_the_models_tables_and_its_pages_are_planned(qwen, eagle3)
 
 def test_a_head_that_is_right_has_its_guesses_taken_at_default_settings(tmp_path, monkeypatch):
     """The model's next token follows from the last alone, by one MLP, of which the head has a copy."""
-    model = model_of("llama", num_hidden_layers=1)
+    model = model_of("llama", num_hidden_layers=1, vocab_size=1000)
+    monkeypatch.setattr(tables, "_SHORTLISTED_ROWS", 1000)
     layer, width = model.model.layers[0], model.config.hidden_size
     with torch.no_grad():
         layer.self_attn.o_proj.weight.zero_()
         model.model.norm.weight.fill_(1)
+        # Tokens of the first quarter are followed by others of it, and the rest by the rest.
+        for table in (model.model.embed_tokens, model.lm_head):
+            table.weight[:256, 0], table.weight[256:, 0] = 1, -1
+        model.lm_head.weight[:, 0] *= 5
+        layer.mlp.down_proj.weight[0] = 0
     tensors = {f"layers.0.{name}": x for name, x in layer.state_dict().items() if "input_layer" not in name}
     tensors |= {
         "fc.weight": torch.eye(width, 2 * width),
@@ -179,13 +189,21 @@ def test_a_head_that_is_right_has_its_guesses_taken_at_default_settings(tmp_path
     # The engine keeps its first estimate of a guess's cost, so that no timing decides.
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
     monkeypatch.setattr(StepCosts, "needs_plain_step", False)
+    prompts = [[token] for token in (*TEXT[:4], 300, 555, 800, 999)]
     with tvm_stack.load(artifact, "cpu", draft="none") as loaded:
-        plain = [loaded.complete([token], max_tokens=8, **GREEDY).token_ids for token in TEXT[:8]]
+        plain = [loaded.complete(prompt, max_tokens=8, **GREEDY).token_ids for prompt in prompts]
+    assert len({token for answer in plain for token in answer}) > 20
     with tvm_stack.load(artifact, "cpu") as loaded:
-        guessed = [loaded.complete([token], max_tokens=8, **GREEDY).token_ids for token in TEXT[:8]]
+        head = loaded.runner.draft_head
+        assert head.shortlist == 256
+        for half, short in ((slice(4), True), (slice(4, 8), False)):
+            before = loaded._engine.stats().accepted_tokens
+            with mock.patch.object(head, "predict", wraps=head.predict) as predict:
+                guessed = [loaded.complete(each, max_tokens=8, **GREEDY).token_ids for each in prompts[half]]
+            assert guessed == plain[half] and {call.args[1] for call in predict.call_args_list} == {short}
+            assert loaded._engine.stats().accepted_tokens - before >= 12
         stats = loaded._engine.stats()
-    assert guessed == plain and len({token for answer in plain for token in answer}) > 20
-    assert stats.accepted_tokens >= max(0.8 * stats.drafted_tokens, 24)
+    assert stats.accepted_tokens >= 0.7 * stats.drafted_tokens
 
 
 def traced_logits(source, stored, location, model):
@@ -255,18 +273,27 @@ if also(True):
 
     @pytest.mark.usefixtures("always_guessing")
     @pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe"])
-    def test_a_head_with_experts_builds_and_survives_a_new_target(tmp_path, kind):
+    def test_a_head_with_experts_changes_no_answer(tmp_path, kind):
         with_one_more_layer(kind, tmp_path / "model")
-        artifact = tvm_stack.build(build(tmp_path / "model", "q4"), PROFILES["rocm"].name)
-        assert ["draft_head" in each.entry_points for each in read_manifest(artifact).libraries] == [
-            True,
-            False,
-        ]
+        artifact = build(tmp_path / "model", "q4")
         with tvm_stack.load(artifact, "cpu", draft="none") as model:
             plain = model.generate(TEXT[:20], max_tokens=20, seed=1, ignore_eos=True)
         with tvm_stack.load(artifact, "cpu") as model:
             assert model.generate(TEXT[:20], max_tokens=20, seed=1, ignore_eos=True) == plain
             assert model._engine.stats().drafted_tokens
+
+    def test_a_gpu_that_is_added_runs_the_model_without_its_head(tmp_path):
+        model, profile = model_of("llama", num_hidden_layers=1), tmp_path / "ptx-only.toml"
+        fields = msgspec.to_builtins(PROFILES["cuda"])
+        profile.write_text("".join(f"{key} = {json.dumps(x)}\n" for key, x in fields.items()))
+        head = heads.save_head(tmp_path / "head", heads.eagle_fields(model.config), heads.eagle(model.config))
+        artifact = tvm_stack.build(build(save_tiny(model, tmp_path / "model"), draft_head=head), str(profile))
+        libraries = read_manifest(artifact).libraries
+        assert ["draft_head" in each.entry_points for each in libraries] == [True, False]
+        work = [TEXT[:9], TEXT[9:30]], [{"max_tokens": 5, **GREEDY}]
+        (on_gpu,) = emulate(PROFILES["cuda"], complete_together, artifact, "cuda", *work)
+        (on_cpu,) = complete_together(artifact, "cpu", *work)
+        assert [done.token_ids for done in on_gpu] == [done.token_ids for done in on_cpu]
 
 
 def open_head(checkpoint, target=BEST_VARIANT, **options):

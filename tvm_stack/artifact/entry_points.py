@@ -40,6 +40,7 @@ DRAFT_ENTRY_POINTS: EntryPoints = {
     "draft_input": ("rows", "states"),
     "draft_layers": ("tokens", "positions", "states", "sequences", "tables", "pools"),
     "draft_head": ("rows", "states"),
+    "draft_short": ("rows", "states"),
 }
 
 

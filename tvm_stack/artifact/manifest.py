@@ -64,6 +64,7 @@ class DraftHead(msgspec.Struct, frozen=True):
 
     kind: HeadKind
     layers: tuple[AttentionLayer, ...]
+    shortlist: Positive  # `draft_short` guesses among the token ids below this, which may be all
 
 
 class ModelInfo(msgspec.Struct, frozen=True):

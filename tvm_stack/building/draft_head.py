@@ -17,7 +17,7 @@ from tvm_stack.building.check import LOOSEST, TOLERANCE, StepInterpreter, larges
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.checkpoints.draft_heads import read_eagle, read_mtp
 from tvm_stack.checkpoints.hub import locate
-from tvm_stack.compiler.passes.draft_head import with_draft_head
+from tvm_stack.compiler.passes.draft_head import shortlist, with_draft_head
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.errors import BuildError, TvmStackError, UnsupportedModelError, first_line
 from tvm_stack.formats import FORMATS
@@ -98,14 +98,14 @@ class HeadBuild:
             return graph
         return None
 
-    def described(self, manifest: Manifest) -> Manifest:
+    def described(self, manifest: Manifest, graph: tvm.IRModule) -> Manifest:
         source = manifest.source
         if not self._head or not self._main:
             declined = self._options.draft_head if self._model.mtp_tensors else None
             return replace(manifest, source=replace(source, draft_head=declined))
         if self._options.draft_head:
             source = replace(source, draft_head=self._head.location.source.model)
-        head = DraftHead(self._head.kind, attention_layers(self._main))
+        head = DraftHead(self._head.kind, attention_layers(self._main), shortlist(graph))
         return replace(manifest, source=source, language=replace(manifest.model, draft_head=head))
 
     @contextlib.contextmanager

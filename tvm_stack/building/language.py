@@ -229,7 +229,7 @@ class _Build:
             weights=tuple(module_weights(graph)),
             files={},
         )
-        return self._head.described(manifest)
+        return self._head.described(manifest, graph)
 
     def _fill(self, budget: Budget, manifest: Manifest) -> Manifest:
         """More formats make more kernels, so a choice may turn out too large, and is then made again."""

@@ -19,7 +19,7 @@ from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu.assembly import assembled
 from tvm_stack.backends.cpu.backend import CpuBackend
 from tvm_stack.compiler.launches import decode_launches
-from tvm_stack.compiler.passes.draft_head import without_draft_head
+from tvm_stack.compiler.passes.draft_head import with_shortlist, without_draft_head
 from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
@@ -104,7 +104,7 @@ class LoweredLibrary(ABC):
 class LanguageLibrary(LoweredLibrary):
     def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
         profile, backend = self._profile, self._backend
-        graph = graph if isinstance(profile, CpuProfile) else without_draft_head(graph)
+        graph = (with_shortlist if isinstance(profile, CpuProfile) else without_draft_head)(graph)
         self._lowering, self._drafts = Lowering(profile, templates), "draft_head" in graph
         planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
         self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)

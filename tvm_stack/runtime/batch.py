@@ -65,13 +65,17 @@ NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
 class HeadRunner(Protocol):
     """A model's draft head. In its steps, the token at a position is the one that follows it in the text."""
 
+    shortlist: int  # `short` logits are only those of the ids below this, and may cost far less
+
     def follow(self, batch: Batch) -> None:
         """Runs a step whose tokens take the hidden states of the `wanted` rows of the model's last step."""
 
     def extend(self, batch: Batch, hidden: NDArray[np.float32]) -> None:
         """Runs a step on hidden states that `predict` gave."""
 
-    def predict(self, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+    def predict(
+        self, rows: NDArray[np.int32], short: bool
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
         """Gives the logits and the hidden state of those rows of its last step."""
 
 

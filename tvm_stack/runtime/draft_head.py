@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
 from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.tensors import host_tensor
 
@@ -13,11 +14,11 @@ from tvm_stack.runtime.tensors import host_tensor
 class VmDraftHead:
     """A `HeadRunner`, which only a CPU library has."""
 
-    def __init__(self, entry_point: Callable[[str], Callable[..., Any]], head_rows: int) -> None:
-        self._input, self._layers, self._head = map(
-            entry_point, ("draft_input", "draft_layers", "draft_head")
-        )
-        self._head_rows = head_rows
+    def __init__(
+        self, entry_point: Callable[[str], Callable[..., Any]], head_rows: int, shortlist: int
+    ) -> None:
+        self._input, self._layers, self._head, self._short = map(entry_point, DRAFT_ENTRY_POINTS)
+        self._head_rows, self.shortlist = head_rows, shortlist
         self.taps: Any = None  # the model's hidden states in its last step
         self._states: Any = None
 
@@ -27,10 +28,12 @@ class VmDraftHead:
     def extend(self, batch: Batch, hidden: NDArray[np.float32]) -> None:
         self._run(batch, _copied(hidden))
 
-    def predict(self, rows: NDArray[np.int32]) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
+    def predict(
+        self, rows: NDArray[np.int32], short: bool
+    ) -> Iterator[tuple[NDArray[np.float32], NDArray[np.float32]]]:
         for start in range(0, len(rows), self._head_rows):
             chunk = _copied(rows[start : start + self._head_rows])
-            logits, hidden = self._head(rows=[chunk], states=self._states)
+            logits, hidden = (self._short if short else self._head)(rows=[chunk], states=self._states)
             yield from zip(np.from_dlpack(logits), np.array(np.from_dlpack(hidden)), strict=True)
 
     def _run(self, batch: Batch, hidden: Any) -> None:

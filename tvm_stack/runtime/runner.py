@@ -74,8 +74,10 @@ class VmRunner(LoadedProgram):
         self._layers, self._head = self._entry_point("layers", vm), self._entry_point("head", vm)
         self._inputs: dict[str | int, tuple[NDArray[np.int32], tvm.runtime.Tensor]] = {}
         self._draft_head, self._built_with_head = None, bool(model.draft_head)
-        if "draft_head" in library.entry_points:
-            self._draft_head = VmDraftHead(lambda name: self._entry_point(name, vm), self.head_rows)
+        if model.draft_head and not self.on_gpu:
+            self._draft_head = VmDraftHead(
+                lambda name: self._entry_point(name, vm), self.head_rows, model.draft_head.shortlist
+            )
         self.draft_head: HeadRunner | None = self._draft_head
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
 

@@ -4,6 +4,7 @@ layers(tokens, positions) -> states, of which the last has the hidden states tha
 draft_input(rows, that state) -> the head's hidden states for those rows
 draft_layers(next tokens, positions, hidden states) -> states, after writing the head's KV pages
 draft_head(rows, *states) -> those rows' logits, and their next hidden states
+draft_short(rows, *states) -> the same, for only the first tokens of a vocabulary that is in pieces
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from tvm_stack.compiler.passes.layout import named_module, split_step
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.ir.calls import attention_layers, call_op, shape_of
 from tvm_stack.ir.graph import Graph
+from tvm_stack.ir.views import view_of
 from tvm_stack.ops import Attention, Load, Norm
 
 
@@ -44,6 +46,24 @@ def with_draft_head(model: tvm.IRModule, head: tvm.IRModule, norms: Sequence[str
     return named_module(
         layers=layers, head=logits, draft_input=draft_input, draft_layers=draft_layers, draft_head=draft_head
     )
+
+
+def with_shortlist(mod: tvm.IRModule) -> tvm.IRModule:
+    """Adds `draft_short` to a module with a head, once its tables are cut."""
+    if "draft_head" not in mod:
+        return mod
+    graph = Graph(mod["draft_head"])
+    logits, hidden = graph.result.fields
+    pieces = graph.match(view_of(graph, logits).source, "concat")
+    result = relax.Tuple([pieces[0].fields[0] if pieces else logits, hidden])
+    mod = mod.clone()
+    mod.update(named_module(draft_short=relax.utils.copy_with_new_vars(graph.function(result=result))))
+    return mod
+
+
+def shortlist(mod: tvm.IRModule) -> int:
+    """How many tokens `draft_short` has logits for."""
+    return int(with_shortlist(mod)["draft_short"].ret_ty.fields[0].shape.values[1])
 
 
 def without_draft_head(mod: tvm.IRModule) -> tvm.IRModule:

@@ -38,7 +38,10 @@ class KernelSet:
         return str(self._kernels[op][0].name_hint)
 
     def add_parameters(self, mod: tvm.IRModule) -> None:
-        for names in (("main", "layers", "draft_input", "draft_layers"), ("head", "draft_head")):
+        for names in (
+            ("main", "layers", "draft_input", "draft_layers"),
+            ("head", "draft_head", "draft_short"),
+        ):
             for call in module_calls(mod, names):
                 self.calls.append((call.op, "head" in names))
                 self._add_parameter(call)

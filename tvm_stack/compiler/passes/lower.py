@@ -39,6 +39,7 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
             "draft_input": tokens,
             "draft_layers": tokens,
             "draft_head": rows,
+            "draft_short": rows,
         }
     return {"layers": min(tokens, MODEST_TOKENS), "head": min(rows, MODEST_ROWS)}
 

@@ -1,6 +1,7 @@
 """Cutting a table that is too large for one buffer into runs of rows, each a weight of its own.
 
-It comes last, once formats are final, so the rest of a build sees whole tables.
+It comes last, once formats are final, so the rest of a build sees whole tables. A large output table that a
+draft head shares is cut too, so that a guess can read its first piece alone.
 """
 
 from typing import Any
@@ -17,6 +18,9 @@ from tvm_stack.ops import Embed, Linear, Matrix
 LARGEST_BYTES = 2**30  # the buffer that every Vulkan device allows
 _MOST_VALUES = 2**31 - 1  # GPU kernels index with 32 bits
 _TILE_ROWS = 256  # a piece is a multiple of this, so that no layout pads it past the limit
+_SHORTLISTED_ROWS = (
+    100_000  # from this size on, the first quarter of a vocabulary has most of an English text
+)
 
 Pieces = dict[Weight, list[Weight]]
 
@@ -26,7 +30,13 @@ def table_pieces(mod: tvm.IRModule) -> Pieces:
     calls = module_calls(mod)
     whole = {call.weight for call in calls if not _can_cut(call)}
     weights = dict.fromkeys(call.weight for call in calls if call.weight not in whole)
-    return {weight: pieces for weight in weights if weight and len(pieces := _pieces(weight)) > 1}
+    shared = {call.weight for call in module_calls(mod, ["head"])}
+    shared &= {call.weight for call in module_calls(mod, ["draft_head"])}
+    found = {
+        weight: _pieces(weight, 4 if weight in shared and weight.shape[0] >= _SHORTLISTED_ROWS else 1)
+        for weight in filter(None, weights)
+    }
+    return {weight: pieces for weight, pieces in found.items() if len(pieces) > 1}
 
 
 def cut_tables(mod: tvm.IRModule) -> tvm.IRModule:
@@ -49,12 +59,12 @@ def _can_cut(call: OpCall) -> bool:
     return plain and weight is not None and len(weight.parts) == 1
 
 
-def _pieces(weight: Weight) -> list[Weight]:
+def _pieces(weight: Weight, least: int = 1) -> list[Weight]:
     """All but the last have one height, and so share their kernels."""
     (rows, columns), (part,) = weight.shape, weight.parts
     most = min(LARGEST_BYTES // Matrix(1, columns, weight.format).stored_bytes, _MOST_VALUES // columns)
     tiles = -(-rows // _TILE_ROWS)
-    count = -(-tiles // max(most // _TILE_ROWS, 1))
+    count = max(-(-tiles // max(most // _TILE_ROWS, 1)), least)
     height = -(-tiles // count) * _TILE_ROWS
     parts = [replace(part, start=start, rows=min(height, rows - start)) for start in range(0, rows, height)]
     return [

@@ -16,6 +16,7 @@ from tvm_stack.engine.speculation.draft_model import TrackRecord, block_tables
 from tvm_stack.runtime.batch import Batch, HeadRunner
 
 _PLACES = 4  # a head's later guesses build on its own hidden states, and are right less often
+_LATEST, _RARE_SHARE = 32, 0.25  # tokens, and the share of them past which a shortlist misses too much
 _RETRY_STEPS = 64  # without a guess; the text may then have turned to what the head knows better
 
 
@@ -69,9 +70,12 @@ class HeadDrafter:
     def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
         wanted = [(request, length) for request, length in zip(requests, lengths, strict=True) if length]
         rows = np.array([self._rows[request] for request, _ in wanted], np.int32)
+        short = not any(self._needs_rare_tokens(request) for request, _ in wanted)
         while wanted:
             going, states = [], []
-            for (request, length), (logits, hidden) in zip(wanted, self._head.predict(rows), strict=True):
+            for (request, length), (logits, hidden) in zip(
+                wanted, self._head.predict(rows, short), strict=True
+            ):
                 sequence = self._sequences[request]
                 sequence.known, sequence.idle = len(request.tokens), 0
                 sequence.guess.append(int(logits[: self._vocab_size].argmax()))
@@ -90,3 +94,8 @@ class HeadDrafter:
     def forget(self, request: Request) -> None:
         self._sequences.pop(request, None)
         self._rows.pop(request, None)
+
+    def _needs_rare_tokens(self, request: Request) -> bool:
+        """Whether its text often leaves the shortlist, as one in another script does."""
+        latest, shortlist = request.tokens[-_LATEST:], self._head.shortlist
+        return sum(token >= shortlist for token in latest) > _RARE_SHARE * len(latest)
