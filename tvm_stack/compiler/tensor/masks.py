@@ -10,15 +10,15 @@ from tvm_stack.ir.tensor_graph import TensorGraph, constant
 from tvm_stack.ir.views import both_orders
 from tvm_stack.ops import BiasAxes, DenseAttention
 
-_NEUTRAL = {"add": 0, "multiply": 1, "logical_and": 1, "logical_or": 0}
+_NEUTRAL = {("add", "int64"): 0, ("multiply", "int64"): 1, ("logical_and", "bool"): 1}
 _AGAINST_ZERO = {"greater_equal": True, "less": False}  # the result for a position
 
 
 def fold_integers(graph: TensorGraph, var: relax.Var) -> relax.Expr | None:
     name, args = graph.name(var), graph.args(var)
-    if name in _NEUTRAL and "float" not in dtype_of(var):
+    if len(args) == 2 and isinstance(var.ty, relax.TensorType) and (key := (name, dtype_of(var))) in _NEUTRAL:
         for x, other in both_orders(args):
-            if graph.scalar(_unspread(graph, other)) == _NEUTRAL[name] and dtype_of(x) == dtype_of(var):
+            if graph.scalar(_unspread(graph, other)) == _NEUTRAL[key] and dtype_of(x) == dtype_of(var):
                 return graph.broadcast(_unspread(graph, x), shape_of(var))
     if name in _AGAINST_ZERO and graph.scalar(args[1]) == 0 and _counts_from_zero(graph, args[0]):
         return graph.broadcast(constant(np.bool_(_AGAINST_ZERO[name])), shape_of(var))

@@ -20,7 +20,7 @@ from tvm_stack.ops import SCRATCH, Filters, Linear, Matrix, Winograd
 from tvm_stack.ops.winograd import transforms
 
 _SCRATCH_BYTES = 4 << 20  # tiles take turns in about this much, so that they stay in the last cache
-_LEAST_TILES = 48  # in a turn, each of which reads all the weights
+_BLOCK_TILES = 30  # which share one reading of the weights
 _TASK_CHANNELS = 64  # the transforms of so many fit in the first cache
 _LINE = 16  # floats in a cache line
 
@@ -121,7 +121,7 @@ class _Winograd(Matmul):
         self.weights = self.panels.param(b)
         self._bias = b.param("bias", (outputs,)) if linear.bias else None
         self._residual = b.param("residual", shape) if linear.residual else None
-        self._room = max(_SCRATCH_BYTES // (4 * places * (channels + outputs)), _LEAST_TILES) | 1  # tiles
+        self._room = max(_SCRATCH_BYTES // (4 * places * (channels + outputs)), _BLOCK_TILES) | 1  # tiles
         rows, widths = places * self._room, (channels, outputs)
         scratch = b.param(SCRATCH, (rows * sum(map(_stride, widths)),))
         self.x = _Rows(b, scratch, 0, rows, channels)
@@ -143,10 +143,12 @@ class _Winograd(Matmul):
         return b.finish()
 
     def _multiply_places(self, rows: Expr) -> None:
-        b, panels, blocks = self.b, self.panels.count, self.blocks(rows)
-        for task in b.parallel(blocks * (self._side**2 * panels)):
-            self.expert = b.let(task // panels // blocks)
-            self.multiply(rows, blocks, b.let(task // panels % blocks), b.let(task % panels))
+        """A block's tasks are adjacent, so a thread mostly gets the tiles that it has transformed."""
+        b, panels = self.b, self.panels.count
+        blocks, tasks = b.let(tirx.ceildiv(rows, _BLOCK_TILES)), self._side**2 * panels
+        for task in b.parallel(blocks * tasks):
+            self.expert = b.let(task % tasks // panels)
+            self.multiply(rows, blocks, b.let(task // tasks), b.let(task % panels))
 
     def input_row(self, row: Expr) -> Expr:
         return self.expert * self._room + row
