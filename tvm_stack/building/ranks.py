@@ -104,7 +104,7 @@ class Ranks:
         return RankFiles(folder, advance, whole, self._shards, pieces)
 
     def _warn_of_copies(self, weights: list[Weight]) -> None:
-        """Beyond the embeddings and the head, which every rank holds."""
+        """Beyond the embeddings and the head, which are not divided."""
         vocabulary = {self._model.vocab_size, self._model.input_vocab_size}
 
         def size(some: list[Weight]) -> int:

@@ -65,8 +65,8 @@ def qwen3(tmp_path_factory):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_give_the_logprobs_of_transformers_in_any_batch_until_one_is_lost(qwen3, tmp_path, ranks):
     folder = tvm_stack.build(qwen3[1], BEST_VARIANT, "f32", output=tmp_path / "out", tensor_parallel=ranks)
-    files = {rank.libraries[0].file for rank in read_manifest(folder).ranks}
-    assert len(files) == (1 if ranks == 3 else 2)  # even parts share a library
+    parts = read_manifest(folder).ranks
+    assert len({rank.libraries[0].file for rank in parts}) == 2  # even parts share a library, except rank 0
     reference = torch.from_numpy(expected_logits(qwen3[0], TOKENS)).log_softmax(1).numpy()
     with tvm_stack.load(folder, threads=1) as model:
         others = ranks_of(os.getpid())

@@ -18,7 +18,7 @@ from tvm_stack.compiler.parallel.cuts import Cut
 from tvm_stack.errors import BuildError, UnsupportedModelError
 from tvm_stack.formats import FORMATS, codec_of, dequantize, quantize
 from tvm_stack.frontend.decoder.importer import open_decoder
-from tvm_stack.ir.calls import attention_layers, module_weights
+from tvm_stack.ir.calls import attention_layers, module_weights, shape_of
 from tvm_stack.support.progress import Progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:The . ranks hold")
@@ -50,6 +50,8 @@ def test_the_ranks_together_are_the_source(tmp_path, kind, quant, sizes, sums, h
     assert ranks.check(source) < 1e-5
     assert [(layer.heads, layer.kv_heads) for (layer,) in map(attention_layers, ranks._graphs)] == heads
     assert {len(shard.sums) for shard in ranks._shards} == {sums}
+    logits = [shape_of(graph["head"].body)[1] == ranks._model.vocab_size for graph in ranks._graphs]
+    assert logits == [True] + [False] * (len(heads) - 1)
     for graph in ranks._graphs:  # no rank holds a whole matrix of the MLP
         names = [
             w.name for w in module_weights(graph) if re.search("down_proj|up_proj|h_to_4h|4h_to_h", w.name)

@@ -61,6 +61,16 @@ class Plan:
             if var in self.columns or self._is_sum(var):
                 self.sums.add(var)
 
+    def before_logits(self) -> relax.Var:
+        """The input of the head's matmul, if no attention or sum lies outside it, or else the logits.
+
+        Only rank 0's logits are read, so the other ranks may stop here.
+        """
+        graph = self.graph
+        _, _, (x, *_) = next(filter(None, (match_matmul(graph, var) for var in reversed(graph.order))))
+        shared = {var for var in graph.order if var in self.sums or graph.match_op(var, Attention)}
+        return x if shared <= set(graph.ancestors(x)) else graph.result
+
     def _block_start(self, var: relax.Var) -> relax.Var | None:
         """The attention or matmul whose result only this matmul needs, if each rank can make a part of it."""
         graph = self.graph

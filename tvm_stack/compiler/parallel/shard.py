@@ -154,7 +154,9 @@ def shard(plan: Plan, index: int) -> Shard:
     rank = RankGraph(plan, index, add_up, apart=False)
     for var in graph.order:
         rank.build(var)
-    return Shard(_module(graph, rank.whole(graph.result)), rank.cuts, list(sums))
+    # On one machine, a head on every rank would compete for the memory's bandwidth.
+    result = plan.before_logits() if index else graph.result
+    return Shard(_module(graph, rank.whole(result)), rank.cuts, list(sums))
 
 
 def joined(plan: Plan) -> Shard:
