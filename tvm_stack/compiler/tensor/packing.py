@@ -28,10 +28,8 @@ def add_packed(mod: tvm.IRModule, _: object) -> tvm.IRModule:
 
 
 def _takes_texts(graph: TensorGraph) -> bool:
-    """Whether every input is integers [batch, tokens], with both sizes dynamic, and one is a mask."""
-    if "attention_mask" not in (x.name for x in graph.params):
-        return False
-    if any("int" not in dtype_of(x) or x.ty.ndim != 2 for x in graph.params):
+    """Whether it takes ids and a mask, and perhaps more: all are integers [batch, tokens], both dynamic."""
+    if len(graph.params) < 2 or any("int" not in dtype_of(x) or x.ty.ndim != 2 for x in graph.params):
         return False
     sizes = shape_of(graph.params[0])
     dynamic = all(map(tvm.ir.is_prim_var, sizes)) and not equal(*sizes)
