@@ -36,11 +36,11 @@ def main(artifact: Path, threads: int | None, rounds: int) -> None:
 
     for start in range(0, _CONTEXT, 32):
         run_logits(runner, prompt := step(start, 32))
-        head.follow(prompt)
+        head.follow(prompt, head.model_states())
     one, two = step(_CONTEXT, 1), step(_CONTEXT, 2)
     works: dict[str, Callable[[], object]] = {
         "a plain step": lambda: run_logits(runner, one),
-        "following it": lambda: head.follow(one),
+        "the head's keys": lambda: head.follow(one, head.model_states()),
         "a guess": lambda: next(head.predict(first, short=True))[0].argmax(),
         "a step with one guess": lambda: run_logits(runner, two),
         "a guess among all tokens": lambda: next(head.predict(first, short=False))[0].argmax(),

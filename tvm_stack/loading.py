@@ -100,5 +100,5 @@ def _drafters(draft: str | Path | None, runner: Runner, small: list[Runner]) -> 
     if draft == "ngram" or (draft != "grammar" and not runner.on_gpu):
         drafters.append(NgramDrafter())
     if draft is None and runner.draft_head:
-        drafters.append(HeadDrafter(runner.draft_head, runner.vocab_size))
+        drafters.append(HeadDrafter(runner.draft_head, runner.vocab_size, runner.page_size))
     return [*drafters, *(ModelDrafter(each, runner.vocab_size) for each in small)]

@@ -79,14 +79,14 @@ def eagle3(llama):
 
 
 @pytest.fixture
-def always_guessing(monkeypatch):
-    """Up to three guesses of the head in each step, whatever they cost."""
+def guessing(monkeypatch):
+    """Up to three guesses of the head whatever they cost, and then none for some steps."""
 
     def propose(self, requests, room):
         head = next((each for each in self.drafters if isinstance(each, HeadDrafter)), None)
         if not head:
             return [[] for _ in requests]
-        most = [min(3, request.room - 1, room // len(requests)) for request in requests]
+        most = [min(3 * (len(r.tokens) % 11 < 6), r.room - 1, room // len(requests)) for r in requests]
         lengths = [
             len(list(itertools.islice(head.chances(r), n))) for r, n in zip(requests, most, strict=True)
         ]
@@ -131,14 +131,17 @@ def assert_same_logits(ours, expected):
     np.testing.assert_allclose(ours[known], expected[known], atol=2e-3 * expected[known].std())
 
 
-@pytest.mark.usefixtures("always_guessing")
+@pytest.mark.usefixtures("guessing")
 @pytest.mark.parametrize("kind", ["qwen", "eagle3"])
 def test_a_head_is_exact_after_chunks_wrong_guesses_cache_hits_and_preemption(request, monkeypatch, kind):
     artifact, reference = request.getfixturevalue(kind)
-    # The later prompts leave the first at the end of a page, within one, and after its answer's start.
-    rounds = [[TEXT[:42]], [[*TEXT[:32], *TEXT[50:]], [*TEXT[:35], *TEXT[52:]], TEXT[3:24]]]
     options = {"max_tokens": 24, "logprobs": 1, **GREEDY}
     with tvm_stack.load(artifact, "cpu", draft="none") as model:
+        # Later prompts go on from the first answer, whose last step fills a page, or leave its prompt at the
+        # end of a page, within one, and at once.
+        answer = run(model, [TEXT[:41]], **options)[0].token_ids
+        others = [[*TEXT[:32], *TEXT[50:]], [*TEXT[:35], *TEXT[52:]], TEXT[3:24]]
+        rounds = [[TEXT[:41]], [[*TEXT[:41], *answer, 5, 6]], others]
         plain = [done for prompts in rounds for done in run(model, prompts, **options)]
     seen = steer(monkeypatch, {tuple(done.prompt_token_ids): done.token_ids for done in plain})
     with tvm_stack.load(artifact, "cpu", step_tokens=20, max_batch=3, batch_wait=50) as model:
@@ -148,7 +151,7 @@ def test_a_head_is_exact_after_chunks_wrong_guesses_cache_hits_and_preemption(re
         stats = model._engine.stats()
     assert [list(done.logprobs) for done in guessed] == [list(done.logprobs) for done in plain]
     assert stats.preemptions and 20 < stats.accepted_tokens < stats.drafted_tokens
-    assert guessed[1].cached_tokens < 32 == guessed[2].cached_tokens
+    assert guessed[1].cached_tokens == 64 and guessed[2].cached_tokens < 32 == guessed[3].cached_tokens
     for text, guesses, logits in seen[::4]:
         assert_same_logits(logits, reference.logits(text, guesses))
 
@@ -271,7 +274,7 @@ def test_a_head_that_is_one_more_layer_agrees_with_transformers_own(tmp_path, ki
 
 if also(True):
 
-    @pytest.mark.usefixtures("always_guessing")
+    @pytest.mark.usefixtures("guessing")
     @pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe"])
     def test_a_head_with_experts_changes_no_answer(tmp_path, kind):
         with_one_more_layer(kind, tmp_path / "model")

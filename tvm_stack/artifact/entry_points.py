@@ -37,7 +37,7 @@ _DECODER_ENTRY_POINTS: EntryPoints = {
     "head": ("rows", "states"),
 }
 DRAFT_ENTRY_POINTS: EntryPoints = {
-    "draft_input": ("rows", "states"),
+    "draft_input": ("states",),
     "draft_layers": ("tokens", "positions", "states", "sequences", "tables", "pools"),
     "draft_head": ("rows", "states"),
     "draft_short": ("rows", "states"),

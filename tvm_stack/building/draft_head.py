@@ -146,7 +146,7 @@ def _ours(interpreter: StepInterpreter, graph: tvm.IRModule, tokens: Array) -> l
     interpreter.plan, rows = [positions, np.zeros_like(positions), table], tvm.runtime.tensor(positions)
     with interpreter.running(graph, opt_level=0) as vm:
         states = vm["layers"](*layer_inputs(graph, tokens[:-1], positions, np.full_like(positions, 2)))
-        own = vm["draft_layers"](tvm.runtime.tensor(tokens[1:]), rows, vm["draft_input"](rows, states[-1]))
+        own = vm["draft_layers"](tvm.runtime.tensor(tokens[1:]), rows, vm["draft_input"](states[-1]))
         return [each.numpy() for each in (vm["head"](rows, *states), *vm["draft_head"](rows, *own))]
 
 

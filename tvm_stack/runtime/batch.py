@@ -65,10 +65,14 @@ NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
 class HeadRunner(Protocol):
     """A model's draft head. In its steps, the token at a position is the one that follows it in the text."""
 
+    max_step_tokens: int
     shortlist: int  # `short` logits are only those of the ids below this, and may cost far less
 
-    def follow(self, batch: Batch) -> None:
-        """Runs a step whose tokens take the hidden states of the `wanted` rows of the model's last step."""
+    def model_states(self) -> NDArray[np.float32]:
+        """What the head reads of each token of the model's last step. They are valid until the next."""
+
+    def follow(self, batch: Batch, states: NDArray[np.float32]) -> None:
+        """Runs on such states, in as many steps as it takes."""
 
     def extend(self, batch: Batch, hidden: NDArray[np.float32]) -> None:
         """Runs a step on hidden states that `predict` gave."""

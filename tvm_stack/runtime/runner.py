@@ -76,7 +76,9 @@ class VmRunner(LoadedProgram):
         self._draft_head, self._built_with_head = None, bool(model.draft_head)
         if model.draft_head and not self.on_gpu:
             self._draft_head = VmDraftHead(
-                lambda name: self._entry_point(name, vm), self.head_rows, model.draft_head.shortlist
+                lambda name: self._entry_point(name, vm),
+                plan.step.within(library),
+                model.draft_head.shortlist,
             )
         self.draft_head: HeadRunner | None = self._draft_head
         self._pending: tuple[Any, NDArray[np.int32]] | None = None

@@ -1,7 +1,7 @@
 """A draft head's functions, beside the model's.
 
 layers(tokens, positions) -> states, of which the last has the hidden states that the head reads
-draft_input(rows, that state) -> the head's hidden states for those rows
+draft_input(rows of that state) -> the head's hidden states
 draft_layers(next tokens, positions, hidden states) -> states, after writing the head's KV pages
 draft_head(rows, *states) -> those rows' logits, and their next hidden states
 draft_short(rows, *states) -> the same, for only the first tokens of a vocabulary that is in pieces
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import tvm
 from msgspec.structs import replace
-from tvm import relax, tirx
+from tvm import relax
 
 from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
 from tvm_stack.compiler.passes.layout import named_module, split_step
@@ -37,12 +37,8 @@ def with_draft_head(model: tvm.IRModule, head: tvm.IRModule, norms: Sequence[str
     (*inputs, tapped), (*results, first) = graph.params, graph.result.fields
     draft_layers, draft_head = split_step(graph, relax.Tuple(results), inputs)
 
-    # Ops read the rows that are taken, in the place of the parameter.
-    rows = relax.Var("rows", inputs[0].ty)
-    whole = relax.Var("taps", relax.TensorType((tirx.Var("total", "int64"), shape_of(tapped)[1]), "float32"))
-    graph.define(tapped, relax.op.take(whole, rows, axis=0, mode="clip"))
     result = relax.op.reshape(first, first.ty.shape)  # passes leave the op that gives the result alone
-    draft_input = relax.utils.copy_with_new_vars(graph.function([rows, whole], result))
+    draft_input = relax.utils.copy_with_new_vars(graph.function([tapped], result))
     return named_module(
         layers=layers, head=logits, draft_input=draft_input, draft_layers=draft_layers, draft_head=draft_head
     )
