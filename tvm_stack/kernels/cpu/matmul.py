@@ -5,7 +5,7 @@ accumulator, so a row's bits depend on neither its tile nor the thread count.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 from tvm import tirx
@@ -72,11 +72,16 @@ class Matmul:
         self.out = b.param("out", (n, matrix.outputs))
 
     def build(self) -> tirx.PrimFunc:
-        b, count = self.b, self.panels.count
         blocks = self.blocks(self.n)
+        for block, panel in self.tasks(blocks, self.n):
+            self.multiply(self.n, blocks, block, panel)
+        return self.b.finish()
+
+    def tasks(self, blocks: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Yields each (block of rows, panel) on some thread."""
+        b, count = self.b, self.panels.count
         for task in b.parallel(blocks * count):
-            self.multiply(self.n, blocks, b.let(task // count), b.let(task % count))
-        return b.finish()
+            yield b.let(task // count), b.let(task % count)
 
     def input_row(self, row: Expr) -> Expr:
         return row
