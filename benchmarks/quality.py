@@ -103,7 +103,7 @@ def print_table(rows: list[Row]) -> None:
 @click.option("--calibration-tokens", default=CALIBRATION_TOKENS, show_default=True)
 @click.option("--text", "texts", type=_FILE, multiple=True, required=True, help="A text to measure on.")
 @click.option("--tokens", type=click.IntRange(min=2 * _WINDOW), default=8192, show_default=True)
-@click.option("--size", "sizes", multiple=True, help="Adds a row for a build with this --size.")
+@click.option("--size", "sizes", multiple=True, help="Adds a row for an uncalibrated build of this --size.")
 @click.option("--only", multiple=True, help="Measure just the rows of these names.")
 @click.option("--target", default="cpu", show_default=True)
 @click.option("--threads", type=click.IntRange(min=1))
@@ -127,7 +127,7 @@ def main(peer: Path, model: str, calibrate: Path | None, texts: tuple[Path, ...]
         "q4": q4,
         "self-calibrated": asked | {"calibrate": True},
         **({"calibrated": asked | {"calibrate": calibrate}} if calibrate else {}),
-        **{size: {"model": model, "size": size} for size in options["sizes"]},
+        **{size: {"model": model, "size": size, "calibrate": False} for size in options["sizes"]},
     }
     if unknown := set(options["only"]) - set(recipes):
         raise click.UsageError(f"There is no row {unknown.pop()}. Choose from {', '.join(recipes)}.")
