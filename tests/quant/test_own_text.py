@@ -69,6 +69,7 @@ def test_the_default_loses_less_and_repeats_in_any_batch(checkpoint, plain, tmp_
 
     flags = ["--calibrate", "--calibration-tokens", "512"]
     assert shlex.join(flags) in rebuild_command(manifest, artifact)
+    assert "--no-calibrate" in rebuild_command(read_manifest(plain), plain)
     monkeypatch.setattr(own_text, "_BATCH", 3)
     monkeypatch.setattr(own_text, "thread_count", lambda _: 1)
     build(checkpoint, tmp_path / "asked", *flags, target="cpu-portable")

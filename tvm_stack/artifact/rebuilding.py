@@ -83,4 +83,6 @@ def _recipe_words(manifest: Manifest) -> list[str]:
         words += ["--size", str(manifest.size_budget)]
     if text := manifest.calibration:
         words += ["--calibrate", *filter(None, [text.file]), "--calibration-tokens", str(text.token_limit)]
+    elif not manifest.kept_formats and any(weight.format.name == "q4" for weight in manifest.weights):
+        words.append("--no-calibrate")
     return words

@@ -277,7 +277,7 @@ class Matmul:
             if self.cpu.dot.leaves_offset(codec):
                 products = fma(products, row_factor(r, SCALE_WORD), row_factor(r, OFFSET_WORD))
             else:
-                scale = scale * row_factor(r, SCALE_WORD)
+                scale = scale * bitcast(tile.input(r, SCALE_WORD), "float32")
             total.value = fma(products, scale, total.value)
             if codec.offset:
                 word = input_sum(r, FLOAT_SUMS + (start // codec.run if codec.run < CHUNK else 2))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from tvm_stack.engine.request import Delta, Event
 
 GATHER_SECONDS = 0.025
+_MOST_GATHERED = 16  # events. Many more would fill a stream's backlog, where they are merged.
 
 
 class Relay:
@@ -29,7 +30,7 @@ class Relay:
         """Runs on the engine thread."""
         self._pending.append((receiver, event))
         may_wait = isinstance(event, Delta) and event.generated > 1 and event.completion is None
-        if not self._woken and not (may_wait and self._timer):
+        if not self._woken and not (may_wait and self._timer and len(self._pending) < _MOST_GATHERED):
             self._woken = True
             with suppress(RuntimeError):  # the loop has closed, so nobody is listening
                 loop.call_soon_threadsafe(self._wake, loop)
