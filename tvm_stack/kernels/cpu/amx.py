@@ -117,13 +117,12 @@ class _AmxMatmul(Matmul):
         """[vector, group, slot, channel]: the quads as signed bytes, and then the scale."""
         b, panels, codec = self.b, self.panels, self.panels.codec
         unpacked = b.alloc("unpacked", (panels.schedule.vectors, panels.groups, QUADS + 1, _SIDE), "int32")
-        next_block = self.blocks_of(panel, prefetching=True)
 
         def word(block: Expr, vector: int, _: Plane, index: int) -> Expr:
             return bitcast(self.weights[run(panels.word(block, index, vector * _SIDE), _SIDE)], "uint32")
 
         for group in b.loop(panels.groups, "group"):
-            block = next_block()
+            block = self.block(panel, group)
             for vector in range(panels.schedule.vectors):
                 for quad in range(QUADS):
                     codes = bitcast(quad_codes(codec, quad, partial(word, block, vector)), "uint8")

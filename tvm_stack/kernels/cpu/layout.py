@@ -142,13 +142,6 @@ class Panels:
         place = (index & (streams - 1)) * self._stream_blocks + (index >> (streams.bit_length() - 1))
         return place * self.block_size
 
-    def after(self, block: Expr) -> Expr:
-        """The offset of the next block, in fewer instructions than `block` takes."""
-        stream = self._stream_blocks * self.block_size
-        last = self._streams_size - stream
-        steps = (tirx.const(step, "int64") for step in (stream, self.block_size - last))
-        return block + (tirx.Select(block < last, *steps) if last else self.block_size)
-
     def record(self, panel: Expr, index: Expr) -> Expr:
         return (panel * self.records + index) * self.factor_words(True) + self._streams_size
 

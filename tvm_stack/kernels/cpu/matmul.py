@@ -187,10 +187,9 @@ class Matmul:
 
     def _quantized_products(self, panel: Expr, rows: list[Expr], sums: Sums, shared: Unpacked | None) -> None:
         b, panels, unpacked = self.b, self.panels, bool(shared and shared.filled)
-        next_block = self.blocks_of(panel, prefetching=not unpacked)
 
         def chunk(group: Expr, held: dict[tuple[Factor, int], Expr]) -> None:
-            block = next_block()
+            block = panels.block(panel, b.index(group)) if unpacked else self.block(panel, group)
 
             @cache
             def factors(column: int, vector: int, factor: Factor) -> Expr:
@@ -303,9 +302,8 @@ class Matmul:
 
     def _float_products(self, panel: Expr, rows: list[Expr], sums: Sums) -> None:
         b, lanes, panels, form = self.b, self.cpu.lanes, self.panels, self.op.matrix.format
-        next_block = self.blocks_of(panel, prefetching=True)
         for start, count in spans(b, self.op.matrix.columns, panels.depth):
-            block = next_block()
+            block = self.block(panel, start // panels.depth)
             whole = count == panels.depth
             for column in unrolled(b, count, self._unroll) if whole else b.loop(count):
                 places = [panels.in_block(block, column, v) for v in range(0, panels.channels, lanes)]
@@ -318,20 +316,14 @@ class Matmul:
         roomy = self.op.quantized_input and self.cpu.profile.int8_dot == "avx512vnni"
         return self.panels.schedule.unroll or (8 if roomy else 1)
 
-    def blocks_of(self, panel: Expr, prefetching: bool) -> Callable[[], Expr]:
-        """Each call gives the panel's next block, and prefetches what follows that in its stream."""
-        b, panels, schedule = self.b, self.panels, self.panels.schedule
-        place = b.register(panels.block(panel, b.index(0)))
-        ahead = schedule.prefetch_bytes // schedule.streams // panels.item_bytes if prefetching else 0
-
-        def next_block() -> Expr:
-            block = b.let(place.value)
-            place.value = panels.after(block)
-            for offset in range(0, panels.block_size if ahead else 0, _CACHE_LINE // panels.item_bytes):
-                prefetch(b, self.weights[block + (ahead + offset)])
-            return block
-
-        return next_block
+    def block(self, panel: Expr, group: Expr) -> Expr:
+        """Returns the block's offset, and prefetches what follows it in its stream."""
+        b, panels = self.b, self.panels
+        block = b.let(panels.block(panel, b.index(group)))
+        ahead = panels.schedule.prefetch_bytes // panels.schedule.streams // panels.item_bytes
+        for offset in range(0, panels.block_size if ahead else 0, _CACHE_LINE // panels.item_bytes):
+            prefetch(b, self.weights[block + (ahead + offset)])
+        return block
 
     def _epilogue(self, row: Expr, start: Expr, count: int, halves: list[Expr]) -> None:
         b, op = self.b, self.op
