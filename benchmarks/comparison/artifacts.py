@@ -10,6 +10,7 @@ from benchmarks.comparison.works import WORKS
 from tvm_stack.artifact.manifest import MANIFEST_FILE, Library, Manifest
 from tvm_stack.artifact.probes import READ_PROBE
 from tvm_stack.measure.clock import settle
+from tvm_stack.runtime.code import load_file
 from tvm_stack.runtime.memory import byte_size
 from tvm_stack.support.tvm_import import import_tvm
 
@@ -62,11 +63,9 @@ class Bandwidth:
 
     def __init__(self, artifact: Path, library: Library, threads: int) -> None:
         import_tvm()
-        import tvm
-
         from tvm_stack.profiling.cpu_ceilings import CpuProbes
 
-        self._probes = CpuProbes(tvm.runtime.load_module(str((artifact / library.file).resolve())), threads)
+        self._probes = CpuProbes(load_file(str((artifact / library.file).resolve())), threads)
         if not self._probes.has(READ_PROBE):
             raise click.ClickException(f"{artifact} is too old to measure the bandwidth. Add --recompile.")
 
