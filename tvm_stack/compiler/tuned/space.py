@@ -19,7 +19,7 @@ _GPU_MATMUL = (
     "gemv gemm tensor.gemv_tokens tensor.integer_gemv_tokens tensor.busy_blocks tensor.gemm "
     "warpgroup.busy_blocks warpgroup.gemm"
 )
-_GPU_ATTENTION = "prefill decode split tensor.prefill tensor.decode warpgroup.prefill"
+_GPU_ATTENTION = "prefill decode split tensor.prefill tensor.decode warpgroup.prefill cooperative"
 
 
 class Move(NamedTuple):

@@ -124,6 +124,11 @@ def matrix_store(matrix: Expr, first: Expr, stride: int) -> Expr:
     return call("void", "matrix_store", matrix, first, stride)
 
 
+def matrix_scale(sums: Expr, factors: Expr) -> Expr:
+    """sums *= factors, element by element. Both are matrices of sums."""
+    return call("void", "matrix_scale", sums, factors)
+
+
 def matrix_multiply(sums: Expr, left: Expr, right: Expr) -> Expr:
     """sums += left @ right"""
     return call("void", "matrix_multiply", sums, left, right)

@@ -24,6 +24,18 @@ class GemvSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokens: Literal[1, 2, 4, 8]  # tokens for each block; they share each load of the weights
     max_tokens: Positive  # a step with more takes the GEMM
     loads: Literal[1, 2, 4, 8] = 4  # 16-byte loads from each row that a thread has under way at once
+    dots: bool = False  # beside a matrix unit, integer weights take integer dot products
+
+
+class GemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A tile of the portable GEMM, which loads the next stage into registers while it multiplies."""
+
+    threads: Threads
+    tokens: TileSize
+    rows: TileSize  # rows of the matrix
+    depth: Literal[32, 64, 128, 256]  # columns in a stage; integer dot products always take 128
+    slices: Literal[1, 2, 4, 8] = 1  # with cooperative matrices, the subgroups split K this many ways
+    blocks: Positive = 1  # K is split among blocks while that makes no more than this
 
 
 class GemmSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -31,6 +43,8 @@ class GemmSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokens: TileSize  # with `rows`, the tile of the output that a block computes
     rows: TileSize  # rows of the matrix
     depth: Annotated[int, msgspec.Meta(gt=0, multiple_of=32)]  # columns at a time, in whole groups
+    tiles: tuple[GemmTile, ...] = ()  # smallest first; those that fit take the place of the tile above
+    busy_blocks: Positive = 96  # a larger one of them is used only if it makes this many
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -78,6 +92,14 @@ class MmaSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     decode: MmaAttentionTile
 
 
+class CooperativeSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """FlashAttention on cooperative matrices. Dense attention takes `prefill`."""
+
+    prefill: MmaAttentionTile
+    decode: MmaAttentionTile
+    paged: bool = False  # paged attention takes these, and not the portable kernel
+
+
 class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A GEMM tile of 128 matrix rows. Of several persistent ones, a step takes the one that ends soonest."""
 
@@ -115,6 +137,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
+    cooperative: CooperativeSchedule | None = None
 
 
 # What `tvmstack tune` tries. Values that change the order of a deterministic sum fail its gate.
@@ -133,6 +156,14 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "rows": (32, 64, 128),
         "depth": (32, 64, 128),
     },
+    GemmTile: {
+        "threads": (128, 256),
+        "tokens": (16, 32, 64, 128),
+        "rows": (32, 64, 128, 256),
+        "depth": (32, 64, 128, 256),
+        "blocks": (1, 128, 512),
+    },
+    CooperativeSchedule: {"paged": (False, True)},
     AttentionSchedule: {"threads": (64, 128, 256), "rows": (4, 8, 16, 32, 64), "keys": (16, 32, 64, 128)},
     SplitSchedule: {
         "blocks": (256, 1024, 4096),
