@@ -110,6 +110,10 @@ class VmRunner(LoadedProgram):
             lines.append("Deterministic: sums keep one order at all batch sizes, which is slower.")
         return self._summary(f"a context of {plan.max_context} tokens", lines)
 
+    @property
+    def overlaps(self) -> bool:
+        return False
+
     def _capacity(self) -> str:
         if not self.choice.library.page_pools:
             return "no attention"
