@@ -43,6 +43,11 @@ class Format(msgspec.Struct, frozen=True):
         return self.quantized and not groups_of(self).float_levels
 
     @property
+    def multiplies_e4m3(self) -> bool:
+        """Whether a matrix unit may round its activations to FP8, and multiply them with its codes."""
+        return self.name == "fp8"
+
+    @property
     def dtype(self) -> str:
         """The element type of the data array."""
         if self.quantized:
