@@ -73,6 +73,27 @@ class MatrixUnit(ABC):
         for index in range(self.words):
             into[0][into[1], index] = pack_f16(cells[2 * index], cells[2 * index + 1])
 
+    # Where the sums and operands are opaque, as cooperative matrices are, these four do some work.
+
+    def rights(self, name: str, count: int) -> Array:
+        """Operands for `load_right` and `load_right_transposed` to fill."""
+        return self.operands(name, count)
+
+    def as_lefts(self, words: Array) -> Array:
+        """The left operands whose pairs these are."""
+        return words
+
+    def cells_of(self, sums: Array) -> Array:
+        """The sums in registers, each where `cell` says."""
+        return sums
+
+    def scale_rows(self, sums: Array, factors: Sequence[Expr]) -> None:
+        """Multiplies all fragments by a factor for each of `rows`."""
+        cells = [(index, self.cell(index)[0]) for index in range(self.cells)]
+        for fragment in self._b.unrolled(int(sums.buffer.shape[0]), "step"):
+            for index, row in cells:
+                sums[fragment, index] = sums[fragment, index] * factors[row]
+
     def across_row(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """Combines a value over the lanes that have sums in the same rows."""
         result = self._b.register(value)
