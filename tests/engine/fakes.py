@@ -133,7 +133,7 @@ class FakeGpu(FakeRunner):
     """Samples for itself, and runs a step only when its results are read."""
 
     summary = "A fake GPU."
-    max_batch, on_gpu, samples = 256, True, True
+    max_batch, on_gpu, samples, overlaps = 256, True, True, True
 
     def __init__(self, *args, **options):
         super().__init__(*args, **options)

@@ -142,7 +142,7 @@ class Engine(DeviceThread[Request]):
                     self._timed_from = submitted
                 self._submit(step)
             step, drawn = self._flights[0]
-            if drawn and not (speculator and speculator.would_guess(step)):
+            if drawn and self._runner.overlaps and not (speculator and speculator.would_guess(step)):
                 self._submit_after(step)
             self._read(step)
             if self._head:

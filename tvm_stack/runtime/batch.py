@@ -107,6 +107,10 @@ class Runner(Protocol):
     def summary(self) -> str:
         """The device that was chosen and why, and the memory plan, in lines for people."""
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether `submit` returns before the device has done the step, so that queueing another pays."""
+
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
         """Draw only these ids from now on."""
 

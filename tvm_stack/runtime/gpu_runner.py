@@ -53,6 +53,7 @@ class _SubmittedStep:
 
 class GpuRunner(VmRunner):
     samples = True
+    _waits: str | None = None  # why the host waits within a step, which rules out graphs and overlap
     _spare_pages = 1  # for the tokens that pad a step
 
     def __init__(
@@ -81,7 +82,8 @@ class GpuRunner(VmRunner):
             )
             self._buffers = {name: self._empty(kind) for name, kind in kinds.items()}
             self._workspace = [self._empty(kind) for kind in sampler_workspace(library, plan.step)]
-            self.buckets = buckets(self._rows) if queue.records and library.step.replayable else []
+            records = queue.records and library.step.replayable and not self._waits
+            self.buckets = buckets(self._rows) if records else []
             self.allow(slice(None))
             with queue.current():
                 names: list[str] = [
@@ -102,7 +104,11 @@ class GpuRunner(VmRunner):
         if self.buckets:
             return f"{super().summary}\nDecoding replays graphs for batches of up to {self.buckets[-1]}."
         why = "this model allocates as it runs" if self._queue.records else "this device has none"
-        return f"{super().summary}\nDecoding uses no graphs, as {why}."
+        return f"{super().summary}\nDecoding uses no graphs, as {self._waits or why}."
+
+    @property
+    def overlaps(self) -> bool:
+        return not self._waits
 
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
         self.reset()
