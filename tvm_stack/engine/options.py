@@ -7,8 +7,8 @@ from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from tvm_stack.errors import RequestError
+from tvm_stack.runtime.batch import MAX_TOP_LOGPROBS
 
-MAX_TOP_LOGPROBS = 20
 # Stop strings are matched on the engine thread, where a slow request slows all the others.
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024

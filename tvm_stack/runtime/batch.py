@@ -59,6 +59,7 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # the random number, from 0 to 1
 
 
+MAX_TOP_LOGPROBS = 20
 NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
 
 

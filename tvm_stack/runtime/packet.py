@@ -12,15 +12,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.ops import NO_SLOT
-from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime.batch import MAX_TOP_LOGPROBS, Batch, Draw
 
 RECORD = 1 + len(Draw._fields)
+ENTRY = 4  # numbers in an entry of any table that a kernel walks
+SCORE_HEAD = 3  # a scored row's highest logit, its sum of exponentials, and its token's logit
 _GREEDY = Draw()
 
 
 def packet_size(tokens: int, rows: int, width: int) -> int:
     """The most that a step needs. Here and in `records_start`, `rows` counts those of all the tables."""
     return (3 + RECORD) * tokens + (3 + width) * rows
+
+
+def sampling_shapes(vocab_size: int, tokens: int, head_rows: int, edits: bool) -> dict[str, tuple[int]]:
+    """The buffers for rows whose sampling is settled after their step has begun."""
+    if not edits:
+        return {"orders": (RECORD * tokens,)}
+    # One row may change every logit four times. Beside that, each row has room for two masks.
+    changes = 4 * (ENTRY + 2 * vocab_size) + 2 * head_rows * (ENTRY + -(-vocab_size // 32))
+    return {
+        "orders": ((RECORD + ENTRY) * tokens + changes,),
+        "scores": ((SCORE_HEAD + 2 * MAX_TOP_LOGPROBS) * tokens,),
+    }
 
 
 def records_start(tokens: int, rows: int) -> int:
