@@ -44,6 +44,10 @@ class Templates(ABC):
     def input_dtype(self, matrix: Matrix) -> str:
         """The `x_dtype` that a Linear on this matrix is fastest with."""
 
+    def rounds_to(self, matrix: Matrix) -> str:
+        """The type to which some variant of a Linear on this matrix rounds a narrowed `x`, if any does."""
+        return ""
+
     @abstractmethod
     def matrix_arrays(self, matrix: Matrix) -> list[ArrayType]:
         """The arrays that hold the matrix on the device."""
