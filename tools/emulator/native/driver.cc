@@ -98,6 +98,7 @@ int cuMemGetInfo_v2(size_t* available, size_t* total) DO(*available = *total = m
 int cuInit() { return 0; }
 int cuModuleUnload() DO()
 int cuDevicePrimaryCtxRetain() { return 0; }
+int cuDevicePrimaryCtxRelease_v2() { return 0; }
 int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }
 }
