@@ -4,7 +4,7 @@ import numpy as np
 
 from tvm_stack.formats import Format
 from tvm_stack.ops.base import Array, Op
-from tvm_stack.ops.narrow import narrowed
+from tvm_stack.ops.narrow import narrowed, round_to_e4m3
 
 GROUP = 32  # int8 activations that share a scale
 
@@ -27,10 +27,10 @@ def round_activations(x: Array) -> Array:
 
 
 def rounded_input(x: Array, form: Format) -> Array:
-    """What a matrix of that format reads. Integer weights meet f16 or int8, by target, so both apply."""
+    """What a matrix of that format reads. It meets f16 or 8 bits, by target, so both roundings apply."""
     if form.quantized:
         x = narrowed(x, "float16")
-        return round_activations(x) if form.integer else x
+        return round_activations(x) if form.integer else round_to_e4m3(x) if form.multiplies_e4m3 else x
     return narrowed(x, form.dtype) if form.bits < 32 else x
 
 

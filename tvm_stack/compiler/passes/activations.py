@@ -7,7 +7,7 @@ import tvm
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.ir.calls import OpCall, call_op, shape_of
+from tvm_stack.ir.calls import OpCall, call_op, dtype_of, shape_of
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ops import Attention, GroupedLinear, Linear, Matrix, Narrow, Norm, Quantize
 
@@ -64,6 +64,21 @@ def narrow_activations(wanted: Callable[[Matrix], str]) -> tvm.transform.Pass:
                 )
             call = replace(call, op=changed(op, x_dtype=dtype))
             graph.define(var, call_op(call, [narrowed[x, dtype], *extras], shape_of(var)))
+
+    return edit
+
+
+def allow_rounding(rounds_to: Callable[[Matrix], str]) -> tvm.transform.Pass:
+    """Notes in each Linear with a narrowed input the type that `rounds_to` gives for its matrix."""
+
+    @graph_pass("AllowRounding")
+    def edit(graph: Graph) -> None:
+        for var in graph.order:
+            if (match := graph.match_op(var, Linear)) and (kind := rounds_to(match[0].matrix)):
+                op, call, inputs = match
+                if op.x_dtype != "float32":
+                    call = replace(call, op=replace(op, rounds_to=kind))
+                    graph.define(var, call_op(call, inputs, shape_of(var), dtype_of(var)))
 
     return edit
 
