@@ -12,6 +12,7 @@ from tvm_stack.formats.codec import Array, Floats
 Kind = Literal["float32", "float16", "int8", "uint8", "low4", "high4", "e4m3", "e8m0"]
 
 LARGEST_E4M3 = 448
+E4M3_OVER_F16 = 256  # the same bits as an f16 are this many times smaller, as the exponents' biases differ
 _RANGES = {"int8": (-128, 127), "uint8": (0, 255), "low4": (0, 15), "high4": (0, 15)}
 E4M3: Floats = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)  # by byte
 

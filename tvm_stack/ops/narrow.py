@@ -1,12 +1,14 @@
-"""Narrow: rounding activations to 16 bits, for a matrix unit. Some kernels round them further, to FP8."""
+"""Narrow: rounding activations to 16 bits, for a matrix unit. Some kernels and pages round further."""
 
 import ml_dtypes
 import numpy as np
 
-from tvm_stack.formats.factors import E4M3, LARGEST_E4M3, to_e4m3
+from tvm_stack.formats.factors import E4M3, E4M3_OVER_F16, LARGEST_E4M3, to_e4m3
 from tvm_stack.ops.base import Array, Op
 
 LEAST_PEAK = 2.0**-24  # the smallest f16, which stands in for the peak of a row of zeros
+# By the type of KV pages that have scales. Kernels read an e4m3 code as an f16, so its level is smaller.
+LARGEST_LEVELS = {"int8": 127.0, "e4m3": LARGEST_E4M3 / E4M3_OVER_F16}
 
 
 class Narrow(Op, frozen=True):
@@ -30,6 +32,11 @@ def narrowed(x: Array, dtype: str) -> Array:
     kind = np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
     held = np.where(np.abs(x) <= float(ml_dtypes.finfo(kind).max), x, np.nan)
     return held.astype(kind).astype(np.float32)
+
+
+def nearest_levels(x: Array, kv_dtype: str) -> Array:
+    """Rounds to the levels of a page."""
+    return np.rint(x) if kv_dtype == "int8" else E4M3[to_e4m3(x * E4M3_OVER_F16)] / E4M3_OVER_F16
 
 
 def round_to_e4m3(x: Array) -> Array:

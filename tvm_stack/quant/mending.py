@@ -32,7 +32,8 @@ from tvm_stack.selftest.answers import log_softmax, mean_divergence
 _OVERFLOW = 1000.0  # the loss that stands for logits that are not finite, since JSON has no infinity
 _HARMLESS = 0.005  # nats, or a tenth of the limit if that is less; q8 costs a small model about as much
 _BY_CHANCE = 0.8  # of a uniform guess's cross-entropy; small trained models have under half of it
-_PAGES_AS = {"int8": "q8", "float16": "f16", "float32": "f32"}  # KV pages lose as much as these formats
+# KV pages lose as much as these formats.
+_PAGES_AS = {"e4m3": "fp8", "int8": "q8", "float16": "f16", "float32": "f32"}
 
 
 class Meter:

@@ -25,7 +25,7 @@ from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.quant.store import WeightSource
 
 _ROWS, _EXPERT_ROWS = 64, 16  # rows sampled from a matrix, and from one expert
-_PAGES = ("int8", "float16", "float32")
+_PAGES = ("e4m3", "int8", "float16", "float32")
 
 Sample = tuple[Array, Array]  # inputs [tokens, columns], and some of the rows that they meet
 

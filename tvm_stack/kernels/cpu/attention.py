@@ -282,7 +282,7 @@ class _Tile:
                     self.weights[row, first + i] = fold(b, total.value, operator.add)
 
     def _scales(self, block: Expr, side: int) -> dict[int, Expr]:
-        """An int8 pool's scales for each page, keyed by the page's first index in the block."""
+        """A quantized pool's scales for each page, keyed by the page's first index in the block."""
         b, scales = self.b, {}
         for i in range(BLOCK_PAGES if self.op.quantized else 0):
             where = run(self.cache.scale(self.kv_head, side, 0), LANES * SCALE_BYTES)

@@ -1,7 +1,7 @@
 """RoPE, fused with the write of K and V to their page.
 
 A page is [kv head]( K as [head_dim][token], then V as [token][head_dim] ), so that neither of
-attention's products needs a horizontal sum. In an int8 pool, [kv head][K, V][token] scales follow.
+attention's products needs a horizontal sum. In a quantized pool, [kv head][K, V][token] scales follow.
 Latent attention has only the second half, whose rows are so long that a horizontal sum costs little.
 """
 
@@ -23,7 +23,7 @@ from tvm_stack.kernels.cpu.vector import (
     spans,
     splat,
 )
-from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
+from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, e4m3_code, page_scale
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention
 
 KEYS, VALUES = 0, 1
@@ -51,6 +51,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
     angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
     cache = Cache.params(b, op, n)
+    dtype = str(cache.pool.buffer.dtype)
     queries = b.param("queries", (n, op.q.count * dim))
 
     def rotated(source: Array, token: Expr, base: Expr) -> Iterator[tuple[Expr, int, Expr]]:
@@ -65,23 +66,25 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
             yield start + 2 * half, count, source[token, run(base + start + 2 * half, count)]
 
     def stored(head: Array, page: Expr, scale_at: Expr) -> Iterator[tuple[run, Expr]]:
-        """Yields one head in the pool's type. For int8, this also writes its scale."""
+        """Yields one head in the pool's type. This also writes any scale."""
         if op.quantized:
             peak = b.register(splat(0, cpu.lanes, "int32"))
             for start, count in spans(b, dim, cpu.lanes):
                 magnitudes = pad(absolute(head[run(start, count)]), cpu.lanes)
                 peak.value = tirx.max(peak.value, bitcast(magnitudes, "int32"))
-            bits, scale = page_scale(b, fold(b, peak.value, tirx.max))
+            bits, scale = page_scale(b, fold(b, peak.value, tirx.max), op.kv_dtype)
             cache.pool[page, run(scale_at, SCALE_BYTES)] = bitcast(cast(bits, "uint16"), "int8")
         for start, count in spans(b, dim, cpu.lanes):
             values = head[run(start, count)]
             if op.quantized:
-                values = round_to_int(b, values / splat(scale, count))
+                values = (e4m3_code if op.kv_dtype == "e4m3" else round_to_int)(
+                    b, values / splat(scale, count)
+                )
             elif op.kv_dtype == "float16":
                 # An infinite key can get a weight of zero and go unnoticed; NaN cannot.
                 too_large = absolute(values) > like(LARGEST_F16, values)
                 values = tirx.Select(too_large, splat(float("nan"), count), values)
-            yield run(start, count), cast(values, op.kv_dtype)
+            yield run(start, count), cast(values, dtype)
 
     for token in cpu.each_row(b, n, (op.q.count + op.sides * op.k.count) * dim):
         for head in b.loop(op.q.count, "head"):
@@ -98,7 +101,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
                 value, first = b.alloc("value", (dim,)), op.v.offset + head * op.v.stride
                 for start, count in spans(b, dim, cpu.lanes):
                     value[run(start, count)] = v[0][token, run(first + start, count)]
-                column = b.alloc("column", (dim,), op.kv_dtype)
+                column = b.alloc("column", (dim,), dtype)
                 for where, values in stored(key, page, cache.scale(head, KEYS, slot)):
                     column[where] = values
                 for element in b.loop(dim):

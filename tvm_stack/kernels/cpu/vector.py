@@ -9,6 +9,7 @@ from tvm import tirx
 
 from tvm_stack.artifact.profiles import CpuProfile
 from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, vector_type
+from tvm_stack.kernels.levels import e4m3_as_f16
 
 # Adding 1.5 * 2**23 to a small float rounds it, and leaves the integer in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
@@ -123,7 +124,9 @@ def prefetch(b: Builder, element: Expr) -> None:
 
 
 def widen(b: Builder, value: Expr, kind: str, profile: CpuProfile) -> Expr:
-    """Converts to f32 from f32, int8, f16 or bf16. For the last two, `value` may be the float or its bits."""
+    """Converts to f32 from f32, a page's int8 or e4m3 code, f16 or bf16. The last two may come as bits."""
+    if kind == "e4m3":
+        value, kind = e4m3_as_f16(b.let(cast(bitcast(value, "uint8"), "uint16"))), "float16"
     if kind in ("float32", "int8"):
         return cast(value, "float32")
     if kind == "float16" and profile.converts_f16:

@@ -9,8 +9,9 @@ from tvm_stack.formats.factors import Factor
 from tvm_stack.formats.groups import GroupCodec
 from tvm_stack.kernels.builder import Builder, Expr, element_type, reinterpreted
 from tvm_stack.kernels.gpu.intrinsics import look_up, word
-from tvm_stack.kernels.gpu.numbers import level
+from tvm_stack.kernels.gpu.numbers import f32, level
 from tvm_stack.kernels.levels import EACH_BYTE, e4m3_as_f16, factor_value, offset_of, scale_of
+from tvm_stack.kernels.paged import e4m3_code
 
 
 class Scaling(NamedTuple):
@@ -43,15 +44,32 @@ def float_levels(b: Builder, codec: GroupCodec, codes: Expr, places: Sequence[in
     """The f32 levels of the codes in those bytes of a word."""
     codes, form = b.let(codes), codec.format
     if codec.float_levels:
-        pairs = {
-            first: b.let(e4m3_as_f16(codes >> word(8 * first) & word(0x00FF00FF), 0x00800080))
-            for first in sorted({place % 2 for place in places})
-        }
-        return [_widen_f16((pairs[at % 2] >> word(at // 2 * 16)).astype("uint16")) for at in places]
+        return _e4m3_levels(b, codes, places)
     if codec.table:
         looked_up = b.let(look_up(codec.table, codes))
         return [level(looked_up, 8 * place, 8, 0) for place in places]
     return [level(codes, 8 * place, form.bits, form.zero_point) for place in places]
+
+
+def page_levels(b: Builder, kv_dtype: str, codes: Expr) -> list[Expr]:
+    """The f32 levels of a word from a quantized KV page."""
+    if kv_dtype == "e4m3":
+        return _e4m3_levels(b, codes, range(4))
+    return [level(codes, 8 * place, 8, 0) for place in range(4)]
+
+
+def page_level(b: Builder, kv_dtype: str, element: Expr) -> Expr:
+    """The f32 level of one byte of such a page."""
+    if kv_dtype == "e4m3":
+        return _e4m3_levels(b, element.astype("int32").astype("uint32"), [0])[0]
+    return element.astype("float32")
+
+
+def page_code(b: Builder, kv_dtype: str, value: Expr) -> Expr:
+    """The byte of a quantized KV page whose level is nearest."""
+    if kv_dtype == "e4m3":
+        return e4m3_code(b, value).astype("int8")
+    return tirx.max(tirx.min(tirx.nearbyint(value), f32(127)), f32(-127)).astype("int32").astype("int8")
 
 
 def int8_levels(b: Builder, codec: GroupCodec, codes: Expr) -> Expr:
@@ -62,6 +80,14 @@ def int8_levels(b: Builder, codec: GroupCodec, codes: Expr) -> Expr:
         return codes
     # Each byte is raised so that its zero point is 128, with no carry, and then its top bit is flipped.
     return codes + word((128 - zero_point) * EACH_BYTE) ^ word(0x80808080)
+
+
+def _e4m3_levels(b: Builder, codes: Expr, places: Sequence[int]) -> list[Expr]:
+    pairs = {
+        first: b.let(e4m3_as_f16(codes >> word(8 * first) & word(0x00FF00FF), 0x00800080))
+        for first in sorted({place % 2 for place in places})
+    }
+    return [_widen_f16((pairs[at % 2] >> word(at // 2 * 16)).astype("uint16")) for at in places]
 
 
 def _widen_f16(value: Expr) -> Expr:
