@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable
 
 from tvm import tirx
 
-from tvm_stack.formats.factors import Factor
+from tvm_stack.formats.factors import E4M3_OVER_F16, Factor
 from tvm_stack.formats.groups import CHUNK, GroupCodec, Plane
 from tvm_stack.kernels.builder import Expr, element_type, lane_count, reinterpreted, vector_type
 
 QUADS = CHUNK // 4
 EACH_BYTE = 0x01010101
-_E4M3_OVER_F16 = 256  # their exponents' biases differ by 8
 
 
 def quad_codes(codec: GroupCodec, quad: Expr, word: Callable[[Plane, Expr], Expr]) -> Expr:
@@ -60,7 +59,7 @@ def scale_of(codec: GroupCodec, value: Callable[[Factor], Expr]) -> Expr:
     """The product of `factor_value`s, which also makes up for e4m3 factors and levels being too small."""
     first, *rest = map(value, codec.scale)
     if small := codec.float_levels + sum(factor.kind == "e4m3" for factor in codec.scale):
-        first = first * _like(_E4M3_OVER_F16**small, first)
+        first = first * _like(E4M3_OVER_F16**small, first)
     return _product([first, *rest])
 
 

@@ -103,7 +103,7 @@ class CooperativeSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=Tru
 class WarpgroupTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A GEMM tile of 128 matrix rows. Of several persistent ones, a step takes the one that ends soonest."""
 
-    tokens: Literal[8, 16, 32, 64, 128, 256]
+    tokens: Annotated[int, msgspec.Meta(ge=8, le=256, multiple_of=8)]
     depth: Literal[64, 128]  # columns in a stage
     pipeline_bytes: Positive
     blocks: Positive  # K is split while that makes no more than this; or the most that are persistent
@@ -125,6 +125,7 @@ class WarpgroupSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     busy_blocks: Positive  # a persistent tile is used only if it makes this many
     gemm: tuple[WarpgroupTile, ...]  # smallest first
     prefill: WarpgroupAttentionTile
+    fp8_tokens: Positive | None = None  # a step with more multiplies FP8 weights with FP8 activations
 
 
 class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
