@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,9 @@ class VariantSet:
         kernels: KernelSet,
         tuned: TunedTemplates,
         level: VariantLevel,
+        bound: Collection[str] = (),
     ) -> None:
+        """The kernels in `bound` get slots even if they have no variants."""
         self._profile, self._backend, self._kernels, self._tuned = profile, backend, kernels, tuned
         self._level, self._schedule = level, backend.templates.schedule
         self._named = schedule_variants(Path(profile.schedule), self._schedule)
@@ -66,7 +68,17 @@ class VariantSet:
             if any(isinstance(op, TunedOp) for op, _ in found)
         ]
         replaced = {k for entry in self._entries for each in entry.variants[1:] for k in each.functions}
-        self._slots = sorted(replaced & kernels.specs.keys())
+        self._slots = sorted({*replaced, *bound} & kernels.specs.keys())
+
+    @property
+    def quantizers(self) -> dict[str, Function]:
+        """The function that makes each matmul's int8 input, by the matmul's name."""
+        return {
+            use.main: entry.variants[0].functions[use.quantize]
+            for entry in self._entries
+            for use in entry.uses
+            if use.quantize
+        }
 
     def with_slots(self, mod: tvm.IRModule) -> tvm.IRModule:
         """The last pass: a kernel that has variants is called by a name that the runtime binds."""
