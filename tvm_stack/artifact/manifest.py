@@ -144,6 +144,7 @@ class StepFunctions(msgspec.Struct, frozen=True):
     workspace: tuple[ArrayType, ...]  # what `sample` needs for `max_head_rows` rows
     replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
     scratch: tuple[ScratchBuffer, ...] = ()  # from format version 3 on; with none, `scratch` takes no sizes
+    edits: bool = False  # it has the functions that edit and score logits, and accept guesses
 
 
 class Variants(msgspec.Struct, frozen=True):

@@ -15,7 +15,7 @@ from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.batch import PageGroup
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner
-from tvm_stack.runtime.packet import RECORD, packet_size
+from tvm_stack.runtime.packet import RECORD, packet_size, sampling_shapes
 from tvm_stack.runtime.step_size import StepSize, cpu_sizes, gpu_sizes
 
 SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
@@ -293,6 +293,7 @@ def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSiz
         **{f"table {group}": (rows, width) for group in range(groups)},
         "rows": (head_rows,),
         "allowed": (-(-model.vocab_size // 32),),
+        **sampling_shapes(model.vocab_size, tokens, head_rows, bool(library.step and library.step.edits)),
     }
     settings = ArrayType((head_rows, RECORD - 1), "float32")
     return {"settings": settings, **{name: ArrayType(shape, "int32") for name, shape in shapes.items()}}
