@@ -36,6 +36,7 @@ _DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 _TARGET = re.compile(r"[A-Za-z0-9][\w.-]*")
 _MOST_AXES, _MOST_ELEMENTS, _DEEPEST_TERM = 32, 2**48, 200
 _PAGE_TOKENS, _KV_SCALE_BYTES = 16, 2
+_KV_DTYPES = "float32", "float16", "int8", "e4m3"
 _ENCODER_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 
 
@@ -140,7 +141,7 @@ def _check_language(manifest: Manifest) -> None:
     _need(model.layers or model.recurrent, "the model has no layers")
     _need(manifest.check_error is not None, "it has no check_error")
     _need(model.page_size == _PAGE_TOKENS, f"page_size is {model.page_size}, and not {_PAGE_TOKENS}")
-    _need_one_of(model.kv_dtype, ("float32", "float16", "int8"), "kv_dtype")
+    _need_one_of(model.kv_dtype, _KV_DTYPES, "kv_dtype")
     for rule in manifest.keep:
         _need_one_of(rule.rpartition("=")[2], FORMATS, "a rule's format")
     rows = model.input_vocab_size
@@ -160,7 +161,8 @@ def _check_state(manifest: Manifest, library: Library) -> None:
     layers = (*model.layers, *(head.layers if head else ()))
     wider, pages = dict(manifest.rounding.wider_pages if manifest.rounding else ()), Counter[ArrayType]()
     for index, layer in enumerate(layers):
-        _need_one_of(dtype := wider.get(index, model.kv_dtype), ("float32", "float16", "int8"), "a KV dtype")
+        _need_one_of(dtype := wider.get(index, model.kv_dtype), _KV_DTYPES, "a KV dtype")
+        dtype = "int8" if dtype == "e4m3" else dtype  # the pool's own
         width = layer.head_dim + (_KV_SCALE_BYTES if dtype == "int8" else 0)
         vectors = layer.kv_heads * (1 if layer.latent_dim else 2)
         pages[ArrayType((vectors * model.page_size * width,), dtype)] += 1

@@ -16,7 +16,7 @@ from tvm_stack.ops import Attention, Matrix, Recurrent, Stack
 VERSION = 1
 _NAME = re.compile(
     r"(causal_conv|delta_rule|selective_scan)_(\d+x){1,2}\d+|"
-    r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8)_(\d+x){2,3}\d+"
+    r"matrix_[a-z0-9]+_(\d+x){1,2}\d+(_gated)?|attention_(float32|float16|int8|e4m3)_(\d+x){2,3}\d+"
 )
 
 Schedule = TypeVar("Schedule")

@@ -12,7 +12,7 @@ from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
 from tvm_stack.formats.codec import limits_of
 
 _KEPT = 16  # of the likeliest tokens at each position, and as many of the others
-_MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05}  # nats
+_MAX_KL_OF_KV = {"float32": 0.0, "float16": 1e-3, "int8": 0.05, "e4m3": 0.1}  # nats
 
 
 def allowed_divergence(manifest: Manifest) -> float:
