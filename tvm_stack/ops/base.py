@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
 DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0
-SCRATCH = "scratch"  # memory of a fixed shape, of no meaning outside the call
+SCRATCH = "scratch"  # memory of a fixed shape or with a row for each token, of no meaning outside the call
 
 
 class Cost(msgspec.Struct, frozen=True):

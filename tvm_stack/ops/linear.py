@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from tvm_stack.ops.base import Array, Call, Cost, Op, present
 from tvm_stack.ops.formula import NUMPY, Formula, Functions
 from tvm_stack.ops.matrix import Matrix
+from tvm_stack.ops.narrow import round_to_e4m3
 from tvm_stack.ops.quantize import Quantize, round_activations, rounding_slack
 from tvm_stack.ops.tolerance import TOLERANCE, coarsest
 
 T = TypeVar("T", bound=Any)  # a NumPy array or a torch tensor
 
 _TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even where it is near zero
+_ROUNDINGS = {"int8": round_activations, "e4m3": round_to_e4m3}
 
 
 class Linear(Op, frozen=True):
@@ -33,6 +35,7 @@ class Linear(Op, frozen=True):
     x_dtype: str = "float32"  # any other means that `x` is the result of Narrow
     out_dtype: str = "float32"
     after: Formula | None = None  # only with a residual, and only on CPU
+    rounds_to: str = ""  # int8 or e4m3: a kernel may round a narrowed `x` further, to that type, or may not
 
     @property
     def quantizing(self) -> Quantize | None:
@@ -76,13 +79,27 @@ class Products:
 
     def __init__(self, op: Linear, x: Array, weights: Array) -> None:
         self._op = replace(op, residual=False, after=None)
-        rounded = round_activations(x) if op.quantized_input else x
-        self._products = rounded.astype(np.float64) @ weights.T
-        self._slack = rounding_slack(x) @ np.abs(weights).T if op.quantized_input else None
+        self._readings = [  # for each way to take `x`: its products, and what near ties may add to them
+            (
+                (_ROUNDINGS[kind](x) if kind else x).astype(np.float64) @ weights.T,
+                rounding_slack(x) @ np.abs(weights).T if kind == "int8" else None,
+            )
+            for kind in (["int8"] if op.quantized_input else dict.fromkeys(["", op.rounds_to]))
+        ]
 
     def outputs(self, bias: list[Array], rows: Array | slice = slice(None)) -> tuple[Array, Array]:
         """The outputs of those rows before any residual, and the error that is allowed in each."""
-        op, product = self._op, self._products[:, rows]
+        (values, allowed), *others = (
+            self._outputs(products[:, rows], None if slack is None else slack[:, rows], bias)
+            for products, slack in self._readings
+        )
+        for other, its_allowed in others:  # the range that holds both
+            half = np.where(other == values, 0, other - values) / 2
+            values, allowed = values + half, np.maximum(allowed, its_allowed) + np.abs(half)
+        return values, allowed
+
+    def _outputs(self, product: Array, slack: Array | None, bias: list[Array]) -> tuple[Array, Array]:
+        op = self._op
         values = op.epilogue(product, *bias)
         allowed = op.tolerance(values)
         if op.activation and op.activation.uses("tanh"):
@@ -90,8 +107,8 @@ class Products:
                 product, *bias, functions={**NUMPY, "tanh": lambda x: np.tanh(x) + _TANH_ERROR}
             )
             allowed = allowed + np.abs(shifted - values)
-        if self._slack is not None:
-            slack, count, parts = self._slack[:, rows], product.shape[1], 1 + op.matrix.paired
+        if slack is not None:
+            count, parts = product.shape[1], 1 + op.matrix.paired
             for part in np.arange(count) * parts // count == np.arange(parts)[:, None]:
                 moved = [op.epilogue(product + way * part * slack, *bias) for way in (-1, 1)]
                 allowed = allowed + 2 * np.abs(np.stack(moved) - values).max(axis=0)

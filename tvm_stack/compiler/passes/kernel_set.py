@@ -114,7 +114,8 @@ def call_kernel(
     args, out = [*args, deterministic] if DETERMINISTIC in params else args, output_type(function, shape)
     if SCRATCH not in params:
         return relax.call_tir(variable, args, out)
-    scratch = relax.TensorType([int(size) for size in params[SCRATCH].ty.shape], params[SCRATCH].ty.dtype)
+    sizes = [shape[0] if isinstance(size, tirx.Var) else int(size) for size in params[SCRATCH].ty.shape]
+    scratch = relax.TensorType(sizes, params[SCRATCH].ty.dtype)
     return relax.TupleGetItem(graph.emit(relax.call_tir(variable, args, [scratch, out])), 1)
 
 
