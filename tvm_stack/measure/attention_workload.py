@@ -57,7 +57,8 @@ class AttentionWorkload:
         return [self._positions[batch], sequences.astype(np.int32), self._table[present]]
 
     def _empty_pool(self) -> Guarded:
-        return self._device.put(unwritten((self._table.max() + 1, self._op.page_elements), self._op.kv_dtype))
+        shape = self._table.max() + 1, self._op.page_elements
+        return self._device.put(unwritten(shape, self._op.pool_dtype))
 
     def start(self, kernels: Kernels) -> Trial:
         device, pool, write = self._device, self._empty_pool(), kernels.layout

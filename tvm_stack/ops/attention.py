@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from tvm_stack.ops.base import Array, Call, Cost, Op, present
 from tvm_stack.ops.heads import Heads
+from tvm_stack.ops.narrow import LARGEST_LEVELS, nearest_levels
 from tvm_stack.ops.norm import Norm
 from tvm_stack.ops.tolerance import coarsest
 
 PAGE_SIZE = 16  # tokens
-SCALE_BYTES = 2  # the size of a key's or a value's scale in an int8 pool
+SCALE_BYTES = 2  # the size of a key's or a value's scale in a quantized pool
 PLAN = "positions", "sequences", "block_table"
 _WRITING = "q", "k", "v", "head_dim", "scale", "kv_dtype", "rotary_dim", "q_norm", "k_norm", "latent_dim"
 
@@ -44,8 +45,9 @@ class Attention(Op, frozen=True):
 
     Latent attention has no `v`, and its pool holds only keys. A value is the start of its key.
 
-    An int8 pool also holds a scale for each token's key and value in each head: the largest magnitude
-    over 127, rounded up to bf16, whose range is f32's. It is NaN if that magnitude is not finite.
+    An int8 or e4m3 pool is bytes, and also holds a scale for each token's key and value in each head: the
+    largest magnitude over the largest level, rounded up to bf16, whose range is f32's. It is NaN if that
+    magnitude is not finite.
     """
 
     name = "attention"
@@ -55,7 +57,7 @@ class Attention(Op, frozen=True):
     v: Heads | None
     head_dim: int
     scale: float
-    kv_dtype: str  # float32, float16 or int8
+    kv_dtype: str  # float32, float16, int8 or e4m3
     window: int = 0  # a token sees this many positions, its own included; 0 means all
     rotary_dim: int = 0
     q_norm: HeadNorm | None = None  # these two only for templates whose `fuses_head_norms` is true
@@ -69,7 +71,11 @@ class Attention(Op, frozen=True):
 
     @property
     def quantized(self) -> bool:
-        return self.kv_dtype == "int8"
+        return self.kv_dtype in LARGEST_LEVELS
+
+    @property
+    def pool_dtype(self) -> str:
+        return "int8" if self.quantized else self.kv_dtype
 
     @property
     def value_dim(self) -> int:
@@ -101,7 +107,7 @@ class Attention(Op, frozen=True):
     @property
     def token_bytes(self) -> int:
         """The size of one token's keys and values in the pool."""
-        return self.page_elements // PAGE_SIZE * np.dtype(self.kv_dtype).itemsize
+        return self.page_elements // PAGE_SIZE * np.dtype(self.pool_dtype).itemsize
 
     @property
     def sources(self) -> list[str]:
@@ -126,7 +132,7 @@ class Attention(Op, frozen=True):
 
     def empty_pool(self, pages: int) -> Array:
         """A pool for the reference, which has a layout of its own."""
-        dtype = "float32" if self.quantized else self.kv_dtype  # it holds what the integers stand for
+        dtype = "float32" if self.quantized else self.kv_dtype  # it holds what the codes stand for
         return np.full((pages, PAGE_SIZE, self.sides, self.k.count, self.head_dim), np.nan, dtype)
 
     def heads(self, inputs: Sequence[Array]) -> list[Array]:
@@ -153,7 +159,7 @@ class Attention(Op, frozen=True):
         """
         positions, sequences, block_table = plan
         q, *sides = self.heads(inputs)
-        stored = np.stack([round_heads(x) if self.quantized else x for x in sides], axis=1)
+        stored = np.stack([round_heads(x, self.kv_dtype) if self.quantized else x for x in sides], axis=1)
         pool[block_table[sequences, positions // PAGE_SIZE], positions % PAGE_SIZE] = stored
 
         tokens = np.arange(len(q)) if tokens is None else tokens
@@ -212,12 +218,12 @@ class WritePages(Attention, frozen=True, tag="Attention"):
         return Cost(len(call.read("positions")) * (4 * heads * self.head_dim + self.token_bytes))
 
 
-def round_heads(x: Array) -> Array:
-    """The values that an int8 pool stands for."""
-    exact = np.maximum(np.abs(x).max(axis=-1, keepdims=True), np.float32(1e-30)) / np.float32(127)
-    mantissa, exponent = np.frexp(exact)
+def round_heads(x: Array, kv_dtype: str = "int8") -> Array:
+    """The values that a quantized pool stands for."""
+    peak = np.maximum(np.abs(x).max(axis=-1, keepdims=True), np.float32(1e-30))
+    mantissa, exponent = np.frexp(peak / np.float32(LARGEST_LEVELS[kv_dtype]))
     scale = np.ldexp(np.ceil(mantissa * 256) / 256, exponent)  # bf16 has 8 significant bits
-    return np.rint(x / scale) * scale
+    return nearest_levels(x / scale, kv_dtype) * scale
 
 
 def _normed(norm: HeadNorm | None, x: Array, weight: Array | None) -> Array:

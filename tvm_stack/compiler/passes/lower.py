@@ -62,7 +62,7 @@ class Lowering:
         calls, self.takes_lengths = module_calls(mod), len(mod["layers"].params) > 2
         self.kernels.add_parameters(mod)
         layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
-        self.pools = [ArrayType((op.page_elements,), op.kv_dtype) for _, op in layers]
+        self.pools = [ArrayType((op.page_elements,), op.pool_dtype) for _, op in layers]
         self.pool_windows = [op.window for _, op in layers]
         self._pool_index = {layer: index for index, (layer, _) in enumerate(layers)}
         slots = sorted(

@@ -61,7 +61,7 @@ class _Launches:
         self._decode, self._group = attender(b.gpu, op, lone=True), op.q.count // op.k.count
         # Keys are cut to make this many parts. Rounding adds up to one for each token, or doubles them.
         self._budget = max(b.gpu.schedule.split.blocks // self._head_blocks(self._decode.shape), 1)
-        key_bytes = op.sides * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.kv_dtype]
+        key_bytes = op.sides * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.pool_dtype]
         self._least_turns = ceil_div(b.gpu.schedule.split.least_bytes, key_bytes * self._decode.shape.keys)
 
         self._queries = b.param("queries", (n, op.q.count * op.head_dim))

@@ -1,6 +1,6 @@
 """The norms of Q's and K's heads, and RoPE, fused with the write of K and V to their page.
 
-A page is [K, V][kv head][token][head_dim]. In an int8 pool, [K, V][kv head][token] scales follow.
+A page is [K, V][kv head][token][head_dim]. In a quantized pool, [K, V][kv head][token] scales follow.
 Latent attention has only K.
 """
 
@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.codes import page_code
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
@@ -133,8 +134,9 @@ class _Team:
         peak = b.register(b.index(0))  # compared as bits, where NaN is larger than any number
         for value in (value for values in turns for value in values):
             peak.value = tirx.max(peak.value, tirx.reinterpret("int32", value) & 0x7FFFFFFF)
-        bits, scale = page_scale(b, b.across(peak.value, self._lanes, tirx.max))
-        self.store(cache.pool, page, place, [[_level(x / scale) for x in turn] for turn in turns])
+        bits, scale = page_scale(b, b.across(peak.value, self._lanes, tirx.max), op.kv_dtype)
+        codes = [[page_code(b, op.kv_dtype, x / scale) for x in turn] for turn in turns]
+        self.store(cache.pool, page, place, codes)
         with b.when(tirx.all(self._live, tirx.EQ(self._lane, b.index(0)))):
             for byte in range(SCALE_BYTES):
                 cache.pool[page, cache.scale_at(place) + byte] = (bits >> 8 * byte).astype("int8")
@@ -185,7 +187,3 @@ def _narrowed(value: Expr, dtype: str) -> Expr:
         return value
     # An infinite key can get a weight of zero and go unnoticed; NaN cannot.
     return tirx.Select(tirx.abs(value) > f32(LARGEST_F16), f32(float("nan")), value).astype(dtype)
-
-
-def _level(value: Expr) -> Expr:
-    return tirx.max(tirx.min(tirx.nearbyint(value), f32(127)), f32(-127)).astype("int32").astype("int8")
