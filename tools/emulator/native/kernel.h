@@ -28,7 +28,7 @@ typedef struct {
   u64 a, b;         // descriptors
   u32 n;
   int sign;
-  u8 is_bf16, a_in_registers, adds, transposes_a, transposes_b;
+  u8 is_bf16, a_in_registers, adds, transposes_a, transposes_b, is_e4m3;
 } Wgmma;
 
 typedef struct {
