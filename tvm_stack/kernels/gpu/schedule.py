@@ -73,6 +73,9 @@ class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     depth: Literal[64, 128, 256]  # columns in a stage
     slices: Literal[1, 2, 4, 8]  # the subgroups split K this many ways
     pipeline_bytes: Positive  # shared memory for the stages
+    # "lean" has the bits of "basic" in fewer instructions. "int8" also rounds activations, for q4 and q8.
+    method: Literal["basic", "lean", "int8"] = "basic"
+    blocks: Literal[0, 1, 2, 4] = 0  # a last wave splits K to make this many for each multiprocessor
 
 
 class MmaAttentionTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -138,6 +141,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
+    split_k_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = 0  # scratch memory for a GEMM's partial sums
     cooperative: CooperativeSchedule | None = None
 
 
@@ -184,6 +188,8 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "depth": (64, 128, 256),
         "slices": (1, 2, 4, 8),
         "pipeline_bytes": (24576, 49152, 101376, 166912),  # this sets the count of stages
+        "method": ("basic", "lean"),
+        "blocks": (0, 1, 2),
     },
     WarpgroupSchedule: {"busy_blocks": (48, 96, 128)},
     WarpgroupTile: {
