@@ -1,7 +1,7 @@
 """The few large ops that we own, one in each file. They need only NumPy."""
 
 from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages
-from tvm_stack.ops.base import DETERMINISTIC, SCRATCH, Op
+from tvm_stack.ops.base import COUNTER_COUNT, COUNTERS, DETERMINISTIC, SCRATCH, Op
 from tvm_stack.ops.batch_matmul import BatchMatmul
 from tvm_stack.ops.causal_conv import CausalConv
 from tvm_stack.ops.conv_window import ConvWindow

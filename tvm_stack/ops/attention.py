@@ -39,6 +39,9 @@ class Attention(Op, frozen=True):
         slope times the key's distance from the query. A head's sink is one more score in its softmax,
         neither scaled nor capped, whose value is zero.
 
+    With `writes`, one function does both, and may do so in one launch:
+    attention(q, k, v?, cos?, sin?, q_weight?, k_weight?, *plan, pool, sinks?, queries, out)
+
     The plan is (positions [n], sequences [n], block_table [sequences, pages]), all int32, as in
     `Batch`. The pool is [pages, page_elements], and may pass 2**31 elements. The order within a page
     is the target's own. Slots that a sequence has not written may hold anything, NaN included.
@@ -68,6 +71,7 @@ class Attention(Op, frozen=True):
     slopes: tuple[float, ...] = ()  # ALiBi's, one for each query head
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
     latent_dim: int = 0  # without `v`, so many elements of a key are its value
+    writes: bool = False  # only on GPUs
 
     @property
     def quantized(self) -> bool:
@@ -118,7 +122,7 @@ class Attention(Op, frozen=True):
 
     @property
     def parameters(self) -> list[str]:
-        return ["queries", *PLAN, "pool", *present(sinks=self.sinks)]
+        return [*(self.sources if self.writes else ["queries"]), *PLAN, "pool", *present(sinks=self.sinks)]
 
     @property
     def precision(self) -> str:
@@ -200,6 +204,7 @@ class Attention(Op, frozen=True):
         keys = sum(int(ends[own].max() - starts[own].min()) for own in owners)
         width = self.q.count * (self.head_dim + self.value_dim)
         moved = keys * self.token_bytes + 4 * len(ends) * width
+        moved += len(ends) * (4 * self.sides * self.k.count * self.head_dim + self.token_bytes) * self.writes
         return Cost(moved, 2 * width * int((ends - starts).sum()))
 
 

@@ -12,9 +12,11 @@ from tvm_stack.ops.tolerance import rounding_error
 Array = NDArray[Any]
 T = TypeVar("T")
 
-# Parameters that a kernel may have just before its output, in this order. Its caller supplies them.
+# Parameters that a kernel may have after its inputs, in this order. Its caller supplies them.
 DETERMINISTIC = "deterministic"  # 1 to sum in the same order whatever the batch, or 0
+COUNTERS = "counters"  # int32 [COUNTER_COUNT]: zeros, which a kernel may count in and must leave as zeros
 SCRATCH = "scratch"  # memory of a fixed shape or with a row for each token, of no meaning outside the call
+COUNTER_COUNT = 4096
 
 
 class Cost(msgspec.Struct, frozen=True):
@@ -54,6 +56,11 @@ class Op(msgspec.Struct, frozen=True, tag=True, tag_field="op", omit_defaults=Tr
         return ["x"]
 
     @property
+    def side_outputs(self) -> list[str]:
+        """The names of its kernel's other outputs, which come just before `out`."""
+        return []
+
+    @property
     def precision(self) -> str:
         """The coarsest type that its result passes through."""
         return "float32"
@@ -69,6 +76,10 @@ class Op(msgspec.Struct, frozen=True, tag=True, tag_field="op", omit_defaults=Tr
     def result(self, inputs: Mapping[str, Array], out_shape: Sequence[int]) -> Array:
         """The reference's result for a call whose output has that shape."""
         return self.reference(**inputs)
+
+    def side_results(self, out: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The side outputs before any narrowing, for a call that gave `out`. It reads no matrix."""
+        return {}
 
     def tolerance(self, values: Array) -> Array:
         """How far a kernel may be from each of the reference's [rows, columns] values."""

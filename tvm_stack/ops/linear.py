@@ -1,5 +1,6 @@
 """Linear: a product with a weight matrix, and its bias, activation and residual."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,11 +10,13 @@ from tvm_stack.ops.base import Array, Call, Cost, Op, present
 from tvm_stack.ops.formula import NUMPY, Formula, Functions
 from tvm_stack.ops.matrix import Matrix
 from tvm_stack.ops.narrow import round_to_e4m3
+from tvm_stack.ops.norm import Norm
 from tvm_stack.ops.quantize import Quantize, round_activations, rounding_slack
 from tvm_stack.ops.tolerance import TOLERANCE, coarsest
 
 T = TypeVar("T", bound=Any)  # a NumPy array or a torch tensor
 
+NORM_PREFIX = "norm_"
 _TANH_ERROR = 3e-7  # made from exp, tanh is off by a few steps of 1.0 even where it is near zero
 _ROUNDINGS = {"int8": round_activations, "e4m3": round_to_e4m3}
 
@@ -23,6 +26,9 @@ class Linear(Op, frozen=True):
 
     out = activation(x @ matrix.T + bias) + residual, which then goes through `after`. A paired matrix gives
     the activation two inputs.
+
+    With a `norm` of `out`, that op's other inputs follow the residual, as norm_weight and so on. Its outputs
+    come before `out`, and the last of them is `normed`.
     """
 
     name = "linear"
@@ -36,6 +42,7 @@ class Linear(Op, frozen=True):
     out_dtype: str = "float32"
     after: Formula | None = None  # only with a residual, and only on CPU
     rounds_to: str = ""  # int8 or e4m3: a kernel may round a narrowed `x` further, to that type, or may not
+    norm: Norm | None = None  # only on GPUs, and not one that quantizes
 
     @property
     def quantizing(self) -> Quantize | None:
@@ -44,20 +51,35 @@ class Linear(Op, frozen=True):
 
     @property
     def parameters(self) -> list[str]:
-        return ["x", "matrix", *present(bias=self.bias, residual=self.residual)]
+        return ["x", "matrix", *present(bias=self.bias, residual=self.residual), *self.norm_parameters]
+
+    @property
+    def norm_parameters(self) -> list[str]:
+        return [NORM_PREFIX + name for name in self.norm.parameters[1:]] if self.norm else []
+
+    @property
+    def side_outputs(self) -> list[str]:
+        return [*self.norm.side_outputs, "normed"] if self.norm else []
 
     @property
     def precision(self) -> str:
         return coarsest(self.x_dtype, self.out_dtype)
 
     def reference(
-        self, x: Array, matrix: Array, bias: Array | None = None, residual: Array | None = None
+        self, x: Array, matrix: Array, bias: Array | None = None, residual: Array | None = None, **_: Array
     ) -> Array:
         return self.epilogue(x @ matrix.T, *(each for each in (bias, residual) if each is not None))
 
+    def side_results(self, out: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if not self.norm:
+            return {}
+        own = self.norm.bind([out, *(inputs[name] for name in self.norm_parameters)])
+        normed = self.norm.reference(**own)
+        return {**self.norm.side_results(normed, own), "normed": normed}
+
     def epilogue(self, product: T, *extras: T, functions: Functions = NUMPY) -> T:
         """Finishes x @ matrix.T. `extras` are the bias and the residual, where the op has them."""
-        named = dict(zip(self.parameters[2:], extras, strict=True))
+        named = dict(zip(present(bias=self.bias, residual=self.residual), extras, strict=True))
         out: Any = product + named["bias"] if self.bias else product
         if self.activation:
             width = out.shape[1] // 2 if self.matrix.paired else 0
@@ -68,7 +90,10 @@ class Linear(Op, frozen=True):
         return self.after.evaluate([result], functions) if self.after else result
 
     def cost(self, call: Call) -> Cost:
-        moved, matrix = call.bytes_of("x", "residual", "out"), self.matrix
+        moved, matrix = call.bytes_of("x", "residual", "norm_residual", "out"), self.matrix
+        if self.norm:
+            each = 4 * bool(self.norm.inner) + (4 if self.norm.out_dtype == "float32" else 2)
+            moved += call.shapes["out"][0] * matrix.outputs * each
         integer = self.quantized_input or (call.on_cpu and matrix.format.integer)
         products = call.shapes["out"][0] * matrix.rows * matrix.columns
         return Cost(moved + matrix.stored_bytes, 2 * products, "int8" if integer else "f32")

@@ -59,6 +59,7 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
                 sums[t, r] = b.sum_across(sums[t, r], min(lanes, subgroup))
         for t, output, totals in (_gather if lanes > subgroup else _pick)(b, sums, parts, lane, lanes):
             layer.finish(first_token + t, first_output + output, [[totals[part]] for part in range(parts)])
+        layer.fold_norm()
 
 
 def _tokens(b: GpuBuilder, layer: Layer, sums: Array, first_token: Expr) -> Iterator[Expr]:

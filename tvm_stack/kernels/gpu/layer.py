@@ -1,6 +1,7 @@
-"""What all kernels of a linear layer share: its parameters and its epilogue."""
+"""What all kernels of a linear layer share: its parameters, its epilogue and the norm after it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,11 +9,16 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.election import Counters
 from tvm_stack.kernels.gpu.intrinsics import call
 from tvm_stack.kernels.gpu.matrix import Weights
+from tvm_stack.kernels.gpu.norm import Normalizer
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.quantized import Quantized
-from tvm_stack.ops import Linear
+from tvm_stack.ops import SCRATCH, Linear
+from tvm_stack.ops.linear import NORM_PREFIX
+
+Scratch = Callable[[Expr], tuple[Sequence[Expr], str]]  # gives its shape and type, for so many tokens
 
 
 class Addends(NamedTuple):
@@ -23,11 +29,23 @@ class Addends(NamedTuple):
 
 
 class Layer:
-    def __init__(self, b: GpuBuilder, op: Linear, weights: type[Weights] = Weights) -> None:
+    def __init__(
+        self,
+        b: GpuBuilder,
+        op: Linear,
+        weights: type[Weights] = Weights,
+        scratch: Scratch | None = None,
+        counts: bool = False,
+    ) -> None:
+        """If it `counts`, its kernels may use all the `counters` but the first, which is the norm's."""
+        self._scratch_type, self._counts = scratch, counts
         self._b, self.op, self._reader, n = b, op, weights, b.dim("n")
         self._expert: Expr = 0  # which matrix of a stack, and which part of the bias
         self.tokens, self.outputs = n.astype("int32"), op.matrix.outputs
         self.parts = 2 if op.matrix.paired else 1  # rows of the matrix that feed one output
+        self._norm: Normalizer | None = None
+        self._may_fold = self._folded = False  # these two are of the kernel that is being emitted
+        self._folding: list[Expr] = []  # the host's conditions for the kernels that fold the norm in
         self._declare(n)
 
     def _declare(self, n: Expr) -> None:
@@ -39,8 +57,49 @@ class Layer:
         self.weights = self._reader(b, op.matrix)
         self._bias = b.param("bias", (op.matrix.rows,)) if op.bias else None
         self.residual = b.param("residual", (n, self.outputs)) if op.residual else None
+        if op.norm:
+            self._norm = Normalizer(b, op.norm, n, NORM_PREFIX)
         self.deterministic = b.deterministic()
+        if self._norm or self._counts:
+            self.counters = Counters(b)
+        if self._scratch_type:
+            self.scratch = b.param(SCRATCH, *self._scratch_type(n))
+        if self._norm:
+            self._norm.declare_outputs("normed")
+            few = tirx.all(tirx.Not(self.deterministic), self.tokens <= b.gpu.schedule.fold.norm_tokens)
+            self._folds = b.let(few.astype("int32"), "folds") > 0
         self._out = b.param("out", (n, self.outputs), op.out_dtype)
+
+    @contextmanager
+    def kernel(self, first: int, condition: Expr) -> Iterator[None]:
+        """The host's branch for one kernel, which takes steps of `first` tokens or more."""
+        self._may_fold = bool(self._norm) and first <= self._b.gpu.schedule.fold.norm_tokens
+        self._folded = False
+        with self._b.when(condition):
+            yield
+        self._folding += [condition] if self._folded else []
+
+    def fold_norm(self, arrivals: Expr | None = None) -> None:
+        """A kernel may end with this, and its last block then applies the norm.
+
+        Every thread must get here, of all blocks or of the `arrivals` that write outputs.
+        """
+        b = self._b
+        if self._norm and self._may_fold:
+            self._folded = True
+            with b.when(self._folds):
+                b.wait_for_inputs()  # a warp that only copied weights has not
+                for block in self.counters.last(
+                    0, b.blocks if arrivals is None else arrivals, self._norm.sums
+                ):
+                    self._norm.in_block(self._out, block)
+
+    def launch_norm(self) -> None:
+        """Follows the kernels, for the steps in which none has folded the norm in."""
+        if self._norm:
+            folded = tirx.all(self._folds, tirx.any(*self._folding)) if self._folding else None
+            with self._b.guard(folded is not None, None if folded is None else tirx.Not(folded)):
+                self._norm.launch(self._out)
 
     def launch(self, output_blocks: int, tokens: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
         """A kernel whose blocks take that many tokens. Yields a block of outputs, and the first token.
