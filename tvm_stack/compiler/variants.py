@@ -118,7 +118,7 @@ class VariantSet:
 
         uses = []
         for op in (op for op in distinct if isinstance(op, TunedOp)):
-            layout = kernel(op.for_writing) if isinstance(op, Attention) else None
+            layout = kernel(op.for_writing) if isinstance(op, Attention) and not op.writes else None
             if isinstance(op, Matmul) and (layout := self._kernels.packs[op.matrix]):
                 sources[layout] = op.matrix
             uses.append(Use(op, kernel(op), layout, self._quantizer(op)))

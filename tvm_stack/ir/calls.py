@@ -31,8 +31,12 @@ def decode_call(text: str) -> OpCall:
 def call_op(
     call: OpCall, inputs: Sequence[relax.Expr], shape: Sequence[Any], dtype: str = "float32"
 ) -> relax.Call:
+    return call_op_as(call, inputs, relax.TensorType(shape, dtype))
+
+
+def call_op_as(call: OpCall, inputs: Sequence[relax.Expr], result_type: Any) -> relax.Call:
     spec = tvm.ir.StringImm(msgspec.json.encode(call).decode())
-    return relax.call_pure_packed(PACKED_NAME, spec, *inputs, ty_args=relax.TensorType(shape, dtype))
+    return relax.call_pure_packed(PACKED_NAME, spec, *inputs, ty_args=result_type)
 
 
 def parse_call(value: relax.Expr) -> tuple[OpCall, list[relax.Expr]] | None:

@@ -14,7 +14,7 @@ from tvm_stack.formats import ArrayType
 from tvm_stack.measure.catalog import Param
 from tvm_stack.measure.compare import Array
 from tvm_stack.measure.verdict import Rejected
-from tvm_stack.ops import DETERMINISTIC, SCRATCH
+from tvm_stack.ops import COUNTERS, DETERMINISTIC, SCRATCH
 from tvm_stack.runtime.gpu_runner import QUEUES
 from tvm_stack.runtime.queue import PlainQueue
 from tvm_stack.runtime.tensors import host_arrays
@@ -25,6 +25,7 @@ UNWRITTEN = 0xFF  # a float of any type is NaN if every byte is this
 _GUARD = 4096  # bytes
 _ALIGNMENT = 64
 _SAMPLE_SECONDS = 0.002
+_AFTER_INPUTS = DETERMINISTIC, COUNTERS, SCRATCH
 
 
 def unwritten(shape: Sequence[int], dtype: str) -> Array:
@@ -98,6 +99,12 @@ class Device:
 
     def call(self, kernel: Kernel, inputs: Sequence[Array | Guarded], deterministic: bool = True) -> Array:
         """The output, which starts as NaN. An input that is already `Guarded` is for the caller to check."""
+        return self.outputs(kernel, inputs, deterministic)[kernel.names[-1]]
+
+    def outputs(
+        self, kernel: Kernel, inputs: Sequence[Array | Guarded], deterministic: bool
+    ) -> dict[str, Array]:
+        """As `call`, but it gives all that the kernel writes, by name."""
         placed = [x if isinstance(x, Guarded) else self.put(x) for x in inputs]
         arguments, outputs = self.arguments(kernel, placed, deterministic)
         kernel.function(*arguments)
@@ -105,15 +112,23 @@ class Device:
         for name, given, x in zip(kernel.names, inputs, placed, strict=False):
             if given is not x:
                 x.check_unchanged(name)
-        return [x.read(name) for name, x in outputs][-1]
+        found = {name: x.read(name) for name, x in outputs}
+        if COUNTERS in found and found[COUNTERS].any():
+            raise Rejected("wrong", f"it does not leave its `{COUNTERS}` at zero")
+        return found
 
     def arguments(
         self, kernel: Kernel, inputs: Sequence[Guarded], deterministic: bool = False
     ) -> tuple[list[Any], list[tuple[str, Guarded]]]:
         """Returns all of a call's arguments, and those of them that it may write."""
         rows, names = len(inputs[0].given), kernel.names
-        written = [index for index, name in enumerate(names) if name == SCRATCH or index == len(names) - 1]
-        outputs = [(names[index], self.put(kernel.unwritten(index, rows))) for index in written]
+        first = next((i for i, name in enumerate(names) if name in _AFTER_INPUTS), len(names) - 1)
+        written = {
+            x: kernel.unwritten(i, rows) for i, x in enumerate(names) if i >= first and x != DETERMINISTIC
+        }
+        outputs = [
+            (name, self.put(np.zeros_like(x) if name == COUNTERS else x)) for name, x in written.items()
+        ]
         switch = [int(deterministic)] if DETERMINISTIC in names else []
         return [*(x.tensor for x in inputs), *switch, *(x.tensor for _, x in outputs)], outputs
 

@@ -93,7 +93,7 @@ class CompilingBench(Bench[str]):
         templates = TunedTemplates(self._setting.profile, self._backend.templates, {name: Record.of(key)})
         for op in subject.ops:
             layout = quantize = None
-            if isinstance(op, Attention):
+            if isinstance(op, Attention) and not op.writes:
                 layout = templates.kernel(op.for_writing)
             elif isinstance(op, Matmul):
                 layout = templates.pack(op.matrix)

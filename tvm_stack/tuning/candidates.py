@@ -18,7 +18,7 @@ from tvm_stack.compiler.tuned.templates import REPLACEABLE, op_key
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.subjects import Subject
-from tvm_stack.ops import DETERMINISTIC, SCRATCH, Op
+from tvm_stack.ops import COUNTERS, DETERMINISTIC, SCRATCH, Op
 
 _OPAQUE = 8  # the op pattern that Relax never fuses
 
@@ -88,8 +88,4 @@ def _signature(function: tirx.PrimFunc) -> list[str]:
         sizes = (str(int(size)) if isinstance(size, tirx.IntImm) else "?" for size in shape)
         return f"{param.ty.dtype.dtype}[{', '.join(sizes)}]"
 
-    *inputs, out = function.params
-    for name in (SCRATCH, DETERMINISTIC):
-        if inputs and inputs[-1].name == name:
-            inputs.pop()
-    return [*map(describe, inputs), describe(out)]
+    return [describe(each) for each in function.params if each.name not in (DETERMINISTIC, COUNTERS, SCRATCH)]

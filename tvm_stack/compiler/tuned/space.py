@@ -17,9 +17,11 @@ Place = tuple[str | int, ...]  # the path to a field in a schedule
 
 _GPU_MATMUL = (
     "gemv gemm tensor.gemv_tokens tensor.integer_gemv_tokens tensor.busy_blocks tensor.gemm "
-    "warpgroup.busy_blocks warpgroup.gemm warpgroup.fp8_tokens"
+    "warpgroup.busy_blocks warpgroup.gemm warpgroup.fp8_tokens fold.norm_tokens"
 )
-_GPU_ATTENTION = "prefill decode split tensor.prefill tensor.decode warpgroup.prefill cooperative"
+_GPU_ATTENTION = (
+    "prefill decode split tensor.prefill tensor.decode warpgroup.prefill cooperative fold.attention_tokens"
+)
 
 
 class Move(NamedTuple):

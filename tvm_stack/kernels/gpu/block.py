@@ -49,11 +49,13 @@ class GpuBuilder(Builder):
 
     thread: Expr  # the index within the block of the current launch
     threads: int
+    blocks: Expr
 
     def __init__(self, gpu: Gpu) -> None:
         super().__init__("int32", "local")
         self.gpu = gpu
         self._shared_bytes = 0
+        self.last_pool: Array | None = None  # of the current launch
 
     def dim(self, name: str) -> Expr:
         return tirx.Var(name, "int64")
@@ -75,8 +77,8 @@ class GpuBuilder(Builder):
         The device's grid has only an x axis, the one that is not limited to 65,535. A `cluster` is so many
         adjacent blocks. Unless it `waits`, the kernel itself must call `wait_for_inputs`.
         """
-        self.threads, self._shared_bytes = threads, 0
-        blocks = self.index(math.prod(grid))
+        self.threads, self._shared_bytes, self.last_pool = threads, 0, None
+        self.blocks = blocks = self.index(math.prod(grid))
         with (
             self.when(blocks > 0),
             self._bind("blockIdx.x", blocks) as block,
@@ -130,9 +132,11 @@ class GpuBuilder(Builder):
     def pool(self, words: int, dynamic: bool = False) -> Array:
         """Declares shared memory that the kernel divides itself. It may take the profile's whole limit."""
         if 4 * words <= self.gpu.static_bytes and not dynamic:
-            return self.shared("tiles", (words,), "uint32")
-        self.do("note_dynamic_shared", 4 * words)
-        return self.alloc("dynamic", (words,), "uint32", "shared.dyn")
+            self.last_pool = self.shared("tiles", (words,), "uint32")
+        else:
+            self.do("note_dynamic_shared", 4 * words)
+            self.last_pool = self.alloc("dynamic", (words,), "uint32", "shared.dyn")
+        return self.last_pool
 
     def barrier(self) -> None:
         self.call(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
+from tvm_stack.ops import COUNTERS
 
 
 def flatten() -> tvm.transform.Pass:
@@ -21,7 +22,14 @@ def flatten() -> tvm.transform.Pass:
 def lower() -> tvm.transform.Pass:
     """Splits host code from device code."""
     passes = tirx.transform
-    return tvm.transform.Sequential([flatten(), passes.SplitHostDevice(), passes.MakePackedAPI()])
+    split = [passes.SplitHostDevice(), passes.Apply(_unrestrict_elections)]
+    return tvm.transform.Sequential([flatten(), *split, passes.MakePackedAPI()])
+
+
+def _unrestrict_elections(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Such a kernel reads what other threads wrote, and a restricted pointer's load could pass a barrier."""
+    elects = any(param.name == COUNTERS for param in function.params)
+    return function.without_attr("tirx.noalias") if elects else function
 
 
 def _truncate_divisions(function: tirx.PrimFunc) -> tirx.PrimFunc:

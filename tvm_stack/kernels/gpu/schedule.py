@@ -61,6 +61,13 @@ class SplitSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     least_bytes: Positive = 65536  # a block's least K and V; less would not pay for its partial result
 
 
+class FoldSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """In steps of up to so many tokens, a small kernel's work is folded into the large one beside it."""
+
+    norm_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # a matmul's last block applies the norm after it
+    attention_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0  # decode writes its pages and merges its parts
+
+
 class ScanSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threads: Threads = 128  # of a recurrence
     conv_threads: Threads = 64  # of a short convolution
@@ -138,6 +145,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     prefill: AttentionSchedule
     decode: AttentionSchedule
     split: SplitSchedule = SplitSchedule()
+    fold: FoldSchedule = FoldSchedule()
     scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
@@ -175,6 +183,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "most": (16, 64, 128),
         "least_bytes": (16384, 65536, 262144),
     },
+    FoldSchedule: {"norm_tokens": (0, 1, 4), "attention_tokens": (0, 4, 64)},
     ScanSchedule: {"threads": (64, 128, 256), "conv_threads": (64, 128, 256)},
     MmaSchedule: {
         "gemv_tokens": (2, 8, 16),
