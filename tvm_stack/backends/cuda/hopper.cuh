@@ -5,7 +5,7 @@ struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
 TVMSTACK_PLAIN(start_next_launch, "griddepcontrol.launch_dependents;")
 TVMSTACK_PLAIN(wait_for_last_launch, "griddepcontrol.wait;")
 TVMSTACK_PLAIN(publish_barriers, "fence.mbarrier_init.release.cluster;")
-TVMSTACK_PLAIN(publish_stores, "fence.proxy.async.shared::cta;")
+TVMSTACK_PLAIN(fence_proxies, "fence.proxy.async.shared::cta;")
 TVMSTACK_PLAIN(cluster_barrier, "barrier.cluster.arrive; barrier.cluster.wait;")
 TVMSTACK_PLAIN(start_products, "wgmma.fence.sync.aligned;")
 TVMSTACK_PLAIN(commit_products, "wgmma.commit_group.sync.aligned;")

@@ -166,7 +166,7 @@ class _Block:
             b.do("copy_16", target, source, span.readable(key + slot, 0))
         b.do("commit_copies")
         b.do("wait_for_copies", 0)
-        b.do("publish_stores")
+        b.do("fence_proxies")
         b.call(subgroup_barrier())
 
     def _take_turn(self) -> None:

@@ -154,9 +154,7 @@ class _Kernel:
         b, tiling = self._b, self._tiling
         b.do("note_resident_blocks", tiling.resident)
         self._pool = b.pool(tiling.words, dynamic=True)
-        self._ring = Ring(
-            b, self._pool, tiling.barriers_at, tiling.stages, fillers=2, by_threads=tiling.by_warps
-        )
+        self._ring = Ring(b, self._pool, tiling.barriers_at, tiling.stages, fillers=2, loaded=True)
         self._sums = b.alloc("sums", (self._tile.tokens // _OCTET, QUAD))
         b.barrier()
 

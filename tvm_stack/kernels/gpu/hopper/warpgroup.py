@@ -57,19 +57,22 @@ class Ring:
     """Stages that are filled and emptied in turn. Each thread has its own place in the ring.
 
     A stage is full after `fillers` arrivals and the bytes that they announced. It is empty again once each
-    consumer warp has left it, or with `by_threads` each consumer thread, which is the form that NVIDIA's race
-    checker follows. A barrier of the block must follow the constructor.
+    consumer warp has left it. A barrier of the block must follow the constructor.
+
+    A stage is `loaded` if threads read it themselves, and not only through `wgmma`. Bulk copies belong to
+    another proxy than such loads, so a barrier alone does not order them: the filler needs a proxy fence.
+    Each thread then also arrives for itself, which is the form that NVIDIA's race checker follows.
     """
 
     def __init__(
-        self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int, by_threads: bool = False
+        self, b: GpuBuilder, pool: Array, start: int, stages: int, fillers: int, loaded: bool = False
     ) -> None:
         self._b, self._pool, self._start, self._stages = b, pool, start, stages
-        self._by_threads = by_threads
+        self._loaded = loaded
         self._stage, self._phase = b.register(b.index(0)), b.register(b.index(0))
         with b.when(b.thread < stages):
             b.do("init_barrier", self._full(b.thread), fillers)
-            b.do("init_barrier", self._empty(b.thread), CONSUMERS if by_threads else CONSUMERS // WARP)
+            b.do("init_barrier", self._empty(b.thread), CONSUMERS if loaded else CONSUMERS // WARP)
             b.do("publish_barriers")
 
     @staticmethod
@@ -92,6 +95,8 @@ class Ring:
     def to_fill(self) -> tuple[Expr, Expr]:
         """Waits until the next stage is empty. Gives it, and the barrier that its copies report to."""
         self._b.do("wait_for_phase", self._empty(self._stage.value), self._phase.value ^ 1)
+        if self._loaded:
+            self._b.do("fence_proxies")
         stage = self._next()
         return stage, self._full(stage)
 
@@ -103,9 +108,9 @@ class Ring:
     def release(self, stage: Expr) -> None:
         """For a whole warp, whose products on that stage have finished."""
         b = self._b
-        if not self._by_threads:
+        if not self._loaded:
             b.call(subgroup_barrier())
-        with b.guard(not self._by_threads, tirx.EQ(b.thread % WARP, b.index(0))):
+        with b.guard(not self._loaded, tirx.EQ(b.thread % WARP, b.index(0))):
             b.do("arrive", self._empty(stage))
 
 
