@@ -315,6 +315,7 @@ class _Split(_Kernel):
                 b.wait_for_inputs()
                 self._multiply(self._work)
             self._add_parts()
+            self._layer.fold_norm()
 
     def _works(self) -> Iterator[_Work]:
         yield self._work
