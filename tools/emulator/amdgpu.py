@@ -19,6 +19,7 @@ _NOISE = re.compile(
 _IGNORED = re.compile(r"\s*(?:fence |call void @llvm\.(?:assume|lifetime|experimental\.noalias))")
 _LOAD = re.compile(rf"  (%\S+) = load (?:volatile )?({_TYPE}), (ptr .*), align (\d+)")
 _STORE = re.compile(rf"  store (?:volatile )?({_TYPE}) (.*), align (\d+)")
+_ATOMIC_ADD = re.compile(r"  (%\S+) = atomicrmw add (ptr .*), (i32 \S+) syncscope.*")
 _CALL = re.compile(rf"  (?:(%\S+) = )?call (?:\w+ )*?({_TYPE}) @([\w.]+)\((.*)\)")
 _DIVISION = re.compile(r"  %\S+ = [su](?:div|rem) (?:exact )?(i\d+) \S+, (%\S+)")
 # Any other instruction might touch memory behind the emulator's back.
@@ -126,6 +127,7 @@ class _Rewriter:
         self.declarations = {
             "declare void @amdgpu_load(ptr, ptr, i32, i32, i32)",
             "declare void @amdgpu_store(ptr, ptr, i32, i32, i32)",
+            "declare i32 @amdgpu_atomic_add(ptr, i32, i32)",
             "declare void @amdgpu_check_divisor(i32)",
         }
 
@@ -147,6 +149,8 @@ class _Rewriter:
                 f"  store {kind} {value}, ptr %emu.0, align 16",
                 self._access("store", kind, address, store[3], shared),
             ]
+        if add := _ATOMIC_ADD.fullmatch(line):
+            return [f"  {add[1]} = call i32 @amdgpu_atomic_add({add[2]}, {add[3]}, i32 {shared})"]
         if call := _CALL.fullmatch(line):
             return [line] if _PURE_INTRINSIC.match(call[3]) else self._intrinsic(*call.groups())
         if division := _DIVISION.fullmatch(line):

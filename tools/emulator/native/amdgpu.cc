@@ -82,6 +82,11 @@ void amdgpu_store(u8* value, u64 address, u32 size, u32 align, u32 shared) {
   in_pieces(value, address, size, align, shared, "write", emulator_write);
 }
 
+u32 amdgpu_atomic_add(u64 address, u32 value, u32 shared) {
+  u32* place = static_cast<u32*>(emulator_atomic(shared ? DEVICE | u32(address) : address, sizeof value, 0));
+  return (*place += value) - value;
+}
+
 void amdgpu_check_divisor(u32 is_zero) {
   if (is_zero) throw Fault("an integer division by zero");
 }

@@ -12,6 +12,17 @@ TVMSTACK void tvmstack_store_quad(float* target, float4 value) {
   __stwb(reinterpret_cast<float4*>(target), value);
 }
 
+// A barrier already orders a block's accesses to global memory, and a release after it covers them all.
+TVMSTACK void tvmstack_release_stores() {}
+TVMSTACK void tvmstack_acquire_stores() {}
+
+TVMSTACK int tvmstack_count_arrival(int* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+               : "=r"(before) : "l"(__cvta_generic_to_global(counter)) : "memory");
+  return before;
+}
+
 TVMSTACK float tvmstack_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

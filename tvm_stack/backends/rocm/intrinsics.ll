@@ -39,6 +39,22 @@ define linkonce_odr void @tvmstack_subgroup_barrier() convergent {
   ret void
 }
 
+; A workgroup's fence need not wait for a wave's stores to reach L2, so each wave makes this one.
+define linkonce_odr void @tvmstack_release_stores() {
+  fence syncscope("agent") release
+  ret void
+}
+
+; The barrier before it has the fence that a workgroup needs.
+define linkonce_odr void @tvmstack_acquire_stores() {
+  ret void
+}
+
+define linkonce_odr i32 @tvmstack_count_arrival(ptr addrspace(1) %counter) {
+  %before = atomicrmw add ptr addrspace(1) %counter, i32 1 syncscope("agent") acq_rel, align 4
+  ret i32 %before
+}
+
 define linkonce_odr void @tvmstack_schedule_barrier() convergent {
   call void @llvm.amdgcn.sched.barrier(i32 0)
   ret void

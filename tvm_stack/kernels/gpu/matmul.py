@@ -95,8 +95,9 @@ def choose(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> No
             tirx.all(tokens >= kernel.first, *([tokens < after.first] if after else []))
         )
     for launch, conditions in ranges.items():
-        with b.when(tirx.any(*conditions)):
+        with layer.kernel(min(each.first for each in found if each.launch is launch), tirx.any(*conditions)):
             launch(b, layer)
+    layer.launch_norm()
 
 
 def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
