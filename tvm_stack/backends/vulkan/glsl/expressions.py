@@ -5,7 +5,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_stack.backends.vulkan.glsl.memory import Memory
+from tvm_stack.backends.vulkan.glsl.memory import Global, Memory
 from tvm_stack.backends.vulkan.glsl.source import Source, Unsupported
 from tvm_stack.backends.vulkan.glsl.values import WORD_BITS, Lanes, Type, parse
 from tvm_stack.kernels.builder import Expr
@@ -132,6 +132,11 @@ class Expressions:
             lanes = self._map(template, *arguments)
             # The whole subgroup must make a shuffle, so it cannot wait for a use that may be conditional.
             return [self._source.let(of.kind, x) for x in lanes] if extension == "subgroups" else lanes
+        if name == PREFIX + "count_arrival":
+            place = arguments[0].args[0]
+            counters = self.arrays[place.source]
+            assert isinstance(counters, Global)
+            return [counters.count(self.first_index(place.indices), of)]
         if name.startswith(PREFIX + "long_"):
             return self._on_longs(of, name.removeprefix(PREFIX), arguments)
         if name in _FUNCTIONS:

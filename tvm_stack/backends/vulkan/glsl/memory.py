@@ -6,6 +6,7 @@ from tvm_stack.backends.vulkan.glsl.source import Source, Unsupported
 from tvm_stack.backends.vulkan.glsl.values import WORD_BITS, Lanes, Type
 
 QUAD_BITS = 128
+BUFFER_FENCE = "memoryBarrierBuffer();"
 _VIEWS = {8: "uint8_t", 16: "uint16_t", 32: "uint", 64: "uvec2", QUAD_BITS: "uvec4"}
 
 
@@ -40,7 +41,9 @@ class Global:
         self.written = False
 
     def declarations(self) -> list[str]:
-        access = "" if self.written else "restrict readonly "  # lets a driver move loads past stores
+        access = "restrict readonly "  # lets a driver move loads past stores
+        if self.written:
+            access = "coherent " if self._source.coherent else ""
         return [
             f"layout(buffer_reference, std430, buffer_reference_align = {bits // 8}) "
             f"{access}buffer {self.name}_by{bits} {{ {_VIEWS[bits]} at[]; }};"
@@ -63,6 +66,15 @@ class Global:
             return of.unpack(places if bits == WORD_BITS else [f"uint({places[0]})"])
         vectors = [self._source.let(_VIEWS[bits], place) for place in places]
         return of.unpack([f"{vector}.{axis}" for vector in vectors for axis in "xyzw"[: bits // WORD_BITS]])
+
+    def count(self, index: str, of: Type) -> str:
+        """Adds one to a word, between fences, and gives what it held."""
+        self.written = True
+        (place,), _ = self._places(index, of)
+        self._source.emit(BUFFER_FENCE)
+        before = self._source.let("int", f"int(atomicAdd({place}, 1u))")
+        self._source.emit(BUFFER_FENCE)
+        return before
 
     def write(self, first: str, of: Type, lanes: Lanes) -> None:
         self.written, words = True, of.pack(lanes)

@@ -14,6 +14,7 @@ class Source:
         self.lines: list[str] = []
         self.needs: set[str] = set()  # keys of `header.EXTENSIONS`
         self.work = 0  # about how many operations a thread does: each line, as often as it runs
+        self.coherent = False  # whether its threads read what others wrote to buffers
         self._depth, self._names, self._turns = 1, 0, 1
 
     def name(self, hint: str) -> str:

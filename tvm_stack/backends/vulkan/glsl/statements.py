@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_stack.backends.vulkan.glsl.expressions import Expressions, callee, pointed, type_of
 from tvm_stack.backends.vulkan.glsl.matrices import Matrices
-from tvm_stack.backends.vulkan.glsl.memory import Packed, Registers, Shared
+from tvm_stack.backends.vulkan.glsl.memory import BUFFER_FENCE, Packed, Registers, Shared
 from tvm_stack.backends.vulkan.glsl.source import Source, Unsupported
 from tvm_stack.backends.vulkan.glsl.values import WORD_BITS, parse
 from tvm_stack.kernels.builder import Expr
@@ -106,6 +106,9 @@ class Statements:
         elif name == PREFIX + "subgroup_barrier":
             self._source.needs.add("subgroups")
             self._source.emit(_SUBGROUP_BARRIER)
+        elif name in (PREFIX + "release_stores", PREFIX + "acquire_stores"):
+            self._source.coherent = True
+            self._source.emit(BUFFER_FENCE)
         elif name.startswith(PREFIX + "matrix_"):
             self._matrices.call(name.removeprefix(PREFIX), arguments)
         else:
