@@ -149,8 +149,11 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
-    split_k_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = 0  # scratch memory for a GEMM's partial sums
+    split_k_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = (
+        0  # scratch memory for a GEMM's partial sums
+    )
     cooperative: CooperativeSchedule | None = None
+    shared_bytes: int = 0  # a Vulkan variant may use this much, and only devices that have it try that
 
 
 # What `tvmstack tune` tries. Values that change the order of a deterministic sum fail its gate.
@@ -162,6 +165,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "tokens": (2, 4, 8),
         "max_tokens": (2, 8, 16, 32),
         "loads": (1, 2, 4, 8),
+        "dots": (False, True),
     },
     GemmSchedule: {
         "threads": (64, 128, 256),
