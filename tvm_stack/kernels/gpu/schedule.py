@@ -149,9 +149,7 @@ class GpuSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     scan: ScanSchedule = ScanSchedule()
     tensor: MmaSchedule | None = None
     warpgroup: WarpgroupSchedule | None = None
-    split_k_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = (
-        0  # scratch memory for a GEMM's partial sums
-    )
+    split_k_bytes: Annotated[int, msgspec.Meta(ge=0, le=2**30)] = 0  # scratch for a GEMM's partial sums
     cooperative: CooperativeSchedule | None = None
     shared_bytes: int = 0  # a Vulkan variant may use this much, and only devices that have it try that
 
