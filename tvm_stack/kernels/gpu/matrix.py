@@ -116,7 +116,10 @@ class Weights:
 
     def read(self, row: Expr, piece: Expr) -> list[Expr]:
         """A piece's weights, as f32."""
-        fetched, size = self.fetch(row, piece), self.piece_size
+        return self.values(self.fetch(row, piece))
+
+    def values(self, fetched: Piece) -> list[Expr]:
+        size = self.piece_size
         values, scalings = fetched.levels(0, size), fetched.scalings
         return (
             [scalings[i * len(scalings) // size].weight(x) for i, x in enumerate(values)]
