@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div, shared_bytes
 from tvm_stack.kernels.gpu.layer import Layer
+from tvm_stack.kernels.gpu.limbs import Limbs
 from tvm_stack.kernels.gpu.matrix import OCTET, Piece, int8_words
 from tvm_stack.kernels.gpu.numbers import widened
 from tvm_stack.kernels.gpu.quantized import Quantized, add_dot_products
@@ -37,6 +38,8 @@ def gemv(b: GpuBuilder, layer: Layer, tokens: int) -> None:
     loads = max(min(schedule.loads, _WEIGHTS_IN_FLIGHT // weights.piece_size) // min(tokens, 2), 1)
     turns, rest = divmod(weights.pieces, loads * lanes)
     add_products = _add_integer_products if layer.op.quantized_input else _add_products
+    if schedule.dots and layer.op.x_dtype != "float32" and weights.format.integer:
+        add_products = _add_limb_products
     output_blocks = ceil_div(layer.outputs, threads // lanes * outputs)
     for output_block, first in layer.launch(output_blocks, tokens, threads):
         lane, first_token = b.let(b.thread % lanes, "lane"), b.let(first, "first_token")
@@ -139,3 +142,15 @@ def _add_integer_products(
         scale = b.let(x.scale(inputs.row(t), index // (GROUP // size)))
         for r, piece in enumerate(pieces):
             sums[t, r] = add_dot_products(sums[t, r], words, scale, factors[r], piece.scalings)
+
+
+def _add_limb_products(
+    b: GpuBuilder, layer: Layer, sums: Array, inputs: _Inputs, index: Expr, pieces: list[Piece]
+) -> None:
+    size = layer.weights.piece_size
+    factors = [[b.let(value) for value in int8_words(piece)] for piece in pieces]
+    for t in _tokens(b, layer, sums, inputs.first_token):
+        x = b.load(layer.x, inputs.row(t), index, size, layer.weights.ragged)
+        limbs = Limbs(b, [widened(x[i]) for i in range(size)])
+        for r, piece in enumerate(pieces):
+            sums[t, r] = sums[t, r] + limbs.product(factors[r], piece.scalings)
