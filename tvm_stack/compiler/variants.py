@@ -80,6 +80,14 @@ class VariantSet:
             if use.quantize
         }
 
+    @property
+    def alternatives(self) -> dict[str, list[tirx.PrimFunc]]:
+        """For each kernel, those that a first load may take in its place."""
+        found = defaultdict(list)
+        for (kernel, _), symbol in self._symbols.items():
+            found[kernel] += [self._functions[symbol]] if symbol in self._needed else []
+        return found
+
     def with_slots(self, mod: tvm.IRModule) -> tvm.IRModule:
         """The last pass: a kernel that has variants is called by a name that the runtime binds."""
 
