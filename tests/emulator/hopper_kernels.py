@@ -53,12 +53,12 @@ def wgmma(n, kind="f16", in_registers=False, transposes=(0, 0)):
     sums, outputs = (",".join(form.format(i) for i in range(count)) for form in ("%{}", '"+f"(d[{}])'))
     a = "{" + ",".join(f"%{count + 2 + i}" for i in range(4)) + "}" if in_registers else f"%{count + 2}"
     inputs = ",".join(f'"r"(a.{field})' for field in "xyzw") if in_registers else '"l"(a)'
-    flags = ",".join(map(str, transposes[in_registers:]))
+    depth, flags = (32, "") if kind == "e4m3" else (16, "".join(f", {x}" for x in transposes[in_registers:]))
     return f"""
 inline void multiply(float* d, {"uint4" if in_registers else "u64"} a, u64 b, int adds) {{
   asm volatile("{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0;"
-      "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} "
-      "{{{sums}}}, {a}, %{count}, p, 1, 1, {flags};}}"
+      "wgmma.mma_async.sync.aligned.m64n{n}k{depth}.f32.{kind}.{kind} "
+      "{{{sums}}}, {a}, %{count}, p, 1, 1{flags};}}"
       : {outputs} : "l"(b), "r"(adds), {inputs} : "memory");
 }}
 inline void pin(float* d) {{ asm volatile("" : {outputs} :: "memory"); }}

@@ -74,17 +74,22 @@ def _check_operand(a):
     return f'if((s64)(&{a[0]})[1]>t->completed)emulator_fault("a write to a register of a wgmma in flight");'
 
 
-@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(b?f16)\.\2")
+@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)(?:k16\.f32\.(b?f16)\.\2|k32\.f32\.e4m3\.e4m3)")
 def _multiply(a, n, kind):
-    """The accumulators' numbers are the step's first words."""
-    in_registers, code = a[1].startswith("{"), ""
+    """The accumulators' numbers are the step's first words. FP8 operands cannot be transposed."""
+    in_registers, code, a = a[1].startswith("{"), "", a if kind else [*a, "0", "0"]
     if in_registers:
         for i, register in enumerate(vector(a[1])):
             code += f"t->words[{i}]={register};(&{register})[1]=t->committed+1;"
         a = [a[0], "0", *a[2:6], "0", a[6]]
-    flags = f"{int(kind == 'bf16')},{int(in_registers)},{a[3]}&1,{a[6]},{a[7]}"
+    flags = f"{int(kind == 'bf16')},{int(in_registers)},{a[3]}&1,{a[6]},{a[7]},{int(not kind)}"
     fields = f"s+2,{a[1]},{a[2]},{n},{a[4]}*{a[5]},{flags}"
     return f"{code}t->wgmma=(Wgmma){{{fields}}};return suspend(t,AT_WGMMA,SITE,next);"
+
+
+@rule(r"cvt\.rn\.satfinite\.e4m3x2\.f32")
+def _convert_to_e4m3(a):
+    return f"{a[0]}=(u32)to_e4m3(f32({a[1]}))<<8|to_e4m3(f32({a[2]}));"
 
 
 @rule(r"wgmma\.fence\.sync\.aligned")

@@ -1,6 +1,8 @@
 // wgmma, done at once for a warpgroup. Its reads and its results count as in flight until a wait covers its group.
 //
 // Warp w has rows 16 * w to 16 * w + 15 of A and of the sums, and its lanes hold them as for mma.
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -9,7 +11,8 @@
 #include "shared.h"
 
 namespace {
-constexpr u32 kM = 64, kK = 16, kMostN = 256;
+constexpr u32 kM = 64, kMostK = 32, kMostN = 256;
+constexpr u32 kE4m3SumBits = 13;  // after the leading one
 
 struct Warpgroup {
   u32 agent;
@@ -18,7 +21,14 @@ struct Warpgroup {
 
 std::map<u32, Warpgroup> warpgroups;  // by the first thread
 
-float decode(const Wgmma& op, u16 bits) { return op.is_bf16 ? bf16(bits) : f16(bits); }
+u32 chunk_elements(const Wgmma& op) { return op.is_e4m3 ? 16 : 8; }  // K is two chunks
+
+double decode(const Wgmma& op, const void* elements, u32 index) {
+  if (op.is_e4m3) return e4m3(static_cast<const u8*>(elements)[index]);
+  u16 bits;
+  memcpy(&bits, static_cast<const u8*>(elements) + 2 * index, 2);
+  return op.is_bf16 ? bf16(bits) : f16(bits);
+}
 
 // An operand of `count` rows or columns, as out[k][row]. The layouts are the PTX ISA's canonical ones, in which
 // a core matrix is 8 chunks, and a chunk runs along K unless the operand is transposed.
@@ -26,7 +36,7 @@ void load(const Actor& actor, const Wgmma& op, u64 descriptor, bool transposed, 
   auto field = [=](int bit) { return u32(descriptor >> bit & 0x3fff) * CHUNK; };
   u32 start = in_block(running.rank, field(0)), leading = field(16), stride = field(32);
   Swizzle swizzle = Swizzle(-(descriptor >> 62) & 3);
-  u32 span = span_of(swizzle), across = span / CHUNK;
+  u32 span = span_of(swizzle), across = span / CHUNK, size = chunk_elements(op);
   if (descriptor & ~0xc0003fff3fff3fff) throw Fault("a matrix descriptor with a base offset or reserved bits");
   if (swizzled(start, swizzle) != start) fail_shared("a swizzle pattern off its boundary in a", "wgmma", start);
   for (u32 block = 0; block < count / 8; ++block) {
@@ -35,10 +45,9 @@ void load(const Actor& actor, const Wgmma& op, u64 descriptor, bool transposed, 
                  : transposed ? block % across * CHUNK + block / across * leading + half * stride
                               : block * stride + half * CHUNK;
       for (u32 i = 0; i < 8; ++i) {
-        u16 values[8];
-        memcpy(values, read_chunk(actor, swizzled(start + core + i * span, swizzle), "wgmma", swizzle), CHUNK);
-        for (u32 j = 0; j < 8; ++j) {
-          out[8 * half + (transposed ? i : j)][8 * block + (transposed ? j : i)] = decode(op, values[j]);
+        const void* chunk = read_chunk(actor, swizzled(start + core + i * span, swizzle), "wgmma", swizzle);
+        for (u32 j = 0; j < size; ++j) {
+          out[size * half + (transposed ? i : j)][8 * block + (transposed ? j : i)] = decode(op, chunk, j);
         }
       }
     }
@@ -48,12 +57,39 @@ void load(const Actor& actor, const Wgmma& op, u64 descriptor, bool transposed, 
 u32 row_of(u32 thread) { return thread / WARP * 16 + thread % WARP / 4; }
 
 void gather(const Thread* threads, double (*out)[kMostN]) {
+  u32 size = chunk_elements(threads->wgmma), each = size / 4;  // in a register
   for (u32 i = 0; i < WARPGROUP; ++i) {
-    for (u32 j = 0; j < 8; ++j) {
-      u16 bits = threads[i].words[j / 2] >> j % 2 * 16;
-      out[j / 4 * 8 + i % 4 * 2 + j % 2][row_of(i) + j / 2 % 2 * 8] = decode(threads->wgmma, bits);
+    for (u32 j = 0; j < size; ++j) {
+      u32 word = j / each, k = word / 2 * size + i % 4 * each + j % each;
+      out[k][row_of(i) + word % 2 * 8] = decode(threads->wgmma, threads[i].words, j);
     }
   }
+}
+
+void add_products(double* sums, u32 count, const double* a, const double (*b)[kMostN]) {
+  for (u32 n = 0; n < count; ++n) {
+#pragma GCC unroll 16
+    for (u32 k = 0; k < 16; ++k) sums[n] += a[k] * b[k][n];
+  }
+}
+
+// The power of two that an operand's exponent field stands for. A zero takes no part in the alignment.
+float power_of(float value, float least) { return value ? std::max(f32(to_f32(value) & 0x7f800000), least) : 0; }
+
+// Hopper's short accumulator, as Microsoft's MMA-Sim found it on the chip; the PTX ISA does not specify it. The
+// products and the old sum are cut towards zero, 13 bits below the largest exponent, and their sum is cut too.
+void add_e4m3_products(double* sums, u32 count, const double* a, const double (*b)[kMostN]) {
+  float unit[kMostN], total[kMostN];
+  for (u32 n = 0; n < count; ++n) unit[n] = std::max(power_of(sums[n], 0), 0x1p-100f);
+  for (u32 k = 0; k < kMostK; ++k) {
+    float power = power_of(a[k], 0x1p-6f);
+    for (u32 n = 0; n < count; ++n) unit[n] = std::max(unit[n], power * power_of(b[k][n], 0x1p-6f));
+  }
+  for (u32 n = 0; n < count; ++n) total[n] = std::trunc(float(sums[n]) / (unit[n] /= 1 << kE4m3SumBits));
+  for (u32 k = 0; k < kMostK; ++k) {
+    for (u32 n = 0; n < count; ++n) total[n] += std::trunc(float(a[k] * b[k][n]) / unit[n]);
+  }
+  for (u32 n = 0; n < count; ++n) sums[n] = f32(to_f32(total[n] * unit[n]) & ~0u << (23 - kE4m3SumBits));
 }
 
 // One row, which four neighbouring threads hold in their registers 4 * i + `first` and the next. Each sum is
@@ -63,10 +99,7 @@ void multiply_row(u64* const* registers, u32 first, const Thread& thread, const 
   double sums[kMostN];
   auto sum = [&](u32 n) -> u64* { return registers[n / 2 % 4] + op.sums[n / 8 * 4 + first + n % 2]; };
   for (u32 n = 0; n < op.n; ++n) sums[n] = op.adds ? f32(*sum(n)) : 0;
-  for (u32 n = 0, count = op.n; n < count; ++n) {
-#pragma GCC unroll 16
-    for (u32 k = 0; k < kK; ++k) sums[n] += a[k] * b[k][n];
-  }
+  (op.is_e4m3 ? add_e4m3_products : add_products)(sums, op.n, a, b);
   u64 group = thread.committed + 1;
   for (u32 n = 0; n < op.n; ++n) sum(n)[0] = group << 32 | to_f32(sums[n]), sum(n)[1] = group;
 }
@@ -91,7 +124,7 @@ void run_wgmma(Thread* threads, u32 first_thread, u32 local_bytes) {
   if (!warpgroup.agent) warpgroup.agent = new_async_agent("wgmma");
 
   const Wgmma& op = threads->wgmma;
-  static double a[kK][kMostN], b[kK][kMostN];
+  static double a[kMostK][kMostN], b[kMostK][kMostN];
   Actor actor = {warpgroup.agent, NO_AGENT, common_clock(first_thread, WARPGROUP)};
   op.a_in_registers ? gather(threads, a) : load(actor, op, op.a, op.transposes_a, kM, a);
   load(actor, op, op.b, op.transposes_b, op.n, b);
@@ -99,8 +132,8 @@ void run_wgmma(Thread* threads, u32 first_thread, u32 local_bytes) {
     u64* registers[4];
     for (u32 j = 0; j < 4; ++j) registers[j] = reinterpret_cast<u64*>(threads[i + j].frame + local_bytes);
     for (u32 half = 0; half < 2; ++half) {
-      double row[kK];
-      for (u32 k = 0; k < kK; ++k) row[k] = op.sign * a[k][row_of(i) + 8 * half];
+      double row[kMostK];
+      for (u32 k = 0; k < 2 * chunk_elements(op); ++k) row[k] = op.sign * a[k][row_of(i) + 8 * half];
       multiply_row(registers, 2 * half, *threads, row, b);
     }
   }
