@@ -24,6 +24,14 @@ TVMSTACK float tvmstack_divide(float dividend, float divisor) {
   return dividend;
 }
 
+// Rounds to nearest, with the first in the lowest byte. What is beyond 448 becomes that, and NaN stays NaN.
+TVMSTACK unsigned tvmstack_pack_e4m3(float first, float second, float third, float fourth) {
+  unsigned short low, high;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(second), "f"(first));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(fourth), "f"(third));
+  return low | unsigned(high) << 16;
+}
+
 // The compiler may not move a use of the register across this point.
 TVMSTACK void tvmstack_pin(float* value) { asm volatile("" : "+f"(*value) :: "memory"); }
 TVMSTACK void tvmstack_pin(unsigned* value) { asm volatile("" : "+r"(*value) :: "memory"); }
@@ -37,6 +45,8 @@ TVMSTACK void tvmstack_named_barrier(int name, int threads) {
 TVMSTACK void tvmstack_named_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(name), "r"(threads) : "memory");
 }
+
+TVMSTACK unsigned tvmstack_shuffle(unsigned value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
 
 // Every lane has this value already. The shuffle tells the compiler so, and it then uses uniform registers.
 TVMSTACK int tvmstack_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }

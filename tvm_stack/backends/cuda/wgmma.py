@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 _INTRINSICS = Path(__file__).with_name("hopper.cuh")
-_PRODUCT = re.compile(r"tvmstack_wgmma_(b?f16)_(\d+)(_transposed)?\b")
+_PRODUCT = re.compile(r"tvmstack_wgmma_(b?f16|e4m3)_(\d+)(_transposed)?\b")
 
 
 def with_intrinsics(source: str) -> str:
@@ -16,6 +16,7 @@ def with_intrinsics(source: str) -> str:
 
 def _product(kind: str, width: int, transposed: str) -> str:
     count = width // 2
+    depth, flag = (32, "") if kind == "e4m3" else (16, f", {int(bool(transposed))}")  # FP8 has no transpose
     sums, left = (", ".join(f"%{i}" for i in span) for span in (range(count), range(count, count + 4)))
     outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
     inputs = ", ".join(f'"r"(left[{i}])' for i in range(4))
@@ -23,8 +24,8 @@ def _product(kind: str, width: int, transposed: str) -> str:
 TVMSTACK void tvmstack_wgmma_{kind}_{width}{transposed}(
     float* sums, const unsigned* left, unsigned long long right, int adds) {{
   asm volatile("{{.reg .pred adds; setp.ne.b32 adds, %{count + 5}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "
-               "{{{sums}}}, {{{left}}}, %{count + 4}, adds, 1, 1, {int(bool(transposed))};}}"
+               "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} "
+               "{{{sums}}}, {{{left}}}, %{count + 4}, adds, 1, 1{flag};}}"
                : {outputs} : {inputs}, "l"(right), "r"(adds) : "memory");
 }}
 """

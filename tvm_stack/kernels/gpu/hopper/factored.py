@@ -17,7 +17,7 @@ from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.codes import Scaling, element_of, float_levels
 from tvm_stack.kernels.gpu.hopper.warpgroup import CONSUMERS, PANEL
-from tvm_stack.kernels.gpu.intrinsics import pack_f16, word
+from tvm_stack.kernels.gpu.intrinsics import pack_f16, permute, word
 from tvm_stack.kernels.gpu.matrix import CodePiece, Weights
 from tvm_stack.kernels.levels import QUADS, quad_codes
 
@@ -108,6 +108,20 @@ class Slab:
                 weights = map(scaling(side, 8 * quad // size * size).weight, levels[2 * side : 2 * side + 2])
                 left[i // 2, i % 2 * 2 + side] = pack_f16(*weights)
         return left
+
+    def e4m3_operands(self, b: GpuBuilder, pool: Array, start: Expr, steps: int) -> tuple[Array, list[Expr]]:
+        """FP8 codes as left operands for steps of 32 columns, within a group, and their rows' scales."""
+        left, (plane,) = b.alloc("left", (steps, QUAD), "uint32"), self.codec.planes
+        for step in range(steps):
+            slab, first = divmod(step * QUAD, QUADS)
+            at = b.let(start + slab * self.words + self._word_at(plane, b.thread, first), "at")
+            words = b.viewed(pool[run(at, QUAD)], "uint32")
+            for i in range(QUAD):
+                halves = word(0x07060302 if i % 2 else 0x05040100)
+                left[step, i] = permute(words[i // 2 * 2], words[i // 2 * 2 + 1], halves)
+        at = b.let(start + self._record_at(b.thread // 4, 0), "at")
+        scales = b.viewed(pool[run(at, 2)], "uint32")
+        return left, [reinterpreted(scales[side], "float32") for side in range(2)]
 
     def piece(
         self, b: GpuBuilder, at: Callable[[Expr], Expr], quad: Expr, side: Expr, column: Expr, size: int

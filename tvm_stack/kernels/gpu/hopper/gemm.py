@@ -2,6 +2,7 @@
 
 One warp copies a tile's weights, and starts before the last launch has ended. Another copies activations.
 The two warpgroups unpack 64 rows each into registers, and multiply them with all the tile's tokens.
+`fp8.py` has the products that need no unpacking.
 
 A tile that is not persistent has a cluster of blocks, which split K and add their parts in a fixed order.
 A persistent block takes many tiles, and copies the next while it writes one. Unless it is split,
@@ -10,122 +11,32 @@ every tile on `wgmma` sums K in the same order.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from msgspec.structs import replace
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.hopper import warpgroup
-from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, Layout, offset
+from tvm_stack.kernels.gpu.hopper import fp8, warpgroup
+from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, offset
+from tvm_stack.kernels.gpu.hopper.tiling import MOST_SPLITS, OCTET
+from tvm_stack.kernels.gpu.hopper.tiling import Tiling as Tiling
+from tvm_stack.kernels.gpu.hopper.tiling import tilings as tilings
 from tvm_stack.kernels.gpu.hopper.warpgroup import (
     CONSUMERS,
     PANEL,
     PANEL_WORDS,
     WARP,
-    WARPGROUP,
     Operand,
     Ring,
 )
 from tvm_stack.kernels.gpu.intrinsics import address, call, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Addends, Layer
 from tvm_stack.kernels.gpu.matrix_unit import OPERAND_TYPES
-from tvm_stack.kernels.gpu.schedule import Gpu, WarpgroupTile
 from tvm_stack.kernels.gpu.staging import SwizzledTile
-from tvm_stack.ops import Matrix
 
-_OCTET = 8  # tokens, of which a thread has a quad of sums
-_MOST_SPLITS = 8  # the largest cluster that every chip allows
-_LEAST_TURNS = 2  # of each part of a split
-_ENOUGH_STAGES, _MOST_STAGES = 3, 16
 _BAND = 2048  # tokens, whose activations stay in L2 while the blocks go through the rows
-_SHARED_WORDS, _REGISTERS = 228 * 256, 65536  # of a multiprocessor
-_RESERVED_WORDS = 256  # of shared memory, for each block
-_TILE_OVERHEAD = 32  # tokens; on an H100, a persistent tile takes as long as if it had this many more
-_OTHER_REGISTERS = 60  # of a thread, beside its sums
 _LINE_FLOATS = 32  # in a line of L2
-
-
-@dataclass(frozen=True)
-class Tiling:
-    tile: WarpgroupTile
-    layout: Layout
-    budget: int  # words of shared memory
-
-    @property
-    def slabs(self) -> int:
-        """In a stage."""
-        return self.tile.depth // PANEL
-
-    @property
-    def turns(self) -> int:
-        return self.layout.slabs // self.slabs
-
-    @property
-    def x_words(self) -> int:
-        return self.slabs * self.tile.tokens * PANEL_WORDS
-
-    @property
-    def weight_words(self) -> int:
-        return self.slabs * self.layout.slab_words
-
-    @property
-    def stages(self) -> int:
-        return max(min(self.budget // (self.x_words + self.weight_words + Ring.words(1)), _MOST_STAGES), 2)
-
-    @property
-    def barriers_at(self) -> int:
-        """The parts of a split meet where the stages were."""
-        parts = 0 if self.tile.persistent else CONSUMERS * self.tile.tokens // 2
-        return max(self.stages * (self.x_words + self.weight_words), parts)
-
-    @property
-    def words(self) -> int:
-        return self.barriers_at + Ring.words(self.stages)
-
-    @property
-    def resident(self) -> int:
-        """Blocks that a multiprocessor is to hold, which may be those of the next launch."""
-        if self.tile.persistent:
-            return 1
-        registers = self.tile.tokens // 2 + _OTHER_REGISTERS
-        by_registers = _REGISTERS // self.threads // 8 * 8 // registers
-        return max(min(_SHARED_WORDS // (self.words + _RESERVED_WORDS), by_registers), 1)
-
-    @property
-    def threads(self) -> int:
-        return CONSUMERS + (WARPGROUP if self.tile.persistent else 2 * WARP)
-
-    @property
-    def by_warps(self) -> bool:
-        """For one octet of tokens, `mma.sync` is a little quicker than `wgmma`."""
-        return self.tile.tokens == _OCTET
-
-    @property
-    def most_splits(self) -> int:
-        """Where a block needs a whole multiprocessor, larger clusters than pairs do not all fit at once."""
-        return min(_MOST_SPLITS if self.resident > 1 else 2, self.turns // _LEAST_TURNS)
-
-    def count(self, tokens: int) -> int:
-        """The tiles of a product."""
-        return int(ceil_div(tokens, self.tile.tokens)) * self.layout.tiles
-
-    def time(self, tokens: int) -> int:
-        """For comparing persistent tiles. A last wave takes its whole time, however few its blocks."""
-        return int(ceil_div(self.count(tokens), self.tile.blocks)) * (self.tile.tokens + _TILE_OVERHEAD)
-
-
-def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
-    """Those of the schedule that fit the profile."""
-    assert gpu.schedule.warpgroup
-    found, most = [], gpu.profile.shared_memory_bytes
-    for tile in gpu.schedule.warpgroup.gemm:
-        tiling = Tiling(tile, Layout(matrix), min(tile.pipeline_bytes, most) // 4)
-        if tiling.stages < _ENOUGH_STAGES:
-            tiling = Tiling(replace(tile, depth=PANEL), tiling.layout, tiling.budget)
-        if 4 * tiling.words <= most:
-            found.append(tiling)
-    return found
 
 
 def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
@@ -145,7 +56,8 @@ class _Kernel:
         self._b, self._layer, self._tiling, self._tile = b, layer, tiling, tiling.tile
         self._token_blocks = b.let(ceil_div(layer.tokens, self._tile.tokens), "token_blocks")
         rows, columns = layer.x.buffer.shape[0], layer.op.matrix.columns
-        self._map = warpgroup.tensor_map(b, layer.x, rows, columns, self._tile.tokens)
+        x, halves = (layer.scratch, columns // 2) if tiling.fp8 else (layer.x, columns)
+        self._map = warpgroup.tensor_map(b, x, rows, halves, self._tile.tokens)
 
     def _works(self) -> Iterator[_Work]:
         raise NotImplementedError
@@ -155,7 +67,7 @@ class _Kernel:
         b.do("note_resident_blocks", tiling.resident)
         self._pool = b.pool(tiling.words, dynamic=True)
         self._ring = Ring(b, self._pool, tiling.barriers_at, tiling.stages, fillers=2, loaded=True)
-        self._sums = b.alloc("sums", (self._tile.tokens // _OCTET, QUAD))
+        self._sums = b.alloc("sums", (self._tile.tokens // OCTET, QUAD))
         b.barrier()
 
     def _x_at(self, stage: Expr, slab: int) -> Expr:
@@ -190,11 +102,11 @@ class _Kernel:
         for turn in b.loop(work.turns, "turn"):
             stage, full = self._ring.to_fill()
             b.do("arrive_expecting", full, 4 * tiling.x_words)
-            for slab in range(tiling.slabs):
-                column = ((work.first_turn + turn) * tiling.slabs + slab) * PANEL
+            for panel in range(tiling.panels):
+                column = ((work.first_turn + turn) * tiling.panels + panel) * PANEL
                 b.do(
                     "copy_box",
-                    address(self._pool, self._x_at(stage, slab)),
+                    address(self._pool, self._x_at(stage, panel)),
                     self._map,
                     column,
                     work.token,
@@ -204,7 +116,21 @@ class _Kernel:
     def _multiply(self, work: _Work) -> None:
         for i in self._b.unrolled(self._tile.tokens // 2):
             self._sums[i // QUAD, i % QUAD] = tirx.const(0, "float32")
-        (self._multiply_by_warps if self._tiling.by_warps else self._multiply_by_warpgroups)(work)
+        if self._tiling.fp8:
+            self._multiply_fp8(work)
+        elif self._tiling.by_warps:
+            self._multiply_by_warps(work)
+        else:
+            self._multiply_by_warpgroups(work)
+
+    def _multiply_fp8(self, work: _Work) -> None:
+        products = fp8.Products(self._b, self._tiling, self._pool, self._sums)
+        for _ in self._b.loop(work.turns, "turn"):
+            stage = self._ring.to_read()
+            products.add_stage(
+                self._x_at(stage, 0), self._weights_at(stage), partial(self._ring.release, stage)
+            )
+        products.scale(self._layer, work.token)
 
     def _multiply_by_warps(self, work: _Work) -> None:
         """`mma.sync` takes the same left operands as `wgmma`."""
@@ -216,7 +142,7 @@ class _Kernel:
                 x = SwizzledTile(self._pool, self._x_at(stage, slab), self._tile.tokens, PANEL_WORDS // QUAD)
                 for half in range(2):
                     right = b.alloc("right", (2, 2), "uint32")
-                    row = x.word(lane % _OCTET, half * 4 + lane // 8)
+                    row = x.word(lane % OCTET, half * 4 + lane // 8)
                     b.do("ldmatrix", address(right, (0, 0)), address(self._pool, row))
                     for i in range(2):
                         operands = (self._sums, (0, 0)), (left, (2 * half + i, 0)), (right, (i, 0))
@@ -278,7 +204,7 @@ class _Kernel:
     def _places(self, work: _Work, octet: Expr) -> list[tuple[Expr, Expr, list[list[int]]]]:
         """For `Layer.finish`: a token, an index, and the cells of this thread's quad that are its sums."""
         b, matrix = self._b, self._layer.op.matrix
-        token, quad = work.token + octet * _OCTET + b.thread % 4 * 2, work.tile * QUADS + b.thread // 4
+        token, quad = work.token + octet * OCTET + b.thread % 4 * 2, work.tile * QUADS + b.thread // 4
         if matrix.paired:
             return [(token + t, quad, [[t], [t + 2]]) for t in range(2)]
         if matrix.rows % 2:
@@ -322,14 +248,14 @@ class _Split(_Kernel):
 
     def _add_parts(self) -> None:
         """The cluster's blocks take turns at the octets of tokens."""
-        b, work, splits, octets = self._b, self._work, self._splits, self._tile.tokens // _OCTET
+        b, work, splits, octets = self._b, self._work, self._splits, self._tile.tokens // OCTET
         b.barrier()
         with b.when(b.thread < CONSUMERS):
             for octet in b.unrolled(octets, "octet"):
                 quad = reinterpreted(self._sums[octet, run(0, QUAD)], "uint32")
                 self._pool[run((octet * CONSUMERS + b.thread) * QUAD, QUAD)] = quad
         b.do("cluster_barrier")
-        used = tirx.min(ceil_div(self._layer.tokens - work.token, _OCTET), octets)
+        used = tirx.min(ceil_div(self._layer.tokens - work.token, OCTET), octets)
         batch = min(octets, 2)  # whose loads are under way together
         with b.when(b.thread < CONSUMERS):
             for turn in b.loop(ceil_div(used - self._rank, splits * batch), "turn"):
@@ -341,7 +267,7 @@ class _Split(_Kernel):
         b.do("cluster_barrier")  # a block's shared memory ends with it
 
     def _totals(self, own: list[Expr], used: Expr) -> Array:
-        b, width = self._b, _MOST_SPLITS // 2
+        b, width = self._b, MOST_SPLITS // 2
         totals = b.zeros("totals", (len(own), QUAD))
         for first in b.loop(ceil_div(self._splits, width), "first"):
             parts = b.zeros("parts", (len(own) * width, QUAD))
@@ -398,9 +324,14 @@ class _Persistent(_Kernel):
 
     def _write(self, work: _Work) -> None:
         """A batch's addends are loaded first, since the compiler may not move a load above a store."""
-        b, octets = self._b, self._tile.tokens // _OCTET
+        b, octets = self._b, self._tile.tokens // OCTET
         batch = min(octets, 8)
-        for first in b.unrolled(octets // batch, "first"):
-            addends = [self._addends(work, first * batch + i) for i in range(batch)]
+
+        def write(first: Expr, count: int) -> None:
+            addends = [self._addends(work, first + i) for i in range(count)]
             for i, loaded in enumerate(addends):
-                self._finish(work, first * batch + i, self._sums, first * batch + i, loaded)
+                self._finish(work, first + i, self._sums, first + i, loaded)
+
+        for first in b.unrolled(octets // batch, "first"):
+            write(first * batch, batch)
+        write(b.index(octets - octets % batch), octets % batch)

@@ -133,11 +133,11 @@ class Operand(NamedTuple):
 def multiply(
     b: GpuBuilder, dtype: str, sums: Array, left: tuple[Array, int], right: Operand, adds: bool = True
 ) -> None:
-    """Starts sums [64, n] (+)= left [64, 16] @ right [n, 16].T.
+    """Starts sums [64, n] (+)= left [64, 16] @ right [n, 16].T, with 32 columns for e4m3.
 
     `left` is a row of four registers. Each warp holds 16 rows of it and of the sums, as for `mma.sync`.
     """
-    kind, width = OPERAND_TYPES[dtype], 2 * math.prod(map(int, sums.buffer.shape))
+    kind, width = OPERAND_TYPES.get(dtype, dtype), 2 * math.prod(map(int, sums.buffer.shape))
     name = f"wgmma_{kind}_{width}_transposed" if right.panel_words else f"wgmma_{kind}_{width}"
     place = address(right.pool, right.stage), 4 * right.offset, 4 * right.panel_words or 16
     operands = address(sums, (0, 0)), address(left[0], (left[1], 0)), call("uint64", "descriptor", *place)
