@@ -81,6 +81,23 @@ def test_feedback_lowers_the_error_on_other_inputs_of_the_kind():
     assert ours < 0.35 * plain
 
 
+def test_fp8_scales_each_group_to_its_range_and_gains_from_feedback():
+    form, values = FORMATS["fp8"], normal(40, 172)
+    values[:, 128:] /= 1000
+    plain = dequantize(quantize(values, form), form, 172)
+    for group in (np.s_[:, :128], np.s_[:, 128:]):
+        scales = np.abs(values[group]).max(axis=1, keepdims=True) / 448
+        codes = torch.from_numpy(values[group] / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+        np.testing.assert_array_equal(plain[group], codes.float().numpy() * scales)
+    mixing = normal(172, 172, seed=1) * 0.95 ** np.arange(172, dtype="f4")[:, None]
+    x, held = np.split(normal(5000, 172, seed=2) @ mixing, [4000])
+    ours, plain = (
+        np.square(held @ (found - values).T).mean()
+        for found in (fitted(values, x, x @ values.T, form), plain)
+    )
+    assert ours < 0.5 * plain
+
+
 def test_feedback_makes_up_for_an_error_in_the_inputs():
     values, x = normal(40, 70), normal(4000, 70, seed=1)
     found = fitted(values, 0.8 * x, x @ values.T, FORMATS["q8"])

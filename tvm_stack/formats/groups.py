@@ -160,7 +160,7 @@ class GroupCodec(Codec):
     def fit(self, runs: Floats, importance: Floats | None) -> dict[Factor, Array]:
         """Factors whose levels just reach the extremes of [rows, runs, columns] values.
 
-        This serves to test and time kernels. A format that builds round to has a better fit of its own.
+        This serves FP8, and to test and time kernels. Integer formats that builds round to fit better.
         """
         (lowest, highest), span = self.level_range, self.format.group_size
         low, high = (
@@ -177,6 +177,13 @@ class GroupCodec(Codec):
             scale = (np.maximum(high, -low) / min(highest, -lowest)).astype(np.float32)
             self._factorize(scale, self.scale, stored)
         return stored
+
+    def nearest(self, levels: Floats) -> Floats:
+        """The levels that rounding gives for these numbers, in a format without a table."""
+        if self.float_levels:
+            return E4M3[to_e4m3(levels)]
+        low, high = self.rounded_range
+        return np.minimum(np.maximum(np.rint(levels), low), high)
 
     def pack(self, levels: Array, stored: Mapping[Factor, Array]) -> list[Array]:
         """The arrays that store the levels nearest to those [rows, ...] numbers, and these factors."""

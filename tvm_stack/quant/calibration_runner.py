@@ -98,8 +98,8 @@ class SequenceRunner(Interpreter):
         """Attends within one sequence, in torch, since the reference takes one token at a time."""
         heads = op.heads(inputs)
         if op.quantized:
-            heads[1:] = map(round_heads, heads[1:])
-        if op.kv_dtype != "float32":  # a GPU's matrix unit takes Q, K and V as f16, also from int8 pages
+            heads[1:] = (round_heads(x, op.kv_dtype) for x in heads[1:])
+        if op.kv_dtype != "float32":  # a GPU's matrix unit takes Q, K and V as f16, also from quantized pages
             heads = [narrowed(x, "float16") for x in heads]
         q, *sides = (torch.tensor(x).transpose(0, 1) for x in heads)
         k, v = (

@@ -25,7 +25,7 @@ _SEARCH_COST = 1000  # finding a weight's scale takes as long as about this many
 def round_with_feedback(
     values: torch.Tensor, x: torch.Tensor, missing: torch.Tensor | None, form: Format
 ) -> list[NDArray[Any]]:
-    """Gives the arrays that store the [rows, columns] matrix in that integer format.
+    """Gives the arrays that store the [rows, columns] matrix in that quantized format.
 
     `x` is [samples, columns]. `missing` is [samples, rows]: the wanted outputs less x @ values.T. It is
     overwritten. Raises FloatingPointError if the samples are too large for f32.
@@ -46,7 +46,7 @@ def round_with_feedback(
 
 def _round_panel(
     values: torch.Tensor, x: torch.Tensor, missing: torch.Tensor | None, codec: GroupCodec
-) -> tuple[NDArray[np.int8], NDArray[Any]]:
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """The levels [rows, columns] and the scales [rows, groups]."""
     samples, columns = x.shape
     energy = x.square().sum(dim=0)
@@ -70,7 +70,7 @@ def _round_panel(
     scales = _scales(values.numpy(), pivots[restore].square().numpy(), codec)
     groups = (order // codec.format.group_size).tolist()
     target, by_group = values.T.contiguous()[order], scales.T.astype(np.float32, order="C")
-    levels = _round(target, upper, by_group, groups, codec.rounded_range)
+    levels = _round(target, upper, by_group, groups, codec)
     return torch.from_numpy(levels)[restore].T.contiguous().numpy(), scales
 
 
@@ -104,18 +104,19 @@ def _scales(values: NDArray[Any], importance: NDArray[Any], codec: GroupCodec) -
 
 
 def _round(
-    target: torch.Tensor, upper: torch.Tensor, scale: NDArray[Any], groups: list[int], limits: tuple[int, int]
-) -> NDArray[np.int8]:
+    target: torch.Tensor, upper: torch.Tensor, scale: NDArray[Any], groups: list[int], codec: GroupCodec
+) -> NDArray[Any]:
     """Arrays are transposed: a row here is a matrix column, and `groups` gives its row of `scale`."""
     inverses = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
-    levels, errors = np.empty(target.shape, np.int8), torch.empty_like(target)
-    exact, made, (low, high) = target.numpy(), errors.numpy(), np.array(limits, np.float32)
+    levels = np.empty(target.shape, np.float32 if codec.float_levels else np.int8)
+    errors = torch.empty_like(target)
+    exact, made = target.numpy(), errors.numpy()
     for start in range(0, len(target), _BLOCK):
         end = min(start + _BLOCK, len(target))
         wanted = add_product(target[start:end].clone(), upper[:start, start:end].T, errors[:start])
         for row, weights, j in zip(wanted, upper[start:end, start:end].T, range(start, end), strict=True):
             value = row.addmv_(errors[start:j].T, weights[: j - start]).numpy()
             value *= inverses[groups[j]]
-            levels[j] = np.minimum(np.maximum(np.rint(value, out=value), low, out=value), high, out=value)
+            levels[j] = value = codec.nearest(value)
             np.subtract(exact[j], np.multiply(value, scale[groups[j]], out=value), out=made[j])
     return levels

@@ -26,7 +26,7 @@ class Spool:
         self._places: dict[Weight, tuple[BufferedRandom, list[tuple[int, int]]]] = {}  # offsets and rows
 
     def add(self, weight: Weight, runs: Iterable[list[Array]]) -> None:
-        """Stores a matrix of integers, and replaces any earlier copy."""
+        """Stores a quantized matrix, and replaces any earlier copy."""
         if not self._files or self._files[-1].seek(0, 2) >= _FILE_BYTES:
             self._files.append(tempfile.TemporaryFile(dir=self._folder))
         file, places = self._files[-1], []
