@@ -125,6 +125,9 @@ class Launches(msgspec.Struct, frozen=True):
 
     layer: int | None  # None with recurrent layers, or one layer that cannot be told from the rest
     step: int
+    # The same two for one sequence, with those of the library's variants that launch least.
+    fewest_layer: int | None = None
+    fewest_step: int | None = None
 
 
 class ScratchBuffer(msgspec.Struct, frozen=True):
