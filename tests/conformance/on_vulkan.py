@@ -13,7 +13,7 @@ from tests.backends.vulkan import building, lavapipe
 def _eager(name, **values):
     """With a schedule that splits keys even in short sequences."""
     profile = building.profile(name)
-    text = Path(profile.schedule).read_text()
+    text = harness.FOLDING + Path(profile.schedule).read_text()
     for key, value in {"least_bytes": 1, **values}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
         assert found == 1

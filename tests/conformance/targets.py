@@ -105,6 +105,6 @@ FLOAT_PROFILES = [profile for profile in PROFILES if profile != "dot"]
 on_float_gpus = _on(list(map(Gpu, FLOAT_PROFILES)))
 on_float_profiles = _on([*CPUS, *map(Gpu, FLOAT_PROFILES)])
 # vulkan-subgroup's are vulkan-dot's shaders too. Lavapipe runs them 16 wide, at three times the cost.
-on_distinct_float_profiles = _on(
-    [*CPUS, *(g for g in map(Gpu, FLOAT_PROFILES) if g.profile != "vulkan-subgroup" or g.has("every test"))]
-)
+_DISTINCT = [g for g in map(Gpu, FLOAT_PROFILES) if g.profile != "vulkan-subgroup" or g.has("every test")]
+on_distinct_float_profiles = _on([*CPUS, *_DISTINCT])
+on_distinct_float_gpus = _on(_DISTINCT)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -12,6 +12,7 @@ from tvm import relax, s_tir, tirx
 from tvm_stack.artifact.manifest import Launches
 from tvm_stack.artifact.profiles import Profile
 from tvm_stack.errors import BuildError
+from tvm_stack.ops import Attention
 
 _BATCHES = (1, 16, 128)  # sequences, of one token each
 _TABLE_WIDTH = 2048  # pages of each sequence
@@ -20,31 +21,41 @@ _DEFAULTS = {"deterministic": 0}
 Values = dict[tirx.Var, Any]
 
 
-def decode_launches(planned: tvm.IRModule, profile: Profile) -> Launches:
-    """The most over the batches. `planned` calls its TIR functions directly, as after CallTIRRewrite."""
-    count = functools.cache(lambda name, arguments: _function_launches(planned[name], arguments))
+def decode_launches(
+    planned: tvm.IRModule, profile: Profile, variants: Mapping[str, Sequence[tirx.PrimFunc]] | None = None
+) -> Launches:
+    """`planned` calls its TIR functions directly, as after CallTIRRewrite. `variants` may replace those."""
 
-    def calls(function: str, **sizes: int) -> list[tuple[str, int]]:
+    @functools.cache
+    def count(name: str, arguments: tuple[tuple[int | None, ...], ...], fewest: bool) -> int:
+        others = (variants or {}).get(name, ()) if fewest else ()
+        return min(_function_launches(function, arguments) for function in (planned[name], *others))
+
+    def calls(function: str, fewest: bool, **sizes: int) -> list[tuple[str, int]]:
         """Lists each call's name and its number of launches."""
         known, found = {**_DEFAULTS, **sizes}, []
         for binding in (binding for block in planned[function].body.blocks for binding in block.bindings):
             call = binding.value
             if isinstance(call, relax.Call) and isinstance(call.op, tvm.ir.GlobalVar):
                 arguments = tuple(_describe(argument, known) for argument in call.args)
-                found.append((call.op.name_hint, count(call.op.name_hint, arguments)))
+                found.append((call.op.name_hint, count(call.op.name_hint, arguments, fewest)))
         return found
 
-    per_layer, per_step = [], []
-    for n in {min(batch, profile.max_step_tokens) for batch in _BATCHES}:
-        step = calls("layers", n=n, batch=n, width=_TABLE_WIDTH, pages=n * _TABLE_WIDTH)
-        # The calls from one page write to the next are a layer's worth.
-        writes = [index for index, (name, _) in enumerate(step) if name.startswith("write_pages")]
-        if not any(param.name == "slots" for param in planned["layers"].params):  # a hybrid's layers differ
-            per_layer += [_total(step[start:end]) for start, end in itertools.pairwise(writes)]
-        for start in range(0, n, profile.max_head_rows):
-            step += calls("head", n=min(n - start, profile.max_head_rows), total=n)
-        per_step.append(_total(step))
-    return Launches(max(per_layer, default=None), max(per_step))
+    def most(batches: Iterable[int], fewest: bool) -> tuple[int | None, int]:
+        """Of a layer, and of a step."""
+        per_layer, per_step = [], []
+        for n in {min(batch, profile.max_step_tokens) for batch in batches}:
+            step = calls("layers", fewest, n=n, batch=n, width=_TABLE_WIDTH, pages=n * _TABLE_WIDTH)
+            # The calls from one attention to the next are a layer's worth.
+            marks = [index for index, (name, _) in enumerate(step) if name.startswith(Attention.name)]
+            if not any(param.name == "slots" for param in planned["layers"].params):  # a hybrid's differ
+                per_layer += [_total(step[start:end]) for start, end in itertools.pairwise(marks)]
+            for start in range(0, n, profile.max_head_rows):
+                step += calls("head", fewest, n=min(n - start, profile.max_head_rows), total=n)
+            per_step.append(_total(step))
+        return max(per_layer, default=None), max(per_step)
+
+    return Launches(*most(_BATCHES, fewest=False), *most([1], fewest=True))
 
 
 def _total(calls: Iterable[tuple[str, int]]) -> int:

@@ -7,7 +7,18 @@ from tvm.relax import transform
 
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.fixed_order import sort_shape_functions
-from tvm_stack.compiler.passes.activations import fuse_norm_quantize, narrow_activations, quantize_activations
+from tvm_stack.compiler.passes.activations import (
+    allow_rounding,
+    fuse_norm_quantize,
+    narrow_activations,
+    quantize_activations,
+)
+from tvm_stack.compiler.passes.folding import (
+    attach_norms,
+    attach_page_writes,
+    fuse_norm_offset,
+    fuse_sandwich,
+)
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
 from tvm_stack.compiler.passes.linear import fuse_activation, fuse_qkv, fuse_residual
@@ -42,13 +53,16 @@ def target_passes(
     backend: Backend, lowering: Lowering, references: References | None = None
 ) -> list[tvm.transform.Pass]:
     """Lists the passes from the stored graph to one target's kernels and planned memory."""
+    on_gpu = backend.requirements.device != "cpu"
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         *([fuse_head_norm] if backend.templates.fuses_head_norms else []),
-        *([fold_result] if backend.requirements.device != "cpu" else []),
+        *([fold_result, fuse_norm_offset] if on_gpu else []),
         narrow_activations(backend.templates.input_dtype),
+        allow_rounding(backend.templates.rounds_to),
+        *([fuse_sandwich, attach_norms, attach_page_writes] if on_gpu else []),
         lowering.as_pass(),
-        *([fuse_mixing] if backend.requirements.device != "cpu" else []),
+        *([fuse_mixing] if on_gpu else []),
         # The ops that we do not own.
         legalize(),
         transform.AnnotateTIROpPattern(),
@@ -59,7 +73,7 @@ def target_passes(
         *([references.as_pass()] if references else []),
         backend.schedule_defaults(),
         *memory_passes(),
-        *([reuse_views] if backend.requirements.device == "cpu" else []),
+        *([] if on_gpu else [reuse_views]),
     ]
 
 

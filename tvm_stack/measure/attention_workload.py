@@ -45,7 +45,7 @@ class AttentionWorkload:
         pool, everything = op.empty_pool(self._table.max() + 1), np.arange(self.size)
         plan = [self._positions, self._sequences, self._table]
         values = op.reference(self._inputs(everything), plan, pool, *self._sinks, tokens=self.sampled)
-        self.expected = Expected(values, op.tolerance(values), also="write_pages")
+        self.expected = Expected(values, op.tolerance(values), also=None if op.writes else "write_pages")
         self._cold_pool = functools.lru_cache(LAYOUTS)(self._fill)
 
     def _inputs(self, batch: Array) -> list[Array]:
@@ -62,10 +62,13 @@ class AttentionWorkload:
 
     def start(self, kernels: Kernels) -> Trial:
         device, pool, write = self._device, self._empty_pool(), kernels.layout
-        assert write
 
         def run(batch: Array, deterministic: bool) -> Array:
             plan = self._plan(batch)
+            if not write:
+                return device.call(
+                    kernels.main, [*self._inputs(batch), *plan, pool, *self._sinks], deterministic
+                )
             queries = device.call(write, [*self._inputs(batch), *plan, pool])
             pool.given = pool.read("pool").copy()
             out = device.call(kernels.main, [queries, *plan, pool, *self._sinks], deterministic)
@@ -81,16 +84,19 @@ class AttentionWorkload:
         """Steps that mix prefill and decode while later slots are unwritten, and then each bucket's."""
         batches, most = list[Array](), self._subject.most_rows
         taken, starts = self._ends - self._lengths, self._ends - self._lengths
-        while (taken < self._ends).any():
+        # A kernel that may write its pages as it decodes must meet slots that no other step has written.
+        ends = self._ends - self._op.writes
+        while (taken < ends).any():
             for count in counts if not batches else [most]:
                 shares, turn = np.zeros_like(taken), self._rng.permutation(len(taken))
                 for sequence in [*turn[: self._rng.integers(1, 6)], *turn]:
                     wanted = self._rng.choice([1, count]) if not shares[sequence] else count
-                    left = self._ends[sequence] - taken[sequence] - shares[sequence]
+                    left = ends[sequence] - taken[sequence] - shares[sequence]
                     shares[sequence] += min(wanted, left, count - shares.sum())
                 if shares.any():
                     batches.append(np.concatenate(list(map(np.arange, taken, taken + shares))))
                     taken = taken + shares
+        batches += np.array_split(ends, -(-len(ends) // most)) if self._op.writes else []
         for sequences, tokens, context, _ in self._subject.buckets:
             ends = (starts + np.minimum(self._lengths, context))[:sequences]
             pairs = zip(starts, ends, strict=False)
@@ -100,8 +106,9 @@ class AttentionWorkload:
     def _fill(self, write: Kernel) -> Any:
         """Makes a large pool by repeating the long sequence's pages."""
         pool, length = self._empty_pool(), self._lengths[0]
+        sinks = self._sinks if self._op.writes else []
         for batch in np.array_split(np.arange(length), -(-length // self._subject.most_rows)):
-            self._device.call(write, [*self._inputs(batch), *self._plan(batch), pool])
+            self._device.call(write, [*self._inputs(batch), *self._plan(batch), pool, *sinks], False)
         pages = pool.read("pool")[self._table[0]]
         needed = max(bucket.sequences * _pages(bucket.context) for bucket in self._subject.buckets)
         count = max(needed, self._cold_bytes // pages[0].nbytes)
@@ -109,14 +116,19 @@ class AttentionWorkload:
 
     def launches(self, kernels: Kernels, bucket: Bucket, deterministic: bool) -> list[Launch]:
         device, (sequences, tokens, context, _), write = self._device, bucket, kernels.layout
-        assert write
-        pool, size = self._cold_pool(write), sequences * _pages(context)
+        pool, size = self._cold_pool(write or kernels.main), sequences * _pages(context)
         table = np.arange(size, dtype=np.int32).reshape(sequences, -1)
         count = min(copy_count(pool.shape[0], size), pool.shape[0] // size)
         tables = [device.put(table + turn * size).tensor for turn in range(count)]
         positions = np.concatenate([np.arange(end - tokens, end, dtype=np.int32) for end in bucket.contexts])
         plan = [device.put(x) for x in (positions, np.repeat(np.arange(sequences, dtype=np.int32), tokens))]
         inputs = [device.put(x) for x in self._inputs(np.arange(bucket.rows) % self.size)]
+        if not write:
+            given = [*inputs, *plan, *map(device.put, self._sinks)]
+            arguments, at = device.arguments(kernels.main, given, deterministic)[0], len(inputs) + len(plan)
+            return [
+                [(kernels.main.function, (*arguments[:at], each, pool, *arguments[at:]))] for each in tables
+            ]
         (*before, queries), _ = device.arguments(write, [*inputs, *plan])
         after = device.arguments(kernels.main, [*plan, *map(device.put, self._sinks)], deterministic)[0]
         return [

@@ -9,6 +9,7 @@ import numpy as np
 from tvm_stack.formats import dequantize, quantize
 from tvm_stack.measure.compare import Array, Expected, as_stored, compare, within
 from tvm_stack.measure.device import Device, Kernel, Launch
+from tvm_stack.measure.side_outputs import compare_sides
 from tvm_stack.measure.subjects import Bucket, Subject
 from tvm_stack.measure.verdict import Rejected
 from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
@@ -55,6 +56,12 @@ class MatmulWorkload:
             self._chosen = [rng.random((_TOKENS, op.experts)).argsort()[:, : op.k].astype(np.int32)]
         if linear.residual:
             self._residual = [rng.standard_normal((_TOKENS, matrix.outputs), np.float32)]
+        self._norm = {
+            name: rng.standard_normal(
+                (_TOKENS, matrix.outputs) if "residual" in name else matrix.outputs, np.float32
+            )
+            for name in linear.norm_parameters
+        }
         self.sampled, self.expected = np.arange(_TOKENS), self._expect(x)
         self._packed = functools.lru_cache(LAYOUTS)(self._pack)
         self._copies = functools.lru_cache(LAYOUTS)(self._copy)
@@ -92,7 +99,11 @@ class MatmulWorkload:
         return self._device.copies(arrays, copy_count(self._cold_bytes, sum(x.nbytes for x in arrays)))
 
     def _extras(self, batch: Array) -> list[Array]:
-        return [*(x[batch] for x in self._chosen), *self._bias, *(x[batch] for x in self._residual)]
+        own = [*(x[batch] for x in self._chosen), *self._bias, *(x[batch] for x in self._residual)]
+        return [*own, *self._norm_inputs(batch).values()]
+
+    def _norm_inputs(self, batch: Array) -> dict[str, Array]:
+        return {name: x[batch] if x.ndim > 1 else x for name, x in self._norm.items()}
 
     def start(self, kernels: Kernels) -> Trial:
         device, last = self._device, len(self._rows) - 1
@@ -104,7 +115,13 @@ class MatmulWorkload:
                 raise Rejected("wrong", f"in the embedding that shares its layout, {found.detail}")
 
         def run(batch: Array, deterministic: bool) -> Array:
-            return device.call(kernels.main, [self._x[batch], *weights, *self._extras(batch)], deterministic)
+            made = device.outputs(
+                kernels.main, [self._x[batch], *weights, *self._extras(batch)], deterministic
+            )
+            out = made[kernels.main.names[-1]]
+            if found := compare_sides("", self._op, self._norm_inputs(batch), made | {"out": out}):
+                raise Rejected("wrong", f"given {len(batch)} rows, {found.detail}")
+            return out
 
         def finish() -> None:
             for array in weights:

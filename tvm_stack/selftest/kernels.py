@@ -24,6 +24,7 @@ from tvm_stack.measure.compare import (
     compare,
     within,
 )
+from tvm_stack.measure.side_outputs import compare_sides
 from tvm_stack.measure.worker import doing
 from tvm_stack.ops import (
     Attention,
@@ -64,6 +65,7 @@ class KernelChecker(ExitStack):
         self._written: tuple[str, Attention, list[Array]] | None = None  # the last page write
         self._quantized: list[tuple[Any, str, Callable[[], Array]]] = []  # a tensor, its maker, its values
         self._expected: Expected | None = None
+        self._sides = False  # whether the running call's side outputs are to be checked
         self._seen: set[str] = set()
         self._every_weight = self._overflowed = False
         self.checked: set[str] = set()
@@ -87,12 +89,23 @@ class KernelChecker(ExitStack):
             doing(name)
             with np.errstate(all="ignore"):
                 self._expected = self._expect(name, arguments)
+            op = self._calls.ops.get(name)
+            self._sides = bool(op and op.side_outputs and (self._expected or name not in self._seen))
             self._seen.add(name)
             return
         self._runner.synchronize()  # so that a fault shows in the kernel that caused it
         if self._expected:
             self.checked |= {name, self._expected.also or name}
             self.first = compare(name, read(tensors_in(arguments)[-1]), self._expected)
+        if not self.first and self._sides:
+            self.first = self._compare_sides(name, arguments)
+
+    def _compare_sides(self, name: str, arguments: Sequence[Any]) -> Disagreement | None:
+        op, operands = self._calls.ops[name], self._calls.operands(name, arguments)
+        inputs = _read_all({key: x for key, x in operands.items() if key not in ("matrix", "out")})
+        names = [*op.side_outputs, "out"]
+        made = dict(zip(names, map(read, tensors_in(arguments)[-len(names) :]), strict=True))
+        return compare_sides(name, op, inputs, made)
 
     def _expect(self, name: str, arguments: Sequence[Any]) -> Expected | None:
         op = self._calls.ops.get(name)
@@ -182,8 +195,9 @@ class KernelChecker(ExitStack):
 
     def _attention(self, name: str, op: Attention, operands: dict[str, Any]) -> Expected | None:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
-        assert self._written
-        writer, whole, inputs = self._written
+        written = (None, op, [read(operands[key]) for key in op.sources]) if op.writes else self._written
+        assert written
+        writer, whole, inputs = written
         plan, sinks = [read(operands[key]) for key in PLAN], read(operands["sinks"]) if op.sinks else None
         whole = op.written_by(whole)
         pools = self._pools.setdefault(name, [whole.empty_pool(self._pages) for _ in range(2)])

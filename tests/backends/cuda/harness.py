@@ -21,11 +21,12 @@ PROFILES = {
 }
 # The emulator runs the PTX, and assembling that takes longer than making it.
 PTX_ONLY = replace(PROFILES["ordinary"], cubins=())
+FOLDING = "fold = { norm_tokens = 4, attention_tokens = 8 }\n"
 
 
 def eager(profile):
-    """With a schedule that takes large tiles, and splits keys, for inputs that are quick to emulate."""
-    text = Path(profile.schedule).read_text()
+    """With a schedule that takes large tiles, splits keys and folds launches, even for small inputs."""
+    text = FOLDING + Path(profile.schedule).read_text()
     for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
         assert bool(found) == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
@@ -64,6 +65,12 @@ def export_functions(cuda, functions, folder):
     quick.target = cuda.target.with_host(tvm.target.Target({**cuda.target.host.export(), "opt-level": 0}))
     compile_functions(quick, functions, folder / "library.so", folder)
     return folder / "library.so"
+
+
+def norm_kernels(names):
+    """Those that apply the norm after a matmul. Each is the last kernel of its function."""
+    ordered = sorted((name for name in names if "_norm_kernel" in name), key=lambda name: (len(name), name))
+    return set({name.partition("_kernel")[0]: name for name in ordered}.values())
 
 
 def resources(folder):

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tvm import relax, tirx
 
 import tvm_stack
-from tests.backends.cuda.harness import PROFILES, backend
+from tests.backends.cuda.harness import EAGER, backend
 from tests.emulator import stepping
 from tests.emulator.process import emulate
 from tests.models import expected_logits, save, tiny_model
@@ -20,7 +20,7 @@ from tvm_stack.compiler.launches import decode_launches
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.gpu.block import GpuBuilder
 
-PROFILE = PROFILES["ordinary"]
+PROFILE = EAGER["ordinary"]  # it folds launches
 
 
 @pytest.fixture(scope="module")
@@ -42,26 +42,29 @@ def test_fused_head_norms_match_transformers(qwen3):
     np.testing.assert_allclose(logits, expected, atol=2e-4 * expected.std())
 
 
-def test_a_layer_takes_at_most_ten_launches_and_inspect_says_so(qwen3):
+def test_a_layer_takes_five_launches_for_one_sequence_and_inspect_says_so(qwen3):
     (library,) = read_manifest(qwen3[1]).libraries
-    layer, step = library.launches.layer, library.launches.step
-    assert layer <= 10
+    layer, step, fewest_layer, fewest_step = msgspec.structs.astuple(library.launches)
+    assert (layer, fewest_layer) == (9, 5)
+    assert fewest_step + (36 - 2) * fewest_layer <= 200  # with as many layers as Qwen3-8B
     assert not [k.name for k in library.kernels if k.name.startswith(("reshape", "strided_slice"))]
     shown = CliRunner().invoke(inspect, [str(qwen3[1]), "--kernels"]).stdout
     assert f"Launches in decode: at most {layer} a layer and {step} a step" in shown
     report = json.loads(CliRunner().invoke(inspect, [str(qwen3[1]), "--kernels", "--json"]).stdout)
-    assert report["libraries"][0]["launches"] == {"layer": layer, "step": step}
+    assert report["libraries"][0]["launches"] == msgspec.to_builtins(library.launches)
 
 
 def test_the_recorded_launches_are_those_that_the_emulator_sees(qwen3):
     layers, steps = [], []
     for kernels in emulate(PROFILE, stepping.decode_kernels, qwen3[1], (1, 16, 128), 64):
         kernels = [name for name in kernels if not name.startswith("step_")]  # the runtime's own
-        first, second = (i for i, name in enumerate(kernels) if name.startswith("write_pages"))
+        attends = [name.startswith("attention") for name in kernels]
+        first, second = (i for i in range(1, len(kernels)) if attends[i] and not attends[i - 1])
         layers.append(second - first)
         steps.append(len(kernels))
     launches = read_manifest(qwen3[1]).libraries[0].launches
     assert (launches.layer, launches.step) == (max(layers), max(steps))
+    assert (launches.fewest_layer, launches.fewest_step) == (layers[0], steps[0])
 
 
 def module_of(condition):
@@ -77,7 +80,7 @@ def module_of(condition):
             x[0] = b.thread
     host = b.finish()
     builder = relax.BlockBuilder()
-    kernel = builder.add_func(tirx.PrimFunc([*host.params, deterministic], host.body), "write_pages")
+    kernel = builder.add_func(tirx.PrimFunc([*host.params, deterministic], host.body), "attention")
     n, batch, width, flag = (tirx.Var(name, "int64") for name in ("n", "batch", "width", "flag"))
     inputs = [relax.Var("x", relax.TensorType(shape, "int32")) for shape in ((n,), (batch, width))]
     functions = {}

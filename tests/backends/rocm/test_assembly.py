@@ -27,7 +27,9 @@ MATRIX_INSTRUCTION = {
     "gfx1201": "v_wmma_f32_16x16x16_{}",
 }
 # A linear layer's first two kernels are GEMVs. Attention's first lists its work, and its last merges.
-GEMV, GEMM, ATTENTION = r"linear\w+_kernel(_1)?", r"linear\w+_kernel_[2-9]", r"attention\w*_kernel_[12]"
+# In a model, its page write comes before those.
+GEMV, GEMM = r"linear\w+_kernel(_1)?", r"linear\w+_kernel_[2-9]"
+ATTENTION = r"attention_\d\w+_kernel_[12]|attention_kernel_[23]"
 QUANTS = ["bf16", "q4", "q8"]
 HEADS = [(64, "float16"), (256, "float16"), (256, "int8"), (128, "int8")]
 
@@ -110,7 +112,10 @@ def test_gemms_and_attention_take_the_chips_matrix_or_dot_instructions(built):
         assert all("v_dot4" in body for body in matching(kernels, r"linear_q[48]\w+", least).values())
         assert not any(usage.tensor_cores for usage, _ in kernels.values())
         return
-    gemms = matching(kernels, GEMM, (5 + len(quants)) * 3)
+    norms = harness.norm_kernels(kernels)
+    gemms = matching(
+        {name: x for name, x in kernels.items() if name not in norms}, GEMM, (5 + len(quants)) * 3
+    )
     for name, body in (gemms | matching(kernels, ATTENTION, (1 + len(heads)) * 2)).items():
         assert MATRIX_INSTRUCTION[chip].format("bf16" if "bf16" in name else "f16") in body, name
         assert kernels[name][0].tensor_cores
@@ -138,9 +143,9 @@ def test_floats_keep_subnormals_and_nan(built):
 def test_the_table_has_every_chip_with_pinned_workgroups(built, model):
     chip, dumps, kernels = built
     rows = {row[0]: row for line in model[1].splitlines() if (row := line.split())[1:2] == [chip]}
-    for part in ("151936x4096", "6144x4096", "24576x4096", "write_pages", "attention", "cos", "sample"):
+    for part in ("151936x4096", "6144x4096", "24576x4096", "attention", "cos", "sample"):
         assert any(part in name for name in rows)
-    usage = kernels["attention_kernel_1"][0]
+    usage = kernels["attention_kernel_2"][0]
     assert rows[usage.name][2:7] == ["256", str(usage.registers), str(usage.shared_bytes), "0", "0"]
     sizes = re.findall(r'"amdgpu-flat-work-group-size"="(\d+),(\d+)"', (dumps[1] / "kernels.ll").read_text())
     assert set(sizes) == {(row[2], row[2]) for row in rows.values()}

@@ -9,10 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
+from tvm_stack.compiler.passes.folding import split_offset
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.ir.calls import as_rows, call_op, shape_of
 from tvm_stack.ir.graph import Graph, graph_pass
-from tvm_stack.ir.views import both_orders, view_of
+from tvm_stack.ir.views import view_of
 from tvm_stack.ops import Attention, HeadNorm, Heads, Norm
 
 
@@ -54,8 +55,7 @@ def _before_norm(graph: Graph, var: relax.Expr, heads: Heads, dim: int) -> _Inpu
     if not (located := locate_heads(before.source, before.indices.ravel()[columns])):
         return None
     offset = 0.0
-    for stored, constant in both_orders(graph.match(weights[0], "add") if weights else None):
-        if (value := graph.scalar(constant)) is not None:
-            weights, offset = [stored], value
+    if weights:
+        weights[0], offset = split_offset(graph, weights[0])
     norm = HeadNorm(op.epsilon, op.weight, offset)
     return _Input(as_rows(graph.emit, before.source), located, norm, tuple(weights))

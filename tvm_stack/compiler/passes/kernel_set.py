@@ -11,11 +11,11 @@ from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.ir.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
 from tvm_stack.ir.graph import Graph
 from tvm_stack.kernels.builder import kernel_type
-from tvm_stack.ops import DETERMINISTIC, SCRATCH, Load, Matrix, Op, Stack
+from tvm_stack.ops import COUNTER_COUNT, COUNTERS, DETERMINISTIC, Load, Matrix, Op, Stack
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
-# Lowers (variable, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.
-Special = Callable[[relax.Var, OpCall, list[relax.Expr], list[relax.Var]], relax.Expr | None]
+# Lowers (caller, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.
+Special = Callable[["Caller", OpCall, list[relax.Expr], list[relax.Var]], relax.Expr | None]
 
 
 class KernelSet:
@@ -71,22 +71,34 @@ class KernelSet:
         self, graph: Graph, weights: relax.Var, deterministic: tirx.Var, special: Special | None = None
     ) -> None:
         """Replaces each of our ops by a call of its kernel, or by what `special` gives for it."""
+        caller = Caller(graph, deterministic)
         retyped: dict[relax.Var, relax.Var] = {}
-        for var in graph.order:
-            if not (parsed := parse_call(graph.value(var))):
-                continue
-            call, inputs = parsed
-            inputs = [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in inputs]
-            arrays = self._weight_arrays(graph, weights, call)
-            if isinstance(call.op, Load):
-                value = arrays[0]
-            elif not special or (value := special(var, call, inputs, arrays)) is None:
-                args = [inputs[0], *arrays, *inputs[1:]]
-                value = call_kernel(graph, self.kernel(call.op), args, shape_of(var), deterministic)
+        outputs: dict[relax.Var, list[relax.Expr]] = {}  # of the ops that have side outputs
+
+        def define(var: relax.Var, value: relax.Expr) -> None:
             if dtype_of(var) in ("float32", "int32"):
                 graph.define(var, value)
             else:  # quantized or narrowed activations, which only our ops read
                 retyped[var] = graph.emit(value)
+
+        for var in graph.order:
+            if isinstance(item := graph.value(var), relax.TupleGetItem) and item.tuple_value in outputs:
+                define(var, outputs[item.tuple_value][item.index])
+            if not (parsed := parse_call(item)):
+                continue
+            call, inputs = parsed
+            inputs = [retyped.get(x, x) if isinstance(x, relax.Var) else x for x in inputs]
+            arrays = self._weight_arrays(graph, weights, call)
+            args = [*inputs[:1], *arrays, *inputs[1:]]
+            if isinstance(call.op, Load):
+                define(var, arrays[0])
+            elif call.op.side_outputs:
+                made = caller.call(self.kernel(call.op), args, shape_of(inputs[0]))
+                outputs[var] = made[-len(var.ty.fields) :]
+            elif special and (value := special(caller, call, inputs, arrays)) is not None:
+                define(var, value)
+            else:
+                define(var, caller.call(self.kernel(call.op), args, shape_of(var))[-1])
 
     def _weight_arrays(self, graph: Graph, weights: relax.Var, call: OpCall) -> list[relax.Var]:
         slots = self._slots[call.weight.name, getattr(call.op, "matrix", None)] if call.weight else []
@@ -100,23 +112,44 @@ class KernelSet:
         return self._kernels[op]
 
 
-def output_type(function: tirx.PrimFunc, shape: list[Any]) -> relax.TensorType:
-    """A kernel whose output is a matrix decides its width, as quantized rows have a layout of their own."""
-    out = function.params[-1].ty
-    return relax.TensorType((shape[0], int(out.shape[1])) if len(out.shape) == 2 else shape, out.dtype)
+class Caller:
+    """Calls kernels in one function, and supplies what they take beside their ops' inputs."""
+
+    def __init__(self, graph: Graph, deterministic: tirx.Var) -> None:
+        self._graph = graph
+        # Zeroed on each run, so that nothing depends on how the last one ended.
+        counters = graph.emit(relax.op.zeros((COUNTER_COUNT,), "int32"), COUNTERS)
+        self._supplied = {DETERMINISTIC: deterministic, COUNTERS: counters}
+
+    def call(
+        self, kernel: Kernel, args: list[relax.Expr], shape: list[Any], changed: int | None = None
+    ) -> list[relax.Expr]:
+        """Gives the argument that is `changed` in place, if any, and then all that the kernel writes.
+
+        `shape` is that of `out`. The kernel decides a matrix's width, as quantized rows have a layout.
+        """
+        variable, function = kernel
+        rest = function.params[len(args) :]
+        args = [*args, *(self._supplied[param.name] for param in rest if param.name in self._supplied)]
+        *others, out = (param.ty for param in function.params[len(args) :])
+        types = [_with_rows(each, shape[0]) for each in others]
+        if len(out.shape) == 2:
+            types.append(relax.TensorType((shape[0], int(out.shape[1])), out.dtype))
+        else:
+            types.append(relax.TensorType(shape, out.dtype))
+        if changed is not None:
+            places, types = [changed, *[-1] * len(types)], [args[changed].ty, *types]
+            made = self._graph.emit(relax.call_tir_inplace(variable, args, places, types))
+        elif others:
+            made = self._graph.emit(relax.call_tir(variable, args, types))
+        else:
+            return [relax.call_tir(variable, args, types[0])]
+        return [relax.TupleGetItem(made, index) for index in range(len(types))]
 
 
-def call_kernel(
-    graph: Graph, kernel: Kernel, args: list[relax.Expr], shape: list[Any], deterministic: tirx.Var
-) -> relax.Expr:
-    variable, function = kernel
-    params = {param.name: param for param in function.params}
-    args, out = [*args, deterministic] if DETERMINISTIC in params else args, output_type(function, shape)
-    if SCRATCH not in params:
-        return relax.call_tir(variable, args, out)
-    sizes = [shape[0] if isinstance(size, tirx.Var) else int(size) for size in params[SCRATCH].ty.shape]
-    scratch = relax.TensorType(sizes, params[SCRATCH].ty.dtype)
-    return relax.TupleGetItem(graph.emit(relax.call_tir(variable, args, [scratch, out])), 1)
+def _with_rows(buffer: Any, rows: Any) -> relax.TensorType:
+    sizes = [rows if isinstance(size, tirx.Var) else int(size) for size in buffer.shape]
+    return relax.TensorType(sizes, buffer.dtype)
 
 
 def _name(op: Op) -> str:
@@ -127,5 +160,5 @@ def _name(op: Op) -> str:
         words += [matrix.format.name, f"{rows}x{matrix.columns}"]
         if matrix.paired:
             words.append("gated")
-    words += [flag for flag in ("residual", "quantize", "window") if getattr(op, flag, False)]
+    words += [flag for flag in ("residual", "norm", "quantize", "window") if getattr(op, flag, False)]
     return "_".join(words)

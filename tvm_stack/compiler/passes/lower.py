@@ -14,7 +14,7 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.entry_points import group_windows
 from tvm_stack.artifact.profiles import CpuProfile, Profile
-from tvm_stack.compiler.passes.kernel_set import KernelSet, call_kernel, output_type
+from tvm_stack.compiler.passes.kernel_set import Caller, KernelSet
 from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import ArrayType
 from tvm_stack.ir.calls import OpCall, module_calls, shape_of
@@ -105,19 +105,25 @@ class Lowering:
         pools = relax.Var("pools", relax.TupleType(types))
 
         def with_state(
-            var: relax.Var, call: OpCall, inputs: list[relax.Expr], sinks: list[relax.Var]
+            caller: Caller, call: OpCall, inputs: list[relax.Expr], sinks: list[relax.Var]
         ) -> relax.Expr | None:
+            def in_place(op: Op, args: list[relax.Expr], after: list[relax.Var]) -> list[relax.Expr]:
+                """The kernel changes the last of `args`, a pool."""
+                return caller.call(self.kernels.kernel(op), [*args, *after], shape_of(args[0]), len(args) - 1)
+
             if isinstance(call.op, Recurrent):
                 pool = graph.emit(relax.TupleGetItem(pools, self._slot_index[call.layer]), "pool")
-                return self._in_place(graph, call.op, [*inputs, *slot_plan, pool])[1]
+                return in_place(call.op, [*inputs, *slot_plan, pool], [])[-1]
             if not isinstance(call.op, Attention):
                 return None
             pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
             plan = [graph.params[1], sequences, tables[call.op.window]]
+            if call.op.writes:
+                return in_place(call.op, [*inputs, *plan, pool], sinks)[-1]
             # Reading the write's results orders the two kernels, and keeps the write alive.
-            pool, queries = self._in_place(graph, call.op.for_writing, [*inputs, *plan, pool])
+            pool, queries = map(graph.emit, in_place(call.op.for_writing, [*inputs, *plan, pool], []))
             args = [queries, *plan, pool, *sinks]
-            return call_kernel(graph, self.kernels.kernel(call.op), args, shape_of(var), deterministic)
+            return caller.call(self.kernels.kernel(call.op), args, shape_of(queries))[-1]
 
         self.kernels.lower_calls(graph, weights, deterministic, with_state)
         plans = [sequences, *tables.values(), *(slot_plan if self.recurrent and name == "layers" else [])]
@@ -125,10 +131,3 @@ class Lowering:
         constants = [weights, deterministic] if self.switches_order else [weights]
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
         return graph.function([*inputs, *constants]).with_attr("num_input", len(inputs))
-
-    def _in_place(self, graph: Graph, op: Op, args: list[relax.Expr]) -> list[relax.Var]:
-        """Calls a kernel that changes its last argument, a pool. Gives that pool and the kernel's output."""
-        kernel, function = self.kernels.kernel(op)
-        types = [args[-1].ty, output_type(function, shape_of(args[0]))]
-        written = graph.emit(relax.call_tir_inplace(kernel, args, [len(args) - 1, -1], types))
-        return [graph.emit(relax.TupleGetItem(written, index)) for index in (0, 1)]

@@ -6,11 +6,15 @@ tokens. A first kernel lists them, so the host needs no plan.
 Decode takes the tokens that are alone of their sequence in the step. It cuts their keys into parts of about
 one size, with a block for each, and a last kernel merges those. A step with no more tokens than sequences is
 all given to decode.
+
+Such a step may be *folded* into one launch. Each block then first writes the queries and pages that it will
+read, and the last of a token's blocks merges their parts. Blocks that share a query store the same bytes.
 """
 
 import math
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
@@ -18,18 +22,20 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu import flash_attention, portable_attention
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.election import Counters, global_barrier
 from tvm_stack.kernels.gpu.hopper import attention as warpgroup_attention
 from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
-from tvm_stack.kernels.gpu.pages import Cache
+from tvm_stack.kernels.gpu.pages import Cache, PageWriter
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
 from tvm_stack.kernels.paged import first_seen
-from tvm_stack.ops import PAGE_SIZE, SCRATCH, Attention
+from tvm_stack.ops import COUNTER_COUNT, PAGE_SIZE, SCRATCH, Attention
 
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
 _MERGE_BLOCKS = 512  # the number of blocks that a merge aims for
+_PARTS_IN_FLIGHT = 8  # in a folded merge, where a thread has all the parts of its vector
 
 
 def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
@@ -39,6 +45,7 @@ def attender(gpu: Gpu, op: Attention, lone: bool) -> Attender:
 def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
     call = _Launches(b, op)
+    call.write_pages()
     with b.when(tirx.any(call.deterministic, call.tokens > call.batch)):
         call.prefill()
     with b.when(tirx.all(tirx.Not(call.deterministic), tirx.any(call.tokens <= call.batch, call.batch > 1))):
@@ -64,16 +71,35 @@ class _Launches:
         key_bytes = op.sides * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.pool_dtype]
         self._least_turns = ceil_div(b.gpu.schedule.split.least_bytes, key_bytes * self._decode.shape.keys)
 
-        self._queries = b.param("queries", (n, op.q.count * op.head_dim))
+        declare_queries = partial(b.param, "queries", (n, op.q.count * op.head_dim))
+        self._writer = PageWriter(b, op, n) if op.writes else None
+        if not op.writes:
+            self._queries = declare_queries()
         self._cache = Cache.params(b, op, n)
         self._sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.deterministic = b.deterministic()
+        self._counters = Counters(b) if op.writes else None
         partials, width = 2 * self._budget * op.q.count, Partial.width(op.value_dim)
         self._scratch = b.param(SCRATCH, (partials + WorkList.rows(b.gpu, width), width))
         self._work = WorkList(b, self._scratch, partials)
+        if op.writes:
+            self._queries = declare_queries()
         self._out = b.param("out", (n, op.q.count * op.value_dim), op.out_dtype)
         self.tokens = b.let(n.astype("int32"), "tokens")
         self.batch, self._width = (size.astype("int32") for size in self._cache.block_table.buffer.shape)
+        most = min(
+            b.gpu.schedule.fold.attention_tokens, COUNTER_COUNT // self._head_blocks(self._decode.shape)
+        )
+        self._folds = op.writes and most > 0
+        # Without shuffles, the heads' norms would need shared memory, which attention's tiles fill.
+        self._folds_write = self._folds and b.gpu.profile.subgroup_size > 1
+        few = tirx.all(tirx.Not(self.deterministic), self.tokens <= tirx.min(self.batch, most))
+        self._folded = (b.let(few.astype("int32"), "folded") if self._folds else b.index(0)) > 0
+
+    def write_pages(self) -> None:
+        if self._writer:
+            with self._b.guard(self._folds_write, tirx.Not(self._folded)):
+                self._writer.launch(self._cache, self._queries)
 
     def _head_blocks(self, shape: Shape) -> int:
         return int(self._op.k.count * ceil_div(self._group, shape.heads))
@@ -151,9 +177,35 @@ class _Launches:
                         self._scratch, (part.first_row + part.index) * op.q.count, part.count > 1
                     ),
                 )
+                if self._folds_write:
+                    self._fold_write(span)
                 self._decode.attend(b, span)
-        with b.when(most > 1):
+                if self._folds:
+                    self._fold_merge(span, part, part.slot * grid[1] + heads)
+        with b.when(tirx.all(most > 1, tirx.Not(self._folded))):
             self._merge(slots)
+
+    def _own_heads(self, span: Span) -> tuple[Expr, Expr]:
+        """The range of a block's query heads."""
+        b, first = self._b, span.kv_head * self._group
+        return b.let(first + span.head), b.let(first + tirx.min(span.head + span.shape.heads, self._group))
+
+    def _fold_write(self, span: Span) -> None:
+        assert self._writer
+        with self._b.when(self._folded):
+            self._writer.write_queries(self._queries, span.token, *self._own_heads(span), span.shape.heads)
+            self._writer.write_seen(self._cache, span.token, span.kv_head, span.keys)
+            global_barrier(self._b)
+
+    def _fold_merge(self, span: Span, part: _Part, counter: Expr) -> None:
+        assert self._counters
+        b, per_head = self._b, self._op.value_dim // math.gcd(self._op.value_dim, QUAD)
+        with b.when(tirx.all(self._folded, part.count > 1)):
+            for _ in self._counters.last(counter, part.count):
+                first, end = (head * per_head for head in self._own_heads(span))
+                for turn in b.loop(ceil_div(end - first - b.thread, b.threads), "turn"):
+                    own = b.let(first + turn * b.threads + b.thread, "own")
+                    self._merge_vector(span.token, own, part.count, part.first_row, 1, _PARTS_IN_FLIGHT)
 
     def _lone_count(self, slots: Expr) -> Expr:
         count = self._b.register(slots)
@@ -218,20 +270,28 @@ class _Launches:
                         own = b.let((turn * blocks + block) * (threads // lanes) + b.thread // lanes, "own")
                         self._merge_vector(token, own, parts, first_row, lanes)
 
-    def _merge_vector(self, token: Expr, own: Expr, parts: Expr, first_row: Expr, lanes: int) -> None:
+    def _merge_vector(
+        self, token: Expr, own: Expr, parts: Expr, first_row: Expr, lanes: int, in_flight: int = 1
+    ) -> None:
+        """So many `lanes` share the parts, and each loads `in_flight` of them at once."""
         b, op, count = self._b, self._op, math.gcd(self._op.value_dim, QUAD)
         per_head, statistics = op.value_dim // count, Partial.width(op.value_dim) // 2 - 2
         vector, lane = b.clamped(own, op.q.count * per_head), b.thread % lanes
         peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # the last is the total weight
-        for i in b.loop(ceil_div(parts - lane, lanes)):
-            row = b.let((first_row + i * lanes + lane) * op.q.count + vector // per_head, "row")
-            values = b.load(self._scratch, row, vector % per_head, count)
-            part = b.load(self._scratch, row, statistics, 2)
-            higher = b.let(tirx.max(peak.value, part[0]))
-            old, new = b.let(exp2(peak.value - higher)), b.let(exp2(part[0] - higher))
-            for k, value in enumerate([*(values[k] for k in range(count)), part[1]]):
-                sums[k] = sums[k] * old + value * new
-            peak.value = higher
+        for turn in b.loop(ceil_div(parts - lane, lanes * in_flight)):
+            indices, loaded = [(turn * in_flight + i) * lanes + lane for i in range(in_flight)], []
+            for i, index in enumerate(indices):
+                index = tirx.min(index, parts - 1) if i else index
+                row = b.let((first_row + index) * op.q.count + vector // per_head, "row")
+                values = b.load(self._scratch, row, vector % per_head, count)
+                loaded.append((values, b.load(self._scratch, row, statistics, 2)))
+            for i, (index, (values, part)) in enumerate(zip(indices, loaded, strict=True)):
+                higher = b.let(tirx.max(peak.value, part[0]))
+                old, new = b.let(exp2(peak.value - higher)), b.let(exp2(part[0] - higher))
+                new = tirx.Select(index < parts, new, f32(0)) if i else new
+                for k, value in enumerate([*(values[k] for k in range(count)), part[1]]):
+                    sums[k] = sums[k] * old + value * new
+                peak.value = higher
         highest = b.across(peak.value, lanes, tirx.max)
         decay = b.let(exp2(peak.value - highest))
         totals = [b.across(sums[k] * decay, lanes, operator.add) for k in range(count + 1)]

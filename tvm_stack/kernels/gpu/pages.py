@@ -19,6 +19,7 @@ from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
 from tvm_stack.ops import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, Heads
 
 _MOST_LANES = 32  # the largest team is a warp, which reduces without a barrier
+_NARROWING = 4  # within a block of attention, teams get up to this much smaller so that all run at once
 KEYS, VALUES = 0, 1
 
 
@@ -51,56 +52,120 @@ class _Source:
 
 
 def write_pages(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
-    """A team of lanes for each head. A block's teams all take Q, or K, or V, and so branch alike."""
     b = GpuBuilder(gpu)
     n = b.dim("n")
-    q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
-    angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
-    q_weight, k_weight = (
-        b.param(name, (op.head_dim,)) if norm and norm.weight else None
-        for name, norm in (("q_weight", op.q_norm), ("k_weight", op.k_norm))
-    )
+    writer = PageWriter(b, op, n)
     cache = Cache.params(b, op, n)
-    queries = b.param("queries", (n, op.q.count * op.head_dim))
-    sources = [
-        _Source(q, op.q, None, angles, op.q_norm, q_weight),
-        _Source(k, op.k, KEYS, angles, op.k_norm, k_weight),
-        *([_Source(v[0], op.v, VALUES)] if op.v else []),
-    ]
-
-    places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
-    count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
-    threads, tokens = gpu.threads(gpu.schedule.threads), n.astype("int32")
-    lanes = min(threads, _MOST_LANES, power_above(op.head_dim // count))
-    teams = threads // lanes
-    blocks = [ceil_div(tokens * source.heads.count, teams) for source in sources]
-    for (block,) in b.launch([sum(blocks)], threads):
-        for index, source in enumerate(sources):
-            first = sum(blocks[:index])
-            with b.when(tirx.all(block >= first, block < first + blocks[index])):
-                item = b.let((block - first) * teams + b.thread // lanes, "item")
-                team = _Team(b, op, source, item, tokens, lanes, count)
-                if source.side is None:
-                    team.store(queries, team.token, team.head, team.read())
-                else:
-                    team.write(cache, source.side)
+    writer.launch(cache, b.param("queries", (n, op.q.count * op.head_dim)))
     return b.finish()
+
+
+class PageWriter:
+    """The page write within any host function. It declares the op's `sources`."""
+
+    def __init__(self, b: GpuBuilder, op: Attention, n: Expr) -> None:
+        self._b, self._op, self._tokens = b, op, n.astype("int32")
+        q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
+        angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
+        q_weight, k_weight = (
+            b.param(name, (op.head_dim,)) if norm and norm.weight else None
+            for name, norm in (("q_weight", op.q_norm), ("k_weight", op.k_norm))
+        )
+        self._sources = [
+            _Source(q, op.q, None, angles, op.q_norm, q_weight),
+            _Source(k, op.k, KEYS, angles, op.k_norm, k_weight),
+            *([_Source(v[0], op.v, VALUES)] if op.v else []),
+        ]
+        places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
+        self._count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
+        self._lanes = min(_MOST_LANES, power_above(op.head_dim // self._count))
+
+    def launch(self, cache: Cache, queries: Array) -> None:
+        """A team of lanes for each head. A block's teams all take Q, or K, or V, and so branch alike."""
+        b, threads = self._b, self._b.gpu.threads(self._b.gpu.schedule.threads)
+        lanes = min(threads, self._lanes)
+        teams = threads // lanes
+        blocks = [ceil_div(self._tokens * source.heads.count, teams) for source in self._sources]
+        for (block,) in b.launch([sum(blocks)], threads):
+            for index, source in enumerate(self._sources):
+                first, heads = sum(blocks[:index]), source.heads.count
+                with b.when(tirx.all(block >= first, block < first + blocks[index])):
+                    own = b.let((block - first) * teams + b.thread // lanes, "item")
+                    item = b.clamped(own, self._tokens * heads)
+                    team = self._team(source, item // heads, item % heads, own < self._tokens * heads, lanes)
+                    if source.side is None:
+                        team.store(queries, team.token, team.head, team.read())
+                    else:
+                        team.write(cache, team.locate(cache, source.side), team.read())
+
+    def write_queries(self, queries: Array, token: Expr, first: Expr, end: Expr, most: int) -> None:
+        """A block writes a token's heads from `first` to `end`, which are no more than `most`."""
+        b, widest = self._b, min(self._lanes, self._b.gpu.profile.subgroup_size)
+        lanes = min(max(b.threads // power_above(most), ceil_div(widest, _NARROWING)), widest)
+        teams = b.threads // lanes
+        for turn in b.loop(ceil_div(most, teams), "turn"):
+            head = b.let(first + turn * teams + b.thread // lanes, "head")
+            team = self._team(self._sources[0], token, b.clamped(head, end), head < end, lanes)
+            team.store(queries, token, team.head, team.read())
+
+    def write_seen(self, cache: Cache, token: Expr, head: Expr, keys: tuple[Expr, Expr]) -> None:
+        """A block writes each key and value of the step that a token will read within that range.
+
+        As a rule that is at most its own. But another sequence may fill a page that it shares in this very
+        step, and that sequence's block may run later. Both blocks then store the same bytes.
+        """
+        b, subgroup = self._b, self._b.gpu.profile.subgroup_size
+        sequence, position = b.let(cache.sequences[token]), b.let(cache.positions[token])
+
+        def borrowed(other: Expr) -> Expr:
+            found, at = b.register(b.index(0)), b.let(cache.positions[other], "at")
+            with b.when(tirx.all(at >= keys[0], at < keys[1], at < position)):
+                pages = (
+                    cache.block_table[row, at // PAGE_SIZE] for row in (sequence, cache.sequences[other])
+                )
+                found.value = tirx.EQ(*pages).astype("int32")
+            return found.value
+
+        count = b.register(b.index(0))
+        for turn in b.loop(ceil_div(self._tokens - b.thread % subgroup, subgroup), "turn"):
+            count.value = count.value + borrowed(b.let(turn * subgroup + b.thread % subgroup, "other"))
+        borrows = b.let(b.sum_across(count.value, subgroup), "borrows") > 0
+        lanes = min(self._lanes, subgroup)
+        for i in b.loop(tirx.Select(borrows, self._tokens, b.index(1))):
+            other = b.let(tirx.Select(borrows, i, token), "other")
+            with b.when(tirx.any(tirx.all(tirx.EQ(other, token), position < keys[1]), borrowed(other) > 0)):
+                # The value's loads come first, so that they do not wait for the key's norm.
+                sides = list(enumerate(self._sources[1:]))[::-1]
+                teams = {
+                    side: self._team(source, other, head, b.thread < lanes, lanes) for side, source in sides
+                }
+                loaded = {side: (team.locate(cache, side), team.read()) for side, team in teams.items()}
+                for side, team in teams.items():
+                    team.write(cache, *loaded[side])
+
+    def _team(self, source: _Source, token: Expr, head: Expr, live: Expr, lanes: int) -> "_Team":
+        return _Team(self._b, self._op, source, (token, head), live, lanes, self._count)
 
 
 class _Team:
     """The lanes that share one token's head. In each turn, a lane takes a vector of `count` elements.
 
-    Teams past the last head, and lanes past the last vector, repeat its reads and write nothing.
+    A team that is not `live`, and lanes past the last vector, repeat another's reads and write nothing.
     """
 
     def __init__(
-        self, b: GpuBuilder, op: Attention, source: _Source, item: Expr, tokens: Expr, lanes: int, count: int
+        self,
+        b: GpuBuilder,
+        op: Attention,
+        source: _Source,
+        place: tuple[Expr, Expr],
+        live: Expr,
+        lanes: int,
+        count: int,
     ) -> None:
         self._b, self._op, self._source, self._lanes, self._count = b, op, source, lanes, count
-        heads, total = source.heads.count, op.head_dim // count
-        self._live = item < tokens * heads
-        item = b.clamped(item, tokens * heads)
-        self.token, self.head = b.let(item // heads, "token"), b.let(item % heads, "head")
+        self._live, total = live, op.head_dim // count
+        self.token, self.head = b.let(place[0], "token"), b.let(place[1], "head")
         self._lane = b.let(b.thread % lanes, "lane")
         starts = range(0, total, lanes)
         self._vectors = [b.clamped(self._lane + at, b.index(total), at + lanes > total) for at in starts]
@@ -122,12 +187,14 @@ class _Team:
         factor = b.let(root / root / root)
         return [[b.let(value * factor) for value in values] for values in turns]
 
-    def write(self, cache: Cache, side: int) -> None:
-        b, op = self._b, self._op
+    def locate(self, cache: Cache, side: int) -> tuple[Expr, Expr]:
         page, place = cache.locate(
-            b, cache.sequences[self.token], cache.positions[self.token], side, self.head
+            self._b, cache.sequences[self.token], cache.positions[self.token], side, self.head
         )
-        place, turns = b.let(place, "place"), self.read()
+        return page, self._b.let(place, "place")
+
+    def write(self, cache: Cache, located: tuple[Expr, Expr], turns: list[list[Expr]]) -> None:
+        b, op, (page, place) = self._b, self._op, located
         if not op.quantized:
             self.store(cache.pool, page, place, [[_narrowed(x, op.kv_dtype) for x in turn] for turn in turns])
             return

@@ -1,0 +1,106 @@
+"""On a GPU a small kernel costs little but its launch, so small ops join the large ones beside them.
+
+One op is one host function. Its schedule then decides, by the token count, how many launches that takes.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+from tvm import relax
+
+from tvm_stack.ir.calls import OpCall, call_op, call_op_as, dtype_of, shape_of, token_shape, tokens_first
+from tvm_stack.ir.graph import Graph, graph_pass
+from tvm_stack.ir.views import View, both_orders, view_of
+from tvm_stack.ops import Attention, Linear, Norm
+
+
+@graph_pass("FuseNormOffset")
+def fuse_norm_offset(graph: Graph) -> None:
+    """Gemma adds one to each norm's weight, in every step."""
+    for var in graph.order:
+        if (match := graph.match_op(var, Norm)) and match[0].weight:
+            op, call, (x, weight, *bias) = match
+            stored, offset = split_offset(graph, weight)
+            if offset:
+                fused = replace(call, op=replace(op, offset=offset))
+                graph.define(var, call_op(fused, [x, stored, *bias], shape_of(var), dtype_of(var)))
+
+
+def split_offset(graph: Graph, weight: relax.Expr) -> tuple[relax.Expr, float]:
+    """A vector, and the number that is added to it to make the weight."""
+    for stored, constant in both_orders(graph.match(weight, "add")):
+        if (value := graph.scalar(constant)) is not None and shape_of(stored) == shape_of(weight):
+            return stored, value
+    return weight, 0.0
+
+
+@graph_pass("FuseSandwich")
+def fuse_sandwich(graph: Graph) -> None:
+    """A branch's norm, its add to the residual stream, and the next branch's norm."""
+    for var in graph.order:
+        if not (match := graph.match_op(var, Norm)) or not (total := _whole_rows(graph, match[2][0])):
+            continue
+        op, _, (rows, *affine) = match
+        for update, residual in both_orders(graph.match(total.source, "add")):
+            if not all(
+                tokens_first(x) and token_shape(x) == token_shape(total.source) for x in (update, residual)
+            ):
+                continue
+            view = view_of(graph, update)
+            found = graph.match_op(view.source, Norm)
+            if not found or not view.whole or not graph.only_feeds(view.chain, total.source):
+                continue
+            inner, _, (x, *weight) = found
+            plain = Norm(op.width, inner.epsilon, weight=inner.weight, offset=inner.offset)
+            if inner != plain or residual in view.chain:
+                continue
+            inputs = [x, *affine, *weight, graph.emit(relax.op.reshape(residual, rows.ty.shape))]
+            stream, out = _outputs(graph, OpCall(replace(op, inner=inner)), inputs, [rows.ty, var.ty])
+            graph.define_reshaped(total.source, stream)
+            graph.define(var, out)
+            break
+
+
+@graph_pass("AttachNorms")
+def attach_norms(graph: Graph) -> None:
+    """The norm of a matmul's whole output becomes part of that op."""
+    items: dict[relax.Var, list[relax.Var]] = {}  # the users of each tuple
+    for var in graph.order:
+        if isinstance(value := graph.value(var), relax.TupleGetItem):
+            items.setdefault(value.tuple_value, []).append(var)
+    for var in graph.order:
+        match = graph.match_op(var, Norm)
+        if not match or match[0].quantize or not (view := _whole_rows(graph, match[2][0])):
+            continue
+        norm, _, (_, *others) = match
+        if not (found := graph.match_op(view.source, Linear)) or found[0].matrix.outputs != norm.width:
+            continue
+        if norm.inner and not graph.only_feeds(view.chain, var):  # its residual could depend on the matmul
+            continue
+        op, call, inputs = found
+        types = [*(var.ty.fields if norm.inner else [var.ty]), view.source.ty]
+        *sides, out = _outputs(graph, replace(call, op=replace(op, norm=norm)), [*inputs, *others], types)
+        graph.define(view.source, out)
+        for user in items[var] if norm.inner else [var]:
+            graph.define(user, sides[graph.value(user).index if norm.inner else 0])
+
+
+@graph_pass("AttachPageWrites")
+def attach_page_writes(graph: Graph) -> None:
+    for var in graph.order:
+        if match := graph.match_op(var, Attention):
+            op, call, inputs = match
+            fused = replace(call, op=replace(op, writes=True))
+            graph.define(var, call_op(fused, inputs, shape_of(var), dtype_of(var)))
+
+
+def _whole_rows(graph: Graph, rows: relax.Expr) -> View | None:
+    """The view, if `rows` has one row for each token, with all its source's elements in order."""
+    view = view_of(graph, rows)
+    return view if token_shape(rows)[0] == 1 and view.whole and tokens_first(view.source) else None
+
+
+def _outputs(graph: Graph, call: OpCall, inputs: list[relax.Expr], types: list[Any]) -> list[relax.Expr]:
+    """Calls an op with side outputs. Its value is a tuple of those and `out`."""
+    made = graph.emit(call_op_as(call, inputs, relax.TupleType(types)))
+    return [relax.TupleGetItem(made, index) for index in range(len(types))]
