@@ -63,6 +63,19 @@ def attention(heads, kv_heads, dim, value_dim, **options):
     return DenseAttention(q, k, v, dim, value_dim, dim**-0.5, **options)
 
 
+def attention_inputs(op, batch, queries, keys):
+    inputs = [normal(batch, queries, op.q.width), *[normal(batch, keys, op.k.width)] * 2]
+    if axes := op.bias:
+        spans = zip((batch, op.q.count, queries), (axes.batch, axes.heads, axes.queries), strict=True)
+        bias = normal(*(size if has else 1 for size, has in spans), keys)
+        bias[bias > 1], bias[bias < -1] = LOWEST, -np.inf
+        bias[:1, :, :, :98] = -np.inf  # a whole block, or every key
+        if axes.queries:
+            bias[:, :, 1:2], bias[:, :, 2:3] = LOWEST, -np.inf
+        inputs.append(bias)
+    return inputs
+
+
 @cases(
     {
         "padding": (attention(2, 2, 32, 32, bias=BiasAxes(True, False, False)), CUDA),
@@ -79,19 +92,10 @@ def attention(heads, kv_heads, dim, value_dim, **options):
 def test_attention(target, op):
     sizes = [(2, 70, 101), (1, 1, 1), (3, 19, 5), (0, 4, 4), (1, 3, 0)]
     for batch, queries, keys in sizes + [(1, 300, 250)] * (target in VARIANTS):
-        inputs = [normal(batch, queries, op.q.width), *[normal(batch, keys, op.k.width)] * 2]
-        if axes := op.bias:
-            spans = zip((batch, op.q.count, queries), (axes.batch, axes.heads, axes.queries), strict=True)
-            bias = normal(*(size if has else 1 for size, has in spans), keys)
-            bias[bias > 1], bias[bias < -1] = LOWEST, -np.inf
-            bias[:1, :, :, :98] = -np.inf  # a whole block, or every key
-            if axes.queries:
-                bias[:, :, 1:2], bias[:, :, 2:3] = LOWEST, -np.inf
-            inputs.append(bias)
-        check(target, op, inputs)
+        check(target, op, attention_inputs(op, batch, queries, keys))
     q, kv = normal(1, 3, op.q.width), normal(1, 2, op.k.width)
     q[0, 1] = np.nan
-    bias = [np.zeros((1, inputs[3].shape[1], 3 if op.bias.queries else 1, 2), np.float32)] if op.bias else []
+    bias = [np.zeros((1, *attention_inputs(op, 1, 3, 2)[3].shape[1:]), np.float32)] if op.bias else []
     assert np.isnan(check(target, op, [q, kv, kv, *bias])[0, 1]).all()
 
 

@@ -38,10 +38,15 @@ class DenseAttention(Op, frozen=True):
     causal: bool = False  # query i sees keys 0 to i
     zero_empty_rows: bool = False  # a row whose every score is -inf gives zeros, and otherwise NaN
     packed: bool = False  # only on CPU
+    operand_dtype: str = "float32"  # a matrix unit may round Q, K, V and the weights to this, where they fit
 
     @property
     def parameters(self) -> list[str]:
         return ["q", "k", "v", *present(spans=self.packed, bias=self.bias)]
+
+    @property
+    def precision(self) -> str:
+        return self.operand_dtype
 
     def reference(
         self, q: Array, k: Array, v: Array, bias: Array | None = None, spans: Array | None = None

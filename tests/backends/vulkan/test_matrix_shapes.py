@@ -12,11 +12,13 @@ import pytest
 
 from tests.backends.cuda import harness
 from tests.backends.vulkan import building, lavapipe
+from tests.conformance.rotation import also
 from tests.conformance.specs import attention_op, make_kernel
 from tests.conformance.test_matmul import GATED
+from tests.kernels.test_dense import attention, attention_inputs
 from tvm_stack.backends.vulkan import backend as vulkan
 from tvm_stack.compiler.functions import signature
-from tvm_stack.formats import FORMATS, dequantize, quantize
+from tvm_stack.formats import FORMATS, ArrayType, dequantize, quantize
 from tvm_stack.ops import Linear, Matrix
 from tvm_stack.ops.narrow import narrowed
 
@@ -34,6 +36,9 @@ struct MatrixAccumulator { float at[M][N]; };
 #define plain_Load(m, tile, first, stride, by_rows) [[dont_unroll]] EACH(m) { \\
   int i = int(first + (by_rows ? r : c) * stride) * 8 + (by_rows ? c : r); \\
   m.at[r][c] = unpackHalf2x16(tile[i / 8][i / 2 % 4])[i % 2]; }
+#define plain_LoadSums(m, tile, first, stride, by_rows) [[dont_unroll]] EACH(m) \\
+  m.at[r][c] = uintBitsToFloat(tile[first + r * stride + c / 4][c % 4])
+#define plain_Scale(m, factors) [[dont_unroll]] EACH(m) m.at[r][c] *= factors.at[r][c]
 #define plain_Store(m, tile, first, stride, by_rows) [[dont_unroll]] EACH(m) \\
   tile[first + r * stride + c / 4][c % 4] = floatBitsToUint(m.at[r][c])
 """
@@ -52,6 +57,8 @@ def with_plain_matrices(kernel, profile):
     for old, new in (
         (r"(?m)^ *(.+) = MatrixAccumulator\(", r"plain_Fill(\1, "),
         (r"(?m)^ *(.+) = (coopMatMulAdd\(.*, \1\);)", r"\2"),
+        (r"(?m)^ *(.+) = \1 \* (scales_.*);", r"plain_Scale(\1, \2);"),
+        (r"coopMatLoad\(scales_", "plain_LoadSums(scales_"),
         ("coopMat", "plain_"),
         ("gl_CooperativeMatrixLayoutRowMajor", "true"),
         ("gl_CooperativeMatrixLayoutColumnMajor", "false"),
@@ -75,16 +82,18 @@ def call(request, tmp_path, monkeypatch):
         replaced.append("matrices" in kernel.needs)
         return with_plain_matrices(kernel, profile)
 
-    def run(template, spec, *inputs):
+    def run(template, spec, *inputs, width=8):
         function, folder = make_kernel(backend.templates, template, spec), tmp_path / template
         folder.mkdir()
         with building.with_tools():
             library = harness.export_functions(backend, {"kernel": function}, folder)
         rest = signature(function)[len(inputs) :]
         rest = [1 if param.shape is None else param.array_type(len(inputs[0])) for param in rest]
-        return lavapipe.on_lavapipe(lavapipe.run_kernel, backend.runtime(), library, [*inputs, *rest])
+        arguments = backend.runtime(), library, [*inputs, *rest]
+        return lavapipe.on_lavapipe(lavapipe.run_kernel, *arguments, width=width)
 
     monkeypatch.setattr(vulkan, "translate", substitute)
+    run.lanes = profile.subgroup_size
     run.keep = lambda rows: lavapipe.on_lavapipe(lavapipe.keep, backend.runtime(), rows)
     yield run
     assert sum(replaced) == 1
@@ -108,3 +117,13 @@ def test_prefill_attention_matches_numpy(call):
     result = call("attention", op, call("write_pages", op, *inputs, *plan, pool), *plan, pool)
     expected = op.reference(inputs, plan, op.empty_pool(3))
     np.testing.assert_allclose(result, expected, atol=2**-8)
+
+
+@pytest.mark.parametrize("call", ["vulkan-arc-b", *also("vulkan-arc-a")], indirect=True)
+def test_flash_attention_matches_numpy(call):
+    """Up to 16 lanes have whole rows, and so shuffle nothing."""
+    op = attention(1, 1, 32, 32, causal=True, operand_dtype="float16")
+    inputs = attention_inputs(op, 1, 20, 40)
+    expected = op.reference(*inputs)
+    result = call("dense", op, *inputs, ArrayType(expected.shape, "float32"), width=call.lanes)
+    assert 1e-5 < np.abs(result - expected).max() < 2**-8

@@ -52,7 +52,9 @@ def test_a_variant_needs_what_it_states_and_reports_what_it_uses(built, variant)
     dump = built.parent / "dump" / variant
     shaders = building.check_shaders(dump, library.requires)
     used = set().union(*map(building.features, shaders.values()))
-    assert set(library.requires.features) - used <= {"subgroupSizeControl"}  # which no capability shows
+    # No capability shows the first, and only variants use the second.
+    unseen = {"subgroupSizeControl", "shaderIntegerDotProduct"} if library.requires.matrix_shape else set()
+    assert set(library.requires.features) - used <= unseen
     assert {path.stem for path in dump.glob("shaders/*.comp")} == set(shaders)
     assert {k.name: (k.threads, k.shared_bytes, k.tensor_cores) for k in library.kernels} == {
         name: (building.threads(text), building.shared_bytes(text), "OpCooperativeMatrixMulAdd" in text)

@@ -31,7 +31,7 @@ def requirements(profile: VulkanProfile) -> Requirements:
         features=(
             *_ALWAYS,
             *(_SUBGROUPS if subgroups else ()),
-            *(("shaderIntegerDotProduct",) if profile.int8_dot else ()),
+            *(("shaderIntegerDotProduct",) if profile.int8_dot or matrices else ()),  # or a variant's GEMV
             *(_MATRICES if matrices else ()),
         ),
         subgroup_size=profile.subgroup_size,

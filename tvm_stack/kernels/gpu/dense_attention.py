@@ -1,37 +1,54 @@
-"""Attention over whole sequences: tiles in shared memory, and online softmax.
+"""Attention over whole sequences in f32: tiles in shared memory, and online softmax.
 
 A block takes a tile of one head's queries. A wide head goes by in slabs of columns: those of the keys in
 turn, and those of the values in separate blocks.
+
+With f16 operands, FlashAttention runs first. This kernel then redoes only the tiles that hold a NaN, so a
+value beyond f16's range costs time, and no result.
 """
 
 import math
 from collections.abc import Iterator
 
-import numpy as np
 from tvm import tirx
 
+from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.dense_params import AttentionParams
+from tvm_stack.kernels.gpu import dense_flash
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.dense_flash import LOWEST
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
 from tvm_stack.ops import DenseAttention
 
-_LOWEST = float(np.finfo(np.float32).min)  # the first peak: finite, so that a score of -inf weighs nothing
 _WIDEST_SLAB = 128
 _BYTES_FOR_A_COLUMN = 256  # shared memory for each, so that a slab leaves room for tiles of a useful height
 
 
+def operand_dtype(gpu: Gpu, op: DenseAttention) -> str:
+    """The narrowest type that this device has a kernel for."""
+    return "float16" if dense_flash.fit(gpu, op) else "float32"
+
+
 def dense_attention(gpu: Gpu, op: DenseAttention) -> tirx.PrimFunc:
-    return _Attention(gpu, op).build()
+    b = GpuBuilder(gpu)
+    p = AttentionParams(b, op)
+    if rounds := op.operand_dtype != "float32":
+        if op.operand_dtype != "float16" or not (layout := dense_flash.fit(gpu, op)):
+            raise BuildError(f"{op} has {op.operand_dtype} operands, and {gpu.profile.name} takes float32.")
+        dense_flash.launch(b, p, layout)
+    _Attention(b, p, mends=rounds).launch()
+    return b.finish()
 
 
 class _Attention:
-    def __init__(self, gpu: Gpu, op: DenseAttention) -> None:
-        self.op, self.b = op, GpuBuilder(gpu)
-        self.p = AttentionParams(self.b, op)
-        self.queries, self.keys = self.p.queries.astype("int32"), self.p.keys.astype("int32")
+    def __init__(self, b: GpuBuilder, p: AttentionParams, mends: bool) -> None:
+        self.b, self.p, self.op, self.mends = b, p, p.op, mends
+        gpu, op, schedule = b.gpu, p.op, b.gpu.schedule.prefill
+        self.queries, self.keys = p.queries.astype("int32"), p.keys.astype("int32")
+        self.threads = gpu.threads(schedule.threads)
         widest = max(min(_WIDEST_SLAB, gpu.static_bytes // _BYTES_FOR_A_COLUMN), QUAD)
         self.depth, self.width = (
             ceil_div(size, ceil_div(size, widest) * QUAD) * QUAD for size in (op.head_dim, op.value_dim)
@@ -39,20 +56,28 @@ class _Attention:
 
         def needed(rows: int, keys: int) -> int:
             tiles = (rows, self.depth), (keys, self.depth), (keys, self.width), (rows, keys)
-            return shared_bytes(*(tile_shape(*tile) for tile in tiles), *[(rows,)] * 3)
+            votes = (2 * self.threads * mends,)
+            return shared_bytes(*(tile_shape(*tile) for tile in tiles), *[(rows,)] * 3, votes)
 
-        schedule = gpu.schedule.prefill
         self.rows, self.block = gpu.shrink((schedule.rows, schedule.keys), (1, QUAD), needed)
-        self.threads = gpu.threads(schedule.threads)
 
-    def build(self) -> tirx.PrimFunc:
+    def launch(self) -> None:
         b, p, op = self.b, self.p, self.op
         slabs, tiles = ceil_div(op.value_dim, self.width), ceil_div(self.queries, self.rows)
         for place in b.launch([p.batch.astype("int32"), op.q.count, slabs, tiles], self.threads):
             self.item, self.head, slab, tile = place
             self.first, self.slab = b.let(tile * self.rows, "first"), b.let(slab * self.width, "slab")
-            self._block()
-        return b.finish()
+            with b.guard(self.mends, self._holds_nan() if self.mends else None):
+                self._block()
+
+    def _holds_nan(self) -> Expr:
+        """Whether this block's part of the output does. Every thread gets the same answer."""
+        b, size, found = self.b, self.op.value_dim, self.b.register(self.b.index(0))
+        for row, column in b.spread(self.rows, self.width):
+            token, column = b.clamped(self.first + row, self.queries), b.clamped(self.slab + column, size)
+            value = self.p.out[self.item, token, self.head * size + column]
+            found.value = found.value | tirx.isnan(b.let(value)).astype("int32")
+        return b.across(found.value, b.threads, tirx.max) > 0
 
     def _block(self) -> None:
         b, p, op = self.b, self.p, self.op
@@ -66,7 +91,7 @@ class _Attention:
         self.mixed = Accumulator(b, self.rows, self.width, transposed=False)
         q_head, k_head, v_head = (b.let(column, "column") for column in p.columns(self.head))
         for row in b.strided(self.rows, b.thread, b.threads):
-            self.peak[row], self.total[row] = f32(_LOWEST), f32(0)
+            self.peak[row], self.total[row] = f32(LOWEST), f32(0)
         slabs = ceil_div(op.head_dim, self.depth)
         if slabs == 1:
             self._fill(q_tile, p.q, self.first, q_head, 0, op.head_dim)

@@ -1,9 +1,7 @@
-"""FlashAttention on a matrix unit, for f16 and int8 pages.
+"""FlashAttention for f16 and quantized pages: its tilings, and the pipeline that brings K and V.
 
-Each subgroup keeps 16 rows of queries, their scores and their output in registers, and all share a
-pipeline of K and V tiles. int8 tiles are widened to f16 once for the block, in shared memory.
-Several subgroups may share their rows: each then computes all the scores, and a part of the output's columns.
-In latent attention, one tile serves as both K and V.
+Quantized tiles are widened to f16 once for the block, in shared memory. In latent attention, one tile serves
+as both K and V.
 """
 
 import math
@@ -13,22 +11,22 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
+from tvm_stack.kernels.gpu import portable_attention
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.matrix_unit import SIDE, UNITS, matrix_unit
-from tvm_stack.kernels.gpu.numbers import f32, level
-from tvm_stack.kernels.gpu.online_softmax import Rows, scaled_query
+from tvm_stack.kernels.gpu.codes import page_levels
+from tvm_stack.kernels.gpu.flash_block import RESULT_REGISTERS, WIDEST_HEAD, Block, Layout, sharing_for
+from tvm_stack.kernels.gpu.matrix_unit import SIDE
+from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.online_softmax import Rows
 from tvm_stack.kernels.gpu.schedule import Gpu, MmaAttentionTile, power_above
 from tvm_stack.kernels.gpu.span import Shape, Span
-from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
+from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count
 from tvm_stack.kernels.paged import LARGEST_F16
 from tvm_stack.ops import PAGE_SIZE, Attention
+from tvm_stack.ops.narrow import LARGEST_LEVELS
 
-_WIDEST_HEAD = 256  # a wider one would not fit in the registers of one subgroup
-_QUERY_REGISTERS = 32  # queries that need more wait in shared memory
-_UNROLLED_STRIPS = 4  # the swizzle repeats after this many
 _ENOUGH_STAGES = 3  # this many suffice with asynchronous copies
-# Without asynchronous copies, K and V pass through registers. These bounds leave room for that.
-_RELAY_REGISTERS, _RESULT_REGISTERS = 32, 64
+_RELAY_REGISTERS = 32  # without those, K and V pass through at most this many
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,18 @@ class Tiling:
     gpu: Gpu
     op: Attention
     shape: Shape
-    pipeline_bytes: int
+    most_bytes: int  # that the schedule allows for the pipeline
     sharing: int  # subgroups with the same rows
     rounds = True
+
+    @property
+    def layout(self) -> Layout:
+        shape, op = self.shape, self.op
+        return Layout(self.gpu, shape.threads, shape.keys, op.head_dim, op.value_dim, self.sharing)
+
+    @property
+    def pipeline_words(self) -> int:
+        return min(self.most_bytes // 4, self.layout.room)
 
     @property
     def chunks(self) -> int:
@@ -47,71 +54,72 @@ class Tiling:
 
     @property
     def stage_words(self) -> int:
-        return self.op.sides * tile_words(self.shape.keys, self.chunks)
+        return self.op.sides * self.layout.tile_words(self.chunks)
 
     @property
     def widened_words(self) -> int:
-        return self.op.sides * tile_words(self.shape.keys, 2 * self.chunks) * self.op.quantized
+        return self.op.sides * self.layout.tile_words(2 * self.chunks) * self.op.quantized
 
     @property
     def stages(self) -> int:
-        return stage_count(self.gpu, (self.pipeline_bytes // 4 - self.widened_words) // self.stage_words)
-
-    @property
-    def rows(self) -> int:
-        return self.shape.threads // self.gpu.profile.subgroup_size // self.sharing * SIDE
-
-    @property
-    def query_words(self) -> int:
-        dim = self.op.head_dim
-        registers = dim // SIDE * UNITS[self.gpu.profile.matrix_unit].words
-        return tile_words(self.rows, 2 * dim // VECTOR_BYTES) if registers > _QUERY_REGISTERS else 0
+        return stage_count(self.gpu, (self.pipeline_words - self.widened_words) // self.stage_words)
 
     @property
     def words(self) -> int:
-        return self.widened_words + self.stages * self.stage_words + self.query_words
+        return self.widened_words + self.stages * self.stage_words + self.layout.query_words
+
+    @property
+    def fits(self) -> bool:
+        return self.words <= self.layout.room
 
     def attend(self, b: GpuBuilder, span: Span) -> None:
         _Block(b, self, span).emit()
 
 
+def _tile(gpu: Gpu, op: Attention, lone: bool) -> MmaAttentionTile | None:
+    tiles, cooperative = gpu.schedule.tensor, gpu.schedule.cooperative
+    if gpu.has_matrix_unit and tiles:
+        return tiles.decode if lone else tiles.prefill
+    if gpu.profile.matrix_unit == "cooperative" and cooperative and cooperative.paged and not op.latent_dim:
+        return cooperative.decode if lone else cooperative.prefill
+    return None
+
+
 def fit(gpu: Gpu, op: Attention, lone: bool) -> Tiling | None:
-    mma, profile = gpu.schedule.tensor, gpu.profile
-    if not gpu.has_matrix_unit or not mma or op.kv_dtype == "float32":
+    if op.kv_dtype == "float32" or not (tile := _tile(gpu, op, lone)):
         return None
-    if op.head_dim % SIDE or op.value_dim % SIDE or (op.head_dim > _WIDEST_HEAD and not op.latent_dim):
+    if op.head_dim % SIDE or op.value_dim % SIDE or (op.head_dim > WIDEST_HEAD and not op.latent_dim):
         return None
-    tile = mma.decode if lone else mma.prefill
     if op.latent_dim:
         return _fit_latent(gpu, op, tile, lone)
-    threads = gpu.threads(tile.threads)
-    subgroups, group, keys = (
-        threads // profile.subgroup_size,
-        op.q.count // op.k.count,
-        min(tile.keys, threads),
-    )
-    relays, strips = not gpu.copies_asynchronously, op.head_dim // SIDE
-    sharing = 1
+    threads, relays = gpu.threads(tile.threads), not gpu.copies_asynchronously
+    subgroups, group = threads // gpu.profile.subgroup_size, op.q.count // op.k.count
+    keys, sharing = min(tile.keys, threads), 1
+    if threads < 2 * op.head_dim // VECTOR_BYTES:  # a thread copies each chunk of a key
+        return None
     if lone:  # subgroups with no rows of their own share another's
         sharing = max(subgroups // power_above(ceil_div(group, SIDE)), 1)
-    if relays and strips * UNITS[profile.matrix_unit].cells > _RESULT_REGISTERS:
-        sharing = max(sharing, min(subgroups, 2))
+    if relays:
+        sharing = max(sharing, min(subgroups, sharing_for(gpu, op.value_dim)))
+    rows = subgroups // sharing * SIDE
+    if (
+        lone and not gpu.has_matrix_unit
+    ):  # as a variant of the portable kernel, it has the same scratch memory
+        rows = min(rows, portable_attention.fit(gpu, op, lone).shape.heads)
     while True:
-        shape = Shape.of(threads, subgroups // sharing * SIDE, keys, group, lone)
-        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes), sharing)
+        shape = Shape.of(threads, rows, keys, group, lone)
+        tiling = Tiling(gpu, op, shape, tile.pipeline_bytes, sharing)
         least = (1 if relays else _ENOUGH_STAGES) * tiling.stage_words + tiling.widened_words
-        fits = 4 * tiling.words <= profile.shared_memory_bytes
         crowded = relays and keys * op.head_dim > _RELAY_REGISTERS * threads  # a word holds two values
-        if (fits and 4 * least <= tiling.pipeline_bytes and not crowded) or keys == PAGE_SIZE:
-            return tiling if fits else None
+        if (tiling.fits and least <= tiling.pipeline_words and not crowded) or keys == PAGE_SIZE:
+            return tiling if tiling.fits else None
         keys //= 2
 
 
 def _fit_latent(gpu: Gpu, op: Attention, tile: MmaAttentionTile, lone: bool) -> Tiling | None:
     """A key is so wide that a stage has one page, and that subgroups must share the output's columns."""
     profile, group, relays = gpu.profile, op.q.count // op.k.count, not gpu.copies_asynchronously
-    cells = op.value_dim // SIDE * UNITS[profile.matrix_unit].cells
-    sharing = power_above(ceil_div(cells, _RESULT_REGISTERS if relays else 2 * _RESULT_REGISTERS))
+    sharing = sharing_for(gpu, op.value_dim, RESULT_REGISTERS if relays else 2 * RESULT_REGISTERS)
     copiers = power_above(2 * op.head_dim // VECTOR_BYTES) * (2 if relays else 1)  # a thread for each chunk
     least = max(sharing * profile.subgroup_size, copiers)
     if (threads := gpu.threads(max(tile.threads, least))) < least:
@@ -121,8 +129,7 @@ def _fit_latent(gpu: Gpu, op: Attention, tile: MmaAttentionTile, lone: bool) -> 
         sharing = max(sharing, subgroups // power_above(ceil_div(group, SIDE)))
     while sharing <= subgroups:
         shape = Shape.of(threads, subgroups // sharing * SIDE, PAGE_SIZE, group, lone)
-        tiling = Tiling(gpu, op, shape, min(tile.pipeline_bytes, profile.shared_memory_bytes), sharing)
-        if 4 * tiling.words <= profile.shared_memory_bytes:
+        if (tiling := Tiling(gpu, op, shape, tile.pipeline_bytes, sharing)).fits:
             return tiling
         sharing *= 2
     return None
@@ -141,8 +148,9 @@ class _Tiles:
             self._fetch_scales(b.index(0))
 
     def _pair(self, start: Expr, chunks: int) -> list[SwizzledTile]:
-        keys = SwizzledTile(self._pool, start, self._tiling.shape.keys, chunks)
-        return [keys, SwizzledTile(self._pool, keys.end, keys.rows, chunks)][: len(self._sides)]
+        layout = self._tiling.layout
+        keys = layout.tile(self._pool, start, chunks)
+        return [keys, layout.tile(self._pool, keys.end, chunks)][: len(self._sides)]
 
     def _stored(self, stage: Expr) -> list[SwizzledTile]:
         tiling = self._tiling
@@ -173,10 +181,13 @@ class _Tiles:
         scales = [b.let(self._scales[side]) for side in self._sides]
         self._fetch_scales(turn + 1)
         for side, scale in enumerate(scales):
-            scale = b.let(tirx.Select(scale * f32(127) > f32(LARGEST_F16), f32(math.nan), scale))
+            peak = scale * f32(LARGEST_LEVELS[tiling.op.kv_dtype])
+            scale = b.let(tirx.Select(peak > f32(LARGEST_F16), f32(math.nan), scale))
             for chunk in b.strided(tiling.chunks, b.thread // tiling.shape.keys, sharing, unroll=4):
                 packed = b.viewed(self._pool[run(stored[side].word(self._key, chunk), QUAD)], "uint32")
-                values = [level(packed[i // 4], i % 4 * 8, 8, 0) * scale for i in range(VECTOR_BYTES)]
+                values = [
+                    x * scale for i in range(QUAD) for x in page_levels(b, tiling.op.kv_dtype, packed[i])
+                ]
                 for half in range(2):
                     widened[side].store(b, self._key, chunk * 2 + half, values[8 * half :][:8])
         b.barrier()
@@ -191,71 +202,19 @@ class _Tiles:
             )
 
 
-class _Block:
+class _Block(Block):
     def __init__(self, b: GpuBuilder, tiling: Tiling, span: Span) -> None:
-        self._b, self._tiling, self._span = b, tiling, span
-        self._unit = unit = matrix_unit(b, "float16")
-        self._pool = b.pool(tiling.words)
-        start, chunks = tiling.words - tiling.query_words, 2 * tiling.op.head_dim // VECTOR_BYTES
-        self._query_tile = SwizzledTile(self._pool, start, tiling.rows, chunks)
-        self._strips, self._groups = tiling.op.head_dim // SIDE, tiling.shape.keys // SIDE
-        subgroup, sharing = b.thread // b.gpu.profile.subgroup_size, tiling.sharing
-        self._row = b.let(subgroup // sharing * SIDE, "row")
-        # A subgroup's output columns, in fragments. If they do not divide, the last subgroups overlap.
-        self._value_strips = tiling.op.value_dim // SIDE
-        self._own_strips = ceil_div(self._value_strips, sharing)
-        self._first_strip = self._first_written = b.index(0)
-        if sharing > 1:
-            self._first_written = b.let(subgroup % sharing * self._own_strips, "written")
-            last = self._value_strips - self._own_strips
-            self._first_strip = b.let(tirx.min(self._first_written, last), "step")
-        self._rows = Rows(b, unit, span, self._row, self._own_strips)
+        super().__init__(b, tiling.layout, tiling.words)
+        self._tiling, self._span = tiling, span
+        self._rows = Rows(b, self._unit, span, self._row, self._own_strips)
+        self._tiles = _Tiles(b, tiling, span, self._pool)
 
-    def emit(self) -> None:
-        b, unit, span, rows = self._b, self._unit, self._span, self._rows
-        tiles = _Tiles(b, self._tiling, span, self._pool)
-        queries = self._park_queries() if self._tiling.query_words else rows.queries()
+    def _turns(self) -> Iterator[tuple[Expr, SwizzledTile, SwizzledTile]]:
+        b, span, tiles = self._b, self._span, self._tiles
         for turn, stage in pipeline(b, self._tiling.stages, b.let(span.turns, "turns"), tiles.fill):
             ready = tiles.ready(turn, stage)
-            keys, values = ready[0], ready[-1]
-            scores, right = unit.sums("scores", self._groups), unit.operands("right", 1)
-            for strip, slot in self._key_strips():
-                if self._tiling.query_words:
-                    unit.load_left((queries, slot), self._query_tile, self._row, strip)
-                for group in b.unrolled(self._groups, "group"):
-                    unit.load_right((right, 0), keys, group * SIDE, strip)
-                    unit.multiply((scores, group), (queries, slot), (right, 0))
-                unit.end_batch()
-            rows.decay(rows.weigh(scores, b.let(span.first_key(turn), "first")))
-            weights = unit.operands("weights", self._groups)
-            rows.pack(scores, weights)
-            for group in b.unrolled(self._groups, "group"):
-                for strip in b.unrolled(self._own_strips, "step"):
-                    unit.load_right_transposed((right, 0), values, group * SIDE, self._first_strip + strip)
-                    unit.multiply((rows.result, strip), (weights, group), (right, 0))
-                    unit.end_batch()
-        overlap = self._value_strips % self._tiling.sharing
-        rows.write(self._first_strip, self._first_written if overlap else None)
+            yield span.first_key(turn), ready[0], ready[-1]
 
-    def _key_strips(self) -> Iterator[tuple[Expr, Expr]]:
-        """Yields each strip, and its place in the queries' registers.
-
-        A latent's strips are not all unrolled, or their addresses would fill the registers.
-        """
-        b = self._b
-        if not (self._tiling.op.latent_dim and self._tiling.query_words):
-            yield from ((strip, strip) for strip in b.unrolled(self._strips, "step"))
-            return
-        together = math.gcd(self._strips, _UNROLLED_STRIPS)
-        for turn in b.loop(self._strips // together, "turn"):
-            for slot in b.unrolled(together, "step"):
-                yield turn * together + slot, slot
-
-    def _park_queries(self) -> Array:
-        """Stores the queries for the pipeline's first barrier to share, and returns their registers."""
-        b, tile = self._b, self._query_tile
-        for row, chunk in b.spread(tile.rows, tile.chunks):
-            token, head = self._span.query(b, row)
-            values = b.load(self._span.queries, token, head * tile.chunks + chunk, 2 * QUAD)
-            tile.store(b, row, chunk, [scaled_query(self._span, values[i]) for i in range(2 * QUAD)])
-        return self._unit.operands("queries", self._strips)
+    @property
+    def _rolls_strips(self) -> bool:
+        return self._tiling.op.latent_dim > 0

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.codes import page_level
 from tvm_stack.kernels.gpu.cooperative import tiles_for
 from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
@@ -158,7 +159,7 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         floats = [values[i].astype("float32") for i in range(count)]
         if source is cache.pool and op.quantized:
             scale = cache.scale(b, *place)
-            floats = [value * scale for value in floats]
+            floats = [page_level(b, op.kv_dtype, values[i]) * scale for i in range(count)]
         b.store(tile.array, row, vector, floats)
 
     def stage(first: Expr, side: int, slab: Expr) -> None:

@@ -50,6 +50,7 @@ _OWN = {
     "mask_and_flip": ("({} & {} ^ {})", None),
     "permute": ("permute({}, {}, {})", None),
     "dot4": ("(packed_dot({}, {}, 0) + {})", "dot"),
+    "pack_f16": ("packFloat2x16(f16vec2({}, {}))", "matrices"),  # only that header rounds to nearest
     "shuffle_xor": ("subgroupShuffleXor({}, uint({}))", "subgroups"),
 }
 

@@ -35,6 +35,8 @@ class Matrices:
             case "matrix_multiply":
                 left, right = map(self._matrix, arguments[1:])
                 line = f"{matrix} = coopMatMulAdd({left}, {right}, {matrix});"
+            case "matrix_scale":
+                line = f"{matrix} = {matrix} * {self._matrix(arguments[1])};"
             case "matrix_load":
                 line = f"coopMatLoad({matrix}, {self._tile(*arguments[1:])});"
             case "matrix_store":

@@ -17,7 +17,7 @@ _SUBGROUP_BARRIER = (
     "controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, "
     "gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);"
 )
-# A guess at a loop's length. Long contexts take more, but most of attention's blocks have no work.
+# A guess at the length of a loop with no constant bound. Long contexts take more.
 _USUAL_TURNS = 16
 
 
@@ -72,7 +72,8 @@ class Statements:
         step = "1" if loop.step is None else scalar(loop.step)
         hint = "[[unroll]] " if loop.kind == tirx.ForKind.UNROLLED else ""
         self._expressions.variables[loop.loop_var] = [name]
-        turns = int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else _USUAL_TURNS
+        bound = loop.extent.b if isinstance(loop.extent, tirx.Min) else loop.extent
+        turns = int(bound) if isinstance(bound, tirx.IntImm) else _USUAL_TURNS
         with source.block(f"{hint}for ({kind} {name} = {start}; {name} < {end}; {name} += {step})", turns):
             self.write(loop.body)
 
