@@ -1,15 +1,19 @@
 """GEMM on int8 activations and integer weights, by dot products of four."""
 
+from functools import partial
+
 from tvm import tirx
 
 from tvm_stack.formats import groups_of
 from tvm_stack.formats.groups import CHUNK, GroupCodec
 from tvm_stack.kernels.builder import Expr, reinterpreted
-from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, shared_bytes
 from tvm_stack.kernels.gpu.codes import Scaling
+from tvm_stack.kernels.gpu.feeding import Feed, Put
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import int8_words
 from tvm_stack.kernels.gpu.numbers import f32
+from tvm_stack.kernels.gpu.products import Parts, Tiling
 from tvm_stack.kernels.gpu.quantized import GROUP_WORDS, Quantized, add_dot_products
 from tvm_stack.kernels.gpu.tile import Accumulator, Tile, tile_shape
 
@@ -34,14 +38,14 @@ class _Sums(Accumulator):
             factors = b.alloc("factors", (self._width, GROUP_WORDS), "uint32")
             terms = [b.alloc("scales", (self._width,)) for _ in range(self._terms)]
             for j in b.unrolled(self._width, "j"):
-                column = self._own_unit(j)
+                column = right.top + self._own_unit(j)
                 words = b.load(right.array, column, group, GROUP_WORDS)
                 for k in b.unrolled(GROUP_WORDS, "k"):
                     factors[j, k] = words[k]
                 for index, term in enumerate(terms):
                     term[j] = reinterpreted(right.array[column, _SCALES + index * _GROUPS + group], "float32")
             for i in b.unrolled(self._height):
-                row = self._own_row(i)
+                row = left.top + self._own_row(i)
                 words = b.load(left.array, row, group, GROUP_WORDS)
                 scale = b.let(reinterpreted(left.array[row, _SCALES + group], "float32"))
                 for j in b.unrolled(self._width, "j"):
@@ -52,51 +56,74 @@ class _Sums(Accumulator):
                     sums[i, j] = add_dot_products(sums[i, j], words, scale, levels, scalings)
 
 
+class IntegerTiling(Tiling):
+    @property
+    def depth(self) -> int:
+        return _GROUPS * CHUNK
+
+    @property
+    def _words(self) -> tuple[int, int]:
+        """In a row of x's tile, and of a weights' tile."""
+        return _SCALES + _GROUPS, _SCALES + _GROUPS * _terms(groups_of(self.op.matrix.format))
+
+    @property
+    def shared_bytes(self) -> int:
+        x_words, weight_words = self._words
+        weights = [tile_shape(self.stages * self.outputs, weight_words)] * self.parts
+        return shared_bytes(tile_shape(self.stages * self.tile.tokens, x_words), *weights)
+
+    def start(self, b: GpuBuilder, layer: Layer, first_token: Expr, first_output: Expr) -> Parts:
+        weights, stages, tokens, outputs = layer.weights, self.stages, self.tile.tokens, self.outputs
+        x, per_group = Quantized(layer.x, layer.op.matrix.columns), CHUNK // weights.piece_size
+        overhangs = x.groups % _GROUPS > 0
+
+        def tile(name: str, rows: int, words: int) -> Tile:
+            return Tile(b.shared(name, tile_shape(stages * rows, words), "uint32"), stages * rows, words)
+
+        def put_scale(into: Tile, row: Expr, group: Expr, scale: Expr, term: int = 0) -> None:
+            into.array[into.top + row, _SCALES + term * _GROUPS + group] = reinterpreted(scale, "uint32")
+
+        x_tile = tile("x_tile", tokens, self._words[0])
+        weight_tiles = [tile("weight_tile", outputs, self._words[1]) for _ in range(self.parts)]
+        sums = [_Sums(b, tokens, outputs, groups_of(weights.format)) for _ in range(self.parts)]
+
+        def fetch_x(turn: Expr, t: Expr, group: Expr) -> Put:
+            # Past the row's end the last group is repeated, with a scale of zero.
+            token, wanted = layer.input_row(first_token + t), turn * _GROUPS + group
+            source = b.clamped(wanted, x.groups, overhangs)
+            words, scale = x.words(b, token, source, GROUP_WORDS), x.scale(token, source)
+            scale = b.let(scale) if self.pipelined else scale
+
+            def put(stage: Expr) -> None:
+                into = x_tile.stage(stage, stages)
+                b.store(into.array, into.top + t, group, [words[k] for k in range(GROUP_WORDS)])
+                put_scale(into, t, group, tirx.Select(wanted < x.groups, scale, f32(0)))
+
+            return put
+
+        def fetch_weights(part: int, turn: Expr, output: Expr, index: Expr) -> Put:
+            source = b.clamped(turn * (_GROUPS * per_group) + index, weights.pieces, overhangs)
+            piece = weights.fetch(layer.row(first_output + output, part), source)
+
+            def put(stage: Expr) -> None:
+                into = weight_tiles[part].stage(stage, stages)
+                b.store(into.array, into.top + output, index, int8_words(piece))
+                with b.guard(per_group > 1, tirx.EQ(index % per_group, b.index(0))):
+                    terms = [x for each in zip(*piece.scalings, strict=True) for x in each if x is not None]
+                    for term, value in enumerate(terms):
+                        put_scale(into, output, index // per_group, value, term)
+
+            return put
+
+        def multiply(stage: Expr) -> None:
+            for each, weight_tile in zip(sums, weight_tiles, strict=True):
+                each.add_product(x_tile.stage(stage, stages), weight_tile.stage(stage, stages))
+
+        feeds = [Feed(outputs, _GROUPS * per_group, partial(fetch_weights, p)) for p in range(self.parts)]
+        return Parts([Feed(tokens, _GROUPS, fetch_x), *feeds], multiply, sums)
+
+
 def gemm(b: GpuBuilder, layer: Layer) -> None:
-    schedule, weights, parts = b.gpu.schedule.gemm, layer.weights, layer.parts
-    x, per_group = Quantized(layer.x, layer.op.matrix.columns), CHUNK // weights.piece_size
-    codec = groups_of(weights.format)
-    x_words, weight_words = _SCALES + _GROUPS, _SCALES + _GROUPS * _terms(codec)
+    from tvm_stack.kernels.gpu import gemm
 
-    def needed(tokens: int, rows: int) -> int:
-        return shared_bytes(tile_shape(tokens, x_words), *[tile_shape(rows // parts, weight_words)] * parts)
-
-    def tile(name: str, rows: int, words: int) -> Tile:
-        return Tile(b.shared(name, tile_shape(rows, words), "uint32"), rows, words)
-
-    def put_scale(into: Tile, row: Expr, group: Expr, scale: Expr, term: int = 0) -> None:
-        into.array[row, _SCALES + term * _GROUPS + group] = reinterpreted(scale, "uint32")
-
-    tokens, rows = b.gpu.shrink((schedule.tokens, schedule.rows), (1, parts), needed)
-    outputs, overhangs = rows // parts, x.groups % _GROUPS > 0
-    threads = b.gpu.threads(schedule.threads)
-    for output_block, first_token in layer.launch(ceil_div(layer.outputs, outputs), tokens, threads):
-        x_tile = tile("x_tile", tokens, x_words)
-        weight_tiles = [tile("weight_tile", outputs, weight_words) for _ in range(parts)]
-        sums = [_Sums(b, tokens, outputs, codec) for _ in range(parts)]
-        first_output = output_block * outputs
-        for stage in b.loop(ceil_div(x.groups, _GROUPS), "stage"):
-            for t, group in b.spread(tokens, _GROUPS):
-                # Past the row's end the last group is repeated, with a scale of zero.
-                token, wanted = layer.input_row(first_token + t), stage * _GROUPS + group
-                source = b.clamped(wanted, x.groups, overhangs)
-                words = x.words(b, token, source, GROUP_WORDS)
-                b.store(x_tile.array, t, group, [words[k] for k in range(GROUP_WORDS)])
-                put_scale(x_tile, t, group, tirx.Select(wanted < x.groups, x.scale(token, source), f32(0)))
-            for part, weight_tile in enumerate(weight_tiles):
-                for output, index in b.spread(outputs, _GROUPS * per_group):
-                    source = b.clamped(stage * (_GROUPS * per_group) + index, weights.pieces, overhangs)
-                    piece = weights.fetch(layer.row(first_output + output, part), source)
-                    b.store(weight_tile.array, output, index, int8_words(piece))
-                    with b.guard(per_group > 1, tirx.EQ(index % per_group, b.index(0))):
-                        terms = [
-                            x for each in zip(*piece.scalings, strict=True) for x in each if x is not None
-                        ]
-                        for term, value in enumerate(terms):
-                            put_scale(weight_tile, output, index // per_group, value, term)
-            b.barrier()
-            for accumulator, weight_tile in zip(sums, weight_tiles, strict=True):
-                accumulator.add_product(x_tile, weight_tile)
-            b.barrier()
-        for t, output, cell in sums[0].cells():
-            layer.finish(first_token + t, first_output + output, [[part.values[cell]] for part in sums])
+    gemm.gemm(b, layer)

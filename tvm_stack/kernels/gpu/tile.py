@@ -4,8 +4,8 @@ Kernels never learn which thread holds which cell, so a device's matrix unit can
 """
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tvm_stack.kernels.builder import Array, Expr, run
@@ -19,15 +19,20 @@ def tile_shape(rows: int, columns: int) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Tile:
-    """[rows, columns] in shared memory. `columns` is a multiple of QUAD."""
+    """[rows, columns] in shared memory, from row `top` of its array. `columns` is a multiple of QUAD."""
 
     array: Array
     rows: int
     columns: int
+    top: Expr = 0
 
     @classmethod
     def shared(cls, b: GpuBuilder, name: str, rows: int, columns: int) -> "Tile":
         return cls(b.shared(name, tile_shape(rows, columns)), rows, columns)
+
+    def stage(self, index: Expr, count: int) -> "Tile":
+        """One of `count` equal runs of its rows."""
+        return replace(self, rows=self.rows // count, top=index * (self.rows // count))
 
     def takes_as_is(self, dtype: str) -> bool:
         """Whether these are halves that need not pass through f32."""
@@ -36,13 +41,14 @@ class Tile:
     def copy(self, row: Expr, index: Expr, values: Array) -> None:
         """Writes one vector of the tile's own type. `index` counts such vectors."""
         count = int(values.buffer.shape[0])
-        self.array[row, run(index * count, count)] = values[run(0, count)]
+        self.array[self.top + row, run(index * count, count)] = values[run(0, count)]
 
 
 class Sums(Protocol):
     """Sums like `Accumulator`'s. Products reach `values` when the whole block next calls `settle`."""
 
     values: Array
+    adjacent: int  # each of `cells` is the first of this many, in its row and in `values`
 
     def add_product(self, left: Tile, right: Tile) -> None: ...
 
@@ -68,8 +74,16 @@ class Tiles(Protocol):
 
     def sums(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> Sums: ...
 
+    def store(self, b: GpuBuilder, tile: Tile, row: Expr, index: Expr, values: Sequence[Expr]) -> None:
+        """Writes f32 values. `index` counts runs of that many."""
+        b.store(tile.array, tile.top + row, index, values)
 
-class PlainTiles:
+    def add_products(self, sums: Sequence[Sums], left: Tile, rights: Sequence[Tile]) -> None:
+        for each, right in zip(sums, rights, strict=True):
+            each.add_product(left, right)
+
+
+class PlainTiles(Tiles):
     """Multiplies tiles in f32, on any device."""
 
     least = 1
@@ -92,6 +106,8 @@ class Accumulator:
 
     It sums left @ right.T if `transposed`, and otherwise left @ right.
     """
+
+    adjacent = 1
 
     def __init__(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> None:
         self._b, self._rows, self._transposed = b, rows, transposed
@@ -124,17 +140,17 @@ class Accumulator:
             for j in b.unrolled(self._width // self._unit, "j"):
                 unit = self._own_unit(j)
                 if self._transposed:
-                    quad = b.load(right.array, unit, k_step, QUAD)
+                    quad = b.load(right.array, right.top + unit, k_step, QUAD)
                     for k in b.unrolled(QUAD, "k"):
                         factors[j, k] = quad[k]
                 else:
                     for k in b.unrolled(QUAD, "k"):
-                        quad = b.load(right.array, k_step * QUAD + k, unit, QUAD)
+                        quad = b.load(right.array, right.top + k_step * QUAD + k, unit, QUAD)
                         for i in b.unrolled(QUAD):
                             factors[j * QUAD + i, k] = quad[i]
             for i in b.unrolled(self._height):
                 row = self._own_row(i)
-                quad = b.load(left.array, row, k_step, QUAD)
+                quad = b.load(left.array, left.top + row, k_step, QUAD)
                 for j in b.unrolled(self._width, "j"):
                     for k in b.unrolled(QUAD, "k"):
                         sums[i, j] = sums[i, j] + quad[k] * factors[j, k]
