@@ -1,6 +1,5 @@
 """A linear layer is several kernels, each for a range of token counts. The host chooses at each call."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,8 +13,10 @@ from tvm_stack.kernels.gpu import integer_gemm, mma_gemm
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
+from tvm_stack.kernels.gpu.hopper import fp8
 from tvm_stack.kernels.gpu.hopper import gemm as warpgroup_gemm
 from tvm_stack.kernels.gpu.hopper.packed import PackedWeights
+from tvm_stack.kernels.gpu.hopper.tiling import choices
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
@@ -43,6 +44,10 @@ def is_packed(gpu: Gpu, matrix: Matrix) -> bool:
     return gpu.has_warpgroups and not isinstance(matrix, Stack) and input_dtype(gpu, matrix) != "float32"
 
 
+def rounds_to(gpu: Gpu, matrix: Matrix) -> str:
+    return "e4m3" if matrix.format.multiplies_e4m3 and is_packed(gpu, matrix) else ""
+
+
 def reader(gpu: Gpu, matrix: Matrix) -> type[Weights]:
     return PackedWeights if is_packed(gpu, matrix) else Weights
 
@@ -57,8 +62,15 @@ def gemv_tokens(gpu: Gpu, op: Linear) -> int:
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    layer, found = Layer(b, op, reader(gpu, op.matrix)), kernels(gpu, op)
-    choose(b, layer, found, ordered_tokens(b, layer, found, layer.tokens))
+    layer, found = Layer(b, op, reader(gpu, op.matrix), fp8.scratch(op)), kernels(gpu, op)
+    tokens = ordered_tokens(b, layer, found, layer.tokens)
+    if rounding := _fp8_kernels(gpu, op):  # no kernel takes 0 tokens
+        rounds = tirx.all(tirx.Not(layer.deterministic), layer.tokens >= rounding[0].first)
+        with b.when(rounds):
+            fp8.round_activations(b, layer)
+        _branch(b, layer, rounding, tirx.Select(rounds, layer.tokens, b.index(0)))
+        tokens = tirx.Select(rounds, b.index(0), tokens)
+    choose(b, layer, found, tokens)
     return b.finish()
 
 
@@ -74,7 +86,7 @@ def grouped_kernels(gpu: Gpu, op: GroupedLinear) -> list[Kernel]:
 
 def switches(gpu: Gpu, op: Linear | GroupedLinear) -> list[int]:
     """The token counts, within a step's, at which each kernel first takes over."""
-    found = kernels(gpu, op) if isinstance(op, Linear) else grouped_kernels(gpu, op)
+    found = kernels(gpu, op) + _fp8_kernels(gpu, op) if isinstance(op, Linear) else grouped_kernels(gpu, op)
     firsts = {kernel.launch: kernel.first for kernel in reversed(found)}
     return sorted(first for first in firsts.values() if first <= gpu.profile.max_step_tokens)
 
@@ -88,6 +100,11 @@ def ordered_tokens(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Exp
 
 
 def choose(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> None:
+    _branch(b, layer, found, tokens)
+    layer.launch_norm()
+
+
+def _branch(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> None:
     tokens = b.let(tokens, "tokens")
     ranges = defaultdict(list)  # one kernel may take several
     for kernel, after in zip(found, [*found[1:], None], strict=True):
@@ -97,7 +114,6 @@ def choose(b: GpuBuilder, layer: Layer, found: list[Kernel], tokens: Expr) -> No
     for launch, conditions in ranges.items():
         with layer.kernel(min(each.first for each in found if each.launch is launch), tirx.any(*conditions)):
             launch(b, layer)
-    layer.launch_norm()
 
 
 def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
@@ -126,24 +142,13 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
     return found
 
 
-def _warpgroup_kernels(gpu: Gpu, matrix: Matrix) -> list[Kernel]:
+def _warpgroup_kernels(gpu: Gpu, matrix: Matrix, fp8: bool = False) -> list[Kernel]:
     """A deterministic call splits no tile, so all that multiply by the same instruction sum in one order."""
-    assert gpu.schedule.warpgroup
-    tilings, busy = warpgroup_gemm.tilings(gpu, matrix), gpu.schedule.warpgroup.busy_blocks
-    if not tilings:
-        raise BuildError(
-            f"No tile in [warpgroup] of {gpu.profile.schedule} fits {gpu.profile.name}. Add a smaller one."
-        )
-    launches = {tiling: partial(warpgroup_gemm.gemm, tiling=tiling) for tiling in tilings}
-    split, persistent = ([x for x in tilings if x.tile.persistent == wanted] for wanted in (False, True))
+    found = choices(gpu, matrix, fp8)
+    launches = {tiling: partial(warpgroup_gemm.gemm, tiling=tiling) for _, tiling in found}
+    return [Kernel(first, launches[tiling], tiling.by_warps) for first, tiling in found]
 
-    def best(tokens: int) -> warpgroup_gemm.Tiling:
-        """The quickest persistent tile that fills the chip, or else the smallest that holds the tokens."""
-        holding = next((x for x in split if x.tile.tokens >= tokens), None)
-        full = [x for x in persistent if x.count(tokens) >= busy or not split]
-        if holding:
-            full = [x for x in full if x.tile.tokens <= holding.tile.tokens]
-        return min(full, key=lambda x: x.time(tokens), default=None) or holding or split[-1]
 
-    counts = range(1, gpu.profile.max_step_tokens + 1, min(tiling.tile.tokens for tiling in tilings))
-    return [Kernel(next(run), launches[x], x.by_warps) for x, run in itertools.groupby(counts, best)]
+def _fp8_kernels(gpu: Gpu, op: Linear) -> list[Kernel]:
+    """Where the schedule has them, they take the long steps that need not be deterministic."""
+    return _warpgroup_kernels(gpu, op.matrix, fp8=True) if op.rounds_to == "e4m3" else []
