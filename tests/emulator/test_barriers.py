@@ -33,6 +33,7 @@ extern "C" __global__ void kernel(const int* x, int* out) {
   for (int k = 0; k < 3; ++k) {
     if (i == 64) {
       wait(empty, (k + 1) % 2);
+      ASM("fence.proxy.async.shared::cta");
       ASM("mbarrier.expect_tx.shared::cta.b64 [%0], 256", "r"(full));
       copy(at(0), x + 64 * k, 256, full);
       ASM("mbarrier.arrive.shared::cta.b64 _, [%0]", "r"(full));
@@ -130,6 +131,12 @@ FAULTS = {
     "unequal counts": (named, "sync 1, 64", "sync 1, 96", "different counts"),
     "an old phase": (ring, "full, k % 2", "full, 0", "races with the previous phase"),
     "one lane speaks for its warp": (ring, "__syncwarp();", "", "race in a shared bulk copy"),
+    "a refill with no proxy fence": (
+        ring,
+        'ASM("fence.proxy.async.shared::cta");',
+        "",
+        "no fence.proxy.async between a load and a shared bulk copy",
+    ),
     "no barrier after the init": (ring, "__syncthreads();", "", "no mbarrier.init before"),
     "an exit under a copy": (ring, "} else {", "} else if (k < 2) {", "an exit with no wait for a bulk copy"),
     "a copy of an odd size": (ring, "256, full", "248, full", "no multiple of 16"),

@@ -85,15 +85,17 @@ inline void check_order(const History& history, const Place& place, const Actor&
   }
 }
 
-// The async proxy sees an ordinary store only through a fence, which any thread on the way may make.
-void check_proxy(const Place& place, const Actor& actor) {
-  for (const History* history : {&place.chunk.writes, &place.chunk.atomics}) {
-    for (Access store : *history) {
-      if (is_async(store.agent) || Clock::reaches(actor.clock.fenced, store.agent, store.time)) continue;
-      if (store.agent == actor.thread && order.threads[actor.thread].fenced_at >= store.time) continue;
-      place.fail("no fence.proxy.async between a store and a");
-    }
+// The async proxy is ordered after an ordinary access only through a fence, which any thread on the way may make.
+void check_proxy(const History& history, const char* kind, const Place& place, const Actor& actor) {
+  for (Access access : history) {
+    if (is_async(access.agent) || Clock::reaches(actor.clock.fenced, access.agent, access.time)) continue;
+    if (access.agent == actor.thread && order.threads[actor.thread].fenced_at >= access.time) continue;
+    place.fail(std::string("no fence.proxy.async between a ") + kind + " and a");
   }
+}
+
+void check_proxy(const Place& place, const Actor& actor) {
+  check_proxy(place.chunk.writes, "store", place, actor), check_proxy(place.chunk.atomics, "store", place, actor);
 }
 
 // Records an access that does not race with others of its kind. Before the history grows, it loses the
@@ -182,7 +184,7 @@ const void* read_chunk(const Actor& actor, u32 address, const char* verb, Swizzl
 void fill_chunk(const Actor& actor, const void* value, u32 address, Swizzle swizzle) {
   Place place = locate(address, CHUNK, "bulk copy");
   check_write(place, actor);
-  check_proxy(place, actor);
+  check_proxy(place, actor), check_proxy(place.chunk.reads, "load", place, actor);
   memcpy(place.data(), value, CHUNK);
   mark_written(place, actor.agent, swizzle);
 }
