@@ -19,14 +19,22 @@ from tvm_stack.formats import FORMATS
 )
 @click.option("--target", default="cuda", show_default=True, help="A GPU profile's name or path.")
 @click.option("--layers", type=click.IntRange(1), default=36, show_default=True, help="Fewer build faster.")
+@click.option("--variants", is_flag=True, help="Compile the variants too, which may launch less.")
 @click.option("--dump", type=click.Path(path_type=Path), help="Keep the IR and the generated code here.")
-def main(quant: str, kv: str | None, target: str, layers: int, dump: Path | None) -> None:
+def main(quant: str, kv: str | None, target: str, layers: int, variants: bool, dump: Path | None) -> None:
     from benchmarks.shaped_model import build_shaped, qwen3_config
 
     with tempfile.TemporaryDirectory() as folder:
         try:
             manifest = build_shaped(
-                qwen3_config(layers), Path(folder), target, quant, kv, dump, progress=True
+                qwen3_config(layers),
+                Path(folder),
+                target,
+                quant,
+                kv,
+                dump,
+                progress=True,
+                variants="few" if variants else "none",
             )
         except TvmStackError as error:
             raise click.ClickException(str(error)) from error

@@ -155,6 +155,11 @@ def print_kernels(library: Library) -> None:
     if launches := library.launches:
         layer = f"{launches.layer} a layer and " if launches.layer else ""
         click.echo(f"Launches in decode: at most {layer}{launches.step} a step")
+        if launches.fewest_step and launches.fewest_step < launches.step:
+            layer = f"{launches.fewest_layer} a layer and " if launches.fewest_layer else ""
+            click.echo(
+                f"For one sequence, with the variants that launch least: {layer}{launches.fewest_step} a step"
+            )
     elif library.pools:
         click.echo(f"Launches in decode: not recorded; build the target {library.target} again to count them")
 
