@@ -17,6 +17,16 @@ extern "C" __global__ void kernel(const uint4* as, const uint2* bs, float4* cs) 
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 """
+MMA_S8 = r"""
+extern "C" __global__ void kernel(const uint4* as, const uint2* bs, int4* cs) {
+  uint4 a = as[threadIdx.x];
+  uint2 b = bs[threadIdx.x];
+  int4& c = cs[threadIdx.x];
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c.x), "+r"(c.y), "+r"(c.z), "+r"(c.w)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+"""
 LDMATRIX = r"""
 extern "C" __global__ void kernel(const uint4* rows, uint4* out) {
   __shared__ uint4 tile[32];
@@ -52,6 +62,18 @@ def test_mma(kind, dtype):
     arrays = [fragments(a, of_a).view(np.uint16), fragments(b, of_b).view(np.uint16), fragments(c, of_c)]
     expected = a.astype(np.float64) @ b.astype(np.float64).T + c
     np.testing.assert_allclose(run(MMA.replace("TYPE", kind), arrays), fragments(expected, of_c), rtol=1e-6)
+
+
+def test_mma_on_signed_bytes():
+    """The emulator follows the PTX manual's formulas, and this SM80_16x8x32_S32S8S8S32_TN."""
+    random = np.random.default_rng(0).integers
+    a, b = random(-128, 128, (16, 32), np.int8), random(-128, 128, (8, 32), np.int8)
+    c = random(-(2**30), 2**30, (16, 8), np.int32)
+    of_a = layout((4, 8, 4, 2, 2), (64, 1, 16, 8, 256))
+    of_b = layout((4, 8, 4, 2), (32, 1, 8, 128))
+    of_c = layout((4, 8, 2, 2), (32, 1, 16, 8))
+    result = run(MMA_S8, [fragments(a, of_a), fragments(b, of_b), fragments(c, of_c)])
+    np.testing.assert_array_equal(result, fragments(np.int32(a) @ b.T + c, of_c))
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])

@@ -158,10 +158,12 @@ def _vote(a, mode):
     return wait("AT_SHUFFLE", a[2], offer) + f"u32 v=ballot(t);{a[0]}={test};"
 
 
-@rule(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
-def _multiply_matrices(a, kind):
+@rule(
+    r"mma\.sync\.aligned\.(?:m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32|m16n8k32\.row\.col\.s32\.s8\.s8\.s32)"
+)
+def _multiply_matrices(a, floats):
     operands = [word for operand in a[1:] for word in vector(operand)]
-    return matrix_instruction(f"MMA_{kind.upper()}", operands, vector(a[0]))
+    return matrix_instruction(f"MMA_{(floats or 's8').upper()}", operands, vector(a[0]))
 
 
 @rule(r"ldmatrix\.sync\.aligned(?:\.m8n8\.x[124]|\.x[124]\.m8n8)(\.trans)?\.shared(?:::cta)?\.b16")

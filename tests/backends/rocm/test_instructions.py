@@ -62,6 +62,33 @@ def test_a_matrix_instruction_has_amds_layout(unit, dtype):
     np.testing.assert_array_equal(*multiply(unit, dtype))
 
 
+# For int8: the chip, the unit whose sums it has, and the lanes and the byte of A[i][k]. Where an instruction
+# has 16 values of k, the backend's function takes the second 16 from the second half of a lane's bytes.
+BYTE_LAYOUTS = {
+    "mfma": ("gfx90a", "mfma", lambda i, k: ([16 * (k % 16 // 4) + i], k // 16 * 4 + k % 4)),
+    "cdna3": ("gfx942", "mfma", lambda i, k: ([16 * (k // 8) + i], 4 * (k // 4 % 2) + k % 4)),
+    "wmma11": ("gfx1100", "wmma11", lambda i, k: ([i, i + 16], k)),
+    "wmma12": ("gfx1201", "wmma12", lambda i, k: ([16 * (k % 16 // 8) + i], k // 16 * 8 + k % 8)),
+}
+
+
+@pytest.mark.parametrize("variant", BYTE_LAYOUTS)
+def test_a_matrix_instruction_on_signed_bytes_has_amds_layout(variant):
+    chip, unit, operand = BYTE_LAYOUTS[variant]
+    (_, lanes, elements), sums, random = CHIPS[unit], LAYOUTS[unit][1], np.random.default_rng(0).integers
+    (a, b), c = random(-128, 128, (2, 16, 32)), random(-(2**30), 2**30, (16, 16))
+    left, right = np.zeros((2, lanes, 2 * elements), np.int8)
+    start, expected = np.zeros((2, lanes, 256 // lanes), np.int32)
+    for i, k in np.ndindex(16, 32):
+        left[operand(i, k)], right[operand(i, k)] = a[i, k], b[i, k]
+    for i, j in np.ndindex(16, 16):
+        start[sums(i, j)], expected[sums(i, j)] = c[i, j], a[i] @ b[j] + c[i, j]
+    words, cells = f"<{elements // 2} x i32>", f"<{256 // lanes} x i32>"
+    operands = [(words, left.view(np.int32)), (words, right.view(np.int32)), (cells, start)]
+    function, result = f"tvmstack_multiply_fragments_s8.{variant}", ArrayType(start.shape, "int32")
+    np.testing.assert_array_equal(apply(chip, function, (cells, result), operands), expected)
+
+
 def test_the_halves_of_a_wave_must_give_gfx11_the_same_operands():
     with pytest.raises(RuntimeError, match="the halves of a wave give WMMA different operands"):
         multiply("wmma11", "f16", lambda left: left[21].fill(100))

@@ -34,7 +34,8 @@ struct Description {
 };
 
 // The fields of hipDeviceProp_tR0600, by their offsets.
-enum { kTotalMemory = 288, kShared = 296, kWarp = 308, kThreads = 320, kChip = 1160, kPropertyBytes = 1472 };
+enum { kTotalMemory = 288, kShared = 296, kWarp = 308, kThreads = 320, kProcessors = 388, kChip = 1160 };
+constexpr size_t kPropertyBytes = 1472;
 constexpr size_t kMemoryBytes = 2ull << 30;
 
 thread_local int current_device;
@@ -97,6 +98,7 @@ void describe(char* properties) {
   *(size_t*)(properties + kShared) = settings.shared_bytes;
   *(int*)(properties + kWarp) = cdna ? 64 : 32;
   *(int*)(properties + kThreads) = settings.max_threads;
+  *(int*)(properties + kProcessors) = MULTIPROCESSORS;
 }
 }  // namespace
 

@@ -21,7 +21,7 @@ typedef uint64_t u64;
 typedef enum {
   READY, POLLING, AT_SHUFFLE, AT_WARP_BARRIER, AT_MATRIX, AT_WAVE, AT_WAVE_BARRIER, AT_WGMMA, AT_BARRIER, DONE
 } State;
-typedef enum { MMA_F16, MMA_BF16, LDMATRIX, LDMATRIX_TRANS } Operation;
+typedef enum { MMA_F16, MMA_BF16, MMA_S8, LDMATRIX, LDMATRIX_TRANS } Operation;
 
 typedef struct {
   const u64* sums;  // the numbers of the accumulators' registers

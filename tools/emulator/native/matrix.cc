@@ -29,6 +29,26 @@ void multiply(Thread* lanes, Decode decode) {
   }
 }
 
+// m16n8k32 on signed bytes, by the PTX manual's formulas for the elements a0-a15, b0-b7 and c0-c3. Sums wrap.
+void multiply_bytes(Thread* lanes) {
+  int8_t a[16][32], b[32][8];
+  for (int lane = 0; lane < WARP; ++lane) {
+    const u32* words = lanes[lane].words;
+    for (int i = 0, group = lane >> 2, first = lane % 4 * 4; i < 16; ++i) {
+      bool top = i < 4 || (8 <= i && i < 12);
+      a[top ? group : group + 8][first + (i & 3) + (i < 8 ? 0 : 16)] = words[i / 4] >> i % 4 * 8;
+      if (i < 8) b[first + (i & 3) + (i < 4 ? 0 : 16)][group] = words[4 + i / 4] >> i % 4 * 8;
+    }
+  }
+  for (int lane = 0; lane < WARP; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      u32 sum = lanes[lane].words[6 + i];
+      for (int k = 0; k < 32; ++k) sum += a[(lane >> 2) + (i < 2 ? 0 : 8)][k] * b[k][lane % 4 * 2 + (i & 1)];
+      lanes[lane].words[i] = sum;
+    }
+  }
+}
+
 // Lane 8 * i + row gives, in its first word, the address of that row of matrix i. The row goes to other
 // lanes, so the reader is the warp.
 void load(Thread* lanes, u32 first_thread, int count, bool transposed) {
@@ -54,6 +74,7 @@ void run_matrix_instruction(Thread* lanes, u32 first_thread) {
   switch (lanes->operation) {
     case MMA_F16: return multiply(lanes, [](u16 bits) { return f16(bits); });
     case MMA_BF16: return multiply(lanes, [](u16 bits) { return bf16(bits); });
+    case MMA_S8: return multiply_bytes(lanes);
     default: return load(lanes, first_thread, lanes->words[1], lanes->operation == LDMATRIX_TRANS);
   }
 }

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage
 from tvm_stack.artifact.profiles import CudaProfile
+from tvm_stack.backends.card import ask_the_card
 from tvm_stack.backends.cpu.target import baseline
 from tvm_stack.backends.cuda import wgmma
 from tvm_stack.backends.cuda.export import cuda_source, export_with_fatbin
@@ -141,7 +142,7 @@ def _keep_stores_whole(function: tirx.PrimFunc) -> tirx.PrimFunc:
 def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
     passes = tirx.transform
-    own = [lowering.lower(), on_device(passes.Apply(_set_launch_bounds))]
+    own = [lowering.lower(), passes.Apply(ask_the_card), on_device(passes.Apply(_set_launch_bounds))]
     own += [passes.Apply(_unrestrict), passes.Apply(_keep_stores_whole)]
     # Stock TVM runs these on all device code. Our own kernels need only the LowerIntrin that follows.
     others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]

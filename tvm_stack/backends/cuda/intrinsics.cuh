@@ -28,6 +28,13 @@ TVMSTACK float tvmstack_exp2(float value) {
   return value;
 }
 
+TVMSTACK long long tvmstack_opaque(long long value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+TVMSTACK float tvmstack_fused(float first, float second, float addend) { return __fmaf_rn(first, second, addend); }
+
 TVMSTACK unsigned tvmstack_pick_bytes(unsigned source, unsigned selector) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(source) : "r"(selector));
   return source;
@@ -54,6 +61,14 @@ TVMSTACK unsigned tvmstack_mask_and_flip(unsigned source, unsigned mask, unsigne
 TVMSTACK unsigned tvmstack_pack_f16(float first, float second) {
   unsigned pair;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+// Where `which` is a constant, the instruction that takes this pair does the work itself.
+TVMSTACK unsigned tvmstack_repeat_half(unsigned pair, int which) {
+  unsigned short low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(which ? high : low));
   return pair;
 }
 
@@ -103,4 +118,11 @@ TVMSTACK_LOAD(ldmatrix_transposed, ".trans")
   }
 TVMSTACK_MMA(f16)
 TVMSTACK_MMA(bf16)
+
+TVMSTACK void tvmstack_mma_s8(int* sums, const unsigned* left, const unsigned* right, int start) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+               : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]), "r"(start));
+}
 

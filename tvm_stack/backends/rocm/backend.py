@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvm_stack.artifact.manifest import KernelUsage, Requirements
 from tvm_stack.artifact.profiles import RocmProfile, machine_of
+from tvm_stack.backends.card import ask_the_card
 from tvm_stack.backends.cpu.target import baseline
 from tvm_stack.backends.pipelines import lowering_apart, on_device
 from tvm_stack.backends.rocm.chips import TRIPLE, chip_named, chip_of
@@ -111,7 +112,11 @@ def _pipeline() -> tuple[Any, Any, Any]:
     stock, finalize_host, _ = tirx.get_tir_pipeline("s_tir")
     passes, sequence = tirx.transform, tvm.transform.Sequential
     # TVM's LLVM generator does not pass on the wish to unroll a loop.
-    own = [lowering.lower(), on_device(passes.Apply(_use_maximum), passes.UnrollLoop())]
+    own = [
+        lowering.lower(),
+        passes.Apply(ask_the_card),
+        on_device(passes.Apply(_use_maximum), passes.UnrollLoop()),
+    ]
     others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]
 
     def finalize_device() -> tvm.transform.Pass:

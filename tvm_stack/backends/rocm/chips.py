@@ -42,6 +42,7 @@ class Chip:
             "mask_and_flip": "cdna" if self.is_cdna else "rdna",
             "multiply_fragments_f16": self.matrix_unit,
             "multiply_fragments_bf16": self.matrix_unit,
+            "multiply_fragments_s8": "cdna3" if "gfx940-insts" in self.features else self.matrix_unit,
         }
 
     def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:

@@ -100,6 +100,16 @@ define linkonce_odr float @tvmstack_maximum(float %first, float %second) {
   ret float %larger
 }
 
+; LLVM needs no such hint here.
+define linkonce_odr i64 @tvmstack_opaque(i64 %value) {
+  ret i64 %value
+}
+
+define linkonce_odr float @tvmstack_fused(float %first, float %second, float %addend) {
+  %result = call float @llvm.fma.f32(float %first, float %second, float %addend)
+  ret float %result
+}
+
 ; Not v_cvt_pkrtz, which rounds toward zero.
 define linkonce_odr i32 @tvmstack_pack_f16(float %first, float %second) {
   %low = fptrunc float %first to half
@@ -108,6 +118,15 @@ define linkonce_odr i32 @tvmstack_pack_f16(float %first, float %second) {
   %halves = insertelement <2 x half> %partial, half %high, i32 1
   %pair = bitcast <2 x half> %halves to i32
   ret i32 %pair
+}
+
+define linkonce_odr i32 @tvmstack_repeat_half(i32 %pair, i32 %which) {
+  %shift = shl i32 %which, 4
+  %moved = lshr i32 %pair, %shift
+  %halves = bitcast i32 %moved to <2 x half>
+  %twice = shufflevector <2 x half> %halves, <2 x half> poison, <2 x i32> zeroinitializer
+  %result = bitcast <2 x half> %twice to i32
+  ret i32 %result
 }
 
 define linkonce_odr i32 @tvmstack_subtract_f16(i32 %pair, i32 %other) {
@@ -226,6 +245,53 @@ define linkonce_odr <8 x float> @tvmstack_multiply_fragments_bf16.wmma12(
   %sums = call <8 x float> @llvm.amdgcn.wmma.f32.16x16x16.bf16.v8f32.v8i16(
       <8 x i16> %left, <8 x i16> %right, <8 x float> %c)
   ret <8 x float> %sums
+}
+
+; These take 32 columns of int8, which is two instructions except from CDNA 3 on.
+define linkonce_odr <4 x i32> @tvmstack_multiply_fragments_s8.mfma(
+    <2 x i32> %a, <2 x i32> %b, <4 x i32> %c) convergent {
+  %a0 = extractelement <2 x i32> %a, i32 0
+  %a1 = extractelement <2 x i32> %a, i32 1
+  %b0 = extractelement <2 x i32> %b, i32 0
+  %b1 = extractelement <2 x i32> %b, i32 1
+  %half = call <4 x i32> @llvm.amdgcn.mfma.i32.16x16x16i8(i32 %a0, i32 %b0, <4 x i32> %c, i32 0, i32 0, i32 0)
+  %sums = call <4 x i32> @llvm.amdgcn.mfma.i32.16x16x16i8(i32 %a1, i32 %b1, <4 x i32> %half, i32 0, i32 0, i32 0)
+  ret <4 x i32> %sums
+}
+
+define linkonce_odr <4 x i32> @tvmstack_multiply_fragments_s8.cdna3(
+    <2 x i32> %a, <2 x i32> %b, <4 x i32> %c) convergent {
+  %left = bitcast <2 x i32> %a to i64
+  %right = bitcast <2 x i32> %b to i64
+  %sums = call <4 x i32> @llvm.amdgcn.mfma.i32.16x16x32.i8(i64 %left, i64 %right, <4 x i32> %c, i32 0, i32 0, i32 0)
+  ret <4 x i32> %sums
+}
+
+; The flag before an operand makes it signed, and the last one would clamp the sums.
+define linkonce_odr <8 x i32> @tvmstack_multiply_fragments_s8.wmma11(
+    <8 x i32> %a, <8 x i32> %b, <8 x i32> %c) convergent {
+  %a0 = shufflevector <8 x i32> %a, <8 x i32> poison, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %a1 = shufflevector <8 x i32> %a, <8 x i32> poison, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %b0 = shufflevector <8 x i32> %b, <8 x i32> poison, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %b1 = shufflevector <8 x i32> %b, <8 x i32> poison, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %half = call <8 x i32> @llvm.amdgcn.wmma.i32.16x16x16.iu8.v8i32.v4i32(
+      i1 true, <4 x i32> %a0, i1 true, <4 x i32> %b0, <8 x i32> %c, i1 false)
+  %sums = call <8 x i32> @llvm.amdgcn.wmma.i32.16x16x16.iu8.v8i32.v4i32(
+      i1 true, <4 x i32> %a1, i1 true, <4 x i32> %b1, <8 x i32> %half, i1 false)
+  ret <8 x i32> %sums
+}
+
+define linkonce_odr <8 x i32> @tvmstack_multiply_fragments_s8.wmma12(
+    <4 x i32> %a, <4 x i32> %b, <8 x i32> %c) convergent {
+  %a0 = shufflevector <4 x i32> %a, <4 x i32> poison, <2 x i32> <i32 0, i32 1>
+  %a1 = shufflevector <4 x i32> %a, <4 x i32> poison, <2 x i32> <i32 2, i32 3>
+  %b0 = shufflevector <4 x i32> %b, <4 x i32> poison, <2 x i32> <i32 0, i32 1>
+  %b1 = shufflevector <4 x i32> %b, <4 x i32> poison, <2 x i32> <i32 2, i32 3>
+  %half = call <8 x i32> @llvm.amdgcn.wmma.i32.16x16x16.iu8.v8i32.v2i32(
+      i1 true, <2 x i32> %a0, i1 true, <2 x i32> %b0, <8 x i32> %c, i1 false)
+  %sums = call <8 x i32> @llvm.amdgcn.wmma.i32.16x16x16.iu8.v8i32.v2i32(
+      i1 true, <2 x i32> %a1, i1 true, <2 x i32> %b1, <8 x i32> %half, i1 false)
+  ret <8 x i32> %sums
 }
 
 !llvm.module.flags = !{!0}

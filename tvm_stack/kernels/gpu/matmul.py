@@ -8,10 +8,10 @@ from functools import partial
 from tvm import tirx
 
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import groups_of
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu import integer_gemm, mma_gemm
+from tvm_stack.kernels.gpu import gemm, mma_tiling, split_k
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.gemm import gemm
 from tvm_stack.kernels.gpu.gemv import gemv
 from tvm_stack.kernels.gpu.hopper import fp8
 from tvm_stack.kernels.gpu.hopper import gemm as warpgroup_gemm
@@ -19,6 +19,7 @@ from tvm_stack.kernels.gpu.hopper.packed import PackedWeights
 from tvm_stack.kernels.gpu.hopper.tiling import choices
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import Weights
+from tvm_stack.kernels.gpu.mma_lean import METHODS
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.ops import GroupedLinear, Linear, Matrix, Stack
 
@@ -35,7 +36,7 @@ def input_dtype(gpu: Gpu, matrix: Matrix) -> str:
         return "float32"  # Quantize reads f32
     if gpu.profile.matrix_unit == "cooperative":
         return "float32" if matrix.format.dtype in ("bfloat16", "float32") else "float16"
-    if not mma_gemm.tilings(gpu, matrix):
+    if not mma_tiling.tilings(gpu, matrix):
         return "float32"
     return "bfloat16" if matrix.format.dtype == "bfloat16" else "float16"
 
@@ -45,7 +46,11 @@ def is_packed(gpu: Gpu, matrix: Matrix) -> bool:
 
 
 def rounds_to(gpu: Gpu, matrix: Matrix) -> str:
-    return "e4m3" if matrix.format.multiplies_e4m3 and is_packed(gpu, matrix) else ""
+    form = matrix.format
+    if is_packed(gpu, matrix):
+        return "e4m3" if form.multiplies_e4m3 else ""
+    has_int8_tiles = gpu.has_matrix_unit and input_dtype(gpu, matrix) != "float32"
+    return "int8" if has_int8_tiles and form.quantized and groups_of(form).plain else ""
 
 
 def reader(gpu: Gpu, matrix: Matrix) -> type[Weights]:
@@ -62,7 +67,8 @@ def gemv_tokens(gpu: Gpu, op: Linear) -> int:
 
 def linear(gpu: Gpu, op: Linear) -> tirx.PrimFunc:
     b = GpuBuilder(gpu)
-    layer, found = Layer(b, op, reader(gpu, op.matrix), fp8.scratch(op)), kernels(gpu, op)
+    partial_sums, found = split_k.scratch(gpu, op.matrix), kernels(gpu, op)
+    layer = Layer(b, op, reader(gpu, op.matrix), partial_sums or fp8.scratch(op), counts=bool(partial_sums))
     tokens = ordered_tokens(b, layer, found, layer.tokens)
     if rounding := _fp8_kernels(gpu, op):  # no kernel takes 0 tokens
         rounds = tirx.all(tirx.Not(layer.deterministic), layer.tokens >= rounding[0].first)
@@ -129,16 +135,26 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
     if most > 1:
         tokens = min(gpu.schedule.gemv.tokens, power_above(most))
         found.append(Kernel(2, partial(gemv, tokens=tokens), "few tokens"))
-    if not mma:
-        return [*found, Kernel(most + 1, integer_gemm.gemm if op.quantized_input else gemm, "portable")]
+    tiles: list[tuple[int, int, Callable[[GpuBuilder, Layer], None], object]]  # tokens, rows, launch, order
+    if mma:
+        tiles = [
+            (x.tokens, x.rows, partial(METHODS[x.method].launch, tiling=x), x.order)
+            for x in mma_tiling.tilings(gpu, op.matrix, op.rounds_to)
+        ]
+    else:
+        tiles = [
+            (x.tile.tokens, x.tile.rows, partial(gemm.gemm, tiling=x), x.slices)
+            for x in gemm.tilings(gpu, op)
+        ]
     longest = gpu.profile.max_step_tokens * k // experts + 1 if experts else gpu.profile.max_step_tokens
-    for index, tiling in enumerate(mma_gemm.tilings(gpu, op.matrix)):
+    busy_blocks = (mma or gpu.schedule.gemm).busy_blocks
+    for index, (tokens, rows, launch, order) in enumerate(tiles):
         first = most + 1
         if index:  # a larger tile waits until it is half full and makes enough blocks
-            token_blocks = ceil_div(mma.busy_blocks, ceil_div(op.matrix.rows, tiling.rows) * (experts or 1))
-            first = max(tiling.tokens // 2, tiling.tokens * (token_blocks - 1), found[-1].first) + 1
+            token_blocks = ceil_div(busy_blocks, ceil_div(op.matrix.rows, rows) * (experts or 1))
+            first = max(tokens // 2, tokens * (token_blocks - 1), found[-1].first) + 1
         if not index or first <= longest:
-            found.append(Kernel(first, partial(mma_gemm.gemm, tiling=tiling), tiling.slices))
+            found.append(Kernel(first, launch, order))
     return found
 
 

@@ -12,8 +12,17 @@ from tvm import tirx
 from tvm_stack.errors import BuildError
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
-from tvm_stack.kernels.gpu.intrinsics import address, call, multiply_fragments, pack_f16, shuffle_xor, word
-from tvm_stack.kernels.gpu.staging import SwizzledTile, tile_words
+from tvm_stack.kernels.gpu.intrinsics import (
+    address,
+    multiply_fragments,
+    pack_f16,
+    permute,
+    pick_bytes,
+    shuffle_xor,
+    word,
+)
+from tvm_stack.kernels.gpu.staging import SwizzledTile
+from tvm_stack.kernels.levels import EACH_BYTE
 
 SIDE = 16
 OPERAND_TYPES = {"float16": "f16", "bfloat16": "bf16"}  # as the instructions name them
@@ -62,6 +71,18 @@ class MatrixUnit(ABC):
 
     @abstractmethod
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None: ...
+
+    def load_right_bytes(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        """Takes a chunk for 16 columns of a byte each, and puts each at the bottom of its half word."""
+        raise NotImplementedError
+
+    def load_right_nibbles(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        """Takes a chunk's low nibbles and then its high ones for 32 columns, and puts each atop its byte."""
+        raise NotImplementedError
+
+    def multiply_bytes(self, left: Fragment, right: Fragment, start: int) -> Array:
+        """The int32 cells of start + left @ right.T, where each pair of an operand is four int8 values."""
+        raise NotImplementedError
 
     def end_batch(self) -> None:
         """Where operands are large, keeps the compiler from loading later ones before this point."""
@@ -139,6 +160,26 @@ class _Mma(MatrixUnit):
             operands = _first(sums, 4 * half), _first(left), _first(right, 2 * half)
             self._b.do(f"mma_{self._type}", *operands)
 
+    def load_right_bytes(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        selector = word(0x01010000) + self._column.astype("uint32") * word(EACH_BYTE)
+        first = self._b.let(tile.word(self.rows[0], chunk), "first")
+        for side in range(2):
+            held = self._b.viewed(tile.pool[run(tile.below(first, row + 8 * side), QUAD)], "uint32")
+            for half in range(2):
+                into[0][into[1], 2 * side + half] = permute(held[2 * half], held[2 * half + 1], selector)
+
+    def load_right_nibbles(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        first = self._b.let(tile.word(self.rows[0], chunk) + self._column // 2, "first")
+        for side in range(2):
+            held = self._b.let(tile.pool[tile.below(first, row + 8 * side)])
+            into[0][into[1], 2 * side], into[0][into[1], 2 * side + 1] = held << word(4), held
+
+    def multiply_bytes(self, left: Fragment, right: Fragment, start: int) -> Array:
+        cells = self._b.alloc("products", (self.cells,), "int32")
+        for half in range(2):
+            self._b.do("mma_s8", address(cells, 4 * half), _first(left), _first(right, 2 * half), start)
+        return cells
+
 
 class _RowPerLane(MatrixUnit):
     """AMD's 16x16x16 instructions. Lane l has adjacent columns of row l % 16, in operands and in sums.
@@ -173,17 +214,37 @@ class _RowPerLane(MatrixUnit):
         for index in range(self.words):
             first = self._column + 2 * index
             low, high = (tile.pool[self._word(tile, row, first + i, strip, self.rows[0])] for i in range(2))
-            into[0][into[1], index] = call("uint32", "permute", low, high, selector)
+            into[0][into[1], index] = permute(low, high, selector)
 
     @staticmethod
     def _word(tile: SwizzledTile, top: Expr, row: Expr, strip: Expr, column: Expr) -> Expr:
-        """The swizzle repeats within 16 rows. So `top` is added apart, and fragments share addresses."""
-        return tile.word(row, strip * 2 + column // 8) + column % 8 // 2 + top * tile_words(1, tile.chunks)
+        return tile.below(tile.word(row, strip * 2 + column // 8) + column % 8 // 2, top)
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         a, b = (array[index, run(0, self.words)] for array, index in (right, left))
         place = sums[1], run(0, self.cells)
         sums[0][place] = multiply_fragments(self._type, a, b, sums[0][place])
+
+    def load_right_bytes(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        held = self._words(tile, row, chunk, self._column // 4, self.words // 2)
+        for index in range(self.words):
+            into[0][into[1], index] = pick_bytes(held[index // 2], word(0x4342 if index % 2 else 0x4140))
+
+    def load_right_nibbles(self, into: Fragment, tile: SwizzledTile, row: Expr, chunk: Expr) -> None:
+        held = self._words(tile, row, chunk, self._column // 2 % QUAD, min(self.words, QUAD))
+        for index in range(self.words):
+            shift = 4 - (self._column // 8 + index // QUAD) * 4
+            into[0][into[1], index] = held[index % QUAD] << shift.astype("uint32")
+
+    def _words(self, tile: SwizzledTile, top: Expr, chunk: Expr, first: Expr, count: int) -> Array:
+        """Some of a chunk in this lane's row."""
+        at = self._b.let(tile.below(tile.word(self.rows[0], chunk) + first, top) // count)
+        return self._b.viewed(tile.pool[run(at * count, count)], "uint32")
+
+    def multiply_bytes(self, left: Fragment, right: Fragment, start: int) -> Array:
+        a, b = (array[index, run(0, self.words)] for array, index in (right, left))
+        starts = tirx.Broadcast(tirx.const(start, "int32"), self.cells)
+        return self._b.viewed(multiply_fragments("s8", a, b, starts), "int32")
 
 
 class _Mfma(_RowPerLane):

@@ -1,147 +1,49 @@
 """GEMM on a matrix unit. Weights reach shared memory as they are stored, and are unpacked in registers.
 
 A block's subgroups tile its outputs, and can also split K among them in `slices`: slice s takes every
-group of 32 columns whose index is s modulo `slices`. So `slices` alone fixes the order of the sums.
+group of 32 columns whose index is s modulo `slices`. So `slices` alone fixes the order of the sums,
+unless blocks split K too, as `split_k.py` has them do.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_stack.formats import Format, groups_of
+from tvm_stack.formats import groups_of
 from tvm_stack.formats.factors import Factor
 from tvm_stack.formats.groups import Plane
 from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
+from tvm_stack.kernels.gpu import split_k
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.codes import Scaling, element_of, float_levels
-from tvm_stack.kernels.gpu.intrinsics import pack_f16, pick_bytes, scaled_pair, word
+from tvm_stack.kernels.gpu.intrinsics import call, pack_f16, pick_bytes, scaled_pair, word
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, matrix_unit
-from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline, stage_count, tile_words
+from tvm_stack.kernels.gpu.mma_tiling import GROUP, HALVES, PADDING, Stage, Tiling
+from tvm_stack.kernels.gpu.schedule import power_above
+from tvm_stack.kernels.gpu.staging import Copy, SwizzledTile, pipeline
 from tvm_stack.kernels.levels import quad_codes
-from tvm_stack.ops import Matrix
-
-GROUP = 2 * SIDE  # columns
-_HALVES = VECTOR_BYTES // 2  # f16 values in a chunk
-_PADDING = 8  # words after a row of sums, which put the rows that a subgroup writes in different banks
 
 
-@dataclass(frozen=True)
-class Tiling:
-    gpu: Gpu
-    threads: int
-    tokens: int
-    rows: int
-    depth: int
-    slices: int
-    across: int  # subgroups side by side, each with its own rows of the matrix
-    down: int  # subgroups one below another, each with its own tokens
-    format: Format
-    pipeline_bytes: int
+class Block:
+    """The "basic" method, which takes any format and shape. `mma_lean.py` has the others."""
 
-    @property
-    def weight_chunks(self) -> int:
-        bits = groups_of(self.format).planes[0].bits if self.format.quantized else self.format.bits
-        return self.depth * bits // 8 // VECTOR_BYTES
+    @classmethod
+    def launch(cls, b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
+        tile = split_k.Tile(tiling.tokens, tiling.rows, tiling.depth, tiling.threads)
+        wave = call("int32", "card_multiprocessors") * tiling.blocks if tiling.blocks else None
+        for parts in split_k.launch(b, layer, tile, wave):
+            pool = b.pool(tiling.words)
+            for part in parts:
+                cls(b, layer, tiling, pool, part).emit()
+            layer.fold_norm()
 
-    @property
-    def word_spans(self) -> dict[str, int]:
-        """The columns that a word covers, in each array but the first. 0 stands for the whole row."""
-        if not self.format.quantized:
-            return {}
-        codec = groups_of(self.format)
-        planes = {plane.suffix[1:]: 32 // plane.bits for plane in codec.planes[1:]}
-        return planes | {name: factor.span * 4 // factor.size for name, factor in codec.factor_arrays.items()}
-
-    @property
-    def other_words(self) -> dict[str, int]:
-        """The words that one row has in a stage, of each array but the first."""
-        return {name: ceil_div(self.depth, span or self.depth) for name, span in self.word_spans.items()}
-
-    @property
-    def stage_words(self) -> int:
-        tiles = tile_words(self.tokens, self.depth // _HALVES) + tile_words(self.rows, self.weight_chunks)
-        return tiles + self.rows * sum(self.other_words.values())
-
-    @property
-    def stages(self) -> int:
-        return stage_count(self.gpu, self.pipeline_bytes // (4 * self.stage_words))
-
-    @property
-    def rounds(self) -> int:
-        """How many rounds take the sums through shared memory, which they could outgrow with few stages."""
-        rounds, most = 1, 1 if self.gpu.copies_asynchronously else self.tokens // self.down // SIDE
-        while rounds < most and self._sum_words // rounds > self.stages * self.stage_words:
-            rounds *= 2
-        return rounds
-
-    @property
-    def _sum_words(self) -> int:
-        return self.tokens * (self.rows + _PADDING)
-
-    @property
-    def words(self) -> int:
-        sliced = self.tokens * self.rows * (self.slices - 1)
-        return max(self.stages * self.stage_words, self._sum_words // self.rounds, sliced)
-
-
-def tilings(gpu: Gpu, matrix: Matrix) -> list[Tiling]:
-    """The schedule's tilings that fit the profile. It is empty if the rows cannot be copied in words."""
-    form, mma, profile = matrix.format, gpu.schedule.tensor, gpu.profile
-    if not gpu.has_matrix_unit or not mma or form.bits > 16:
-        return []
-    if matrix.columns % (2 * GROUP if form.quantized else _HALVES):
-        return []
-    found = []
-    for tile in mma.gemm:
-        rows = max(tile.rows, GROUP * (1 + matrix.paired))
-        threads = gpu.threads(tile.threads)
-        slices = min(tile.slices, threads // profile.subgroup_size, tile.depth // GROUP)
-        across = down = 1
-        while across * down * slices * profile.subgroup_size < threads:
-            if rows // across >= tile.tokens // down:
-                across *= 2
-            else:
-                down *= 2
-        budget = min(tile.pipeline_bytes, profile.shared_memory_bytes)
-        tiling = Tiling(gpu, threads, tile.tokens, rows, tile.depth, slices, across, down, form, budget)
-        whole = min(rows // across, tile.tokens // down) >= SIDE
-        if whole and threads >= tile.threads and 4 * tiling.words <= profile.shared_memory_bytes:
-            found.append(tiling)
-    return found
-
-
-class _Stage:
-    """Shared memory for `depth` columns."""
-
-    def __init__(self, pool: Array, tiling: Tiling, index: Expr) -> None:
-        self.pool = pool
-        self.x = SwizzledTile(pool, index * tiling.stage_words, tiling.tokens, tiling.depth // _HALVES)
-        self.weights = SwizzledTile(pool, self.x.end, tiling.rows, tiling.weight_chunks)
-        self._tiling = tiling
-
-    def other(self, name: str, row: Expr, index: Expr) -> Expr:
-        """The place of a row's word in one of the other arrays, which follow the weights in order."""
-        words = self._tiling.other_words
-        before = sum(list(words.values())[: list(words).index(name)])
-        return self.weights.end + before * self._tiling.rows + row * words[name] + index
-
-
-def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
-    outputs = tiling.rows // layer.parts
-    for output_block, token in layer.launch(ceil_div(layer.outputs, outputs), tiling.tokens, tiling.threads):
-        _Block(b, layer, tiling, token, output_block * outputs).emit()
-
-
-class _Block:
-    def __init__(self, b: GpuBuilder, layer: Layer, tiling: Tiling, token: Expr, output: Expr) -> None:
-        self._b, self._layer, self._tiling = b, layer, tiling
-        self._first_token, self._first_output = token, output
+    def __init__(self, b: GpuBuilder, layer: Layer, tiling: Tiling, pool: Array, part: split_k.Part) -> None:
+        self._b, self._layer, self._tiling, self._part = b, layer, tiling, part
         self._outputs = tiling.rows // layer.parts
-        self._pool, self._unit = b.pool(tiling.words), matrix_unit(b, layer.op.x_dtype)
+        self._first_token, self._first_output = part.token, part.output_block * self._outputs
+        self._pool, self._unit = pool, matrix_unit(b, layer.op.x_dtype)
         # This subgroup's part of the tile, in fragments, and where it starts.
         self._height, self._width = tiling.tokens // tiling.down // SIDE, tiling.rows // tiling.across // SIDE
         subgroup = b.thread // b.gpu.profile.subgroup_size
@@ -149,27 +51,34 @@ class _Block:
         self._token = b.let(subgroup // tiling.across % tiling.down * (self._height * SIDE), "token")
         self._slice = b.let(subgroup // (tiling.across * tiling.down), "slice")
         self._sums = self._unit.sums("sums", self._height * self._width)
-        lanes = power_above(tiling.depth // _HALVES)  # that copy a row of x, as SwizzledTile.cells deals them
+        lanes = self._lanes(tiling.depth // HALVES)
         self._stride = b.threads // lanes
         copies = ceil_div(tiling.tokens, self._stride)
-        self._input_row = layer.input_rows(token + b.thread // lanes, copies, self._stride, clamped=True)
+        self._input_row = layer.input_rows(part.token + b.thread // lanes, copies, self._stride, clamped=True)
 
     def emit(self) -> None:
-        b, tiling = self._b, self._tiling
-        turns = ceil_div(self._layer.op.matrix.columns, tiling.depth)
-        for turn, index in pipeline(b, tiling.stages, turns, self._fill):
-            stage = _Stage(self._pool, tiling, index)
-            for i in b.unrolled(tiling.depth // GROUP // tiling.slices):
-                self._multiply(stage, turn, b.let(i * tiling.slices + self._slice, "group"))
+        b, tiling, first = self._b, self._tiling, self._part.first_turn
+
+        def fill(turn: Expr, index: Expr, copy: Copy) -> None:
+            self._fill(turn, Stage(self._pool, tiling, index), copy)
+
+        for turn, index in pipeline(b, tiling.stages, self._part.turns, fill):
+            self._multiply_stage(Stage(self._pool, tiling, index), turn + first)
         if tiling.slices > 1:
             self._add_slices()
-        for index in range(tiling.rounds):
-            self._share_sums(index)
-            self._finish(index)
+        with self._part.completed([self._sums], b.threads // tiling.slices):
+            for index in range(tiling.rounds):
+                self._share_sums(index)
+                self._finish(index)
 
-    def _fill(self, turn: Expr, index: Expr, copy: Copy) -> None:
+    def _lanes(self, chunks: int) -> int:
+        """The threads that copy a row of a stage."""
+        return power_above(chunks)
+
+    def _fill(self, turn: Expr, stage: Stage, copy: Copy) -> None:
+        """`turn` counts from the part's first."""
         b, layer, tiling = self._b, self._layer, self._tiling
-        stage, overhangs = _Stage(self._pool, tiling, index), layer.op.matrix.columns % tiling.depth > 0
+        turn, overhangs = turn + self._part.first_turn, layer.op.matrix.columns % tiling.depth > 0
 
         def start(
             size: int,
@@ -209,12 +118,20 @@ class _Block:
                     source = layer.weights.others[name]
                     start(4, stage.other(name, r, i), source, matrix_row(r), i, words, always, own_turn)
 
-    def _multiply(self, stage: _Stage, turn: Expr, group: Expr) -> None:
+    def _multiply_stage(self, stage: Stage, turn: Expr) -> None:
+        for group in self._groups():
+            self._multiply(stage, turn, group)
+
+    def _groups(self) -> Iterator[Expr]:
+        """Those of a stage that are this slice's."""
+        b, tiling = self._b, self._tiling
+        for i in b.unrolled(tiling.depth // GROUP // tiling.slices):
+            yield b.let(i * tiling.slices + self._slice, "group")
+
+    def _multiply(self, stage: Stage, turn: Expr, group: Expr) -> None:
         b, unit = self._b, self._unit
         for half in range(2):
-            left, right = unit.operands("left", self._height), unit.operands("right", self._width)
-            for i in b.unrolled(self._height):
-                unit.load_left((left, i), stage.x, self._token + i * SIDE, group * 2 + half)
+            left, right = self._lefts(stage.x, group * 2 + half), unit.operands("right", self._width)
             for j in b.unrolled(self._width, "j"):
                 if self._tiling.format.quantized and not groups_of(self._tiling.format).plain:
                     scalings: dict[Expr, Scaling] = {}  # by row, which several of a lane's pairs share
@@ -231,12 +148,21 @@ class _Block:
                         right[j, at] = self._unpack(stage, self._row + j * SIDE + row, group, half, column)
                 else:
                     unit.load_right((right, j), stage.weights, self._row + j * SIDE, group * 2 + half)
-            for j in b.unrolled(self._width, "j"):
-                for i in b.unrolled(self._height):
-                    unit.multiply((self._sums, i * self._width + j), (left, i), (right, j))
-            unit.end_batch()
+            self._add_products(left, right)
 
-    def _unpack(self, stage: _Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
+    def _lefts(self, tile: SwizzledTile, strip: Expr) -> Array:
+        left = self._unit.operands("left", self._height)
+        for i in self._b.unrolled(self._height):
+            self._unit.load_left((left, i), tile, self._token + i * SIDE, strip)
+        return left
+
+    def _add_products(self, left: Array, right: Array) -> None:
+        for j in self._b.unrolled(self._width, "j"):
+            for i in self._b.unrolled(self._height):
+                self._unit.multiply((self._sums, i * self._width + j), (left, i), (right, j))
+        self._unit.end_batch()
+
+    def _unpack(self, stage: Stage, row: Expr, group: Expr, half: int, column: Expr) -> Expr:
         """Two adjacent weights of a plain format, as a pair."""
         form = self._tiling.format
         chunk, shift = (group, 4 * half) if form.bits == 4 else (group * 2 + half, 0)
@@ -246,7 +172,7 @@ class _Block:
         scale = pick_bytes(scales, word(0x1010) + (group % 2).astype("uint32") * word(0x2222))
         return scaled_pair(spread, shift, form.bits, form.zero_point, scale, signed=not form.zero_point)
 
-    def _levels(self, stage: _Stage, row: Expr, group: Expr, column: Expr) -> list[Expr]:
+    def _levels(self, stage: Stage, row: Expr, group: Expr, column: Expr) -> list[Expr]:
         """Two adjacent levels as f32, from an even column of the group."""
 
         def held(plane: Plane, index: Expr) -> Expr:
@@ -259,7 +185,7 @@ class _Block:
         codes = quad_codes(codec, column // 4, held) >> (column % 4 * 8).astype("uint32")
         return float_levels(self._b, codec, codes, range(2))
 
-    def _scaling(self, stage: _Stage, turn: Expr, row: Expr, column: Expr) -> Scaling:
+    def _scaling(self, stage: Stage, turn: Expr, row: Expr, column: Expr) -> Scaling:
         """Of a row at that column of the stage."""
         tiling = self._tiling
 
@@ -274,7 +200,7 @@ class _Block:
         return Scaling.of(self._b, groups_of(tiling.format), stored)
 
     def _sums_at(self, token: Expr, row: Expr, count: int) -> run:
-        return run(token * (self._tiling.rows + _PADDING) + row, count)
+        return run(token * (self._tiling.rows + PADDING) + row, count)
 
     def _add_slices(self) -> None:
         """Sums the slices into the first one's registers, through the stages' shared memory."""

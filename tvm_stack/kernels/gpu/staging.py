@@ -36,14 +36,22 @@ class SwizzledTile:
     chunks: int
 
     @property
+    def row_words(self) -> int:
+        return tile_words(1, self.chunks)
+
+    @property
     def end(self) -> Expr:
-        return self.start + tile_words(self.rows, self.chunks)
+        return self.start + self.rows * self.row_words
 
     def word(self, row: Expr, chunk: Expr) -> Expr:
         """The index in the pool of a chunk's first word."""
         width = row_chunks(self.chunks)
         turn = row // max(_BANK_CHUNKS // width, 1) % min(width, _BANK_CHUNKS)
         return self.start + (row * width + (turn ^ chunk)) * QUAD
+
+    def below(self, at: Expr, rows: Expr) -> Expr:
+        """The same word, a multiple of 8 rows down. The swizzle repeats there, so they share an address."""
+        return at + rows * self.row_words
 
     def store(self, b: GpuBuilder, row: Expr, chunk: Expr, values: Sequence[Expr]) -> None:
         """Stores eight f32 values as f16."""
@@ -62,6 +70,17 @@ class SwizzledTile:
         ):
             for offset in range(0, self.rows, stride):
                 yield first, offset, chunk
+
+
+class PaddedTile(SwizzledTile):
+    """A spare chunk after each row takes the place of the swizzle, so a row's chunks share an address too."""
+
+    @property
+    def row_words(self) -> int:
+        return (self.chunks | 1) * QUAD
+
+    def word(self, row: Expr, chunk: Expr) -> Expr:
+        return self.start + row * self.row_words + chunk * QUAD
 
 
 class Copy(Protocol):
