@@ -59,6 +59,9 @@ class GpuTemplates(Templates):
     def input_dtype(self, matrix: ops.Matrix) -> str:
         return matmul.input_dtype(self.gpu, matrix)
 
+    def rounds_to(self, matrix: ops.Matrix) -> str:
+        return matmul.rounds_to(self.gpu, matrix)
+
     def matrix_arrays(self, matrix: ops.Matrix) -> list[ArrayType]:
         if matmul.is_packed(self.gpu, matrix):
             return [packed.Layout(matrix).array]
