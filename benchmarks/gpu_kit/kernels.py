@@ -11,7 +11,7 @@ from benchmarks.gpu_kit.contents import Sizes
 from benchmarks.gpu_kit.outcomes import Figures
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.measure.bench import CarriedBench, Orders
-from tvm_stack.measure.catalog import read_catalog
+from tvm_stack.measure.catalog import device_catalog
 from tvm_stack.measure.subjects import Bucket, Limits
 from tvm_stack.measure.verdict import gain, judge, summarize
 from tvm_stack.runtime.devices import choose_device
@@ -23,7 +23,7 @@ class Kernels(CarriedBench):
     def __init__(self, folder: Path, device: str, sizes: Sizes) -> None:
         manifest = read_manifest(folder)
         choice = choose_device(manifest, device)
-        catalog, library = read_catalog(folder, manifest, choice.library), choice.library
+        catalog, library = device_catalog(folder, manifest, choice), choice.library
         limits = Limits(min(library.max_step_tokens, sizes.longest), library.max_head_rows, sizes.longest)
         subjects = {
             name: replace(entry.subject(limits), steps=sizes.steps) for name, entry in catalog.items()

@@ -15,7 +15,7 @@ from tvm_stack.artifact.watch import watching
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.measure.catalog import read_catalog, with_variants
+from tvm_stack.measure.catalog import device_catalog, with_variants
 from tvm_stack.measure.subjects import Bucket, Matmul
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.options import LoadOptions
@@ -102,7 +102,7 @@ class Autotuner:
         store.write(job.mode, record)
 
     def job(self, folder: Path, manifest: Manifest, choice: Choice, threads: int, part: bool = False) -> Job:
-        catalog = read_catalog(folder, manifest, choice.library)
+        catalog = device_catalog(folder, manifest, choice)
         return Job(folder.absolute(), manifest, choice, catalog, self._options, thread_count(threads), part)
 
     def store(self, manifest: Manifest, choice: Choice) -> RecordStore:

@@ -15,7 +15,7 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import SLOT_PREFIX, VariantLevel, Variants
-from tvm_stack.artifact.profiles import Profile
+from tvm_stack.artifact.profiles import Profile, VulkanProfile
 from tvm_stack.autotune.schedule_records import Record, record_name, schedule_variants
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.functions import compile_functions, signature
@@ -54,6 +54,16 @@ class VariantSet:
         self._profile, self._backend, self._kernels, self._tuned = profile, backend, kernels, tuned
         self._level, self._schedule = level, backend.templates.schedule
         self._named = schedule_variants(Path(profile.schedule), self._schedule)
+        same_kind: Any = type(backend)
+        self._roomy: dict[
+            str, Backend
+        ] = {  # the backends of the variants that use more shared memory than the profile has
+            label: same_kind(replace(profile, shared_memory_bytes=size))
+            for label, record in self._named.items()
+            if isinstance(profile, VulkanProfile)
+            and level != "none"
+            and (size := record.applied(self._schedule).shared_bytes) > profile.shared_memory_bytes
+        }
         self._quantizers: dict[str, tirx.PrimFunc] = {}  # kernels that only the checks call
         self._symbols: dict[tuple[str, tvm_ffi.StructuralKey], str] = {}  # by the kernel that each stands for
         self._functions: dict[str, tirx.PrimFunc] = {}  # kernels outside the main file, by symbol
@@ -156,7 +166,8 @@ class VariantSet:
         yield Variant(CONSERVATIVE if own == Record() else TUNED, own.key, first, _switches(base, ops))
         seen: list[dict[str, Function]] = [{}]
         for label, record, extra in self._candidates(ops[0], own):
-            if not (functions := self._generate(name, record, sources, first)):
+            backend = self._roomy.get(label, self._backend)
+            if not (functions := self._generate(backend, name, record, sources, first)):
                 continue
             symbols = {kernel: self._symbol(kernel, function) for kernel, function in functions.items()}
             others = {k: Function(s, signature(functions[k])) for k, s in symbols.items() if s != k}
@@ -164,9 +175,10 @@ class VariantSet:
                 seen.append(others)
                 self._functions |= {each.symbol: functions[kernel] for kernel, each in others.items()}
                 self._needed |= set() if extra else {each.symbol for each in others.values()}
-                changed = with_changes(self._backend.templates, record)
+                changed = with_changes(backend.templates, record)
                 flags = tuple(str(f.attrs[USEFUL_WITH]) for f in functions.values() if USEFUL_WITH in f.attrs)
-                yield Variant(label, record.key, others, _switches(changed, ops), extra, flags[:1])
+                room = backend.requirements.shared_bytes if label in self._roomy else 0
+                yield Variant(label, record.key, others, _switches(changed, ops), extra, flags[:1], room)
 
     def _candidates(self, op: TunedOp, own: Record) -> Iterator[tuple[str, Record, bool]]:
         """Yields each candidate's name and record, and whether a first load leaves it out."""
@@ -183,10 +195,15 @@ class VariantSet:
                 yield str(move).replace(" ", ""), space.moved(start, self._schedule, move), True
 
     def _generate(
-        self, name: str, record: Record, sources: dict[str, Source], first: dict[str, Function]
+        self,
+        backend: Backend,
+        name: str,
+        record: Record,
+        sources: dict[str, Source],
+        first: dict[str, Function],
     ) -> dict[str, tirx.PrimFunc]:
         """Nothing, if its tiles do not fit the profile, or it takes other scratch memory than is planned."""
-        templates = TunedTemplates(self._profile, self._backend.templates, {name: record})
+        templates = TunedTemplates(self._profile, backend.templates, {name: record})
         try:
             made = {
                 kernel: templates.pack(source) if isinstance(source, Matrix) else templates.kernel(source)
@@ -207,9 +224,8 @@ class VariantSet:
 
     def _compile_batch(self, symbols: list[str], path: Path) -> list[str]:
         """Returns those to keep. An extra one that spills registers is not worth a try."""
-        usage = compile_functions(
-            self._backend, {symbol: self._functions[symbol] for symbol in symbols}, path
-        )
+        backend = max([self._backend, *self._roomy.values()], key=lambda x: x.requirements.shared_bytes)
+        usage = compile_functions(backend, {symbol: self._functions[symbol] for symbol in symbols}, path)
         spilling = {each.name.rpartition("_kernel")[0] for each in usage if each.spill_bytes}
         return [symbol for symbol in symbols if symbol in self._needed or symbol not in spilling]
 

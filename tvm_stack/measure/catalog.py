@@ -12,7 +12,7 @@ from tvm_stack.errors import ArtifactError, first_line
 from tvm_stack.formats import ArrayType
 from tvm_stack.measure.subjects import LONGEST_CONTEXT, LONGEST_STEP, Limits, Subject, TunedOp
 from tvm_stack.ops import Embed
-from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.devices import Choice, obstacle
 from tvm_stack.runtime.selection import Symbol
 from tvm_stack.support.host import cpu_flags
 
@@ -42,6 +42,7 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     switches: tuple[int, ...] = ()  # the row counts at which a GPU's matmul goes over to another kernel
     extra: bool = False  # only `tvmstack tune` tries it
     useful_with: tuple[str, ...] = ()  # the flags of the processors that try it
+    shared_bytes: int = 0  # what a GPU needs to run it, if that is more than its library does
 
 
 class Use(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -93,6 +94,20 @@ def read_catalog(folder: Path, manifest: Manifest, library: Library) -> Catalog:
             entry, variants=tuple(v for v in entry.variants if flags.issuperset(v.useful_with))
         )
         for entry in entries
+    }
+
+
+def device_catalog(folder: Path, manifest: Manifest, choice: Choice) -> Catalog:
+    """It has only the variants that the device has the shared memory for."""
+    library, changed = choice.library, msgspec.structs.replace
+
+    def runs(variant: Variant) -> bool:
+        needs = changed(library.requires, shared_bytes=variant.shared_bytes)
+        return not variant.shared_bytes or not obstacle(changed(library, requires=needs), choice.index)
+
+    return {
+        name: changed(entry, variants=tuple(filter(runs, entry.variants)))
+        for name, entry in read_catalog(folder, manifest, library).items()
     }
 
 
