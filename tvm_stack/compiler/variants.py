@@ -55,9 +55,8 @@ class VariantSet:
         self._level, self._schedule = level, backend.templates.schedule
         self._named = schedule_variants(Path(profile.schedule), self._schedule)
         same_kind: Any = type(backend)
-        self._roomy: dict[
-            str, Backend
-        ] = {  # the backends of the variants that use more shared memory than the profile has
+        # The backends of the variants that use more shared memory than the profile has.
+        self._roomy: dict[str, Backend] = {
             label: same_kind(replace(profile, shared_memory_bytes=size))
             for label, record in self._named.items()
             if isinstance(profile, VulkanProfile)
