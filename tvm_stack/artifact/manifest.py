@@ -104,6 +104,15 @@ class Parameter(msgspec.Struct, frozen=True, omit_defaults=True):
     weight: str
     arrays: tuple[ArrayType, ...]
     pack: str | None = None  # the library's function that makes them from the stored arrays
+    kernel: str | None = None  # a matmul or lookup that alone reads it. A GPU's library calls that by a slot.
+
+
+class Quantizer(msgspec.Struct, frozen=True):
+    """The function of a CPU's library that makes a matmul's int8 input from f32."""
+
+    matmul: str
+    function: str
+    words: Positive  # in a row of its result
 
 
 class KernelUsage(msgspec.Struct, frozen=True):
@@ -156,7 +165,7 @@ class Variants(msgspec.Struct, frozen=True):
     level: VariantLevel  # the build's --variants
     catalog: str  # the file that describes them, and the kernels that they stand for
     code: tuple[str, ...] = ()  # the files that hold them
-    slots: tuple[str, ...] = ()  # the kernels that have any
+    slots: tuple[str, ...] = ()  # the kernels that have any, or that loading may stand in for
 
 
 class Library(msgspec.Struct, frozen=True):
@@ -180,6 +189,7 @@ class Library(msgspec.Struct, frozen=True):
     variants: Variants | None = None  # from format version 3 on
     buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of a tensor model's run: a count, and bytes
     packed_buffers: tuple[tuple[Count, int | str | Term], ...] = ()  # of its run without padding
+    quantizers: tuple[Quantizer, ...] = ()  # with these, a CPU can multiply for a GPU that is too small
 
     @property
     def paged(self) -> list[StateGroup]:

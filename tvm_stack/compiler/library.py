@@ -13,7 +13,7 @@ from tvm import relax
 
 from tvm_stack.artifact.entry_points import decoder_entry_points, state_groups
 from tvm_stack.artifact.files import file_record
-from tvm_stack.artifact.manifest import ALL_REDUCE, Library, StepFunctions, VariantLevel
+from tvm_stack.artifact.manifest import ALL_REDUCE, Library, Parameter, Quantizer, StepFunctions, VariantLevel
 from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.backends.base import Backend
 from tvm_stack.backends.cpu.assembly import assembled
@@ -24,6 +24,7 @@ from tvm_stack.compiler.passes.kernel_set import KernelSet
 from tvm_stack.compiler.passes.lower import Lowering
 from tvm_stack.compiler.pipeline import PassRunner, target_passes, vm_passes
 from tvm_stack.compiler.probes import add_probes
+from tvm_stack.compiler.readers import with_readers
 from tvm_stack.compiler.references import References
 from tvm_stack.compiler.step import add_step_functions, bound_values, planned_size
 from tvm_stack.compiler.tuned.templates import TunedTemplates
@@ -58,7 +59,12 @@ class LoweredLibrary(ABC):
         with backend.target:
             planned, self._kernels = self._lower(graph, tuned)
             self._module = self._passes.run(planned, vm_passes())
-        self._variants = VariantSet(profile, backend, self._kernels, tuned, level)
+        self._parameters = self._described_parameters(planned)
+        movable = () if isinstance(profile, CpuProfile) else {each.kernel or "" for each in self._parameters}
+        self._variants = VariantSet(profile, backend, self._kernels, tuned, level, movable)
+
+    def _described_parameters(self, planned: tvm.IRModule) -> tuple[Parameter, ...]:
+        return tuple(self._kernels.parameters)
 
     @abstractmethod
     def _lower(self, graph: tvm.IRModule, templates: TunedTemplates) -> tuple[tvm.IRModule, KernelSet]:
@@ -92,7 +98,7 @@ class LoweredLibrary(ABC):
             profile.max_head_rows,
             scratch_bytes=0,
             pools=(),
-            parameters=tuple(self._kernels.parameters),
+            parameters=self._parameters,
             kernels=usage,
             kernel_specs=tuple(sorted((specs | dict.fromkeys(self._references.functions, "")).items())),
             runtime=store_runtime(backend, folder),
@@ -117,7 +123,11 @@ class LanguageLibrary(LoweredLibrary):
             self._passes.record(planned, "AddStepFunctions")
         return planned, self._lowering.kernels
 
+    def _described_parameters(self, planned: tvm.IRModule) -> tuple[Parameter, ...]:
+        return with_readers(planned, self._kernels.parameters, self._kernels.specs)
+
     def _described(self, library: Library) -> Library:
+        quantizers = self._variants.quantizers if isinstance(self._profile, CpuProfile) else {}
         return msgspec.structs.replace(
             library,
             scratch_bytes=self._scratch_bytes,
@@ -132,6 +142,10 @@ class LanguageLibrary(LoweredLibrary):
             ),
             launches=self._launches,
             step=self._step,
+            quantizers=tuple(
+                Quantizer(matmul, each.symbol, each.params[-1].array_type().shape[1])
+                for matmul, each in quantizers.items()
+            ),
         )
 
 
