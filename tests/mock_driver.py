@@ -24,6 +24,7 @@ int cuDeviceGetAttribute(int* out, int id, int) {
 }
 int cuGetErrorString(int, const char** out) { *out = "driver/library mismatch"; return 0; }
 int cuDevicePrimaryCtxRetain(void** out, int) { *out = &contexts, ++retained; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int) { return --retained, 0; }
 int cuCtxPushCurrent_v2(void* context) { contexts += context == &contexts; return 0; }
 int cuCtxPopCurrent_v2(void**) { --contexts; return 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) {

@@ -19,8 +19,8 @@ from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.batch import Runner
-from tvm_stack.runtime.devices import Choice, first_that_loads
-from tvm_stack.runtime.loader import load_runners
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.loader import load_runners, on_best_device
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import launched_place
 from tvm_stack.runtime.tensor.loader import load_tensor_step, step_memory
@@ -30,11 +30,8 @@ from tvm_stack.support.host import thread_count
 def prepared_choice(folder: Path, manifest: Manifest, options: LoadOptions) -> Choice:
     """The library, device and variants that loading would take."""
     tuner, threads = Autotuner(options), thread_count(options.threads)
-    return first_that_loads(
-        manifest,
-        options.device,
-        lambda choice: tuner.prepared(folder, manifest, choice, threads),
-        lambda choice: tuner.seconds(folder, manifest, choice, threads),
+    return on_best_device(
+        folder, manifest, options, tuner, lambda choice: tuner.prepared(folder, manifest, choice, threads)
     )
 
 
@@ -59,6 +56,7 @@ def load_model(
         if not manifest.generates:
             unused = {
                 "max-context": options.max_context,
+                "cpu-offload-gb": options.cpu_offload_gb or None,
                 "step-tokens": settings.step_tokens,
                 "max-pause": settings.max_pause,
                 "draft": None if draft == "none" else draft,
@@ -71,6 +69,8 @@ def load_model(
             return TensorModel(step, manifest.tensors, folder, manifest.name, settings, memory)
         if settings.pooling is not None:
             raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
+        if manifest.ranks and options.cpu_offload_gb:
+            raise RequestError(f"{manifest.name} is split among ranks, so --cpu-offload-gb does not apply.")
         artifacts = [(folder, manifest)]
         if draft is not None and draft not in DRAFTS:
             other = Path(draft).expanduser()

@@ -8,7 +8,7 @@ from tvm_stack.autotune.record import RecordStore
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.devices import Choice, obstacle
-from tvm_stack.runtime.loader import plan_for
+from tvm_stack.runtime.loader import plan_for, with_split
 from tvm_stack.runtime.memory import format_bytes
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tensor.loader import check_room
@@ -31,7 +31,11 @@ def check_library(manifest: Manifest, library: Library, index: int) -> str:
         raise DeviceError(f"it fails its check: {records[0].failure}. `tvmstack verify` checks it again.")
     free, room = choice.free_memory(), ""
     if manifest.generates:
+        choice = choice if ranks else with_split([(manifest, choice)], LoadOptions())
         room = f", with a context of {plan_for([(manifest, choice)], LoadOptions()).max_context} tokens"
+        room += (
+            f" and {format_bytes(choice.split.weight_bytes)} of weights on the host" if choice.split else ""
+        )
     else:
         check_room(library, free, None)
     if choice.kind == "cuda":

@@ -16,7 +16,8 @@ from tvm_stack.autotune.tune_report import KernelResult, TuneReport
 from tvm_stack.autotune.tuner import Autotuner, selected
 from tvm_stack.errors import ArtifactError
 from tvm_stack.measure.verdict import Timing
-from tvm_stack.runtime.devices import Choice, first_that_loads
+from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.loader import on_best_device
 from tvm_stack.runtime.options import LoadOptions
 
 _ROUNDS = 40
@@ -71,12 +72,7 @@ def tune_carried(
             records=None,
         )
 
-    return first_that_loads(
-        manifest,
-        loading.device,
-        tune,
-        lambda choice: tuner.seconds(folder, manifest, choice, options.threads),
-    )
+    return on_best_device(folder, manifest, loading, tuner, tune)
 
 
 def _outcome(job: Job, record: DeviceRecord, changed: bool, path: Path | None) -> str:

@@ -38,7 +38,8 @@ class Job:
         """What else the outcome depends on, beside the device and the library."""
         if self.choice.kind == "cpu":
             return f"{self.threads}-threads"
-        return "deterministic" if self.options.deterministic else "default"
+        order = "deterministic" if self.options.deterministic else "default"
+        return f"{order}-split-{split.key}" if (split := self.choice.split) else order
 
     @property
     def weights(self) -> Weights:

@@ -120,6 +120,7 @@ class Session:
         return record
 
     def _start(self) -> None:
+        self._job.choice.leave()
         try:
             self._worker.start()
         except NotStarted as error:

@@ -14,11 +14,13 @@ from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.runtime import code
 from tvm_stack.runtime.cuda import driver as cuda
 from tvm_stack.runtime.drivers import GPU_KINDS, Card, driver
+from tvm_stack.runtime.offload.split import Split
 from tvm_stack.runtime.selection import Selection
 from tvm_stack.runtime.vulkan import visibility
 from tvm_stack.support import host
 
 FREE_MEMORY_VARIABLE = "TVMSTACK_FREE_MEMORY"  # bytes; a replica's share, from the process that starts it
+HOST_MEMORY_VARIABLE = "TVMSTACK_FREE_HOST_MEMORY"  # likewise, for the weights that a GPU cannot hold
 _PROCESS_BYTES = 200_000_000  # TVM, the tokenizer and the server, which load after memory is planned
 _DISCRETE, _INTEGRATED, _CPU, _WEAK, _SOFTWARE = range(5)  # best first
 _Loaded = TypeVar("_Loaded")
@@ -31,6 +33,7 @@ class Choice:
     passed_over: tuple[str, ...] = ()  # why each better library or device is not used
     files: Mapping[str, FileRecord] = field(default_factory=dict, compare=False, repr=False)  # the manifest's
     selection: Selection = field(default_factory=Selection, compare=False, repr=False)
+    split: Split | None = field(default=None, compare=False, repr=False)  # the weights that stay on the host
 
     @property
     def kind(self) -> str:
@@ -44,12 +47,15 @@ class Choice:
     def free_memory(self) -> int:
         card = self.card
         free = driver(self.kind).free_memory(self.index) if card else host.free_memory()
-        if not (share := os.environ.get(FREE_MEMORY_VARIABLE) or str(max(free, 0))).isdecimal():
-            raise DeviceError(f"{FREE_MEMORY_VARIABLE} is {share!r:.40}, and must be a number of bytes.")
-        free = min(free, int(share))
+        free = _bounded(free, FREE_MEMORY_VARIABLE)
         if card and not card.integrated:
             return free
         return max(free - _PROCESS_BYTES, min(free, card.carve_out) if card else 0)
+
+    def leave(self) -> None:
+        """Gives back what `free_memory` took of the device, for another process or for good."""
+        if self.kind == "cuda":
+            cuda.release_context(self.index)
 
     def shares_device_with(self, other: "Choice") -> bool:
         """Two drivers that reach one card count too. Only Vulkan overlaps with another, or with itself."""
@@ -73,8 +79,20 @@ class Choice:
             raise DeviceError(str(error).replace(str(copy), str(folder / name))) from error
 
 
+def free_host_memory() -> int:
+    """The bytes that a GPU's process may fill with weights."""
+    return max(_bounded(host.free_memory(), HOST_MEMORY_VARIABLE) - _PROCESS_BYTES, 0)
+
+
+def _bounded(free: int, variable: str) -> int:
+    if not (share := os.environ.get(variable) or str(max(free, 0))).isdecimal():
+        raise DeviceError(f"{variable} is {share!r:.40}, and must be a number of bytes.")
+    return min(free, int(share))
+
+
 # Measures the time of a like share of the model's work on a device; None where that cannot be done.
 Seconds = Callable[[Choice], float | None]
+NeedsHost = Callable[[Choice], bool]  # whether a card is too small for the whole model
 
 
 class Search:
@@ -83,7 +101,13 @@ class Search:
     `device` is auto, a kind of device or a target's name, with an optional :index.
     """
 
-    def __init__(self, manifest: Manifest, device: str, seconds: Seconds | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        device: str,
+        seconds: Seconds | None = None,
+        needs_host: NeedsHost | None = None,
+    ) -> None:
         parsed = re.fullmatch(r"([\w.-]+)(?::(\d{1,4}))?", device)
         if not parsed:
             raise DeviceError(
@@ -91,7 +115,7 @@ class Search:
                 "and :N after it for one GPU of several."
             )
         self._device, self._name, self._files = device, parsed[1], manifest.files
-        self._seconds = seconds
+        self._seconds, self._needs_host = seconds, needs_host
         self._index = None if parsed[2] is None else int(parsed[2])
         ranked = sorted(manifest.libraries, key=_rank)
         self._libraries = [lib for lib in ranked if self._name in ("auto", lib.requires.device, lib.target)]
@@ -111,14 +135,33 @@ class Search:
         ]
         places.sort(key=lambda place: (_tier(place), _rank(place.library)[0], place.index, _needs_jit(place)))
         if self._name != "auto":
-            yield from map(self._explained, self._runnable(places))
+            yield from self._whole_first(_within(places, _DISCRETE))
+            yield from map(
+                self._explained, self._runnable(_within(places, *range(_INTEGRATED, _SOFTWARE + 1)))
+            )
             return
         # A software device comes last, so auto would never get to it. Say why, all the same.
         for place in _within(places, _SOFTWARE):
             name = _name(place)
             self.reject(place, f"{name} is a software device, which only `--device {name}` takes")
-        yield from map(self._explained, self._runnable(_within(places, _DISCRETE)))
+        yield from self._whole_first(_within(places, _DISCRETE))
         yield from self._fastest_first(_within(places, _INTEGRATED, _CPU, _WEAK))
+
+    def _whole_first(self, places: list[Choice]) -> Iterator[Choice]:
+        """Discrete cards. One that would leave weights on the host waits for any that holds them all."""
+        cards, small = [place for place in places if _card(place)], list[Choice]()
+        for place in self._runnable(places):
+            alone = all(map(place.shares_device_with, cards))
+            if any(map(place.shares_device_with, small)):
+                small.append(place)
+            elif self._needs_host and not alone and self._needs_host(place):
+                small.append(place)
+                place.leave()
+            else:
+                names = {_name(each): _label(each) for each in reversed(small)}
+                remarks = (f"{label}: {name} cannot hold the whole model" for name, label in names.items())
+                yield self._explained(place, *reversed(list(remarks)))
+        yield from map(self._explained, small)
 
     def _fastest_first(self, places: list[Choice]) -> Iterator[Choice]:
         """Integrated GPUs and the CPU. A measurement ranks them, or else they keep their order."""
@@ -215,11 +258,20 @@ def choose_device(manifest: Manifest, device: str, seconds: Seconds | None = Non
     raise search.failure()
 
 
+def best_cpu_library(manifest: Manifest) -> Library | None:
+    libraries = (each for each in sorted(manifest.libraries, key=_rank) if each.requires.device == "cpu")
+    return next((each for each in libraries if not obstacle(each)), None)
+
+
 def first_that_loads(
-    manifest: Manifest, device: str, load: Callable[[Choice], _Loaded], seconds: Seconds | None = None
+    manifest: Manifest,
+    device: str,
+    load: Callable[[Choice], _Loaded],
+    seconds: Seconds | None = None,
+    needs_host: NeedsHost | None = None,
 ) -> _Loaded:
     """A device that turns out to be too small, or to fail, gives way to the next that `device` allows."""
-    search = Search(manifest, device, seconds)
+    search = Search(manifest, device, seconds, needs_host)
     errors: list[DeviceError] = []
     cpu_failed = False
     for choice in search:

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import tvm
 
 from tvm_stack.artifact.manifest import Library
-from tvm_stack.ops import AnyOp, Op, WritePages
+from tvm_stack.runtime.specs import kernel_ops
 
 
 class KernelCalls:
     def __init__(self, library: Library, weights: Sequence[Any]) -> None:
         """`weights` are the arrays of the library's parameters, on the device."""
-        self.ops = {name: _decoded(name, spec) for name, spec in library.kernel_specs if spec}
+        self.ops = kernel_ops(library)
         places = [(each.weight, index) for each in library.parameters for index in range(len(each.arrays))]
         by_tensor = dict(zip(weights, places, strict=True))  # tensors compare by identity
         self.weight_names = {tensor: name for tensor, (name, _) in by_tensor.items()}
@@ -27,8 +26,3 @@ class KernelCalls:
 
 def tensors_in(arguments: Sequence[Any]) -> list[Any]:
     return [argument for argument in arguments if isinstance(argument, tvm.runtime.Tensor)]
-
-
-def _decoded(name: str, spec: str) -> Op:
-    op: Op = msgspec.json.decode(spec, type=WritePages if name.startswith(WritePages.name) else AnyOp)
-    return op

@@ -28,10 +28,10 @@ class LoadedProgram:
         """With `pooled`, the buffers that a call frees are kept for later calls."""
         self.choice, self.threads = choice, threads
         self._program = program = Program(folder, choice)
-        self._device, library = program.device, choice.library
+        self._device = program.device
         with loading(folder, choice):
             self._vm = program.virtual_machine(pooled, self._externals)
-            self.weights = tvm_ffi.Array(load_weights(folder, manifest, library, program, threads))
+            self.weights = tvm_ffi.Array(self._load_weights(folder, manifest))
         # The arguments that are the same in every call.
         self._constants: dict[str, list[Any]] = {
             "weights": [self.weights],
@@ -43,6 +43,9 @@ class LoadedProgram:
 
     def function(self, name: str) -> Any:
         return self._program.function(name)
+
+    def _load_weights(self, folder: Path, manifest: Manifest) -> list[Any]:
+        return load_weights(folder, manifest, self.choice.library, self._program, self.threads)
 
     def _entry_point(self, name: str, vm: VirtualMachine) -> Callable[..., Any]:
         """The function takes a list of values for each argument's name, and passes those in the manifest."""

@@ -1,18 +1,28 @@
 """Putting a checked artifact on a device."""
 
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, first_that_loads
 from tvm_stack.runtime.memory import MemoryPlan, plan_memory
+from tvm_stack.runtime.offload.plan import Planner, choose_split
+from tvm_stack.runtime.offload.report import describe
+from tvm_stack.runtime.offload.split import Split
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.step_size import chip_name
 from tvm_stack.support.host import thread_count
 from tvm_stack.support.tvm_import import import_tvm
+
+Loads = Sequence[tuple[Manifest, Choice]]
+_Result = TypeVar("_Result")
 
 
 def load_runners(
@@ -28,11 +38,40 @@ def load_runners(
 
         return load_ranks(artifacts, options, preparer, launched_place())
     threads = thread_count(options.threads)
+    return on_best_device(
+        folder,
+        manifest,
+        options,
+        preparer,
+        lambda choice: _load(artifacts, choice, threads, options, preparer),
+    )
+
+
+def on_best_device(
+    folder: Path,
+    manifest: Manifest,
+    options: LoadOptions,
+    preparer: Preparer,
+    use: Callable[[Choice], _Result],
+) -> _Result:
+    """Calls `use` with each choice that loading would try, with its split, until one works."""
+    threads, splits = thread_count(options.threads), manifest.generates and not manifest.ranks
+
+    def placed(choice: Choice) -> Choice:
+        return with_split([(manifest, choice)], options) if splits else choice
+
+    def needs_host(choice: Choice) -> bool:
+        try:
+            return options.cpu_offload_gb is None and bool(placed(choice).split)
+        except DeviceError:  # trying it gives the reason
+            return False
+
     return first_that_loads(
         manifest,
         options.device,
-        lambda choice: _load(artifacts, choice, threads, options, preparer),
+        lambda choice: use(placed(choice)),
         lambda choice: preparer.seconds(folder, manifest, choice, threads),
+        needs_host,
     )
 
 
@@ -43,15 +82,25 @@ def _load(
     options: LoadOptions,
     preparer: Preparer,
 ) -> list[Runner]:
-    first = preparer.prepared(*artifacts[0], first, threads)
-    choices = [first, *(draft_choice(*draft, first, threads, preparer) for draft in artifacts[1:])]
-    pairs = list(zip(artifacts, choices, strict=True))
-    plan = plan_for([(manifest, choice) for (_, manifest), choice in pairs], options)
+    checked, manifests = preparer.prepared(*artifacts[0], first, threads), [each for _, each in artifacts]
+    drafts = [draft_choice(*draft, checked, threads, preparer) for draft in artifacts[1:]]
+    # A draft model takes memory too, and a variant's layout may.
+    first = with_split(list(zip(manifests, [checked, *drafts], strict=True)), options)
+    if (first.split and first.split.key) != (checked.split and checked.split.key):
+        first = preparer.prepared(*artifacts[0], first, threads)
+    loads = list(zip(manifests, [first, *drafts], strict=True))
+    plan = plan_for(loads, options)
     # A draft model chooses no token, so it keeps the fast order.
-    return [
+    runners = [
         make_runner(folder, manifest, choice, plan, threads, options.deterministic and choice is first)
-        for (folder, manifest), choice in pairs
+        for (folder, _), (manifest, choice) in zip(artifacts, loads, strict=True)
     ]
+    if first.split and options.cpu_offload_gb is None and not options.progress:  # a command shows its summary
+        lines = describe(first, plan, threads).lines
+        warnings.warn(
+            " ".join([f"{first.kind}:{first.index} cannot hold the whole model.", *lines]), stacklevel=1
+        )
+    return runners
 
 
 def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, preparer: Preparer) -> Choice:
@@ -60,12 +109,30 @@ def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, 
     return first_that_loads(manifest, device, lambda each: preparer.prepared(folder, manifest, each, threads))
 
 
-def plan_for(loads: Sequence[tuple[Manifest, Choice]], options: LoadOptions, sharers: int = 1) -> MemoryPlan:
+def with_split(loads: Loads, options: LoadOptions) -> Choice:
+    """The first model's choice, with the weights that it must leave on the host. The others stay whole."""
+    manifest, choice = loads[0]
+    return replace(choice, split=choose_split(manifest, choice, options, _planner(loads, options, 1)))
+
+
+def plan_for(loads: Loads, options: LoadOptions, sharers: int = 1) -> MemoryPlan:
     """Plans for models on one device, whose free memory is split among `sharers` processes."""
-    first, libraries = loads[0][1], [(manifest.model, choice.library) for manifest, choice in loads]
-    free, chip = first.free_memory() // sharers, chip_name(first.library, first.index)
-    asked = options.memory, options.max_context, options.max_batch
-    return plan_memory(libraries, free, *asked, first.card, chip, options.step_tokens)
+    return _planner(loads, options, sharers)(loads[0][1].split)
+
+
+def _planner(loads: Loads, options: LoadOptions, sharers: int) -> Planner:
+    (model, library), *drafts = ((manifest.model, choice.library) for manifest, choice in loads)
+    first = loads[0][1]
+    free = functools.cache(lambda: first.free_memory() // sharers)
+
+    def plan(split: Split | None) -> MemoryPlan:
+        libraries = [(model, split.on_card(library) if split else library), *drafts]
+        context = options.max_context if options.max_context is not None or not split else split.max_context
+        tokens = options.step_tokens or (split.step_tokens if split else None)
+        device = first.card, chip_name(library, first.index)
+        return plan_memory(libraries, free(), options.memory, context, options.max_batch, *device, tokens)
+
+    return plan
 
 
 def make_runner(
@@ -78,7 +145,8 @@ def make_runner(
 ) -> Runner:
     import_tvm()
     from tvm_stack.runtime.gpu_runner import GpuRunner
+    from tvm_stack.runtime.offload.runner import SplitRunner
     from tvm_stack.runtime.runner import VmRunner
 
-    kind = GpuRunner if choice.library.step else VmRunner
+    kind = SplitRunner if choice.split else GpuRunner if choice.library.step else VmRunner
     return kind(folder, manifest, choice, plan, threads, deterministic)

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from tvm_stack.errors import RequestError
+
 
 class LoadOptions(msgspec.Struct, frozen=True):
     """The options of `tvm_stack.load`. With ranks, `threads` and `memory` are for each."""
@@ -15,3 +17,12 @@ class LoadOptions(msgspec.Struct, frozen=True):
     step_tokens: int | None = None
     autotune: bool = True
     progress: bool = False
+    cpu_offload_gb: float | None = None  # None: as much as a GPU cannot hold
+
+    def __post_init__(self) -> None:
+        size = self.cpu_offload_gb
+        if size is not None and (
+            type(size) is bool or not isinstance(size, int | float) or not 0 <= size <= 1e6
+        ):
+            message = f"cpu_offload_gb must be a number of GiB from 0 on, but is {size!r:.40}."
+            raise RequestError(message, "cpu_offload_gb")

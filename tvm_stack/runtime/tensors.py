@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Library, Manifest, Parameter
 from tvm_stack.artifact.weight_files import WeightFiles
+from tvm_stack.artifact.weights import Weight
 from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.drivers import driver
 from tvm_stack.runtime.memory import byte_size
@@ -34,19 +35,21 @@ def load_weights(
     library: Library,
     program: Program,
     threads: int,
+    to_host: bool = False,
 ) -> list[tvm.runtime.Tensor]:
-    """The arrays of all the library's parameters, in order."""
-    on_host = library.requires.device == "cpu"
+    """The arrays of all the library's parameters, in order. `to_host` leaves even a GPU's in host memory."""
+    on_cpu = library.requires.device == "cpu"
+    on_host = on_cpu or to_host
     weights = {weight.name: weight for weight in manifest.weights}
     kinds = [kind for parameter in library.parameters for kind in parameter.arrays]
     packs: dict[str | None, Any] = {
         each.pack: program.function(each.pack) for each in library.parameters if each.pack
     }
     arena = iter(host_arrays(kinds, huge_pages=True) if on_host else [])
-    uploading = threading.Lock()  # so that a GPU holds only one matrix in both layouts
+    uploading = threading.RLock()  # so that a GPU holds only one matrix in both layouts
 
     def read(name: str, kind: ArrayType) -> NDArray[Any]:
-        array = _aligned(kind.shape, np.dtype("uint16" if kind.dtype == "bfloat16" else kind.dtype))
+        array = aligned(kind.shape, np.dtype("uint16" if kind.dtype == "bfloat16" else kind.dtype))
         files.read(name, kind, array)
         return array
 
@@ -55,8 +58,12 @@ def load_weights(
         pack = packs.get(parameter.pack)
         if not on_host:
             return upload(stored, parameter.arrays, pack)
-        if pack:
+        if pack and on_cpu:
             pack(*map(tvm.runtime.from_dlpack, [*stored, *places]))
+        elif pack:
+            with uploading:
+                for place, tensor in zip(places, upload(stored, parameter.arrays, pack), strict=True):
+                    place[...] = tensor.numpy()
         else:
             for place, array in zip(places, stored, strict=True):
                 place[...] = array
@@ -81,6 +88,15 @@ def load_weights(
         return [tensor for tensors in pool.map(load, library.parameters, places) for tensor in tensors]
 
 
+def read_stored(folder: Path, manifest: Manifest, weight: Weight) -> list[NDArray[Any]]:
+    """A weight's arrays, as its format decodes them."""
+    arrays = [np.empty(kind.shape, kind.dtype) for kind in weight.arrays.values()]
+    with WeightFiles(folder, manifest) as files:
+        for (name, kind), array in zip(weight.arrays.items(), arrays, strict=True):
+            files.read(name, kind, array)
+    return arrays
+
+
 def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtime.Tensor]:
     kinds = [ArrayType((pages, *page.shape), page.dtype) for page in library.pools]
     if library.requires.device == "cpu":
@@ -92,11 +108,11 @@ def host_tensor(
     shape: tuple[int, ...], dtype: np.dtype[Any] = _INT32
 ) -> tuple[NDArray[Any], tvm.runtime.Tensor]:
     """An array and a tensor of the same memory, in a tenth of the time that `tvm.runtime.tensor` takes."""
-    array = _aligned(shape, dtype)
+    array = aligned(shape, dtype)
     return array, tvm_ffi.from_dlpack(array)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 

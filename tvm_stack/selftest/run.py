@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,10 +12,12 @@ from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import GenerationError
 from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.batch import Batch
+from tvm_stack.runtime.offload.runner import SplitRunner
 from tvm_stack.runtime.runner import VmRunner
 from tvm_stack.selftest.answers import Answers, allowed_divergence, log_softmax
 from tvm_stack.selftest.kernels import KernelChecker
 from tvm_stack.selftest.result import MARGIN, SelfTest
+from tvm_stack.selftest.split import SplitChecker
 
 # New tokens of two sequences in each step. Kernels choose their variants by the total.
 _STEPS = [(1, 0), (1, 1), (5, 1), (13, 0), (1, 19), (70, 1)]
@@ -33,7 +36,9 @@ def self_test(model: LanguageModel, folder: Path, manifest: Manifest) -> SelfTes
 def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTest:
     """Checks each kernel, which overwrites pages. For a rank, `manifest` is that of its own part."""
     batches = list(_batches(runner, manifest))
-    with KernelChecker(folder, manifest, runner, int(batches[-1].tables.max()) + 1) as checker:
+    kind: Any = SplitChecker if isinstance(runner, SplitRunner) else KernelChecker
+    checker: KernelChecker = kind(folder, manifest, runner, int(batches[-1].tables.max()) + 1)
+    with checker:
         for batch in batches:
             checker.start_step(every_weight=batch is batches[0])
             runner.trace(batch, checker)

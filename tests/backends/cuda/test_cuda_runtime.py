@@ -110,6 +110,16 @@ def test_the_identity_has_the_drivers_release_and_makes_no_context(machine, monk
     assert retained.value == 0
 
 
+def test_the_context_that_measured_the_free_memory_can_be_given_back(machine, monkeypatch):
+    retained = ctypes.c_int.in_dll(machine(retained=0, count=2), "retained")
+    monkeypatch.setattr(cuda, "_retained", [])
+    for index in (0, 1, 0):
+        cuda.free_memory(index)
+    cuda.release_context(0)
+    cuda.release_context(0)
+    assert retained.value == 1
+
+
 def test_without_the_kernels_files_the_release_is_in_the_librarys_name(mock_driver, tmp_path):
     (library := tmp_path / "libcuda.so.581.15.02").write_bytes(mock_driver.read_bytes())
     script = f"cuda._DRIVER, cuda._RELEASE_FILES = {str(library)!r}, (); print(cuda.identity(0))"

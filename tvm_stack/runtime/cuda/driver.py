@@ -24,6 +24,7 @@ _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
 _CUDART = f"libcudart.so.{CUDA_MAJOR}"
 _loading = threading.Lock()
+_retained: list[int] = []  # a device's index, once for each hold that we have on its primary context
 
 
 class _Driver:
@@ -176,6 +177,7 @@ def free_memory(index: int) -> int:
     driver, context = _Driver(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), driver.device(index))
+    _retained.append(index)
     driver.call("cuCtxPushCurrent_v2", context)
     try:
         driver.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
@@ -183,6 +185,15 @@ def free_memory(index: int) -> int:
         driver.call("cuCtxPopCurrent_v2", ctypes.byref(context))
     # Of shared memory the driver counts file caches as taken, and a model that was just read fills those.
     return host.free_memory() if card(index).integrated else free.value
+
+
+def release_context(index: int) -> None:
+    """Undoes `free_memory`. A context takes memory, and a card in exclusive mode allows only one process."""
+    with _loading:
+        while index in _retained:
+            _retained.remove(index)
+            driver = _Driver()
+            driver.call("cuDevicePrimaryCtxRelease_v2", driver.device(index))
 
 
 def load_runtime(path: Path | None = None) -> None:
