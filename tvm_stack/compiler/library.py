@@ -113,7 +113,7 @@ class LanguageLibrary(LoweredLibrary):
         graph = (with_shortlist if isinstance(profile, CpuProfile) else without_draft_head)(graph)
         self._lowering, self._drafts = Lowering(profile, templates), "draft_head" in graph
         planned = self._passes.run(graph, target_passes(backend, self._lowering, self._references))
-        self._launches = None if isinstance(profile, CpuProfile) else decode_launches(planned, profile)
+        self._planned = planned
         self._scratch_bytes = sum(map(planned_size, bound_values(planned)))
         self._step: StepFunctions | None = None
         if isinstance(backend.templates, GpuTemplates):
@@ -140,7 +140,8 @@ class LanguageLibrary(LoweredLibrary):
                 scratch=bool(self._step),
                 draft_head=self._drafts,
             ),
-            launches=self._launches,
+            launches=self._step
+            and decode_launches(self._planned, self._profile, self._variants.alternatives),
             step=self._step,
             quantizers=tuple(
                 Quantizer(matmul, each.symbol, each.params[-1].array_type().shape[1])
