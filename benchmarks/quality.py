@@ -27,7 +27,7 @@ from tvm_stack.quant.recipe import CALIBRATION_TOKENS
 from tvm_stack.quant.samples import token_sequences
 from tvm_stack.support.texts import read_text
 
-_WINDOW = 512
+WINDOW = 512
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -102,7 +102,7 @@ def print_table(rows: list[Row]) -> None:
 @click.option("--calibrate", type=_FILE, help="Adds a row for a build that is calibrated on this text.")
 @click.option("--calibration-tokens", default=CALIBRATION_TOKENS, show_default=True)
 @click.option("--text", "texts", type=_FILE, multiple=True, required=True, help="A text to measure on.")
-@click.option("--tokens", type=click.IntRange(min=2 * _WINDOW), default=8192, show_default=True)
+@click.option("--tokens", type=click.IntRange(min=2 * WINDOW), default=8192, show_default=True)
 @click.option("--size", "sizes", multiple=True, help="Adds a row for an uncalibrated build of this --size.")
 @click.option("--only", multiple=True, help="Measure just the rows of these names.")
 @click.option("--target", default="cpu", show_default=True)
@@ -143,11 +143,11 @@ def main(peer: Path, model: str, calibrate: Path | None, texts: tuple[Path, ...]
             whole = files[name].stat().st_size if name in files else folder_bytes(path)
             sizes[name] = weight_bytes((manifest := read_manifest(path)).weights), whole
             tokenizer = load_tokenizer(manifest.text, path, manifest.model.vocab_size)
-            loaded = tvm_stack.load(path, threads=options["threads"], max_context=_WINDOW, max_batch=1)
+            loaded = tvm_stack.load(path, threads=options["threads"], max_context=WINDOW, max_batch=1)
             models[name] = stack.enter_context(loaded)
         for path, text in contents.items():
-            if len(windows := token_sequences(tokenizer, text, options["tokens"], _WINDOW)) < 2:
-                raise click.UsageError(f"{path} is too short: a spread needs over {_WINDOW} tokens.")
+            if len(windows := token_sequences(tokenizer, text, options["tokens"], WINDOW)) < 2:
+                raise click.UsageError(f"{path} is too short: a spread needs over {WINDOW} tokens.")
             scores = score(source, models, windows.tolist())
             for name, found in scores.items():
                 figures = summarize(found, scores["f32"])

@@ -6,14 +6,14 @@ import pytest
 from tests.conformance import test_experts as experts
 from tests.conformance.rotation import has_turn
 from tests.conformance.targets import CPUS, PROFILES, Gpu
-from tests.conformance.test_matmul import GATED, expected, linear_op, run
-from tvm_stack.formats import CHOICES, FORMATS, dequantize, groups_of
+from tests.conformance.test_matmul import FORMS, GATED, expected, linear_op, run
+from tvm_stack.formats import FORMATS, dequantize, groups_of
 from tvm_stack.formats.factors import E4M3
 from tvm_stack.ops import Embed, Matrix
 from tvm_stack.ops.narrow import narrowed
 from tvm_stack.ops.quantize import round_activations
 
-KEPT = [name for name in FORMATS if name not in CHOICES]
+KEPT = [name for name in FORMATS if name not in FORMS]
 GPUS = list(map(Gpu, PROFILES))
 COLUMNS = 576  # whole slabs for a matrix unit, which end within a span of 128 or 256 and within a stage
 

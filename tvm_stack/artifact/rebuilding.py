@@ -9,6 +9,7 @@ from typing import get_args
 from tvm_stack.artifact.manifest import Library, Manifest, VariantLevel
 from tvm_stack.artifact.origins import with_paths
 from tvm_stack.artifact.profiles import Family, resolve_target, shipped_profiles
+from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.errors import BuildError
 
 
@@ -72,9 +73,8 @@ def _members(family: str) -> set[str]:
 
 
 def _kv_option(manifest: Manifest) -> str | None:
-    if manifest.model.kv_dtype == "int8":
-        return "q8"
-    return "f16" if manifest.model.kv_dtype == "float16" and manifest.quant == "f32" else None
+    option = {dtype: name for name, dtype in KV_DTYPES.items()}.get(manifest.model.kv_dtype)
+    return None if option == "f16" and manifest.quant != "f32" else option
 
 
 def _recipe_words(manifest: Manifest) -> list[str]:

@@ -8,7 +8,7 @@ from tvm_stack.formats import ArrayType, Count, Format, codec_of
 
 Shifts = tuple[tuple[int, int], ...]  # each a column and an exponent
 DRAFT_PREFIX = "draft."  # begins the name of each tensor that only a draft head has
-KV_DTYPES = {"f16": "float16", "q8": "int8"}
+KV_DTYPES = {"f16": "float16", "q8": "int8", "fp8": "e4m3"}
 
 
 class HeadRows(msgspec.Struct, frozen=True):

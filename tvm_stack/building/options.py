@@ -38,8 +38,8 @@ class BuildOptions:
 
     @property
     def vocabulary(self) -> Format:
-        """Embeddings and the head lose the most at 4 bits, so they keep 8, unless a size decides."""
-        return CHOICES["q8" if self.quant == "q4" and self.recipe.size is None else self.quant]
+        """Embeddings and the head lose the most at q4 and FP8, so they stay q8, unless a size decides."""
+        return CHOICES["q8" if self.quant in ("q4", "fp8") and self.recipe.size is None else self.quant]
 
     @property
     def kv_dtype(self) -> str:

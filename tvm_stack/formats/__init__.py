@@ -60,6 +60,7 @@ class Format(msgspec.Struct, frozen=True):
 _CHOICES = {
     Format("q8", 8, group_size=32): "q8:Q8",
     Format("q4", 4, group_size=32, zero_point=8): "q4:Q4",
+    Format("fp8", 8, group_size=128): "fp8:Fp8",
     Format("f16", 16): "floats:F16",
     Format("bf16", 16): "floats:Bf16",
     Format("f32", 32): "floats:F32",
@@ -82,7 +83,6 @@ _CODECS = _CHOICES | {
     Format("iq4_xs", 4, group_size=32): "iq4:Iq4Xs",
     Format("mxfp4", 4, group_size=32): "fp4:Mxfp4",
     Format("nvfp4", 4, group_size=16): "fp4:Nvfp4",
-    Format("fp8", 8, group_size=128): "fp8:Fp8",
     Format("fp8_32", 8, group_size=32): "fp8:Fp8",
 }
 FORMATS = {form.name: form for form in _CODECS}
