@@ -63,6 +63,7 @@ DEVICE = """
 LOADING = f"""{DEVICE}
 --max-context     64            FR
 --memory          1GB           FF
+--cpu-offload-gb  1             FR
 --max-batch       3             FF
 --batch-wait      5             FF
 --step-tokens     32            FR
@@ -162,6 +163,7 @@ ONLY_IN_PYTHON = {"progress", "dynamic_shapes"}
 VARIABLES = {
     "TVMSTACK_API_KEY": "serve's --api-key",
     "TVMSTACK_AUTOTUNE": "on or off; anything else is refused",
+    "TVMSTACK_FREE_HOST_MEMORY": "a bound in bytes; anything else is refused",
     "TVMSTACK_FREE_MEMORY": "a bound in bytes; anything else is refused",
     "TVMSTACK_PASSPHRASE": "encrypts keygen's key, and opens sign's",
     "TVMSTACK_PYTHON": "a bundle runs on that Python, or not at all",

@@ -222,6 +222,7 @@ def load(
     threads: int | None = None,
     max_context: int | None = None,
     memory: int | str | None = None,
+    cpu_offload_gb: float | None = None,
     max_batch: int | None = None,
     batch_wait: float = 0,
     step_tokens: int | None = None,
@@ -240,6 +241,7 @@ def load(
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
     `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
+    `cpu_offload_gb` is the GiB of weights that a GPU leaves on the host: by default, what it cannot hold.
     `draft` is "none", "grammar", "ngram" (a CPU's default), or a smaller model with the same tokenizer.
     `pooling` is mean, cls, last or max, for a text encoder whose checkpoint does not state its own.
     `chat_template` is a file of Jinja, to use in place of the model's own template.
@@ -271,6 +273,7 @@ def load(
         step_tokens,
         bool(autotune),
         bool(progress),
+        cpu_offload_gb,
     )
     small = draft if draft is None or isinstance(draft, str) else Path(draft)
     return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))

@@ -107,6 +107,12 @@ def model_options(command: Command, replicas: bool = False) -> Command:
                 help="For weights, scratch and KV cache together, such as 2GB. Default: what is free.",
             ),
             click.option(
+                "--cpu-offload-gb",
+                type=click.FloatRange(min=0),
+                metavar="GIB",
+                help="Weights that a GPU leaves on the host; 0 forbids it. Default: what it cannot hold.",
+            ),
+            click.option(
                 "--max-num-seqs",
                 "--max-batch",
                 "max_batch",

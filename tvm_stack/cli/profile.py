@@ -87,6 +87,7 @@ def profile(
         refuse_flags(("size",), "a language model", "Use --batch, --context or --prompt-tokens.")
         refuse_flags(_OTHER_PHASE.get(phase, ()), f"--phase {phase}")
     progress = partial(click.echo, err=True)
+    settings["cpu_offload_gb"] = 0  # each kernel is timed against one device's ceilings
     with open_model(str(folder), draft="none", max_batch=max(batch, MAX_BATCH), **settings) as model:
         from tvm_stack.profiling.measure import PHASES, profile_language, profile_tensors
 

@@ -18,10 +18,11 @@ from tvm_stack.replicas.replica import Replica
 from tvm_stack.replicas.router import find_haproxy
 from tvm_stack.replicas.shares import share_out
 from tvm_stack.replicas.supervisor import Launch, started
-from tvm_stack.runtime.devices import FREE_MEMORY_VARIABLE, choose_device
+from tvm_stack.runtime.devices import FREE_MEMORY_VARIABLE, HOST_MEMORY_VARIABLE, choose_device
 from tvm_stack.server.access_log import opened_log
 from tvm_stack.server.listen import allow_many_connections, is_loopback, url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE, ServerSettings
+from tvm_stack.support import host
 
 _NOT_FOR_REPLICAS = ("host", "port", "api_key", "config")
 
@@ -67,6 +68,7 @@ def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[La
         own = {"device": device, "threads": values["threads"] or share.threads, "draft": draft}
         arguments = [*_flags(values | own), "--", str(folder)]
         variables = {API_KEY_VARIABLE: settings.api_key, FREE_MEMORY_VARIABLE: share.free_memory}
+        variables[HOST_MEMORY_VARIABLE] = host.free_memory() // len(devices)
         environment = os.environ | {name: str(v) for name, v in variables.items() if v is not None}
         launches.append(Launch(f"Replica {number} ({device})", arguments, environment))
     return launches, not manifest.generates

@@ -26,7 +26,10 @@ from tvm_stack.server.settings import (
     ServerSettings,
 )
 
-_LANGUAGE_ONLY = ("max_context", "step_tokens", "max_pause", "draft", "share_prefixes", "chat_template")
+_LANGUAGE_ONLY = (
+    *("max_context", "cpu_offload_gb", "step_tokens", "max_pause"),
+    *("draft", "share_prefixes", "chat_template"),
+)
 _TENSOR_ONLY = ("max_body", "pooling")
 
 

@@ -46,6 +46,7 @@ class Status:
             "weight_format": None,
             "kv_format": None,
             "kernels": None,
+            "offload": msgspec.to_builtins(getattr(model.runner, "offload", None)),
             "defaults": {name: getattr(defaults, name) for name in _SAMPLING},
         }
         if isinstance(runner := model.runner, _ArtifactRunner):
