@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 from msgspec.structs import replace
 
 from tests.conformance.rotation import also, every_case, in_turns, in_turns_but
@@ -41,6 +42,8 @@ CASES = {
         6, 2, 64, window=24, chunked=True, slopes=(0.5, 0.0, 0.07, 0.2, -0.01, 1.5)
     ),
     "int8, slopes": attention_op(3, 3, 17, "int8", softcap=3.0, sinks=True, slopes=(0.25, 0.06, 0.004)),
+    "fp8": attention_op(4, 2, 64, "e4m3"),
+    **dict(also(("fp8, odd head", attention_op(2, 1, 17, "e4m3", window=40)))),
     "latent": latent_op(4, 192, 128),
     "latent, as published": latent_op(20, 576, 512),
     "latent, int8": latent_op(5, 288, 256, "int8", window=40, sinks=True),
@@ -85,7 +88,7 @@ def run_steps(op, steps, execute, first_page=0):
 
 def on_kernels(target, op, first_page=0, **options):
     # NaN wherever nothing was written; so is a scale of all ones.
-    pages = np.full((3 * PAGES + 1, op.page_elements), -1 if op.quantized else np.nan, op.kv_dtype)
+    pages = np.full((3 * PAGES + 1, op.page_elements), -1 if op.quantized else np.nan, op.pool_dtype)
     pool = target.keep(pages, first_page)
 
     def execute(inputs, plan):
@@ -182,13 +185,30 @@ def with_one_value(op, token, offset, value):
 
 
 @on_all_targets
-@pytest.mark.parametrize("case", ["gqa", *INT8, *also("seven to one", "seven to one, int8")])
+@pytest.mark.parametrize("case", ["gqa", *INT8, "fp8", *also("seven to one", "seven to one, int8")])
 @in_turns_but("gqa")
 def test_a_key_too_large_for_the_pool_is_not_silent(target, case):
     op = CASES.get(case) or replace(CASES["seven to one"], kv_dtype="int8")
     for value in (-np.inf, np.nan) if op.quantized else (1e5, -1e5):
         result = on_kernels(target, op)(*with_one_value(op, 0, op.k.offset, value))
         assert np.isnan(result[1, : op.q.count // op.k.count * op.head_dim]).all(), value
+
+
+@on_distinct_float_profiles
+@pytest.mark.parametrize("case", ["fp8"])
+@in_turns
+def test_an_fp8_page_holds_the_nearest_value(target, case):
+    """A lone token's result is its value. These are all the codes, the ties between them, and just beside."""
+    op, levels = CASES[case], np.arange(127, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)
+    ties = (levels[1:] + levels[:-1]) / 2
+    sizes = np.concatenate([levels, ties, ties * np.float32(1 + 2**-20), ties * np.float32(1 - 2**-20)])
+    values = np.full((9, op.k.count, op.head_dim), 448, np.float32)
+    values[..., 1:] = np.resize([sizes, -sizes], values[..., 1:].shape)
+    source, tokens = np.zeros((9, op.q.width), np.float32), np.arange(9, dtype=np.int32)
+    source[:, op.v.offset :] = values.reshape(9, -1)
+    result = on_kernels(target, op)([source] * 3, [0 * tokens, tokens, tokens[:, None].copy()])
+    expected = values.astype(float8_e4m3fn).astype(np.float32).repeat(op.q.count // op.k.count, axis=1)
+    np.testing.assert_array_equal(result, expected.reshape(9, -1))
 
 
 def check_right_or_not_silent(target, op, part, value):

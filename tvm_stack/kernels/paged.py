@@ -32,7 +32,7 @@ class PagedCache:
             b.param("positions", (n,), "int32"),
             b.param("sequences", (n,), "int32"),
             b.param("block_table", (b.dim("batch"), b.dim("width")), "int32"),
-            b.param("pool", (b.dim("pages"), op.page_elements), "int8" if op.quantized else op.kv_dtype),
+            b.param("pool", (b.dim("pages"), op.page_elements), op.pool_dtype),
         )
 
 
@@ -50,7 +50,7 @@ def head_slope(b: Builder, op: Attention, head: Expr) -> Expr:
     return found.value
 
 
-def page_scale(b: Builder, peak_bits: Expr, kv_dtype: str = "int8") -> tuple[Expr, Expr]:
+def page_scale(b: Builder, peak_bits: Expr, kv_dtype: str) -> tuple[Expr, Expr]:
     """Gives a quantized pool's scale as (bf16 bits, value), from the bits of a head's largest magnitude."""
     peak_bits = b.let(tirx.max(peak_bits, _TINY_BITS))
     finite = tirx.reinterpret("float32", tirx.min(peak_bits, _INFINITY_BITS))

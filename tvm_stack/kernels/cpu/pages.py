@@ -51,7 +51,6 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
     angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
     cache = Cache.params(b, op, n)
-    dtype = str(cache.pool.buffer.dtype)
     queries = b.param("queries", (n, op.q.count * dim))
 
     def rotated(source: Array, token: Expr, base: Expr) -> Iterator[tuple[Expr, int, Expr]]:
@@ -84,7 +83,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
                 # An infinite key can get a weight of zero and go unnoticed; NaN cannot.
                 too_large = absolute(values) > like(LARGEST_F16, values)
                 values = tirx.Select(too_large, splat(float("nan"), count), values)
-            yield run(start, count), cast(values, dtype)
+            yield run(start, count), cast(values, op.pool_dtype)
 
     for token in cpu.each_row(b, n, (op.q.count + op.sides * op.k.count) * dim):
         for head in b.loop(op.q.count, "head"):
@@ -101,7 +100,7 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
                 value, first = b.alloc("value", (dim,)), op.v.offset + head * op.v.stride
                 for start, count in spans(b, dim, cpu.lanes):
                     value[run(start, count)] = v[0][token, run(first + start, count)]
-                column = b.alloc("column", (dim,), dtype)
+                column = b.alloc("column", (dim,), op.pool_dtype)
                 for where, values in stored(key, page, cache.scale(head, KEYS, slot)):
                     column[where] = values
                 for element in b.loop(dim):

@@ -19,9 +19,7 @@ from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.hopper import fp8, warpgroup
 from tvm_stack.kernels.gpu.hopper.packed import PAIRS, QUADS, offset
-from tvm_stack.kernels.gpu.hopper.tiling import MOST_SPLITS, OCTET
-from tvm_stack.kernels.gpu.hopper.tiling import Tiling as Tiling
-from tvm_stack.kernels.gpu.hopper.tiling import tilings as tilings
+from tvm_stack.kernels.gpu.hopper.tiling import MOST_SPLITS, OCTET, Tiling
 from tvm_stack.kernels.gpu.hopper.warpgroup import (
     CONSUMERS,
     PANEL,
