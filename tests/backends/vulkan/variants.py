@@ -68,10 +68,10 @@ def _alloc(b, name, shape, dtype="float32", scope=""):
 
 @functools.cache
 def templates(profile, variant):
-    """They take large tiles, and split keys, for inputs that are quick to emulate."""
+    """They take large tiles, split keys and fold launches, for inputs that are quick to emulate."""
     found = GpuTemplates(profile)
     record = schedule_variants(Path(profile.schedule), found.schedule)[variant] if variant else Record()
-    eager = Record({"gemm": {"busy_blocks": 1}, "split": {"least_bytes": 1}})
+    eager = Record({"gemm": {"busy_blocks": 1}, "split": {"least_bytes": 1}, "fold": {"attention_tokens": 8}})
     schedule = eager.applied(record.applied(found.schedule))
     room = max(schedule.shared_bytes, profile.shared_memory_bytes)
     return GpuTemplates(replace(profile, shared_memory_bytes=room)).with_schedule(schedule)

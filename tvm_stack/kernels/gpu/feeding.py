@@ -31,7 +31,7 @@ def alternating(b: GpuBuilder, feeds: Sequence[Feed], turns: Expr) -> Iterator[E
 
 
 def overlapping(
-    b: GpuBuilder, feeds: Sequence[Feed], turns: Expr, stages: int
+    b: GpuBuilder, feeds: Sequence[Feed], turns: Expr, stages: int, first_turn: Expr = 0
 ) -> Iterator[tuple[Expr, Expr]]:
     """Yields (turn, stage) while the next turn's loads are under way. There must be at least one turn.
 
@@ -55,12 +55,12 @@ def overlapping(
 
         return put_all
 
-    fetch(b.index(0))(0)
+    fetch(b.index(first_turn))(0)
     for turn in b.loop(turns, "turn"):
         b.barrier()  # this turn's stage is full, and all have left the other
         # The last turn is fetched twice. Behind a branch, the loads would be moved down to their use.
-        put_next = fetch(b.let(tirx.min(turn + 1, turns - 1), "ahead"))
-        yield turn, b.let(turn % stages, "stage")
+        put_next = fetch(b.let(first_turn + tirx.min(turn + 1, turns - 1), "ahead"))
+        yield first_turn + turn, b.let(turn % stages, "stage")
         if stages == 1:
             b.barrier()
         put_next(b.let((turn + 1) % stages, "stage"))

@@ -6,9 +6,11 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from msgspec.structs import replace
+from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu import split_k
+from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div, shared_bytes
 from tvm_stack.kernels.gpu.cooperative import CooperativeTiles, tiles_for
 from tvm_stack.kernels.gpu.feeding import Feed, Put, alternating, overlapping
 from tvm_stack.kernels.gpu.integer_gemm import IntegerTiling
@@ -52,34 +54,41 @@ def _pipelined(gpu: Gpu, op: Linear, tile: GemmTile) -> Tiling | None:
     tiling = _tiling(gpu, op, tile, True)
     if tiling.tile.threads < tile.threads:  # its sums would not fit in the registers
         return None
-    while tiling.shared_bytes > gpu.static_bytes:
+    room = gpu.static_bytes - shared_bytes((1,)) * tiling.splits  # a word elects a split tile's last block
+    while tiling.shared_bytes > room:
         if tiling.tile.depth == _LEAST_DEPTH:
             return None
         tiling = dataclasses.replace(tiling, tile=replace(tiling.tile, depth=tiling.tile.depth // 2))
     double = dataclasses.replace(tiling, stages=2)
-    return double if double.shared_bytes <= gpu.static_bytes else tiling
+    return double if double.shared_bytes <= room else tiling
 
 
-def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling | None = None) -> None:
-    tiling = tiling or _plain(b.gpu, layer.op)
-    tile, turns = tiling.tile, ceil_div(layer.op.matrix.columns, tiling.depth)
-    for output_block, first_token in layer.launch(
-        ceil_div(layer.outputs, tiling.outputs), tile.tokens, tile.threads
-    ):
-        first_output = output_block * tiling.outputs
-        feeds, multiply, sums = tiling.start(b, layer, first_token, first_output)
-        if tiling.pipelined:
-            for _, stage in overlapping(b, feeds, turns, tiling.stages):
-                multiply(stage)
-        else:
-            for stage in alternating(b, feeds, turns):
-                multiply(stage)
-        for accumulator in sums:
-            accumulator.settle()
+def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
+    own = tiling.tile
+    tile = split_k.Tile(own.tokens, own.rows, tiling.depth, own.threads)
+    for parts in split_k.launch(b, layer, tile, own.blocks if tiling.splits else None):
+        for part in parts:
+            _block(b, layer, tiling, part)
+
+
+def _block(b: GpuBuilder, layer: Layer, tiling: Tiling, part: split_k.Part) -> None:
+    first_output, most = part.output_block * tiling.outputs, ceil_div(layer.op.matrix.columns, tiling.depth)
+    feeds, multiply, sums = tiling.start(b, layer, part.token, first_output)
+    if tiling.pipelined:
+        # The constant bound tells a Vulkan runtime how long the launch may take.
+        turns = tirx.min(b.index(part.turns), most)
+        for _, stage in overlapping(b, feeds, turns, tiling.stages, part.first_turn):
+            multiply(stage)
+    else:
+        for stage in alternating(b, feeds, most):
+            multiply(stage)
+    for accumulator in sums:
+        accumulator.settle()
+    with part.completed([each.values for each in sums], b.threads // tiling.slices):
         count = sums[0].adjacent
         for t, output, (row, first) in sums[0].cells():
-            values = [[part.values[row, first + i] for i in range(count)] for part in sums]
-            layer.finish(first_token + t, (first_output + output) // count, values)
+            values = [[each.values[row, first + i] for i in range(count)] for each in sums]
+            layer.finish(part.token + t, (first_output + output) // count, values)
 
 
 class _FloatTiling(Tiling):
@@ -99,6 +108,11 @@ class _FloatTiling(Tiling):
     @property
     def slices(self) -> int:
         return self._tiles.slices if isinstance(self._tiles, CooperativeTiles) else 1
+
+    @property
+    def least_cells(self) -> int:
+        tiles = self._tiles
+        return tiles.m * tiles.n // tiles.lanes if isinstance(tiles, CooperativeTiles) else 1
 
     @property
     def depth(self) -> int:

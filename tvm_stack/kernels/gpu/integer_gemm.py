@@ -121,9 +121,3 @@ class IntegerTiling(Tiling):
 
         feeds = [Feed(outputs, _GROUPS * per_group, partial(fetch_weights, p)) for p in range(self.parts)]
         return Parts([Feed(tokens, _GROUPS, fetch_x), *feeds], multiply, sums)
-
-
-def gemm(b: GpuBuilder, layer: Layer) -> None:
-    from tvm_stack.kernels.gpu import gemm
-
-    gemm.gemm(b, layer)

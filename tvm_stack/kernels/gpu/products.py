@@ -49,6 +49,17 @@ class Tiling(ABC):
         return 1
 
     @property
+    def least_cells(self) -> int:
+        """The fewest sums that a thread can have."""
+        return 1
+
+    @property
+    def splits(self) -> bool:
+        """Whether K may be split among blocks, which needs every sum to be in just one thread of a slice."""
+        held = self.tile.threads // self.slices * self.least_cells
+        return self.tile.blocks > 1 and held <= self.tile.tokens * self.outputs
+
+    @property
     @abstractmethod
     def depth(self) -> int:
         """The columns in a turn."""
