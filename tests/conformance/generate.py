@@ -5,11 +5,12 @@ import functools
 from tests.conformance import on_cuda, on_rocm, on_vulkan
 from tests.conformance.specs import make_kernel
 from tvm_stack.compiler.functions import signature
-from tvm_stack.kernels.gpu import attention, matmul, sampling
+from tvm_stack.kernels.gpu import attention, logits, matmul, sampling
 
 # A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.
 _MACHINES = [on_cuda, on_rocm, on_vulkan]
 PROFILES = {name: profile for machine in _MACHINES for name, profile in machine.PROFILES.items()}
+_STEP_FUNCTIONS = {each.__name__: each for each in (sampling.sample, logits.edit, logits.mask, logits.score)}
 
 
 def machine(profile):
@@ -24,11 +25,9 @@ def backend(profile):
 @functools.cache
 def function(profile, template, spec):
     templates = backend(profile).templates
-    return (
-        sampling.sample(templates.gpu, *spec)
-        if template == "sample"
-        else make_kernel(templates, template, spec)
-    )
+    if template in _STEP_FUNCTIONS:
+        return _STEP_FUNCTIONS[template](templates.gpu, *spec)
+    return make_kernel(templates, template, spec)
 
 
 def params(profile, template, spec):

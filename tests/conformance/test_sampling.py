@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from tests.conformance.sampling import probabilities
-from tests.conformance.targets import FLOAT_PROFILES, Gpu
+from tests.conformance.targets import FLOAT_PROFILES, Gpu, on_each_gpu_kind
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampling.sampler import Sampler
-from tvm_stack.runtime.batch import NOT_FINITE, Draw
+from tvm_stack.runtime.batch import NOT_FINITE, Draw, Sampling
+from tvm_stack.runtime.edits import LARGEST, Change, Edits, Operation
+from tvm_stack.runtime.orders import Writer, drawn_result
 from tvm_stack.runtime.packet import id_mask, needs_search, settings_of
 
 VOCAB = 4321  # three chunks, or five in small blocks
@@ -77,3 +79,58 @@ def test_greedy_takes_the_first_of_equals_and_rows_that_are_not_finite_are_marke
     logits[[1, 2, 3, 4], [0, VOCAB - 1, 2500, 77]] = np.nan, np.inf, -np.inf, -np.nan
     draws = [Draw(), Draw(), Draw(), Draw(1, uniform=0.5), Draw(1), Draw(1, uniform=0.6)]
     assert sample(logits, draws, slice(VOCAB - 1), profile) == [2100, *[NOT_FINITE] * 4, 2228]
+
+
+def written(rows):
+    """The orders for these rows, their one chunk, and where their scores go."""
+    writer, orders = Writer(np.zeros(len(rows), np.int32), rows, VOCAB), np.zeros(8 * VOCAB, np.int32)
+    (chunk,), length = writer.write(orders, 0, len(rows), len(rows))
+    return orders[:length], chunk, writer.places
+
+
+@on_each_gpu_kind
+def test_edits_follow_their_definitions_and_hide_nothing_that_is_not_finite(target):
+    rng = np.random.default_rng(3)
+    logits = 4 * rng.standard_normal((4, VOCAB), np.float32)
+    ids, values = rng.permutation(VOCAB)[:300], rng.uniform(0.5, 2, 300)
+    logits[1, ids[:2]], values[:2] = (3e38, -3e38), (0.01, 100)
+    logits[3, ids[:3]] = np.nan, np.inf, -np.inf
+    allowed = rng.random(VOCAB) < 0.5
+    allowed[ids[:3]], allowed[-1], logits[2, -1] = False, True, np.finfo(np.float32).min
+    expected = logits.astype(np.float64)
+    expected[1, ids] = (expected[1, ids] * values ** -np.sign(logits[1, ids])).clip(-LARGEST, LARGEST)
+    expected[2, ids] += values
+    expected[3, ids[3:]] = values[3:]
+    operations = {Operation.PENALIZE: None, Operation.ADD: allowed, Operation.SET: allowed}
+    rows = [Sampling(edits=Edits([Change(each, ids, values)], mask)) for each, mask in operations.items()]
+    orders, chunk, _ = written([Sampling(), *rows])
+
+    ((table, distance),) = chunk.turns
+    edited = target.call("edit", (VOCAB,), orders, *table, distance, 0, logits)
+    np.testing.assert_allclose(edited, expected, rtol=1e-6, atol=1e-6)
+    masked = target.call("mask", (VOCAB,), orders, *chunk.masks, edited)
+    np.testing.assert_array_equal(masked[:2], edited[:2])
+    np.testing.assert_array_equal(masked[2:, allowed][:, :-1], edited[2:, allowed][:, :-1])
+    np.testing.assert_array_equal(masked[3, ids[:3]], logits[3, ids[:3]])
+    assert masked[2, ~allowed].max() < masked[2, allowed].min() - 1e30
+
+
+@on_profiles
+def test_logprobs_are_numpys_and_equal_alternatives_come_in_order_of_ids(profile):
+    logits = 3 * np.random.default_rng(4).standard_normal((4, VOCAB), np.float32) - 20
+    logits[1, [VOCAB - 1, 5, 133, 6, 2100]] = 1  # in one thread, in one chunk, and in others
+    logits[3, 2048:4096] = -3e38
+    rows = [Sampling(), *(Sampling(logprobs=count) for count in (7, 0, 2))]
+    orders, chunk, places = written(rows)
+    blank = np.zeros(places[-1], np.int32)
+    scores = Gpu(profile).call(
+        "score", (VOCAB,), orders, *chunk.scored, logits, scores=blank, twice=profile == "small"
+    )
+    assert scores.any()
+    for index in (1, 2, 3) if scores.any() else ():  # the kit's survey gives zeros, and goes on
+        row, own = rows[index], np.float64(logits[index])
+        entry = drawn_result(row, 0, scores[places[index] : places[index + 1]])
+        total, ids = np.log(np.exp(own).sum()), np.argsort(-own, kind="stable")[: row.logprobs]
+        assert list(entry.top) == ids.tolist()
+        # The token's own logit is left to another kernel, and is 0 here.
+        np.testing.assert_allclose([entry.logprob, *entry.top.values()], [0, *own[ids]] - total, atol=1e-5)

@@ -5,16 +5,19 @@ import gc
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import tvm_stack
-from tests.engine.fakes import wait_until
+from tests.engine.fakes import always_guess, wait_until
 from tools.emulator import device
 from tools.emulator.streams import counts
-from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime.batch import Batch, Draw, Sampling
+from tvm_stack.runtime.edits import Change, Edits, Operation
 from tvm_stack.runtime.queue import PlainQueue
 
 OPTIONS = {"temperature": 0, "max_tokens": 7, "ignore_eos": True, "logprobs": 10}
@@ -33,6 +36,22 @@ class Guesser:
 
     def forget(self, request):
         pass
+
+
+class Oracle(Guesser):
+    """Knows each answer by its prompt, and gets every token wrong whose position is a multiple of five."""
+
+    runs_model = False
+
+    def __init__(self, answers):
+        self._texts = {prompt: [*prompt, *answer] for prompt, answer in answers.items()}
+
+    def chances(self, request):
+        return itertools.repeat(1.0, 15)
+
+    def draft(self, requests, lengths):
+        texts = [[t ^ (i % 5 == 0) for i, t in enumerate(self._texts[tuple(r.prompt)])] for r in requests]
+        return [text[len(r.tokens) :][:n] for text, r, n in zip(texts, requests, lengths, strict=True)]
 
 
 def answer(artifact, alone, together, kind=None):
@@ -69,36 +88,50 @@ def answer_on_each(artifact, devices, prompt):
         return list(pool.map(run, devices))
 
 
-def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), **settings):
+def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=None, **settings):
     """A round is (prompt, options) pairs that start together. The one at `cancel` is dropped midway.
+
+    With `answers`, an `Oracle` guesses them.
 
     Returns each round's completions, steps and counts of calls, and facts about the model.
     """
-    from tvm_stack.runtime import gpu_runner, runner
+    from tvm_stack.runtime import gpu_runner, gpu_sampler, orders, runner
 
     patches = {
         "graphs": [],
         "plain queue": [mock.patch.dict(gpu_runner.QUEUES, dict.fromkeys(gpu_runner.QUEUES, PlainQueue))],
         "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
+        "failed check": [mock.patch.object(gpu_sampler, "drawn_result", return_value=None)],
+        "earlier functions": [mock.patch.object(gpu_runner.GpuRunner, "function", _earlier_function)],
+        "small orders": [mock.patch.object(orders, "part_sizes", lambda rows, _: [1] * len(rows))],
     }
     with ExitStack() as stack:
         for patch in patches[variant]:
             stack.enter_context(patch)
+        if answers:
+            always_guess(stack.enter_context(pytest.MonkeyPatch.context()))
+            stack.enter_context(mock.patch("tvm_stack.loading._drafters", return_value=[Oracle(answers)]))
         gc.collect()
         before = counts()
         settings = {"max_context": 128, "max_batch": 6, "batch_wait": 10_000, **settings}
         model = stack.enter_context(tvm_stack.load(artifact, device.kind(), **settings))
-        model._processor._end_ids = frozenset(end_ids)
+        if end_ids is not None:
+            model._processor._end_ids = frozenset(end_ids)
         results = [_round(model, jobs, cancel) for jobs in rounds]
         facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
-        return results, {**facts, "stats": model._engine.stats()}
+        return results, {**facts, "stats": model._engine.stats(), "summary": model.runner.summary}
+
+
+def _earlier_function(runner, name):
+    assert name in ("step_unpack", "step_unpack_rows", "step_sample")
+    return runner._program.function(name)
 
 
 def _round(model, jobs, cancel):
     engine, before, ends = model._engine, counts(), SimpleQueue()
     engine.max_batch = len(jobs)  # it waits for so many
     requests = [
-        model._processor.completion(prompt, {"ignore_eos": True, **options}) for prompt, options in jobs
+        model._request(prompt, {"ignore_eos": True, **options}, chat=False)[0] for prompt, options in jobs
     ]
 
     def listen(index, event):
@@ -108,13 +141,21 @@ def _round(model, jobs, cancel):
             engine.cancel(requests[index])
             ends.put((index, None))
 
-    with mock.patch.object(model.runner, "submit", wraps=model.runner.submit) as submit:
+    calls = mock.Mock()
+    with ExitStack() as stack:
+        for name in ("submit", "results"):
+            watched = mock.patch.object(model.runner, name, wraps=getattr(model.runner, name))
+            calls.attach_mock(stack.enter_context(watched), name)
         for index, request in enumerate(requests):
             engine.submit(request, functools.partial(listen, index), streaming=True)
         done = dict(ends.get(timeout=300) for _ in jobs)
         wait_until(lambda: not engine._flights and not engine.scheduler.running)
-    steps = [call.args[0].tokens.tolist() for call in submit.call_args_list]
-    return [done[index] for index in range(len(jobs))], steps, counts() - before
+    steps = [call.args[0].tokens.tolist() for call in calls.submit.call_args_list]
+    counted = counts() - before
+    # Only `results` waits for a step, so two submissions in a row mean that the device is never left idle.
+    in_flight = itertools.accumulate(1 if name == "submit" else -1 for name, *_ in calls.mock_calls)
+    counted["overlapped"] = list(in_flight).count(2)
+    return [done[index] for index in range(len(jobs))], steps, counted
 
 
 def on_chip(artifact, capability, rounds, settings):
@@ -130,6 +171,12 @@ def misuse(artifact):
         zeros = np.zeros(1, np.int32)
         return Batch(np.int32(tokens), zeros, zeros, np.zeros((sequences, 1), np.int32), zeros)
 
+    def attempt(method, *arguments):
+        try:
+            errors.append(method(*arguments))
+        except tvm_stack.TvmStackError as error:
+            errors.append(str(error))
+
     errors = []
     with tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
         for arguments in [
@@ -138,13 +185,22 @@ def misuse(artifact):
             (step([1]), []),
             (step([1]), [Draw()]),
             (step([~1]), [Draw()]),
+            (replace(step([~0]), guesses=np.int32([1])), None),
             (step([~0]), [Draw()]),
             (step([1]), [Draw()]),
         ]:
-            try:
-                errors.append(model.runner.submit(*arguments))
-            except tvm_stack.TvmStackError as error:
-                errors.append(str(error))
+            attempt(model.runner.submit, *arguments)
+        attempt(model.runner.sample, [Sampling()])
+        beyond = Change(Operation.ADD, np.int32([259]), np.ones(1))
+        for rows in [
+            [],
+            [Sampling(token=259)],
+            [Sampling(edits=Edits([], np.ones(3, bool)))],
+            [Sampling(edits=Edits([beyond]))],
+        ]:
+            model.runner.reset()
+            model.runner.submit(step([1]))
+            attempt(model.runner.sample, rows)
     return errors
 
 

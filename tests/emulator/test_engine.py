@@ -2,12 +2,14 @@
 
 import functools
 import json
+import shutil
 
 import msgspec
 import numpy as np
 import pytest
 
 import tvm_stack
+from tests.artifact.copies import edit_manifest
 from tests.backends.cuda.harness import PTX_ONLY
 from tests.conformance.rotation import also
 from tests.emulator import engine
@@ -115,17 +117,81 @@ def test_decoding_launches_only_graphs_and_sends_only_new_pages(built):
     assert whole["upload_bytes"] - first["upload_bytes"] == 4 * 4 * (3 + 3 + 6)  # a token, a run, a record
 
 
+FEATURES = [
+    {"temperature": 1, "seed": 4, "repetition_penalty": 1.7, "frequency_penalty": -2, "logprobs": 3},
+    {"temperature": 0},
+    {
+        "temperature": 1,
+        "seed": 5,
+        "top_k": 9,
+        "structured_outputs": {"regex": "[a-f]{3}[0-9]{40}"},
+        "ignore_eos": False,
+        "logprobs": 0,
+    },
+    {"temperature": 0, "logit_bias": {7: 30, 8: 29}, "presence_penalty": 2, "prompt_logprobs": 1},
+    {"temperature": 2, "seed": 6, "min_tokens": 8, "stop_token_ids": list(range(130, 259))},
+]
+
+
+@pytest.fixture(scope="module")
+def featured(built):
+    """Requests that use each feature, and their answers from the host's sampler."""
+    jobs = [(p, {**o, "max_tokens": 8}) for p, o in zip(prompts(3, 4, 2, 3, 5), FEATURES, strict=True)]
+    ((done, _, _),), _ = serve(built(), [jobs], variant="host sampling", end_ids=None)
+    return jobs, done
+
+
+def check_same(found, expected):
+    for own, host in zip(found, expected, strict=True):
+        assert own.token_ids == host.token_ids
+        entries = ([*(done.logprobs or ()), *(done.prompt_logprobs or ())[1:]] for done in (own, host))
+        for one, other in zip(*entries, strict=True):
+            assert (one.token_id, list(one.top)) == (other.token_id, list(other.top))
+            values = ([entry.logprob, *entry.top.values()] for entry in (one, other))
+            np.testing.assert_allclose(*values, atol=2e-5)
+
+
+@pytest.mark.parametrize("variant", ["graphs", "small orders"])
+def test_penalties_masks_and_logprobs_keep_graphs_and_overlap_and_send_no_logits(built, featured, variant):
+    ((done, steps, calls),), _ = serve(built(), [featured[0]], variant=variant, end_ids=None)
+    check_same(done, featured[1])
+    assert calls["graph_launches"] == calls["overlapped"] == len(steps) - 1 == 7
+    # A token for each row, and for a scored row three numbers and two for each alternative.
+    assert calls["download_bytes"] == 4 * (8 * (5 + 9 + 3) + 2 * (1 + 5))
+    assert variant != "graphs" or calls["uploads"] == calls["pinned_uploads"] == 2 * len(steps)
+
+
+def test_the_device_judges_guesses_while_the_next_step_is_queued(built, featured):
+    jobs, expected = featured
+    answers = {tuple(done.prompt_token_ids): done.token_ids for done in expected}
+    ((done, steps, calls),), facts = serve(built(), [jobs], answers=answers, end_ids=None, max_batch=24)
+    check_same(done, expected)
+    assert 5 < facts["stats"].accepted_tokens < facts["stats"].drafted_tokens
+    assert calls["graph_launches"] == calls["overlapped"] == len(steps) - 1
+    assert calls["download_bytes"] < 4 * 259 * 2
+
+
+@pytest.mark.parametrize("why", ["an earlier release", "fail their check"])
+def test_without_those_kernels_the_host_serves_and_says_so(built, featured, tmp_path, why):
+    folder, variant = built(), "failed check"
+    if why == "an earlier release":
+        folder, variant = shutil.copytree(built(), tmp_path / "copy"), "earlier functions"
+        edit_manifest(folder, lambda fields: fields["libraries"][0]["step"].pop("edits"))
+    ((done, _, calls),), facts = serve(folder, [featured[0]], variant=variant, end_ids=None)
+    check_same(done, featured[1])
+    assert why in facts["summary"] and calls["download_bytes"] // (4 * 259) == 4 * 8 + 2
+
+
 @pytest.mark.parametrize("count", [3, 5])  # in one call of the head, and in two
 def test_only_the_rows_that_need_logits_take_them(llama, built, count):
     jobs = [(p, {**o, "max_tokens": 4}) for p, o in zip(prompts(*[3] * count), SAMPLED, strict=False)]
-    jobs[1][1]["logprobs"] = 0
+    jobs[1][1]["typical_p"], jobs[-1][1]["logprobs"] = 0.9, 0
     ((done, steps, calls),), _ = serve(built(), [jobs])
     assert [each.token_ids for each in done] == [expected_tokens(llama[0], *job) for job in jobs]
-    logits = expected_logits(llama[0], jobs[1][0] + done[1].token_ids[:-1])[-4:]
-    expected = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(4), done[1].token_ids]
-    np.testing.assert_allclose([entry.logprob for entry in done[1].logprobs], expected, atol=2e-5)
-    assert calls["download_bytes"] // (4 * 259) == calls["uploads"] == len(steps) == 4
-    assert calls["graph_launches"] == (3 if count == 3 else 0)
+    logits = expected_logits(llama[0], jobs[-1][0] + done[-1].token_ids[:-1])[-4:]
+    expected = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(4), done[-1].token_ids]
+    np.testing.assert_allclose([entry.logprob for entry in done[-1].logprobs], expected, atol=2e-5)
+    assert calls["download_bytes"] // (4 * 259) == len(steps) == 4 and calls["graph_launches"] == 3
 
 
 def test_an_ending_a_cancellation_and_a_preemption_with_a_step_in_flight(llama, built):
@@ -172,5 +238,12 @@ def test_logits_that_are_not_finite_fail_the_request_and_not_the_engine(llama, b
 
 def test_the_runner_refuses_steps_that_would_read_what_is_not_there(built):
     errors = emulate(PROFILE, engine.misuse, built())
-    words = ["token id -1", "2 sequences", "0 draws", None, "token id -2", None, "read its results first"]
+    words = ["token id -1", "2 sequences", "0 draws", None, "token id -2", "from guesses that", None]
+    words += [
+        "read its results first",
+        *["follows a step without draws"] * 2,
+        "out of range",
+        "a mask of 259",
+    ]
+    words += ["not from 0 to 258"]
     assert all(word in error if word else error is None for word, error in zip(words, errors, strict=True))

@@ -14,9 +14,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tests.conformance.sampling import probabilities
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextInfo
 from tvm_stack.engine.model import LanguageModel
+from tvm_stack.engine.sampling.sampler import score
 from tvm_stack.engine.speculation.costs import StepCosts
 from tvm_stack.engine.speculation.speculator import Speculator
-from tvm_stack.runtime.batch import NOT_FINITE, PageGroup
+from tvm_stack.runtime.batch import NOT_FINITE, PageGroup, Sampling
+from tvm_stack.runtime.orders import check_rows
 
 # Ids 0 to 255 are single bytes. The model has more ids than the tokenizer.
 PIECES = ["DEF", "HI", "<plain-end>"]
@@ -135,34 +137,64 @@ class FakeGpu(FakeRunner):
     summary = "A fake GPU."
     max_batch, on_gpu, samples, overlaps = 256, True, True, True
 
-    def __init__(self, *args, **options):
+    def __init__(self, *args, edits=True, **options):
+        """Without `edits`, it is as a library from before those kernels."""
         super().__init__(*args, **options)
-        self.queue, self.drawn = deque(), []
+        self.edits, self.queue, self.drawn = edits, deque(), []
         self.overlapped = self.host_rows = 0  # steps submitted behind an unread one; rows of logits given
+        self.judged = []  # for each sequence that went on from unread guesses, how many were right and wrong
+        self._last_tokens = None
 
     def submit(self, batch, draws=None):
-        assert len(self.queue) < 2 and not any(None in earlier for _, earlier in self.queue)
+        assert len(self.queue) < 2 and all(rows is not None and all(rows) for _, rows in self.queue)
         assert self.queue or batch.tokens.min() >= 0
+        assert not len(batch.guesses) or (self.edits and draws is None and not self.slots)
         self.overlapped += len(self.queue)
-        self.queue.append((batch, [None] * len(batch.wanted) if draws is None else draws))
+        self.queue.append([batch, None if draws is None else list(map(Sampling, draws))])
+
+    def sample(self, rows):
+        ((batch, settled),) = self.queue  # all earlier steps have been read
+        assert settled is None and len(rows) == len(batch.wanted)
+        check_rows(rows, self.vocab_size, self.edits)
+        self.queue[0][1] = rows
 
     def results(self):
-        batch, draws = self.queue.popleft()
-        tokens = [token if token >= 0 else max(self.drawn[~token], 0) for token in batch.tokens]
-        super().submit(replace(batch, tokens=np.int32(tokens)))
-        rows, self._rows = self._rows, None
-        self.host_rows += draws.count(None)
-        self.drawn = [self._draw(row, draw) if draw else row for row, draw in zip(rows, draws, strict=True)]
-        return iter(self.drawn)
+        batch, rows = self.queue.popleft()
+        super().submit(batch := self._resolved(batch))
+        logits, self._rows, self._last_tokens = self._rows, None, batch.tokens[batch.wanted]
+        rows = [None] * len(logits) if rows is None else rows
+        self.host_rows += sum(row is None for row in rows)
+        self.drawn = [row and self._draw(own, row) for own, row in zip(logits, rows, strict=True)]
+        return map(self._result, logits, rows, self.drawn)
+
+    def _resolved(self, batch):
+        tokens, positions = batch.tokens.copy(), batch.positions.copy()
+        for index in np.flatnonzero(tokens < 0):
+            row, sequence, right = ~tokens[index], batch.sequences[index], 0
+            if guesses := len(batch.guesses) and batch.guesses[sequence]:
+                while right < guesses and self.drawn[row + right] == self._last_tokens[row + right + 1]:
+                    right += 1
+                positions[batch.sequences == sequence] -= guesses - right
+                self.judged.append((right, guesses - right))
+            tokens[index] = max(self.drawn[row + right], 0)
+        lengths = batch.lengths - (batch.positions - positions)[: len(batch.lengths)]
+        return replace(batch, tokens=tokens, positions=positions, lengths=lengths)
+
+    def _result(self, logits, row, token):
+        if row is None:
+            return logits
+        if row.logprobs is None or token == NOT_FINITE:
+            return token
+        return score(logits, token if row.token is None else row.token, row.logprobs)
 
     def reset(self):
         self.queue.clear()
         self._rows = None
 
-    def _draw(self, logits, draw):
+    def _draw(self, logits, row):
         if not np.isfinite(logits).all():
             return NOT_FINITE
-        logits = logits[self._allowed]
+        draw, logits = row.draw, (row.edits.applied(logits) if row.edits else logits)[self._allowed]
         if not draw.inverse_temperature:
             return int(self._allowed[logits.argmax()])
         return int(self._allowed[probabilities(logits, draw).cumsum().searchsorted(draw.uniform)])

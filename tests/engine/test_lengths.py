@@ -48,10 +48,11 @@ class Oracle(Guesser):
     """Guesses three tokens right, whatever that costs."""
 
     def __init__(self, rule):
-        self.rule = rule
+        self.rule, self.waits = rule, False
 
     def propose(self, requests, room):
-        ahead = [generate(self.rule, r.prompt, len(r.text_offsets) + 3)[-3:] for r in requests]
+        known = [len(r.text_offsets) + len(r.pending) + len(r.guesses) for r in requests]
+        ahead = [generate(self.rule, r.prompt, n + 3)[-3:] for r, n in zip(requests, known, strict=True)]
         return [g[: min(room // len(requests), r.room - 1)] for g, r in zip(ahead, requests, strict=True)]
 
 
@@ -63,16 +64,16 @@ def model_of(folder, rule, pages, kind=Rotating, step=8):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("gradual", [False, True])
-@pytest.mark.parametrize("way", ["plain", "overlap", "speculation"])
+@pytest.mark.parametrize("way", ["plain", "overlap", "speculation", "speculation and overlap"])
 def test_any_traffic(tmp_path, way, gradual, recomputes):
     preemptions = cached = accepted = overlapped = 0
     for seed in range(6):
         rng = random.Random(seed)
         rule = LengthRule(rng.choice([11, 12]), gradual, recomputes)
         pages = [{0: 12}, {0: 99}, {0: 14, 6: 8}][seed % 3]
-        kind = RotatingGpu if way == "overlap" else Rotating
+        kind = RotatingGpu if "overlap" in way else Rotating
         with model_of(tmp_path, rule, pages, kind, rng.choice([5, 8, 16])) as model:
-            if way == "speculation":
+            if "speculation" in way:
                 model._engine._speculator = Oracle(rule)
             texts = [[1] * 20]
             for _ in range(3):  # later prompts go on from earlier answers, whose keys may not suit them
@@ -86,7 +87,7 @@ def test_any_traffic(tmp_path, way, gradual, recomputes):
         preemptions, accepted = preemptions + stats.preemptions, accepted + stats.accepted_tokens
         overlapped += getattr(model.runner, "overlapped", 0)
     assert preemptions and cached
-    assert (bool(accepted), bool(overlapped)) == (way == "speculation", way == "overlap")
+    assert (bool(accepted), bool(overlapped)) == ("speculation" in way, "overlap" in way)
 
 
 def test_a_prefix_is_shared_on_each_side_of_the_threshold_but_not_across_it(tmp_path):

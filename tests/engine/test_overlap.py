@@ -1,12 +1,17 @@
 """Sampling on a device, with the next step submitted before this one is read, against the host's way."""
 
+import math
+from unittest import mock
+
 import numpy as np
 import pytest
 
+from tests.engine.chat.templates import OPEN_THINK, QUESTION
 from tests.engine.fakes import (
     PATIENCE,
     FakeGpu,
     FakeRunner,
+    always_guess,
     greedy,
     hashed_logits,
     make_model,
@@ -15,8 +20,10 @@ from tests.engine.fakes import (
     wait_until,
 )
 from tests.engine.test_scheduling import run_together, submit
+from tvm_stack.engine.speculation import grammar
+from tvm_stack.engine.speculation.costs import StepCosts
 from tvm_stack.engine.speculation.ngram import NgramDrafter
-from tvm_stack.errors import GenerationError
+from tvm_stack.errors import FormatError, GenerationError
 
 ON_DEVICE = [
     {},
@@ -24,23 +31,30 @@ ON_DEVICE = [
     {"temperature": 1.2, "top_k": 30, "top_p": 0.8},
     {"temperature": 1, "min_p": 0.1, "stop": ["e", "a", "1"]},
 ]
-ON_HOST = [
+EDITED = [
     {"temperature": 1, "logprobs": 1},
     {"temperature": 1, "prompt_logprobs": 0},
     {"temperature": 1, "min_tokens": 4},
     {"temperature": 1, "presence_penalty": 1},
     {"logit_bias": {5: 4}},
     {"max_tokens": 0},
+    {"temperature": 1, "repetition_penalty": 1.5, "frequency_penalty": -1, "logprobs": 3, "top_k": 9},
+    {"temperature": 1, "structured_outputs": {"regex": "[a-c]{4}(DEF|D)[0-9]{30}"}},
 ]
+ON_HOST = [{"temperature": 1, "typical_p": 0.5}]
 
 
 def outcome(done):
     return done.token_ids, done.text, done.finish_reason, done.logprobs, done.prompt_logprobs
 
 
-@pytest.mark.parametrize("kinds", [ON_DEVICE, ON_DEVICE + ON_HOST], ids=["device", "mixed"])
+@pytest.mark.parametrize(
+    ("kinds", "edits"),
+    [(ON_DEVICE, False), (ON_DEVICE + EDITED, True), (ON_DEVICE + EDITED, False), (EDITED + ON_HOST, True)],
+    ids=["device", "edited", "earlier library", "mixed"],
+)
 @pytest.mark.parametrize("step_tokens", [5, 32])
-def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, step_tokens):
+def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, edits, step_tokens):
     random = np.random.default_rng(step_tokens)
     jobs = [
         (random.integers(256, size=random.integers(1, 22)), {"max_tokens": 18, "seed": seed, **options})
@@ -48,18 +62,24 @@ def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, step_to
     ]
     with make_model(tmp_path) as model:
         expected = [outcome(model.complete(prompt, **options)) for prompt, options in jobs]
-    runner = FakeGpu(max_context=40, max_step_tokens=step_tokens, num_pages=12)
+    runner = FakeGpu(max_context=40, max_step_tokens=step_tokens, num_pages=12, edits=edits)
     with make_model(tmp_path, runner) as model:
         assert [outcome(done) for done in run_together(model, jobs)] == expected
         assert model._engine.scheduler.preemptions and runner.overlapped and pages_in_use(model) == 0
-    assert (runner.host_rows > 0) == (kinds != ON_DEVICE)
+    assert (runner.host_rows > 0) == (ON_HOST[0] in kinds or (kinds != ON_DEVICE and not edits))
 
 
-@pytest.mark.parametrize(("options", "rows"), list(zip(ON_HOST, [9, 2, 4, 9, 9, 1], strict=True)), ids=str)
-def test_only_the_rows_that_need_it_go_to_the_host(tmp_path, options, rows):
-    with make_model(tmp_path, FakeGpu()) as model:
+@pytest.mark.parametrize(
+    ("options", "rows"), list(zip(EDITED + ON_HOST, [9, 2, 4, 9, 9, 1, 9, 9, 9], strict=True)), ids=str
+)
+@pytest.mark.parametrize("edits", [True, False])
+def test_only_the_rows_that_need_it_go_to_the_host(tmp_path, options, rows, edits):
+    with make_model(tmp_path, runner := FakeGpu(edits=edits)) as model:
         run_together(model, [([1], {"max_tokens": 20}), ([2, 3, 4], {"max_tokens": 9, **options})])
-        assert model.runner.host_rows == rows
+    if edits and options not in ON_HOST:
+        assert (runner.host_rows, runner.overlapped) == (0, len(runner.batches) - 1)
+    else:
+        assert runner.host_rows == rows
 
 
 def test_every_step_but_the_first_is_submitted_early_and_none_goes_past_the_limit(tmp_path):
@@ -141,3 +161,65 @@ def test_guesses_use_up_no_random_numbers(tmp_path):
         assert model.complete([7, 8], **options).token_ids == expected
         stats = model._engine.stats()
     assert 0 < stats.accepted_tokens < stats.drafted_tokens and model.runner.host_rows == 0
+
+
+def repetitive(context):
+    logits = hashed_logits(context) / 2
+    logits[b"abc012"[len(context) % 6]] += 9
+    return logits
+
+
+@pytest.mark.parametrize("pages", [22, 400])
+def test_guesses_are_judged_behind_the_hosts_back_with_every_kind_of_edit(tmp_path, monkeypatch, pages):
+    always_guess(monkeypatch)
+    monkeypatch.setattr(grammar, "_GUESS_SECONDS", math.inf)
+    jobs = [
+        (list(b"abc012abc")[: 6 + seed % 4], {"max_tokens": 40, "seed": seed, **options})
+        for seed, options in enumerate(ON_DEVICE[:3] + EDITED)
+    ]
+    with make_model(tmp_path, FakeRunner(repetitive)) as model:
+        expected = [outcome(model.complete(prompt, **options)) for prompt, options in jobs]
+    runner = FakeGpu(repetitive, max_context=64, max_step_tokens=64, num_pages=pages)
+    with make_model(tmp_path, runner, drafter=[grammar.GrammarDrafter(), NgramDrafter()]) as model:
+        assert [outcome(done) for done in run_together(model, jobs)] == expected
+        wait_until(lambda: not model._engine._flights)
+        assert bool(model._engine.scheduler.preemptions) == (pages == 22) and pages_in_use(model) == 0
+    assert {(3, 0), (2, 1), (1, 2), (0, 3)} <= set(runner.judged) and runner.host_rows == 0
+    assert pages == 22 or runner.overlapped == len(runner.batches) - 1
+
+
+def test_guesses_leave_a_thinking_budget_as_it_is(tmp_path, monkeypatch):
+    always_guess(monkeypatch)
+    options, answers = {"thinking_token_budget": 21, "max_tokens": 50, "temperature": 0}, []
+    for runner, drafter in ((FakeRunner(repetitive), None), (FakeGpu(repetitive), NgramDrafter())):
+        with make_model(tmp_path, runner, OPEN_THINK, drafter=drafter) as model:
+            answers.append(model.complete(QUESTION, **options).token_ids)
+    assert answers[0] == answers[1] and bytes(answers[0][21:29]) == b"</think>" and runner.judged
+
+
+@pytest.mark.parametrize(
+    ("neighbours", "host_share", "waits"), [(0, 0.1, True), (0, 0.9, False), (40, 0.1, False)]
+)
+def test_a_step_waits_for_guesses_only_if_that_gains_more_than_it_costs(
+    tmp_path, monkeypatch, neighbours, host_share, waits
+):
+    monkeypatch.setattr(StepCosts, "of_waiting", lambda *_: host_share)
+    monkeypatch.setattr(StepCosts, "record", lambda *_: None)
+    monkeypatch.setattr(StepCosts, "needs_plain_step", False)
+    text = list(range(60))
+    copying = scripted(62, text[2:])
+    runner = FakeGpu(lambda c: copying(c) if c[0] == 0 else hashed_logits(c), max_step_tokens=128)
+    others = [([100 + index], {"max_tokens": 20}) for index in range(neighbours)]
+    with make_model(tmp_path, runner, drafter=NgramDrafter()) as model:
+        done, *_ = run_together(model, [*others, ([*text, 0, 1], {"max_tokens": 40})])[::-1]
+        assert done.token_ids == text[2:42] and model._engine.stats().accepted_tokens > 20
+    assert (runner.overlapped < len(runner.batches) - 2) == waits
+
+
+def test_a_grammar_that_leaves_no_token_fails_only_its_request(tmp_path):
+    with make_model(tmp_path, FakeGpu()) as model:
+        only_unknown = np.arange(300) > 280
+        with mock.patch.object(grammar.GrammarConstraint, "allowed", return_value=only_unknown):
+            bad, good = run_together(model, [([2], EDITED[-1]), ([1], {"max_tokens": 8})])
+        assert isinstance(bad, FormatError) and "No token of this model" in str(bad)
+        assert good.token_ids == greedy([1], 8) and pages_in_use(model) == 0

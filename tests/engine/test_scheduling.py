@@ -29,7 +29,7 @@ from tvm_stack.errors import GenerationError
 
 
 def submit(model, prompt, **options):
-    request, events = model._processor.completion(prompt, options), SimpleQueue()
+    request, events = model._request(prompt, options, chat=False)[0], SimpleQueue()
     model._engine.submit(request, events.put)
     return request, events
 

@@ -1,7 +1,9 @@
 """The scheduler and the allocator under random traffic, with every page accounted for after every rule."""
 
+import operator
 import tempfile
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 
 from hypothesis import settings
@@ -31,16 +33,26 @@ class Guesser:
     """Guesses so many tokens right, then one wrong, whatever that costs."""
 
     def __init__(self):
-        self.right = None
+        self.right, self.waits = None, False
 
     def propose(self, requests, room):
         if self.right is None:
             return [[] for _ in requests]
         most = room // len(requests)
-        return [[*greedy(r.tokens, self.right), 299][: min(most, r.room - 1)] for r in requests]
+        texts = [self._after_flight(request) for request in requests]
+        return [[*greedy(text, self.right), 299][:most] for text in texts]
+
+    def _after_flight(self, request):
+        """Its text once the unread step has been judged."""
+        coming = greedy(request.tokens, len(request.pending) + len(request.guesses))
+        right = sum(takewhile(bool, map(operator.eq, coming, request.guesses)))
+        return request.tokens + coming[: right + 1]
 
     def would_guess(self, step):
         return True
+
+    def gains_by_waiting(self, step):
+        return self.waits
 
     def record(self, *timing):
         pass
@@ -92,9 +104,9 @@ class Traffic(RuleBasedStateMachine):
         assert len(event.completion.prompt_logprobs or prompt) == len(prompt)
 
     @precondition(lambda self: self.open)
-    @rule(steps=st.integers(1, 6), right=st.none() | st.integers(0, 6))
-    def step(self, steps, right):
-        self.guesser.right = right
+    @rule(steps=st.integers(1, 6), right=st.none() | st.integers(0, 6), waits=st.booleans())
+    def step(self, steps, right, waits=False):
+        self.guesser.right, self.guesser.waits = right, waits
         for _ in range(steps):
             if self.open:
                 self.engine._step()
@@ -146,7 +158,7 @@ class Traffic(RuleBasedStateMachine):
         assert set(pages._idle) <= set(pages._keys) and not set(pages._freed) & set(pages._keys)
         unwritten = {  # by the step in flight
             batch.tables[index][row, position // size]
-            for batch, _ in getattr(self.runner, "queue", ())
+            for batch in (self.runner._resolved(batch) for batch, _ in getattr(self.runner, "queue", ()))
             for row, position in zip(batch.sequences, batch.positions, strict=True)
         }
         for key, page in pages._cache.items():
@@ -170,7 +182,7 @@ class Traffic(RuleBasedStateMachine):
 
 
 class GpuTraffic(Traffic):
-    """With a step in flight between the rules, unless it speculates."""
+    """With a step in flight between the rules, unless it waits to guess."""
 
     runner_type = FakeGpu
 
@@ -179,7 +191,7 @@ class GpuTraffic(Traffic):
         cache=st.integers(0, 16),
         tokens=st.integers(1, 20),
         batch=st.integers(1, 5),
-        speculates=st.sampled_from([False, False, True]),
+        speculates=st.sampled_from([False, True, True]),
     )
     def start(self, pages, cache, tokens, batch, speculates):
         Traffic.start(self, pages, cache, tokens, batch)
@@ -197,15 +209,16 @@ class WindowedTraffic(Traffic):
         tokens=st.integers(1, 12),
         batch=st.integers(1, 5),
         gpu=st.booleans(),
+        speculates=st.sampled_from([False, True, True]),
     )
-    def start(self, windows, spare, cache, tokens, batch, gpu):
+    def start(self, windows, spare, cache, tokens, batch, gpu, speculates):
         least = [min(visible_pages(window or CONTEXT, tokens, 4), CONTEXT // 4) for window in windows]
         pages = {window: count + more for window, count, more in zip(windows, least, spare, strict=False)}
         self.runner = (WindowedGpu if gpu else WindowedRunner)(
             pages, max_context=CONTEXT, max_step_tokens=tokens
         )
         self.start_engine(batch, cache)
-        if gpu:
+        if not speculates:
             self.engine._speculator = None
 
     def holds(self, index, page, tokens):

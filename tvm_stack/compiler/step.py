@@ -1,7 +1,8 @@
 """What a GPU library has around `layers` and `head`, so that a whole step can stay on the device.
 
 scratch(the bytes of each buffer) -> storage, which `layers` and `head` take as one more, last, argument
-unpack, unpack_rows and sample: see `kernels/gpu/packet.py` and `kernels/gpu/sampling.py`
+accept, unpack and unpack_rows: see `kernels/gpu/packet.py`
+score, edit, mask, sample and pick: see `kernels/gpu/logits.py` and `kernels/gpu/sampling.py`
 
 The VM's pool would lend a function's storage to others once it returns, and frees it when memory is short.
 A recorded step keeps its addresses, so the runtime must own that storage instead. It also chooses the
@@ -19,7 +20,7 @@ from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
 from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
 from tvm_stack.ir.calls import operator_name, shape_of
-from tvm_stack.kernels.gpu import packet, sampling
+from tvm_stack.kernels.gpu import logits, packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
 
 _MODEL = ("layers", "head")
@@ -44,14 +45,21 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
     builder = relax.BlockBuilder(planned)
     _lift_storage(planned, builder)
     for name, function in (
+        ("accept", packet.accept(gpu)),
         ("unpack", packet.unpack(gpu, tables)),
         ("unpack_rows", packet.unpack_rows(gpu)),
         ("sample", sampling.sample(gpu, vocab_size)),
+        ("score", logits.score(gpu, vocab_size)),
+        ("edit", logits.edit(gpu, vocab_size)),
+        ("mask", logits.mask(gpu, vocab_size)),
+        ("pick", logits.pick(gpu, vocab_size)),
     ):
         builder.add_func(function.with_attr("global_symbol", f"step_{name}"), f"step_{name}")
     mod = builder.get()
     workspace = tuple(sampling.workspace(gpu, vocab_size, rows).values())
-    return mod, StepFunctions(workspace, not _allocates(mod), _scratch_buffers(planned, gpu.profile))
+    return mod, StepFunctions(
+        workspace, not _allocates(mod), _scratch_buffers(planned, gpu.profile), edits=True
+    )
 
 
 def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[ScratchBuffer, ...]:

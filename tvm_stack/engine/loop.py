@@ -1,8 +1,11 @@
 """The thread of a language model: it plans each step, runs it, and gives the requests their tokens."""
 
+import itertools
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,12 +13,12 @@ from tvm_stack.engine.device_thread import DeviceThread, failure
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduling.pacing import Pacer
 from tvm_stack.engine.scheduling.pools import Run
-from tvm_stack.engine.scheduling.scheduler import MASK_SECONDS, Limits, Scheduler, Step
+from tvm_stack.engine.scheduling.scheduler import MASK_SECONDS, Limits, Propose, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.draft_head import HeadDrafter
 from tvm_stack.engine.speculation.speculator import Drafter, Speculator
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Batch, Runner, run_logits
+from tvm_stack.runtime.batch import Batch, Result, Runner, Sampling, SamplingRunner, run_logits
 
 
 class Stats(NamedTuple):
@@ -31,11 +34,13 @@ class Stats(NamedTuple):
     accepted_tokens: int
 
 
-class _Flight(NamedTuple):
+@dataclass
+class _Flight:
     """A step that has been submitted, and not yet read."""
 
     step: Step
     drawn: bool  # the device draws all its rows, so the next step need not wait for it
+    deferred: bool  # the device has yet to be told how, which depends on all tokens before
 
 
 class Engine(DeviceThread[Request]):
@@ -64,6 +69,7 @@ class Engine(DeviceThread[Request]):
         self._speculator = Speculator(drafters, runner.on_gpu) if drafters else None
         self._drafted = self._accepted = 0
         self._runner = runner
+        self._device = cast(SamplingRunner, runner) if runner.samples else None
         self._flights: list[_Flight] = []  # oldest first; between steps there is at most one
         self._outbox: list[tuple[Request, Event]] = []
         runner.watch(self._stop)
@@ -134,6 +140,7 @@ class Engine(DeviceThread[Request]):
     def _step(self) -> None:
         speculator, began = self._speculator, time.perf_counter()
         submitted = None  # stays so for a step that was queued behind the last one
+        waited = 0.0
         try:
             if not self._flights:
                 step = self.scheduler.schedule(self._pacer.budget, speculator.propose if speculator else None)
@@ -141,13 +148,21 @@ class Engine(DeviceThread[Request]):
                 if self._timed_from is None:
                     self._timed_from = submitted
                 self._submit(step)
-            step, drawn = self._flights[0]
-            if drawn and self._runner.overlaps and not (speculator and speculator.would_guess(step)):
-                self._submit_after(step)
-            self._read(step)
+                self._take_up(self._flights[0])
+            step, drawn = self._flights[0].step, self._flights[0].drawn
+            if drawn and self._runner.overlaps:
+                self._look_ahead(step)
+            asked = time.perf_counter()
+            rows: Iterable[Result] = self._runner.results()
+            if drawn:
+                rows, waited = list(rows), time.perf_counter() - asked
+            self._read(step, rows)
             if self._head:
                 self._head.follow(step)
             del self._flights[0]
+            ended = time.perf_counter()
+            if self._flights:
+                self._take_up(self._flights[0])
         except Exception as error:
             if not self._flights and not self.scheduler.running:
                 raise
@@ -159,17 +174,17 @@ class Engine(DeviceThread[Request]):
             self.scheduler.clear_cache()  # it lists pages that the step may not have written
             self._probe()
             return
-        self._time(step)
         self._drafted += step.drafted
-        if speculator and submitted is not None:
-            speculator.record(step, submitted - began, time.perf_counter() - submitted)
+        if speculator and (start := self._timed_from if submitted is None else submitted) is not None:
+            planning, seconds = 0 if submitted is None else submitted - began, ended - start
+            speculator.record(step, planning, seconds, (ended - began - waited) / max(seconds, 1e-9))
+        self._time(step, ended)
 
-    def _time(self, step: Step) -> None:
+    def _time(self, step: Step, now: float) -> None:
         """Tell the pacer of a step that has just been read."""
         self._untimed_tokens += step.prompt_tokens
         if not step.readers and self._runner.on_gpu:
             return  # nothing has waited for a GPU to finish it, so it is timed together with the next one
-        now = time.perf_counter()
         assert self._timed_from is not None
         if not step.drafted:
             self._pacer.record(self._untimed_tokens, now - self._timed_from)
@@ -180,50 +195,89 @@ class Engine(DeviceThread[Request]):
         self._timed_from, self._untimed_tokens = start, 0
 
     def _submit(self, step: Step) -> None:
+        """Rows that take only a draw go with their step, unless their positions depend on unread guesses."""
         batch, draws = step.batch, None
-        if self._runner.samples:
-            draws = list(map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
-        self._flights.append(_Flight(step, draws is not None and None not in draws))
+        if self._device and not len(batch.guesses):
+            draws = list(
+                filter(None, map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
+            )
+            draws = draws if len(draws) == len(step.readers) else None
+        self._flights.append(_Flight(step, draws is not None, bool(self._device) and draws is None))
         self._runner.submit(batch, draws)
 
-    def _submit_after(self, step: Step) -> None:
+    def _take_up(self, flight: _Flight) -> None:
+        """A step has become the oldest, so all tokens before it are known. Its layers are running."""
+        step = flight.step
+        if step.drafted:
+            for request, draft in zip(step.requests, step.drafts, strict=True):
+                request.guesses = list(draft)
+        if not flight.deferred:
+            return
+        assert self._device
+        rows: list[Sampling | None] = []
+        mask_seconds = 0.0
+        for request, count in Counter(step.readers).items():
+            own: list[Sampling | None] = []
+            if request.mask_seconds and mask_seconds > MASK_SECONDS:
+                request.guesses = []  # their masks would hold up every stream
+            try:
+                if not request.finished:
+                    own = request.samplings(count, self._device.vocab_size, self._device.edits)
+            except GenerationError as error:
+                self._fail(request, str(error), None, type(error))
+            mask_seconds += request.mask_seconds * sum(row is not None for row in own)
+            rows += own + [Sampling()] * (count - len(own))
+        flight.drawn = all(rows)
+        self._device.sample(rows)
+
+    def _look_ahead(self, step: Step) -> None:
+        """Submit the next step, unless its guesses need this one's tokens."""
+        speculator, device = self._speculator, self._device
+        if not speculator or not speculator.would_guess(step):
+            self._submit_after(step, None)
+        # Which slot a recurrent layer goes on from cannot be left to the device.
+        elif device and device.edits and not device.slots and not speculator.gains_by_waiting(step):
+            self._submit_after(step, speculator.propose)
+
+    def _submit_after(self, step: Step, propose: Propose | None) -> None:
         """Queue the next step behind this unread one, as if none of its tokens ended an answer."""
-        scheduler = self.scheduler
-        for row, request in enumerate(step.readers):
-            request.pending = [~row]
-            if request.room == 1:  # except at a limit, which is known now
-                scheduler.remove(request)
+        scheduler, ends = self.scheduler, itertools.accumulate((counts := Counter(step.readers)).values())
+        for (request, count), end in zip(counts.items(), ends, strict=True):
+            request.unread = 1 if step.drafted else count
+            if not request.finished and request.next_row + request.unread == len(request.tokens):
+                request.pending = [~(end - count + request.unread - 1)]
+                if request.room <= 1:  # except at a limit, which is known now
+                    scheduler.remove(request)
         try:
             if scheduler.running or scheduler.waiting:
-                self._submit(scheduler.schedule(self._pacer.budget))
+                self._submit(scheduler.schedule(self._pacer.budget, propose))
         finally:
-            for request in step.readers:
-                request.pending = []
+            for request in counts:
+                request.pending, request.unread = [], 0
 
-    def _read(self, step: Step) -> None:
-        batch, rows = step.batch, self._runner.results()
-        places = batch.positions[batch.wanted].tolist(), batch.tokens[batch.wanted].tolist()
-        mask_seconds = 0.0
-        for request, position, token, logits in zip(step.readers, *places, rows, strict=True):
-            # Skip what follows an ending or a failure, and rows computed from a wrong guess. Slow grammars
-            # lose their right guesses too, whose masks would hold up every stream.
-            if request.finished or position != request.next_row:
+    def _read(self, step: Step, rows: Iterable[Result]) -> None:
+        mask_seconds, last = 0.0, None
+        for request, row in zip(step.readers, rows, strict=True):
+            guessed, last = step.drafted and request is last, request
+            if request.finished:  # by an ending or a failure
                 continue
-            if step.drafted and position == request.computed:
-                if token != request.tokens[position] or (
-                    request.mask_seconds and mask_seconds > MASK_SECONDS
-                ):
+            if guessed:
+                # Slow grammars lose their right guesses too, whose masks would hold up every stream.
+                slow = request.mask_seconds and mask_seconds > MASK_SECONDS and isinstance(row, np.ndarray)
+                if slow or request.guesses[:1] != request.tokens[-1:]:
+                    request.guesses = []
                     continue
+                del request.guesses[0]
                 request.computed += 1  # a right guess: its keys and values are good
                 self._accepted += 1
             try:
-                delta = request.consume(logits)
+                delta = request.consume(row)
             except GenerationError as error:
                 self._fail(request, str(error), None, type(error))
                 continue
             mask_seconds += request.mask_seconds
             if request.finished:
-                request.computed = min(request.computed, position + 1)  # cache nothing of the next step
+                request.computed = min(request.computed, request.next_row)  # cache nothing of the next step
                 self._remove(request)
             if delta is not None and (request.streaming or request.finished):
                 self._outbox.append((request, delta))

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import Completion, FinishReason
 from tvm_stack.engine.sampling.logits_processor import Constraint
-from tvm_stack.engine.sampling.sampler import Row, Sampler, is_finite, log_softmax, score
+from tvm_stack.engine.sampling.sampler import Sampler, is_finite, log_softmax, score
 from tvm_stack.engine.sampling.scores import Scores
 from tvm_stack.engine.scheduling.pages import PrefixChain
 from tvm_stack.engine.scheduling.pools import Run
 from tvm_stack.engine.scheduling.slots import Trail
 from tvm_stack.engine.text.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import NOT_FINITE, Draw
+from tvm_stack.runtime.batch import NOT_FINITE, Draw, Result, Sampling, TokenLogprob
 
 FIRST_MASK_SECONDS = 0.02  # assumed until a request's first token
 _LEAST_MASK_SECONDS = 1e-6
@@ -75,7 +75,10 @@ class Request:
         self.cached_tokens: int | None = None  # set when it first runs
         # The first position whose logits are still needed. Preemption keeps it, so no row is seen twice.
         self.next_row = len(prompt) - 1 if params.prompt_logprobs is None else 0
-        # While the step after an unread one is planned: what stands for the token that the device is drawing.
+        self.guesses: list[int] = []  # in the oldest unread step, those that count if they prove right
+        # While the step after an unread one is planned: its rows in that one, but for those of guesses, and
+        # what stands for the token that the device is drawing.
+        self.unread = 0
         self.pending: list[int] = []
 
         self.logprobs = Scores()
@@ -97,6 +100,11 @@ class Request:
         return self._max_length - len(self.tokens)
 
     @property
+    def room_for_guesses(self) -> int:
+        """In the step being planned, even if all guesses in flight prove right."""
+        return max(self.room - 1 - len(self.pending) - len(self.guesses), 0)
+
+    @property
     def constraint(self) -> Constraint | None:
         """Its place in its grammar, if it has one and has not finished."""
         return self._sampler.constraint
@@ -111,46 +119,65 @@ class Request:
         self.next_row = 0
 
     def draw(self, position: int) -> Draw | None:
-        """How a device may sample that position's row, or None if the host needs its logits."""
+        """How a device samples that position's row, or None if it takes more than a draw."""
         last = len(self.prompt) - 1
-        scored = self.params.logprobs is not None or self._distributions is not None
-        if scored or not self.room or self._sampler.needs_host(position - last):
+        scored = position < last or self.params.logprobs is not None or self._distributions is not None
+        if scored or not self.room or not self._sampler.is_plain(position - last):
             return None
         return self._sampler.draw(position - max(self.next_row, last))
 
-    def consume(self, logits: Row | int) -> Delta | None:
-        """Take the logits at position `next_row`, or their token. Rows inside the prompt give no delta."""
-        position, params = self.next_row, self.params
+    def samplings(self, count: int, vocab_size: int, device_edits: bool) -> list[Sampling | None]:
+        """For its next rows, once all before them are read. None asks for a row's logits.
+
+        Guesses whose rows it leaves out no longer count.
+        """
+        prompt, first = self.prompt, self.next_row
+        if not device_edits or self._sampler.by_entropy or self._distributions is not None:
+            return [Sampling(draw) if draw else None for draw in map(self.draw, range(first, first + count))]
+        known = prompt[first + 1 : first + 1 + count]
+        rows: list[Sampling | None] = [Sampling(logprobs=self.params.prompt_logprobs, token=t) for t in known]
+        if len(rows) == count or not self.room:
+            return rows
+        began = time.thread_time() if self.mask_seconds else 0
+        found = self._sampler.samplings(self.guesses, vocab_size)
+        self._time_masks(began, len(found))
+        del self.guesses[len(found) - 1 :]
+        return [*rows, *found]
+
+    def consume(self, row: Result) -> Delta | None:
+        """Take the result for position `next_row`. Rows inside the prompt give no delta."""
+        position, prompt, params = self.next_row, self.prompt, self.params
         self.next_row += 1
-        if logits == NOT_FINITE if isinstance(logits, int) else not is_finite(logits):
+        if not is_finite(row) if isinstance(row, np.ndarray) else row == NOT_FINITE:
             raise GenerationError(
                 f"The model gave NaN or infinite logits at position {position}. Its activations overflowed "
                 "or its weights are damaged: compare it with its source by `tvmstack verify`, "
                 "or rebuild with `--quant f32`."
             )
-        if isinstance(logits, int):
-            if position < len(self.prompt):
-                self._first_token_at = time.perf_counter()
-            return self._generate(self._sampler.accept(logits))
-        if position < len(self.prompt):
+        if position < len(prompt):
             if self._distributions is not None:
-                self._distributions[position] = log_softmax(logits)
-            if position + 1 < len(self.prompt):
+                assert isinstance(row, np.ndarray)
+                self._distributions[position] = log_softmax(row)
+            if position + 1 < len(prompt):
                 if params.prompt_logprobs is not None:
-                    self.prompt_logprobs.append(
-                        score(logits, self.prompt[position + 1], params.prompt_logprobs)
-                    )
+                    self.prompt_logprobs.append(_scored(row, prompt[position + 1], params.prompt_logprobs))
                 return None
             self._first_token_at = time.perf_counter()
-            if len(self.prompt) == self._max_length:
+            if len(prompt) == self._max_length:
                 return self._finish("", "length")
-        began = time.thread_time() if self.mask_seconds else 0
-        token = self._sampler.sample(logits)
-        if self.mask_seconds:
-            self.mask_seconds = max(time.thread_time() - began, _LEAST_MASK_SECONDS)
+        if isinstance(row, np.ndarray):
+            began = time.thread_time() if self.mask_seconds else 0
+            token = self._sampler.sample(row)
+            self._time_masks(began, 1)
+        else:
+            token = self._sampler.accept(row if isinstance(row, int) else row.token_id)
         if params.logprobs is not None:
-            self.logprobs.append(score(logits, token, params.logprobs))
+            self.logprobs.append(_scored(row, token, params.logprobs))
         return self._generate(token)
+
+    def _time_masks(self, began: float, count: int) -> None:
+        if self.mask_seconds:
+            self.mask_seconds = max((time.thread_time() - began) / count, _LEAST_MASK_SECONDS)
 
     def _generate(self, token: int) -> Delta:
         self.tokens.append(token)
@@ -185,3 +212,8 @@ class Request:
             stop_reason=stop,
         )
         return Delta(text, len(completion.token_ids), completion)
+
+
+def _scored(row: Result, token: int, alternatives: int) -> TokenLogprob:
+    assert not isinstance(row, int)
+    return row if isinstance(row, TokenLogprob) else score(row, token, alternatives)

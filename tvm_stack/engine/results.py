@@ -5,16 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from tvm_stack.runtime.batch import TokenLogprob
+
 FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class TokenLogprob:
-    """A token's natural log probability under the model, before temperature, top-k and top-p."""
-
-    token_id: int
-    logprob: float
-    top: dict[int, float]  # the likeliest token ids at this position, likeliest first
 
 
 class Answer(str):

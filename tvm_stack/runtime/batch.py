@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import LengthRule
+from tvm_stack.runtime.edits import Edits
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Batch:
     sources: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     # [tokens], the slot to which the state after each token is written.
     slots: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # [sequences] or empty, for a runner that `edits`. Where a sequence begins with `~row`, so many wanted
+    # rows after that one were guesses. The sequence goes on from the last right one, and its positions are
+    # given as if all were right.
+    guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
 class PageGroup(NamedTuple):
@@ -59,6 +64,25 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # the random number, from 0 to 1
 
 
+class Sampling(NamedTuple):
+    """All that a device may do with one row of logits."""
+
+    draw: Draw = Draw()
+    edits: Edits | None = None
+    logprobs: int | None = None  # alternatives to give with the token's logprob, before any edit; None: none
+    token: int | None = None  # the one to score, in place of the one drawn
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's natural log probability under the model, before temperature, top-k and top-p."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest token ids at this position, likeliest first
+
+
+Result = int | TokenLogprob | NDArray[np.float32]  # a row's token, alone or scored, or else its logits
 MAX_TOP_LOGPROBS = 20
 NOT_FINITE = -1  # in place of a token: the row has a NaN or an infinity
 
@@ -95,7 +119,7 @@ class Runner(Protocol):
     length_rule: LengthRule | None  # if RoPE depends on the length of the text
     on_gpu: bool
     deterministic: bool  # a row has the same bits in any step
-    samples: bool  # it follows draws, and can take a step before the last one has finished
+    samples: bool  # it is a `SamplingRunner`
     has_ranks: bool  # it works with other processes
     page_size: int  # tokens
     # In the order of the tables. Each has pages for a whole context, or for its window and a step.
@@ -115,14 +139,10 @@ class Runner(Protocol):
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
         """Draw only these ids from now on."""
 
-    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
-        """Start a step. Each wanted row has a draw, or None if its logits are needed on the host.
+    def submit(self, batch: Batch, draws: Sequence[Draw] | None = None) -> None:
+        """Start a step. Only a runner that `samples` follows the draws, of which each wanted row has one."""
 
-        If it `samples` all its rows, one more step may be submitted before its results are read. In that
-        step, the token `~row` stands for the one drawn for that wanted row.
-        """
-
-    def results(self) -> Iterator[int | NDArray[np.float32]]:
+    def results(self) -> Iterator[Result]:
         """Finish the oldest step, and give each wanted row's token if it was drawn, or else its logits.
 
         The caller drains the iterator. It may read a row of logits until it takes the next one.
@@ -136,6 +156,18 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """End the other ranks. No step may follow."""
+
+
+class SamplingRunner(Runner, Protocol):
+    """Once all rows of a step are being drawn, one more may be submitted before its results are read.
+
+    In that step, the token `~row` stands for the one drawn for that wanted row.
+    """
+
+    edits: bool  # it follows all of a `Sampling` and a batch's `guesses`, and not only draws
+
+    def sample(self, rows: Sequence[Sampling | None]) -> None:
+        """Settle a step that came without draws, whose layers run meanwhile. None asks for logits."""
 
 
 def run_logits(runner: Runner, batch: Batch) -> NDArray[np.float32]:

@@ -5,7 +5,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.formats import ArrayType
 from tvm_stack.ops.recurrent import plan_runs
-from tvm_stack.runtime import packet
-from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime import orders, packet
+from tvm_stack.runtime.batch import Batch, Draw, Result, Sampling
 from tvm_stack.runtime.cuda.queue import CudaQueue
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.gpu_sampler import GpuSampler, Head, first_of
 from tvm_stack.runtime.memory import MemoryPlan, sampler_workspace, step_buffers
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.queue import Queue, Staging, Tensor
@@ -30,6 +32,8 @@ from tvm_stack.runtime.vulkan.queue import VulkanQueue
 
 QUEUES: dict[str, Callable[[Any], Queue]] = {"cuda": CudaQueue, "rocm": RocmQueue, "vulkan": VulkanQueue}
 _IN_FLIGHT = 2  # steps
+_STAGED = ("packet", "drawn", "scores", "lengths", "runs", "slots")
+_NOTHING = np.zeros(0, np.int32)
 
 
 def buckets(most: int) -> list[int]:
@@ -39,21 +43,30 @@ def buckets(most: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Graph:
-    launch: Callable[[], None]
-    logits: Tensor  # of its last chunk
+class _Graphs:
+    """Those for one size of batch."""
+
+    steps: list[Callable[[], None]]  # without top-k and top-p, and with them
+    layers: Callable[[], None]  # for a step whose sampling is settled later
+    states: Any  # what that gives
 
 
-@dataclass(frozen=True)
+@dataclass
 class _SubmittedStep:
-    draws: Sequence[Draw | None]
-    tokens: Staging
-    chunks: Iterator[Tensor] | None  # of logits, if the host needs any; taking one may launch its work
+    staging: dict[str, Staging]
+    wanted: NDArray[np.int32]
+    states: Any = None  # from its layers, for as long as its sampling is not settled
+    rows: orders.Rows = ()  # those that `sample` was given
+    places: Sequence[int] = (0,)  # of their scores
+    chunks: Iterator[tuple[orders.Chunk, Tensor]] | None = None  # not yet launched, if the host needs logits
 
 
 class GpuRunner(VmRunner):
+    """A `SamplingRunner`."""
+
     samples = True
     _waits: str | None = None  # why the host waits within a step, which rules out graphs and overlap
+    _has_logits = True  # false on any rank but the first
     _spare_pages = 1  # for the tokens that pad a step
 
     def __init__(
@@ -73,27 +86,25 @@ class GpuRunner(VmRunner):
         self._packer = packet.Packer(self._rows, self._width, len(self.groups))
         self._padding_pages = [group.pages for group in self.groups]
         self._steps: deque[_SubmittedStep] = deque()
-        self._drawn_rows = 0  # of the last step, whose tokens the next one may take
-        self._graphs: dict[tuple[int, bool], _Graph] = {}
+        # The tokens at the last step's wanted rows, if all those were drawn. The next step may refer to them.
+        self._last_tokens = _NOTHING
+        self._graphs: dict[int, _Graphs] = {}
         with loading(folder, choice):
             self._queue = queue = QUEUES[choice.kind](self._device)
-            self._unpack, self._unpack_rows, self._sample = (
-                self.function(f"step_{name}") for name in ("unpack", "unpack_rows", "sample")
-            )
+            self._unpack = self.function("step_unpack")
             self._buffers = {name: self._empty(kind) for name, kind in kinds.items()}
-            self._workspace = [self._empty(kind) for kind in sampler_workspace(library, plan.step)]
+            workspace = [self._empty(kind) for kind in sampler_workspace(library, plan.step)]
             records = queue.records and library.step.replayable and not self._waits
             self.buckets = buckets(self._rows) if records else []
             self.allow(slice(None))
             with queue.current():
-                names: list[str] = [
-                    name for name in ("packet", "drawn", "lengths", "runs", "slots") if name in kinds
-                ]
+                sizes = {name: math.prod(kinds[name].shape) for name in _STAGED if name in kinds}
                 self._stagings = itertools.cycle(
-                    [
-                        {name: queue.staging(math.prod(kinds[name].shape)) for name in names}
-                        for _ in range(_IN_FLIGHT)
-                    ]
+                    [{name: queue.staging(size) for name, size in sizes.items()} for _ in range(_IN_FLIGHT)]
+                )
+                self._sampler = GpuSampler(self.function, queue, self._buffers, workspace, self._has_logits)
+                self.edits = library.step.edits and (
+                    not self._has_logits or self._sampler.passes_check(self.vocab_size)
                 )
                 for size in self.buckets:
                     self._record(size)
@@ -101,10 +112,17 @@ class GpuRunner(VmRunner):
 
     @property
     def summary(self) -> str:
-        if self.buckets:
-            return f"{super().summary}\nDecoding replays graphs for batches of up to {self.buckets[-1]}."
         why = "this model allocates as it runs" if self._queue.records else "this device has none"
-        return f"{super().summary}\nDecoding uses no graphs, as {self._waits or why}."
+        lines = [
+            f"Decoding replays graphs for batches of up to {self.buckets[-1]}."
+            if self.buckets
+            else f"Decoding uses no graphs, as {self._waits or why}."
+        ]
+        if not self.edits:
+            old = "this library is from an earlier release. Run `tvmstack build ARTIFACT --target NAME`"
+            why = "their kernels fail their check on this device" if "scores" in self._buffers else old
+            lines.append(f"Penalties, grammars and logprobs run on the host, which is slower, as {why}.")
+        return "\n".join([super().summary, *lines])
 
     @property
     def overlaps(self) -> bool:
@@ -115,124 +133,170 @@ class GpuRunner(VmRunner):
         self._buffers["allowed"].copyfrom(packet.id_mask(ids, self.vocab_size))
 
     def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
-        draws = [None] * len(batch.wanted) if draws is None else draws
-        batch = self._checked(batch, self._drawn_rows)
-        self._check_step(batch, draws)
-        count, rows = len(batch.tokens), batch.tables.shape[1]
-        search, for_host = packet.needs_search(draws), None in draws
-        # Graphs suit steps that want every row. A graph keeps only its last chunk of logits.
+        batch = self._checked_step(batch, draws)
+        count, rows, wanted = len(batch.tokens), batch.tables.shape[1], batch.wanted
+        guesses = packet.guess_table(batch, len(self._last_tokens)) if len(batch.guesses) else None
+        # Graphs suit steps that want every row.
         bucket = bisect.bisect_left(self.buckets, count)
-        size = self.buckets[bucket] if rows <= count == len(draws) and bucket < len(self.buckets) else 0
-        graph = None if for_host and size > self.head_rows else self._graphs.get((size, search))
+        size = self.buckets[bucket] if rows <= count == len(wanted) and bucket < len(self.buckets) else 0
+        graphs, sent = (
+            self._graphs.get(size),
+            packet.padded(batch, size, self._padding_pages) if size else batch,
+        )
         with self._queue.current():
-            tokens = self._send(packet.padded(batch, size, self._padding_pages) if graph else batch, draws)
-            if graph:
-                graph.launch()
-                chunks = iter([graph.logits])
+            step = _SubmittedStep(self._send(sent, draws, guesses), wanted)
+            if draws is None and graphs:
+                graphs.layers()
+                step.states = graphs.states
+            elif draws is None:
+                step.states = self._launch_layers(count, rows)
             else:
-                chunks = self._launch(count, rows, len(draws), search, any(draws))
-            if not for_host:
-                deque(chunks, maxlen=0)
-                if draws:
-                    tokens.download(self._buffers["drawn"], len(draws))
-        self._drawn_rows = 0 if for_host else len(draws)
-        self._steps.append(_SubmittedStep(draws, tokens, chunks if for_host else None))
+                search = packet.needs_search(draws)
+                graphs.steps[search]() if graphs else self._launch(count, rows, len(draws), search)
+                self._download(step, len(draws))
+        self._last_tokens = batch.tokens[wanted]
+        self._steps.append(step)
 
-    def results(self) -> Iterator[int | NDArray[np.float32]]:
+    def sample(self, rows: orders.Rows) -> None:
+        if not self._steps or self._steps[-1].states is None or len(rows) != len(self._steps[-1].wanted):
+            raise RequestError("Sampling follows a step without draws, and settles each of its wanted rows.")
+        orders.check_rows(rows, self.vocab_size, self.edits)
+        self._sample(rows, orders.part_sizes(rows, self._sampler.room))
+
+    def results(self) -> Iterator[Result]:
         assert self._steps, "results follows submit"
+        if self._steps[0].states is not None:
+            self.sample([None] * len(self._steps[0].wanted))
         step, queue = self._steps.popleft(), self._queue
         if step.chunks is None:
-            step.tokens.wait()
-            yield from step.tokens.array[: len(step.draws)].tolist()
+            yield from self._drawn(step, 0, len(step.wanted))
             return
-        for start in range(0, len(step.draws), self.head_rows):
-            draws = step.draws[start : start + self.head_rows]
-            results: list[int | NDArray[np.float32]] = []
+        while True:
+            results: list[Result] = []
             with queue.current():
-                logits = next(step.chunks)
-                if any(draws):
-                    step.tokens.download(self._buffers["drawn"], start + len(draws))
-                    step.tokens.wait()
-                for drawn, run in itertools.groupby(draws, bool):
-                    first, count = len(results), len(list(run))
+                if not (found := next(step.chunks, None)):
+                    return
+                (first, size, *_), logits = found
+                if found[0].drawn:
+                    self._download(step, first + size)
+                for drawn, run in itertools.groupby(step.rows[first : first + size], bool):
+                    start, count = len(results), len(list(run))
                     if drawn:
-                        results += step.tokens.array[start + first : start + first + count].tolist()
+                        results += self._drawn(step, first + start, first + start + count)
                     else:
-                        results += list(queue.read(logits, first, count))
+                        results += list(queue.read(logits, start, count))
             yield from results
 
     def reset(self) -> None:
         self._steps.clear()
-        self._drawn_rows = 0
+        self._last_tokens = _NOTHING
         self._packer.forget()
         with self._queue.current():
             self._queue.finish()
 
-    def _check_step(self, batch: Batch, draws: Sequence[Draw | None]) -> None:
-        if len(self._steps) >= _IN_FLIGHT or any(step.chunks for step in self._steps):
+    def _checked_step(self, batch: Batch, draws: Sequence[Draw | None] | None) -> Batch:
+        batch = self._checked(batch, len(self._last_tokens))
+        unsettled = any(step.chunks or step.states is not None for step in self._steps)
+        if len(self._steps) >= _IN_FLIGHT or unsettled:
             raise RequestError("An earlier step is in the way of this one: read its results first.")
         if batch.tables.shape[1] > self._rows:
             raise RequestError(
                 f"A step has {batch.tables.shape[1]} sequences, and may have {self._rows}. Raise max_batch."
             )
-        if not len(draws) == len(batch.wanted) <= self.max_step_tokens:
+        given = len(batch.wanted) if draws is None else sum(map(bool, draws))
+        if not given == len(batch.wanted) == len(draws or batch.wanted) <= self.max_step_tokens:
             raise RequestError(
-                f"A step has {len(batch.wanted)} wanted rows and {len(draws)} draws, and must have "
+                f"A step has {len(batch.wanted)} wanted rows and {given} draws, and must have "
                 f"as many of each, up to {self.max_step_tokens}."
             )
+        if len(batch.guesses) and (draws is not None or self.slots or not self.edits):
+            raise RequestError(
+                "A step behind unjudged guesses takes no draws, and needs a runner that edits, without slots."
+            )
+        return batch
 
-    def _send(self, batch: Batch, draws: Sequence[Draw | None]) -> Staging:
-        """Uploads the plan. Returns the place for the step's tokens."""
+    def _send(
+        self, batch: Batch, draws: Sequence[Draw | None] | None, guesses: NDArray[np.int32] | None = None
+    ) -> dict[str, Staging]:
+        """Uploads the plan. Returns the step's places on the host."""
         staging = next(self._stagings)
         plan, others = staging["packet"], {"lengths": batch.lengths} if self.length_rule else {}
         plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
-        plan.upload(self._buffers["packet"], self._packer.write(plan.array, batch, draws))
+        table = end = self._packer.write(
+            plan.array, replace(batch, wanted=_NOTHING) if draws is None else batch, draws or ()
+        )
+        if guesses is not None:
+            end += guesses.size + len(self._last_tokens)
+            plan.array[table:end] = np.concatenate([guesses.ravel(), self._last_tokens])
+        plan.upload(self._buffers["packet"], end)
         if self.slots:
             others |= {"runs": plan_runs(batch.sequences, batch.sources).ravel(), "slots": batch.slots}
         for name, values in others.items():
             staging[name].wait()
             staging[name].array[: len(values)] = values
             staging[name].upload(self._buffers[name], len(values))
-        return staging["drawn"]
+        if guesses is not None:
+            self._sampler.accept(len(batch.tokens), table, len(guesses))
+        return staging
 
-    def _launch(self, count: int, rows: int, wanted: int, search: bool, sample: bool) -> Iterator[Tensor]:
-        """Launches `layers` now, and each chunk of the head as its logits are taken."""
-        buffers, start = self._buffers, packet.records_start(count, rows * len(self.groups))
-        plan = {name: [self._first(name, count)] for name in ("tokens", "positions", "sequences")}
-        plan["tables"] = [self._first(f"table {group}", rows) for group in range(len(self.groups))]
+    def _launch_layers(self, count: int, rows: int) -> Any:
+        buffers = self._buffers
+        plan = {name: [first_of(buffers[name], count)] for name in ("tokens", "positions", "sequences")}
+        plan["tables"] = [first_of(buffers[f"table {group}"], rows) for group in range(len(self.groups))]
         self._unpack(buffers["packet"], buffers["drawn"], *itertools.chain(*plan.values()))
-        plan["lengths"] = [self._first("lengths", count)] if self.length_rule else []
-        plan["slots"] = [self._first("runs", rows), self._first("slots", count)] if self.slots else []
-        states = self._layers(**plan)
+        plan["lengths"] = [first_of(buffers["lengths"], count)] if self.length_rule else []
+        plan["slots"] = (
+            [first_of(buffers["runs"], rows), first_of(buffers["slots"], count)] if self.slots else []
+        )
+        return self._layers(**plan)
 
-        def chunk(first: int) -> Tensor:
-            size = min(wanted - first, self.head_rows)
-            indices, settings = self._first("rows", size), self._first("settings", size)
-            self._unpack_rows(buffers["packet"], start + first * packet.RECORD, indices, settings)
-            logits = self._head(rows=[indices], states=states)
-            if sample:
-                inputs = logits, settings, buffers["allowed"], *self._workspace
-                self._sample(*inputs, first, int(search), buffers["drawn"])
-            return logits
+    def _launch(self, count: int, rows: int, wanted: int, search: bool) -> None:
+        """A whole step, whose draws are in its packet."""
+        head = self._head_of(self._launch_layers(count, rows))
+        self._sampler.draw(head, packet.records_start(count, rows * len(self.groups)), wanted, search)
 
-        return map(chunk, range(0, wanted, self.head_rows))
+    def _head_of(self, states: Any) -> Head:
+        return lambda rows: self._head(rows=[rows], states=states)
+
+    def _sample(self, rows: orders.Rows, parts: Sequence[int]) -> None:
+        step = self._steps[-1]
+        writer = orders.Writer(step.wanted, rows, self.vocab_size)
+        chunks = self._sampler.follow(self._head_of(step.states), writer, parts)
+        step.states, step.rows, step.places = None, rows, writer.places
+        if all(rows):
+            with self._queue.current():
+                deque(chunks, maxlen=0)
+                self._download(step, len(rows))
+        else:
+            step.chunks, self._last_tokens = chunks, _NOTHING
+
+    def _download(self, step: _SubmittedStep, rows: int) -> None:
+        """The tokens and the scores of its first rows."""
+        for name, count in (("drawn", rows), ("scores", step.places[rows] if step.rows else 0)):
+            if count and self._has_logits:
+                step.staging[name].download(self._buffers[name], count)
+
+    def _drawn(self, step: _SubmittedStep, first: int, end: int) -> list[Result]:
+        step.staging["drawn"].wait()
+        tokens = step.staging["drawn"].array[first:end].tolist()
+        if not step.places[-1]:
+            return tokens
+        (scores := step.staging["scores"]).wait()
+        places = itertools.pairwise(step.places[first : end + 1])
+        return [
+            orders.drawn_result(row or Sampling(), token, scores.array[slice(*own)])
+            for row, token, own in zip(step.rows[first:end], tokens, places, strict=True)
+        ]
 
     def _record(self, size: int) -> None:
         """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""
-        nothing, tables = np.zeros(0, np.int32), np.zeros((len(self.groups), 0, 1), np.int32)
-        empty = Batch(nothing, nothing, nothing, tables, nothing)
+        empty = Batch(_NOTHING, _NOTHING, _NOTHING, np.zeros((len(self.groups), 0, 1), np.int32), _NOTHING)
         self._send(packet.padded(empty, size, self._padding_pages), [])
-        logits = list(self._launch(size, size, size, search=True, sample=True))
-        for search in (False, True):
-
-            def work(search: bool = search) -> None:
-                logits.extend(self._launch(size, size, size, search, sample=True))
-
-            self._graphs[size, search] = _Graph(self._queue.record(work), logits[-1])
-
-    def _first(self, name: str, count: int) -> Tensor:
-        buffer = self._buffers[name]
-        return buffer._create_view((count, *buffer.shape[1:]))
+        self._launch(size, size, size, search=True)
+        record, states = self._queue.record, []
+        steps = [record(partial(self._launch, size, size, size, search)) for search in (False, True)]
+        layers = record(lambda: states.append(self._launch_layers(size, size)))
+        self._graphs[size] = _Graphs(steps, layers, states[0])
 
     def _empty(self, kind: ArrayType) -> Tensor:
         return tvm.runtime.empty(kind.shape, kind.dtype, self._device)

@@ -28,11 +28,12 @@ def test_an_answer_that_has_ended_its_reasoning_is_left_alone(tmp_path):
         )
 
 
-def test_a_device_samples_every_token_but_those_around_the_end(tmp_path):
+def test_a_device_samples_every_token_or_without_edits_all_but_those_around_the_end(tmp_path):
     options, answers = {"thinking_token_budget": 20, "max_tokens": 60, "temperature": 0}, []
-    for runner in (FakeRunner(), FakeGpu()):
+    for runner in (FakeRunner(), FakeGpu(), FakeGpu(edits=False)):
         with make_model(tmp_path, runner, OPEN_THINK) as model:
             answers.append(model.complete(QUESTION, **options).token_ids)
             with pytest.raises(RequestError, match="needs messages"):
                 model.generate("x", **options)
-    assert answers[0] == answers[1] and bytes(answers[0][20:28]) == b"</think>" and runner.host_rows < 15
+        assert getattr(runner, "host_rows", 0) < (1 if getattr(runner, "edits", True) else 15)
+    assert answers[0] == answers[1] == answers[2] and bytes(answers[0][20:28]) == b"</think>"

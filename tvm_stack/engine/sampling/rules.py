@@ -1,14 +1,15 @@
 """A checkpoint's own rules for the logits, with the meaning that Transformers gives them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.text import GenerationRules
+from tvm_stack.runtime.edits import Change, Operation
 
-_Table = dict[tuple[int, ...], tuple[NDArray[np.intp], NDArray[np.float32]]]
+_Table = dict[tuple[int, ...], Change]
 
 
 class Rules:
@@ -35,33 +36,46 @@ class Rules:
             or (length == self._beginning(prompt) and bool(settings.begin_suppress_tokens))
         )
 
-    def bias(self, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
-        self._add(self._biases, logits, tokens)
+    def bias(self, tokens: Sequence[int]) -> Change:
+        """The sum of the biases for what may follow those tokens."""
+        found = list(self._matches(self._biases, tokens))
+        if len(found) == 1:
+            return found[0]
+        sums: dict[int, float] = defaultdict(float)
+        for _, ids, values in found:
+            for token, value in zip(ids.tolist(), values.tolist(), strict=True):
+                sums[token] += value
+        return as_addition(sums)
 
-    def forbid(self, logits: NDArray[np.float32], tokens: Sequence[int], prompt: int) -> None:
+    def forbid(self, allowed: NDArray[np.bool_], tokens: Sequence[int], prompt: int) -> None:
         settings = self.settings
-        self._add(self._bans, logits, tokens)
+        for ban in self._matches(self._bans, tokens):
+            allowed[ban.ids] = False
         if size := settings.no_repeat_ngram_size:
-            logits[_followers(tokens, tokens, size)] = -np.inf
+            allowed[_followers(tokens, tokens, size)] = False
         if size := settings.encoder_no_repeat_ngram_size:
-            logits[_followers(tokens[:prompt], tokens, size)] = -np.inf
+            allowed[_followers(tokens[:prompt], tokens, size)] = False
         if len(tokens) == 1 and settings.forced_bos_token_id is not None:
-            force(logits, [settings.forced_bos_token_id])
+            force(allowed, [settings.forced_bos_token_id])
         if len(tokens) == self._beginning(prompt):
-            logits[list(settings.begin_suppress_tokens)] = -np.inf
+            allowed[list(settings.begin_suppress_tokens)] = False
 
     def _beginning(self, prompt: int) -> int:
         return prompt + (prompt == 1 and self.settings.forced_bos_token_id is not None)
 
-    def _add(self, table: _Table, logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
+    def _matches(self, table: _Table, tokens: Sequence[int]) -> Iterator[Change]:
         for length in self._lengths:
             if length <= len(tokens) and (found := table.get(tuple(tokens[len(tokens) - length :]))):
-                logits[found[0]] += found[1]
+                yield found
 
 
-def force(logits: NDArray[np.float32], tokens: Sequence[int]) -> None:
-    logits[:] = -np.inf
-    logits[list(tokens)] = 0
+def force(allowed: NDArray[np.bool_], tokens: Sequence[int]) -> None:
+    allowed[:] = False
+    allowed[list(tokens)] = True
+
+
+def as_addition(biases: Mapping[int, float]) -> Change:
+    return Change(Operation.ADD, np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32))
 
 
 def _by_prefix(biases: dict[tuple[int, ...], float]) -> _Table:
@@ -69,10 +83,7 @@ def _by_prefix(biases: dict[tuple[int, ...], float]) -> _Table:
     groups: dict[tuple[int, ...], dict[int, float]] = defaultdict(dict)
     for word, bias in biases.items():
         groups[word[:-1]][word[-1]] = bias
-    return {
-        prefix: (np.array(list(group), np.intp), np.array(list(group.values()), np.float32))
-        for prefix, group in groups.items()
-    }
+    return {prefix: as_addition(group) for prefix, group in groups.items()}
 
 
 def _followers(text: Sequence[int], tokens: Sequence[int], size: int) -> NDArray[np.intp]:

@@ -6,20 +6,23 @@ Everything here sees one row at a time, so a result cannot depend on the rest of
 import hashlib
 import math
 from collections import deque
+from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.engine.options import SamplingParams
-from tvm_stack.engine.results import TokenLogprob
 from tvm_stack.engine.sampling.logits_processor import Constraint, LogitsProcessor
 from tvm_stack.errors import FormatError
-from tvm_stack.runtime.batch import Draw
+from tvm_stack.runtime.batch import Draw, Sampling, TokenLogprob
+from tvm_stack.runtime.edits import Edits
 
 Row = NDArray[np.float32]  # [vocab_size]
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature risks overflow
 _MOST_TOP_K = 2**24  # beyond any vocabulary, and exact as a float32
+_NO_TOKEN = "No token of this model can continue the answer in the format asked for."
 _BLOCK = 256  # tokens; a pass that sums up blocks is far cheaper than one that orders tokens
 
 
@@ -39,7 +42,8 @@ class Sampler:
         self._processor = processor
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         self._random = None if greedy else np.random.default_rng(_seed_of(params.seed, choice))
-        self._by_entropy = not greedy and bool(
+        # These filters run only on the host.
+        self.by_entropy = not greedy and bool(
             params.typical_p < 1 or params.epsilon_cutoff or params.eta_cutoff
         )
         self._uniforms: deque[float] = deque()  # taken from the stream for tokens still to come
@@ -48,9 +52,9 @@ class Sampler:
     def constraint(self) -> Constraint | None:
         return self._processor.constraint if self._processor else None
 
-    def needs_host(self, index: int) -> bool:
-        """Whether the answer's token of that index takes more than a device's sampler does."""
-        return self._by_entropy or bool(self._processor and self._processor.change(index))
+    def is_plain(self, index: int) -> bool:
+        """Whether a `Draw` is all that the answer's token of that index takes."""
+        return not (self.by_entropy or (self._processor and self._processor.change(index)))
 
     def draw(self, ahead: int) -> Draw:
         """How a device samples the token that comes so many after the next one. It uses nothing up."""
@@ -61,6 +65,27 @@ class Sampler:
         params = self._params
         top_k = min(max(params.top_k, 0), _MOST_TOP_K)
         return Draw(1 / params.temperature, top_k, params.top_p, params.min_p, self._uniforms[ahead])
+
+    def samplings(self, guess: Sequence[int], vocab_size: int) -> list[Sampling]:
+        """How a device samples the next token, and the one after each token of a guess.
+
+        The list ends where the guess cannot be right, or where what follows it cannot be foreseen.
+        """
+        assert self._processor and not self.by_entropy
+        found = [self._processor.edits(vocab_size)]
+        if not self._leaves_any(found[0]):
+            raise FormatError(_NO_TOKEN)
+        later = self._processor.edits_after(guess, vocab_size)
+        for token in guess:
+            if (last := found[-1]) and last.allowed is not None and not last.allowed[token]:
+                break
+            if not (coming := list(islice(later, 1))) or not self._leaves_any(coming[0]):
+                break
+            found += coming
+        return [Sampling(self.draw(i), edits, self._params.logprobs) for i, edits in enumerate(found)]
+
+    def _leaves_any(self, edits: Edits | None) -> bool:
+        return edits is None or edits.allowed is None or bool(edits.allowed[self._allowed].any())
 
     def accept(self, token: int) -> int:
         """The next token was drawn on a device."""
@@ -75,14 +100,14 @@ class Sampler:
         self._processor = None
 
     def sample(self, logits: Row) -> int:
-        changed = self._processor.apply(logits) if self._processor else logits
-        may_forbid, logits = changed is not logits, changed[self._allowed]
+        edits = self._processor.edits(len(logits)) if self._processor else None
+        logits = (edits.applied(logits) if edits else logits)[self._allowed]
         index = int(logits.argmax())
         if logits[index] == -np.inf:
-            raise FormatError("No token of this model can continue the answer in the format asked for.")
+            raise FormatError(_NO_TOKEN)
         if self._random is not None:
             uniform = self._uniforms.popleft() if self._uniforms else self._random.random()
-            ids = _few_finite(logits) if may_forbid else None
+            ids = _few_finite(logits) if edits else None
             choice = self._choose(logits if ids is None else logits[ids], logits[index], uniform)
             index = choice if ids is None else int(ids[choice])
         token = index if isinstance(self._allowed, slice) else int(self._allowed[index])
@@ -105,7 +130,7 @@ class Sampler:
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         if self._params.min_p:
             weights[weights < self._params.min_p] = 0  # the largest weight is 1
-        if self._by_entropy:
+        if self.by_entropy:
             _truncate(weights, self._params)
         index = _draw(weights, uniform)
         return index if ids is None else int(ids[index])

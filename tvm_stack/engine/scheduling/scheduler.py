@@ -42,6 +42,7 @@ class Step(NamedTuple):
     batch: Batch
     requests: list[Request]
     readers: list[Request]  # one for each wanted row of logits
+    drafts: list[list[int]]  # each request's guesses
     drafted: int  # how many of its tokens are guesses
     prompt_tokens: int  # including those that are computed again after a preemption
 
@@ -62,6 +63,9 @@ class Scheduler:
 
     Windowed layers release a page once the first token that is not yet computed cannot see it. A guess
     counts as computed only when it has proved right, so a wrong one never needs a page back.
+
+    A step may be planned behind one whose guesses are not yet judged. It counts them as wrong, but takes
+    pages and gives positions as if they were right. Without those pages, the guesses are given up.
 
     Where RoPE follows the length of the text, a request shares only the pages of the regime that it was
     read in. If the model recomputes at its threshold, a request that gets there starts over, as the youngest.
@@ -115,6 +119,8 @@ class Scheduler:
         while budget and (len(starts) < len(running) or self._admit_next()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
+            if request.guesses and not self._has_room(request, start, length + len(request.guesses)):
+                request.guesses = []
             if length > request.reach:
                 if length > self._longest(request):
                     self._requeue(running.pop(len(starts)))
@@ -256,12 +262,17 @@ class Scheduler:
         request.reach = min(self.pools.reach(request.runs), self._longest(request))
         return fits
 
-    def _fitting_guesses(self, request: Request, start: int, count: int) -> int:
-        """How many of them it has room for. A guess is not worth a preemption, nor starting over."""
-        length = request.computed + count
-        if length > request.reach and not (
+    def _has_room(self, request: Request, start: int, length: int) -> bool:
+        """A guess is not worth a preemption, nor starting over."""
+        return length <= request.reach or (
             length <= self._longest(request) and self._fit(request, start, length)
-        ):
+        )
+
+    def _fitting_guesses(self, request: Request, start: int, count: int) -> int:
+        """How many of them it has room for. A window's pages reach only one step past `start`."""
+        count = min(count, request.room_for_guesses, self.limits.step_tokens - 1 - len(request.guesses))
+        length = request.computed + len(request.guesses) + count
+        if not self._has_room(request, start, length):
             return 0
         if self.snapshots and request.trail:
             return self.snapshots.slots.keep_guesses(request.trail, range(request.computed + 1, length + 1))
@@ -285,7 +296,7 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.finish(request)
         heapq.heappush(self._free_rows, request.row)
-        request.row, request.runs, self._blocked = None, [], None
+        request.row, request.runs, request.guesses, self._blocked = None, [], [], None
         request.computed = request.published = request.reach = 0
 
     def _assemble(
@@ -295,21 +306,22 @@ class Scheduler:
         positions: list[int] = []
         wanted: list[int] = []
         readers: list[Request] = []
-        counts, runs, drafted = [], [], 0
+        counts, runs, taken = [], [], []
         for request, start, draft in zip(requests, starts, drafts, strict=True):
             end = request.computed
             tokens += request.tokens[start:end]
             if end > len(request.tokens):
                 tokens += request.pending
-            if draft and (guesses := self._fitting_guesses(request, start, len(draft))):
-                tokens += draft[:guesses]
-                end += guesses
-                drafted += guesses
+            if draft:
+                draft = draft[: self._fitting_guesses(request, start, len(draft))]
+                tokens += draft
+                end += len(draft)
+            taken.append(draft)
             if self.snapshots and request.trail:
                 runs.append(self.snapshots.slots.plan(request.trail, start, request.computed, end))
-            positions += range(start, end)
+            positions += range(start + len(request.guesses), end + len(request.guesses))
             counts.append(end - start)
-            if (rows := end - request.next_row - len(request.pending)) > 0:  # always the chunk's last ones
+            if (rows := end - request.next_row - request.unread) > 0:  # always the chunk's last ones
                 wanted += range(len(tokens) - rows, len(tokens))
                 readers += [request] * rows
         sequences = np.array([request.row for request in requests], np.int32)
@@ -326,4 +338,7 @@ class Scheduler:
         if self.limits.length_rule:
             least = np.array([request.least_length for request in requests], np.int32).repeat(counts)
             batch = replace(batch, lengths=np.maximum(batch.positions + 1, least))
-        return Step(batch, requests, readers, drafted, len(tokens) - drafted - decoding)
+        if any(unjudged := [len(request.guesses) for request in requests]):
+            batch = replace(batch, guesses=np.array(unjudged, np.int32))
+        drafted = sum(map(len, taken))
+        return Step(batch, requests, readers, taken, drafted, len(tokens) - drafted - decoding)

@@ -51,6 +51,13 @@ class StepCosts:
         """For each guess of a drafter that runs a model."""
         return statistics.median(self._samples["making", sequences.bit_length()] or [0])
 
+    def of_waiting(self, sequences: int) -> float:
+        """For reading a step before the next is submitted."""
+        return statistics.median(self._samples["host", sequences.bit_length()] or [0])
+
+    def record_host(self, sequences: int, share: float) -> None:
+        self._samples["host", sequences.bit_length()].append(share)
+
     def prompts_came(self) -> None:
         """Later steps have other sequences than the plain ones so far."""
         self._plain.clear()

@@ -59,8 +59,10 @@ class GrammarDrafter:
                 return iter(())
             answer = self._answers[request] = _Answer(constraint, len(request.prompt))
         self._learn(request, answer)
+        if not (generated := len(request.tokens) - len(request.prompt)):
+            return iter(())  # its first token is still being drawn
         offers, last = answer.constraint.offers, answer.constraint.spelling(request.tokens[-1])
-        in_free_text = offers[-1] == OPEN and last.strip().isalnum()
+        in_free_text = offers[generated - 1] == OPEN and last.strip().isalnum()
         if in_free_text or answer.slow or request.mask_seconds > _GUESS_SECONDS:
             return iter(())
         return self._look_ahead(request, answer)

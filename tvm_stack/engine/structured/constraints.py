@@ -3,7 +3,7 @@
 import threading
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -84,7 +84,8 @@ class CompiledGrammar:
 
 class GrammarConstraint:
     def __init__(self, grammar: CompiledGrammar) -> None:
-        self.offers = array("q")  # `offer_of` each mask so far
+        self.offers = array("q")  # `offer_of` the mask for each token so far, and then for any guessed
+        self._length = 0  # of the answer
         self._grammar, self._ends = grammar, grammar.ends
         self._costly = grammar.ordinary.is_error()
         self._matcher: LLMatcher | None = None
@@ -104,22 +105,32 @@ class GrammarConstraint:
                 "Simplify the schema."
             )
         mask = self._mask(bits)
+        del self.offers[self._length :]
         self.offers.append(offer_of(mask))
         return mask
+
+    def allowed_after(self, guess: Sequence[int]) -> Iterator[NDArray[np.bool_]]:
+        masks = self.masks_along(taken := [])
+        for token in guess:
+            taken.append(token)
+            if token in self._ends or (mask := next(masks, None)) is None:
+                return
+            self.offers.append(offer_of(mask))
+            yield mask
 
     def spelling(self, token: int) -> bytes:
         """Empty for an end token."""
         return b"" if token in self._ends else self._grammar.vocabulary.decode_bytes([token])
 
     def masks_along(self, guess: list[int]) -> Iterator[NDArray[np.bool_]]:
-        """The next mask, and one more for each token that is then added to `guess`.
+        """The mask after `guess`, and one more for each token that is then added to it.
 
         It works on a copy of the matcher, so no guess can change the answer's own masks.
         """
         if self._matcher is None or self._costly:
             return
         matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(self._tokens[self._consumed :])
+        matcher.consume_tokens(self._tokens[self._consumed :] + guess)
         while (bits := matcher.compute_bitmask()) and not matcher.is_error():
             yield self._mask(bits)
             matcher.consume_token(guess[-1])
@@ -132,6 +143,7 @@ class GrammarConstraint:
         return mask.view(np.bool_)
 
     def advance(self, token: int) -> None:
+        self._length += 1
         if token not in self._ends:
             self._tokens.append(token)
 

@@ -6,6 +6,7 @@ from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.runtime.batch import Draw
+from tvm_stack.runtime.packet import ENTRY
 
 SETTINGS = len(Draw._fields)
 
@@ -65,4 +66,35 @@ def unpack_rows(gpu: Gpu) -> tirx.PrimFunc:
             rows[i] = packet[record]
             for j in range(SETTINGS):
                 settings[i, j] = tirx.reinterpret("float32", packet[record + 1 + j])
+    return b.finish()
+
+
+def accept(gpu: Gpu) -> tirx.PrimFunc:
+    """Judges the last step's guesses, and mends a packet of `n` tokens before it is dealt out.
+
+    The table has an entry for each of `count` sequences: its first token, its tokens, its guesses in the last
+    step, and how far past the table those are. A token's length is its position and one, as in all decoding.
+    """
+    b = StepBuilder(gpu)
+    drawn, lengths = (
+        b.param("drawn", (b.dim("most"),), "int32"),
+        b.param("lengths", (b.dim("room"),), "int32"),
+    )
+    n, table, count = b.number("n"), b.number("table"), b.number("count")
+    packet = b.param("packet", (b.dim("size"),), "int32")
+
+    threads = gpu.threads(64)
+    for (block,) in b.launch([ceil_div(count, threads)], threads):
+        index = b.let(block * threads + b.thread, "index")
+        with b.when(index < count):
+            first, tokens, guesses, source = (b.let(packet[table + ENTRY * index + i]) for i in range(ENTRY))
+            source = b.let(table + ENTRY * count + source, "source")
+            row, right = b.register(-1 - packet[first]).value, b.register(b.index(0))
+            for i in b.loop(guesses):
+                with b.when(tirx.all(tirx.EQ(right.value, i), tirx.EQ(drawn[row + i], packet[source + i]))):
+                    right.value = i + 1
+            packet[first] = -1 - row - right.value
+            for i in b.loop(tokens):
+                position = b.register(packet[n + first + i] - guesses + right.value).value
+                packet[n + first + i], lengths[first + i] = position, position + 1
     return b.finish()

@@ -20,8 +20,8 @@ from tvm_stack.kernels.gpu.packet import SETTINGS, StepBuilder
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.runtime.batch import NOT_FINITE, Draw
 
-_THREADS = 128
-_ITEMS = 16  # logits for each thread
+THREADS = 128
+ITEMS = 16  # logits for each thread
 _BITS = 4
 _BINS, _DIGITS = 1 << _BITS, 32 // _BITS
 _ROUNDS = 2 * _DIGITS  # top-k's, then top-p's
@@ -33,17 +33,33 @@ def _i32(value: int) -> Expr:
     return tirx.const(value, "int32")
 
 
-def _lowest() -> Expr:
+def lowest() -> Expr:
     """A key below every logit's. Ids that may not be drawn have it."""
     return _i32(-(2**31))
 
 
-def _logit(key: Expr) -> Expr:
-    return tirx.reinterpret("float32", tirx.Select(key < 0, _lowest() - key, key))
+def logit_of(key: Expr) -> Expr:
+    return tirx.reinterpret("float32", tirx.Select(key < 0, lowest() - key, key))
+
+
+def key_of(logit: Expr) -> Expr:
+    bits = tirx.reinterpret("int32", logit)
+    return tirx.Select(bits < 0, 0 - (bits & _LARGEST), bits)
+
+
+def is_finite(logit: Expr) -> Expr:
+    return tirx.reinterpret("int32", logit) & _LARGEST < _INFINITY
+
+
+def best(b: StepBuilder, key: Expr, token: Expr) -> tuple[Expr, Expr]:
+    """The block's highest key, and the lowest of its tokens."""
+    peak = b.across(key, b.threads, tirx.max)
+    token = tirx.Select(tirx.EQ(key, peak), token, _i32(_LARGEST))
+    return peak, b.across(token, b.threads, tirx.min)
 
 
 def workspace(gpu: Gpu, vocab_size: int, rows: int) -> dict[str, ArrayType]:
-    chunks = ceil_div(vocab_size, gpu.threads(_THREADS) * _ITEMS)
+    chunks = ceil_div(vocab_size, gpu.threads(THREADS) * ITEMS)
     return {
         "peaks": ArrayType((rows, chunks), "int32"),  # each chunk's highest key
         "leaders": ArrayType((rows, chunks), "int32"),  # and its first id with that key, or NOT_FINITE
@@ -70,8 +86,8 @@ class _Sampling:
     def __init__(self, gpu: Gpu, vocab_size: int) -> None:
         self._b = b = StepBuilder(gpu)
         n = b.dim("n")
-        self._rows, self._vocab_size, self._threads = n.astype("int32"), vocab_size, gpu.threads(_THREADS)
-        self._chunk_size = self._threads * _ITEMS
+        self._rows, self._vocab_size, self._threads = n.astype("int32"), vocab_size, gpu.threads(THREADS)
+        self._chunk_size = self._threads * ITEMS
         self._chunks = ceil_div(vocab_size, self._chunk_size)
         self._logits, self._settings = b.param("logits", (n, vocab_size)), b.param("settings", (n, SETTINGS))
         self._allowed = b.param("allowed", (ceil_div(vocab_size, 32),), "int32")
@@ -106,7 +122,7 @@ class _Sampling:
     def _unsettled(self, chunks: int) -> Iterator[Expr]:
         """A launch that skips greedy rows, and those that are not finite."""
         for chunk in self._launch(chunks):
-            with self._b.when(self._peak[self._row] > _lowest()):
+            with self._b.when(self._peak[self._row] > lowest()):
                 yield chunk
 
     def _setting(self, name: str) -> Expr:
@@ -115,8 +131,8 @@ class _Sampling:
     def _keys(self, first: Expr, stride: int) -> tuple[Array, Expr]:
         """A thread's keys, and the largest magnitude among their logits, allowed or not."""
         b = self._b
-        keys, largest = b.alloc("keys", (_ITEMS,), "int32"), b.register(_i32(0))
-        for i in b.unrolled(_ITEMS):
+        keys, largest = b.alloc("keys", (ITEMS,), "int32"), b.register(_i32(0))
+        for i in b.unrolled(ITEMS):
             own = b.let(first + i * stride, "own")
             token = b.clamped(own, self._vocab_size)
             bits = b.let(tirx.reinterpret("int32", self._logits[self._row, token]), "bits")
@@ -124,45 +140,39 @@ class _Sampling:
             allowed = b.let(self._allowed[token >> 5] >> (token & 31) & 1, "allowed")
             largest.value = tirx.max(largest.value, size)
             key = tirx.Select(bits < 0, 0 - size, size)
-            keys[i] = tirx.Select(tirx.all(own < self._vocab_size, allowed > 0), key, _lowest())
+            keys[i] = tirx.Select(tirx.all(own < self._vocab_size, allowed > 0), key, lowest())
         return keys, largest.value
 
     def _weight(self) -> Callable[[Expr], Expr]:
-        peak, scale = self._b.let(_logit(self._peak[self._row])), self._setting("inverse_temperature")
-        return lambda key: tirx.exp((_logit(key) - peak) * scale)
-
-    def _best(self, key: Expr, token: Expr) -> tuple[Expr, Expr]:
-        """The block's highest key, and the lowest of its tokens."""
-        peak = self._b.across(key, self._threads, tirx.max)
-        token = tirx.Select(tirx.EQ(key, peak), token, _i32(_LARGEST))
-        return peak, self._b.across(token, self._threads, tirx.min)
+        peak, scale = self._b.let(logit_of(self._peak[self._row])), self._setting("inverse_temperature")
+        return lambda key: tirx.exp((logit_of(key) - peak) * scale)
 
     def _scan(self, chunk: Expr) -> None:
         b = self._b
         first = b.let(chunk * self._chunk_size + b.thread, "first")
         keys, largest = self._keys(first, self._threads)
-        key, token = b.register(_lowest()), b.register(first)
-        for i in b.unrolled(_ITEMS):
+        key, token = b.register(lowest()), b.register(first)
+        for i in b.unrolled(ITEMS):
             with b.when(keys[i] > key.value):
                 key.value, token.value = keys[i], first + i * self._threads
         with b.when(largest >= _INFINITY):
             key.value, token.value = _i32(_LARGEST), _i32(NOT_FINITE)
-        best = self._best(key.value, token.value)
+        found = best(b, key.value, token.value)
         with b.when(b.thread < 1):
-            self._peaks[self._row, chunk], self._leaders[self._row, chunk] = best
+            self._peaks[self._row, chunk], self._leaders[self._row, chunk] = found
 
     def _lead(self) -> None:
         """Finds the greedy token."""
         b, row = self._b, self._row
-        key, token = b.register(_lowest()), b.register(_i32(0))
+        key, token = b.register(lowest()), b.register(_i32(0))
         for chunk in b.strided(self._chunks, b.thread, self._threads):
             with b.when(self._peaks[row, chunk] > key.value):
                 key.value, token.value = self._peaks[row, chunk], self._leaders[row, chunk]
-        peak, leader = self._best(key.value, token.value)
+        peak, leader = best(b, key.value, token.value)
         with b.when(b.thread < 1):
             self._drawn[self._first + row] = leader
             random = tirx.all(self._setting("inverse_temperature") > f32(0), leader >= 0)
-            self._peak[row] = tirx.Select(random, peak, _lowest())
+            self._peak[row] = tirx.Select(random, peak, lowest())
 
     def _bin_sums(self, count: int, value: Callable[[Expr, Expr], Expr]) -> Array:
         """Sums `value(i, bin)` over `count` items for each bin, into shared memory."""
@@ -190,7 +200,7 @@ class _Sampling:
 
     def _entering(self, turn: Expr) -> Expr:
         """The key that a round started from, once a later launch has recorded it."""
-        key = self._b.register(_lowest())
+        key = self._b.register(lowest())
         with self._b.when(turn % _DIGITS > 0):
             key.value = self._found[self._row, turn - 1]
         return key.value
@@ -219,7 +229,7 @@ class _Sampling:
     def _narrow(self, chunk: Expr, turn: Expr) -> None:
         """Runs one round: for each next digit, sums what this chunk has at or above that candidate."""
         b, row = self._b, self._row
-        key, floor = b.register(_lowest()), b.register(_lowest() + 1)
+        key, floor = b.register(lowest()), b.register(lowest() + 1)
         with b.when(turn > _DIGITS):
             floor.value = tirx.max(floor.value, self._found[row, _DIGITS - 1])
         with b.when(turn % _DIGITS > 0):
@@ -229,13 +239,13 @@ class _Sampling:
         with b.when(tirx.all(turn > 0, tirx.any(chunk < 1, peak >= floor.value))):
             settled = self._settle(chunk, turn - 1)
             floor.value = tirx.max(floor.value, settled)
-            key.value = tirx.Select(turn % _DIGITS > 0, settled, _lowest())
+            key.value = tirx.Select(turn % _DIGITS > 0, settled, lowest())
         with b.when(self._searches(turn)):
             result = b.register(f32(0))
             with b.when(peak >= floor.value):
                 keys, _ = self._keys(chunk * self._chunk_size + b.thread, self._threads)
                 sums, weight = b.zeros("above", (_BINS,)), self._weight()
-                for i in b.unrolled(_ITEMS):
+                for i in b.unrolled(ITEMS):
                     with b.when(keys[i] >= floor.value):
                         value = b.let(tirx.Select(turn < _DIGITS, f32(1), weight(keys[i])))
                         for digit in b.unrolled(_BINS, "digit"):
@@ -254,12 +264,12 @@ class _Sampling:
     def _kept(self, first: Expr, stride: int, top_p_key: Callable[[], Expr]) -> tuple[Array, Expr]:
         """A thread's weights after all the filters, and their sum."""
         b = self._b
-        floor = b.register(_lowest() + 1)
+        floor = b.register(lowest() + 1)
         with b.when(self._search > 0):
             floor.value = tirx.max(floor.value, tirx.max(self._found[self._row, _DIGITS - 1], top_p_key()))
         (keys, _), weight, min_p = self._keys(first, stride), self._weight(), self._setting("min_p")
-        weights, total = b.zeros("weights", (_ITEMS,)), b.register(f32(0))
-        for i in b.unrolled(_ITEMS):
+        weights, total = b.zeros("weights", (ITEMS,)), b.register(f32(0))
+        for i in b.unrolled(ITEMS):
             with b.when(keys[i] >= floor.value):
                 value = b.let(weight(keys[i]))
                 weights[i] = tirx.Select(value < min_p, f32(0), value)
@@ -293,12 +303,12 @@ class _Sampling:
             total.value = total.value + self._masses[row, i]
         target = b.let(self._setting("uniform") * total.value)
         chunk, target = self._pick(b.loop(self._chunks), lambda i: self._masses[row, i], target)
-        first = b.let(chunk * self._chunk_size + b.thread * _ITEMS, "first")
+        first = b.let(chunk * self._chunk_size + b.thread * ITEMS, "first")
         weights, own = self._kept(first, 1, lambda: self._found[row, _ROUNDS - 1])
         totals = b.shared("totals", (self._threads,))
         totals[b.thread] = own
         b.barrier()
         thread, target = self._pick(b.loop(self._threads), lambda i: totals[i], target)
         with b.when(tirx.EQ(thread, b.thread)):
-            item, _ = self._pick(b.unrolled(_ITEMS), lambda i: weights[i], target)
+            item, _ = self._pick(b.unrolled(ITEMS), lambda i: weights[i], target)
             self._drawn[self._first + row] = first + item

@@ -1,0 +1,144 @@
+"""How to sample rows whose step has begun, as one array of int32 for `kernels/gpu/logits.py`.
+
+For each call of the head there are the records of its rows, as in a packet, and tables of what they ask for.
+The changes come in turns, since a row's must be made in order: first each row's first, and so on.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.errors import RequestError
+from tvm_stack.runtime.batch import MAX_TOP_LOGPROBS, NOT_FINITE, Sampling, TokenLogprob
+from tvm_stack.runtime.edits import MOST_CHANGES, Change
+from tvm_stack.runtime.packet import ENTRY, RECORD, SCORE_HEAD, bits_of, needs_search, records_of
+
+Rows = Sequence[Sampling | None]
+
+
+class Table(NamedTuple):
+    start: int
+    entries: int
+
+
+class Chunk(NamedTuple):
+    """The rows of one call of the head."""
+
+    first: int  # among the step's
+    size: int
+    records: int  # where they start
+    drawn: bool  # any of them is
+    search: bool
+    turns: list[tuple[Table, int]]  # each with the distance from an id to its value
+    masks: Table
+    scored: Table
+
+
+def check_rows(rows: Rows, vocab_size: int, edits: bool) -> None:
+    """Kernels trust these. The ids of changes are checked as they are written."""
+    for _, own, logprobs, token in filter(None, rows):
+        if (own or logprobs is not None) and not edits:
+            raise RequestError("This library can neither edit nor score logits: ask for the logits instead.")
+        if not (0 <= (logprobs or 0) <= MAX_TOP_LOGPROBS and 0 <= (token or 0) < vocab_size):
+            raise RequestError(
+                f"A row asks for the token {token} and {logprobs} others, which is out of range."
+            )
+        if own and (
+            len(own.changes) > MOST_CHANGES
+            or not all(len(ids) == len(values) <= vocab_size for _, ids, values in own.changes)
+            or not (own.allowed is None or own.allowed.shape == (vocab_size,))
+        ):
+            raise RequestError(
+                f"A row may have {MOST_CHANGES} changes, each with a value for each id, "
+                f"and a mask of {vocab_size} tokens."
+            )
+
+
+def part_sizes(rows: Rows, room: int) -> list[int]:
+    """Cuts the rows into runs whose orders each fit in so many numbers. One is usually enough."""
+    sizes, used = list[int](), room
+    for row in rows:
+        need = RECORD
+        if row and row.logprobs is not None:
+            need += ENTRY
+        if row and row.edits:
+            need += sum([ENTRY + 2 * len(change.ids) for change in row.edits.changes])
+            need += 0 if row.edits.allowed is None else ENTRY + -(-len(row.edits.allowed) // 32)
+        if used + need > room:
+            sizes, used = [*sizes, 0], 0
+        sizes[-1], used = sizes[-1] + 1, used + need
+    return sizes
+
+
+def score_places(rows: Rows, vocab_size: int) -> list[int]:
+    """Where each row's scores start, and last where they all end."""
+    sizes = [
+        0 if row is None or row.logprobs is None else SCORE_HEAD + 2 * min(row.logprobs, vocab_size)
+        for row in rows
+    ]
+    return [0, *itertools.accumulate(sizes)]
+
+
+def drawn_result(row: Sampling, token: int, scores: NDArray[np.int32]) -> int | TokenLogprob:
+    """`scores` are the row's own, which the kernels `score` and `pick` wrote."""
+    if row.logprobs is None or token == NOT_FINITE:
+        return token
+    peak, total, own, *rest = scores.view(np.float32).tolist()
+    log_total, ids = math.log(total), scores[SCORE_HEAD::2].tolist()
+    top = {each: logit - peak - log_total for each, logit in zip(ids, rest[1::2], strict=True)}
+    return TokenLogprob(token if row.token is None else row.token, own - peak - log_total, top)
+
+
+class Writer:
+    """Fills `out` up to `end`, with chunks of a step's rows. `wanted` has their indices among its tokens."""
+
+    def __init__(self, wanted: NDArray[np.int32], rows: Rows, vocab_size: int) -> None:
+        self._wanted, self._rows, self._vocab_size = wanted, rows, vocab_size
+        self.places = score_places(rows, vocab_size)
+
+    def write(self, out: NDArray[np.int32], first: int, end: int, head_rows: int) -> tuple[list[Chunk], int]:
+        """Returns the chunks of the rows from `first` to `end`, and the length of what it wrote."""
+        self._out, self._end = out, 0
+        chunks = [self._chunk(start, min(start + head_rows, end)) for start in range(first, end, head_rows)]
+        return chunks, self._end
+
+    def _chunk(self, first: int, end: int) -> Chunk:
+        rows, places = self._rows[first:end], self.places[first : end + 1]
+        draws = [row.draw if row else None for row in rows]
+        records = self._put(records_of(self._wanted[first:end], draws))
+        turns: list[list[tuple[int, Change]]] = [[] for _ in range(MOST_CHANGES)]
+        masks, scored = [], []
+        for index, row in enumerate(rows):
+            if row and row.edits:
+                for turn, change in zip(turns, row.edits.changes, strict=False):
+                    turn.append((index, change))
+                if row.edits.allowed is not None:
+                    masks.append((index, self._put(bits_of(row.edits.allowed)), 0, 0))
+            if row and row.logprobs is not None:
+                alternatives = (places[index + 1] - places[index] - SCORE_HEAD) // 2
+                scored.append((index, alternatives, -1 if row.token is None else row.token, places[index]))
+        tables = [self._turn(turn) for turn in turns if turn], self._table(masks), self._table(scored)
+        return Chunk(first, len(rows), records, any(draws), needs_search(draws), *tables)
+
+    def _turn(self, changes: list[tuple[int, Change]]) -> tuple[Table, int]:
+        ids = np.concatenate([change.ids for _, change in changes])
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocab_size:
+            raise RequestError(f"A change names a token that is not from 0 to {self._vocab_size - 1}.")
+        start, entries = self._put(ids), []
+        self._put(np.concatenate([change.values for _, change in changes], dtype=np.float32).view(np.int32))
+        for row, change in changes:
+            entries.append((row, int(change.operation), start, len(change.ids)))
+            start += len(change.ids)
+        return self._table(entries), len(ids)
+
+    def _table(self, entries: list[tuple[int, int, int, int]]) -> Table:
+        return Table(self._put(np.array(entries, np.int32)), len(entries))
+
+    def _put(self, numbers: NDArray[Any]) -> int:
+        start, self._end = self._end, self._end + numbers.size
+        self._out[start : self._end] = numbers.ravel()
+        return start
