@@ -47,11 +47,26 @@ class Oracle(Guesser):
         self._texts = {prompt: [*prompt, *answer] for prompt, answer in answers.items()}
 
     def chances(self, request):
-        return itertools.repeat(1.0, 15)
+        return itertools.repeat(1.0, 15 * (tuple(request.prompt) in self._texts))
 
     def draft(self, requests, lengths):
         texts = [[t ^ (i % 5 == 0) for i, t in enumerate(self._texts[tuple(r.prompt)])] for r in requests]
         return [text[len(r.tokens) :][:n] for text, r, n in zip(texts, requests, lengths, strict=True)]
+
+
+class Residues:
+    """Stands for any grammar, as the model has no tokenizer. Modulo 7, each token is one more than the last."""
+
+    last = 0
+
+    def allowed(self):
+        return next(self.allowed_after([self.last]))
+
+    def allowed_after(self, guess):
+        return (np.arange(259) % 7 == (token + 1) % 7 for token in guess)
+
+    def advance(self, token):
+        self.last = token
 
 
 def answer(artifact, alone, together, kind=None):
@@ -103,6 +118,8 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=N
         "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
         "failed check": [mock.patch.object(gpu_sampler, "drawn_result", return_value=None)],
         "earlier functions": [mock.patch.object(gpu_runner.GpuRunner, "function", _earlier_function)],
+        # As with NCCL, but by way of the host.
+        "ranks overlap": [mock.patch("tvm_stack.runtime.parallel.gpu_runner.GpuRankRunner.overlaps", True)],
         "small orders": [mock.patch.object(orders, "part_sizes", lambda rows, _: [1] * len(rows))],
     }
     with ExitStack() as stack:
@@ -115,8 +132,8 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=N
         before = counts()
         settings = {"max_context": 128, "max_batch": 6, "batch_wait": 10_000, **settings}
         model = stack.enter_context(tvm_stack.load(artifact, device.kind(), **settings))
-        if end_ids is not None:
-            model._processor._end_ids = frozenset(end_ids)
+        model._processor._end_ids = frozenset(end_ids)
+        model._processor.grammars.compile = lambda *_: Residues
         results = [_round(model, jobs, cancel) for jobs in rounds]
         facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
         return results, {**facts, "stats": model._engine.stats(), "summary": model.runner.summary}

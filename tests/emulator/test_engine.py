@@ -12,10 +12,13 @@ import tvm_stack
 from tests.artifact.copies import edit_manifest
 from tests.backends.cuda.harness import PTX_ONLY
 from tests.conformance.rotation import also
+from tests.dumps import passes_only_in
 from tests.emulator import engine
-from tests.emulator.process import emulate
+from tests.emulator.process import emulate, scratch
 from tests.mixed_batches import check_mixed_batches
 from tests.models import expected_logits
+from tools.emulator import hip
+from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.engine.options import resolve
 from tvm_stack.engine.sampling.sampler import Sampler
@@ -124,7 +127,7 @@ FEATURES = [
         "temperature": 1,
         "seed": 5,
         "top_k": 9,
-        "structured_outputs": {"regex": "[a-f]{3}[0-9]{40}"},
+        "structured_outputs": {"regex": "any"},
         "ignore_eos": False,
         "logprobs": 0,
     },
@@ -137,7 +140,8 @@ FEATURES = [
 def featured(built):
     """Requests that use each feature, and their answers from the host's sampler."""
     jobs = [(p, {**o, "max_tokens": 8}) for p, o in zip(prompts(3, 4, 2, 3, 5), FEATURES, strict=True)]
-    ((done, _, _),), _ = serve(built(), [jobs], variant="host sampling", end_ids=None)
+    ((done, _, _),), _ = serve(built(), [jobs], variant="host sampling")
+    assert [token % 7 for token in done[2].token_ids] == [1, 2, 3, 4, 5, 6, 0, 1]
     return jobs, done
 
 
@@ -153,7 +157,7 @@ def check_same(found, expected):
 
 @pytest.mark.parametrize("variant", ["graphs", "small orders"])
 def test_penalties_masks_and_logprobs_keep_graphs_and_overlap_and_send_no_logits(built, featured, variant):
-    ((done, steps, calls),), _ = serve(built(), [featured[0]], variant=variant, end_ids=None)
+    ((done, steps, calls),), _ = serve(built(), [featured[0]], variant=variant)
     check_same(done, featured[1])
     assert calls["graph_launches"] == calls["overlapped"] == len(steps) - 1 == 7
     # A token for each row, and for a scored row three numbers and two for each alternative.
@@ -164,11 +168,39 @@ def test_penalties_masks_and_logprobs_keep_graphs_and_overlap_and_send_no_logits
 def test_the_device_judges_guesses_while_the_next_step_is_queued(built, featured):
     jobs, expected = featured
     answers = {tuple(done.prompt_token_ids): done.token_ids for done in expected}
-    ((done, steps, calls),), facts = serve(built(), [jobs], answers=answers, end_ids=None, max_batch=24)
+    ((done, steps, calls),), facts = serve(built(), [jobs], answers=answers, max_batch=24)
     check_same(done, expected)
     assert 5 < facts["stats"].accepted_tokens < facts["stats"].drafted_tokens
     assert calls["graph_launches"] == calls["overlapped"] == len(steps) - 1
     assert calls["download_bytes"] < 4 * 259 * 2
+
+
+def test_two_ranks_replay_graphs_between_their_sums_and_only_the_first_samples(llama, featured, tmp_path):
+    """On ROCm, whose emulator has two devices. The second rank is a process of its own."""
+    (profile,), (jobs, expected) = resolve_target("rocm-gfx1030"), featured
+    with passes_only_in():
+        options = {"output": tmp_path / "out", "dump": tmp_path / "dump", "tensor_parallel": 2}
+        artifact = tvm_stack.build(llama[1], profile.name, "f32", **options)
+    hip.register_dump(scratch(), tmp_path / "dump")
+    plain = [(p, {**o, "max_tokens": 3}) for p, o in zip(prompts(2, 3, 4), SAMPLED, strict=False)]
+    mixed = [plain[0], (plain[1][0], {**plain[1][1], "typical_p": 0.9})]
+    answers = {tuple(done.prompt_token_ids): done.token_ids for done in expected}
+    settings = {"variant": "ranks overlap", "answers": answers, "max_batch": 12}
+    rounds, facts = emulate(
+        profile, functools.partial(engine.serve, **settings), artifact, [plain, mixed, jobs]
+    )
+
+    for own, (done, _, _) in zip([plain, mixed], rounds, strict=False):
+        assert [each.token_ids for each in done] == [expected_tokens(llama[0], *job) for job in own]
+    check_same(rounds[2][0], expected)
+    assert 0 < facts["stats"].accepted_tokens < facts["stats"].drafted_tokens
+    assert "Gloo through host memory" in facts["summary"] and "between those sums" in facts["summary"]
+    config, (_, steps, calls) = llama[0].config, rounds[0]
+    sums = 2 * config.num_hidden_layers
+    assert (calls["graph_launches"], calls["overlapped"]) == (2 * (sums + 1), 2)
+    # The terms of the sums for 9 prompt tokens and two padded steps, and the tokens: to read, and to share.
+    terms = (sums - 2) * (9 + 4 + 4) + 2 * (3 + 4 + 4)
+    assert calls["download_bytes"] == 4 * (config.hidden_size * terms + 9 + 6)
 
 
 @pytest.mark.parametrize("why", ["an earlier release", "fail their check"])
@@ -177,7 +209,7 @@ def test_without_those_kernels_the_host_serves_and_says_so(built, featured, tmp_
     if why == "an earlier release":
         folder, variant = shutil.copytree(built(), tmp_path / "copy"), "earlier functions"
         edit_manifest(folder, lambda fields: fields["libraries"][0]["step"].pop("edits"))
-    ((done, _, calls),), facts = serve(folder, [featured[0]], variant=variant, end_ids=None)
+    ((done, _, calls),), facts = serve(folder, [featured[0]], variant=variant)
     check_same(done, featured[1])
     assert why in facts["summary"] and calls["download_bytes"] // (4 * 259) == 4 * 8 + 2
 

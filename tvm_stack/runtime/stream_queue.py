@@ -69,6 +69,7 @@ class StreamQueue:
         self._device, self._api = device, api
         self._api.call("SetDevice", device.index)
         self._stream = self._api.create(self, "StreamCreateWithFlags", "StreamDestroy", _NON_BLOCKING)
+        self._recorded: list[Callable[[], None]] | None = None  # the finished pieces of a recording
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -90,12 +91,35 @@ class StreamQueue:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         api, stream, graph = self._api, self._stream, c_void_p()
         api.call("StreamBeginCapture", stream, _THREAD_LOCAL)
+        pieces = self._recorded = []
         try:
             work()
         except BaseException:
             if not api.attempt("StreamEndCapture", stream, byref(graph)):
                 api.attempt("GraphDestroy", graph)
             raise
+        finally:
+            self._recorded = None
+        pieces.append(self._end_capture())
+
+        def replay() -> None:
+            for piece in pieces:
+                piece()
+
+        return replay
+
+    def between_graphs(self, action: Callable[[], None]) -> None:
+        """Does what no graph can hold. Within `record` it ends the graph instead, and each replay does it."""
+        if self._recorded is None:
+            return action()
+        self._recorded += [self._end_capture(), action]
+        self._api.call("StreamBeginCapture", self._stream, _THREAD_LOCAL)
+
+    def finish(self) -> None:
+        self._api.call("StreamSynchronize", self._stream)
+
+    def _end_capture(self) -> Callable[[], None]:
+        api, stream, graph = self._api, self._stream, c_void_p()
         api.call("StreamEndCapture", stream, byref(graph))
         try:
             ready = api.create(self, "GraphInstantiateWithFlags", "GraphExecDestroy", graph, c_uint64(0))
@@ -103,6 +127,3 @@ class StreamQueue:
             api.attempt("GraphDestroy", graph)
         api.call("GraphUpload", ready, stream)  # or its first launch would pay for that
         return lambda: api.call("GraphLaunch", ready, stream)
-
-    def finish(self) -> None:
-        self._api.call("StreamSynchronize", self._stream)

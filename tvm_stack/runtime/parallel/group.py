@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -47,7 +47,7 @@ class Group:
             self._beats, self._steps = self._gloo("beats"), self._gloo("steps")
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"The ranks could not meet: {first_line(error)}.") from error
-        self._check = self._raise_failure
+        self._check = self.raise_failure
         self._heart = threading.Thread(target=self._beat, name="tvmstack-heartbeat", daemon=True)
         self._heart.start()
 
@@ -81,7 +81,7 @@ class Group:
 
     def broadcast(self, numbers: NDArray[np.int32] | None) -> NDArray[np.int32]:
         """Rank 0 gives them, and all get them."""
-        self._raise_failure()
+        self.raise_failure()
         first = np.zeros(_MESSAGE, np.int32)
         if numbers is not None:
             first[0], first[1 : 1 + len(numbers)] = len(numbers), numbers[: _MESSAGE - 1]
@@ -92,26 +92,29 @@ class Group:
         self._overwrite(whole)
         return whole
 
-    def all_reduce(self, term: Any, out: Any, ordered: bool) -> None:
-        """Sums f32 tensors, passed by DLPack. On a GPU, `term` must be complete, as `out` is on return.
+    def share(self, tensor: Any, stream: int) -> None:
+        """Queues on a GPU's stream that its tensor is overwritten with rank 0's."""
+        with _on_stream(tensor := torch.from_dlpack(tensor), stream):
+            self._wait(self._gpus.broadcast(tensor, 0), on_gpu=True)
+
+    def all_reduce(self, term: Any, out: Any, ordered: bool, stream: int = 0) -> None:
+        """Sums f32 tensors, passed by DLPack. On a GPU it only queues that on the stream.
 
         A ring adds an element's terms in an order that depends on its place in the batch. With `ordered`
         the terms are gathered instead, in half as many hops, and added in the order of the ranks.
         """
         term, out = torch.from_dlpack(term), torch.from_dlpack(out)
         group, total = self._gpus if out.is_cuda else self._steps, _for_arithmetic(out)
-        if ordered:
-            terms = [torch.empty_like(term) for _ in range(self.place.size)]
-            self._wait(group.allgather([terms], [term]), out.is_cuda)
-            total[...] = _for_arithmetic(terms[0])
-            for other in terms[1:]:
-                total += _for_arithmetic(other)
-        else:
-            total[...] = _for_arithmetic(term)
-            self._wait(group.allreduce([out]), out.is_cuda)
-        if out.is_cuda:
-            torch.cuda.synchronize(out.device)
-            self._raise_failure()  # an aborted collective ends too
+        with _on_stream(out, stream):
+            if ordered:
+                terms = [torch.empty_like(term) for _ in range(self.place.size)]
+                self._wait(group.allgather([terms], [term]), out.is_cuda)
+                total[...] = _for_arithmetic(terms[0])
+                for other in terms[1:]:
+                    total += _for_arithmetic(other)
+            else:
+                total[...] = _for_arithmetic(term)
+                self._wait(group.allreduce([out]), out.is_cuda)
 
     def fail(self, reason: str) -> None:
         """The others learn of it when the heartbeat stops."""
@@ -125,6 +128,10 @@ class Group:
         if self._gpus:
             self._gpus.abort()
         self.on_failure(reason)
+
+    def raise_failure(self) -> None:
+        if self.failure:
+            raise GenerationError(self.failure)
 
     def close(self) -> None:
         self._closing.set()
@@ -142,7 +149,7 @@ class Group:
         try:
             self.board.broadcast(numbers)
         except RuntimeError:
-            self._raise_failure()
+            self.raise_failure()
             raise
 
     def _gloo(self, name: str) -> Any:
@@ -178,11 +185,7 @@ class Group:
                 if on_gpu or (work.is_completed() and not _succeeded(work)):
                     self.fail("A rank has ended, or its connection has broken.")
         _keep_forever(work)
-        self._raise_failure()
-
-    def _raise_failure(self) -> None:
-        if self.failure:
-            raise GenerationError(self.failure)
+        self.raise_failure()
 
 
 def _keep_forever(value: object) -> None:
@@ -196,6 +199,14 @@ def _succeeded(work: Any) -> bool:
         return bool(work.wait())
     except RuntimeError:
         return False
+
+
+def _on_stream(tensor: torch.Tensor, stream: int) -> AbstractContextManager[Any]:
+    """A collective starts after torch's current stream, and waiting for it holds up only that stream."""
+    if not tensor.is_cuda:
+        return nullcontext()
+    cuda, device = torch.cuda, tensor.device
+    return cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device))
 
 
 def _for_arithmetic(tensor: torch.Tensor) -> Any:

@@ -116,7 +116,8 @@ def _load(
     drafts: Sequence[tuple[Path, Manifest]],
 ) -> tuple["RankRunner", list[Choice]]:
     """The rank's runner, and the drafts' choices."""
-    from tvm_stack.runtime.parallel.runner import RankRunner
+    from tvm_stack.runtime.parallel.gpu_runner import GpuRankRunner
+    from tvm_stack.runtime.parallel.runner import PlainRankRunner
 
     place = group.place
     whole = _step(group, "read", read)
@@ -142,7 +143,8 @@ def _load(
     if choice.kind == "cpu" and place.local_size == place.size:
         _share_memory(folder, choice, group, crowded=threads * place.size > usable_cores())
     settings = _tightest(own, plans), threads, options.deterministic, group, direct
-    return _step(group, "load", lambda: RankRunner(folder, manifest, choice, *settings)), small
+    kind = GpuRankRunner if choice.library.step else PlainRankRunner
+    return _step(group, "load", lambda: kind(folder, manifest, choice, *settings)), small
 
 
 def _share_memory(folder: Path, choice: Choice, group: "Group", crowded: bool) -> None:

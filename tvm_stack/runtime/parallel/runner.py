@@ -1,6 +1,7 @@
 """One rank's step. Rank 0 sends each batch to the others, and all run it together."""
 
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,18 +10,25 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ALL_REDUCE, Manifest
 from tvm_stack.errors import GenerationError, first_line
-from tvm_stack.runtime.batch import Batch, Draw
+from tvm_stack.runtime.batch import Batch, Draw, Result
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.parallel.group import Group
+from tvm_stack.runtime.parallel.messages import Order, decode, encode
 from tvm_stack.runtime.runner import VmRunner
 
 
-class RankRunner(VmRunner):
+def current_stream(device: Any) -> int:
+    """The one that this thread's kernels go to. 0 is the device's default."""
+    return tvm_ffi.get_raw_stream(device)
+
+
+class RankRunner(VmRunner, ABC):
     """An error within a step ends the whole group, since the ranks would no longer be in step."""
 
     has_ranks = True
@@ -43,11 +51,10 @@ class RankRunner(VmRunner):
             runner._all_reduce(term, rest[-1])
 
         self._externals = {ALL_REDUCE: group.board.all_reduce if group.board else through_torch}
-        super().__init__(folder, manifest, choice, plan, threads, deterministic)
         self.group, self._direct = group, direct
         self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close: Callable[[], None] = lambda: None
-        self._rows: Iterator[int | NDArray[np.float32]] = iter(())
+        super().__init__(folder, manifest, choice, plan, threads, deterministic)
 
     @property
     def summary(self) -> str:
@@ -64,32 +71,15 @@ class RankRunner(VmRunner):
             way = f"Gloo through host memory, which is slow: torch has none for {self.choice.kind} here"
         return f"{super().summary}\nThat is rank 0 of {place.size}. The ranks add up by {way}."
 
-    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
-        with self._step(batch):
-            super().submit(batch)
-        self._rows = super().results()
-
-    def results(self) -> Iterator[int | NDArray[np.float32]]:
-        while True:
-            with self._together():
-                row = next(self._rows, None)
-            if row is None:
-                return
-            yield row
-
-    def reset(self) -> None:
-        """An unread step stays, since the other ranks wait for its head."""
-
     def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
-        """Traces this rank's kernels. The others run the step as usual."""
-        with self._step(batch):
+        """Only this rank's kernels are observed."""
+        with self._ordering(Order.TRACE, encode(self._checked(batch))):
             super().trace(batch, observe)
 
     def follow(self) -> None:
         """The other ranks call this, and run rank 0's steps until it closes."""
-        while len(message := self.group.broadcast(None)):
-            self.submit(_decode(message))
-            deque(self.results(), maxlen=0)
+        while (order := Order((message := self.group.broadcast(None))[0])) is not Order.CLOSE:
+            self._obey(order, message[1:])
 
     def watch(self, on_failure: Callable[[str], None]) -> None:
         self.group.on_failure = on_failure
@@ -98,20 +88,38 @@ class RankRunner(VmRunner):
 
     def close(self) -> None:
         with suppress(GenerationError):
-            self._announce(np.zeros(0, np.int32))
+            self._announce(Order.CLOSE, np.zeros(0, np.int32))
         self.group.close()
         self.after_close()
 
+    def _obey(self, order: Order, numbers: NDArray[np.int32]) -> None:
+        assert order is Order.TRACE
+        self.trace(decode(numbers), lambda *_: None)
+
+    @abstractmethod
+    def _catch_up(self) -> None:
+        """The others run every chunk of a head, read or not, and wait for rank 0 to do so too."""
+
     @contextmanager
-    def _step(self, batch: Batch) -> Iterator[None]:
+    def _ordering(self, order: Order, numbers: NDArray[np.int32]) -> Iterator[None]:
+        """Work that all the ranks do together."""
         if self.group.place.rank == 0:
-            self._announce(_encode(self._checked(batch)))
+            self._announce(order, numbers)
         with self._together():
             yield
 
-    def _announce(self, message: NDArray[np.int32]) -> None:
-        deque(self.results(), maxlen=0)  # the others run every chunk of a head, read or not
-        self.group.broadcast(message)
+    def _announce(self, order: Order, numbers: NDArray[np.int32]) -> None:
+        self._catch_up()
+        self.group.broadcast(np.concatenate([[order], numbers], dtype=np.int32))
+
+    def _in_step(self, rows: Iterator[Result]) -> Iterator[Result]:
+        while True:
+            with self._together():
+                row = next(rows, None)
+                self.group.raise_failure()  # an aborted collective ends too, with any values
+            if row is None:
+                return
+            yield row
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -128,22 +136,34 @@ class RankRunner(VmRunner):
         if self.choice.kind == "cpu":
             self.group.all_reduce(term, out, ordered=True)
         elif self._direct:
-            self._device.sync()
-            self.group.all_reduce(term, out, self.deterministic)
+            self.group.all_reduce(term, out, self.deterministic, current_stream(self._device))
         else:
             total = np.empty(tuple(term.shape), np.float32)
             self.group.all_reduce(term.numpy(), total, self.deterministic)
             out.copyfrom(total)
 
 
-def _encode(batch: Batch) -> NDArray[np.int32]:
-    sizes = [len(batch.tokens), len(batch.wanted), len(batch.lengths), *batch.tables.shape]
-    parts = batch.tokens, batch.positions, batch.sequences, batch.wanted, batch.lengths, batch.tables.ravel()
-    return np.concatenate([sizes, *parts], dtype=np.int32)
+class PlainRankRunner(RankRunner):
+    """For a library without step functions, as a CPU's is."""
 
+    _rows: Iterator[Result] = iter(())
 
-def _decode(message: NDArray[np.int32]) -> Batch:
-    (count, rows, stated, *shape), rest = message[:6].tolist(), message[6:]
-    ends = np.cumsum([count, count, count, rows, stated])
-    tokens, positions, sequences, wanted, lengths, flat = np.split(rest, ends)
-    return Batch(tokens, positions, sequences, flat.reshape(shape), wanted, lengths)
+    def submit(self, batch: Batch, draws: Sequence[Draw | None] | None = None) -> None:
+        with self._ordering(Order.STEP, encode(self._checked(batch))):
+            super().submit(batch)
+        self._rows = super().results()
+
+    def results(self) -> Iterator[Result]:
+        return self._in_step(self._rows)
+
+    def reset(self) -> None:
+        """An unread step stays, since the other ranks wait for its head."""
+
+    def _obey(self, order: Order, numbers: NDArray[np.int32]) -> None:
+        if order is Order.TRACE:
+            return super()._obey(order, numbers)
+        self.submit(decode(numbers))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        deque(self.results(), maxlen=0)
