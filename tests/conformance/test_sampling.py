@@ -126,8 +126,7 @@ def test_logprobs_are_numpys_and_equal_alternatives_come_in_order_of_ids(profile
     scores = Gpu(profile).call(
         "score", (VOCAB,), orders, *chunk.scored, logits, scores=blank, twice=profile == "small"
     )
-    assert scores.any()
-    for index in (1, 2, 3) if scores.any() else ():  # the kit's survey gives zeros, and goes on
+    for index in (1, 2, 3):
         row, own = rows[index], np.float64(logits[index])
         entry = drawn_result(row, 0, scores[places[index] : places[index + 1]])
         total, ids = np.log(np.exp(own).sum()), np.argsort(-own, kind="stable")[: row.logprobs]

@@ -55,7 +55,7 @@ class Oracle(Guesser):
 
 
 class Residues:
-    """Stands for any grammar, as the model has no tokenizer. Modulo 7, each token is one more than the last."""
+    """Stands for a grammar, which needs a tokenizer. Modulo 7, each token is one more than the last."""
 
     last = 0
 

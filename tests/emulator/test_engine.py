@@ -195,7 +195,7 @@ def test_two_ranks_replay_graphs_between_their_sums_and_only_the_first_samples(l
     check_same(rounds[2][0], expected)
     assert 0 < facts["stats"].accepted_tokens < facts["stats"].drafted_tokens
     assert "Gloo through host memory" in facts["summary"] and "between those sums" in facts["summary"]
-    config, (_, steps, calls) = llama[0].config, rounds[0]
+    config, (_, _, calls) = llama[0].config, rounds[0]
     sums = 2 * config.num_hidden_layers
     assert (calls["graph_launches"], calls["overlapped"]) == (2 * (sums + 1), 2)
     # The terms of the sums for 9 prompt tokens and two padded steps, and the tokens: to read, and to share.

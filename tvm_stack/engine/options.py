@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, TypedDict
 
 from tvm_stack.errors import RequestError
-from tvm_stack.runtime.batch import MAX_TOP_LOGPROBS
+from tvm_stack.runtime.batch import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 
 # Stop strings are matched on the engine thread, where a slow request slows all the others.
 MAX_STOP_STRINGS = 64

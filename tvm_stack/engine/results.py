@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from tvm_stack.runtime.batch import TokenLogprob
+from tvm_stack.runtime.batch import TokenLogprob as TokenLogprob
 
 FinishReason = Literal["stop", "length"]
 

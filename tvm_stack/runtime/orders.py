@@ -88,7 +88,7 @@ def drawn_result(row: Sampling, token: int, scores: NDArray[np.int32]) -> int | 
     if row.logprobs is None or token == NOT_FINITE:
         return token
     peak, total, own, *rest = scores.view(np.float32).tolist()
-    log_total, ids = math.log(total), scores[SCORE_HEAD::2].tolist()
+    log_total, ids = math.log(total) if total > 0 else math.nan, scores[SCORE_HEAD::2].tolist()
     top = {each: logit - peak - log_total for each, logit in zip(ids, rest[1::2], strict=True)}
     return TokenLogprob(token if row.token is None else row.token, own - peak - log_total, top)
 

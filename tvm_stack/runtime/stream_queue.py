@@ -111,9 +111,10 @@ class StreamQueue:
     def between_graphs(self, action: Callable[[], None]) -> None:
         """Does what no graph can hold. Within `record` it ends the graph instead, and each replay does it."""
         if self._recorded is None:
-            return action()
-        self._recorded += [self._end_capture(), action]
-        self._api.call("StreamBeginCapture", self._stream, _THREAD_LOCAL)
+            action()
+        else:
+            self._recorded += [self._end_capture(), action]
+            self._api.call("StreamBeginCapture", self._stream, _THREAD_LOCAL)
 
     def finish(self) -> None:
         self._api.call("StreamSynchronize", self._stream)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tokenizers
@@ -187,6 +188,6 @@ class ModelDrafter:
             batch = with_slots(batch, runs)
         self._runner.submit(batch, [Draw()] * rows)
         return [
-            max(row, 0) if isinstance(row, int) else int(row[: self._vocab_size].argmax())
+            int(row[: self._vocab_size].argmax()) if isinstance(row, np.ndarray) else max(cast(int, row), 0)
             for row in self._runner.results()  # any guess will do for a NaN
         ]

@@ -37,7 +37,7 @@ def _bits(value: Expr) -> Expr:
 
 
 class _Walk:
-    """A function whose parameters begin with (orders, table, count, *numbers, logits), for `count` entries."""
+    """A function that begins with (orders, table, count, *numbers, logits), for `count` entries."""
 
     def __init__(self, gpu: Gpu, vocab_size: int, *numbers: str) -> None:
         self.b = b = StepBuilder(gpu)

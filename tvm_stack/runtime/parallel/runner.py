@@ -161,9 +161,10 @@ class PlainRankRunner(RankRunner):
 
     def _obey(self, order: Order, numbers: NDArray[np.int32]) -> None:
         if order is Order.TRACE:
-            return super()._obey(order, numbers)
-        self.submit(decode(numbers))
-        self._catch_up()
+            super()._obey(order, numbers)
+        else:
+            self.submit(decode(numbers))
+            self._catch_up()
 
     def _catch_up(self) -> None:
         deque(self.results(), maxlen=0)
