@@ -15,6 +15,7 @@ import pytest
 from benchmarks.gpu_kit.contents import SITE_VARIABLE
 from tests.conformance.rotation import every_case
 from tvm_stack.measure.compare import as_stored
+from tvm_stack.ops import COUNTERS
 
 site = importlib.import_module(os.environ.get(SITE_VARIABLE, "tests.conformance.local"))
 PROFILES = site.PROFILES
@@ -46,6 +47,8 @@ class Gpu:
                 arguments.append(int(given.pop(param.name, 0)))
             elif param.name in given:
                 arguments.append(given.pop(param.name))
+            elif param.name == COUNTERS:
+                arguments.append(np.zeros(param.shape, param.dtype))
             else:
                 arguments.append(param.array_type(len(inputs[0])))
         if given:
