@@ -3,9 +3,9 @@
 Prefill takes spans: adjacent tokens of one sequence, cut where the position is a multiple of the tile's
 tokens. A first kernel lists them, so the host needs no plan.
 
-Decode takes the tokens that are alone of their sequence in the step. It cuts their keys into parts of about
-one size, with a block for each, and a last kernel merges those. A step with no more tokens than sequences is
-all given to decode.
+Decode takes the tokens that are alone of their sequence in the step. Its blocks take equal shares of their
+keys, and a last kernel merges the parts of each token. A step with no more tokens than sequences is all given
+to decode.
 
 Such a step may be *folded* into one launch. Each block then first writes the queries and pages that it will
 read, and the last of a token's blocks merges their parts. Blocks that share a query store the same bytes.
@@ -13,9 +13,7 @@ read, and the last of a token's blocks merges their parts. Blocks that share a q
 
 import math
 import operator
-from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from tvm import tirx
 
@@ -28,11 +26,14 @@ from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache, PageWriter
 from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.kernels.gpu.shares import Part, parts_of
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
 from tvm_stack.kernels.paged import first_seen
 from tvm_stack.ops import COUNTER_COUNT, PAGE_SIZE, SCRATCH, Attention
 
+# In a large batch decode has a block for each token and block of heads, up to either of these.
+_MOST_SHARES, _MOST_BLOCKS = 256, 2048
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
 _MERGE_BLOCKS = 512  # the number of blocks that a merge aims for
 _PARTS_IN_FLIGHT = 8  # in a folded merge, where a thread has all the parts of its vector
@@ -53,21 +54,13 @@ def attention(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     return b.finish()
 
 
-class _Part(NamedTuple):
-    """Some of the keys of a token for decode."""
-
-    slot: Expr  # the token's place among the lone ones; -1 if there is no such part
-    index: Expr
-    count: Expr  # how many parts the token has
-    first_row: Expr  # where its partial results start, in units of all the heads
-
-
 class _Launches:
     def __init__(self, b: GpuBuilder, op: Attention) -> None:
         self._b, self._op, n = b, op, b.dim("n")
         self._decode, self._group = attender(b.gpu, op, lone=True), op.q.count // op.k.count
-        # Keys are cut to make this many parts. Rounding adds up to one for each token, or doubles them.
-        self._budget = max(b.gpu.schedule.split.blocks // self._head_blocks(self._decode.shape), 1)
+        heads = self._head_blocks(self._decode.shape)
+        self._budget = max(b.gpu.schedule.split.blocks // heads, 1)  # the shares that a small batch aims for
+        self._most_shares = max(self._budget, min(_MOST_SHARES, _MOST_BLOCKS // heads))
         key_bytes = op.sides * op.head_dim * {"float32": 4, "float16": 2, "int8": 1}[op.pool_dtype]
         self._least_turns = ceil_div(b.gpu.schedule.split.least_bytes, key_bytes * self._decode.shape.keys)
 
@@ -79,7 +72,7 @@ class _Launches:
         self._sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.deterministic = b.deterministic()
         self._counters = Counters(b) if op.writes else None
-        partials, width = 2 * self._budget * op.q.count, Partial.width(op.value_dim)
+        partials, width = 2 * self._most_shares * op.q.count, Partial.width(op.value_dim)
         self._scratch = b.param(SCRATCH, (partials + WorkList.rows(b.gpu, width), width))
         self._work = WorkList(b, self._scratch, partials)
         if op.writes:
@@ -87,9 +80,7 @@ class _Launches:
         self._out = b.param("out", (n, op.q.count * op.value_dim), op.out_dtype)
         self.tokens = b.let(n.astype("int32"), "tokens")
         self.batch, self._width = (size.astype("int32") for size in self._cache.block_table.buffer.shape)
-        most = min(
-            b.gpu.schedule.fold.attention_tokens, COUNTER_COUNT // self._head_blocks(self._decode.shape)
-        )
+        most = min(b.gpu.schedule.fold.attention_tokens, COUNTER_COUNT // heads)
         self._folds = op.writes and most > 0
         # Without shuffles, the heads' norms would need shared memory, which attention's tiles fill.
         self._folds_write = self._folds and b.gpu.profile.subgroup_size > 1
@@ -151,18 +142,15 @@ class _Launches:
         slots = b.let(tirx.min(self.tokens, self.batch), "slots")
         longest = tirx.min(self._width * PAGE_SIZE, op.window) if op.window else self._width * PAGE_SIZE
         useful = ceil_div(longest, self._least_turns * shape.keys)
-        most = b.let(tirx.max(tirx.min(useful, b.gpu.schedule.split.most), 1), "most")  # parts of one token
-        grid = [tirx.min(slots * most, slots + self._budget), self._head_blocks(shape)]
-        for item, heads in b.launch(grid, shape.threads):
-            part = self._part(item, self._lone_count(slots), most)
-            with b.when(part.slot >= 0):
+        most = tirx.max(tirx.min(useful, b.gpu.schedule.split.most), 1)  # shares for each token
+        wanted = tirx.max(tirx.min(slots, self._most_shares), self._budget)
+        shares, head_blocks = b.let(tirx.min(slots * most, wanted), "shares"), self._head_blocks(shape)
+        for share, heads in b.launch([shares, head_blocks], shape.threads):
+            for part in parts_of(b, share, shares, self._lone_count(slots), self._turns, self._least_turns):
                 token = self._lone(part.slot)
                 position = b.let(self._cache.positions[token], "position")
-                start, turns = self._first_key(position), self._turns(position)
-                first, end = (
-                    (start // shape.keys + (part.index + i) * turns // part.count) * shape.keys
-                    for i in range(2)
-                )
+                start = self._first_key(position)
+                first, end = ((start // shape.keys + turn) * shape.keys for turn in part.turns)
                 with b.when(tirx.EQ(part.index + heads + b.thread, b.index(0))):
                     self._work.set_parts(part.slot, part.count, part.first_row)
                 span = self._span(
@@ -181,8 +169,8 @@ class _Launches:
                     self._fold_write(span)
                 self._decode.attend(b, span)
                 if self._folds:
-                    self._fold_merge(span, part, part.slot * grid[1] + heads)
-        with b.when(tirx.all(most > 1, tirx.Not(self._folded))):
+                    self._fold_merge(span, part, part.slot * head_blocks + heads)
+        with b.when(tirx.all(shares > 1, tirx.Not(self._folded))):
             self._merge(slots)
 
     def _own_heads(self, span: Span) -> tuple[Expr, Expr]:
@@ -197,7 +185,7 @@ class _Launches:
             self._writer.write_seen(self._cache, span.token, span.kv_head, span.keys)
             global_barrier(self._b)
 
-    def _fold_merge(self, span: Span, part: _Part, counter: Expr) -> None:
+    def _fold_merge(self, span: Span, part: Part, counter: Expr) -> None:
         assert self._counters
         b, per_head = self._b, self._op.value_dim // math.gcd(self._op.value_dim, QUAD)
         with b.when(tirx.all(self._folded, part.count > 1)):
@@ -220,41 +208,10 @@ class _Launches:
             token.value = self._work.lone(slot)
         return self._b.let(token.value, "token")
 
-    def _turns(self, position: Expr) -> Expr:
-        keys = self._decode.shape.keys
-        return self._b.let(position // keys - self._first_key(position) // keys + 1, "turns")
-
-    def _part(self, item: Expr, lones: Expr, most: Expr) -> _Part:
-        """Each subgroup works this out from the positions, with a run of tokens for each lane."""
-        b, lanes = self._b, self._b.gpu.profile.subgroup_size
-        each = b.let(ceil_div(lones, lanes), "each")
-        first = b.let(b.thread % lanes * each, "first")
-
-        def own() -> Iterator[tuple[Expr, Expr]]:
-            for i in b.loop(tirx.min(each, lones - first)):
-                yield first + i, self._turns(b.let(self._cache.positions[self._lone(first + i)], "position"))
-
-        total = b.register(b.index(0))
-        for _, turns in own():
-            total.value = total.value + turns
-        size = b.let(tirx.max(ceil_div(b.sum_across(total.value, lanes), self._budget), self._least_turns))
-        items, rows = b.register(b.index(0)), b.register(b.index(0))
-
-        def counted() -> Iterator[tuple[Expr, Expr]]:
-            for slot, turns in own():
-                parts = b.let(tirx.min(ceil_div(turns, size), most), "parts")
-                yield slot, parts
-                items.value = items.value + parts
-                rows.value = rows.value + tirx.Select(parts > 1, parts, b.index(0))
-
-        list(counted())
-        items.value, rows.value = (b.prefix_sum(x.value, lanes) for x in (items, rows))
-        found = [b.register(b.index(-1)) for _ in _Part._fields]
-        for slot, parts in counted():
-            with b.when(tirx.all(item >= items.value, item < items.value + parts)):
-                for field, value in zip(found, (slot, item - items.value, parts, rows.value), strict=True):
-                    field.value = value
-        return _Part(*(b.let(b.across(field.value, lanes, tirx.max)) for field in found))
+    def _turns(self, slot: Expr) -> Expr:
+        b, keys = self._b, self._decode.shape.keys
+        position = b.let(self._cache.positions[self._lone(slot)], "position")
+        return b.let(position // keys - self._first_key(position) // keys + 1, "turns")
 
     def _merge(self, slots: Expr) -> None:
         b, op = self._b, self._op

@@ -1,0 +1,102 @@
+"""Which of attention's blocks work, and on how many keys, for Qwen3-8B's heads and the shipped schedules.
+
+The real host function and plan run on the emulator. Only the arithmetic is replaced, by a count of its keys.
+"""
+
+import functools
+import math
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+from tvm import tirx
+
+from tests.backends.cuda.harness import HOPPER, SHIPPED, export_functions
+from tests.conformance import on_cuda
+from tests.conformance.specs import attention_op
+from tests.emulator.process import emulate, scratch
+from tools.emulator import call
+from tvm_stack.compiler.functions import signature
+from tvm_stack.kernels.gpu import attention
+from tvm_stack.kernels.gpu.block import GpuBuilder
+from tvm_stack.ops import PAGE_SIZE
+
+OP, CONTEXT = attention_op(32, 8, 128), 40960
+WIDTH = OP.q.count * OP.head_dim
+on_both = pytest.mark.parametrize("profile", [SHIPPED, HOPPER], ids=lambda profile: profile.name)
+
+
+class Counting(GpuBuilder):
+    def launch(self, grid, *others, **options):
+        for place in super().launch(grid, *others, **options):
+            self.block = sum(index * math.prod(grid[axis + 1 :]) for axis, index in enumerate(place))
+            yield place
+
+
+def count_keys(b, span):
+    """Each block has a place in `out`. The last place gets the number of blocks."""
+    with b.when(tirx.EQ(b.thread, b.index(0))):
+        own = b.block // WIDTH, b.block % WIDTH
+        span.out[own] = span.out[own] + (span.keys[1] - span.keys[0]).astype("float32")
+        span.out[span.out.buffer.shape[0] - 1, WIDTH - 1] = b.blocks.astype("float32")
+
+
+@functools.cache
+def counter(profile):
+    def attender(*arguments, usual=attention.attender, **options):
+        return SimpleNamespace(shape=usual(*arguments, **options).shape, attend=count_keys)
+
+    backend = on_cuda.backend(profile)
+    with (
+        mock.patch.multiple(attention, attender=attender, GpuBuilder=Counting),
+        mock.patch.object(attention._Launches, "_merge"),
+        mock.patch.object(attention.warpgroup_attention, "fit", return_value=None),
+    ):
+        function = backend.templates.kernel(OP)
+    folder = Path(tempfile.mkdtemp(dir=scratch()))
+    return export_functions(backend, {"kernel": function}, folder), signature(function)
+
+
+def keys_read(profile, positions, sequences):
+    """By each block. The table is as wide as the context, as it is in a recorded step."""
+    (library, params), rows = counter(profile), np.zeros((len(positions), WIDTH), np.float32)
+    table = np.zeros((max(sequences) + 1, CONTEXT // PAGE_SIZE), np.int32)
+    pool, plan = (
+        np.zeros((1, OP.page_elements), np.float16),
+        [np.int32(positions), np.int32(sequences), table],
+    )
+    arguments = [rows, *plan, pool, 0, params[-2].array_type(), rows]
+    counts = emulate(profile, call.call, library, arguments, False).ravel()
+    return counts[: int(counts[-1])]
+
+
+def decode(profile, lengths):
+    counts = keys_read(profile, np.subtract(lengths, 1), range(len(lengths)))
+    assert counts.sum() == OP.k.count * sum(lengths)
+    return counts
+
+
+@on_both
+@pytest.mark.parametrize("short", [1, 200, 1000])
+@pytest.mark.parametrize("place", [0, 127])
+def test_no_block_reads_twice_the_mean_beside_one_long_sequence(profile, short, place):
+    counts = decode(profile, np.insert(np.full(127, short), place, 2**15))
+    assert counts.max() <= 2 * counts.mean() and (counts == 0).mean() < 0.1
+
+
+@on_both
+@pytest.mark.parametrize(("batch", "context"), [(1, 8192), (16, 1024), (24, 1024), (128, 200)])
+def test_under_a_tenth_of_decodes_blocks_are_idle(profile, batch, context):
+    ragged = np.random.default_rng(0).integers(context, 2 * context, batch)
+    for lengths in ([context] * batch, ragged):
+        assert (decode(profile, lengths) == 0).mean() < 0.1
+
+
+@pytest.mark.parametrize(("start", "tokens", "prompts"), [(0, 512, 1), (1003, 512, 1), (0, 1024, 2)])
+def test_under_a_tenth_of_prefills_blocks_are_idle(start, tokens, prompts):
+    """Hopper's own prefill has a block for each multiprocessor, which all draw on one list."""
+    positions, sequences = np.tile(start + np.arange(tokens), prompts), np.arange(prompts).repeat(tokens)
+    assert (keys_read(SHIPPED, positions, sequences) == 0).mean() < 0.1
