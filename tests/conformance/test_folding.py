@@ -35,7 +35,9 @@ def normalized(x, weight):
 
 
 WIDTH = 260  # several blocks on every GPU, and no multiple of any
-SANDWICH = Norm(WIDTH, 1e-6, weight=True, offset=1.0, inner=Norm(WIDTH, 1e-6, weight=True, offset=1.0))
+SANDWICH = Norm(
+    WIDTH, 1e-6, weight=True, offset=1.0, scaled=True, inner=Norm(WIDTH, 1e-6, weight=True, offset=1.0)
+)
 NORMS = {
     "rms": (Norm(WIDTH, 1e-6, weight=True), lambda x, weight: {"normed": normalized(x, weight)}),
     "centered": (
@@ -44,8 +46,8 @@ NORMS = {
     ),
     "sandwich": (
         SANDWICH,
-        lambda x, weight, inner, residual: {
-            "stream": (stream := normalized(x, 1 + inner) + residual),
+        lambda x, weight, inner, residual, scale: {
+            "stream": (stream := (normalized(x, 1 + inner) + residual) * scale),
             "normed": normalized(stream, 1 + weight),
         },
     ),
@@ -63,9 +65,7 @@ def test_a_matmul_applies_the_norm_after_it(target, case):
         x, shape = narrowed(rng.standard_normal((n, 64), np.float32), op.x_dtype), (n, WIDTH)
         residual = rng.standard_normal(shape, np.float32)
         residual[0, 7] = 3e6  # a stream's outlier, which f16 could not hold
-        own = [
-            rng.standard_normal(shape if "residual" in x else WIDTH, np.float32) for x in op.norm_parameters
-        ]
+        own = [rng.standard_normal(norm.shape_of(name, n), np.float32) for name in norm.parameters[1:]]
         sides = {name: unwritten(target, shape) for name in op.side_outputs}
         inputs = x.astype(op.x_dtype), *packed, residual, *own
         out = target.call("linear", op, *inputs, counters=counters, deterministic=deterministic, **sides)
@@ -79,14 +79,14 @@ def test_a_matmul_applies_the_norm_after_it(target, case):
 def test_a_sandwich_is_one_kernel(target, width):
     rng, shape = np.random.default_rng(0), (3, width)
     op = replace(SANDWICH, width=width, inner=replace(SANDWICH.inner, width=width))
-    inputs = [rng.standard_normal(size, np.float32) for size in (shape, width, width, shape)]
+    inputs = [rng.standard_normal(size, np.float32) for size in (shape, width, width, shape, 1)]
     out = target.call("norm", op, *inputs, stream=(stream := unwritten(target, shape)))
     wanted = NORMS["sandwich"][1](*(x.astype(np.float64) for x in inputs))
     np.testing.assert_allclose(out, wanted["normed"], atol=1e-5)
     np.testing.assert_allclose(read(target, stream, shape), wanted["stream"], atol=1e-5)
 
 
-HEAD_NORMS = {"q_norm": HeadNorm(1e-6, True), "k_norm": HeadNorm(1e-6, True, 1.0)}
+HEAD_NORMS = {"q_norm": HeadNorm(1e-6, True), "k_norm": HeadNorm(1e-6, True, 1.0), "v_norm": HeadNorm(1e-3)}
 ATTENTIONS = {
     "qwen": attention_op(6, 2, 32, rotary_dim=32, **HEAD_NORMS),
     "int8, window": attention_op(19, 1, 16, "int8", rotary_dim=8, window=150, sinks=True),

@@ -56,12 +56,9 @@ class MatmulWorkload:
             self._chosen = [rng.random((_TOKENS, op.experts)).argsort()[:, : op.k].astype(np.int32)]
         if linear.residual:
             self._residual = [rng.standard_normal((_TOKENS, matrix.outputs), np.float32)]
-        self._norm = {
-            name: rng.standard_normal(
-                (_TOKENS, matrix.outputs) if "residual" in name else matrix.outputs, np.float32
-            )
-            for name in linear.norm_parameters
-        }
+        shapes = [linear.norm.shape_of(x, _TOKENS) for x in linear.norm.parameters[1:]] if linear.norm else []
+        arrays = (rng.standard_normal(shape, np.float32) for shape in shapes)
+        self._norm = dict(zip(linear.norm_parameters, arrays, strict=True))
         self.sampled, self.expected = np.arange(_TOKENS), self._expect(x)
         self._packed = functools.lru_cache(LAYOUTS)(self._pack)
         self._copies = functools.lru_cache(LAYOUTS)(self._copy)

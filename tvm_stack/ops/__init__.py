@@ -4,6 +4,7 @@ from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm,
 from tvm_stack.ops.base import COUNTER_COUNT, COUNTERS, DETERMINISTIC, SCRATCH, Op
 from tvm_stack.ops.batch_matmul import BatchMatmul
 from tvm_stack.ops.causal_conv import CausalConv
+from tvm_stack.ops.chain import Chain, Link
 from tvm_stack.ops.conv_window import ConvWindow
 from tvm_stack.ops.dense_attention import BiasAxes, DenseAttention
 from tvm_stack.ops.embed import Embed

@@ -15,7 +15,19 @@ from tvm_stack.ops.tolerance import coarsest
 PAGE_SIZE = 16  # tokens
 SCALE_BYTES = 2  # the size of a key's or a value's scale in a quantized pool
 PLAN = "positions", "sequences", "block_table"
-_WRITING = "q", "k", "v", "head_dim", "scale", "kv_dtype", "rotary_dim", "q_norm", "k_norm", "latent_dim"
+_WRITING = (
+    "q",
+    "k",
+    "v",
+    "head_dim",
+    "scale",
+    "kv_dtype",
+    "rotary_dim",
+    "q_norm",
+    "k_norm",
+    "v_norm",
+    "latent_dim",
+)
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -30,7 +42,7 @@ class Attention(Op, frozen=True):
     """Causal attention over the paged cache, as two kernels.
 
     write_pages(q, k, v?, cos [n, rotary_dim]?, sin?, q_weight?, k_weight?, *plan, pool, queries)
-        applies q_norm and k_norm, rotates the first rotary_dim elements of each Q and K head,
+        applies the heads' norms, rotates the first rotary_dim elements of each Q and K head,
         x * cos + rotate_half(x) * sin, writes K and V to the pool in place, and gathers Q as
         [n, heads * head_dim]. A value too large for the pool becomes NaN, as does a head whose norm
         overflows.
@@ -71,6 +83,7 @@ class Attention(Op, frozen=True):
     slopes: tuple[float, ...] = ()  # ALiBi's, one for each query head
     chunked: bool = False  # the window does not slide: a token sees back to the last multiple of it
     latent_dim: int = 0  # without `v`, so many elements of a key are its value
+    v_norm: HeadNorm | None = None  # as q_norm, but with no weight
     writes: bool = False  # only on GPUs
 
     @property
@@ -146,7 +159,7 @@ class Attention(Op, frozen=True):
         q, k = _normed(self.q_norm, q, named.get("q_weight")), _normed(self.k_norm, k, named.get("k_weight"))
         if self.rotary_dim:
             q, k = (_rotate(x, named["cos"][:, None], named["sin"][:, None]) for x in (q, k))
-        return [q, k, *v]
+        return [q, k, *(_normed(self.v_norm, x, None) for x in v)]
 
     def reference(
         self,

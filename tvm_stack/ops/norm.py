@@ -1,6 +1,7 @@
 """Norm: RMSNorm and LayerNorm."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from tvm_stack.ops.base import Array, Op, present
 class Norm(Op, frozen=True):
     """RMSNorm, or LayerNorm if centered.
 
-    (x [n, width], weight [width]?, bias [width]?, inner_weight?, residual?, stream?, out [n, width])
+    (x [n, width], weight [width]?, bias [width]?, inner_weight?, residual?, scale [1]?, stream?, out)
 
     With `inner`, it is two norms and the residual add between them, as in Gemma's sandwich:
-    stream = inner(x) + residual, and `out` is the norm of that. Only GPUs take `offset` and `inner`.
+    stream = (inner(x) + residual) * scale, and `out` is the norm of that.
+    Only GPUs take `inner` or `offset`.
     """
 
     name = "norm"
@@ -27,11 +29,21 @@ class Norm(Op, frozen=True):
     out_dtype: str = "float32"
     offset: float = 0.0  # is added to the weight; Gemma stores its weights less one
     inner: "Norm | None" = None  # an RMSNorm with no bias
+    scaled: bool = False  # only with `inner`
 
     @property
     def parameters(self) -> list[str]:
-        inner = present(inner_weight=self.inner.weight, residual=True) if self.inner else []
+        inner = (
+            present(inner_weight=self.inner.weight, residual=True, scale=self.scaled) if self.inner else []
+        )
         return ["x", *present(weight=self.weight, bias=self.bias), *inner]
+
+    def shape_of(self, parameter: str, rows: Any) -> tuple[Any, ...]:
+        return (
+            (rows, self.width)
+            if parameter in ("x", "residual")
+            else (1 if parameter == "scale" else self.width,)
+        )
 
     @property
     def side_outputs(self) -> list[str]:
@@ -44,7 +56,8 @@ class Norm(Op, frozen=True):
     def side_results(self, out: Array, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if not self.inner:
             return {}
-        return {"stream": self.inner.reference(inputs["x"], inputs.get("inner_weight")) + inputs["residual"]}
+        total = self.inner.reference(inputs["x"], inputs.get("inner_weight")) + inputs["residual"]
+        return {"stream": total * inputs["scale"] if self.scaled else total}
 
     def reference(
         self, x: Array, weight: Array | None = None, bias: Array | None = None, **inner: Array

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import REFERENCE_PREFIX, Manifest
 from tvm_stack.artifact.weight_files import WeightFiles
@@ -28,6 +29,8 @@ from tvm_stack.measure.side_outputs import compare_sides
 from tvm_stack.measure.worker import doing
 from tvm_stack.ops import (
     Attention,
+    Chain,
+    DenseAttention,
     Embed,
     GroupedLinear,
     Linear,
@@ -85,11 +88,15 @@ class KernelChecker(ExitStack):
     def __call__(self, name: str, before: bool, arguments: Sequence[Any]) -> None:
         if name not in self.names or self.first or self._overflowed:
             return
+        if isinstance(op := self._calls.ops.get(name), Chain):
+            doing(name)
+            if not before and name not in self._seen:
+                self._check_chain(name, op, arguments)
+            return
         if before:
             doing(name)
             with np.errstate(all="ignore"):
                 self._expected = self._expect(name, arguments)
-            op = self._calls.ops.get(name)
             self._sides = bool(op and op.side_outputs and (self._expected or name not in self._seen))
             self._seen.add(name)
             return
@@ -99,6 +106,26 @@ class KernelChecker(ExitStack):
             self.first = compare(name, read(tensors_in(arguments)[-1]), self._expected)
         if not self.first and self._sides:
             self.first = self._compare_sides(name, arguments)
+
+    def _check_chain(self, name: str, op: Chain, arguments: Sequence[Any]) -> None:
+        """Each link is compared on what the ones before it wrote, since a near tie may go either way."""
+        self._runner.synchronize()
+        self._seen.add(name)
+        self.checked |= {name, *(link.kernel for link in op.links)}
+        arrays = [tensor.numpy() for tensor in tensors_in(arguments)]
+        for link in op.links:
+            *inputs, out = (
+                arrays[at].reshape(shape) for at, shape in zip(link.places, link.shapes, strict=True)
+            )
+            if link.op:
+                with np.errstate(all="ignore"):
+                    result = as_matrix(link.op.result(link.op.bind(inputs), out.shape))
+                expected = Expected(result, link.op.tolerance(result))
+            else:
+                expected = self._generic(link.kernel, [*map(tvm.runtime.tensor, inputs), out])
+            if found := compare(name, as_floats(out), expected):
+                self.first = replace(found, detail=f"in {link.kernel}, {found.detail}")
+                return
 
     def _compare_sides(self, name: str, arguments: Sequence[Any]) -> Disagreement | None:
         op, operands = self._calls.ops[name], self._calls.operands(name, arguments)
@@ -141,6 +168,8 @@ class KernelChecker(ExitStack):
                 return within(self._rows(inputs["matrix"], read(inputs["indices"])), op.precision)
             case Attention():
                 return self._attention(name, op, inputs)
+            case DenseAttention(operand_dtype="float16"):
+                return self._rounded_attention(op, _read_all(inputs))
             case Recurrent():
                 return self._recurrent(name, op, inputs)
         result = as_matrix(op.result(_read_all(inputs), tuple(out.shape)))
@@ -208,10 +237,20 @@ class KernelChecker(ExitStack):
             self._overflowed = True
             return None
         step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
-        shaken = [x * (1 + self._rng.uniform(-step, step, x.shape)).astype(np.float32) for x in inputs]
+        shaken = [self._shaken(x, step) for x in inputs]
         again = whole.reference(shaken, plan, pools[1], sinks, tokens=tokens)
         moved = np.abs(again - values).max(axis=1, keepdims=True)
         return Expected(values, op.tolerance(values) + 8 * moved, also=writer, rows=tokens)
+
+    def _rounded_attention(self, op: DenseAttention, inputs: dict[str, Array]) -> Expected:
+        """As for paged attention, a second run measures how far the softmax magnifies f16's rounding."""
+        shaken = inputs | {key: self._shaken(inputs[key], _F16_STEP) for key in "qkv"}
+        values, again = (as_matrix(op.reference(**each)) for each in (inputs, shaken))
+        moved = np.nan_to_num(np.abs(again - values), posinf=0).max(axis=1, keepdims=True)
+        return Expected(values, op.tolerance(values) + 8 * moved)
+
+    def _shaken(self, x: Array, step: float) -> Array:
+        return x * (1 + self._rng.uniform(-step, step, x.shape)).astype(np.float32)
 
     def _recurrent(self, name: str, op: Recurrent, operands: dict[str, Any]) -> Expected:
         """The reference carries a state of its own from step to step, so a wrong write shows in the next."""
@@ -226,7 +265,7 @@ class KernelChecker(ExitStack):
         copies = [
             tvm.runtime.tensor(x.numpy()) if isinstance(x, tvm.runtime.Tensor) else x for x in arguments[:-1]
         ]
-        out = tvm.runtime.empty(arguments[-1].shape, arguments[-1].dtype)
+        out = tvm.runtime.empty(arguments[-1].shape, str(arguments[-1].dtype))
         function(*copies, out)
         return within(as_matrix(read(out)), "float32")
 

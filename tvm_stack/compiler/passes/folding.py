@@ -3,12 +3,22 @@
 One op is one host function. Its schedule then decides, by the token count, how many launches that takes.
 """
 
+import math
 from typing import Any
 
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.ir.calls import OpCall, call_op, call_op_as, dtype_of, shape_of, token_shape, tokens_first
+from tvm_stack.ir.calls import (
+    OpCall,
+    call_op,
+    call_op_as,
+    dtype_of,
+    shape_of,
+    token_axis,
+    token_shape,
+    tokens_first,
+)
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ir.views import View, both_orders, view_of
 from tvm_stack.ops import Attention, Linear, Norm
@@ -36,29 +46,38 @@ def split_offset(graph: Graph, weight: relax.Expr) -> tuple[relax.Expr, float]:
 
 @graph_pass("FuseSandwich")
 def fuse_sandwich(graph: Graph) -> None:
-    """A branch's norm, its add to the residual stream, and the next branch's norm."""
+    """A branch's norm, its add to the residual stream, any factor on that, and the next branch's norm."""
     for var in graph.order:
-        if not (match := graph.match_op(var, Norm)) or not (total := _whole_rows(graph, match[2][0])):
+        if not (match := graph.match_op(var, Norm)) or not (view := _whole_rows(graph, match[2][0])):
             continue
-        op, _, (rows, *affine) = match
-        for update, residual in both_orders(graph.match(total.source, "add")):
-            if not all(
-                tokens_first(x) and token_shape(x) == token_shape(total.source) for x in (update, residual)
-            ):
+        (op, _, (rows, *affine)), (total, scale) = match, _unscaled(graph, view.source)
+        for update, residual in both_orders(graph.match(total, "add")):
+            if not all(tokens_first(x) and token_shape(x) == token_shape(total) for x in (update, residual)):
                 continue
-            view = view_of(graph, update)
-            found = graph.match_op(view.source, Norm)
-            if not found or not view.whole or not graph.only_feeds(view.chain, total.source):
+            branch = view_of(graph, update)
+            found = graph.match_op(branch.source, Norm)
+            if not found or not branch.whole or not graph.only_feeds(branch.chain, total):
                 continue
             inner, _, (x, *weight) = found
             plain = Norm(op.width, inner.epsilon, weight=inner.weight, offset=inner.offset)
-            if inner != plain or residual in view.chain:
+            if inner != plain or residual in branch.chain:
                 continue
-            inputs = [x, *affine, *weight, graph.emit(relax.op.reshape(residual, rows.ty.shape))]
-            stream, out = _outputs(graph, OpCall(replace(op, inner=inner)), inputs, [rows.ty, var.ty])
-            graph.define_reshaped(total.source, stream)
+            inputs = [x, *affine, *weight, graph.emit(relax.op.reshape(residual, rows.ty.shape)), *scale]
+            call = OpCall(replace(op, inner=inner, scaled=bool(scale)))
+            stream, out = _outputs(graph, call, inputs, [rows.ty, var.ty])
+            graph.define_reshaped(view.source, stream)
             graph.define(var, out)
             break
+
+
+def _unscaled(graph: Graph, var: relax.Expr) -> tuple[relax.Expr, list[relax.Expr]]:
+    """What it is a multiple of, and that one number as a vector. Layers with other numbers share a kernel."""
+    for x, factor in both_orders(graph.match(var, "multiply")):
+        if math.prod(token_shape(factor)) == 1 and token_axis(factor) is None and graph.only_feeds([x], var):
+            if graph.is_constant(factor):
+                return x, [relax.const(graph.array(factor).reshape(1))]
+            return x, [graph.emit(relax.op.reshape(factor, (1,)))]
+    return var, []
 
 
 @graph_pass("AttachNorms")

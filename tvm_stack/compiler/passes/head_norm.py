@@ -1,4 +1,4 @@
-"""The RMSNorm of each Q or K head, and the slices and copies around it, fused into attention's page write.
+"""The RMSNorm of each Q, K or V head, and the slices and copies around it, fused into attention's page write.
 
 As with RoPE, indices are compared. A norm of anything but exactly one head stays in the graph.
 """
@@ -37,6 +37,8 @@ def fuse_head_norm(graph: Graph) -> None:
         )
         op = replace(op, q=q.heads, k=k.heads, q_norm=q.norm, k_norm=k.norm)
         inputs = [q.source, k.source, *inputs[2:], *q.weights, *k.weights]
+        if op.v and (v := _before_norm(graph, inputs[2], op.v, op.head_dim)) and not v.weights:
+            op, inputs[2] = replace(op, v=v.heads, v_norm=v.norm), v.source
         graph.define(var, call_op(replace(call, op=op), inputs, shape_of(var)))
 
 

@@ -11,7 +11,7 @@ from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.ir.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
 from tvm_stack.ir.graph import Graph
 from tvm_stack.kernels.builder import kernel_type
-from tvm_stack.ops import COUNTER_COUNT, COUNTERS, DETERMINISTIC, Load, Matrix, Op, Stack
+from tvm_stack.ops import COUNTER_COUNT, COUNTERS, DETERMINISTIC, Chain, Load, Matrix, Op, Stack
 
 Kernel = tuple[tvm.ir.GlobalVar, tirx.PrimFunc]
 # Lowers (caller, call, inputs, the weight's arrays), or gives None for an op with the usual parameters.
@@ -26,13 +26,14 @@ class KernelSet:
         self.packs: dict[Matrix, str | None] = {}  # the name of each one's pack, if it has one
         self.functions: dict[str, tirx.PrimFunc] = {}  # kernels and packs, by name
         self.calls: list[tuple[Any, bool]] = []  # the op of each call, and whether it is in the head
+        self.chains: dict[str, Chain] = {}  # by name; a later pass makes them of other kernels
         self.builder = relax.BlockBuilder()
         self.parameters: list[Parameter] = []
 
     @property
     def specs(self) -> dict[str, Any]:
         """Each kernel's op, by the kernel's name."""
-        return {str(variable.name_hint): op for op, (variable, _) in self._kernels.items()}
+        return {str(variable.name_hint): op for op, (variable, _) in self._kernels.items()} | self.chains
 
     def name_of(self, op: Op) -> str:
         return str(self._kernels[op][0].name_hint)

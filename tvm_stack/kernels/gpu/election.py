@@ -17,7 +17,7 @@ from tvm_stack.ops import COUNTER_COUNT, COUNTERS
 
 def global_barrier(b: GpuBuilder) -> None:
     """A barrier after which the block's threads also see each other's stores to global memory."""
-    b.do("release_stores")
+    b.do("acquire_stores")  # within a block it orders both ways, and AMD's release would write back all of L2
     b.barrier()
     b.do("acquire_stores")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Expr
+from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu import matmul
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 from tvm_stack.kernels.gpu.layer import Layer
@@ -45,11 +45,29 @@ def top_k(gpu: Gpu, op: TopK) -> tirx.PrimFunc:
                 keys[b.thread] = key(row, part * threads + b.thread)
                 b.barrier()
                 for i in b.loop(min(threads, op.width)):
-                    least = mine - (part * threads + i < column).astype("int32")  # a lower column wins a tie
-                    place.value = place.value + (keys[i] > least).astype("int32")
+                    place.value = place.value + _beats(keys[i], part * threads + i, mine, column)
             with b.when(tirx.all(column < op.width, place.value < op.k)):
                 out[row, place.value] = column
     return b.finish()
+
+
+def top_k_in_block(b: GpuBuilder, op: TopK, scores: Array, out: Array, token: Expr, rows: int) -> None:
+    """All the `rows` of one token, whose keys fit in shared memory together."""
+    keys = b.shared("keys", (rows, op.width), "int32")
+    for row, column in b.spread(rows, op.width):
+        keys[row, column] = rank_key(b, scores[token * rows + row, column])
+    b.barrier()
+    for row, column in b.spread(rows, op.width, unroll=1):
+        mine, place = b.let(keys[row, column], "key"), b.register(b.index(0))
+        for i in b.loop(op.width):
+            place.value = place.value + _beats(keys[row, i], i, mine, column)
+        with b.when(place.value < op.k):
+            out[token * rows + row, place.value] = column
+
+
+def _beats(key: Expr, column: Expr, other_key: Expr, other_column: Expr) -> Expr:
+    """1 or 0. A lower column wins a tie."""
+    return (key > other_key - (column < other_column).astype("int32")).astype("int32")
 
 
 def grouped_linear(gpu: Gpu, op: GroupedLinear) -> tirx.PrimFunc:

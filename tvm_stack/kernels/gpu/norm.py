@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -33,22 +33,36 @@ def norm(gpu: Gpu, op: Norm) -> tirx.PrimFunc:
     return b.finish()
 
 
+def norm_in_block(b: GpuBuilder, op: Norm, arrays: Mapping[str, Array], row: Expr) -> None:
+    """One row, on the arrays that have the names of the op's parameters."""
+    rows = Normalizer(b, op, row, declare=lambda name, *_: arrays[name])
+    rows.declare_outputs("out")
+    lanes = min(b.threads, power_above(op.width // math.gcd(op.width, QUAD)))
+    team = _Team(lanes, partial(b.sum_across, lanes=lanes), _HELD_VECTORS)
+    rows.row(arrays["x"], row, b.thread < lanes, team)
+
+
 class Normalizer:
     """A norm within any host function. It declares the inputs that follow `x`, under a prefix."""
 
-    def __init__(self, b: GpuBuilder, op: Norm, n: Expr, prefix: str = "") -> None:
+    def __init__(
+        self, b: GpuBuilder, op: Norm, n: Expr, prefix: str = "", declare: Callable[..., Array] | None = None
+    ) -> None:
+        self._declare = declare or b.param
         self._b, self._op, self._n, self._count = b, op, n, math.gcd(op.width, QUAD)
         self._inputs = {
-            name: b.param(prefix + name, (n, op.width) if name == "residual" else (op.width,))
-            for name in op.parameters[1:]
+            name: self._declare(prefix + name, op.shape_of(name, n)) for name in op.parameters[1:]
         }
+        self._scale = self._inputs.pop("scale", None)
         self.sums = 1 + op.centered + bool(op.inner)  # over a row
 
     def declare_outputs(self, name: str) -> None:
         b, op, n = self._b, self._op, self._n
-        self._stream = b.param("stream", (n, op.width)) if op.inner else None
+        self._stream = self._declare("stream", (n, op.width)) if op.inner else None
         self._quantized = Quantized.param(b, name, n, op.width) if op.quantize else None
-        self._out = self._quantized.array if self._quantized else b.param(name, (n, op.width), op.out_dtype)
+        self._out = (
+            self._quantized.array if self._quantized else self._declare(name, (n, op.width), op.out_dtype)
+        )
 
     def launch(self, x: Array) -> None:
         """A row is shared by as many threads as it can use, so short rows share a block."""
@@ -58,17 +72,17 @@ class Normalizer:
         for (block,) in b.launch([ceil_div(rows, threads // lanes)], threads):
             own = b.let(block * (threads // lanes) + b.thread // lanes, "own")
             team = _Team(lanes, partial(b.sum_across, lanes=lanes), _HELD_VECTORS)
-            self._row(x, b.clamped(own, rows), own < rows, team)
+            self.row(x, b.clamped(own, rows), own < rows, team)
 
     def in_block(self, x: Array, block: Elected) -> None:
         """One block takes every row. It holds little, since the kernel's other work shares its registers."""
         b = self._b
         team = _Team(block.lanes, block.total, 2 * _HELD_VECTORS // (1 + len(self._inputs)))
         for row in b.loop(self._n.astype("int32"), "row"):
-            self._row(x, row, b.thread < block.lanes, team)
+            self.row(x, row, b.thread < block.lanes, team)
             b.barrier()
 
-    def _row(self, x: Array, row: Expr, writes: Expr, team: "_Team") -> None:
+    def row(self, x: Array, row: Expr, writes: Expr, team: "_Team") -> None:
         b, op, count, inner = self._b, self._op, self._count, self._op.inner
         summed = ["x", *(name for name in ("inner_weight", "residual") if name in self._inputs)]
         rows = {
@@ -85,13 +99,13 @@ class Normalizer:
 
         inner_factor = factor(inner, ["x"], operator.itemgetter("x")) if inner else None
 
+        scale = self._scale and b.let(self._scale[0])
+
         def stream(element: _Element) -> Expr:
             if not inner:
                 return element["x"]
-            return (
-                _weighted(inner, element["x"] * inner_factor, element.get("inner_weight"))
-                + element["residual"]
-            )
+            update = _weighted(inner, element["x"] * inner_factor, element.get("inner_weight"))
+            return update + element["residual"] if scale is None else (update + element["residual"]) * scale
 
         mean = pieces.average(count, summed, stream) if op.centered else None
 
@@ -189,9 +203,19 @@ def narrow(gpu: Gpu, op: Narrow) -> tirx.PrimFunc:
     x, out = b.param("x", (n, op.width)), b.param("out", (n, op.width), op.out_dtype)
     count = math.gcd(op.width, QUAD)
     for row, vector in row_pieces(b, n.astype("int32"), op.width // count):
-        values = b.load(x, row, vector, count)
-        b.store(out, row, vector, [values[i] for i in range(count)])
+        _copy(b, x, out, row, vector, count)
     return b.finish()
+
+
+def narrow_in_block(b: GpuBuilder, op: Narrow, x: Array, out: Array, row: Expr) -> None:
+    count = math.gcd(op.width, QUAD)
+    for vector in b.strided(op.width // count, b.thread, b.threads):
+        _copy(b, x, out, row, vector, count)
+
+
+def _copy(b: GpuBuilder, x: Array, out: Array, row: Expr, vector: Expr, count: int) -> None:
+    values = b.load(x, row, vector, count)
+    b.store(out, row, vector, [values[i] for i in range(count)])
 
 
 def quantize(gpu: Gpu, op: Quantize) -> tirx.PrimFunc:

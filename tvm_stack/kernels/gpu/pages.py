@@ -1,4 +1,4 @@
-"""The norms of Q's and K's heads, and RoPE, fused with the write of K and V to their page.
+"""The norms of the heads, and RoPE, fused with the write of K and V to their page.
 
 A page is [K, V][kv head][token][head_dim]. In a quantized pool, [K, V][kv head][token] scales follow.
 Latent attention has only K.
@@ -74,7 +74,7 @@ class PageWriter:
         self._sources = [
             _Source(q, op.q, None, angles, op.q_norm, q_weight),
             _Source(k, op.k, KEYS, angles, op.k_norm, k_weight),
-            *([_Source(v[0], op.v, VALUES)] if op.v else []),
+            *([_Source(v[0], op.v, VALUES, norm=op.v_norm)] if op.v else []),
         ]
         places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
         self._count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
