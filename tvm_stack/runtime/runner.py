@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import RequestError
 from tvm_stack.ops.recurrent import NO_SLOT, own_slots, plan_runs
-from tvm_stack.runtime.batch import Batch, Draw, HeadRunner, PageGroup
+from tvm_stack.runtime.batch import Batch, Draw, HeadRunner, PageGroup, Result
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.draft_head import VmDraftHead
 from tvm_stack.runtime.kv_plan import whole_sequences
@@ -147,7 +147,7 @@ class VmRunner(LoadedProgram):
         if self._draft_head:
             self._draft_head.taps = self._pending[0][-1]
 
-    def results(self) -> Iterator[int | NDArray[np.float32]]:
+    def results(self) -> Iterator[Result]:
         assert self._pending, "results follows submit"
         (states, wanted), self._pending = self._pending, None
         size, on_host = self.head_rows, self.choice.kind == "cpu"
