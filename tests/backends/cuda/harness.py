@@ -30,6 +30,7 @@ def eager(profile):
     for key, value in {"busy_blocks": 1, "least_bytes": 1}.items():
         text, found = re.subn(rf"(?m)^{key} = \d+", f"{key} = {value}", text)
         assert bool(found) == (f"{key} =" in text)  # a schedule for cooperative matrices has no tensor tiles
+    text = text.replace("\n[warpgroup]\n", "\n[warpgroup]\nfp8_tokens = 32\n")  # for ops that allow it
     path = Path(_FOLDER.name, f"{profile.name}.toml")
     path.write_text(text)
     return replace(profile, schedule=str(path))
