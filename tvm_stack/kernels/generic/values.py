@@ -30,6 +30,7 @@ class Values:
         self._plain = Arithmetic(self.b, lambda _, name, arguments: arithmetic.call(name, arguments))
         self._known: ChainMap[Any, Expr] = ChainMap()  # elements of lazy nests, and bound variables
         self.reduced: dict[Any, Variable] = {}  # keyed by buffer
+        self.homes: dict[Any, Expr] = {}  # within another function, what stands for each buffer and size
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -131,7 +132,7 @@ class Values:
         return int(self.indices.analyzer.const_int_bound(expr).min_value)
 
     def _variable(self, variable: Expr) -> Expr:
-        return self.math.from_index(variable)
+        return self.math.from_index(self.homes.get(variable, variable))
 
     def _call(self, call: Expr, name: str) -> Expr:
         if name == "if_then_else":
@@ -189,7 +190,8 @@ class Values:
         offset = self.index(self.indices.offset(buffer.shape, indices))
         if (static(offset) or 0) < 0:  # this branch is never taken, but GLSL would still reject it
             return self.math.constant(poison(str(buffer.dtype)), str(buffer.dtype))
-        return self.math.from_memory(Array(self.b, buffer)[flat(buffer, offset)])
+        home = self.homes.get(buffer, buffer)
+        return self.math.from_memory(Array(self.b, home)[flat(home, offset)])
 
     def _checked(self, buffer: Expr, indices: list[Expr]) -> tuple[Expr, list[Expr]]:
         """Whether those indices that come from data are in bounds, and all of them free of data."""
@@ -214,7 +216,8 @@ class Values:
                 self.store(buffer, indices, value)
             return
         offset = self.index(self.indices.offset(buffer.shape, indices))
-        Array(self.b, buffer)[flat(buffer, offset)] = self.math.to_memory(value, str(buffer.dtype))
+        home = self.homes.get(buffer, buffer)
+        Array(self.b, home)[flat(home, offset)] = self.math.to_memory(value, str(buffer.dtype))
 
     def finish(self, stage: Stage, point: Point) -> None:
         """Emits the stage's stores, or its body, at one point of all its axes."""
@@ -271,12 +274,18 @@ def flat(buffer: Expr, offset: Expr, lanes: int = 1) -> tuple[Any, ...]:
     return (*[0] * (len(buffer.shape) - 1), run(offset, lanes)) if len(buffer.shape) else ()
 
 
-def lowered(function: tirx.PrimFunc, build: Callable[[Plan], tirx.PrimFunc]) -> tirx.PrimFunc:
-    """The op's function, with the body and the attributes that `build` gives."""
+@contextmanager
+def deep_recursion() -> Iterator[None]:
     usual = sys.getrecursionlimit()
     sys.setrecursionlimit(max(usual, _DEEPEST))
     try:
-        built = build(Plan(function))
+        yield
     finally:
         sys.setrecursionlimit(usual)
+
+
+def lowered(function: tirx.PrimFunc, build: Callable[[Plan], tirx.PrimFunc]) -> tirx.PrimFunc:
+    """The op's function, with the body and the attributes that `build` gives."""
+    with deep_recursion():
+        built = build(Plan(function))
     return function.with_body(built.body).with_attr(dict(built.attrs.items()))

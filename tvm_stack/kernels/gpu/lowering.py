@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
-from tvm_stack.ops import COUNTERS
+from tvm_stack.kernels.gpu.intrinsics import PREFIX
 
 
 def flatten() -> tvm.transform.Pass:
@@ -22,14 +22,16 @@ def flatten() -> tvm.transform.Pass:
 def lower() -> tvm.transform.Pass:
     """Splits host code from device code."""
     passes = tirx.transform
-    split = [passes.SplitHostDevice(), passes.Apply(_unrestrict_elections)]
+    split = [passes.SplitHostDevice(), passes.Apply(_unrestrict_exchanges)]
     return tvm.transform.Sequential([flatten(), *split, passes.MakePackedAPI()])
 
 
-def _unrestrict_elections(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Such a kernel reads what other threads wrote, and a restricted pointer's load could pass a barrier."""
-    elects = any(param.name == COUNTERS for param in function.params)
-    return function.without_attr("tirx.noalias") if elects else function
+def _unrestrict_exchanges(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Where threads read what others stored to global memory, a restricted load could pass their barrier."""
+    names: list[tvm.ir.StringImm] = []
+    tvm_ffi.structural_walk(function.body, (tvm.ir.StringImm, names.append))
+    exchanges = any(name.value == PREFIX + "acquire_stores" for name in names)
+    return function.without_attr("tirx.noalias") if exchanges else function
 
 
 def _truncate_divisions(function: tirx.PrimFunc) -> tirx.PrimFunc:
