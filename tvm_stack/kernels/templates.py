@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import ArrayType
-from tvm_stack.ops import Matrix, Op
+from tvm_stack.ops import DenseAttention, Matrix, Op
 
 Table = Mapping[type[Op], Callable[[Any, Any], tirx.PrimFunc]]  # each function takes (device, op)
 
@@ -43,6 +43,10 @@ class Templates(ABC):
     @abstractmethod
     def input_dtype(self, matrix: Matrix) -> str:
         """The `x_dtype` that a Linear on this matrix is fastest with."""
+
+    def attention_dtype(self, op: DenseAttention) -> str:
+        """The `operand_dtype` that it is fastest with."""
+        return "float32"
 
     def rounds_to(self, matrix: Matrix) -> str:
         """The type to which some variant of a Linear on this matrix rounds a narrowed `x`, if any does."""

@@ -12,6 +12,7 @@ from tvm_stack.compiler.passes.reuse import reuse_views
 from tvm_stack.compiler.pipeline import memory_passes
 from tvm_stack.compiler.tensor import attention, conv, cpu, epilogue, masks, matmul, norm, packing, simplify
 from tvm_stack.compiler.tensor.lower import TensorLowering
+from tvm_stack.compiler.tensor.rounding import round_attention
 from tvm_stack.compiler.tensor.weights import Constants
 from tvm_stack.ir.tensor_graph import rewrite_pass, tensor_pass
 from tvm_stack.kernels.generic.legalize import legalize
@@ -56,6 +57,7 @@ def target_passes(backend: Backend, lowering: TensorLowering) -> list[tvm.transf
     """Lists the passes from the stored graph to one target's kernels and planned memory."""
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
+        round_attention(backend.templates.attention_dtype),
         narrow_activations(backend.templates.input_dtype),
         lowering.as_pass(),
         # The ops that we do not own. A reshape stays a view.

@@ -62,6 +62,9 @@ class GpuTemplates(Templates):
     def rounds_to(self, matrix: ops.Matrix) -> str:
         return matmul.rounds_to(self.gpu, matrix)
 
+    def attention_dtype(self, op: ops.DenseAttention) -> str:
+        return dense_attention.operand_dtype(self.gpu, op)
+
     def matrix_arrays(self, matrix: ops.Matrix) -> list[ArrayType]:
         if matmul.is_packed(self.gpu, matrix):
             return [packed.Layout(matrix).array]
