@@ -13,4 +13,4 @@ class Fp8(GroupCodec):
         super().__init__(form)
         self.scale = (Factor("scales", "float32", form.group_size),)
         if form.multiplies_e4m3:  # weights and activations each lose 2.6% of a normal value
-            self.limits = Limits(0.15, 0.2, output_error=0.15, order_error=0.01, unmeasured_error=0.3)
+            self.limits = Limits(0.15, 0.1, output_error=0.15, order_error=0.01, unmeasured_error=0.3)
