@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import on_warpgroups
 from tests.conformance.test_matmul import random_matrix
 from tests.conformance.test_tensor_matmul import FUSED, random_inputs
-from tvm_stack.formats import FORMATS
+from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.ops import PAGE_SIZE, Embed, Linear, Matrix
 from tvm_stack.ops.narrow import narrowed
 
@@ -32,6 +33,72 @@ def test_many_tiles_match_numpy_and_have_the_bits_of_few(target, case):
         some = [each[:count] if each.ndim > 1 else each for each in extras]
         few = target.call("linear", op, x[:count], *packed, *some, deterministic=True)
         np.testing.assert_array_equal(few, whole[:count])
+
+
+# Its columns go round the ring, and end within a stage. Steps of over 32 tokens round their activations.
+FP8 = Linear(Matrix(2 * 70, 1216, FORMATS["fp8"], paired=True), x_dtype="float16", rounds_to="e4m3", **FUSED)
+
+
+def as_e4m3(x):
+    """Each token's largest value becomes 448."""
+    x = x.astype(np.float32)
+    factor = 448 / np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(2**-24))
+    return np.minimum(np.abs(x * factor), 448).astype(float8_e4m3fn).astype(np.float64) * np.sign(x) / factor
+
+
+@on_warpgroups
+@pytest.mark.parametrize("count", [37, 100, 300])  # a split tile, and each persistent one
+def test_fp8_products_match_numpy_on_rounded_activations(target, count):
+    rng, matrix = np.random.default_rng(count), FP8.matrix
+    values = rng.standard_normal((matrix.rows, matrix.columns), np.float32) / 25
+    values *= 0.5 ** rng.integers(4, size=(matrix.rows, 10)).repeat(128, axis=1)[:, : matrix.columns]
+    stored = quantize(values, matrix.format)
+    packed, values = target.pack(matrix, stored), dequantize(stored, matrix.format, matrix.columns)
+    x, extras = random_inputs(FP8, count, rng)
+    x[:3] *= np.float16([[0], [1e-5], [0.25]])
+    x[3, -1], x[4, 0], x[5, 7], x[6, 9] = np.nan, np.inf, -65504, 30
+    with np.errstate(all="ignore"):
+        expected, plain = (FP8.epilogue(each @ values.T, *extras) for each in (as_e4m3(x), np.float64(x)))
+    result = target.call("linear", FP8, x, *packed, *extras)
+    assert np.isnan(result[3:5]).all() and np.abs(plain - expected)[7:].max() > 0.04
+    np.testing.assert_allclose(result[5], expected[5], rtol=2e-3, atol=2e-3)
+    np.testing.assert_allclose(np.delete(result, 5, 0), np.delete(expected, 5, 0), rtol=2e-3, atol=4e-3)
+
+
+@on_warpgroups
+def test_long_fp8_sums_are_added_in_f32(target):
+    """A group's sum of these products is exact in Hopper's accumulator, and a whole row's would lose 1%."""
+    matrix = FP8.matrix
+    values = np.full((matrix.rows, matrix.columns), 1.375 / 1024, np.float32)
+    x = np.full((100, matrix.columns), 1.375, np.float16)
+    values[:, ::128], x[:, ::128], values[:, 1], x[:, 1] = 448 / 1024, 0, 0, 448  # these set the scales
+    extras = np.zeros(matrix.rows, np.float32), np.zeros((100, matrix.outputs), np.float32)
+    result = target.call("linear", FP8, x, *target.pack(matrix, quantize(values, matrix.format)), *extras)
+    np.testing.assert_allclose(result, FP8.epilogue(np.float64(x) @ values.T, *extras), rtol=1e-5)
+
+
+@on_warpgroups
+def test_short_and_deterministic_steps_keep_their_f16_activations(target):
+    rng = np.random.default_rng(3)
+    packed, values = random_matrix(target, FP8.matrix, rng)
+    for count, deterministic in ((32, False), (40, True)):
+        x, extras = random_inputs(FP8, count, rng)
+        result = target.call("linear", FP8, x, *packed, *extras, deterministic=deterministic)
+        expected = FP8.epilogue(np.float64(x) @ narrowed(values, "float16").T, *extras)
+        np.testing.assert_allclose(result, expected, atol=3e-5)
+
+
+@on_warpgroups
+def test_packed_floats_are_the_fragments_of_cutes_layout(target):
+    """ALayout_64x16, for each warpgroup and step. Its rows r and r + 8 are adjacent rows of the matrix."""
+    matrix = MATRICES["f16"][0]
+    values = np.arange(matrix.rows * matrix.columns, dtype=np.uint16).reshape(matrix.rows, -1)
+    (packed,) = target.pack(matrix, [values.view(np.float16)])
+    found = packed[0, :4096].view(np.uint16).reshape(4, 2, 4, 8, 4, 2, 2, 2)
+    step, group, t2, t1, t0, v2, v1, v0 = np.indices(found.shape)
+    column, row = np.divmod(128 * t0 + t1 + 16 * t2 + 64 * v0 + 8 * v1 + 512 * v2, 64)
+    own_row = 64 * group + row // 16 * 16 + row % 8 * 2 + row % 16 // 8
+    np.testing.assert_array_equal(found, values[own_row, 16 * step + column])
 
 
 @on_warpgroups
