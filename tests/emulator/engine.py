@@ -86,6 +86,7 @@ def answer(artifact, alone, together, kind=None):
         tvm_stack.load(artifact, kind or device.kind(), batch_wait=500, **settings) as model,
         ThreadPoolExecutor(len(together)) as pool,
     ):
+        assert model.runner.edits, model.runner.summary
         complete = functools.partial(model.complete, **OPTIONS)
         first = complete(alone)
         steps_alone = len(batches)
@@ -110,13 +111,13 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=N
 
     Returns each round's completions, steps and counts of calls, and facts about the model.
     """
-    from tvm_stack.runtime import gpu_runner, gpu_sampler, orders, runner
+    from tvm_stack.runtime import gpu_runner, orders, runner
 
     patches = {
         "graphs": [],
         "plain queue": [mock.patch.dict(gpu_runner.QUEUES, dict.fromkeys(gpu_runner.QUEUES, PlainQueue))],
         "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
-        "failed check": [mock.patch.object(gpu_sampler, "drawn_result", return_value=None)],
+        "failed check": [_without_kernel("mask")],
         "earlier functions": [mock.patch.object(gpu_runner.GpuRunner, "function", _earlier_function)],
         # As with NCCL, but by way of the host.
         "ranks overlap": [mock.patch("tvm_stack.runtime.parallel.gpu_runner.GpuRankRunner.overlaps", True)],
@@ -137,6 +138,19 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=N
         results = [_round(model, jobs, cancel) for jobs in rounds]
         facts = {"allocated": (counts() - before)["device_bytes"], "plan": model.runner.plan}
         return results, {**facts, "stats": model._engine.stats(), "summary": model.runner.summary}
+
+
+def _without_kernel(name):
+    def function(runner, asked):
+        return mock.Mock() if asked == f"step_{name}" else runner._program.function(asked)
+
+    return mock.patch("tvm_stack.runtime.gpu_runner.GpuRunner.function", function)
+
+
+def edits_without(artifact, name):
+    """Whether a runner would trust its kernels, if that one did nothing."""
+    with _without_kernel(name), tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
+        return model.runner.edits
 
 
 def _earlier_function(runner, name):

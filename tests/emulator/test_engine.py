@@ -203,6 +203,11 @@ def test_two_ranks_replay_graphs_between_their_sums_and_only_the_first_samples(l
     assert calls["download_bytes"] == 4 * (config.hidden_size * terms + 9 + 6)
 
 
+@pytest.mark.parametrize("kernel", ["edit", "mask", "score", "pick", "accept", None])
+def test_loading_notices_each_kernel_that_does_nothing(built, kernel):
+    assert emulate(PROFILE, engine.edits_without, built(), kernel) == (kernel is None)
+
+
 @pytest.mark.parametrize("why", ["an earlier release", "fail their check"])
 def test_without_those_kernels_the_host_serves_and_says_so(built, featured, tmp_path, why):
     folder, variant = built(), "failed check"

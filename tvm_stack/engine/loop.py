@@ -198,9 +198,8 @@ class Engine(DeviceThread[Request]):
         """Rows that take only a draw go with their step, unless their positions depend on unread guesses."""
         batch, draws = step.batch, None
         if self._device and not len(batch.guesses):
-            draws = list(
-                filter(None, map(Request.draw, step.readers, batch.positions[batch.wanted].tolist()))
-            )
+            positions = batch.positions[batch.wanted].tolist()
+            draws = list(filter(None, map(Request.draw, step.readers, positions)))
             draws = draws if len(draws) == len(step.readers) else None
         self._flights.append(_Flight(step, draws is not None, bool(self._device) and draws is None))
         self._runner.submit(batch, draws)

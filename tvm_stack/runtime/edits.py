@@ -20,7 +20,7 @@ class Operation(IntEnum):
 class Change(NamedTuple):
     operation: Operation
     ids: NDArray[np.integer[Any]]  # no id comes twice
-    values: NDArray[np.floating[Any]]  # one for each id
+    values: NDArray[np.floating[Any]]  # one for each id, or a single one for all
 
 
 class Edits(NamedTuple):

@@ -80,7 +80,7 @@ class GpuSampler:
         # Each of the three likeliest tokens loses to the fourth in another way.
         changes = [
             Change(Operation.ADD, ids[:4], np.array([-30.0, 2, 2, 2])[:vocab_size]),
-            Change(Operation.PENALIZE, ids[1:2], np.array([50.0])[: vocab_size - 1]),
+            Change(Operation.PENALIZE, ids[1:2], np.array([50.0])),
         ]
         edits = Edits(changes, ~np.isin(np.arange(vocab_size), ids[2:3]))
         row, token = Sampling(edits=edits, logprobs=3), int(edits.applied(logits).argmax())

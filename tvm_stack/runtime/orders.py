@@ -49,11 +49,13 @@ def check_rows(rows: Rows, vocab_size: int, edits: bool) -> None:
             )
         if own and (
             len(own.changes) > MOST_CHANGES
-            or not all(len(ids) == len(values) <= vocab_size for _, ids, values in own.changes)
+            or not all(
+                len(values) in (1, len(ids)) and len(ids) <= vocab_size for _, ids, values in own.changes
+            )
             or not (own.allowed is None or own.allowed.shape == (vocab_size,))
         ):
             raise RequestError(
-                f"A row may have {MOST_CHANGES} changes, each with a value for each id, "
+                f"A row may have {MOST_CHANGES} changes, each with one value or one for each id, "
                 f"and a mask of {vocab_size} tokens."
             )
 
@@ -111,13 +113,15 @@ class Writer:
         draws = [row.draw if row else None for row in rows]
         records = self._put(records_of(self._wanted[first:end], draws))
         turns: list[list[tuple[int, Change]]] = [[] for _ in range(MOST_CHANGES)]
-        masks, scored = [], []
+        masks, scored, sent = [], [], dict[int, int]()  # the last has where each mask is, by its identity
         for index, row in enumerate(rows):
             if row and row.edits:
                 for turn, change in zip(turns, row.edits.changes, strict=False):
                     turn.append((index, change))
-                if row.edits.allowed is not None:
-                    masks.append((index, self._put(bits_of(row.edits.allowed)), 0, 0))
+                if (allowed := row.edits.allowed) is not None:
+                    if id(allowed) not in sent:
+                        sent[id(allowed)] = self._put(bits_of(allowed))
+                    masks.append((index, sent[id(allowed)], 0, 0))
             if row and row.logprobs is not None:
                 alternatives = (places[index + 1] - places[index] - SCORE_HEAD) // 2
                 scored.append((index, alternatives, -1 if row.token is None else row.token, places[index]))
@@ -125,15 +129,16 @@ class Writer:
         return Chunk(first, len(rows), records, any(draws), needs_search(draws), *tables)
 
     def _turn(self, changes: list[tuple[int, Change]]) -> tuple[Table, int]:
-        ids = np.concatenate([change.ids for _, change in changes])
-        if len(ids) and not 0 <= ids.min() <= ids.max() < self._vocab_size:
-            raise RequestError(f"A change names a token that is not from 0 to {self._vocab_size - 1}.")
-        start, entries = self._put(ids), []
-        self._put(np.concatenate([change.values for _, change in changes], dtype=np.float32).view(np.int32))
+        first, count, entries = self._end, sum([len(change.ids) for _, change in changes]), []
+        values = self._out[count:].view(np.float32)
         for row, change in changes:
+            start = self._put(change.ids)
+            values[start : self._end] = change.values
             entries.append((row, int(change.operation), start, len(change.ids)))
-            start += len(change.ids)
-        return self._table(entries), len(ids)
+        if self._out[first : self._end].view(np.uint32).max(initial=0) >= self._vocab_size:
+            raise RequestError(f"A change names a token that is not from 0 to {self._vocab_size - 1}.")
+        self._end += count
+        return self._table(entries), count
 
     def _table(self, entries: list[tuple[int, int, int, int]]) -> Table:
         return Table(self._put(np.array(entries, np.int32)), len(entries))

@@ -5,7 +5,7 @@ None of them depends on the logits, so they are worked out as `Edits`, which the
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ class _Tally:
 
     def __init__(self, tokens: Iterable[int] = ()) -> None:
         self._places = {token: place for place, token in enumerate(dict.fromkeys(tokens))}
-        self._ids, self._counts = array("q", self._places), array("q", [1]) * len(self._places)
+        self._ids, self._counts = array("i", self._places), array("i", [1]) * len(self._places)
 
     def add(self, token: int) -> None:
         if (place := self._places.setdefault(token, len(self._ids))) == len(self._ids):
@@ -44,13 +44,13 @@ class _Tally:
             self._counts.append(0)
         self._counts[place] += 1
 
-    def after(self, guess: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def after(self, guess: Sequence[int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """The ids and their counts, as if those tokens had been added."""
         new = [token for token in dict.fromkeys(guess) if token not in self._places]
-        ids, counts = self._ids + array("q", new), self._counts + array("q", [0]) * len(new)
+        ids, counts = self._ids + array("i", new), self._counts + array("i", [0]) * len(new)
         for token in guess:
             counts[self._places[token] if token in self._places else new.index(token) - len(new)] += 1
-        return np.frombuffer(ids, np.int64), np.frombuffer(counts, np.int64)
+        return np.frombuffer(ids, np.int32), np.frombuffer(counts, np.int32)
 
 
 class LogitsProcessor:
@@ -68,7 +68,7 @@ class LogitsProcessor:
     ) -> None:
         self._budget = budget
         self._params, self._prompt, self._rules, self._new_constraint = params, prompt, rules, new_constraint
-        self._end_ids = sorted(end_ids)
+        self._end_ids = end_ids
         self._generated = 0
         self._tokens: list[int] = []  # the prompt and the answer, from the first row that a rule reads
         settings = rules.settings
@@ -132,7 +132,7 @@ class LogitsProcessor:
             tokens = self._tokens + guess if guess else self._tokens
         if index == self._forced_end:
             ends = np.unique(self._rules.settings.forced_eos_token_id)
-            return Edits([Change(Operation.SET, ends, np.zeros(len(ends)))], _only(ends.tolist(), vocab_size))
+            return Edits([Change(Operation.SET, ends, np.zeros(1))], _only(ends.tolist(), vocab_size))
         if tokens or index < self._least:
             fewer = self._not_forbidden(index, tokens, allowed, vocab_size)
             # Where a grammar allows only what these would forbid, the grammar wins.
@@ -150,18 +150,16 @@ class LogitsProcessor:
             yield self._biases
         if params.repetition_penalty != 1:
             ids, _ = self._seen.after(guess)
-            yield Change(Operation.PENALIZE, ids, np.full(len(ids), params.repetition_penalty, np.float64))
+            yield Change(Operation.PENALIZE, ids, np.array([params.repetition_penalty], np.float64))
         if self._answer:
             ids, counts = self._answer.after(guess)
             penalties = counts * float(params.frequency_penalty) + float(params.presence_penalty)
             yield Change(Operation.ADD, ids, -penalties)
 
     def _not_forbidden(self, index: int, tokens: list[int] | None, allowed: Mask | None, size: int) -> Mask:
-        fewer = np.ones(size, np.bool_)
-        if index < self._least:
-            fewer[[token for token in self._end_ids if token < size]] = False
+        fewer = _all_but(self._end_ids if index < self._least else frozenset(), size)
         if tokens:
-            self._rules.forbid(fewer, tokens, len(self._prompt))
+            self._rules.forbid(fewer := fewer.copy(), tokens, len(self._prompt))
         return fewer if allowed is None else fewer & allowed  # a forced token, too, must fit a grammar
 
     @cached_property
@@ -176,6 +174,15 @@ class LogitsProcessor:
     def _seen(self) -> _Tally:
         """The repetition penalty also counts the prompt, as in Transformers."""
         return _Tally(self._prompt)
+
+
+@lru_cache(16)
+def _all_but(tokens: frozenset[int], vocab_size: int) -> Mask:
+    """Requests share it, so that a device is sent it once in a step."""
+    allowed = np.ones(vocab_size, np.bool_)
+    allowed[[token for token in tokens if token < vocab_size]] = False
+    allowed.flags.writeable = False
+    return allowed
 
 
 def _only(tokens: Sequence[int], vocab_size: int) -> Mask:
