@@ -86,6 +86,8 @@ class GpuSampler:
         row, token = Sampling(edits=edits, logprobs=3), int(edits.applied(logits).argmax())
         tensor = tvm.runtime.tensor(logits[None], buffers["drawn"].device)
         writer = Writer(np.zeros(1, np.int32), [row], vocab_size)
+        self._orders.array[: writer.places[-1]] = 0  # or an earlier load's scores might pass for these
+        self._orders.upload(buffers["scores"], writer.places[-1])
         list(self.follow(lambda _: tensor, writer, [1]))
         found = drawn_result(row, int(self._read("drawn", 1)[0]), self._read("scores", writer.places[-1]))
         expected = logits - np.log(np.exp(logits, dtype=np.float64).sum())
