@@ -9,13 +9,15 @@ import transformers
 from torch import nn
 
 import tvm_stack
+from tests.autotune import planted
 from tests.backends.vulkan.building import with_tools
 from tests.backends.vulkan.lavapipe import on_lavapipe
 from tests.command_line import in_process
 from tests.dumps import passes_only_in
-from tests.emulator.process import emulate, scratch
+from tests.emulator.process import emulate, environment, scratch
 from tests.frontend.torch.building import CPU, assert_same, expected, noise, randomized, stored_ops
 from tests.frontend.torch.running import outcomes, run
+from tests.models import tvmstack
 from tools.emulator import hip
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.artifact.reader import read_manifest
@@ -91,10 +93,21 @@ def test_an_index_outside_its_table_is_refused(built):
         run(built, [CASES[0] | {"ids": np.array([[2**32]])}])
 
 
+def operand_types(artifact):
+    """Of the attention, by target."""
+    return {
+        library.target: json.loads(spec).get("operand_dtype", "float32")
+        for library in read_manifest(artifact).libraries
+        for name, spec in library.kernel_specs
+        if name.startswith("dense_attention")
+    }
+
+
 @pytest.mark.parametrize("target", ["cuda-sm80", "rocm-gfx1030", "vulkan-baseline"])
 def test_a_gpu_target_is_added_without_the_source_and_matches(module, built, target, tmp_path):
     with with_tools(), passes_only_in():
         artifact = tvm_stack.build(built, target, output=tmp_path / "a", dump=tmp_path / "dump")
+    assert operand_types(artifact)[target] == "float32"
     kind, cases = target.partition("-")[0], [{name: x.numpy() for name, x in case.items()} for case in CASES]
     cases = [cases[1] | {"mask": cases[1]["mask"] * factor} for factor in (0, 2)] + cases
     if kind == "vulkan":
@@ -136,3 +149,26 @@ def test_a_quantized_encoder_from_a_checkpoint(tmp_path):
     (outputs,), wanted = run(artifact, [inputs]), expected(model, inputs)
     assert_same(outputs, wanted, 0.1)
     assert 1e-4 < np.abs(outputs["last_hidden_state"] - wanted["last_hidden_state"]).mean() < 0.02
+
+
+class Sharp(nn.Module):
+    """Its scores are so large that the softmax magnifies rounding past a fixed tolerance."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(16, 48)
+
+    def forward(self, x):
+        q, k, v = (each[:, None] for each in self.qkv(x).chunk(3, -1))
+        return nn.functional.scaled_dot_product_attention(q, k, v, scale=30.0)
+
+
+def test_a_16_bit_model_attends_on_the_matrix_unit_and_passes_its_self_test(tmp_path):
+    profile, inputs = planted.profile_with("cuda-sm80", tmp_path, {}, cubins=[]), {"x": noise(2, 40, 16)}
+    artifact = tvm_stack.build(
+        randomized(Sharp()), profile, "f16", example_inputs=inputs, output=tmp_path / "a"
+    )
+    assert operand_types(artifact) == {"cuda-sm80": "float16"}
+    arguments = "verify", artifact, "--self-test", "--device", "cuda"
+    done = tvmstack(*arguments, env=environment(resolve_target("cuda-sm80")[0]))
+    assert done.returncode == 0 and "passes" in done.stdout, done.stderr

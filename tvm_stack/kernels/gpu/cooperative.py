@@ -7,6 +7,7 @@ memory, one matrix at a time.
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from tvm import tirx
 
@@ -65,15 +66,8 @@ class CooperativeTiles(Tiles):
                 pairs[i] = pack_f16(*values[2 * (vector * QUAD + i) :][:2])
             tile.copy(row, index * vectors + vector, b.viewed(pairs[run(0, QUAD)], "float16"))
 
-    def add_products(self, sums: Sequence[Sums], left: Tile, rights: Sequence[Tile]) -> None:
-        own = [each for each in sums if isinstance(each, _Sums)]
-        if self.pipelined:
-            own[0].add_together(left, list(zip(own, rights, strict=True)))
-        else:
-            super().add_products(sums, left, rights)
 
-
-class _Sums:
+class _Sums(Sums):
     """A slice's subgroups form a grid, each with a block of matrices. Any past the edge repeat the last."""
 
     def __init__(
@@ -113,11 +107,7 @@ class _Sums:
             b.call(intrinsics.matrix_zero(address(self._matrices, f)))
         self.values: Array = b.zeros("sums", (self._size, self._cells))
 
-    def add_product(self, left: Tile, right: Tile) -> None:
-        self.add_together(left, [(self, right)])
-
-    def add_together(self, left: Tile, products: Sequence[tuple["_Sums", Tile]]) -> None:
-        """Adds to several sums of this shape, which share each load from `left`."""
+    def add_together(self, left: Tile, products: Sequence[tuple[Self, Tile]]) -> None:
         b, unit = self._b, self._unit
         rights = [b.alloc("right", (self._width,), "float16", intrinsics.RIGHT_MATRIX) for _ in products]
         lefts = b.alloc("left", (1,), "float16", intrinsics.LEFT_MATRIX)

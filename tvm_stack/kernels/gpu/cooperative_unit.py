@@ -110,9 +110,6 @@ class CooperativeUnit(MatrixUnit):
                 operands = _matrix(left, lefts.index((m, k))), _matrix(right, rights.index((k, n)))
                 self._b.call(intrinsics.matrix_multiply(_matrix(sums, index), *operands))
 
-    def end_batch(self) -> None:
-        """The driver orders the loads."""
-
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """The square's writes come before this, and the next writes after it."""

@@ -19,12 +19,16 @@ class Feed(NamedTuple):
     fetch: Callable[[Expr, Expr, Expr], Put]  # given a turn, a row and a column, loads a cell into registers
 
 
+def _fill(b: GpuBuilder, feeds: Sequence[Feed], turn: Expr) -> None:
+    for feed in feeds:
+        for row, column in b.spread(feed.rows, feed.columns):
+            feed.fetch(turn, row, column)(0)
+
+
 def alternating(b: GpuBuilder, feeds: Sequence[Feed], turns: Expr) -> Iterator[Expr]:
     """Yields the only stage, once for each turn. Loading and arithmetic take turns."""
     for turn in b.loop(turns, "turn"):
-        for feed in feeds:
-            for row, column in b.spread(feed.rows, feed.columns):
-                feed.fetch(turn, row, column)(0)
+        _fill(b, feeds, turn)
         b.barrier()
         yield 0
         b.barrier()
@@ -39,14 +43,17 @@ def overlapping(
     """
 
     def fetch(turn: Expr) -> Put:
-        cells = []
+        cells, taken = [], 0
         for feed in feeds:
             count = feed.rows * feed.columns
+            # The cells of small feeds go to different threads.
+            thread = (b.thread + (b.threads - taken)) % b.threads if taken else b.thread
             for first in range(0, count, b.threads):
                 partly = first + b.threads > count
-                item = b.clamped(b.thread + first, count, partly)
+                item = b.clamped(thread + first, count, partly)
                 put = feed.fetch(turn, item // feed.columns, item % feed.columns)
-                cells.append((partly, b.thread < count - first, put))
+                cells.append((partly, thread < count - first, put))
+            taken = (taken + count) % b.threads
 
         def put_all(stage: Expr) -> None:
             for partly, inside, put in cells:
@@ -55,7 +62,7 @@ def overlapping(
 
         return put_all
 
-    fetch(b.index(first_turn))(0)
+    _fill(b, feeds, b.index(first_turn))
     for turn in b.loop(turns, "turn"):
         b.barrier()  # this turn's stage is full, and all have left the other
         # The last turn is fetched twice. Behind a branch, the loads would be moved down to their use.

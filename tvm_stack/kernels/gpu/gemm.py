@@ -18,10 +18,11 @@ from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import FloatPiece
 from tvm_stack.kernels.gpu.products import Parts, Tiling
 from tvm_stack.kernels.gpu.schedule import GemmTile, Gpu
-from tvm_stack.kernels.gpu.tile import Tiles
+from tvm_stack.kernels.gpu.tile import PlainTiles, Tiles, add_products
 from tvm_stack.ops import Linear
 
 _LEAST_DEPTH = 32  # a whole group
+_MOST_DOUBLED = 32768  # bytes; a second stage is not worth the second block of a compute unit
 
 
 def tilings(gpu: Gpu, op: Linear) -> list[Tiling]:
@@ -60,7 +61,7 @@ def _pipelined(gpu: Gpu, op: Linear, tile: GemmTile) -> Tiling | None:
             return None
         tiling = dataclasses.replace(tiling, tile=replace(tiling.tile, depth=tiling.tile.depth // 2))
     double = dataclasses.replace(tiling, stages=2)
-    return double if double.shared_bytes <= room else tiling
+    return double if double.shared_bytes <= min(room, _MOST_DOUBLED) else tiling
 
 
 def gemm(b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
@@ -95,7 +96,9 @@ class _FloatTiling(Tiling):
     @cached_property
     def _tiles(self) -> Tiles:
         tiles = tiles_for(self.gpu, self.op.x_dtype == "float16")
-        if not self.pipelined or not isinstance(tiles, CooperativeTiles):
+        if not isinstance(tiles, CooperativeTiles):
+            return PlainTiles(self.pipelined)
+        if not self.pipelined:
             return tiles
         slices = min(self.tile.slices, self.tile.threads // tiles.lanes, self.depth // tiles.k)
         adjacent = math.gcd(self.op.matrix.outputs, QUAD, tiles.m * tiles.n // tiles.lanes)
@@ -161,9 +164,8 @@ class _FloatTiling(Tiling):
             return put
 
         def multiply(stage: Expr) -> None:
-            tiles.add_products(
-                sums, x_tile.stage(stage, stages), [x.stage(stage, stages) for x in weight_tiles]
-            )
+            rights = [each.stage(stage, stages) for each in weight_tiles]
+            add_products(sums, x_tile.stage(stage, stages), rights, self.pipelined)
 
         feeds = [Feed(outputs, pieces, partial(fetch_weights, part)) for part in range(self.parts)]
         return Parts([Feed(tokens, depth // count, fetch_x), *feeds], multiply, sums)

@@ -6,7 +6,7 @@ Kernels never learn which thread holds which cell, so a device's matrix unit can
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, Self
 
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div, shared_bytes
@@ -50,7 +50,10 @@ class Sums(Protocol):
     values: Array
     adjacent: int  # each of `cells` is the first of this many, in its row and in `values`
 
-    def add_product(self, left: Tile, right: Tile) -> None: ...
+    def add_product(self, left: Tile, right: Tile) -> None:
+        self.add_together(left, [(self, right)])
+
+    def add_together(self, left: Tile, products: Sequence[tuple[Self, Tile]]) -> None: ...
 
     def settle(self) -> None: ...
 
@@ -78,14 +81,19 @@ class Tiles(Protocol):
         """Writes f32 values. `index` counts runs of that many."""
         b.store(tile.array, tile.top + row, index, values)
 
-    def add_products(self, sums: Sequence[Sums], left: Tile, rights: Sequence[Tile]) -> None:
-        for each, right in zip(sums, rights, strict=True):
-            each.add_product(left, right)
+
+def add_products(sums: Sequence[Sums], left: Tile, rights: Sequence[Tile], together: bool) -> None:
+    """Adds a product to each of several sums of one shape. `together`, they share each load from `left`."""
+    products = list(zip(sums, rights, strict=True))
+    for some in [products] if together else [[each] for each in products]:
+        some[0][0].add_together(left, some)
 
 
+@dataclass
 class PlainTiles(Tiles):
     """Multiplies tiles in f32, on any device."""
 
+    pipelined: bool = False
     least = 1
 
     def tile_bytes(self, rows: int, columns: int) -> int:
@@ -98,10 +106,10 @@ class PlainTiles(Tiles):
         return Tile.shared(b, name, rows, columns)
 
     def sums(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> Sums:
-        return Accumulator(b, rows, columns, transposed)
+        return Accumulator(b, rows, columns, transposed, self.pipelined)
 
 
-class Accumulator:
+class Accumulator(Sums):
     """[rows, columns] of f32, starting at zero. Two of one shape give a thread the same cells.
 
     It sums left @ right.T if `transposed`, and otherwise left @ right.
@@ -109,8 +117,10 @@ class Accumulator:
 
     adjacent = 1
 
-    def __init__(self, b: GpuBuilder, rows: int, columns: int, transposed: bool) -> None:
-        self._b, self._rows, self._transposed = b, rows, transposed
+    def __init__(
+        self, b: GpuBuilder, rows: int, columns: int, transposed: bool, pipelined: bool = False
+    ) -> None:
+        self._b, self._rows, self._transposed, self._pipelined = b, rows, transposed, pipelined
         self._unit = 1 if transposed else QUAD  # adjacent columns that one load of `right` serves
         self._units = columns // self._unit
 
@@ -133,27 +143,36 @@ class Accumulator:
         other.values = self._b.zeros("sums", (self._height, self._width))
         return other
 
-    def add_product(self, left: Tile, right: Tile) -> None:
+    def add_together(self, left: Tile, products: Sequence[tuple[Self, Tile]]) -> None:
+        for k_step in self._b.loop(self._steps(left), "step"):
+            for sums, right in products:
+                sums._add_step(left, right, k_step)
+            if self._pipelined:  # a compiler may unroll the steps, and would start all their loads at once
+                self._b.do("schedule_barrier")
+
+    def _steps(self, left: Tile) -> int:
+        return left.columns // QUAD
+
+    def _add_step(self, left: Tile, right: Tile, k_step: Expr) -> None:
         b, sums = self._b, self.values
-        for k_step in b.loop(left.columns // QUAD, "step"):
-            factors = b.alloc("factors", (self._width, QUAD))
-            for j in b.unrolled(self._width // self._unit, "j"):
-                unit = self._own_unit(j)
-                if self._transposed:
-                    quad = b.load(right.array, right.top + unit, k_step, QUAD)
-                    for k in b.unrolled(QUAD, "k"):
-                        factors[j, k] = quad[k]
-                else:
-                    for k in b.unrolled(QUAD, "k"):
-                        quad = b.load(right.array, right.top + k_step * QUAD + k, unit, QUAD)
-                        for i in b.unrolled(QUAD):
-                            factors[j * QUAD + i, k] = quad[i]
-            for i in b.unrolled(self._height):
-                row = self._own_row(i)
-                quad = b.load(left.array, left.top + row, k_step, QUAD)
-                for j in b.unrolled(self._width, "j"):
-                    for k in b.unrolled(QUAD, "k"):
-                        sums[i, j] = sums[i, j] + quad[k] * factors[j, k]
+        factors = b.alloc("factors", (self._width, QUAD))
+        for j in b.unrolled(self._width // self._unit, "j"):
+            unit = self._own_unit(j)
+            if self._transposed:
+                quad = b.load(right.array, right.top + unit, k_step, QUAD)
+                for k in b.unrolled(QUAD, "k"):
+                    factors[j, k] = quad[k]
+            else:
+                for k in b.unrolled(QUAD, "k"):
+                    quad = b.load(right.array, right.top + k_step * QUAD + k, unit, QUAD)
+                    for i in b.unrolled(QUAD):
+                        factors[j * QUAD + i, k] = quad[i]
+        for i in b.unrolled(self._height):
+            row = self._own_row(i)
+            quad = b.load(left.array, left.top + row, k_step, QUAD)
+            for j in b.unrolled(self._width, "j"):
+                for k in b.unrolled(QUAD, "k"):
+                    sums[i, j] = sums[i, j] + quad[k] * factors[j, k]
 
     def _own_row(self, index: Expr) -> Expr:
         return self._b.clamped(index * self._down + self._y, self._rows, self._rows % self._down > 0)

@@ -110,6 +110,8 @@ class Statements:
         elif name in (PREFIX + "release_stores", PREFIX + "acquire_stores"):
             self._source.coherent = True
             self._source.emit(BUFFER_FENCE)
+        elif name == PREFIX + "schedule_barrier":
+            pass  # a hint that GLSL cannot give
         elif name.startswith(PREFIX + "matrix_"):
             self._matrices.call(name.removeprefix(PREFIX), arguments)
         else:
