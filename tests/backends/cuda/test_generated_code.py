@@ -4,15 +4,17 @@ import re
 
 from tests.backends.cuda import harness
 from tests.conformance.specs import attention_op
-from tvm_stack.kernels.gpu import sampling
+from tvm_stack.kernels.gpu import logits, sampling
 from tvm_stack.ops import HeadNorm
 
 
 def test_the_sampling_kernels_fit_a_small_gpu_without_local_memory(tmp_path):
     backend = harness.backend("small")
-    harness.export_functions(backend, {"sample": sampling.sample(backend.templates.gpu, 4321)}, tmp_path)
+    makers = sampling.sample, logits.edit, logits.mask, logits.score, logits.pick
+    functions = {make.__name__: make(backend.templates.gpu, 4321) for make in makers}
+    harness.export_functions(backend, functions, tmp_path)
     used = harness.resources(tmp_path)
-    assert len(used) == 5 and all(each["local"] == 0 and each["shared"] <= 16384 for each in used.values())
+    assert len(used) == 10 and all(each["local"] == 0 and each["shared"] <= 16384 for each in used.values())
 
 
 def test_aligned_heads_move_as_vectors(tmp_path):
