@@ -12,6 +12,7 @@ import tvm_stack
 from tests.autotune import planted
 from tests.backends.cuda.harness import HOPPER, PTX_ONLY
 from tests.backends.vulkan import building, tools
+from tests.conformance.rotation import also
 from tests.emulator import process
 from tests.models import save, tiny_model
 from tests.shared import made_once
@@ -139,3 +140,26 @@ def test_the_search_finds_a_gpu_kernel_and_the_next_load_takes_it(kind, tmp_path
     assert report["changed"] and [each["winner"] for each in report["kernels"]] == ["gemv.rows = 2"]
     assert command(environment, "tuned", "bench", built, "--repeat", 1, "--device", kind).returncode == 0
     assert "tuned (gemv.rows = 2)" in command(environment, "", "inspect", built).stdout
+
+
+@pytest.mark.parametrize("width", [64, *also(1024)])
+def test_the_int8_variant_passes_its_first_load_in_a_model(width, tmp_path):
+    """The wider one splits its down projection, with the library's own counters and scratch memory."""
+    deep = Path(PTX_ONLY.schedule).read_text().partition("[variants.deep]\n")[2].partition("[variants.")[0]
+    gemm = deep[deep.index("tensor.gemm") : deep.index("tensor.prefill")] + "tensor.busy_blocks = 1"
+    profile = planted.profile_with(
+        "cuda-sm80", tmp_path, {"deep": gemm}, cubins=[], max_step_tokens=40, max_head_rows=40
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": width, "num_hidden_layers": 1, "vocab_size": 64}
+    model = tiny_model(max_position_embeddings=48, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    source = tvm_stack.build(
+        save(model, tmp_path / "model"), "cpu-portable", output=tmp_path / "cpu", variants="none"
+    )
+    built, environment = planted.build(source, profile, tmp_path / "built"), process.environment(PTX_ONLY)
+    done = command(environment, "deep", "verify", built, "--self-test", "--device", "cuda")
+    assert done.returncode == 0 and "Passed over" not in done.stderr, done.stderr
+    libraries = json.loads(command(environment, "", "inspect", built, "--json").stdout)["libraries"]
+    (record,) = next(each for each in libraries if each["target"] == "cuda-sm80")["devices"].values()
+    assert {record["chosen"][f"matrix_q8_{name}"] for name in (f"64x{width}", f"{2 * width}x64_gated")} == {
+        "deep"
+    }

@@ -16,6 +16,7 @@ from tvm_stack.runtime.memory import byte_size, plan_memory, sampler_workspace, 
 from tvm_stack.runtime.step_size import StepSize
 
 PLENTY = 80 * 10**9
+PARTS = 2 * 24 * 2**20  # for split GEMMs, in the layers and in the head, at any step size
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def test_the_users_numbers_win_within_the_librarys_bounds(qwen):
     assert plan(qwen, chip="sm_89", tokens=5000).step == (5000, 256, 256)
     assert plan(qwen, tokens=10**6, sequences=1000).step == (8192, 256, 1000)
     assert plan(qwen, tokens=600, sequences=8).step == (600, 64, 8)
-    short = plan(qwen).weight_bytes + 5 * 10**9  # too little for the whole context
+    short = plan(qwen).weight_bytes + 4 * PARTS + 5 * 10**9  # too little for the whole context
     assert plan(qwen, short).step == (512, 64, 64)
     assert plan(qwen, short, sequences=200).step == (512, 64, 200)
     assert plan(qwen, short, tokens=4096).step == (4096, 256, 256)
@@ -73,7 +74,7 @@ def test_the_users_numbers_win_within_the_librarys_bounds(qwen):
 @pytest.mark.parametrize("context", [None, 100, 40960])
 def test_steps_shrink_so_that_all_fits_that_does_with_512_tokens(qwen, windows, context):
     load, seen = (qwen[0], replace(qwen[1], state=state_groups(windows))), set()
-    weights = plan(load).weight_bytes
+    weights = plan(load).weight_bytes + PARTS
     for memory in (weights + int(2e7 * 1.03**power) for power in range(220)):
         try:
             before = plan(fixed(load), memory, context, 64)
@@ -87,7 +88,7 @@ def test_steps_shrink_so_that_all_fits_that_does_with_512_tokens(qwen, windows, 
 
 
 def test_steps_go_below_512_tokens_before_a_model_is_refused(qwen):
-    weights = plan(qwen).weight_bytes
+    weights = plan(qwen).weight_bytes + PARTS
     with pytest.raises(DeviceError, match="Raise --memory"):
         plan(fixed(qwen), weights + 60 * 10**6, 64)
     assert plan(qwen, weights + 60 * 10**6, 64).step == (128, 16, 64)
@@ -116,7 +117,7 @@ def test_no_scratch_buffer_outgrows_the_device_or_an_int32(qwen):
 def test_the_manifest_gives_the_scratch_memory_at_the_bounds(qwen):
     library = qwen[1]
     assert library.scratch_bytes == sum(scratch_sizes(library, StepSize(8192, 256, 256)))
-    assert sum(scratch_sizes(library, StepSize(512, 64, 64))) < library.scratch_bytes / 10
+    assert sum(scratch_sizes(library, StepSize(512, 64, 64))) - PARTS < library.scratch_bytes / 10
 
 
 def test_a_tensor_that_is_not_in_proportion_to_the_tokens_keeps_its_largest_size():

@@ -4,24 +4,29 @@ import numpy as np
 import pytest
 
 from tests.backends.cuda.harness import PROFILES, export_functions, ptx_backend
+from tests.backends.test_split_gemm import of_variant
+from tests.conformance.rotation import also
 from tests.conformance.specs import attention_op, make_kernel
 from tests.conformance.test_matmul import GATED
 from tests.emulator.process import emulate
 from tools.emulator import traffic
+from tvm_stack.compiler.functions import signature
 from tvm_stack.formats import FORMATS, quantize
-from tvm_stack.ops import PAGE_SIZE, SCRATCH, Linear, Matrix
+from tvm_stack.ops import COUNTERS, PAGE_SIZE, SCRATCH, Linear, Matrix
 
 
-def counter(template, spec, folder):
+def counter(template, spec, folder, variant=None):
     """A function from a kernel's inputs to its launches."""
-    function = make_kernel(ptx_backend().templates, template, spec)
+    templates = of_variant(ptx_backend().templates, variant) if variant else ptx_backend().templates
+    function = make_kernel(templates, template, spec)
     library = export_functions(ptx_backend(), {"kernel": function}, folder)
+    counters = [np.zeros(p.shape, p.dtype) for p in signature(function) if p.name == COUNTERS]
     scratch = [(tuple(map(int, p.shape)), "float32") for p in function.params if p.name == SCRATCH]
     width, dtype = int(function.params[-1].shape[1]), str(function.params[-1].dtype)
 
     def count(*inputs):
         outputs = [*scratch, ((len(inputs[0]), width), dtype)]
-        return emulate(PROFILES["ordinary"], traffic.of_kernel, library, [*inputs, 0], outputs)
+        return emulate(PROFILES["ordinary"], traffic.of_kernel, library, [*inputs, 0, *counters], outputs)
 
     return count
 
@@ -43,14 +48,18 @@ def test_decode_reads_each_weight_once(form, tmp_path):
         assert launch.bank_conflicts == 0
 
 
-@pytest.mark.parametrize("form", ["f16", "q8", "q4"])
-def test_no_gemm_tile_has_a_bank_conflict(form, tmp_path):
-    op = Linear(Matrix(12288, 128, FORMATS[form]), x_dtype="float16")
+@pytest.mark.parametrize(
+    ("form", "variant"),
+    [("f16", None), ("q8", None), ("q4", None), ("q4", "deep"), *also(("q8", "deep"), ("q4", "many-blocks"))],
+)
+def test_no_gemm_tile_has_a_bank_conflict(form, variant, tmp_path):
+    rows, columns = (2048, 256) if variant else (12288, 128)
+    op = Linear(Matrix(rows, columns, FORMATS[form]), x_dtype="float16", rounds_to="int8" * (form != "f16"))
     stored, count = (
-        quantize(np.ones((12288, 128), np.float32), op.matrix.format),
-        counter("linear", op, tmp_path),
+        quantize(np.ones((rows, columns), np.float32), op.matrix.format),
+        counter("linear", op, tmp_path, variant),
     )
-    launches = [count(np.ones((tokens, 128), np.float16), *stored)[0] for tokens in (16, 33, 65)]
+    launches = [count(np.ones((tokens, columns), np.float16), *stored)[0] for tokens in (16, 33, 65)]
     assert len({launch.kernel for launch in launches}) == 3
     assert all(launch.wavefronts for launch in launches)
     assert [launch.bank_conflicts for launch in launches] == [0, 0, 0]

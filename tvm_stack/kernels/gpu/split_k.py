@@ -93,22 +93,26 @@ def launch(b: GpuBuilder, layer: Layer, tile: Tile, wave: Expr | None) -> Iterat
 
 class _Block:
     def __init__(self, b: GpuBuilder, layer: Layer, tile: Tile, dealt: Deal, block: Expr, turns: int) -> None:
-        self.b, self.layer, self.tile, self.dealt, self.turns = b, layer, tile, dealt, turns
-        self.place = b.let(block - dealt.whole, "place")  # negative for the block of a whole tile
+        self.b, self.layer, self.tile, self.turns = b, layer, tile, turns
+        self._whole, self.share = self._held(dealt.whole), self._held(dealt.share)
+        self.place = self._held(block - self._whole)  # negative for the block of a whole tile
+
+    def _held(self, value: Expr) -> Expr:
+        """TVM's analyzer would inline what `let` binds, and take seconds over these chains."""
+        return self.b.register(value).value
 
     def parts(self, tiles: Expr, token_blocks: Expr) -> Iterator[Part]:
         """Blocks that need the same weights are adjacent in the grid, so all but one find them in cache."""
-        b, dealt, turns, sharing = self.b, self.dealt, self.turns, self.place >= 0
-        start = b.let(tirx.max(self.place, 0) * dealt.share, "start")
-        end = tirx.Select(sharing, tirx.min(start + dealt.share, (tiles - dealt.whole) * turns), turns)
-        end, first = b.let(end, "end"), b.let(start // turns, "first")
-        for i in b.loop(tirx.min((end - 1) // turns - first + 1, 2), "part"):
-            shared = b.let(first + i, "shared")  # counts the tiles after the whole ones
-            index = b.let(dealt.whole + tirx.min(self.place, 0) + shared, "tile")
-            first_turn = b.let(tirx.max(start - shared * turns, 0), "first_turn")
-            count = b.let(tirx.min(end - shared * turns, turns) - first_turn, "turns")
-            token = b.let(index % token_blocks * self.tile.tokens, "token")
-            yield _Share(b.let(index // token_blocks, "block"), token, first_turn, count, self, shared)
+        b, held, turns = self.b, self._held, self.turns
+        start, all_turns = held(tirx.max(self.place, 0) * self.share), (tiles - self._whole) * turns
+        end = held(tirx.Select(self.place >= 0, tirx.min(start + self.share, all_turns), turns))
+        for i in b.loop(tirx.min((end - 1) // turns - start // turns + 1, 2), "part"):
+            shared = held(start // turns + i)  # counts the tiles after the whole ones
+            index = held(self._whole + tirx.min(self.place, 0) + shared)
+            first_turn = held(tirx.max(start - shared * turns, 0))
+            count = held(tirx.min(end - shared * turns, turns) - first_turn)
+            token = held(index % token_blocks * self.tile.tokens)
+            yield _Share(held(index // token_blocks), token, first_turn, count, self, shared)
             b.barrier()
 
 
@@ -126,8 +130,8 @@ class _Share(Part):
             with b.guard(threads < b.threads, holds):
                 for array, row, cell, count, at in self._vectors(sums, threads, block.place):
                     scratch[run(at, count)] = array[row, run(cell, count)]
-            first = b.let(self.shared * block.turns // block.dealt.share, "first")
-            parts = b.let(((self.shared + 1) * block.turns - 1) // block.dealt.share - first + 1, "parts")
+            first = b.let(self.shared * block.turns // block.share, "first")
+            parts = b.let(((self.shared + 1) * block.turns - 1) // block.share - first + 1, "parts")
             for _ in counters.last(_FIRST_COUNTER + self.shared, parts):
                 complete.value = b.index(1)
                 with b.guard(threads < b.threads, holds):
