@@ -172,6 +172,7 @@ class Int8Block(LeanBlock):
         b, tiling = self._b, self._tiling
         for i in b.loop(tiling.depth // GROUP // tiling.slices):
             yield b.let(i * tiling.slices + self._slice, "group")
+
     def _multiply_stage(self, stage: Stage, turn: Expr) -> None:
         """The barrier before each turn shows that all have left the last turn's rounded activations."""
         b, unit, tiling = self._b, self._unit, self._tiling
