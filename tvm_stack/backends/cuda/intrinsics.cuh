@@ -4,6 +4,8 @@
 // Only a launch sets that size. This comment in the PTX tells it to the report of what kernels use.
 #define tvmstack_note_dynamic_shared(bytes) asm volatile("// dynamic shared bytes: %0" :: "n"(bytes))
 
+#define tvmstack_schedule_barrier()  // a hint that ptxas does not need
+
 TVMSTACK unsigned tvmstack_shuffle_xor(unsigned value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
