@@ -79,6 +79,9 @@ class Crossing:
 
 
 def _copy(array: Array) -> Array:
+    """Aligned, unless it has 16-bit floats, which no CPU kernel takes."""
+    if array.itemsize == 2:
+        return array.copy()
     copy = aligned(array.shape, array.dtype)
     copy[...] = array
     return copy

@@ -51,7 +51,7 @@ class _Splits:
         copies = [True] if not cpu else [False] if options.deterministic else [True, False]
         self._widest = [Split(moved, cpu, each) for each in copies if moved]  # best first
         self._host_bytes = int(free_host_memory() * SHARE_OF_FREE)
-        self._shortage = ""  # the last time that only the host's memory was too small
+        self._too_large: list[tuple[int, int]] = []  # for the host alone: the bytes needed, and of weights
 
     def of_size(self, size: float) -> Split:
         """The fewest weights that take so many bytes, or else all."""
@@ -63,7 +63,7 @@ class _Splits:
             try:
                 if self._host_holds(split, self._planner(split)):
                     return split
-                problem = f"{self._shortage} Lower --cpu-offload-gb."
+                problem = f"{self._shortage()} Lower --cpu-offload-gb."
             except DeviceError as error:
                 problem = f"With {format_bytes(split.weight_bytes)} of weights on the host: {error}"
         raise DeviceError(problem)
@@ -81,8 +81,7 @@ class _Splits:
             except DeviceError as again:
                 if str(again) == str(error):  # the weights have nothing to do with it
                     raise
-        reason = self._shortage or "It does not fit even with its layers' matrices on the host."
-        raise DeviceError(f"{error} {reason}")
+        raise DeviceError(f"{error} {self._shortage()}")
 
     def roomy(self) -> Split | None:
         """The fewest weights that reach the first aim that can be reached."""
@@ -118,11 +117,15 @@ class _Splits:
 
     def _host_holds(self, split: Split, plan: MemoryPlan) -> bool:
         if (needed := split.host_bytes(self._library, plan.step.tokens)) > self._host_bytes:
-            self._shortage = (
-                f"To keep {format_bytes(split.weight_bytes)} of weights, the host would need "
-                f"{format_bytes(needed)}, and it can spare {format_bytes(self._host_bytes)}."
-            )
+            self._too_large.append((needed, split.weight_bytes))
         return needed <= self._host_bytes
+
+    def _shortage(self) -> str:
+        if not self._too_large:
+            return "It does not fit even with its layers' matrices on the host."
+        needed, weights = map(format_bytes, min(self._too_large))
+        spare = format_bytes(self._host_bytes)
+        return f"To keep {weights} of weights, the host would need {needed}, and it can spare {spare}."
 
     def _unmovable(self) -> str:
         if any(each.kernel for each in self._library.parameters):
