@@ -127,9 +127,7 @@ def _check_library(library: Library, weights: dict[str, Weight]) -> None:
         stored = list(map(_contents, weights[name].arrays.values()))
         _need(taken if parameter.pack else taken == stored, f"{target} takes {name} in arrays that it lacks")
     kernels = {each.kernel for each in library.parameters if each.kernel}
-    bound = library.variants.slots if library.variants else ()
     _need(kernels <= dict(library.kernel_specs).keys(), f"a weight of {target} names a kernel that it lacks")
-    _need(kernels <= set(bound) or library.requires.device == "cpu", f"a kernel of {target} has no slot")
     for name, spec in library.kernel_specs:
         _json_object(spec or "{}", f"the spec of the kernel {name}")
     for name, record in library.records:

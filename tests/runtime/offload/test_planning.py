@@ -191,13 +191,12 @@ def test_the_output_head_and_a_tied_table_stay_on_the_card(artifact):
     assert tied.kernel is None
 
 
-def test_a_manifest_whose_weight_names_a_kernel_without_a_slot_is_damaged():
+def test_a_weight_stays_unless_its_kernel_exists_and_has_a_slot():
     manifest = read_manifest(built(*CUDA))
     gpu, cpu = manifest.libraries
-    with pytest.raises(ValueError, match="has no slot"):
-        check_consistency(
-            replace(manifest, libraries=(replace(gpu, variants=replace(gpu.variants, slots=())), cpu))
-        )
+    assert not movable(replace(gpu, variants=replace(gpu.variants, slots=())), cpu)
+    with pytest.raises(ValueError, match="names a kernel that it lacks"):
+        check_consistency(replace(manifest, libraries=(replace(gpu, kernel_specs=()), cpu)))
 
 
 @pytest.mark.parametrize("size", [-1, float("nan"), float("inf"), "2GB", True])

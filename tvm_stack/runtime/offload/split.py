@@ -121,9 +121,9 @@ def movable(library: Library, cpu: Library | None) -> list[Moved]:
     first, which frees the most for each crossing.
     """
     ops, twins = kernel_ops(library), _twins(cpu) if cpu else {}
-    found = []
+    found, slots = [], library.variants.slots if library.variants else ()
     for index, parameter in enumerate(library.parameters):
-        op = ops.get(parameter.kernel or "")
+        op = ops.get(parameter.kernel) if parameter.kernel in slots else None
         if isinstance(op, Embed) and op == Embed(op.matrix):
             found.append(Moved(index, str(parameter.kernel), op, None))
         elif isinstance(op, Linear | GroupedLinear):
