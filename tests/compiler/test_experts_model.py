@@ -12,7 +12,7 @@ from tests.emulator import selftest, stepping
 from tests.emulator.process import emulate
 from tests.models import BEST_VARIANT, expected_logits, run_interleaved, save, tiny_model
 from tvm_stack.artifact.reader import read_manifest
-from tvm_stack.ops import AnyOp, GroupedLinear, Linear, TopK
+from tvm_stack.ops import AnyOp, Chain, GroupedLinear, Linear, TopK
 
 TEXT = np.random.default_rng(0).integers(3, 259, 24)
 
@@ -30,7 +30,7 @@ def built(tmp_path_factory):
 
 
 def ops(library, kind):
-    found = (msgspec.json.decode(spec, type=AnyOp) for _, spec in library.kernel_specs if spec)
+    found = (msgspec.json.decode(spec, type=AnyOp | Chain) for _, spec in library.kernel_specs if spec)
     return [op for op in found if isinstance(op, kind)]
 
 

@@ -13,11 +13,13 @@ from tvm_stack.compiler.passes.activations import (
     narrow_activations,
     quantize_activations,
 )
+from tvm_stack.compiler.passes.chains import chain_kernels
 from tvm_stack.compiler.passes.folding import (
     attach_norms,
     attach_page_writes,
     fuse_norm_offset,
     fuse_sandwich,
+    share_angles,
 )
 from tvm_stack.compiler.passes.head_norm import fuse_head_norm
 from tvm_stack.compiler.passes.layout import fold_views, rewrite_reshape, split_head
@@ -31,6 +33,7 @@ from tvm_stack.compiler.passes.reuse import reuse_views
 from tvm_stack.compiler.passes.rope import fuse_rope
 from tvm_stack.compiler.references import References
 from tvm_stack.kernels.generic.legalize import legalize
+from tvm_stack.kernels.gpu.templates import GpuTemplates
 
 
 def graph_passes() -> list[tvm.transform.Pass]:
@@ -53,14 +56,14 @@ def target_passes(
     backend: Backend, lowering: Lowering, references: References | None = None
 ) -> list[tvm.transform.Pass]:
     """Lists the passes from the stored graph to one target's kernels and planned memory."""
-    on_gpu = backend.requirements.device != "cpu"
+    templates, on_gpu = backend.templates, backend.requirements.device != "cpu"
     return [
         *([quantize_activations, fuse_norm_quantize] if backend.templates.quantizes_activations else []),
         *([fuse_head_norm] if backend.templates.fuses_head_norms else []),
         *([fold_result, fuse_norm_offset] if on_gpu else []),
         narrow_activations(backend.templates.input_dtype),
         allow_rounding(backend.templates.rounds_to),
-        *([fuse_sandwich, attach_norms, attach_page_writes] if on_gpu else []),
+        *([share_angles, fuse_sandwich, attach_norms, attach_page_writes] if on_gpu else []),
         lowering.as_pass(),
         *([fuse_mixing] if on_gpu else []),
         # The ops that we do not own.
@@ -71,6 +74,7 @@ def target_passes(
         rewrite_reshape,
         transform.DeadCodeElimination(),
         *([references.as_pass()] if references else []),
+        *([chain_kernels(templates.gpu, lowering.kernels)] if isinstance(templates, GpuTemplates) else []),
         backend.schedule_defaults(),
         *memory_passes(),
         *([] if on_gpu else [reuse_views]),

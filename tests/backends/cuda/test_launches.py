@@ -50,6 +50,7 @@ def test_a_layer_takes_five_launches_for_one_sequence_and_inspect_says_so(qwen3)
     assert not [k.name for k in library.kernels if k.name.startswith(("reshape", "strided_slice"))]
     shown = CliRunner().invoke(inspect, [str(qwen3[1]), "--kernels"]).stdout
     assert f"Launches in decode: at most {layer} a layer and {step} a step" in shown
+    assert f"launch least: 5 a layer and {fewest_step} a step" in shown
     report = json.loads(CliRunner().invoke(inspect, [str(qwen3[1]), "--kernels", "--json"]).stdout)
     assert report["libraries"][0]["launches"] == msgspec.to_builtins(library.launches)
 

@@ -6,6 +6,7 @@ One op is one host function. Its schedule then decides, by the token count, how 
 import math
 from typing import Any
 
+import tvm_ffi
 from msgspec.structs import replace
 from tvm import relax
 
@@ -22,6 +23,22 @@ from tvm_stack.ir.calls import (
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ir.views import View, both_orders, view_of
 from tvm_stack.ops import Attention, Linear, Norm
+
+
+@graph_pass("ShareAngles")
+def share_angles(graph: Graph) -> None:
+    """What follows from the positions alone is worked out once, though each layer may spell it again."""
+    if len(graph.params) < 2:
+        return
+    first: dict[tvm_ffi.StructuralKey, relax.Var] = {}
+    twins: dict[relax.Var, relax.Var] = {}
+    positional = graph.dependents(graph.params[1]) - graph.dependents(graph.params[0])
+    for var in graph.order:
+        if any(x in twins for x in graph.operands(var)):
+            rule = relax.DataflowVar, lambda x: twins.get(x, x)
+            graph.define(var, tvm_ffi.structural_map(graph.value(var), rule))
+        if var in positional:
+            twins[var] = first.setdefault(tvm_ffi.StructuralKey(graph.value(var)), var)
 
 
 @graph_pass("FuseNormOffset")

@@ -9,7 +9,7 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.generic.values import flat
-from tvm_stack.kernels.gpu.block import GpuBuilder
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.election import global_barrier
 from tvm_stack.kernels.gpu.experts import top_k_in_block
 from tvm_stack.kernels.gpu.norm import narrow_in_block, norm_in_block
@@ -31,7 +31,7 @@ def takes(gpu: Gpu, op: Op, rows: int) -> bool:
         case TopK():
             return rows * op.width <= most
         case Narrow():
-            return rows == 1 and op.width <= 4 * most
+            return rows == 1 and op.width <= 2 * QUAD * most
         case Norm():  # it has one block for a row in any case
             return rows == 1 and not op.quantize
     return False
