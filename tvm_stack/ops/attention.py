@@ -236,7 +236,7 @@ class WritePages(Attention, frozen=True, tag="Attention"):
         return Cost(len(call.read("positions")) * (4 * heads * self.head_dim + self.token_bytes))
 
 
-def round_heads(x: Array, kv_dtype: str = "int8") -> Array:
+def round_heads(x: Array, kv_dtype: str) -> Array:
     """The values that a quantized pool stands for."""
     peak = np.maximum(np.abs(x).max(axis=-1, keepdims=True), np.float32(1e-30))
     mantissa, exponent = np.frexp(peak / np.float32(LARGEST_LEVELS[kv_dtype]))
