@@ -92,7 +92,7 @@ class VariantSet:
     @property
     def alternatives(self) -> dict[str, list[tirx.PrimFunc]]:
         """For each kernel, those that a first load may take in its place."""
-        found = defaultdict(list)
+        found = defaultdict[str, list[tirx.PrimFunc]](list)
         for (kernel, _), symbol in self._symbols.items():
             found[kernel] += [self._functions[symbol]] if symbol in self._needed else []
         return found
