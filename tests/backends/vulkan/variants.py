@@ -106,6 +106,9 @@ class _Variant(targets.Gpu):
     def keep(self, rows, first_row=0):
         return self.machine.keep(self.device, rows, first_row)
 
+    def input_dtype(self, matrix):
+        return self.templates.input_dtype(matrix)
+
     def rounds_attention(self, op):
         return attention.attender(self.templates.gpu, op, lone=False).rounds
 
