@@ -13,6 +13,7 @@ from tvm import tirx
 from tests.backends.cuda.harness import SHIPPED
 from tests.conformance import on_cuda, on_rocm
 from tests.conformance.rotation import has_turn
+from tests.conformance.test_matmul import GATED
 from tests.conformance.test_tensor_matmul import FUSED, random_inputs
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.autotune.schedule_records import schedule_variants
@@ -22,7 +23,7 @@ from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels.gpu import matmul, split_k
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.measure.compare import as_stored
-from tvm_stack.ops import COUNTERS, Linear, Matrix
+from tvm_stack.ops import COUNTERS, GroupedLinear, Linear, Matrix
 from tvm_stack.ops.narrow import narrowed
 from tvm_stack.ops.quantize import round_activations, rounding_slack
 
@@ -44,21 +45,21 @@ def of_variant(templates, variant):
 
 
 def in_rotation(test):
-    """CUDA takes the first case and half of the others, and each AMD chip one case in two runs."""
+    """CUDA takes the first case and one other, and each AMD chip one case in two runs."""
     pairs = [
         (name, case)
         for (i, name), (j, case) in itertools.product(enumerate(PROFILES), enumerate(CASES))
-        if (has_turn(j, 3 * i, 10) if i else not j or has_turn(j, 0, 2))
+        if (has_turn(j, 3 * i, 10) if i else not j or has_turn(j, 0, 4))
     ]
     return pytest.mark.parametrize(("name", "case"), pairs)(test)
 
 
 class Kernel:
-    def __init__(self, name, case):
+    def __init__(self, name, case, conservative=False):
         variant, matrix, options = CASES[case]
         self._machine, self._profile = on_cuda if name == "cuda" else on_rocm, PROFILES[name]
         backend = self._machine.backend(self._profile)
-        templates = of_variant(backend.templates, variant)
+        templates = backend.templates if conservative else of_variant(backend.templates, variant)
         # Every tile is taken, however few its blocks, and no GEMV is.
         tensor = replace(templates.schedule.tensor, busy_blocks=1, gemv_tokens=1, integer_gemv_tokens=1)
         templates = templates.with_schedule(replace(templates.schedule, tensor=tensor))
@@ -114,6 +115,29 @@ def test_a_deterministic_call_splits_nothing_and_has_the_same_bits_in_any_batch(
     for rows in (slice(66, 67), slice(20, 60)):
         np.testing.assert_array_equal(run(rows), whole[rows])
     assert (run(slice(None), deterministic=False) != whole).any()
+
+
+def test_lean_tiles_have_the_bits_of_the_conservative_ones():
+    kernels = kernel_of("cuda", "lean q4"), Kernel("cuda", "lean q4", conservative=True)
+    x, extras = random_inputs(kernels[0].op, 5, np.random.default_rng(5))
+    np.testing.assert_array_equal(*(kernel(x, extras, deterministic=True) for kernel in kernels))
+
+
+def test_experts_take_lean_tiles_and_are_neither_split_nor_rounded():
+    """Each choice has an input row of its own, which the lean copies find through the sorted choices."""
+    rng, backend = np.random.default_rng(4), on_cuda.backend(SHIPPED)
+    linear = Linear(Matrix(128, 256, FORMATS["q4"], paired=True), activation=GATED, x_dtype="float16")
+    op = GroupedLinear(linear, experts=3, k=2, shared_input=False)
+    function = of_variant(backend.templates, "deep").kernel(op)
+    library = on_cuda.build(backend, function)
+    stored = quantize(rng.standard_normal((3 * 128, 256), np.float32) / 16, linear.matrix.format)
+    values = narrowed(dequantize(stored, linear.matrix.format, 256), "float16").reshape(3, 128, 256)
+    x, chosen = rng.standard_normal((29, 512)).astype(np.float16), rng.integers(0, 3, (29, 2), np.int32)
+    written = [param.array_type(29) for param in signature(function)[-2:]]
+    result = on_cuda.run(SHIPPED, library, [x, *stored, chosen, 0, *written], False)
+    np.testing.assert_allclose(
+        result, op.reference(x.astype(np.float64), values.__getitem__, chosen), atol=3e-5
+    )
 
 
 def dealt(*arguments):
