@@ -106,8 +106,11 @@ def test_edits_follow_their_definitions_and_hide_nothing_that_is_not_finite(targ
     orders, chunk, _ = written([Sampling(), *rows])
 
     ((table, distance),) = chunk.turns
-    edited = target.call("edit", (VOCAB,), orders, *table, distance, 0, logits)
+    kept = target.keep(orders)  # it takes the old logits
+    edited = target.call("edit", (VOCAB,), kept, *table, distance, 0, logits, twice=False)
     np.testing.assert_allclose(edited, expected, rtol=1e-6, atol=1e-6)
+    undone = target.call("edit", (VOCAB,), kept, *table, distance, 1, edited, twice=False)
+    np.testing.assert_array_equal(undone, logits)
     masked = target.call("mask", (VOCAB,), orders, *chunk.masks, edited)
     np.testing.assert_array_equal(masked[:2], edited[:2])
     np.testing.assert_array_equal(masked[2:, allowed][:, :-1], edited[2:, allowed][:, :-1])
