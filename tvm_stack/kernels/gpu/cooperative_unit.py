@@ -14,30 +14,11 @@ from tvm_stack.kernels.gpu import intrinsics
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder
 from tvm_stack.kernels.gpu.intrinsics import address
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, Fragment, MatrixUnit
-from tvm_stack.kernels.gpu.staging import SwizzledTile
+from tvm_stack.kernels.gpu.staging import PaddedTile, SwizzledTile
 
 _STRIDE = SIDE + QUAD  # words in a row of a square; an odd number of quads avoids bank conflicts
 SQUARE_WORDS = SIDE * _STRIDE
 _HALVES = 2 * QUAD  # f16 values in a chunk
-
-
-class PaddedTile(SwizzledTile):
-    """A matrix is loaded by a stride, so rows avoid each other's banks by an odd length, with no swizzle."""
-
-    @staticmethod
-    def row_words(chunks: int) -> int:
-        return (chunks | 1) * QUAD
-
-    @property
-    def stride(self) -> int:
-        return self.row_words(self.chunks)
-
-    @property
-    def end(self) -> Expr:
-        return self.start + self.rows * self.stride
-
-    def word(self, row: Expr, chunk: Expr) -> Expr:
-        return self.start + row * self.stride + chunk * QUAD
 
 
 class CooperativeUnit(MatrixUnit):
@@ -98,10 +79,10 @@ class CooperativeUnit(MatrixUnit):
         corners: list[tuple[int, int]],
         by_column: bool,
     ) -> None:
-        assert isinstance(tile, PaddedTile)
+        assert isinstance(tile, PaddedTile)  # a matrix is loaded by a stride
         for index, (top, left) in enumerate(corners):
             first = address(tile.pool, tile.word(row + top, strip * 2 + left // _HALVES))
-            self._b.call(intrinsics.matrix_load(_matrix(into, index), first, tile.stride, by_column))
+            self._b.call(intrinsics.matrix_load(_matrix(into, index), first, tile.row_words, by_column))
 
     def multiply(self, sums: Fragment, left: Fragment, right: Fragment) -> None:
         lefts, rights = _corners(self._m, self._k), _corners(self._k, self._n)

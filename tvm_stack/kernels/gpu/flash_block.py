@@ -9,16 +9,17 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import QUAD, VECTOR_BYTES, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.cooperative_unit import SQUARE_WORDS, CooperativeUnit, PaddedTile
+from tvm_stack.kernels.gpu.cooperative_unit import SQUARE_WORDS, CooperativeUnit
 from tvm_stack.kernels.gpu.matrix_unit import SIDE, UNITS, matrix_unit
 from tvm_stack.kernels.gpu.online_softmax import Softmax
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
-from tvm_stack.kernels.gpu.staging import SwizzledTile, tile_words
+from tvm_stack.kernels.gpu.staging import PaddedTile, SwizzledTile, tile_words
 
 WIDEST_HEAD = 256  # a wider one would not fit in the registers of one subgroup
 RESULT_REGISTERS = 64  # where K and V pass through registers, this bound leaves room for them
@@ -59,7 +60,7 @@ class Layout:
         return (PaddedTile if self.cooperative else SwizzledTile)(pool, start, self.keys, chunks)
 
     def tile_words(self, chunks: int) -> int:
-        return self.keys * PaddedTile.row_words(chunks) if self.cooperative else tile_words(self.keys, chunks)
+        return self.keys * self.tile(cast(Array, None), 0, chunks).row_words
 
     @property
     def query_words(self) -> int:
