@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.gpu_kit.contents import Sizes
-from benchmarks.gpu_kit.outcomes import Figures
+from benchmarks.gpu_kit.outcomes import Figures, Skipped
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.measure.bench import CarriedBench, Orders
 from tvm_stack.measure.catalog import device_catalog
@@ -37,6 +37,7 @@ class Kernels(CarriedBench):
         return (self._first_timer if key == self._first(name) else super().timer)(name, key, bucket)
 
     def check(self, name: str, variant: str) -> Figures:
+        self._require(name, variant)
         self.gate(name, variant, self._first(name), "quick")
         return {"sizes": list(map(str, self.subjects[name].buckets))}
 
@@ -47,6 +48,7 @@ class Kernels(CarriedBench):
 
     def challenge(self, name: str, variant: str) -> Figures:
         """A race with the first variant. It checks no value."""
+        self._require(name, variant)
         race = self.race(name, [self._first(name), variant], self._rounds)
         timings = summarize(race.samples(1))
         return {
@@ -55,6 +57,10 @@ class Kernels(CarriedBench):
             "disturbed": race.disturbed,
             "timings": msgspec.to_builtins(timings),
         }
+
+    def _require(self, name: str, variant: str) -> None:
+        if all(each.name != variant for each in self._catalog[name].variants):
+            raise Skipped("the device has too little shared memory for this variant")
 
     def _first(self, name: str) -> str:
         return self._catalog[name].variants[0].name
