@@ -141,3 +141,12 @@ def test_decode_writes_its_pages_and_merges_its_parts(target, case):
     steps.check([(1, 16), (1, 17), (2, 176), (2, 177)])  # no more tokens than rows, so all go to decode
     steps.check([(2, 178)])
     steps.check([(0, 17), (0, 18), (0, 19), (0, 20), (2, 179)])
+
+
+@on_distinct_float_gpus
+@pytest.mark.parametrize("case", ["qwen"])
+@in_turns
+def test_a_block_of_prefill_takes_several_of_many_short_runs(target, case):
+    count = 140  # times two KV heads, they outnumber the blocks
+    steps = Steps(target, ATTENTIONS[case], np.arange(count, dtype=np.int32)[:, None])
+    steps.check([(sequence, at) for sequence in range(count) for at in range(2)])

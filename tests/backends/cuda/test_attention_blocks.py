@@ -45,14 +45,14 @@ def count_keys(b, span):
 
 
 @functools.cache
-def counter(profile):
+def counter(profile, decodes):
     def attender(*arguments, usual=attention.attender, **options):
         return SimpleNamespace(shape=usual(*arguments, **options).shape, attend=count_keys)
 
     backend = on_cuda.backend(profile)
     with (
         mock.patch.multiple(attention, attender=attender, GpuBuilder=Counting),
-        mock.patch.object(attention._Launches, "_merge"),
+        mock.patch.object(attention._Launches, "_merge" if decodes else "decode"),
         mock.patch.object(attention.warpgroup_attention, "fit", return_value=None),
     ):
         function = backend.templates.kernel(OP)
@@ -60,9 +60,9 @@ def counter(profile):
     return export_functions(backend, {"kernel": function}, folder), signature(function)
 
 
-def keys_read(profile, positions, sequences):
+def keys_read(profile, positions, sequences, decodes):
     """By each block. The table is as wide as the context, as it is in a recorded step."""
-    (library, params), rows = counter(profile), np.zeros((len(positions), WIDTH), np.float32)
+    (library, params), rows = counter(profile, decodes), np.zeros((len(positions), WIDTH), np.float32)
     table = np.zeros((max(sequences) + 1, CONTEXT // PAGE_SIZE), np.int32)
     pool, plan = (
         np.zeros((1, OP.page_elements), np.float16),
@@ -74,7 +74,7 @@ def keys_read(profile, positions, sequences):
 
 
 def decode(profile, lengths):
-    counts = keys_read(profile, np.subtract(lengths, 1), range(len(lengths)))
+    counts = keys_read(profile, np.subtract(lengths, 1), range(len(lengths)), decodes=True)
     assert counts.sum() == OP.k.count * sum(lengths)
     return counts
 
@@ -99,4 +99,15 @@ def test_under_a_tenth_of_decodes_blocks_are_idle(profile, batch, context):
 def test_under_a_tenth_of_prefills_blocks_are_idle(start, tokens, prompts):
     """Hopper's own prefill has a block for each multiprocessor, which all draw on one list."""
     positions, sequences = np.tile(start + np.arange(tokens), prompts), np.arange(prompts).repeat(tokens)
-    assert (keys_read(SHIPPED, positions, sequences) == 0).mean() < 0.1
+    assert (keys_read(SHIPPED, positions, sequences, decodes=False) == 0).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    "runs", [[1] * 127 + [512], [2048] + [1] * 15, [5] * 128], ids=["512", "2048", "short"]
+)
+def test_few_of_prefills_blocks_are_idle_in_a_mixed_step(runs):
+    """The first and the last look alike to the host. A span has 16 tokens, and reads up to its last."""
+    positions = np.concatenate([32 + np.arange(count) for count in runs])
+    counts = keys_read(SHIPPED, positions, np.arange(len(runs)).repeat(runs), decodes=False)
+    ends = [np.minimum(np.arange(16, count + 16, 16), count) + 32 for count in runs if count > 1]
+    assert (counts == 0).mean() < 0.1 and counts.sum() == OP.k.count * np.concatenate(ends).sum()

@@ -34,6 +34,7 @@ from tvm_stack.ops import COUNTER_COUNT, PAGE_SIZE, SCRATCH, Attention
 
 # In a large batch decode has a block for each token and block of heads, up to either of these.
 _MOST_SHARES, _MOST_BLOCKS = 256, 2048
+_LEAST_PREFILL_BLOCKS = 256  # about as many as a large card holds at once
 _MERGE_LANES = 8  # threads that share the parts of one vector of the output
 _MERGE_BLOCKS = 512  # the number of blocks that a merge aims for
 _PARTS_IN_FLIGHT = 8  # in a folded merge, where a thread has all the parts of its vector
@@ -133,9 +134,15 @@ class _Launches:
         if isinstance(tiling, warpgroup_attention.Tiling):
             tiling.attend_all(b, self._cache, most, count, span)
             return
-        for (item,) in b.launch([most], shape.threads):
-            with b.when(item < count()):
-                tiling.attend(b, span(item))
+        # The host cannot tell one prompt beside many lone tokens from many short runs. So it launches a tenth
+        # more than the first would take, and for the second each block takes several items.
+        fewest = ceil_div(tirx.max(self.tokens - self.batch + 1, 1), shape.tokens)
+        likely = tirx.min(tirx.max((fewest + fewest // 10) * heads, _LEAST_PREFILL_BLOCKS), most)
+        blocks = b.let(tirx.Select(self.deterministic, most, likely), "blocks")
+        for (block,) in b.launch([blocks], shape.threads):
+            for turn in b.loop(ceil_div(count() - block, blocks), "turn"):
+                tiling.attend(b, span(b.let(turn * blocks + block, "item")))
+                b.barrier()  # the next item takes the same shared memory
 
     def decode(self) -> None:
         b, op, shape = self._b, self._op, self._decode.shape
