@@ -26,7 +26,7 @@ from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache, PageWriter
 from tvm_stack.kernels.gpu.schedule import Gpu
-from tvm_stack.kernels.gpu.shares import Part, parts_of
+from tvm_stack.kernels.gpu.shares import ONCE, Part, parts_of
 from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
 from tvm_stack.kernels.paged import first_seen
@@ -140,7 +140,7 @@ class _Launches:
         likely = tirx.min(tirx.max((fewest + fewest // 10) * heads, _LEAST_PREFILL_BLOCKS), most)
         blocks = b.let(tirx.Select(self.deterministic, most, likely), "blocks")
         for (block,) in b.launch([blocks], shape.threads):
-            for turn in b.loop(ceil_div(count() - block, blocks), "turn"):
+            for turn in b.loop(ceil_div(count() - block, blocks), ONCE):
                 tiling.attend(b, span(b.let(turn * blocks + block, "item")))
                 b.barrier()  # the next item takes the same shared memory
 

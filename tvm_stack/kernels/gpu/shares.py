@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
 
+ONCE = "once"  # names the variable of a loop that seldom repeats, for estimates of a kernel's work
 _GAP = 1  # empty turns after each token, for the time that it takes to start one
 _LARGEST = 2**31 - 1
 
@@ -64,7 +65,7 @@ def parts_of(
             place.value = place.value + length
         for register in found:
             register.value = b.across(register.value, lanes, tirx.max)
-        for i in b.loop(b.let(last_slot.value - first_slot.value + 1, "count")):
+        for i in b.loop(b.let(last_slot.value - first_slot.value + 1, "count"), ONCE):
             slot, at = b.let(first_slot.value + i, "slot"), b.let(start.value, "at")
             turns = turns_of(slot)
             start.value = at + turns + _GAP
