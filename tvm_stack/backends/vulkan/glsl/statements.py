@@ -12,6 +12,7 @@ from tvm_stack.backends.vulkan.glsl.source import Source, Unsupported
 from tvm_stack.backends.vulkan.glsl.values import WORD_BITS, parse
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.intrinsics import PREFIX
+from tvm_stack.kernels.gpu.shares import ONCE
 
 _SUBGROUP_BARRIER = (
     "controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, "
@@ -73,7 +74,8 @@ class Statements:
         hint = "[[unroll]] " if loop.kind == tirx.ForKind.UNROLLED else ""
         self._expressions.variables[loop.loop_var] = [name]
         bound = loop.extent.b if isinstance(loop.extent, tirx.Min) else loop.extent
-        turns = int(bound) if isinstance(bound, tirx.IntImm) else _USUAL_TURNS
+        usual = 1 if loop.loop_var.name == ONCE else _USUAL_TURNS
+        turns = int(bound) if isinstance(bound, tirx.IntImm) else usual
         with source.block(f"{hint}for ({kind} {name} = {start}; {name} < {end}; {name} += {step})", turns):
             self.write(loop.body)
 
