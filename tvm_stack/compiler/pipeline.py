@@ -77,6 +77,7 @@ def target_passes(
         *([chain_kernels(templates.gpu, lowering.kernels)] if isinstance(templates, GpuTemplates) else []),
         backend.schedule_defaults(),
         *memory_passes(),
+        # A GPU's views stay distinct, since runtime/offload/crossing.py knows a tensor's values by its view.
         *([] if on_gpu else [reuse_views]),
     ]
 
