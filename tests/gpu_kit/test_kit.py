@@ -30,6 +30,7 @@ SIZES = Sizes(1, 20, 4, (1, 3), 8, (20,), crowd=3, answer=2, bandwidth_bytes=1, 
 PYTHON = "{}.{}".format(*sys.version_info)
 TESTS = "test_every_f16_value or test_an_overflowing_row or test_a_flat_distribution"
 TUNED = "matrix_q8_64x64"
+LEAN = "many-blocks", "deep"
 # Each stands in for one of NVIDIA's tools: it prints its options, and runs the program that follows them.
 TOOL = '#!/bin/sh\nwhile [ "${1##*/}" != python3 ]; do printf "%s " "$1"; shift; done; echo; exec "$@"\n'
 
@@ -111,7 +112,12 @@ def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
 
 def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     done, found, results = command("sweep")
-    assert not others(results) and done.returncode == 0
+    # In steps this short, these variants' one tile sums in another order, which a record may not change.
+    reordered = {f"gate/q8/{entry}/{name}" for entry in (TUNED, "matrix_q8_192x64") for name in LEAN}
+    assert {name: each.status for name, each in others(results).items()} == dict.fromkeys(
+        reordered, "reordered"
+    )
+    assert done.returncode == 0
     races = {name: each.figures for name, each in results.items() if name.startswith("race/")}
     assert f"race/q8/{TUNED}/conservative" in races and len(races) >= 8
     assert all(name.replace("race/", "gate/") in results for name in races)
@@ -119,7 +125,8 @@ def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     text = (done.folder / "gpu-kit-sweep.toml").read_text()
     (schedule := done.folder / "gpu.toml").write_text(Path(profile.schedule).read_text() + text)
     records = schedule_records(schedule, make_backend(profile).templates.schedule)
-    winners = {name.split("/")[2] for name, race in races.items() if race["verdict"] == "faster"}
+    faster = {name.replace("race/", "gate/") for name, race in races.items() if race["verdict"] == "faster"}
+    winners = {name.split("/")[2] for name in faster - reordered}
     assert records.keys() - {TUNED} == winners - {TUNED}
     assert "Do not ship" in text and tomllib.loads(found.records) == tomllib.loads(text)
 
