@@ -71,7 +71,10 @@ def llvm(name: str, dtype: str, *args: Expr) -> Expr:
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     """a * b + c. It is fused where the processor can, and alike everywhere in one library."""
-    return llvm("llvm.fmuladd", str(a.ty.dtype), a, b, c)
+    dtype = str(a.ty.dtype)
+    if lane_count(a) == 1:  # on Arm, LLVM may vectorize a loop of scalar sums, and then fuses none of them
+        c = llvm("llvm.arithmetic.fence", dtype, c)
+    return llvm("llvm.fmuladd", dtype, a, b, c)
 
 
 def absolute(x: Expr) -> Expr:
