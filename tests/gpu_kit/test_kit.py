@@ -114,9 +114,7 @@ def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     done, found, results = command("sweep")
     # In steps this short, these variants' one tile sums in another order, which a record may not change.
     reordered = {f"gate/q8/{entry}/{name}" for entry in (TUNED, "matrix_q8_192x64") for name in LEAN}
-    assert {name: each.status for name, each in others(results).items()} == dict.fromkeys(
-        reordered, "reordered"
-    )
+    assert others(results).keys() == reordered and {results[x].status for x in reordered} == {"reordered"}
     assert done.returncode == 0
     races = {name: each.figures for name, each in results.items() if name.startswith("race/")}
     assert f"race/q8/{TUNED}/conservative" in races and len(races) >= 8
