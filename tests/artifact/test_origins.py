@@ -109,7 +109,7 @@ def test_after_an_upgrade_of_tvm_the_advice_keeps_the_targets_and_nothing_runs_h
     shown = in_process("inspect", edit_manifest(older, as_for_a_fleet)).stdout
     (command,) = re.findall("rebuild it with `(.*)`", in_process("run", older, "hi").stderr)
     assert command.endswith(
-        f"--variants many --target cpu-portable --target cuda -o {shlex.quote(str(older))}"
+        f"--variants many --no-calibrate --target cpu-portable --target cuda -o {shlex.quote(str(older))}"
     )
     assert command in shown and "runs here" not in shown
     assert shown.count("not here: the artifact was compiled with TVM 0.1") == 4

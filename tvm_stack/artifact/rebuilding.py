@@ -32,11 +32,11 @@ def rebuild_command(manifest: Manifest, folder: Path) -> str:
         "--lora": source.lora,
         "--draft-head": source.draft_head,
         "--rope-scaling": source.rope_scaling,
+        "--variants": None if level == "few" else level,
     }
     words = [word for flag, value in options.items() if value for word in (flag, value)]
     words += _recipe_words(manifest) if manifest.generates else []
     words += ["--trust-remote-code"] if source.trust_remote_code else []
-    words += ["--variants", level] if level and level != "few" else []
     words += [word for target in targets for word in ("--target", target)]
     return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])
 
