@@ -71,14 +71,17 @@ def test_inspect_knows_bf16_in_a_new_process(tmp_path):
     assert "2.0 kB bf16" in tvmstack("inspect", file.parent).stdout
 
 
-def records_in(kind):
+def records_in(kind, seen):
     if isinstance(kind, msgspec.inspect.StructType):
+        if kind.cls in seen:
+            return
+        seen.add(kind.cls)
         yield kind
         inner = [] if kind.array_like else [field.type for field in kind.fields]
     else:
         inner = [*getattr(kind, "types", ()), *(getattr(kind, x, None) for x in ("item_type", "value_type"))]
     for each in filter(None, inner):
-        yield from records_in(each)
+        yield from records_in(each, seen)
 
 
 def test_the_page_lists_each_field_and_no_other():
@@ -90,7 +93,7 @@ def test_the_page_lists_each_field_and_no_other():
     for name, cell in re.findall(r"^\| ([A-Z]\w+) \| (`.*?) \|", PAGE, re.MULTILINE):
         documented[name] = set(re.findall(r"`(\w+)`", cell))
     defined = {}
-    for kind in records_in(msgspec.inspect.type_info(manifest.Manifest)):
+    for kind in records_in(msgspec.inspect.type_info(manifest.Manifest), set()):
         defined[kind.cls.__name__] = {field.encode_name for field in kind.fields}
     assert {name: fields for name, fields in documented.items() if fields} == defined
 

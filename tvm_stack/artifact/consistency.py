@@ -53,6 +53,16 @@ def check_consistency(manifest: Manifest) -> None:
         _check_ranks(manifest)
     else:
         _check_model(manifest)
+    for modality in manifest.towers:
+        _check_tower(manifest.of_tower(modality), manifest)
+
+
+def _check_tower(tower: Manifest, owner: Manifest) -> None:
+    plain = owner.generates and not tower.generates and not tower.towers
+    _need(plain, "a tower is not a language model's tensor model")
+    check_consistency(tower)
+    targets = ({library.target for library in each.libraries} for each in (tower, owner))
+    _need(next(targets) == next(targets), "a tower has other targets than its decoder")
 
 
 def _check_ranks(manifest: Manifest) -> None:

@@ -7,6 +7,7 @@ from msgspec import UNSET, UnsetType
 
 from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.entry_points import EntryPoints, StateGroup
+from tvm_stack.artifact.modalities import Modality, tower_folder
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.artifact.weights import Weight
@@ -275,6 +276,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     calibration: Calibration | None = None
     rounding: Rounding | None = None  # None in an artifact from before builds measured it
     ranks: tuple[Rank, ...] = ()  # with any, `weights` describes the whole model, and `libraries` is rank 0's
+    # Tensor models that encode inputs for the decoder. Their files are in `tower_folder`, and listed above.
+    towers: "dict[Modality, Manifest]" = {}
 
     @property
     def generates(self) -> bool:
@@ -292,8 +295,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.signature
 
     @property
+    def own_files(self) -> dict[str, FileRecord]:
+        """All but its towers' files."""
+        towers = tuple(f"{tower_folder(modality)}/" for modality in self.towers)
+        return {name: record for name, record in self.files.items() if not name.startswith(towers)}
+
+    @property
     def weight_files(self) -> list[str]:
-        return [name for name in self.files if name.endswith(".safetensors")]
+        return [name for name in self.own_files if name.endswith(".safetensors")]
 
     @property
     def parts(self) -> list["Manifest"]:
@@ -312,6 +321,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
             files={name: record for name, record in self.files.items() if not name.startswith(others)},
             ranks=(),
         )
+
+    def of_tower(self, modality: Modality) -> "Manifest":
+        """Gives a manifest that describes that tower's folder as if it were a whole artifact."""
+        start = f"{tower_folder(modality)}/"
+        files = {name.removeprefix(start): x for name, x in self.files.items() if name.startswith(start)}
+        return msgspec.structs.replace(self.towers[modality], files=files)
 
 
 def rank_folder(index: int) -> str:

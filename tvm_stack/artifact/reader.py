@@ -25,6 +25,7 @@ from tvm_stack.artifact.manifest import (
     Manifest,
     Rank,
 )
+from tvm_stack.artifact.modalities import tower_folder
 from tvm_stack.artifact.signature import check_signature
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.errors import ArtifactError, first_line
@@ -192,6 +193,12 @@ def check_files(folder: Path, manifest: Manifest) -> None:
                 f"{folder / name} does not have the SHA-256 that the manifest gives: "
                 f"it is damaged, or from another build. {COPY_AGAIN}"
             )
+    _check_stored_weights(folder, manifest)
+    for modality in manifest.towers:
+        _check_stored_weights(folder / tower_folder(modality), manifest.of_tower(modality))
+
+
+def _check_stored_weights(folder: Path, manifest: Manifest) -> None:
     if manifest.weight_files:  # a benchmark's artifact has only the shapes
         from tvm_stack.artifact.weight_files import WeightFiles  # which needs NumPy
 
@@ -217,5 +224,8 @@ def _check_places_and_sizes(folder: Path, manifest: Manifest) -> None:
         if (size := path.stat().st_size) != record.size:
             raise ArtifactError(f"{path} has {size} bytes, and the manifest says {record.size}. {COPY_AGAIN}")
     # The one file that is read if it is there, whatever the manifest says.
-    if TENSOR_ANSWERS_FILE not in manifest.files and os.path.lexists(path := folder / TENSOR_ANSWERS_FILE):
-        raise ArtifactError(f"{path} is not in the manifest, so it is from another build. Remove it.")
+    for start in ("", *(f"{tower_folder(modality)}/" for modality in manifest.towers)):
+        if (name := start + TENSOR_ANSWERS_FILE) not in manifest.files and os.path.lexists(folder / name):
+            raise ArtifactError(
+                f"{folder / name} is not in the manifest, so it is from another build. Remove it."
+            )

@@ -89,7 +89,7 @@ class RecordStore:
     def __init__(self, manifest: Manifest, choice: Choice, warn: Callable[[str], None]) -> None:
         self.device, self._warn = identity(choice), warn
         others = {name for each in manifest.libraries for name in each.files} - set(choice.library.files)
-        files = {name: record for name, record in manifest.files.items() if name not in others}
+        files = {name: record for name, record in manifest.own_files.items() if name not in others}
         flags = sorted(host.cpu_flags()) if choice.kind == "cpu" else []  # a virtual machine may hide some
         key = _digest(msgspec.json.encode([__version__, self.device, flags, files], order="sorted"))
         self._stem = f"{choice.library.target}.{key[:20]}"

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import shutil
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,7 @@ from tvm_stack.artifact.manifest import (
     VariantLevel,
     rank_folder,
 )
+from tvm_stack.artifact.modalities import tower_folder
 from tvm_stack.artifact.profiles import Profile
 from tvm_stack.artifact.reader import open_artifact
 from tvm_stack.artifact.writer import Original, one_at_a_time, staged_folder, write_manifest
@@ -96,9 +97,12 @@ def replace_libraries(
     names = {profile.name for profile in backends}
     ranks = manifest.ranks
     sets = [rank.libraries for rank in ranks] or [manifest.libraries]
-    kept = [tuple(library for library in each if library.target not in names) for each in sets]
-    replaced = {name for each in sets for library in each for name in library.files}
-    replaced -= {name for each in kept for library in each for name in library.files}
+    kept = [_without(each, names) for each in sets]
+    replaced = _files(*sets) - _files(*kept)
+    towers = manifest.towers if how.records is None and backends else {}  # given records are the decoder's
+    for modality, tower in towers.items():
+        gone = _files(tower.libraries) - _files(_without(tower.libraries, names))
+        replaced |= {f"{tower_folder(modality)}/{name}" for name in gone}
     with compiler_errors(manifest.name):
         Original(artifact, manifest).carry(sorted(manifest.files.keys() - replaced), folder, output or folder)
         if not backends and (artifact / SIGNATURE_FILE).is_file():  # the signature is of these very bytes
@@ -107,15 +111,34 @@ def replace_libraries(
             return
         if backends:  # the new libraries need it
             manifest = replace(manifest, format_version=FORMAT_VERSION)
+        for modality, tower in towers.items():
+            own = dataclasses.replace(how, dump=how.dump and how.dump / tower_folder(modality))
+            tower = _with_libraries(tower, backends, folder / tower_folder(modality), own)
+            manifest = replace(manifest, towers=manifest.towers | {modality: tower})
         if ranks:
             new = compile_ranks(len(ranks), backends, folder, how)
             ranks = tuple(replace(rank, libraries=a + b) for rank, a, b in zip(ranks, kept, new, strict=True))
             write_manifest(folder, replace(manifest, libraries=ranks[0].libraries, ranks=ranks))
             return
-        graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
-        kind = LanguageLibrary if manifest.generates else TensorLibrary
-        added = compile_libraries(kind, graph, backends, folder, how) if backends else ()
-        write_manifest(folder, replace(manifest, libraries=(*kept[0], *added)))
+        write_manifest(folder, _with_libraries(manifest, backends, folder, how) if backends else manifest)
+
+
+def _without(libraries: Iterable[Library], targets: Collection[str]) -> tuple[Library, ...]:
+    return tuple(library for library in libraries if library.target not in targets)
+
+
+def _files(*sets: Iterable[Library]) -> set[str]:
+    return {name for libraries in sets for library in libraries for name in library.files}
+
+
+def _with_libraries(
+    manifest: Manifest, backends: dict[Profile, Backend], folder: Path, how: Compiling
+) -> Manifest:
+    """Compiles the graph in `folder` for those profiles."""
+    graph = tvm.ir.load_json((folder / GRAPH_FILE).read_text(encoding="utf-8"))
+    kind = LanguageLibrary if manifest.generates else TensorLibrary
+    kept = _without(manifest.libraries, {profile.name for profile in backends})
+    return replace(manifest, libraries=(*kept, *compile_libraries(kind, graph, backends, folder, how)))
 
 
 def compile_ranks(

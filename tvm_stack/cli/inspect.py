@@ -55,10 +55,11 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
     found = {library.target: _records(own, library) for library in manifest.libraries}
     if as_json:
         report = msgspec.to_builtins(manifest)
-        for library in report["libraries"]:
+        for library in (x for part in (report, *report["towers"].values()) for x in part["libraries"]):
             del library["parameters"], library["pools"]
             if not kernels:
                 del library["kernels"], library["launches"]
+        for library in report["libraries"]:
             library["obstacle"] = obstacles[library["target"]]
             library["devices"] = found[library["target"]]
         print_json(report | {"signature": signature, "chat_format": _chat_format(artifact, manifest)})
@@ -79,6 +80,10 @@ def inspect(artifact: Path, kernels: bool, as_json: bool, trust: tuple[str, ...]
             _print_choices(read_catalog(artifact, own, library), library, found[library.target])
         if kernels and library.kernels:
             print_kernels(library)
+    for tower in manifest.towers.values() if kernels else ():
+        for library in (each for each in tower.libraries if each.kernels):
+            click.echo(f"\nKernels of {library.target} in {tower.name}")
+            _print_usage(library)
 
 
 def _read(folder: Path, keys: Keys | None, watch: Watch) -> tuple[Manifest, dict[str, str]]:
@@ -193,27 +198,34 @@ def _print_usage(library: Library) -> None:
 
 
 def _summary(manifest: Manifest) -> dict[str, str]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy the size of bf16)
-
-    from tvm_stack.runtime.memory import byte_size, format_bytes
+    from tvm_stack.runtime.memory import format_bytes
 
     model = manifest.model if manifest.generates else manifest.tensors
     source = manifest.source
-    sizes: Counter[str] = Counter()
-    for weight in manifest.weights:
-        sizes[weight.format.name] += sum(map(byte_size, weight.arrays.values()))
     file_bytes = sum(file.size for file in manifest.files.values())
-    formats = ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
     return {
         "model": f"{manifest.name} ({model.model_type}, {model.parameters:,} parameters)",
         "source": source.model + (f" at {source.revision}" if source.revision else ""),
         **({"adapter": source.lora} if source.lora else {}),
-        "weights": f"{manifest.quant}: {formats or 'none'}",
+        "weights": _formats(manifest),
         **(_language_fields(manifest) if manifest.generates else _tensor_fields(manifest)),
+        **{f"{modality} tower": _formats(tower) for modality, tower in manifest.towers.items()},
         "files": f"{len(manifest.files)}, all intact, {format_bytes(file_bytes)}",
         "built with": f"tvmstack {manifest.tvmstack_version}, TVM {manifest.tvm_version}",
         "format": f"version {manifest.format_version}",
     }
+
+
+def _formats(manifest: Manifest) -> str:
+    import ml_dtypes  # noqa: F401  (teaches NumPy the size of bf16)
+
+    from tvm_stack.runtime.memory import byte_size, format_bytes
+
+    sizes: Counter[str] = Counter()
+    for weight in manifest.weights:
+        sizes[weight.format.name] += sum(map(byte_size, weight.arrays.values()))
+    formats = ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
+    return f"{manifest.quant}: {formats or 'none'}"
 
 
 def _chat_format(folder: Path, manifest: Manifest) -> dict[str, str]:

@@ -48,7 +48,20 @@ def build_tensor_artifact(
     name: str, read: Callable[[], TensorSource], options: BuildOptions, output: Path, progress: Progress
 ) -> None:
     backends = make_backends(options.profiles, options.optional)
-    with staged_folder(output) as folder, compiler_errors(name), contextlib.ExitStack() as stack:
+    with staged_folder(output) as folder:
+        write_manifest(folder, write_tensor_model(name, read, options, backends, folder, progress))
+
+
+def write_tensor_model(
+    name: str,
+    read: Callable[[], TensorSource],
+    options: BuildOptions,
+    backends: dict[Profile, Backend],
+    folder: Path,
+    progress: Progress,
+) -> Manifest:
+    """Writes all but the manifest, which lists no files yet."""
+    with compiler_errors(name), contextlib.ExitStack() as stack:
         with progress.stage(f"Importing {name}"):
             source = read()
             stack.enter_context(one_thread())  # only now is the source's framework loaded
@@ -90,7 +103,7 @@ def build_tensor_artifact(
         encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
         info = replace(checked.info, encoder=encoder)
         error = None if checked.error is None else float(f"{checked.error:.1e}")
-        write_manifest(folder, replace(manifest, signature=info, check_error=error))
+        return replace(manifest, signature=info, check_error=error)
 
 
 def _write(
