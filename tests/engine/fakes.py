@@ -96,7 +96,7 @@ class FakeRunner:
         for table, group in zip(batch.tables, self.groups, strict=True):
             assert table.ndim == 2 and 0 <= table.min() <= table.max() < group.pages
         assert batch.positions.max() < self.max_context
-        assert all(array.dtype == np.int32 for array in vars(batch).values())
+        assert all(array.dtype == np.int32 for name, array in vars(batch).items() if name != "media")
         gate = self.gate
         self.threads.add(threading.get_ident())
         self.batches.append(batch)

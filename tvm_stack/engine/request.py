@@ -3,12 +3,13 @@
 import io
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tvm_stack.engine.media.item import Media
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import Completion, FinishReason
 from tvm_stack.engine.sampling.logits_processor import Constraint
@@ -53,8 +54,10 @@ class Request:
         sampler: Sampler,
         detokenizer: Detokenizer,
         stops: Stops,
+        media: Sequence[Media] = (),
     ) -> None:
         self.prompt = prompt
+        self.media = media  # in the order of their places, or else the one source
         self.params = params
         self.tokens = list(prompt)  # the prompt, then the answer
         self.streaming = False

@@ -24,6 +24,7 @@ class Batch:
     positions: NDArray[np.int32]  # [tokens]
     sequences: NDArray[np.int32]  # [tokens], each token's row of the block tables
     # [groups, sequences, pages], with short rows padded by 0. One table [sequences, pages] serves all groups.
+    # With cross-attention one more table comes last, which names the pages of each sequence's source.
     tables: NDArray[np.int32]
     wanted: NDArray[np.int32]  # [rows], indices of the tokens whose logits are needed; may be empty
     # [tokens], the length of text for which each token is rotated. Only a runner with a `length_rule` reads
@@ -39,6 +40,15 @@ class Batch:
     # rows after that one were guesses. The sequence goes on from the last right one, and its positions are
     # given as if all were right.
     guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # [rows, media_width], with no more rows than tokens. The id `input_vocab_size + r` reads row r of them in
+    # place of an embedding.
+    media: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    # [tokens, rotary_axes], M-RoPE's positions. Without them, each axis has the token's own position.
+    rotary: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # [tokens], the last position that each token sees, which is in this step. Without them it is its own.
+    ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    # [tokens], the last row of each token's source. A model with cross-attention needs them.
+    cross_ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
 class PageGroup(NamedTuple):

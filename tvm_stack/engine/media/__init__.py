@@ -1,0 +1,1 @@
+"""Pictures, sounds and source texts: preparing them, and encoding them for a decoder."""
