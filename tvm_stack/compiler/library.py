@@ -128,13 +128,18 @@ class LanguageLibrary(LoweredLibrary):
 
     def _described(self, library: Library) -> Library:
         quantizers = self._variants.quantizers if isinstance(self._profile, CpuProfile) else {}
+        inputs = self._lowering.inputs
         return msgspec.structs.replace(
             library,
             scratch_bytes=self._scratch_bytes,
             pools=tuple(self._lowering.pools),
             state=state_groups(self._lowering.pool_windows, self._lowering.recurrent),
             entry_points=decoder_entry_points(
-                lengths=self._lowering.takes_lengths,
+                lengths="lengths" in inputs,
+                media="media" in inputs,
+                rotary="rotary" in inputs,
+                ends="ends" in inputs,
+                cross="cross_ends" in inputs,
                 slots=bool(self._lowering.recurrent),
                 deterministic=self._lowering.switches_order,
                 scratch=bool(self._step),

@@ -107,6 +107,11 @@ def module_calls(
     return [parsed[0] for binding in bindings if (parsed := parse_call(binding.value))]
 
 
+def step_inputs(mod: tvm.IRModule) -> list[str]:
+    """The names of what `layers` takes, before lowering adds the tables, pools and weights."""
+    return [str(param.name) for param in mod["layers"].params]
+
+
 def module_weights(mod: tvm.IRModule) -> list[Weight]:
     return list({call.weight.name: call.weight for call in module_calls(mod) if call.weight}.values())
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tvm import relax
 
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.ir.calls import PACKED_NAME, OpCall, decode_call
+from tvm_stack.ir.calls import PACKED_NAME, OpCall, decode_call, dtype_of
 from tvm_stack.ops import Embed, Load
 from tvm_stack.quant.store import WeightSource
 
@@ -71,10 +71,15 @@ class Interpreter:
         return tvm.runtime.tensor(np.asarray(result, dtype, order="C"))
 
 
-def layer_inputs(mod: tvm.IRModule, tokens: Array, positions: Array, lengths: Array) -> list[Any]:
-    """Each input is [tokens]. Only a model whose RoPE depends on the text's length takes `lengths`."""
-    arrays = [tokens, positions, lengths][: len(mod["layers"].params)]
-    return [tvm.runtime.tensor(np.ascontiguousarray(array, np.int32)) for array in arrays]
+def layer_inputs(
+    mod: tvm.IRModule, tokens: Array, positions: Array, lengths: Array, **others: Array
+) -> list[Any]:
+    """Picks, by their names, the arrays that `layers` takes."""
+    given = {"tokens": tokens, "positions": positions, "lengths": lengths, **others}
+    return [
+        tvm.runtime.tensor(np.ascontiguousarray(given[str(param.name)], dtype_of(param)))
+        for param in mod["layers"].params
+    ]
 
 
 class ExpertReader:

@@ -17,7 +17,7 @@ from tvm_stack.artifact.profiles import CpuProfile, Profile
 from tvm_stack.compiler.passes.kernel_set import Caller, KernelSet
 from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import ArrayType
-from tvm_stack.ir.calls import OpCall, module_calls, shape_of
+from tvm_stack.ir.calls import OpCall, module_calls, shape_of, step_inputs
 from tvm_stack.ir.graph import Graph
 from tvm_stack.ops import DETERMINISTIC, Attention, Op, Recurrent
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
@@ -52,14 +52,14 @@ class Lowering:
         self.pools: list[ArrayType] = []
         self.pool_windows: list[int] = []
         self.recurrent = 0  # layers
-        self.takes_lengths = False
+        self.inputs: list[str] = []  # as `step_inputs` names them
         self.switches_order = not isinstance(profile, CpuProfile)  # a CPU has only one order
 
     def as_pass(self) -> tvm.transform.Pass:
         return tvm.transform.module_pass(lambda mod, _: self._run(mod), opt_level=0, name="LowerOps")
 
     def _run(self, mod: tvm.IRModule) -> tvm.IRModule:
-        calls, self.takes_lengths = module_calls(mod), len(mod["layers"].params) > 2
+        calls, self.inputs = module_calls(mod), step_inputs(mod)
         self.kernels.add_parameters(mod)
         layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
         self.pools = [ArrayType((op.page_elements,), op.pool_dtype) for _, op in layers]
