@@ -11,6 +11,7 @@ import msgspec
 
 from tvm_stack.artifact.conditions import OPERATORS, Term
 from tvm_stack.artifact.entry_points import (
+    CROSS_WINDOW,
     PACKED_TOKENS,
     PACKING_ENTRY_POINTS,
     TENSOR_ENTRY_POINTS,
@@ -170,23 +171,23 @@ def _check_language(manifest: Manifest) -> None:
 def _check_state(manifest: Manifest, library: Library) -> None:
     model = manifest.model
     head = model.draft_head if library.requires.device == "cpu" else None
-    layers = (*model.layers, *(head.layers if head else ()))
+    own_layers = (*model.layers, *(head.layers if head else ()))
     wider, pages = dict(manifest.rounding.wider_pages if manifest.rounding else ()), Counter[ArrayType]()
-    for index, layer in enumerate(layers):
+    for index, layer in enumerate((*own_layers, *model.cross_layers)):
         _need_one_of(dtype := wider.get(index, model.kv_dtype), _KV_DTYPES, "a KV dtype")
         dtype = "int8" if dtype == "e4m3" else dtype  # the pool's own
         width = layer.head_dim + (_KV_SCALE_BYTES if dtype == "int8" else 0)
         vectors = layer.kv_heads * (1 if layer.latent_dim else 2)
         pages[ArrayType((vectors * model.page_size * width,), dtype)] += 1
-    windows = sorted(layer.window for layer in layers)
+    windows = sorted([layer.window for layer in own_layers] + [CROSS_WINDOW] * len(model.cross_layers))
     slots = tuple(ArrayType((math.prod(layer.state),), "float32") for layer in model.recurrent)
     paged, recurrent = library.pools[: len(windows)], library.pools[len(windows) :]
     _need(
         Counter(paged) == pages and recurrent == slots,
         f"the pools of {library.target} do not fit the layers",
     )
-    own = {pool: group.window for group in library.state for pool in group.pools}
-    stated = [own.get(pool, -1) for pool in range(len(paged))]
+    own = {pool: group.window for group in library.paged for pool in group.pools}
+    stated = [own.get(pool, CROSS_WINDOW) for pool in range(len(paged))]
     fits = sorted(stated) in (windows, [0] * len(windows)) and library.state == state_groups(
         stated, len(slots)
     )
@@ -197,7 +198,13 @@ def _check_state(manifest: Manifest, library: Library) -> None:
         slots=bool(slots),
         scratch=bool(library.step),
         draft_head=bool(head),
+        media=bool(model.media_width) and not model.max_source,
+        rotary=bool(model.rotary_axes),
+        ends=bool(model.two_way),
+        cross=bool(model.max_source),
     )
+    crosses = bool(model.cross_layers)
+    _need(crosses == bool(model.max_source and model.media_width), "max_source does not fit the layers")
     _need_entry_points(library, takes(deterministic=False), takes(deterministic=True))
 
 

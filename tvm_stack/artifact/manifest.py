@@ -80,6 +80,11 @@ class ModelInfo(msgspec.Struct, frozen=True):
     length_rule: LengthRule | None = None  # with one, `layers` takes each token's text length after positions
     recurrent: tuple[RecurrentLayer, ...] = ()
     draft_head: DraftHead | None = None
+    media_width: Count = 0  # of a tower's rows. Unless they are a source, `layers` takes `media`.
+    rotary_axes: Count = 0  # of M-RoPE; with any, `layers` takes `rotary`
+    two_way: tuple[Modality, ...] = ()  # adjacent rows of these see each other; `layers` then takes `ends`
+    cross_layers: tuple[AttentionLayer, ...] = ()  # an encoder-decoder's, which attend to a source's rows
+    max_source: Count = 0  # the most rows that a source may have
 
 
 class Requirements(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -195,6 +200,10 @@ class Library(msgspec.Struct, frozen=True):
     @property
     def paged(self) -> list[StateGroup]:
         return [group for group in self.state if group.kind == "paged"]
+
+    @property
+    def cross_pools(self) -> list[ArrayType]:
+        return [self.pools[pool] for group in self.state if group.kind == "cross" for pool in group.pools]
 
     @property
     def page_pools(self) -> list[ArrayType]:
