@@ -1,7 +1,7 @@
 """An input that a tower encodes once, and whose rows a decoder then reads."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,7 +17,8 @@ class Media:
 
     modality: Modality
     digest: bytes  # a cryptographic hash; items with the same one must have the same rows
-    inputs: Sequence[NDArray[Any]]  # the tower's, in its manifest's order and types
+    # Makes the tower's inputs, in its manifest's order. A helper thread calls it, if the rows are not cached.
+    inputs: Callable[[], Sequence[NDArray[Any]]]
     rows: int  # how many the decoder reads
     # [rows], ascending: the token of the prompt that each row stands in for. The prompt has an ordinary id
     # there, such as the placeholder's. None for the source of an encoder-decoder.
