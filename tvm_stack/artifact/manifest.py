@@ -163,6 +163,8 @@ class StepFunctions(msgspec.Struct, frozen=True):
     replayable: bool  # a step allocates nothing, so a recording of its launches stays valid
     scratch: tuple[ScratchBuffer, ...] = ()  # from format version 3 on; with none, `scratch` takes no sizes
     edits: bool = False  # it has the functions that edit and score logits, and accept guesses
+    cuts: bool = False  # it has `step_cut`, for `typical_p`, `epsilon_cutoff` and `eta_cutoff`
+    resumes: bool = False  # it has `step_resume`, for recurrent layers behind unjudged guesses
 
 
 class Variants(msgspec.Struct, frozen=True):
