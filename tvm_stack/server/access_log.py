@@ -21,6 +21,7 @@ from starlette.types import Scope
 from tvm_stack.server.settings import ServerSettings
 
 REQUEST_ID_HEADER = "x-request-id"
+MODEL_KEY = "tvmstack.model"  # in a request's scope
 
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 # A client that takes us for a proxy sends a whole URL, which may hold a password.
@@ -49,6 +50,7 @@ class Entry(msgspec.Struct):
     duration_ms: float  # until the last byte
     request_id: str
     server: str  # the address that took it, which tells replicas apart
+    model: str = ""  # the one that it went to, if there are several
 
 
 def request_id(given: str | None) -> str:
@@ -95,10 +97,12 @@ class AccessLog:
         fields = {"time": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")}
         for name, value in msgspec.structs.asdict(entry).items():
             fields[name] = _word(value) if isinstance(value, str) else value
+        if not entry.model:
+            del fields["model"]
         if self._settings.log_format == "json":
             return msgspec.json.encode(fields) + b"\n"
-        text = "{time} {client} {method} {path} {status} {duration_ms}ms id={request_id} server={server}\n"
-        return text.format_map(fields).encode()
+        text = "{time} {client} {method} {path} {status} {duration_ms}ms id={request_id} server={server}"
+        return (text + (" model={model}\n" if entry.model else "\n")).format_map(fields).encode()
 
     def _without_key(self, text: str) -> str:
         """Within a longer word the key is left, since a mark in a known path would give a short key away."""

@@ -1,6 +1,7 @@
 """How a server admits its clients, and what it logs."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tvm_stack.errors import TvmStackError
@@ -15,7 +16,9 @@ UNLOGGED_PATHS = ("/health", "/metrics", "/v2/health/live", "/v2/health/ready")
 
 @dataclass(frozen=True)
 class ServerSettings:
-    served_model_name: str | None = None  # None: requests may give any model name
+    served_model_name: (
+        str | tuple[str, ...]
+    ) = ()  # one for each model; without it a lone model takes any name
     max_queue: int = MAX_QUEUE  # sequences, or a tensor model's requests, beyond a full batch
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()
@@ -54,3 +57,20 @@ class ServerSettings:
                 )
         if not self.drain_timeout >= 0:
             raise TvmStackError(f"--drain-timeout is {self.drain_timeout}; give 0 or more seconds.")
+
+    def names_for(self, own: Sequence[str]) -> list[str]:
+        """The names that models are served by, given their artifacts' own."""
+        given = self.served_model_name or own
+        names = [given] if isinstance(given, str) else list(given)
+        if len(names) != len(own):
+            raise TvmStackError(
+                f"--served-model-name names {len(names)} of the models, and their number is {len(own)}. "
+                "Give it once for each, in their order, or leave it out."
+            )
+        names = [name or usual for name, usual in zip(names, own, strict=True)]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise TvmStackError(
+                f"{names.count(twice)} models are named {twice}, so a request could not choose between them. "
+                "Give --served-model-name once for each model, in their order, with names that differ."
+            )
+        return names
