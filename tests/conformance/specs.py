@@ -4,12 +4,12 @@ from tvm_stack.ops import Attention, Heads
 
 
 def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
-    """Q, K and V lie side by side in one source, as after a fused projection."""
+    """Q, K and V lie side by side in one source, as after a fused projection. Cross-attention's Q does not."""
     width = (heads + 2 * kv_heads) * dim
     starts = [(heads, 0), (kv_heads, heads), (kv_heads, heads + kv_heads)]
-    return Attention(
-        *(Heads(n, width, at * dim, dim) for n, at in starts), dim, dim**-0.5, kv_dtype, **options
-    )
+    q, k, v = (Heads(n, width, at * dim, dim) for n, at in starts)
+    q = Heads(heads, heads * dim, 0, dim) if options.get("cross") else q
+    return Attention(q, k, v, dim, dim**-0.5, kv_dtype, **options)
 
 
 def scan_op(kind, heads, key_heads, key_dim, value_dim, **options):

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from tests.conformance.rotation import also, every_case, in_turns, in_turns_but
 from tests.conformance.specs import attention_op
 from tests.conformance.targets import (
+    CPUS,
     on_all_targets,
     on_cpus,
     on_distinct_float_profiles,
@@ -14,10 +15,14 @@ from tests.conformance.targets import (
     on_matrix_units,
     on_wide_targets,
 )
+from tvm_stack.measure.device import unwritten
 from tvm_stack.ops import PAGE_SIZE
 
 LENGTH, PAGES = 150, 10  # of each of three sequences
 MIXED = [(37, 0, 1), (1, 70, 1), (1, 1, 69), (1, 1, 1), (2, 18, 3)]
+
+# In two-way attention, the tokens of each of these see each other. No step ends inside one.
+IMAGES = [(range(3, 37), range(42, 135)), (range(1, 70), range(72, 90)), (range(5, 68), range(140, 150))]
 
 
 def latent_op(heads, dim, latent_dim, kv_dtype="float16", **options):
@@ -42,6 +47,8 @@ CASES = {
         6, 2, 64, window=24, chunked=True, slopes=(0.5, 0.0, 0.07, 0.2, -0.01, 1.5)
     ),
     "int8, slopes": attention_op(3, 3, 17, "int8", softcap=3.0, sinks=True, slopes=(0.25, 0.06, 0.004)),
+    "two-way": attention_op(4, 2, 64, window=20, two_way=True),
+    "biases": attention_op(4, 2, 64, distances=40),
     "fp8": attention_op(4, 2, 64, "e4m3"),
     **dict(also(("fp8, odd head", attention_op(2, 1, 17, "e4m3", window=40)))),
     "latent": latent_op(4, 192, 128),
@@ -57,6 +64,8 @@ INT8 = ["int8", "int8, short window", "int8, head of 80"]  # in turns, each prof
 
 def sinks(op):
     """As a list of arguments. They range from no weight to all of it, with most among the scores."""
+    if op.distances:  # the biases take their place
+        return [np.random.default_rng(2).normal(0, 2, (op.q.count, op.distances)).astype(np.float32)]
     values = np.random.default_rng(2).uniform(0, 6, op.q.count).astype(np.float32)
     values[-2:] = -np.inf, 200
     return [values] if op.sinks else []
@@ -81,6 +90,9 @@ def run_steps(op, steps, execute, first_page=0):
         if op.window:  # pages that no token sees any more go to the last, which only ever holds NaN
             table = np.where(np.arange(PAGES) < op.first_seen(done)[:, None] // PAGE_SIZE, freed, table)
         plan = [positions.astype(np.int32), sequences, table]
+        if op.two_way:
+            places = zip(sequences, positions, strict=True)
+            plan.append(np.int32([next((x[-1] for x in IMAGES[s] if p in x), p) for s, p in places]))
         out[sequences, positions] = execute([source[sequences, positions]] * len(op.layouts) + rope, plan)
         done += counts
     return out
@@ -92,7 +104,7 @@ def on_kernels(target, op, first_page=0, **options):
     pool = target.keep(pages, first_page)
 
     def execute(inputs, plan):
-        queries = target.call("write_pages", op, *inputs, *plan, pool)
+        queries = target.call("write_pages", op, *inputs, *plan[:3], pool)
         return target.call("attention", op, queries, *plan, pool, *sinks(op), **options)
 
     return execute
@@ -129,7 +141,8 @@ def test_attention_matches_numpy(target, case):
 def test_longer_sequences_match_numpy_and_decode_has_the_bits_of_prefill(target, case):
     op = CASES[case]
     result = check(target, op, [(37, 0, 1), (1, 70, 1), (1, 1, 129), (111, 79, 19)])
-    for steps in ([(LENGTH,) * 3], [(1, 1, 1)] * LENGTH):
+    between_images = [(2, 1, 4), (35, 69, 64), (1, 1, 1), (1, 1, 1), (111, 78, 80)]
+    for steps in ([(LENGTH,) * 3], between_images if op.two_way else [(1, 1, 1)] * LENGTH):
         np.testing.assert_array_equal(run_steps(op, steps, on_kernels(target, op)), result)
 
 
@@ -166,6 +179,34 @@ def test_a_step_whose_keys_are_split_has_the_bits_of_one_that_is_not(target, cha
         total = weights.sum(axis=0) + np.exp(sinks(op)[0].astype(np.float64))
         expected = np.einsum("kh,khd->hd", weights, v[seen]) / total[:, None]
         np.testing.assert_allclose(whole[position - start], expected.ravel(), atol=1e-4)
+
+
+@on_distinct_float_profiles
+@pytest.mark.parametrize("case", ["float16", *also("float32", "int8")])
+@in_turns
+def test_cross_attention_sees_each_whole_source(target, case):
+    """The first and the last sequence share a source, which has several parts."""
+    op, rng, lengths = attention_op(2, 2, 64, case, cross=True), np.random.default_rng(0), np.int32([300, 3])
+    table = rng.permutation(38).reshape(2, -1).astype(np.int32)
+    rows = rng.standard_normal((lengths.sum(), op.k.width), np.float32)
+    places = [np.concatenate(list(map(np.arange, lengths))), np.arange(2).repeat(lengths)]
+    pool = op.for_writing.reference([rows] * 2, [*places, table], op.empty_pool(table.size))
+    given = {} if target in CPUS else {"pool": unwritten((table.size, op.page_elements), op.pool_dtype)}
+    pages = target.call("write_pages", op, rows, rows, *map(np.int32, places), table, **given)
+    pages, queries = target.keep(pages), rng.standard_normal((23, op.q.width), np.float32)
+    sequences, positions = np.int32([0] * 17 + [1] * 5 + [2]), np.int32([*range(17), *range(5), 400])
+
+    def attend(tokens):
+        plan = [positions[tokens], sequences[tokens], table[[0, 1, 0]], lengths[sequences[tokens] % 2] - 1]
+        result = target.call("attention", op, queries[tokens], *plan, pages)
+        np.testing.assert_allclose(
+            result, op.reference([queries[tokens]], plan, pool), atol=tolerance(target, op)
+        )
+        return result
+
+    mixed, decoded = attend(np.arange(23)), attend([16, 21, 22])
+    if target in CPUS:
+        np.testing.assert_array_equal(decoded, mixed[[16, 21, 22]])
 
 
 @on_wide_targets

@@ -17,12 +17,14 @@ from tvm_stack.runtime.devices import Choice
 from tvm_stack.tuning.bench import CompilingBench, Setting
 
 LINEAR, EXPERTS, ATTENTION = "matrix_f32_20x8", "matrix_q4_3x20x40", "attention_int8_2x1x8"
-LATENT = "attention_float16_4x1x24x16"
+LATENT, CROSS, TWO_WAY = "attention_float16_4x1x24x16", "attention_float16_1x1x8", "attention_float32_1x1x8"
 OPS = {
     LINEAR: Linear(Matrix(20, 8, FORMATS["f32"]), bias=True, residual=True),
     EXPERTS: GroupedLinear(Linear(Matrix(20, 40, FORMATS["q4"]), True, quantized_input=True), 3, 2, False),
     ATTENTION: Attention(Heads(2, 16, 0, 8), *[Heads(1, 8, 0, 8)] * 2, 8, 0.3, "int8", 40, 8, sinks=True),
     LATENT: Attention(Heads(4, 96, 0, 24), Heads(1, 24, 0, 24), None, 24, 0.3, "float16", latent_dim=16),
+    CROSS: Attention(*[Heads(1, 8, 0, 8)] * 3, 8, 0.3, "float16", cross=True),
+    TWO_WAY: Attention(*[Heads(1, 8, 0, 8)] * 3, 8, 0.3, "float32", window=30, two_way=True),
 }
 
 
@@ -68,7 +70,7 @@ def test_attention_is_checked_at_the_longest_context(bench, records):
     ("name", "changes"),
     [
         (EXPERTS, {"q4": {"vectors": 4, "tile_rows": [2]}}),
-        *((name, {"attention": {"tile_rows": 2}}) for name in (ATTENTION, LATENT)),
+        *((name, {"attention": {"tile_rows": 2}}) for name in (ATTENTION, LATENT, CROSS, TWO_WAY)),
     ],
 )
 def test_another_schedule_passes_and_is_timed_in_each_bucket(bench, name, changes):

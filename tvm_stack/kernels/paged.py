@@ -17,22 +17,29 @@ _LEAST_F16_EXPONENT = 127 - 14  # of a normal number, with f32's bias
 
 @dataclass(frozen=True)
 class PagedCache:
-    """The plan and the pool, as kernel parameters. Each target adds the layout of its pages."""
+    """The plan, the pool and the op's weight, as kernel parameters. Each target adds the layout of its pages."""
 
     op: Attention
     positions: Array
     sequences: Array
     block_table: Array
+    ends: Array  # the positions, in causal attention
     pool: Array
+    sinks: Array | None
+    biases: Array | None
 
     @classmethod
     def params(cls, b: Builder, op: Attention, n: Expr) -> Self:
+        positions = b.param("positions", (n,), "int32")
         return cls(
             op,
-            b.param("positions", (n,), "int32"),
+            positions,
             b.param("sequences", (n,), "int32"),
             b.param("block_table", (b.dim("batch"), b.dim("width")), "int32"),
+            b.param("ends", (n,), "int32") if op.takes_ends else positions,
             b.param("pool", (b.dim("pages"), op.page_elements), op.pool_dtype),
+            b.param("sinks", (op.q.count,)) if op.sinks else None,
+            b.param("biases", (op.q.count, op.distances)) if op.distances else None,
         )
 
 

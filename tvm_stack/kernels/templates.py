@@ -24,9 +24,9 @@ class Templates(ABC):
     fuses_head_norms: bool  # whether write_pages applies an Attention's q_norm and k_norm
 
     def kernel(self, op: Op) -> tirx.PrimFunc:
-        if type(op) not in self.table:
+        if not (kind := next((each for each in type(op).__mro__ if each in self.table), None)):
             raise BuildError(f"{self.device.profile.name} has no kernel for {op}.")
-        return self.table[type(op)](self.device, op)
+        return self.table[kind](self.device, op)
 
     # These are the names that the files of `tune --candidates` call.
     linear = grouped_linear = attention = causal_conv = delta_rule = selective_scan = kernel

@@ -122,7 +122,8 @@ class Device:
     ) -> tuple[list[Any], list[tuple[str, Guarded]]]:
         """Returns all of a call's arguments, and those of them that it may write."""
         rows, names = len(inputs[0].given), kernel.names
-        first = next((i for i, name in enumerate(names) if name in _AFTER_INPUTS), len(names) - 1)
+        last = max(len(names) - 1, len(inputs))  # a kernel that only changes a pool has no output
+        first = next((i for i, name in enumerate(names) if name in _AFTER_INPUTS), last)
         written = {
             x: kernel.unwritten(i, rows) for i, x in enumerate(names) if i >= first and x != DETERMINISTIC
         }

@@ -1,6 +1,6 @@
 """The few large ops that we own, one in each file. They need only NumPy."""
 
-from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages
+from tvm_stack.ops.attention import PAGE_SIZE, SCALE_BYTES, Attention, HeadNorm, WritePages, WriteSource
 from tvm_stack.ops.base import COUNTER_COUNT, COUNTERS, DETERMINISTIC, SCRATCH, Op
 from tvm_stack.ops.batch_matmul import BatchMatmul
 from tvm_stack.ops.causal_conv import CausalConv
@@ -35,6 +35,7 @@ AnyOp = (
     | TopK
     | GroupedLinear
     | Attention
+    | WriteSource
     | CausalConv
     | DeltaRule
     | SelectiveScan

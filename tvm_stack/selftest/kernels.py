@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -39,8 +39,8 @@ from tvm_stack.ops import (
     Recurrent,
     Winograd,
     WritePages,
+    WriteSource,
 )
-from tvm_stack.ops.attention import PLAN
 from tvm_stack.ops.linear import Products, with_residual
 from tvm_stack.runtime.kernel_calls import KernelCalls, tensors_in
 from tvm_stack.runtime.runner import VmRunner
@@ -53,6 +53,14 @@ _SAMPLED = 128, 64, 64  # outputs of a matmul: the first, the last, and some bet
 _ATTENDED, _MULTIPLIED = 80, 512  # tokens of a longer step that the references work out
 
 
+class _SourceWrite(NamedTuple):
+    kernel: str
+    op: WriteSource
+    pool: Any
+    inputs: list[Array]
+    plan: list[Array]
+
+
 class KernelChecker(ExitStack):
     """An observer for a runner's `trace`. Each step checks each kernel's first call. Close it afterwards."""
 
@@ -62,10 +70,13 @@ class KernelChecker(ExitStack):
         self._runner, self._pages, self._calls = runner, pages, KernelCalls(library, runner.weights)
         self._weights = {weight.name: weight for weight in manifest.weights}
         self.names = dict(library.kernel_specs).keys()  # of the kernels that have a reference
-        self._attending = {name for name, op in self._calls.ops.items() if type(op) is Attention}
+        self._attending = {
+            name for name, op in self._calls.ops.items() if type(op) is Attention and not op.cross
+        }
         self._rng = np.random.default_rng(0)
         self._pools: dict[str, list[Array]] = {}
         self._written: tuple[str, Attention, list[Array]] | None = None  # the last page write
+        self._sources: list[_SourceWrite] = []
         self._quantized: list[tuple[Any, str, Callable[[], Array]]] = []  # a tensor, its maker, its values
         self._expected: Expected | None = None
         self._sides = False  # whether the running call's side outputs are to be checked
@@ -138,6 +149,12 @@ class KernelChecker(ExitStack):
         op = self._calls.ops.get(name)
         inputs = self._calls.operands(name, arguments) if op else {}
         out = inputs.pop("out", None)
+        if isinstance(op, WriteSource):
+            # Only a kernel's first pool is kept, as only a kernel's first call is checked.
+            if all(each.pool.same_as(inputs["pool"]) for each in self._sources if each.kernel == name):
+                sources, plan = ([read(inputs[key]) for key in keys] for keys in (op.sources, op.plan))
+                self._sources.append(_SourceWrite(name, op, inputs["pool"], sources, plan))
+            return None
         if isinstance(op, WritePages):
             if not self._attending <= self._seen:  # a long step's inputs take long to read
                 self._written = name, op, [read(inputs[key]) for key in op.sources]
@@ -224,21 +241,31 @@ class KernelChecker(ExitStack):
 
     def _attention(self, name: str, op: Attention, operands: dict[str, Any]) -> Expected | None:
         """A softmax magnifies rounding by as much as its scores are large, so a second run measures that."""
-        written = (None, op, [read(operands[key]) for key in op.sources]) if op.writes else self._written
-        assert written
-        writer, whole, inputs = written
-        plan, sinks = [read(operands[key]) for key in PLAN], read(operands["sinks"]) if op.sinks else None
-        whole = op.written_by(whole)
-        pools = self._pools.setdefault(name, [whole.empty_pool(self._pages) for _ in range(2)])
+        step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
+        plan = [read(operands[key]) for key in op.plan]
+        weight = next((read(operands[key]) for key in ("sinks", "biases") if key in operands), None)
+        if op.cross:
+            if not (writes := [each for each in self._sources if each.pool.same_as(operands["pool"])]):
+                return None
+            writer: str | None = writes[0].kernel
+            whole, inputs = op, [read(operands["queries"])]
+            pools = [op.empty_pool(max(each.plan[2].max() for each in writes) + 1) for _ in range(2)]
+            for each in writes:
+                each.op.reference(each.inputs, each.plan, pools[0])
+                each.op.reference([self._shaken(x, step) for x in each.inputs], each.plan, pools[1])
+        else:
+            written = (None, op, [read(operands[key]) for key in op.sources]) if op.writes else self._written
+            assert written
+            writer, whole, inputs = written[0], op.written_by(written[1]), written[2]
+            pools = self._pools.setdefault(name, [whole.empty_pool(self._pages) for _ in range(2)])
         tokens = self._some(len(plan[0]), _ATTENDED)
-        values = whole.reference(inputs, plan, pools[0], sinks, tokens=tokens)
+        values = whole.reference(inputs, plan, pools[0], weight, tokens=tokens)
         if np.isinf(pools[0]).any():
             # These tokens overflow the KV cache, which real text may not. The step then has no right values.
             self._overflowed = True
             return None
-        step = 2.0**-22 if op.kv_dtype == "float32" else _F16_STEP
         shaken = [self._shaken(x, step) for x in inputs]
-        again = whole.reference(shaken, plan, pools[1], sinks, tokens=tokens)
+        again = whole.reference(shaken, plan, pools[1], weight, tokens=tokens)
         moved = np.abs(again - values).max(axis=1, keepdims=True)
         return Expected(values, op.tolerance(values) + 8 * moved, also=writer, rows=tokens)
 

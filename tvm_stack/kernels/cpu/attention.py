@@ -15,7 +15,7 @@ from itertools import product
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Builder, Expr, Register, run
+from tvm_stack.kernels.builder import Array, Builder, Expr, Register, run
 from tvm_stack.kernels.cpu.attention_parts import (
     BLOCK,
     BLOCK_PAGES,
@@ -73,7 +73,6 @@ class _Attention:
         self.n = n = b.dim("n")
         self.queries = b.param("queries", (n, op.q.count * op.head_dim))
         self.cache = Cache.params(b, op, n)
-        self.sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.out = b.param("out", (n, op.q.count * op.value_dim))
         self.group = op.q.count // op.k.count
         most = cpu.schedule.attention.tile_rows
@@ -120,13 +119,13 @@ class _Attention:
         """The range of parts in which those tokens of one sequence see keys."""
         b, positions = self.b, self.cache.positions
         start = part_of(b, first_seen(self.op, b.index(positions[first]))) if self.op.window else b.index(0)
-        return start, b.let(part_of(b, b.index(positions[last])) + 1)
+        return start, b.let(part_of(b, b.index(self.cache.ends[last])) + 1)
 
     def finish(self, sums: Sums, row: Expr, token: Expr, head: Expr) -> None:
         b, dim = self.b, self.op.value_dim
         total, peak = b.let(sums.array[row, sums.total]), sums.array[row, sums.peak]
-        if self.sinks is not None:
-            total = b.let(total + exp(b, fma(peak, splat(-math.log(2), 1), self.sinks[head])))
+        if self.cache.sinks:
+            total = b.let(total + exp(b, fma(peak, splat(-math.log(2), 1), self.cache.sinks[head])))
         for start, count in spans(b, dim, LANES):
             result = sums.array[row, run(start, count)] / splat(total, count)
             self.out[token, run(head * dim + start, count)] = result
@@ -144,7 +143,7 @@ class _Tile:
         self.position = b.let(b.index(cache.positions[token]))
         # The first and last key that any row sees. Nothing outside them reaches a sum.
         self.oldest = b.let(first_seen(op, self.position)) if op.window else b.index(0)
-        self.newest = b.let(self.position + tokens - 1)
+        self.newest = b.let(self._end(tokens - 1))
         self.weights = b.alloc("weights", (self.rows, BLOCK))  # holds the scores at first
         self.part = Sums(b, self.rows, op.value_dim)
         self.mixed = self.part.array
@@ -178,6 +177,12 @@ class _Tile:
         with b.when(tirx.Not(split)):
             for row, token, head in self._rows():
                 kernel.finish(merged, row, token, head)
+
+    def _end(self, index: Expr) -> Expr:
+        """The last key that the tile's token of that index sees."""
+        return (
+            self.b.index(self.cache.ends[self.token + index]) if self.op.takes_ends else self.position + index
+        )
 
     def _rows(self) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Each row, with its token and its head."""
@@ -290,6 +295,19 @@ class _Tile:
             scales[i * PAGE_SIZE] = b.let(widen(b, stored, "bfloat16", self.kernel.cpu.profile))
         return scales
 
+    def _biases(self, row: Expr, distance: Expr) -> Array:
+        """A row's learned bias for each key of a block, whose first key is at that distance."""
+        b, table, last = self.b, self.cache.biases, self.op.distances - 1
+        assert table
+        head, found = b.let(self._place(row, 1)[1]), b.alloc("biases", (BLOCK,))
+        with b.when(distance - (BLOCK - 1) >= last):
+            for start in range(0, BLOCK, LANES):
+                found[run(start, LANES)] = splat(table[head, last], LANES)
+        with b.otherwise():
+            for key in b.loop(BLOCK, "key"):
+                found[key] = table[head, tirx.min(tirx.max(distance - key, 0), last)]
+        return found
+
     def _softmax(self, block: Expr) -> None:
         b, window, cap = self.b, self.op.window, self.op.softcap
         scale = self.op.scale if cap else self.op.scale * _LOG2_E
@@ -297,10 +315,11 @@ class _Tile:
         key_scales, value_scales = (self._scales(block, side) for side in (KEYS, VALUES))
         for row in b.loop(self.rows, "row"):
             position = self.position + row // self.kernel.tile_heads
-            own = splat(b.let(cast(position - block * BLOCK, "int32")), LANES)
+            own = splat(b.let(cast(self._end(row // self.kernel.tile_heads) - block * BLOCK, "int32")), LANES)
             if window:
                 oldest = splat(b.let(cast(first_seen(self.op, position) - block * BLOCK, "int32")), LANES)
             masks, scores = [], []
+            biases = self._biases(row, position - block * BLOCK) if self.op.distances else None
             for start in starts:
                 keys = tirx.Ramp(tirx.const(start, "int32"), tirx.const(1, "int32"), LANES)
                 masks.append(tirx.And(keys <= own, keys >= oldest) if window else keys <= own)
@@ -309,6 +328,8 @@ class _Tile:
                 scaled = _capped(b, scaled, cap) * splat(_LOG2_E, LANES) if cap else scaled
                 if self.slopes:
                     scaled = fma(splat(self.slopes[row], LANES), cast(keys - own, "float32"), scaled)
+                if biases:
+                    scaled = fma(biases[run(start, LANES)], splat(_LOG2_E, LANES), scaled)
                 scores.append(b.let(tirx.Select(masks[-1], scaled, splat(UNSEEN, LANES))))
             highest = tirx.max(tirx.max(scores[0], scores[1]), tirx.max(scores[2], scores[3]))
             before = b.let(self.mixed[row, self.part.peak])

@@ -48,10 +48,10 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
     assert not (op.q_norm or op.k_norm), "the CPU keeps head norms as ops of their own"
     b, dim, half = Builder(), op.head_dim, op.rotary_dim // 2
     n = b.dim("n")
-    q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
+    sources = {name: b.param(name, (n, heads.width)) for name, heads in op.layouts.items()}
     angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
     cache = Cache.params(b, op, n)
-    queries = b.param("queries", (n, op.q.count * dim))
+    queries = b.param("queries", (n, op.q.count * dim)) if "q" in sources else None
 
     def rotated(source: Array, token: Expr, base: Expr) -> Iterator[tuple[Expr, int, Expr]]:
         """Yields one head after RoPE, as (start, count, values)."""
@@ -85,21 +85,22 @@ def write_pages(cpu: Cpu, op: Attention) -> tirx.PrimFunc:
                 values = tirx.Select(too_large, splat(float("nan"), count), values)
             yield run(start, count), cast(values, op.pool_dtype)
 
-    for token in cpu.each_row(b, n, (op.q.count + op.sides * op.k.count) * dim):
-        for head in b.loop(op.q.count, "head"):
-            for start, count, values in rotated(q, token, op.q.offset + head * op.q.stride):
-                queries[token, run(head * dim + start, count)] = values
+    for token in cpu.each_row(b, n, sum(heads.count for heads in op.layouts.values()) * dim):
+        if queries:
+            for head in b.loop(op.q.count, "head"):
+                for start, count, values in rotated(sources["q"], token, op.q.offset + head * op.q.stride):
+                    queries[token, run(head * dim + start, count)] = values
         position = b.let(b.index(cache.positions[token]))
         page = b.let(b.index(cache.block_table[cache.sequences[token], position // PAGE_SIZE]))
         slot = b.let(position % PAGE_SIZE)
         for head in b.loop(op.k.count, "head"):
             key = value = b.alloc("key", (dim,))
-            for start, count, values in rotated(k, token, op.k.offset + head * op.k.stride):
+            for start, count, values in rotated(sources["k"], token, op.k.offset + head * op.k.stride):
                 key[run(start, count)] = values
             if op.v:
                 value, first = b.alloc("value", (dim,)), op.v.offset + head * op.v.stride
                 for start, count in spans(b, dim, cpu.lanes):
-                    value[run(start, count)] = v[0][token, run(first + start, count)]
+                    value[run(start, count)] = sources["v"][token, run(first + start, count)]
                 column = b.alloc("column", (dim,), op.pool_dtype)
                 for where, values in stored(key, page, cache.scale(head, KEYS, slot)):
                     column[where] = values

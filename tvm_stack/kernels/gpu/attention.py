@@ -70,7 +70,6 @@ class _Launches:
         if not op.writes:
             self._queries = declare_queries()
         self._cache = Cache.params(b, op, n)
-        self._sinks = b.param("sinks", (op.q.count,)) if op.sinks else None
         self.deterministic = b.deterministic()
         self._counters = Counters(b) if op.writes else None
         partials, width = 2 * self._most_shares * op.q.count, Partial.width(op.value_dim)
@@ -99,12 +98,16 @@ class _Launches:
     def _first_key(self, position: Expr) -> Expr:
         return self._b.let(first_seen(self._op, position) if self._op.window else self._b.index(0), "start")
 
+    def _last_key(self, token: Expr, causal: Expr) -> Expr:
+        """The last position that a token sees, given what that would be in causal attention."""
+        return self._b.let(self._cache.ends[token], "last") if self._op.takes_ends else causal
+
     def _span(self, shape: Shape, heads: Expr, member: Expr, **work: Expr) -> Span:
         """`heads` counts the blocks of heads, and `member` is any of the span's tokens."""
         b, each = self._b, ceil_div(self._group, shape.heads)
         arrays, sequence = (self._cache, self._queries, self._out), b.let(self._cache.sequences[member])
         kv_head, head = b.let(heads // each, "kv_head"), b.let(heads % each * shape.heads, "head")
-        return Span(shape, *arrays, sequence, kv_head=kv_head, head=head, sinks=self._sinks, **work)
+        return Span(shape, *arrays, sequence, kv_head=kv_head, head=head, **work)
 
     def prefill(self) -> None:
         b, persistent = self._b, warpgroup_attention.fit(self._b.gpu, self._op)
@@ -121,6 +124,7 @@ class _Launches:
             token, end = self._work.span(self._work.span_count() - 1 - item // heads)
             position = b.let(self._cache.positions[token], "position")
             offset, size = b.let(position % shape.tokens, "offset"), b.let(end - token, "size")
+            after = self._cache.ends[end - 1] + 1 if self._op.takes_ends else position + size
             return self._span(
                 shape,
                 item % heads,
@@ -128,7 +132,8 @@ class _Launches:
                 token=token - offset,
                 position=position - offset,
                 tokens=(offset, offset + size),
-                keys=(self._first_key(position), b.let(position + size, "end")),
+                keys=(self._first_key(position), b.let(after, "end")),
+                first_end=self._last_key(token, position),
             )
 
         if isinstance(tiling, warpgroup_attention.Tiling):
@@ -156,7 +161,7 @@ class _Launches:
             for part in parts_of(b, share, shares, self._lone_count(slots), self._turns, self._least_turns):
                 token = self._lone(part.slot)
                 position = b.let(self._cache.positions[token], "position")
-                start = self._first_key(position)
+                start, last = self._first_key(position), self._last_key(token, position)
                 first, end = ((start // shape.keys + turn) * shape.keys for turn in part.turns)
                 with b.when(tirx.EQ(part.index + heads + b.thread, b.index(0))):
                     self._work.set_parts(part.slot, part.count, part.first_row)
@@ -167,7 +172,8 @@ class _Launches:
                     token=token,
                     position=position,
                     tokens=(b.index(0), b.index(1)),
-                    keys=(b.let(tirx.max(first, start), "first"), b.let(tirx.min(end, position + 1), "end")),
+                    keys=(b.let(tirx.max(first, start), "first"), b.let(tirx.min(end, last + 1), "end")),
+                    first_end=last,
                     partial=Partial(
                         self._scratch, (part.first_row + part.index) * op.q.count, part.count > 1
                     ),
@@ -217,8 +223,9 @@ class _Launches:
 
     def _turns(self, slot: Expr) -> Expr:
         b, keys = self._b, self._decode.shape.keys
-        position = b.let(self._cache.positions[self._lone(slot)], "position")
-        return b.let(position // keys - self._first_key(position) // keys + 1, "turns")
+        token = self._lone(slot)
+        position = b.let(self._cache.positions[token], "position")
+        return b.let(self._last_key(token, position) // keys - self._first_key(position) // keys + 1, "turns")
 
     def _merge(self, slots: Expr) -> None:
         b, op = self._b, self._op
@@ -260,5 +267,5 @@ class _Launches:
         decay = b.let(exp2(peak.value - highest))
         totals = [b.across(sums[k] * decay, lanes, operator.add) for k in range(count + 1)]
         with b.when(tirx.all(own < op.q.count * per_head, tirx.EQ(lane, b.index(0)))):
-            weight = b.let(with_sink(self._sinks, vector // per_head, highest, totals[-1]))
+            weight = b.let(with_sink(self._cache.sinks, vector // per_head, highest, totals[-1]))
             b.store(self._out, token, vector, [total / weight for total in totals[:-1]])

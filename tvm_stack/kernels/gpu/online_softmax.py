@@ -115,6 +115,7 @@ class Rows(Softmax):
         super().__init__(b, unit, row, span.cache.op.head_dim, strips)
         self._span = span
         self._slopes = [span.slope(b, row + own) for own in unit.rows if span.cache.op.slopes]
+        self._heads = [span.query(b, row + own)[1] for own in unit.rows if span.cache.op.distances]
 
     def query(self, row: Expr) -> Read:
         span, (token, head) = self._span, self._span.query(self._b, row)
@@ -133,14 +134,19 @@ class Rows(Softmax):
                 for i in b.unrolled(unit.cells):
                     scores[group, i] = span.capped(scores[group, i])
         if self._slopes:
-            self._add_bias(scores, first_key)
+            self._add_slopes(scores, first_key)
+        if self._heads:
+            for group in b.unrolled(groups, "group"):
+                for i, row, column in self._cells:
+                    age = span.age(self._row + unit.rows[row], first_key + group * SIDE + column)
+                    scores[group, i] = scores[group, i] + span.bias(self._heads[row], age)
         with b.when(span.hides_any(first_key)):
             for group in b.unrolled(groups, "group"):
                 for i, row, column in self._cells:
                     visible = span.visible(self._row + unit.rows[row], first_key + group * SIDE + column)
                     scores[group, i] = tirx.Select(visible, scores[group, i], f32(-math.inf))
 
-    def _add_bias(self, scores: Array, first_key: Expr) -> None:
+    def _add_slopes(self, scores: Array, first_key: Expr) -> None:
         """A lane's columns lie at constant distances from its first, so a row needs only one conversion."""
         b, first = self._b, self._cells[0][2]
         ages = [
@@ -152,6 +158,6 @@ class Rows(Softmax):
                 scores[group, i] = scores[group, i] + self._slopes[row] * (later - ages[row])
 
     def _writer(self, row: Expr, peak: Expr, total: Expr) -> Iterator[Write]:
-        if self._unit.flushes and self._span.sinks:  # the sink's weight must be lifted too
+        if self._unit.flushes and self._span.cache.sinks:  # the sink's weight must be lifted too
             peak = peak - f32(_LIFT)
         return self._span.writer(self._b, row, peak, total)

@@ -7,6 +7,7 @@ Latent attention has only K.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
@@ -56,7 +57,7 @@ def write_pages(gpu: Gpu, op: Attention) -> tirx.PrimFunc:
     n = b.dim("n")
     writer = PageWriter(b, op, n)
     cache = Cache.params(b, op, n)
-    writer.launch(cache, b.param("queries", (n, op.q.count * op.head_dim)))
+    writer.launch(cache, b.param("queries", (n, op.q.count * op.head_dim)) if "q" in op.layouts else None)
     return b.finish()
 
 
@@ -65,22 +66,23 @@ class PageWriter:
 
     def __init__(self, b: GpuBuilder, op: Attention, n: Expr) -> None:
         self._b, self._op, self._tokens = b, op, n.astype("int32")
-        q, k, *v = (b.param(name, (n, heads.width)) for name, heads in op.layouts.items())
+        arrays = {name: b.param(name, (n, heads.width)) for name, heads in op.layouts.items()}
         angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
         q_weight, k_weight = (
             b.param(name, (op.head_dim,)) if norm and norm.weight else None
             for name, norm in (("q_weight", op.q_norm), ("k_weight", op.k_norm))
         )
-        self._sources = [
-            _Source(q, op.q, None, angles, op.q_norm, q_weight),
-            _Source(k, op.k, KEYS, angles, op.k_norm, k_weight),
-            *([_Source(v[0], op.v, VALUES, norm=op.v_norm)] if op.v else []),
-        ]
+        source = {
+            "q": partial(_Source, side=None, angles=angles, norm=op.q_norm, weight=q_weight),
+            "k": partial(_Source, side=KEYS, angles=angles, norm=op.k_norm, weight=k_weight),
+            "v": partial(_Source, side=VALUES, norm=op.v_norm),
+        }
+        self._sources = [source[name](arrays[name], heads) for name, heads in op.layouts.items()]
         places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
         self._count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
         self._lanes = min(_MOST_LANES, power_above(op.head_dim // self._count))
 
-    def launch(self, cache: Cache, queries: Array) -> None:
+    def launch(self, cache: Cache, queries: Array | None) -> None:
         """A team of lanes for each head. A block's teams all take Q, or K, or V, and so branch alike."""
         b, threads = self._b, self._b.gpu.threads(self._b.gpu.schedule.threads)
         lanes = min(threads, self._lanes)
@@ -94,6 +96,7 @@ class PageWriter:
                     item = b.clamped(own, self._tokens * heads)
                     team = self._team(source, item // heads, item % heads, own < self._tokens * heads, lanes)
                     if source.side is None:
+                        assert queries
                         team.store(queries, team.token, team.head, team.read())
                     else:
                         team.write(cache, team.locate(cache, source.side), team.read())

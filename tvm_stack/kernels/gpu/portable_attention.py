@@ -95,13 +95,17 @@ class _Softmax:
         self._row, self._lane = b.let(b.thread // self._lanes, "row"), b.let(b.thread % self._lanes, "lane")
         self._peak, self._total = b.register(f32(LOWEST)), b.register(f32(0))
         self._slope = span.slope(b, self._row) if span.cache.op.slopes else None
+        self._head = span.query(b, self._row)[1] if span.cache.op.distances else None
 
     def _biased(self, first_key: Expr, quad: Expr) -> Array:
-        """Four scores of this thread's row, with ALiBi's bias."""
+        """Four scores of this thread's row, with any bias by distance."""
         scores = self._b.load(self.scores.array, self._row, quad, QUAD)
-        for i in range(0 if self._slope is None else QUAD):
+        for i in range(QUAD):
             age = self._span.age(self._row, first_key + quad * QUAD + i)
-            scores[i] = scores[i] - self._slope * age.astype("float32")
+            if self._slope is not None:
+                scores[i] = scores[i] - self._slope * age.astype("float32")
+            if self._head is not None:
+                scores[i] = scores[i] + self._span.bias(self._head, age)
         return scores
 
     def update(self, first_key: Expr) -> None:

@@ -80,8 +80,8 @@ class Span:
     kv_head: Expr
     head: Expr  # the first query head, among those of the KV head
     keys: tuple[Expr, Expr]  # the range of positions that it may read
+    first_end: Expr  # the last position that its first token sees, in an op that takes ends
     partial: Partial | None = None
-    sinks: Array | None = None
 
     @property
     def query_factor(self) -> Expr:
@@ -110,9 +110,10 @@ class Span:
 
     def visible(self, row: Expr, key: Expr) -> Expr:
         op, age = self.cache.op, self.age(row, key)
+        reached = key <= self.cache.ends[self.token + self._offset(row)] if op.takes_ends else age >= 0
         if op.chunked:
-            return tirx.all(age >= 0, key >= first_seen(op, self.position + row // self.shape.heads))
-        return tirx.all(age >= 0, age < op.window) if op.window else age >= 0
+            return tirx.all(reached, key >= first_seen(op, self.position + row // self.shape.heads))
+        return tirx.all(reached, age < op.window) if op.window else reached
 
     def age(self, row: Expr, key: Expr) -> Expr:
         """How many positions a key lies before a row's token."""
@@ -122,18 +123,27 @@ class Span:
         """What a row's score loses for each position of a key's age."""
         return head_slope(b, self.cache.op, self.query(b, row)[1])
 
+    def bias(self, head: Expr, age: Expr) -> Expr:
+        """What a score gains from its head's learned table."""
+        assert self.cache.biases
+        distance = tirx.min(tirx.max(age, 0), self.cache.op.distances - 1)
+        return self.cache.biases[head, distance] * f32(_LOG2_E)
+
     def hides_any(self, first_key: Expr) -> Expr:
         """Whether some row cannot see some key of a turn."""
         op, last = self.cache.op, self.position + self.tokens[1] - 1
-        ahead = first_key + (self.shape.keys - 1) > self.position + self.tokens[0]
+        end = self.first_end if op.takes_ends else self.position + self.tokens[0]
+        ahead = first_key + (self.shape.keys - 1) > end
         if op.chunked:
             return tirx.any(ahead, first_key < first_seen(op, last))
         return tirx.any(ahead, last - first_key >= op.window) if op.window else ahead
 
+    def _offset(self, row: Expr) -> Expr:
+        return tirx.max(tirx.min(row // self.shape.heads, self.tokens[1] - 1), self.tokens[0])
+
     def query(self, b: GpuBuilder, row: Expr) -> tuple[Expr, Expr]:
         """A row's token and head. A row without work repeats another's."""
-        offset = tirx.max(tirx.min(row // self.shape.heads, self.tokens[1] - 1), self.tokens[0])
-        head = b.clamped(self.head + row % self.shape.heads, self._group)
+        offset, head = self._offset(row), b.clamped(self.head + row % self.shape.heads, self._group)
         return b.let(self.token + offset, "token"), b.let(self.kv_head * self._group + head, "head")
 
     def writer(
@@ -159,7 +169,7 @@ class Span:
                 with b.when(self.partial.needed):
                     yield leave
             with b.otherwise() if self.partial else b.guard(False, None):
-                inverse = b.let(f32(1) / with_sink(self.sinks, head, peak, total))
+                inverse = b.let(f32(1) / with_sink(self.cache.sinks, head, peak, total))
                 yield finish
 
     @property

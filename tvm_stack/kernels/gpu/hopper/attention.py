@@ -72,7 +72,7 @@ def fit(gpu: Gpu, op: Attention) -> Tiling | None:
     schedule = gpu.schedule.warpgroup
     if not gpu.has_warpgroups or not schedule or op.kv_dtype != "float16" or op.head_dim not in _HEAD_SIZES:
         return None
-    if op.latent_dim:
+    if op.latent_dim or op.distances:  # its registers have no room for a load of each score's bias
         return None
     tile = schedule.prefill
     shape = Shape.of(CONSUMERS + WARPGROUP, _ROWS, tile.keys, op.q.count // op.k.count, lone=False)
