@@ -128,7 +128,7 @@ def serve(
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
     settings = ServerSettings(
-        served_model_name=served_model_name,
+        served_model_name=served_model_name or (),
         max_queue=max_queue,
         api_key=api_key,
         cors_origins=cors_origin,
@@ -172,7 +172,7 @@ def serve(
             app = App(model, settings, log)
             paths = ["/v1"]
             if isinstance(model, TensorModel):
-                paths = [f"/v2/models/{quote(app.name)}", *(paths if model.info.encoder else [])]
+                paths = [f"/v2/models/{quote(app.served[0].name)}", *(paths if model.info.encoder else [])]
                 if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
                     message = f"This model's requests cannot share a batch, whatever is given for {flags}."
                     click.echo(f"Warning: {message}", err=True)
@@ -185,7 +185,7 @@ def serve(
             signal.signal(signal.SIGTERM, server.handle_exit)
             with suppress(KeyboardInterrupt):
                 urls = " and ".join(url_of(listener) + path for path in paths)
-                click.echo(f"Serving {app.name} at {urls}", err=True)
+                click.echo(f"Serving {app.served[0].name} at {urls}", err=True)
                 if sys.stderr.isatty() and not isinstance(model, TensorModel):  # scripts read the last line
                     click.echo(f"The chat page is at {url_of(listener)}/", err=True)
                 server.run([listener])

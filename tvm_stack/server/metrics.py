@@ -1,6 +1,6 @@
 """What /metrics reports. No label holds anything that a client wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.exposition import choose_encoder
@@ -14,6 +14,7 @@ from tvm_stack.engine.tensor.loop import TensorEngine
 from tvm_stack.server.admission import Admission
 
 _PREFIX = "tvmstack"
+_MODEL_LABEL = "model_name"  # as in vLLM
 # Kubernetes inference gateways look for these under vLLM's names unless they are told others.
 _GATEWAY_NAMES = {
     "sequences_running": "num_requests_running",
@@ -23,33 +24,53 @@ _GATEWAY_NAMES = {
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
 
 
-class HttpMetrics:
-    """What every server reports."""
+class HttpMetrics(Collector):
+    """What a server reports. With several models, each sample has the name of its own as `model_name`."""
 
-    def __init__(self, levels: Collector) -> None:
+    def __init__(self, models: Mapping[str, "ModelMetrics"]) -> None:
+        self._models, self._several = models, len(models) > 1
         self._registry = CollectorRegistry()
-        self._registry.register(levels)
+        self._registry.register(self)
         ProcessCollector(registry=self._registry)
-        self._requests = self._counter("requests", "HTTP requests; 499 is a hang-up.", "route", "status")
+        labels = ("route", "status", *([_MODEL_LABEL] if self._several else []))
+        meaning = "HTTP requests; 499 is a hang-up."
+        self._requests = Counter("requests", meaning, labels, namespace=_PREFIX, registry=self._registry)
 
     def response(self, accept: str) -> Response:
         encode, kind = choose_encoder(accept)
         return Response(encode(self._registry), headers={"content-type": kind})
 
-    def answered(self, route: str, status: int) -> None:
-        self._requests.labels(route, status).inc()
+    def answered(self, route: str, status: int, model: str) -> None:
+        self._requests.labels(route, status, *([model] if self._several else [])).inc()
+
+    def collect(self) -> Iterable[Metric]:
+        """Models of one kind have the same families, and a scrape may hold each only once."""
+        families: dict[str, Metric] = {}
+        for name, metrics in self._models.items():
+            label = {_MODEL_LABEL: name} if self._several else {}
+            for family in metrics.registry.collect():
+                samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
+                family.samples = []
+                families.setdefault(family.name, family).samples += samples
+        return families.values()
+
+
+class ModelMetrics:
+    def __init__(self, levels: Collector) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(levels)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=_PREFIX, registry=self._registry)
+        return Counter(name, meaning, labels, namespace=_PREFIX, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(
-            name, meaning, namespace=_PREFIX, unit="seconds", buckets=_SECONDS, registry=self._registry
+            name, meaning, namespace=_PREFIX, unit="seconds", buckets=_SECONDS, registry=self.registry
         )
 
 
-class Metrics(HttpMetrics):
-    """What the server of a language model reports."""
+class Metrics(ModelMetrics):
+    """What a language model reports."""
 
     def __init__(self, engine: Engine, admission: Admission, name: str) -> None:
         super().__init__(_Levels(engine, admission, name))
@@ -75,7 +96,7 @@ class Metrics(HttpMetrics):
         self._generated.inc(generated)
 
 
-class TensorMetrics(HttpMetrics):
+class TensorMetrics(ModelMetrics):
     def __init__(self, engine: TensorEngine, admission: Admission) -> None:
         super().__init__(_TensorLevels(engine, admission))
         self._duration = self._histogram("request_duration", "Of answered requests, the queue included.")
@@ -141,6 +162,6 @@ class _Levels(Collector):
             yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, total)
 
     def _for_gateways(self, name: str, meaning: str, level: float, **labels: str) -> Metric:
-        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name", *labels])
+        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=[_MODEL_LABEL, *labels])
         family.add_metric([self._name, *labels.values()], level)
         return family

@@ -10,7 +10,7 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvm_stack.server.access import Access
-from tvm_stack.server.access_log import REQUEST_ID_HEADER, AccessLog, Entry, client_of, request_id
+from tvm_stack.server.access_log import MODEL_KEY, REQUEST_ID_HEADER, AccessLog, Entry, client_of, request_id
 from tvm_stack.server.admission import FREE_BYTES, MEMORY_KEY, Admission, Ticket
 from tvm_stack.server.markdown import MARKDOWN_PATH
 from tvm_stack.server.metrics import HttpMetrics
@@ -71,12 +71,13 @@ class Middleware:
             memory.count(0)
             self.open_requests -= 1
             if path not in _PAGE_CALLS or outcome != 200:
-                self._metrics.answered(self._label(path), outcome)
+                model = "" if outcome == 404 else scope.get(MODEL_KEY, "")  # it may have meant another
+                self._metrics.answered(self._label(path), outcome, model)
                 if self._log:
                     spent = round(1000 * (time.perf_counter() - began), 1)
                     server = "{}:{}".format(*scope["server"])
                     self._log.record(
-                        Entry(client_of(scope), scope["method"], path, outcome, spent, name, server)
+                        Entry(client_of(scope), scope["method"], path, outcome, spent, name, server, model)
                     )
 
     def _label(self, path: str) -> str:

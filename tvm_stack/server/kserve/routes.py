@@ -1,6 +1,6 @@
 """The routes of a tensor model: the Open Inference Protocol, and embeddings for a sentence encoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,6 +15,27 @@ from tvm_stack.server.settings import ServerSettings
 from tvm_stack.version import __version__
 
 
+def server_routes(names: Sequence[str], check_engines: Callable[[], None]) -> list[Route]:
+    """The protocol's routes that are about the server, and not one of its tensor models."""
+
+    async def server(http: Request) -> Response:
+        return json_response(
+            {"name": "tvmstack", "version": __version__, "extensions": ["binary_tensor_data"]}
+        )
+
+    async def health(http: Request) -> Response:
+        check_engines()
+        return json_response(
+            {"live": True} | ({} if http.scope["path"].endswith("live") else {"ready": True})
+        )
+
+    async def models(http: Request) -> Response:
+        return json_response({"models": names})
+
+    paths = {"/v2": server, "/v2/health/live": health, "/v2/health/ready": health, "/v2/models": models}
+    return [Route(path, handler) for path, handler in paths.items()]
+
+
 class TensorRoutes:
     def __init__(
         self, model: TensorModel, name: str, check_name: Callable[[str], None], settings: ServerSettings
@@ -27,12 +48,7 @@ class TensorRoutes:
         encoder = model.info.encoder
         self.card: Json = {} if encoder is None else {"max_model_len": encoder.max_tokens}
 
-        self.routes = [
-            Route("/v2", self._server),
-            Route("/v2/health/live", self._health),
-            Route("/v2/health/ready", self._health),
-            Route("/v2/models", self._models),
-        ]
+        self.routes: list[Route] = []
         # A name may have slashes, so the longer paths come first.
         for end, handler, methods in (
             ("/infer", self._infer, ["GET", "POST"]),
@@ -42,38 +58,11 @@ class TensorRoutes:
             for start in ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"):
                 self.routes.append(Route(start + end, handler, methods=methods))
 
-        use = f"POST /v2/models/{name}/infer"
         if encoder is None:
-            reason = f"{model._no_encoder} For tensors, use {use}."
+            reason = f"{model._no_encoder} For tensors, use POST /v2/models/{name}/infer."
             self.routes += refusing_routes(["/v1/embeddings"], reason)
         else:
             self.routes.append(Route("/v1/embeddings", inference.embed, methods=["POST"]))
-            use = f"POST /v1/embeddings or {use}"
-        self.routes += refusing_routes(
-            [
-                "/v1/chat/completions",
-                "/v1/responses",
-                "/v1/messages",
-                "/v1/completions",
-                "/tokenize",
-                "/detokenize",
-            ],
-            f"{name} is a tensor model, and this path needs a language model. Use {use}.",
-        )
-
-    async def _server(self, http: Request) -> Response:
-        return json_response(
-            {"name": "tvmstack", "version": __version__, "extensions": ["binary_tensor_data"]}
-        )
-
-    async def _health(self, http: Request) -> Response:
-        self._check_engine()
-        return json_response(
-            {"live": True} if http.scope["path"].endswith("live") else {"live": True, "ready": True}
-        )
-
-    async def _models(self, http: Request) -> Response:
-        return json_response({"models": [self._name]})
 
     async def _ready(self, http: Request) -> Response:
         self._check_path(http)
@@ -100,10 +89,10 @@ class TensorRoutes:
 
     def _check_path(self, http: Request) -> None:
         name, version = http.path_params["name"], http.path_params.get("version", VERSION)
+        self._check_name(name)
         # Where any name is accepted, another server's path such as NAME/config must not pass for one.
         if not name or ("/" in name and name != self._name and not name.endswith(f"/{self._model.name}")):
             raise HTTPException(404)
-        self._check_name(name)
         if version != VERSION:
             raise StatusError(404, f"The model has no version {version!r:.40}. Use {VERSION}, or none.")
 
