@@ -6,6 +6,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
+from tvm_stack.engine.turns import Turn
 from tvm_stack.errors import GenerationError
 
 _Message = TypeVar("_Message")
@@ -19,6 +20,7 @@ class DeviceThread(ABC, Generic[_Message]):
 
     def __init__(self) -> None:
         self.stopped: str | None = None  # why it can no longer answer
+        self.turn = Turn()  # held whenever the thread is awake; loading replaces it if the device is shared
         # None only wakes the thread. Its `put` is safe in a finalizer.
         self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._posting = threading.Lock()  # keeps a message from arriving after the last look at the inbox
@@ -28,7 +30,7 @@ class DeviceThread(ABC, Generic[_Message]):
     def close(self) -> None:
         """Wait for the step in progress, and fail all other work."""
         self._stop("The model has been closed. Load it again to use it.")
-        if not self._is_stepping():
+        if not self._is_stepping() and not self.turn.blocks_on_caller:
             self._thread.join()
 
     def _is_stepping(self) -> bool:
@@ -55,9 +57,13 @@ class DeviceThread(ABC, Generic[_Message]):
 
     def _wait(self, seconds: float | None = None) -> None:
         """Sleep until one message has been accepted, the time is over, or the thread must stop."""
+        message = None
+        self.turn.leave()
         with suppress(Empty):
-            if self.stopped is None and (message := self._inbox.get(timeout=seconds)) is not None:
-                self._accept(message)
+            message = self._inbox.get(timeout=seconds) if self.stopped is None else None
+        self.turn.offer()
+        if message is not None:
+            self._accept(message)
 
     def _stop(self, reason: str) -> None:
         self.stopped = self.stopped or reason
@@ -72,6 +78,7 @@ class DeviceThread(ABC, Generic[_Message]):
         cause = None
         try:
             while self.stopped is None:
+                self.turn.offer()
                 self._read_inbox()
                 self._work()
         except BaseException as error:  # whatever it was, nobody may be left waiting
@@ -79,7 +86,10 @@ class DeviceThread(ABC, Generic[_Message]):
             self._stop(f"The engine has stopped after an error: {error!r}. Load the model again.")
         with self._posting:
             self._read_inbox()
-        self._shut_down(str(self.stopped), cause)
+        try:
+            self._shut_down(str(self.stopped), cause)
+        finally:
+            self.turn.leave()
 
 
 def failure(

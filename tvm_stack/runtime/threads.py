@@ -4,7 +4,8 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _SHARE_ALL_CORES = -3  # an affinity mode of TVM's thread pool
 _LAUNCH = "__TVMBackendParallelLaunch"  # the pointer through which a library starts a parallel loop
@@ -82,6 +83,26 @@ def start_workers(threads: int) -> None:
     if not hasattr(_local, "workers") or _local.workers.threads != threads:
         _local.workers = Workers(threads)
     _local.workers.help()
+
+
+def share_workers(workers: Workers) -> None:
+    """Makes these the calling thread's own. The threads that share them must take turns."""
+    _local.workers = workers
+
+
+@contextmanager
+def helped(spare: Workers) -> Iterator[None]:
+    """Kernels run on the calling thread's own workers, or if it has none of that number, on the `spare`."""
+    own: Workers | None = getattr(_local, "workers", None)
+    if own and own.threads == spare.threads:
+        own.help()
+        yield
+        return
+    spare.help()
+    try:
+        yield
+    finally:
+        spare.leave()
 
 
 def size_stock_pool(threads: int) -> None:

@@ -100,6 +100,7 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
             or jobs[0].rows > self.max_batch
             or self._batch_wait
             or not self._step.on_any_thread
+            or self.turn.is_shared
         ):
             return False
         parts = first_rows(jobs, jobs[0].rows)
