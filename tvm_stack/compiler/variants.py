@@ -29,7 +29,7 @@ from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
 from tvm_stack.measure.subjects import Matmul, TunedOp
-from tvm_stack.ops import Attention, Embed, Matrix, Op
+from tvm_stack.ops import Attention, Embed, Matrix, Op, WriteSource
 from tvm_stack.support.host import usable_cores
 from tvm_stack.support.scratch import working_folder
 
@@ -69,7 +69,8 @@ class VariantSet:
         self._needed: set[str] = set()  # the symbols that a first load may try
         calls = defaultdict(list)
         for op, in_head in kernels.calls:
-            if name := record_name(op):
+            # A source's page write is checked with the attention that reads it.
+            if (name := record_name(op)) and not isinstance(op, WriteSource):
                 calls[name].append((op, in_head))
         self._entries = [
             self._entry(name, found)
