@@ -4,7 +4,7 @@ from tvm_stack.ops import Attention, Heads
 
 
 def attention_op(heads, kv_heads, dim, kv_dtype="float16", **options):
-    """Q, K and V lie side by side in one source, as after a fused projection. Cross-attention's Q does not."""
+    """Q, K and V lie side by side in one source, as after a fused projection, but for a cross Q."""
     width = (heads + 2 * kv_heads) * dim
     starts = [(heads, 0), (kv_heads, heads), (kv_heads, heads + kv_heads)]
     q, k, v = (Heads(n, width, at * dim, dim) for n, at in starts)

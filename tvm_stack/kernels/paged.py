@@ -17,7 +17,7 @@ _LEAST_F16_EXPONENT = 127 - 14  # of a normal number, with f32's bias
 
 @dataclass(frozen=True)
 class PagedCache:
-    """The plan, the pool and the op's weight, as kernel parameters. Each target adds the layout of its pages."""
+    """The plan, the pool and the op's weight, as kernel parameters. Each target adds its pages' layout."""
 
     op: Attention
     positions: Array
