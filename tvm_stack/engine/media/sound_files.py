@@ -1,0 +1,150 @@
+"""From the bytes of a sound file to mono samples, a block at a time. Nothing but those bytes is read."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tvm_stack.errors import RequestError
+
+if TYPE_CHECKING:
+    import av
+
+Samples = NDArray[np.float32]  # mono, with full scale at 1
+
+FORMATS = "WAV, FLAC, MP3, Ogg, M4A, WebM, AAC or AIFF"
+# FFmpeg's names. A playlist is none of these containers, and a video's or a cover's pictures are not decoded.
+_CONTAINERS = "wav,flac,mp3,ogg,mov,matroska,aac,aiff"
+_CODECS = (
+    *("flac", "alac", "mp3float", "mp2float", "mp2", "aac", "vorbis", "opus", "libopus", "ac3", "eac3"),
+    *("pcm_u8", "pcm_s8", "pcm_alaw", "pcm_mulaw", "adpcm_ms", "adpcm_ima_wav", "gsm_ms", "amrnb", "amrwb"),
+    *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32", "f64") for order in ("le", "be")),
+)
+_OPTIONS = {
+    "format_whitelist": _CONTAINERS,
+    "codec_whitelist": ",".join(_CODECS),
+    "protocol_whitelist": "none",
+}
+_RATES = range(1000, 768_001)  # far outside these, one block or one filter would take gigabytes
+_BLOCK_VALUES = 2**17  # of all channels together
+_LEAST_GAP = 0.2  # seconds; a shorter one loses no word
+_LOUDEST = 2.0**32  # some programs save floats on the scale of integers
+
+
+def decode(data: bytes, rate: int, max_seconds: float, field: str) -> Iterator[Samples]:
+    """The first sound track at that rate, with its channels averaged. `field` names the file in errors."""
+    import av
+
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=_OPTIONS) as container:
+            blocks, count = _mono(_frames(container, max_seconds, field), field), 0
+            for samples in _resampled(blocks, rate):
+                if (count := count + len(samples)) > max_seconds * rate:  # a file may understate its length
+                    raise _too_long("more than that", max_seconds, field)
+                yield samples
+    except av.FFmpegError as error:
+        raise RequestError(
+            f"{field} cannot be read as sound ({error.strerror}). Give a whole {FORMATS} file.", field
+        ) from None
+    if not count:
+        raise RequestError(f"{field} has no samples. Give a recording that is not empty.", field)
+
+
+def _frames(
+    container: av.container.InputContainer, max_seconds: float, field: str
+) -> Iterator[av.AudioFrame]:
+    import av
+
+    if not container.streams.audio:
+        raise RequestError(f"{field} has no sound track. Give a {FORMATS} file that has one.", field)
+    stream = container.streams.audio[0]
+    if (codec := stream.codec_context.name if stream.codec_context else "an unknown codec") not in _CODECS:
+        raise RequestError(f"{field} is encoded with {codec}. Convert it to FLAC, MP3 or Opus.", field)
+    # The length of these may be only a guess from their first frames.
+    if container.format.name not in ("mp3", "aac"):
+        if (seconds := (container.duration or 0) / av.time_base) > max_seconds + 1:
+            raise _too_long(f"{seconds:.0f} seconds", max_seconds, field)
+    end, lost = None, 0.0  # where the last frame ended, and what could not be decoded since, in seconds
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:  # also a tag between joined files, or a recording that was cut off
+            lost += float((packet.duration or 0) * packet.time_base)
+            continue
+        for frame in frames:
+            if frame.rate not in _RATES:
+                raise RequestError(
+                    f"{field} has {frame.rate} samples a second, but needs {_RATES[0]} to {_RATES[-1]}.",
+                    field,
+                )
+            gap = 0.0 if end is None or frame.time is None else frame.time - end
+            # FLAC's reader passes over what is damaged, and its frames are numbered.
+            if end is not None and (gap if codec == "flac" else lost) > _LEAST_GAP:
+                raise RequestError(f"{field} is damaged after {end:.1f} seconds. Save it again.", field)
+            end, lost = (frame.time or 0) + frame.samples / frame.rate, 0.0
+            if gap > _LEAST_GAP:  # a call's recorder saves nothing in a pause
+                yield from _silence(round(gap * frame.rate), frame.rate)
+            yield frame
+
+
+def _silence(count: int, rate: int) -> Iterator[av.AudioFrame]:
+    for start in range(0, count, _BLOCK_VALUES):
+        yield _frame(np.zeros(min(count - start, _BLOCK_VALUES), np.float32), rate)
+
+
+def _mono(frames: Iterable[av.AudioFrame], field: str) -> Iterator[tuple[int, Samples]]:
+    """Blocks with their rates. The rate and the channels may change within a file."""
+    import av
+
+    def setup(frame: av.AudioFrame) -> tuple[int, int, str, str]:
+        return frame.rate, frame.layout.nb_channels, frame.layout.name, frame.format.name
+
+    def mixed(values: Samples, channels: int) -> Samples:
+        if not np.abs(values).max(initial=0) <= _LOUDEST:
+            raise RequestError(f"{field} has samples that are NaN, infinite or huge. Save it again.", field)
+        return values if channels == 1 else np.einsum("sc->s", values.reshape(-1, channels)) / channels
+
+    for (rate, channels, *_), run in itertools.groupby(frames, setup):
+        # PyAV cannot hand over many planes, so the channels are interleaved.
+        converter = av.AudioResampler("flt", frame_size=_BLOCK_VALUES // channels)
+        for frame in itertools.chain(run, [None]):
+            if frame is not None:
+                frame.pts = None  # a file's clock may go back
+            for block in converter.resample(frame):
+                yield rate, mixed(_values(block), channels)
+
+
+def _resampled(blocks: Iterable[tuple[int, Samples]], wanted: int) -> Iterator[Samples]:
+    import av
+
+    for rate, run in itertools.groupby(blocks, lambda block: block[0]):
+        if rate == wanted:
+            yield from (samples for _, samples in run)
+            continue
+        resampler = av.AudioResampler("flt", "mono", wanted)
+        for _, samples in run:
+            yield from map(_values, resampler.resample(_frame(samples, rate)))
+        yield from map(_values, resampler.resample(None))
+
+
+def _frame(samples: Samples, rate: int) -> av.AudioFrame:
+    import av
+
+    frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.rate = rate
+    return frame
+
+
+def _values(frame: av.AudioFrame) -> Samples:
+    return np.frombuffer(frame.planes[0], np.float32, frame.samples * frame.layout.nb_channels).copy()
+
+
+def _too_long(length: str, max_seconds: float, field: str) -> RequestError:
+    return RequestError(
+        f"A sound may last {max_seconds:g} seconds, and {field} lasts {length}. Cut it into parts.", field
+    )
