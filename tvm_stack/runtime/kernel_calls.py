@@ -20,8 +20,8 @@ class KernelCalls:
 
     def operands(self, name: str, arguments: Sequence[Any]) -> dict[str, Any]:
         """The call's tensors by their op's names for them, and `out`. A matrix is its first array."""
-        *inputs, out = (tensor for tensor in tensors_in(arguments) if tensor not in self._later_arrays)
-        return self.ops[name].bind(inputs) | {"out": out}
+        tensors = [tensor for tensor in tensors_in(arguments) if tensor not in self._later_arrays]
+        return self.ops[name].bind(tensors) | {"out": tensors[-1]}
 
 
 def tensors_in(arguments: Sequence[Any]) -> list[Any]:
