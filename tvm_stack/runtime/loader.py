@@ -1,6 +1,7 @@
 """Putting a checked artifact on a device."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -122,8 +123,8 @@ def plan_for(loads: Loads, options: LoadOptions, sharers: int = 1) -> MemoryPlan
 
 def _planner(loads: Loads, options: LoadOptions, sharers: int) -> Planner:
     (model, library), *drafts = ((manifest.model, choice.library) for manifest, choice in loads)
-    first = loads[0][1]
-    free = functools.cache(lambda: first.free_memory() // sharers)
+    first, most_free = loads[0][1], sys.maxsize if options.most_free is None else options.most_free
+    free = functools.cache(lambda: min(first.free_memory() // sharers, most_free))
 
     def plan(split: Split | None) -> MemoryPlan:
         libraries = [(model, split.on_card(library) if split else library), *drafts]

@@ -18,6 +18,7 @@ class LoadOptions(msgspec.Struct, frozen=True):
     autotune: bool = True
     progress: bool = False
     cpu_offload_gb: float | None = None  # None: as much as a GPU cannot hold
+    most_free: int | None = None  # bytes that a language model may take for free, where others share a device
 
     def __post_init__(self) -> None:
         size = self.cpu_offload_gb
