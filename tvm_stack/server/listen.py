@@ -121,7 +121,7 @@ class Server(uvicorn.Server):
     async def _enforce_deadline(self) -> None:
         while time.monotonic() < self._deadline:  # polled, since a second signal moves it
             await asyncio.sleep(0.1)
-        self._app.service.abort("The server shut down before this answer was finished. Try again.")
+        self._app.abort("The server shut down before this answer was finished. Try again.")
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
