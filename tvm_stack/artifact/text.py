@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tvm_stack.artifact.media import MediaInfo
+
 TOKENIZER_FILE = "tokenizer.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "tool_template.jinja"
@@ -46,6 +48,8 @@ class TextInfo(msgspec.Struct, frozen=True):
     control_tokens: tuple[str, ...] | None = None  # beside the special ones; None: those that a template has
     sanitize_control_tokens: bool = False  # they stay text in every message, and in tools and variables
     response_template: dict[str, Any] | None = None  # the checkpoint's description of its answers
+    media: MediaInfo = MediaInfo()
+    decoder_start: int | None = None  # the token from which an encoder-decoder writes
 
     @property
     def files(self) -> list[str]:
