@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import ModelInfo
 from tvm_stack.artifact.weights import Weight
+from tvm_stack.compiler.passes.folding import writes_own_pages
 from tvm_stack.errors import first_line
 from tvm_stack.frontend.decoder.importer import refusal
 from tvm_stack.frontend.decoder.source import SourceModel
@@ -22,7 +23,7 @@ from tvm_stack.ir.calls import OpCall
 from tvm_stack.ops import PAGE_SIZE, Attention, GroupedLinear, Linear, Recurrent, TopK
 from tvm_stack.ops.recurrent import own_slots, plan_runs
 from tvm_stack.quant.importance import Importance
-from tvm_stack.quant.interpreter import ExpertReader, Interpreter, layer_inputs
+from tvm_stack.quant.interpreter import ExpertReader, Interpreter, layer_inputs, write_sources
 from tvm_stack.quant.products import wide_product
 from tvm_stack.quant.store import Shifted, WeightSource
 
@@ -116,11 +117,18 @@ class StepInterpreter(Interpreter):
         self._importance = importance
         self.met_near_tie = False
         self._pools: dict[int, Array] = {}
+        self._source_rows = 0  # of each sequence of an encoder-decoder
         self._slots: dict[int, Array] = {}
         self.plan: list[Array] = []  # the positions, sequences and block table of the step that runs
 
-    def logits(self, mod: tvm.IRModule, tokens: NDArray[np.int32], lengths: tuple[int, int]) -> Array:
-        length = tokens.shape[1]
+    def logits(
+        self,
+        mod: tvm.IRModule,
+        tokens: NDArray[np.int32],
+        lengths: tuple[int, int],
+        encoded: Array | None = None,
+    ) -> Array:
+        length, self._source_rows = tokens.shape[1], 0 if encoded is None else encoded.shape[1]
         cut, pages = length * 3 // 4, -(-length // PAGE_SIZE)
         steps = [
             [(0, 0, cut), (1, 0, length - cut)],
@@ -130,6 +138,7 @@ class StepInterpreter(Interpreter):
         block_table = np.arange(2 * pages)[::-1].reshape(pages, 2).T
         logits: dict[tuple[int, int], Array] = {}
         with self.running(mod, opt_level=0) as vm:
+            write_sources(vm, encoded)
             for step in steps:
                 places = [(sequence, p) for sequence, start, end in step for p in range(start, end)]
                 sequences, positions = np.array(places, np.int32).reshape(-1, 2).T.copy()
@@ -143,12 +152,15 @@ class StepInterpreter(Interpreter):
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
         op, weight = call.op, call.weight
+        if isinstance(op, Attention) and not writes_own_pages(op):
+            return self._cross(replace(op, kv_dtype="float32"), call.layer, inputs)
         if isinstance(op, Attention):
             op = replace(op, kv_dtype="float32")
             pool = self._pools.setdefault(call.layer, op.empty_pool(self.plan[2].size))
-            return op.reference(inputs, self.plan, pool, self.whole(weight) if weight else None)
+            plan = [*self.plan, self.plan[0]][: len(op.plan)]  # a token of text ends at its own position
+            return op.reference(inputs, plan, pool, self.whole(weight) if weight else None)
         if isinstance(op, Recurrent):
-            positions, sequences, table = self.plan
+            positions, sequences, table = self.plan[:3]
             sources, slots = own_slots(positions, sequences, len(table))
             pool = self._slots.setdefault(call.layer, op.empty_pool(len(table), "float32"))
             named = dict(zip(op.sources, inputs, strict=True))
@@ -160,6 +172,17 @@ class StepInterpreter(Interpreter):
             gaps = -np.diff(ranked[:, op.k - 1 : op.k + 1], axis=1)
             self.met_near_tie |= bool((gaps <= _NEAR_TIE * np.abs(ranked[:, :1])).any())
         return super().evaluate(call, inputs)
+
+    def _cross(self, op: Attention, layer: int, inputs: list[Array]) -> Array:
+        """Either half of a cross-attention."""
+        rows = self._source_rows
+        table = np.arange(2 * -(-rows // PAGE_SIZE)).reshape(-1, 2).T
+        pool = self._pools.setdefault(layer, op.empty_pool(table.size))
+        if op.cross:
+            return op.reference(inputs, [*self.plan[:2], table, np.full_like(self.plan[0], rows - 1)], pool)
+        sequences, positions = np.divmod(np.arange(2 * rows), rows)
+        op.reference(inputs, [positions, sequences, table], pool)
+        return np.zeros((2 * rows, 1))
 
     def _multiply(self, op: Linear | GroupedLinear, weight: Weight, x: Array, *rest: Array) -> Array:
         slices = self.source.slices(weight)

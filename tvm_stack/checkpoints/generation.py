@@ -1,6 +1,7 @@
 """What a checkpoint's generation settings ask of each answer. Each is followed, idle, or refused by name."""
 
 import math
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -40,15 +41,16 @@ IDLE = (
     # These shape what Transformers returns. Here the request does, with `n` and `logprobs`.
     *("num_return_sequences", "return_dict_in_generate"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-    # No prompt is padded or empty, and no decoder here follows an encoder.
-    *("pad_token_id", "bos_token_id", "decoder_start_token_id"),
+    "pad_token_id",  # no prompt is padded
     "remove_invalid_values",  # logits that are not finite fail their request
     *("transformers_version", "_from_model_config"),
 )
+_STARTS = ("decoder_start_token_id", "bos_token_id")  # an encoder-decoder writes from the first that it has
 FOLLOWED = (
     *CHECKPOINT_SETTINGS,
     *GenerationRules.__struct_fields__,
     *("do_sample", "eos_token_id", "bad_words_ids", "suppress_tokens"),
+    *_STARTS,
 )
 
 _USUAL_LENGTH = 20  # Transformers' own default, which its old releases wrote into every config
@@ -69,10 +71,21 @@ def end_token_ids(checkpoint: Path) -> list[int]:
 
 
 def generation_settings(
-    checkpoint: Path, vocab_size: int, end_ids: Collection[int]
+    checkpoint: Path, vocab_size: int, end_ids: Collection[int], encoder_decoder: Any = None
 ) -> tuple[dict[str, float], GenerationRules]:
-    """The defaults of a request's sampling settings, and the rules beside them."""
-    path, settings = _settings(checkpoint)
+    """The defaults of a request's sampling settings, and the rules beside them.
+
+    `encoder_decoder` is such a model's Transformers config. It is greedy unless its settings say otherwise.
+    """
+    path, settings = _settings(checkpoint, encoder_decoder)
+    if encoder_decoder:
+        settings.setdefault("do_sample", False)
+        if (beams := settings.pop("num_beams", 1)) != 1:  # most of them ask for it
+            warnings.warn(
+                f"{path} asks for a search with {beams!r:.20} beams, which the engine lacks. The artifact "
+                "writes what Transformers does with num_beams=1.",
+                stacklevel=2,
+            )
     for name, neutral in REFUSED.items():
         if name in settings and settings[name] not in neutral:
             raise UnsupportedModelError(
@@ -88,7 +101,18 @@ def generation_settings(
     return defaults, rules
 
 
-def _settings(checkpoint: Path) -> tuple[Path, dict[str, Any]]:
+def decoder_start(checkpoint: Path, config: Any, vocab_size: int) -> int:
+    path, settings = _settings(checkpoint, config)
+    token = next((settings[name] for name in _STARTS if name in settings), None)
+    if type(token) is not int or not 0 <= token < vocab_size:
+        raise SourceError(
+            f"{path} gives {token!r:.40} as the decoder_start_token_id, from which this model writes. "
+            f"Set it to a token id from 0 to {vocab_size - 1}."
+        )
+    return token
+
+
+def _settings(checkpoint: Path, encoder_decoder: Any = None) -> tuple[Path, dict[str, Any]]:
     """Without a file of their own, Transformers takes them from config.json."""
     if (path := checkpoint / "generation_config.json").exists():
         sections = [read_json(path)]
@@ -96,6 +120,10 @@ def _settings(checkpoint: Path) -> tuple[Path, dict[str, Any]]:
         config = _read_json(path := checkpoint / "config.json")
         inner = (config.get(name) for name in ("decoder", "generator", "text_config"))
         sections = [next((each for each in inner if each and isinstance(each, dict)), {}), config]
+        # Its class may have defaults for these.
+        sections.insert(
+            0, {name: getattr(encoder_decoder, name, None) for name in (*_STARTS, "forced_eos_token_id")}
+        )
     return path, {name: value for each in sections for name, value in each.items() if value is not None}
 
 

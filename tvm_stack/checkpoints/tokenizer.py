@@ -14,7 +14,7 @@ from tvm_stack.checkpoints.chat_templates import (
     named,
 )
 from tvm_stack.checkpoints.folder_tokenizer import load_tokenizer, plain_tokenizer, vocabularies
-from tvm_stack.checkpoints.generation import end_token_ids, generation_settings
+from tvm_stack.checkpoints.generation import decoder_start, end_token_ids, generation_settings
 from tvm_stack.checkpoints.hub import Location
 from tvm_stack.errors import SourceError, UnsupportedModelError
 from tvm_stack.support.scratch import scratch_folder
@@ -32,8 +32,11 @@ class _Text:
     response_template: dict[str, Any] | None = None
 
 
-def export_source_text(location: Location, out: Path, vocab_size: int) -> TextInfo:
-    """An adapter's own tokenizer and chat template, where it has them, take the place of its base model's."""
+def export_source_text(location: Location, out: Path, vocab_size: int, config: Any = None) -> TextInfo:
+    """An adapter's own tokenizer and chat template, where it has them, take the place of its base model's.
+
+    An encoder-decoder needs its Transformers `config`.
+    """
     trusted, source = location.options.trust_remote_code, location.source
     with scratch_folder() as scratch:
         if location.gguf:
@@ -46,12 +49,14 @@ def export_source_text(location: Location, out: Path, vocab_size: int) -> TextIn
             else:
                 own = replace(text, templates=folder_templates(folder))
             text = replace(own, templates=own.templates or text.templates)
-        return _export(text, checkpoint, out, vocab_size)
+        return _export(
+            text, checkpoint, out, vocab_size, config if config and config.is_encoder_decoder else None
+        )
 
 
-def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int) -> TextInfo:
+def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int, encoder_decoder: Any) -> TextInfo:
     end_ids = [*end_token_ids(checkpoint), *text.end_ids]
-    defaults, rules = generation_settings(checkpoint, vocab_size, end_ids)
+    defaults, rules = generation_settings(checkpoint, vocab_size, end_ids, encoder_decoder)
     templates = text.templates if text.tokenizer else {}
     if text.tokenizer:
         out.mkdir(parents=True, exist_ok=True)
@@ -72,6 +77,7 @@ def _export(text: _Text, checkpoint: Path, out: Path, vocab_size: int) -> TextIn
         control_tokens=text.control_tokens,
         sanitize_control_tokens=text.sanitize_control_tokens,
         response_template=text.response_template,
+        decoder_start=encoder_decoder and decoder_start(checkpoint, encoder_decoder, vocab_size),
     )
 
 

@@ -12,6 +12,7 @@ from tvm import relax, s_tir, tirx
 from tvm_stack.artifact.manifest import Launches
 from tvm_stack.artifact.profiles import Profile
 from tvm_stack.errors import BuildError
+from tvm_stack.ir.calls import step_inputs
 from tvm_stack.ops import Attention
 
 _BATCHES = (1, 16, 128)  # sequences, of one token each
@@ -48,7 +49,7 @@ def decode_launches(
             step = calls("layers", fewest, n=n, batch=n, width=_TABLE_WIDTH, pages=n * _TABLE_WIDTH)
             # The calls from one attention to the next are a layer's worth.
             marks = [index for index, (name, _) in enumerate(step) if name.startswith(Attention.name)]
-            if not any(param.name == "slots" for param in planned["layers"].params):  # a hybrid's differ
+            if not {"slots", "cross_ends"} & set(step_inputs(planned)):  # or else they are not alike
                 per_layer += [_total(step[start:end]) for start, end in itertools.pairwise(marks)]
             for start in range(0, n, profile.max_head_rows):
                 step += calls("head", fewest, n=min(n - start, profile.max_head_rows), total=n)

@@ -9,7 +9,7 @@ import msgspec
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
+from tvm_stack.artifact.entry_points import CROSS, DRAFT_ENTRY_POINTS
 from tvm_stack.artifact.manifest import AttentionLayer, RecurrentLayer
 from tvm_stack.artifact.weights import Weight
 from tvm_stack.ops import AnyOp, Attention, Recurrent
@@ -99,7 +99,7 @@ def _factor(size: Any) -> tuple[Any, int]:
 
 
 def module_calls(
-    mod: tvm.IRModule, names: Sequence[str] = ("main", "layers", "head", *DRAFT_ENTRY_POINTS)
+    mod: tvm.IRModule, names: Sequence[str] = ("main", CROSS, "layers", "head", *DRAFT_ENTRY_POINTS)
 ) -> list[OpCall]:
     """Every call of our ops in those functions, in the order that they run."""
     functions = [mod[name] for name in names if name in mod]
@@ -116,8 +116,14 @@ def module_weights(mod: tvm.IRModule) -> list[Weight]:
     return list({call.weight.name: call.weight for call in module_calls(mod) if call.weight}.values())
 
 
-def attention_layers(mod: tvm.IRModule) -> tuple[AttentionLayer, ...]:
-    ops = [call.op for call in module_calls(mod) if isinstance(call.op, Attention)]
+def attention_ops(mod: tvm.IRModule) -> dict[int, Attention]:
+    """By layer, in the order of their pools, where cross-attention comes last."""
+    ops = {call.layer: call.op for call in module_calls(mod) if type(call.op) is Attention}
+    return {layer: ops[layer] for layer in sorted(ops, key=lambda layer: (ops[layer].cross, layer))}
+
+
+def attention_layers(mod: tvm.IRModule, cross: bool = False) -> tuple[AttentionLayer, ...]:
+    ops = [op for op in attention_ops(mod).values() if op.cross == cross]
     return tuple(AttentionLayer(op.q.count, op.k.count, op.head_dim, op.window, op.latent_dim) for op in ops)
 
 

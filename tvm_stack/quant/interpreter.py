@@ -12,8 +12,9 @@ import tvm_ffi
 from numpy.typing import NDArray
 from tvm import relax
 
+from tvm_stack.artifact.entry_points import CROSS
 from tvm_stack.artifact.weights import Weight
-from tvm_stack.ir.calls import PACKED_NAME, OpCall, decode_call, dtype_of
+from tvm_stack.ir.calls import PACKED_NAME, OpCall, decode_call, dtype_of, shape_of
 from tvm_stack.ops import Embed, Load
 from tvm_stack.quant.store import WeightSource
 
@@ -74,12 +75,26 @@ class Interpreter:
 def layer_inputs(
     mod: tvm.IRModule, tokens: Array, positions: Array, lengths: Array, **others: Array
 ) -> list[Any]:
-    """Picks, by their names, the arrays that `layers` takes."""
+    """Picks, by their names, the arrays that `layers` takes. Those that are not given are as for text."""
     given = {"tokens": tokens, "positions": positions, "lengths": lengths, **others}
-    return [
-        tvm.runtime.tensor(np.ascontiguousarray(given[str(param.name)], dtype_of(param)))
-        for param in mod["layers"].params
-    ]
+
+    def array(param: relax.Var) -> Array:
+        name, (_, *columns) = str(param.name), shape_of(param)
+        if name in given:
+            return given[name]
+        if name == "media":
+            return np.zeros((1, *columns))
+        return positions[:, None].repeat(columns[0], axis=1) if columns else positions
+
+    return [tvm.runtime.tensor(np.ascontiguousarray(array(x), dtype_of(x))) for x in mod["layers"].params]
+
+
+def write_sources(vm: Any, encoded: Array | None) -> None:
+    """Runs `cross` on the rows [sequences, rows, width] of an encoder, if the model has one."""
+    if encoded is not None:
+        sequences, rows, width = encoded.shape
+        positions = np.tile(np.arange(rows, dtype=np.int32), sequences)
+        vm[CROSS](tvm.runtime.tensor(encoded.reshape(-1, width)), tvm.runtime.tensor(positions))
 
 
 class ExpertReader:

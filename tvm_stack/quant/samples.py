@@ -34,7 +34,9 @@ class Samples:
         self._folder, self._info, self._model, self._text = folder, info, model, text
 
     def for_calibration(self, tokens: int) -> NDArray[np.int32]:
-        assert self._text
+        """Of the given text. An encoder-decoder cannot write its own, so it may take the built-in one."""
+        if not self._text:
+            return self._of_topics(tokens, _SHORTEST)
         sequences = self._sequences(self._text.content, tokens, _LENGTH)
         if sequences.size < FEWEST_TOKENS:
             raise BuildError(
@@ -58,8 +60,11 @@ class Samples:
         return [[*prefix, first] for first in firsts], tokens // count
 
     def for_sensitivity(self) -> NDArray[np.int32]:
+        return self._of_topics(sensitivity.TOKENS, sensitivity.LENGTH)
+
+    def _of_topics(self, tokens: int, length: int) -> NDArray[np.int32]:
         """Tokens of the calibration text, or else of other topics than `verify` reads."""
-        tokens, length = sensitivity.TOKENS, min(sensitivity.LENGTH, self._model.max_context)
+        length = min(length, self._model.max_context)
         if not self._info.has_tokenizer:
             shape = -(-tokens // length), length
             return np.random.default_rng(1).integers(self._model.input_vocab_size, size=shape, dtype=np.int32)
@@ -73,8 +78,10 @@ class Samples:
         with contextlib.suppress(RequestError):  # no tokenizer, or one that lacks these characters
             ids = load_tokenizer(self._info, self._folder, model.input_vocab_size).encode(_SAMPLE)[:length]
             if len(ids) == length and len(set(ids)) > length // 4 and max(ids) < model.vocab_size:
-                return np.array(ids, np.int32)
-        return np.random.default_rng(2).integers(model.vocab_size, size=length, dtype=np.int32)
+                return as_answers(np.array(ids, np.int32), self._info)
+        return as_answers(
+            np.random.default_rng(2).integers(model.vocab_size, size=length, dtype=np.int32), self._info
+        )
 
     def _sequences(self, text: str, tokens: int, length: int) -> NDArray[np.int32]:
         tokenizer = load_tokenizer(self._info, self._folder, self._model.input_vocab_size)
@@ -84,7 +91,17 @@ class Samples:
                 f"The text has the token {sequences.max()}, and the model only "
                 f"{self._model.input_vocab_size} tokens. Check that the tokenizer belongs with these weights."
             )
-        return sequences
+        return as_answers(sequences, self._info)
+
+
+def as_answers(prompts: NDArray[np.int32], info: TextInfo) -> NDArray[np.int32]:
+    """Tokens [..., length] as an encoder-decoder writes them: after its start, and with an end."""
+    if (start := info.decoder_start) is None or not prompts.size:
+        return prompts
+    prompted = (prompts[..., 0] == start).all()  # as by Whisper's tokenizer
+    answers = prompts.copy() if prompted else np.roll(prompts, 1, axis=-1)
+    answers[..., 0], answers[..., -1] = start, max(info.end_token_ids, default=start)
+    return answers
 
 
 def token_sequences(tokenizer: Tokenizer, text: str, tokens: int, length: int) -> NDArray[np.int32]:

@@ -21,10 +21,14 @@ from tvm_stack.quant.store import WeightSource
 
 
 def shipped_logits(
-    mod: tvm.IRModule, weights: WeightSource, tokens: NDArray[np.int32], routes: Sequence[Array]
+    mod: tvm.IRModule,
+    weights: WeightSource,
+    tokens: NDArray[np.int32],
+    routes: Sequence[Array],
+    encoded: Array | None = None,
 ) -> Array:
     """[tokens, vocabulary] for one sequence. `routes` replace the routers' own choices, in turn."""
-    logits = _Shipped(weights, routes).run(mod, tokens[None], opt_level=0)
+    logits = _Shipped(weights, routes).run(mod, tokens[None], encoded, opt_level=0)
     assert logits is not None
     return logits
 
@@ -35,7 +39,7 @@ class _Shipped(SequenceRunner):
         self._routes = list(routes)
 
     def evaluate(self, call: OpCall, inputs: list[Array]) -> Array:
-        if isinstance(call.op, Attention):
+        if type(call.op) is Attention:
             return self.attention(call, inputs, call.op.kv_dtype)
         if isinstance(call.op, TopK) and self._routes:
             return self._routes.pop(0)

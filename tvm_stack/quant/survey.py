@@ -57,7 +57,7 @@ class Survey(SequenceRunner):
         op, out = call.op, super().evaluate(call, inputs)
         if isinstance(op, TopK):
             self.routes.append(out)
-        elif isinstance(op, Attention):
+        elif type(op) is Attention:
             dtypes = _PAGES[_PAGES.index(op.kv_dtype) : -1]
             errors = {dtype: _channel_error(self.attention(call, inputs, dtype), out) for dtype in dtypes}
             self.findings[call.layer] = Finding(errors | {"float32": 0.0})

@@ -22,7 +22,7 @@ from tvm_stack.ir.calls import (
 )
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ir.views import View, both_orders, view_of
-from tvm_stack.ops import Attention, Linear, Norm
+from tvm_stack.ops import Attention, Linear, Norm, WriteSource
 
 
 @graph_pass("ShareAngles")
@@ -32,7 +32,8 @@ def share_angles(graph: Graph) -> None:
         return
     first: dict[tvm_ffi.StructuralKey, relax.Var] = {}
     twins: dict[relax.Var, relax.Var] = {}
-    positional = graph.dependents(graph.params[1]) - graph.dependents(graph.params[0])
+    places = [graph.params[1], *(param for param in graph.params if param.name == "rotary")]
+    positional = set[relax.Var]().union(*map(graph.dependents, places)) - graph.dependents(graph.params[0])
     for var in graph.order:
         if any(x in twins for x in graph.operands(var)):
             rule = relax.DataflowVar, lambda x: twins.get(x, x)
@@ -124,10 +125,15 @@ def attach_norms(graph: Graph) -> None:
 @graph_pass("AttachPageWrites")
 def attach_page_writes(graph: Graph) -> None:
     for var in graph.order:
-        if match := graph.match_op(var, Attention):
+        if (match := graph.match_op(var, Attention)) and writes_own_pages(match[0]):
             op, call, inputs = match
             fused = replace(call, op=replace(op, writes=True))
             graph.define(var, call_op(fused, inputs, shape_of(var), dtype_of(var)))
+
+
+def writes_own_pages(op: Attention) -> bool:
+    """False for both halves of a cross-attention."""
+    return not (op.cross or isinstance(op, WriteSource))
 
 
 def _whole_rows(graph: Graph, rows: relax.Expr) -> View | None:

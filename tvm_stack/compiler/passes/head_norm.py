@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from tvm import relax
 
-from tvm_stack.compiler.passes.folding import split_offset
+from tvm_stack.compiler.passes.folding import split_offset, writes_own_pages
 from tvm_stack.compiler.passes.rope import locate_heads
 from tvm_stack.ir.calls import as_rows, call_op, shape_of
 from tvm_stack.ir.graph import Graph, graph_pass
@@ -28,7 +28,7 @@ class _Input:
 @graph_pass("FuseHeadNorm")
 def fuse_head_norm(graph: Graph) -> None:
     for var in graph.order:
-        if not (match := graph.match_op(var, Attention)):
+        if not (match := graph.match_op(var, Attention)) or not writes_own_pages(match[0]):
             continue
         op, call, inputs = match
         q, k = (

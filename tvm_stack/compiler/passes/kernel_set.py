@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from tvm_stack.artifact.entry_points import CROSS
 from tvm_stack.artifact.manifest import Parameter
 from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.ir.calls import OpCall, dtype_of, module_calls, parse_call, shape_of
@@ -40,7 +41,7 @@ class KernelSet:
 
     def add_parameters(self, mod: tvm.IRModule) -> None:
         for names in (
-            ("main", "layers", "draft_input", "draft_layers"),
+            ("main", CROSS, "layers", "draft_input", "draft_layers"),
             ("head", "draft_head", "draft_short"),
         ):
             for call in module_calls(mod, names):
@@ -132,6 +133,9 @@ class Caller:
         variable, function = kernel
         rest = function.params[len(args) :]
         args = [*args, *(self._supplied[param.name] for param in rest if param.name in self._supplied)]
+        if len(args) == len(function.params):  # it writes nothing else
+            assert changed is not None
+            return [relax.call_tir_inplace(variable, args, [changed], args[changed].ty)]
         *others, out = (param.ty for param in function.params[len(args) :])
         types = [_with_rows(each, shape[0]) for each in others]
         if len(out.shape) == 2:
@@ -161,5 +165,7 @@ def _name(op: Op) -> str:
         words += [matrix.format.name, f"{rows}x{matrix.columns}"]
         if matrix.paired:
             words.append("gated")
-    words += [flag for flag in ("residual", "norm", "quantize", "window") if getattr(op, flag, False)]
+    words += [
+        flag for flag in ("residual", "norm", "quantize", "window", "cross") if getattr(op, flag, False)
+    ]
     return "_".join(words)

@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from tvm_stack.compiler.passes.cross import split_cross
 from tvm_stack.ir.calls import token_axis, tokens_first
 from tvm_stack.ir.graph import Graph, graph_pass
 from tvm_stack.ir.views import movement, view_of
@@ -33,8 +34,9 @@ def split_head(mod: tvm.IRModule, _: object) -> tvm.IRModule:
     too runs only for the rows asked for.
     """
     graph = Graph(mod["main"])
+    cross = split_cross(graph)
     layers, head = split_step(graph, graph.result, graph.params)
-    return named_module(layers=layers, head=head)
+    return named_module(layers=layers, head=head, **cross)
 
 
 def split_step(

@@ -32,10 +32,10 @@ def fuse_qkv(graph: Graph) -> None:
         return graph.match_op(var, Linear) is not None
 
     for var in graph.order:
-        if graph.match_op(var, Attention):
-            projections = [
-                found for found in graph.ancestors(graph.value(var), stop=is_linear) if is_linear(found)
-            ]
+        if attention := graph.match_op(var, Attention):
+            op, _, inputs = attention
+            sides = relax.Tuple(inputs[op.cross :])  # a source's rows make only its K and V
+            projections = [found for found in graph.ancestors(sides, stop=is_linear) if is_linear(found)]
             by_format = collections.defaultdict(list)  # a Q4_K_M file has V in a wider one than Q and K
             for projection in projections:
                 if match := graph.match_op(projection, Linear):

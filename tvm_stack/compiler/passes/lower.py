@@ -2,8 +2,10 @@
 
 layers(tokens, positions, sequences, *block_tables, runs?, slots?, pools, weights) -> states
 head(rows, *states, weights) -> logits
+cross(a source's rows, positions, sequences, its block table, pools, weights), for an encoder-decoder
 
-Layers with the same window share a block table. The tables are in the order of `group_windows`.
+Layers with the same window share a block table. The tables are in the order of `group_windows`,
+and then comes that of cross-attention.
 Only a model with recurrent layers takes `runs` and `slots`. Their pools follow those of attention.
 A draft head's `draft_layers` takes the same tables and pools, among which are its own.
 On a GPU, both take one more argument: the integer `deterministic`, 0 or 1.
@@ -12,14 +14,15 @@ On a GPU, both take one more argument: the integer `deterministic`, 0 or 1.
 import tvm
 from tvm import relax, tirx
 
-from tvm_stack.artifact.entry_points import group_windows
+from tvm_stack.artifact.entry_points import CROSS, CROSS_WINDOW, group_windows
 from tvm_stack.artifact.profiles import CpuProfile, Profile
+from tvm_stack.compiler.passes.folding import writes_own_pages
 from tvm_stack.compiler.passes.kernel_set import Caller, KernelSet
 from tvm_stack.compiler.tuned.templates import TunedTemplates
 from tvm_stack.formats import ArrayType
-from tvm_stack.ir.calls import OpCall, module_calls, shape_of, step_inputs
+from tvm_stack.ir.calls import OpCall, attention_ops, module_calls, shape_of, step_inputs
 from tvm_stack.ir.graph import Graph
-from tvm_stack.ops import DETERMINISTIC, Attention, Op, Recurrent
+from tvm_stack.ops import DETERMINISTIC, Attention, Op, Recurrent, WriteSource
 from tvm_stack.runtime.step_size import MODEST_ROWS, MODEST_TOKENS
 
 BLOCK_TABLE = "block_table"  # begins the name of each such parameter
@@ -35,13 +38,20 @@ def _planned_bounds(profile: Profile) -> dict[str, int]:
     if isinstance(profile, CpuProfile):
         return {
             "layers": tokens,
+            CROSS: tokens,
             "head": rows,
             "draft_input": tokens,
             "draft_layers": tokens,
             "draft_head": rows,
             "draft_short": rows,
         }
-    return {"layers": min(tokens, MODEST_TOKENS), "head": min(rows, MODEST_ROWS)}
+    tokens = min(tokens, MODEST_TOKENS)
+    return {"layers": tokens, CROSS: tokens, "head": min(rows, MODEST_ROWS)}
+
+
+def _window(op: Attention) -> int:
+    """Names the group of its pages."""
+    return op.window if writes_own_pages(op) else CROSS_WINDOW
 
 
 class Lowering:
@@ -61,9 +71,9 @@ class Lowering:
     def _run(self, mod: tvm.IRModule) -> tvm.IRModule:
         calls, self.inputs = module_calls(mod), step_inputs(mod)
         self.kernels.add_parameters(mod)
-        layers = sorted((call.layer, call.op) for call in calls if isinstance(call.op, Attention))
+        layers = attention_ops(mod).items()
         self.pools = [ArrayType((op.page_elements,), op.pool_dtype) for _, op in layers]
-        self.pool_windows = [op.window for _, op in layers]
+        self.pool_windows = [_window(op) for _, op in layers]
         self._pool_index = {layer: index for index, (layer, _) in enumerate(layers)}
         slots = sorted(
             (call.layer, call.op.state_elements) for call in calls if isinstance(call.op, Recurrent)
@@ -85,10 +95,13 @@ class Lowering:
     def _lower(self, graph: Graph, name: str) -> relax.Function:
         weights = self.kernels.weights_parameter()
         batch, width, deterministic = (tirx.Var(name, "int64") for name in ("batch", "width", DETERMINISTIC))
-        sequences = relax.Var("sequences", graph.params[0].ty)
+        sequences = relax.Var("sequences", relax.TensorType(shape_of(graph.params[0])[:1], "int32"))
+        named, written = {str(param.name): param for param in graph.params}, list[relax.Var]()
         tables, pages = {}, {}  # by window
-        for index, window in enumerate(group_windows(self.pool_windows)):
-            suffix = f"_{window}" if index else ""
+        for index, window in enumerate(
+            [*group_windows(self.pool_windows), *{CROSS_WINDOW} & {*self.pool_windows}]
+        ):
+            suffix = "" if not index else "_cross" if window == CROSS_WINDOW else f"_{window}"
             tables[window] = relax.Var(BLOCK_TABLE + suffix, relax.TensorType((batch, width), "int32"))
             pages[window] = tirx.Var("pages" + suffix, "int64")
         slot_plan = [
@@ -117,17 +130,27 @@ class Lowering:
             if not isinstance(call.op, Attention):
                 return None
             pool = graph.emit(relax.TupleGetItem(pools, self._pool_index[call.layer]), "pool")
-            plan = [graph.params[1], sequences, tables[call.op.window]]
+            plan = [graph.params[1], sequences, tables[_window(call.op)]]
+            if isinstance(call.op, WriteSource):
+                written.append(graph.emit(in_place(call.op, [*inputs, *plan, pool], [])[0]))
+                return written[-1]
+            ends = [named["cross_ends" if call.op.cross else "ends"]] if call.op.takes_ends else []
             if call.op.writes:
-                return in_place(call.op, [*inputs, *plan, pool], sinks)[-1]
-            # Reading the write's results orders the two kernels, and keeps the write alive.
-            pool, queries = map(graph.emit, in_place(call.op.for_writing, [*inputs, *plan, pool], []))
-            args = [queries, *plan, pool, *sinks]
+                return in_place(call.op, [*inputs, *plan, *ends, pool], sinks)[-1]
+            queries = inputs[0]
+            if not call.op.cross:  # reading the write's results orders the two kernels, and keeps it alive
+                pool, queries = map(graph.emit, in_place(call.op.for_writing, [*inputs, *plan, pool], []))
+            args = [queries, *plan, *ends, pool, *sinks]
             return caller.call(self.kernels.kernel(call.op), args, shape_of(queries))[-1]
 
         self.kernels.lower_calls(graph, weights, deterministic, with_state)
         plans = [sequences, *tables.values(), *(slot_plan if self.recurrent and name == "layers" else [])]
         inputs = [*graph.params, *plans, pools] if name in ("layers", "draft_layers") else graph.params
+        if name == CROSS:
+            inputs, graph.result = (
+                [*graph.params, sequences, tables[CROSS_WINDOW], pools],
+                relax.Tuple(written),
+            )
         constants = [weights, deterministic] if self.switches_order else [weights]
         # The VM checks the shapes of inputs only; each kernel checks its own weights.
         return graph.function([*inputs, *constants]).with_attr("num_input", len(inputs))

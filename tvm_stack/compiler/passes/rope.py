@@ -45,6 +45,12 @@ def fuse_rope(graph: Graph) -> None:
         if not (match := graph.match_op(var, Attention)):
             continue
         op, call, inputs = match
+        if op.cross:  # it takes its queries as they are
+            keys, values = (_plain(graph, x, op.k, op.head_dim) for x in inputs[1:])
+            rows = [as_rows(graph.emit, x) for x in (inputs[0], keys.source, values.source)]
+            op = replace(op, k=keys.heads, v=values.heads)
+            graph.define(var, call_op(replace(call, op=op), rows, shape_of(var)))
+            continue
         pairs = list(zip(inputs, op.layouts.values(), strict=True))
         q, k, *v = (_plain(graph, x, heads, op.head_dim) for x, heads in pairs)
         turned = [
