@@ -9,8 +9,7 @@ from tvm_stack.building.check import StepInterpreter
 from tvm_stack.checkpoints.hub import SourceOptions, locate
 from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.formats import FORMATS
-from tvm_stack.frontend.decoder.importer import import_decoder
-from tvm_stack.frontend.decoder.source import SourceModel
+from tvm_stack.frontend.decoder.importer import import_decoder, read_source
 from tvm_stack.frontend.decoder.to_relax import Precision
 from tvm_stack.ir.calls import module_calls
 
@@ -34,7 +33,7 @@ def build_and_compare(source, folder, reference=None, **options):
 
 
 def open_source(folder, **options):
-    return SourceModel(locate(str(folder), options=SourceOptions(**options)))
+    return read_source(locate(str(folder), options=SourceOptions(**options)))
 
 
 def fused_graph(source, quant="f32"):

@@ -85,9 +85,9 @@ def test_damaged_configuration(checkpoint):
     refused(checkpoint, SourceError, "config.json as JSON")
 
 
-def test_an_encoder_decoder_is_refused_before_its_weights_are_needed(tmp_path):
-    transformers.T5Config().save_pretrained(tmp_path / "model")
-    refused(tmp_path / "model", UnsupportedModelError, "encoder-decoder")
+def test_an_encoder_decoder_of_raw_sound_is_refused_before_its_weights_are_needed(tmp_path):
+    transformers.MoonshineConfig(vocab_size=8).save_pretrained(tmp_path / "model")
+    refused(tmp_path / "model", UnsupportedModelError, "encoder takes input_values")
 
 
 @pytest.mark.parametrize(

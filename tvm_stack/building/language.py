@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import GRAPH_FILE, Calibration, Manifest, ModelInfo, Rounding
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.profiles import Profile
 from tvm_stack.artifact.weights import Part, Shifts, Weight
 from tvm_stack.artifact.writer import staged_folder, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.building.check import check_graph, source_logits
 from tvm_stack.building.draft_head import HeadBuild
+from tvm_stack.building.encoder import EncoderBuild
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.own_text import write_own_text
 from tvm_stack.building.ranks import Ranks
@@ -31,6 +33,7 @@ from tvm_stack.compiler.pipeline import PassRunner, graph_passes
 from tvm_stack.errors import BuildError, GenerationError
 from tvm_stack.formats import FORMATS, Format, dequantize, quantize
 from tvm_stack.formats.codec import Floats
+from tvm_stack.frontend.decoder.encoder_decoder import EncoderDecoder
 from tvm_stack.frontend.decoder.importer import import_decoder, open_decoder, refusal
 from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
 from tvm_stack.frontend.decoder.to_relax import Precision
@@ -95,6 +98,9 @@ class _Build:
         progress: Progress,
     ) -> None:
         self.source, self.kept = source, KeptValues(source, options.quant, options.quant_given)
+        self._encoder, self._towers = None, dict[Modality, Manifest]()
+        if isinstance(source, EncoderDecoder):
+            self._encoder = EncoderBuild(source, options, folder, progress)
         self._head = HeadBuild(source, options, progress)
         self._options, self._backends, self._folder, self._progress = options, backends, folder, progress
         self.spool, self._mends = Spool(folder, self.kept.encode), Mends()
@@ -104,7 +110,9 @@ class _Build:
         match_rules(source, options.recipe.rules, among=matrices)  # only the graph tells which are routers
         self._model = _describe(self._graph, source, options)
         self._ranks = Ranks(self._main, self._model, options) if options.ranks > 1 else None
-        self._text = export_source_text(source.location, folder, self._model.vocab_size)
+        self._text = export_source_text(source.location, folder, self._model.vocab_size, source.config)
+        if self._encoder:
+            self._model, self._text = self._encoder.described(self._graph, self._model, self._text)
         self._samples = Samples(folder, self._text, self._model, options.recipe.text)
 
     def run(self) -> Manifest:
@@ -120,6 +128,8 @@ class _Build:
             )
         sequences = self._samples.for_calibration(recipe.tokens) if recipe.text else None
         error = self._check(self.kept.importance)
+        if self._encoder:
+            self._towers = self._encoder.towers(self._samples.for_measuring())
         with self._progress.stage(
             f"Rounding the weights to {self.kept.quant}, and measuring what that loses"
         ):
@@ -213,6 +223,7 @@ class _Build:
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
         manifest = Manifest(
             ranks=ranks,
+            towers=self._towers,
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,
             name=location.name,
@@ -273,7 +284,8 @@ class _Build:
 
     def _calibrate_by_default(self, plain: Manifest, meter: Meter) -> Manifest:
         """The user did not ask for it, so the plain rounding stays if calibration turns out no better."""
-        tokens, note = default_effort(self._fitted, self._weights, meter.predicts_text)
+        fitted = [] if self.source.modality == "audio" else self._fitted  # a build has no speech to fit to
+        tokens, note = default_effort(fitted, self._weights, meter.predicts_text)
         if note:
             self._progress.note(note)
         if not tokens:
@@ -297,8 +309,10 @@ class _Build:
     def _calibrate(
         self, manifest: Manifest, meter: Meter, tokens: int, sequences: NDArray[np.int32] | None
     ) -> Manifest:
-        """Without `sequences`, the model writes up to so many tokens."""
-        if sequences is None:
+        """Without `sequences`, a decoder writes up to so many tokens."""
+        if sequences is None and self._encoder:
+            sequences = self._samples.for_calibration(tokens)
+        elif sequences is None:
             openings, length = self._samples.openings(tokens)
             count = len(openings) * length
             with self._progress.stage(f"Letting the model write {count} tokens", count) as advance:
@@ -341,7 +355,7 @@ def _has_chosen_format(weight: Weight) -> bool:
 
 
 def _describe(graph: tvm.IRModule, source: SourceModel, options: BuildOptions) -> ModelInfo:
-    inputs, outputs = len(source.module.get_input_embeddings().weight), shape_of(graph["head"].body)[1]
+    inputs, outputs = source.input_vocab_size, shape_of(graph["head"].body)[1]
     if inputs < outputs:
         raise refusal(source, f"it predicts {outputs} tokens, but can read only {inputs} of them back")
     return ModelInfo(

@@ -22,6 +22,11 @@ AUTO_CLASSES = {
     "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
 }
+_ENCODER_DECODER_CLASSES = (
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForImageTextToText",
+)
 
 
 def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
@@ -30,11 +35,12 @@ def auto_class(config: Any, trust_remote_code: bool = False) -> Any:
     Some types have both a wrapper and a class for text alone. The config's `architectures` then chooses.
     """
     own = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
-    stock = [name for name in AUTO_CLASSES if type(config) in getattr(transformers, name)._model_mapping]
+    names = _ENCODER_DECODER_CLASSES if config.is_encoder_decoder else AUTO_CLASSES
+    stock = [name for name in names if type(config) in getattr(transformers, name)._model_mapping]
     stated = config.architectures or ()
     found = [
-        *(name for name in AUTO_CLASSES if name in own),
-        *(name for name in stock if AUTO_CLASSES[name].get(config.model_type) in stated),
+        *(name for name in names if name in own),
+        *(name for name in stock if AUTO_CLASSES.get(name, {}).get(config.model_type) in stated),
         *stock,
     ]
     return getattr(transformers, found[0]) if found else None

@@ -45,7 +45,7 @@ class Evaluation:
             if absent or each in self._varying or is_random(each):
                 self._varying.add(node)
                 raise VariesError(node.name)
-            new = [x for x in _operands(each) if x not in found and x not in self._values]
+            new = [x for x in operands(each) if x not in found and x not in self._values]
             found.update(new)
             waiting += new
         return sorted(found)
@@ -58,10 +58,10 @@ class Evaluation:
             return self._number(traced)
         if (fill := fill_value(node)) is not None:
             return torch.tensor(fill, dtype=torch.float64).to(traced.dtype).expand(self.shape(node))
-        operands = _operands(node)
+        read = operands(node)
 
         def real(x: fx.Node) -> Any:
-            if x in operands:
+            if x in read:
                 return self._values[x]
             return torch.zeros((), dtype=x.meta["val"].dtype).expand(self.shape(x))
 
@@ -79,7 +79,7 @@ class Evaluation:
         return traced.node.pytype(expression.subs(dict.fromkeys(expression.free_symbols, self.length)))
 
 
-def _operands(node: fx.Node) -> list[fx.Node]:
+def operands(node: fx.Node) -> list[fx.Node]:
     """The inputs whose values it reads, and not only their shapes or types."""
     if isinstance(node.meta.get("val"), SYMBOLIC) or fill_value(node) is not None:
         return []

@@ -3,9 +3,11 @@
 import tvm
 
 from tvm_stack.checkpoints.hub import Location
+from tvm_stack.checkpoints.reading import config_fields, make_config
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.decoder.cached_generation import context_with_cache, refuse_cache_settings
+from tvm_stack.frontend.decoder.encoder_decoder import EncoderDecoder
 from tvm_stack.frontend.decoder.latent import cache_latents
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.decoder.to_relax import Precision, to_relax
@@ -20,16 +22,21 @@ def open_decoder(location: Location) -> SourceModel:
     )
     if location.source.revision and not present:
         _refuse_architecture(location)
-        return SourceModel(location)
+        return read_source(location)
     try:
-        return SourceModel(location)
+        return read_source(location)
     except UnsupportedModelError:
         _refuse_architecture(location)  # first, since weights in another form would not help then
         raise
 
 
+def read_source(location: Location, weights: bool = True) -> SourceModel:
+    encodes = make_config(location, config_fields(location)).is_encoder_decoder
+    return (EncoderDecoder if encodes else SourceModel)(location, weights)
+
+
 def _refuse_architecture(location: Location) -> None:
-    _import(SourceModel(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
+    _import(read_source(location, weights=False), Precision(FORMATS["f32"], FORMATS["f32"], "float32"))
 
 
 def import_decoder(source: SourceModel, precision: Precision) -> tvm.IRModule:

@@ -12,6 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from tvm_stack.frontend.decoder.masks import CAUSAL, Mask, Window
 
 IMPLEMENTATION = "tvm_stack_paged"
+NO_MASK = "its attention has no mask"
 _MAX_HEAD_DIM = 512  # kernels keep a tile of heads on the stack, or in shared memory
 # Arguments of an attention function that do not change its result. The window is read from the mask.
 _HARMLESS = {
@@ -38,6 +39,9 @@ class AttentionCall:
     problems: tuple[str, ...] = ()  # tracing goes on past them, so that one error can list them all
     slopes: tuple[float, ...] = ()  # ALiBi's, as in the Attention op
     window: Window = CAUSAL  # read off the mask once the trace is done
+    cross: bool = False  # likewise, by where its keys come from
+    biased: bool = False  # in place of sinks, the op has a bias of its scores, and then that bias's table
+    buckets: tuple[int, ...] = ()  # the table's row for each distance
 
 
 attention_calls: contextvars.ContextVar[list[AttentionCall]] = contextvars.ContextVar("attention_calls")
@@ -68,6 +72,7 @@ def _attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     problems = [
@@ -77,9 +82,12 @@ def _attention(
     ]
     mask = attention_mask if isinstance(attention_mask, Mask) else None
     if mask is None:
-        problems.append(f"its attention has {'no mask' if attention_mask is None else 'a mask of its own'}")
+        problems.append(NO_MASK if attention_mask is None else "its attention has a mask of its own")
+    if position_bias is not None and s_aux is not None:
+        problems.append("its attention has both sinks and a position bias")
     scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    return attend(query, key, value, scale, mask, float(softcap or 0), s_aux, problems=problems), None
+    softcap = float(softcap or 0)
+    return attend(query, key, value, scale, mask, softcap, s_aux, bias=position_bias, problems=problems), None
 
 
 def attend(
@@ -91,6 +99,7 @@ def attend(
     softcap: float = 0.0,
     sinks: torch.Tensor | None = None,
     *,
+    bias: torch.Tensor | None = None,
     slopes: Sequence[float] = (),
     window: Window = CAUSAL,
     problems: Sequence[str] = (),
@@ -104,9 +113,9 @@ def attend(
     if dim > _MAX_HEAD_DIM:
         problems.append(f"its head size is {dim}, over the limit of {_MAX_HEAD_DIM},")
     calls = attention_calls.get()
-    calls.append(
-        AttentionCall(heads, key.shape[1], dim, scale, mask, softcap, tuple(problems), tuple(slopes), window)
-    )
+    fields = heads, key.shape[1], dim, scale, mask, softcap, tuple(problems), tuple(slopes), window
+    calls.append(AttentionCall(*fields, biased=bias is not None))
+    sinks = sinks if bias is None else bias
     rows = (_widened(x, dim).transpose(1, 2).flatten(0, 1).flatten(1) for x in (query, key, value))
     out = torch.ops.tvm_stack.attention(*rows, sinks, mask.tensors if mask else [], len(calls) - 1)
     out = out.view(batch, tokens, heads, dim)

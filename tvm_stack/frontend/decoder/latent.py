@@ -57,7 +57,11 @@ def cache_latents(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _find(graph: TensorGraph, var: relax.Var) -> _Found | None:
-    if not (match := graph.match_op(var, Attention)) or match[0].k.count != match[0].q.count:
+    if (
+        not (match := graph.match_op(var, Attention))
+        or match[0].k.count != match[0].q.count
+        or match[0].cross
+    ):
         return None
     heads, sources = match[0].q.count, dict[relax.Var, int]()
     k, v = (_Elements(*_trace(graph, x, sources).reshape(2, heads, -1)) for x in match[2][1:])

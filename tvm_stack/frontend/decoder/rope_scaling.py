@@ -10,7 +10,10 @@ from tvm_stack.errors import BuildError
 
 _EXAMPLE = """'{"rope_type": "yarn", "factor": 4}'"""
 _CONTEXT, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
-_OTHER_CONTEXT_KEYS = ("max_seq_len", "max_sequence_length", "seq_length", "max_target_positions", "n_ctx")
+_OTHER_CONTEXT_KEYS = (
+    *("max_seq_len", "max_sequence_length", "seq_length"),
+    *("max_target_positions", "n_ctx", "n_positions"),
+)
 _UNSTATED_CONTEXT = 2048  # as in vLLM
 _LONGEST_CONTEXT = 2**24  # RoPE takes positions as f32, which counts no further
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.weights import Part, Weight
 from tvm_stack.checkpoints.checkpoint import FLOAT_TYPES, LazyTensor
 from tvm_stack.checkpoints.draft_heads import mtp_tensors
@@ -41,6 +42,7 @@ class SourceModel:
     """Each parameter of `module` is a single NaN, expanded to its shape; `tensors` has the real ones."""
 
     state_widths: tuple[int, ...] = ()  # of the floats that `outputs` takes for each token
+    modality: Modality | None = None  # of an encoder-decoder's source
 
     def __init__(self, location: Location, weights: bool = True) -> None:
         """Without `weights` it can be traced, but not run, and nothing is downloaded."""
@@ -71,6 +73,10 @@ class SourceModel:
     @property
     def parameter_count(self) -> int:
         return sum(x.numel() for name, x in self.module.named_parameters() if name in self.text_parameters)
+
+    @property
+    def input_vocab_size(self) -> int:
+        return len(self.module.get_input_embeddings().weight)
 
     def named_parameters(self) -> Iterator[tuple[str, Any]]:
         """By their names in `tensors`."""
@@ -105,7 +111,15 @@ class SourceModel:
         With `lengths`, each sequence is the start of a text that long, which matters to some kinds of RoPE.
         """
         with self.running(weight_scale), self.rotary.in_texts_of(lengths):
-            return self.module(input_ids=torch.from_numpy(tokens).long(), use_cache=False).logits.numpy()
+            return self.call(torch.from_numpy(tokens).long()).numpy()
+
+    def call(self, tokens: torch.Tensor) -> torch.Tensor:
+        """The module's logits for [sequences, length] tokens. The caller supplies its weights."""
+        return self.module(input_ids=tokens, use_cache=False).logits
+
+    def encoded(self, tokens: NDArray[np.int32]) -> NDArray[np.float32] | None:
+        """For an encoder-decoder, the rows that `logits` attends to: [sequences, rows, width]."""
+        return None
 
     @contextlib.contextmanager
     def running(self, weight_scale: float = 1.0) -> Iterator[None]:
@@ -159,11 +173,12 @@ class SourceModel:
 def _read_config(location: Location) -> Any:
     config = make_config(location, config_fields(location))
     kind, model = config.model_type, location.source.model
-    if config.is_encoder_decoder:
-        raise UnsupportedModelError(
-            f"{model} is an encoder-decoder model ({kind}). Only decoders can be built."
-        )
     if not auto_class(config, location.options.trust_remote_code):
+        if config.is_encoder_decoder:
+            raise UnsupportedModelError(
+                f"{model} ({kind}) is an encoder-decoder that does not write text. For one forward pass, "
+                "give it --example-inputs."
+            )
         raise UnsupportedModelError(
             f"{model} ({kind}) is not a causal language model, nor does it wrap one. Only those build."
         )

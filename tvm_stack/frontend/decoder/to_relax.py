@@ -13,6 +13,7 @@ from torch import fx
 from tvm import relax, tirx
 
 from tvm_stack.artifact.weights import Part, Weight
+from tvm_stack.checkpoints.checkpoint import rearranged
 from tvm_stack.checkpoints.refusals import Refusals
 from tvm_stack.formats import FORMATS, Format
 from tvm_stack.frontend.builder import Builder
@@ -162,7 +163,7 @@ class _Importer(Walker):
                 self._survey_attention(node)
         if mixing:
             self.refusals.raise_any()
-        context, vocabulary = self.source.max_context, len(self.source.module.get_input_embeddings().weight)
+        context, vocabulary = self.source.max_context, self.source.input_vocab_size
         largest = dict(zip(self.program.graph_signature.user_inputs, (vocabulary - 1, context), strict=False))
         for node in overflowing(
             [*self.program.graph.find_nodes(op="placeholder"), *nodes], constants, largest, context
@@ -172,10 +173,9 @@ class _Importer(Walker):
     def _survey_attention(self, node: fx.Node) -> None:
         layer, sinks = self.layers[node.args[5]], node.args[3]
         problems = list(layer.problems)
-        if sinks is not None and (
-            sinks.name not in self.parameters or sinks.meta["val"].shape != (layer.heads,)
-        ):
-            problems.append("its attention sinks are not one stored number for each head")
+        if sinks is not None and not layer.buckets:
+            if layer.cross or sinks.name not in self.parameters or sinks.meta["val"].shape != (layer.heads,):
+                problems.append("its attention sinks are not one stored number for each head")
         for problem in problems:
             self.refusals.add(problem, node)
 
@@ -314,10 +314,21 @@ class _Importer(Walker):
             chunked=layer.window.chunked,
             slopes=layer.slopes,
             softcap=layer.softcap,
-            sinks=sinks is not None,
+            sinks=sinks is not None and not layer.buckets,
+            cross=layer.cross,
+            distances=len(layer.buckets),
         )
-        call = OpCall(op, None if sinks is None else self._stored(sinks, (layer.heads,)), index)
-        return self.graph.call(call, inputs[:3], (self.tokens, q.width))
+        weight = sinks and (self._biases(sinks, layer) if layer.buckets else self._stored(sinks, (q.count,)))
+        return self.graph.call(OpCall(op, weight, index), inputs[:3], (self.tokens, q.width))
+
+    def _biases(self, table: fx.Node, layer: AttentionCall) -> Weight:
+        """Each head's bias for each distance, which joins the source's tensors."""
+        own, tensors = self.parameters[table.name], self.source.tensors
+        name = f"{own}:distances"
+        if own in tensors:
+            tensors[name] = rearranged(tensors[own], lambda rows: rows[list(layer.buckets)].T)
+        shape = layer.heads, len(layer.buckets)
+        return Weight(f"{name}:f32", shape, FORMATS["f32"], (Part(name, layer.heads),))
 
 
 def _skip_idle_copies(graph: fx.Graph) -> None:

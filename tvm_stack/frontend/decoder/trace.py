@@ -13,7 +13,9 @@ from tvm_stack.frontend.decoder.context_length import (
     context_within_tables,
     traced_context,
 )
+from tvm_stack.frontend.decoder.cross import find_cross_attention
 from tvm_stack.frontend.decoder.dense_experts import replace_dense_experts
+from tvm_stack.frontend.decoder.distance_bias import read_distance_biases
 from tvm_stack.frontend.decoder.functionalize import simplify_masked_writes, without_writes
 from tvm_stack.frontend.decoder.indexers import context_with_indexers, without_indexers
 from tvm_stack.frontend.decoder.interfaces import IMPLEMENTATION, AttentionCall, attention_calls
@@ -58,6 +60,9 @@ def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[Atten
     except Exception as error:  # the model's own code, under a tracer
         raise UnsupportedModelError(_explain(error, source.module)) from error
     source.max_context = context_within_tables(program, source.max_context)
+    if source.modality:
+        find_cross_attention(program, calls)
+    read_distance_biases(program, calls, source.max_context)
     _read_masks(program, calls, source.max_context)
     simplify_masked_writes(program.graph)
     replace_spelled_attention(program, source.max_context)
