@@ -209,4 +209,7 @@ def test_on_a_gpu_with_graphs_wrong_guesses_and_a_cache_hit(published, tmp_path,
     # Five sequences are padded to a graph for eight, and each step is sent before the last one is read.
     prompts = [TEXTS[0, i : 2 * i + 13].tolist() for i in range(5)]
     (done,) = on_device(complete_together, artifact, device, prompts, [{"max_tokens": 5, **GREEDY}])
-    assert [each.token_ids for each in done] == [generated(model, prompt, 5) for prompt in prompts]
+    answers = {tuple(prompt): generated(model, prompt, 9) for prompt in prompts}
+    assert [each.token_ids for each in done] == [answer[:5] for answer in answers.values()]
+    done, overlapped, stats = on_device(engine.guessed, artifact, device, answers)
+    assert done == list(answers.values()) and overlapped and 5 < stats.accepted_tokens < stats.drafted_tokens

@@ -5,12 +5,14 @@ import functools
 from tests.conformance import on_cuda, on_rocm, on_vulkan
 from tests.conformance.specs import make_kernel
 from tvm_stack.compiler.functions import signature
-from tvm_stack.kernels.gpu import attention, logits, matmul, sampling
+from tvm_stack.kernels.gpu import attention, cutoffs, logits, matmul, sampling
 
 # A machine is a module that can run one kind of GPU's kernels here. `on_cuda` shows what each has.
 _MACHINES = [on_cuda, on_rocm, on_vulkan]
 PROFILES = {name: profile for machine in _MACHINES for name, profile in machine.PROFILES.items()}
-_STEP_FUNCTIONS = {each.__name__: each for each in (sampling.sample, logits.edit, logits.mask, logits.score)}
+_STEP_FUNCTIONS = {
+    each.__name__: each for each in (sampling.sample, cutoffs.cut, logits.edit, logits.mask, logits.score)
+}
 
 
 def machine(profile):

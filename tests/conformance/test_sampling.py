@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tests.conformance.sampling import probabilities
-from tests.conformance.targets import FLOAT_PROFILES, Gpu, on_each_gpu_kind
+from tests.conformance.targets import FLOAT_PROFILES, Gpu, on_each_gpu_kind, site
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampling.sampler import Sampler
-from tvm_stack.runtime.batch import NOT_FINITE, Draw, Sampling
+from tvm_stack.runtime.batch import NOT_FINITE, Cutoffs, Draw, Sampling
 from tvm_stack.runtime.edits import LARGEST, Change, Edits, Operation
 from tvm_stack.runtime.orders import Writer, drawn_result
 from tvm_stack.runtime.packet import id_mask, needs_search, settings_of
@@ -86,6 +86,41 @@ def written(rows):
     writer, orders = Writer(np.zeros(len(rows), np.int32), rows, VOCAB), np.zeros(8 * VOCAB, np.int32)
     (chunk,), length = writer.write(orders, 0, len(rows), len(rows))
     return orders[:length], chunk, writer.places
+
+
+@on_each_gpu_kind
+def test_cutoffs_follow_the_other_filters_and_leave_other_rows_alone(target):
+    """Draws at the very ends find the first and the last id that is kept."""
+    rng = np.random.default_rng(5)
+    logits, allowed = 2 * rng.standard_normal(VOCAB, np.float32), np.flatnonzero(rng.random(VOCAB) < 0.9)
+    logits[allowed[0]] = 10  # so likely that it is not typical
+    kinds = [
+        (Draw(1), Cutoffs(0.3)),
+        (Draw(1), Cutoffs(0.0, 0.9, 0.9)),
+        (Draw(0.7, top_k=900, top_p=0.9), Cutoffs(0.8, 0.002, 0.5)),
+        (Draw(1.3, min_p=1e-4), Cutoffs(epsilon=0.001)),
+        (Draw(0.5), Cutoffs(eta=0.9)),
+        (Draw(1e5), Cutoffs(0.5, 0.1, 0.1)),
+        (Draw(1), None),
+    ]
+    rows = [Sampling(d._replace(uniform=u), cutoffs=own) for d, own in kinds for u in (0, 0.6, 1 - 2**-53)]
+    chances = [probabilities(logits[allowed], row.draw, row.cutoffs) for row in rows]
+    expected = [
+        allowed[np.flatnonzero(own)[(own.cumsum() - own)[own > 0] <= row.draw.uniform][-1]]
+        for own, row in zip(chances, rows, strict=True)
+    ]
+    orders, chunk, _ = written(rows)
+    inputs = np.tile(logits, (len(rows), 1)), settings_of([row.draw for row in rows]), id_mask(allowed, VOCAB)
+    shared = {
+        param.name: target.keep(np.zeros((len(rows), *param.shape[1:]), param.dtype))
+        for param in site.params(target.profile, "sample", (VOCAB,))
+        if param.name in ("peak", "found")
+    }
+    rest = {"search": 1, "twice": False, **shared}
+    drawn = target.call("sample", (VOCAB,), *inputs, drawn=np.zeros(len(rows), np.int32), **rest)
+    table = {"orders": orders, "table": chunk.cut.start, "count": chunk.cut.entries, "typical": chunk.typical}
+    assert target.call("cut", (VOCAB,), *inputs, drawn=drawn, **table, **rest).tolist() == expected
+    assert expected[0] != allowed[0]
 
 
 @on_each_gpu_kind

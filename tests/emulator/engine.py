@@ -93,6 +93,22 @@ def answer(artifact, alone, together, kind=None):
         return [first, *pool.map(complete, together)], batches[:steps_alone], batches[steps_alone:]
 
 
+def guessed(artifact, kind, answers):
+    """Greedy answers that an `Oracle` guesses; whether the device judged any guesses; and the statistics."""
+    with (
+        pytest.MonkeyPatch.context() as patches,
+        mock.patch("tvm_stack.loading._drafters", return_value=[Oracle(answers)]),
+        tvm_stack.load(artifact, kind, max_context=64, max_batch=24) as model,
+        mock.patch.object(model.runner, "submit", wraps=model.runner.submit) as submit,
+        ThreadPoolExecutor(len(answers)) as pool,
+    ):
+        always_guess(patches)
+        options = {"temperature": 0, "ignore_eos": True}
+        done = list(pool.map(lambda p: model.complete(p, max_tokens=len(answers[p]), **options), answers))
+        judged = any(len(call.args[0].guesses) for call in submit.call_args_list)
+        return [each.token_ids for each in done], judged, model._engine.stats()
+
+
 def answer_on_each(artifact, devices, prompt):
     """Each device's summary and tokens, from models that load and run side by side."""
 
@@ -118,9 +134,13 @@ def serve(artifact, rounds, variant="graphs", cancel=None, end_ids=(), answers=N
         "plain queue": [mock.patch.dict(gpu_runner.QUEUES, dict.fromkeys(gpu_runner.QUEUES, PlainQueue))],
         "host sampling": [mock.patch.object(gpu_runner, "GpuRunner", runner.VmRunner)],
         "failed check": [_without_kernel("mask")],
+        "failed cutoffs": [_without_kernel("cut")],
         "earlier functions": [mock.patch.object(gpu_runner.GpuRunner, "function", _earlier_function)],
         # As with NCCL, but by way of the host.
-        "ranks overlap": [mock.patch("tvm_stack.runtime.parallel.gpu_runner.GpuRankRunner.overlaps", True)],
+        "ranks overlap": [
+            mock.patch("tvm_stack.runtime.parallel.gpu_runner.GpuRankRunner.overlaps", True),
+            _without_kernel("cut"),  # so that some rows go to the host
+        ],
         "small orders": [mock.patch.object(orders, "part_sizes", lambda rows, _: [1] * len(rows))],
     }
     with ExitStack() as stack:
@@ -150,7 +170,7 @@ def _without_kernel(name):
 def edits_without(artifact, name):
     """Whether a runner would trust its kernels, if that one did nothing."""
     with _without_kernel(name), tvm_stack.load(artifact, device.kind(), max_context=16, max_batch=1) as model:
-        return model.runner.edits
+        return model.runner.edits and model.runner.cuts
 
 
 def _earlier_function(runner, name):

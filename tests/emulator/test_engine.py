@@ -132,7 +132,14 @@ FEATURES = [
         "logprobs": 0,
     },
     {"temperature": 0, "logit_bias": {7: 30, 8: 29}, "presence_penalty": 2, "prompt_logprobs": 1},
-    {"temperature": 2, "seed": 6, "min_tokens": 8, "stop_token_ids": list(range(130, 259))},
+    {
+        "temperature": 2,
+        "seed": 6,
+        "typical_p": 0.4,
+        "eta_cutoff": 0.6,
+        "min_tokens": 8,
+        "stop_token_ids": list(range(130, 259)),
+    },
 ]
 
 
@@ -203,7 +210,7 @@ def test_two_ranks_replay_graphs_between_their_sums_and_only_the_first_samples(l
     assert calls["download_bytes"] == 4 * (config.hidden_size * terms + 9 + 6)
 
 
-@pytest.mark.parametrize("kernel", ["edit", "mask", "score", "pick", "accept", None])
+@pytest.mark.parametrize("kernel", ["edit", "mask", "score", "pick", "accept", "cut", None])
 def test_loading_notices_each_kernel_that_does_nothing(built, kernel):
     assert emulate(PROFILE, engine.edits_without, built(), kernel) == (kernel is None)
 
@@ -223,7 +230,7 @@ def test_without_those_kernels_the_host_serves_and_says_so(built, featured, tmp_
 def test_only_the_rows_that_need_logits_take_them(llama, built, count):
     jobs = [(p, {**o, "max_tokens": 4}) for p, o in zip(prompts(*[3] * count), SAMPLED, strict=False)]
     jobs[1][1]["typical_p"], jobs[-1][1]["logprobs"] = 0.9, 0
-    ((done, steps, calls),), _ = serve(built(), [jobs])
+    ((done, steps, calls),), _ = serve(built(), [jobs], variant="failed cutoffs")
     assert [each.token_ids for each in done] == [expected_tokens(llama[0], *job) for job in jobs]
     logits = expected_logits(llama[0], jobs[-1][0] + done[-1].token_ids[:-1])[-4:]
     expected = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[range(4), done[-1].token_ids]

@@ -137,48 +137,52 @@ class FakeGpu(FakeRunner):
     summary = "A fake GPU."
     max_batch, on_gpu, samples, overlaps = 256, True, True, True
 
-    def __init__(self, *args, edits=True, **options):
-        """Without `edits`, it is as a library from before those kernels."""
+    def __init__(self, *args, edits=True, cuts=True, **options):
+        """Without `edits` or `cuts`, it is as a library from before those kernels."""
         super().__init__(*args, **options)
         self.edits, self.queue, self.drawn = edits, deque(), []
+        self.cuts, self.judges = edits and cuts, edits
         self.overlapped = self.host_rows = 0  # steps submitted behind an unread one; rows of logits given
         self.judged = []  # for each sequence that went on from unread guesses, how many were right and wrong
-        self._last_tokens = None
+        self._last_tokens = self._last_slots = None
 
     def submit(self, batch, draws=None):
         assert len(self.queue) < 2 and all(rows is not None and all(rows) for _, rows in self.queue)
         assert self.queue or batch.tokens.min() >= 0
-        assert not len(batch.guesses) or (self.edits and draws is None and not self.slots)
+        assert not len(batch.guesses) or (self.judges and draws is None)
         self.overlapped += len(self.queue)
         self.queue.append([batch, None if draws is None else list(map(Sampling, draws))])
 
     def sample(self, rows):
         ((batch, settled),) = self.queue  # all earlier steps have been read
         assert settled is None and len(rows) == len(batch.wanted)
-        check_rows(rows, self.vocab_size, self.edits)
+        check_rows(rows, self.vocab_size, self.edits, self.cuts)
         self.queue[0][1] = rows
 
     def results(self):
         batch, rows = self.queue.popleft()
         super().submit(batch := self._resolved(batch))
         logits, self._rows, self._last_tokens = self._rows, None, batch.tokens[batch.wanted]
+        self._last_slots = batch.slots[batch.wanted] if len(batch.slots) else None
         rows = [None] * len(logits) if rows is None else rows
         self.host_rows += sum(row is None for row in rows)
         self.drawn = [row and self._draw(own, row) for own, row in zip(logits, rows, strict=True)]
         return map(self._result, logits, rows, self.drawn)
 
     def _resolved(self, batch):
-        tokens, positions = batch.tokens.copy(), batch.positions.copy()
+        tokens, positions, sources = batch.tokens.copy(), batch.positions.copy(), batch.sources.copy()
         for index in np.flatnonzero(tokens < 0):
             row, sequence, right = ~tokens[index], batch.sequences[index], 0
             if guesses := len(batch.guesses) and batch.guesses[sequence]:
                 while right < guesses and self.drawn[row + right] == self._last_tokens[row + right + 1]:
                     right += 1
                 positions[batch.sequences == sequence] -= guesses - right
+                if self.slots:
+                    sources[sequence] = self._last_slots[row + right]
                 self.judged.append((right, guesses - right))
             tokens[index] = max(self.drawn[row + right], 0)
         lengths = batch.lengths - (batch.positions - positions)[: len(batch.lengths)]
-        return replace(batch, tokens=tokens, positions=positions, lengths=lengths)
+        return replace(batch, tokens=tokens, positions=positions, lengths=lengths, sources=sources)
 
     def _result(self, logits, row, token):
         if row is None:
@@ -197,7 +201,8 @@ class FakeGpu(FakeRunner):
         draw, logits = row.draw, (row.edits.applied(logits) if row.edits else logits)[self._allowed]
         if not draw.inverse_temperature:
             return int(self._allowed[logits.argmax()])
-        return int(self._allowed[probabilities(logits, draw).cumsum().searchsorted(draw.uniform)])
+        chances = probabilities(logits, draw, row.cutoffs)
+        return int(self._allowed[chances.cumsum().searchsorted(draw.uniform)])
 
 
 def byte_tokenizer():

@@ -12,9 +12,9 @@ from tests.engine.fakes import END, KNOWN, START, FakeGpu, FakeRunner, byte_toke
 from tvm_stack.artifact.text import TOKENIZER_FILE, TextInfo
 from tvm_stack.checkpoints.generation import FOLLOWED, IDLE, REFUSED, end_token_ids, generation_settings
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampling.sampler import _truncate
 from tvm_stack.errors import RequestError, SourceError, UnsupportedModelError
+from tvm_stack.runtime.batch import Cutoffs
 
 A, B, C, D = b"abcd"
 
@@ -97,11 +97,11 @@ def test_truncation_by_entropy_keeps_transformers_tokens(seed):
     for warper in (TypicalLogitsWarper(typical), EpsilonLogitsWarper(epsilon), EtaLogitsWarper(eta)):
         scores = warper(None, scores)
     weights = np.exp(logits - logits.max())
-    _truncate(weights, SamplingParams(typical_p=typical, epsilon_cutoff=epsilon, eta_cutoff=eta))
+    _truncate(weights, Cutoffs(typical, epsilon, eta))
     assert np.array_equal(weights > 0, scores[0].isfinite().numpy())
 
 
-def test_a_gpu_leaves_typical_sampling_to_the_host(tmp_path):
+def test_a_gpu_follows_a_checkpoints_typical_sampling(tmp_path):
     settings, answers = {"do_sample": True, "typical_p": 0.3, "min_new_tokens": 0, "max_new_tokens": 30}, []
     for runner, options in ((FakeRunner, {}), (FakeGpu, {}), (FakeGpu, {"typical_p": 1})):
         with load(tmp_path, settings, runner(logits_of)) as model:

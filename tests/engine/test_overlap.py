@@ -8,6 +8,7 @@ import pytest
 
 from tests.engine.chat.templates import OPEN_THINK, QUESTION
 from tests.engine.fakes import (
+    KNOWN,
     PATIENCE,
     FakeGpu,
     FakeRunner,
@@ -22,6 +23,7 @@ from tests.engine.fakes import (
 from tests.engine.test_scheduling import run_together, submit
 from tvm_stack.engine.speculation import grammar
 from tvm_stack.engine.speculation.costs import StepCosts
+from tvm_stack.engine.speculation.draft_model import ModelDrafter
 from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.errors import FormatError, GenerationError
 
@@ -41,7 +43,7 @@ EDITED = [
     {"temperature": 1, "repetition_penalty": 1.5, "frequency_penalty": -1, "logprobs": 3, "top_k": 9},
     {"temperature": 1, "structured_outputs": {"regex": "[a-c]{4}(DEF|D)[0-9]{30}"}},
 ]
-ON_HOST = [{"temperature": 1, "typical_p": 0.5}]
+CUT = [{"temperature": 1, "typical_p": 0.5}, {"temperature": 2, "epsilon_cutoff": 0.01, "eta_cutoff": 0.3}]
 
 
 def outcome(done):
@@ -49,12 +51,17 @@ def outcome(done):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "edits"),
-    [(ON_DEVICE, False), (ON_DEVICE + EDITED, True), (ON_DEVICE + EDITED, False), (EDITED + ON_HOST, True)],
+    ("kinds", "lacks"),
+    [
+        (ON_DEVICE, "edits"),
+        (ON_DEVICE + EDITED + CUT, ""),
+        (ON_DEVICE + EDITED, "edits"),
+        (EDITED + CUT, "cuts"),
+    ],
     ids=["device", "edited", "earlier library", "mixed"],
 )
 @pytest.mark.parametrize("step_tokens", [5, 32])
-def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, edits, step_tokens):
+def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, lacks, step_tokens):
     random = np.random.default_rng(step_tokens)
     jobs = [
         (random.integers(256, size=random.integers(1, 22)), {"max_tokens": 18, "seed": seed, **options})
@@ -62,21 +69,23 @@ def test_seeds_give_the_hosts_tokens_through_preemption(tmp_path, kinds, edits, 
     ]
     with make_model(tmp_path) as model:
         expected = [outcome(model.complete(prompt, **options)) for prompt, options in jobs]
-    runner = FakeGpu(max_context=40, max_step_tokens=step_tokens, num_pages=12, edits=edits)
+    runner = FakeGpu(
+        max_context=40, max_step_tokens=step_tokens, num_pages=12, edits=lacks != "edits", cuts=not lacks
+    )
     with make_model(tmp_path, runner) as model:
         assert [outcome(done) for done in run_together(model, jobs)] == expected
         assert model._engine.scheduler.preemptions and runner.overlapped and pages_in_use(model) == 0
-    assert (runner.host_rows > 0) == (ON_HOST[0] in kinds or (kinds != ON_DEVICE and not edits))
+    assert (runner.host_rows > 0) == bool(lacks and kinds != ON_DEVICE)
 
 
 @pytest.mark.parametrize(
-    ("options", "rows"), list(zip(EDITED + ON_HOST, [9, 2, 4, 9, 9, 1, 9, 9, 9], strict=True)), ids=str
+    ("options", "rows"), list(zip(EDITED + CUT, [9, 2, 4, 9, 9, 1, 9, 9, 9, 9], strict=True)), ids=str
 )
 @pytest.mark.parametrize("edits", [True, False])
 def test_only_the_rows_that_need_it_go_to_the_host(tmp_path, options, rows, edits):
     with make_model(tmp_path, runner := FakeGpu(edits=edits)) as model:
         run_together(model, [([1], {"max_tokens": 20}), ([2, 3, 4], {"max_tokens": 9, **options})])
-    if edits and options not in ON_HOST:
+    if edits:
         assert (runner.host_rows, runner.overlapped) == (0, len(runner.batches) - 1)
     else:
         assert runner.host_rows == rows
@@ -175,7 +184,7 @@ def test_guesses_are_judged_behind_the_hosts_back_with_every_kind_of_edit(tmp_pa
     monkeypatch.setattr(grammar, "_GUESS_SECONDS", math.inf)
     jobs = [
         (list(b"abc012abc")[: 6 + seed % 4], {"max_tokens": 40, "seed": seed, **options})
-        for seed, options in enumerate(ON_DEVICE[:3] + EDITED)
+        for seed, options in enumerate(ON_DEVICE[:3] + EDITED + CUT)
     ]
     with make_model(tmp_path, FakeRunner(repetitive)) as model:
         expected = [outcome(model.complete(prompt, **options)) for prompt, options in jobs]
@@ -186,6 +195,22 @@ def test_guesses_are_judged_behind_the_hosts_back_with_every_kind_of_edit(tmp_pa
         assert bool(model._engine.scheduler.preemptions) == (pages == 22) and pages_in_use(model) == 0
     assert {(3, 0), (2, 1), (1, 2), (0, 3)} <= set(runner.judged) and runner.host_rows == 0
     assert pages == 22 or runner.overlapped == len(runner.batches) - 1
+
+
+def test_a_draft_model_feeds_itself_and_is_waited_for_only_when_it_guesses(tmp_path, monkeypatch):
+    jobs = [([token], {"max_tokens": 9 + 4 * token}) for token in range(3)]
+    expected = [greedy(prompt, options["max_tokens"]) for prompt, options in jobs]
+    for guesses in (0, 4):
+        always_guess(monkeypatch, guesses)
+        large, small = FakeGpu(), FakeGpu(max_step_tokens=128)
+        with make_model(tmp_path, large, drafter=ModelDrafter(small, KNOWN)) as model:
+            assert [done.token_ids for done in run_together(model, jobs)] == expected
+            stats = model._engine.stats()
+        assert stats.accepted_tokens == stats.drafted_tokens and bool(stats.drafted_tokens) == bool(guesses)
+        rounds = sum(len(batch.wanted) > batch.tables.shape[1] for batch in large.batches)
+        # The device stands idle twice in a round, and not once for each guess.
+        assert len(small.batches) - small.overlapped == rounds == (3 if guesses else 0)
+        assert len(small.batches) == guesses * rounds and len(large.batches) - large.overlapped == 1 + rounds
 
 
 def test_guesses_leave_a_thinking_budget_as_it_is(tmp_path, monkeypatch):

@@ -6,10 +6,12 @@ import pytest
 
 from tests.engine.fakes import END, FakeRunner, always_guess, greedy, hashed_logits, make_model
 from tests.engine.recurrent import RecurrentGpu, RecurrentRunner
+from tests.engine.test_overlap import repetitive
 from tests.engine.test_prefix_cache import cached, computed_tokens
 from tests.engine.test_scheduling import run_together
 from tests.engine.test_windows import _often_right
 from tvm_stack.engine.speculation.draft_model import ModelDrafter
+from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.errors import GenerationError
 
 on_kinds = pytest.mark.parametrize("kind", [RecurrentRunner, RecurrentGpu])
@@ -84,6 +86,31 @@ def test_a_failed_step_leaves_no_snapshot(tmp_path):
         with pytest.raises(GenerationError, match="lost"):
             model.complete(range(30), max_tokens=2)
         assert cached(model, list(range(30))) == 0
+
+
+@pytest.mark.parametrize(("slots", "pages"), [(8, 1024), (14, 24), (14, 1024), (80, 1024)])
+def test_a_step_behind_guesses_goes_on_from_the_last_right_one(tmp_path, monkeypatch, slots, pages):
+    """The runner checks each state, and so the snapshots from which the second turn starts."""
+    always_guess(monkeypatch)
+    jobs = [
+        (
+            list(b"abc012abc")[: 6 + i],
+            {"max_tokens": 25 + i, "seed": i, "temperature": 1.4, "stop": "xyz"[i:]},
+        )
+        for i in range(3)
+    ]
+    found = []
+    for runner in (RecurrentRunner(80, None, repetitive), RecurrentGpu(slots, {0: pages}, repetitive, 80)):
+        with make_model(tmp_path, runner, drafter=NgramDrafter() if runner.on_gpu else None) as model:
+            first = run_together(model, jobs)
+            turns = [(p + done.token_ids + [9], own) for (p, own), done in zip(jobs, first, strict=True)]
+            second = run_together(model, turns)
+            found.append(([done.token_ids for done in first + second], [x.cached_tokens for x in second]))
+    assert found[0][0] == found[1][0] and not slots_of(model).used
+    assert {0, 1} <= {right for right, _ in runner.judged}
+    if slots == 80:
+        assert found[0][1] == found[1][1] and runner.overlapped == len(runner.batches) - 2
+        assert {(3, 0), (2, 1), (1, 2), (0, 3)} <= set(runner.judged)
 
 
 @on_kinds

@@ -1,8 +1,8 @@
 """What a GPU library has around `layers` and `head`, so that a whole step can stay on the device.
 
 scratch(the bytes of each buffer) -> storage, which `layers` and `head` take as one more, last, argument
-accept, unpack and unpack_rows: see `kernels/gpu/packet.py`
-score, edit, mask, sample and pick: see `kernels/gpu/logits.py` and `kernels/gpu/sampling.py`
+accept, resume, unpack and unpack_rows: see `kernels/gpu/packet.py`
+score, edit, mask, sample, cut and pick: see `logits.py`, `sampling.py` and `cutoffs.py` there
 
 The VM's pool would lend a function's storage to others once it returns, and frees it when memory is short.
 A recorded step keeps its addresses, so the runtime must own that storage instead. It also chooses the
@@ -20,8 +20,9 @@ from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
 from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
 from tvm_stack.ir.calls import operator_name, shape_of
-from tvm_stack.kernels.gpu import logits, packet, sampling
+from tvm_stack.kernels.gpu import cutoffs, logits, packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
+from tvm_stack.ops.recurrent import SLOT_PLAN
 
 _MODEL = ("layers", "head")
 
@@ -42,6 +43,7 @@ def bound_values(mod: tvm.IRModule) -> list[relax.Expr]:
 def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, StepFunctions]:
     rows, vocab_size = gpu.profile.max_head_rows, shape_of(planned["head"].body)[1]
     tables = sum(param.name.startswith(BLOCK_TABLE) for param in planned["layers"].params)
+    resumes = any(param.name in SLOT_PLAN for param in planned["layers"].params)
     builder = relax.BlockBuilder(planned)
     _lift_storage(planned, builder)
     for name, function in (
@@ -49,17 +51,18 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
         ("unpack", packet.unpack(gpu, tables)),
         ("unpack_rows", packet.unpack_rows(gpu)),
         ("sample", sampling.sample(gpu, vocab_size)),
+        ("cut", cutoffs.cut(gpu, vocab_size)),
         ("score", logits.score(gpu, vocab_size)),
         ("edit", logits.edit(gpu, vocab_size)),
         ("mask", logits.mask(gpu, vocab_size)),
         ("pick", logits.pick(gpu, vocab_size)),
+        *([("resume", packet.resume(gpu))] if resumes else []),
     ):
         builder.add_func(function.with_attr("global_symbol", f"step_{name}"), f"step_{name}")
     mod = builder.get()
     workspace = tuple(sampling.workspace(gpu, vocab_size, rows).values())
-    return mod, StepFunctions(
-        workspace, not _allocates(mod), _scratch_buffers(planned, gpu.profile), edits=True
-    )
+    scratch = _scratch_buffers(planned, gpu.profile)
+    return mod, StepFunctions(workspace, not _allocates(mod), scratch, edits=True, cuts=True, resumes=resumes)
 
 
 def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[ScratchBuffer, ...]:

@@ -150,7 +150,7 @@ class Engine(DeviceThread[Request]):
                 self._submit(step)
                 self._take_up(self._flights[0])
             step, drawn = self._flights[0].step, self._flights[0].drawn
-            if drawn and self._runner.overlaps:
+            if drawn and self._runner.overlaps and not self._head:  # which reads each step's states
                 self._look_ahead(step)
             asked = time.perf_counter()
             rows: Iterable[Result] = self._runner.results()
@@ -221,7 +221,7 @@ class Engine(DeviceThread[Request]):
                 request.guesses = []  # their masks would hold up every stream
             try:
                 if not request.finished:
-                    own = request.samplings(count, self._device.vocab_size, self._device.edits)
+                    own = request.samplings(count, self._device)
             except GenerationError as error:
                 self._fail(request, str(error), None, type(error))
             mask_seconds += request.mask_seconds * sum(row is not None for row in own)
@@ -234,8 +234,7 @@ class Engine(DeviceThread[Request]):
         speculator, device = self._speculator, self._device
         if not speculator or not speculator.would_guess(step):
             self._submit_after(step, None)
-        # Which slot a recurrent layer goes on from cannot be left to the device.
-        elif device and device.edits and not device.slots and not speculator.gains_by_waiting(step):
+        elif device and device.judges and not speculator.gains_by_waiting(step):
             self._submit_after(step, speculator.propose)
 
     def _submit_after(self, step: Step, propose: Propose | None) -> None:

@@ -20,7 +20,7 @@ from tvm_stack.engine.scheduling.pools import Run
 from tvm_stack.engine.scheduling.slots import Trail
 from tvm_stack.engine.text.detokenizer import Detokenizer, StopMatcher, Stops
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import NOT_FINITE, Draw, Result, Sampling, TokenLogprob
+from tvm_stack.runtime.batch import NOT_FINITE, Draw, Result, Sampling, SamplingRunner, TokenLogprob
 
 FIRST_MASK_SECONDS = 0.02  # assumed until a request's first token
 _LEAST_MASK_SECONDS = 1e-6
@@ -129,20 +129,20 @@ class Request:
             return None
         return self._sampler.draw(position - max(self.next_row, last))
 
-    def samplings(self, count: int, vocab_size: int, device_edits: bool) -> list[Sampling | None]:
+    def samplings(self, count: int, device: SamplingRunner) -> list[Sampling | None]:
         """For its next rows, once all before them are read. None asks for a row's logits.
 
         Guesses whose rows it leaves out no longer count.
         """
         prompt, first = self.prompt, self.next_row
-        if not device_edits or self._sampler.by_entropy or self._distributions is not None:
+        if not device.edits or (self._sampler.cutoffs and not device.cuts) or self._distributions is not None:
             return [Sampling(draw) if draw else None for draw in map(self.draw, range(first, first + count))]
         known = prompt[first + 1 : first + 1 + count]
         rows: list[Sampling | None] = [Sampling(logprobs=self.params.prompt_logprobs, token=t) for t in known]
         if len(rows) == count or not self.room:
             return rows
         began = time.thread_time() if self.mask_seconds else 0
-        found = self._sampler.samplings(self.guesses, vocab_size)
+        found = self._sampler.samplings(self.guesses, device.vocab_size)
         self._time_masks(began, len(found))
         del self.guesses[len(found) - 1 :]
         return [*rows, *found]

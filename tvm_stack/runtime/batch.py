@@ -36,9 +36,9 @@ class Batch:
     sources: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     # [tokens], the slot to which the state after each token is written.
     slots: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
-    # [sequences] or empty, for a runner that `edits`. Where a sequence begins with `~row`, so many wanted
+    # [sequences] or empty, for a runner that `judges`. Where a sequence begins with `~row`, so many wanted
     # rows after that one were guesses. The sequence goes on from the last right one, and its positions are
-    # given as if all were right.
+    # given as if all were right. Its source becomes the slot that the last step gave that token.
     guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     # [rows, media_width], with no more rows than tokens. The id `input_vocab_size + r` reads row r of them in
     # place of an embedding.
@@ -74,6 +74,14 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # the random number, from 0 to 1
 
 
+class Cutoffs(NamedTuple):
+    """Filters that follow a draw's own, in this order. Each is off at its default."""
+
+    typical_p: float = 1.0
+    epsilon: float = 0.0
+    eta: float = 0.0
+
+
 class Sampling(NamedTuple):
     """All that a device may do with one row of logits."""
 
@@ -81,6 +89,7 @@ class Sampling(NamedTuple):
     edits: Edits | None = None
     logprobs: int | None = None  # alternatives to give with the token's logprob, before any edit; None: none
     token: int | None = None  # the one to score, in place of the one drawn
+    cutoffs: Cutoffs | None = None
 
 
 @dataclass(frozen=True)
@@ -174,7 +183,9 @@ class SamplingRunner(Runner, Protocol):
     In that step, the token `~row` stands for the one drawn for that wanted row.
     """
 
-    edits: bool  # it follows all of a `Sampling` and a batch's `guesses`, and not only draws
+    edits: bool  # it follows a `Sampling`'s edits and logprobs, and not only its draw
+    cuts: bool  # and its cutoffs
+    judges: bool  # it follows a batch's `guesses`
 
     def sample(self, rows: Sequence[Sampling | None]) -> None:
         """Settle a step that came without draws, whose layers run meanwhile. None asks for logits."""

@@ -87,7 +87,7 @@ class GpuRunner(VmRunner):
         self._padding_pages = [group.pages for group in self.groups]
         self._steps: deque[_SubmittedStep] = deque()
         # The tokens at the last step's wanted rows, if all those were drawn. The next step may refer to them.
-        self._last_tokens = _NOTHING
+        self._last_tokens = self._last_slots = _NOTHING
         self._graphs: dict[int, _Graphs] = {}
         with loading(folder, choice):
             self._queue = queue = QUEUES[choice.kind](self._device)
@@ -103,9 +103,7 @@ class GpuRunner(VmRunner):
                     [{name: queue.staging(size) for name, size in sizes.items()} for _ in range(_IN_FLIGHT)]
                 )
                 self._sampler = GpuSampler(self.function, queue, self._buffers, workspace, self._has_logits)
-                self.edits = library.step.edits and (
-                    not self._has_logits or self._sampler.passes_check(self.vocab_size)
-                )
+                self.edits, self.cuts, self.judges = self._sampler.check(library.step, self.vocab_size)
                 for size in self.buckets:
                     self._record(size)
                 queue.finish()
@@ -118,11 +116,7 @@ class GpuRunner(VmRunner):
             if self.buckets
             else f"Decoding uses no graphs, as {self._waits or why}."
         ]
-        if not self.edits:
-            old = "this library is from an earlier release. Run `tvmstack build ARTIFACT --target NAME`"
-            why = "their kernels fail their check on this device" if "scores" in self._buffers else old
-            lines.append(f"Penalties, grammars and logprobs run on the host, which is slower, as {why}.")
-        return "\n".join([super().summary, *lines])
+        return "\n".join([super().summary, *lines, *self._sampler.fallbacks])
 
     @property
     def overlaps(self) -> bool:
@@ -155,12 +149,13 @@ class GpuRunner(VmRunner):
                 graphs.steps[search]() if graphs else self._launch(count, rows, len(draws), search)
                 self._download(step, len(draws))
         self._last_tokens = batch.tokens[wanted]
+        self._last_slots = batch.slots[wanted] if self.slots else _NOTHING
         self._steps.append(step)
 
     def sample(self, rows: orders.Rows) -> None:
         if not self._steps or self._steps[-1].states is None or len(rows) != len(self._steps[-1].wanted):
             raise RequestError("Sampling follows a step without draws, and settles each of its wanted rows.")
-        orders.check_rows(rows, self.vocab_size, self.edits)
+        orders.check_rows(rows, self.vocab_size, self.edits, self.cuts)
         self._sample(rows, orders.part_sizes(rows, self._sampler.room))
 
     def results(self) -> Iterator[Result]:
@@ -209,10 +204,8 @@ class GpuRunner(VmRunner):
                 f"A step has {len(batch.wanted)} wanted rows and {given} draws, and must have "
                 f"as many of each, up to {self.max_step_tokens}."
             )
-        if len(batch.guesses) and (draws is not None or self.slots or not self.edits):
-            raise RequestError(
-                "A step behind unjudged guesses takes no draws, and needs a runner that edits, without slots."
-            )
+        if len(batch.guesses) and (draws is not None or not self.judges):
+            raise RequestError("A step behind unjudged guesses takes no draws, and a runner that judges.")
         return batch
 
     def _send(
@@ -226,8 +219,8 @@ class GpuRunner(VmRunner):
             plan.array, replace(batch, wanted=_NOTHING) if draws is None else batch, draws or ()
         )
         if guesses is not None:
-            end += guesses.size + len(self._last_tokens)
-            plan.array[table:end] = np.concatenate([guesses.ravel(), self._last_tokens])
+            behind = np.concatenate([guesses.ravel(), self._last_tokens, self._last_slots])
+            plan.array[table : (end := end + len(behind))] = behind
         plan.upload(self._buffers["packet"], end)
         if self.slots:
             others |= {"runs": plan_runs(batch.sequences, batch.sources).ravel(), "slots": batch.slots}
@@ -236,7 +229,7 @@ class GpuRunner(VmRunner):
             staging[name].array[: len(values)] = values
             staging[name].upload(self._buffers[name], len(values))
         if guesses is not None:
-            self._sampler.accept(len(batch.tokens), table, len(guesses))
+            self._sampler.accept(len(batch.tokens), table, len(guesses), len(self._last_slots))
         return staging
 
     def _launch_layers(self, count: int, rows: int) -> Any:

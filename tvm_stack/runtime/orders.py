@@ -36,13 +36,17 @@ class Chunk(NamedTuple):
     turns: list[tuple[Table, int]]  # each with the distance from an id to its value
     masks: Table
     scored: Table
+    cut: Table
+    typical: bool  # any of those has a `typical_p`
 
 
-def check_rows(rows: Rows, vocab_size: int, edits: bool) -> None:
+def check_rows(rows: Rows, vocab_size: int, edits: bool, cuts: bool) -> None:
     """Kernels trust these. The ids of changes are checked as they are written."""
-    for _, own, logprobs, token in filter(None, rows):
+    for _, own, logprobs, token, cutoffs in filter(None, rows):
         if (own or logprobs is not None) and not edits:
             raise RequestError("This library can neither edit nor score logits: ask for the logits instead.")
+        if cutoffs and not cuts:
+            raise RequestError("This library cannot apply cutoffs: ask for the logits instead.")
         if not (0 <= (logprobs or 0) <= MAX_TOP_LOGPROBS and 0 <= (token or 0) < vocab_size):
             raise RequestError(
                 f"A row asks for the token {token} and {logprobs} others, which is out of range."
@@ -65,8 +69,8 @@ def part_sizes(rows: Rows, room: int) -> list[int]:
     sizes, used = list[int](), room
     for row in rows:
         need = RECORD
-        if row and row.logprobs is not None:
-            need += ENTRY
+        if row:
+            need += ENTRY * ((row.logprobs is not None) + (row.cutoffs is not None))
         if row and row.edits:
             need += sum([ENTRY + 2 * len(change.ids) for change in row.edits.changes])
             need += 0 if row.edits.allowed is None else ENTRY + -(-len(row.edits.allowed) // 32)
@@ -125,8 +129,11 @@ class Writer:
             if row and row.logprobs is not None:
                 alternatives = (places[index + 1] - places[index] - SCORE_HEAD) // 2
                 scored.append((index, alternatives, -1 if row.token is None else row.token, places[index]))
-        tables = [self._turn(turn) for turn in turns if turn], self._table(masks), self._table(scored)
-        return Chunk(first, len(rows), records, any(draws), needs_search(draws), *tables)
+        cutoffs = {index: row.cutoffs for index, row in enumerate(rows) if row and row.cutoffs}
+        cut = [(index, *np.array(own, np.float32).view(np.int32)) for index, own in cutoffs.items()]
+        typical = any(own.typical_p < 1 for own in cutoffs.values())
+        tables = [self._turn(turn) for turn in turns if turn], *map(self._table, (masks, scored, cut))
+        return Chunk(first, len(rows), records, any(draws), needs_search(draws), *tables, typical)
 
     def _turn(self, changes: list[tuple[int, Change]]) -> tuple[Table, int]:
         first, count, entries = self._end, sum([len(change.ids) for _, change in changes]), []
@@ -140,7 +147,7 @@ class Writer:
         self._end += count
         return self._table(entries), count
 
-    def _table(self, entries: list[tuple[int, int, int, int]]) -> Table:
+    def _table(self, entries: Sequence[tuple[int, ...]]) -> Table:
         return Table(self._put(np.array(entries, np.int32)), len(entries))
 
     def _put(self, numbers: NDArray[Any]) -> int:

@@ -4,7 +4,7 @@ tokens[n]  positions[n]  sequences[n]
 for each block table, what has changed in each row: first column[rows]  length[rows]  source[rows]
 for each wanted row, a record: its index, and its `Draw` as float32
 the changed pages, where `source` says
-behind unjudged guesses, in the room of the records: `guess_table`, and the last step's wanted tokens
+behind unjudged guesses, in the room of the records: `guess_table`, and the last step's wanted tokens and slots
 """
 
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.sampling.logits_processor import Constraint, LogitsProcessor
 from tvm_stack.errors import FormatError
-from tvm_stack.runtime.batch import Draw, Sampling, TokenLogprob
+from tvm_stack.runtime.batch import Cutoffs, Draw, Sampling, TokenLogprob
 from tvm_stack.runtime.edits import Edits
 
 Row = NDArray[np.float32]  # [vocab_size]
@@ -42,10 +42,8 @@ class Sampler:
         self._processor = processor
         greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         self._random = None if greedy else np.random.default_rng(_seed_of(params.seed, choice))
-        # These filters run only on the host.
-        self.by_entropy = not greedy and bool(
-            params.typical_p < 1 or params.epsilon_cutoff or params.eta_cutoff
-        )
+        cutoffs = Cutoffs(params.typical_p, params.epsilon_cutoff % 1, params.eta_cutoff % 1)  # 1 is off too
+        self.cutoffs = None if greedy or cutoffs == Cutoffs() else cutoffs
         self._uniforms: deque[float] = deque()  # taken from the stream for tokens still to come
 
     @property
@@ -54,7 +52,7 @@ class Sampler:
 
     def is_plain(self, index: int) -> bool:
         """Whether a `Draw` is all that the answer's token of that index takes."""
-        return not (self.by_entropy or (self._processor and self._processor.change(index)))
+        return not (self.cutoffs or (self._processor and self._processor.change(index)))
 
     def draw(self, ahead: int) -> Draw:
         """How a device samples the token that comes so many after the next one. It uses nothing up."""
@@ -71,7 +69,7 @@ class Sampler:
 
         The list ends where the guess cannot be right, or where what follows it cannot be foreseen.
         """
-        assert self._processor and not self.by_entropy
+        assert self._processor
         found = [self._processor.edits(vocab_size)]
         if not self._leaves_any(found[0]):
             raise FormatError(_NO_TOKEN)
@@ -82,7 +80,8 @@ class Sampler:
             if not (coming := list(islice(later, 1))) or not self._leaves_any(coming[0]):
                 break
             found += coming
-        return [Sampling(self.draw(i), edits, self._params.logprobs) for i, edits in enumerate(found)]
+        logprobs = self._params.logprobs
+        return [Sampling(self.draw(i), own, logprobs, cutoffs=self.cutoffs) for i, own in enumerate(found)]
 
     def _leaves_any(self, edits: Edits | None) -> bool:
         return edits is None or edits.allowed is None or bool(edits.allowed[self._allowed].any())
@@ -130,8 +129,8 @@ class Sampler:
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         if self._params.min_p:
             weights[weights < self._params.min_p] = 0  # the largest weight is 1
-        if self.by_entropy:
-            _truncate(weights, self._params)
+        if self.cutoffs:
+            _truncate(weights, self.cutoffs)
         index = _draw(weights, uniform)
         return index if ids is None else int(ids[index])
 
@@ -151,7 +150,7 @@ def _few_finite(logits: Row) -> NDArray[np.intp] | None:
     return finite.nonzero()[0] if np.count_nonzero(finite) < len(logits) // 8 else None
 
 
-def _truncate(weights: Row, params: SamplingParams) -> None:
+def _truncate(weights: Row, cutoffs: Cutoffs) -> None:
     """Zero the weights that `typical_p`, `epsilon_cutoff` and `eta_cutoff` leave out, in that order."""
 
     def distribution() -> tuple[NDArray[np.intp], NDArray[np.float64], float]:
@@ -159,18 +158,19 @@ def _truncate(weights: Row, params: SamplingParams) -> None:
         chances = weights[ids] / weights.sum(dtype=np.float64)
         return ids, chances, float(-(chances * np.log(chances)).sum())
 
-    if params.typical_p < 1:
+    typical_p, epsilon, eta = cutoffs
+    if typical_p < 1:
         ids, chances, entropy = distribution()
         surprise = np.abs(np.log(chances) + entropy)
         order = np.argsort(surprise)
-        last = min(int(chances[order].cumsum().searchsorted(params.typical_p)), len(ids) - 1)
+        last = min(int(chances[order].cumsum().searchsorted(typical_p)), len(ids) - 1)
         weights[ids[surprise > surprise[order[last]]]] = 0
-    if 0 < params.epsilon_cutoff < 1:
+    if epsilon:
         ids, chances, _ = distribution()
-        weights[ids[chances < min(params.epsilon_cutoff, chances.max())]] = 0
-    if 0 < params.eta_cutoff < 1:
+        weights[ids[chances < min(epsilon, chances.max())]] = 0
+    if eta:
         ids, chances, entropy = distribution()
-        floor = min(params.eta_cutoff, math.sqrt(params.eta_cutoff) * math.exp(-entropy), chances.max())
+        floor = min(eta, math.sqrt(eta) * math.exp(-entropy), chances.max())
         weights[ids[chances < floor]] = 0
 
 

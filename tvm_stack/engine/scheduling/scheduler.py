@@ -275,7 +275,8 @@ class Scheduler:
         if not self._has_room(request, start, length):
             return 0
         if self.snapshots and request.trail:
-            return self.snapshots.slots.keep_guesses(request.trail, range(request.computed + 1, length + 1))
+            first = request.computed + 1
+            return self.snapshots.slots.keep_guesses(request.trail, range(first, first + count))
         return count
 
     def _publish(self, request: Request) -> None:

@@ -1,5 +1,7 @@
 """The slots of recurrent state: which sequence holds each, and which are snapshots of a known prefix."""
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +19,9 @@ class Trail:
     own: int  # each step overwrites this one, and it is never shared
     # Slots by the count of tokens whose state they hold, or will hold after the step that is planned.
     states: dict[int, int] = field(default_factory=dict)
+    # For a step behind unjudged guesses: where it starts if all are wrong, those guesses, and their slots.
+    # Until they are judged, that step's own states are counted as if all were wrong.
+    unjudged: tuple[int, list[int], list[int]] | None = None
 
 
 class Slots(PageAllocator):
@@ -94,9 +99,23 @@ class Slots(PageAllocator):
             slots += [states[length]] * (length - start - len(slots))
         return states[start] if start else NO_SLOT, slots
 
-    def settle(self, trail: Trail, computed: int) -> None:
-        """After a step, holds only the state that the sequence goes on from."""
-        for length in [length for length in trail.states if length != computed]:
+    def set_aside(self, trail: Trail, start: int, guesses: Sequence[int]) -> None:
+        """Before a run is planned behind an unread step. The device chooses its source among those slots."""
+        if later := sorted(length for length in trail.states if length > start):
+            trail.unjudged = start, list(guesses), [trail.states.pop(length) for length in later]
+
+    def judge(self, trail: Trail, tokens: Sequence[int]) -> None:
+        """Takes back the states of the guesses that came true, and moves those of the next step past them."""
+        if trail.unjudged:
+            (start, guesses, slots), trail.unjudged = trail.unjudged, None
+            right = sum(itertools.takewhile(bool, map(operator.eq, guesses, tokens[start:])))
+            trail.states = {end + right * (end > start): slot for end, slot in trail.states.items()}
+            trail.states.update(enumerate(slots[:right], start + 1))
+            self.release(slots[right:])
+
+    def settle(self, trail: Trail, computed: int, guesses: int = 0) -> None:
+        """After a step, holds only the states that the sequence may go on from."""
+        for length in [length for length in trail.states if not computed <= length <= computed + guesses]:
             if (slot := trail.states.pop(length)) != trail.own:
                 self.release([slot])
 

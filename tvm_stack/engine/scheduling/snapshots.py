@@ -70,6 +70,11 @@ class Snapshots:
         """Asks for the snapshots that are due as it computes from position `start` to `end`."""
         places, size, chain = self._places[request], self._size, request.chain
         assert request.trail and chain
+        self.slots.set_aside(request.trail, start, request.guesses)
+        if request.guesses:  # its token ends a page only if so many of them are right
+            if start // size < (end + len(request.guesses)) // size:
+                self.slots.keep(request.trail, [end])
+            return
         due = range(start // size + 1, min(end, chain.regime) // size + 1)
         # Of a long answer that is computed again, only the end is of use.
         answer = max(len(request.tokens) // size, (len(request.prompt) - 1) // size + 1)
@@ -92,6 +97,7 @@ class Snapshots:
     def _settle(self, request: Request) -> None:
         trail, chain, places, size = request.trail, request.chain, self._places[request], self._size
         assert trail and chain
+        self.slots.judge(trail, request.tokens)
         end = min(request.computed, chain.end)
         for length, slot in sorted(trail.states.items()):
             pages = length // size
@@ -103,4 +109,4 @@ class Snapshots:
                 if places.answer:
                     self.slots.forget(chain.key(places.answer - 1))
                 places.answer = pages
-        self.slots.settle(trail, request.computed)
+        self.slots.settle(trail, request.computed, len(request.guesses))

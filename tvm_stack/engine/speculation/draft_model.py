@@ -92,6 +92,9 @@ class _Sequence:
     trail: Trail | None = None  # its slots, if the draft model has recurrent layers
 
 
+_Chunk = tuple[_Sequence, int, list[int]]  # with its first position, and its tokens
+
+
 class ModelDrafter:
     runs_model = True
 
@@ -121,7 +124,7 @@ class ModelDrafter:
     def draft(self, requests: list[Request], lengths: list[int]) -> list[list[int]]:
         # A long prompt is read a part in each step, so that it stalls no stream.
         budget = max(self._runner.max_step_tokens // 4, 1)
-        chunks: list[tuple[_Sequence, int, list[int]]] = []
+        chunks: list[_Chunk] = []
         wanted: list[tuple[_Sequence, int]] = []
         unfinished = []
         for request, length in zip(requests, lengths, strict=True):
@@ -138,13 +141,8 @@ class ModelDrafter:
                     wanted.append((sequence, length))
                 else:
                     unfinished.append(chunk)
-        while chunks or unfinished:
-            for (sequence, _), token in zip(
-                wanted, self._step(chunks + unfinished, len(wanted)), strict=True
-            ):
-                sequence.guess.append(token)
-            wanted, unfinished = [(s, length) for s, length in wanted if len(s.guess) < length], []
-            chunks = [(s, s.computed + len(s.guess) - 1, s.guess[-1:]) for s, _ in wanted]
+        if chunks or unfinished:
+            self._guess(chunks + unfinished, wanted)
         return [self._sequences[request].guess for request in requests]
 
     def forget(self, request: Request) -> None:
@@ -166,8 +164,26 @@ class ModelDrafter:
         # The last guess is not fed back in, so it needs no slot.
         return 1 + self.slots.keep(sequence.trail, range(known + 1, length)) if sequence.trail else 0
 
-    def _step(self, chunks: list[tuple[_Sequence, int, list[int]]], rows: int) -> list[int]:
-        """Each chunk is (sequence, first position, tokens). Gives the next token of the first `rows`."""
+    def _guess(self, chunks: list[_Chunk], wanted: list[tuple[_Sequence, int]]) -> None:
+        """The first chunks make so many guesses each. A GPU feeds each step's tokens to the next itself."""
+        feeds = self._runner.samples and self._runner.overlaps
+        self._submit(chunks, len(wanted))
+        for made in itertools.count(1):
+            going = [(row, own) for row, (own, length) in enumerate(wanted) if made < length]
+            if going and feeds:
+                self._submit([(own, own.computed + made - 1, [~row]) for row, own in going], len(going))
+            for (own, _), result in zip(wanted, self._runner.results(), strict=True):
+                # Any guess will do for a NaN.
+                token = result[: self._vocab_size].argmax() if isinstance(result, np.ndarray) else result
+                own.guess.append(max(int(cast(int, token)), 0))
+            if not going:
+                return
+            if not feeds:
+                self._submit([(own, own.computed + made - 1, own.guess[-1:]) for _, own in going], len(going))
+            wanted = [wanted[row] for row, _ in going]
+
+    def _submit(self, chunks: list[_Chunk], rows: int) -> None:
+        """Asks for the next token of the first `rows`."""
         counts = [len(tokens) for _, _, tokens in chunks]
         positions = np.array([start + i for _, start, tokens in chunks for i in range(len(tokens))], np.int32)
         prompts = np.array([sequence.prompt_length for sequence, _, _ in chunks], np.int32).repeat(counts)
@@ -187,7 +203,3 @@ class ModelDrafter:
             ]
             batch = with_slots(batch, runs)
         self._runner.submit(batch, [Draw()] * rows)
-        return [
-            int(row[: self._vocab_size].argmax()) if isinstance(row, np.ndarray) else max(cast(int, row), 0)
-            for row in self._runner.results()  # any guess will do for a NaN
-        ]

@@ -86,13 +86,16 @@ class Speculator:
 
     def would_guess(self, step: Step) -> bool:
         """Whether the step after this unread one is likely to have guesses."""
-        if step.drafted or self._runs_model:
+        if step.drafted:
             return True
         requests = [request for request in step.requests if not request.finished]
         return step.decode_only and bool(requests and self._plan(requests, MAX_DRAFT))
 
     def gains_by_waiting(self, step: Step) -> bool:
-        """Follows `would_guess`: whether to read the step first, though the device is then idle a while."""
+        """Follows `would_guess`: whether to read the step first, though the device is then idle a while.
+
+        A model's guesses take the device's time even when they come to nothing, so it always waits.
+        """
         return self._runs_model or self._at_stake > self._costs.of_waiting(len(step.requests))
 
     def record(self, step: Step, draft_seconds: float, step_seconds: float, host_share: float) -> None:

@@ -98,3 +98,23 @@ def accept(gpu: Gpu) -> tirx.PrimFunc:
                 position = b.register(packet[n + first + i] - guesses + right.value).value
                 packet[n + first + i], lengths[first + i] = position, position + 1
     return b.finish()
+
+
+def resume(gpu: Gpu) -> tirx.PrimFunc:
+    """Follows `accept`: each of its sequences goes on from the state after its last right guess.
+
+    The last step had so many wanted `rows`, whose slots follow their tokens in the packet.
+    """
+    b = StepBuilder(gpu)
+    packet = b.param("packet", (b.dim("size"),), "int32")
+    n, table, count, rows = map(b.number, ("n", "table", "count", "rows"))
+    runs = b.param("runs", (b.dim("batch"), 3), "int32")
+
+    threads = gpu.threads(64)
+    for (block,) in b.launch([ceil_div(count, threads)], threads):
+        index = b.let(block * threads + b.thread, "index")
+        with b.when(index < count):
+            first = b.let(packet[table + ENTRY * index], "first")
+            sequence, row = b.let(packet[2 * n + first], "sequence"), b.let(-1 - packet[first], "row")
+            runs[sequence, 2] = packet[table + ENTRY * count + rows + row]
+    return b.finish()

@@ -23,8 +23,8 @@ from tvm_stack.runtime.batch import NOT_FINITE, Draw
 THREADS = 128
 ITEMS = 16  # logits for each thread
 _BITS = 4
-_BINS, _DIGITS = 1 << _BITS, 32 // _BITS
-_ROUNDS = 2 * _DIGITS  # top-k's, then top-p's
+BINS, DIGITS = 1 << _BITS, 32 // _BITS
+ROUNDS = 2 * DIGITS  # top-k's, then top-p's
 _INFINITY = 0x7F800000  # infinity's key; a key at least as far from zero is not finite
 _LARGEST = 2**31 - 1
 
@@ -64,8 +64,8 @@ def workspace(gpu: Gpu, vocab_size: int, rows: int) -> dict[str, ArrayType]:
         "peaks": ArrayType((rows, chunks), "int32"),  # each chunk's highest key
         "leaders": ArrayType((rows, chunks), "int32"),  # and its first id with that key, or NOT_FINITE
         "peak": ArrayType((rows,), "int32"),  # the row's, or the lowest key if its token is settled
-        "sums": ArrayType((rows, 2, chunks, _BINS), "float32"),  # the last round's, and this one's
-        "found": ArrayType((rows, _ROUNDS), "int32"),  # the search's key after each round
+        "sums": ArrayType((rows, 2, chunks, BINS), "float32"),  # the last round's, and this one's
+        "found": ArrayType((rows, ROUNDS), "int32"),  # the search's key after each round
         "total": ArrayType((rows,), "float32"),  # the weight that top-k leaves
         "masses": ArrayType((rows, chunks), "float32"),  # the weight that all the filters leave
     }
@@ -77,10 +77,10 @@ def sample(gpu: Gpu, vocab_size: int) -> tirx.PrimFunc:
     A row of `settings` is a `Draw`, and `allowed` has a bit for each id. Tokens go to `drawn[first:]`.
     Unless `search` is 1, top-k and top-p are left out, and with them all but four of the launches.
     """
-    return _Sampling(gpu, vocab_size).build()
+    return Sampler(gpu, vocab_size).build()
 
 
-class _Sampling:
+class Sampler:
     _row: Expr  # the current block's row
 
     def __init__(self, gpu: Gpu, vocab_size: int) -> None:
@@ -97,15 +97,15 @@ class _Sampling:
             for name, kind in workspace(gpu, vocab_size, 1).items()
         )
         self._first, self._search = b.number("first"), b.number("search")
-        self._drawn = b.param("drawn", (b.dim("most"),), "int32")
 
     def build(self) -> tirx.PrimFunc:
         b = self._b
+        self._drawn = b.param("drawn", (b.dim("most"),), "int32")
         for chunk in self._launch(self._chunks):
             self._scan(chunk)
         for _ in self._launch(1):
             self._lead()
-        for turn in b.loop(self._search * _ROUNDS, "turn"):
+        for turn in b.loop(self._search * ROUNDS, "turn"):
             for chunk in self._unsettled(self._chunks):
                 self._narrow(chunk, turn)
         for chunk in self._unsettled(self._chunks):
@@ -176,32 +176,54 @@ class _Sampling:
 
     def _bin_sums(self, count: int, value: Callable[[Expr, Expr], Expr]) -> Array:
         """Sums `value(i, bin)` over `count` items for each bin, into shared memory."""
-        b, teams = self._b, self._threads // _BINS
-        partial, sums = b.shared("partial", (self._threads,)), b.shared("bins", (_BINS,))
+        b, teams = self._b, self._threads // BINS
+        partial, sums = b.shared("partial", (self._threads,)), b.shared("bins", (BINS,))
         total = b.register(f32(0))
-        for i in b.strided(count, b.thread // _BINS, teams, unroll=16):
-            total.value = total.value + value(i, b.thread % _BINS)
+        for i in b.strided(count, b.thread // BINS, teams, unroll=16):
+            total.value = total.value + value(i, b.thread % BINS)
         partial[b.thread] = total.value
         b.barrier()
-        with b.when(b.thread < _BINS):
+        with b.when(b.thread < BINS):
             sums[b.thread] = functools.reduce(
-                operator.add, (partial[team * _BINS + b.thread] for team in range(teams))
+                operator.add, (partial[team * BINS + b.thread] for team in range(teams))
             )
         b.barrier()
         return sums
 
     def _searches(self, turn: Expr) -> Expr:
         top_k, top_p = self._setting("top_k"), self._setting("top_p")
-        return tirx.any(tirx.all(turn < _DIGITS, top_k > f32(0)), tirx.all(turn >= _DIGITS, top_p < f32(1)))
+        return tirx.any(tirx.all(turn < DIGITS, top_k > f32(0)), tirx.all(turn >= DIGITS, top_p < f32(1)))
 
     def _candidate(self, key: Expr, digit: Expr, turn: Expr) -> Expr:
         """Candidates rise with the digit, since the search starts from the key that is only a sign bit."""
-        return key ^ (digit << (32 - _BITS - turn % _DIGITS * _BITS))
+        return key ^ (digit << (32 - _BITS - turn % DIGITS * _BITS))
+
+    def _reaching(self, key: Expr, sums: Array, goal: Expr, turn: Expr) -> Expr:
+        """The highest candidate whose sum reaches the goal."""
+        digit = self._b.register(_i32(0))
+        for i in self._b.unrolled(BINS):
+            digit.value = tirx.Select(tirx.all(sums[i] >= goal, sums[i] > f32(0)), i, digit.value)
+        return self._candidate(key, digit.value, turn)
+
+    def _count(self, sums: Array, own: Expr, value: Expr, key: Expr, turn: Expr) -> None:
+        """Adds a value to the thread's sum for each candidate that its own key reaches."""
+        for digit in self._b.unrolled(BINS, "digit"):
+            sums[digit] = sums[digit] + tirx.Select(own >= self._candidate(key, digit, turn), value, f32(0))
+
+    def _block_sums(self, sums: Array) -> Array:
+        """Adds up the threads' sums for each bin."""
+        b = self._b
+        tile = b.shared("tile", (self._threads, BINS + 1))  # an odd pitch spreads the banks
+        for digit in b.unrolled(BINS, "digit"):
+            tile[b.thread, digit] = sums[digit]
+        b.barrier()
+        teams = self._threads // BINS  # each takes adjacent rows, so that two meet in no bank
+        return self._bin_sums(self._threads, lambda i, j: tile[i % teams * BINS + i // teams, j])
 
     def _entering(self, turn: Expr) -> Expr:
         """The key that a round started from, once a later launch has recorded it."""
         key = self._b.register(lowest())
-        with self._b.when(turn % _DIGITS > 0):
+        with self._b.when(turn % DIGITS > 0):
             key.value = self._found[self._row, turn - 1]
         return key.value
 
@@ -212,16 +234,13 @@ class _Sampling:
         with b.when(self._searches(turn)):
             sums = self._bin_sums(self._chunks, lambda i, digit: self._sums[row, turn % 2, i, digit])
             goal = b.register(self._setting("top_k"))
-            with b.when(tirx.EQ(turn, _i32(_DIGITS))):
+            with b.when(tirx.EQ(turn, _i32(DIGITS))):
                 goal.value = self._setting("top_p") * sums[0]
                 with b.when(records):
                     self._total[row] = sums[0]
-            with b.when(turn > _DIGITS):
+            with b.when(turn > DIGITS):
                 goal.value = self._setting("top_p") * self._total[row]
-            digit = b.register(_i32(0))
-            for i in b.unrolled(_BINS):
-                digit.value = tirx.Select(tirx.all(sums[i] >= goal.value, sums[i] > f32(0)), i, digit.value)
-            key.value = self._candidate(key.value, digit.value, turn)
+            key.value = self._reaching(key.value, sums, goal.value, turn)
         with b.when(records):
             self._found[row, turn] = key.value
         return key.value
@@ -230,35 +249,27 @@ class _Sampling:
         """Runs one round: for each next digit, sums what this chunk has at or above that candidate."""
         b, row = self._b, self._row
         key, floor = b.register(lowest()), b.register(lowest() + 1)
-        with b.when(turn > _DIGITS):
-            floor.value = tirx.max(floor.value, self._found[row, _DIGITS - 1])
-        with b.when(turn % _DIGITS > 0):
+        with b.when(turn > DIGITS):
+            floor.value = tirx.max(floor.value, self._found[row, DIGITS - 1])
+        with b.when(turn % DIGITS > 0):
             floor.value = tirx.max(floor.value, self._entering(turn - 1))
         # Most chunks soon lie wholly below the key, and then need no more work.
         peak = b.let(self._peaks[row, chunk], "peak")
         with b.when(tirx.all(turn > 0, tirx.any(chunk < 1, peak >= floor.value))):
             settled = self._settle(chunk, turn - 1)
             floor.value = tirx.max(floor.value, settled)
-            key.value = tirx.Select(turn % _DIGITS > 0, settled, lowest())
+            key.value = tirx.Select(turn % DIGITS > 0, settled, lowest())
         with b.when(self._searches(turn)):
             result = b.register(f32(0))
             with b.when(peak >= floor.value):
                 keys, _ = self._keys(chunk * self._chunk_size + b.thread, self._threads)
-                sums, weight = b.zeros("above", (_BINS,)), self._weight()
+                sums, weight = b.zeros("above", (BINS,)), self._weight()
                 for i in b.unrolled(ITEMS):
                     with b.when(keys[i] >= floor.value):
-                        value = b.let(tirx.Select(turn < _DIGITS, f32(1), weight(keys[i])))
-                        for digit in b.unrolled(_BINS, "digit"):
-                            reaches = keys[i] >= self._candidate(key.value, digit, turn)
-                            sums[digit] = sums[digit] + tirx.Select(reaches, value, f32(0))
-                tile = b.shared("tile", (self._threads, _BINS + 1))  # an odd pitch spreads the banks
-                for digit in b.unrolled(_BINS, "digit"):
-                    tile[b.thread, digit] = sums[digit]
-                b.barrier()
-                teams = self._threads // _BINS  # each takes adjacent rows, so that two meet in no bank
-                totals = self._bin_sums(self._threads, lambda i, j: tile[i % teams * _BINS + i // teams, j])
-                result.value = totals[b.thread % _BINS]
-            with b.when(b.thread < _BINS):
+                        value = b.let(tirx.Select(turn < DIGITS, f32(1), weight(keys[i])))
+                        self._count(sums, keys[i], value, key.value, turn)
+                result.value = self._block_sums(sums)[b.thread % BINS]
+            with b.when(b.thread < BINS):
                 self._sums[row, turn % 2, chunk, b.thread] = result.value
 
     def _kept(self, first: Expr, stride: int, top_p_key: Callable[[], Expr]) -> tuple[Array, Expr]:
@@ -266,7 +277,7 @@ class _Sampling:
         b = self._b
         floor = b.register(lowest() + 1)
         with b.when(self._search > 0):
-            floor.value = tirx.max(floor.value, tirx.max(self._found[self._row, _DIGITS - 1], top_p_key()))
+            floor.value = tirx.max(floor.value, tirx.max(self._found[self._row, DIGITS - 1], top_p_key()))
         (keys, _), weight, min_p = self._keys(first, stride), self._weight(), self._setting("min_p")
         weights, total = b.zeros("weights", (ITEMS,)), b.register(f32(0))
         for i in b.unrolled(ITEMS):
@@ -279,7 +290,7 @@ class _Sampling:
     def _weigh(self, chunk: Expr) -> None:
         b = self._b
         first = chunk * self._chunk_size + b.thread
-        _, total = self._kept(first, self._threads, lambda: self._settle(chunk, _i32(_ROUNDS - 1)))
+        _, total = self._kept(first, self._threads, lambda: self._settle(chunk, _i32(ROUNDS - 1)))
         mass = b.sum_across(total, self._threads)
         with b.when(b.thread < 1):
             self._masses[self._row, chunk] = mass
@@ -304,7 +315,7 @@ class _Sampling:
         target = b.let(self._setting("uniform") * total.value)
         chunk, target = self._pick(b.loop(self._chunks), lambda i: self._masses[row, i], target)
         first = b.let(chunk * self._chunk_size + b.thread * ITEMS, "first")
-        weights, own = self._kept(first, 1, lambda: self._found[row, _ROUNDS - 1])
+        weights, own = self._kept(first, 1, lambda: self._found[row, ROUNDS - 1])
         totals = b.shared("totals", (self._threads,))
         totals[b.thread] = own
         b.barrier()
