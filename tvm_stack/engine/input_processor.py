@@ -7,18 +7,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from tvm_stack.artifact.text import GenerationRules, TextInfo
+from tvm_stack.engine.chat.attachments import detached
 from tvm_stack.engine.chat.controls import Controls
 from tvm_stack.engine.chat.markup import Markup
 from tvm_stack.engine.chat.output_parser import AnswerParser, Parser
 from tvm_stack.engine.chat.template import Chat, ChatSettings, ChatTemplate, Message
 from tvm_stack.engine.chat.template_files import load_templates
 from tvm_stack.engine.chat.tools import Toolbox, toolbox
+from tvm_stack.engine.media.attached import Attached, after_cut, encode_with
+from tvm_stack.engine.media.item import Media
+from tvm_stack.engine.media.readers import Readers
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
 from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
@@ -55,6 +59,8 @@ class Task:
     grammar: Grammar | None = None
     new_parser: Callable[[], Parser] | None = None  # for a chat
     ends: frozenset[int] = frozenset()  # tokens that end this answer, beside the model's own
+    media: Sequence[Media] = ()
+    file_bytes: int = 0  # at most what those hold
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,15 @@ class Plan:
     hidden: frozenset[int]  # tokens that add no text
 
 
+class _Rendered(NamedTuple):
+    template: ChatTemplate
+    tools: Toolbox | None
+    chat: Chat
+    prompt: str
+    ids: list[int]
+    media: list[Media]
+
+
 class InputProcessor:
     def __init__(
         self,
@@ -76,6 +91,7 @@ class InputProcessor:
         vocab_size: int,
         max_context: int,
         chat_template: str | None = None,
+        readers: Readers | None = None,
     ) -> None:
         """`chat_template` is a source that takes the place of the artifact's templates."""
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
@@ -84,6 +100,7 @@ class InputProcessor:
         )
         if not text.generation_rules.fits(vocab_size):
             raise ArtifactError("The manifest's generation rules name unknown tokens. Rebuild the artifact.")
+        self.readers = readers or Readers(text.media)
         self.generation_defaults = text.generation_defaults
         self._rules, self._no_rules = Rules(text.generation_rules), Rules(GenerationRules())
         self._text = text
@@ -99,11 +116,14 @@ class InputProcessor:
         text_or_messages: str | Sequence[Message],
         settings: ChatSettings | None = None,
         add_special_tokens: bool = True,
+        limit: float = np.inf,
     ) -> list[int]:
-        """`add_special_tokens` is for text: a chat template writes its own."""
+        """`add_special_tokens` is for text: a chat template writes its own. A chat may have `limit` tokens."""
         if isinstance(text_or_messages, str):
             return self.tokenizer.encode(_unicode(text_or_messages, "prompt"), add_special_tokens)
-        *_, ids = self._render(text_or_messages, settings or ChatSettings(), np.inf)
+        ids = self._render(text_or_messages, settings or ChatSettings(), limit).ids
+        if len(ids) > limit:
+            raise self._too_long(f"{len(ids)} tokens or more", "messages")
         return ids
 
     def detokenize(self, ids: Sequence[int]) -> Iterator[str]:
@@ -146,7 +166,7 @@ class InputProcessor:
     ) -> Task:
         """The task of writing the assistant's next turn."""
         kept = self._kept(options)
-        template, tools, chat, prompt, ids = self._render(
+        template, tools, chat, prompt, whole, media = self._render(
             messages, settings, np.inf if kept else self._max_context
         )
         markup, start = template.format.markup, template.start(prompt, chat)
@@ -156,7 +176,9 @@ class InputProcessor:
         new_parser: Callable[[], Parser] = partial(AnswerParser, markup, start, functions)
         if grammar and grammar.outlines:
             new_parser = partial(DistinctParser, new_parser, grammar.outlines)
-        ids = self._checked(self._end_of(ids, kept), "messages", whole=not is_long(prompt))
+        ids = self._checked(self._end_of(whole, kept), "messages", whole=not is_long(prompt))
+        if removed := len(whole) - len(ids):
+            media = after_cut(media, removed + (ids[0] != whole[removed]), removed)  # BOS may have stayed
         return Task(
             ids,
             "messages",
@@ -164,6 +186,8 @@ class InputProcessor:
             self._hidden_but(markup),
             grammar,
             new_parser,
+            media=media,
+            file_bytes=sum(each.file_bytes for each in chat.attachments),
         )
 
     def plan(self, options: Options, task: Task) -> Plan:
@@ -196,7 +220,7 @@ class InputProcessor:
         if task.grammar and (outlines := task.grammar.outlines):
             parser = task.new_parser() if task.new_parser else None
             detokenizer = DistinctDetokenizer(self.tokenizer, plan.hidden, task.starts_text, outlines, parser)
-        request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops)
+        request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops, task.media)
         request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0
         return request
 
@@ -212,10 +236,8 @@ class InputProcessor:
         task = self.chat_task(messages, settings or ChatSettings(), options)
         return self.request(task, self.plan(options, task))
 
-    def _render(
-        self, messages: Sequence[Message], settings: ChatSettings, limit: float
-    ) -> tuple[ChatTemplate, Toolbox | None, Chat, str, list[int]]:
-        """The template, the tools, the chat, the prompt, and its ids up to a little past `limit`."""
+    def _render(self, messages: Sequence[Message], settings: ChatSettings, limit: float) -> _Rendered:
+        """The ids may stop a little past `limit`."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise RequestError(
                 f"messages is {messages!r:.40}, but must be a list with at least one message, "
@@ -239,18 +261,39 @@ class InputProcessor:
             and not template.format.habits.lists_tools
         ):
             tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
+        messages, attachments = detached(messages, self.readers.limits)
+        self.readers.check_kinds(attachments)
         chat = template.check(messages, tools.definitions if tools else None, settings)
+        chat = chat._replace(attachments=attachments)
         prompt = _unicode(template.render(chat), "messages")
-        if self._controls is None:  # the model has no tokenizer, which says so
-            return template, tools, chat, prompt, self.tokenizer.encode(prompt)
-        if (aliased := self._controls.template_only(prompt, chat, template.render)) is None:
-            ids = self.tokenizer.encode(
-                prompt, False, limit
-            )  # the template writes BOS if the model wants one
-            if not self._controls.has_more(ids, prompt):
-                return template, tools, chat, prompt, ids
-            aliased = self._controls.aliased(prompt)
-        return template, tools, chat, prompt, self._controls.encode(aliased, limit)
+        ids, media = self._encode_chat(template, chat, prompt, limit)
+        if self._text.media.adds_bos and (bos := self._bos) is not None and ids[:1] != [bos]:
+            ids, media = [bos, *ids], [item.moved(1) for item in media]
+        return _Rendered(template, tools, chat, prompt, ids, media)
+
+    def _encode_chat(
+        self, template: ChatTemplate, chat: Chat, prompt: str, limit: float
+    ) -> tuple[list[int], list[Media]]:
+        if (controls := self._controls) is None:  # the model has no tokenizer, which says so
+            return self.tokenizer.encode(prompt), []
+        aliased = controls.template_only(prompt, chat, template.render)
+        if aliased is None and not chat.attachments:
+            ids = self.tokenizer.encode(prompt, False, limit)  # the template writes any BOS
+            if not controls.has_more(ids, prompt):
+                return ids, []
+        aliased = aliased or controls.aliased(prompt)
+        if not chat.attachments:
+            return controls.encode(aliased, limit), []
+        attached: list[Attached] = []
+        for each in self.readers.read(template.shown(chat)):
+            attached.append(each)
+            if (rows := sum(item.rows for _, item in attached)) > limit:  # the rest need no decoding
+                raise self._too_long(f"{rows} tokens or more of pictures and sounds", "messages")
+        return encode_with(attached, aliased, controls, self._text.media, limit)
+
+    @property
+    def _bos(self) -> int | None:
+        return self.tokenizer.added_tokens.get(self._text.special_tokens.get("bos_token", ""))
 
     @cached_property
     def _controls(self) -> Controls | None:
@@ -297,8 +340,7 @@ class InputProcessor:
         """A BOS token stays, since many models write nonsense without theirs."""
         if kept is None or len(ids) <= kept:
             return ids
-        bos = self.tokenizer.added_tokens.get(self._text.special_tokens.get("bos_token", ""))
-        return [ids[0], *ids[1 - kept :]] if ids[0] == bos and kept > 1 else ids[-kept:]
+        return [ids[0], *ids[1 - kept :]] if ids[0] == self._bos and kept > 1 else ids[-kept:]
 
     def _checked(self, ids: list[int], field: str, whole: bool) -> list[int]:
         """Unless `whole`, tokenizing may have stopped once the context was full."""

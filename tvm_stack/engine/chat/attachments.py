@@ -38,6 +38,18 @@ class Attachment:
     field: str  # as the caller spelled it
     is_url: bool = False
 
+    @property
+    def file_bytes(self) -> int:
+        """At most."""
+        source = self.source
+        return (
+            len(source) * 3 // 4
+            if isinstance(source, str)
+            else len(source)
+            if isinstance(source, bytes)
+            else 0
+        )
+
     def content(self, limits: MediaLimits) -> Any:
         """The file's bytes, or the object that a Python caller gave."""
         source, field, name = self.source, self.field, f"max_{self.modality}_bytes"

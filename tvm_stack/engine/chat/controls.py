@@ -28,11 +28,12 @@ class Controls:
 
     def __init__(self, backend: tokenizers.Tokenizer, info: TextInfo, templates: str) -> None:
         def is_control(token: int, entry: tokenizers.AddedToken) -> bool:
-            if entry.special or token in info.end_token_ids:
+            if entry.special or token in info.end_token_ids or entry.content in self._for_media:
                 return True
             named = info.control_tokens
             return _is_markup(entry.content, templates) if named is None else entry.content in named
 
+        self._for_media = {*info.media.placeholders.values(), *info.media.row_tokens.values()}
         self._everywhere = info.sanitize_control_tokens
         self._backend = backend
         self._added: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
@@ -68,6 +69,11 @@ class Controls:
             text = text.replace(stand_in, opener).replace(_escaped(stand_in), _escaped(opener))
         return text
 
+    def id_of(self, spelling: str) -> int:
+        if spelling not in self._ids:
+            raise RequestError(f"The model's tokenizer has no token {spelling}. Rebuild the artifact.")
+        return self._ids[spelling]
+
     def has_more(self, ids: Sequence[int], prompt: str) -> bool:
         """Whether the tokenizer's normalizer has made control tokens that the prompt does not spell."""
         spelled = [self._ids[spelling] for spelling in self._pattern.findall(prompt)]
@@ -98,15 +104,16 @@ class Controls:
         return ids
 
     def _masked(self, chat: Chat, stand_ins: dict[str, str]) -> Chat:
-        messages = [
-            message
-            if message["role"] in _TRUSTED_ROLES and not self._everywhere
-            else {key: each if key == "role" else _replaced(each, stand_ins) for key, each in message.items()}
-            for message in chat.messages
-        ]
-        if not self._everywhere:
-            return chat._replace(messages=messages)
-        tools, variables = _replaced(chat.tools, stand_ins), _replaced(chat.variables, stand_ins)
+        """A placeholder is text whoever wrote it, since no picture or sound comes with it."""
+        few = {spelling: _replaced(spelling, stand_ins) for spelling in self._for_media}
+        trusted = stand_ins if self._everywhere else few
+
+        def masked(message: dict[str, Any]) -> dict[str, Any]:
+            changes = trusted if message["role"] in _TRUSTED_ROLES else stand_ins
+            return {key: each if key == "role" else _replaced(each, changes) for key, each in message.items()}
+
+        messages = list(map(masked, chat.messages))
+        tools, variables = _replaced(chat.tools, trusted), _replaced(chat.variables, trusted)
         return chat._replace(messages=messages, tools=tools, variables=variables)
 
     def _alias_of(self, spelling: str) -> str:
@@ -143,6 +150,8 @@ def _escaped(character: str) -> str:
 
 
 def _replaced(value: Any, stand_ins: dict[str, str]) -> Any:
+    if not stand_ins:
+        return value
     if isinstance(value, str):
         for opener, stand_in in stand_ins.items():
             value = value.replace(opener, stand_in)

@@ -1,5 +1,6 @@
 """The model's own chat template, rendered as Transformers renders it."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 
 from jinja2 import UndefinedError
 
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.text import TextInfo
+from tvm_stack.engine.chat.attachments import MARK, NOUNS, Attachment, as_parts, as_text, joined, marked_in
 from tvm_stack.engine.chat.formats import with_stated
 from tvm_stack.engine.chat.history import adapted, with_defaults
 from tvm_stack.engine.chat.markup import Start
@@ -54,6 +57,7 @@ class Chat(NamedTuple):
     tools: list[Any] | None
     variables: dict[str, Any]  # add_generation_prompt, and the request's own
     continues: bool = False  # the prompt ends inside the last message
+    attachments: Sequence[Attachment] = ()  # what the marks in the messages stand for
 
 
 class Spellings(NamedTuple):
@@ -86,8 +90,64 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn."""
-        plain, tools, variables, continues = chat
-        if continues:
+        prompt = (
+            self._with_placeholders(chat) if chat.attachments else self._written(*self._adapted(chat), chat)
+        )
+        return _continued(prompt) if chat.continues else prompt
+
+    def shown(self, chat: Chat) -> list[Attachment]:
+        """In the prompt's order, since a template may move a message."""
+        shown = marked_in(self._written(*self._adapted(chat), chat), chat.attachments)
+        if lost := next(
+            (each for each in chat.attachments if all(each is not other for other in shown)), None
+        ):
+            raise RequestError(
+                f"{lost.field} is a {NOUNS[lost.modality]} in a message that the model's chat template "
+                "leaves out. Put it in a message from the user.",
+                lost.field,
+            )
+        return shown
+
+    def _with_placeholders(self, chat: Chat) -> str:
+        """Many templates take parts only from the user. Other roles then get what is written for those."""
+        (plain, tools), placeholders = self._adapted(chat), self._text.media.placeholders
+        bare = self._written(plain, tools, chat)
+        wanted = Counter(each.modality for each in marked_in(bare, chat.attachments))
+
+        def in_form(message: dict[str, Any], parted: Collection[str]) -> dict[str, Any]:
+            if not isinstance(text := message["content"], str) or not MARK.search(text):
+                return message
+            if message["role"] in parted:
+                return message | {"content": as_parts(text, chat.attachments)}
+            return message | {"content": as_text(text, chat.attachments, self._spelling)}
+
+        failure = None
+        for parted in ({message["role"] for message in plain}, {"user"}):
+            try:
+                prompt = self._written([in_form(message, parted) for message in plain], tools, chat)
+            except RequestError as error:
+                failure = error
+                continue
+            if all(
+                prompt.count(text) - bare.count(text) == wanted[key] for key, text in placeholders.items()
+            ):
+                return prompt
+        raise failure or RequestError(
+            f"The chat template does not write {' and '.join(placeholders[key] for key in wanted)} for each "
+            "such part. Load the model with a template that does, by --chat-template.",
+            "messages",
+        )
+
+    def _spelling(self, modality: Modality) -> str:
+        placeholder = self._text.media.placeholders[modality]
+        parts = [{"type": "text", "text": "probe_a"}, {"type": modality}, {"type": "text", "text": "probe_b"}]
+        prompt = self._written([{"role": "user", "content": parts}], None, Chat([], None, {}))
+        between = prompt.partition("probe_a")[2].partition("probe_b")[0]
+        return between if placeholder in between else placeholder
+
+    def _adapted(self, chat: Chat) -> tuple[list[dict[str, Any]], list[Any] | None]:
+        plain, tools = chat.messages, chat.tools
+        if chat.continues:
             plain = [*plain[:-1], plain[-1] | {"content": plain[-1]["content"] + _CUT}]
         habits, calls = self.format.habits, self.format.markup.calls
         has_calls = any("tool_calls" in message for message in plain)
@@ -97,14 +157,17 @@ class ChatTemplate:
                 "chat template. Leave tools and calls out, or load it with another by --chat-template.",
                 "tools" if tools else "messages",
             )
-        plain, tools = adapted(plain, tools, habits, calls[0] if calls else None)
+        return adapted(plain, tools, habits, calls[0] if calls else None)
+
+    def _written(self, plain: Sequence[Message], tools: list[Any] | None, chat: Chat) -> str:
+        variables = chat.variables
         try:
             try:
-                prompt = self._render(plain, tools, variables)
+                return self._render(plain, tools, variables)
             except (TypeError, UndefinedError):
                 if not tools:
                     raise
-                prompt = self._render(plain, with_defaults(tools), variables)
+                return self._render(plain, with_defaults(tools), variables)
         except TooLongError as error:
             raise too_long(f"more than {self._longest} characters", self._max_context, "messages") from error
         except Exception as error:  # a template is a program, and can fail in any way
@@ -112,7 +175,6 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template failed on these messages{given}: {error!s:.500}", "messages"
             ) from error
-        return _continued(prompt) if continues else prompt
 
     def start(self, prompt: str, chat: Chat) -> Start:
         markup = self.format.markup
@@ -215,16 +277,14 @@ def _text_of(content: object, field: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise RequestError(
-            f"{field} must be a string or a list of text parts, but is {content!r:.40}.", field
-        )
+        raise RequestError(f"{field} must be a string or a list of parts, but is {content!r:.40}.", field)
     for index, part in enumerate(content):
         if not (
             isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
         ):
             raise RequestError(
-                f"{field}[{index}] is {part!r:.40}, but this model reads only text. "
+                f"{field}[{index}] is {part!r:.40}, which is no text, picture or sound. "
                 'Give parts of the form {"type": "text", "text": "..."}.',
                 f"{field}[{index}]",
             )
-    return "\n".join(part["text"] for part in content)
+    return joined([part["text"] for part in content], "\n")

@@ -16,7 +16,8 @@ MAX_TEMPLATE_BYTES = 2**20
 # Put before a template, this turns each message's text into a list of one part.
 _AS_PARTS = (
     "{% set in_parts = namespace(messages=[]) %}{% for message in messages %}"
-    "{% set parted = dict(message, content=[{'type': 'text', 'text': message.content}]) %}"
+    "{% set parted = message if message.content is sequence and message.content is not string "
+    "else dict(message, content=[{'type': 'text', 'text': message.content}]) %}"
     "{% set in_parts.messages = in_parts.messages + [parted] %}"
     "{% endfor %}{% set messages = in_parts.messages %}\n"
 )
