@@ -216,7 +216,7 @@ def _add_targets(
 
 
 def load(
-    path: PathLike,
+    path: PathLike | Sequence[PathLike],
     device: str = "auto",
     *,
     threads: int | None = None,
@@ -237,7 +237,8 @@ def load(
 ) -> Any:
     """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
 
-    The result is a `LanguageModel` or a `TensorModel`, whichever the artifact holds.
+    The result is a `LanguageModel` or a `TensorModel`, whichever the artifact holds. A list of artifacts
+    gives a list of models, which share each device's memory and threads, and take the options of their kind.
 
     `memory` bounds weights, scratch and KV cache together: bytes, or a size such as "2GB". `batch_wait` and
     `max_pause` are in milliseconds. `max_batch`, `step_tokens` and `max_pause` default to the device's own.
@@ -257,7 +258,7 @@ def load(
     draft. The default is $TVMSTACK_TRUST; where that is not set either, no signature is needed.
     """
     from tvm_stack.engine.chat.template_files import read_template
-    from tvm_stack.loading import load_model
+    from tvm_stack.loading import load_model, load_models
     from tvm_stack.runtime.options import LoadOptions
 
     _check_switches(RequestError, deterministic=deterministic, autotune=autotune, progress=progress)
@@ -276,7 +277,17 @@ def load(
         cpu_offload_gb,
     )
     small = draft if draft is None or isinstance(draft, str) else Path(draft)
-    return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))
+    if isinstance(path, str | os.PathLike):
+        return load_model(Path(path).expanduser(), options, settings, small, trusted_keys(trust))
+    if not path:
+        raise RequestError("The list of artifacts is empty. Name one or more.", "path")
+    return load_models(_folders(path), options, settings, small, trusted_keys(trust))
+
+
+def _folders(paths: PathLike | Sequence[PathLike] | None) -> list[Path]:
+    return [
+        Path(each).expanduser() for each in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())
+    ]
 
 
 def tune(
@@ -359,7 +370,7 @@ def _search(
 
 
 def bundle(
-    artifact: PathLike | None,
+    artifact: PathLike | Sequence[PathLike] | None,
     output: PathLike,
     *,
     runtime_only: bool = False,
@@ -368,7 +379,7 @@ def bundle(
     trust: Trust | None = None,
     progress: bool = False,
 ) -> Path:
-    """Pack an artifact with all that runs it, as a folder or as NAME.tar.zst. Returns `output`.
+    """Pack an artifact, or a list of them, with all that runs it, as a folder or NAME.tar.zst. Returns that.
 
     `platform`, such as "linux-aarch64", and `python`, such as "3.12", are the other machine's; the defaults
     are this one's. `runtime_only` leaves the artifact out, which may then be None.
@@ -379,6 +390,6 @@ def bundle(
     from tvm_stack.support.progress import Progress
 
     _check_switches(BuildError, runtime_only=runtime_only, progress=progress)
-    source, made = None if artifact is None else Path(artifact).expanduser(), Path(output).expanduser()
-    write_bundle(source, made, choose_platform(platform, python), runtime_only, trust, Progress(progress))
+    sources, made = _folders(artifact), Path(output).expanduser()
+    write_bundle(sources, made, choose_platform(platform, python), runtime_only, trust, Progress(progress))
     return made

@@ -1,6 +1,9 @@
 """From an artifact's folder to a model that answers: checking its files, and putting it on a device."""
 
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from tvm_stack.artifact.keys import Keys
@@ -9,6 +12,7 @@ from tvm_stack.artifact.provenance import read_provenance
 from tvm_stack.artifact.reader import language_manifest, open_artifact
 from tvm_stack.artifact.watch import Watch, steadily
 from tvm_stack.autotune.tuner import Autotuner
+from tvm_stack.engine.loads import Load, several_loads
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.settings import DRAFTS, EngineSettings
 from tvm_stack.engine.speculation.draft_head import HeadDrafter
@@ -17,14 +21,19 @@ from tvm_stack.engine.speculation.grammar import GrammarDrafter
 from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.engine.tensor.model import TensorModel
-from tvm_stack.errors import RequestError
+from tvm_stack.engine.turns import SharedDevice, SharedTurn
+from tvm_stack.errors import TvmStackError
 from tvm_stack.runtime.batch import Runner
+from tvm_stack.runtime.budget import Claim, groups_of, shared_out
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.loader import load_runners, on_best_device
+from tvm_stack.runtime.loader import draft_choice, load_runners, on_best_device
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.place import launched_place
 from tvm_stack.runtime.tensor.loader import load_tensor_step, step_memory
+from tvm_stack.runtime.threads import Workers, share_workers
 from tvm_stack.support.host import thread_count
+
+Model = LanguageModel | TensorModel
 
 
 def prepared_choice(folder: Path, manifest: Manifest, options: LoadOptions) -> Choice:
@@ -42,53 +51,114 @@ def load_model(
     draft: str | Path | None,
     keys: Keys | None,
     tuner: Autotuner | None = None,
-) -> LanguageModel | TensorModel:
+) -> Model:
     place, tuner = launched_place(), tuner or Autotuner(options)
 
-    def read(watch: Watch) -> LanguageModel | TensorModel:
+    def read(watch: Watch) -> Model:
         manifest = open_artifact(folder, keys, watch, rank=place.rank if place else 0)
-        provenance = read_provenance(folder, manifest, keys)
-        model = load(manifest, watch)
-        model.provenance = provenance
-        return model
-
-    def load(manifest: Manifest, watch: Watch) -> LanguageModel | TensorModel:
-        if not manifest.generates:
-            unused = {
-                "max-context": options.max_context,
-                "cpu-offload-gb": options.cpu_offload_gb or None,
-                "step-tokens": settings.step_tokens,
-                "max-pause": settings.max_pause,
-                "draft": None if draft == "none" else draft,
-                "chat-template": settings.chat_template,
-            }
-            if names := [name for name, value in unused.items() if value is not None]:
-                raise RequestError(f"{manifest.name} is a tensor model, so --{names[0]} does not apply.")
-            step = load_tensor_step(folder, manifest, options, tuner)
-            memory = step_memory(manifest, step.choice, options.memory)
-            return TensorModel(step, manifest.tensors, folder, manifest.name, settings, memory)
-        if settings.pooling is not None:
-            raise RequestError(f"{manifest.name} is a language model, so --pooling does not apply.")
-        if manifest.ranks and options.cpu_offload_gb:
-            raise RequestError(f"{manifest.name} is split among ranks, so --cpu-offload-gb does not apply.")
-        artifacts = [(folder, manifest)]
-        if draft is not None and draft not in DRAFTS:
-            other = Path(draft).expanduser()
-            artifacts.append((other, language_manifest(other, open_artifact(other, keys, watch))))
-        check_tokenizers(artifacts)
-        runner, *small = load_runners(artifacts, options, tuner)
-        drafters = _drafters(draft, runner, small)
-        with ExitStack() as undo:
-            undo.callback(runner.close)
-            model = LanguageModel(runner, manifest.text, folder, manifest.name, settings, drafters)
-            undo.pop_all()
-        if manifest.ranks:
-            with ExitStack() as undo:
-                tuner.check_ranks(undo.enter_context(model), folder, manifest)
-                undo.pop_all()
-        return model
+        load = Load(folder, manifest, options, settings, draft)
+        load.check_options()
+        return _load(load, _artifacts(load, keys, watch), keys, tuner)
 
     return steadily(read, lambda model: model.close())  # a rebuild may swap the folder at any moment
+
+
+def load_models(
+    folders: Sequence[Path],
+    options: LoadOptions,
+    settings: EngineSettings,
+    draft: str | Path | None,
+    keys: Keys | None,
+) -> list[Model]:
+    """All load, or none does. Those on one device share its memory budget and its threads."""
+    if len(folders) == 1:
+        return [load_model(folders[0], options, settings, draft, keys)]
+    tuner = Autotuner(options)
+
+    def read(watch: Watch) -> list[Model]:
+        manifests = [open_artifact(folder, keys, watch) for folder in folders]
+        loads = several_loads(folders, manifests, options, settings, draft)
+        artifacts = [_artifacts(load, keys, watch) for load in loads]
+        claims = []
+        for load, own in zip(loads, artifacts, strict=True):  # first loads, while the devices are empty
+            with _naming(load):
+                claims.append(_claim(own, load.options, tuner))
+        models: list[Model] = []
+        with ExitStack() as undo:
+            for load, own, held in zip(loads, artifacts, shared_out(claims), strict=True):
+                with _naming(load):
+                    models.append(_load(load._replace(options=held), own, keys, tuner))
+                undo.callback(models[-1].close)
+            undo.pop_all()
+        _take_turns(models, [claim.choice for claim in claims], thread_count(options.threads))
+        return models
+
+    def close(models: list[Model]) -> None:
+        for model in models:
+            model.close()
+
+    return steadily(read, close)
+
+
+def _artifacts(load: Load, keys: Keys | None, watch: Watch) -> list[tuple[Path, Manifest]]:
+    """The model's, and after it any draft model's."""
+    artifacts = [(load.folder, load.manifest)]
+    if load.draft is not None and load.draft not in DRAFTS:
+        other = Path(load.draft).expanduser()
+        artifacts.append((other, language_manifest(other, open_artifact(other, keys, watch))))
+    if load.manifest.generates:
+        check_tokenizers(artifacts)
+    return artifacts
+
+
+def _load(load: Load, artifacts: list[tuple[Path, Manifest]], keys: Keys | None, tuner: Autotuner) -> Model:
+    folder, manifest, options, settings, draft = load
+    provenance = read_provenance(folder, manifest, keys)
+    model: Model
+    with ExitStack() as undo:
+        if manifest.generates:
+            runner, *small = load_runners(artifacts, options, tuner)
+            undo.callback(runner.close)
+            model = LanguageModel(
+                runner, manifest.text, folder, manifest.name, settings, _drafters(draft, runner, small)
+            )
+            undo.pop_all()  # the engine closes it from here on
+            if manifest.ranks:
+                tuner.check_ranks(undo.enter_context(model), folder, manifest)
+        else:
+            step = load_tensor_step(folder, manifest, options, tuner)
+            memory = step_memory(manifest, step.choice, options.memory)
+            model = TensorModel(step, manifest.tensors, folder, manifest.name, settings, memory)
+        undo.pop_all()
+    model.provenance = provenance
+    return model
+
+
+def _claim(artifacts: list[tuple[Path, Manifest]], options: LoadOptions, tuner: Autotuner) -> Claim:
+    """The device that the model would take if it were alone."""
+    (folder, manifest), *drafts = artifacts
+    choice, threads = prepared_choice(folder, manifest, options), thread_count(options.threads)
+    for reason in choice.passed_over if options.progress else ():  # its load is told the device
+        print(f"{manifest.name}: Passed over {reason}.", file=sys.stderr)
+    small = [(draft[1], draft_choice(*draft, choice, threads, tuner)) for draft in drafts]
+    return Claim([(manifest, choice), *small], options)
+
+
+@contextmanager
+def _naming(load: Load) -> Iterator[None]:
+    try:
+        yield
+    except TvmStackError as error:
+        error.args = (f"Cannot load {load.folder}, so none of the models is loaded. {error}",)
+        raise
+
+
+def _take_turns(models: Sequence[Model], choices: Sequence[Choice], threads: int) -> None:
+    for places in groups_of(choices, Choice.shares_device_with):
+        if len(places) > 1:
+            device = SharedDevice(partial(share_workers, Workers(threads)))
+            for place in places:
+                models[place]._engine.turn = SharedTurn(device)
 
 
 def _drafters(draft: str | Path | None, runner: Runner, small: list[Runner]) -> list[Drafter]:

@@ -39,6 +39,8 @@ def install(tmp_path, monkeypatch):
     site = tmp_path / "site"
     monkeypatch.setattr(sys, "path", [str(site), *sys.path])
     monkeypatch.setattr(writer, "RUN_SIDE", ("root",))
+    for decoders in ("PICTURES", "SOUND"):
+        monkeypatch.setattr(writer, decoders, ())
     monkeypatch.setattr(contents, "run_side_files", lambda: {Path("tvm_stack/it.py"): Path(__file__)})
 
     def install(name, *args, **options):

@@ -9,11 +9,12 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tvm_stack.bundling.packages import RUN_SIDE
+from tvm_stack.bundling.packages import PICTURES, RUN_SIDE, SOUND
 from tvm_stack.bundling.pruning import is_left_out
 from tvm_stack.bundling.run_side import run_side_files
 
 ROOT = Path(__file__).parents[2]
+CARRIED = (*RUN_SIDE, *PICTURES, *SOUND)
 
 # A bundle never gets as far as the imports in these functions.
 UNREACHED = {
@@ -36,7 +37,7 @@ def imports(node, skipped):
 
 def test_the_run_side_imports_only_what_a_bundle_carries():
     files = run_side_files()
-    theirs = {str(file) for name in RUN_SIDE for file in importlib.metadata.files(name)}
+    theirs = {str(file) for name in CARRIED for file in importlib.metadata.files(name)}
     exists = theirs | {str(path.relative_to(ROOT)) for path in ROOT.glob("tvm_stack/**/*.py")}
     carried = {name for name in theirs if not is_left_out(name)} | set(map(str, files))
     missing = set()
@@ -59,4 +60,4 @@ def test_the_run_side_imports_only_what_a_bundle_carries():
 
 def test_what_it_carries_is_installed_with_tvmstack():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert set(RUN_SIDE) <= {canonicalize_name(Requirement(each).name) for each in declared}
+    assert set(CARRIED) <= {canonicalize_name(Requirement(each).name) for each in declared}

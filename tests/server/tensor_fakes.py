@@ -3,7 +3,7 @@
 import json
 import math
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -87,9 +87,10 @@ def echo_model(dtype, shape=("n",)):
 
 
 @contextmanager
-def serving(model, step=None, **settings):
-    with model, bind("127.0.0.1", 0) as listener:
-        app = App(model, ServerSettings(**settings))
+def serving(model, step=None, log=None, **settings):
+    """The caller closes a list of models."""
+    with nullcontext() if isinstance(model, list) else model, bind("127.0.0.1", 0) as listener:
+        app = App(model, ServerSettings(**settings), log)
         server = Server(app, listener)
         url, address = url_of(listener), listener.getsockname()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

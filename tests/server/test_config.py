@@ -37,7 +37,7 @@ def test_a_file_gives_what_its_flags_give(path, encoding):
     path.write_text(FILE, encoding, newline="\n" if encoding == "utf-8" else "\r\n")
     assert parsed("--config", path) == parsed(*FLAGS.split())
     typed = parsed("other", "--port", "1", "--config", path, "--device", "vulkan")
-    assert typed == parsed("--config", path) | {"artifact": "other", "port": 1, "device": ("vulkan",)}
+    assert typed == parsed("--config", path) | {"artifact": ("other",), "port": 1, "device": ("vulkan",)}
 
 
 @pytest.mark.parametrize(

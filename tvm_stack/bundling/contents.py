@@ -40,11 +40,12 @@ def write_runtime(
     progress: Progress,
     sources: Mapping[Path, Path] | None = None,
     programs: Mapping[str, str] | None = None,
+    artifacts: Mapping[str, str] | None = None,
 ) -> None:
     """Writes all but the artifact, which is in place by now if there is one.
 
     `sources` are further files by their places among the packages, and are not compiled.
-    `programs` are as in the description.
+    `programs` and `artifacts` are as in the description.
     """
     packages, licences = folder / layout.PACKAGES_FOLDER, folder / layout.LICENCES_FOLDER
     with (
@@ -86,6 +87,7 @@ def write_runtime(
         digest=digest,
         packages=versions,
         programs=dict(programs or {}),
+        artifacts=dict(artifacts or {}),
     )
     (folder / layout.DESCRIPTION_FILE).write_bytes(
         msgspec.json.format(msgspec.json.encode(description)) + b"\n"

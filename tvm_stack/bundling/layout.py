@@ -11,6 +11,7 @@ DESCRIPTION_FILE = "bundle.json"
 CHECKSUMS_FILE = "SHA256SUMS"
 LAUNCHER_FILE = "tvmstack"
 ARTIFACT_FOLDER = "artifact"
+ARTIFACTS_FOLDER = "artifacts"  # in its place, where there are several
 PACKAGES_FOLDER = "lib"
 LICENCES_FOLDER = "licenses"
 FORMAT_NAME = "tvmstack-bundle"
@@ -22,7 +23,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
 
     format: str
     tvmstack_version: str
-    artifact: str | None  # the model's name; None for a runtime alone
+    artifact: str | None  # the model's name, or the models'; None for a runtime alone
     python: str  # such as 3.11
     machine: str  # as `uname -m` prints it
     glibc: str  # the oldest that all its packages run on
@@ -30,6 +31,11 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     digest: str  # a hash of the packages' files; it names the cache of a bundle without bytecode
     packages: dict[str, str]  # their versions
     programs: dict[str, str] = {}  # further launchers, and the module whose `main` each one calls
+    artifacts: dict[str, str] = {}  # where there are several, each one's folder by its name, in their order
+
+    @property
+    def artifact_folders(self) -> dict[str, str]:
+        return self.artifacts or ({} if self.artifact is None else {self.artifact: ARTIFACT_FOLDER})
 
 
 def read_description(folder: Path) -> Description | None:

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.bundling.platforms import Platform
 from tvm_stack.errors import BuildError
 
@@ -38,10 +39,17 @@ RUN_SIDE = (
     "tokenizers",
     "uvicorn",
 )
+# What it imports only to decode pictures, or sound and the forms that bring it.
+PICTURES, SOUND = ("pillow",), ("av", "python-multipart")
 UNUSED = (
     "huggingface-hub",
     "pycparser",
 )  # tokenizers needs one only to download, and cffi the other to build
+
+
+def decoders_for(manifest: Manifest) -> list[str]:
+    """The packages beyond RUN_SIDE that a model needs."""
+    return [*PICTURES * ("image" in manifest.towers), *SOUND * ("audio" in manifest.towers)]
 
 
 def find_packages(roots: Iterable[str], platform: Platform, downloads: Path) -> dict[str, Distribution]:

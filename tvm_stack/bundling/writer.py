@@ -1,11 +1,14 @@
 """Writing a bundle, whole or not at all."""
 
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from tvm_stack.artifact.keys import Trust, trusted_keys
 from tvm_stack.artifact.manifest import MANIFEST_FILE, SIGNATURE_FILE, Manifest
+from tvm_stack.artifact.names import distinct_names
 from tvm_stack.artifact.origins import without_paths
 from tvm_stack.artifact.reader import open_artifact, read_manifest, refuse_ranks
 from tvm_stack.artifact.writer import Original, write_manifest
@@ -13,7 +16,7 @@ from tvm_stack.bundling import layout
 from tvm_stack.bundling.archive import SUFFIX, is_archive, write_archive
 from tvm_stack.bundling.checksums import read_checksums
 from tvm_stack.bundling.contents import write_runtime
-from tvm_stack.bundling.packages import RUN_SIDE
+from tvm_stack.bundling.packages import PICTURES, RUN_SIDE, SOUND, decoders_for
 from tvm_stack.bundling.platforms import Platform
 from tvm_stack.bundling.pruning import copy_file
 from tvm_stack.errors import ArtifactError, BuildError
@@ -25,36 +28,47 @@ _OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".bz2", ".zip", ".zst", ".tzst"
 
 
 def write_bundle(
-    artifact: Path | None,
+    artifacts: Sequence[Path],
     output: Path,
     platform: Platform,
     runtime_only: bool,
     trust: Trust | None,
     progress: Progress,
 ) -> None:
-    """With `runtime_only`, an artifact is only checked to run on what is made."""
-    if artifact is None and not runtime_only:
+    """With `runtime_only`, the artifacts are only checked to run on what is made."""
+    if not artifacts and not runtime_only:
         raise BuildError("A bundle needs an ARTIFACT. Name one, or give --runtime-only.")
-    if artifact is None and trust is not None:
+    if not artifacts and trust is not None:
         raise BuildError("--trust checks an artifact's signature, and no ARTIFACT was named. Leave it out.")
     packed, keys = output.name.endswith(SUFFIX), trusted_keys(trust)
-    _check_name(output, packed, artifact)
-    devices = _devices(read_manifest(artifact), artifact, platform) if artifact else set()
-    roots = [*RUN_SIDE, layout.CUDA_RUNTIME] if runtime_only or "cuda" in devices else [*RUN_SIDE]
+    _check_name(output, packed, artifacts)
+    manifests = list(map(read_manifest, artifacts))
+    devices = {
+        device for pair in zip(manifests, artifacts, strict=True) for device in _devices(*pair, platform)
+    }
+    places = [] if runtime_only else _places(artifacts, manifests)
+    readers: dict[str, Readers] = {}  # by place
 
     def fill(folder: Path) -> Readers:
-        name, readers = None, Readers()
-        if artifact:
-            with progress.stage("Checking the artifact"):
+        copies = []
+        for artifact, place in zip_longest(artifacts, places):
+            which = "the artifact" if len(artifacts) == 1 else artifact
+            with progress.stage(f"Checking {which}"):
                 manifest = open_artifact(artifact, keys)
-        if artifact and not runtime_only:
-            with progress.stage("Copying the artifact"):
-                readers = Original(artifact, manifest).readers()
-                _copy_artifact(artifact, manifest, folder / layout.ARTIFACT_FOLDER)
-                # It may have been rebuilt meanwhile.
-                name = open_artifact(folder / layout.ARTIFACT_FOLDER, keys).name
-        write_runtime(folder, roots, platform, name, progress)
-        return readers
+            if place:
+                with progress.stage(f"Copying {which}"):
+                    readers[place] = Original(artifact, manifest).readers()
+                    _copy_artifact(artifact, manifest, folder / place)
+                    copies.append(open_artifact(folder / place, keys))  # it may have been rebuilt meanwhile
+        decoders = [*PICTURES, *SOUND] if runtime_only else [x for each in copies for x in decoders_for(each)]
+        roots = [*RUN_SIDE, *decoders, *[layout.CUDA_RUNTIME] * (runtime_only or "cuda" in devices)]
+        names = distinct_names(list(map(Path, places)), copies)
+        several = dict(zip(names, places, strict=True)) if len(places) > 1 else {}
+        write_runtime(
+            folder, roots, platform, ", ".join(names) if names else None, progress, artifacts=several
+        )
+        groups = {each.group for each in readers.values() if not each.everyone}
+        return Readers(not groups, groups.pop() if len(groups) == 1 else None)  # of all the artifacts
 
     if packed:
         _write_packed(output, fill, progress)
@@ -62,12 +76,26 @@ def write_bundle(
     made: set[str] = set()
 
     def restrict(folder: Path) -> None:
-        copied = [folder / name for name in made if name.startswith(f"{layout.ARTIFACT_FOLDER}/")]
-        readers.restrict([*copied, folder / layout.ARTIFACT_FOLDER])
+        for place, own in readers.items():
+            own.restrict([*(folder / name for name in made if name.startswith(f"{place}/")), folder / place])
 
     with staged_folder(output, lambda path: _own_files(path, made), "bundle", restrict) as folder:
-        readers = fill(folder)
+        fill(folder)
         made.update(read_checksums(folder))
+
+
+def _places(artifacts: Sequence[Path], manifests: Sequence[Manifest]) -> list[str]:
+    """Each one's folder in the bundle."""
+    if len(artifacts) == 1:
+        return [layout.ARTIFACT_FOLDER]
+    names = [re.sub(r"[^\w.+-]+|^\.|^$", "_", name) for name in distinct_names(artifacts, manifests)]
+    folded = [name.casefold() for name in names]  # as some file systems compare them
+    if twice := [str(path) for path, name in zip(artifacts, folded, strict=True) if folded.count(name) > 1]:
+        raise BuildError(
+            f"{' and '.join(twice)} would have one name in the bundle. Name each artifact once; two builds "
+            "of one model go by the names of their folders, which must differ."
+        )
+    return [f"{layout.ARTIFACTS_FOLDER}/{name}" for name in names]
 
 
 def _write_packed(output: Path, fill: Callable[[Path], Readers], progress: Progress) -> None:
@@ -82,11 +110,12 @@ def _write_packed(output: Path, fill: Callable[[Path], Readers], progress: Progr
             write_archive(folder, path, private=not readers.everyone)
 
 
-def _check_name(output: Path, packed: bool, artifact: Path | None) -> None:
+def _check_name(output: Path, packed: bool, artifacts: Sequence[Path]) -> None:
     if output.name.removesuffix(SUFFIX) in ("", ".", "..") if packed else output.suffix in _OTHER_ARCHIVES:
         raise BuildError(f"A bundle is a folder or NAME{SUFFIX}, and {output} is neither. Change -o.")
-    if artifact and output.resolve().is_relative_to(artifact.resolve()):
-        raise BuildError(f"The output {output} is inside the artifact {artifact}. Put it elsewhere.")
+    for artifact in artifacts:
+        if output.resolve().is_relative_to(artifact.resolve()):
+            raise BuildError(f"The output {output} is inside the artifact {artifact}. Put it elsewhere.")
 
 
 def _devices(manifest: Manifest, artifact: Path, platform: Platform) -> set[str]:
@@ -128,12 +157,12 @@ def _own_files(output: Path, made: set[str]) -> set[str]:
     own = {*listed, layout.CHECKSUMS_FILE}
     cached = output.glob(f"{layout.PACKAGES_FOLDER}/**/__pycache__/*.pyc")  # from importing them
     own |= {path.relative_to(output).as_posix() for path in cached}
-    if description.artifact is not None:  # it may have been signed or rebuilt in place
+    for place in description.artifact_folders.values():  # it may have been signed or rebuilt in place
         try:
-            names = list(read_manifest(output / layout.ARTIFACT_FOLDER).files)
+            names = list(read_manifest(output / place).files)
         except ArtifactError:
             names = []
-        own |= {f"{layout.ARTIFACT_FOLDER}/{name}" for name in [SIGNATURE_FILE, *names]}
+        own |= {f"{place}/{name}" for name in [SIGNATURE_FILE, *names]}
     if taken := sorted(name for name in made - own if (output / name).exists()):
         raise BuildError(
             f"{output / taken[0]} is not the earlier bundle's, and the new one has a file of that name. "

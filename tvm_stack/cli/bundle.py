@@ -10,7 +10,7 @@ from tvm_stack.support.terminal import write_result
 
 
 @click.command()
-@click.argument("artifact", required=False, type=click.Path(path_type=Path))
+@click.argument("artifact", nargs=-1, type=click.Path(path_type=Path))
 @click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), help="A folder, or NAME.tar.zst."
 )
@@ -19,14 +19,14 @@ from tvm_stack.support.terminal import write_result
 @click.option("--python", metavar="3.X", help="The other machine's version. Default: this one's.")
 @trust_option
 def bundle(
-    artifact: Path | None,
+    artifact: tuple[Path, ...],
     output: Path,
     runtime_only: bool,
     platform: str | None,
     python: str | None,
     trust: tuple[str, ...] | None,
 ) -> None:
-    """Pack an artifact with all that runs it, for a machine that has only Python and no network."""
+    """Pack artifacts with all that runs them, for a machine that has only Python and no network."""
     made = api.bundle(
         artifact,
         output,

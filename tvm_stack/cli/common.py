@@ -81,16 +81,16 @@ def refuse_flags(names: Iterable[str], reason: str, remedy: str = "Leave it out.
             raise click.UsageError(f"{option.opts[-1]} is not for {reason}. {remedy}")
 
 
-def model_options(command: Command, replicas: bool = False) -> Command:
-    """Adds the options for loading a model. With `replicas`, `device` is a tuple."""
-    repeating = " Repeat it for one replica on each, behind one address." if replicas else ""
+def model_options(command: Command, serving: bool = False) -> Command:
+    """Adds the options for loading a model. For `serving`, `artifact` and `device` are tuples."""
+    repeating = " Repeat it for one replica on each, behind one address." if serving else ""
     for option in reversed(
         [
-            click.argument("artifact"),
+            click.argument("artifact", nargs=-1 if serving else 1, required=True),
             click.option(
                 "--device",
-                default=["auto"] if replicas else "auto",
-                multiple=replicas,
+                default=["auto"] if serving else "auto",
+                multiple=serving,
                 show_default=True,
                 help=DEVICE_HELP + repeating,
             ),
@@ -153,29 +153,40 @@ def model_options(command: Command, replicas: bool = False) -> Command:
     return command
 
 
-def open_model(
-    artifact: str, device: str, draft: str | None, trust: Trust | None, no_autotune: bool, **settings: Any
-) -> Any:
+def open_model(artifact: str, **settings: Any) -> Any:
     """A model of either kind. The arguments are those of `model_options`."""
+    return open_models([artifact], **settings)[0]
+
+
+def open_models(
+    artifact: Sequence[str],
+    device: str,
+    draft: str | None,
+    trust: Trust | None,
+    no_autotune: bool,
+    **settings: Any,
+) -> list[Any]:
     from tvm_stack.engine.tensor.model import TensorModel
 
     keys = trusted_keys(trust)
-    folder, drafter = artifacts_of(artifact, draft, [device], keys)
+    folders, drafter = artifacts_of(artifact, draft, [device], keys)
     if "tvm" not in sys.modules:
         os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")  # the compiler takes a while to load
-    model = api.load(
-        folder, device, draft=drafter, autotune=not no_autotune, progress=True, trust=keys, **settings
+    models: list[Any] = api.load(
+        folders, device, draft=drafter, autotune=not no_autotune, progress=True, trust=keys, **settings
     )
-    click.echo((model if isinstance(model, TensorModel) else model.runner).summary, err=True)
-    return model
+    for model in models:
+        summary = (model if isinstance(model, TensorModel) else model.runner).summary
+        click.echo(f"{model.name}: {summary}" if len(models) > 1 else summary, err=True)
+    return models
 
 
 def artifacts_of(
-    artifact: str, draft: str | None, devices: Sequence[str], keys: Keys | None
-) -> tuple[Path, Path | str | None]:
-    """The model's, and `draft` as `load` takes it."""
-    folder = _artifact_of(artifact, devices, keys)
-    return folder, draft if draft is None or draft in DRAFTS else _artifact_of(draft, devices, keys)
+    artifacts: Sequence[str], draft: str | None, devices: Sequence[str], keys: Keys | None
+) -> tuple[list[Path], Path | str | None]:
+    """The models' folders, and `draft` as `load` takes it."""
+    folders = [_artifact_of(each, devices, keys) for each in artifacts]
+    return folders, draft if draft is None or draft in DRAFTS else _artifact_of(draft, devices, keys)
 
 
 def _artifact_of(name: str, devices: Sequence[str], keys: Keys | None) -> Path:

@@ -43,9 +43,10 @@ def _load(context: click.Context, own: click.Parameter, path: Path | None) -> No
             parameter = _named(str(key.value), parameters)
             if (name := str(parameter.name)) in defaults:
                 raise click.BadParameter("it is set twice. Keep one.")
-            items = node.value if isinstance(node, yaml.SequenceNode) and parameter.multiple else [node]
+            several = parameter.multiple or parameter.nargs == -1
+            items = node.value if isinstance(node, yaml.SequenceNode) and several else [node]
             if not all(isinstance(item, yaml.ScalarNode) for item in items):
-                raise click.BadParameter(f"give one value{', or a list of them' * parameter.multiple}.")
+                raise click.BadParameter(f"give one value{', or a list of them' * several}.")
             # An empty `api-key` or `trust` is most often a template that was not filled in.
             if not items or any(item.value in _NOTHING and not item.style for item in items):
                 raise click.BadParameter("it has no value. Give one, or leave the line out.")
@@ -55,7 +56,7 @@ def _load(context: click.Context, own: click.Parameter, path: Path | None) -> No
             raise click.UsageError(
                 f"{path}, line {key.start_mark.line + 1}, {shown}: {error.message}"
             ) from None
-        defaults[name] = values if parameter.multiple else values[0]
+        defaults[name] = values if several else values[0]
     context.default_map = defaults
 
 

@@ -5,13 +5,13 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tvm_stack.artifact.keys import trusted_keys
 from tvm_stack.artifact.reader import open_artifact, read_manifest
-from tvm_stack.bundling.layout import ARTIFACT_FOLDER, running_bundle
 from tvm_stack.cli.common import artifacts_of, was_given
 from tvm_stack.errors import TvmStackError
 from tvm_stack.replicas.replica import Replica
@@ -24,13 +24,12 @@ from tvm_stack.server.listen import allow_many_connections, is_loopback, url_of
 from tvm_stack.server.settings import API_KEY_VARIABLE, ServerSettings
 from tvm_stack.support import host
 
-_NOT_FOR_REPLICAS = ("host", "port", "api_key", "config")
+_NOT_FOR_REPLICAS = ("host", "port", "api_key", "config", "model")  # the last is a bundle's
 
 
-def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
+def serve_replicas(public: socket.socket, settings: ServerSettings, folders: Sequence[Path]) -> None:
+    """Each replica serves all the models."""
     values = click.get_current_context().params
-    if (bundle := running_bundle()) and "artifact" not in values:  # its command takes none
-        values = values | {"artifact": str(bundle[0] / ARTIFACT_FOLDER)}
     find_haproxy()
     if "auto" in (device.partition(":")[0] for device in values["device"]):
         raise TvmStackError(
@@ -40,7 +39,7 @@ def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
     if settings.api_key is None and not is_loopback(public):
         # The replicas are on loopback, where they would refuse the names by which other machines call.
         values = values | {"allowed_host": (*settings.allowed_hosts, "*")}
-    launches, tensors = _launches(values, settings)
+    launches, tensors = _launches(values, settings, folders)
     url = url_of(public)
     allow_many_connections()
     with opened_log(settings) as log, started(launches, public, settings.drain_timeout, log) as fleet:
@@ -50,28 +49,33 @@ def serve_replicas(public: socket.socket, settings: ServerSettings) -> None:
         fleet.run()
 
 
-def _launches(values: dict[str, Any], settings: ServerSettings) -> tuple[list[Launch], bool]:
-    """Gives each replica's launch, and whether it is of a tensor model. `values` are the options."""
+def _launches(
+    values: dict[str, Any], settings: ServerSettings, folders: Sequence[Path]
+) -> tuple[list[Launch], bool]:
+    """Gives each replica's launch, and whether all are tensor models. `values` are the options."""
     devices, keys = values["device"], trusted_keys(values["trust"])
-    folder, draft = artifacts_of(values["artifact"], values["draft"], devices, keys)
-    if keys:  # before anything is done on its manifest's word
-        open_artifact(folder, keys)
-    manifest = read_manifest(folder)
-    if ranks := len(manifest.ranks):
-        raise TvmStackError(
-            f"{manifest.name} is split among {ranks} ranks, which take the devices from one "
-            "--device on. For replicas of it, start several servers and put a router before them."
-        )
-    shares = share_out([choose_device(manifest, each) for each in devices], values["memory"] is not None)
+    _, draft = artifacts_of([], values["draft"], devices, keys)
+    # With keys, the files are checked before anything is done on a manifest's word.
+    manifests = [open_artifact(folder, keys) if keys else read_manifest(folder) for folder in folders]
+    for manifest in reversed(
+        manifests
+    ):  # each must run on every device, and the first one's choices are kept
+        if ranks := len(manifest.ranks):
+            raise TvmStackError(
+                f"{manifest.name} is split among {ranks} ranks, which take the devices from one "
+                "--device on. For replicas of it, start several servers and put a router before them."
+            )
+        choices = [choose_device(manifest, each) for each in devices]
+    shares = share_out(choices, values["memory"] is not None)
     launches = []
     for number, (device, share) in enumerate(zip(devices, shares, strict=True), 1):
         own = {"device": device, "threads": values["threads"] or share.threads, "draft": draft}
-        arguments = [*_flags(values | own), "--", str(folder)]
+        arguments = [*_flags(values | own), "--", *map(str, folders)]
         variables = {API_KEY_VARIABLE: settings.api_key, FREE_MEMORY_VARIABLE: share.free_memory}
         variables[HOST_MEMORY_VARIABLE] = host.free_memory() // len(devices)
         environment = os.environ | {name: str(v) for name, v in variables.items() if v is not None}
         launches.append(Launch(f"Replica {number} ({device})", arguments, environment))
-    return launches, not manifest.generates
+    return launches, not any(manifest.generates for manifest in manifests)
 
 
 def _flags(values: dict[str, Any]) -> list[str]:

@@ -3,16 +3,25 @@
 import os
 import signal
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import click
 
-from tvm_stack.cli.common import chat_template_option, model_options, open_model, refuse_flags, was_given
+from tvm_stack.artifact.keys import trusted_keys
+from tvm_stack.cli.common import (
+    artifacts_of,
+    chat_template_option,
+    model_options,
+    open_models,
+    refuse_flags,
+    was_given,
+)
 from tvm_stack.cli.config import config_option
 from tvm_stack.engine.settings import POOLINGS
 from tvm_stack.errors import TvmStackError
@@ -26,6 +35,9 @@ from tvm_stack.server.settings import (
     ServerSettings,
 )
 
+if TYPE_CHECKING:
+    from tvm_stack.server.app import App
+
 _LANGUAGE_ONLY = (
     *("max_context", "cpu_offload_gb", "step_tokens", "max_pause"),
     *("draft", "share_prefixes", "chat_template"),
@@ -34,7 +46,7 @@ _TENSOR_ONLY = ("max_body", "pooling")
 
 
 @click.command()
-@partial(model_options, replicas=True)
+@partial(model_options, serving=True)
 @config_option
 @chat_template_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
@@ -42,7 +54,9 @@ _TENSOR_ONLY = ("max_body", "pooling")
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
 )
 @click.option(
-    "--served-model-name", help="The name that requests must give. By default any name is accepted."
+    "--served-model-name",
+    multiple=True,
+    help="The name that requests must give; repeat it for each model. By default a lone one takes any name.",
 )
 @click.option(
     "--max-queue",
@@ -105,7 +119,7 @@ _TENSOR_ONLY = ("max_body", "pooling")
 def serve(
     host: str,
     port: int,
-    served_model_name: str | None,
+    served_model_name: tuple[str, ...],
     max_queue: int,
     max_body: int,
     api_key: str | None,
@@ -119,16 +133,17 @@ def serve(
     unlogged: str,
     **model_settings: Any,
 ) -> None:
-    """Serve a model over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol.
+    """Serve models over HTTP: OpenAI's API, or for a tensor model the Open Inference Protocol.
 
-    ARTIFACT may also be a model's Hub id, folder or file, which is built first.
+    ARTIFACT may also be a model's Hub id, folder or file, which is built first. Several models share one
+    address, and each device's memory and threads; a request's `model` chooses among them.
     """
     if no_log:
         refuse_flags(["log_format", "unlogged"], "a server with --disable-access-log")
     if api_key is None:  # not through click, which would take an empty variable for no key
         api_key = os.environ.get(API_KEY_VARIABLE)
     settings = ServerSettings(
-        served_model_name=served_model_name or (),
+        served_model_name=served_model_name if any(served_model_name) else (),
         max_queue=max_queue,
         api_key=api_key,
         cors_origins=cors_origin,
@@ -141,7 +156,6 @@ def serve(
     )
 
     from tvm_stack.artifact.reader import looks_like_artifact, read_manifest
-    from tvm_stack.engine.tensor.model import TensorModel
     from tvm_stack.runtime.parallel.place import launched_place
     from tvm_stack.server.access_log import opened_log
     from tvm_stack.server.app import App
@@ -149,56 +163,92 @@ def serve(
     from tvm_stack.server.process import set_up_process
 
     # A model's kind is known at once for an artifact, and for anything else only after its build.
-    if looks_like_artifact(folder := Path(model_settings["artifact"]).expanduser()):
-        manifest = read_manifest(folder)
-        _check_flags(tensors=not manifest.generates)
-        if manifest.ranks and len(device) == 1 and (place := launched_place()) and place.rank:
-            open_model(device=device[0], **model_settings)  # only rank 0 listens; this ends the process
-    with bind(host, port) as listener:
+    if all(
+        map(looks_like_artifact, folders := [Path(each).expanduser() for each in model_settings["artifact"]])
+    ):
+        settings = _checked(settings, folders)
+        if (
+            read_manifest(folders[0]).ranks
+            and len(device) == 1
+            and (place := launched_place())
+            and place.rank
+        ):
+            open_models(device=device[0], **model_settings)  # only rank 0 listens; this ends the process
+    with bind(host, port) as listener, ExitStack() as stack:
         if api_key is None and not is_loopback(listener):
             click.echo(
                 f"Warning: {host} is open to other machines and there is no API key, so anyone who "
                 f"reaches it can use the model. Set {API_KEY_VARIABLE} or --api-key.",
                 err=True,
             )
+        folders, _ = artifacts_of(
+            model_settings["artifact"], None, device, trusted_keys(model_settings["trust"])
+        )
+        settings = _checked(settings, folders)
         if len(device) > 1:
             from tvm_stack.cli.replicas import serve_replicas
 
-            serve_replicas(listener, settings)
+            serve_replicas(listener, settings, folders)
             return
-        with open_model(device=device[0], **model_settings) as model, opened_log(settings) as log:
-            _check_flags(tensors=isinstance(model, TensorModel))
-            allow_many_connections()
-            app = App(model, settings, log)
-            paths = ["/v1"]
-            if isinstance(model, TensorModel):
-                paths = [f"/v2/models/{quote(app.served[0].name)}", *(paths if model.info.encoder else [])]
-                if model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
-                    message = f"This model's requests cannot share a batch, whatever is given for {flags}."
-                    click.echo(f"Warning: {message}", err=True)
-            else:
-                for subject, words in model.chat_format.items():
-                    click.echo(f"{subject.capitalize()}: {words}", err=True)
-            set_up_process()
-            server = Server(app, listener)
-            # For the moments before and after the server has its own handlers.
-            signal.signal(signal.SIGTERM, server.handle_exit)
-            with suppress(KeyboardInterrupt):
-                urls = " and ".join(url_of(listener) + path for path in paths)
-                click.echo(f"Serving {app.served[0].name} at {urls}", err=True)
-                if sys.stderr.isatty() and not isinstance(model, TensorModel):  # scripts read the last line
-                    click.echo(f"The chat page is at {url_of(listener)}/", err=True)
-                server.run([listener])
-            if server.failure:
-                raise TvmStackError(server.failure)
+        model_settings["artifact"] = folders
+        models = open_models(device=device[0], **model_settings)
+        for model in models:
+            stack.enter_context(model)
+        allow_many_connections()
+        app = App(models, settings, stack.enter_context(opened_log(settings)))
+        _describe(app)
+        set_up_process()
+        server = Server(app, listener)
+        # For the moments before and after the server has its own handlers.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        with suppress(KeyboardInterrupt):
+            click.echo(_announcement(app, url_of(listener)), err=True)
+            if sys.stderr.isatty() and app.has_chat_page:  # scripts read the last line
+                click.echo(f"The chat page is at {url_of(listener)}/", err=True)
+            server.run([listener])
+        if server.failure:
+            raise TvmStackError(server.failure)
 
 
-def _check_flags(tensors: bool) -> None:
-    if flags := _given(_LANGUAGE_ONLY if tensors else _TENSOR_ONLY):
-        this, other = ("tensor", "language") if tensors else ("language", "tensor")
-        raise TvmStackError(
-            f"This is a {this} model, and only a {other} model takes {flags}. Leave that out."
-        )
+def _checked(settings: ServerSettings, folders: Sequence[Path]) -> ServerSettings:
+    """Refuses what is wrong before anything loads. With several models, the result has their names."""
+    from tvm_stack.artifact.names import distinct_names
+    from tvm_stack.artifact.reader import read_manifest
+
+    manifests = list(map(read_manifest, folders))
+    if len({manifest.generates for manifest in manifests}) == 1:
+        tensors = not manifests[0].generates
+        if flags := _given(_LANGUAGE_ONLY if tensors else _TENSOR_ONLY):
+            this, other = ("tensor", "language") if tensors else ("language", "tensor")
+            found = f"This is a {this} model" if len(folders) == 1 else f"These are {this} models"
+            raise TvmStackError(f"{found}, and only a {other} model takes {flags}. Leave that out.")
+    names = settings.names_for(distinct_names(folders, manifests))
+    return replace(settings, served_model_name=tuple(names)) if len(names) > 1 else settings
+
+
+def _describe(app: "App") -> None:
+    from tvm_stack.engine.tensor.model import TensorModel
+
+    several = len(app.served) > 1
+    for served in app.served:
+        if not isinstance(model := served.model, TensorModel):
+            for subject, words in model.chat_format.items():
+                click.echo(f"{f'{served.name}: ' * several}{subject.capitalize()}: {words}", err=True)
+        elif model.info.most_rows == 1 and (flags := _given(["max_batch", "batch_wait"])):
+            whose = f"{served.name}'s" if several else "This model's"
+            click.echo(
+                f"Warning: {whose} requests cannot share a batch, whatever is given for {flags}.", err=True
+            )
+
+
+def _announcement(app: "App", url: str) -> str:
+    """One line, with the paths that clients take as their base."""
+    paths = [path for served in app.served for path in served.paths]
+    tensors = [quote(path.removesuffix("/infer")) for path in paths if path.startswith("/v2/")]
+    bases = tensors if len(app.served) == 1 else ["/v2"] * bool(tensors)
+    bases += ["/v1"] * (len(tensors) < len(paths))
+    names = ", ".join(served.name for served in app.served)
+    return f"Serving {names} at {' and '.join(url + base for base in bases)}"
 
 
 def _given(names: Iterable[str]) -> str:
