@@ -58,7 +58,7 @@ def check_graph(
         )
         interpreter = StepInterpreter(weights or Shifted(source), importance)
         with _refusing(source):
-            ours = interpreter.logits(mod, tokens, lengths)
+            ours = interpreter.logits(mod, tokens, lengths, source.encoded(tokens))
         expected = source_logits(source, tokens, lengths)
         error_found = largest_error(ours, expected)
         # After a near tie the two sides may have chosen different experts, and both be right.

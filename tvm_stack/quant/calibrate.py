@@ -74,7 +74,9 @@ def calibrate(
 ) -> tuple[str, ...]:
     """Gives `sink` each weight's arrays in turn. Returns the matrices and experts that got no input."""
     calibrator = _Calibrator(source, kept, weights, sink)
-    calibrator.run(mod, np.concatenate([sequences, sequences]))
+    encoded = source.encoded(sequences)
+    twice = None if encoded is None else np.concatenate([encoded, encoded])
+    calibrator.run(mod, np.concatenate([sequences, sequences]), twice)
     return tuple(calibrator.unseen)
 
 

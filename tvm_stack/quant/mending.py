@@ -17,8 +17,7 @@ from tvm_stack.compiler.passes.layout import split_head
 from tvm_stack.errors import BuildError
 from tvm_stack.formats.codec import limits_of
 from tvm_stack.frontend.decoder.source import SourceModel
-from tvm_stack.ir.calls import module_calls
-from tvm_stack.ops import Attention
+from tvm_stack.ir.calls import attention_ops
 from tvm_stack.quant.interpreter import Array
 from tvm_stack.quant.mend_pass import Mends, Site, apply_mends
 from tvm_stack.quant.passthrough import KeptValues
@@ -44,6 +43,7 @@ class Meter:
     ) -> None:
         self._source, self._kept, self._spool = source, kept, spool
         self._tokens, self._expected = tokens, expected
+        self._encoded = source.encoded(tokens[None])
         self.routes: list[Array] = []  # the experts that exact routers choose, once surveyed
 
     @property
@@ -56,7 +56,7 @@ class Meter:
     def loss(self, graph: tvm.IRModule, steered: bool = False) -> float:
         """`steered` tokens keep the source's experts. At a near tie any rounding may pick another one."""
         routes = self.routes if steered else []
-        logits = shipped_logits(graph, self._spool, self._tokens, routes)
+        logits = shipped_logits(graph, self._spool, self._tokens, routes, self._encoded)
         loss = mean_divergence(self._expected, logits) if np.isfinite(logits).all() else _OVERFLOW
         return float(f"{loss:.1e}")
 
@@ -79,7 +79,7 @@ class Meter:
     def survey(self, graph: tvm.IRModule) -> dict[Site, Finding]:
         """Later losses are measured from this graph's exact logits, which go with `routes`."""
         survey = Survey(Shifted(self._source), self._kept)
-        logits = survey.run(graph, self._tokens[None], opt_level=0)
+        logits = survey.run(graph, self._tokens[None], self._encoded, opt_level=0)
         assert logits is not None
         self._expected, self.routes = logits, survey.routes
         return survey.findings
@@ -101,7 +101,7 @@ def mend(
     mender.run()
     if not (mends := mender.mends):
         return mends, Rounding(before, before)
-    layers = [call.layer for call in module_calls(graph) if isinstance(call.op, Attention)]
+    layers = attention_ops(graph)
     return mends, Rounding(
         measure(mends, steered=False) if meter.routes else mender.loss,
         before,

@@ -41,7 +41,7 @@ def measure_losses(
         hooks = torch.autograd.graph.saved_tensors_hooks(weights.pack, weights.unpack)
         with torch.enable_grad(), hooks, SharedMatmuls():
             with weights:
-                logits = source.module(input_ids=sequence[None], use_cache=False).logits[0]
+                logits = source.call(sequence[None])[0]
             labels = torch.multinomial(logits.detach().softmax(dim=1), 1, generator=generator)[:, 0]
             if logits.requires_grad:
                 torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
