@@ -65,13 +65,15 @@ gpu-kit: $(if $(filter-out --target=cuda% --target=rocm%,$(or $(KIT_TARGETS),all
 vulkan-tools: setup
 	$(BIN)/python tests/backends/vulkan/tools.py
 
-# qemu runs the Arm kernels, HAProxy fronts replicas, and Chromium runs the chat page.
+# qemu runs the Arm kernels, HAProxy fronts replicas, Chromium runs the chat page, and bubblewrap
+# runs proposed kernels.
 # tests/server/browser.py looks for the same names.
 system-packages: tools
 	@has() { for name; do command -v "$$name" >/dev/null && return; done; return 1; }; \
 	missing=""; \
 	has qemu-aarch64 qemu-aarch64-static || missing="$$missing qemu-user"; \
 	has haproxy /usr/sbin/haproxy || missing="$$missing haproxy"; \
+	has bwrap || missing="$$missing bubblewrap"; \
 	has "$$TVMSTACK_TEST_CHROMIUM" chromium-headless-shell chromium chromium-browser google-chrome \
 		|| missing="$$missing chromium-headless-shell"; \
 	[ -n "$$missing" ] || exit 0; \

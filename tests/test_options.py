@@ -138,6 +138,8 @@ COMMANDS = {
 --device      cpu      ff
 --threads     1        ff
 --candidates  folder   ff
+--propose     url      ff
+--propose-model  name  ff
 --output      out      ff
 --profile     a.toml   ff
 --timeout     1m       ff

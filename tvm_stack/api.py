@@ -297,6 +297,8 @@ def tune(
     *,
     threads: int | None = None,
     candidates: PathLike | None = None,
+    propose: str | None = None,
+    propose_model: str | None = None,
     output: PathLike | None = None,
     profile: PathLike | None = None,
     timeout: float | str = 60,
@@ -310,6 +312,9 @@ def tune(
     `budget` and `timeout`, which is for one candidate, are seconds, or times such as "5m". `candidates` is a
     folder of kernels written elsewhere, whose code is run. `profile` is the file that a library of your own
     was built from. `restart` forgets what earlier runs tried. `trust` is as for `load`.
+
+    With `propose`, the address of an OpenAI-compatible endpoint, it asks `propose_model` for kernels instead,
+    and tries them in a sandbox. That changes nothing: a winner is a file to read and give as `candidates`.
 
     With `carried`, as always in a bundle, nothing is compiled: it chooses among the variants that the library
     carries, for later loads on this device, and the artifact stays as it is.
@@ -330,11 +335,17 @@ def tune(
         profile=None if profile is None else os.fspath(profile),
         timeout=parse_duration(timeout, "timeout"),
         restart=restart,
+        proposer=None if propose is None else (propose, propose_model or ""),
     )
     loading = LoadOptions(device, options.threads, progress=progress)
+    if (propose is None) != (propose_model is None):
+        raise BuildError("--propose and --propose-model go together. Give both, or neither.")
+    given = {"--candidates": candidates, "--output": output}
     if not carried and not running_bundle():
+        for flag in (flag for flag, value in given.items() if value is not None and propose is not None):
+            raise BuildError(f"--propose only looks for a kernel, so {flag} does not apply. Leave it out.")
         return _search(folder, options, loading, keys, start)
-    for flag, value in (("--candidates", candidates), ("--output", output), ("--profile", profile)):
+    for flag, value in {**given, "--profile": profile, "--propose": propose}.items():
         if value is not None:
             refuse_in_bundle(f"Tuning with {flag}")
             raise BuildError(f"{flag} is for tuning that compiles kernels. Leave it out, or --carried.")
@@ -356,6 +367,11 @@ def _search(
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which tuning needs. Unset it.")
+    if options.proposer:
+        from tvm_stack.tuning.proposing.endpoint import Endpoint
+        from tvm_stack.tuning.proposing.sandbox import find_bubblewrap
+
+        endpoint, bubblewrap = Endpoint(*options.proposer), find_bubblewrap()
     recover(folder)
     with watching() as watch:  # until the session has read the catalog
         manifest = open_artifact(folder, keys, watch)
@@ -364,9 +380,14 @@ def _search(
         choice = prepared_choice(folder, manifest, loading)
         import_tvm()
         from tvm_stack.tuning.session import Session
+        from tvm_stack.tuning.site import Site
 
-        session = Session(folder, manifest, choice, options, Progress(loading.progress))
-    return session.run(start)
+        site = Site(folder, manifest, choice, options, Progress(loading.progress))
+    if options.proposer:
+        from tvm_stack.tuning.proposing.session import ProposingSession
+
+        return ProposingSession(site, endpoint, bubblewrap, keys).run(start)
+    return Session(site).run(start)
 
 
 def bundle(

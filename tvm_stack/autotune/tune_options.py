@@ -20,6 +20,7 @@ class TuneOptions:
     profile: str | None
     timeout: float
     restart: bool
+    proposer: tuple[str, str] | None = None  # an endpoint's address, and its model
 
 
 def parse_duration(duration: float | str, name: str) -> float:

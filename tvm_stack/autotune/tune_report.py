@@ -25,6 +25,23 @@ class FileResult(msgspec.Struct, frozen=True):
     detail: str
 
 
+class Proposals(msgspec.Struct, frozen=True):
+    """The totals of --propose, with those of earlier runs."""
+
+    replies: int
+    prompt_tokens: int
+    completion_tokens: int
+    uncounted: int  # replies whose tokens the endpoint did not state
+    winner: str | None  # its source file
+
+    def __str__(self) -> str:
+        rest = f", not counting {self.uncounted} for which it stated none" if self.uncounted else ""
+        return (
+            f"Asking the endpoint {counted(self.replies, 'time')} took {self.prompt_tokens:,} prompt tokens "
+            f"and {self.completion_tokens:,} completion tokens{rest}."
+        )
+
+
 class TuneReport(msgspec.Struct, frozen=True):
     artifact: str  # the output
     target: str
@@ -41,6 +58,7 @@ class TuneReport(msgspec.Struct, frozen=True):
     files: list[FileResult]  # one for each file of --candidates
     model: dict[str, Timing]  # whole steps, tuned against untuned
     records: str | None  # the file that later builds read
+    proposals: Proposals | None = None
 
     def __str__(self) -> str:
         rows = [("Kernel", "Share", "Tried", "Speed-up")]
@@ -71,6 +89,7 @@ class TuneReport(msgspec.Struct, frozen=True):
             + (" None is left." if self.exhausted else " Another run goes on from here."),
             f"Took {self.seconds:.0f} s of a budget of {self.budget_seconds:.0f} s."
             + (" The last checks are never cut short." if over >= 1 else ""),
+            *([str(self.proposals)] if self.proposals else []),
             self.outcome,
             *([f"Later builds on this machine use {self.records}."] if self.records else []),
         ]

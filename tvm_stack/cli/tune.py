@@ -20,8 +20,14 @@ from tvm_stack.cli.common import DEVICE_HELP, json_option, print_json, trust_opt
 @click.option(
     "--candidates",
     metavar="DIR",
-    help="Also try the kernels (.py) and schedule changes (.toml) in this folder. This runs the files' code.",
+    help="Also try kernels (.py) and schedule changes (.toml) in this folder or file. It runs their code.",
 )
+@click.option(
+    "--propose",
+    metavar="URL",
+    help="Ask a model at this OpenAI-compatible address for kernels, and try them in a sandbox.",
+)
+@click.option("--propose-model", metavar="NAME", help="That model. Any key goes in $TVMSTACK_PROPOSE_KEY.")
 @click.option(
     "-o", "--output", metavar="DIR", help="Where to write the tuned artifact. Default: in its place."
 )

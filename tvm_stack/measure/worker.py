@@ -32,14 +32,14 @@ class NotStarted(DeviceError):
     """The process ended before it took any request."""
 
 
-class _Doing(NamedTuple):
+class Doing(NamedTuple):
     what: str
 
 
 def doing(what: str) -> None:
     """A worker names the work that is to blame if the request now fails, and renews the patience."""
     for pipe in _parent:
-        pipe.send(_Doing(what))
+        pipe.send(Doing(what))
 
 
 class Worker:
@@ -78,14 +78,7 @@ class Worker:
         self._log = self._cleanup.enter_context(anonymous_file("worker")).fileno()
         try:
             with theirs:
-                self._process = Child(
-                    python_command(__name__, str(theirs.fileno()), str(os.getpid())),
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **self._environment},
-                )
+                self._process = self._spawn(theirs.fileno())
             self._exchange((self._make, self._arguments), _PATIENCE_TO_START)
         except (OSError, Rejected) as error:
             self.close()
@@ -99,11 +92,28 @@ class Worker:
             process.end()
         self._cleanup.close()
 
+    def _spawn(self, descriptor: int) -> Child:
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **self._environment}
+        return self._child(descriptor, [], os.getpid(), environment)
+
+    def _child(
+        self, descriptor: int, runner: list[str], parent: int, environment: Mapping[str, str]
+    ) -> Child:
+        """`runner` is a program that starts it, under which its parent has the number `parent`."""
+        return Child(
+            [*runner, *python_command(__name__, str(descriptor), str(parent))],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[descriptor],
+            env=environment,
+        )
+
     def _exchange(self, request: object, patience: float) -> Any:
         self.doing = ""
         try:
             self._pipe.send(request)
-            while isinstance(reply := self._receive(patience), _Doing):
+            while isinstance(reply := self._receive(patience), Doing):
                 self.doing = reply.what
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
@@ -120,9 +130,12 @@ class Worker:
                 raise OutOfTime
             if (waited := waited + _TICK) > patience:
                 raise Rejected("hung", f"it gave no answer in {patience:.0f} s")
+        return self._take()
+
+    def _take(self) -> Any:
         return self._pipe.recv()
 
-    def _cause_of_death(self) -> Rejected:
+    def _cause_of_death(self) -> Exception:
         assert self._process
         self._process.end(patience=5)
         status = self._process.returncode or 0

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,11 +60,18 @@ class CompilingBench(Bench[str]):
         self.gate(name, key, key, "usual")
         return self.race(name, [key], 3).typical(0)
 
-    @errors_mean("failed")
     def write(self, name: str, path: Path) -> dict[str, str]:
         """Runs a candidate's Python, for the incumbent's layouts."""
         templates = with_changes(self._backend.templates, self._setting.incumbents[name])
-        return written_functions(path, self.subjects[name].ops, templates)
+        try:
+            with errors_mean("failed"):
+                return written_functions(path, self.subjects[name].ops, templates)
+        except Rejected as error:
+            frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+            places = [
+                f", at line {each.lineno}: {each.line}" for each in frames if each.filename == str(path)
+            ]
+            raise Rejected(error.status, error.detail + "".join(places[-1:])[:200]) from None
 
     def check(self, name: str, record: Record, best: Record, thorough: bool) -> None:
         if self.kernels(name, record.key) == self.kernels(name, best.key):

@@ -20,6 +20,7 @@ from tvm_stack.kernels.templates import Templates
 from tvm_stack.measure.subjects import Subject
 from tvm_stack.ops import COUNTERS, DETERMINISTIC, SCRATCH, Op
 
+_SUFFIXES = ".py", ".toml"
 _OPAQUE = 8  # the op pattern that Relax never fuses
 
 
@@ -28,18 +29,25 @@ class CandidateFile:
     path: Path
     identity: str  # its name and hash
 
+    @classmethod
+    def of(cls, path: Path) -> "CandidateFile":
+        return cls(path, f"{path.name}@{digest(path.read_bytes())}")
+
 
 def candidate_files(folder: Path) -> list[CandidateFile]:
+    """`folder` may also be a single file."""
+    if folder.is_file() and folder.suffix in _SUFFIXES:
+        return [CandidateFile.of(folder.absolute())]
     if not folder.is_dir():
         raise BuildError(f"There is no folder {folder}. Give --candidates a folder of .py and .toml files.")
     paths = [
         path
         for path in sorted(folder.absolute().iterdir())
-        if path.suffix in (".py", ".toml") and path.is_file() and not path.name.startswith((".", "_"))
+        if path.suffix in _SUFFIXES and path.is_file() and not path.name.startswith((".", "_"))
     ]
     if not paths:
         raise BuildError(f"{folder} has no .py or .toml file, so there are no candidates in it.")
-    return [CandidateFile(path, f"{path.name}@{digest(path.read_bytes())}") for path in paths]
+    return list(map(CandidateFile.of, paths))
 
 
 def written_record(path: Path, subject: Subject, incumbent: Record, schedule: object) -> Record | None:

@@ -99,7 +99,7 @@ class Search:
         for file in self._files:
             for line in lines:
                 if not any(entry.source == file.identity for entry in line.entries):
-                    self._try_file(line, file)
+                    self.try_file(line, file)
                     return True
         for line in sorted(lines, key=lambda line: sum(e.seconds for e in line.entries) / line.share):
             tried = {line.incumbent.key, *(entry.record.key for entry in line.entries if entry.record)}
@@ -144,7 +144,7 @@ class Search:
         for moves in [*((move,) for move in singles), *space.pairs(singles)]:
             yield space.moved(best, schedule, *moves), moves
 
-    def _try_file(self, line: Line, file: CandidateFile) -> None:
+    def try_file(self, line: Line, file: CandidateFile) -> None:
         start, record, earlier = time.monotonic(), None, set(self._folder.iterdir())
         failure = Rejected("same", "")  # it has nothing for this subject
         try:

@@ -1,33 +1,24 @@
 """One run of the tuner: the search within its budget, the last trials, and the new artifact."""
 
 import contextlib
-import fcntl
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.writer import Original, staged_folder
 from tvm_stack.autotune.schedule_records import Record
-from tvm_stack.autotune.tune_options import TuneOptions
 from tvm_stack.autotune.tune_report import FileResult, KernelResult, TuneReport
-from tvm_stack.building.targets import Compiling, make_backends, replace_libraries
-from tvm_stack.compiler.tuned.store import VARIABLE, Store, device_name, records_folder
-from tvm_stack.errors import BuildError
+from tvm_stack.building.targets import Compiling, replace_libraries
 from tvm_stack.measure.subjects import Bucket
 from tvm_stack.measure.verdict import Rejected, Timing, summarize
 from tvm_stack.measure.worker import OutOfTime
-from tvm_stack.runtime.devices import Choice
-from tvm_stack.support.full_disk import room_errors
-from tvm_stack.support.progress import Progress
-from tvm_stack.support.staging import clear_leftovers, clear_partial
 from tvm_stack.tuning.candidates import CandidateFile, candidate_files
 from tvm_stack.tuning.journal import Journal
 from tvm_stack.tuning.models import BATCH
 from tvm_stack.tuning.search import FINAL_ROUNDS, Line, Search, round_seconds
-from tvm_stack.tuning.setting import make_setting, profile_of
+from tvm_stack.tuning.site import Site
 from tvm_stack.tuning.worker import CompilingWorker
 
 _LEAST_ROUNDS, _ROUNDS_TO_REJECT, _MOST_ROUNDS = 6, 16, 40  # rounds of whole models; the most if time is left
@@ -36,31 +27,21 @@ _BUILD_SECONDS = 8.0  # for a new process, and for what a library holds beside i
 
 
 class Session:
-    def __init__(
-        self, artifact: Path, manifest: Manifest, choice: Choice, options: TuneOptions, progress: Progress
-    ) -> None:
-        self._manifest, self._options, self._progress = manifest, options, progress
-        self._original = Original(artifact, manifest)
+    def __init__(self, site: Site) -> None:
+        options = self._options = site.options
+        self._site, self._manifest, self._progress = site, site.manifest, site.progress
+        self._setting, self._store, self._schedule = site.setting, site.store, site.schedule
+        self._original = Original(site.setting.artifact, site.manifest)
         self._files = candidate_files(options.candidates) if options.candidates else []
-        if not (root := records_folder()):
-            raise BuildError(
-                f"{VARIABLE} is off, and tuning needs a folder for its records. Name one, or unset it."
-            )
-        profile = profile_of(artifact, choice.library, options.profile)
-        self._backends = make_backends([profile])
-        backend = self._backends[profile]
-        self._schedule, self._device = backend.templates.schedule, device_name(choice.kind, choice.index)
-        self._store = Store(root, profile, self._device)
-        self._setting = make_setting(artifact, manifest, choice, profile, options.threads, self._store.folder)
         self._worker = CompilingWorker(
-            self._setting, options.timeout, self._store.folder / f"{self._device}.scratch"
+            self._setting, options.timeout, self._store.folder / f"{self._site.device}.scratch"
         )
         self._model: dict[str, Timing] = {}
 
     def run(self, start: float) -> TuneReport:
         """`start` is when the budget began, by time.monotonic."""
         self._end = start + self._options.budget
-        with self._alone(), contextlib.closing(self._worker):
+        with self._site.alone(), contextlib.closing(self._worker):
             journal = Journal(self._store.path.with_suffix(".journal"), self._options.restart)
             stored, note = self._store.read(self._schedule), self._progress.note
             self._search = Search(
@@ -72,7 +53,7 @@ class Session:
         return TuneReport(
             artifact=str(self._options.output),
             target=self._setting.profile.name,
-            device=self._device,
+            device=self._site.device,
             threads=self._options.threads,
             changed=changed,
             outcome=outcome,
@@ -81,32 +62,11 @@ class Session:
             tried=sum(_outcomes(line, slice(line.resumed, None)).total() for line in lines),
             resumed=sum(_outcomes(line, slice(line.resumed)).total() for line in lines),
             exhausted=exhausted,
-            kernels=[_kernel_result(line) for line in sorted(lines, key=lambda line: -line.share)],
+            kernels=[kernel_result(line) for line in sorted(lines, key=lambda line: -line.share)],
             files=[result for file in self._files for result in _file_results(file, lines)],
             model=self._model,
             records=str(self._store.path) if changed else None,
         )
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        path = self._store.folder / f"{self._device}.lock"
-        try:
-            clear_partial(path.parent)
-            clear_leftovers(self._options.output)
-            with room_errors("tune", path.parent, "The artifact is unchanged, and the search will resume."):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("w") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    yield
-        except BlockingIOError as error:
-            raise BuildError(
-                f"Another run is tuning {path.parent.name} on this device, and each would spoil the other's "
-                "timings. Wait for it to end."
-            ) from error
-        except OSError as error:
-            raise BuildError(
-                f"Cannot keep tuning records in {path.parent}: {error}. Set {VARIABLE} to another folder."
-            ) from error
 
     def _explore(self) -> bool:
         """Returns whether it tried every candidate."""
@@ -188,7 +148,9 @@ class Session:
         output = self._options.output
         with staged_folder(output, self._original) as folder:
             how = self._compiling(records)
-            replace_libraries(setting.artifact, self._manifest, self._backends, folder, how, output)
+            replace_libraries(
+                setting.artifact, self._manifest, {setting.profile: self._site.backend}, folder, how, output
+            )
             with progress.stage("Comparing the whole model with the old one"):
                 self._compare(folder, list(new))
             self._original.check()
@@ -227,7 +189,7 @@ def _outcomes(line: Line, part: slice) -> Counter[str]:
     return Counter(x.status for x in line.entries[part] if not x.final and (x.record or x.detail))
 
 
-def _kernel_result(line: Line) -> KernelResult:
+def kernel_result(line: Line) -> KernelResult:
     winner = str(line.best) if line.timings else None
     outcomes = dict(_outcomes(line, slice(None)))
     return KernelResult(line.subject.name, line.share, outcomes, winner, line.timings, line.problem or None)

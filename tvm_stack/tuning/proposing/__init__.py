@@ -1,0 +1,1 @@
+"""Kernels that a language model proposes: `tvmstack tune --propose`."""
