@@ -14,6 +14,7 @@ from tvm_stack.artifact.modalities import Modality, tower_folder
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.targets import make_backends
 from tvm_stack.building.tensor.driver import write_tensor_model
+from tvm_stack.building.tensor.mending import Accepts
 from tvm_stack.frontend.tensor_source import TensorSource
 from tvm_stack.support.progress import Progress
 
@@ -24,6 +25,7 @@ def build_tower(
     options: BuildOptions,
     folder: Path,
     progress: Progress,
+    accepts: Accepts | None = None,
 ) -> Manifest:
     """Writes a tower into the artifact's `folder`, and returns its entry in `towers`.
 
@@ -36,6 +38,6 @@ def build_tower(
     with ExitStack() as undo:
         (folder / own).mkdir()
         undo.callback(shutil.rmtree, folder / own)
-        manifest = write_tensor_model(name, read, options, backends, folder / own, progress)
+        manifest = write_tensor_model(name, read, options, backends, folder / own, progress, accepts)
         undo.pop_all()
     return msgspec.structs.replace(manifest, name=name, source=Source("", None))

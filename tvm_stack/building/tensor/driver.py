@@ -21,7 +21,7 @@ from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.building.tensor.check import check_model
 from tvm_stack.building.tensor.formats import asked_plan, format_passes
-from tvm_stack.building.tensor.mending import mend
+from tvm_stack.building.tensor.mending import Accepts, mend
 from tvm_stack.building.tensor.shipped import Shipped, Take
 from tvm_stack.building.tensor.signature import describe_source
 from tvm_stack.compiler.passes.tables import cut_tables, table_pieces
@@ -59,6 +59,7 @@ def write_tensor_model(
     backends: dict[Profile, Backend],
     folder: Path,
     progress: Progress,
+    accepts: Accepts | None = None,
 ) -> Manifest:
     """Writes all but the manifest, which lists no files yet."""
     with compiler_errors(name), contextlib.ExitStack() as stack:
@@ -91,7 +92,9 @@ def write_tensor_model(
                     with progress.stage(f"Measuring it at {options.quant}"):
                         asked = asked_plan(graph, options.matrices, options.vocabulary)
                         shipped = Shipped(manifest, runner, run, constants)
-                        mended = mend(shipped, asked, options.quant, checked.examples, checked.public)
+                        mended = mend(
+                            shipped, asked, options.quant, checked.examples, checked.public, accepts
+                        )
                         graph, losses = (
                             passes.run(graph, format_passes(constants, mended.plan)),
                             mended.losses,

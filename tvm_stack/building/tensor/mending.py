@@ -6,7 +6,7 @@ then as many others as it takes. A loss is an output's RMS error over its size.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from tvm_stack.quant.shifts import balancing_shifts, factors
 from tvm_stack.selftest.tensor_answers import difference
 
 _SAMPLED_ROWS = 64  # this many rows stand for a matrix
+# Whether a tower's reader loses little by these outputs for the self-test's inputs, which are None if the
+# run failed. Its last call gets those that ship.
+Accepts = Callable[[Tensors | None], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,12 @@ class Mended:
 
 
 def mend(
-    shipped: Shipped, asked: Plan, quant: str, examples: Sequence[Tensors], public: Case | None
+    shipped: Shipped,
+    asked: Plan,
+    quant: str,
+    examples: Sequence[Tensors],
+    public: Case | None,
+    accepts: Accepts | None = None,
 ) -> Mended:
     """The user's `examples` may decide a format. Shifts tell of values, so they come from `public` alone."""
     most = limits_of(quant).output_error
@@ -42,7 +50,9 @@ def mend(
         if public:
             mender.shift(shipped.exact(public[0])[1] if examples else mender.samples, most)
         mender.widen_unusual(most)
-        mender.widen_until(most)
+        mender.widen_until(lambda: mender.loss <= most)
+        if accepts and public:
+            mender.widen_until(lambda: accepts(shipped.run(public[0], mender.plan)))
         losses = _losses(shipped, mender.plan, *public) if public else {}
     summary = f"At {quant}, its outputs are within {mender.loss:.2g} of their size from those at f32"
     shifted = sum(bool(storage.shifts) for storage in mender.plan.values())
@@ -94,9 +104,9 @@ class _Mender:
                 changes[site] = storage = _widened(storage)
         self._try(changes, goal)
 
-    def widen_until(self, goal: float) -> None:
+    def widen_until(self, is_sound: Callable[[], bool]) -> None:
         """Each round widens by one step the matrices that make up half of the squared error."""
-        while self.loss > goal:
+        while not is_sound():
             errors = {
                 s: self._error(s, storage) for s, storage in self.plan.items() if storage.format.bits < 32
             }
