@@ -1,5 +1,6 @@
 """What an encoder-decoder adds to a language build: its tower, and the manifest's account of its source."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,18 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.manifest import Manifest, ModelInfo
 from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.text import TOKENIZER_FILE, TextInfo
+from tvm_stack.building.check import source_logits
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.towers import build_tower
 from tvm_stack.checkpoints.sound import speech_info
 from tvm_stack.errors import BuildError
 from tvm_stack.frontend.decoder.encoder_decoder import EncoderDecoder
+from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.ir.calls import attention_layers
+from tvm_stack.selftest.answers import divergence_limit, mean_divergence
 from tvm_stack.support.progress import Progress
+
+_SHARE = 0.25  # of the divergence that the formats allow, which the encoder's rounding alone may take
 
 
 class EncoderBuild:
@@ -24,6 +30,7 @@ class EncoderBuild:
         self, source: EncoderDecoder, options: BuildOptions, folder: Path, progress: Progress
     ) -> None:
         self._source, self._options, self._folder, self._progress = source, options, folder, progress
+        self.shipped_rows: NDArray[np.float32] | None = None  # of a rounded tower, for the measured text
         if options.draft_head not in (None, "none"):
             raise BuildError("A draft head cannot follow an encoder-decoder. Leave --draft-head out.")
         if source.modality == "audio" and options.recipe.calibrates:
@@ -42,8 +49,20 @@ class EncoderBuild:
 
     def towers(self, tokens: NDArray[np.int32]) -> dict[Modality, Manifest]:
         """The tower's self-test keeps the source of these tokens, which the decoder's then takes too."""
-        source = self._source
-        built = build_tower(
-            source.modality, lambda: source.tower(tokens), self._options, self._folder, self._progress
-        )
-        return {source.modality: built}
+        source, options = self._source, self._options
+        (expected,) = source_logits(source, tokens[None])
+        most = _SHARE * divergence_limit([options.quant], options.kv_dtype)
+
+        def accepts(outputs: Tensors | None) -> bool:
+            if outputs is None or not np.isfinite(rows := next(iter(outputs.values()))).all():
+                return False
+            self.shipped_rows = rows
+            loss = mean_divergence(expected, source.logits_on(tokens[None], rows)[0])
+            return loss <= most
+
+        read = functools.partial(source.tower, tokens)
+        return {
+            source.modality: build_tower(
+                source.modality, read, options, self._folder, self._progress, accepts
+            )
+        }

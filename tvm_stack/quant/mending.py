@@ -39,11 +39,19 @@ class Meter:
     """The mean KL divergence of a build from its source on one sequence, in nats."""
 
     def __init__(
-        self, source: SourceModel, kept: KeptValues, spool: Spool, tokens: NDArray[np.int32], expected: Array
+        self,
+        source: SourceModel,
+        kept: KeptValues,
+        spool: Spool,
+        tokens: NDArray[np.int32],
+        expected: Array,
+        rows: Array | None = None,
     ) -> None:
+        """`rows` are what an encoder-decoder's tower gives for these tokens, if it is rounded."""
         self._source, self._kept, self._spool = source, kept, spool
         self._tokens, self._expected = tokens, expected
         self._encoded = source.encoded(tokens[None])
+        self._rows = self._encoded if rows is None else rows
         self.routes: list[Array] = []  # the experts that exact routers choose, once surveyed
 
     @property
@@ -56,7 +64,7 @@ class Meter:
     def loss(self, graph: tvm.IRModule, steered: bool = False) -> float:
         """`steered` tokens keep the source's experts. At a near tie any rounding may pick another one."""
         routes = self.routes if steered else []
-        logits = shipped_logits(graph, self._spool, self._tokens, routes, self._encoded)
+        logits = shipped_logits(graph, self._spool, self._tokens, routes, self._rows)
         loss = mean_divergence(self._expected, logits) if np.isfinite(logits).all() else _OVERFLOW
         return float(f"{loss:.1e}")
 

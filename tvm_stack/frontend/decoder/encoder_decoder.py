@@ -82,6 +82,11 @@ class EncoderDecoder(SourceModel):
         with self.running():
             return self._rows(self.source_of(tokens)).expand(len(tokens), -1, -1).contiguous().numpy()
 
+    def logits_on(self, tokens: NDArray[np.int32], rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """As `logits`, with these rows in place of the encoder's own."""
+        with self.running():
+            return self._decode(torch.from_numpy(tokens).long(), torch.from_numpy(rows)).numpy()
+
     def source_of(self, tokens: NDArray[Any]) -> NDArray[Any]:
         """The encoder's input for [sequences, length] tokens. All sequences share one sound."""
         if self.modality == "audio":
@@ -96,20 +101,16 @@ class EncoderDecoder(SourceModel):
             if any(parameter is own for own in self._encoder.parameters())
         }
         self.module.set_attn_implementation("eager")
-        tower, inputs = (
-            _Tower(copy.deepcopy(self._encoder, real)),
-            {self._input: self.source_of(tokens[None])},
-        )
+        tower = _Tower(copy.deepcopy(self._encoder, real))
+        inputs = {self._input: self.source_of(tokens[None])}
         length = torch.export.Dim("tokens", max=self._longest_source)
         shapes = {self._input: {1: length}} if self.modality == "text" else {}
         found = import_object(tower, inputs, shapes, f"the encoder of {self.location.name}")
         return replace(found, model_type=self.config.model_type, examples=(), made_up=(inputs,))
 
     def _decode(self, tokens: torch.Tensor, rows: torch.Tensor, **options: Any) -> torch.Tensor:
-        encoded = BaseModelOutput(last_hidden_state=rows)
-        return self.module(
-            decoder_input_ids=tokens, encoder_outputs=encoded, use_cache=False, **options
-        ).logits
+        options |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=rows)}
+        return self.module(use_cache=False, **options).logits
 
     def _rows(self, source: NDArray[Any]) -> torch.Tensor:
         """Keeps the last, since a build asks for it several times. No gradient reaches the encoder."""
