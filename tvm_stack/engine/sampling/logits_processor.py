@@ -65,8 +65,9 @@ class LogitsProcessor:
         rules: Rules,
         new_constraint: Callable[[], Constraint] | None,
         budget: ThinkingBudget | None = None,
+        source: Sequence[int] = (),
     ) -> None:
-        self._budget = budget
+        self._budget, self._source = budget, source
         self._params, self._prompt, self._rules, self._new_constraint = params, prompt, rules, new_constraint
         self._end_ids = end_ids
         self._generated = 0
@@ -159,7 +160,7 @@ class LogitsProcessor:
     def _not_forbidden(self, index: int, tokens: list[int] | None, allowed: Mask | None, size: int) -> Mask:
         fewer = _all_but(self._end_ids if index < self._least else frozenset(), size)
         if tokens:
-            self._rules.forbid(fewer := fewer.copy(), tokens, len(self._prompt))
+            self._rules.forbid(fewer := fewer.copy(), tokens, len(self._prompt), self._source)
         return fewer if allowed is None else fewer & allowed  # a forced token, too, must fit a grammar
 
     @cached_property

@@ -47,14 +47,17 @@ class Rules:
                 sums[token] += value
         return as_addition(sums)
 
-    def forbid(self, allowed: NDArray[np.bool_], tokens: Sequence[int], prompt: int) -> None:
+    def forbid(
+        self, allowed: NDArray[np.bool_], tokens: Sequence[int], prompt: int, source: Sequence[int] = ()
+    ) -> None:
+        """`source` is what an encoder read. A decoder's own prompt stands for it."""
         settings = self.settings
         for ban in self._matches(self._bans, tokens):
             allowed[ban.ids] = False
         if size := settings.no_repeat_ngram_size:
             allowed[_followers(tokens, tokens, size)] = False
         if size := settings.encoder_no_repeat_ngram_size:
-            allowed[_followers(tokens[:prompt], tokens, size)] = False
+            allowed[_followers(source or tokens[:prompt], tokens, size)] = False
         if len(tokens) == 1 and settings.forced_bos_token_id is not None:
             force(allowed, [settings.forced_bos_token_id])
         if len(tokens) == self._beginning(prompt):
@@ -88,7 +91,7 @@ def _by_prefix(biases: dict[tuple[int, ...], float]) -> _Table:
 
 def _followers(text: Sequence[int], tokens: Sequence[int], size: int) -> NDArray[np.intp]:
     """The tokens that, after `tokens`, would complete a run of that size which `text` has."""
-    if len(text) < size:
+    if len(text) < size or len(tokens) < size - 1:
         return np.empty(0, np.intp)
     runs = np.lib.stride_tricks.sliding_window_view(np.array(text, np.intp), size)
     return runs[(runs[:, :-1] == tokens[len(tokens) - size + 1 :]).all(axis=1), -1]
