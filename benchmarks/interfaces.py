@@ -38,7 +38,7 @@ class Reciter:
     """A runner whose likeliest token is that of TEXT at the next position."""
 
     max_context, max_step_tokens, max_batch, page_size, num_pages = 32_768, 512, 64, 16, 20_000
-    max_step_pairs = length_rule = slots = None
+    max_step_pairs = length_rule = slots = towers = None
     on_gpu = samples = has_ranks = False
     groups = (PageGroup(0, num_pages, num_pages),)
 

@@ -66,7 +66,7 @@ def reference_logprobs(context):
 class FakeRunner:
     max_batch, on_gpu, max_step_pairs, length_rule = 64, False, None, None
     samples = has_ranks = False
-    slots = None
+    slots, towers, id_limit = None, {}, None
 
     def __init__(self, logits_of=hashed_logits, max_context=128, max_step_tokens=32, num_pages=1024):
         self.vocab_size = VOCAB
@@ -92,7 +92,7 @@ class FakeRunner:
     def submit(self, batch, draws=None):
         assert self._rows is None, "the last step was not read"
         assert 0 < len(batch.tokens) <= self.max_step_tokens
-        assert 0 <= batch.tokens.min() <= batch.tokens.max() < self.vocab_size
+        assert 0 <= batch.tokens.min() <= batch.tokens.max() < (self.id_limit or self.vocab_size)
         for table, group in zip(batch.tables, self.groups, strict=True):
             assert table.ndim == 2 and 0 <= table.min() <= table.max() < group.pages
         assert batch.positions.max() < self.max_context

@@ -1,6 +1,6 @@
 """What a GPU library has around `layers` and `head`, so that a whole step can stay on the device.
 
-scratch(the bytes of each buffer) -> storage, which `layers` and `head` take as one more, last, argument
+scratch(the bytes of each buffer) -> storage, which the model's functions take as one more, last, argument
 accept, resume, unpack and unpack_rows: see `kernels/gpu/packet.py`
 score, edit, mask, sample, cut and pick: see `logits.py`, `sampling.py` and `cutoffs.py` there
 
@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_stack.artifact.entry_points import DRAFT_ENTRY_POINTS
+from tvm_stack.artifact.entry_points import CROSS, DRAFT_ENTRY_POINTS
 from tvm_stack.artifact.manifest import ScratchBuffer, StepFunctions
 from tvm_stack.artifact.profiles import GpuProfile
 from tvm_stack.compiler.passes.lower import BLOCK_TABLE
@@ -24,7 +24,7 @@ from tvm_stack.kernels.gpu import cutoffs, logits, packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.ops.recurrent import SLOT_PLAN
 
-_MODEL = ("layers", "head")
+_MODEL = ("layers", "head", CROSS)
 
 
 def planned_size(value: relax.Expr) -> int:
@@ -68,7 +68,8 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
 def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[ScratchBuffer, ...]:
     """Lists the buffers in `_lift_storage`'s order. Tensors take turns in each, so it fits the largest."""
     buffers = []
-    for name, bound in zip(_MODEL, (profile.max_step_tokens, profile.max_head_rows), strict=True):
+    for name in (name for name in _MODEL if name in planned):
+        bound = profile.max_head_rows if name == "head" else profile.max_step_tokens
         bindings = [binding for block in planned[name].body.blocks for binding in block.bindings]
         tensors = [b.value for b in bindings if operator_name(b.value) == "memory.alloc_tensor"]
         for storage in bindings:
@@ -76,7 +77,7 @@ def _scratch_buffers(planned: tvm.IRModule, profile: GpuProfile) -> tuple[Scratc
                 needs = [_need(tensor, bound) for tensor in tensors if tensor.args[0].same_as(storage.var)]
                 each, least = (max(column) for column in zip(*needs, strict=True))
                 buffers.append(
-                    ScratchBuffer(each, 0, least) if name == "layers" else ScratchBuffer(0, each, least)
+                    ScratchBuffer(0, each, least) if name == "head" else ScratchBuffer(each, 0, least)
                 )
     return tuple(buffers)
 
@@ -118,7 +119,7 @@ def _lift_storage(planned: tvm.IRModule, builder: relax.BlockBuilder) -> None:
     builder.add_func(builder.normalize(function.with_attr("global_symbol", "scratch")), "scratch")
 
     slots = iter(range(len(storage)))
-    for name in _MODEL:
+    for name in (name for name in _MODEL if name in planned):
         function, scratch = planned[name], relax.Var("scratch", result.ty)
         bindings = [
             relax.VarBinding(b.var, relax.TupleGetItem(scratch, next(slots))) if planned_size(b.value) else b

@@ -2,23 +2,29 @@
 
 import itertools
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from tvm_stack.engine.device_thread import DeviceThread, failure
+from tvm_stack.engine.media.encoding import Encoding, Hooks
+from tvm_stack.engine.media.placement import place_media
+from tvm_stack.engine.media.pauses import Duties, Pauses
+from tvm_stack.engine.media.store import make_store
 from tvm_stack.engine.request import Event, Listener, Request
-from tvm_stack.engine.scheduling.pacing import Pacer
+from tvm_stack.engine.scheduling.pacing import NO_PROMPTS, Pacer
 from tvm_stack.engine.scheduling.pools import Run
 from tvm_stack.engine.scheduling.scheduler import MASK_SECONDS, Limits, Propose, Scheduler, Step
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.draft_head import HeadDrafter
 from tvm_stack.engine.speculation.speculator import Drafter, Speculator
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Batch, Result, Runner, Sampling, SamplingRunner, run_logits
+from tvm_stack.runtime.batch import Batch, MediaRunner, Result, Runner, Sampling, SamplingRunner, run_logits
 
 
 class Stats(NamedTuple):
@@ -32,6 +38,9 @@ class Stats(NamedTuple):
     preemptions: int
     drafted_tokens: int
     accepted_tokens: int
+    encoded_items: int = 0  # pictures, sounds and sources that a tower ran for
+    cached_items: int = 0  # those that needed none
+    encoding_seconds: float = 0.0
 
 
 @dataclass
@@ -60,9 +69,11 @@ class Engine(DeviceThread[Request]):
             runner.length_rule,
             lookahead=1 if self._head else 0,
         )
-        self.scheduler = Scheduler(runner.groups, limits, runner.slots)
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
+        self._encoding = self._with_towers(cast(MediaRunner, runner)) if runner.towers else None
+        self.scheduler = Scheduler(runner.groups, limits, runner.slots, self._encoding and self._encoding.hold)
+        self._stepped_at = 0.0  # when the last step ended
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
         self._untimed_tokens = 0  # prompt tokens in that work
         self._batch_wait = settings.batch_wait / 1000  # seconds
@@ -75,12 +86,19 @@ class Engine(DeviceThread[Request]):
         runner.watch(self._stop)
         self._thread.start()
 
+    def check(self, request: Request) -> None:
+        """Raises a RequestError if this model cannot read its media, or needs some. `submit` does so too."""
+        if not request.placement and (request.media or self._runner.towers):
+            given = request.media, len(request.prompt), request.params.cache_salt
+            request.placement = place_media(*given, cast(MediaRunner, self._runner), self.scheduler.limits.step_tokens)
+
     def submit(self, request: Request, listener: Listener, streaming: bool = False) -> None:
         """Start a request. `listener` runs on the engine thread, so it must neither block nor raise.
 
         It gets an error or the last delta, and the earlier deltas only if `streaming`: waking another
         thread for each token takes a core from the kernels.
         """
+        self.check(request)
         request.listener, request.streaming = listener, streaming
         request.submitted_at = time.perf_counter()
         self._post(request)
@@ -95,19 +113,71 @@ class Engine(DeviceThread[Request]):
         scheduler, groups = self.scheduler, self.scheduler.pools.groups
         used, cached, total = map(sum, zip(*((g.used, g.cached, g.num_pages) for g in groups), strict=True))
         counts = len(scheduler.running), len(scheduler.waiting), used, cached, total
-        return Stats(*counts, scheduler.preemptions, self._drafted, self._accepted)
+        stats = Stats(*counts, scheduler.preemptions, self._drafted, self._accepted)
+        if not (media := self._encoding):
+            return stats
+        waiting = stats.waiting + len(media.waiting)
+        return stats._replace(
+            waiting=waiting, encoded_items=media.encoded, cached_items=media.hits, encoding_seconds=media.seconds
+        )
+
+    def _with_towers(self, runner: MediaRunner) -> Encoding:
+        """Nothing in it keeps the engine, whose model's memory must go with the last reference to it."""
+        engine = weakref.proxy(self)
+        store = make_store(runner, lambda: engine._pacer.prompt_tokens if engine._has_steps() else None)
+        duties = Duties(
+            lambda: engine._attend(),
+            lambda: engine._stepped_at if engine._has_steps() else None,
+            lambda: engine._step_within_tower(),
+        )
+        hooks = Hooks(
+            lambda request: engine.scheduler.resume(request),
+            lambda *failed: engine._fail(*failed),
+            partial(self._inbox.put, None),
+        )
+        return Encoding(runner, store, hooks, Pauses(self._pacer.pause, duties))
+
+    def _has_steps(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._flights)
 
     def _work(self) -> None:
-        if self.scheduler.running or self.scheduler.waiting or self._flights:
-            self._step()
-            self._deliver()
+        encoding = self._encoding
+        entry = encoding.due() if encoding else None
+        if encoding and entry and not self._flights:
+            encoding.encode(entry)
+            self._restart_timing(None)
+        elif self._has_steps():
+            self._step(overlap=not entry)
         else:
             self._gather()
+        self._deliver()
+
+    def _attend(self) -> bool:
+        """Between a tower's kernels, does what comes between steps. Says if there was anything to do."""
+        waited, had_messages = self.turn.waited, not self._inbox.empty()
+        self.turn.offer()
+        self._read_inbox()
+        if self.stopped is not None:
+            raise GenerationError(self.stopped)
+        return had_messages or self.turn.waited != waited
+
+    def _step_within_tower(self) -> None:
+        """Streams have had their pause, so prompts get a step of their own after them."""
+        running = self.scheduler.running
+        streams = sum(request.computed >= len(request.prompt) for request in running)
+        others = streams < len(running) or self.scheduler.waiting
+        for prompts in [False] * bool(streams) + [True] * bool(others):
+            self._restart_timing(None)
+            self._step(overlap=False, prompts=prompts)
+            self._deliver()
 
     def _shut_down(self, reason: str, cause: BaseException | None) -> None:
-        for request in dict.fromkeys([*self._started(), *self.scheduler.waiting]):
+        encoding = self._encoding.waiting if self._encoding else ()
+        for request in dict.fromkeys([*self._started(), *self.scheduler.waiting, *encoding]):
             self._fail(request, reason, cause)
         self._deliver()
+        if self._encoding:
+            self._encoding.close()
         self._runner.close()
 
     def _gather(self) -> None:
@@ -129,6 +199,8 @@ class Engine(DeviceThread[Request]):
 
     def _remove(self, request: Request) -> None:
         self.scheduler.remove(request)
+        if self._encoding:
+            self._encoding.remove(request)
         if self._speculator:
             self._speculator.forget(request)
 
@@ -137,20 +209,22 @@ class Engine(DeviceThread[Request]):
         flying = [request for flight in self._flights for request in flight.step.requests]
         return [r for r in dict.fromkeys([*flying, *self.scheduler.running]) if not r.finished]
 
-    def _step(self) -> None:
+    def _step(self, overlap: bool = True, prompts: bool = True) -> None:
         speculator, began = self._speculator, time.perf_counter()
         submitted = None  # stays so for a step that was queued behind the last one
         waited = 0.0
         try:
             if not self._flights:
-                step = self.scheduler.schedule(self._pacer.budget, speculator.propose if speculator else None)
+                budget = self._pacer.budget if prompts else NO_PROMPTS
+                if not (step := self.scheduler.schedule(budget, speculator.propose if speculator else None)):
+                    return
                 submitted = time.perf_counter()
                 if self._timed_from is None:
                     self._timed_from = submitted
                 self._submit(step)
                 self._take_up(self._flights[0])
             step, drawn = self._flights[0].step, self._flights[0].drawn
-            if drawn and self._runner.overlaps and not self._head:  # which reads each step's states
+            if drawn and overlap and self._runner.overlaps and not self._head:  # a head reads each step's states
                 self._look_ahead(step)
             asked = time.perf_counter()
             rows: Iterable[Result] = self._runner.results()
@@ -160,7 +234,7 @@ class Engine(DeviceThread[Request]):
             if self._head:
                 self._head.follow(step)
             del self._flights[0]
-            ended = time.perf_counter()
+            self._stepped_at = ended = time.perf_counter()
             if self._flights:
                 self._take_up(self._flights[0])
         except Exception as error:
@@ -196,7 +270,7 @@ class Engine(DeviceThread[Request]):
 
     def _submit(self, step: Step) -> None:
         """Rows that take only a draw go with their step, unless their positions depend on unread guesses."""
-        batch, draws = step.batch, None
+        batch, draws = self._encoding.filled(step) if self._encoding else step.batch, None
         if self._device and not len(batch.guesses):
             positions = batch.positions[batch.wanted].tolist()
             draws = list(filter(None, map(Request.draw, step.readers, positions)))
@@ -247,8 +321,8 @@ class Engine(DeviceThread[Request]):
                 if request.room <= 1:  # except at a limit, which is known now
                     scheduler.remove(request)
         try:
-            if scheduler.running or scheduler.waiting:
-                self._submit(scheduler.schedule(self._pacer.budget, propose))
+            if following := scheduler.schedule(self._pacer.budget, propose):
+                self._submit(following)
         finally:
             for request in counts:
                 request.pending, request.unread = [], 0

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.engine.media.item import Media
+from tvm_stack.engine.media.placement import Placement
 from tvm_stack.engine.options import SamplingParams
 from tvm_stack.engine.results import Completion, FinishReason
 from tvm_stack.engine.sampling.logits_processor import Constraint
@@ -58,6 +59,7 @@ class Request:
     ) -> None:
         self.prompt = prompt
         self.media = media  # in the order of their places, or else the one source
+        self.placement: Placement | None = None  # of those, once an engine has checked them
         self.params = params
         self.tokens = list(prompt)  # the prompt, then the answer
         self.streaming = False

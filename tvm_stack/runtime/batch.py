@@ -1,13 +1,15 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tvm_stack.artifact.manifest import LengthRule
+from tvm_stack.artifact.manifest import LengthRule, ModelInfo
+from tvm_stack.artifact.modalities import Modality
+from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.runtime.edits import Edits
 
 
@@ -47,8 +49,19 @@ class Batch:
     rotary: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     # [tokens], the last position that each token sees, which is in this step. Without them it is its own.
     ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
-    # [tokens], the last row of each token's source. A model with cross-attention needs them.
+    # [tokens], the last row of each token's source. Without them and their table, keys and values are zero.
     cross_ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+
+
+def token_inputs(model: ModelInfo) -> dict[str, tuple[int, ...]]:
+    """The optional fields of a batch that the model takes for each token, with the shape of one token's."""
+    taken = {
+        "lengths": model.length_rule,
+        "rotary": model.rotary_axes,
+        "ends": model.two_way,
+        "cross_ends": model.max_source,
+    }
+    return {name: (model.rotary_axes,) if name == "rotary" else () for name in taken if taken[name]}
 
 
 class PageGroup(NamedTuple):
@@ -127,6 +140,23 @@ class HeadRunner(Protocol):
         """Gives the logits and the hidden state of those rows of its last step."""
 
 
+class Pause(Protocol):
+    """Lets other work have the device in the middle of a long run. It may raise, to end that run."""
+
+    def __call__(self) -> bool:
+        """Says whether there was any."""
+
+    def allows(self, seconds: float) -> bool:
+        """Whether work of that length may do without a call."""
+
+
+class Tower(Protocol):
+    info: TensorInfo
+
+    def encode(self, inputs: Sequence[NDArray[Any]], pause: Pause | None = None) -> NDArray[np.float32]:
+        """Gives [rows, width] for inputs that the caller has checked."""
+
+
 class Runner(Protocol):
     """A loaded model. One thread makes all the calls, since each calling thread gets its own workers."""
 
@@ -146,6 +176,7 @@ class Runner(Protocol):
     num_pages: int  # of the smallest group, so one table for all groups must name pages below this
     slots: PageGroup | None  # of recurrent layers, if it has any; a slot counts as one page
     draft_head: HeadRunner | None
+    towers: Mapping[Modality, Tower]  # with any, it is a `MediaRunner`
 
     @property
     def summary(self) -> str:
@@ -189,6 +220,21 @@ class SamplingRunner(Runner, Protocol):
 
     def sample(self, rows: Sequence[Sampling | None]) -> None:
         """Settle a step that came without draws, whose layers run meanwhile. None asks for logits."""
+
+
+class MediaRunner(Runner, Protocol):
+    """The first five are as in `ModelInfo`."""
+
+    input_vocab_size: int
+    media_width: int
+    rotary_axes: int
+    two_way: tuple[Modality, ...]
+    max_source: int
+    cross: PageGroup | None  # of an encoder-decoder's cross-attention
+    row_pages: PageGroup | None  # of any other model: how many of the towers' rows the host may keep
+
+    def write_cross(self, rows: NDArray[np.float32], pages: NDArray[np.int32]) -> None:
+        """Writes the keys and values of a source's rows to those pages of `cross`, and waits for that."""
 
 
 def run_logits(runner: Runner, batch: Batch) -> NDArray[np.float32]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tvm_stack.artifact.manifest import FileRecord, Library, Manifest
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.errors import DeviceError, KernelError
 from tvm_stack.runtime import code
 from tvm_stack.runtime.cuda import driver as cuda
@@ -34,6 +35,7 @@ class Choice:
     files: Mapping[str, FileRecord] = field(default_factory=dict, compare=False, repr=False)  # the manifest's
     selection: Selection = field(default_factory=Selection, compare=False, repr=False)
     split: Split | None = field(default=None, compare=False, repr=False)  # the weights that stay on the host
+    towers: Mapping[Modality, "Choice"] = field(default_factory=dict, compare=False, repr=False)  # once checked
 
     @property
     def kind(self) -> str:

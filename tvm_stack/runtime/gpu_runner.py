@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,7 @@ from tvm_stack.runtime.vulkan.queue import VulkanQueue
 
 QUEUES: dict[str, Callable[[Any], Queue]] = {"cuda": CudaQueue, "rocm": RocmQueue, "vulkan": VulkanQueue}
 _IN_FLIGHT = 2  # steps
-_STAGED = ("packet", "drawn", "scores", "lengths", "runs", "slots")
+_STAGED = ("packet", "drawn", "scores", "runs", "slots")
 _NOTHING = np.zeros(0, np.int32)
 
 
@@ -83,8 +84,9 @@ class GpuRunner(VmRunner):
         assert library.step
         kinds = step_buffers(manifest.model, library, self.max_context, plan.step)
         self._rows, self._width = kinds["table 0"].shape
-        self._packer = packet.Packer(self._rows, self._width, len(self.groups))
-        self._padding_pages = [group.pages for group in self.groups]
+        self._padding_pages = [group.pages for group in (*self.groups, self.cross) if group]
+        self._tables = len(self._padding_pages)
+        self._packer = packet.Packer(self._rows, self._width, self._tables)
         self._steps: deque[_SubmittedStep] = deque()
         # The tokens at the last step's wanted rows, if all those were drawn. The next step may refer to them.
         self._last_tokens = self._last_slots = _NOTHING
@@ -98,12 +100,15 @@ class GpuRunner(VmRunner):
             self.buckets = buckets(self._rows) if records else []
             self.allow(slice(None))
             with queue.current():
-                sizes = {name: math.prod(kinds[name].shape) for name in _STAGED if name in kinds}
+                staged = *_STAGED, *self._token_inputs
+                sizes = {name: math.prod(kinds[name].shape) for name in staged if name in kinds}
                 self._stagings = itertools.cycle(
                     [{name: queue.staging(size) for name, size in sizes.items()} for _ in range(_IN_FLIGHT)]
                 )
                 self._sampler = GpuSampler(self.function, queue, self._buffers, workspace, self._has_logits)
                 self.edits, self.cuts, self.judges = self._sampler.check(library.step, self.vocab_size)
+                # Judging mends only a step's positions and lengths.
+                self.judges &= not (self.rotary_axes or self.two_way)
                 for size in self.buckets:
                     self._record(size)
                 queue.finish()
@@ -135,8 +140,10 @@ class GpuRunner(VmRunner):
         size = self.buckets[bucket] if rows <= count == len(wanted) and bucket < len(self.buckets) else 0
         graphs, sent = (
             self._graphs.get(size),
-            packet.padded(batch, size, self._padding_pages) if size else batch,
+            self._padded(batch, size) if size else batch,
         )
+        if len(batch.media):
+            self._send_rows(batch.media)
         with self._queue.current():
             step = _SubmittedStep(self._send(sent, draws, guesses), wanted)
             if draws is None and graphs:
@@ -189,6 +196,14 @@ class GpuRunner(VmRunner):
         with self._queue.current():
             self._queue.finish()
 
+    def synchronize(self) -> None:
+        super().synchronize()  # a trace launches outside the queue
+        with self._queue.current():
+            self._queue.finish()
+
+    def _in_order(self) -> AbstractContextManager[Any]:
+        return self._queue.current()
+
     def _checked_step(self, batch: Batch, draws: Sequence[Draw | None] | None) -> Batch:
         batch = self._checked(batch, len(self._last_tokens))
         unsettled = any(step.chunks or step.states is not None for step in self._steps)
@@ -208,12 +223,15 @@ class GpuRunner(VmRunner):
             raise RequestError("A step behind unjudged guesses takes no draws, and a runner that judges.")
         return batch
 
+    def _padded(self, batch: Batch, size: int) -> Batch:
+        return packet.padded(batch, size, self._padding_pages, self._token_inputs)
+
     def _send(
         self, batch: Batch, draws: Sequence[Draw | None] | None, guesses: NDArray[np.int32] | None = None
     ) -> dict[str, Staging]:
         """Uploads the plan. Returns the step's places on the host."""
         staging = next(self._stagings)
-        plan, others = staging["packet"], {"lengths": batch.lengths} if self.length_rule else {}
+        plan, others = staging["packet"], {name: getattr(batch, name) for name in self._token_inputs}
         plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
         table = end = self._packer.write(
             plan.array, replace(batch, wanted=_NOTHING) if draws is None else batch, draws or ()
@@ -223,11 +241,11 @@ class GpuRunner(VmRunner):
             plan.array[table : (end := end + len(behind))] = behind
         plan.upload(self._buffers["packet"], end)
         if self.slots:
-            others |= {"runs": plan_runs(batch.sequences, batch.sources).ravel(), "slots": batch.slots}
+            others |= {"runs": plan_runs(batch.sequences, batch.sources), "slots": batch.slots}
         for name, values in others.items():
             staging[name].wait()
-            staging[name].array[: len(values)] = values
-            staging[name].upload(self._buffers[name], len(values))
+            staging[name].array[: values.size] = values.ravel()
+            staging[name].upload(self._buffers[name], values.size)
         if guesses is not None:
             self._sampler.accept(len(batch.tokens), table, len(guesses), len(self._last_slots))
         return staging
@@ -235,9 +253,9 @@ class GpuRunner(VmRunner):
     def _launch_layers(self, count: int, rows: int) -> Any:
         buffers = self._buffers
         plan = {name: [first_of(buffers[name], count)] for name in ("tokens", "positions", "sequences")}
-        plan["tables"] = [first_of(buffers[f"table {group}"], rows) for group in range(len(self.groups))]
+        plan["tables"] = [first_of(buffers[f"table {group}"], rows) for group in range(self._tables)]
         self._unpack(buffers["packet"], buffers["drawn"], *itertools.chain(*plan.values()))
-        plan["lengths"] = [first_of(buffers["lengths"], count)] if self.length_rule else []
+        plan |= {name: [first_of(buffers[name], count)] for name in self._token_inputs}
         plan["slots"] = (
             [first_of(buffers["runs"], rows), first_of(buffers["slots"], count)] if self.slots else []
         )
@@ -246,7 +264,7 @@ class GpuRunner(VmRunner):
     def _launch(self, count: int, rows: int, wanted: int, search: bool) -> None:
         """A whole step, whose draws are in its packet."""
         head = self._head_of(self._launch_layers(count, rows))
-        self._sampler.draw(head, packet.records_start(count, rows * len(self.groups)), wanted, search)
+        self._sampler.draw(head, packet.records_start(count, rows * self._tables), wanted, search)
 
     def _head_of(self, states: Any) -> Head:
         return lambda rows: self._head(rows=[rows], states=states)
@@ -283,8 +301,8 @@ class GpuRunner(VmRunner):
 
     def _record(self, size: int) -> None:
         """It runs once first, on padding alone: a kernel's first launch loads it, which no graph may do."""
-        empty = Batch(_NOTHING, _NOTHING, _NOTHING, np.zeros((len(self.groups), 0, 1), np.int32), _NOTHING)
-        self._send(packet.padded(empty, size, self._padding_pages), [])
+        empty = Batch(_NOTHING, _NOTHING, _NOTHING, np.zeros((self._tables, 0, 1), np.int32), _NOTHING)
+        self._send(self._padded(empty, size), [])
         self._launch(size, size, size, search=True)
         record, states = self._queue.record, []
         steps = [record(partial(self._launch, size, size, size, search)) for search in (False, True)]

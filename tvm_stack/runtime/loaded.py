@@ -31,6 +31,10 @@ class LoadedProgram:
         self._device = program.device
         with loading(folder, choice):
             self._vm = program.virtual_machine(pooled, self._externals)
+            self._short_vms = {
+                most: program.virtual_machine(pooled, self._externals, most)
+                for most in choice.selection.short
+            }
             self.weights = tvm_ffi.Array(self._load_weights(folder, manifest))
         # The arguments that are the same in every call.
         self._constants: dict[str, list[Any]] = {
@@ -57,6 +61,17 @@ class LoadedProgram:
 
         return call
 
+    def _sized_entry_point(self, name: str, counted: str) -> Callable[..., Any]:
+        """Each call takes the variants that were selected for the length of that argument."""
+        usual = self._entry_point(name, self._vm)
+        short = {most: self._entry_point(name, vm) for most, vm in self._short_vms.items()}
+
+        def call(**given: Sequence[Any]) -> Any:
+            count = given[counted][0].shape[0]
+            return next((own for most, own in short.items() if count <= most), usual)(**given)
+
+        return call if short else usual
+
     def _summary(self, holding: str, details: Sequence[str] = ()) -> str:
         """Says which device was chosen and why. `holding` is such as "a context of 512 tokens"."""
         choice, threads = self.choice, "1 thread" if self.threads == 1 else f"{self.threads} threads"
@@ -66,7 +81,10 @@ class LoadedProgram:
         return "\n".join([*passed_over, running, *details, *choice.selection.summary])
 
     def _traced_vm(
-        self, observe: Callable[[str, Any, bool, Sequence[Any]], bool | None], pooled: bool
+        self,
+        observe: Callable[[str, Any, bool, Sequence[Any]], bool | None],
+        pooled: bool,
+        tokens: int | None = None,
     ) -> VirtualMachine:
         """A slow VM that calls observe(name, function, before, arguments) on both sides of each function.
 
@@ -77,6 +95,6 @@ class LoadedProgram:
             called = observe(str(name).removeprefix(SLOT_PREFIX), function, before, arguments)
             return int(VMInstrumentReturnKind.SKIP_RUN if called else VMInstrumentReturnKind.NO_OP)
 
-        vm = self._program.virtual_machine(pooled, self._externals)
+        vm = self._program.virtual_machine(pooled, self._externals, tokens)
         vm.set_instrument(instrument)
         return vm

@@ -8,7 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
+
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.modalities import tower_folder
 from tvm_stack.errors import DeviceError
 from tvm_stack.runtime.batch import Runner
 from tvm_stack.runtime.devices import Choice, first_that_loads
@@ -19,6 +22,7 @@ from tvm_stack.runtime.offload.split import Split
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.preparer import Preparer
 from tvm_stack.runtime.step_size import chip_name
+from tvm_stack.runtime.tower_plan import tower_choices, tower_needs
 from tvm_stack.support.host import thread_count
 from tvm_stack.support.tvm_import import import_tvm
 
@@ -32,7 +36,11 @@ def load_runners(
     """A model and, after it, any draft model, on one device and within one budget."""
     if drafts := [folder for folder, manifest in artifacts[1:] if manifest.ranks]:
         raise DeviceError(f"The draft model {drafts[0]} is split among ranks. Build it for one device.")
-    folder, manifest = artifacts[0]
+    if drafts := [folder for folder, manifest in artifacts[1:] if manifest.model.max_source]:
+        raise DeviceError(f"The draft model {drafts[0]} is an encoder-decoder. Take a decoder alone.")
+    # A draft model reads the placeholders' ids, and no rows.
+    drafting = [(folder, msgspec.structs.replace(each, towers={})) for folder, each in artifacts[1:]]
+    (folder, manifest), artifacts = artifacts[0], [artifacts[0], *drafting]
     if manifest.ranks:
         from tvm_stack.runtime.parallel.loader import load_ranks
         from tvm_stack.runtime.parallel.place import launched_place
@@ -83,6 +91,7 @@ def _load(
     options: LoadOptions,
     preparer: Preparer,
 ) -> list[Runner]:
+    first = with_towers(*artifacts[0], first, threads, preparer)
     checked, manifests = preparer.prepared(*artifacts[0], first, threads), [each for _, each in artifacts]
     drafts = [draft_choice(*draft, checked, threads, preparer) for draft in artifacts[1:]]
     # A draft model takes memory too, and a variant's layout may.
@@ -102,6 +111,15 @@ def _load(
             " ".join([f"{first.kind}:{first.index} cannot hold the whole model.", *lines]), stacklevel=1
         )
     return runners
+
+
+def with_towers(folder: Path, manifest: Manifest, choice: Choice, threads: int, preparer: Preparer) -> Choice:
+    """Checks the towers' libraries, and selects their variants. The decoder's own check may then use them."""
+    towers = {
+        modality: preparer.prepared(folder / tower_folder(modality), manifest.of_tower(modality), own, threads)
+        for modality, own in tower_choices(manifest, choice).items()
+    }
+    return replace(choice, towers=towers)
 
 
 def draft_choice(folder: Path, manifest: Manifest, model: Choice, threads: int, preparer: Preparer) -> Choice:
@@ -131,7 +149,8 @@ def _planner(loads: Loads, options: LoadOptions, sharers: int) -> Planner:
         context = options.max_context if options.max_context is not None or not split else split.max_context
         tokens = options.step_tokens or (split.step_tokens if split else None)
         device = first.card, chip_name(library, first.index)
-        return plan_memory(libraries, free(), options.memory, context, options.max_batch, *device, tokens)
+        sizes = options.memory, context, options.max_batch
+        return plan_memory(libraries, free(), *sizes, *device, tokens, tower_needs(*loads[0], context))
 
     return plan
 

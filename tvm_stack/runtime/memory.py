@@ -5,18 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tvm_stack.artifact.manifest import Library, ModelInfo
 from tvm_stack.errors import DeviceError
 from tvm_stack.formats import ArrayType
-from tvm_stack.runtime.batch import PageGroup
+from tvm_stack.runtime.batch import PageGroup, token_inputs
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner
 from tvm_stack.runtime.packet import RECORD, packet_size, sampling_shapes
 from tvm_stack.runtime.step_size import StepSize, cpu_sizes, gpu_sizes
+from tvm_stack.support import host
 
 SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 _SHARE_OF_SCRATCH = 0.25  # of what the weights leave; past it, steps get shorter
@@ -28,7 +30,32 @@ _IDLE_SLOTS = 16  # snapshots of recurrent state that are kept in the prefix cac
 _LEAST_SLOTS = 2  # one sequence and one snapshot
 _MOST_SLOTS = 4096
 _SHARE_OF_SLOTS = 0.5  # of what the weights and scratch leave, if the model also has attention
+_SHARE_OF_TOWERS = 0.25  # of what the weights leave, for the scratch of a tower whose inputs vary in size
+_SHARE_OF_ROWS = 0.1  # likewise, for the towers' rows
+_FEW_SOURCES = 16  # at once, on a GPU that shares the host's memory
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+class TowerNeeds(NamedTuple):
+    weight_bytes: int = 0
+    least_scratch: int = 0  # bytes, for the smallest input
+    most_scratch: int = 0  # and for the largest
+    step_tokens: int = 0  # the fewest that hold a run of rows which see each other
+
+
+@dataclass(frozen=True)
+class MediaPlan:
+    """For the towers, and for what they make: the pages of cross-attention, or else pages of rows."""
+
+    weight_bytes: int = 0
+    scratch_bytes: int = 0
+    pages: PageGroup | None = None
+    page_bytes: int = 0  # of them all
+    on_device: bool = True  # whether the pages are in its budget. A GPU's host keeps the rows.
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes + self.page_bytes * self.on_device
 
 
 @dataclass(frozen=True)
@@ -41,6 +68,11 @@ class MemoryPlan:
     step: StepSize
     slots: PageGroup | None = None  # of the recurrent layers, if there are any
     slot_bytes: int = 0  # of them all
+    media: MediaPlan = MediaPlan()
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.slot_bytes + self.media.total_bytes
 
     def group(self, window: int) -> PageGroup:
         return next(group for group in self.groups if group.window == window)
@@ -78,6 +110,7 @@ def plan_memory(
     card: Card | None = None,
     chip: str = "",
     step_tokens: int | None = None,
+    towers: TowerNeeds | None = None,
 ) -> MemoryPlan:
     """For a model and, after it, its draft model, which gets as many pages in layers with the same window.
 
@@ -89,10 +122,15 @@ def plan_memory(
         raise DeviceError(
             f"A context of {context} tokens was asked for; this model takes 1 to {model.max_context}."
         )
-    budget = _Budget(loads, free, limit, context, card)
+    needs = towers or TowerNeeds()
+    budget = _Budget(loads, free, limit, context, card, needs)
+
+    def usable(sizes: list[StepSize]) -> list[StepSize]:
+        return [size for size in sizes if size.tokens >= needs.step_tokens] or sizes[:1]
+
     if library.requires.device == "cpu":
-        return _plan_for_cpu(budget, cpu_sizes(library, sequences))
-    return _plan_for_gpu(budget, *gpu_sizes(library, chip, step_tokens, sequences))
+        return _plan_for_cpu(budget, usable(cpu_sizes(library, sequences)))
+    return _plan_for_gpu(budget, *map(usable, gpu_sizes(library, chip, step_tokens, sequences)))
 
 
 def _plan_for_cpu(budget: "_Budget", sizes: list[StepSize]) -> MemoryPlan:
@@ -127,6 +165,7 @@ class _Budget:
         limit: int | str | None,
         context: int | None,
         card: Card | None,
+        towers: TowerNeeds,
     ) -> None:
         self.context = context  # as it was asked for
         self._loads, self._card, self._given = loads, card, limit is not None
@@ -140,15 +179,18 @@ class _Budget:
         for window, size in _pages(loads):
             self._costs[window] += size
         self._slot_sizes = [byte_size(pool) for _, library in loads for pool in library.slot_pools]
+        self._least_media = self._plan_towers(towers)
+
+    @property
+    def _left(self) -> int:
+        return self._bytes - self._weights - self._least_media.total_bytes
 
     def is_small_share(self, size: StepSize) -> bool:
-        return self._scratch(size) <= (self._bytes - self._weights) * _SHARE_OF_SCRATCH
+        return self._scratch(size) <= self._left * _SHARE_OF_SCRATCH
 
     def holds_context(self, size: StepSize) -> bool:
         needed = self._kv(size).least_bytes(self.context or self._model.max_context)
-        return (
-            self._weights + self._scratch(size) + needed + _LEAST_SLOTS * sum(self._slot_sizes) <= self._bytes
-        )
+        return self._scratch(size) + needed + _LEAST_SLOTS * sum(self._slot_sizes) <= self._left
 
     def oversized_scratch(self, size: StepSize) -> str | None:
         """Why the device cannot address one of the scratch buffers, or None if it can."""
@@ -166,18 +208,23 @@ class _Budget:
     def plan(self, size: StepSize) -> MemoryPlan:
         model, card, context, weights = self._model, self._card, self.context, self._weights
         kv, scratch = self._kv(size), self._scratch(size)
-        room = self._bytes - weights - scratch
+        room, media = self._left - scratch, self._least_media
         needed, state = kv.least_bytes(context or 1), _LEAST_SLOTS * sum(self._slot_sizes)
         if needed + state > room:
             bound = "The device has only" if self._over_free else "The budget is"
             recurrent = f"+ recurrent state {format_bytes(state)} " if state else ""
+            encoding = f"+ encoding {format_bytes(media.total_bytes)} " if media.pages else ""
             raise DeviceError(
-                f"The model needs {format_bytes(weights + scratch + state + needed)}: "
-                f"weights {format_bytes(weights)} + scratch {format_bytes(scratch)} {recurrent}"
+                f"The model needs {format_bytes(weights + scratch + state + media.total_bytes + needed)}: "
+                f"weights {format_bytes(weights)} + scratch {format_bytes(scratch)} {recurrent}{encoding}"
                 f"+ KV {format_bytes(needed)} for {kv.whole(context or 1) * model.page_size} tokens. "
                 f"{bound} {format_bytes(self._bytes)}. "
                 "Raise --memory, lower --max-context, or build with a smaller --quant."
             )
+        if model.max_source:
+            whole = min(kv.least_bytes(context or model.max_context), room)
+            media = self._with_sources(room - whole, kv, size.sequences)
+            room -= media.total_bytes - self._least_media.total_bytes
         slots = self._slots(room, needed, size.sequences) if state else None
         slot_bytes = slots.pages * sum(self._slot_sizes) if slots else 0
         caps, room = dict.fromkeys(kv.windows, _MOST_PAGES), room - slot_bytes
@@ -191,7 +238,43 @@ class _Budget:
         context = context or kv.longest_context(model.max_context, room, caps, size.sequences)
         groups = self._groups(kv, context, room, caps, size.sequences)
         total = sum(group.pages * self._costs[group.window] for group in groups)
-        return MemoryPlan(weights, scratch, total, tuple(groups), context, size, slots, slot_bytes)
+        return MemoryPlan(weights, scratch, total, tuple(groups), context, size, slots, slot_bytes, media)
+
+    def _plan_towers(self, needs: TowerNeeds) -> MediaPlan:
+        """An encoder-decoder gets the pages of one source, and one more for tokens that have none."""
+        model, library = self._loads[0]
+        if not model.media_width:
+            return MediaPlan()
+        spare, size = max(self._bytes - self._weights - needs.weight_bytes, 0), model.page_size
+        scratch = max(min(needs.most_scratch, int(spare * _SHARE_OF_TOWERS)), needs.least_scratch)
+        row_page = 4 * size * model.media_width
+        if model.max_source:
+            pages = -(-model.max_source // size)
+            scratch += pages * row_page * self._on_host  # a source's rows, on their way to its pages
+            cost = (pages + 1) * sum(map(byte_size, library.cross_pools))
+            return MediaPlan(needs.weight_bytes, scratch, PageGroup(0, pages, pages), cost)
+        # Each item starts a page, so a context of them takes more pages than one of text.
+        useful = max(2 * (self.context or model.max_context), _IDLE_TOKENS) // size
+        room = (spare if self._on_host else host.free_memory()) * _SHARE_OF_ROWS
+        pages = max(min(useful, int(room) // row_page), 1)
+        group = PageGroup(0, pages, min(pages, _IDLE_TOKENS // size))
+        return MediaPlan(needs.weight_bytes, scratch, group, pages * row_page, self._on_host)
+
+    def _with_sources(self, room: int, kv: KvPlanner, sequences: int) -> MediaPlan:
+        """Shares `room` bytes as if each further sequence had the longest source, and an answer as long."""
+        (model, library), card, least = self._loads[0], self._card, self._least_media
+        assert least.pages
+        sizes, each = list(map(byte_size, library.cross_pools)), least.pages.pages
+        text = kv.least_bytes(min(self.context or model.max_context, model.max_source))
+        pages = each * (1 + room // (each * sum(sizes) + text))
+        idle = max(_IDLE_TOKENS // model.page_size, each)
+        if not self._given:
+            shared = card and (card.integrated or card.software)
+            pages = min(pages, each * (min(sequences, _FEW_SOURCES) if shared else sequences) + idle)
+        if card and card.largest_buffer:
+            pages = max(min(pages, card.largest_buffer // max(sizes) - 1), each)
+        group = PageGroup(0, pages, min(idle, pages) if self._on_host and not self._given else pages)
+        return replace(least, pages=group, page_bytes=(pages + 1) * sum(sizes))
 
     def _slots(self, room: int, kv_bytes: int, sequences: int) -> PageGroup:
         """Unless a budget was given, each sequence gets a slot, and one more for a snapshot or a guess."""
@@ -232,9 +315,10 @@ class _Budget:
         return KvPlanner(self._costs, self._model.page_size, size.tokens)
 
     def _scratch(self, size: StepSize) -> int:
-        if self._on_host:
-            return sum(_host_scratch(model, library, size) for model, library in self._loads)
-        return sum(
+        media = sum(4 * size.within(library).tokens * model.media_width for model, library in self._loads)
+        if self._on_host:  # the batch has a copy of its rows
+            return 2 * media + sum(_host_scratch(model, library, size) for model, library in self._loads)
+        return media + sum(
             _gpu_scratch(model, library, self.context or model.max_context, size)
             for model, library in self._loads
         )
@@ -283,11 +367,12 @@ def _pages_in_one_buffer(
 
 def step_buffers(model: ModelInfo, library: Library, context: int, size: StepSize) -> dict[str, ArrayType]:
     """What a library with step functions keeps on its device from step to step."""
-    (tokens, head_rows, sequences), width = size.within(library), -(-context // model.page_size)
-    rows, groups = min(sequences, tokens), len(library.paged)
+    tokens, head_rows, sequences = size.within(library)
+    width = -(-max(context, model.max_source) // model.page_size)
+    rows, groups = min(sequences, tokens), len(library.paged) + bool(model.max_source)
     shapes: dict[str, tuple[int, ...]] = {
         **dict.fromkeys(("tokens", "positions", "sequences", "drawn"), (tokens,)),
-        **({"lengths": (tokens,)} if model.length_rule else {}),
+        **{name: (tokens, *shape) for name, shape in token_inputs(model).items()},
         **({"runs": (rows, 3), "slots": (tokens,)} if library.slot_pools else {}),
         "packet": (packet_size(tokens, groups * rows, width),),
         **{f"table {group}": (rows, width) for group in range(groups)},

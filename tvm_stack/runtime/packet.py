@@ -7,7 +7,8 @@ the changed pages, where `source` says
 behind unjudged guesses, in the room of the records: `guess_table`, and the last step's wanted tokens and slots
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,22 +85,27 @@ def guess_table(batch: Batch, last_rows: int) -> NDArray[np.int32]:
     return np.stack([firsts, own.sum(axis=1), guesses, rows + 1], axis=1, dtype=np.int32)
 
 
-def padded(batch: Batch, size: int, spare_pages: Sequence[int]) -> Batch:
+def padded(
+    batch: Batch, size: int, spare_pages: Sequence[int], token_inputs: Mapping[str, tuple[int, ...]]
+) -> Batch:
     """Pads its tokens, sequences and wanted rows to `size`.
 
     Each new token is alone on a spare page, and has no slot.
     """
     count, (groups, rows, width) = len(batch.tokens), batch.tables.shape
-    tokens, positions, wanted, lengths = np.zeros((4, size), np.int32)
+    tokens, positions, wanted = np.zeros((3, size), np.int32)
     sequences, tables = np.arange(size, dtype=np.int32), np.zeros((groups, size, width), np.int32)
     tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
-    wanted[: len(batch.wanted)], lengths[: len(batch.lengths)] = batch.wanted, batch.lengths
+    wanted[: len(batch.wanted)] = batch.wanted
+    others: dict[str, Any] = {name: np.zeros((size, *shape), np.int32) for name, shape in token_inputs.items()}
+    for name in others if count else ():
+        others[name][:count] = getattr(batch, name)
     tables[:, :rows] = batch.tables
     for table, spare in zip(tables, spare_pages, strict=True):
         table[rows:, 0] = spare
     sources, slots = np.full((2, size), NO_SLOT, np.int32)
     sources[: len(batch.sources)], slots[: len(batch.slots)] = batch.sources, batch.slots
-    return Batch(tokens, positions, sequences, tables, wanted, lengths, sources, slots)
+    return Batch(tokens, positions, sequences, tables, wanted, sources=sources, slots=slots, **others)
 
 
 class Packer:

@@ -45,20 +45,24 @@ class Program:
             self._modules[file] = code.load_library(self._folder / file, self._choice.files[file])
         return self._modules[file]
 
-    def function(self, name: str) -> Any:
-        """The function of that name, or the variant that was selected in its place."""
-        return self.load(self._choice.selection.symbols.get(name) or Symbol(self._choice.library.file, name))
+    def function(self, name: str, tokens: int | None = None) -> Any:
+        """The function of that name, or the variant that was selected in its place for such a step."""
+        symbols = self._choice.selection.symbols_for(tokens)
+        return self.load(symbols.get(name) or Symbol(self._choice.library.file, name))
 
     def load(self, symbol: Symbol) -> Any:
         return self.module(symbol.file).get_function(symbol.name, query_imports=True)
 
-    def virtual_machine(self, pooled: bool, externals: Mapping[str, Any] | None = None) -> VirtualMachine:
+    def virtual_machine(
+        self, pooled: bool, externals: Mapping[str, Any] | None = None, tokens: int | None = None
+    ) -> VirtualMachine:
         """The VM looks each slot and external up among TVM's global functions, once, as it starts.
 
         So a variant costs nothing at a call, and models in one process can select differently.
         """
         variants, module = self._choice.library.variants, self.module()
-        slots = {SLOT_PREFIX + name: self.function(name) for name in (variants.slots if variants else ())}
+        names = variants.slots if variants else ()
+        slots = {SLOT_PREFIX + name: self.function(name, tokens) for name in names}
         slots |= externals or {}
         with _binding:
             for name, function in slots.items():

@@ -1,7 +1,8 @@
 """One step on the Relax VM."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,14 @@ import tvm
 import tvm_ffi
 from numpy.typing import NDArray
 
+from tvm_stack.artifact.entry_points import CROSS
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.errors import RequestError
-from tvm_stack.ops.recurrent import NO_SLOT, own_slots, plan_runs
-from tvm_stack.runtime.batch import Batch, Draw, HeadRunner, PageGroup, Result
+from tvm_stack.formats import ArrayType
+from tvm_stack.ops.recurrent import plan_runs
+from tvm_stack.runtime.batch import Batch, Draw, HeadRunner, PageGroup, Result, Tower, token_inputs
+from tvm_stack.runtime.batch_checks import BatchChecker, check_range
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.draft_head import VmDraftHead
 from tvm_stack.runtime.kv_plan import whole_sequences
@@ -22,11 +27,12 @@ from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import MemoryPlan, format_bytes, scratch_sizes
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.step_size import most_pairs
-from tvm_stack.runtime.tensors import allocate_pools, host_tensor
+from tvm_stack.runtime.tensors import allocate_pools, host_tensor, zeros
 from tvm_stack.runtime.threads import start_workers
+from tvm_stack.runtime.towers import VmTower, load_towers
 from tvm_stack.support.phrases import counted
 
-_FEW_VALUES = 64  # Python checks so many sooner than NumPy starts
+Observe = Callable[[str, bool, Sequence[Any]], None]
 
 
 class VmRunner(LoadedProgram):
@@ -34,6 +40,7 @@ class VmRunner(LoadedProgram):
 
     samples = has_ranks = False
     _spare_pages = 0
+    _has_towers = True  # false on any rank but the first
 
     def __init__(
         self,
@@ -61,17 +68,27 @@ class VmRunner(LoadedProgram):
         self.max_step_tokens, self.head_rows, self.max_batch = plan.step.within(library)
         self.on_gpu, self.max_step_pairs = choice.kind != "cpu", most_pairs(choice.kind)
         self.length_rule = model.length_rule
-        self._input_vocab_size = model.input_vocab_size
+        self.input_vocab_size, self.media_width = model.input_vocab_size, model.media_width
+        self.rotary_axes, self.two_way, self.max_source = model.rotary_axes, model.two_way, model.max_source
+        self.cross, self.row_pages = (plan.media.pages, None) if model.max_source else (None, plan.media.pages)
+        self._token_inputs = token_inputs(model)
+        pages = [group.pages for group in self.groups] + ([self.cross.pages + 1] if self.cross else [])
+        slots = self.slots.pages if self.slots else 0
+        self._checked = BatchChecker(model, self.max_context, self.max_step_tokens, pages, slots)
         vm = self._vm
         with loading(folder, choice):
             self._pools = tvm_ffi.Array(self._allocate_pools())
             self._constants["pools"] = [self._pools]
+            if model.media_width:  # a step's rows, or a part of a source's
+                kind = ArrayType((self.max_step_tokens, model.media_width), "float32")
+                self._constants["media"] = [zeros(kind, library, self._device)]
             if library.step:
                 sizes = scratch_sizes(library, plan.step)
                 # The `scratch` of a library that lists no buffers takes no argument.
                 scratch = vm["scratch"](tvm_ffi.Shape(sizes)) if sizes else vm["scratch"]()
                 self._constants["scratch"] = [scratch]
-        self._layers, self._head = self._entry_point("layers", vm), self._entry_point("head", vm)
+        self._layers = self._sized_entry_point("layers", "tokens")
+        self._head = self._sized_entry_point("head", "rows")
         self._inputs: dict[str | int, tuple[NDArray[np.int32], tvm.runtime.Tensor]] = {}
         self._draft_head, self._built_with_head = None, bool(model.draft_head)
         if model.draft_head and not self.on_gpu:
@@ -82,16 +99,23 @@ class VmRunner(LoadedProgram):
             )
         self.draft_head: HeadRunner | None = self._draft_head
         self._pending: tuple[Any, NDArray[np.int32]] | None = None
+        self._towers: dict[Modality, VmTower] = {}
+        if self._has_towers:
+            runner, room = weakref.proxy(self), plan.media.scratch_bytes  # so that its memory goes with it
+            settings = room, threads, deterministic, lambda: runner.synchronize()
+            self._towers = load_towers(folder, manifest, choice, *settings)
+        self.towers: Mapping[Modality, Tower] = self._towers
 
     @property
     def summary(self) -> str:
         choice, plan = self.choice, self.plan
-        total = plan.weight_bytes + plan.scratch_bytes + plan.kv_bytes + plan.slot_bytes
         recurrent = f" + recurrent state {format_bytes(plan.slot_bytes)}" if plan.slots else ""
+        towers = f" + encoding {format_bytes(plan.media.total_bytes)}" if plan.media.pages else ""
         lines = [
             f"Memory: weights {format_bytes(plan.weight_bytes)} + scratch {format_bytes(plan.scratch_bytes)} "
-            f"+ KV {format_bytes(plan.kv_bytes)}{recurrent} = {format_bytes(total)}; "
+            f"+ KV {format_bytes(plan.kv_bytes)}{recurrent}{towers} = {format_bytes(plan.total_bytes)}; "
             f"{self._capacity()}, and steps of up to {self.max_step_tokens}.",
+            *self._tower_lines(),
         ]
         if any(group.window for group in self.groups):
             count = whole_sequences(self.groups, self.max_context, self.max_step_tokens, self.page_size)
@@ -126,15 +150,33 @@ class VmRunner(LoadedProgram):
             parts.append(f"{pages * self.page_size} tokens of KV in {counted(count, 'layer')} with {kind}")
         return ", ".join(parts)
 
+    def _tower_lines(self) -> list[str]:
+        media = self.plan.media
+        if not self._towers or not media.pages:
+            return []
+        kept = f"{media.pages.pages * self.page_size} rows" + (" on the host" if self.on_gpu else "")
+        if self.cross:
+            count = self.cross.pages // -(-self.max_source // self.page_size)
+            kept = f"{counted(count, 'source')} of {self.max_source} rows"
+        return [
+            f"Encoding {' and '.join(self._towers)}: weights {format_bytes(media.weight_bytes)} + scratch "
+            f"{format_bytes(media.scratch_bytes)} + {format_bytes(media.page_bytes)} for {kept}.",
+            *(line for tower in self._towers.values() for line in tower.runner.choice.selection.summary),
+        ]
+
     def _allocate_pools(self) -> list[tvm.runtime.Tensor]:
         """In the order of the layers."""
         library, made = self.choice.library, dict[int, tvm.runtime.Tensor]()
         counts = [group.pages + self._spare_pages for group in self.groups]
-        for state, count in zip(
-            library.state, [*counts, self.slots.pages] if self.slots else counts, strict=True
-        ):
+        counts += [self.cross.pages + 1] if self.cross else []
+        counts += [self.slots.pages] if self.slots else []
+        for state, count in zip(library.state, counts, strict=True):
             part = msgspec.structs.replace(library, pools=tuple(library.pools[pool] for pool in state.pools))
             made.update(zip(state.pools, allocate_pools(part, count, self._device), strict=True))
+            for pool in state.pools if state.kind == "cross" else ():  # the page of tokens without a source
+                blank = np.zeros(library.pools[pool].shape, library.pools[pool].dtype)
+                offset = (count - 1) * blank.nbytes
+                made[pool]._create_view(blank.shape, relative_byte_offset=offset).copyfrom(blank)
         return [made[pool] for pool in sorted(made)]
 
     def allow(self, ids: slice | NDArray[np.intp]) -> None:
@@ -155,6 +197,24 @@ class VmRunner(LoadedProgram):
             logits = self._head(rows=[self._upload("rows", wanted[start : start + size])], states=states)
             yield from np.asarray(np.from_dlpack(logits), np.float32) if on_host else logits.numpy()
 
+    def write_cross(
+        self, rows: NDArray[np.float32], pages: NDArray[np.int32], observe: Observe | None = None
+    ) -> None:
+        """With `observe`, it is slow, as `trace` is."""
+        if not self.cross or rows.shape[1:] != (self.media_width,) or len(rows) > len(pages) * self.page_size:
+            raise RequestError(f"Rows of the shape {rows.shape} are no source for {len(pages)} pages.")
+        check_range("page", pages, self.cross.pages)
+        start_workers(self.threads)
+        cross = self._entry_point(CROSS, self._observed_vm(observe) if observe else self._vm)
+        for start in range(0, len(rows), self.max_step_tokens):
+            states = self._send_rows(part := rows[start : start + self.max_step_tokens])
+            positions = np.arange(start, start + len(part), dtype=np.int32)
+            plan = {"positions": positions, "sequences": np.zeros_like(positions), "tables": pages[None]}
+            given = {name: [tvm.runtime.tensor(array, self._device)] for name, array in plan.items()}
+            with self._in_order():
+                cross(states=[states], **given)
+            self.synchronize()
+
     def reset(self) -> None:
         self._pending = None
 
@@ -164,30 +224,44 @@ class VmRunner(LoadedProgram):
     def close(self) -> None:
         """It has no other ranks to end, and its memory goes when the last reference to it does."""
 
-    def trace(self, batch: Batch, observe: Callable[[str, bool, Sequence[Any]], None]) -> None:
+    def trace(self, batch: Batch, observe: Observe) -> None:
         """A slow step that calls observe(name, before, arguments) on both sides of each function.
 
         It overwrites pages, so no engine may have used them.
         """
-        vm = self._traced_vm(lambda name, _, before, given: observe(name, before, given), pooled=False)
+        vm = self._observed_vm(observe, len(batch.tokens))
         states = self._run_layers(self._entry_point("layers", vm), batch)
         self._entry_point("head", vm)(rows=[self._upload("rows", batch.wanted)], states=states)
         self._inputs.clear()  # `observe` may have kept them
         self._device.sync()
 
+    def _observed_vm(self, observe: Observe, tokens: int | None = None) -> Any:
+        return self._traced_vm(lambda name, _, before, given: observe(name, before, given), False, tokens)
+
+    def _in_order(self) -> AbstractContextManager[Any]:
+        """Kernels that are launched within it take their turn with the steps."""
+        return nullcontext()
+
+    def _send_rows(self, rows: NDArray[np.float32]) -> tvm.runtime.Tensor:
+        """Fills the start of `media`, and gives that. The wait is nothing beside the work on those rows."""
+        self.synchronize()
+        return self._constants["media"][0]._create_view(rows.shape).copyfrom(rows)
+
     def _run_layers(self, layers: Any, batch: Batch) -> Any:
         batch = self._checked(batch)
         start_workers(self.threads)
         upload = self._upload
+        if len(batch.media):
+            self._send_rows(batch.media)
         return layers(
             tokens=[upload("tokens", batch.tokens)],
             positions=[upload("positions", batch.positions)],
-            lengths=[upload("lengths", batch.lengths)] if self.length_rule else [],
             sequences=[upload("sequences", batch.sequences)],
             tables=[upload(group, table) for group, table in enumerate(batch.tables)],
             slots=[upload("runs", plan_runs(batch.sequences, batch.sources)), upload("slots", batch.slots)]
             if self.slots
             else [],
+            **{name: [upload(name, getattr(batch, name))] for name in self._token_inputs},
         )
 
     def _upload(self, key: str | int, array: NDArray[np.int32]) -> tvm.runtime.Tensor:
@@ -198,62 +272,3 @@ class VmRunner(LoadedProgram):
             last = self._inputs[key] = host_tensor(array.shape)
         last[0][...] = array
         return last[1]
-
-    def _checked(self, batch: Batch, drawn_rows: int = 0) -> Batch:
-        """Fills in what it left out. Kernels trust its indices, and a bad one would leave its buffer."""
-        if batch.tables.ndim == 2:
-            batch = replace(batch, tables=np.repeat(batch.tables[None], len(self.groups), axis=0))
-        elif batch.tables.shape[:-2] != (len(self.groups),):
-            raise RequestError(
-                f"A step's tables have the shape {batch.tables.shape}, and must be one table, or one for "
-                f"each of the {len(self.groups)} groups of layers."
-            )
-        if self.length_rule and len(batch.lengths) != len(batch.tokens):
-            if len(batch.lengths):
-                raise RequestError(
-                    f"A step has {len(batch.tokens)} tokens and {len(batch.lengths)} lengths, "
-                    "and must have a length for each token, or none."
-                )
-            batch = replace(batch, lengths=batch.positions + 1)
-        ids = batch.tokens
-        if drawn_rows:
-            ids = ids[(ids >= 0) | (ids < -drawn_rows)]
-        count, (_, sequences, width) = len(batch.tokens), batch.tables.shape
-        if not 0 < count <= self.max_step_tokens:
-            raise RequestError(f"A step has {count} tokens, and must have 1 to {self.max_step_tokens}.")
-        for name, values, end in (
-            ("token id", ids, self._input_vocab_size),
-            ("position", batch.positions, min(self.max_context, width * self.page_size)),
-            ("sequence", batch.sequences, sequences),
-            *(("page", table, group.pages) for table, group in zip(batch.tables, self.groups, strict=True)),
-            ("wanted row", batch.wanted, count),
-        ):
-            _check_range(name, values, end)
-        return _with_checked_slots(batch, self.slots.pages) if self.slots else batch
-
-
-def _with_checked_slots(batch: Batch, slots: int) -> Batch:
-    sequences, count = batch.sequences, batch.tables.shape[1]
-    if np.count_nonzero(np.diff(sequences)) >= np.count_nonzero(np.bincount(sequences)):
-        raise RequestError("A step must have each sequence's tokens side by side.")
-    if not len(batch.slots):
-        sources, own = own_slots(batch.positions, sequences, count)
-        batch = replace(batch, sources=sources, slots=own)
-    if batch.sources.shape != (count,) or batch.slots.shape != sequences.shape:
-        raise RequestError(
-            "A step must have a source for each sequence and a slot for each token, or neither."
-        )
-    _check_range("slot", batch.slots, slots)
-    _check_range("source slot", batch.sources[batch.sources != NO_SLOT], slots)
-    return batch
-
-
-def _check_range(name: str, values: NDArray[np.int32], end: int) -> None:
-    if values.size <= _FEW_VALUES:
-        listed = values.ravel().tolist()
-        fits = not listed or (min(listed) >= 0 and max(listed) < end)
-    else:
-        fits = values.view(np.uint32).max() < end  # as unsigned, a negative is huge
-    if not fits:
-        bad = values[(values < 0) | (values >= end)][0]
-        raise RequestError(f"The {name} {bad} is out of range: it must be from 0 to {end - 1}.")

@@ -104,6 +104,12 @@ def allocate_pools(library: Library, pages: int, device: Any) -> list[tvm.runtim
     return [tvm.runtime.empty(kind.shape, kind.dtype, device) for kind in kinds]
 
 
+def zeros(kind: ArrayType, library: Library, device: Any) -> tvm.runtime.Tensor:
+    if library.requires.device == "cpu":
+        return tvm.runtime.from_dlpack(host_arrays([kind])[0])
+    return tvm.runtime.tensor(np.zeros(kind.shape, kind.dtype), device)
+
+
 def host_tensor(
     shape: tuple[int, ...], dtype: np.dtype[Any] = _INT32
 ) -> tuple[NDArray[Any], tvm.runtime.Tensor]:

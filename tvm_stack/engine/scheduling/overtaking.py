@@ -19,7 +19,7 @@ class Overtaking:
         self._short: dict[Request, None] = {}  # short requests that wait and have never run, oldest first
 
     def add(self, request: Request) -> None:
-        if request.leads and len(request.prompt) <= self._longest:
+        if request.leads and request.cached_tokens is None and len(request.prompt) <= self._longest:
             self._short[request] = None
 
     def forget(self, request: Request) -> None:

@@ -3,21 +3,29 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 class PrefixChain:
     """The keys of a sequence's full pages. Each is the SHA-256 of the key before it and the page's tokens."""
 
     def __init__(
-        self, tokens: Sequence[int], page_size: int, salt: str, regime: int, lookahead: int = 0
+        self,
+        tokens: Sequence[int],
+        page_size: int,
+        salt: str,
+        regime: int,
+        lookahead: int = 0,
+        marks: Mapping[int, bytes] | None = None,
     ) -> None:
         """Only sequences with equal salts and regimes share keys. `tokens` may grow.
 
-        A key also covers the `lookahead` tokens after its page, if what the page holds depends on them.
+        A key also covers the `lookahead` tokens after its page, if what the page holds depends on them,
+        and the page's mark: a hash of any other input that the text reads from there on.
         """
         self.regime, self._lookahead = regime, lookahead
         self._tokens, self._size = tokens, page_size
+        self._marks = marks or {}
         # The root is no SHA-256, or a salt could be chosen to spell the key of another salt's page.
         self._keys = [hashlib.blake2s(f"{regime} {salt}".encode(errors="surrogatepass")).digest()]
 
@@ -31,7 +39,8 @@ class PrefixChain:
         while len(keys) <= page + 1:
             end = len(keys) * size
             tokens = self._tokens[end - size : end + self._lookahead]
-            keys.append(hashlib.sha256(keys[-1] + array("i", tokens)).digest())
+            mark = self._marks.get(len(keys) - 1, b"")
+            keys.append(hashlib.sha256(keys[-1] + array("i", tokens) + mark).digest())
         return keys[page + 1]
 
 

@@ -71,9 +71,19 @@ class Scheduler:
     read in. If the model recomputes at its threshold, a request that gets there starts over, as the youngest.
 
     With recurrent layers, a prefix is skipped only up to a snapshot of their state: see `snapshots.py`.
+
+    A request with media starts only if `hold` has what it reads past its cached prefix. Otherwise it leaves,
+    until it is resumed.
     """
 
-    def __init__(self, groups: Sequence[PageGroup], limits: Limits, slots: PageGroup | None = None) -> None:
+    def __init__(
+        self,
+        groups: Sequence[PageGroup],
+        limits: Limits,
+        slots: PageGroup | None = None,
+        hold: Callable[[Request], bool] | None = None,
+    ) -> None:
+        self._hold = hold
         self.pools = Pools(groups, limits.page_size, limits.max_context)
         self.snapshots = slots and Snapshots(slots, limits.page_size)
         self.limits = limits
@@ -89,6 +99,13 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
+        if not request.placement:  # nothing should give way to it before its items are encoded
+            self._overtaking.add(request)
+
+    def resume(self, request: Request) -> None:
+        """Takes back a request that `hold` refused, at its place in the order of arrival."""
+        later = (i for i, other in enumerate(self.waiting) if other.submitted_at > request.submitted_at)
+        self.waiting.insert(next(later, len(self.waiting)), request)
         self._overtaking.add(request)
 
     def remove(self, request: Request) -> None:
@@ -107,15 +124,15 @@ class Scheduler:
         if self.snapshots:
             self.snapshots.slots.clear_cache()
 
-    def schedule(self, prompts: Budget, propose: Propose | None = None) -> Step:
-        """Plan a step, and count its tokens as computed. There must be a request."""
+    def schedule(self, prompts: Budget, propose: Propose | None = None) -> Step | None:
+        """Plan a step, and count its tokens as computed. None if no request can take a token yet."""
         limits, running = self.limits, self.running
         budget, decoding = limits.step_tokens, 0
         starts: list[int] = []
         if self.snapshots:
             self.snapshots.next_step(running)
         self._shed_masks()
-        overtaker = self._overtake(prompts.beside_streams) if self.waiting else None
+        overtaker = self._overtake(prompts.beside_streams) if self.waiting and prompts.alone else None
         while budget and (len(starts) < len(running) or self._admit_next()):
             request = running[len(starts)]
             length, start = len(request.tokens) + len(request.pending), request.computed
@@ -138,14 +155,21 @@ class Scheduler:
                 if limits.step_pairs:
                     keys = min(length, start + budget)
                     budget = min(budget, max(limits.step_pairs // keys, _SHORTEST_CUT))
-            request.computed = end = min(length, start + budget)
-            budget -= end - start
+            end = planned = min(length, start + budget)
+            if request.placement and request.placement.spans:
+                taken = sum(other.computed - at for other, at in zip(running, starts, strict=False))
+                end = request.placement.step_end(start, planned, start + limits.step_tokens - taken)
+            if end == start:
+                break
+            request.computed, budget = end, budget - (end - start) if end == planned else 0
             starts.append(start)
             if self.snapshots:
                 self.snapshots.take(request, start, end)
             if end >= (request.published + 1) * limits.page_size:
                 self._publish(request)
         if not starts:
+            if running or not self.waiting:
+                return None
             length = len(self.waiting[0].tokens)
             raise RuntimeError(f"a sequence of {length} tokens does not fit in the KV cache")
         self._overtaking.earn(sum(r.computed - start for r, start in zip(running, starts, strict=False)))
@@ -189,7 +213,7 @@ class Scheduler:
             return None
         blocked = self._blocked
         while not (self._free_rows and self._admit(request)):
-            if (displaced := displaced_by(request, running)) is None:
+            if request not in self.waiting or (displaced := displaced_by(request, running)) is None:
                 self._blocked = blocked
                 return None
             running.remove(displaced)
@@ -204,9 +228,13 @@ class Scheduler:
         return request
 
     def _admit_next(self) -> bool:
-        if not self.waiting or not self._places or self._must_wait(self.waiting[0]):
-            return False
-        return self._admit(self.waiting[0])
+        waiting = self.waiting
+        while waiting and self._places and not self._must_wait(first := waiting[0]):
+            if self._admit(first):
+                return True
+            if waiting and waiting[0] is first:  # or else it has left for a tower
+                break
+        return False
 
     def _admit(self, request: Request) -> bool:
         if (length := len(request.tokens) + len(request.pending)) > self._longest(request):
@@ -214,6 +242,10 @@ class Scheduler:
         if not self._share(request):
             return False
         request.row = heapq.heappop(self._free_rows)
+        if request.placement and self._hold and not self._hold(request):
+            self._release(request)
+            self.remove(request)
+            return False
         for table, run in zip(self._tables, request.runs, strict=True):
             table[request.row, run.first : run.end] = run.pages
         # Pages for the whole prompt are taken at once: starting without them would only waste a prefill.
@@ -233,7 +265,8 @@ class Scheduler:
         size, regime = self.limits.page_size, self._regime_end(request)
         if request.chain is None or request.chain.regime != regime:
             salt, lookahead = request.params.cache_salt, self.limits.lookahead
-            request.chain = PrefixChain(request.tokens, size, salt, regime, lookahead)
+            marks = request.placement.marks if request.placement else None
+            request.chain = PrefixChain(request.tokens, size, salt, regime, lookahead, marks)
         # Positions whose logits are needed must be computed, even if they are cached.
         cached, most = partial(self.pools.cached_pages, request.chain), min(request.next_row, regime) // size
         if (count := self.snapshots.start(request, cached, most) if self.snapshots else cached(most)) is None:

@@ -18,7 +18,7 @@ from tvm_stack.errors import ArtifactError, DeviceError, GenerationError, Kernel
 from tvm_stack.runtime.batch import PageGroup, Runner
 from tvm_stack.runtime.devices import Choice, choose_device
 from tvm_stack.runtime.drivers import driver
-from tvm_stack.runtime.loader import draft_choice, make_runner, plan_for
+from tvm_stack.runtime.loader import draft_choice, make_runner, plan_for, with_towers
 from tvm_stack.runtime.memory import MemoryPlan
 from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.parallel.board import BIND, Board, board_file
@@ -50,6 +50,8 @@ def load_ranks(
     size = len(manifest.ranks)
     if place and place.size != size:
         raise DeviceError(f"{folder} was built for {size} ranks, and torchrun has started {place.size}.")
+    if manifest.model.max_source:
+        raise DeviceError(f"{folder} is an encoder-decoder, which runs on one device. Build it for one.")
     if importlib.util.find_spec("torch") is None:
         raise DeviceError(
             f"{folder} has {size} ranks, which need torch. Run it where tvmstack is installed whole."
@@ -126,6 +128,9 @@ def _load(
     manifest = whole.of_rank(place.rank)
     threads = options.threads or max(usable_cores() // place.local_size, 1)
     choice = _prepare(folder, manifest, options, preparer, group, threads)
+    if manifest.towers:  # they run on rank 0, whose rows go to the others with each step
+        manifest = msgspec.structs.replace(manifest, towers={}) if place.rank else manifest
+        choice = _step(group, "towers", partial(with_towers, folder, manifest, choice, threads, preparer))
     small: list[Choice] = []
 
     def plan() -> MemoryPlan:

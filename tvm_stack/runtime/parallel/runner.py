@@ -51,7 +51,7 @@ class RankRunner(VmRunner, ABC):
             runner._all_reduce(term, rest[-1])
 
         self._externals = {ALL_REDUCE: group.board.all_reduce if group.board else through_torch}
-        self.group, self._direct = group, direct
+        self.group, self._direct, self._has_towers = group, direct, group.place.rank == 0
         self.failed_first = False  # in a step of its own, and not for the loss of another rank
         self.after_close: Callable[[], None] = lambda: None
         super().__init__(folder, manifest, choice, plan, threads, deterministic)

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import tvm
 from numpy.typing import NDArray
+from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
 from tvm_stack.artifact.conditions import evaluate
 from tvm_stack.artifact.entry_points import PACKED
@@ -18,7 +19,7 @@ from tvm_stack.runtime.loaded import LoadedProgram
 from tvm_stack.runtime.memory import format_bytes, parameter_bytes
 from tvm_stack.runtime.program import loading
 from tvm_stack.runtime.tensors import host_tensor
-from tvm_stack.runtime.threads import Workers
+from tvm_stack.runtime.threads import Workers, helped
 
 # TVM's pool lends a buffer again only for the very same size, so each new shape adds a set of them.
 _POOLED_SHAPES = 4
@@ -43,14 +44,23 @@ class TensorRunner(LoadedProgram):
         self.on_any_thread = choice.kind == "cpu" and self._workers.are_shared
         self._info = manifest.tensors
         self._dtypes = [np.dtype(spec.dtype) for spec in manifest.tensors.outputs]
+        self._pauses: list[Callable[[], None]] = []  # of the run in progress
+        self._pausing: VirtualMachine | None = None
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
 
     @property
     def summary(self) -> str:
         return self._summary(f"{format_bytes(parameter_bytes(self.choice.library))} of weights")
 
-    def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        return self._run(self._functions[self._name(inputs)], inputs)
+    def run(self, inputs: Sequence[NDArray[Any]], pause: Callable[[], None] | None = None) -> list[NDArray[Any]]:
+        if pause is None:
+            return self._run(self._functions[self._name(inputs)], inputs)
+        self._pausing = self._pausing or self._pausing_vm()
+        self._pauses[:] = [pause]
+        try:
+            return self._run(self._entry_point(self._name(inputs), self._pausing), inputs)
+        finally:
+            self._pauses.clear()
 
     def trace(
         self, inputs: Sequence[NDArray[Any]], take: Callable[[str, Any, Sequence[Any]], bool]
@@ -62,6 +72,22 @@ class TensorRunner(LoadedProgram):
 
         return self._run(self._entry_point(self._name(inputs), self._traced_vm(observe, pooled=True)), inputs)
 
+    def _pausing_vm(self) -> VirtualMachine:
+        # Python cannot collect a cycle that passes through the VM, so this does not keep the runner.
+        pauses, gpu = self._pauses, None if self.choice.kind == "cpu" else self._device
+        go_on = int(VMInstrumentReturnKind.NO_OP)
+
+        def instrument(_: Any, name: str, before: bool, *arguments: Any) -> int:
+            if not before and not name.startswith("vm.builtin."):
+                if gpu is not None:
+                    gpu.sync()
+                pauses[0]()
+            return go_on
+
+        vm = self._program.virtual_machine(pooled=True)
+        vm.set_instrument(instrument)
+        return vm
+
     def _name(self, inputs: Sequence[NDArray[Any]]) -> str:
         return PACKED if len(inputs) > len(self._info.inputs) else "main"
 
@@ -72,11 +98,8 @@ class TensorRunner(LoadedProgram):
         self._shapes.add(shapes)
         # A library takes and gives bf16 as f32.
         arrays = [x.astype(np.float32) if x.dtype == ml_dtypes.bfloat16 else x for x in inputs]
-        self._workers.help()
-        try:
+        with helped(self._workers):
             outputs = main(inputs=list(map(self._to_device, arrays)))
-        finally:
-            self._workers.leave()
         if self._info.checks:
             outputs, count = list(outputs), len(self._dtypes)
             self._check_values(shapes[: len(self._info.inputs)], outputs[count:])
@@ -115,6 +138,7 @@ class TensorRunner(LoadedProgram):
 
     def close(self) -> None:
         self._vm, self._functions, self.weights, self._constants = None, {}, None, {}
+        self._pausing = None
         self._workers = Workers(1)  # which ends the others
         self.empty_pool()
 
