@@ -1,7 +1,8 @@
 """How an engine batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tvm_stack.engine.media.limits import MediaLimits
 from tvm_stack.errors import RequestError
 
 MAX_BATCH = 64  # rows in a tensor model's batch, by default
@@ -17,6 +18,7 @@ class EngineSettings:
     max_pause: float | None = None  # milliseconds that prompts may add to a step that also decodes
     pooling: str | None = None  # for an encoder whose checkpoint states none
     chat_template: str | None = None  # a source that takes the place of the artifact's own
+    limits: MediaLimits = field(default_factory=MediaLimits)
 
     def __post_init__(self) -> None:
         for name, value, kind, low, high in (
