@@ -13,8 +13,8 @@ import numpy as np
 
 from tvm_stack.engine.device_thread import DeviceThread, failure
 from tvm_stack.engine.media.encoding import Encoding, Hooks
-from tvm_stack.engine.media.placement import place_media
 from tvm_stack.engine.media.pauses import Duties, Pauses
+from tvm_stack.engine.media.placement import place_media
 from tvm_stack.engine.media.store import make_store
 from tvm_stack.engine.request import Event, Listener, Request
 from tvm_stack.engine.scheduling.pacing import NO_PROMPTS, Pacer
@@ -72,7 +72,9 @@ class Engine(DeviceThread[Request]):
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
         self._encoding = self._with_towers(cast(MediaRunner, runner)) if runner.towers else None
-        self.scheduler = Scheduler(runner.groups, limits, runner.slots, self._encoding and self._encoding.hold)
+        self.scheduler = Scheduler(
+            runner.groups, limits, runner.slots, self._encoding and self._encoding.hold
+        )
         self._stepped_at = 0.0  # when the last step ended
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
         self._untimed_tokens = 0  # prompt tokens in that work
@@ -90,7 +92,9 @@ class Engine(DeviceThread[Request]):
         """Raises a RequestError if this model cannot read its media, or needs some. `submit` does so too."""
         if not request.placement and (request.media or self._runner.towers):
             given = request.media, len(request.prompt), request.params.cache_salt
-            request.placement = place_media(*given, cast(MediaRunner, self._runner), self.scheduler.limits.step_tokens)
+            request.placement = place_media(
+                *given, cast(MediaRunner, self._runner), self.scheduler.limits.step_tokens
+            )
 
     def submit(self, request: Request, listener: Listener, streaming: bool = False) -> None:
         """Start a request. `listener` runs on the engine thread, so it must neither block nor raise.
@@ -118,7 +122,10 @@ class Engine(DeviceThread[Request]):
             return stats
         waiting = stats.waiting + len(media.waiting)
         return stats._replace(
-            waiting=waiting, encoded_items=media.encoded, cached_items=media.hits, encoding_seconds=media.seconds
+            waiting=waiting,
+            encoded_items=media.encoded,
+            cached_items=media.hits,
+            encoding_seconds=media.seconds,
         )
 
     def _with_towers(self, runner: MediaRunner) -> Encoding:
@@ -224,7 +231,9 @@ class Engine(DeviceThread[Request]):
                 self._submit(step)
                 self._take_up(self._flights[0])
             step, drawn = self._flights[0].step, self._flights[0].drawn
-            if drawn and overlap and self._runner.overlaps and not self._head:  # a head reads each step's states
+            if (
+                drawn and overlap and self._runner.overlaps and not self._head
+            ):  # a head reads each step's states
                 self._look_ahead(step)
             asked = time.perf_counter()
             rows: Iterable[Result] = self._runner.results()

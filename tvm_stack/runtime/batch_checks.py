@@ -1,4 +1,4 @@
-"""Checking a step, and filling in what it left out. Kernels trust its indices, and would leave their buffers."""
+"""Checking a step, and filling in what it left out. Kernels trust its indices."""
 
 from dataclasses import replace
 
@@ -14,7 +14,9 @@ _FEW_VALUES = 64  # Python checks so many sooner than NumPy starts
 
 
 class BatchChecker:
-    def __init__(self, model: ModelInfo, context: int, step_tokens: int, pages: list[int], slots: int) -> None:
+    def __init__(
+        self, model: ModelInfo, context: int, step_tokens: int, pages: list[int], slots: int
+    ) -> None:
         """`pages` are those of each table's group. Cross-attention's last one holds a row of zeros."""
         self._model, self._context, self._step_tokens = model, context, step_tokens
         self._pages, self._slots, self._token_inputs = pages, slots, token_inputs(model)

@@ -35,7 +35,9 @@ class Choice:
     files: Mapping[str, FileRecord] = field(default_factory=dict, compare=False, repr=False)  # the manifest's
     selection: Selection = field(default_factory=Selection, compare=False, repr=False)
     split: Split | None = field(default=None, compare=False, repr=False)  # the weights that stay on the host
-    towers: Mapping[Modality, "Choice"] = field(default_factory=dict, compare=False, repr=False)  # once checked
+    towers: Mapping[Modality, "Choice"] = field(
+        default_factory=dict, compare=False, repr=False
+    )  # once checked
 
     @property
     def kind(self) -> str:

@@ -116,7 +116,9 @@ def _load(
 def with_towers(folder: Path, manifest: Manifest, choice: Choice, threads: int, preparer: Preparer) -> Choice:
     """Checks the towers' libraries, and selects their variants. The decoder's own check may then use them."""
     towers = {
-        modality: preparer.prepared(folder / tower_folder(modality), manifest.of_tower(modality), own, threads)
+        modality: preparer.prepared(
+            folder / tower_folder(modality), manifest.of_tower(modality), own, threads
+        )
         for modality, own in tower_choices(manifest, choice).items()
     }
     return replace(choice, towers=towers)

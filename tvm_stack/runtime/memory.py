@@ -72,7 +72,9 @@ class MemoryPlan:
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.slot_bytes + self.media.total_bytes
+        return (
+            self.weight_bytes + self.scratch_bytes + self.kv_bytes + self.slot_bytes + self.media.total_bytes
+        )
 
     def group(self, window: int) -> PageGroup:
         return next(group for group in self.groups if group.window == window)

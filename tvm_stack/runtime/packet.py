@@ -4,7 +4,7 @@ tokens[n]  positions[n]  sequences[n]
 for each block table, what has changed in each row: first column[rows]  length[rows]  source[rows]
 for each wanted row, a record: its index, and its `Draw` as float32
 the changed pages, where `source` says
-behind unjudged guesses, in the room of the records: `guess_table`, and the last step's wanted tokens and slots
+behind unjudged guesses, in the records' room: `guess_table`, and the last step's wanted tokens and slots
 """
 
 from collections.abc import Mapping, Sequence
@@ -97,7 +97,9 @@ def padded(
     sequences, tables = np.arange(size, dtype=np.int32), np.zeros((groups, size, width), np.int32)
     tokens[:count], positions[:count], sequences[:count] = batch.tokens, batch.positions, batch.sequences
     wanted[: len(batch.wanted)] = batch.wanted
-    others: dict[str, Any] = {name: np.zeros((size, *shape), np.int32) for name, shape in token_inputs.items()}
+    others: dict[str, Any] = {
+        name: np.zeros((size, *shape), np.int32) for name, shape in token_inputs.items()
+    }
     for name in others if count else ():
         others[name][:count] = getattr(batch, name)
     tables[:, :rows] = batch.tables

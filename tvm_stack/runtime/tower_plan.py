@@ -48,7 +48,9 @@ def tower_needs(manifest: Manifest, decoder: Choice, context: int | None) -> Tow
         needs = TowerNeeds(
             needs.weight_bytes + parameter_bytes(choice.library),
             max(needs.least_scratch, memory.step_bytes(_shapes(info, 1, 1))),
-            max(needs.most_scratch, memory.step_bytes(_shapes(info, largest, most_pieces(info, choice) or 1))),
+            max(
+                needs.most_scratch, memory.step_bytes(_shapes(info, largest, most_pieces(info, choice) or 1))
+            ),
             max(needs.step_tokens, rows(1) if modality in model.two_way else 0),
         )
     return needs

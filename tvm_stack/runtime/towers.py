@@ -44,7 +44,7 @@ class VmTower:
         scratch: Scratch,
         wait_for_decoder: Callable[[], None],
     ) -> None:
-        """The decoder has a GPU queue of its own, whose work may still use buffers that are back in the pool."""
+        """On a GPU the decoder has its own queue, whose work may still use buffers that are in the pool."""
         self.runner, self.info = runner, manifest.tensors
         self._modality, self._scratch, self._wait_for_decoder = modality, scratch, wait_for_decoder
         self._memory = StepMemory(self.info, runner.choice.library.buffers)
@@ -53,7 +53,9 @@ class VmTower:
     def encode(self, inputs: Sequence[NDArray[Any]], pause: Pause | None = None) -> NDArray[np.float32]:
         if (count := most_pieces(self.info, self.runner.choice)) is None:
             return self._run(inputs, pause)
-        while count > 1 and self._memory.step_bytes(_shapes([x[:count] for x in inputs])) > self._scratch.room:
+        while (
+            count > 1 and self._memory.step_bytes(_shapes([x[:count] for x in inputs])) > self._scratch.room
+        ):
             count -= 1
         starts = range(0, len(inputs[0]), count)
         return np.concatenate([self._run([x[at : at + count] for x in inputs], pause) for at in starts])

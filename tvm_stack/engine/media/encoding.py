@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tvm_stack.engine.media.item import Media
-from tvm_stack.engine.media.placement import Entry
 from tvm_stack.engine.media.pauses import Pauses
+from tvm_stack.engine.media.placement import Entry
 from tvm_stack.engine.media.store import Store
 from tvm_stack.engine.request import Request
 from tvm_stack.engine.scheduling.scheduler import Step
@@ -35,7 +35,9 @@ class Encoding:
     def __init__(self, runner: MediaRunner, store: Store, hooks: Hooks, pauses: Pauses) -> None:
         self.waiting: deque[Request] = deque()
         self.store = store
-        self.encoded = self.hits = 0  # items that a tower ran for, and those of started requests that none did
+        self.encoded = self.hits = (
+            0  # items that a tower ran for, and those of started requests that none did
+        )
         self.seconds = 0.0
         self._runner, self._hooks, self._pauses = runner, hooks, pauses
         self._short_of_room = False

@@ -27,7 +27,7 @@ class Pauses:
         self.seconds = 0.0  # that went to other work, since `during` began
         self.failure: Exception | None = None  # of the engine itself, within a pause
         self._pause, self._duties = pause, duties
-        self._is_wanted: Callable[[], bool] = lambda: True
+        self._is_wanted: Callable[[], bool] | None = None
         self._unwanted = False
         self._called_at = self._longest = 0.0  # the second is the longest time between two calls
 
@@ -43,6 +43,8 @@ class Pauses:
                 raise self.failure from None
             if not self._unwanted:
                 raise
+        finally:
+            self._is_wanted = None  # which may keep its owner, and so the model
 
     def allows(self, seconds: float) -> bool:
         if (since := self._duties.waiting_since()) is None:
@@ -63,7 +65,7 @@ class Pauses:
             raise
         self._called_at = time.perf_counter()
         self.seconds += self._called_at - now
-        if worked and not self._is_wanted():
+        if worked and self._is_wanted and not self._is_wanted():
             self._unwanted = True
             raise _Unwanted
         return worked

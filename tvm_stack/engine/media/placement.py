@@ -47,7 +47,7 @@ class Placement:
     def step_end(self, start: int, end: int, most: int) -> int:
         """Where a step that would compute from `start` to `end` stops instead, so as not to cut a span.
 
-        It goes on, up to `most`, only to finish the span that it starts in. If it cannot, it stays at `start`.
+        It goes on, up to `most`, only to finish the span that it starts in. If it cannot, it takes nothing.
         """
         before = bisect.bisect_left(self.spans, end, key=lambda span: span.start)
         if end == start or not before or (span := self.spans[before - 1]).stop <= end:
@@ -59,7 +59,9 @@ class Placement:
         return self._rotary[np.minimum(positions, last)] + np.maximum(positions - last, 0)[:, None]
 
 
-def place_media(media: Sequence[Media], length: int, salt: str, runner: MediaRunner, step_tokens: int) -> Placement | None:
+def place_media(
+    media: Sequence[Media], length: int, salt: str, runner: MediaRunner, step_tokens: int
+) -> Placement | None:
     """None for text alone. It refuses what this load of the model could never read."""
     for item in media:
         if item.modality not in runner.towers:
@@ -105,7 +107,9 @@ def _check_places(media: Sequence[Media], length: int, runner: MediaRunner, step
                 item.offsets.shape == (item.rows, runner.rotary_axes)
                 and 0 <= item.offsets[rows].min() <= item.offsets[rows].max() < len(span)
             ):
-                raise RequestError(f"The {item.modality}'s rotary offsets do not fit its rows and this model.")
+                raise RequestError(
+                    f"The {item.modality}'s rotary offsets do not fit its rows and this model."
+                )
     assert runner.row_pages
     size, room = runner.page_size, runner.row_pages.pages
     if (needed := sum({item.digest: -(-item.rows // size) for item in media}.values())) > room:

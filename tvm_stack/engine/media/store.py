@@ -51,7 +51,9 @@ class Store(ABC):
         """The step's batch, with all that its tokens read of their items."""
 
     @abstractmethod
-    def _write(self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]) -> None:
+    def _write(
+        self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]
+    ) -> None:
         """`pause` may run steps."""
 
     def _keys(self, entry: Entry) -> list[bytes]:
@@ -67,7 +69,9 @@ class RowStore(Store):
 
     def filled(self, step: Step) -> Batch:
         batch, runner = step.batch, self._runner
-        placements = {index: request.placement for index, request in enumerate(step.requests) if request.placement}
+        placements = {
+            index: request.placement for index, request in enumerate(step.requests) if request.placement
+        }
         if not placements:
             return batch
         tokens, ends, taken = batch.tokens.copy(), batch.positions.copy(), list[int]()
@@ -82,7 +86,12 @@ class RowStore(Store):
         return replace(batch, tokens=tokens, rotary=rotary, ends=ends, media=self._rows[taken])
 
     def _place(
-        self, placement: Placement, start: int, tokens: NDArray[np.int32], ends: NDArray[np.int32], taken: list[int]
+        self,
+        placement: Placement,
+        start: int,
+        tokens: NDArray[np.int32],
+        ends: NDArray[np.int32],
+        taken: list[int],
     ) -> None:
         """Sets the tokens and ends of one sequence's run, and adds its rows to those that the step takes."""
         end = start + len(tokens)
@@ -97,7 +106,9 @@ class RowStore(Store):
         for span in placement.spans:
             ends[max(span.start - start, 0) : max(span.stop - start, 0)] = span.stop - 1
 
-    def _write(self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]) -> None:
+    def _write(
+        self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]
+    ) -> None:
         self._rows[self._indices(pages, np.arange(len(rows)))] = rows
 
     def _indices(self, pages: NDArray[np.int32], rows: NDArray[np.intp]) -> NDArray[np.intp]:
@@ -122,7 +133,9 @@ class SourceStore(Store):
         ends = np.array([source.item.rows - 1 for source in sources], np.int32)
         return replace(batch, tables=tables, cross_ends=ends[batch.sequences])
 
-    def _write(self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]) -> None:
+    def _write(
+        self, rows: NDArray[np.float32], pages: NDArray[np.int32], pause: Callable[[], object]
+    ) -> None:
         count = max((self._rows_at_once() or self._runner.max_step_tokens) // self._size, 1)
         for first in range(0, len(pages), count):
             pause()

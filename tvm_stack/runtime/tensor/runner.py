@@ -52,7 +52,9 @@ class TensorRunner(LoadedProgram):
     def summary(self) -> str:
         return self._summary(f"{format_bytes(parameter_bytes(self.choice.library))} of weights")
 
-    def run(self, inputs: Sequence[NDArray[Any]], pause: Callable[[], None] | None = None) -> list[NDArray[Any]]:
+    def run(
+        self, inputs: Sequence[NDArray[Any]], pause: Callable[[], None] | None = None
+    ) -> list[NDArray[Any]]:
         if pause is None:
             return self._run(self._functions[self._name(inputs)], inputs)
         self._pausing = self._pausing or self._pausing_vm()

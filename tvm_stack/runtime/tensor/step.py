@@ -20,7 +20,9 @@ class TensorStep(Protocol):
     def packs(self) -> bool:
         """Whether `run` also takes texts without their padding, given `packed_inputs` after the others."""
 
-    def run(self, inputs: Sequence[NDArray[Any]], pause: Callable[[], None] | None = None) -> list[NDArray[Any]]:
+    def run(
+        self, inputs: Sequence[NDArray[Any]], pause: Callable[[], None] | None = None
+    ) -> list[NDArray[Any]]:
         """Inputs and outputs are in the manifest's order. The caller has checked the inputs.
 
         `pause` is called whenever a kernel has ended. That slows the run a little, and more on a GPU.
