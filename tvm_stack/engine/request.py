@@ -58,6 +58,7 @@ class Request:
         media: Sequence[Media] = (),
     ) -> None:
         self.prompt = prompt
+        self.given = prompt  # what usage counts, which for an encoder-decoder of text is its source
         self.media = media  # in the order of their places, or else the one source
         self.placement: Placement | None = None  # of those, once an engine has checked them
         self.params = params
@@ -208,7 +209,7 @@ class Request:
             text=self._text.getvalue(),
             token_ids=self.tokens[len(self.prompt) :],
             finish_reason=reason,
-            prompt_token_ids=self.prompt,
+            prompt_token_ids=self.given,
             logprobs=None if self.params.logprobs is None else self.logprobs,
             prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
             cached_tokens=self.cached_tokens or 0,
