@@ -116,6 +116,7 @@ def scheduling(sequences: int = 256, context: int = 1000) -> None:
     while len(seconds) < 500:
         start = time.perf_counter()
         step = scheduler.schedule(Budget(1024, scheduler.limits.step_tokens))
+        assert step
         if step.decode_only and len(step.requests) == sequences:
             seconds.append(time.perf_counter() - start)
         for request in step.readers:

@@ -6,7 +6,6 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -72,9 +71,8 @@ class Engine(DeviceThread[Request]):
         pause = None if settings.max_pause is None else settings.max_pause / 1000
         self._pacer = Pacer(step_tokens, runner.on_gpu, pause)
         self._encoding = self._with_towers(cast(MediaRunner, runner)) if runner.towers else None
-        self.scheduler = Scheduler(
-            runner.groups, limits, runner.slots, self._encoding and self._encoding.hold
-        )
+        hold = self._encoding.hold if self._encoding else None
+        self.scheduler = Scheduler(runner.groups, limits, runner.slots, hold)
         self._stepped_at = 0.0  # when the last step ended
         self._timed_from: float | None = None  # when the device began the work that has not been timed yet
         self._untimed_tokens = 0  # prompt tokens in that work
@@ -130,7 +128,7 @@ class Engine(DeviceThread[Request]):
 
     def _with_towers(self, runner: MediaRunner) -> Encoding:
         """Nothing in it keeps the engine, whose model's memory must go with the last reference to it."""
-        engine = weakref.proxy(self)
+        engine, inbox = weakref.proxy(self), self._inbox
         store = make_store(runner, lambda: engine._pacer.prompt_tokens if engine._has_steps() else None)
         duties = Duties(
             lambda: engine._attend(),
@@ -140,7 +138,7 @@ class Engine(DeviceThread[Request]):
         hooks = Hooks(
             lambda request: engine.scheduler.resume(request),
             lambda *failed: engine._fail(*failed),
-            partial(self._inbox.put, None),
+            lambda _: inbox.put(None),
         )
         return Encoding(runner, store, hooks, Pauses(self._pacer.pause, duties))
 

@@ -1,7 +1,7 @@
 """The contract between the engine and a device: one kind of step, in NumPy arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,6 +42,7 @@ class Batch:
     # rows after that one were guesses. The sequence goes on from the last right one, and its positions are
     # given as if all were right. Its source becomes the slot that the last step gave that token.
     guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    _: KW_ONLY
     # [rows, media_width], with no more rows than tokens. The id `input_vocab_size + r` reads row r of them in
     # place of an embedding.
     media: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 0), np.float32))

@@ -63,7 +63,7 @@ def on_best_device(
     preparer: Preparer,
     use: Callable[[Choice], _Result],
 ) -> _Result:
-    """Calls `use` with each choice that loading would try, with its split, until one works."""
+    """Calls `use` with each choice that loading would try, with its towers and split, until one works."""
     threads, splits = thread_count(options.threads), manifest.generates and not manifest.ranks
 
     def placed(choice: Choice) -> Choice:
@@ -78,7 +78,7 @@ def on_best_device(
     return first_that_loads(
         manifest,
         options.device,
-        lambda choice: use(placed(choice)),
+        lambda choice: use(placed(with_towers(folder, manifest, choice, threads, preparer))),
         lambda choice: preparer.seconds(folder, manifest, choice, threads),
         needs_host,
     )
@@ -91,7 +91,6 @@ def _load(
     options: LoadOptions,
     preparer: Preparer,
 ) -> list[Runner]:
-    first = with_towers(*artifacts[0], first, threads, preparer)
     checked, manifests = preparer.prepared(*artifacts[0], first, threads), [each for _, each in artifacts]
     drafts = [draft_choice(*draft, checked, threads, preparer) for draft in artifacts[1:]]
     # A draft model takes memory too, and a variant's layout may.

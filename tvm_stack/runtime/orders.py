@@ -132,8 +132,9 @@ class Writer:
         cutoffs = {index: row.cutoffs for index, row in enumerate(rows) if row and row.cutoffs}
         cut = [(index, *np.array(own, np.float32).view(np.int32)) for index, own in cutoffs.items()]
         typical = any(own.typical_p < 1 for own in cutoffs.values())
-        tables = [self._turn(turn) for turn in turns if turn], *map(self._table, (masks, scored, cut))
-        return Chunk(first, len(rows), records, any(draws), needs_search(draws), *tables, typical)
+        changes = [self._turn(turn) for turn in turns if turn]
+        tables = self._table(masks), self._table(scored), self._table(cut)
+        return Chunk(first, len(rows), records, any(draws), needs_search(draws), changes, *tables, typical)
 
     def _turn(self, changes: list[tuple[int, Change]]) -> tuple[Table, int]:
         first, count, entries = self._end, sum([len(change.ids) for _, change in changes]), []

@@ -70,9 +70,8 @@ class VmRunner(LoadedProgram):
         self.length_rule = model.length_rule
         self.input_vocab_size, self.media_width = model.input_vocab_size, model.media_width
         self.rotary_axes, self.two_way, self.max_source = model.rotary_axes, model.two_way, model.max_source
-        self.cross, self.row_pages = (
-            (plan.media.pages, None) if model.max_source else (None, plan.media.pages)
-        )
+        self.cross = plan.media.pages if model.max_source else None
+        self.row_pages = None if model.max_source else plan.media.pages
         self._token_inputs = token_inputs(model)
         pages = [group.pages for group in self.groups] + ([self.cross.pages + 1] if self.cross else [])
         slots = self.slots.pages if self.slots else 0

@@ -26,7 +26,7 @@ _AHEAD = 2  # items whose inputs exist at once
 class Hooks(NamedTuple):
     resume: Callable[[Request], None]  # it holds all that it needs
     fail: Callable[[Request, str, BaseException], None]
-    wake: Callable[[], None]  # any thread may call it
+    wake: Callable[[object], None]  # any thread may call it
 
 
 class Encoding:
@@ -123,7 +123,7 @@ class Encoding:
         for key, item in upcoming.items():
             if key not in self._inputs:
                 self._inputs[key] = self._helper.submit(self._make_inputs, item)
-                self._inputs[key].add_done_callback(lambda _, wake=self._hooks.wake: wake())
+                self._inputs[key].add_done_callback(self._hooks.wake)
 
     def _make_inputs(self, item: Media) -> list[NDArray[Any]]:
         info = self._runner.towers[item.modality].info
