@@ -169,7 +169,7 @@ class Engine(DeviceThread[Request]):
     def _step_within_tower(self) -> None:
         """Streams have had their pause, so prompts get a step of their own after them."""
         running = self.scheduler.running
-        streams = sum(request.computed >= len(request.prompt) for request in running)
+        streams = sum(len(each.prompt) <= each.computed == len(each.tokens) - 1 for each in running)
         others = streams < len(running) or self.scheduler.waiting
         for prompts in [False] * bool(streams) + [True] * bool(others):
             self._restart_timing(None)

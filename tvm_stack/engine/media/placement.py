@@ -112,7 +112,7 @@ def _check_places(media: Sequence[Media], length: int, runner: MediaRunner, step
                 )
     assert runner.row_pages
     size, room = runner.page_size, runner.row_pages.pages
-    if (needed := sum({item.digest: -(-item.rows // size) for item in media}.values())) > room:
+    if (needed := sum({_key(item, ""): -(-item.rows // size) for item in media}.values())) > room:
         raise RequestError(
             f"The inputs take {needed * size} rows, and the memory plan has room for {room * size}. "
             "Send fewer or smaller ones, or raise --memory."
