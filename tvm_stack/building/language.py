@@ -191,7 +191,8 @@ class _Build:
         (expected,) = source_logits(self.source, tokens[None])
         routed = any(isinstance(call.op, TopK) for call in module_calls(self._graph))
         Answers.of(tokens, expected, routed).write(self._folder)
-        return Meter(self.source, self.kept, self.spool, tokens, expected)
+        rows = self._encoder.shipped_rows if self._encoder else None
+        return Meter(self.source, self.kept, self.spool, tokens, expected, rows)
 
     def _mend(self, meter: Meter) -> Rounding:
         recipe = self._options.recipe
