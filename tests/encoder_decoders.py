@@ -40,7 +40,7 @@ _T5 = {
     "d_ff": INNER,
     "d_kv": WIDTH // HEADS,
     "num_heads": HEADS,
-    "num_layers": 1,
+    "num_layers": 2,
     "num_decoder_layers": 2,
     "n_positions": 90,
     "feed_forward_proj": "gated-gelu",

@@ -33,6 +33,8 @@ class EncoderBuild:
         self.shipped_rows: NDArray[np.float32] | None = None  # of a rounded tower, for the measured text
         if options.draft_head not in (None, "none"):
             raise BuildError("A draft head cannot follow an encoder-decoder. Leave --draft-head out.")
+        if options.ranks > 1:
+            raise BuildError("An encoder-decoder cannot be split among ranks. Leave --tensor-parallel out.")
         if source.modality == "audio" and options.recipe.calibrates:
             raise BuildError(
                 "--calibrate fits the rounding to a text, and this model reads sound. Leave it out; "

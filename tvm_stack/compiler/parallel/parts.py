@@ -137,18 +137,17 @@ def _heads_of_matmul(wanted: Indices, op: GroupedLinear, call: OpCall, inputs: l
 
 def _heads(wanted: Indices, op: Attention, call: OpCall, inputs: list[relax.Expr]) -> Recipe:
     group, elements = op.q.count // op.k.count, np.arange(op.head_dim)
-    heads, layouts = np.unique(wanted // op.value_dim), op.layouts | op.for_writing.layouts
+    heads = np.unique(wanted // op.value_dim)
     if len(kv_heads := np.unique(heads // group)) > 1:  # each KV head must have as many queries
         heads = _runs(kv_heads, group, np.arange(group))
     parts = [
         (x, where.offset + _runs(own, where.stride, elements))
-        for x, where, own in zip(inputs, layouts.values(), (heads, kv_heads, kv_heads), strict=False)
+        for x, where, own in zip(inputs, op.layouts.values(), (heads, kv_heads, kv_heads), strict=False)
     ]
 
     def place(rank: Rank, x: relax.Var, indices: Indices) -> tuple[relax.Var, Heads]:
         source, columns = rank.locate(x, indices)
-        as_they_are = op.cross and x is inputs[0]
-        if not as_they_are and (found := locate_heads(source, columns.reshape(-1, op.head_dim))):
+        if found := locate_heads(source, columns.reshape(-1, op.head_dim)):
             return source, found
         return rank.gather(x, indices), Heads(len(indices) // op.head_dim, len(indices), 0, op.head_dim)
 
