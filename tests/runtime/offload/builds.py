@@ -36,6 +36,12 @@ def profile_of(target):
 
 
 def built(name, quant, target):
+    return built_from(lambda folder: save(source(name), folder), name, quant, target)
+
+
+def built_from(checkpoint, name, quant, target):
+    """`checkpoint` gives the source's folder, and may write to the one that it is given."""
+
     def build(folder):
         gpu = target
         if target == "cuda":
@@ -43,7 +49,7 @@ def built(name, quant, target):
             gpu.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in fields.items()))
         places = {"output": folder / "artifact", "dump": folder / "dump"}
         with passes_only_in(), building.with_tools():
-            tvm_stack.build(save(source(name), folder / "source"), [str(gpu), BEST_VARIANT], quant, **places)
+            tvm_stack.build(checkpoint(folder / "source"), [str(gpu), BEST_VARIANT], quant, **places)
 
     folder = made_once(f"offload-{name}-{quant}-{target}", build)
     if target.startswith("rocm"):
