@@ -175,6 +175,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash is expected here, and its core is large
     os.set_inheritable(descriptor, False)
     _parent.append(pipe := Connection(descriptor))
+    import_tvm()  # before a request is unpickled, which may import it the slow way
     served = None
     while True:
         try:
