@@ -49,6 +49,7 @@ BUILD = """
 --lora                adapter      FFFRRRRR
 --draft-head          none         FFFRRRRR
 --rope-scaling        {}           FFFRRRRR
+--task                tensor       FFRFFFRR
 --example-inputs      inputs.npz   RRRFFFRR
 --trust               key.pub      RRRRRRRR  # the artifacts are unsigned
 """

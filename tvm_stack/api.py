@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from tvm_stack.autotune.tune_options import TuneOptions
     from tvm_stack.autotune.tune_report import TuneReport
+    from tvm_stack.frontend.tasks import Task
     from tvm_stack.runtime.options import LoadOptions
     from tvm_stack.support.progress import Progress
 
@@ -50,6 +51,7 @@ def build(
     tensor_parallel: int | None = None,
     variants: str | None = None,
     draft_head: PathLike | None = None,
+    task: "Task | None" = None,
     trust: Trust | None = None,
 ) -> Path:
     """Compile a model, or add targets to an artifact. Returns the artifact's folder.
@@ -57,6 +59,7 @@ def build(
     `model` is a Hugging Face id or folder; a GGUF, ONNX, .pt2 or TorchScript file; or a PyTorch module, which
     needs `example_inputs`: a tensor, a tuple of arguments, a dict of keyword arguments, or an .npz file.
     `dynamic_shapes` is as for `torch.export`; False fixes every size.
+    `task` is "generate", "embed", "rerank", or "tensor" for one forward pass; by default its files say.
 
     For a language model, `keep` gives some matrices other formats, as in ["o_proj=q8"] or {"o_proj": "q8"}.
     `size`, such as "250MB", is the most that the artifact may take: what loses most at q4 is raised to q8.
@@ -102,7 +105,9 @@ def build(
     if isinstance(model, str | os.PathLike):
         recover(Path(model).expanduser())
     if isinstance(model, str | os.PathLike) and looks_like_artifact(path := Path(model).expanduser()):
-        refuse_options(f"{path} is an artifact", revision=revision, **tensor_options, **language_options)
+        refuse_options(
+            f"{path} is an artifact", revision=revision, task=task, **tensor_options, **language_options
+        )
         targets = targets or _default_targets(
             None if folder and folder.resolve() == path.resolve() else folder, shown
         )
@@ -129,14 +134,15 @@ def build(
     )
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
     reading = SourceOptions(trust_remote_code, None if lora is None else os.fspath(lora), scaling)
-    found = identify(model, revision, reading, example_inputs, dynamic_shapes)
+    found = identify(model, revision, reading, example_inputs, dynamic_shapes, task)
     if isinstance(found, Location):
         refuse_options(f"{found.name} is a language model", **tensor_options)
     else:
         refuse_options(f"{found.name} is a tensor model", kv=kv, **language_options)
-        options = replace(options, quant=quant or "f32")
+        options = replace(options, quant=quant or "f32", task=task)
     words = [
         found.name,
+        *([task] if task else []),
         *([] if not quant and isinstance(found, Location) and found.may_be_quantized else [options.quant]),
         *recipe.words,
         *([f"tp{ranks}"] if ranks > 1 else []),

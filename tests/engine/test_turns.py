@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.engine.fakes import PATIENCE, wait_until
+from tests.server import tensor_fakes
 from tvm_stack.engine import turns
 from tvm_stack.engine.device_thread import DeviceThread
+from tvm_stack.engine.tensor import loop
 
 
 class Stepper(DeviceThread):
@@ -85,3 +87,30 @@ def test_a_model_that_fails_or_is_closed_by_another_leaves_the_device(world):
     wait_until(lambda: world.steps.count(last) == 5 and not closed._thread.is_alive())
     assert "lost" in failing.stopped and last.stopped is None
     last.close()
+
+
+def test_a_tensor_step_pauses_only_if_it_is_long_or_another_model_is_about(world, monkeypatch):
+    monkeypatch.setattr(
+        loop, "time", SimpleNamespace(perf_counter=lambda: world.now, monotonic=lambda: world.now)
+    )
+
+    def lookup(x, ids):
+        world.now += 0.1 * len(x)
+        return tensor_fakes.lookup(x, ids)
+
+    def pauses(rows):
+        model.run(tensor_fakes.sample(0, rows))
+        return step.pauses[-1] is not None
+
+    model, step = tensor_fakes.make_model(function=lookup)
+    with model:
+        assert not pauses(8)
+        model._engine.turn, other = turns.SharedTurn(world.device), Stepper(world, 0.01)
+        wait_until(lambda: other.turn._left >= 0)
+        world.now += 10
+        assert [pauses(rows) for rows in (1, 8, 1)] == [False, True, False]
+        world.open.set()
+        other._post(1)
+        wait_until(lambda: world.steps and not world.device.holder)
+        assert pauses(1)
+        other.close()

@@ -51,12 +51,13 @@ class Step:
 
     def __init__(self, info, function):
         self.info, self.function = info, function
-        self.shapes, self.threads, self.closed = [], set(), False
+        self.shapes, self.pauses, self.threads, self.closed = [], [], set(), False
         self.pooled = 0  # the first of `shapes` whose buffers a device would still hold
         self.open = threading.Event()
         self.open.set()
 
-    def run(self, inputs):
+    def run(self, inputs, pause=None):
+        self.pauses.append(pause)
         self.threads.add(threading.get_ident())
         self.shapes.append(inputs[0].shape)
         assert self.open.wait(PATIENCE)

@@ -239,7 +239,7 @@ import sys
 from types import SimpleNamespace
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.tensor.model import TensorModel
-step = SimpleNamespace(summary="", on_any_thread=False, run=lambda inputs: [], close=lambda: print("closed"))
+step = SimpleNamespace(summary="", on_any_thread=False, run=lambda *_: [], close=lambda: print("closed"))
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.runtime.tensor.memory import StepMemory
 info = TensorInfo("onnx", 0, (), ())

@@ -1,6 +1,6 @@
 """What a tensor model takes and gives."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -44,10 +44,20 @@ class IndexRange(msgspec.Struct, frozen=True):
 
 
 class ChatFraming(msgspec.Struct, frozen=True):
-    """A text goes through the artifact's chat template as a user's message, and a prompt as the system's."""
+    """A text goes through the artifact's chat template as a user's message, and a prompt as the system's.
+
+    A pair has the roles query and document.
+    """
 
     structured: bool  # a message's content is a list of parts, and not a string
     variables: dict[str, Any]
+
+
+class PairScoring(msgspec.Struct, frozen=True):
+    """A reranker reads a query and a document as one text, whose embedding is one number: the score."""
+
+    activation: Literal["identity", "sigmoid", "tanh"]
+    typed: bool = False  # token_type_ids are the tokenizer's own for a pair, and not all 0
 
 
 class EncoderInfo(msgspec.Struct, frozen=True):
@@ -65,6 +75,8 @@ class EncoderInfo(msgspec.Struct, frozen=True):
     unpooled: Count = 0  # tokens at the start, which belong to the prompt and are left out of the pooling
     keeps_end: bool = False  # a text that must be cut loses its start
     chat: ChatFraming | None = None
+    prompts: dict[str, str] = {}  # that a request may name in the place of `prefix`
+    pairs: PairScoring | None = None  # with this it is a reranker, and gives no embeddings
 
     @property
     def files(self) -> list[str]:

@@ -11,6 +11,7 @@ from tvm_stack.artifact.profiles import Profile, resolve_target
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.errors import BuildError
 from tvm_stack.formats import CHOICES, Format
+from tvm_stack.frontend.tasks import Task
 from tvm_stack.machine import default_targets
 from tvm_stack.quant.recipe import Recipe
 
@@ -31,6 +32,7 @@ class BuildOptions:
     ranks: int = 1  # devices that share the model
     variants: VariantLevel = "few"
     draft_head: str | None = None  # an EAGLE head's folder or id, or "none"; otherwise the checkpoint's own
+    task: Task | None = None  # what a tensor model must be able to do
 
     @property
     def matrices(self) -> Format:

@@ -78,6 +78,11 @@ _OWN_TEXT = "\0"  # what a bare --calibrate gives; no argument can hold it
     help="The artifact to write or replace. Default: a folder under artifacts/.",
 )
 @click.option("--dump", metavar="DIR", help="Write the IR after each pass, and the generated code.")
+@click.option(
+    "--task",
+    type=click.Choice(["generate", "embed", "rerank", "tensor"]),
+    help="What the model is for; tensor is one forward pass. Default: what its files say.",
+)
 @click.option("--revision", help="The branch, tag or commit of a Hugging Face id. Default: main.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
 @click.option("--lora", metavar="DIR", help="A PEFT adapter to merge into the weights.")

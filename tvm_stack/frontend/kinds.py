@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from tvm_stack.checkpoints.hub import Location, SourceOptions, locate
 from tvm_stack.errors import BuildError, SourceError
+from tvm_stack.frontend.tasks import Task
 from tvm_stack.frontend.threads import one_thread
 
 if TYPE_CHECKING:
@@ -24,9 +25,20 @@ class TensorReader:
 
 
 def identify(
-    model: Any, revision: str | None, options: SourceOptions, examples: Any = None, dynamic_shapes: Any = None
+    model: Any,
+    revision: str | None,
+    options: SourceOptions,
+    examples: Any = None,
+    dynamic_shapes: Any = None,
+    task: Task | None = None,
 ) -> Location | TensorReader:
     """A language model's location, or how to read any other."""
+    if task not in (None, *get_args(Task)):
+        raise BuildError(f"--task is {task!r:.40}, and must be one of {', '.join(get_args(Task))}.")
+    if task == "generate" and (not isinstance(model, str | os.PathLike) or is_tensor_file(Path(model))):
+        raise BuildError(
+            "A PyTorch or ONNX model takes tensors, so --task generate does not apply. Leave it out."
+        )
     if not isinstance(model, str | os.PathLike):
         from tvm_stack.frontend.torch.modules import import_object, name_of
 
@@ -46,14 +58,19 @@ def identify(
     location = locate(os.fspath(model), revision, options)
     from tvm_stack.frontend.encoder.pretrained_kind import is_tensor_model
 
-    if not is_tensor_model(location, examples is not None):
+    if task == "generate" or (task is None and not is_tensor_model(location, examples is not None)):
         return location
+    if location.gguf:
+        raise BuildError(
+            f"A GGUF file builds only as a model that generates, so --task {task} does not apply. "
+            "Build from the model's Hugging Face checkpoint."
+        )
 
     def read_checkpoint() -> "TensorSource":
         from tvm_stack.frontend.encoder.pretrained import import_pretrained
 
         with one_thread():
-            return import_pretrained(location, examples, dynamic_shapes)
+            return import_pretrained(location, examples, dynamic_shapes, task)
 
     return TensorReader(location.name, read_checkpoint)
 

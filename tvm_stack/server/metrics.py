@@ -100,7 +100,7 @@ class TensorMetrics(ModelMetrics):
     def __init__(self, engine: TensorEngine, admission: Admission) -> None:
         super().__init__(_TensorLevels(engine, admission))
         self._duration = self._histogram("request_duration", "Of answered requests, the queue included.")
-        self._prompt = self._counter("prompt_tokens", "Tokens of the texts that were embedded.")
+        self._prompt = self._counter("prompt_tokens", "Tokens of the texts that were embedded or ranked.")
 
     def finished(self, seconds: float) -> None:
         self._duration.observe(seconds)
@@ -158,6 +158,9 @@ class _Levels(Collector):
             ("preemptions", "Times that a sequence gave up its pages.", stats.preemptions),
             ("drafted_tokens", "Tokens that the draft guessed.", stats.drafted_tokens),
             ("accepted_tokens", "Guesses that were right.", stats.accepted_tokens),
+            ("encoded_items", "Pictures, sounds and sources that a tower ran for.", stats.encoded_items),
+            ("cached_items", "Those that needed no tower.", stats.cached_items),
+            ("encoding_seconds", "Time in towers.", stats.encoding_seconds),
         ):
             yield CounterMetricFamily(f"{_PREFIX}_{name}", meaning, total)
 

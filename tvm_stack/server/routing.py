@@ -16,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from tvm_stack.server.access_log import MODEL_KEY
 from tvm_stack.server.admission import memory_of
 from tvm_stack.server.lanes import Lanes
+from tvm_stack.server.openai.rerank import RERANK_PATHS
 from tvm_stack.server.openai.tokens import MAX_TOKENIZE_BYTES
 from tvm_stack.server.parsing import MAX_BODY_BYTES, read_body
 from tvm_stack.server.responses import refusing_routes
@@ -58,6 +59,7 @@ _PATHS = {
     "/v1/completions/render": _Path("a language model", MAX_TOKENIZE_BYTES),
     **dict.fromkeys(("/tokenize", "/detokenize"), _TOKENS),
     "/v1/embeddings": _Path("a sentence encoder"),
+    **dict.fromkeys(RERANK_PATHS, _Path("a reranker")),
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), _Path("a speech model", None)),
 }
 

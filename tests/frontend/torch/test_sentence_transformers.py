@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from msgspec.structs import replace
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import SentenceTransformer
 from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import transformer
 from sentence_transformers.sentence_transformer import modules
@@ -316,11 +316,82 @@ def test_only_the_encoder_of_t5_is_loaded(tmp_path):
         assert_agrees(model, folder)
 
 
-def test_a_reranker_keeps_its_head(tmp_path):
-    source = save_backbone(
-        tmp_path / "source", bert(transformers.BertForSequenceClassification, num_labels=1)
-    )
-    CrossEncoder(source, device="cpu").save(str(tmp_path / "saved"), create_model_card=False)
-    assert (tmp_path / "saved/modules.json").exists()
-    model = pretrained._load(locate(str(tmp_path / "saved")))
-    assert isinstance(model, transformers.BertForSequenceClassification)
+def published(folder, backbone, kinds, files):
+    """A checkpoint with the files, and only the keys, that sentence-transformers 4 and 5 wrote."""
+    save_backbone(folder, backbone)
+    paths = ["", *(f"{place}_{kind}" for place, kind in enumerate(kinds, 1))]
+    listed = [
+        {"idx": place, "name": str(place), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for place, (path, kind) in enumerate(zip(paths, ["Transformer", *kinds], strict=True))
+    ]
+    for name, value in ({"modules.json": listed} | files).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(value))
+    return folder
+
+
+def old_pooling(mode):
+    flags = {flag: flag == mode for flag in pooling._LEGACY_POOLING_MODE_KWARGS}
+    return {"word_embedding_dimension": WIDTH, **flags, "include_prompt": True}
+
+
+def qwen3_embedding(folder):
+    """It has no sentence_bert_config.json, pads on the left, and keeps the chat template of its base."""
+    prompts = {"prompts": {"query": "a b ", "document": ""}, "default_prompt_name": None}
+    files = {
+        POOLING: old_pooling("pooling_mode_lasttoken"),
+        MODEL: prompts | {"similarity_fn_name": "cosine"},
+    }
+    source = published(folder / "source", BACKBONES["qwen3"][0](), ["Pooling", "Normalize"], files)
+    changes = {
+        "config.json": {"architectures": ["Qwen3ForCausalLM"]},
+        "tokenizer_config.json": {"padding_side": "left", "chat_template": FLAT},
+    }
+    return edited(source, folder, changes)
+
+
+def embedding_gemma(folder):
+    files = {
+        POOLING: old_pooling("pooling_mode_mean_tokens"),
+        BERT: {"max_seq_length": LONGEST, "do_lower_case": False},
+        MODEL: {
+            "model_type": "SentenceTransformer",
+            "prompts": {"query": "j i ", "document": "h ", "STS": "c"},
+        },
+    }
+    published(folder, BACKBONES["gemma3"][0](), ["Pooling", "Dense", "Dense", "Normalize"], files)
+    for place, sizes in ((2, (WIDTH, 48)), (3, (48, WIDTH))):
+        (folder / f"{place}_Dense").mkdir()
+        modules.Dense(*sizes, False, torch.nn.Identity()).save(str(folder / f"{place}_Dense"))
+    return folder
+
+
+@pytest.mark.parametrize("make", [qwen3_embedding, embedding_gemma])
+def test_embedders_on_decoders_as_they_are_published(tmp_path, make):
+    folder = make(tmp_path / "made")
+    with uncompiled(folder, tmp_path / "artifact") as model:
+        reference = assert_agrees(model, folder)
+        for name in ("query", "document"):
+            wanted = reference.encode(TEXTS, prompt_name=name, batch_size=1)
+            np.testing.assert_allclose(model.embed(TEXTS, truncate=True, prompt_name=name), wanted, atol=2e-5)
+        assert model.tokenize(TEXTS[0]) == reference.preprocess(TEXTS[:1])["input_ids"][0].tolist()
+        for texts, name in ((TEXTS, "passage"), ([model.tokenize("a")], "query")):
+            with pytest.raises(RequestError, match="prompt"):
+                model.embed(texts, prompt_name=name)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [FOLLOWED["all poolings past a prompt"], FOLLOWED["template with parts, a prompt and variables"]],
+)
+def test_a_named_prompt_is_followed_or_refused(saved, tmp_path, changes):
+    folder = edited(saved, tmp_path, changes)
+    with uncompiled(folder, tmp_path / "artifact") as model:
+        if BERT in changes:
+            wanted = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, "document", batch_size=1)
+            np.testing.assert_allclose(
+                model.embed(TEXTS, truncate=True, prompt_name="document"), wanted, atol=2e-5
+            )
+        else:
+            with pytest.raises(RequestError, match="none that a request can choose"):
+                model.embed("a", prompt_name="document")

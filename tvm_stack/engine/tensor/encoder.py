@@ -22,7 +22,7 @@ from tvm_stack.runtime.tensor.memory import Shapes
 from tvm_stack.runtime.tensor.packing import packed_inputs, packed_shapes
 
 Text = str | Sequence[int]
-Ids = NDArray[np.int32]
+Ids = NDArray[np.int32]  # [tokens], or [tokens, 2] with the type of each
 
 _PADDING_TOLERANCE = 1e-3  # relative to a vector's length; a model that rounds worse only loses some batching
 
@@ -30,10 +30,14 @@ _PADDING_TOLERANCE = 1e-3  # relative to a vector's length; a model that rounds 
 class Encoder:
     """Texts share a step whoever sent them. Where they must be padded, only those of like length do."""
 
-    def __init__(self, info: TensorInfo, folder: Path, engine: TensorEngine) -> None:
+    _gives = "an embedding"
+
+    def __init__(
+        self, info: TensorInfo, folder: Path, engine: TensorEngine, kind: type[EncoderText] = EncoderText
+    ) -> None:
         assert info.encoder is not None
         self._info, self._settings, self._engine = info, info.encoder, engine
-        self.text = EncoderText(self._settings, folder)
+        self.text = kind(self._settings, folder)
         try:
             self._dense = load_file(folder / DENSE_FILE) if self._settings.dense else {}
         except (OSError, SafetensorError) as error:
@@ -75,15 +79,24 @@ class Encoder:
         return self._settings.normalize and (dimensions is not None or self.width(None) == self._full_width)
 
     def tokenize(
-        self, texts: Sequence[Text], field: str, keep: int | None = None, keeps_end: bool | None = None
+        self,
+        texts: Sequence[Text],
+        field: str,
+        keep: int | None = None,
+        keeps_end: bool | None = None,
+        prompt_name: str | None = None,
     ) -> Iterator[Ids]:
         """A text is cut to `keep` tokens. Without `keep`, one that is too long is refused."""
         if not isinstance(texts, Sequence | np.ndarray):
             message = f"{field} must be a string or a list, but is of type {type(texts).__name__}."
             raise RequestError(message, field)
         keeps_end = self._settings.keeps_end if keeps_end is None else keeps_end
+        reader = self.text.with_prompt(prompt_name)
         for index, text in enumerate(texts):
-            yield self._tokens(text, f"{field}[{index}]" if len(texts) > 1 else field, keep, keeps_end)
+            label = f"{field}[{index}]" if len(texts) > 1 else field
+            if prompt_name is not None and not isinstance(text, str):
+                raise RequestError(f"{label} is not a string, so it can take no prompt.", "prompt_name")
+            yield self._tokens(reader, text, label, keep, keeps_end)
 
     def jobs(self, texts: Sequence[Ids], dimensions: int | None) -> tuple[list[Job], list[int]]:
         """The jobs, and for each of their rows in turn the place of its text."""
@@ -121,12 +134,13 @@ class Encoder:
         lengths = np.array([len(row) for row in rows])
         positions = np.arange(max(lengths.max(), self._least_tokens))
         mask = positions < lengths[:, None]
-        ids = np.full(mask.shape, self._settings.pad_id)
-        ids[mask] = np.concatenate(rows)
+        ids, types = np.full(mask.shape, self._settings.pad_id), np.zeros(mask.shape, np.int64)
+        tokens = np.concatenate(rows)
+        ids[mask], types[mask] = tokens.T if tokens.ndim == 2 else (tokens, 0)
         made = {
             "input_ids": ids,
             "attention_mask": mask,
-            "token_type_ids": np.zeros_like(ids),
+            "token_type_ids": types,
             "position_ids": np.tile(positions, (len(rows), 1)),
         }
         check_shapes(self._info, [ids.shape] * len(self._info.inputs))  # for the model's conditions
@@ -163,28 +177,33 @@ class Encoder:
     def _finish(self, dimensions: int | None, results: list[Array]) -> list[Array]:
         vectors = results[0][:, :dimensions]
         if not np.isfinite(vectors).all():
-            raise GenerationError("The model gave an embedding that is not finite. Try an f32 build.")
+            raise GenerationError(f"The model gave {self._gives} that is not finite. Try an f32 build.")
         if self._settings.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return [vectors[:, : self.width(dimensions)].copy()]
 
-    def _tokens(self, text: Text, label: str, keep: int | None, keeps_end: bool) -> Ids:
+    def _tokens(self, reader: EncoderText, text: Text, label: str, keep: int | None, keeps_end: bool) -> Ids:
         if isinstance(text, str):
-            ids: list[Any] = self.text.encode(text, label, keep, keeps_end)
+            ids: list[Any] = reader.encode(text, label, keep, keeps_end)
         elif isinstance(text, list | tuple) or (isinstance(text, np.ndarray) and text.ndim == 1):
-            ids = self.text.check_ids(text, label, keep, keeps_end)
+            ids = reader.check_ids(text, label, keep, keeps_end)
         else:
             problem = f"must be a string or a list of token ids, but is of type {type(text).__name__}"
             raise RequestError(f"{label} {problem}.", label)
+        self._check_ids(ids, label)
+        return np.array(ids, np.int32)
+
+    def _check_ids(self, ids: list[Any], label: str) -> None:
         least = max(1 if self._masked else self._least_tokens, self._settings.unpooled + 1)
         if len(ids) < least:
             raise RequestError(f"{label} has {len(ids)} tokens, but the model needs {least} or more.", label)
+        if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) <= self._last_id:
+            return
         for token in ids:
             if not _is_integer(token) or not 0 <= token <= self._last_id:
                 shown = reprlib.repr(token)
                 message = f"{label} has the token id {shown}, but ids are from 0 to {self._last_id}."
                 raise RequestError(message, label)
-        return np.array(ids, np.int32)
 
     def _group(self, length: int) -> Hashable | None:
         if self._engine.max_batch == 1:
@@ -212,7 +231,8 @@ class Encoder:
         alone, padded = (
             self._vectors(x, outputs, packs)[0][0] for (x, packs), outputs in zip(ways, results, strict=True)
         )
-        return bool(np.linalg.norm(alone - padded) <= _PADDING_TOLERANCE * np.linalg.norm(alone))
+        size = max(np.linalg.norm(alone), 1 if self._settings.pairs else 0)  # a score may be near 0
+        return bool(np.linalg.norm(alone - padded) <= _PADDING_TOLERANCE * size)
 
 
 def in_order(results: Sequence[list[Array]], places: list[int], width: int) -> NDArray[np.float32]:

@@ -1,12 +1,14 @@
 """A sentence encoder's texts as token ids, framed as the model was trained to see them."""
 
+import copy
 from collections import deque
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
+from msgspec.structs import replace
 from tokenizers import normalizers
 
 from tvm_stack.artifact.tensors import EncoderInfo
@@ -52,6 +54,20 @@ class EncoderText:
             return False
         return len(framing) > 1 or any(token >= _BYTE_TOKENS for token in framing)
 
+    def with_prompt(self, name: str | None) -> Self:
+        """With one of the checkpoint's named prompts in the place of its default."""
+        if name is None:
+            return self
+        if not isinstance(name, str) or name not in (prompts := self._settings.prompts):
+            known = ", ".join(self._settings.prompts) or "none that a request can choose"
+            raise RequestError(
+                f"prompt_name is {name!r:.40}, and the model's prompts are: {known}.", "prompt_name"
+            )
+        other = copy.copy(self)
+        other._settings = replace(self._settings, prefix=prompts[name])
+        other.head, other.tail = other._chat_framing() if self._settings.chat else (self.head, self.tail)
+        return other
+
     def ids_of(self, text: str) -> list[int]:
         """Tokenizes a short text, whatever the model's limit."""
         ids: list[int] = self._tokenizer.encode(self._prompted(text, "A text")).ids
@@ -59,28 +75,61 @@ class EncoderText:
 
     def encode(self, text: str, label: str, keep: int | None, keeps_end: bool) -> list[int]:
         """A text is cut to `keep` tokens. Without `keep`, one that is too long is refused."""
-        limit, most = keep or self._settings.max_tokens, self._most_characters
+        prompted = self._prompted(self._readable(text, label, keep, keeps_end), label)
+        return self._cut(self._framed(prompted, len(text), label, keep, keeps_end), label, keep, keeps_end)
+
+    def tokenize(self, text: str, framed: bool) -> list[int]:
+        """A text of any length, as the model reads it if `framed`, and otherwise with nothing added."""
+        check_text(text, "The text")
+        parts = encode_in_parts(self._tokenizer, self._prompted(text, "The text") if framed else text)
+        ids = [token for part in parts for token in part]
+        return [*self._before, *ids, *self._after] if framed else ids
+
+    def piece(self, token: int) -> str:
+        return str(self._tokenizer.id_to_token(token))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        if wrong := [token for token in ids if not 0 <= token < self.vocab_size]:
+            raise RequestError(
+                f"tokens has {wrong[0]}, but ids are from 0 to {self.vocab_size - 1}.", "tokens"
+            )
+        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def _readable(self, text: str, label: str, keep: int | None, keeps_end: bool) -> str:
+        """As much of a text as is worth tokenizing."""
+        most = self._most_characters
         if len(text) > most and keep is None:
             raise self._too_long(label, f"{len(text)} characters")
-        part = text[-most:] if keeps_end else text[:most]
-        try:
-            part.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{label} has a lone surrogate, which is not text.", label) from None
-        prompted = self._prompted(part, label)
-        inner: deque[int] = deque(maxlen=limit + 1 if keeps_end else None)
-        count = len(self._before) + len(self._after)
-        parts = encode_in_parts(self._tokenizer, prompted)
+        check_text(part := text[-most:] if keeps_end else text[:most], label)
+        return part
+
+    def _framed(self, text: str, whole: int, label: str, keep: int | None, keeps_end: bool) -> list[int]:
+        """All the ids, or more than `keep` of them. `whole` is the length of what `text` was made from."""
+        limit, added = keep or self._settings.max_tokens, len(self._before) + len(self._after)
+        inner, count, ended = self._inner(text, limit - added, bool(keep and keeps_end))
+        if count + added > limit and keep is None:
+            raise self._too_long(label, f"{'' if ended else 'over '}{count + added} tokens")
+        if count + added <= limit:
+            self._check_unshortened(whole, label)
+        return [*self._before, *inner, *self._after]
+
+    def _inner(self, text: str, enough: int, keeps_end: bool) -> tuple[list[int], int, bool]:
+        """More than `enough` ids from its start or its end; their count; and whether that is all."""
+        inner: deque[int] = deque(maxlen=max(enough, 0) + 1 if keeps_end else None)
+        count, parts = 0, encode_in_parts(self._tokenizer, text)
         for ids in parts:
             inner += ids
             count += len(ids)
-            if count > limit and not (keep and keeps_end):
-                break
-        if count > limit and keep is None:
-            raise self._too_long(label, f"{'' if next(parts, None) is None else 'over '}{count} tokens")
-        if count <= limit and len(text) > most:
-            raise RequestError(f"{label} has too few tokens in {most} characters to cut.", label)
-        return self._cut([*self._before, *inner, *self._after], label, keep, keeps_end)
+            if count > enough and not keeps_end:
+                return list(inner), count, next(parts, None) is None
+        return list(inner), count, True
+
+    def _check_unshortened(self, length: int, label: str) -> None:
+        """For a text all of whose tokens are kept."""
+        if length > self._most_characters:
+            raise RequestError(
+                f"{label} has too few tokens in {self._most_characters} characters to cut.", label
+            )
 
     def check_ids(self, ids: Sequence[Any], label: str, keep: int | None, keeps_end: bool) -> list[Any]:
         """A caller's own ids, which must be framed as a text would be."""
@@ -111,32 +160,37 @@ class EncoderText:
         return [*ids[: keep - len(self.tail)], *self.tail]
 
     def _prompted(self, text: str, label: str) -> str:
-        prompt = self._settings.prefix
-        if (chat := self._settings.chat) is None:
-            return prompt + text
-        turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
+        return self._rendered({"user": text}, label) if self._settings.chat else self._settings.prefix + text
+
+    def _rendered(self, turns: dict[str, str], label: str) -> str:
+        """`turns` are texts by their roles."""
+        chat, prompt = self._settings.chat, self._settings.prefix
+        assert chat is not None
         messages = [
             {"role": role, "content": [{"type": "text", "text": content}] if chat.structured else content}
-            for role, content in turns
+            for role, content in (({"system": prompt} if prompt else {}) | turns).items()
         ]
         try:
-            self._template = self._template or Template(self._source, 2 * self._most_characters)
+            self._template = self._template or Template(self._source, 3 * self._most_characters)
             return self._template.render(
                 chat.variables | {"messages": messages, "tools": None, "documents": None}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"{label} fails in the model's chat template: {error!s:.300}", label) from None
 
+    def _sample_ids(self, text: str) -> list[int]:
+        return self.ids_of(text)
+
     def _chat_framing(self) -> tuple[list[int], list[int]]:
         """What two texts have in common. The head ends with its special tokens, as a prompt may follow."""
-        one, other = self.ids_of("0"), self.ids_of("1 2 3 4")
+        one, other = map(self._sample_ids, ("0", "1 2 3 4"))
         added = self._tokenizer.get_added_tokens_decoder()
         head = takewhile(added.__contains__, _shared_start(one, other))
         tail = _shared_start(one[::-1], other[::-1])[::-1]
         return list(head), tail if len(tail) < min(len(one), len(other)) else []
 
     def _shown(self, ids: list[int]) -> str:
-        return f"{ids} ({''.join(str(self._tokenizer.id_to_token(token)) for token in ids)!r})"
+        return f"{ids} ({''.join(map(self.piece, ids))!r})"
 
     def _too_long(self, label: str, found: str) -> RequestError:
         return RequestError(
@@ -144,6 +198,15 @@ class EncoderText:
             "Split the text, or set truncate to have it cut.",
             label,
         )
+
+
+def check_text(text: object, label: str) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"{label} must be a string, but is of type {type(text).__name__}.", label)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{label} has a lone surrogate, which is not text.", label) from None
 
 
 def _shared_start(one: list[int], other: list[int]) -> list[int]:

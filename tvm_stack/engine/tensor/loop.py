@@ -18,6 +18,7 @@ from tvm_stack.runtime.tensor.step import TensorStep
 _LIGHT = 8  # every other step is for the requests that weigh at most so many times the lightest
 _QUICK_BYTES = 2**20  # a step this small is never cut for its time
 _BRIEF_SECONDS = 0.02  # a step this short may run on its caller's thread, where Ctrl-C waits for it
+_LONG_SECONDS = 0.3  # a step this long lets other models in, even those that have been idle
 
 
 class Pace:
@@ -58,6 +59,7 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
         self._stepping = threading.Lock()  # held for a step, which a caller of `wait` may run too
         self._caller: threading.Thread | None = None  # the one that is running a step
         self._brief_bytes = 0  # steps of up to this size have been brief
+        self._long_bytes = 0.0  # by the last step's speed, larger ones are long
         self._thread.start()
 
     @property
@@ -168,11 +170,13 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
         return parts
 
     def _answer(self, parts: list[Part]) -> None:
-        packing, began = parts[0].job.packing, time.perf_counter()
+        packing, began = parts[0].job.packing, self._own_time()
         try:
             size = self._make_room(packing.shapes(parts))
             inputs = packing.join(parts)
-            results = packing.split(parts, self._step.run(inputs))
+            results = packing.split(
+                parts, self._step.run(inputs, self.turn.offer if self._pauses(size) else None)
+            )
             results = [part.job.finish(result) for part, result in zip(parts, results, strict=True)]
         except Exception as error:
             if not isinstance(error, RequestError):
@@ -185,7 +189,8 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
             else:
                 _fail(parts[0].job, failure(f"A step of the model failed: {error!r}.", error))
             return
-        seconds = time.perf_counter() - began
+        seconds = self._own_time() - began
+        self._long_bytes = size * _LONG_SECONDS / max(seconds, 1e-6)
         self.steps += 1
         self.rows += sum(part.rows for part in parts)
         self.seconds += seconds
@@ -199,6 +204,16 @@ class TensorEngine(DeviceThread[Sequence[Job]]):
             part.job.keep(part, result)
             if part.end == part.job.rows and part.job.result.set_running_or_notify_cancel():
                 part.job.result.set_result(part.job.kept)
+
+    def _own_time(self) -> float:
+        """A clock that stands still while other models have the device."""
+        return time.perf_counter() - self.turn.waited
+
+    def _pauses(self, size: int) -> bool:
+        """Whether a step offers the device between its kernels, which slows it a little."""
+        if not self.turn.is_shared or size <= self._brief_bytes:
+            return False
+        return size > self._long_bytes or self.turn.is_contested
 
     def _make_room(self, shapes: Shapes) -> int:
         """The device keeps the buffers of earlier shapes, until they would crowd out this step's."""

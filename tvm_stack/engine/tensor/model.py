@@ -16,6 +16,7 @@ from tvm_stack.engine.tensor.encoder import Encoder, Text, in_order
 from tvm_stack.engine.tensor.inputs import Array, check_inputs
 from tvm_stack.engine.tensor.jobs import Job, Rows
 from tvm_stack.engine.tensor.loop import TensorEngine
+from tvm_stack.engine.tensor.reranker import Ranked, Reranker
 from tvm_stack.errors import RequestError
 from tvm_stack.runtime.tensor.memory import StepMemory
 from tvm_stack.runtime.tensor.step import TensorStep
@@ -48,10 +49,15 @@ class TensorModel:
         # Also runs at exit: the interpreter must not shut down under a thread that is in native code.
         weakref.finalize(self, self._engine.close)
         self.info = _with_pooling(info, name, settings.pooling)
-        self._encoder = Encoder(self.info, folder, self._engine) if self.info.encoder else None
+        encoder = self.info.encoder
+        self._reranker = Reranker(self.info, folder, self._engine) if encoder and encoder.pairs else None
+        self._encoder = Encoder(self.info, folder, self._engine) if encoder and not encoder.pairs else None
+        self._reader = self._encoder or self._reranker
         self._no_encoder = (  # the reason, if there is no encoder
-            f"{name} has no modules.json to say how its tokens are pooled into an embedding. Give --pooling "
-            f"the one that it was trained for: {', '.join(POOLINGS)}."
+            f"{name} is a reranker, which scores documents against a query and gives no embeddings."
+            if self._reranker
+            else f"{name} has no modules.json to say how its tokens are pooled into an embedding. Give "
+            f"--pooling the one that it was trained for: {', '.join(POOLINGS)}."
             if info.encoder
             else f"{name} is not a sentence encoder: its build found no tokenizer, or no way from its "
             "outputs to an embedding of text."
@@ -63,19 +69,57 @@ class TensorModel:
         return {spec.name: output for spec, output in zip(self.outputs, outputs, strict=True)}
 
     def embed(
-        self, texts: str | Sequence[Text], *, dimensions: int | None = None, truncate: bool = False
+        self,
+        texts: str | Sequence[Text],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        prompt_name: str | None = None,
     ) -> NDArray[np.float32]:
         """[len(texts), width] for strings or lists of token ids; [width] for one string.
 
         `dimensions` keeps the start of each vector. `truncate` cuts a text that is too long for the model.
+        `prompt_name` puts one of the checkpoint's prompts, such as "query", before each text.
         """
         if (encoder := self._encoder) is None:
             raise RequestError(f"{self._no_encoder} For tensors, use `run`.", "texts")
         width, limit = encoder.width(dimensions), encoder.max_tokens if truncate else None
-        tokens = list(encoder.tokenize([texts] if isinstance(texts, str) else texts, "texts", limit))
+        listed = [texts] if isinstance(texts, str) else texts
+        tokens = list(encoder.tokenize(listed, "texts", limit, prompt_name=prompt_name))
         jobs, places = encoder.jobs(tokens, dimensions)
         vectors = in_order(self._engine.wait(jobs), places, width)
         return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = True,
+        raw_scores: bool = False,
+    ) -> list[Ranked]:
+        """The best documents first, each with its `index`, its `score`, and whether it was `truncated`.
+
+        Without `truncate`, a pair that is too long is refused. `raw_scores` leaves out the model's sigmoid.
+        """
+        if (reranker := self._reranker) is None:
+            raise RequestError(
+                f"{self.name} is not a reranker. If it was trained as one, build it with --task rerank.",
+                "query",
+            )
+        if top_n is not None and (type(top_n) is not int or top_n < 1):
+            raise RequestError(f"top_n must be a whole number from 1 on, but is {top_n!r:.40}.", "top_n")
+        pairs = list(reranker.pairs(query, documents, reranker.max_tokens if truncate else None))
+        jobs, places = reranker.jobs([pair.tokens for pair in pairs], None)
+        cut = [pair.truncated for pair in pairs]
+        return reranker.ranked(self._engine.wait(jobs), places, cut, top_n, raw_scores)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The token ids that `embed` reads for a text, or for a reranker those of the text by itself."""
+        if self._reader is None:
+            raise RequestError(self._no_encoder, "text")
+        return self._reader.text.tokenize(text, framed=True)
 
     def close(self) -> None:
         """Free the device. Waiting and later requests raise `GenerationError`."""
@@ -98,7 +142,8 @@ def _with_pooling(info: TensorInfo, name: str, pooling: str | None) -> TensorInf
     """An encoder that states no pooling is one only if the user names it."""
     if info.encoder and not info.encoder.pooling:
         return replace(info, encoder=replace(info.encoder, pooling=pooling) if pooling else None)
-    if pooling and not (info.encoder and info.encoder.pooling == pooling):
-        problem = f"has its own pooling, {info.encoder.pooling}" if info.encoder else "is no sentence encoder"
+    own = info.encoder.pooling if info.encoder and not info.encoder.pairs else None
+    if pooling and pooling != own:
+        problem = f"has its own pooling, {own}" if own else "is no sentence encoder"
         raise RequestError(f"{name} {problem}, so --pooling does not apply. Leave it out.", "pooling")
     return info

@@ -1,6 +1,7 @@
 """Hugging Face encoders, classifiers and vision models, as tensor models."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,17 +11,28 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 
+from tvm_stack.checkpoints.folder_tokenizer import load_tokenizer
 from tvm_stack.checkpoints.hub import Location, as_plain_utf8, read_json, weight_files
 from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
+from tvm_stack.frontend.encoder.reranker_files import (
+    architecture,
+    is_saved_reranker,
+    read_reranker_backbone,
+    score_tokens,
+    scores_by_token,
+)
 from tvm_stack.frontend.encoder.sentence_files import Backbone, is_sentence_model, read_backbone
 from tvm_stack.frontend.kinds import read_onnx
+from tvm_stack.frontend.tasks import Task
 from tvm_stack.frontend.tensor_source import TensorSource
 
 _ONNX_FILES = ("model.onnx", "onnx/model.onnx")
 _IMAGE_SIZE = 224  # where neither the model nor its preprocessor gives one
 
 
-def import_pretrained(location: Location, examples: Any, dynamic_shapes: Any) -> TensorSource:
+def import_pretrained(
+    location: Location, examples: Any, dynamic_shapes: Any, task: Task | None = None
+) -> TensorSource:
     """Imports a Hugging Face model from its PyTorch weights, or from its ONNX export if it has only that."""
     if location.adapter:
         raise UnsupportedModelError(
@@ -38,8 +50,8 @@ def import_pretrained(location: Location, examples: Any, dynamic_shapes: Any) ->
         return replace(found, name=location.name, source=location.source)
     from tvm_stack.frontend.torch.modules import import_object
 
-    model = _load(location)
-    examples = _examples(model, location) if examples is None else examples
+    model = _load(location, task)
+    examples = _examples(model, location, task) if examples is None else examples
     found = import_object(model, examples, dynamic_shapes, location.name, location.source)
     return replace(found, model_type=model.config.model_type, folder=location.folder)
 
@@ -57,7 +69,7 @@ def _fetch(location: Location, patterns: list[str]) -> None:
                 ) from error
 
 
-def _load(location: Location) -> Any:
+def _load(location: Location, task: Task | None = None) -> Any:
     import torch
     import transformers
 
@@ -75,11 +87,17 @@ def _load(location: Location) -> Any:
         )
     kind = getattr(transformers, str((fields.get("architectures") or [""])[0]) or "AutoModel", None)
     whole = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-    embeds, backbone = is_sentence_model(location.folder), Backbone()
-    if embeds:
+    embeds = task == "embed" or (task != "rerank" and is_sentence_model(location.folder))
+    ranks = task == "rerank" or (task is None and is_saved_reranker(location.folder))
+    backbone, by_token = Backbone(), ranks and scores_by_token(location.folder)
+    if embeds or ranks:
         with contextlib.suppress(SourceError, UnsupportedModelError):  # the encoder's export reports it
-            backbone = read_backbone(location.folder)
-    if embeds and fields.get("model_type") in ("t5", "mt5", "umt5"):
+            backbone = (read_backbone if embeds else read_reranker_backbone)(location.folder)
+    if by_token:
+        kind = transformers.AutoModelForCausalLM
+    elif ranks and architecture(fields).endswith("ForSequenceClassification"):
+        kind = transformers.AutoModelForSequenceClassification
+    elif embeds and fields.get("model_type") in ("t5", "mt5", "umt5"):
         kind = transformers.AutoModelForTextEncoding
     elif not whole or fields.get("auto_map") or embeds:
         kind = transformers.AutoModel
@@ -116,7 +134,21 @@ def _load(location: Location) -> Any:
             "Check `architectures` in its config.json."
         )
     model.config.use_cache = False
+    if by_token:
+        _keep_logits(model, score_tokens(location.folder, load_tokenizer(location.folder, trusted)))
     return model.eval()
+
+
+def _keep_logits(model: Any, tokens: list[int]) -> None:
+    """Leaves the head only those rows. Any scale or cap on the logits stays the model's own."""
+    import torch
+
+    head = copy.copy(model.get_output_embeddings())
+    head._parameters = {
+        name: None if whole is None else torch.nn.Parameter(whole.detach()[tokens])
+        for name, whole in head._parameters.items()
+    }
+    model.set_output_embeddings(head)
 
 
 @contextlib.contextmanager
@@ -132,7 +164,7 @@ def _no_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _examples(model: Any, location: Location) -> dict[str, Any]:
+def _examples(model: Any, location: Location, task: Task | None = None) -> dict[str, Any]:
     import torch
 
     config, random = model.config, torch.Generator().manual_seed(0)
@@ -144,7 +176,13 @@ def _examples(model: Any, location: Location) -> dict[str, Any]:
             "token_type_ids" in inspect.signature(model.forward).parameters
             and getattr(config, "type_vocab_size", 0) > 1
         ):
-            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+            inputs["token_type_ids"] = (torch.arange(length) > length // 2).long() * inputs["attention_mask"]
+        if (
+            task == "tensor"
+            and getattr(config, "is_encoder_decoder", False)
+            and not hasattr(model, "classification_head")
+        ):
+            inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (2, 5), generator=random)
         return inputs
     if model.main_input_name == "pixel_values":
         shape = (2, getattr(config, "num_channels", 3), *_image_size(config, location.folder))

@@ -3,6 +3,7 @@
 import re
 
 from tvm_stack.checkpoints.hub import Location, read_json
+from tvm_stack.frontend.encoder.reranker_files import architecture, is_saved_reranker
 from tvm_stack.frontend.encoder.sentence_files import is_sentence_model
 
 _CLASSIFIER = re.compile(r"For(Sequence|Token|Image|Audio)Classification$|ForQuestionAnswering$")
@@ -13,11 +14,10 @@ def is_tensor_model(location: Location, has_examples: bool = False) -> bool:
     """Judges by the small files. A doubtful model goes to the language frontend, which says what is wrong."""
     if location.gguf or not (location.folder / "config.json").is_file():
         return False
-    if is_sentence_model(location.folder):  # even if `architectures` names the model that it was made from
-        return True
+    if is_sentence_model(location.folder) or is_saved_reranker(location.folder):
+        return True  # even if `architectures` names the model that it was made from
     config = read_json(location.folder / "config.json")
-    kind, classes = config.get("model_type"), config.get("architectures")
-    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    kind, name = config.get("model_type"), architecture(config)
     if config.get("is_encoder_decoder"):  # one pass through it, with no generation
         return has_examples or bool(_NO_TEXT.search(name))
     if not isinstance(kind, str) or name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):

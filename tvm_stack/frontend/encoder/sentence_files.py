@@ -58,8 +58,7 @@ MODULE_KEYS: dict[str, Keys] = {
         **_any(*_RENAMED, *_RENAMED.values()),
         **_any("backend", "unpad_inputs", "cache_dir"),  # no effect
         **_any("query_length", "document_length", "query_expansion"),  # only for a call that names a task
-        "transformer_task": ("feature-extraction",),
-        "module_output_name": ("token_embeddings",),
+        **_any("transformer_task", "module_output_name"),  # as in _OUTPUTS
         "tokenizer_name_or_path": (),
     },
     "Pooling": {
@@ -75,9 +74,15 @@ MODULE_KEYS: dict[str, Keys] = {
     "Normalize": _ON_THE_VECTOR,
     "Dropout": _any("dropout"),  # it acts only in training
 }
+# For each task of a Transformer module, the output of the model that it takes, and its own name for that.
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
 MODALITY_KEYS: Keys = {
     "method": ("forward",),
-    "method_output_name": ("last_hidden_state", ["last_hidden_state"]),
+    "method_output_name": ANY,  # as in _OUTPUTS
     "format": ("flat", "structured"),
 }
 PROCESSING_KEYS = _any("common", "text", "chat_template", "audio", "image", "video")
@@ -107,7 +112,7 @@ _LOADING_KEYS = _any(
 
 @dataclass(frozen=True)
 class Backbone:
-    """The Transformer module's settings. The last three are arguments of Transformers' `from_pretrained`."""
+    """The Transformer module's settings. The kwargs are arguments of Transformers' `from_pretrained`."""
 
     max_length: int | None = None
     lower_case: bool = False
@@ -117,6 +122,7 @@ class Backbone:
     tokenizer_kwargs: Json = field(default_factory=dict)
     config_kwargs: Json = field(default_factory=dict)
     attn_implementation: str | None = None
+    truncation: object = True
 
 
 @dataclass(frozen=True)
@@ -134,9 +140,7 @@ def is_sentence_model(folder: Path) -> bool:
     return bool(task == "feature-extraction" and kind == "SentenceTransformer")
 
 
-def read_modules(root: Path, exported: bool) -> list[Module]:
-    """A Transformer, a Pooling, any Dense, and perhaps a Normalize. An export holds any that follow it."""
-
+def listed_modules(root: Path) -> list[Module]:
     class Entry(msgspec.Struct, forbid_unknown_fields=True):
         type: str
         path: str = ""
@@ -154,7 +158,13 @@ def read_modules(root: Path, exported: bool) -> list[Module]:
             raise SourceError(f"modules.json names {entry.path!r:.80}, which is outside the model's folder.")
         stock = entry.type.startswith("sentence_transformers.")
         modules.append(Module(entry.type.rpartition(".")[2] if stock else entry.type, root / entry.path))
-    kinds = [module.kind for module in modules if module.kind != "Dropout"]
+    return [module for module in modules if module.kind != "Dropout"]
+
+
+def read_modules(root: Path, exported: bool) -> list[Module]:
+    """A Transformer, a Pooling, any Dense, and perhaps a Normalize. An export holds any that follow it."""
+    modules = listed_modules(root)
+    kinds = [module.kind for module in modules]
     middle = kinds[2:-1] if kinds[-1:] == ["Normalize"] else kinds[2:]
     applies = kinds[1:2] == ["Pooling"] and set(middle) <= {"Dense"}
     if kinds[:1] != ["Transformer"] or not (applies or exported):
@@ -162,13 +172,15 @@ def read_modules(root: Path, exported: bool) -> list[Module]:
             f"Its modules are {', '.join(kinds) or 'none'}, but only Transformer, Pooling, Dense and "
             "Normalize, in that order, can be applied. Export them all as one ONNX file."
         )
-    return [module for module in modules if module.kind != "Dropout"]
+    return modules
 
 
-def module_config(module: Module) -> Json:
+def module_config(module: Module, keys: Keys | None = None) -> Json:
     path = module.folder / "config.json"
     config = optional_json(path) if module.kind == "Normalize" else read_json(path)
-    return _checked(config, MODULE_KEYS[module.kind], f"{module.folder.name}/config.json")
+    return _checked(
+        config, MODULE_KEYS[module.kind] if keys is None else keys, f"{module.folder.name}/config.json"
+    )
 
 
 def read_pooling(module: Module) -> tuple[str, bool]:
@@ -184,9 +196,9 @@ def read_pooling(module: Module) -> tuple[str, bool]:
     return "+".join(POOLING_MODES[name][0] for name in names), bool(config.get("include_prompt", True))
 
 
-def read_defaults(root: Path) -> tuple[str, int | None]:
+def read_defaults(root: Path, keys: Keys = MODEL_KEYS) -> tuple[str, int | None]:
     """The default prompt, and how many of a vector's numbers are kept."""
-    config = _checked(optional_json(root / MODEL_FILE), MODEL_KEYS, MODEL_FILE)
+    config = _checked(optional_json(root / MODEL_FILE), keys, MODEL_FILE)
     prompts = {"query": "", "document": ""} | _section(config, "prompts", MODEL_FILE)
     name = config.get("default_prompt_name")
     prompt = "" if name is None else prompts.get(str(name), 0)
@@ -195,9 +207,17 @@ def read_defaults(root: Path) -> tuple[str, int | None]:
     return prompt or "", _count(config.get("truncate_dim"), "truncate_dim")
 
 
-def read_backbone(folder: Path) -> Backbone:
-    name, config = _transformer_file(folder)
-    config = _checked(config, MODULE_KEYS["Transformer"], name)
+def read_prompts(root: Path) -> dict[str, str]:
+    prompts = _section(
+        _checked(optional_json(root / MODEL_FILE), MODEL_KEYS, MODEL_FILE), "prompts", MODEL_FILE
+    )
+    return {name: text or "" for name, text in prompts.items() if isinstance(text, str | None)}
+
+
+def read_backbone(folder: Path, task: str = "feature-extraction") -> Backbone:
+    (name, config), (output, own_name) = _transformer_file(folder), _OUTPUTS[task]
+    wanted = {"transformer_task": (task,), "module_output_name": (own_name,)}
+    config = _checked(config, {**MODULE_KEYS["Transformer"], **wanted}, name)
     config |= {new: config[old] for old, new in _RENAMED.items() if old in config}
     loading, tokenizer, overrides = (
         {key: value for key, value in _section(config, section, name).items() if key not in _HUB_KEYS}
@@ -208,7 +228,8 @@ def read_backbone(folder: Path) -> Backbone:
     modalities = _section(config, "modality_config", name)
     _checked(modalities, _any("text", "message"), f"modality_config in {name}")
     for modality in modalities:
-        _checked(_section(modalities, modality, name), MODALITY_KEYS, f"modality_config.{modality} in {name}")
+        keys = {**MODALITY_KEYS, "method_output_name": (output, [output])}
+        _checked(_section(modalities, modality, name), keys, f"modality_config.{modality} in {name}")
     is_chat = "message" in modalities
     if is_chat and "format" not in modalities["message"]:
         raise SourceError(f"modality_config.message in {name} has no format. Save the model again.")
@@ -235,6 +256,7 @@ def read_backbone(folder: Path) -> Backbone:
         tokenizer,
         overrides,
         loading.get("attn_implementation"),
+        call.get("truncation", True),
     )
 
 

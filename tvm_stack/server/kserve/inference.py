@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,7 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tvm_stack.engine.tensor.encoder import in_order
+from tvm_stack.engine.tensor.encoder import Encoder, in_order
 from tvm_stack.engine.tensor.inputs import Array
 from tvm_stack.engine.tensor.jobs import Job
 from tvm_stack.engine.tensor.loop import Pace
@@ -27,10 +28,11 @@ from tvm_stack.server.kserve.json_values import Body
 from tvm_stack.server.kserve.protocol import Answer, Wanted
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import TensorMetrics
-from tvm_stack.server.openai import embeddings
-from tvm_stack.server.parsing import MAX_BODY_BYTES, parse, read_body
-from tvm_stack.server.pieces import Writer
-from tvm_stack.server.responses import StatusError
+from tvm_stack.server.openai import embeddings, encoder_tokens, rerank
+from tvm_stack.server.openai.tokens import MAX_TOKENIZE_BYTES, DetokenizeBody, TokenizeBody
+from tvm_stack.server.parsing import MAX_BODY_BYTES, Fields, parse, read_body
+from tvm_stack.server.pieces import Writer, pieces_of
+from tvm_stack.server.responses import Json, StatusError
 from tvm_stack.server.settings import ServerSettings
 
 STEP_SECONDS = 0.15  # a small request waits for two or three steps
@@ -39,10 +41,12 @@ _INLINE_BYTES = 2**14  # converting this much costs less than a trip to another 
 _INLINE_TEXT_BYTES = 2**9  # tokenizing this much costs less than that trip too
 _SMALL_BYTES = 2**10  # the last eighth of the queue is kept for bodies up to this size
 _TEXT_BYTES = 128  # a text costs as much time and memory as so many more bytes
+_HELD_PER_BYTE = 5  # for each byte of a text to tokenize: itself, and a packed id
 _TURN_SECONDS = 0.005  # how long another thread works for each round of the event loop
 _EXPANSION = 1032  # the most that deflate achieves
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+_B = TypeVar("_B", bound=Fields)
 # The body comes in a list, so that taking it out frees it.
 _Work = Callable[[list[Body], Ticket], Awaitable[Response]]
 
@@ -74,6 +78,17 @@ class Inference:
 
     async def embed(self, http: Request) -> Response:
         return await self._admit(http, min(MAX_BODY_BYTES, self._max_body), self._embed)
+
+    async def rerank(self, http: Request) -> Response:
+        return await self._admit(http, min(MAX_BODY_BYTES, self._max_body), self._rerank)
+
+    async def tokenize(self, http: Request) -> Response:
+        work = partial(self._convert, TokenizeBody, encoder_tokens.tokenize)
+        return await self._admit(http, min(MAX_TOKENIZE_BYTES, self._max_body), work)
+
+    async def detokenize(self, http: Request) -> Response:
+        work = partial(self._convert, DetokenizeBody, encoder_tokens.detokenize)
+        return await self._admit(http, min(MAX_TOKENIZE_BYTES, self._max_body), work)
 
     async def _admit(self, http: Request, limit: int, work: _Work) -> Response:
         arrival = time.perf_counter()
@@ -142,14 +157,11 @@ class Inference:
         assert encoder is not None
 
         def prepare(proceed: Callable[[], None]) -> tuple[list[Job], list[int], int, str]:
-            fields = parse(bytes(body.pop()), embeddings.EmbeddingBody)
-            self._check_name(fields.model)
+            fields = self._parse(body, embeddings.EmbeddingBody)
             jobs, places = encoder.jobs(embeddings.tokenize(fields, encoder, proceed), fields.dimensions)
             return jobs, places, encoder.width(fields.dimensions), fields.encoding_format
 
-        work = len(body[0]) + _TEXT_BYTES * body[0].count(b",", 0, 2**20)
-        lane = None if work <= _INLINE_TEXT_BYTES and encoder.never_waits else self._lanes.for_bytes(work)
-        async with lane or nullcontext():
+        async with (lane := self._text_lane(body[0], encoder)) or nullcontext():
             jobs, places, width, encoding_format = await _on(lane, prepare)
             tokens = sum(len(ids) for job in jobs for ids in job.inputs)
             _hold(memory, 4 * tokens + len(places) * (4 * width + _TEXT_BYTES), "Send fewer texts")
@@ -158,6 +170,47 @@ class Inference:
         self.metrics.embedded(tokens)
         answer = embeddings.write_response(self._name, encoding_format, vectors, tokens)
         return self._response(answer, vectors.nbytes + _TEXT_BYTES * len(vectors))
+
+    async def _rerank(self, body: list[Body], memory: Ticket) -> Response:
+        reranker = self._model._reranker
+        assert reranker is not None
+
+        def prepare(
+            proceed: Callable[[], None],
+        ) -> tuple[rerank.RerankBody, list[bool], list[Job], list[int]]:
+            fields = self._parse(body, rerank.RerankBody)
+            rows, cut = zip(*rerank.tokenize(fields, reranker, proceed), strict=True)
+            return fields, list(cut), *reranker.jobs(rows, None)
+
+        async with (lane := self._text_lane(body[0], reranker)) or nullcontext():
+            fields, cut, jobs, places = await _on(lane, prepare)
+            tokens = sum(len(ids) for job in jobs for ids in job.inputs)
+            size = sum(map(sys.getsizeof, [fields.query, *fields.strings()])) + _TEXT_BYTES * len(places)
+            _hold(memory, 8 * tokens + size, "Send fewer documents")
+        ranked = reranker.ranked(await self._run(jobs), places, cut, fields.top_n or None, fields.is_raw)
+        memory.count(size)
+        self.metrics.embedded(tokens)
+        return self._response(rerank.write_response(self._name, fields, ranked, tokens), size)
+
+    async def _convert(
+        self, kind: type[_B], convert: Callable[[Encoder, _B], Json], body: list[Body], memory: Ticket
+    ) -> Response:
+        reader, size = self._model._reader, _HELD_PER_BYTE * len(body[0])
+        assert reader is not None
+        memory.resize(size)
+        value = await self._lanes.for_bytes(len(body[0])).run(
+            lambda: convert(reader, self._parse(body, kind))
+        )
+        return self._response(Answer(pieces_of(value), {"content-type": "application/json"}), size)
+
+    def _parse(self, body: list[Body], kind: type[_B]) -> _B:
+        fields = parse(bytes(body.pop()), kind)
+        self._check_name(fields.model)
+        return fields
+
+    def _text_lane(self, body: Body, encoder: Encoder) -> Lane | None:
+        work = len(body) + _TEXT_BYTES * body.count(b",", 0, 2**20)
+        return None if work <= _INLINE_TEXT_BYTES and encoder.never_waits else self._lanes.for_bytes(work)
 
     def _lane(self, size: int) -> Lane | None:
         return self._lanes.for_bytes(size) if size > _INLINE_BYTES else None

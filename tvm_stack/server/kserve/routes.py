@@ -1,4 +1,4 @@
-"""The routes of a tensor model: the Open Inference Protocol, and embeddings for a sentence encoder."""
+"""The routes of a tensor model: the Open Inference Protocol, and those of an encoder or a reranker."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,6 +10,7 @@ from starlette.routing import Route
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.server.kserve.inference import Inference
 from tvm_stack.server.kserve.protocol import VERSION, tensor_metadata
+from tvm_stack.server.openai.rerank import RERANK_PATHS
 from tvm_stack.server.responses import Json, StatusError, json_response, refusing_routes
 from tvm_stack.server.settings import ServerSettings
 from tvm_stack.version import __version__
@@ -58,11 +59,15 @@ class TensorRoutes:
             for start in ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"):
                 self.routes.append(Route(start + end, handler, methods=methods))
 
-        if encoder is None:
+        texts = {"/tokenize": inference.tokenize, "/detokenize": inference.detokenize} if encoder else {}
+        if model._reranker:
+            texts |= dict.fromkeys(RERANK_PATHS, inference.rerank)
+        elif model._encoder:
+            texts["/v1/embeddings"] = inference.embed
+        else:
             reason = f"{model._no_encoder} For tensors, use POST /v2/models/{name}/infer."
             self.routes += refusing_routes(["/v1/embeddings"], reason)
-        else:
-            self.routes.append(Route("/v1/embeddings", inference.embed, methods=["POST"]))
+        self.routes += [Route(path, handler, methods=["POST"]) for path, handler in texts.items()]
 
     async def _ready(self, http: Request) -> Response:
         self._check_path(http)

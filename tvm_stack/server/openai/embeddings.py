@@ -17,28 +17,48 @@ from tvm_stack.server.pieces import Later, pieces_of
 MAX_INPUTS = 2048  # as at OpenAI
 
 
-class EmbeddingBody(Fields, kw_only=True):
+class TruncatingBody(Fields, kw_only=True):
+    idle: ClassVar[frozenset[str]] = frozenset({"user", "priority", "request_id"})
+
+    truncate: bool = False
+    truncate_prompt_tokens: int | None = None  # -1 stands for the model's limit
+    truncation_side: Literal["left", "right"] | None = None
+    truncation_direction: Literal["left", "Left", "right", "Right"] | None = None
+
+    def cut(self, most: int) -> tuple[int | None, bool | None]:
+        """The tokens that a text is cut to, and whether it keeps its end. None leaves that to the model."""
+        keep = self.truncate_prompt_tokens
+        if keep == -1 or (keep is None and self.truncate):
+            keep = most
+        if keep is not None and not 1 <= keep <= most:
+            message = f"truncate_prompt_tokens must be -1, or from 1 to {most}, but is {keep}."
+            raise RequestError(message, "truncate_prompt_tokens")
+        sides = {side.lower() for side in (self.truncation_side, self.truncation_direction) if side}
+        if len(sides) > 1:
+            raise RequestError(
+                "truncation_side and truncation_direction differ. Give one.", "truncation_side"
+            )
+        return keep, "left" in sides if sides else None
+
+
+class EmbeddingBody(TruncatingBody, kw_only=True):
     # These fields are from vLLM, llama.cpp, Text Embeddings Inference and hosted services.
     neutral: ClassVar[Neutral] = {
         "add_special_tokens": (True,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
         "messages": (),
-        **dict.fromkeys(("prompt_name", "input_type", "task", "instruction", "chat_template"), ()),
+        **dict.fromkeys(("input_type", "task", "instruction", "chat_template"), ()),
         **dict.fromkeys(("pooling_type", "embd_normalize"), ()),
         "output_dtype": ("float",),
         "use_activation": (True,),
     }
-    idle: ClassVar[frozenset[str]] = frozenset({"user", "priority", "request_id"})
 
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     normalize: bool | None = None
-    truncate: bool = False
-    truncate_prompt_tokens: int | None = None  # -1 stands for the model's limit
-    truncation_side: Literal["left", "right"] | None = None
-    truncation_direction: Literal["left", "Left", "right", "Right"] | None = None
+    prompt_name: str | None = None
 
 
 def tokenize(body: EmbeddingBody, encoder: Encoder, proceed: Callable[[], None]) -> list[Ids]:
@@ -57,17 +77,8 @@ def tokenize(body: EmbeddingBody, encoder: Encoder, proceed: Callable[[], None])
     if body.normalize not in (None, normalizes := encoder.normalizes(body.dimensions)):
         does = "normalizes" if normalizes else "does not normalize"
         raise RequestError(f"The model {does} its embeddings. Leave out normalize.", "normalize")
-    keep = body.truncate_prompt_tokens
-    if keep == -1 or (keep is None and body.truncate):
-        keep = encoder.max_tokens
-    if keep is not None and not 1 <= keep <= encoder.max_tokens:
-        message = f"truncate_prompt_tokens must be -1, or from 1 to {encoder.max_tokens}, but is {keep}."
-        raise RequestError(message, "truncate_prompt_tokens")
-    sides = {side.lower() for side in (body.truncation_side, body.truncation_direction) if side}
-    if len(sides) > 1:
-        raise RequestError("truncation_side and truncation_direction differ. Give one.", "truncation_side")
     rows = []
-    for ids in encoder.tokenize(texts, "input", keep, "left" in sides if sides else None):
+    for ids in encoder.tokenize(texts, "input", *body.cut(encoder.max_tokens), body.prompt_name):
         proceed()
         rows.append(ids)
     return rows
