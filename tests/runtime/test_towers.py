@@ -18,7 +18,9 @@ def check_sources(model, found):
     tokens, scores, stats, summary = found
     for ids, answer, own in zip(SOURCES, tokens, scores, strict=True):
         with torch.no_grad():
-            logits = model(torch.tensor(ids).long(), decoder_input_ids=torch.tensor([[1, *answer[:-1]]])).logits
+            logits = model(
+                torch.tensor(ids).long(), decoder_input_ids=torch.tensor([[1, *answer[:-1]]])
+            ).logits
         best = logits[0].log_softmax(-1).max(-1)
         assert answer == best.indices.tolist() and len(answer) == GREEDY["max_tokens"]
         np.testing.assert_allclose(own, best.values, atol=1e-4)

@@ -289,6 +289,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     ranks: tuple[Rank, ...] = ()  # with any, `weights` describes the whole model, and `libraries` is rank 0's
     # Tensor models that encode inputs for the decoder. Their files are in `tower_folder`, and listed above.
     towers: "dict[Modality, Manifest]" = {}
+    modality: Modality | UnsetType = UNSET  # only `of_tower` sets it
 
     @property
     def generates(self) -> bool:
@@ -337,7 +338,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """Gives a manifest that describes that tower's folder as if it were a whole artifact."""
         start = f"{tower_folder(modality)}/"
         files = {name.removeprefix(start): x for name, x in self.files.items() if name.startswith(start)}
-        return msgspec.structs.replace(self.towers[modality], files=files)
+        return msgspec.structs.replace(self.towers[modality], files=files, modality=modality)
 
 
 def rank_folder(index: int) -> str:

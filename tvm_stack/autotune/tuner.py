@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.watch import watching
 from tvm_stack.autotune.job import Job
@@ -42,6 +44,7 @@ class Autotuner:
             raise DeviceError(f"{VARIABLE} is {setting!r:.40}, and must be on or off.")
         self._times = options.autotune and _SETTINGS[setting.lower()]
         self.tests: dict[str, SelfTest] = {}  # the tests that were run, keyed by the library's target
+        self.tower_tests: dict[str, dict[str, SelfTest]] = {}  # those that towers passed, then by their names
         self._parts: list[tuple[Job, RecordStore, DeviceRecord]] = []
 
     def prepared(
@@ -136,13 +139,18 @@ class Autotuner:
         elif self._recheck:
             record.chosen, record.answers = {}, False
         work = "Checking and timing" if timing else "Checking"
-        self.note(f"{work} the kernels of {target} on {store.device}; later starts skip this ...")
+        self.note(f"{work} the kernels of {_library_name(job)} on {store.device}; later starts skip this ...")
         session = Session(job, FIRST_LOAD if timing else CHECK, record, self.note)
         with watching() as watch:  # or a rebuild in mid-trial would be remembered as a fault of the kernels
             watch.add(job.folder, job.manifest.files)
             record = session.run()
         store.write(job.mode, record)
-        self.tests |= {target: session.test} if session.test else {}
+        if (test := session.test) and job.manifest.modality and test.passed:
+            self.tower_tests.setdefault(target, {})[job.manifest.name] = test
+        elif test and job.manifest.modality:
+            self.tests[target] = replace(test, problem=f"in {job.manifest.name}, {test.problem}")
+        elif test and not (job.manifest.towers and target in self.tests):  # or it would hide a tower's fault
+            self.tests[target] = test
         if record.state != "failed":
             self.note(f"Done in {time.monotonic() - start:.1f} s: {describe(record)}.")
             if not self._options.progress:  # a command shows these in its summary
@@ -151,11 +159,15 @@ class Autotuner:
         return record
 
 
+def _library_name(job: Job) -> str:
+    return job.choice.library.target + (f" for {job.manifest.name}" if job.manifest.modality else "")
+
+
 def selected(job: Job, record: DeviceRecord) -> Choice:
     """The job's choice with the record's variants. Raises KernelError if the library failed."""
     if record.state == "failed":
         raise KernelError(
-            f"The library {job.choice.library.target} fails its check on this device: {record.failure}. "
+            f"The library {_library_name(job)} fails its check on this device: {record.failure}. "
             "`tvmstack verify` checks it again."
         )
     usable = {name: tuple(record.usable(name)) for name in job.catalog}

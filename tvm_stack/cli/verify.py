@@ -136,12 +136,16 @@ def verify(
                 skipped = str(error)
     agrees = tested.passed and (not report or report.agrees)
     others = _other_libraries(manifest, target, tuner.tests, ran)
+    towers = tuner.tower_tests.get(target, {})
     if as_json:
         fields = msgspec.structs.asdict(report) if report else {}
-        libraries = {"library": target, "other_libraries": others}
+        libraries = {"library": target, "other_libraries": others, **({"towers": towers} if towers else {})}
         print_json(fields | libraries | {"agrees": agrees, "self_test": tested, "not_compared": skipped})
     else:
         fields = {"library": target, **_self_test_fields(tested, manifest)}
+        for modality, tower in manifest.towers.items():
+            if test := towers.get(tower.name):
+                fields[f"{modality} tower"] = _self_test_fields(test, tower)["self-test"]
         if report and manifest.generates:
             fields |= _comparison_fields(report, manifest)
         fields |= {"source": f"not compared. {skipped}"} if skipped else {}
