@@ -103,7 +103,9 @@ def write_tensor_model(
             manifest = write(graph, options.quant, backends, folder, how)
         if checked.public and not write_answers(folder, *checked.public, losses):
             warnings.warn(f"{name} has no self-test, as its inputs and outputs are too large.", stacklevel=3)
-        encoder = export_encoder(source.folder, folder, checked.info, source.source.trust_remote_code)
+        encoder = export_encoder(
+            source.folder, folder, checked.info, source.source.trust_remote_code, options.task
+        )
         info = replace(checked.info, encoder=encoder)
         error = None if checked.error is None else float(f"{checked.error:.1e}")
         return replace(manifest, signature=info, check_error=error)
