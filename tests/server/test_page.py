@@ -2,12 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 from starlette.responses import PlainTextResponse
 
 import tvm_stack
-from tests.engine.fakes import DEF, PATIENCE, TEMPLATE, pages_in_use, wait_until
+from tests.engine.fakes import DEF, END, PATIENCE, TEMPLATE, VOCAB, pages_in_use, wait_until
+from tests.pictures.fakes import image, png, seeing_model, user
 from tests.server import tensor_fakes
 from tests.server.browser import HOST, NOT_FINITE, Speaker, chromium
 from tests.server.page import PHONE, visiting
@@ -426,3 +428,56 @@ def test_a_tensor_models_page_says_what_is_served(tab, key):
         text = tab.locator("main").inner_text()
         assert re.search(r"POST v2/models/\S+/infer", text) and tab.locator("b, [onerror]").count() == 0
         assert (MARKUP in text, "float32 [batch, n, 3]" in text, "bold" in tab.content()) == (not key,) * 3
+
+
+GIVE_FILE = """([kind, name, type, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+  const init = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, init);
+  document.getElementById("message").dispatchEvent(event);
+}"""
+
+
+def test_pictures_are_attached_pasted_dropped_and_removed(tab, tmp_path):
+    model = seeing_model(tmp_path, max_images=3, max_image_bytes=6 * 2**20)
+    model.runner.logits_of = lambda _: np.eye(1, VOCAB, END, np.float32)[0] * 100
+    with tensor_fakes.serving(model, **NAMED) as server, visiting(tab, server) as chat:
+        tray = tab.locator("#tray img")
+        with tab.expect_file_chooser() as chooser:
+            chat.click("Attach pictures")
+        chooser.value.set_files({"name": MARKUP, "mimeType": "image/png", "buffer": png(1)})
+        for red, kind in enumerate(("paste", "drop", "drop"), 2):
+            expect(tray).to_have_count(red - 1)
+            tab.evaluate(GIVE_FILE, [kind, f"{red}.png", "image/png", list(png(red))])
+        expect(chat.error).to_contain_text("4.png is left out")
+        tab.evaluate(GIVE_FILE, ["drop", "a.svg", "image/svg+xml", [1]])
+        expect(chat.error).to_contain_text("a.svg is not a picture in JPEG")
+        chat.click("Remove 2.png")
+        tab.reload()
+        expect(tab.get_by_role("button", name="Attach pictures")).to_be_visible()
+        chat.ask("Hi")
+        expect(tray).to_have_count(0)
+        tab.reload()
+        expect(tab.get_by_alt_text(MARKUP)).to_have_js_property("naturalWidth", 6)
+        chat.ask("More")
+        assert chat.bodies[1]["messages"][0] == user(image(1), image(3), {"type": "text", "text": "Hi"})
+        assert model.runner.tower.seen == [1, 3]
+
+        tab.evaluate(GIVE_FILE, ["paste", "cut.png", "image/png", list(png(5)[:-25])])
+        expect(tray).to_have_count(1)
+        chat.send("")  # it is refused, and comes back
+        expect(chat.error).to_contain_text("cut short")
+        chat.click("Remove cut.png")
+        large = {"name": "large.png", "mimeType": "image/png", "buffer": png(6) + bytes(4 * 2**20)}
+        tab.locator("#chooser").set_input_files(large)
+        expect(tab.locator("#tray-unkept")).to_be_visible()
+        chat.ask("Large")
+        expect(tab.locator("#unkept")).to_be_visible()
+        assert model.runner.tower.seen == [1, 3, 6]
+
+
+def test_a_model_of_text_takes_no_pictures(tab, chat):
+    expect(tab.locator("#attach")).to_be_hidden()
+    tab.evaluate(GIVE_FILE, ["drop", "a.png", "image/png", list(png(1))])
+    expect(chat.error).to_have_text("This model does not take pictures.")

@@ -15,7 +15,8 @@ _FOLDER = Path(__file__).with_name("page")
 _ASSET_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # a user's own pictures
     *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",  # with no policy allowed, no string can become markup
 )
@@ -41,6 +42,7 @@ def tensor_page(name: str, info: TensorInfo, has_key: bool) -> list[Route]:
         (f"GET {model}", "Its inputs and outputs"),
         (f"POST {model}/infer", "Runs it, by the Open Inference Protocol"),
         *([("POST v1/embeddings", "Embeds text, by OpenAI's API")] if info.encoder else []),
+        *([("POST classify", "Labels a picture")] if info.classifier else []),
         ("GET health", "Whether it can answer"),
         ("GET metrics", "For Prometheus"),
     ]

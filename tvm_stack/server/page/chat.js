@@ -5,6 +5,7 @@ import { ApiError, getJson, postForEvents, postJson } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { askForKey, closeKeyDialog } from "./key.js";
+import { Pictures } from "./pictures.js";
 import { blameSetting, showDefaults, systemPrompt, withSettings } from "./settings.js";
 import { StatusBar } from "./status.js";
 import { Turn } from "./transcript.js";
@@ -27,7 +28,8 @@ let stop = null; // ends the answer in progress
 let outageAt = null; // when the error that is shown came, if it is of a server that was down
 
 const conversation = new Conversation();
-const composer = new Composer(send, () => stop?.());
+const pictures = new Pictures(showError);
+const composer = new Composer(pictures, send, () => stop?.());
 const statusBar = new StatusBar((status) => {
   if (outageAt !== null && performance.now() - outageAt > SHORTEST_ERROR) {
     showError("");
@@ -43,7 +45,7 @@ const statusBar = new StatusBar((status) => {
 const chats = () => model?.has_chat_template !== false;
 
 function setModel(card) {
-  model = card;
+  model = pictures.model = card;
   element("name").textContent = element("name").title = card.id;
   document.title = `${card.id} · tvmstack`;
   element("system-field").hidden = !chats();
@@ -92,28 +94,48 @@ async function reportTooLong(question, hasEarlier) {
     return (await postJson("tokenize", body)).count < model.max_model_len;
   };
   const helps = hasEarlier && (await fitsAlone().catch(() => false));
-  const shorten = `Shorten it${chats() && systemPrompt() ? ", or the system prompt" : ""}.`;
+  const shorten = `Shorten it${question.pictures.length ? ", remove a picture" : ""}${chats() && systemPrompt() ? ", or the system prompt" : ""}.`;
   if (element("error").textContent === said) showError(`${said} ${helps ? "New chat makes room." : shorten}`);
+}
+
+function contentOf({ text, pictures }) {
+  if (!pictures.length) return text;
+  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
+
+/** A server that refuses a body while it is being sent looks to the browser like one that is down. */
+function checkPictures(questions) {
+  const urls = questions.flatMap((question) => question.pictures.map(({ url }) => url));
+  if (!urls.length) return;
+  const remedy = questions.at(-1).pictures.length < urls.length ? "New chat makes room." : "Remove some.";
+  if (!model.input_modalities?.includes("image")) throw new ApiError(`This model does not take pictures. ${remedy}`);
+  const { max_images, max_body } = model.limits;
+  if (urls.length > max_images) throw new ApiError(`The limit of pictures in a chat is ${max_images}. ${remedy}`);
+  if (urls.reduce((sum, url) => sum + url.length, 0) > max_body) {
+    throw new ApiError(`This chat's pictures are too large to send together. ${remedy}`);
+  }
 }
 
 function messagesFor(turns, question) {
   return [
     ...(systemPrompt() ? [{ role: "system", content: systemPrompt() }] : []),
     ...turns.flatMap((turn) => [
-      { role: "user", content: turn.question },
+      { role: "user", content: contentOf(turn.question) },
       { role: "assistant", content: turn.answer.text },
     ]),
-    { role: "user", content: question },
+    { role: "user", content: contentOf(question) },
   ];
 }
 
 /** The path and the body that ask for the answer after `turns`. */
 function requestFor(turns, question) {
+  checkPictures([...(chats() ? turns : []).map((turn) => turn.question), question]);
   const stream_options = { include_usage: true, continuous_usage_stats: true };
   const shared = { model: model.id, stream: true, stream_options };
   if (chats()) return ["v1/chat/completions", withSettings({ ...shared, messages: messagesFor(turns, question) })];
   const max_tokens = model.max_model_len ?? null; // that route's own default is only 16
-  return ["v1/completions", withSettings({ ...shared, prompt: question, max_tokens })];
+  return ["v1/completions", withSettings({ ...shared, prompt: question.text, max_tokens })];
 }
 
 /** Adds a turn after `turns`. If it fails or is stopped before any text has come, all is as it was. */

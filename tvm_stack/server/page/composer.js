@@ -8,12 +8,15 @@ const [message, sendButton, stopButton, scroller] = ["message", "send", "stop", 
 const touchOnly = matchMedia("(pointer: coarse)"); // such a keyboard has no Shift+Enter
 
 export class Composer {
-  constructor(onSend, onStop) {
+  #pictures;
+
+  constructor(pictures, onSend, onStop) {
+    this.#pictures = pictures;
     const send = () => {
       const text = message.value;
-      if (sendButton.disabled || !text.trim()) return;
+      if (sendButton.disabled || pictures.isReading || (!text.trim() && pictures.isEmpty)) return;
       setDraft("");
-      onSend(text);
+      onSend({ text, pictures: pictures.take() });
     };
     setDraft(load("draft") ?? "");
     message.addEventListener("input", draftChanged);
@@ -43,8 +46,9 @@ export class Composer {
   }
 
   /** Returns a message that was not answered to the draft, where the next may have been begun. */
-  putBack(text) {
-    setDraft(message.value ? `${text}\n\n${message.value}` : text);
+  putBack({ text, pictures }) {
+    setDraft([text, message.value].filter(Boolean).join("\n\n"));
+    this.#pictures.putBack(pictures);
   }
 }
 

@@ -2,6 +2,7 @@
 
 import { copyOnClick } from "./clipboard.js";
 import { MarkdownView } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
 const [scroller, list, welcome, latest, template] = ["scroller", "turns", "welcome", "latest", "turn"].map(
   (id) => document.getElementById(id),
@@ -11,7 +12,7 @@ const UNFINISHED = { note: "Cut off: the page was left during this answer.", fai
 let following = true;
 let lastTop = 0;
 
-/** A question, and its answer as it grows. */
+/** A question, which is { text, pictures }, and its answer as it grows. */
 export class Turn {
   element = template.content.firstElementChild.cloneNode(true);
   markdown = false; // a text that is only continued stays plain
@@ -23,19 +24,22 @@ export class Turn {
   constructor(question, answer) {
     this.question = question;
     this.answer = answer;
-    this.#part(".question").textContent = question;
+    this.#part(".question").textContent = question.text;
+    this.#part(".pictures").append(...question.pictures.map(thumbnail));
+    this.#part(".pictures").hidden = !question.pictures.length;
     copyOnClick(this.#part(".copy"), () => answer.text);
   }
 
-  static restored({ question, answer, markdown, note, failed }) {
-    const turn = Object.assign(new Turn(question, answer), { markdown });
+  static restored({ question: text, pictures = [], answer, markdown, note, failed }) {
+    const turn = Object.assign(new Turn({ text, pictures }, answer), { markdown });
     turn.finish(note, failed);
     return turn;
   }
 
   toJSON() {
     const { question, markdown, answer: { text, reasoning, speed } } = this;
-    return { question, markdown, answer: { text, reasoning, speed }, ...(this.#ending ?? UNFINISHED) };
+    const asked = { question: question.text, pictures: question.pictures };
+    return { ...asked, markdown, answer: { text, reasoning, speed }, ...(this.#ending ?? UNFINISHED) };
   }
 
   update() {
