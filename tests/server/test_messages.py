@@ -189,7 +189,7 @@ def saying(*blocks, role="user"):
         ({"output_config": {"task_budget": {"total": 1}}}, "output_config.task_budget"),
         ({"thinking": {"type": "on"}}, "thinking.type"),
         ({"stop": ["a"]}, "stop is"),
-        (saying({"type": "image"}), "messages[0].content[0] has the type 'image'"),
+        (saying({"type": "document"}), "messages[0].content[0] has the type 'document'"),
         (saying({"type": {}}), "messages[0].content[0] has the type"),
         (saying({"type": "redacted_thinking"}, role="assistant"), "redacted_thinking"),
         (saying({"type": "tool_result", "tool_use_id": "t"}), "content[0].tool_use_id is 't'"),

@@ -178,9 +178,9 @@ def test_a_failure_ends_the_stream_with_events_that_the_client_raises(server, to
             "another",
         ),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
-            "input_image",
+            "input_file",
         ),
         ({"input": [{"role": "user"}]}, "input[0].content", "content"),
         ({"input": []}, "input", "at least one"),

@@ -118,7 +118,7 @@ class InputProcessor:
         add_special_tokens: bool = True,
         limit: float = np.inf,
     ) -> list[int]:
-        """`add_special_tokens` is for text: a chat template writes its own. A chat may have `limit` tokens."""
+        """`add_special_tokens` is for text: a chat template writes its own. `limit` is for a chat."""
         if isinstance(text_or_messages, str):
             return self.tokenizer.encode(_unicode(text_or_messages, "prompt"), add_special_tokens)
         ids = self._render(text_or_messages, settings or ChatSettings(), limit).ids

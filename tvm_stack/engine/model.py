@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +19,15 @@ from tvm_stack.engine.chat.template import Message
 from tvm_stack.engine.input_processor import InputProcessor, Prompt, is_chat
 from tvm_stack.engine.keywords import ChatKeywords, Keywords, split_keywords
 from tvm_stack.engine.loop import Engine
+from tvm_stack.engine.media.files import with_files
+from tvm_stack.engine.media.readers import Readers
 from tvm_stack.engine.request import Event, Request
 from tvm_stack.engine.results import Answer, Completion
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.speculator import Drafter
 from tvm_stack.engine.structured.grammar import answer_grammar
 from tvm_stack.errors import GenerationError
-from tvm_stack.runtime.batch import Runner
+from tvm_stack.runtime.batch import MediaRunner, Runner
 
 
 class Stream(Iterator[str]):
@@ -76,10 +78,14 @@ class LanguageModel:
         self.name = name
         self.provenance: Provenance | None = None  # set by loading
         settings = settings or EngineSettings()
+        towers = {modality: tower.info for modality, tower in runner.towers.items()}
+        axes = cast(MediaRunner, runner).rotary_axes if towers else 0
+        readers = Readers(text.media, settings.limits, towers, axes)
         # These two are shared with the server, and are no part of the public interface.
         self._processor = InputProcessor(
-            text, folder, runner.vocab_size, runner.max_context, settings.chat_template
+            text, folder, runner.vocab_size, runner.max_context, settings.chat_template, readers
         )
+        self.modalities = readers.modalities  # what its chats may have beside text
         self.has_chat_template = self._processor.template is not None
         self.drawable_ids = self._processor.tokenizer.known_ids  # an index into a row of logits
         runner.allow(self.drawable_ids)
@@ -111,6 +117,7 @@ class LanguageModel:
 
     def tokenize(self, text: str | Sequence[Message], **settings: Unpack[ChatKeywords]) -> list[int]:
         """The token ids that the model reads for a prompt or for messages."""
+        text = with_files(text, self._processor.readers.limits)
         return self._processor.tokenize(text, split_keywords(settings, not isinstance(text, str))[1])
 
     def logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
@@ -135,12 +142,13 @@ class LanguageModel:
         processor = self._processor
         options, settings, suffix = split_keywords(keywords, chat)
         if chat:
-            task = processor.chat_task(prompt, settings, options)
+            task = processor.chat_task(with_files(prompt, processor.readers.limits), settings, options)
         else:
             grammar = answer_grammar(settings.response_format, settings.structured_outputs)
             task = processor.text_task(prompt, grammar, options, suffix)
         parser = task.new_parser() if task.new_parser else AnswerParser(start=Start.IN_CONTENT)
-        return processor.request(task, processor.plan(options, task)), parser
+        self._engine.check(request := processor.request(task, processor.plan(options, task)))
+        return request, parser
 
     def _wait(self, request: Request, parser: Parser) -> Completion:
         *_, completion = self._events(request, parser, streaming=False)

@@ -1,6 +1,7 @@
 """The routes of a language model."""
 
 from collections.abc import Callable, Coroutine
+from dataclasses import asdict
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -16,13 +17,13 @@ from tvm_stack.server.generation.service import Endpoint, Generation
 from tvm_stack.server.openai import tokens
 from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
 from tvm_stack.server.openai.responses.protocol import STATELESS, ResponsesBody
-from tvm_stack.server.parsing import Fields, parse, read_body
+from tvm_stack.server.parsing import Fields, parse
 from tvm_stack.server.responses import Json, refusing_routes
 from tvm_stack.server.settings import ServerSettings
 
 MAX_TOKENIZER_REQUESTS = 256
 
-_HELD_PER_BYTE = 5  # for each byte of a body: itself, and a packed id, until the answer is read
+_ID_BYTES = 4  # each byte of a text may become a packed id, which is held until the answer is read
 _B = TypeVar("_B", bound=Fields)
 
 
@@ -38,6 +39,14 @@ class LanguageRoutes:
             "max_model_len": model.runner.max_context,
             "has_chat_template": model.has_chat_template,
         }
+        if model.modalities:
+            limits = asdict(model._processor.readers.limits)
+            self.card["input_modalities"] = ["text", *model.modalities]
+            self.card["limits"] = {"max_body": settings.max_body} | {
+                name: limit
+                for name, limit in limits.items()
+                if any(each in name for each in model.modalities)
+            }
         # These have their own queue, so that counting tokens takes no place from a sequence.
         self._tokenizer_admission = Admission(MAX_TOKENIZER_REQUESTS, "tokenizer requests")
 
@@ -93,7 +102,7 @@ class LanguageRoutes:
         self, http: Request, kind: type[_B], convert: Callable[[_B], Json | list[Json]]
     ) -> Response:
         self._tokenizer_admission.check()
-        data = await read_body(http, tokens.MAX_TOKENIZE_BYTES)
+        data = await self.generation.read(http, kind, tokens.MAX_TOKENIZE_BYTES)
 
         def work() -> Json | list[Json]:
             body = parse(data, kind)
@@ -101,9 +110,11 @@ class LanguageRoutes:
             return convert(body)
 
         async def answer(send: Send) -> None:
-            lane = self.generation.lanes.for_bytes(len(data))
+            lane = self.generation.lane_for(data)
             with self._tokenizer_admission.enter():
-                memory_of(http.scope).resize(_HELD_PER_BYTE * len(data))
+                memory_of(http.scope).resize(
+                    len(data) + _ID_BYTES * min(len(data), tokens.MAX_TOKENIZE_BYTES)
+                )
                 value = await lane.run(work)
             await self.generation.writer.write_json(send, value)
 

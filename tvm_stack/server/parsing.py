@@ -44,6 +44,7 @@ class Fields(Part, kw_only=True):
 
     # Known fields that have no bearing on the answer.
     idle: ClassVar[frozenset[str]] = frozenset()
+    takes_files: ClassVar[bool] = False  # pictures or sounds may come in it
 
     model: str = ""
 

@@ -8,7 +8,7 @@ from tvm_stack.errors import TvmStackError
 
 API_KEY_VARIABLE = "TVMSTACK_API_KEY"
 MAX_QUEUE = 256
-MAX_BODY = 64 * 2**20  # bytes of a request to a tensor model
+MAX_BODY = 64 * 2**20  # bytes of a request to a tensor model, or of one with pictures or sounds
 DRAIN_TIMEOUT = 25.0  # seconds; Kubernetes kills a pod 30 seconds after SIGTERM
 LOG_FORMATS = ("text", "json")
 UNLOGGED_PATHS = ("/health", "/metrics", "/v2/health/live", "/v2/health/ready")

@@ -1,6 +1,7 @@
 """How many pictures and sounds a request may have, and how large."""
 
 from dataclasses import dataclass, fields
+from typing import TypedDict
 
 from tvm_stack.errors import RequestError
 
@@ -28,6 +29,15 @@ class MediaLimits:
             value, most = getattr(self, name), _MOST.get(name, 2**32)
             if type(value) is not int or not 0 <= value <= most:
                 raise RequestError(f"{name} must be from 0 to {most}, but is {value!r:.40}.", name)
+
+
+class LimitKeywords(TypedDict, total=False):
+    max_images: int
+    max_image_bytes: int
+    max_image_pixels: int
+    max_audios: int
+    max_audio_bytes: int
+    max_audio_seconds: int
 
 
 def over_limit(found: str, name: str, limit: int, field: str) -> RequestError:

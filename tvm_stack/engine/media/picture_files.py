@@ -60,7 +60,7 @@ def decoded(picture: Image, field: str) -> Image:
 
     with _refusing(field):
         picture.load()
-        turn = _TURNS.get(picture.getexif().get(_ORIENTATION, 1))
+        turn = _turn(picture)
         if picture.mode.startswith("I;16"):  # Pillow would clip it
             wide = np.asarray(picture)
             narrow = (wide >> 8).astype(np.uint8)
@@ -74,6 +74,13 @@ def decoded(picture: Image, field: str) -> Image:
         elif picture.mode != "RGB":
             picture = picture.convert("RGB")
         return picture if turn is None else picture.transpose(Image.Transpose(turn))
+
+
+def _turn(picture: Image) -> int | None:
+    try:
+        return _TURNS.get(picture.getexif().get(_ORIENTATION, 1))
+    except Exception:  # a viewer too shows a picture whose EXIF is damaged as it is stored
+        return None
 
 
 @contextmanager

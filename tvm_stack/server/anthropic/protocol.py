@@ -7,20 +7,21 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from tvm_stack.engine.chat.attachments import Attachment, not_inline
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.engine.options import Options
 from tvm_stack.errors import RequestError
 from tvm_stack.server.anthropic.replies import MessageReply
 from tvm_stack.server.generation.blocks import unpacked
 from tvm_stack.server.generation.body import IDLE, NEUTRAL, ConversationBody
-from tvm_stack.server.generation.history import History, entries, refuse_type, texts_of
+from tvm_stack.server.generation.history import History, entries, pieces_of, refuse_type, texts_of
 from tvm_stack.server.generation.reply import Prepared, Reply
 from tvm_stack.server.parsing import Neutral, Part, convert
 from tvm_stack.server.responses import Json
 
 _BLOCKS = {
     "system": ("text",),
-    "user": ("text", "tool_result"),
+    "user": ("text", "image", "tool_result"),
     "assistant": ("text", "thinking", "tool_use"),
 }
 # Claude Code opens its system prompt with this header. It changes with each request, so in a prompt it would
@@ -36,6 +37,16 @@ class _Message(Part):
 
 class _Text(Part):
     text: str
+
+
+class _Source(Part):
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+    url: str = ""
+
+
+class _Image(Part):
+    source: _Source
 
 
 class _Thought(Part):
@@ -192,6 +203,8 @@ def _add_block(history: History, role: str, block: Json, name: str) -> None:
         refuse_type(name, kind, f"this model reads no such block from the {role}", _BLOCKS[role])
     if kind == "text":
         history.say(role, convert(block, _Text, name).text)
+    elif kind == "image":
+        history.say(role, _picture(block, name))
     elif kind == "thinking":
         thought = convert(block, _Thought, name)
         history.think(thought.thinking or unpacked(thought.signature) or "")
@@ -200,11 +213,21 @@ def _add_block(history: History, role: str, block: Json, name: str) -> None:
         history.call(call.id, call.name, call.input)
     else:
         result = convert(block, _Result, name)
-        text = "\n".join(texts_of(result.content, f"{name}.content", ("text",)))
-        # Templates have no place for the flag.
-        history.result(
-            result.tool_use_id, f"Error: {text}" if result.is_error else text, f"{name}.tool_use_id"
-        )
+        pieces = pieces_of(result.content, f"{name}.content", ("text",), {"image": _picture})
+        if result.is_error:  # templates have no place for the flag
+            text = pieces.pop(0) if pieces and isinstance(pieces[0], str) else ""
+            pieces.insert(0, f"Error: {text}")
+        history.result(result.tool_use_id, pieces, f"{name}.tool_use_id")
+
+
+def _picture(block: Json, name: str) -> Attachment:
+    """Its media_type is not read, since the file says what it is."""
+    source = convert(block, _Image, name).source
+    if source.type == "file":
+        raise not_inline(f"{name} names a stored file", name)
+    return Attachment(
+        "image", source.data if source.type == "base64" else source.url, name, source.type == "url"
+    )
 
 
 def _function(tool: _Tool) -> Json:

@@ -194,6 +194,8 @@ class Body(Fields, kw_only=True):
 class ConversationBody(Body, kw_only=True):
     """A body that asks for the assistant's next turn."""
 
+    takes_files: ClassVar[bool] = True
+
     def conversation(self) -> tuple[list[Json], ChatSettings]:
         """The messages and the settings, in the shapes of chat completions."""
         raise NotImplementedError

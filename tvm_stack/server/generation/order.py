@@ -31,6 +31,7 @@ class Order:
         self._processor, self._model_name = processor, model_name
         self._prompts: list[Prompt] = []
         self._n, self._streaming = 1, False
+        self._file_bytes = 0  # of `held_bytes`; the limit on a body bounds these
 
     @property
     def has_grammar(self) -> bool:
@@ -88,10 +89,12 @@ class Order:
         scores = 0 if alternatives is None else SCORE_BYTES * (1 + alternatives)
         shared = _TOKEN_BYTES * len(task.ids) + (sum(map(sys.getsizeof, echo)) if echo else 0)
         self.held_bytes += shared + self._n * (_SEQUENCE_BYTES + (_TOKEN_BYTES + scores) * len(task.ids))
+        self.held_bytes += task.file_bytes
+        self._file_bytes += task.file_bytes
         self._check_size(task.field)
 
     def _check_size(self, field: str) -> None:
-        if self.held_bytes > HELD_BYTES:  # not a 429: no wait would help
+        if self.held_bytes - self._file_bytes > HELD_BYTES:  # not a 429: no wait would help
             raise RequestError(
                 f"The request's prompts, choices, logprobs and schemas would take more than {HELD_BYTES} "
                 "bytes of the server's memory, which is the limit. Split it into several requests.",

@@ -16,7 +16,7 @@ from tvm_stack.server.generation.relay import Relay
 from tvm_stack.server.generation.reply import GENERATED_BYTES, Reply
 from tvm_stack.server.lanes import Lane, Lanes
 from tvm_stack.server.metrics import Metrics
-from tvm_stack.server.parsing import parse, read_body
+from tvm_stack.server.parsing import MAX_BODY_BYTES, Fields, parse, read_body
 from tvm_stack.server.pieces import Writer
 from tvm_stack.server.responses import StatusError
 from tvm_stack.server.settings import ServerSettings
@@ -34,6 +34,8 @@ class Generation:
         self.default_temperature = self._processor.generation_defaults.get("temperature", DEFAULT_TEMPERATURE)
         self.lanes, self.writer = Lanes(), Writer()
         self._grammar_lane = Lane(yields=True)  # a short schema can be slow to compile
+        self._media_lane = Lane(yields=False)  # and a small file slow to decode
+        self._max_body = settings.max_body if model.modalities else None
         self._processor.grammars.prepare()  # now, since it would pause every stream
         self._name = name
         self._check_name = check_name
@@ -46,6 +48,17 @@ class Generation:
         self._exchanges: dict[Exchange, Ticket] = {}  # with the bytes that each holds
         # Sequences that fit in the KV cache are never ended for the sake of their own tokens.
         self._most_held = HELD_BYTES + GENERATED_BYTES * model.runner.num_pages * model.runner.page_size
+        self._most_held += 2 * (self._max_body or 0)
+
+    async def read(self, http: Request, kind: type[Fields], text_limit: int = MAX_BODY_BYTES) -> bytes:
+        """A body that may have pictures or sounds has the limit of --max-body."""
+        if self._max_body and kind.takes_files:
+            return await read_body(http, self._max_body, "Send less, or raise --max-body")
+        return await read_body(http, text_limit)
+
+    def lane_for(self, body: bytes) -> Lane:
+        has_files = self._max_body and (b"base64" in body or b"input_audio" in body)
+        return self._media_lane if has_files else self.lanes.for_bytes(len(body))
 
     def abort(self, message: str) -> None:
         """End every running and queued request with a 503."""
@@ -70,13 +83,13 @@ class Generation:
         # No place is taken yet, or clients that upload slowly could fill the queue.
         if int(http.headers.get("content-length", 0)) > _SMALL_BYTES:
             self._admission.check()
-        upload = [await read_body(http)]  # a list, so that the bytes can be let go
+        upload = [await self.read(http, kind)]  # a list, so that the bytes can be let go
         await until_hangup(receive, self._run(kind, upload, memory_of(scope), arrival, send))
 
     async def _run(
         self, kind: type[Body], upload: list[bytes], memory: Ticket, arrival: float, send: Send
     ) -> None:
-        lane = self.lanes.for_bytes(len(upload[0]))
+        lane = self.lane_for(upload[0])
         body = self._parse(kind, upload.pop()) if len(upload[0]) <= _SMALL_BYTES else None
         full = self._admission.taken >= self._admission.capacity
         admission = (

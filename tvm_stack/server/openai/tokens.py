@@ -19,6 +19,7 @@ _BATCH = 1024  # tokens that are written at once
 
 class TokenizeBody(Fields, kw_only=True):
     neutral: ClassVar[Neutral] = PROMPT_NEUTRAL | {"parse_special": (True,), "return_token_strs": (False,)}
+    takes_files: ClassVar[bool] = True
 
     # vLLM's fields
     prompt: str | None = None
@@ -51,7 +52,11 @@ def tokenize(processor: InputProcessor, body: TokenizeBody, max_context: int) ->
     if body.messages is None:
         # Each shape keeps its own server's default.
         special = body.prompt is not None if special is None else special
-        ids = processor.tokenize(body.prompt or body.content or "", add_special_tokens=special)
+        if len((text := body.prompt or body.content or "").encode()) > MAX_TOKENIZE_BYTES:
+            raise RequestError(
+                f"{given[0]} is over the limit of {MAX_TOKENIZE_BYTES} bytes. Send less.", given[0]
+            )
+        ids = processor.tokenize(text, add_special_tokens=special)
     elif special:
         raise RequestError(
             "add_special_tokens is true, but with messages the chat template writes the special tokens. "
@@ -66,7 +71,7 @@ def tokenize(processor: InputProcessor, body: TokenizeBody, max_context: int) ->
             continue_final_message=body.continue_final_message,
             reasoning_effort=body.reasoning_effort,
         )
-        ids = processor.tokenize(body.messages, settings)
+        ids = processor.tokenize(body.messages, settings, limit=MAX_TOKENIZE_BYTES)
     packed = array("i", ids)
     tokens = (_with_piece(processor, token) for token in packed) if body.with_pieces else packed
     return {"tokens": Later(tokens, _BATCH), "count": len(ids), "max_model_len": max_context}
@@ -97,7 +102,7 @@ def _prompt_ids(processor: InputProcessor, body: ConversationBody) -> list[int]:
     """They may be more than the context holds."""
     with respelled(body.spellings()):
         if body.truncate_prompt_tokens is None:
-            return processor.tokenize(*body.conversation())
+            return processor.tokenize(*body.conversation(), limit=MAX_TOKENIZE_BYTES)
         return next(body.prompts(processor, body.options())).task.ids
 
 

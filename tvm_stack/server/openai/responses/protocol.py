@@ -6,12 +6,13 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from tvm_stack.engine.chat.attachments import Attachment, not_inline
 from tvm_stack.engine.chat.template import ChatSettings
 from tvm_stack.engine.options import Options
 from tvm_stack.errors import RequestError
 from tvm_stack.server.generation.blocks import unpacked
 from tvm_stack.server.generation.body import IDLE, NEUTRAL, ConversationBody, with_verbosity
-from tvm_stack.server.generation.history import History, entries, refuse_type, texts_of
+from tvm_stack.server.generation.history import History, Piece, entries, pieces_of, refuse_type, texts_of
 from tvm_stack.server.generation.reply import Prepared, Reply
 from tvm_stack.server.openai.responses.replies import ResponseReply
 from tvm_stack.server.parsing import Neutral, Part, convert
@@ -27,6 +28,19 @@ _HOSTED = "this server runs no tools, and its model calls only functions"
 class _Message(Part):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Json]
+
+
+class _Image(Part):
+    image_url: str = ""
+    file_id: str = ""
+
+
+class _SoundFile(Part):
+    data: str
+
+
+class _Sound(Part):
+    input_audio: _SoundFile
 
 
 class _Thought(Part):
@@ -194,7 +208,7 @@ def _add_item(history: History, item: Json, name: str) -> None:
     match item.get("type") or ("item_reference" if item.keys() - {"type"} == {"id"} else "message"):
         case "message":
             message = convert(item, _Message, name)
-            history.say(message.role, "\n".join(texts_of(message.content, f"{name}.content", _TEXTS)))
+            history.say(message.role, *_pieces(message.content, f"{name}.content"))
         case "reasoning":
             history.think(_reasoning_of(convert(item, _Thought, name), name))
         case "function_call":
@@ -202,14 +216,27 @@ def _add_item(history: History, item: Json, name: str) -> None:
             history.call(call.call_id, call.name, call.arguments)
         case "function_call_output":
             result = convert(item, _Result, name)
-            text = "\n".join(texts_of(result.output, f"{name}.output", _TEXTS))
-            history.result(result.call_id, text, f"{name}.call_id")
+            history.result(result.call_id, _pieces(result.output, f"{name}.output"), f"{name}.call_id")
         case "item_reference":
             raise RequestError(
                 f"{name} is an item_reference, but {STATELESS}, as clients do with store set to false.", name
             )
         case kind:
             refuse_type(name, kind, _HOSTED, _ITEMS)
+
+
+def _pieces(content: str | list[Json], name: str) -> list[Piece]:
+    return pieces_of(content, name, _TEXTS, {"input_image": _picture, "input_audio": _sound})
+
+
+def _picture(part: Json, name: str) -> Attachment:
+    if (image := convert(part, _Image, name)).file_id:
+        raise not_inline(f"{name} names a stored file", name)
+    return Attachment("image", image.image_url, name, is_url=True)
+
+
+def _sound(part: Json, name: str) -> Attachment:
+    return Attachment("audio", convert(part, _Sound, name).input_audio.data, name)
 
 
 def _reasoning_of(thought: _Thought, name: str) -> str:
