@@ -62,5 +62,9 @@ class FormatError(GenerationError):
 
 
 def first_line(error: BaseException) -> str:
-    """Gives the first line of another library's error, for a message of ours."""
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
+    """Gives the first line of another library's error for a message of ours, with what a colon announces."""
+    line, _, rest = str(error).strip().partition("\n")
+    if line.rstrip().endswith(":"):
+        line = line.rstrip() + " " + rest.strip().partition("\n")[0].partition(". ")[0]
+    line = line.rstrip(".: ")
+    return (line if len(line) <= 300 else line[:297] + "...") or type(error).__name__
