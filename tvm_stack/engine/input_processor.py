@@ -23,6 +23,7 @@ from tvm_stack.engine.chat.tools import Toolbox, toolbox
 from tvm_stack.engine.media.attached import Attached, after_cut, encode_with
 from tvm_stack.engine.media.item import Media
 from tvm_stack.engine.media.readers import Readers
+from tvm_stack.engine.media.source_text import text_source
 from tvm_stack.engine.options import Options, SamplingParams, resolve
 from tvm_stack.engine.request import FIRST_MASK_SECONDS, Request
 from tvm_stack.engine.sampling.logits_processor import LogitsProcessor
@@ -92,8 +93,12 @@ class InputProcessor:
         max_context: int,
         chat_template: str | None = None,
         readers: Readers | None = None,
+        max_source: int = 0,
     ) -> None:
-        """`chat_template` is a source that takes the place of the artifact's templates."""
+        """`chat_template` is a source that takes the place of the artifact's templates.
+
+        With `max_source`, an encoder reads a prompt of up to so many tokens, and the context is the answer's.
+        """
         self.tokenizer = load_tokenizer(text, folder, vocab_size)
         self.template, self.tool_template = load_templates(
             text, folder, self.tokenizer, max_context, chat_template
@@ -105,7 +110,8 @@ class InputProcessor:
         self._rules, self._no_rules = Rules(text.generation_rules), Rules(GenerationRules())
         self._text = text
         self._vocab_size = vocab_size
-        self._max_context = max_context
+        self._max_context, self._max_source = max_context, max_source
+        self._max_prompt = max_source or max_context
         self._end_ids = frozenset(text.end_token_ids)
         self._hidden_ids = self._end_ids | self.tokenizer.special_ids
         self._hidden_by_markup: dict[Markup, frozenset[int]] = {}
@@ -148,9 +154,9 @@ class InputProcessor:
                 )
             prompt, ends = infill(prompt, suffix, self.tokenizer.added_tokens)
         if isinstance(prompt, str):
-            if kept and len(prompt) > longest_prompt(self._max_context):
+            if kept and len(prompt) > longest_prompt(self._max_prompt):
                 raise self._too_long(f"{len(prompt)} characters", "prompt")
-            limit = np.inf if kept else self._max_context
+            limit = np.inf if kept else self._max_prompt
             ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, limit) if prompt else []
         else:
             ids = _token_ids(prompt, "prompt", "text or a list of token ids")
@@ -167,8 +173,11 @@ class InputProcessor:
         """The task of writing the assistant's next turn."""
         kept = self._kept(options)
         template, tools, chat, prompt, whole, media = self._render(
-            messages, settings, np.inf if kept else self._max_context
+            messages, settings, np.inf if kept else self._max_prompt
         )
+        if self._max_source and settings.continue_final_message:
+            name = "continue_final_message"
+            raise RequestError(f"An encoder-decoder starts each answer anew. Leave out {name}.", name)
         markup, start = template.format.markup, template.start(prompt, chat)
         markup = markup if tools else structs.replace(markup, calls=())
         grammar = answer_grammar(settings.response_format, settings.structured_outputs, markup, start, tools)
@@ -211,10 +220,12 @@ class InputProcessor:
 
     def request(self, task: Task, plan: Plan, choice: int = 0) -> Request:
         """Each choice of a prompt has a random stream of its own."""
+        source = task.ids if self._text.decoder_start is not None and not task.media else []
+        task = self._answering(task, plan) if source else task
         params, ids, ends = plan.params, task.ids, self._end_ids | task.ends
         most = self._most_tokens(task, plan)
         stops, budget = ends | params.stop_token_ids, self._thinking_budget(task, plan)
-        processor = LogitsProcessor(params, ids, most, stops, plan.rules, plan.grammar, budget)
+        processor = LogitsProcessor(params, ids, most, stops, plan.rules, plan.grammar, budget, source)
         sampler = Sampler(params, self.tokenizer.known_ids, processor, choice)
         detokenizer = Detokenizer(self.tokenizer, plan.hidden, task.starts_text)
         if task.grammar and (outlines := task.grammar.outlines):
@@ -222,7 +233,22 @@ class InputProcessor:
             detokenizer = DistinctDetokenizer(self.tokenizer, plan.hidden, task.starts_text, outlines, parser)
         request = Request(ids, params, most, ends, sampler, detokenizer, plan.stops, task.media)
         request.mask_seconds = FIRST_MASK_SECONDS if plan.grammar else 0
+        request.given = source or ids
         return request
+
+    def continuation(self, ids: Sequence[int], source: Prompt | Media | None, options: Options) -> Request:
+        """The request to go on from token ids. An encoder-decoder's are the start of its answer to `source`."""
+        if (source is None) != (self._text.decoder_start is None):
+            raise RequestError("An encoder-decoder needs `source`, and no other model takes it.", "source")
+        if source is None:
+            return self.completion(ids, options)
+        ids = _token_ids(ids, "token_ids", "a list of token ids")
+        if not 0 < len(ids) <= self._max_context:
+            raise RequestError(f"token_ids must have 1 to {self._max_context} tokens.", "token_ids")
+        self._check_ids(ids, "token_ids", "token_ids")
+        item = source if isinstance(source, Media) else self._source_of(self.text_task(source))
+        task = Task(ids, "token_ids", True, self._hidden_ids, media=[item])
+        return self.request(task, self.plan(options, task))
 
     def completion(
         self, prompt: Prompt, options: Options, response_format: Mapping[str, Any] | None = None
@@ -235,6 +261,24 @@ class InputProcessor:
     ) -> Request:
         task = self.chat_task(messages, settings or ChatSettings(), options)
         return self.request(task, self.plan(options, task))
+
+    def _answering(self, task: Task, plan: Plan) -> Task:
+        """An encoder-decoder's decoder begins with its start token, and reads the prompt as its source."""
+        if plan.params.prompt_logprobs is not None:
+            raise RequestError(
+                "An encoder reads this model's prompt, whose tokens therefore have no logprobs. "
+                "Leave out prompt_logprobs, or echo.",
+                "prompt_logprobs",
+            )
+        assert self._text.decoder_start is not None
+        return replace(task, ids=[self._text.decoder_start], starts_text=True, media=[self._source_of(task)])
+
+    def _source_of(self, task: Task) -> Media:
+        if not self._max_source:
+            raise RequestError(
+                "This model transcribes sound, and continues no text. Give it a sound.", task.field
+            )
+        return text_source(task.ids)
 
     def _render(self, messages: Sequence[Message], settings: ChatSettings, limit: float) -> _Rendered:
         """The ids may stop a little past `limit`."""
@@ -327,6 +371,8 @@ class InputProcessor:
         params = resolve(options, self.generation_defaults)
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens
+        if self._max_source:
+            return self._max_source
         room = 1 if params.max_tokens is None else params.max_tokens
         if room >= self._max_context:
             raise RequestError(
@@ -346,7 +392,7 @@ class InputProcessor:
         """Unless `whole`, tokenizing may have stopped once the context was full."""
         if not ids:
             raise RequestError("The prompt is empty; it needs at least one token.", field)
-        if len(ids) > self._max_context:
+        if len(ids) > self._max_prompt:
             raise self._too_long(f"{len(ids)} tokens" if whole else f"{len(ids)} tokens or more", field)
         self._check_ids(ids, "The prompt", field)
         return ids if len(ids) <= _SHORT_PROMPT else list(map(self._every_id.__getitem__, ids))
@@ -394,7 +440,7 @@ class InputProcessor:
                 )
 
     def _too_long(self, size: str, field: str) -> RequestError:
-        return too_long(size, self._max_context, field)
+        return too_long(size, self._max_prompt, field, shared=not self._max_source)
 
 
 def _token_ids(prompt: Any, field: str, wanted: str) -> list[int]:

@@ -20,6 +20,7 @@ from tvm_stack.engine.input_processor import InputProcessor, Prompt, is_chat
 from tvm_stack.engine.keywords import ChatKeywords, Keywords, split_keywords
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.media.files import with_files
+from tvm_stack.engine.media.item import Media
 from tvm_stack.engine.media.readers import Readers
 from tvm_stack.engine.request import Event, Request
 from tvm_stack.engine.results import Answer, Completion
@@ -80,10 +81,11 @@ class LanguageModel:
         settings = settings or EngineSettings()
         towers = {modality: tower.info for modality, tower in runner.towers.items()}
         axes = cast(MediaRunner, runner).rotary_axes if towers else 0
+        source = cast(MediaRunner, runner).max_source if "text" in towers else 0
         readers = Readers(text.media, settings.limits, towers, axes)
         # These two are shared with the server, and are no part of the public interface.
         self._processor = InputProcessor(
-            text, folder, runner.vocab_size, runner.max_context, settings.chat_template, readers
+            text, folder, runner.vocab_size, runner.max_context, settings.chat_template, readers, source
         )
         self.modalities = readers.modalities  # what its chats may have beside text
         self.has_chat_template = self._processor.template is not None
@@ -120,9 +122,12 @@ class LanguageModel:
         text = with_files(text, self._processor.readers.limits)
         return self._processor.tokenize(text, split_keywords(settings, not isinstance(text, str))[1])
 
-    def logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
-        """[len(token_ids), vocab_size]; row i is the distribution of the token after token i."""
-        request = self._processor.completion(token_ids, {"max_tokens": 0})
+    def logprobs(self, token_ids: Sequence[int], source: Prompt | Media | None = None) -> NDArray[np.float32]:
+        """[len(token_ids), vocab_size]; row i is the distribution of the token after token i.
+
+        For an encoder-decoder, they are its answer to the prompt `source`, from its start token on.
+        """
+        request = self._processor.continuation(token_ids, source, {"max_tokens": 0})
         out = np.empty((len(request.prompt), self.runner.vocab_size), np.float32)
         request.record_distributions(out)
         self._wait(request, AnswerParser())

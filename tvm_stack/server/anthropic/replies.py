@@ -93,7 +93,7 @@ class MessageReply(BlockReply):
     def _usage(self, completion: Completion | None) -> Json:
         cached = self._request.cached_tokens or 0
         usage: Json = {
-            "input_tokens": len(self._request.prompt) - cached,  # Anthropic's counts add up to the prompt
+            "input_tokens": len(self._request.given) - cached,  # Anthropic's counts add up to the prompt
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": len(completion.token_ids) if completion else 0,

@@ -41,7 +41,7 @@ class ChoicesReply(Reply):
             "model": prepared.model,
         }
         self._firsts = self.requests[:: form.n]  # a prompt counts once, as its first choice found it
-        self._prompt_tokens = sum(len(request.prompt) for request in self._firsts)
+        self._prompt_tokens = sum(len(request.given) for request in self._firsts)
         self._generated = [0] * len(choices)
         self._unfinished = len(choices)
 
