@@ -71,6 +71,10 @@ LOADING = f"""{DEVICE}
 --max-pause       50            FR
 --draft           ngram         FR
 """
+LIMITS = "".join(
+    f"--max-{name} 1 RR\n"  # neither model takes pictures or sounds
+    for name in ("images", "image-bytes", "image-pixels", "audios", "audio-bytes", "audio-seconds")
+)
 COMMANDS = {
     "build": BUILD,
     "run": re.sub(r"(?m)(?<= [FR])[FR]\b", ".", LOADING)
@@ -84,6 +88,7 @@ COMMANDS = {
 --chat-template  a.jinja  F.
 """,
     "serve": LOADING
+    + LIMITS
     + """
 --host               127.0.0.1  ff
 --port               0          ff
@@ -162,7 +167,7 @@ COMMANDS = {
 # The commands pass their options on to these functions, under these names or their own.
 FUNCTIONS = {"build": "build", "load": "serve", "tune": "tune", "bundle": "bundle"}
 RENAMED = {"path": "artifact", "autotune": "no_autotune"}
-ONLY_IN_PYTHON = {"progress", "dynamic_shapes"}
+ONLY_IN_PYTHON = {"progress", "dynamic_shapes", "limits"}  # each of the last is a flag
 VARIABLES = {
     "TVMSTACK_API_KEY": "serve's --api-key",
     "TVMSTACK_AUTOTUNE": "on or off; anything else is refused",

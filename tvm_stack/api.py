@@ -7,11 +7,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tvm_stack.artifact.keys import Keys, Trust, trusted_keys
 from tvm_stack.artifact.watch import watching
 from tvm_stack.bundling.layout import refuse_in_bundle, running_bundle
+from tvm_stack.engine.media.limits import LimitKeywords, MediaLimits
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.errors import BuildError, RequestError, TrustError, TvmStackError
 
@@ -240,6 +241,7 @@ def load(
     autotune: bool = True,
     progress: bool = False,
     trust: Trust | None = None,
+    **limits: Unpack[LimitKeywords],
 ) -> Any:
     """Check an artifact and put it on a device: auto, cpu, cuda, rocm, vulkan, a target's name, or KIND:N.
 
@@ -253,6 +255,7 @@ def load(
     `pooling` is mean, cls, last or max, for a text encoder whose checkpoint does not state its own.
     `chat_template` is a file of Jinja, to use in place of the model's own template.
     `deterministic` makes a GPU give a request the same bits in any batch, as a CPU always does.
+    `limits` bound pictures and sounds, such as `max_images=4` or `max_image_pixels=10**7`.
 
     The first load on a device checks the kernels there, and times their variants. `autotune=False` skips the
     timing, and `progress` shows that work on stderr.
@@ -269,7 +272,9 @@ def load(
 
     _check_switches(RequestError, deterministic=deterministic, autotune=autotune, progress=progress)
     template = None if chat_template is None else read_template(Path(chat_template))
-    settings = EngineSettings(max_batch, batch_wait, step_tokens, max_pause, pooling, template)
+    settings = EngineSettings(
+        max_batch, batch_wait, step_tokens, max_pause, pooling, template, MediaLimits(**limits)
+    )
     options = LoadOptions(
         device,
         threads,

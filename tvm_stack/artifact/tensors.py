@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tvm_stack.artifact.classifier import ClassifierInfo
 from tvm_stack.artifact.conditions import Term, names_in
 from tvm_stack.artifact.text import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
 from tvm_stack.formats import Count
@@ -95,6 +96,7 @@ class TensorInfo(msgspec.Struct, frozen=True):
     encoder: EncoderInfo | None = None
     conditions: tuple[Term, ...] = ()  # on the dimensions, beyond their ranges
     checks: tuple[ValueCheck, ...] = ()  # for each, `main` gives one more result after the outputs
+    classifier: ClassifierInfo | None = None
 
     def dimension(self, name: str) -> Dimension:
         return next((found for found in self.dimensions if found.name == name), Dimension(name))

@@ -49,7 +49,8 @@ UNUSED = (
 
 def decoders_for(manifest: Manifest) -> list[str]:
     """The packages beyond RUN_SIDE that a model needs."""
-    return [*PICTURES * ("image" in manifest.towers), *SOUND * ("audio" in manifest.towers)]
+    pictures = "image" in manifest.towers if manifest.generates else bool(manifest.tensors.classifier)
+    return [*PICTURES * pictures, *SOUND * ("audio" in manifest.towers)]
 
 
 def find_packages(roots: Iterable[str], platform: Platform, downloads: Path) -> dict[str, Distribution]:

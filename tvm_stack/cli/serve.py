@@ -23,6 +23,7 @@ from tvm_stack.cli.common import (
     was_given,
 )
 from tvm_stack.cli.config import config_option
+from tvm_stack.cli.limits import bounded_in, limit_options, refuse_idle_limits
 from tvm_stack.engine.settings import POOLINGS
 from tvm_stack.errors import TvmStackError
 from tvm_stack.server.settings import (
@@ -71,7 +72,7 @@ _TENSOR_ONLY = ("max_body", "pooling")
     default=MAX_BODY // 2**20,
     show_default=True,
     metavar="MIB",
-    help="The largest request to a tensor model.",
+    help="The largest request to a tensor model, or with pictures or sounds.",
 )
 @click.option(
     "--pooling", type=click.Choice(POOLINGS), help="For a text encoder whose checkpoint does not state one."
@@ -116,6 +117,7 @@ _TENSOR_ONLY = ("max_body", "pooling")
     metavar="PATH,...",
     help="Log only the failures of these paths. Default: the health checks and /metrics.",
 )
+@limit_options
 def serve(
     host: str,
     port: int,
@@ -218,10 +220,12 @@ def _checked(settings: ServerSettings, folders: Sequence[Path]) -> ServerSetting
     manifests = list(map(read_manifest, folders))
     if len({manifest.generates for manifest in manifests}) == 1:
         tensors = not manifests[0].generates
-        if flags := _given(_LANGUAGE_ONLY if tensors else _TENSOR_ONLY):
+        takes_files = any(manifest.towers.keys() - {"text"} for manifest in manifests)
+        if flags := _given(_LANGUAGE_ONLY if tensors else ["pooling"] if takes_files else _TENSOR_ONLY):
             this, other = ("tensor", "language") if tensors else ("language", "tensor")
             found = f"This is a {this} model" if len(folders) == 1 else f"These are {this} models"
             raise TvmStackError(f"{found}, and only a {other} model takes {flags}. Leave that out.")
+    refuse_idle_limits([modality for manifest in manifests for modality in bounded_in(manifest)])
     names = settings.names_for(distinct_names(folders, manifests))
     return replace(settings, served_model_name=tuple(names)) if len(names) > 1 else settings
 
@@ -243,7 +247,7 @@ def _describe(app: "App") -> None:
 
 def _announcement(app: "App", url: str) -> str:
     """One line, with the paths that clients take as their base."""
-    paths = [path for served in app.served for path in served.paths]
+    paths = [path for served in app.served for path in served.paths if path.startswith("/v")]
     tensors = [quote(path.removesuffix("/infer")) for path in paths if path.startswith("/v2/")]
     bases = tensors if len(app.served) == 1 else ["/v2"] * bool(tensors)
     bases += ["/v1"] * (len(tensors) < len(paths))

@@ -73,13 +73,8 @@ def several_loads(
         if not manifest.generates:
             pooling = settings.pooling if _lacks_pooling(manifest) else None
             plain = msgspec.structs.replace(options, max_context=None, cpu_offload_gb=None, step_tokens=None)
-            return Load(
-                folder,
-                manifest,
-                plain,
-                EngineSettings(settings.max_batch, settings.batch_wait, pooling=pooling),
-                None,
-            )
+            own = replace(settings, step_tokens=None, max_pause=None, chat_template=None, pooling=pooling)
+            return Load(folder, manifest, plain, own, None)
         context, is_meant = options.max_context, any(manifest is each for each in decoders)
         if context and context <= longest:  # otherwise it suits none, as loading will say
             context = min(context, manifest.model.max_context)

@@ -68,6 +68,8 @@ backend replicas
     acl text path /v1/chat/completions /v1/completions /v1/responses /v1/messages
     http-request wait-for-body time 1s if text
     http-request set-var(txn.name) req.body,bytes(0,256) if text
+    # The files of pictures begin alike.
+    http-request set-var(txn.name) req.body,bytes(0,8192) if text {{ req.body_size gt 32768 }}
     http-request set-var(txn.name) req.body,json_query('$.prompt'),bytes(0,256) if text
     http-request set-var(txn.name) req.body,json_query('$.input') if text
 {first_messages}

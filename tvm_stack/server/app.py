@@ -51,7 +51,9 @@ class App:
             first = served[0].model
             assert isinstance(first, TensorModel)
             page, calls = tensor_page(served[0].name, first.info, settings.api_key is not None), []
-        only_text = all(isinstance(each.service, LanguageRoutes) for each in served)
+        only_text = all(
+            isinstance(each.model, LanguageModel) and not each.model.runner.towers for each in served
+        )
         held = HELD_BYTES if only_text else max(HELD_BYTES, 2 * settings.max_body)
 
         routes = [

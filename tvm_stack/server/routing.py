@@ -58,6 +58,7 @@ _PATHS = {
     "/v1/completions": _Path("a language model"),
     "/v1/completions/render": _Path("a language model", MAX_TOKENIZE_BYTES),
     **dict.fromkeys(("/tokenize", "/detokenize"), _TOKENS),
+    "/classify": _Path("an image classifier", None),
     "/v1/embeddings": _Path("a sentence encoder"),
     **dict.fromkeys(RERANK_PATHS, _Path("a reranker")),
     **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), _Path("a speech model", None)),
@@ -108,6 +109,9 @@ class _Dispatch:
     ) -> None:
         self._path, self._kind, self._models = path, _PATHS.get(path), models
         self._directory, self._lanes, self._max_body = directory, lanes, settings.max_body
+        takes_files = any("input_modalities" in each.service.card for each in models)
+        if self._kind and takes_files and (self._kind.chats or path == "/tokenize"):
+            self._kind = self._kind._replace(limit=None)
         chatting = (each for each in models if each.service.card.get("has_chat_template"))
         self._default = next(chatting, models[0]) if self._kind and self._kind.chats else models[0]
 
@@ -115,6 +119,7 @@ class _Dispatch:
         name = scope["path_params"].get("name", "")
         if self._kind and len(self._models) > 1:
             name, receive = await self._read_name(self._kind, Request(scope, receive))
+            name = name or Request(scope).query_params.get("model", "")  # for a body that is a file
         named = self._directory.get(name)
         model = named if named and named in self._models else self._default
         if self._directory.several:

@@ -24,6 +24,7 @@ _KINDS = {
     "/v1/completions": "a language model",
     "/v1/rerank": "a reranker",
     "/v1/embeddings": "a sentence encoder",
+    "/classify": "an image classifier",
     "/v2/models/{name:path}/infer": "a tensor model",
 }
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tvm_stack.artifact.provenance import Provenance
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.settings import POOLINGS, EngineSettings
+from tvm_stack.engine.tensor.classifier import TOP_K, Classifier, Label, check_top_k
 from tvm_stack.engine.tensor.encoder import Encoder, Text, in_order
 from tvm_stack.engine.tensor.inputs import Array, check_inputs
 from tvm_stack.engine.tensor.jobs import Job, Rows
@@ -53,6 +54,7 @@ class TensorModel:
         self._reranker = Reranker(self.info, folder, self._engine) if encoder and encoder.pairs else None
         self._encoder = Encoder(self.info, folder, self._engine) if encoder and not encoder.pairs else None
         self._reader = self._encoder or self._reranker
+        self._classifier = Classifier(info, info.classifier, settings.limits) if info.classifier else None
         self._no_encoder = (  # the reason, if there is no encoder
             f"{name} is a reranker, which scores documents against a query and gives no embeddings."
             if self._reranker
@@ -120,6 +122,14 @@ class TensorModel:
         if self._reader is None:
             raise RequestError(self._no_encoder, "text")
         return self._reader.text.tokenize(text, framed=True)
+
+    def classify(self, picture: Any, *, top_k: int = TOP_K) -> list[Label]:
+        """The likeliest labels, for a path, a file's bytes or a PIL image."""
+        if (classifier := self._classifier) is None:
+            raise RequestError(f"{self.name} is not an image classifier. For tensors, use `run`.", "picture")
+        check_top_k(top_k)
+        (outputs,) = self._engine.wait([self._job(classifier.inputs(*classifier.given(picture)))])
+        return classifier.likeliest(classifier.probabilities(outputs), top_k)
 
     def close(self) -> None:
         """Free the device. Waiting and later requests raise `GenerationError`."""

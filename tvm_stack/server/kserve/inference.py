@@ -21,6 +21,7 @@ from tvm_stack.engine.tensor.jobs import Job
 from tvm_stack.engine.tensor.loop import Pace
 from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.errors import GenerationError, RequestError
+from tvm_stack.server import classify
 from tvm_stack.server.admission import Admission, Ticket, memory_of
 from tvm_stack.server.generation.exchange import until_hangup
 from tvm_stack.server.kserve import protocol as tensor_protocol
@@ -65,6 +66,8 @@ class Inference:
         self._open: set[asyncio.Task[Any]] = set()
         self._aborted: str | None = None
         self._lanes, self._writer = Lanes(), Writer()
+        # A small file makes a large input, so only a batch of pictures is decoded ahead.
+        self._prepared = asyncio.Semaphore(self._engine.max_batch)
         self._engine.pace = Pace(STEP_SECONDS)
 
     def abort(self, message: str) -> None:
@@ -89,6 +92,9 @@ class Inference:
     async def detokenize(self, http: Request) -> Response:
         work = partial(self._convert, DetokenizeBody, encoder_tokens.detokenize)
         return await self._admit(http, min(MAX_TOKENIZE_BYTES, self._max_body), work)
+
+    async def classify(self, http: Request) -> Response:
+        return await self._admit(http, self._max_body, partial(self._classify, http))
 
     async def _admit(self, http: Request, limit: int, work: _Work) -> Response:
         arrival = time.perf_counter()
@@ -211,6 +217,29 @@ class Inference:
     def _text_lane(self, body: Body, encoder: Encoder) -> Lane | None:
         work = len(body) + _TEXT_BYTES * body.count(b",", 0, 2**20)
         return None if work <= _INLINE_TEXT_BYTES and encoder.never_waits else self._lanes.for_bytes(work)
+
+    async def _classify(self, http: Request, body: list[Body], memory: Ticket) -> Response:
+        classifier = self._model._classifier
+        assert classifier is not None
+        lane = self._lanes.for_bytes(_EXPANSION * len(body[0]))
+        details = http.headers.get("content-type", ""), http.query_params, classifier.limits
+        question = await lane.run(lambda: classify.read_request(bytes(body.pop()), *details))
+        self._check_name(question.model)
+
+        async def probabilities(content: bytes, field: str) -> Array:
+            async with self._prepared:
+                inputs = await lane.run(classifier.inputs, content, field)
+                (outputs,) = await self._run([self._model._job(inputs)])
+            return classifier.probabilities(outputs)
+
+        tasks = [asyncio.create_task(probabilities(*file)) for file in question.files]
+        try:
+            rows = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        memory.count(size := sum(row.nbytes for row in rows))
+        return self._response(classify.write_response(self._name, classifier, rows, question.top_k), 3 * size)
 
     def _lane(self, size: int) -> Lane | None:
         return self._lanes.for_bytes(size) if size > _INLINE_BYTES else None

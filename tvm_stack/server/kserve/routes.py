@@ -59,6 +59,8 @@ class TensorRoutes:
             for start in ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"):
                 self.routes.append(Route(start + end, handler, methods=methods))
 
+        if model.info.classifier:
+            self.routes.append(Route("/classify", inference.classify, methods=["POST"]))
         texts = {"/tokenize": inference.tokenize, "/detokenize": inference.detokenize} if encoder else {}
         if model._reranker:
             texts |= dict.fromkeys(RERANK_PATHS, inference.rerank)
