@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import tvm_stack
+from tests import encoder_decoders
 from tests.command_line import in_process
 from tests.emulator.process import emulate
 from tests.models import BEST_VARIANT, SIZES, save, tiny_model
@@ -180,3 +181,12 @@ def test_a_gpu_step_is_labelled_as_emulated(tmp_path):
     weights = HIDDEN * (2 * QUERIES + 2 * KEYS + 3 * HIDDEN + VOCABULARY)
     assert total(decode, "linear") == 2 * 2 * weights and list(decode.outside) == [samples.GPU_REST]
     assert total(prefill, "attention") == 4 * QUERIES * 5 * 6 // 2
+
+
+def test_an_encoder_decoder_has_its_tower_and_reads_the_longest_source():
+    *_, artifact = encoder_decoders.built("whisper")
+    decode, prefill, encode = profiled(artifact, "--context", 9, "--prompt-tokens", 7).phases
+    assert (prefill.sizes, encode.name) == ({"tokens": 7}, "encode audio")
+    pairs = 2 * (decode.sizes["context"] + 1 + encoder_decoders.ROWS)  # of two layers
+    assert total(decode, "attention") == 4 * HIDDEN * pairs
+    assert total(encode, "") > 2 * encoder_decoders.ROWS * HIDDEN * (4 * HIDDEN + 2 * MLP)

@@ -4,10 +4,12 @@ import dataclasses
 import json
 import re
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.cli.common import model_options, open_model, refuse_flags
 from tvm_stack.errors import ArtifactError
 
@@ -67,20 +69,20 @@ def parse_sizes(sizes: tuple[str, ...]) -> dict[str, int]:
     return found
 
 
-def stored_inputs(model: "TensorModel", sizes: dict[str, int]) -> dict[str, Any]:
+def stored_inputs(folder: Path, name: str, info: TensorInfo, sizes: dict[str, int]) -> dict[str, Any]:
     """The self-test's, at those sizes."""
     from tvm_stack.engine.tensor.bench import resized
     from tvm_stack.selftest.tensor_answers import read_answers
 
-    if (inputs := read_answers(model.folder, "input")) is None:
-        raise ArtifactError(f"{model.name} holds no inputs to run on. Build it with small --example-inputs.")
-    return resized(model.info, inputs, sizes)
+    if (inputs := read_answers(folder, "input")) is None:
+        raise ArtifactError(f"{name} holds no inputs to run on. Build it with small --example-inputs.")
+    return resized(info, inputs, sizes)
 
 
 def _bench_tensors(model: "TensorModel", sizes: dict[str, int], repeat: int, as_json: bool) -> None:
     from tvm_stack.engine.tensor.bench import measure_run
 
-    timing = measure_run(model, stored_inputs(model, sizes), repeat)
+    timing = measure_run(model, stored_inputs(model.folder, model.name, model.info, sizes), repeat)
     if as_json:
         click.echo(json.dumps({"model": model.name, **dataclasses.asdict(timing)}, indent=2))
         return

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tvm_stack.artifact.keys import trusted_keys
+from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.modalities import Modality, tower_folder
 from tvm_stack.cli.bench import parse_sizes, stored_inputs
 from tvm_stack.cli.common import (
     DEVICE_HELP,
@@ -35,6 +37,7 @@ _LANGUAGE_ONLY = ("phase", "batch", "context", "prompt_tokens")
 _OTHER_PHASE: dict[str | None, tuple[str, ...]] = {
     "decode": ("prompt_tokens",),
     "prefill": ("batch", "context"),
+    "encode": ("batch", "context", "prompt_tokens"),
 }
 
 
@@ -47,7 +50,11 @@ _OTHER_PHASE: dict[str | None, tuple[str, ...]] = {
 )
 @deterministic_option
 @autotune_option
-@click.option("--phase", type=click.Choice(["decode", "prefill"]), help="Default: both.")
+@click.option(
+    "--phase",
+    type=click.Choice(["decode", "prefill", "encode"]),
+    help="`encode` is the towers. Default: all.",
+)
 @click.option(
     "--batch", type=click.IntRange(1, 4096), default=1, show_default=True, help="Sequences that decode."
 )
@@ -84,19 +91,35 @@ def profile(
     if tensors:
         refuse_flags(_LANGUAGE_ONLY, "a tensor model", "Use --size.")
     else:
-        refuse_flags(("size",), "a language model", "Use --batch, --context or --prompt-tokens.")
         refuse_flags(_OTHER_PHASE.get(phase, ()), f"--phase {phase}")
+        if not (towers := _tower_inputs(folder, manifest, sizes) if phase in (None, "encode") else {}):
+            refuse_flags(("size",), "a language model", "Use --batch, --context or --prompt-tokens.")
+            if phase == "encode":
+                raise click.UsageError(f"{manifest.name} has no tower, so --phase encode does not apply.")
     progress = partial(click.echo, err=True)
     settings["cpu_offload_gb"] = 0  # each kernel is timed against one device's ceilings
     with open_model(str(folder), draft="none", max_batch=max(batch, MAX_BATCH), **settings) as model:
         from tvm_stack.profiling.measure import PHASES, profile_language, profile_tensors
 
         if tensors:
-            report = profile_tensors(model, stored_inputs(model, sizes), repeat, progress)
+            inputs = stored_inputs(folder, model.name, model.info, sizes)
+            report = profile_tensors(model, inputs, repeat, progress)
         else:
-            phases = [phase] if phase else PHASES
-            report = profile_language(model, folder, phases, batch, context, prompt_tokens, repeat, progress)
+            phases, lengths = [each for each in PHASES if phase in (None, each)], (context, prompt_tokens)
+            report = profile_language(model, folder, phases, batch, *lengths, repeat, progress, towers)
     _show(report, as_json, roofline, trace)
+
+
+def _tower_inputs(folder: Path, manifest: Manifest, sizes: dict[str, int]) -> dict[Modality, dict[str, Any]]:
+    """One tile or window for each. A size goes to the towers that have it, or else all refuse it."""
+    infos = {modality: tower.tensors for modality, tower in manifest.towers.items()}
+    owners = {name: [m for m in infos if name in (x.name for x in infos[m].dimensions)] for name in sizes}
+    found = {}
+    for modality, info in infos.items():
+        own = {str(info.inputs[0].shape[0]): 1} if info.batched else {}
+        own |= {name: size for name, size in sizes.items() if modality in (owners[name] or infos)}
+        found[modality] = stored_inputs(folder / tower_folder(modality), f"The {modality} tower", info, own)
+    return found
 
 
 def _check_files(roofline: Path | None, trace: Path | None) -> None:

@@ -8,14 +8,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from tvm_stack.engine.chat.output_parser import AnswerParser
+from tvm_stack.engine.input_processor import Task
+from tvm_stack.engine.media.item import Media, digest_of
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.engine.request import Event
+from tvm_stack.engine.request import Event, Request
 from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.engine_steps import TimedStep, watching
 from tvm_stack.profiling.replay import Replay
 from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes
 from tvm_stack.runtime.runner import VmRunner
+from tvm_stack.runtime.tower_plan import shapes_near
 from tvm_stack.support.phrases import counted
 
 DECODE_STEPS = 16  # in a round
@@ -31,6 +35,7 @@ class LanguageProfiler:
         self._firsts = iter(self._random.permutation(runner.vocab_size).tolist())
         self.longest_context = runner.max_context - DECODE_STEPS - 2
         self.longest_prompt = runner.max_context - 1
+        self._media = [_longest_source(runner)] if runner.max_source else []
 
     def check(self, batch: int, context: int | None, prompt_tokens: int | None) -> None:
         """A length is None where its phase is left out."""
@@ -55,7 +60,7 @@ class LanguageProfiler:
     def decode(self, batch: int, context: int, rounds: int) -> Samples:
         prompts = [self._prompt(context) for _ in range(batch)]
         for prompt in prompts:  # into the prefix cache, so that every round's sequences start together
-            self._model.complete(prompt, max_tokens=1, **_GREEDY)
+            self._prefill(prompt)
         samples = Samples("decode", "", {})
         for index in range(rounds):
             self._progress(f"decode {index + 1}/{rounds}")
@@ -113,11 +118,19 @@ class LanguageProfiler:
         rest = self._random.integers(self.runner.vocab_size, size=length).tolist()
         return [next(self._firsts, rest[0]), *rest[1:]]
 
+    def _request(self, prompt: list[int], **options: Any) -> Request:
+        """The prompt is the decoder's own. Any source is the same for all, and so is encoded only once."""
+        processor, task = self._model._processor, Task(prompt, "prompt", True, frozenset(), media=self._media)
+        return processor.request(task, processor.plan(_GREEDY | options, task))
+
+    def _prefill(self, prompt: list[int]) -> None:
+        self._model._wait(self._request(prompt, max_tokens=1), AnswerParser())
+
     def _prefill_steps(self, tokens: int) -> tuple[list[TimedStep], float]:
         prompt = self._prompt(tokens)
         with watching(self.runner) as steps:
             start = time.perf_counter()
-            self._model.complete(prompt, max_tokens=1, **_GREEDY)
+            self._prefill(prompt)
             seconds = time.perf_counter() - start
             self._drain()
         return [step for step in steps if step.start < start + seconds], seconds
@@ -142,7 +155,7 @@ class LanguageProfiler:
                 errors.append(event)
             done.set()
 
-        requests = [self._model._processor.completion(prompt, _GREEDY) for prompt in prompts]
+        requests = [self._request(prompt) for prompt in prompts]
         with watching(self.runner, on_step):
             try:
                 for request in requests:
@@ -165,6 +178,13 @@ class LanguageProfiler:
             engine.scheduler.running or engine.scheduler.waiting or engine._flights
         ):
             time.sleep(0.001)
+
+
+def _longest_source(runner: VmRunner) -> Media:
+    ((modality, tower),) = runner.towers.items()
+    shapes = shapes_near(tower.info, runner.max_source, 1)
+    inputs = [np.zeros(shape, spec.dtype) for shape, spec in zip(shapes, tower.info.inputs, strict=True)]
+    return Media(modality, digest_of(inputs), lambda: inputs, runner.max_source)
 
 
 def _no_room(batch: int, context: int) -> RequestError:

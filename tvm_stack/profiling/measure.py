@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import tvm
 
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.engine.tensor.inputs import Array, check_inputs
 from tvm_stack.engine.tensor.model import TensorModel
@@ -15,6 +17,8 @@ from tvm_stack.profiling.report import Phase, Profile
 from tvm_stack.profiling.samples import Samples
 from tvm_stack.profiling.tensor import TensorProfiler
 from tvm_stack.runtime.devices import Choice
+from tvm_stack.runtime.tensor.runner import TensorRunner
+from tvm_stack.runtime.towers import VmTower
 from tvm_stack.support.phrases import counted
 
 PHASES = ("decode", "prefill")
@@ -33,7 +37,9 @@ def profile_language(
     prompt_tokens: int | None = None,
     rounds: int = 3,
     progress: Progress = lambda line: None,
+    tower_inputs: Mapping[Modality, Mapping[str, Array]] | None = None,
 ) -> Profile:
+    """After the `phases`, it profiles each tower that is given inputs."""
     profiler = LanguageProfiler(model, progress)
     context = context or max(min(CONTEXT, profiler.longest_context), 1)
     prompt_tokens = prompt_tokens or max(min(PROMPT_TOKENS, profiler.longest_prompt), 1)
@@ -44,17 +50,26 @@ def profile_language(
         "decode": partial(profiler.decode, batch, context, rounds),
         "prefill": partial(profiler.prefill, prompt_tokens, rounds),
     }
-    runner = profiler.runner
-    return _profile(model.name, folder, runner.choice, runner.threads, [work[p] for p in phases], progress)
+    runner, chosen = profiler.runner, [work[phase] for phase in phases]
+    for modality, inputs in (tower_inputs or {}).items():
+        tower = cast(VmTower, runner.towers[modality])
+        check_inputs(tower.info, inputs)
+        own = TensorProfiler(tower.runner, tower.info, partial(_encode, tower), progress)
+        chosen.append(partial(own.run, inputs, rounds, f"encode {modality}", f"The {modality} tower"))
+    return _profile(model.name, folder, runner.choice, runner.threads, chosen, progress)
 
 
 def profile_tensors(
     model: TensorModel, inputs: Mapping[str, Array], rounds: int = 3, progress: Progress = lambda line: None
 ) -> Profile:
     check_inputs(model.info, inputs)
-    profiler = TensorProfiler(model, progress)
-    runner, work = profiler.runner, partial(profiler.run, inputs, rounds)
+    runner = cast(TensorRunner, model._engine._step)
+    work = partial(TensorProfiler(runner, model.info, model.run, progress).run, inputs, rounds)
     return _profile(model.name, model.folder, runner.choice, runner.threads, [work], progress)
+
+
+def _encode(tower: VmTower, inputs: Mapping[str, Array]) -> None:
+    tower.encode(check_inputs(tower.info, inputs))
 
 
 def _profile(
@@ -62,7 +77,7 @@ def _profile(
     folder: Path,
     choice: Choice,
     threads: int,
-    work: list[Callable[[], Samples]],
+    work: Sequence[Callable[[], Samples]],
     progress: Progress,
 ) -> Profile:
     meter, taken = CeilingMeter(folder, choice, threads), []

@@ -5,10 +5,10 @@ Its buffers come and go as it runs, so each kernel is timed in its place, where 
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
+from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.engine.tensor.inputs import Array, check_inputs
-from tvm_stack.engine.tensor.model import TensorModel
 from tvm_stack.measure.clock import settle
 from tvm_stack.profiling.costs import Costs, is_kernel
 from tvm_stack.profiling.samples import ENGINE, VM, Samples, call_timer, passes
@@ -17,20 +17,28 @@ from tvm_stack.runtime.threads import tasks_offered
 
 
 class TensorProfiler:
-    def __init__(self, model: TensorModel, progress: Callable[[str], None]) -> None:
-        self._model, self._progress = model, progress
-        self.runner = cast(TensorRunner, model._engine._step)
+    def __init__(
+        self,
+        runner: TensorRunner,
+        info: TensorInfo,
+        run: Callable[[Mapping[str, Array]], object],
+        progress: Callable[[str], None],
+    ) -> None:
+        """`run` takes inputs to the runner as a request's go: through an engine, or a tower."""
+        self.runner, self._info, self._run, self._progress = runner, info, run, progress
         self._timer = call_timer(self.runner.choice)
         self._overheads: dict[str, float] = {}
 
-    def run(self, inputs: Mapping[str, Array], rounds: int) -> Samples:
-        arrays, on_cpu = check_inputs(self._model.info, inputs), self.runner.choice.kind == "cpu"
-        shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in inputs.items())
-        samples = Samples("run", f"One run on {shapes}", {name: x.shape for name, x in inputs.items()})
-        self._model.run(inputs)
+    def run(
+        self, inputs: Mapping[str, Array], rounds: int, name: str = "run", title: str = "One run"
+    ) -> Samples:
+        arrays, on_cpu = check_inputs(self._info, inputs), self.runner.choice.kind == "cpu"
+        shapes = ", ".join(f"{key} {list(x.shape)}" for key, x in inputs.items())
+        samples = Samples(name, f"{title} on {shapes}", {key: x.shape for key, x in inputs.items()})
+        self._run(inputs)
         self._record(arrays, samples)
         for index in range(rounds):
-            self._progress(f"run {index + 1}/{rounds}")
+            self._progress(f"{name} {index + 1}/{rounds}")
             settle()
             for _ in passes():
                 seconds, in_runner = self._engine_seconds(inputs)
@@ -75,16 +83,16 @@ class TensorProfiler:
         runner: Any = self.runner
         run, inside = runner.run, []
 
-        def watched(arrays: Sequence[Array]) -> Any:
+        def watched(*arguments: Any) -> Any:
             start = time.perf_counter()
-            outputs = run(arrays)
+            outputs = run(*arguments)
             inside.append(time.perf_counter() - start)
             return outputs
 
         runner.run = watched
         try:
             start = time.perf_counter()
-            self._model.run(inputs)
+            self._run(inputs)
             return time.perf_counter() - start, sum(inside)
         finally:
             del runner.run

@@ -42,21 +42,22 @@ def tower_needs(manifest: Manifest, decoder: Choice, context: int | None) -> Tow
         memory = StepMemory(info, choice.library.buffers)
 
         def rows(size: int, info: TensorInfo = info, memory: StepMemory = memory) -> int:
-            return memory.output_bytes(_shapes(info, size, 1))[0] // (4 * model.media_width)
+            return memory.output_bytes(shapes_near(info, size, 1))[0] // (4 * model.media_width)
 
         largest = bisect.bisect_right(range(1, _LARGEST_SIZE), most_rows, key=rows)
         needs = TowerNeeds(
             needs.weight_bytes + parameter_bytes(choice.library),
-            max(needs.least_scratch, memory.step_bytes(_shapes(info, 1, 1))),
+            max(needs.least_scratch, memory.step_bytes(shapes_near(info, 1, 1))),
             max(
-                needs.most_scratch, memory.step_bytes(_shapes(info, largest, most_pieces(info, choice) or 1))
+                needs.most_scratch,
+                memory.step_bytes(shapes_near(info, largest, most_pieces(info, choice) or 1)),
             ),
             max(needs.step_tokens, rows(1) if modality in model.two_way else 0),
         )
     return needs
 
 
-def _shapes(info: TensorInfo, size: int, pieces: int) -> Shapes:
+def shapes_near(info: TensorInfo, size: int, pieces: int) -> Shapes:
     """Of inputs whose free dimensions, but for the batch, are as near to `size` as they may be."""
     batch = info.inputs[0].shape[0] if info.batched else None
 
