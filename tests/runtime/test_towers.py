@@ -49,7 +49,7 @@ def test_the_plan_holds_the_tower_and_a_whole_source_within_any_budget():
     page = sum(map(byte_size, manifest.libraries[0].cross_pools))
     with pytest.raises(DeviceError, match=r"\+ encoding \d"):
         plan_for(loads, LoadOptions(memory="100kB"))
-    for budget in np.geomspace(1.5e6, 1e8, 12).astype(int).tolist():
+    for budget in np.geomspace(2e6, 1e8, 12).astype(int).tolist():
         plan = plan_for(loads, LoadOptions(memory=budget))
         media = plan.media
         assert 0.9 * budget < plan.total_bytes <= budget

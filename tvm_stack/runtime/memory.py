@@ -40,6 +40,7 @@ class TowerNeeds(NamedTuple):
     weight_bytes: int = 0
     least_scratch: int = 0  # bytes, for the smallest input
     most_scratch: int = 0  # and for the largest
+    item_bytes: int = 0  # on the host: the inputs and rows of all pieces of an item, while one of them runs
     step_tokens: int = 0  # the fewest that hold a run of rows which see each other
 
 
@@ -52,10 +53,11 @@ class MediaPlan:
     pages: PageGroup | None = None
     page_bytes: int = 0  # of them all
     on_device: bool = True  # whether the pages are in its budget. A GPU's host keeps the rows.
+    item_bytes: int = 0  # as in `TowerNeeds`, on a CPU
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.scratch_bytes + self.page_bytes * self.on_device
+        return self.weight_bytes + self.scratch_bytes + self.item_bytes + self.page_bytes * self.on_device
 
 
 @dataclass(frozen=True)
@@ -249,18 +251,18 @@ class _Budget:
             return MediaPlan()
         spare, size = max(self._bytes - self._weights - needs.weight_bytes, 0), model.page_size
         scratch = max(min(needs.most_scratch, int(spare * _SHARE_OF_TOWERS)), needs.least_scratch)
+        item = needs.item_bytes * self._on_host
         row_page = 4 * size * model.media_width
         if model.max_source:
             pages = -(-model.max_source // size)
-            scratch += pages * row_page * self._on_host  # a source's rows, on their way to its pages
             cost = (pages + 1) * sum(map(byte_size, library.cross_pools))
-            return MediaPlan(needs.weight_bytes, scratch, PageGroup(0, pages, pages), cost)
+            return MediaPlan(needs.weight_bytes, scratch, PageGroup(0, pages, pages), cost, True, item)
         # Each item starts a page, so a context of them takes more pages than one of text.
         useful = max(2 * (self.context or model.max_context), _IDLE_TOKENS) // size
         room = (spare if self._on_host else host.free_memory()) * _SHARE_OF_ROWS
         pages = max(min(useful, int(room) // row_page), 1)
         group = PageGroup(0, pages, min(pages, _IDLE_TOKENS // size))
-        return MediaPlan(needs.weight_bytes, scratch, group, pages * row_page, self._on_host)
+        return MediaPlan(needs.weight_bytes, scratch, group, pages * row_page, self._on_host, item)
 
     def _with_sources(self, room: int, kv: KvPlanner, sequences: int) -> MediaPlan:
         """Shares `room` bytes as if each further sequence had the longest source, and an answer as long."""

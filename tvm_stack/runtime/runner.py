@@ -161,7 +161,7 @@ class VmRunner(LoadedProgram):
             kept = f"{counted(count, 'source')} of {self.max_source} rows"
         return [
             f"Encoding {' and '.join(self._towers)}: weights {format_bytes(media.weight_bytes)} + scratch "
-            f"{format_bytes(media.scratch_bytes)} + {format_bytes(media.page_bytes)} for {kept}.",
+            f"{format_bytes(media.scratch_bytes + media.item_bytes)} + {format_bytes(media.page_bytes)} for {kept}.",
             *(line for tower in self._towers.values() for line in tower.runner.choice.selection.summary),
         ]
 

@@ -45,6 +45,10 @@ def tower_needs(manifest: Manifest, decoder: Choice, context: int | None) -> Tow
             return memory.output_bytes(shapes_near(info, size, 1))[0] // (4 * model.media_width)
 
         largest = bisect.bisect_right(range(1, _LARGEST_SIZE), most_rows, key=rows)
+        whole = shapes_near(info, largest, info.most_rows or 1)
+        item = (
+            memory.input_bytes(whole) + 2 * memory.output_bytes(whole)[0] if most_pieces(info, choice) else 0
+        )
         needs = TowerNeeds(
             needs.weight_bytes + parameter_bytes(choice.library),
             max(needs.least_scratch, memory.step_bytes(shapes_near(info, 1, 1))),
@@ -52,6 +56,7 @@ def tower_needs(manifest: Manifest, decoder: Choice, context: int | None) -> Tow
                 needs.most_scratch,
                 memory.step_bytes(shapes_near(info, largest, most_pieces(info, choice) or 1)),
             ),
+            max(needs.item_bytes, item),
             max(needs.step_tokens, rows(1) if modality in model.two_way else 0),
         )
     return needs

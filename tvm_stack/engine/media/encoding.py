@@ -20,8 +20,6 @@ from tvm_stack.engine.tensor.inputs import check_inputs
 from tvm_stack.errors import GenerationError, TvmStackError
 from tvm_stack.runtime.batch import Batch, MediaRunner
 
-_AHEAD = 2  # items whose inputs exist at once
-
 
 class Hooks(NamedTuple):
     resume: Callable[[Request], None]  # it holds all that it needs
@@ -116,7 +114,7 @@ class Encoding:
         for entry in itertools.chain.from_iterable(map(_needed, self.waiting)):
             if entry.key not in upcoming and not self.store.has(entry):
                 upcoming[entry.key] = entry.item
-                if len(upcoming) == _AHEAD:
+                if len(upcoming) > self._runner.on_gpu:  # a CPU has no spare core for one more
                     break
         for key in self._inputs.keys() - upcoming.keys():
             self._inputs.pop(key).cancel()
