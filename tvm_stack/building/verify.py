@@ -11,11 +11,15 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.origins import ELIDED, with_paths
 from tvm_stack.artifact.reader import refuse_ranks
 from tvm_stack.checkpoints.hub import Location, locate_again
+from tvm_stack.engine.media.item import Media
+from tvm_stack.engine.media.source_text import text_source
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.errors import RequestError, SourceError
 from tvm_stack.frontend.decoder.reference import source_logits
 from tvm_stack.quant.layer_error import Loss, matrix_losses
+from tvm_stack.quant.samples import as_answers
 from tvm_stack.selftest.answers import allowed_divergence
+from tvm_stack.selftest.run import stored_source
 from tvm_stack.support.texts import reference_text
 
 _MAX_F32_GAP = 0.02
@@ -51,7 +55,9 @@ def compare(
     """Given the artifact's `folder`, it also finds that many of the matrices that lose most."""
     if folder and layers:
         refuse_ranks(folder, manifest, "measured matrix by matrix, as --layers asks")
-    tokens = min(tokens, model.runner.max_context)
+    tokens, encoded = min(tokens, model.runner.max_context), None
+    if "text" in manifest.towers:
+        tokens = min(tokens, manifest.model.max_source + 1)
     if manifest.text.has_tokenizer or text is not None:
         ids = model.tokenize((default_text() if text is None else text)[: tokens * _CHARACTERS_PER_TOKEN])[
             :tokens
@@ -60,15 +66,21 @@ def compare(
         ids = np.random.default_rng(0).integers(manifest.model.input_vocab_size, size=tokens).tolist()
     if len(ids) < 2:
         raise RequestError(f"The text has {len(ids)} tokens, and a comparison needs at least 2.")
-    ours = torch.from_numpy(model.logprobs(ids[:-1]))
+    read = ids[:-1]
+    if manifest.model.max_source:  # as at its build, a text is its own source, and a sound is made up
+        assert folder
+        read = ids = as_answers(np.array(ids, np.int32), manifest.text).tolist()
+        encoded = text_source(ids[1:]) if "text" in manifest.towers else stored_source(folder, manifest)
+    ours = torch.from_numpy(model.logprobs(read, encoded))[: len(ids) - 1]
     location = _locate(manifest, source, trust_remote_code)
-    theirs = _source_logprobs(manifest, location, ids[:-1])
+    theirs = _source_logprobs(manifest, location, read, encoded)[: len(ids) - 1]
     targets = torch.tensor(ids[1:])[:, None]
     chosen, expected = ours.gather(1, targets), theirs.gather(1, targets)
     gap = float((chosen - expected).abs().max())
     kl = statistics.fmean(_divergence(*rows) for rows in zip(theirs, ours, strict=True))
     most = allowed_divergence(manifest)
-    exact = manifest.model.kv_dtype == "float32" and all(w.format.bits == 32 for w in manifest.weights)
+    weights = [weight for part in (manifest, *manifest.towers.values()) for weight in part.weights]
+    exact = manifest.model.kv_dtype == "float32" and all(w.format.bits == 32 for w in weights)
     return Report(
         tokens=len(ids),
         max_logprob_gap=gap,
@@ -100,8 +112,10 @@ def _locate(manifest: Manifest, source: str | None, trust_remote_code: bool) -> 
         raise SourceError(f"{error} If the artifact's source has moved, name it with --source.") from error
 
 
-def _source_logprobs(manifest: Manifest, location: Location, ids: list[int]) -> torch.Tensor:
-    logits = source_logits(location, ids)
+def _source_logprobs(
+    manifest: Manifest, location: Location, ids: list[int], encoded: Media | None
+) -> torch.Tensor:
+    logits = source_logits(location, ids, encoded and encoded.inputs()[0])
     if logits.shape[1] != manifest.model.vocab_size:
         raise SourceError(
             f"{location.source.model} has {logits.shape[1]} tokens and the artifact "

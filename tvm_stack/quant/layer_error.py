@@ -14,7 +14,8 @@ from tvm_stack.artifact.weights import DRAFT_PREFIX, Part, Weight
 from tvm_stack.checkpoints.hub import Location
 from tvm_stack.errors import SourceError, TvmStackError, first_line
 from tvm_stack.formats import dequantize
-from tvm_stack.frontend.decoder.source import SourceModel, quiet_transformers
+from tvm_stack.frontend.decoder.importer import read_source
+from tvm_stack.frontend.decoder.source import quiet_transformers
 from tvm_stack.quant.rules import short_name
 from tvm_stack.quant.sensitivity import LENGTH, TOKENS, Floats, measure_losses
 from tvm_stack.quant.shifts import factors
@@ -59,7 +60,7 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
     sequences = np.array(ids[: len(ids) // count * count], np.int32).reshape(count, -1)
     try:
         with quiet_transformers(), WeightFiles(folder, manifest) as files:
-            source = SourceModel(location)
+            source = read_source(location)
             source.require_tensors()
             losses = measure_losses(source, places, stored, sequences)
     except TvmStackError:

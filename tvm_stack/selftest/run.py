@@ -1,5 +1,6 @@
 """The self-test: each kernel against its reference, and then the whole model against its source's answers."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
+from tvm_stack.artifact.modalities import tower_folder
+from tvm_stack.engine.chat.output_parser import AnswerParser
+from tvm_stack.engine.media.item import Media, digest_of
 from tvm_stack.engine.model import LanguageModel
-from tvm_stack.errors import GenerationError
+from tvm_stack.engine.options import Options
+from tvm_stack.errors import ArtifactError, GenerationError
 from tvm_stack.measure.worker import doing
 from tvm_stack.runtime.batch import Batch
 from tvm_stack.runtime.offload.runner import SplitRunner
@@ -18,10 +23,12 @@ from tvm_stack.selftest.answers import Answers, allowed_divergence, log_softmax
 from tvm_stack.selftest.kernels import KernelChecker
 from tvm_stack.selftest.result import MARGIN, SelfTest
 from tvm_stack.selftest.split import SplitChecker
+from tvm_stack.selftest.tensor_answers import read_answers
 
 # New tokens of two sequences in each step. Kernels choose their variants by the total.
 _STEPS = [(1, 0), (1, 1), (5, 1), (13, 0), (1, 19), (70, 1)]
 SPARE_CONTEXT = 128  # tokens; with its longest step, all that the test needs
+_SOURCE_ROWS = 150, 5  # of an encoder-decoder's two sequences
 _DECODED = 4  # tokens
 _TIE = 0.25  # nats by which a greedy token may trail the best, since decode and prefill round differently
 
@@ -39,6 +46,8 @@ def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTes
     kind: Any = SplitChecker if isinstance(runner, SplitRunner) else KernelChecker
     checker: KernelChecker = kind(folder, manifest, runner, int(batches[-1].tables.max()) + 1)
     with checker:
+        if runner.cross:
+            batches = _with_sources(runner, batches, checker)
         for batch in batches:
             checker.start_step(every_weight=batch is batches[0])
             runner.trace(batch, checker)
@@ -53,7 +62,7 @@ def check_answers(model: LanguageModel, folder: Path, manifest: Manifest, kernel
     if ANSWERS_FILE not in manifest.files:
         return kernels
     try:
-        divergence, gap = _whole_model(model, Answers.read(folder))
+        divergence, gap = _whole_model(model, Answers.read(folder), stored_source(folder, manifest))
     except GenerationError as error:
         return replace(kernels, problem=f"each kernel agrees, but the whole model fails: {error}")
     most, problem = allowed_divergence(manifest), None
@@ -93,7 +102,38 @@ def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
             done += counts
 
 
-def _whole_model(model: LanguageModel, answers: Answers) -> tuple[float, float]:
+def _with_sources(runner: VmRunner, batches: list[Batch], checker: KernelChecker) -> list[Batch]:
+    """Writes random rows for each of the two sequences, and gives steps that read them."""
+    assert runner.cross
+    rng, size = np.random.default_rng(1), runner.page_size
+    longer = min(_SOURCE_ROWS[0], runner.max_source)
+    pages = rng.permutation(min(runner.cross.pages, -(-longer // size) + 1)).astype(np.int32)
+    tables = np.zeros((2, 2, max(len(pages), batches[0].tables.shape[1])), np.int32)
+    tables[1, 0, : len(pages)], tables[1, 1, 0] = pages, pages[-1]
+    counts = np.array([longer, min(_SOURCE_ROWS[1], longer)], np.int32)
+    for table, count in zip(tables[1], counts, strict=True):
+        rows = rng.standard_normal((count, runner.media_width), np.float32)
+        runner.write_cross(rows, table, checker)
+    tables[0, :, : batches[0].tables.shape[1]] = batches[0].tables
+    every = np.stack([*[tables[0]] * len(runner.groups), tables[1]])
+    return [
+        dataclasses.replace(each, tables=every, cross_ends=counts[each.sequences] - 1) for each in batches
+    ]
+
+
+def stored_source(folder: Path, manifest: Manifest) -> Media | None:
+    """What an encoder-decoder's answers are for: the input of its tower's own self-test."""
+    if not manifest.model.max_source:
+        return None
+    (modality,) = manifest.towers
+    if not (stored := read_answers(folder / tower_folder(modality), "input")):
+        raise ArtifactError(f"{folder} lacks the self-test of its {modality} tower. Build it again.")
+    inputs = list(stored.values())
+    rows = inputs[0].shape[1] if modality == "text" else manifest.model.max_source
+    return Media(modality, digest_of(inputs), lambda: inputs, rows)
+
+
+def _whole_model(model: LanguageModel, answers: Answers, source: Media | None) -> tuple[float, float]:
     """The divergence from the answers, and the most nats by which a greedy token trails the likeliest.
 
     It runs through the engine, at full speed. That shows what tracing hides: barriers, graphs and sampling.
@@ -103,8 +143,9 @@ def _whole_model(model: LanguageModel, answers: Answers) -> tuple[float, float]:
         context = min(context, rule.threshold)
     tokens = answers.tokens[: max(context - _DECODED, 1)]
     room = min(context - len(tokens), _DECODED)
-    drawn = model.complete(tokens, temperature=0, max_tokens=room, ignore_eos=True, checkpoint_settings=False)
-    logits = model.logprobs([*tokens, *drawn.token_ids[:-1]])
+    greedy: Options = {"temperature": 0, "max_tokens": room, "ignore_eos": True, "checkpoint_settings": False}
+    drawn = model._wait(model._processor.continuation(tokens, source, greedy), AnswerParser())
+    logits = model.logprobs([*tokens, *drawn.token_ids[:-1]], source)
     pairs = zip(log_softmax(logits[len(tokens) - 1 :]), drawn.token_ids, strict=False)
     gaps = [row[model.drawable_ids].max() - row[token] for row, token in pairs]
     return answers.divergence(logits[: len(tokens)]), float(np.max(gaps, initial=0))
