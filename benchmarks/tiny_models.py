@@ -156,6 +156,8 @@ _WHOLE_TOWERS = {"molmo2", "molmo3", "nemo_speechlm", "nemotron_h_omni"}
 def tiny_config(kind: str, **changes: Any) -> Any:
     """`changes` are for the top config. A type that has a wrapper is published as that, so it names it."""
     config = _shrunk(transformers.CONFIG_MAPPING[kind](), changes)
+    if kind in AUTO_CLASSES["AutoModelForCausalLM"]:  # BART and its like are tried as decoders
+        config.is_encoder_decoder = False
     if wrapper := AUTO_CLASSES["AutoModelForMultimodalLM"].get(kind):
         config.architectures = [wrapper]
     return config
