@@ -182,7 +182,13 @@ class Builder:
         self.emit(tirx.For(variable, tirx.const(0, element_type(count)), count, kind, body))
 
     def parallel(self, count: Expr, name: str = "task") -> Iterator[Expr]:
-        """On a CPU. The thread pool runs the body once for each chunk, which is an even part of the loop."""
+        """A loop that a CPU's threads share."""
+        for first, end in self.chunks(count):
+            for task in self.loop(end - first, name):
+                yield self.let(first + task)
+
+    def chunks(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """The thread pool runs the body once for each chunk, an even part of the range, as (first, end)."""
         count = self.let(self.index(count))
         self.import_llvm(_OFFER)
         self.call(tirx.call_extern("int32", "tvmstack_offer", count))
@@ -193,8 +199,7 @@ class Builder:
             for i in self.loop(_FINE_STEPS, "step", tirx.ForKind.PARALLEL):
                 end.value, size.value = i + 1, size.value + 1
             first = self.let((end.value - size.value) * count // _FINE_STEPS)
-            for task in self.loop(end.value * count // _FINE_STEPS - first, name):
-                yield self.let(first + task)
+            yield first, end.value * count // _FINE_STEPS
 
     @contextmanager
     def attribute(self, node: Any, key: str, value: Expr) -> Iterator[None]:

@@ -38,7 +38,8 @@ class DenseAttention(Op, frozen=True):
     causal: bool = False  # query i sees keys 0 to i
     zero_empty_rows: bool = False  # a row whose every score is -inf gives zeros, and otherwise NaN
     packed: bool = False  # only on CPU
-    operand_dtype: str = "float32"  # a matrix unit may round Q, K, V and the weights to this, where they fit
+    # Q, K, V and the weights may be rounded to this: to float16 where they fit, or to int16 under scales.
+    operand_dtype: str = "float32"
 
     @property
     def parameters(self) -> list[str]:

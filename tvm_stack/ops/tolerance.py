@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Shares of an element's size plus its row's. Rounding costs a small part of these, and a fault far more.
-TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "int8": 1e-2, "e4m3": 3e-2, "bfloat16": 3e-2}
+TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "int16": 1e-2, "int8": 1e-2, "e4m3": 3e-2, "bfloat16": 3e-2}
 
 
 def coarsest(*dtypes: str) -> str:

@@ -48,7 +48,7 @@ from tvm_stack.runtime.tensor.runner import TensorRunner
 from tvm_stack.selftest.result import SelfTest
 
 _MATMULS = Linear, GroupedLinear, Winograd
-_F16_STEP = 2.0**-11
+_F16_STEP, _INT16_STEP = 2.0**-11, 2.0**-16
 _SAMPLED = 128, 64, 64  # outputs of a matmul: the first, the last, and some between
 _ATTENDED, _MULTIPLIED = 80, 512  # tokens of a longer step that the references work out
 
@@ -185,7 +185,7 @@ class KernelChecker(ExitStack):
                 return within(self._rows(inputs["matrix"], read(inputs["indices"])), op.precision)
             case Attention():
                 return self._attention(name, op, inputs)
-            case DenseAttention(operand_dtype="float16"):
+            case DenseAttention(operand_dtype="float16" | "int16"):
                 return self._rounded_attention(op, _read_all(inputs))
             case Recurrent():
                 return self._recurrent(name, op, inputs)
@@ -270,8 +270,13 @@ class KernelChecker(ExitStack):
         return Expected(values, op.tolerance(values) + 8 * moved, also=writer, rows=tokens)
 
     def _rounded_attention(self, op: DenseAttention, inputs: dict[str, Array]) -> Expected:
-        """As for paged attention, a second run measures how far the softmax magnifies f16's rounding."""
+        """As for paged attention, a second run measures how far the softmax magnifies the rounding."""
         shaken = inputs | {key: self._shaken(inputs[key], _F16_STEP) for key in "qkv"}
+        for key in "qk" if op.operand_dtype == "int16" else "":  # a step is a share of the head's length
+            x, heads = shaken[key], getattr(op, key)
+            columns = heads.split(np.arange(heads.width), op.head_dim)
+            steps = np.linalg.norm(x[..., columns], axis=-1, keepdims=True) * _INT16_STEP
+            x[..., columns] += steps * self._rng.uniform(-1, 1, x[..., columns].shape)
         values, again = (as_matrix(op.reference(**each)) for each in (inputs, shaken))
         moved = np.nan_to_num(np.abs(again - values), posinf=0).max(axis=1, keepdims=True)
         return Expected(values, op.tolerance(values) + 8 * moved)

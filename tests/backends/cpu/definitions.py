@@ -1,8 +1,8 @@
 """The VNNI variants' kernels on a processor without VNNI, which qemu does not emulate either.
 
 Their TIR is as shipped, with its vector widths, layouts and tiles. `vpdpbusd` is replaced by its
-definition and a wide `vpshufb` by two narrow ones, `amx.c` stands for AMX, and LLVM compiles the result for
-this machine. That checks the arithmetic, and not the shipped machine code.
+definition and a wide `vpshufb` or `vpmaddwd` by two narrow ones, `amx.c` stands for AMX, and LLVM compiles
+the result for this machine. That checks the arithmetic, and not the shipped machine code.
 """
 
 import ctypes
@@ -32,6 +32,11 @@ def without_vnni(function):
             halves = ([take(x, start, 32) for x in list(call.args)[-2:]] for start in (0, 32))
             return tvm.tirx.Shuffle(
                 [llvm("llvm.x86.avx2.pshuf.b", "int8x32", *x) for x in halves], [*range(64)]
+            )
+        if name.endswith("pmaddw.d.512"):
+            halves = ([take(x, start, 16) for x in list(call.args)[-2:]] for start in (0, 16))
+            return tvm.tirx.Shuffle(
+                [llvm("llvm.x86.avx2.pmadd.wd", "int32x8", *x) for x in halves], [*range(16)]
             )
         return _vpdpbusd(*list(call.args)[-3:]) if "vpdpbusd." in name else call
 

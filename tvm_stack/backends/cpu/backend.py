@@ -1,5 +1,6 @@
 """CPU libraries, through LLVM."""
 
+import math
 import platform
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from tvm_stack.backends.pipelines import lowering_apart
 from tvm_stack.kernels.cpu.default_schedule import default_schedule
 from tvm_stack.kernels.cpu.templates import CpuTemplates
 from tvm_stack.kernels.templates import Templates
+
+_LEAST_ALIGNED = 256  # bytes; a smaller array is as a rule kept in registers
 
 
 class CpuBackend:
@@ -61,11 +64,30 @@ def _tidy_indices(function: tirx.PrimFunc) -> tirx.PrimFunc:
     return function.with_body(tvm_ffi.structural_map(tvm_ffi.structural_map(function.body, ramps), divisions))
 
 
+def _align_arrays(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM aligns an array on the stack to 16 bytes, so that wider vectors would straddle cache lines.
+
+    LLVM aligns an array of vectors to their size. So each array becomes a view of one.
+    """
+
+    def aligned(statement: tirx.AllocBuffer) -> tirx.Stmt:
+        array = statement.buffer
+        size = math.prod(map(int, array.shape)) * tvm.DataType(str(array.dtype)).bits // 8
+        if size < _LEAST_ALIGNED:
+            return statement
+        lines = tirx.decl_buffer([-(-size // 64)], "int32x16", f"{array.name}_lines", layout=None)
+        first = tirx.reinterpret(array.data.ty, lines.data)
+        allocation = tirx.AllocBuffer(lines, annotations=statement.annotations)
+        return tirx.SeqStmt([allocation, tirx.DeclBuffer(array, data=first)])
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.AllocBuffer, aligned)))
+
+
 def _pipeline() -> tuple[Any, Any, Any]:
     """Our kernels are final as written: TVM's simplifier would only cost time, and may reorder sums."""
     stock, _, finalize_device = tirx.get_tir_pipeline("s_tir")
     passes = tirx.transform
-    own = [passes.FlattenBuffer(), passes.Apply(_tidy_indices), passes.MakePackedAPI()]
+    own = [passes.FlattenBuffer(), *map(passes.Apply, (_tidy_indices, _align_arrays)), passes.MakePackedAPI()]
     return lowering_apart(own, [stock]), finalize_host, finalize_device
 
 

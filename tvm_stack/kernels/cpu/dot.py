@@ -141,7 +141,7 @@ class Dot:
                 x = b.let(tile.input(row, word))
                 for total, w in zip(registers, vectors, strict=True):
                     pairs = self._pair_products(b, w, x, signed=not narrow)
-                    total.value = self._add(total.value, pairs if narrow else self._add_halves(b, pairs))
+                    total.value = self._add(b, total.value, pairs if narrow else self._add_halves(b, pairs))
         return [[total.value for total in registers] for registers in sums]
 
     def _weight_bytes(self, tile: Tile, quads: range, bias: int) -> Iterator[tuple[Expr, list[Expr]]]:
@@ -150,7 +150,7 @@ class Dot:
         for word, vectors in tile.byte_vectors(quads):
             yield word, [tile.b.let(self.look_up(tile.b, table, x)) for x in vectors] if table else vectors
 
-    def _add(self, total: Expr, more: Expr) -> Expr:
+    def _add(self, b: Builder, total: Expr, more: Expr) -> Expr:
         if lane_count(total) == lane_count(bitcast(total, "int32")):
             return total + more
         # The sum is unsigned, since a partial sum of int16s may wrap around.
@@ -159,11 +159,11 @@ class Dot:
     def _pair_products(self, b: Builder, w: Expr, x: Expr, signed: bool) -> Expr:
         """int16 lanes, each the sum of two adjacent bytes' products."""
         w, x = b.let(bitcast(w, "int16")), b.let(bitcast(x, "int16"))
-        return _low_half(w, 8) * _low_half(x, 8) + (w >> 8) * (x >> 8)
+        return low_half(w, 8) * low_half(x, 8) + (w >> 8) * (x >> 8)
 
     def _add_halves(self, b: Builder, pairs: Expr) -> Expr:
         words = b.let(bitcast(pairs, "int32"))
-        return _low_half(words, 16) + (words >> 16)
+        return low_half(words, 16) + (words >> 16)
 
 
 def unsigned_bias(codec: GroupCodec) -> int:
@@ -178,7 +178,7 @@ def byte_table(table: Sequence[int], count: int) -> Expr:
     return tirx.Shuffle(entries, [tirx.const(i, "int32") for i in range(count)])
 
 
-def _low_half(value: Expr, bits: int) -> Expr:
+def low_half(value: Expr, bits: int) -> Expr:
     """Sign-extends the low half. The left shift is unsigned, since a signed one may not overflow."""
     signed = f"int{2 * bits}"
     return bitcast(bitcast(value, "u" + signed) << bits, signed) >> bits

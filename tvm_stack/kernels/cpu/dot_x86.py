@@ -21,6 +21,20 @@ attributes #0 = { nounwind memory(inaccessiblemem: readwrite) }
 """
 
 
+def pinned(b: Builder, words: Expr) -> Expr:
+    """Eight int32 sums, which LLVM must make at this point."""
+    b.import_llvm(_PIN)
+    return tirx.call_extern("int32x8", "tvmstack_pin", words)
+
+
+def word_products(x: Expr, y: Expr) -> Expr:
+    """int32 lanes, each the sum of two adjacent int16 lanes' products."""
+    lanes = lane_count(x) // 2
+    return llvm(
+        "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512", f"int32x{lanes}", x, y
+    )
+
+
 class _X86(Dot):
     def look_up(self, b: Builder, table: Sequence[int], codes: Expr) -> Expr:
         count = 4 * lane_count(codes)
@@ -31,13 +45,8 @@ class _X86(Dot):
 class Avx2(_X86):
     most_float_sums = 4
 
-    def products(self, tile: Tile) -> Products:
-        tile.b.import_llvm(_PIN)
-        return super().products(tile)
-
-    def _add(self, total: Expr, more: Expr) -> Expr:
-        added = bitcast(super()._add(total, more), "int32")
-        return bitcast(tirx.call_extern("int32x8", "tvmstack_pin", added), element_type(total))
+    def _add(self, b: Builder, total: Expr, more: Expr) -> Expr:
+        return bitcast(pinned(b, bitcast(super()._add(b, total, more), "int32")), element_type(total))
 
     def _pair_products(self, b: Builder, w: Expr, x: Expr, signed: bool) -> Expr:
         w, x = bitcast(w, "int8"), bitcast(x, "int8")
@@ -47,7 +56,7 @@ class Avx2(_X86):
         return llvm("llvm.x86.avx2.pmadd.ub.sw", "int16x16", w, x)
 
     def _add_halves(self, b: Builder, pairs: Expr) -> Expr:
-        return llvm("llvm.x86.avx2.pmadd.wd", "int32x8", pairs, splat(1, lane_count(pairs), "int16"))
+        return word_products(pairs, splat(1, lane_count(pairs), "int16"))
 
 
 class Vnni(_X86):

@@ -72,10 +72,13 @@ class Matmul:
         self.out = b.param("out", (n, matrix.outputs))
 
     def build(self) -> tirx.PrimFunc:
+        self.multiply_all()
+        return self.b.finish()
+
+    def multiply_all(self) -> None:
         blocks = self.blocks(self.n)
         for block, panel in self.tasks(blocks, self.n):
             self.multiply(self.n, blocks, block, panel)
-        return self.b.finish()
 
     def tasks(self, blocks: Expr, rows: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Yields each (block of rows, panel) on some thread."""
@@ -167,12 +170,12 @@ class Matmul:
                 results[r, run(v * lanes, lanes)] = register.value
         self.write(panel, row, results)
 
-    def write(self, panel: Expr, row: Expr, results: Array) -> None:
-        """Finishes a tile's sums, which are [row, channel]."""
+    def write(self, panel: Expr, row: Expr, results: Array, rows: Expr | None = None) -> None:
+        """Finishes a tile's sums, which are [row, channel], or only so many `rows` of them."""
         b, panels = self.b, self.panels
 
         def finish(count: int) -> None:
-            for r in b.loop(int(results.buffer.shape[0]), "r"):
+            for r in b.loop(int(results.buffer.shape[0]) if rows is None else rows, "r"):
                 starts = range(0, panels.channels, panels.outputs)
                 halves = [results[r, run(start, count)] for start in starts]
                 self._epilogue(self.output_row(row + r), panel * panels.outputs, count, halves)

@@ -23,6 +23,8 @@ class MatmulSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # The most bytes of a panel that a block's first tile leaves unpacked for the others.
     unpacked_bytes: Annotated[int, msgspec.Meta(ge=0, le=1_000_000)] = 0
     amx: bool = False  # with AVX-512, q4 and q8 take AMX where the processor has it
+    # With AVX2, q8 is multiplied in 16 bits from so many rows; 0 is never.
+    widened_rows: Annotated[int, msgspec.Meta(ge=0)] = 48
 
 
 class AttentionSchedule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

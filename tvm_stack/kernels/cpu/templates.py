@@ -12,21 +12,32 @@ from tvm_stack.kernels.cpu import (
     dense_attention,
     experts,
     images,
+    integer_attention,
     layout,
     matmul,
     norm,
     pages,
     recurrent,
+    widened,
     winograd,
 )
 from tvm_stack.kernels.cpu.schedule import Cpu, CpuSchedule
 from tvm_stack.kernels.templates import Table, Templates
 
+
+def _linear(cpu: Cpu, op: ops.Linear) -> tirx.PrimFunc:
+    return next((each.linear for each in (amx, widened) if each.takes(cpu, op)), matmul.linear)(cpu, op)
+
+
+def _dense_attention(cpu: Cpu, op: ops.DenseAttention) -> tirx.PrimFunc:
+    return (integer_attention if op.operand_dtype == "int16" else dense_attention).dense_attention(cpu, op)
+
+
 KERNELS: Table = {
     ops.Embed: layout.embed,
     ops.Norm: norm.norm,
     ops.Quantize: lambda cpu, op: (norm.quantize if op.parts == 1 else experts.quantize_parts)(cpu, op),
-    ops.Linear: lambda cpu, op: (amx.linear if amx.takes(cpu, op) else matmul.linear)(cpu, op),
+    ops.Linear: _linear,
     ops.TopK: experts.top_k,
     ops.GroupedLinear: experts.grouped_linear,
     ops.WritePages: pages.write_pages,
@@ -34,7 +45,7 @@ KERNELS: Table = {
     ops.CausalConv: recurrent.causal_conv,
     ops.DeltaRule: recurrent.scan,
     ops.SelectiveScan: recurrent.scan,
-    ops.DenseAttention: dense_attention.dense_attention,
+    ops.DenseAttention: _dense_attention,
     ops.BatchMatmul: batch_matmul.batch_matmul,
     ops.Patches: images.patches,
     ops.GroupedConv: images.grouped_conv,
@@ -57,6 +68,9 @@ class CpuTemplates(Templates):
 
     def input_dtype(self, matrix: ops.Matrix) -> str:
         return "float32"
+
+    def attention_dtype(self, op: ops.DenseAttention) -> str:
+        return "int16" if integer_attention.takes(self.cpu, op) else "float32"
 
     def matrix_arrays(self, matrix: ops.Matrix) -> list[ArrayType]:
         if isinstance(matrix, ops.Filters):

@@ -8,12 +8,13 @@ import tvm
 from tvm import tirx
 
 from tvm_stack.artifact.profiles import CpuProfile
-from tvm_stack.kernels.builder import Builder, Expr, element_type, lane_count, vector_type
+from tvm_stack.kernels.builder import Array, Builder, Expr, element_type, lane_count, vector_type
 from tvm_stack.kernels.levels import e4m3_as_f16
 
 # Adding 1.5 * 2**23 to a small float rounds it, and leaves the integer in the low bits.
 _ROUNDER, _ROUNDER_BITS = 12582912.0, 0x4B400000
 _EXP2 = [1, 0.693146978, 0.24022242, 0.0555073377, 0.00967151753, 0.00132647352]  # minimax, within 0.5 of 0
+_COARSE_EXP2 = [1, 0.69328293, 0.24221096, 0.05500893]
 _ERF_ABOVE = [1.12837903, 0.191825653, 0.0529585339, 0.00383318779, 0.000287645338, 2.05584259e-06]
 _ERF_BELOW = [1, 0.503332848, 0.114716655, 0.0151023822, 0.00118127648, 3.8293615e-05]
 
@@ -28,6 +29,25 @@ define linkonce_odr hidden i32 @tvmstack_store(ptr %place, <8 x float> %value) a
   ret i32 0
 }
 """
+_HIDDEN = """
+define linkonce_odr hidden ptr @tvmstack_hide(ptr %place) alwaysinline nounwind {
+  %same = call ptr asm "", "=r,0"(ptr %place) nounwind memory(none)
+  ret ptr %same
+}
+"""
+
+
+def view(b: Builder, array: Array, *index: Expr) -> Array:
+    """The part of a local array at those first indices, behind an address of its own.
+
+    LLVM would add an index register in each access, which takes a tenth more time on a Zen 3.
+    """
+    b.import_llvm(_HIDDEN)
+    shape = list(array.buffer.shape)[len(index) :]
+    part = tirx.decl_buffer(shape, array.buffer.dtype, "view", data_alignment=4, layout=None)
+    first = tirx.address_of(array[(*index, *[0] * len(shape))])
+    b.emit(tirx.DeclBuffer(part, data=tirx.call_extern(part.data.ty, "tvmstack_hide", first)))
+    return Array(b, part)
 
 
 class InMemory:
@@ -162,13 +182,16 @@ def exp(b: Builder, x: Expr) -> Expr:
     return b.let(series * bitcast((power + like(127, power)) << 23, "float32"))
 
 
-def exp2_negative(b: Builder, x: Expr) -> Expr:
-    """2**x for x <= 0, within 3 ulp. It is exactly 1 at 0 and exactly 0 from -127 down. NaN stays NaN."""
+def exp2_negative(b: Builder, x: Expr, coarse: bool = False) -> Expr:
+    """2**x for x <= 0, within 3 ulp, or if `coarse` within 1.1e-4.
+
+    It is exactly 1 at 0 and exactly 0 from -127 down. NaN stays NaN.
+    """
     x = b.let(x)
     x = b.let(tirx.Select(x < like(-127.0, x), like(-127.0, x), x))
     rounder = like(_ROUNDER + 127, x)  # leaves the biased exponent in the low bits
     rounded = b.let(x + rounder)
-    series = _polynomial(_EXP2, b.let(x - (rounded - rounder)))
+    series = _polynomial(_COARSE_EXP2 if coarse else _EXP2, b.let(x - (rounded - rounder)))
     return b.let(series * bitcast(bitcast(rounded, "uint32") << 23, "float32"))
 
 
