@@ -47,7 +47,7 @@ class _Packing:
         self._packed: dict[relax.Var, relax.Expr] = {}  # of each value that has a row for each token
 
     def function(self) -> relax.Function | None:
-        """None unless it gives hidden states, and no attention would still be padded."""
+        """None unless it gives hidden states or a score, and no attention would still be padded."""
         graph = self._graph
         for var in (*graph.params, *graph.order):
             if isinstance(var.ty, relax.TensorType) and (packed := self._computed(var)) is not None:
@@ -57,7 +57,8 @@ class _Packing:
         ours = {var: found[0].op for var in graph.order if (found := parse_call(graph.value(var)))}
         attending = [var for var, op in ours.items() if isinstance(op, DenseAttention | BatchMatmul)]
         outputs = list(graph.result.fields) if isinstance(graph.result, relax.Tuple) else []
-        if not attending or not any(x.ty.ndim == 3 and self._rest(x) for x in outputs):
+        scores = (same_shape(shape_of(x), [self._sizes[0], 1]) for x in outputs)
+        if not attending or not (any(x.ty.ndim == 3 and self._rest(x) for x in outputs) or any(scores)):
             return None
         computed = {var: self._packed[var] for var in ours if graph.match_op(self._packed.get(var), _PACKING)}
         if not all(var in computed for var in attending):
