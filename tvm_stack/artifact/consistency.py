@@ -54,6 +54,8 @@ def check_consistency(manifest: Manifest) -> None:
         _check_ranks(manifest)
     else:
         _check_model(manifest)
+    if manifest.generates and manifest.model.max_source:
+        _need(len(manifest.towers) == 1, "an encoder-decoder must have one tower")
     for modality in manifest.towers:
         _check_tower(manifest.of_tower(modality), manifest)
 
@@ -64,6 +66,8 @@ def _check_tower(tower: Manifest, owner: Manifest) -> None:
     check_consistency(tower)
     targets = ({library.target for library in each.libraries} for each in (tower, owner))
     _need(next(targets) == next(targets), "a tower has other targets than its decoder")
+    outputs = [(spec.dtype, spec.shape[-1:]) for spec in tower.tensors.outputs]
+    _need(outputs == [("float32", (owner.model.media_width,))], "a tower's output is not rows of media_width")
 
 
 def _check_ranks(manifest: Manifest) -> None:
