@@ -325,7 +325,11 @@ def _tensor_fields(manifest: Manifest) -> dict[str, str]:
     fields["batching"] = (
         "requests are joined along the first axis" if info.batched else "one request at a time"
     )
-    if encoder := info.encoder:
+    if (encoder := info.encoder) and encoder.pairs:
+        fields["reranking"] = (
+            f"{encoder.pairs.activation} scores; up to {encoder.max_tokens} tokens in a pair"
+        )
+    elif encoder:
         pooling = f"{encoder.pooling} pooling" if encoder.pooling else "only with --pooling"
         normalized = ", normalized" if encoder.normalize else ""
         fields["embeddings"] = f"{pooling}{normalized}; up to {encoder.max_tokens} tokens"
