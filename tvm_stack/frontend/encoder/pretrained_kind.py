@@ -19,7 +19,7 @@ def is_tensor_model(location: Location, has_examples: bool = False) -> bool:
     config = read_json(location.folder / "config.json")
     kind, name = config.get("model_type"), architecture(config)
     if config.get("is_encoder_decoder"):  # one pass through it, with no generation
-        return has_examples or bool(_NO_TEXT.search(name))
+        return has_examples or bool(_NO_TEXT.search(name) or _CLASSIFIER.search(name))
     if not isinstance(kind, str) or name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
         return False
     from transformers.models.auto import modeling_auto as auto
