@@ -325,6 +325,8 @@ def _tensor_fields(manifest: Manifest) -> dict[str, str]:
     fields["batching"] = (
         "requests are joined along the first axis" if info.batched else "one request at a time"
     )
+    if info.classifier:
+        fields["classifies"] = f"pictures, into {len(info.classifier.labels)} labels"
     if (encoder := info.encoder) and encoder.pairs:
         fields["reranking"] = (
             f"{encoder.pairs.activation} scores; up to {encoder.max_tokens} tokens in a pair"

@@ -18,6 +18,7 @@ from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.artifact.writer import staged_folder, with_files, write_manifest
 from tvm_stack.backends.base import Backend
 from tvm_stack.building.options import BuildOptions
+from tvm_stack.building.pictures.classifier import export_classifier
 from tvm_stack.building.targets import Compiling, compile_libraries, compiler_errors, make_backends
 from tvm_stack.building.tensor.check import check_model
 from tvm_stack.building.tensor.formats import asked_plan, format_passes
@@ -106,7 +107,9 @@ def write_tensor_model(
         encoder = export_encoder(
             source.folder, folder, checked.info, source.source.trust_remote_code, options.task
         )
-        info = replace(checked.info, encoder=encoder)
+        info = replace(
+            checked.info, encoder=encoder, classifier=export_classifier(source.folder, checked.info)
+        )
         error = None if checked.error is None else float(f"{checked.error:.1e}")
         return replace(manifest, signature=info, check_error=error)
 
