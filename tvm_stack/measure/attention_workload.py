@@ -81,7 +81,7 @@ class AttentionWorkload:
         op = self._op
         for batch in np.array_split(tokens, -(-len(tokens) // self._subject.most_rows)):
             inputs, plan = self._inputs(batch)[op.cross :], self._plan(batch)
-            rest = [*plan, pool, *self._weight] if op.writes else [*plan[:3], pool]
+            rest: list[Any] = [*plan, pool, *self._weight] if op.writes else [*plan[:3], pool]
             self._device.outputs(kernel, [*inputs, *rest], True)
 
     def start(self, kernels: Kernels) -> Trial:
@@ -145,7 +145,7 @@ class AttentionWorkload:
         positions = np.concatenate([np.arange(end - tokens, end, dtype=np.int32) for end in bucket.contexts])
         plan = [device.put(x) for x in (positions, np.repeat(np.arange(sequences, dtype=np.int32), tokens))]
         inputs = [device.put(x) for x in self._inputs(np.arange(bucket.rows) % self.size)]
-        ends = np.repeat(np.int32(bucket.contexts) - 1, tokens) if self._op.cross else positions
+        ends = np.array(bucket.contexts, np.int32).repeat(tokens) - 1 if self._op.cross else positions
         last = [*map(device.put, [ends] * self._op.takes_ends + self._weight)]
         calls = []  # each kernel, with all its arguments but the table and the pool
         if self._op.cross:
