@@ -105,6 +105,9 @@ class RecurrentTowerRunner(WithTower, RecurrentRunner):
 
 
 class TowerGpu(FakeGpu, TowerRunner):
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        self.judges &= not (self.rotary_axes or self.two_way)
+    def _resolved(self, batch):
+        mended = super()._resolved(batch)
+        moved = mended.positions - batch.positions
+        if not len(batch.ends):
+            return mended
+        return replace(mended, ends=batch.ends + moved, rotary=batch.rotary + moved[:, None])

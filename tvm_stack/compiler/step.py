@@ -1,7 +1,7 @@
 """What a GPU library has around `layers` and `head`, so that a whole step can stay on the device.
 
 scratch(the bytes of each buffer) -> storage, which the model's functions take as one more, last, argument
-accept, resume, unpack and unpack_rows: see `kernels/gpu/packet.py`
+accept, resume, add_positions, unpack and unpack_rows: see `kernels/gpu/packet.py`
 score, edit, mask, sample, cut and pick: see `logits.py`, `sampling.py` and `cutoffs.py` there
 
 The VM's pool would lend a function's storage to others once it returns, and frees it when memory is short.
@@ -23,6 +23,7 @@ from tvm_stack.ir.calls import operator_name, shape_of
 from tvm_stack.kernels.gpu import cutoffs, logits, packet, sampling
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.ops.recurrent import SLOT_PLAN
+from tvm_stack.runtime.packet import OWN_POSITIONS
 
 _MODEL = ("layers", "head", CROSS)
 
@@ -44,6 +45,7 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
     rows, vocab_size = gpu.profile.max_head_rows, shape_of(planned["head"].body)[1]
     tables = sum(param.name.startswith(BLOCK_TABLE) for param in planned["layers"].params)
     resumes = any(param.name in SLOT_PLAN for param in planned["layers"].params)
+    shifts = any(param.name in OWN_POSITIONS for param in planned["layers"].params)
     builder = relax.BlockBuilder(planned)
     _lift_storage(planned, builder)
     for name, function in (
@@ -57,6 +59,7 @@ def add_step_functions(planned: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, S
         ("mask", logits.mask(gpu, vocab_size)),
         ("pick", logits.pick(gpu, vocab_size)),
         *([("resume", packet.resume(gpu))] if resumes else []),
+        *([("add_positions", packet.add_positions(gpu))] if shifts else []),
     ):
         builder.add_func(function.with_attr("global_symbol", f"step_{name}"), f"step_{name}")
     mod = builder.get()

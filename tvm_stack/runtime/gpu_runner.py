@@ -16,7 +16,7 @@ import tvm
 from numpy.typing import NDArray
 
 from tvm_stack.artifact.manifest import Manifest
-from tvm_stack.errors import RequestError
+from tvm_stack.errors import KernelError, RequestError
 from tvm_stack.formats import ArrayType
 from tvm_stack.ops.recurrent import plan_runs
 from tvm_stack.runtime import orders, packet
@@ -107,8 +107,10 @@ class GpuRunner(VmRunner):
                 )
                 self._sampler = GpuSampler(self.function, queue, self._buffers, workspace, self._has_logits)
                 self.edits, self.cuts, self.judges = self._sampler.check(library.step, self.vocab_size)
-                # Judging mends only a step's positions and lengths.
-                self.judges &= not (self.rotary_axes or self.two_way)
+                self._moving = [name for name in packet.OWN_POSITIONS if name in self._token_inputs]
+                if self._moving:
+                    self._add_positions = self.function("step_add_positions")
+                    self._check_add_positions()
                 for size in self.buckets:
                     self._record(size)
                 queue.finish()
@@ -230,7 +232,7 @@ class GpuRunner(VmRunner):
         self, batch: Batch, draws: Sequence[Draw | None] | None, guesses: NDArray[np.int32] | None = None
     ) -> dict[str, Staging]:
         """Uploads the plan. Returns the step's places on the host."""
-        staging = next(self._stagings)
+        staging, count = next(self._stagings), len(batch.tokens)
         plan, others = staging["packet"], {name: getattr(batch, name) for name in self._token_inputs}
         plan.wait()  # a step that wants no rows is never waited for, so its copy may still be pending
         table = end = self._packer.write(
@@ -240,6 +242,8 @@ class GpuRunner(VmRunner):
             behind = np.concatenate([guesses.ravel(), self._last_tokens, self._last_slots])
             plan.array[table : (end := end + len(behind))] = behind
         plan.upload(self._buffers["packet"], end)
+        moving = self._moving if guesses is not None else []
+        others |= {name: others[name].reshape(count, -1) - batch.positions[:, None] for name in moving}
         if self.slots:
             others |= {"runs": plan_runs(batch.sequences, batch.sources), "slots": batch.slots}
         for name, values in others.items():
@@ -247,8 +251,18 @@ class GpuRunner(VmRunner):
             staging[name].array[: values.size] = values.ravel()
             staging[name].upload(self._buffers[name], values.size)
         if guesses is not None:
-            self._sampler.accept(len(batch.tokens), table, len(guesses), len(self._last_slots))
+            self._sampler.accept(count, table, len(guesses), len(self._last_slots))
+        for name in moving:
+            self._add_positions(self._buffers["packet"], self._buffers[name]._create_view(others[name].shape))
         return staging
+
+    def _check_add_positions(self) -> None:
+        """No other check runs that kernel. One token is at position 5."""
+        sent, values = (tvm.runtime.tensor(np.array(x, np.int32), self._device) for x in ([0, 5], [[-2, 0]]))
+        self._add_positions(sent, values)
+        self._queue.finish()
+        if (found := values.numpy().tolist()) != [[3, 5]]:
+            raise KernelError(f"The kernel step_add_positions gives {found} here, and not [[3, 5]].")
 
     def _launch_layers(self, count: int, rows: int) -> Any:
         buffers = self._buffers

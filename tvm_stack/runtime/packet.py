@@ -21,6 +21,7 @@ from tvm_stack.runtime.edits import MOST_CHANGES
 RECORD = 1 + len(Draw._fields)
 ENTRY = 4  # numbers in an entry of any table that a kernel walks
 SCORE_HEAD = 3  # a scored row's highest logit, its sum of exponentials, and its token's logit
+OWN_POSITIONS = "rotary", "ends"  # inputs that move with a token's position, once guesses are judged
 _GREEDY = Draw()
 
 

@@ -118,3 +118,18 @@ def resume(gpu: Gpu) -> tirx.PrimFunc:
             sequence, row = b.let(packet[2 * n + first], "sequence"), b.let(-1 - packet[first], "row")
             runs[sequence, 2] = packet[table + ENTRY * count + rows + row]
     return b.finish()
+
+
+def add_positions(gpu: Gpu) -> tirx.PrimFunc:
+    """After `accept`, turns each token's distances from its own position into positions."""
+    b = GpuBuilder(gpu)
+    n, axes = b.dim("n"), b.dim("axes")
+    packet, values = b.param("packet", (b.dim("size"),), "int32"), b.param("values", (n, axes), "int32")
+
+    count, threads = n.astype("int32"), gpu.threads(64)
+    for (block,) in b.launch([ceil_div(count, threads)], threads):
+        i = b.let(block * threads + b.thread, "i")
+        with b.when(i < count):
+            for axis in b.loop(axes.astype("int32"), "axis"):
+                values[i, axis] = values[i, axis] + packet[count + i]
+    return b.finish()
