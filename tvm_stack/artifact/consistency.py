@@ -232,6 +232,10 @@ def _check_tensors(info: TensorInfo, libraries: Iterable[Library]) -> None:
         _check_term(term, {*names, PACKED_TOKENS}, 0)
     if info.encoder:
         _check_encoder(info.encoder, info)
+    if info.classifier:
+        shapes = [spec.shape[1:] for spec in info.outputs if spec.name == "logits"]
+        fits = len(info.inputs) == 1 and shapes == [(len(info.classifier.labels),)]
+        _need(fits, "the classifier has not one input, and one logit for each label")
 
 
 def _check_term(term: int | str | Term, names: set[str], depth: int) -> None:
