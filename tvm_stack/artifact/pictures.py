@@ -32,6 +32,13 @@ class LongSide(_Step, frozen=True):
     length: Side
 
 
+class NearLongSide(_Step, frozen=True):
+    """Scales the longer side to this length, and the other to the nearest that is no less than `least`."""
+
+    length: Side
+    least: Side
+
+
 class WholeTiles(_Step, frozen=True):
     """Stretches both sides up to whole tiles."""
 
@@ -61,6 +68,7 @@ class AreaBetween(_Step, frozen=True):
     cell: Side
     least: _Number
     most: _Number
+    widens: bool = False  # a side that is shorter than a cell first scales the picture up
 
 
 class FillCells(_Step, frozen=True):
@@ -82,7 +90,8 @@ class PadToSquare(_Step, frozen=True):
 
 
 InCells = Within | AreaBetween | FillCells
-Step = Stretch | ShortSide | LongSide | WholeTiles | NearestGrid | InCells | CenterCrop | PadToSquare
+_Resize = Stretch | ShortSide | LongSide | NearLongSide | WholeTiles | NearestGrid | InCells
+Step = _Resize | CenterCrop | PadToSquare
 
 
 class Tiles(msgspec.Struct, frozen=True):

@@ -38,7 +38,10 @@ def candidates(settings: Settings) -> list[PictureRecipe]:
         (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
     )
     gain = np.broadcast_to(scale / np.array(deviation, float), 3)
-    bias = np.broadcast_to(-np.array(mean, float) / deviation, 3)
+    offset = bool(settings.get("do_rescale") and settings.get("rescale_offset"))
+    bias = np.broadcast_to(-(offset + np.array(mean, float)) / deviation, 3)
+    if settings.get("include_top"):  # it divides once more
+        gain, bias = gain / settings["image_std"], bias / settings["image_std"]
     shared = {
         "filter": get_args(Filter)[int(settings.get("resample", 2))],
         "gain": gain.tolist(),
@@ -67,7 +70,8 @@ def _geometries(settings: Settings) -> Iterator[_Geometry]:
         [[pictures.CenterCrop(*kept)]] if (kept := _box(crop)) and settings.get("do_center_crop") else [[]]
     )
     color = [int(level * 255) for level in np.broadcast_to(settings.get("image_mean", 0), 3)]
-    padded = [[], [pictures.PadToSquare((color[0], color[1], color[2]))]] if settings.get("do_pad") else [[]]
+    square = pictures.PadToSquare((color[0], color[1], color[2]))
+    padded = [[], [square]] if settings.get("do_pad") else [[]]
     for before, resize, after in itertools.product(padded, resizes, cropped):
         yield [*before, *resize, *after], None
 
@@ -80,13 +84,18 @@ def _geometries(settings: Settings) -> Iterator[_Geometry]:
         first: list[Step] = [pictures.LongSide(long)] if settings.get("do_resize") else []
         yield [*first, pictures.WholeTiles(tile)], Tiles(tile, tile, "resized")
         yield [*first, pictures.Stretch(tile, tile)], None
+    if box and (least := settings.get("min_size")):
+        yield [pictures.NearLongSide(box[0], least), square], None
     if box and (most := settings.get("max_patches")):
         yield [pictures.NearestGrid(*box, settings.get("min_patches", 1), most)], Tiles(*box, "source")
 
     if side := _patch_side(settings):
         for cell in dict.fromkeys(side * settings.get(name, 1) for name in _MERGES):
             if short and long:
-                yield [pictures.AreaBetween(cell, short, long)], None
+                for frames, widens in itertools.product(
+                    {1, settings.get("temporal_patch_size", 1)}, (False, True)
+                ):
+                    yield [pictures.AreaBetween(cell, short // frames, long // frames, widens)], None
             if bounds := (long, long) if long else box:
                 yield [pictures.Within(cell, *bounds)], None
             if most := settings.get("max_soft_tokens"):

@@ -50,6 +50,7 @@ def chat_with(images: Sequence[Image.Image]) -> list[dict[str, Any]]:
 def run(processor: Any, picture: Image.Image, options: dict[str, Any]) -> tuple[NDArray[Any], str]:
     """Its pixel values, and what a whole processor writes for the placeholder."""
     if not hasattr(processor, "image_processor"):
+        options = options | ({"include_top": False} if options and hasattr(processor, "include_top") else {})
         return np.asarray(processor(picture, **options)["pixel_values"]), ""
     outputs = processor(
         images=[[picture]], text=[processor.image_token], return_text_replacement_offsets=True, **options
@@ -58,8 +59,14 @@ def run(processor: Any, picture: Image.Image, options: dict[str, Any]) -> tuple[
 
 
 def agrees(recipe: PictureRecipe, picture: Image.Image, expected: NDArray[Any], geometry_only: bool) -> bool:
-    if geometry_only:
-        recipe = replace(recipe, filter="nearest", gain=(1, 1, 1), bias=(0, 0, 0))
+    if not geometry_only:
+        return _gives(recipe, picture, expected)
+    levels = replace(recipe, gain=(1, 1, 1), bias=(0, 0, 0))
+    # A few processors keep their own filter, whatever they are told.
+    return _gives(replace(levels, filter="nearest"), picture, expected) or _gives(levels, picture, expected)
+
+
+def _gives(recipe: PictureRecipe, picture: Image.Image, expected: NDArray[Any]) -> bool:
     count, *shape = plan(recipe, (picture.height, picture.width)).shape
     if expected.shape[-len(shape) :] != tuple(shape):
         return False
@@ -82,7 +89,7 @@ def _borders(step: pictures.Step) -> Iterator[Size]:
     match step:
         case pictures.Stretch() | pictures.CenterCrop():
             yield from ((step.height, step.width), (step.height + 1, step.width - 1))
-        case pictures.ShortSide() | pictures.LongSide():
+        case pictures.ShortSide() | pictures.LongSide() | pictures.NearLongSide():
             yield from ((step.length, step.length), (step.length - 1, step.length), (step.length + 1, 77))
         case pictures.WholeTiles():
             yield from ((step.tile, 2 * step.tile), (2 * step.tile, step.tile + 1), (step.tile, step.tile))
@@ -99,6 +106,7 @@ def _borders(step: pictures.Step) -> Iterator[Size]:
             )
         case pictures.AreaBetween():
             cell = step.cell
+            yield cell - 1, 3 * cell + cell // 2 - 1
             for side in (math.isqrt(step.least) // cell * cell, math.isqrt(step.most) // cell * cell):
                 yield from ((side, side - cell // 2), (side + cell // 2 + 1, side + cell // 2))
         case pictures.FillCells():

@@ -54,8 +54,8 @@ class Attachment:
         """The file's bytes, or the object that a Python caller gave."""
         source, field, name = self.source, self.field, f"max_{self.modality}_bytes"
         if isinstance(source, str):
-            source = _payload(source, self.is_url, field)
-            size = (len(source) - source.count("\n") - source.count("\r")) * 3 // 4 - source[-4:].count("=")
+            source = _payload(source, self.is_url, field).replace("\n", "").replace("\r", "").rstrip("=")
+            size = len(source) * 3 // 4
         elif isinstance(source, bytes | bytearray | memoryview):
             source = bytes(source)
             size = len(source)
@@ -162,7 +162,7 @@ def not_inline(found: str, field: str) -> RequestError:
 
 
 def _decoded(text: str, field: str) -> bytes:
-    text = text.replace("\n", "").replace("\r", "").replace("-", "+").replace("_", "/").rstrip("=")
+    text = text.replace("-", "+").replace("_", "/")
     try:
         return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
     except ValueError as error:

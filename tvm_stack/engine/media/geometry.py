@@ -67,6 +67,10 @@ def size_after(step: Step, size: Size) -> Size:
         case pictures.LongSide():
             short = _short_side(size, step.length)
             return _turned_as(size, max(1, short + short % 2), step.length)
+        case pictures.NearLongSide():
+            return _turned_as(
+                size, max(step.least, round(min(size) * (step.length / max(size)))), step.length
+            )
         case pictures.WholeTiles():
             long = _up_to(max(size), step.tile)
             return _turned_as(size, _up_to(_short_side(size, long), step.tile), long)
@@ -111,6 +115,8 @@ def _nearest_grid(step: pictures.NearestGrid, height: int, width: int) -> Size:
 
 
 def _area_between(step: pictures.AreaBetween, height: int, width: int) -> Size:
+    if step.widens and (scale := step.cell / min(height, width)) > 1:
+        height, width = int(height * scale), int(width * scale)
     cell, area = step.cell, height * width
     cells = [round(side / cell) for side in (height, width)]
     if math.prod(cells) * cell**2 > step.most:
