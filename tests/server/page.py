@@ -65,4 +65,5 @@ def visiting(tab, server, path="/"):
         for event, listener in listeners.items():
             tab.remove_listener(event, listener)
     assert not faults
-    assert all(request.url.startswith(url) and "?" not in request.url for request in chat.requests)
+    assert all(request.url.startswith(url) for request in chat.requests)
+    assert not any("?" in request.url.replace("/status?model=", "") for request in chat.requests)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from starlette.responses import PlainTextResponse
 
 import tvm_stack
-from tests.engine.fakes import DEF, END, PATIENCE, TEMPLATE, VOCAB, pages_in_use, wait_until
+from tests.engine.fakes import DEF, END, PATIENCE, TEMPLATE, VOCAB, make_model, pages_in_use, wait_until
 from tests.pictures.fakes import image, png, seeing_model, user
 from tests.server import tensor_fakes
 from tests.server.browser import HOST, NOT_FINITE, Speaker, chromium
@@ -481,3 +481,28 @@ def test_a_model_of_text_takes_no_pictures(tab, chat):
     expect(tab.locator("#attach")).to_be_hidden()
     tab.evaluate(GIVE_FILE, ["drop", "a.png", "image/png", list(png(1))])
     expect(chat.error).to_have_text("This model does not take pictures.")
+
+
+def test_it_offers_the_chat_models_of_a_server_of_several(tab, tmp_path):
+    models, names = [tensor_fakes.make_model()[0]], ("net", "base", "one", MARKUP)
+    for name, template in zip("abc", (None, TEMPLATE, TEMPLATE), strict=True):
+        (tmp_path / name).mkdir()
+        models.append(make_model(tmp_path / name, Speaker(), template))
+        models[-1].runner.says(name)
+    with (
+        tensor_fakes.serving(models, served_model_name=names, **NAMED) as server,
+        visiting(tab, server) as chat,
+    ):
+        menu = tab.get_by_role("combobox", name="Model")
+        expect(menu.get_by_role("option")).to_have_text(["one", MARKUP])
+        chat.ask("Who?")
+        expect(chat.last.answer).to_have_text("b")
+        menu.select_option(MARKUP)
+        tab.reload()
+        expect(menu).to_have_value(MARKUP)
+        expect(tab.locator("#facts")).to_be_visible()
+        chat.ask("And now?")
+        expect(chat.last.answer).to_have_text("c")
+        assert [body["model"] for body in chat.bodies] == ["one", MARKUP]
+    for model in models:
+        model.close()

@@ -1,5 +1,6 @@
 """The page at `/`, from the files in `page/`. They are public, so they tell nothing that the key guards."""
 
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from string import Template
@@ -33,15 +34,19 @@ def chat_page() -> list[Route]:
     return _routes((_FOLDER / "chat.html").read_bytes())
 
 
-def tensor_page(name: str, info: TensorInfo, has_key: bool) -> list[Route]:
-    """What is served, and where."""
-    kind = "sentence encoder" if info.encoder else "tensor model"
+def tensor_page(name: str, info: TensorInfo, has_key: bool, others: Sequence[str] = ()) -> list[Route]:
+    """What is served, and where. `others` are the names of the server's further models."""
+    ranks = bool(info.encoder and info.encoder.pairs)
+    kind = "reranker" if ranks else "sentence encoder" if info.encoder else "tensor model"
     model = "v2/models/" + ("NAME" if has_key else quote(name))
+    also = "the other models" if has_key else ", ".join(others)
     paths = [
         ("GET v2/models", "The model's name"),
         (f"GET {model}", "Its inputs and outputs"),
         (f"POST {model}/infer", "Runs it, by the Open Inference Protocol"),
-        *([("POST v1/embeddings", "Embeds text, by OpenAI's API")] if info.encoder else []),
+        *([("POST v1/embeddings", "Embeds text, by OpenAI's API")] if info.encoder and not ranks else []),
+        *([("POST v1/rerank", "Ranks documents for a query")] if ranks else []),
+        *([("GET v1/models", f"It and {also}, with the paths of each")] if others else []),
         *([("POST classify", "Labels a picture")] if info.classifier else []),
         ("GET health", "Whether it can answer"),
         ("GET metrics", "For Prometheus"),

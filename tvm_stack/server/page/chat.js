@@ -5,6 +5,7 @@ import { ApiError, getJson, postForEvents, postJson } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
 import { askForKey, closeKeyDialog } from "./key.js";
+import { ModelMenu } from "./models.js";
 import { Pictures } from "./pictures.js";
 import { blameSetting, showDefaults, systemPrompt, withSettings } from "./settings.js";
 import { StatusBar } from "./status.js";
@@ -30,10 +31,19 @@ let outageAt = null; // when the error that is shown came, if it is of a server 
 const conversation = new Conversation();
 const pictures = new Pictures(showError);
 const composer = new Composer(pictures, send, () => stop?.());
+const menu = new ModelMenu((card) => {
+  setModel(card);
+  showError("");
+  statusBar.start();
+});
 const statusBar = new StatusBar((status) => {
   if (outageAt !== null && performance.now() - outageAt > SHORTEST_ERROR) {
     showError("");
     if (!model) connect();
+  }
+  if (status?.model?.paths && status.model.id !== statusBar.model) {
+    findModel().catch(report); // a server of several has taken this address, and this is of its first
+    return true;
   }
   if (status?.defaults) showDefaults(status.defaults);
   if (status?.model && (status.model.id !== model?.id || status.model.created !== model?.created)) {
@@ -46,6 +56,7 @@ const chats = () => model?.has_chat_template !== false;
 
 function setModel(card) {
   model = pictures.model = card;
+  statusBar.model = card.paths ? card.id : null; // only a server of several lists their paths
   element("name").textContent = element("name").title = card.id;
   document.title = `${card.id} · tvmstack`;
   element("system-field").hidden = !chats();
@@ -55,7 +66,7 @@ function setModel(card) {
 }
 
 async function findModel() {
-  const card = (await getJson("v1/models"))?.data?.[0];
+  const card = menu.offer((await getJson("v1/models"))?.data ?? []);
   if (!card) throw new ApiError("The server lists no model.");
   setModel(card);
   statusBar.start();
@@ -188,7 +199,7 @@ function send(question) {
 
 function setStop(end) {
   stop = end;
-  statusBar.busy = composer.busy = Boolean(end);
+  statusBar.busy = composer.busy = menu.busy = Boolean(end);
   statusBar.refresh();
 }
 

@@ -8,6 +8,7 @@ const element = (id) => document.getElementById(id);
 
 export class StatusBar {
   busy = false;
+  model = null; // the name to ask about, if the server has several
   #onStatus;
   #timer;
   #polls = 0;
@@ -28,7 +29,8 @@ export class StatusBar {
     clearTimeout(this.#timer);
     const poll = ++this.#polls;
     if (!this.#wanted || document.hidden) return;
-    const [status, error] = await getJson("status").then(
+    const path = this.model === null ? "status" : `status?model=${encodeURIComponent(this.model)}`;
+    const [status, error] = await getJson(path).then(
       (found) => [found, null],
       (failure) => [null, failure],
     );
