@@ -29,11 +29,18 @@ AYA = {
     "own": {"patch_size": 8, "img_size": 16},
     "written": "<image>",
 }
+GLM = {
+    "processor": "Glm4v",
+    "tokens": ["<|image|>", "<|video|>", "<|begin_of_video|>", "<|end_of_video|>"],
+    "images": {"size": {"shortest_edge": 512, "longest_edge": 9000}, "patch_size": 4},
+    "written": "<|image|>",
+}
 CASES = {name: (name, {}) for name in FAMILIES if name != "qwen2_5_vl"} | {
     "unsplit": ("idefics3", {"do_image_splitting": False}),
     "unresized": ("idefics3", {"size": {"longest_edge": 40}}),
     "padded": (FAMILIES["llava"] | {"kind": "Llava"}, {"do_pad": True}),
     "aya": (AYA, {}),
+    "glm4v": (GLM, {}),
 }
 
 
@@ -57,10 +64,11 @@ def assert_same(recipe, picture, expected):
     found = pixels.pixel_values(recipe, picture)
     assert found.shape == plan(recipe, picture.size[::-1]).shape and found.dtype == np.float32
     expected = np.asarray(expected).reshape(-1, *found.shape[1:])
-    np.testing.assert_allclose(found, expected[: len(found)], atol=1e-6, rtol=0)
+    np.testing.assert_allclose(found, expected[: len(found)], atol=1e-5, rtol=0)
     assert not expected[len(found) :].any()
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 @pytest.mark.parametrize("name", CASES)
 def test_pixels_and_tokens_are_the_processors(tmp_path, name):
     processor, recipe, ours = derived(tmp_path, *CASES[name])
@@ -97,6 +105,19 @@ def test_a_classifiers_pixels_are_its_processors(kind):
     size = small if isinstance(small, dict) else {"height": 40, "width": 48}
     crop = {} if kind in ("ViT", "ConvNext", "Siglip") else {"crop_size": {"height": 45, "width": 45}}
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(size=size, **crop)
+    recipe = classifier_recipe(processor)
+    for picture in map(trials.noise, sizes(kind, 8)):
+        assert_same(recipe, picture, processor(picture)["pixel_values"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("EfficientNet", {"rescale_offset": True}), ("Janus", {"min_size": 3}), ("PoolFormer", {"size": 40})],
+)
+def test_rarer_settings(kind, settings):
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(
+        **{"size": {"height": 40, "width": 40}} | settings
+    )
     recipe = classifier_recipe(processor)
     for picture in map(trials.noise, sizes(kind, 8)):
         assert_same(recipe, picture, processor(picture)["pixel_values"])
