@@ -37,7 +37,8 @@ def source_logits(location: Location, ids: list[int], encoded: Any = None) -> to
                     trust_remote_code=options.trust_remote_code,
                 )
             if encoded is not None:
-                return model(torch.tensor(encoded), decoder_input_ids=tokens, use_cache=False).logits[0]
+                decoded = {"decoder_input_ids": tokens, "decoder_attention_mask": torch.ones_like(tokens)}
+                return model(torch.tensor(encoded), **decoded, use_cache=False).logits[0]
             return text_generator(model)(input_ids=tokens, use_cache=False).logits[0]
     except TvmStackError as error:
         raise SourceError(str(error)) from error

@@ -176,8 +176,8 @@ def _read_config(location: Location) -> Any:
     if not auto_class(config, location.options.trust_remote_code):
         if config.is_encoder_decoder:
             raise UnsupportedModelError(
-                f"{model} ({kind}) is an encoder-decoder that does not write text. For one forward pass, "
-                "give it --example-inputs."
+                f"{model} ({kind}) is an encoder-decoder that does not write text. "
+                "`--task tensor` builds one forward pass."
             )
         raise UnsupportedModelError(
             f"{model} ({kind}) is not a causal language model, nor does it wrap one. Only those build."
