@@ -20,6 +20,7 @@ from tvm_stack.backends.base import Backend
 from tvm_stack.building.check import check_graph, source_logits
 from tvm_stack.building.draft_head import HeadBuild
 from tvm_stack.building.encoder import EncoderBuild
+from tvm_stack.building.media import MediaBuild
 from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.own_text import write_own_text
 from tvm_stack.building.ranks import Ranks
@@ -89,6 +90,10 @@ def build_artifact(location: Location, options: BuildOptions, output: Path, prog
 
 
 class _Build:
+    _main: tvm.IRModule  # the fused graph before it is split
+    _model: ModelInfo
+    _ranks: Ranks | None
+
     def __init__(
         self,
         source: SourceModel,
@@ -108,8 +113,8 @@ class _Build:
         self._graph = self._import(self._ruled)
         matrices = {part.source for w in self._weights if _has_chosen_format(w) for part in w.parts}
         match_rules(source, options.recipe.rules, among=matrices)  # only the graph tells which are routers
-        self._model = _describe(self._graph, source, options)
-        self._ranks = Ranks(self._main, self._model, options) if options.ranks > 1 else None
+        self._media = MediaBuild(source, options, folder, progress)
+        self._describe()
         self._text = export_source_text(source.location, folder, self._model.vocab_size, source.config)
         if self._encoder:
             self._model, self._text = self._encoder.described(self._graph, self._model, self._text)
@@ -127,7 +132,7 @@ class _Build:
                 "source's own values. Leave it out, or build a float checkpoint with `--quant q4`."
             )
         sequences = self._samples.for_calibration(recipe.tokens) if recipe.text else None
-        error = self._check(self.kept.importance)
+        error = self._check_with_towers()
         if self._encoder:
             self._towers = self._encoder.towers(self._samples.for_measuring())
         with self._progress.stage(
@@ -163,6 +168,30 @@ class _Build:
     @property
     def _weights(self) -> list[Weight]:
         return module_weights(self._graph)
+
+    def _describe(self) -> None:
+        self._model = self._media.with_rows(_describe(self._graph, self.source, self._options))
+        self._ranks = Ranks(self._main, self._model, self._options) if self._options.ranks > 1 else None
+
+    def _check_with_towers(self) -> float:
+        """Builds those that can be reproduced. Unless there are any, the decoder reads no rows."""
+        media, text_only = self._media, (self._main, self._graph, self.source.max_context)
+        media.find(self._text, self._model.vocab_size)
+        while media.reading != self.source.rows and media.reading:
+            self.source.rows = media.reading
+            with media.or_left_out():
+                with self._progress.stage("Importing it to read rows"):
+                    self._graph = self._import(self._ruled)
+                    self._describe()
+                error = self._check(self.kept.importance)
+                media.build(self._graph, error)
+        if not media.reading:
+            self.source.rows, (self._main, self._graph, self.source.max_context) = None, text_only
+            if self._model.media_width:
+                self._describe()
+            error = self._check(self.kept.importance)
+        self._model, self._text = media.with_rows(self._model), media.with_recipes(self._text)
+        return error
 
     def _import(self, chosen: Mapping[str, Format]) -> tvm.IRModule:
         options = self._options
@@ -224,7 +253,7 @@ class _Build:
         ranks = self._ranks.compile(*compiling) if self._ranks else ()
         manifest = Manifest(
             ranks=ranks,
-            towers=self._towers,
+            towers=self._towers | self._media.towers,
             tvmstack_version=__version__,
             tvm_version=tvm.__version__,
             name=location.name,

@@ -12,6 +12,7 @@ VALUES = "values"  # pixels or features, padded with zeros along any fixed axis 
 GRID = "grid"  # zeros, whose shape is the rows and columns of the cells that the decoder reads
 POSITIONS = "positions"  # [patches, 2]: each patch's column and row, or -1 for padding
 MASK = "mask"  # [pieces, frames]: whether each frame of a sound is real
+DTYPES = {VALUES: "float32", GRID: "uint8", POSITIONS: "int64", MASK: "int32"}
 
 
 def tower_inputs(

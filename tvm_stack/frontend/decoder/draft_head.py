@@ -36,6 +36,7 @@ class DraftSource(SourceModel):
     def __init__(self, model: SourceModel, stored: StoredHead, location: Location) -> None:
         self.location, self.config, self.kind = location, stored.config, stored.kind
         self.max_context, self.text_parameters = model.max_context, set()
+        self._beside_rows = model.config.get_text_config() is not model.config
         self.config.tie_word_embeddings = False
         self.module = weightless(self.config, location.options.trust_remote_code)
         self.rotary = Rotary(self.module, self.max_context)
@@ -70,6 +71,10 @@ class DraftSource(SourceModel):
     def outputs(self, tokens: torch.Tensor, states: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """From hidden states and taps: the logits, the next hidden states, and the taps' `first_state`."""
         module, (hidden, taps) = self.module, states
+        if (
+            self._beside_rows
+        ):  # a tower's row has no embedding, and only a guess depends on what stands for it
+            tokens = tokens.clamp(max=self.config.vocab_size - 1)
         embedded, hidden = module.get_input_embeddings()(tokens[None]), hidden[None]
         if self.kind == "mtp":
             parts = [module.enorm(embedded), module.hnorm(hidden)]

@@ -20,6 +20,7 @@ from tvm_stack.errors import SourceError, UnsupportedModelError, first_line
 from tvm_stack.frontend.decoder.classes import auto_class, language_modules, optional_towers, text_generator
 from tvm_stack.frontend.decoder.rope_scaling import apply_rope_scaling
 from tvm_stack.frontend.decoder.rotary import Rotary
+from tvm_stack.frontend.decoder.rows import RowReading
 from tvm_stack.frontend.decoder.streaming import streamed_weights
 
 
@@ -41,6 +42,7 @@ def quiet_transformers() -> Iterator[None]:
 class SourceModel:
     """Each parameter of `module` is a single NaN, expanded to its shape; `tensors` has the real ones."""
 
+    rows: RowReading | None = None  # with one, it is traced to read towers' rows too
     state_widths: tuple[int, ...] = ()  # of the floats that `outputs` takes for each token
     modality: Modality | None = None  # of an encoder-decoder's source
 

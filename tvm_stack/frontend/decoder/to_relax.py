@@ -20,6 +20,7 @@ from tvm_stack.frontend.builder import Builder
 from tvm_stack.frontend.decoder.decompose import decompose_unknown
 from tvm_stack.frontend.decoder.integers import overflowing
 from tvm_stack.frontend.decoder.interfaces import AttentionCall
+from tvm_stack.frontend.decoder.rows import RowReading
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.decoder.token_axis import COPIES, mixes_tokens, op_name
 from tvm_stack.frontend.decoder.token_ops import COMPLEX_OPS, TOKEN_OPS, TokenContext
@@ -60,7 +61,8 @@ def to_relax(
     """`main(tokens, positions)` gives logits. Weights are named in the ops, and are no parameters yet.
 
     If RoPE follows the length of the text, `lengths` is a third parameter. A draft head takes its states
-    after the positions, and gives a tuple.
+    after the positions, and gives a tuple. A model that reads rows takes `rotary` and `ends` if it needs
+    them, and `media`.
     """
     return _Importer(source, program, layers, precision).run()
 
@@ -85,10 +87,17 @@ class _Importer(Walker):
         given = [tokens, lengths] if source.rotary.rule else [tokens]
         for width in source.state_widths:
             given.append(relax.Var("state", relax.TensorType((self.tokens, width), "float32")))
+        self._counts = len(given) - len(source.state_widths)  # the inputs that hold ids or lengths
+        media = _media_parameters(source.rows, self.tokens) if source.rows else {}
+        builder = Builder([tokens, self.positions, *given[1:], *media.values()])
+        if source.rows:
+            first = relax.const(source.input_vocab_size, "int32")
+            rows = relax.op.take(media["media"], builder.emit(tokens - first), 0, mode="clip")
+            given += [*([media["rotary"]] if "rotary" in media else []), builder.emit(rows)]
         nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
         inputs = dict(zip(nodes, given, strict=True))
         symbols = Symbols({expression_of(node.meta["val"].shape[0]): self.tokens for node in inputs})
-        super().__init__(program, inputs, Builder([tokens, self.positions, *given[1:]]), symbols)
+        super().__init__(program, inputs, builder, symbols)
         self.source, self.layers, self.precision = source, layers, precision
         self.refusals, self.recurrences = Refusals(), itertools.count()
         # Tied parameters go by one name.
@@ -164,7 +173,8 @@ class _Importer(Walker):
         if mixing:
             self.refusals.raise_any()
         context, vocabulary = self.source.max_context, self.source.input_vocab_size
-        largest = dict(zip(self.program.graph_signature.user_inputs, (vocabulary - 1, context), strict=False))
+        names = self.program.graph_signature.user_inputs[: self._counts]
+        largest = dict(zip(names, (vocabulary - 1, context), strict=False))
         for node in overflowing(
             [*self.program.graph.find_nodes(op="placeholder"), *nodes], constants, largest, context
         ):
@@ -312,6 +322,7 @@ class _Importer(Walker):
             *(q, kv, kv, layer.head_dim, layer.scale, self.precision.kv_dtype),
             window=layer.window.size,
             chunked=layer.window.chunked,
+            two_way=self.source.rows is not None and bool(layer.window.size) in self.source.rows.two_way,
             slopes=layer.slopes,
             softcap=layer.softcap,
             sinks=sinks is not None and not layer.buckets,
@@ -329,6 +340,16 @@ class _Importer(Walker):
             tensors[name] = rearranged(tensors[own], lambda rows: rows[list(layer.buckets)].T)
         shape = layer.heads, len(layer.buckets)
         return Weight(f"{name}:f32", shape, FORMATS["f32"], (Part(name, layer.heads),))
+
+
+def _media_parameters(reading: RowReading, tokens: tirx.Var) -> dict[str, relax.Var]:
+    """In the order that `layers` takes them."""
+    kinds = {
+        "rotary": reading.rotary_axes and relax.TensorType((tokens, reading.rotary_axes), "int32"),
+        "ends": len(reading.two_way) and relax.TensorType((tokens,), "int32"),
+        "media": relax.TensorType((tirx.Var("media_rows", "int64"), reading.width), "float32"),
+    }
+    return {name: relax.Var(name, kind) for name, kind in kinds.items() if not isinstance(kind, int)}
 
 
 def _skip_idle_copies(graph: fx.Graph) -> None:

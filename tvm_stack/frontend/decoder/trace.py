@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tvm_stack.errors import UnsupportedModelError, first_line
 from tvm_stack.frontend.decoder.context_length import (
@@ -35,18 +36,27 @@ class _Traced(torch.nn.Module):
     def __init__(self, source: SourceModel, rotary_inputs: list[torch.Tensor]) -> None:
         super().__init__()
         self.model, self._outputs, self._give = source.module, source.outputs, rotary_inputs.extend
+        self._rows = source.rows
 
     def forward(
-        self, tokens: torch.Tensor, lengths: torch.Tensor | None, states: list[torch.Tensor]
+        self,
+        tokens: torch.Tensor,
+        lengths: torch.Tensor | None,
+        states: list[torch.Tensor],
+        media: dict[str, Any],
     ) -> list[torch.Tensor]:
         self._give([] if lengths is None else [lengths])
-        return self._outputs(tokens, states)
+        if not self._rows:
+            return self._outputs(tokens, states)
+        with self._rows.applied(self.model, tokens, media) as text:
+            return self._outputs(text, states)
 
 
 def trace(source: SourceModel) -> tuple[torch.export.ExportedProgram, list[AttentionCall]]:
     """A program from tokens [n] and any states to the source's `outputs`, and its attention layers.
 
-    If RoPE follows the length of the text, it also takes that length for each token, [n].
+    If RoPE follows the length of the text, it also takes that length for each token, [n]. With
+    `source.rows`, it takes their `examples` last.
     """
     _refuse_compressing_layers(config := source.config.get_text_config())
     source.max_context = context_with_indexers(config, source.max_context)
@@ -95,8 +105,9 @@ def _export(source: SourceModel, attention: str) -> tuple[torch.export.ExportedP
     tokens = torch.export.Dim("n", min=2, max=source.max_context)
     example = torch.zeros(min(_EXAMPLE_TOKENS, source.max_context), dtype=torch.int32)
     states = [torch.zeros(len(example), width) for width in source.state_widths]
-    inputs = example, example.clone() if source.rotary.rule else None, states
-    shapes = [{0: tokens}, {0: tokens} if source.rotary.rule else None, [{0: tokens} for _ in states]]
+    media = source.rows.examples(len(example)) if source.rows else {}
+    inputs = example, example.clone() if source.rotary.rule else None, states, media
+    shapes = tree_map_only(torch.Tensor, lambda _: {0: tokens}, inputs)
     with (
         torch.no_grad(),
         quiet_export(),
