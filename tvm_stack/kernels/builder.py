@@ -183,11 +183,25 @@ class Builder:
 
     def parallel(self, count: Expr, name: str = "task") -> Iterator[Expr]:
         """A loop that a CPU's threads share."""
-        for first, end in self.chunks(count):
+        for first, end in self._chunks(count):
             for task in self.loop(end - first, name):
                 yield self.let(first + task)
 
-    def chunks(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
+    def parallel_runs(self, rows: Expr, length: Expr, most: int) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """A parallel loop over rows of tasks. A thread joins up to `most` that are adjacent in a row.
+
+        It yields (row, first task, count). So few threads take long runs, and many still all have work.
+        """
+        for first, end in self._chunks(rows * length):
+            task, end = self.register(first), self.let(end)
+            for _ in self.loop(end - first, "task"):
+                with self.when(task.value < end):
+                    row, start = self.let(task.value // length), self.let(task.value % length)
+                    count = self.let(tirx.min(tirx.min(end - task.value, length - start), most))
+                    task.value = task.value + count
+                    yield row, start, count
+
+    def _chunks(self, count: Expr) -> Iterator[tuple[Expr, Expr]]:
         """The thread pool runs the body once for each chunk, an even part of the range, as (first, end)."""
         count = self.let(self.index(count))
         self.import_llvm(_OFFER)

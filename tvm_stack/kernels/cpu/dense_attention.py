@@ -53,16 +53,10 @@ class Attention:
         for item in b.loop(p.batch if self.op.packed else 0, "item"):
             longest.value = tirx.max(longest.value, b.index(p.spans[item, 1]))
         groups = b.let(tirx.ceildiv(longest.value, self.task_tiles * self.width))
-        for start, end in b.chunks(p.batch * heads * groups):
-            task, end = b.register(start), b.let(end)
-            for _ in b.loop(end - start, "task"):
-                with b.when(task.value < end):
-                    row, group = b.let(task.value // groups), b.let(task.value % groups)
-                    count = b.let(tirx.min(tirx.min(end - task.value, groups - group), self.joined))
-                    task.value = task.value + count
-                    if self.op.causal:  # threads get equal ranges of tasks, and late queries cost more
-                        group = b.let(tirx.Select(group % 2 == 0, group // 2, groups - 1 - group // 2))
-                    self._tasks(row, b.let(group * self.task_tiles * self.width), count)
+        for row, group, count in b.parallel_runs(p.batch * heads, groups, self.joined):
+            if self.op.causal:  # threads get equal ranges of tasks, and late queries cost more
+                group = b.let(tirx.Select(group % 2 == 0, group // 2, groups - 1 - group // 2))
+            self._tasks(row, b.let(group * self.task_tiles * self.width), count)
         return b.finish()
 
     def _tasks(self, row: Expr, first: Expr, count: Expr) -> None:

@@ -20,7 +20,7 @@ from tvm_stack.kernels.cpu.dot_x86 import pinned, word_products
 from tvm_stack.kernels.cpu.layout import Panels
 from tvm_stack.kernels.cpu.matmul import Matmul
 from tvm_stack.kernels.cpu.schedule import Cpu
-from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, fold, splat, view
+from tvm_stack.kernels.cpu.vector import bitcast, cast, fma, fold, prefetch, splat, view
 from tvm_stack.kernels.levels import QUADS, scale_of
 from tvm_stack.ops import Linear
 
@@ -28,6 +28,7 @@ _HEIGHT, _VECTORS = 4, 2  # of a tile: its sums and operands fill the 16 registe
 # A widened group is the even bytes of each quad, the odd ones, minus the sum of their products, and a scale.
 _ODD, _OWN_PRODUCTS, _SCALE, _WORDS = QUADS, 2 * QUADS, 2 * QUADS + 1, 2 * QUADS + 2
 _BLOCK_TILES = 40  # the most that share a widened group of weights; their sums stay in the nearest cache
+_TASK_TILES = 10  # the fewest that repay the widening
 _MOST_BYTES = 2**20  # of widened activations, on the stack
 _LEAST_WEIGHTS = 2**16  # a smaller matrix is not worth the compile time
 
@@ -70,12 +71,15 @@ class _WidenedMatmul(Matmul):
             for tile in b.parallel(tiles, "tile"):
                 self._widen_inputs(inputs, tile, (first + tile) * _HEIGHT)
             blocks = b.let(tirx.ceildiv(tiles, _BLOCK_TILES))
-            for block, panel in self.tasks(blocks, self.n):
-                start = b.let(block * tiles // blocks)
-                count = b.let((block + 1) * tiles // blocks - start)
+            tasks = b.let(tirx.max(tiles // blocks // _TASK_TILES, 1))  # of a block and a panel
+            for place, task, joined in b.parallel_runs(blocks * panels.count, tasks, _BLOCK_TILES):
+                block, panel = b.let(place // panels.count), b.let(place % panels.count)
+                start, end = (
+                    b.let((block * tasks + i) * tiles // (blocks * tasks)) for i in (task, task + joined)
+                )
                 row = b.let((first + start) * _HEIGHT)
-                results = self._products(inputs, start, count, panel)
-                self.write(panel, row, results, b.let(tirx.min(count * _HEIGHT, self.n - row)))
+                rows = b.let(tirx.min((end - start) * _HEIGHT, self.n - row))
+                self.write(panel, row, self._products(inputs, start, b.let(end - start), panel, row), rows)
 
     def _halves(self, words: Expr) -> tuple[Expr, Expr]:
         """The even bytes and the odd ones, as int16."""
@@ -107,16 +111,19 @@ class _WidenedMatmul(Matmul):
             scale = scale_of(panels.codec, partial(self.factor, block, column=0, vector=vector))
             weights[_SCALE, at] = bitcast(scale, "int32")
 
-    def _products(self, inputs: Array, first: Expr, tiles: Expr, panel: Expr) -> Array:
-        """Gives the sums of those tiles, as [row, channel]."""
+    def _products(self, inputs: Array, first: Expr, tiles: Expr, panel: Expr, row: Expr) -> Array:
+        """Gives the sums of those tiles, which start at that `row` of the output, as [row, channel]."""
         b, panels = self.b, self.panels
         results = b.alloc("results", (_BLOCK_TILES * _HEIGHT, panels.channels))
         weights = b.alloc("weights", (_WORDS, panels.channels), "int32")
-        for row in b.loop(tiles * _HEIGHT, "row"):
-            results[row, run(0, panels.channels)] = splat(0.0, panels.channels)
+        for r in b.loop(tiles * _HEIGHT, "r"):
+            results[r, run(0, panels.channels)] = splat(0.0, panels.channels)
         for group in b.loop(panels.groups, "group"):
             self._widen_weights(weights, self.block(panel, group))
             for tile in b.loop(tiles, "tile"):
+                with b.when(group >= panels.groups - _HEIGHT):  # the epilogue would wait for each row
+                    for array in filter(None, (self.out, self.residual)):
+                        prefetch(b, array[row + tile * _HEIGHT + group % _HEIGHT, panel * panels.outputs])
                 own = view(b, inputs, group, first + tile)
                 self._add_group(own, weights, view(b, results, tile * _HEIGHT))
         return results
