@@ -49,6 +49,7 @@ BUILD = """
 --lora                adapter      FFFRRRRR
 --draft-head          none         FFFRRRRR
 --rope-scaling        {}           FFFRRRRR
+--language-model-only -            FFFRRRRR
 --task                tensor       FFRFFFRR
 --example-inputs      inputs.npz   RRRFFFRR
 --trust               key.pub      RRRRRRRR  # the artifacts are unsigned
@@ -86,7 +87,10 @@ COMMANDS = {
 --raw          -    f.
 --no-history   -    f.
 --chat-template  a.jinja  F.
-""",
+--image        text  f.
+--audio        text  f.
+"""
+    + LIMITS.replace("RR", "R."),
     "serve": LOADING
     + LIMITS
     + """
@@ -335,7 +339,9 @@ def test_what_another_option_would_leave_unused_is_refused(line, words):
 def test_arguments_that_only_python_can_give():
     module = torch.nn.Linear(2, 2)
     values = {
-        flag[2:].replace("-", "_"): value for flag, value, verdicts in rows("build") if verdicts[5] == "R"
+        flag[2:].replace("-", "_"): value == "-" or value
+        for flag, value, verdicts in rows("build")
+        if verdicts[5] == "R"
     }
     for name, value in (values | {"tensor_parallel": 2}).items():  # a module is refused what its file is
         with pytest.raises(TvmStackError, match=f"--{name.replace('_', '-')}"):

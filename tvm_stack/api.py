@@ -52,6 +52,7 @@ def build(
     tensor_parallel: int | None = None,
     variants: str | None = None,
     draft_head: PathLike | None = None,
+    language_model_only: bool = False,
     task: "Task | None" = None,
     trust: Trust | None = None,
 ) -> Path:
@@ -70,6 +71,7 @@ def build(
     forms of each matmul and attention kernel a library carries, for its device to choose from.
     `draft_head` is the folder or id of an EAGLE head, to guess tokens in the place of the checkpoint's own
     multi-token prediction head. "none" leaves that out.
+    `language_model_only` leaves out the towers that read pictures and sound.
 
     The defaults are this machine's devices, q8 weights for a language model and f32 for any other, and a
     folder under ./artifacts. Without `targets`, an artifact that `output` replaces keeps its own too.
@@ -86,7 +88,12 @@ def build(
 
     if os.environ.get("TVM_USE_RUNTIME_LIB") == "1":
         raise BuildError("TVM_USE_RUNTIME_LIB=1 turns off TVM's compiler, which building needs. Unset it.")
-    _check_switches(BuildError, progress=progress, trust_remote_code=trust_remote_code)
+    _check_switches(
+        BuildError,
+        progress=progress,
+        trust_remote_code=trust_remote_code,
+        language_model_only=language_model_only,
+    )
     names = {"quant": quant, "variants": variants, "output": output, "dump": dump, "revision": revision}
     names |= {"draft-head": draft_head}
     for name, value in (names | {"lora": lora, "rope-scaling": rope_scaling, "calibrate": calibrate}).items():
@@ -100,7 +107,7 @@ def build(
     tensor_options = {"example_inputs": example_inputs, "dynamic_shapes": dynamic_shapes}
     language_options = {"lora": lora, "rope_scaling": rope_scaling, "keep": keep or None, "size": size}
     language_options |= {"calibrate": calibrate or None, "calibration_tokens": calibration_tokens}
-    language_options |= {"draft_head": draft_head}
+    language_options |= {"draft_head": draft_head, "language_model_only": language_model_only or None}
     ranks = rank_option(tensor_parallel, size)
     language_options |= {"tensor_parallel": ranks if ranks > 1 else None}
     if isinstance(model, str | os.PathLike):
@@ -131,6 +138,7 @@ def build(
         quant_given=bool(quant),
         recipe=recipe,
         ranks=ranks,
+        language_model_only=bool(language_model_only),
         draft_head=None if draft_head is None else os.fspath(draft_head),
     )
     scaling = json.dumps(dict(rope_scaling)) if isinstance(rope_scaling, Mapping) else rope_scaling
@@ -144,6 +152,7 @@ def build(
     words = [
         found.name,
         *([task] if task else []),
+        *(["text"] if language_model_only else []),
         *([] if not quant and isinstance(found, Location) and found.may_be_quantized else [options.quant]),
         *recipe.words,
         *([f"tp{ranks}"] if ranks > 1 else []),

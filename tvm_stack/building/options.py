@@ -32,6 +32,7 @@ class BuildOptions:
     ranks: int = 1  # devices that share the model
     variants: VariantLevel = "few"
     draft_head: str | None = None  # an EAGLE head's folder or id, or "none"; otherwise the checkpoint's own
+    language_model_only: bool = False  # it leaves out the towers for pictures and sound
     task: Task | None = None  # what a tensor model must be able to do
 
     @property

@@ -83,6 +83,9 @@ _OWN_TEXT = "\0"  # what a bare --calibrate gives; no argument can hold it
     type=click.Choice(["generate", "embed", "rerank", "tensor"]),
     help="What the model is for; tensor is one forward pass. Default: what its files say.",
 )
+@click.option(
+    "--language-model-only", is_flag=True, help="Leave out the towers that read pictures and sound."
+)
 @click.option("--revision", help="The branch, tag or commit of a Hugging Face id. Default: main.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
 @click.option("--lora", metavar="DIR", help="A PEFT adapter to merge into the weights.")

@@ -61,7 +61,8 @@ class Served:
             self.status = Status(model, language.generation.default_temperature)
         self.routes = {route.path: route for route in self.service.routes if route.name != "refuse"}
         self.refusals = [route for route in self.service.routes if route.name == "refuse"]
-        own = [path for path in _KINDS if path in self.routes]
+        chats = self.service.card.get("has_chat_template")  # without one, that route only says so
+        own = [path for path in _KINDS if path in self.routes and (chats or path != "/v1/chat/completions")]
         self.kind = _KINDS[own[0]]
         self.paths = [path.replace("{name:path}", name) for path in own]
         self.use = " or ".join(f"POST {path}" for path in self.paths)
