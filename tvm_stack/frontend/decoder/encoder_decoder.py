@@ -35,26 +35,16 @@ class EncoderDecoder(SourceModel):
 
     def __init__(self, location: Location, weights: bool = True) -> None:
         super().__init__(location, weights)
-        self._encoder = encoder = self.module.get_encoder()
-        self._input = encoder.main_input_name if self.module.main_input_name == "input_ids" else None
-        self._input = self._input or self.module.main_input_name
-        name = f"{location.source.model} ({self.config.model_type})"
-        if self._input not in _MODALITIES:
+        self._encoder, self._input = self.module.get_encoder(), self.module.main_input_name
+        if problem := self._problem():
             raise UnsupportedModelError(
-                f"{name} is an encoder-decoder whose encoder takes {self._input}. Only one that reads text "
-                "or log-mel features can generate. For one forward pass, give it --example-inputs."
+                f"{location.source.model} ({self.config.model_type}) cannot generate: {problem}. "
+                "`--task tensor` builds one forward pass."
             )
-        self.modality = _MODALITIES[self._input]
-        self.state_widths = (encoder.config.hidden_size,)
+        config, self.modality = self._encoder.config, _MODALITIES[self._input]
+        self.state_widths = (config.hidden_size,)
         self.text_parameters = {name for name, _ in self.named_parameters()}
-        self._longest_source = getattr(encoder.config, "max_position_embeddings", None) or self.max_context
-        if self.modality == "text":
-            sizes = [len(part.get_input_embeddings().weight) for part in (encoder, self.module.get_decoder())]
-            if sizes[0] != sizes[1]:
-                raise UnsupportedModelError(
-                    f"{name} reads {sizes[0]} tokens and writes {sizes[1]} others, and an artifact has one "
-                    "tokenizer. For one forward pass, give it --example-inputs."
-                )
+        self._longest_source = getattr(config, "max_position_embeddings", None) or self.max_context
         if weights:
             self.tensors |= self._unsaved_tables()
         self._last: tuple[bytes, torch.Tensor] = (b"", torch.empty(0))
@@ -72,8 +62,7 @@ class EncoderDecoder(SourceModel):
 
     def outputs(self, tokens: torch.Tensor, states: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The one state is the encoder's rows. The trace has as many as tokens, which `cross.py` undoes."""
-        padding = torch.ones_like(tokens[None])
-        return [self._decode(tokens[None], states[0][None], decoder_attention_mask=padding)[0]]
+        return [self._decode(tokens[None], states[0][None])[0]]
 
     def call(self, tokens: torch.Tensor) -> torch.Tensor:
         return self._decode(tokens, self._rows(self.source_of(tokens.numpy())).expand(len(tokens), -1, -1))
@@ -108,9 +97,26 @@ class EncoderDecoder(SourceModel):
         found = import_object(tower, inputs, shapes, f"the encoder of {self.location.name}")
         return replace(found, model_type=self.config.model_type, examples=(), made_up=(inputs,))
 
-    def _decode(self, tokens: torch.Tensor, rows: torch.Tensor, **options: Any) -> torch.Tensor:
-        options |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=rows)}
-        return self.module(use_cache=False, **options).logits
+    def _problem(self) -> str | None:
+        if self._input not in _MODALITIES:
+            return f"its encoder takes {self._input}, and not text or log-mel features"
+        if not hasattr(getattr(self._encoder, "config", None), "hidden_size"):
+            return "its encoder is not one model that states its width"
+        if self._input == "input_ids":
+            if (read := len(self._encoder.get_input_embeddings().weight)) != self.input_vocab_size:
+                return (
+                    f"it reads {read} tokens and writes {self.input_vocab_size}, but can have one tokenizer"
+                )
+        return None
+
+    def _decode(self, tokens: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Without a mask, some decoders would hide a padding token that they wrote, unlike in `generate`."""
+        return self.module(
+            decoder_input_ids=tokens,
+            decoder_attention_mask=torch.ones_like(tokens),
+            encoder_outputs=BaseModelOutput(last_hidden_state=rows),
+            use_cache=False,
+        ).logits
 
     def _rows(self, source: NDArray[Any]) -> torch.Tensor:
         """Keeps the last, since a build asks for it several times. No gradient reaches the encoder."""
