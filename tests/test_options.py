@@ -178,6 +178,7 @@ VARIABLES = {
     "TVMSTACK_FREE_HOST_MEMORY": "a bound in bytes; anything else is refused",
     "TVMSTACK_FREE_MEMORY": "a bound in bytes; anything else is refused",
     "TVMSTACK_PASSPHRASE": "encrypts keygen's key, and opens sign's",
+    "TVMSTACK_PROPOSE_KEY": "the key of tune's --propose",
     "TVMSTACK_PYTHON": "a bundle runs on that Python, or not at all",
     "TVMSTACK_RECORDS": "a folder for build and tune, or off, which tune refuses",
     "TVMSTACK_TRUST": "--trust, wherever an artifact is loaded, copied or judged",
