@@ -66,7 +66,7 @@ def compare(
         ids = np.random.default_rng(0).integers(manifest.model.input_vocab_size, size=tokens).tolist()
     if len(ids) < 2:
         raise RequestError(f"The text has {len(ids)} tokens, and a comparison needs at least 2.")
-    read = ids[:-1]
+    plain, read = ids, ids[:-1]
     if manifest.model.max_source:  # as at its build, a text is its own source, and a sound is made up
         assert folder
         read = ids = as_answers(np.array(ids, np.int32), manifest.text).tolist()
@@ -91,7 +91,7 @@ def compare(
         agrees=kl <= most and (gap <= _MAX_F32_GAP or not exact),
         criterion=f"these formats allow a KL of {most:g}"
         + (f" and a gap of {_MAX_F32_GAP}" if exact else ""),
-        layers=tuple(matrix_losses(folder, manifest, location, ids)[:layers]) if folder and layers else (),
+        layers=tuple(matrix_losses(folder, manifest, location, plain)[:layers]) if folder and layers else (),
     )
 
 

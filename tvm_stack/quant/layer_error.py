@@ -17,6 +17,7 @@ from tvm_stack.formats import dequantize
 from tvm_stack.frontend.decoder.importer import read_source
 from tvm_stack.frontend.decoder.source import quiet_transformers
 from tvm_stack.quant.rules import short_name
+from tvm_stack.quant.samples import as_answers
 from tvm_stack.quant.sensitivity import LENGTH, TOKENS, Floats, measure_losses
 from tvm_stack.quant.shifts import factors
 
@@ -62,7 +63,7 @@ def matrix_losses(folder: Path, manifest: Manifest, location: Location, ids: lis
         with quiet_transformers(), WeightFiles(folder, manifest) as files:
             source = read_source(location)
             source.require_tensors()
-            losses = measure_losses(source, places, stored, sequences)
+            losses = measure_losses(source, places, stored, as_answers(sequences, manifest.text))
     except TvmStackError:
         raise
     except Exception as error:  # the model's own code, or a source of other shapes

@@ -98,7 +98,7 @@ def as_answers(prompts: NDArray[np.int32], info: TextInfo) -> NDArray[np.int32]:
     """Tokens [..., length] as an encoder-decoder writes them: after its start, and with an end."""
     if (start := info.decoder_start) is None or not prompts.size:
         return prompts
-    prompted = (prompts[..., 0] == start).all()  # as by Whisper's tokenizer
+    prompted = info.media.speech and (prompts[..., 0] == start).all()  # as by Whisper's tokenizer
     answers = prompts.copy() if prompted else np.roll(prompts, 1, axis=-1)
     answers[..., 0], answers[..., -1] = start, max(info.end_token_ids, default=start)
     return answers
