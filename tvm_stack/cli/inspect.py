@@ -308,7 +308,8 @@ def _recipe_fields(manifest: Manifest) -> dict[str, str]:
         )
     if text := manifest.calibration:
         unseen = f"; {len(text.unseen)} matrices or experts got none" if text.unseen else ""
-        origin = f"{text.file} (SHA-256 {text.sha256[:12]})" if text.file else "the model's own text"
+        unnamed = "a built-in text" if manifest.model.max_source else "the model's own text"
+        origin = f"{text.file} (SHA-256 {text.sha256[:12]})" if text.file else unnamed
         fields["calibration"] = f"{text.tokens} tokens of {origin}{unseen}"
     return fields
 
