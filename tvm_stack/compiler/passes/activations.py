@@ -69,15 +69,15 @@ def narrow_activations(wanted: Callable[[Matrix], str]) -> tvm.transform.Pass:
 
 
 def allow_rounding(rounds_to: Callable[[Matrix], str]) -> tvm.transform.Pass:
-    """Notes in each Linear with a narrowed input the type that `rounds_to` gives for its matrix."""
+    """Notes in each matmul with a narrowed input the type that `rounds_to` gives for its matrix."""
 
     @graph_pass("AllowRounding")
     def edit(graph: Graph) -> None:
         for var in graph.order:
-            if (match := graph.match_op(var, Linear)) and (kind := rounds_to(match[0].matrix)):
+            if (match := match_matmul(graph, var)) and (kind := rounds_to(match[0].matrix)):
                 op, call, inputs = match
-                if op.x_dtype != "float32":
-                    call = replace(call, op=replace(op, rounds_to=kind))
+                if (op.linear if isinstance(op, GroupedLinear) else op).x_dtype != "float32":
+                    call = replace(call, op=changed(op, rounds_to=kind))
                     graph.define(var, call_op(call, inputs, shape_of(var), dtype_of(var)))
 
     return edit
