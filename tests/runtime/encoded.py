@@ -1,35 +1,71 @@
 """Requests with media on a real artifact. It imports little, since devices' processes run it."""
 
+import itertools
 from queue import SimpleQueue
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
 
 import tvm_stack
-from tests.engine.fakes import wait_until
-from tvm_stack.engine.input_processor import Task
-from tvm_stack.engine.media.item import Media, digest_of
+from tests.engine.fakes import always_guess
+from tvm_stack.engine.input_processor import is_chat
+from tvm_stack.engine.loop import Stats
 
-GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "checkpoint_settings": False}
-
-
-def media_of(modality, inputs, *fields):
-    return Media(modality, digest_of(inputs), lambda: inputs, *fields)
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "checkpoint_settings": False}
 
 
-def answered(device, artifact, asked, **settings):
-    """Each of `asked` is a prompt, and the arguments of `media_of` for each of its items.
+class Found(NamedTuple):
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    stats: Stats
+    summary: str
+    judged: bool  # a step went behind guesses that the device had yet to judge
 
-    All run at once with logprobs, towers stopping for steps. Then they run again without, from the cache.
-    """
-    with tvm_stack.load(artifact, device, max_batch=4, max_pause=1, **settings) as model:
-        engine, processor, rounds = model._engine, model._processor, []
-        for options in ({"logprobs": 0}, {}):
-            queues = [SimpleQueue() for _ in asked]
-            for (prompt, items), queue in zip(asked, queues, strict=True):
-                task = Task(prompt, "prompt", True, frozenset(), media=[media_of(*each) for each in items])
-                engine.submit(processor.request(task, processor.plan(GREEDY | options, task)), queue.put)
+
+class Oracle:
+    """Guesses from the answers that it has been told, and gets every fifth token wrong."""
+
+    runs_model = False
+
+    def __init__(self):
+        self.answers = {}
+
+    def chances(self, request):
+        return itertools.repeat(1.0, 15 * (request in self.answers))
+
+    def draft(self, requests, lengths):
+        texts = [[t ^ (i % 5 == 4) for i, t in enumerate(self.answers[r])] for r in requests]
+        return [
+            x[len(r.tokens) - len(r.prompt) :][:n] for x, r, n in zip(texts, requests, lengths, strict=True)
+        ]
+
+    def forget(self, request):
+        pass
+
+
+def answered(device, artifact, prompts, **settings):
+    """All run at once, and towers stop for steps. Then they run again, from the cache and with guesses."""
+    oracle, rounds = Oracle(), []
+    with (
+        pytest.MonkeyPatch.context() as patches,
+        mock.patch("tvm_stack.loading._drafters", return_value=[oracle]),
+        tvm_stack.load(artifact, device, max_batch=12, max_pause=1, **settings) as model,
+        mock.patch.object(model.runner, "submit", wraps=model.runner.submit) as submit,
+    ):
+        always_guess(patches)
+        for options in (GREEDY | {"logprobs": 0}, GREEDY):
+            requests = [model._request(prompt, options, is_chat(prompt))[0] for prompt in prompts]
+            if rounds:
+                oracle.answers = {r: done.token_ids for r, done in zip(requests, rounds[0], strict=True)}
+            queues = [SimpleQueue() for _ in prompts]
+            for request, queue in zip(requests, queues, strict=True):
+                model._engine.submit(request, queue.put)
             events = [queue.get(timeout=300) for queue in queues]
             assert not any(isinstance(event, Exception) for event in events), events
             rounds.append([event.completion for event in events])
-        wait_until(lambda: not engine._has_steps())
-        assert [each.token_ids for each in rounds[0]] == [each.token_ids for each in rounds[1]]
-        scores = [[score.logprob for score in each.logprobs] for each in rounds[0]]
-        return [each.token_ids for each in rounds[0]], scores, engine.stats(), model.runner.summary
+        first, second = ([each.token_ids for each in done] for done in rounds)
+        stats, scores = model._engine.stats(), [[x.logprob for x in each.logprobs] for each in rounds[0]]
+        assert first == second and 0 < stats.accepted_tokens < stats.drafted_tokens
+        judged = any(len(call.args[0].guesses) for call in submit.call_args_list)
+        return Found(first, scores, stats, model.runner.summary, judged)

@@ -1,13 +1,15 @@
 """Towers and the decoders that read them, through the real runners."""
 
+import io
+
 import numpy as np
 import pytest
-import torch
+from PIL import Image
 
 import tvm_stack
-from tests import encoder_decoders
-from tests.conformance.rotation import also
-from tests.runtime.encoded import GREEDY, answered
+from tests import encoder_decoders, wrappers
+from tests.conformance.rotation import also, has_turn
+from tests.runtime.encoded import answered
 from tests.runtime.offload.builds import built_from, on
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.errors import DeviceError, RequestError
@@ -16,31 +18,46 @@ from tvm_stack.runtime.loader import plan_for
 from tvm_stack.runtime.memory import byte_size, parameter_bytes
 from tvm_stack.runtime.options import LoadOptions
 
-# Three requests are padded to a graph for four. The longest source takes several steps' worth of rows.
 SOURCES = [np.random.default_rng(size).integers(3, 259, (1, size), np.int32) for size in (5, 70, 17)]
-FROM_SOURCES = [([1], [("text", [ids], ids.size)]) for ids in SOURCES]
+# A build for a GPU takes long, so a run has one of these, by its seed.
+ON_GPUS = [("t5", "cuda"), ("qwen3_5", "cuda"), ("gemma3", "vulkan-baseline")]
+ON_GPUS = [case for index, case in enumerate(ON_GPUS) if has_turn(index, 0)]
 
 
-def check_sources(model, found):
-    tokens, scores, stats, summary = found
-    for ids, answer, own in zip(SOURCES, tokens, scores, strict=True):
-        with torch.no_grad():
-            logits = model(
-                torch.tensor(ids).long(), decoder_input_ids=torch.tensor([[1, *answer[:-1]]])
-            ).logits
-        best = logits[0].log_softmax(-1).max(-1)
-        assert answer == best.indices.tolist() and len(answer) == GREEDY["max_tokens"]
-        np.testing.assert_allclose(own, best.values, atol=1e-4)
-    assert (stats.encoded_items, stats.cached_items) == (3, 3) and "Encoding text: weights" in summary
+def chats():
+    """The last one's second picture is also the first one's."""
+
+    def picture(seed, size):
+        pixels = np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+        return {"type": "image", "image": file.getvalue()}
+
+    first, second, text = picture(1, (40, 24)), picture(2, (20, 44)), {"type": "text", "text": "What is it?"}
+    return [[{"role": "user", "content": parts}] for parts in ([first, text], [text], [second, text, first])]
 
 
-@pytest.mark.parametrize("target", ["cuda", *also("vulkan-baseline", "rocm-gfx1100")])
-def test_an_encoder_decoder_on_a_gpu_whole_and_with_weights_on_the_host(target):
-    model, checkpoint, _ = encoder_decoders.built("t5")
-    artifact = built_from(lambda _: checkpoint, "t5", "f32", target)
-    check_sources(model, on(target, answered, artifact, FROM_SOURCES))
-    check_sources(model, split := on(target, answered, artifact, FROM_SOURCES, cpu_offload_gb=1))
-    assert "Offloaded" in split[-1]
+def assert_alike(found, right):
+    assert found.tokens == right.tokens
+    np.testing.assert_allclose(found.logprobs, right.logprobs, atol=1e-4)
+    assert found.stats.encoded_items == right.stats.encoded_items > 1 and "Encoding " in found.summary
+
+
+@pytest.mark.parametrize(("kind", "target"), [*ON_GPUS, *also(("t5", "vulkan-baseline"), ("gemma3", "cuda"))])
+def test_a_gpu_agrees_with_the_cpu_whole_and_with_weights_on_the_host(kind, target):
+    """Other tests compare a CPU's answers with Transformers'."""
+
+    def checkpoint(folder):
+        if kind == "t5":
+            return encoder_decoders.save_with_tokenizer(encoder_decoders.tiny_encoder_decoder(kind), folder)
+        wrappers.write_wrapper(kind, folder)
+        return folder
+
+    artifact = built_from(checkpoint, kind, "f32", target)
+    prompts = [ids[0].tolist() for ids in SOURCES] if kind == "t5" else chats()
+    right = answered("cpu", artifact, prompts)
+    assert_alike(whole := on(target, answered, artifact, prompts), right)
+    assert_alike(split := on(target, answered, artifact, prompts, cpu_offload_gb=1), right)
+    assert whole.judged and "Offloaded" in split.summary
 
 
 def test_the_plan_holds_the_tower_and_a_whole_source_within_any_budget():
