@@ -11,12 +11,15 @@ from tests import encoder_decoders, wrappers
 from tests.conformance.rotation import also, has_turn
 from tests.runtime.encoded import answered
 from tests.runtime.offload.builds import built_from, on
+from tvm_stack.artifact.conditions import Term
 from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.artifact.tensors import Dimension, TensorInfo, TensorSpec
 from tvm_stack.errors import DeviceError, RequestError
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.loader import plan_for
 from tvm_stack.runtime.memory import byte_size, parameter_bytes
 from tvm_stack.runtime.options import LoadOptions
+from tvm_stack.runtime.tower_plan import InputSizes
 
 SOURCES = [np.random.default_rng(size).integers(3, 259, (1, size), np.int32) for size in (5, 70, 17)]
 # A build for a GPU takes long, so a run has one of these, by its seed.
@@ -72,6 +75,18 @@ def test_the_plan_holds_the_tower_and_a_whole_source_within_any_budget():
         assert 0.9 * budget < plan.total_bytes <= budget
         assert media.weight_bytes == parameter_bytes(manifest.towers["text"].libraries[0])
         assert media.pages.pages * 16 >= 90 and media.page_bytes == (media.pages.pages + 1) * page
+
+
+def test_the_largest_inputs_follow_a_grids_conditions_and_the_context():
+    inputs = TensorSpec("grid", "uint8", ("h", "w")), TensorSpec("values", "float32", ("patches", 6))
+    tied = Term("==", "patches", Term("*", 4, Term("*", "h", "w")))
+    limits = Dimension("h", 1, 100), Dimension("w", 1, 100), Dimension("patches", 16, 440)
+    info = TensorInfo(
+        "", 0, inputs, (TensorSpec("rows", "float32", ("h * w", 8)),), limits, conditions=(tied,)
+    )
+    for context, square, strip in ((1000, 11, 100), (30, 6, 30)):
+        grids = [(square, square), (strip, 1), (1, strip)]
+        assert InputSizes(info, context).largest(1) == [(grid, (4 * grid[0] * grid[1], 6)) for grid in grids]
 
 
 class Stopper:

@@ -19,7 +19,7 @@ from tvm_stack.profiling.engine_steps import TimedStep, watching
 from tvm_stack.profiling.replay import Replay
 from tvm_stack.profiling.samples import ENGINE, SAMPLING, VM, Samples, passes
 from tvm_stack.runtime.runner import VmRunner
-from tvm_stack.runtime.tower_plan import shapes_near
+from tvm_stack.runtime.tower_plan import InputSizes
 from tvm_stack.support.phrases import counted
 
 DECODE_STEPS = 16  # in a round
@@ -182,7 +182,7 @@ class LanguageProfiler:
 
 def _longest_source(runner: VmRunner) -> Media:
     ((modality, tower),) = runner.towers.items()
-    shapes = shapes_near(tower.info, runner.max_source, 1)
+    shapes = InputSizes(tower.info, runner.max_source).largest(1)[0]
     inputs = [np.zeros(shape, spec.dtype) for shape, spec in zip(shapes, tower.info.inputs, strict=True)]
     return Media(modality, digest_of(inputs), lambda: inputs, runner.max_source)
 
