@@ -8,7 +8,7 @@ from PIL import Image
 
 import tvm_stack
 from tests import encoder_decoders, wrappers
-from tests.conformance.rotation import also, has_turn
+from tests.conformance.rotation import also
 from tests.runtime.encoded import answered
 from tests.runtime.offload.builds import built_from, on
 from tvm_stack.artifact.conditions import Term
@@ -22,9 +22,6 @@ from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tower_plan import InputSizes
 
 SOURCES = [np.random.default_rng(size).integers(3, 259, (1, size), np.int32) for size in (5, 70, 17)]
-# A build for a GPU takes long, so a run has one of these, by its seed.
-ON_GPUS = [("t5", "cuda"), ("qwen3_5", "cuda"), ("gemma3", "vulkan-baseline")]
-ON_GPUS = [case for index, case in enumerate(ON_GPUS) if has_turn(index, 0)]
 
 
 def chats():
@@ -45,7 +42,9 @@ def assert_alike(found, right):
     assert found.stats.encoded_items == right.stats.encoded_items > 1 and "Encoding " in found.summary
 
 
-@pytest.mark.parametrize(("kind", "target"), [*ON_GPUS, *also(("t5", "vulkan-baseline"), ("gemma3", "cuda"))])
+@pytest.mark.parametrize(
+    ("kind", "target"), [("t5", "cuda"), *also(("qwen3_5", "cuda"), ("gemma3", "vulkan-baseline"))]
+)
 def test_a_gpu_agrees_with_the_cpu_whole_and_with_weights_on_the_host(kind, target):
     """Other tests compare a CPU's answers with Transformers'."""
 

@@ -53,7 +53,7 @@ def tower_needs(manifest: Manifest, decoder: Choice, context: int | None) -> Tow
 
 
 class InputSizes:
-    """The extremes of a tower's inputs. A condition such as `patches == 4 * h * w` gives one size by others."""
+    """The extremes of a tower's inputs. A condition such as `patches == 4 * h * w` ties one size."""
 
     def __init__(self, info: TensorInfo, most_rows: int) -> None:
         """No piece that gives more rows could be read."""
