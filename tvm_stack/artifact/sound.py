@@ -67,6 +67,10 @@ class SpeechInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     logprob_threshold: float = -1.0
     no_speech_threshold: float = 0.6
 
+    @property
+    def names(self) -> dict[str, str]:
+        return self.language_names if self.languages else {"english": "en"}
+
     def fits(self, vocab_size: int) -> bool:
         named = (self.start, self.previous, *self.languages.values(), *self.tasks.values())
         return self.end < self.no_timestamps < vocab_size - 1 and max(named) < vocab_size

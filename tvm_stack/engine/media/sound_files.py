@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     import av
 
 Samples = NDArray[np.float32]  # mono, with full scale at 1
+Audio = (
+    bytes | tuple[NDArray[np.floating[Any]], int]
+)  # a file, or [samples] or [samples, channels] and a rate
 
 FORMATS = "WAV, FLAC, MP3, Ogg, M4A, WebM, AAC or AIFF"
 # FFmpeg's names. A playlist is none of these containers, and a video's or a cover's pictures are not decoded.
@@ -31,28 +34,55 @@ _OPTIONS = {
     "protocol_whitelist": "none",
 }
 _RATES = range(1000, 768_001)  # far outside these, one block or one filter would take gigabytes
+_MOST_CHANNELS = 64  # of an array; with more, its axes are the wrong way round
 _BLOCK_VALUES = 2**17  # of all channels together
 _LEAST_GAP = 0.2  # seconds; a shorter one loses no word
 _LOUDEST = 2.0**32  # some programs save floats on the scale of integers
 
 
-def decode(data: bytes, rate: int, max_seconds: float, field: str) -> Iterator[Samples]:
-    """The first sound track at that rate, with its channels averaged. `field` names the file in errors."""
+def decode(audio: Audio, rate: int, max_seconds: float, field: str) -> Iterator[Samples]:
+    """The first sound track at that rate, with its channels averaged. `field` names the sound in errors."""
+    blocks = (
+        _file_blocks(audio, max_seconds, field) if isinstance(audio, bytes) else _array_blocks(audio, field)
+    )
+    count = 0
+    for samples in _resampled(blocks, rate):
+        if (count := count + len(samples)) > max_seconds * rate:  # a file may understate its length
+            raise _too_long("more than that", max_seconds, field)
+        yield samples
+    if not count:
+        raise RequestError(f"{field} has no samples. Give a recording that is not empty.", field)
+
+
+def _array_blocks(audio: Any, field: str) -> Iterator[tuple[int, Samples]]:
+    samples, rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (None, None)
+    if not (
+        isinstance(samples, np.ndarray)
+        and samples.dtype.kind == "f"
+        and (samples.ndim == 1 or (samples.ndim == 2 and 0 < samples.shape[1] <= _MOST_CHANNELS))
+        and isinstance(rate, int | np.integer)
+    ):
+        raise RequestError(
+            f"{field} must be a path, a file's bytes, or a pair of an array and its rate. "
+            "The array has floats from -1 to 1, as [samples] or [samples, channels].",
+            field,
+        )
+    _check_rate(int(rate), field)
+    for start in range(0, len(samples), _BLOCK_VALUES):
+        block = samples[start : start + _BLOCK_VALUES].astype(np.float32)
+        yield int(rate), _mixed(block.ravel(), block[0].size, field)
+
+
+def _file_blocks(data: bytes, max_seconds: float, field: str) -> Iterator[tuple[int, Samples]]:
     import av
 
     try:
         with av.open(io.BytesIO(data), "r", container_options=_OPTIONS) as container:
-            blocks, count = _mono(_frames(container, max_seconds, field), field), 0
-            for samples in _resampled(blocks, rate):
-                if (count := count + len(samples)) > max_seconds * rate:  # a file may understate its length
-                    raise _too_long("more than that", max_seconds, field)
-                yield samples
+            yield from _mono(_frames(container, max_seconds, field), field)
     except av.FFmpegError as error:
         raise RequestError(
             f"{field} cannot be read as sound ({error.strerror}). Give a whole {FORMATS} file.", field
         ) from None
-    if not count:
-        raise RequestError(f"{field} has no samples. Give a recording that is not empty.", field)
 
 
 def _frames(
@@ -77,11 +107,7 @@ def _frames(
             lost += float((packet.duration or 0) * packet.time_base)
             continue
         for frame in frames:
-            if frame.rate not in _RATES:
-                raise RequestError(
-                    f"{field} has {frame.rate} samples a second, but needs {_RATES[0]} to {_RATES[-1]}.",
-                    field,
-                )
+            _check_rate(frame.rate, field)
             gap = 0.0 if end is None or frame.time is None else frame.time - end
             # FLAC's reader passes over what is damaged, and its frames are numbered.
             if end is not None and (gap if codec == "flac" else lost) > _LEAST_GAP:
@@ -104,11 +130,6 @@ def _mono(frames: Iterable[av.AudioFrame], field: str) -> Iterator[tuple[int, Sa
     def setup(frame: av.AudioFrame) -> tuple[int, int, str, str]:
         return frame.rate, frame.layout.nb_channels, frame.layout.name, frame.format.name
 
-    def mixed(values: Samples, channels: int) -> Samples:
-        if not np.abs(values).max(initial=0) <= _LOUDEST:
-            raise RequestError(f"{field} has samples that are NaN, infinite or huge. Save it again.", field)
-        return values if channels == 1 else np.einsum("sc->s", values.reshape(-1, channels)) / channels
-
     for (rate, channels, *_), run in itertools.groupby(frames, setup):
         # PyAV cannot hand over many planes, so the channels are interleaved.
         converter = av.AudioResampler("flt", frame_size=_BLOCK_VALUES // channels)
@@ -116,7 +137,20 @@ def _mono(frames: Iterable[av.AudioFrame], field: str) -> Iterator[tuple[int, Sa
             if frame is not None:
                 frame.pts = None  # a file's clock may go back
             for block in converter.resample(frame):
-                yield rate, mixed(_values(block), channels)
+                yield rate, _mixed(_values(block), channels, field)
+
+
+def _mixed(values: Samples, channels: int, field: str) -> Samples:
+    if not np.abs(values).max(initial=0) <= _LOUDEST:
+        raise RequestError(f"{field} has samples that are NaN, infinite or huge. Save it again.", field)
+    return values if channels == 1 else np.einsum("sc->s", values.reshape(-1, channels)) / channels
+
+
+def _check_rate(rate: int, field: str) -> None:
+    if rate not in _RATES:
+        raise RequestError(
+            f"{field} has {rate} samples a second, but needs {_RATES[0]} to {_RATES[-1]}.", field
+        )
 
 
 def _resampled(blocks: Iterable[tuple[int, Samples]], wanted: int) -> Iterator[Samples]:

@@ -1,0 +1,1 @@
+"""Transcription: a sound, a window at a time, as the engine's ordinary requests."""
