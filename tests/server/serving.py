@@ -18,7 +18,16 @@ from tvm_stack.server.settings import ServerSettings
 
 @contextmanager
 def serving(folder, runner=None, template=TEMPLATE, engine=None, log=None, **settings):
-    with make_model(folder, runner, template, engine) as model, bind("127.0.0.1", 0) as listener:
+    with (
+        make_model(folder, runner, template, engine) as model,
+        serving_model(model, log, **settings) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def serving_model(model, log=None, **settings):
+    with bind("127.0.0.1", 0) as listener:
         app = App(model, ServerSettings(**settings), log)
         server = Server(app, listener)
         url, address = url_of(listener), listener.getsockname()

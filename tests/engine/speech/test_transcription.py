@@ -227,7 +227,8 @@ def test_subtitles_keep_text_as_text():
         "transcribe", "en", "english", 4e3, [Segment(0, 0, 0.5, 3725.0396, text, [], 0, 0, 1, 0)]
     )
     assert transcript.formatted("vtt") == (
-        "WEBVTT\n\n00:00:00.500 --> 01:02:05.040\n&lt;b&gt;A&lt;/b&gt; &amp; B 2 00:00:01,000 --&gt; {\\an8}\n\n"
+        "WEBVTT\n\n00:00:00.500 --> 01:02:05.040\n"
+        "&lt;b&gt;A&lt;/b&gt; &amp; B 2 00:00:01,000 --&gt; {\\an8}\n\n"
     )
     assert transcript.formatted("srt").replace("\u2060", "|") == (
         "1\n00:00:00,500 --> 01:02:05,040\n<|b>A<|/b> & B 2 00:00:01,000 --|> {|\\an8}\n\n"

@@ -1,14 +1,18 @@
 """A Whisper with windows of one second, whose logits a test chooses."""
 
+import dataclasses
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from tests.engine.fakes import byte_tokenizer
+from tests.engine.fakes import FakeRunner, byte_tokenizer
+from tests.engine.towers import WIDTH, WithTower
 from tvm_stack.artifact.media import MediaInfo
 from tvm_stack.artifact.sound import SpeechInfo, WhisperMel
+from tvm_stack.artifact.tensors import TensorInfo, TensorSpec
 from tvm_stack.artifact.text import TOKENIZER_FILE, GenerationRules, TextInfo
+from tvm_stack.engine.model import LanguageModel
 
 NAMES = "endoftext startoftranscript en de translate transcribe startofprev nospeech notimestamps".split()
 END, START, EN, DE, TRANSLATE, TRANSCRIBE, PREVIOUS, NO_SPEECH, NO_TIMESTAMPS, ZERO = range(261, 271)
@@ -72,3 +76,21 @@ def reciting(answer, context, language=EN, sureness=30.0, silence=-30.0):
         answer[len(said) :][:1] >= [ZERO]
     )
     return logits
+
+
+class SpeechRunner(WithTower, FakeRunner):
+    """Its logits depend only on the text."""
+
+    def __init__(self, logits_of):
+        super().__init__(logits_of, CONTEXT, max_source=50)
+        self.vocab_size = self.input_vocab_size = VOCAB
+        self.tower.encode = lambda inputs, pause=None: np.zeros((50, WIDTH), np.float32)
+        self.tower.info = TensorInfo("fake", 0, (TensorSpec("input_features", "float32", (1, 16, 100)),), ())
+        self.towers = {"audio": self.tower}
+
+    def submit(self, batch, draws=None):
+        FakeRunner.submit(self, dataclasses.replace(batch, tables=batch.tables[:1]))
+
+
+def speech_model(folder: Path, logits_of, settings=None):
+    return LanguageModel(SpeechRunner(logits_of), speech_text(folder), folder, "whisper", settings)

@@ -175,7 +175,7 @@ def _frame(samples: Samples, rate: int) -> av.AudioFrame:
 
 
 def _values(frame: av.AudioFrame) -> Samples:
-    return np.frombuffer(frame.planes[0], np.float32, frame.samples * frame.layout.nb_channels).copy()
+    return np.array(frame.to_ndarray()[0], np.float32)
 
 
 def _too_long(length: str, max_seconds: float, field: str) -> RequestError:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from tvm_stack.engine.media.sound_files import Audio
 from tvm_stack.errors import RequestError
@@ -27,12 +27,13 @@ def read_recording(recording: Recording) -> tuple[Audio, str]:
     if isinstance(recording, bytes | bytearray | memoryview):
         return bytes(recording), "audio"
     if isinstance(recording, tuple) or not hasattr(recording, "read"):
-        return recording, "audio"  # type: ignore[return-value]  # decoding checks it
+        return cast(Audio, recording), "audio"  # decoding checks it
     return _whole(recording, "audio"), "audio"
 
 
 def _whole(file: BinaryIO, name: str, known_size: int = 0) -> bytes:
-    if known_size > MAX_FILE_BYTES or len(data := file.read(-1 if known_size else MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+    most = -1 if known_size else MAX_FILE_BYTES + 1
+    if known_size > MAX_FILE_BYTES or len(data := file.read(most)) > MAX_FILE_BYTES:
         raise RequestError(
             f"{name} is over the limit of {MAX_FILE_BYTES} bytes. Compress it, or cut it.", "audio"
         )

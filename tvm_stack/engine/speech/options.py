@@ -83,7 +83,7 @@ def _language(given: str | None, info: SpeechInfo) -> str | None:
 def _prompt(text: str, processor: InputProcessor) -> list[int]:
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise RequestError(
-            f"prompt has {len(text)} characters, and the limit is {MAX_PROMPT_CHARACTERS}. Give only its end.",
+            f"prompt has {len(text)} characters, and the limit is {MAX_PROMPT_CHARACTERS}. Give its end.",
             "prompt",
         )
     # Cut like this, the spelling of a control token or of a timestamp stays text.
