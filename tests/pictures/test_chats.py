@@ -78,6 +78,9 @@ def test_later_turns_decode_nothing_and_little_is_held(model, monkeypatch):
     chat += [model.chat(chat, max_tokens=2).message, user(image(3), image(1))]
     model.chat(chat, max_tokens=2)
     assert model.runner.tower.seen == [1, 2, 3] and len(resized) == 3
+    model.chat(chat[:1], max_tokens=2, cache_salt="another's")  # who must not learn that they were sent
+    model.tokenize(chat)
+    assert len(resized) == 5
     monkeypatch.setattr(pictures, "_READY_BYTES", 100)  # two pictures
     request = model._processor.chat([user(*map(image, range(10, 20)))], {})
     assert len(model._processor.readers._readers["image"]._ready) == 2

@@ -172,8 +172,9 @@ class InputProcessor:
     ) -> Task:
         """The task of writing the assistant's next turn."""
         kept = self._kept(options)
+        salt = str((options or {}).get("cache_salt") or "")
         template, tools, chat, prompt, whole, media = self._render(
-            messages, settings, np.inf if kept else self._max_prompt
+            messages, settings, np.inf if kept else self._max_prompt, salt
         )
         if self._max_source and settings.continue_final_message:
             name = "continue_final_message"
@@ -280,7 +281,9 @@ class InputProcessor:
             )
         return text_source(task.ids)
 
-    def _render(self, messages: Sequence[Message], settings: ChatSettings, limit: float) -> _Rendered:
+    def _render(
+        self, messages: Sequence[Message], settings: ChatSettings, limit: float, salt: str | None = None
+    ) -> _Rendered:
         """The ids may stop a little past `limit`."""
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise RequestError(
@@ -310,13 +313,13 @@ class InputProcessor:
         chat = template.check(messages, tools.definitions if tools else None, settings)
         chat = chat._replace(attachments=attachments)
         prompt = _unicode(template.render(chat), "messages")
-        ids, media = self._encode_chat(template, chat, prompt, limit)
+        ids, media = self._encode_chat(template, chat, prompt, limit, salt)
         if self._text.media.adds_bos and (bos := self._bos) is not None and ids[:1] != [bos]:
             ids, media = [bos, *ids], [item.moved(1) for item in media]
         return _Rendered(template, tools, chat, prompt, ids, media)
 
     def _encode_chat(
-        self, template: ChatTemplate, chat: Chat, prompt: str, limit: float
+        self, template: ChatTemplate, chat: Chat, prompt: str, limit: float, salt: str | None
     ) -> tuple[list[int], list[Media]]:
         if (controls := self._controls) is None:  # the model has no tokenizer, which says so
             return self.tokenizer.encode(prompt), []
@@ -329,7 +332,7 @@ class InputProcessor:
         if not chat.attachments:
             return controls.encode(aliased, limit), []
         attached: list[Attached] = []
-        for each in self.readers.read(template.shown(chat)):
+        for each in self.readers.read(template.shown(chat), salt):
             attached.append(each)
             if (rows := sum(item.rows for _, item in attached)) > limit:  # the rest need no decoding
                 raise self._too_long(f"{rows} tokens or more of pictures and sounds", "messages")

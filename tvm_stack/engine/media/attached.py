@@ -25,8 +25,12 @@ class Reader(Protocol):
     def check(self, content: Any, field: str) -> None:
         """Refuses what is over a limit, without decoding it."""
 
-    def read(self, content: Any, field: str) -> Attached:
-        """`content` is a file's bytes, or an object from a Python caller."""
+    def read(self, content: Any, field: str, salt: str | None) -> Attached:
+        """`content` is a file's bytes, or an object from a Python caller.
+
+        Only requests with one `salt` may share work, or its time would tell one what another has sent. None
+        shares nothing, and is for counting tokens.
+        """
 
 
 def encode_with(

@@ -71,6 +71,7 @@ def decoded(picture: Image, field: str) -> Image:
             front = picture if picture.mode == "RGBA" else picture.convert("RGBA")
             picture = Image.new("RGB", picture.size, "white")
             picture.paste(front, mask=front)
+            del front  # before a turn makes one more copy
         elif picture.mode != "RGB":
             picture = picture.convert("RGB")
         return picture if turn is None else picture.transpose(Image.Transpose(turn))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 TowerInputs = Callable[[NDArray[np.float32], Size], Sequence[NDArray[Any]]]  # from pixel values and a grid
+_Key = tuple[int | None, bytes]  # the hashes of a salt and of a picture
 
 _KNOWN_FILES = 4096
 _READY_BYTES = 64 * 2**20
@@ -49,13 +51,13 @@ class Pictures:
         self._recipe, self._layout, self._limits = recipe, recipe.layout, limits
         self._tower_inputs, self._has_grid_positions = tower_inputs, has_grid_positions
         self._lock = threading.Lock()
-        self._plans: OrderedDict[bytes, Plan] = OrderedDict()  # by digest, the last used at the end
-        self._ready: dict[bytes, Levels] = {}
+        self._plans: OrderedDict[_Key, Plan] = OrderedDict()  # with the last used at the end
+        self._ready: dict[_Key, Levels] = {}
 
     def check(self, content: bytes | Image, field: str) -> None:
         opened(content, self._limits, field)
 
-    def read(self, content: bytes | Image, field: str) -> Attached:
+    def read(self, content: bytes | Image, field: str, salt: str | None) -> Attached:
         if isinstance(content, bytes):
             digest = hashlib.sha256(b"file")
             digest.update(content)
@@ -64,31 +66,34 @@ class Pictures:
             content.info.clear()  # or it would be turned again
             digest = hashlib.sha256(f"pixels {content.size}".encode())
             digest.update(content.tobytes())
-        key = digest.digest()
+        key = None if salt is None else hash(salt), digest.digest()
         with self._lock:
             if planned := self._plans.get(key):
                 self._plans.move_to_end(key)
         if planned is None:
-            planned, levels = self._resized(content, field)
-            self._keep(key, planned, levels)
+            with self._decoded(content, field) as picture:
+                planned = plan(self._recipe, (picture.height, picture.width))
+                if salt is not None:
+                    self._keep(key, planned, levels_of(self._recipe, picture))
         inputs = partial(self._inputs, key, content, field, planned.grid)
         offsets = grid_offsets(planned.grid) if self._has_grid_positions else None
-        item = Media("image", key, inputs, planned.count * self._layout.rows, offsets=offsets)
+        item = Media("image", key[1], inputs, planned.count * self._layout.rows, offsets=offsets)
         return Attached(text_of(self._layout, planned), item)
 
-    def _inputs(self, key: bytes, content: bytes | Image, field: str, grid: Size) -> Sequence[NDArray[Any]]:
+    def _inputs(self, key: _Key, content: bytes | Image, field: str, grid: Size) -> Sequence[NDArray[Any]]:
         with self._lock:
             levels = self._ready.pop(key, None)
         if levels is None:
-            _, levels = self._resized(content, field)
+            with self._decoded(content, field) as picture:
+                levels = levels_of(self._recipe, picture)
         return self._tower_inputs(normalized(self._recipe, levels), grid)
 
-    def _resized(self, content: bytes | Image, field: str) -> tuple[Plan, Levels]:
+    @contextmanager
+    def _decoded(self, content: bytes | Image, field: str) -> Iterator[Image]:
         with DECODING:
-            picture = decoded(opened(content, self._limits, field), field)
-            return plan(self._recipe, (picture.height, picture.width)), levels_of(self._recipe, picture)
+            yield decoded(opened(content, self._limits, field), field)
 
-    def _keep(self, key: bytes, planned: Plan, levels: Levels) -> None:
+    def _keep(self, key: _Key, planned: Plan, levels: Levels) -> None:
         with self._lock:
             self._plans[key], self._ready[key] = planned, levels
             if len(self._plans) > _KNOWN_FILES:

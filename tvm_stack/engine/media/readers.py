@@ -45,14 +45,14 @@ class Readers:
                     each.field,
                 )
 
-    def read(self, attachments: Sequence[Attachment]) -> Iterator[Attached]:
+    def read(self, attachments: Sequence[Attachment], salt: str | None) -> Iterator[Attached]:
         """None is decoded unless all are within the limits."""
         parts = [
             (self._readers[each.modality], each.content(self.limits), each.field) for each in attachments
         ]
         for reader, content, field in parts:
             reader.check(content, field)
-        return (reader.read(content, field) for reader, content, field in parts)
+        return (reader.read(content, field, salt) for reader, content, field in parts)
 
     def _picture_inputs(self, values: NDArray[Any], grid: tuple[int, int]) -> list[NDArray[Any]]:
         return tower_inputs(self._towers["image"], values, grid)
