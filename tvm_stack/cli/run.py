@@ -18,6 +18,7 @@ import click
 
 from tvm_stack.cli.common import chat_template_option, model_options, open_model, refuse_flags
 from tvm_stack.cli.limits import LIMITS, limit_options, refuse_idle_limits
+from tvm_stack.cli.transcribe import SPEECH_FLAGS, speech_options, transcribe
 from tvm_stack.errors import RequestError
 from tvm_stack.support.terminal import write_result
 
@@ -58,6 +59,7 @@ _KEYS = {
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--no-history", is_flag=True, help="Do not keep what is typed in a chat for later chats.")
 @limit_options
+@speech_options
 def run(
     prompt: str | None,
     image: tuple[str, ...],
@@ -73,7 +75,7 @@ def run(
     """Answer PROMPT, or without one, chat.
 
     Text that is piped in goes before PROMPT. Without PROMPT, each piped line is a turn.
-    For an image classifier, PROMPT is a picture's file.
+    For an image classifier, PROMPT is a picture's file, and for a speech model a sound's.
     """
     from tvm_stack.engine.media.limits import MediaLimits
     from tvm_stack.engine.options import resolve
@@ -90,7 +92,14 @@ def run(
         *(_part("image", path, limits) for path in image),
         *(_part("audio", path, limits) for path in audio),
     ]
+    speech = {name: model_settings.pop(name) for name in SPEECH_FLAGS}
     with open_model(**model_settings) as model:
+        if not isinstance(model, TensorModel) and model.transcribes:
+            unused = ("max_tokens", "system", "raw", "chat_template", "image", "audio", *LIMITS)
+            refuse_flags(unused, "a speech model", "Give the sound's file after the model, and no more.")
+            transcribe(model, prompt, temperature, seed, **speech)
+            return
+        refuse_flags(SPEECH_FLAGS, f"{model.name}, which is no speech model")
         if isinstance(model, TensorModel) and model.info.classifier:
             _classify(model, [*filter(None, [prompt]), *image])
             return

@@ -1,7 +1,7 @@
 """A loaded language model, as Python programs use it."""
 
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -26,8 +26,13 @@ from tvm_stack.engine.request import Event, Request
 from tvm_stack.engine.results import Answer, Completion
 from tvm_stack.engine.settings import EngineSettings
 from tvm_stack.engine.speculation.speculator import Drafter
+from tvm_stack.engine.speech.files import Recording, read_recording
+from tvm_stack.engine.speech.model import SpeechModel
+from tvm_stack.engine.speech.options import SpeechKeywords
+from tvm_stack.engine.speech.transcript import Segment, Transcript
+from tvm_stack.engine.speech.transcription import Transcription
 from tvm_stack.engine.structured.grammar import answer_grammar
-from tvm_stack.errors import GenerationError
+from tvm_stack.errors import GenerationError, RequestError
 from tvm_stack.runtime.batch import MediaRunner, Runner
 
 
@@ -88,6 +93,9 @@ class LanguageModel:
             text, folder, runner.vocab_size, runner.max_context, settings.chat_template, readers, source
         )
         self.modalities = readers.modalities  # what its chats may have beside text
+        speech = text.media.speech
+        self._speech = SpeechModel(speech, text, self._processor, runner) if speech else None
+        self.transcribes = self._speech is not None
         self.has_chat_template = self._processor.template is not None
         self.drawable_ids = self._processor.tokenizer.known_ids  # an index into a row of logits
         runner.allow(self.drawable_ids)
@@ -117,6 +125,18 @@ class LanguageModel:
         """Like `generate`, or like `chat` if given messages, but with the details."""
         return self._wait(*self._request(prompt, options, is_chat(prompt)))
 
+    def transcribe(
+        self,
+        audio: Recording,
+        on_segment: Callable[[Segment], object] | None = None,
+        **options: Unpack[SpeechKeywords],
+    ) -> Transcript:
+        """Write down a path, a file or its bytes, or a pair of samples and their rate."""
+        if self._speech is None:
+            raise RequestError(f"{self.name} is no speech model, so it cannot transcribe. Build a Whisper.")
+        sound, name = read_recording(audio)
+        return Transcription(self._speech, sound, options, name).wait(self._engine, on_segment)
+
     def tokenize(self, text: str | Sequence[Message], **settings: Unpack[ChatKeywords]) -> list[int]:
         """The token ids that the model reads for a prompt or for messages."""
         text = with_files(text, self._processor.readers.limits)
@@ -144,6 +164,8 @@ class LanguageModel:
         self.close()
 
     def _request(self, prompt: Any, keywords: Keywords, chat: bool) -> tuple[Request, Parser]:
+        if self.transcribes:
+            raise RequestError(f"{self.name} is a speech model, which takes no prompt. Call `transcribe`.")
         processor = self._processor
         options, settings, suffix = split_keywords(keywords, chat)
         if chat:

@@ -1,18 +1,18 @@
 """The routes of a language model."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from tvm_stack.engine.model import LanguageModel
 from tvm_stack.server.admission import Admission, memory_of
 from tvm_stack.server.anthropic.protocol import MessagesBody
-from tvm_stack.server.generation.exchange import until_hangup
+from tvm_stack.server.generation.exchange import Deferred
 from tvm_stack.server.generation.service import Endpoint, Generation
 from tvm_stack.server.openai import tokens
 from tvm_stack.server.openai.protocol import ChatBody, CompletionBody
@@ -118,14 +118,4 @@ class LanguageRoutes:
                 value = await lane.run(work)
             await self.generation.writer.write_json(send, value)
 
-        return _Deferred(answer)
-
-
-class _Deferred(Response):
-    """A response that does its work as it is sent, and stops if the client hangs up."""
-
-    def __init__(self, answer: Callable[[Send], Coroutine[None, None, None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await until_hangup(receive, self._answer(send))
+        return Deferred(answer)

@@ -48,16 +48,30 @@ def tensor_page(name: str, info: TensorInfo, has_key: bool, others: Sequence[str
         *([("POST v1/rerank", "Ranks documents for a query")] if ranks else []),
         *([("GET v1/models", f"It and {also}, with the paths of each")] if others else []),
         *([("POST classify", "Labels a picture")] if info.classifier else []),
-        ("GET health", "Whether it can answer"),
-        ("GET metrics", "For Prometheus"),
     ]
-    sections = _section("Paths, from this page's address", paths)
+    tensors = _section("Inputs", list(map(_tensor_row, info.inputs)))
+    tensors += _section("Outputs", list(map(_tensor_row, info.outputs)))
+    return _paths_page(name, kind, paths, tensors, has_key)
+
+
+def speech_page(name: str, has_key: bool) -> list[Route]:
+    paths = [
+        ("POST v1/audio/transcriptions", "Writes down the sound in a form's file, by OpenAI's API"),
+        ("POST v1/audio/translations", "Writes it in English"),
+        ("GET v1/models", "The model's name and languages"),
+    ]
+    return _paths_page(name, "speech model", paths, "", has_key)
+
+
+def _paths_page(
+    name: str, kind: str, paths: list[tuple[str, str]], details: str, has_key: bool
+) -> list[Route]:
+    common = [("GET health", "Whether it can answer"), ("GET metrics", "For Prometheus")]
+    sections = _section("Paths, from this page's address", paths + common)
     if has_key:
         name, note = f"A {kind}", "Requests need the header Authorization: Bearer KEY."
     else:
-        note = ""
-        sections += _section("Inputs", list(map(_tensor_row, info.inputs)))
-        sections += _section("Outputs", list(map(_tensor_row, info.outputs)))
+        note, sections = "", sections + details
     template = Template((_FOLDER / "tensor.html").read_text(encoding="utf-8"))
     page = template.substitute(name=escape(name), kind=kind, note=note, sections=sections)
     return _routes(page.encode(errors="replace"))

@@ -12,6 +12,7 @@ from tvm_stack.engine.chat.attachments import NOUNS, Attachment
 from tvm_stack.engine.media.attached import Attached, Reader
 from tvm_stack.engine.media.limits import MediaLimits
 from tvm_stack.engine.media.pictures import Pictures
+from tvm_stack.engine.media.sounds import Sounds
 from tvm_stack.engine.media.tower_inputs import tower_inputs
 from tvm_stack.errors import RequestError
 
@@ -29,6 +30,8 @@ class Readers:
         self._readers: dict[Modality, Reader] = {}
         if info.image:
             self._readers["image"] = Pictures(info.image, self.limits, self._picture_inputs, rotary_axes > 0)
+        if info.audio:
+            self._readers["audio"] = Sounds(info.audio, self.limits, self._sound_inputs)
 
     @property
     def modalities(self) -> list[Modality]:
@@ -56,3 +59,6 @@ class Readers:
 
     def _picture_inputs(self, values: NDArray[Any], grid: tuple[int, int]) -> list[NDArray[Any]]:
         return tower_inputs(self._towers["image"], values, grid)
+
+    def _sound_inputs(self, values: NDArray[Any], grid: tuple[int, int], frames: int) -> list[NDArray[Any]]:
+        return tower_inputs(self._towers["audio"], values, grid, frames)

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 
-from starlette.types import Receive, Send
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from tvm_stack.engine.loop import Engine
 from tvm_stack.engine.request import Delta, Event
@@ -20,7 +21,7 @@ from tvm_stack.server.responses import StatusError
 MAX_BACKLOG = 64  # deltas of one choice that wait for a slow reader; later text joins the last of them
 
 _log = logging.getLogger(__name__)
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the chunks back
@@ -43,6 +44,16 @@ async def until_hangup(receive: Receive, work: Coroutine[None, None, None]) -> N
             raise
     finally:
         watcher.cancel()
+
+
+class Deferred(Response):
+    """A response that does its work as it is sent, and stops if the client hangs up."""
+
+    def __init__(self, answer: Callable[[Send], Coroutine[None, None, None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_hangup(receive, self._answer(send))
 
 
 class Exchange:
@@ -147,7 +158,7 @@ class Exchange:
         await writer.write_json(send, self.reply.whole(deltas))
 
     async def _stream(self, writer: Writer, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         while True:
             await self._news.wait()
             self._news.clear()
