@@ -30,7 +30,7 @@ class Sounds:
     def check(self, content: Audio, field: str) -> None:
         """A file's length is known for sure only as it is decoded, which stops at the limit."""
 
-    def read(self, content: Audio, field: str) -> Attached:
+    def read(self, content: Audio, field: str, salt: str | None) -> Attached:
         recipe, digest, count = self._recipe, hashlib.sha256(b"samples"), 0
         if not isinstance(content, bytes):  # its owner may change it
             content = np.concatenate(list(self._blocks(content, field))), recipe.features.rate
