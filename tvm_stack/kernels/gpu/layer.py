@@ -106,9 +106,17 @@ class Layer:
 
         Blocks that need the same weights are adjacent in the grid, so all but one find them in cache.
         """
-        grid = [output_blocks, ceil_div(self.tokens, tokens)]
-        for output_block, token_block in self._b.launch(grid, threads):
-            yield output_block, token_block * tokens
+        for output_block, token_block in self._b.launch([output_blocks, self.token_blocks(tokens)], threads):
+            for token in self.first_token(token_block, tokens):
+                yield output_block, token
+
+    def token_blocks(self, size: int) -> Expr:
+        """On the host, just before a launch: how many blocks of that size the tokens take."""
+        return ceil_div(self.tokens, size)
+
+    def first_token(self, token_block: Expr, size: int) -> Iterator[Expr]:
+        """Yields it, if the block has any."""
+        yield token_block * size
 
     def input_row(self, token: Expr) -> Expr:
         """The token's row of `x`. Tokens past the last repeat it."""
