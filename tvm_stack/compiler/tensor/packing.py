@@ -45,6 +45,7 @@ class _Packing:
         self._spans = relax.Var("spans", relax.TensorType([self._sizes[0], 2], "int32"))
         self._sources = relax.Var("sources", relax.TensorType(self._sizes, "int32"))
         self._packed: dict[relax.Var, relax.Expr] = {}  # of each value that has a row for each token
+        self._firsts: dict[relax.Var, relax.Expr] = {}  # of those that are read at each text's first token
 
     def function(self) -> relax.Function | None:
         """None unless it gives hidden states or a score, and no attention would still be padded."""
@@ -57,17 +58,45 @@ class _Packing:
         ours = {var: found[0].op for var in graph.order if (found := parse_call(graph.value(var)))}
         attending = [var for var, op in ours.items() if isinstance(op, DenseAttention | BatchMatmul)]
         outputs = list(graph.result.fields) if isinstance(graph.result, relax.Tuple) else []
-        scores = (same_shape(shape_of(x), [self._sizes[0], 1]) for x in outputs)
-        if not attending or not (any(x.ty.ndim == 3 and self._rest(x) for x in outputs) or any(scores)):
+        scores = any(same_shape(shape_of(x), [self._sizes[0], 1]) for x in outputs)
+        if not attending or not (any(x.ty.ndim == 3 and self._rest(x) for x in outputs) or scores):
             return None
         computed = {var: self._packed[var] for var in ours if graph.match_op(self._packed.get(var), _PACKING)}
         if not all(var in computed for var in attending):
             return None
+        late = graph.dependents(attending[-1]) if scores else set()
+        sliced = {var: x for var in graph.order if var in late and (x := self._sliced(var)) is not None}
+        firsts = {var: self._first_rows(x, late) for var, x in sliced.items()}
+        for var, rows in firsts.items():
+            graph.define(var, graph.reshape(rows, shape_of(var)))
         for var, packed in computed.items():
             spread = graph.emit(relax.op.take(packed, self._sources, axis=0))
             graph.define(var, graph.reshape(spread, shape_of(var)))
         result = relax.Tuple([self._of(x) if self._rest(x) is not None else x for x in outputs])
         return graph.function([*graph.params, self._places, self._spans, self._sources], result)
+
+    def _sliced(self, var: relax.Var) -> relax.Expr | None:
+        """The value of which `var` is each text's first token, as a classifier's head reads it."""
+        if (args := self._graph.match(var, "strided_slice")) is None or args[0] not in self._packed:
+            return None
+        bounds = [[self._graph.scalar(each) for each in part.fields] for part in args[1:4]]
+        return args[0] if bounds == [[1], [0], [1]] and self._rest(args[0]) is not None else None
+
+    def _first_rows(self, x: relax.Expr, late: set[relax.Var]) -> relax.Expr:
+        """[batch, ...]. The `late` ops, which follow the last attention, run on those tokens alone."""
+        if x in self._firsts:
+            return self._firsts[x]
+        graph, whole = self._graph, self._of(x)
+        shape = [self._sizes[0], *shape_of(whole)[1:]]
+        if x in late and (found := graph.match_op(x, (Linear, Norm))) and found[2][0] in self._packed:
+            inputs = [y if is_static(*shape_of(y)) else self._first_rows(y, late) for y in found[2]]
+            rows = graph.call(found[1], inputs, shape)
+        elif x in late and (args := graph.match(x, "reshape")) and args[0] in self._packed:
+            rows = graph.reshape(self._first_rows(args[0], late), shape)
+        else:
+            starts = graph.reshape(graph.emit(relax.op.strided_slice(self._spans, [1], [0], [1])), shape[:1])
+            rows = graph.emit(relax.op.take(whole, starts, axis=0))
+        return self._firsts.setdefault(x, rows)
 
     def _rest(self, x: relax.Expr) -> list[Size] | None:
         """The static sizes after [batch, tokens], if those are its first."""
