@@ -9,7 +9,7 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from tests.engine.fakes import KNOWN, PATIENCE, always_guess, make_model, wait_until
+from tests.engine.fakes import KNOWN, PATIENCE, VOCAB, FakeRunner, always_guess, make_model, wait_until
 from tests.engine.towers import (
     PLACEHOLDER,
     RecurrentTowerRunner,
@@ -20,6 +20,7 @@ from tests.engine.towers import (
     rows_of,
 )
 from tvm_stack.engine.settings import EngineSettings
+from tvm_stack.engine.speculation.draft_model import ModelDrafter
 from tvm_stack.engine.speculation.ngram import NgramDrafter
 from tvm_stack.errors import GenerationError, RequestError
 
@@ -85,6 +86,18 @@ def test_a_source_is_shared_and_keeps_prefixes_apart(tmp_path):
         assert [each.result().cached_tokens for each in asked] == [0, 8, 0]
         Asked(model, [5], [item(1, 37)]).result()
         assert runner.tower.runs == [1, 2] and model._engine._encoding.store.pages.cached == 20
+
+
+@pytest.mark.parametrize("kind", [TowerRunner, TowerGpu])
+def test_a_draft_model_penalties_and_prompt_logprobs_meet_only_the_placeholder(tmp_path, monkeypatch, kind):
+    always_guess(monkeypatch)
+    small, (prompt, media) = FakeRunner(), picture(1)
+    with make_model(tmp_path, kind(PAGES), drafter=ModelDrafter(small, VOCAB)) as model:
+        done = Asked(
+            model, prompt, media, max_tokens=9, prompt_logprobs=1, repetition_penalty=1 + 1e-6
+        ).result()
+    assert [score.token_id for score in list(done.prompt_logprobs)[1:]] == prompt[1:]
+    assert done.prompt_token_ids == prompt and small.batches[0].tokens.tolist() == prompt[:8]
 
 
 def random_request(rng, runner):

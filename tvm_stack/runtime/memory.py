@@ -5,8 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,9 +15,9 @@ from tvm_stack.formats import ArrayType
 from tvm_stack.runtime.batch import PageGroup, token_inputs
 from tvm_stack.runtime.drivers import Card
 from tvm_stack.runtime.kv_plan import KvPlanner
+from tvm_stack.runtime.media_plan import MediaPlan, MediaPlanner, TowerNeeds
 from tvm_stack.runtime.packet import RECORD, packet_size, sampling_shapes
 from tvm_stack.runtime.step_size import StepSize, cpu_sizes, gpu_sizes
-from tvm_stack.support import host
 
 SHARE_OF_FREE = 0.85  # the rest is for the driver and other programs
 _SHARE_OF_SCRATCH = 0.25  # of what the weights leave; past it, steps get shorter
@@ -30,34 +29,7 @@ _IDLE_SLOTS = 16  # snapshots of recurrent state that are kept in the prefix cac
 _LEAST_SLOTS = 2  # one sequence and one snapshot
 _MOST_SLOTS = 4096
 _SHARE_OF_SLOTS = 0.5  # of what the weights and scratch leave, if the model also has attention
-_SHARE_OF_TOWERS = 0.25  # of what the weights leave, for the scratch of a tower whose inputs vary in size
-_SHARE_OF_ROWS = 0.1  # likewise, for the towers' rows
-_FEW_SOURCES = 16  # at once, on a GPU that shares the host's memory
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-
-
-class TowerNeeds(NamedTuple):
-    weight_bytes: int = 0
-    least_scratch: int = 0  # bytes, for the smallest input
-    most_scratch: int = 0  # and for the largest
-    item_bytes: int = 0  # on the host: the inputs and rows of all pieces of an item, while one of them runs
-    step_tokens: int = 0  # the fewest that hold a run of rows which see each other
-
-
-@dataclass(frozen=True)
-class MediaPlan:
-    """For the towers, and for what they make: the pages of cross-attention, or else pages of rows."""
-
-    weight_bytes: int = 0
-    scratch_bytes: int = 0
-    pages: PageGroup | None = None
-    page_bytes: int = 0  # of them all
-    on_device: bool = True  # whether the pages are in its budget. A GPU's host keeps the rows.
-    item_bytes: int = 0  # as in `TowerNeeds`, on a CPU
-
-    @property
-    def total_bytes(self) -> int:
-        return self.weight_bytes + self.scratch_bytes + self.item_bytes + self.page_bytes * self.on_device
 
 
 @dataclass(frozen=True)
@@ -70,7 +42,7 @@ class MemoryPlan:
     step: StepSize
     slots: PageGroup | None = None  # of the recurrent layers, if there are any
     slot_bytes: int = 0  # of them all
-    media: MediaPlan = MediaPlan()
+    media: MediaPlan = field(default_factory=MediaPlan)
 
     @property
     def total_bytes(self) -> int:
@@ -183,7 +155,10 @@ class _Budget:
         for window, size in _pages(loads):
             self._costs[window] += size
         self._slot_sizes = [byte_size(pool) for _, library in loads for pool in library.slot_pools]
-        self._least_media = self._plan_towers(towers)
+        cross = list(map(byte_size, loads[0][1].cross_pools))
+        self._media = MediaPlanner(self._model, cross, _IDLE_TOKENS // self._model.page_size, self._on_host)
+        longest = context or self._model.max_context
+        self._least_media = self._media.least(towers, self._bytes - self._weights, longest)
 
     @property
     def _left(self) -> int:
@@ -199,7 +174,9 @@ class _Budget:
     def oversized_scratch(self, size: StepSize) -> str | None:
         """Why the device cannot address one of the scratch buffers, or None if it can."""
         largest = max(
-            (each for _, library in self._loads for each in scratch_sizes(library, size)), default=0
+            each
+            for model, library in self._loads
+            for each in (*scratch_sizes(library, size), _media_bytes(model, library, size))
         )
         most = min((self._card and self._card.largest_buffer) or _LARGEST_SCRATCH, _LARGEST_SCRATCH)
         if largest <= most:
@@ -227,7 +204,9 @@ class _Budget:
             )
         if model.max_source:
             whole = min(kv.least_bytes(context or model.max_context), room)
-            media = self._with_sources(room - whole, kv, size.sequences)
+            answer = kv.least_bytes(min(context or model.max_context, model.max_source))
+            sequences = None if self._given else size.sequences
+            media = self._media.with_sources(media, room - whole, answer, sequences, card)
             room -= media.total_bytes - self._least_media.total_bytes
         slots = self._slots(room, needed, size.sequences) if state else None
         slot_bytes = slots.pages * sum(self._slot_sizes) if slots else 0
@@ -243,42 +222,6 @@ class _Budget:
         groups = self._groups(kv, context, room, caps, size.sequences)
         total = sum(group.pages * self._costs[group.window] for group in groups)
         return MemoryPlan(weights, scratch, total, tuple(groups), context, size, slots, slot_bytes, media)
-
-    def _plan_towers(self, needs: TowerNeeds) -> MediaPlan:
-        """An encoder-decoder gets the pages of one source, and one more for tokens that have none."""
-        model, library = self._loads[0]
-        if not model.media_width:
-            return MediaPlan()
-        spare, size = max(self._bytes - self._weights - needs.weight_bytes, 0), model.page_size
-        scratch = max(min(needs.most_scratch, int(spare * _SHARE_OF_TOWERS)), needs.least_scratch)
-        item = needs.item_bytes * self._on_host
-        row_page = 4 * size * model.media_width
-        if model.max_source:
-            pages = -(-model.max_source // size)
-            cost = (pages + 1) * sum(map(byte_size, library.cross_pools))
-            return MediaPlan(needs.weight_bytes, scratch, PageGroup(0, pages, pages), cost, True, item)
-        # Each item starts a page, so a context of them takes more pages than one of text.
-        useful = max(2 * (self.context or model.max_context), _IDLE_TOKENS) // size
-        room = (spare if self._on_host else host.free_memory()) * _SHARE_OF_ROWS
-        pages = max(min(useful, int(room) // row_page), 1)
-        group = PageGroup(0, pages, min(pages, _IDLE_TOKENS // size))
-        return MediaPlan(needs.weight_bytes, scratch, group, pages * row_page, self._on_host, item)
-
-    def _with_sources(self, room: int, kv: KvPlanner, sequences: int) -> MediaPlan:
-        """Shares `room` bytes as if each further sequence had the longest source, and an answer as long."""
-        (model, library), card, least = self._loads[0], self._card, self._least_media
-        assert least.pages
-        sizes, each = list(map(byte_size, library.cross_pools)), least.pages.pages
-        text = kv.least_bytes(min(self.context or model.max_context, model.max_source))
-        pages = each * (1 + room // (each * sum(sizes) + text))
-        idle = max(_IDLE_TOKENS // model.page_size, each)
-        if not self._given:
-            shared = card and (card.integrated or card.software)
-            pages = min(pages, each * (min(sequences, _FEW_SOURCES) if shared else sequences) + idle)
-        if card and card.largest_buffer:
-            pages = max(min(pages, card.largest_buffer // max(sizes) - 1), each)
-        group = PageGroup(0, pages, min(idle, pages) if self._on_host and not self._given else pages)
-        return replace(least, pages=group, page_bytes=(pages + 1) * sum(sizes))
 
     def _slots(self, room: int, kv_bytes: int, sequences: int) -> PageGroup:
         """Unless a budget was given, each sequence gets a slot, and one more for a snapshot or a guess."""
@@ -319,7 +262,7 @@ class _Budget:
         return KvPlanner(self._costs, self._model.page_size, size.tokens)
 
     def _scratch(self, size: StepSize) -> int:
-        media = sum(4 * size.within(library).tokens * model.media_width for model, library in self._loads)
+        media = sum(_media_bytes(model, library, size) for model, library in self._loads)
         if self._on_host:  # the batch has a copy of its rows
             return 2 * media + sum(_host_scratch(model, library, size) for model, library in self._loads)
         return media + sum(
@@ -402,6 +345,11 @@ def sampler_workspace(library: Library, size: StepSize) -> list[ArrayType]:
         return list(library.step.workspace)
     rows = size.within(library).head_rows
     return [ArrayType((rows, *array.shape[1:]), array.dtype) for array in library.step.workspace]
+
+
+def _media_bytes(model: ModelInfo, library: Library, size: StepSize) -> int:
+    """The buffer for the rows that a step reads."""
+    return 4 * size.within(library).tokens * model.media_width
 
 
 def _gpu_scratch(model: ModelInfo, library: Library, context: int, size: StepSize) -> int:

@@ -159,9 +159,11 @@ class VmRunner(LoadedProgram):
         if self.cross:
             count = self.cross.pages // -(-self.max_source // self.page_size)
             kept = f"{counted(count, 'source')} of {self.max_source} rows"
+        names = " and ".join(self._towers)
+        sizes = media.weight_bytes, media.scratch_bytes + media.item_bytes, media.page_bytes
+        weights, scratch, pages = map(format_bytes, sizes)
         return [
-            f"Encoding {' and '.join(self._towers)}: weights {format_bytes(media.weight_bytes)} + scratch "
-            f"{format_bytes(media.scratch_bytes + media.item_bytes)} + {format_bytes(media.page_bytes)} for {kept}.",
+            f"Encoding {names}: weights {weights} + scratch {scratch} + {pages} for {kept}.",
             *(line for tower in self._towers.values() for line in tower.runner.choice.selection.summary),
         ]
 
@@ -224,6 +226,8 @@ class VmRunner(LoadedProgram):
 
     def close(self) -> None:
         """It has no other ranks to end, and its memory goes when the last reference to it does."""
+        for tower in self._towers.values():
+            tower.runner.empty_pool()  # which would outlive them
 
     def trace(self, batch: Batch, observe: Observe) -> None:
         """A slow step that calls observe(name, before, arguments) on both sides of each function.

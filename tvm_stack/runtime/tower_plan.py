@@ -9,7 +9,8 @@ from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.runtime.devices import Choice
-from tvm_stack.runtime.memory import TowerNeeds, parameter_bytes
+from tvm_stack.runtime.media_plan import TowerNeeds
+from tvm_stack.runtime.memory import parameter_bytes
 from tvm_stack.runtime.tensor.memory import Shapes, StepMemory
 
 _GPU_PIECES = 8  # tiles or windows in one run, if there is room. A CPU gains nothing by more than one.

@@ -89,6 +89,7 @@ class RankRunner(VmRunner, ABC):
     def close(self) -> None:
         with suppress(GenerationError):
             self._announce(Order.CLOSE, np.zeros(0, np.int32))
+        super().close()
         self.group.close()
         self.after_close()
 
