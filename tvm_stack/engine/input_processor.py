@@ -1,26 +1,23 @@
 """Turns a caller's prompt and options into checked requests. It runs on the caller's thread."""
 
-import re
 import reprlib
 from array import array
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec import structs
 
 from tvm_stack.artifact.text import GenerationRules, TextInfo
-from tvm_stack.engine.chat.attachments import detached
-from tvm_stack.engine.chat.controls import Controls
 from tvm_stack.engine.chat.markup import Markup
 from tvm_stack.engine.chat.output_parser import AnswerParser, Parser
-from tvm_stack.engine.chat.template import Chat, ChatSettings, ChatTemplate, Message
+from tvm_stack.engine.chat.prompts import ChatPrompts, checked_text
+from tvm_stack.engine.chat.template import ChatSettings, Message
 from tvm_stack.engine.chat.template_files import load_templates
-from tvm_stack.engine.chat.tools import Toolbox, toolbox
-from tvm_stack.engine.media.attached import Attached, after_cut, encode_with
+from tvm_stack.engine.media.attached import after_cut
 from tvm_stack.engine.media.item import Media
 from tvm_stack.engine.media.readers import Readers
 from tvm_stack.engine.media.source_text import text_source
@@ -75,15 +72,6 @@ class Plan:
     hidden: frozenset[int]  # tokens that add no text
 
 
-class _Rendered(NamedTuple):
-    template: ChatTemplate
-    tools: Toolbox | None
-    chat: Chat
-    prompt: str
-    ids: list[int]
-    media: list[Media]
-
-
 class InputProcessor:
     def __init__(
         self,
@@ -112,6 +100,9 @@ class InputProcessor:
         self._vocab_size = vocab_size
         self._max_context, self._max_source = max_context, max_source
         self._max_prompt = max_source or max_context
+        self._too_long = lambda size, field: too_long(size, max_source or max_context, field, not max_source)
+        templates = self.template, self.tool_template
+        self._chats = ChatPrompts(text, self.tokenizer, templates, self.readers, self._too_long)
         self._end_ids = frozenset(text.end_token_ids)
         self._hidden_ids = self._end_ids | self.tokenizer.special_ids
         self._hidden_by_markup: dict[Markup, frozenset[int]] = {}
@@ -126,8 +117,8 @@ class InputProcessor:
     ) -> list[int]:
         """`add_special_tokens` is for text: a chat template writes its own. `limit` is for a chat."""
         if isinstance(text_or_messages, str):
-            return self.tokenizer.encode(_unicode(text_or_messages, "prompt"), add_special_tokens)
-        ids = self._render(text_or_messages, settings or ChatSettings(), limit).ids
+            return self.tokenizer.encode(checked_text(text_or_messages, "prompt"), add_special_tokens)
+        ids = self._chats.render(text_or_messages, settings or ChatSettings(), limit).ids
         if len(ids) > limit:
             raise self._too_long(f"{len(ids)} tokens or more", "messages")
         return ids
@@ -157,7 +148,7 @@ class InputProcessor:
             if kept and len(prompt) > longest_prompt(self._max_prompt):
                 raise self._too_long(f"{len(prompt)} characters", "prompt")
             limit = np.inf if kept else self._max_prompt
-            ids = self.tokenizer.encode(_unicode(prompt, "prompt"), True, limit) if prompt else []
+            ids = self.tokenizer.encode(checked_text(prompt, "prompt"), True, limit) if prompt else []
         else:
             ids = _token_ids(prompt, "prompt", "text or a list of token ids")
         ids = self._checked(
@@ -173,7 +164,7 @@ class InputProcessor:
         """The task of writing the assistant's next turn."""
         kept = self._kept(options)
         salt = str((options or {}).get("cache_salt") or "")
-        template, tools, chat, prompt, whole, media = self._render(
+        template, tools, chat, prompt, whole, media = self._chats.render(
             messages, settings, np.inf if kept else self._max_prompt, salt
         )
         if self._max_source and settings.continue_final_message:
@@ -281,72 +272,6 @@ class InputProcessor:
             )
         return text_source(task.ids)
 
-    def _render(
-        self, messages: Sequence[Message], settings: ChatSettings, limit: float, salt: str | None = None
-    ) -> _Rendered:
-        """The ids may stop a little past `limit`."""
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise RequestError(
-                f"messages is {messages!r:.40}, but must be a list with at least one message, "
-                'such as [{"role": "user", "content": "Hello"}].',
-                "messages",
-            )
-        if len(messages) > limit:
-            raise self._too_long(f"{len(messages)} messages", "messages")
-        tools = toolbox(settings.tools, settings.tool_choice, settings.parallel_tool_calls)
-        template = self.tool_template if tools else self.template
-        if template is None:
-            raise RequestError(
-                "This model has no chat template, so it cannot take messages. "
-                "Give it a plain prompt, or build its instruction-tuned variant.",
-                "messages",
-            )
-        if (
-            tools
-            and tools.required
-            and settings.parallel_tool_calls is None
-            and not template.format.habits.lists_tools
-        ):
-            tools = replace(tools, parallel=False)  # a model that never learned calls repeats them for ever
-        messages, attachments = detached(messages, self.readers.limits)
-        self.readers.check_kinds(attachments)
-        chat = template.check(messages, tools.definitions if tools else None, settings)
-        chat = chat._replace(attachments=attachments)
-        prompt = _unicode(template.render(chat), "messages")
-        ids, media = self._encode_chat(template, chat, prompt, limit, salt)
-        if self._text.media.adds_bos and (bos := self._bos) is not None and ids[:1] != [bos]:
-            ids, media = [bos, *ids], [item.moved(1) for item in media]
-        return _Rendered(template, tools, chat, prompt, ids, media)
-
-    def _encode_chat(
-        self, template: ChatTemplate, chat: Chat, prompt: str, limit: float, salt: str | None
-    ) -> tuple[list[int], list[Media]]:
-        if (controls := self._controls) is None:  # the model has no tokenizer, which says so
-            return self.tokenizer.encode(prompt), []
-        aliased = controls.template_only(prompt, chat, template.render)
-        if aliased is None and not chat.attachments:
-            ids = self.tokenizer.encode(prompt, False, limit)  # the template writes any BOS
-            if not controls.has_more(ids, prompt):
-                return ids, []
-        aliased = aliased or controls.aliased(prompt)
-        if not chat.attachments:
-            return controls.encode(aliased, limit), []
-        attached: list[Attached] = []
-        for each in self.readers.read(template.shown(chat), salt):
-            attached.append(each)
-            if (rows := sum(item.rows for _, item in attached)) > limit:  # the rest need no decoding
-                raise self._too_long(f"{rows} tokens or more of pictures and sounds", "messages")
-        return encode_with(attached, aliased, controls, self._text.media, limit)
-
-    @property
-    def _bos(self) -> int | None:
-        return self.tokenizer.added_tokens.get(self._text.special_tokens.get("bos_token", ""))
-
-    @cached_property
-    def _controls(self) -> Controls | None:
-        sources = "".join(template.source for template in (self.template, self.tool_template) if template)
-        return self.tokenizer.controls(self._text, sources)
-
     @cached_property
     def _hidden_spellings(self) -> dict[int, str]:
         spell = self.tokenizer.token_bytes
@@ -389,7 +314,7 @@ class InputProcessor:
         """A BOS token stays, since many models write nonsense without theirs."""
         if kept is None or len(ids) <= kept:
             return ids
-        return [ids[0], *ids[1 - kept :]] if ids[0] == self._bos and kept > 1 else ids[-kept:]
+        return [ids[0], *ids[1 - kept :]] if ids[0] == self._chats.bos and kept > 1 else ids[-kept:]
 
     def _checked(self, ids: list[int], field: str, whole: bool) -> list[int]:
         """Unless `whole`, tokenizing may have stopped once the context was full."""
@@ -442,9 +367,6 @@ class InputProcessor:
                     field,
                 )
 
-    def _too_long(self, size: str, field: str) -> RequestError:
-        return too_long(size, self._max_prompt, field, shared=not self._max_source)
-
 
 def _token_ids(prompt: Any, field: str, wanted: str) -> list[int]:
     ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -455,11 +377,3 @@ def _token_ids(prompt: Any, field: str, wanted: str) -> list[int]:
     ):
         raise RequestError(f"{field} must be {wanted}, but is {reprlib.repr(prompt):.40}.", field)
     return list(map(int, ids))
-
-
-def _unicode(text: str, field: str) -> str:
-    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
-        raise RequestError(
-            f"{field} has the lone surrogate {found[0]!r}, which is not text. Give valid Unicode.", field
-        )
-    return text
