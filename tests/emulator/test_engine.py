@@ -13,7 +13,7 @@ from tests.artifact.copies import edit_manifest
 from tests.backends.cuda.harness import PTX_ONLY
 from tests.conformance.rotation import also
 from tests.dumps import passes_only_in
-from tests.emulator import engine
+from tests.emulator import engine, several
 from tests.emulator.process import emulate, scratch
 from tests.mixed_batches import check_mixed_batches
 from tests.models import expected_logits
@@ -291,3 +291,10 @@ def test_the_runner_refuses_steps_that_would_read_what_is_not_there(built):
     ]
     words += ["not from 0 to 258"]
     assert all(word in error if word else error is None for word, error in zip(words, errors, strict=True))
+
+
+def test_two_models_take_turns_within_one_budget(llama, built):
+    asked = prompts(5, 9)
+    tokens, planned = emulate(PROFILE, several.answers, built(), "cuda", asked)
+    assert tokens == [[expected_tokens(llama[0], prompt, several.GREEDY) for prompt in asked]] * 2
+    assert 0.9 * several.BUDGET < planned <= several.BUDGET
