@@ -23,7 +23,7 @@ from tvm_stack.server.language_routes import LanguageRoutes
 from tvm_stack.server.markdown import MARKDOWN_PATH, MarkdownRoute
 from tvm_stack.server.metrics import HttpMetrics
 from tvm_stack.server.middleware import Middleware
-from tvm_stack.server.page_routes import chat_page, tensor_page
+from tvm_stack.server.page_routes import chat_page, speech_page, tensor_page
 from tvm_stack.server.responses import Json, StatusError, json_response, on_error
 from tvm_stack.server.routing import model_routes
 from tvm_stack.server.served import Directory, Model, Served
@@ -44,13 +44,13 @@ class App:
         self._created = int(time.time())
         self._metrics = HttpMetrics({each.name: each.service.metrics for each in served})
         tensors = [each for each in served if isinstance(each.model, TensorModel)]
-        self.has_chat_page = len(tensors) < len(served)
+        self.has_chat_page = any(isinstance(each.service, LanguageRoutes) for each in served)
         if self.has_chat_page:
             page, calls = chat_page(), [Route(MARKDOWN_PATH, MarkdownRoute().answer, methods=["POST"])]
-        else:
-            first = served[0].model
-            assert isinstance(first, TensorModel)
+        elif isinstance(first := served[0].model, TensorModel):
             page, calls = tensor_page(served[0].name, first.info, settings.api_key is not None), []
+        else:
+            page, calls = speech_page(served[0].name, settings.api_key is not None), []
         only_text = all(
             isinstance(each.model, LanguageModel) and not each.model.runner.towers for each in served
         )

@@ -15,6 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tvm_stack.server.access_log import MODEL_KEY
 from tvm_stack.server.admission import memory_of
+from tvm_stack.server.forms import name_in_form
 from tvm_stack.server.lanes import Lanes
 from tvm_stack.server.openai.rerank import RERANK_PATHS
 from tvm_stack.server.openai.tokens import MAX_TOKENIZE_BYTES
@@ -50,6 +51,7 @@ class _Path(NamedTuple):
 _CHAT = _Path("a language model", chats=True)
 _CHAT_TOKENS = _CHAT._replace(limit=MAX_TOKENIZE_BYTES)
 _TOKENS = _Path("a model with a tokenizer", MAX_TOKENIZE_BYTES)
+_SPEECH = _Path("a speech model", None, name_in_form)
 # The paths whose bodies name a model.
 _PATHS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/responses", "/v1/messages"), _CHAT),
@@ -61,7 +63,7 @@ _PATHS = {
     "/classify": _Path("an image classifier", None),
     "/v1/embeddings": _Path("a sentence encoder"),
     **dict.fromkeys(RERANK_PATHS, _Path("a reranker")),
-    **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), _Path("a speech model", None)),
+    **dict.fromkeys(("/v1/audio/transcriptions", "/v1/audio/translations"), _SPEECH),
 }
 
 

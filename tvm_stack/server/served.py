@@ -13,6 +13,7 @@ from tvm_stack.server.language_routes import LanguageRoutes
 from tvm_stack.server.metrics import ModelMetrics
 from tvm_stack.server.responses import Json, StatusError
 from tvm_stack.server.settings import ServerSettings
+from tvm_stack.server.speech_routes import SpeechRoutes
 from tvm_stack.server.status import Status
 
 Model = LanguageModel | TensorModel
@@ -56,6 +57,8 @@ class Served:
         self.status: Status | None = None
         if isinstance(model, TensorModel):
             self.service = TensorRoutes(model, name, check_name, settings)
+        elif model.transcribes:
+            self.service, self.status = SpeechRoutes(model, name, check_name, settings), Status(model, 0)
         else:
             self.service = language = LanguageRoutes(model, name, check_name, settings)
             self.status = Status(model, language.generation.default_temperature)
