@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.engine.fakes import FakeRunner, byte_tokenizer
+from tests.engine.fakes import FakeGpu, FakeRunner, byte_tokenizer
 from tests.engine.towers import WIDTH, WithTower
 from tvm_stack.artifact.media import MediaInfo
 from tvm_stack.artifact.sound import SpeechInfo, WhisperMel
@@ -92,5 +92,9 @@ class SpeechRunner(WithTower, FakeRunner):
         FakeRunner.submit(self, dataclasses.replace(batch, tables=batch.tables[:1]))
 
 
-def speech_model(folder: Path, logits_of, settings=None):
-    return LanguageModel(SpeechRunner(logits_of), speech_text(folder), folder, "whisper", settings)
+class SpeechGpu(FakeGpu, SpeechRunner):
+    pass
+
+
+def speech_model(folder: Path, logits_of, settings=None, runner=SpeechRunner):
+    return LanguageModel(runner(logits_of), speech_text(folder), folder, "whisper", settings)
