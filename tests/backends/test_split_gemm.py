@@ -1,4 +1,4 @@
-"""The GEMM tiles of the shipped variants, on CUDA and ROCm: lean, int8, and split to fill the card."""
+"""The GEMM tiles of the shipped variants, on CUDA and ROCm: lean, unpacked, int8, and split to fill the card."""
 
 import functools
 import itertools
@@ -10,14 +10,15 @@ import tvm
 from msgspec.structs import replace
 from tvm import tirx
 
-from tests.backends.cuda.harness import SHIPPED
+from tests.backends.cuda.harness import HOPPER, SHIPPED
 from tests.conformance import on_cuda, on_rocm
-from tests.conformance.rotation import has_turn
+from tests.conformance.rotation import also, has_turn
 from tests.conformance.test_matmul import GATED
 from tests.conformance.test_tensor_matmul import FUSED, random_inputs
 from tvm_stack.artifact.profiles import resolve_target
 from tvm_stack.autotune.schedule_records import schedule_variants
 from tvm_stack.compiler.functions import signature
+from tvm_stack.compiler.passes.activations import changed
 from tvm_stack.compiler.tuned.templates import with_changes
 from tvm_stack.formats import FORMATS, dequantize, quantize
 from tvm_stack.kernels.gpu import matmul, split_k
@@ -35,6 +36,7 @@ CASES = {  # a variant, and a matrix whose tiles do not fill the last wave of th
     "int8 q8": ("deep", Matrix(2 * 64, 1280, FORMATS["q8"], paired=True), FUSED),
     "ragged q8": ("many-blocks", Matrix(133, 1344, FORMATS["q8"]), {}),
     "lean bf16": ("many-blocks", Matrix(256, 1024, FORMATS["bf16"]), {"bias": True}),
+    "unpacked q4_k": ("deep", Matrix(2 * 68, 1280, FORMATS["q4_k"], paired=True), FUSED),
 }
 TOKENS = [3, 37, 131]  # one for each tile
 
@@ -49,9 +51,14 @@ def in_rotation(test):
     pairs = [
         (name, case)
         for (i, name), (j, case) in itertools.product(enumerate(PROFILES), enumerate(CASES))
-        if (has_turn(j, 3 * i, 10) if i else not j or has_turn(j, 0, 4))
+        if (has_turn(j, 3 * i, 12) if i else not j or has_turn(j, 0, 5))
     ]
     return pytest.mark.parametrize(("name", "case"), pairs)(test)
+
+
+def with_outputs(arguments, params):
+    kinds = {param.name: param.array_type(len(arguments[0])) for param in params[len(arguments) :]}
+    return [*arguments, *(np.zeros(x.shape, x.dtype) if name == COUNTERS else x for name, x in kinds.items())]
 
 
 class Kernel:
@@ -64,7 +71,7 @@ class Kernel:
         tensor = replace(templates.schedule.tensor, busy_blocks=1, gemv_tokens=1, integer_gemv_tokens=1)
         templates = templates.with_schedule(replace(templates.schedule, tensor=tensor))
         types = {"x_dtype": templates.input_dtype(matrix), "rounds_to": templates.rounds_to(matrix)}
-        self.op, self.rounds = Linear(matrix, **types, **options), variant == "deep"
+        self.op, self.rounds = Linear(matrix, **types, **options), case.startswith("int8")
         function = templates.kernel(self.op)
         self._params, self._library = signature(function), self._machine.build(backend, function)
         values = np.random.default_rng(0).standard_normal((matrix.rows, matrix.columns), np.float32)
@@ -73,10 +80,7 @@ class Kernel:
 
     def __call__(self, x, extras, deterministic=False, twice=False):
         arguments = [*map(as_stored, [x, *self.stored, *extras]), int(deterministic)]
-        for param in self._params[len(arguments) :]:
-            kind = param.array_type(len(x))
-            arguments.append(np.zeros(kind.shape, kind.dtype) if param.name == COUNTERS else kind)
-        return self._machine.run(self._profile, self._library, arguments, twice)
+        return self._machine.run(self._profile, self._library, with_outputs(arguments, self._params), twice)
 
 
 kernel_of = functools.cache(Kernel)
@@ -123,21 +127,36 @@ def test_lean_tiles_have_the_bits_of_the_conservative_ones():
     np.testing.assert_array_equal(*(kernel(x, extras, deterministic=True) for kernel in kernels))
 
 
-def test_experts_take_lean_tiles_and_are_neither_split_nor_rounded():
-    """Each choice has an input row of its own, which the lean copies find through the sorted choices."""
-    rng, backend = np.random.default_rng(4), on_cuda.backend(SHIPPED)
-    linear = Linear(Matrix(128, 256, FORMATS["q4"], paired=True), activation=GATED, x_dtype="float16")
-    op = GroupedLinear(linear, experts=3, k=2, shared_input=False)
-    function = of_variant(backend.templates, "deep").kernel(op)
-    library = on_cuda.build(backend, function)
-    stored = quantize(rng.standard_normal((3 * 128, 256), np.float32) / 16, linear.matrix.format)
-    values = narrowed(dequantize(stored, linear.matrix.format, 256), "float16").reshape(3, 128, 256)
-    x, chosen = rng.standard_normal((29, 512)).astype(np.float16), rng.integers(0, 3, (29, 2), np.int32)
-    written = [param.array_type(29) for param in signature(function)[-2:]]
-    result = on_cuda.run(SHIPPED, library, [x, *stored, chosen, 0, *written], False)
-    np.testing.assert_allclose(
-        result, op.reference(x.astype(np.float64), values.__getitem__, chosen), atol=3e-5
-    )
+@pytest.mark.parametrize(
+    ("name", "form"), [("cuda", "q4"), *also(("gfx1100", "q8"), ("hopper", "q8"), ("hopper", "fp8"))]
+)
+def test_experts_split_k_and_take_int8_products_or_unpacked_weights(name, form):
+    """Each choice has an input row of its own, which the copies find through the sorted choices."""
+    rng, profile = np.random.default_rng(4), PROFILES.get(name, HOPPER)
+    machine = on_rocm if name in CHIPS else on_cuda
+    backend, matrix = machine.backend(profile), Matrix(128, 2048, FORMATS[form], paired=True)
+    templates = of_variant(backend.templates, "deep")
+    tensor = replace(templates.schedule.tensor, busy_blocks=1, gemm=templates.schedule.tensor.gemm[:2])
+    op = GroupedLinear(Linear(matrix, activation=GATED, x_dtype="float16"), 2, k=2, shared_input=False)
+    op = changed(op, rounds_to=templates.rounds_to(op.matrix))
+    function = templates.with_schedule(replace(templates.schedule, tensor=tensor)).kernel(op)
+    library, params = machine.build(backend, function), signature(function)
+    stored = quantize(rng.standard_normal((2 * 128, 2048), np.float32) / 45, matrix.format)
+    exact = dequantize(stored, matrix.format, 2048).reshape(2, 128, 2048)
+    for n in (5, 35):
+        x = rng.standard_normal((n, 2 * 2048)).astype(np.float16)
+        x[rounding_slack(x.astype(np.float32)) > 0] = 0  # these could round either way
+        chosen = rng.choice(3, (n, 2), p=[0.75, 0.2, 0.05]).astype(np.int32)
+        inputs, values = x.astype(np.float32), narrowed(exact, "float16")
+        if n > 32 and form != "fp8":
+            inputs, values = round_activations(inputs), exact
+        results = []
+        for deterministic in (0, 1)[: 1 + (n > 32)]:
+            arguments = with_outputs([x, *map(as_stored, stored), chosen, deterministic], params)
+            results.append(machine.run(profile, library, arguments, not deterministic))
+            expected = op.reference(inputs.astype(np.float64), values.__getitem__, chosen)
+            np.testing.assert_allclose(results[-1], expected, atol=3e-5)
+    assert np.array_equal(*results, equal_nan=True) == (name == "hopper")  # whose experts split nothing
 
 
 def dealt(*arguments):

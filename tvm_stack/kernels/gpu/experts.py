@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from tvm_stack.kernels.builder import Array, Expr
-from tvm_stack.kernels.gpu import matmul
-from tvm_stack.kernels.gpu.block import GpuBuilder, ceil_div
+from tvm_stack.kernels.builder import Array, Expr, reinterpreted, run
+from tvm_stack.kernels.gpu import matmul, split_k
+from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
+from tvm_stack.kernels.gpu.election import Counters
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import Weights
 from tvm_stack.kernels.gpu.numbers import f32
@@ -80,6 +81,20 @@ def grouped_linear(gpu: Gpu, op: GroupedLinear) -> tirx.PrimFunc:
     return b.finish()
 
 
+class _Floats(Array):
+    """So many f32 values in an array of int32, from the word `start` on. It is indexed by runs."""
+
+    def __init__(self, b: GpuBuilder, words: Array, start: int, count: int) -> None:
+        self._words, self._start = words, start
+        super().__init__(b, tirx.decl_buffer([count], "float32", layout=None))  # only its type is used
+
+    def __getitem__(self, index: run) -> Expr:
+        return reinterpreted(self._words[run(self._start + index[0], index[1])], "float32")
+
+    def __setitem__(self, index: run, value: Expr) -> None:
+        self._words[run(self._start + index[0], index[1])] = reinterpreted(value, "int32")
+
+
 class _Experts(Layer):
     """Within a block, its tokens are places among the choices, and `tokens` is the end of its expert's."""
 
@@ -101,18 +116,36 @@ class _Experts(Layer):
         self._bias = b.param("bias", (op.matrix.rows,)) if linear.bias else None
         self.residual = None
         self.deterministic = b.deterministic()
-        # The sorted choices, and then the records of tiles, which hold two or more.
+        # The sorted choices; the records of tiles, which hold two or more; and the parts of split tiles.
         self._records = self.most_tokens * op.k
         tiles = self._records // 2 + op.experts + 1
-        self._scratch = b.param(SCRATCH, (self._records + 3 * tiles,), "int32")
+        words, floats = self._records + 3 * tiles, split_k.scratch_floats(b.gpu, linear.matrix)
+        if floats:
+            self.counters, words = Counters(b), ceil_div(words, QUAD) * QUAD
+        self._scratch = b.param(SCRATCH, (words + floats,), "int32")
+        if floats:
+            self.scratch = _Floats(b, self._scratch, words, floats)
         self._out = Parts(b, b.param("out", (n, op.k * self.outputs), linear.out_dtype), op.k)
 
     def launch(self, output_blocks: int, tokens: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
         self._sorted = tokens > 1
         if self._sorted:
-            self._sort(tokens)
-            return self._each_tile(output_blocks, tokens, threads)
+            return super().launch(output_blocks, tokens, threads)
         return self._each_choice(output_blocks, threads)
+
+    def token_blocks(self, size: int) -> Expr:
+        self._sorted = True
+        self._sort(size)
+        return self.n * self._grouped.k // size + self._grouped.experts
+
+    def first_token(self, token_block: Expr, size: int) -> Iterator[Expr]:
+        b = self._b
+        self._expert, first, self.tokens = (
+            b.let(self._scratch[self._record(token_block, field)], "tile")
+            for field in (_EXPERT, _FIRST, _END)
+        )
+        with b.when(first < self.tokens):
+            yield first
 
     def _each_choice(self, output_blocks: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
         b, op = self._b, self._grouped
@@ -122,15 +155,6 @@ class _Experts(Layer):
                 yield output_block, choice
             with b.otherwise(), b.when(tirx.EQ(output_block + b.thread, b.index(0))):
                 self._spoil(choice)
-
-    def _each_tile(self, output_blocks: int, size: int, threads: int) -> Iterator[tuple[Expr, Expr]]:
-        b, op = self._b, self._grouped
-        for output_block, tile in b.launch([output_blocks, self.n * op.k // size + op.experts], threads):
-            self._expert, first, self.tokens = (
-                b.let(self._scratch[self._record(tile, field)], "tile") for field in (_EXPERT, _FIRST, _END)
-            )
-            with b.when(first < self.tokens):
-                yield output_block, first
 
     def _sort(self, size: int) -> None:
         """A block for each expert, and one for the choices out of range. Each counts all the choices.

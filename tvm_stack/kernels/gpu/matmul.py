@@ -19,9 +19,18 @@ from tvm_stack.kernels.gpu.hopper.packed import PackedWeights
 from tvm_stack.kernels.gpu.hopper.tiling import choices
 from tvm_stack.kernels.gpu.layer import Layer
 from tvm_stack.kernels.gpu.matrix import Weights
-from tvm_stack.kernels.gpu.mma_lean import METHODS
+from tvm_stack.kernels.gpu.mma_gemm import Block
+from tvm_stack.kernels.gpu.mma_lean import Int8Block, LeanBlock
+from tvm_stack.kernels.gpu.mma_unpacked import UnpackedBlock
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.ops import GroupedLinear, Linear, Matrix, Stack
+
+_METHODS: dict[str, type[Block]] = {
+    "basic": Block,
+    "lean": LeanBlock,
+    "int8": Int8Block,
+    "unpacked": UnpackedBlock,
+}
 
 
 @dataclass(frozen=True)
@@ -138,7 +147,7 @@ def kernels(gpu: Gpu, op: Linear, experts: int = 0, k: int = 0) -> list[Kernel]:
     tiles: list[tuple[int, int, Callable[[GpuBuilder, Layer], None], object]]  # tokens, rows, launch, order
     if mma:
         tiles = [
-            (x.tokens, x.rows, partial(METHODS[x.method].launch, tiling=x), x.order)
+            (x.tokens, x.rows, partial(_METHODS[x.method].launch, tiling=x), x.order)
             for x in mma_tiling.tilings(gpu, op.matrix, op.rounds_to)
         ]
     else:

@@ -27,7 +27,7 @@ from tvm_stack.kernels.levels import quad_codes
 
 
 class Block:
-    """The "basic" method, which takes any format and shape. `mma_lean.py` has the others."""
+    """The "basic" method, which takes any format and shape. The others are in the files `mma_*.py`."""
 
     @classmethod
     def launch(cls, b: GpuBuilder, layer: Layer, tiling: Tiling) -> None:
@@ -57,19 +57,23 @@ class Block:
         self._input_row = layer.input_rows(part.token + b.thread // lanes, copies, self._stride, clamped=True)
 
     def emit(self) -> None:
-        b, tiling, first = self._b, self._tiling, self._part.first_turn
-
-        def fill(turn: Expr, index: Expr, copy: Copy) -> None:
-            self._fill(turn, Stage(self._pool, tiling, index), copy)
-
-        for turn, index in pipeline(b, tiling.stages, self._part.turns, fill):
-            self._multiply_stage(Stage(self._pool, tiling, index), turn + first)
+        b, tiling = self._b, self._tiling
+        self._take_turns()
         if tiling.slices > 1:
             self._add_slices()
         with self._part.completed([self._sums], b.threads // tiling.slices):
             for index in range(tiling.rounds):
                 self._share_sums(index)
                 self._finish(index)
+
+    def _take_turns(self) -> None:
+        tiling, first = self._tiling, self._part.first_turn
+
+        def fill(turn: Expr, index: Expr, copy: Copy) -> None:
+            self._fill(turn, Stage(self._pool, tiling, index), copy)
+
+        for turn, index in pipeline(self._b, tiling.stages, self._part.turns, fill):
+            self._multiply_stage(Stage(self._pool, tiling, index), turn + first)
 
     def _lanes(self, chunks: int) -> int:
         """The threads that copy a row of a stage."""

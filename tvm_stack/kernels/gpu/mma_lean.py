@@ -79,11 +79,13 @@ class LeanBlock(Block):
 
             if source is layer.x:
                 starts = [element(self._input_row(i)) for i in range(ceil_div(rows, stride))]
-                wanted = [self._first_token + row + i < layer.tokens for i in range(0, rows, stride)]
             else:
                 first = element(first_row + self._matrix_row(row))
                 starts = [first + self._matrix_row(i) * width for i in range(0, rows, stride)]
-                wanted = [tirx.const(True, "bool")] * len(starts)
+            wanted = [tirx.const(True, "bool")] * len(starts)
+            # Tokens past the last repeat it. Only an asynchronous copy can skip them without a branch.
+            if source is layer.x and b.gpu.copies_asynchronously:
+                wanted = [self._first_token + row + i < layer.tokens for i in range(0, rows, stride)]
             own = _kept(b, at(row, part).astype("int64")).astype("int32")
             places = [
                 (own + (i * stride * row_words + across * size // 4), start + across * count, wanted[i])
@@ -248,6 +250,3 @@ def _kept(b: GpuBuilder, value: Expr) -> Expr:
 
 def _fused(first: Expr, second: Expr, addend: Expr) -> Expr:
     return call("float32", "fused", first, second, addend)
-
-
-METHODS: dict[str, type[Block]] = {"basic": Block, "lean": LeanBlock, "int8": Int8Block}

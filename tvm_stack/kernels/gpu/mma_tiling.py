@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tvm_stack.formats import Format, groups_of
+from tvm_stack.formats import FORMATS, Format, groups_of
 from tvm_stack.kernels.builder import Array, Expr
 from tvm_stack.kernels.gpu.block import VECTOR_BYTES, ceil_div
 from tvm_stack.kernels.gpu.matrix_unit import SIDE
@@ -27,7 +27,7 @@ class Tiling:
     slices: int
     across: int  # subgroups side by side, each with its own rows of the matrix
     down: int  # subgroups one below another, each with its own tokens
-    format: Format
+    format: Format  # of the weights in shared memory
     pipeline_bytes: int
     method: str
     blocks: int
@@ -79,7 +79,8 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        return stage_count(self.gpu, self.fitting_stages)
+        relays = self.method == "unpacked"  # through registers, so a third stage would stay empty
+        return min(max(self.fitting_stages, 1), 2) if relays else stage_count(self.gpu, self.fitting_stages)
 
     @property
     def rounds(self) -> int:
@@ -120,9 +121,14 @@ def tilings(gpu: Gpu, matrix: Matrix, rounds_to: str = "") -> list[Tiling]:
             else:
                 down *= 2
         budget = min(tile.pipeline_bytes, profile.shared_memory_bytes)
-        method = "lean" if tile.method == "int8" and rounds_to != "int8" else tile.method
+        method = tile.method
+        if method == "int8" and rounds_to != "int8":
+            method = "lean" if form.quantized and groups_of(form).plain else "unpacked"
+        if method == "unpacked" and (not form.quantized or matrix.columns % tile.depth):
+            method = "lean"
         shape = tile.tokens, rows, tile.depth, slices, across, down
-        tiling = Tiling(gpu, threads, *shape, form, budget, method, tile.blocks)
+        held = FORMATS["f16"] if method == "unpacked" else form
+        tiling = Tiling(gpu, threads, *shape, held, budget, method, tile.blocks)
         if method != "basic":
             tiling = _shallow_enough(tiling)
         whole = min(rows // across, tile.tokens // down) >= SIDE
@@ -133,7 +139,7 @@ def tilings(gpu: Gpu, matrix: Matrix, rounds_to: str = "") -> list[Tiling]:
 
 def _shallow_enough(tiling: Tiling) -> Tiling:
     """Wider weights take fewer columns in a stage, so that the pipeline keeps its stages."""
-    wanted = 3 if tiling.gpu.copies_asynchronously else 1
+    wanted = (2 if tiling.method == "unpacked" else 3) if tiling.gpu.copies_asynchronously else 1
     while tiling.fitting_stages < wanted and tiling.depth > GROUP * max(tiling.slices, 2):
         tiling = replace(tiling, depth=tiling.depth // 2)
     return tiling

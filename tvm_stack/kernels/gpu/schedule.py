@@ -80,8 +80,9 @@ class MmaGemmTile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     depth: Literal[64, 128, 256]  # columns in a stage
     slices: Literal[1, 2, 4, 8]  # the subgroups split K this many ways
     pipeline_bytes: Positive  # shared memory for the stages
-    # "lean" has the bits of "basic" in fewer instructions. "int8" also rounds activations, for q4 and q8.
-    method: Literal["basic", "lean", "int8"] = "basic"
+    # "lean" has the bits of "basic" in fewer instructions. So has "unpacked", which holds quantized weights
+    # as f16 in shared memory. "int8" rounds activations for q4 and q8, and is "unpacked" for other codes.
+    method: Literal["basic", "lean", "int8", "unpacked"] = "basic"
     blocks: Literal[0, 1, 2, 4] = 0  # a last wave splits K to make this many for each multiprocessor
 
 
@@ -199,7 +200,7 @@ CHOICES: dict[type, dict[str, tuple[Any, ...]]] = {
         "depth": (64, 128, 256),
         "slices": (1, 2, 4, 8),
         "pipeline_bytes": (24576, 49152, 101376, 166912),  # this sets the count of stages
-        "method": ("basic", "lean"),
+        "method": ("basic", "lean", "unpacked"),
         "blocks": (0, 1, 2),
     },
     WarpgroupSchedule: {"busy_blocks": (48, 96, 128)},

@@ -37,10 +37,15 @@ class Deal(NamedTuple):
     blocks: Expr
 
 
-def scratch(gpu: Gpu, matrix: Matrix) -> Scratch | None:
+def scratch_floats(gpu: Gpu, matrix: Matrix) -> int:
     """It depends on no tile, since all variants of a kernel take the same parameters."""
-    floats = 0 if gpu.has_warpgroups else gpu.schedule.split_k_bytes // 4  # their clusters split K
-    return (lambda _: ((floats,), "float32")) if floats and matrix.columns >= 2 * _LEAST_COLUMNS else None
+    splits = matrix.columns >= 2 * _LEAST_COLUMNS and not gpu.has_warpgroups  # their clusters split K
+    return gpu.schedule.split_k_bytes // 4 * splits
+
+
+def scratch(gpu: Gpu, matrix: Matrix) -> Scratch | None:
+    floats = scratch_floats(gpu, matrix)
+    return (lambda _: ((floats,), "float32")) if floats else None
 
 
 def deal(let: Callable[[Expr], Expr], tiles: Expr, turns: int, depth: int, wave: Expr, room: int) -> Deal:
@@ -80,8 +85,8 @@ def launch(b: GpuBuilder, layer: Layer, tile: Tile, wave: Expr | None) -> Iterat
         for output_block, token in layer.launch(output_blocks, tile.tokens, tile.threads):
             yield iter([Part(output_block, token, 0, turns)])
         return
-    with b.when(layer.tokens > 0):
-        token_blocks = b.let(ceil_div(layer.tokens, tile.tokens), "token_blocks")
+    token_blocks = b.let(layer.token_blocks(tile.tokens), "token_blocks")
+    with b.when(token_blocks > 0):
         at_once = b.let(tirx.Select(layer.deterministic, b.index(1), b.index(wave)), "wave")
         room = int(layer.scratch.buffer.shape[0]) // (tile.tokens * tile.rows)
         tiles = token_blocks * output_blocks
@@ -111,8 +116,8 @@ class _Block:
             index = held(self._whole + tirx.min(self.place, 0) + shared)
             first_turn = held(tirx.max(start - shared * turns, 0))
             count = held(tirx.min(end - shared * turns, turns) - first_turn)
-            token = held(index % token_blocks * self.tile.tokens)
-            yield _Share(held(index // token_blocks), token, first_turn, count, self, shared)
+            for token in self.layer.first_token(index % token_blocks, self.tile.tokens):
+                yield _Share(held(index // token_blocks), held(token), first_turn, count, self, shared)
             b.barrier()
 
 
