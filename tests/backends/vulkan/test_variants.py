@@ -27,6 +27,7 @@ from tvm_stack.runtime.devices import choose_device
 from tvm_stack.runtime.options import LoadOptions
 
 SMALL, ROOMY = AsPtx("vulkan-matrix", "pipelined"), AsPtx("vulkan-matrix", "pipelined-48k")
+ROOMIEST = AsPtx("vulkan-matrix", "pipelined-64k")
 LAVAPIPE = Lavapipe("vulkan-lavapipe", "pipelined")
 
 
@@ -42,7 +43,9 @@ LINEARS = {  # the columns end within a turn
 }
 
 
-@cases((SMALL, "q4"), *also((ROOMY, "q8"), (LAVAPIPE, "q8"), (SMALL, "f16"), (SMALL, "q4_k")))
+@cases(
+    (SMALL, "q4"), *also((ROOMY, "q8"), (ROOMIEST, "q4"), (LAVAPIPE, "q8"), (SMALL, "f16"), (SMALL, "q4_k"))
+)
 def test_every_matmul_kernel_matches_numpy(target, case):
     rng, op = np.random.default_rng(0), LINEARS[case]
     packed, exact = random_matrix(target, op.matrix, rng)
@@ -139,6 +142,13 @@ def test_the_roomy_variant_has_128_attention_rows_a_block():
     assert (shape.tokens * shape.heads, shape.keys) == (128, 64)
 
 
+def test_the_roomiest_variant_fills_64_kib_with_tiles_for_long_steps():
+    op = Linear(Matrix(24576, 4096, FORMATS["q8"], paired=True), x_dtype="float16")
+    tilings = gemm.tilings(variants.templates(building.profile("vulkan-matrix"), "pipelined-64k").gpu, op)
+    assert [(x.tile.tokens, x.tile.rows, x.depth) for x in tilings] == [(64, 128, 128), (128, 256, 64)]
+    assert all(48 * 1024 < each.shared_bytes <= 64 * 1024 for each in tilings)
+
+
 @pytest.mark.parametrize("form", ["q8", *also("f32")])
 def test_a_gpu_without_a_matrix_unit_has_pipelined_tiles_too(form):
     """The emulator runs ROCm's portable kernels as PTX, with integer dot products or on floats."""
@@ -148,7 +158,7 @@ def test_a_gpu_without_a_matrix_unit_has_pipelined_tiles_too(form):
     check(target, op)
 
 
-@pytest.mark.parametrize("target", [SMALL, ROOMY], ids=lambda x: x.name)
+@pytest.mark.parametrize("target", [SMALL, ROOMY, ROOMIEST], ids=lambda x: x.name)
 def test_a_variant_takes_the_parameters_of_the_conservative_kernel(target):
     """Otherwise a build would leave it out. The second attention has more heads than a portable block."""
     conservative = variants.templates(building.profile(target.profile), "")

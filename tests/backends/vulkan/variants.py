@@ -67,13 +67,13 @@ def _alloc(b, name, shape, dtype="float32", scope=""):
 
 
 @functools.cache
-def templates(profile, variant):
+def templates(profile, variant, most_bytes=2**16):
     """They take large tiles, split keys and fold launches, for inputs that are quick to emulate."""
     found = GpuTemplates(profile)
     record = schedule_variants(Path(profile.schedule), found.schedule)[variant] if variant else Record()
     eager = Record({"gemm": {"busy_blocks": 1}, "split": {"least_bytes": 1}, "fold": {"attention_tokens": 8}})
     schedule = eager.applied(record.applied(found.schedule))
-    room = max(schedule.shared_bytes, profile.shared_memory_bytes)
+    room = min(max(schedule.shared_bytes, profile.shared_memory_bytes), most_bytes)
     return GpuTemplates(replace(profile, shared_memory_bytes=room)).with_schedule(schedule)
 
 
@@ -138,6 +138,11 @@ class Lavapipe(_Variant):
 
 class AsPtx(_Variant):
     machine, device = on_cuda, harness.PTX_ONLY
+
+    @property
+    def templates(self):
+        """CUDA's arrays take at most 48 KiB, so a roomier variant's tiles are half as deep here."""
+        return templates(building.profile(self.profile), self.variant, 48 * 1024)
 
     def build(self, template, spec):
         header = cuda._INTRINSICS.read_text() + _MATRICES
