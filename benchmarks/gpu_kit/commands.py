@@ -11,7 +11,7 @@ from benchmarks.gpu_kit.tasks import PATIENT, SLOW, Stage, Task
 from benchmarks.gpu_kit.winners import merge
 from tvm_stack.artifact.reader import read_manifest
 from tvm_stack.autotune.schedule_records import Record
-from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Catalog, Entry, read_catalog
+from tvm_stack.measure.catalog import CONSERVATIVE, FAST, TUNED, Catalog, Entry, read_catalog
 
 CARD = f"{__package__}.card:Card"
 _CONFORMANCE = f"{__package__}.conformance:Conformance"
@@ -19,6 +19,7 @@ _KERNELS = f"{__package__}.kernels:Kernels"
 _LOGITS = f"{__package__}.logits:Logits"
 _PROGRAMS = f"{__package__}.programs:Programs"
 _SPEEDS = f"{__package__}.speeds:Speeds"
+_SAME_BITS, _RIGHT = ["passed"], ["passed", "reordered"]  # a gate's statuses
 
 
 def _stage(make: str, arguments: tuple[Any, ...], tasks: Sequence[Task], weight: float) -> Stage:
@@ -104,12 +105,12 @@ class Commands:
         ]
 
     def records(self) -> dict[str, Record]:
-        """Of the variants that were faster, and that passed the gate."""
+        """Of the variants that were faster, and that passed the gate. Any that reorder a sum go in `fast`."""
         found = {}
         for form in self._contents.formats:
             for entry in self._entries(form):
-                winners = [x for x in self._faster(form, entry) if self._gated(form, entry, x) == "passed"]
-                if (record := self._merged(entry, winners)) != Record():
+                own, fast = (self._merged(entry, self._winners(form, entry, x)) for x in (_SAME_BITS, _RIGHT))
+                if (record := own if fast == own else Record(own.changes, fast=fast.changes)) != Record():
                     found[entry.name] = record
         return found
 
@@ -177,14 +178,19 @@ class Commands:
         )
         return merge(self._contents.suites[self._card["library"]].schedule, own, winners)
 
-    def _finalists(self, form: str, entry: Entry) -> list[Task]:
-        """The gates of those that the record would take. One that has failed leaves its place to the next."""
+    def _winners(self, form: str, entry: Entry, statuses: Sequence[str]) -> list[str]:
+        """Those that a record takes. One whose gate has another status leaves its place to the next."""
         taken: list[str] = []
         for name in self._faster(form, entry):
             adds = self._merged(entry, [*taken, name]) != self._merged(entry, taken)
-            if adds and self._gated(form, entry, name) in ("passed", "unfinished"):
+            if adds and self._gated(form, entry, name) in statuses:
                 taken.append(name)
-        return [self._gate(form, entry, name) for name in taken]
+        return taken
+
+    def _finalists(self, form: str, entry: Entry) -> list[Task]:
+        """The gates of those that the record would take."""
+        names = (x for own in (_RIGHT, _SAME_BITS) for x in self._winners(form, entry, [*own, "unfinished"]))
+        return [self._gate(form, entry, name) for name in dict.fromkeys(names)]
 
     def _gated(self, form: str, entry: Entry, variant: str) -> str:
         result = self._results.get(self._gate(form, entry, variant).name)
@@ -219,16 +225,12 @@ class Commands:
         ]
         tasks = [*decode[:2], *prefill, *([] if brief else others), *decode[2:]]
         # Without a record, an entry's first variant is the conservative one.
-        picks = {
-            name: CONSERVATIVE
-            for name, x in catalog.items()
-            if CONSERVATIVE in (v.name for v in x.variants[1:])
-        }
-        sides: dict[str, dict[str, str]] = (
-            {TUNED: {}}
-            if any(x.variants[0].name != CONSERVATIVE for x in catalog.values())
-            else {CONSERVATIVE: {}}
+        picks, fast = (
+            {name: own for name, x in catalog.items() if own in (v.name for v in x.variants[1:])}
+            for own in (CONSERVATIVE, FAST)
         )
-        if picks and not brief:
+        tuned = fast or any(x.variants[0].name != CONSERVATIVE for x in catalog.values())
+        sides = {TUNED if tuned else CONSERVATIVE: fast}
+        if (picks or fast) and not brief:
             sides[CONSERVATIVE] = picks
         return _stage(_SPEEDS, (self._cases / form, self._device, sizes, sides), tasks, weight)

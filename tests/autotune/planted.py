@@ -87,7 +87,10 @@ def build(source, profile, output, always=None, variants="few"):
 
 @contextlib.contextmanager
 def made_up_times(seconds, waiting=0.0):
-    """The races run, but each variant is given `seconds(entry, variant)`. Yields all requests to workers."""
+    """The races run, but each variant is given `seconds(entry, variant)`. Yields all requests to workers.
+
+    A variant named as VARIANT@1 has its time only at that count of rows.
+    """
     ask, asked = Worker.ask, []
 
     def answer(worker, method, *arguments, **options):
@@ -96,8 +99,11 @@ def made_up_times(seconds, waiting=0.0):
             return ask(worker, method, *arguments, **options)
         name, variants, *_ = arguments
         race = ask(worker, method, name, variants, 1, 0)
-        times = tuple(seconds(name, variant) for variant in variants)
-        return Race({bucket: [times] * 6 for bucket in race.seconds}, waiting)
+
+        def times(rows):
+            return tuple(min(seconds(name, each), seconds(name, f"{each}@{rows}")) for each in variants)
+
+        return Race({bucket: [times(bucket.rows)] * 6 for bucket in race.seconds}, waiting)
 
     with mock.patch.object(Worker, "ask", answer):
         yield asked

@@ -13,7 +13,7 @@ from tests.autotune import planted
 from tests.backends.cuda.harness import HOPPER, PTX_ONLY
 from tests.backends.vulkan import building, tools
 from tests.conformance.rotation import also
-from tests.emulator import process
+from tests.emulator import process, stepping
 from tests.models import save, tiny_model
 from tests.shared import made_once
 
@@ -144,9 +144,13 @@ def test_the_search_finds_a_gpu_kernel_and_the_next_load_takes_it(kind, tmp_path
 
 @pytest.mark.parametrize("width", [64, *also(1024)])
 def test_the_int8_variant_passes_its_first_load_in_a_model(width, tmp_path):
-    """The wider one splits its down projection, with the library's own counters and scratch memory."""
+    """The wider one splits its down projection, with the library's own counters and scratch memory.
+
+    The output projection has a record that folds its norm, which is fastest for one token.
+    """
     deep = Path(PTX_ONLY.schedule).read_text().partition("[variants.deep]\n")[2].partition("[variants.")[0]
     gemm = deep[deep.index("tensor.gemm") : deep.index("tensor.prefill")] + "tensor.busy_blocks = 1"
+    gemm += "\n[tuned]\nversion = 1\n[tuned.matrix_q8_64x64]\nfast.fold.norm_tokens = 4"
     profile = planted.profile_with(
         "cuda-sm80", tmp_path, {"deep": gemm}, cubins=[], max_step_tokens=40, max_head_rows=40
     )
@@ -156,10 +160,18 @@ def test_the_int8_variant_passes_its_first_load_in_a_model(width, tmp_path):
         save(model, tmp_path / "model"), "cpu-portable", output=tmp_path / "cpu", variants="none"
     )
     built, environment = planted.build(source, profile, tmp_path / "built"), process.environment(PTX_ONLY)
-    done = command(environment, "deep", "verify", built, "--self-test", "--device", "cuda")
+    done = command(environment, "tuned.fast@1 deep", "verify", built, "--self-test", "--device", "cuda")
     assert done.returncode == 0 and "Passed over" not in done.stderr, done.stderr
     libraries = json.loads(command(environment, "", "inspect", built, "--json").stdout)["libraries"]
     (record,) = next(each for each in libraries if each["target"] == "cuda-sm80")["devices"].values()
     assert {record["chosen"][f"matrix_q8_{name}"] for name in (f"64x{width}", f"{2 * width}x64_gated")} == {
         "deep"
     }
+    assert record["short"] == {"matrix_q8_64x64<=4": "tuned.fast"}
+    steps = process.emulate(
+        PTX_ONLY, stepping.kernels_with, built, record["chosen"] | record["short"], (4, 5)
+    )
+    few, many = (
+        [name.partition("_kernel")[0] for name in own if "64x64_residual_norm" in name] for own in steps
+    )
+    assert 2 * len(few) == len(many) > 0 and not {*few} & {*many}

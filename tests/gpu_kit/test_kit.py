@@ -112,7 +112,7 @@ def test_prove_is_the_default_and_the_emulator_shows_no_speed(command):
 
 def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     done, found, results = command("sweep")
-    # In steps this short, these variants' one tile sums in another order, which a record may not change.
+    # In steps this short, these variants' one tile sums in another order, so only `fast` may take them.
     reordered = {f"gate/q8/{entry}/{name}" for entry in (TUNED, "matrix_q8_192x64") for name in LEAN}
     assert others(results).keys() == reordered and {results[x].status for x in reordered} == {"reordered"}
     assert done.returncode == 0
@@ -124,8 +124,9 @@ def test_a_sweep_writes_records_that_a_shipped_schedule_takes(command):
     (schedule := done.folder / "gpu.toml").write_text(Path(profile.schedule).read_text() + text)
     records = schedule_records(schedule, make_backend(profile).templates.schedule)
     faster = {name.replace("race/", "gate/") for name, race in races.items() if race["verdict"] == "faster"}
-    winners = {name.split("/")[2] for name in faster - reordered}
-    assert records.keys() - {TUNED} == winners - {TUNED}
+    assert records.keys() - {TUNED} == {name.split("/")[2] for name in faster} - {TUNED}
+    kept = {name.split("/")[2] for name in faster - reordered}
+    assert {name for name, record in records.items() if record.changes} - {TUNED} == kept - {TUNED}
     assert "Do not ship" in text and tomllib.loads(found.records) == tomllib.loads(text)
 
 

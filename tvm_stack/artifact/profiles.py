@@ -56,6 +56,7 @@ class CudaProfile(_Gpu, frozen=True, kw_only=True, tag="cuda"):
     cubins: tuple[Positive, ...]  # compute capabilities that get machine code, such as 86
     ptx: Positive  # later chips compile this one's PTX in their driver
     matrix_unit: Literal["none", "mma", "wgmma"] = "none"  # "mma" needs sm_80, and "wgmma" just sm_90
+    variants_skip: tuple[Positive, ...] = ()  # of `cubins`; these chips run variants from another's, or PTX
 
 
 class RocmProfile(_Gpu, frozen=True, kw_only=True, tag="rocm"):

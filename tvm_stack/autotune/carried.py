@@ -51,7 +51,7 @@ def tune_carried(
             session = Session(job, plan, DeviceRecord(store.device) if fresh else before, tuner.note)
             path = store.write(job.mode, record := session.run())
         selected(job, record)  # this raises if the library has failed
-        changed = any(
+        changed = before.short != record.short or any(
             before.chosen.get(x, job.catalog[x].variants[0].name) != y for x, y in record.chosen.items()
         )
         return TuneReport(

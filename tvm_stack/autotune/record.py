@@ -14,6 +14,7 @@ import msgspec
 from tvm_stack.artifact.files import read_small
 from tvm_stack.artifact.manifest import Manifest
 from tvm_stack.errors import BuildError
+from tvm_stack.measure.catalog import SHORT_STEPS, sized
 from tvm_stack.measure.verdict import Failure
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.drivers import driver
@@ -37,6 +38,10 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     gain: float | None = None  # the logarithm of its speed over the first that passed; None if not timed
     seconds: dict[str, float] = {}  # one call's, at each size
+    short_gains: dict[int, float] = {}  # in short steps that were timed apart, and that `gain` leaves out
+
+    def gain_at(self, tokens: int | None) -> float:
+        return self.short_gains.get(tokens or 0, self.gain or 0)
 
 
 class DeviceRecord(msgspec.Struct, omit_defaults=True):
@@ -46,6 +51,7 @@ class DeviceRecord(msgspec.Struct, omit_defaults=True):
     doubt: str = ""  # a problem of the self-test that is small enough to come from rounded weights
     outcomes: dict[str, dict[str, Outcome]] = {}  # keyed by catalog entry, and then by variant
     chosen: dict[str, str] = {}  # the variants with which the self-test passed
+    short: dict[str, str] = {}  # and those of short steps where they differ, by their `sized` keys
     answers: bool = False  # the whole model has been compared with its stored answers, or has none
     seconds: float | None = None  # the time of the work by which devices are ranked
     retry_at: float | None = None  # when to try again, by time.time, as something else got in the way
@@ -61,10 +67,15 @@ class DeviceRecord(msgspec.Struct, omit_defaults=True):
         pause = min(_FIRST_PAUSE * 4 ** min(self.tries - 1, 10), _LONGEST_PAUSE) if self.tries else 0
         self.retry_at, self.tries = (None, 0) if settled else (time.time() + pause, self.tries + 1)
 
-    def usable(self, name: str) -> list[str]:
+    def usable(self, name: str, tokens: int | None = None) -> list[str]:
         """The entry's variants that passed: the fastest first, and otherwise in the order they were tried."""
         passed = {key: each for key, each in self.outcomes.get(name, {}).items() if each.status == "passed"}
-        return sorted(passed, key=lambda key: -(passed[key].gain or 0))
+        return sorted(passed, key=lambda key: -passed[key].gain_at(tokens))
+
+    def fastest(self, name: str) -> dict[str, str]:
+        """The entry's picks: its variant for long steps, and any other for short ones."""
+        usual, short = self.usable(name)[0], {sized(name, n): self.usable(name, n)[0] for n in SHORT_STEPS}
+        return {name: usual} | {key: pick for key, pick in short.items() if pick != usual}
 
     @property
     def rejected(self) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ Schedule = TypeVar("Schedule")
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     changes: dict[str, Any] = {}  # nested as the schedule is; a list replaces a whole list
     kernel: str = ""  # the file of a kernel that was written elsewhere
+    fast: dict[str, Any] = {}  # changes for a second variant, which may reorder a deterministic sum
 
     @classmethod
     def of(cls, key: str) -> "Record":
@@ -36,7 +37,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def lines(self) -> list[str]:
-        return list(_assignments({**self.changes, **({"kernel": self.kernel} if self.kernel else {})}))
+        return list(
+            _assignments(
+                {**self.changes, "fast": self.fast, **({"kernel": self.kernel} if self.kernel else {})}
+            )
+        )
 
     def __str__(self) -> str:
         return ", ".join(self.lines) or "the schedule's own values"
@@ -92,10 +97,12 @@ def parse_records(tables: Mapping[str, Any], schedule: object, path: Path) -> di
             raise damaged(
                 f"{name!r} is not a table named as matrix_q4_960x2560 or attention_float16_9x3x64 is"
             )
-        changes = {key: value for key, value in fields.items() if key != "kernel"}
+        changes = {key: value for key, value in fields.items() if key not in ("kernel", "fast")}
         try:
-            records[name] = Record(changes, msgspec.convert(fields.get("kernel", ""), str))
+            kernel, fast = fields.get("kernel", ""), fields.get("fast", {})
+            records[name] = msgspec.convert({"changes": changes, "kernel": kernel, "fast": fast}, Record)
             records[name].applied(schedule)
+            Record(fast).applied(schedule)
         except msgspec.ValidationError as error:
             raise damaged(f"in {name}, {error}") from error
     return records

@@ -1,15 +1,16 @@
 """A device's trial of one library: each variant's gate, their race, and the self-test of the winners."""
 
 import copy
+import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, Outcome
 from tvm_stack.errors import DeviceError
+from tvm_stack.measure.catalog import SHORT_STEPS
 from tvm_stack.measure.subjects import Effort, Matmul
 from tvm_stack.measure.verdict import Race, Rejected, summarize, weighted_gain
 from tvm_stack.measure.worker import Inline, NotStarted, Worker
@@ -59,7 +60,9 @@ class Session:
         self.test: SelfTest | None = None  # None until the self-test has run
         self.exhausted = True  # every variant was tried
         self.tried = 0  # variants that it has gated
-        self._proved = dict(record.chosen) if record.answers or (job.part and record.chosen) else None
+        self._proved = (
+            record.chosen | record.short if record.answers or (job.part and record.chosen) else None
+        )
         self._disturbed = False
         for name in job.catalog:
             outcomes = record.outcomes.get(name, {})
@@ -158,7 +161,8 @@ class Session:
             self._race(name, [each for each in heat if self._passes(name, each)], 6, math.inf)
         self.exhausted &= not waiting
         # Among many, some look fast by luck. So the best of them race again, with those of every first load.
-        finalists = [each for each in self.record.usable(name) if each not in usual][:_LANES]
+        ranked = zip(*(self.record.usable(name, tokens) for tokens in (None, *SHORT_STEPS)), strict=True)
+        finalists = [x for x in dict.fromkeys(itertools.chain(*ranked)) if x not in usual][:_LANES]
         for each in set(self.record.usable(name)) - {*usual, *finalists}:
             outcomes[each] = Outcome("passed", "", min(outcomes[each].gain or 0, 0), outcomes[each].seconds)
         self._race(name, [*usual, *finalists], self._plan.rounds, start + seconds - time.monotonic())
@@ -212,37 +216,41 @@ class Session:
                 kernel = self._job.catalog[name].uses[0].main
                 self._reject(name, self._worker.doing or keys[-1], error.status, _sentence(kernel, error))
         self._disturbed |= race.disturbed
-        weights = defaultdict[str, float](float)
-        for step, weight in self._job.weights.items():
-            for bucket in self._subjects[name].calls(step):
-                weights[str(bucket)] += weight
+        weights = self._job.weights_of(self._subjects[name])
         for index, key in enumerate(keys):
-            gain = weighted_gain(summarize(race.samples(index)), weights)
+            timings = summarize(race.samples(index))
+            gains = {tokens: round(weighted_gain(timings, own), 4) for tokens, own in weights.items()}
+            short = {tokens: gain for tokens, gain in gains.items() if tokens}
             times = {str(bucket): float(f"{each:.3g}") for bucket, each in race.typical(index).items()}
-            outcomes[key] = Outcome("passed", "", round(gain, 4), times)
+            outcomes[key] = Outcome("passed", "", gains[None], times, short)
 
     def _prove(self) -> None:
         """Until the self-test passes, the variant that it blames gives way to the next."""
         catalog, record = self._job.catalog, self.record
         while True:
             firsts = {name: self._first_to_pass(name) for name in catalog}
-            picks = {name: record.usable(name)[0] for name in catalog}
+            fastest = {name: record.fastest(name) for name in catalog}
+            picks = {key: pick for own in fastest.values() for key, pick in own.items()}
             if picks == self._proved:
                 return
             self._note(f"  {len(catalog) + 1}/{len(catalog) + 1} the whole model")
             status, kernel, test = self._self_test(picks)
             if test.loads:
-                self.test, record.chosen, record.answers = test, picks, not self._job.part
-                record.doubt = test.problem or ""
+                self.test, record.answers, record.doubt = test, not self._job.part, test.problem or ""
+                record.chosen = {name: picks[name] for name in catalog}
+                record.short = {key: pick for key, pick in picks.items() if key not in catalog}
                 return
             self._worker.close()  # what went wrong may have damaged its memory
             blamed = [name for name, entry in catalog.items() if kernel in entry.variants[0].functions]
-            suspects = blamed or [name for name in catalog if picks[name] != firsts[name]]
+            others = {name: {*own.values()} - {firsts[name]} for name, own in fastest.items()}
+            suspects = blamed or [name for name in catalog if others[name]]
             if not suspects or status == "killed":
                 raise _LibraryFailure(status, test)
             for name in suspects:
-                detail = str(test.problem) if blamed else f"it was among those in use when {test.problem}"
-                self._reject(name, picks[name], status, detail)
+                sure = blamed and len(fastest[name]) == 1
+                detail = str(test.problem) if sure else f"it was among those in use when {test.problem}"
+                for pick in others[name] or [firsts[name]]:
+                    self._reject(name, pick, status, detail)
                 if not record.usable(name) and len(record.outcomes[name]) == len(catalog[name].variants):
                     raise _LibraryFailure(status, test)
 

@@ -1,6 +1,7 @@
 """The first load of a library on a device, and the quick ones after it."""
 
 import dataclasses
+import itertools
 import os
 import sys
 import time
@@ -17,7 +18,7 @@ from tvm_stack.artifact.watch import watching
 from tvm_stack.autotune.job import Job
 from tvm_stack.autotune.record import DeviceRecord, RecordStore
 from tvm_stack.errors import DeviceError, KernelError
-from tvm_stack.measure.catalog import device_catalog, with_variants
+from tvm_stack.measure.catalog import SHORT_STEPS, device_catalog, sized, with_variants
 from tvm_stack.measure.subjects import Bucket, Matmul
 from tvm_stack.runtime.devices import Choice
 from tvm_stack.runtime.options import LoadOptions
@@ -65,11 +66,12 @@ class Autotuner:
 
     def agreed(self, choice: Choice, rankings: Sequence[Mapping[str, Sequence[str]]]) -> Choice:
         picks, catalog = {}, self._parts[-1][0].catalog
-        for name in catalog:
-            first, *others = (ranking[name] for ranking in rankings if name in ranking)
+        for name, tokens in itertools.product(catalog, (None, *SHORT_STEPS)):
+            key = sized(name, tokens)
+            first, *others = (ranking[key] for ranking in rankings if name in ranking)
             if not (shared := [each for each in first if all(each in other for other in others)]):
                 raise KernelError(f"No variant of {name} has passed on every rank.")
-            picks[name] = shared[0]
+            picks[key] = shared[0]
         return with_variants(choice, catalog, picks)
 
     def seconds(self, folder: Path, manifest: Manifest, choice: Choice, threads: int) -> float | None:
@@ -170,9 +172,10 @@ def selected(job: Job, record: DeviceRecord) -> Choice:
             f"The library {_library_name(job)} fails its check on this device: {record.failure}. "
             "`tvmstack verify` checks it again."
         )
-    usable = {name: tuple(record.usable(name)) for name in job.catalog}
+    usable = {sized(x, n): tuple(record.usable(x, n)) for x in job.catalog for n in (None, *SHORT_STEPS)}
     selection = Selection(usable=usable, rejected=record.rejected, doubt=record.doubt, state=record.state)
-    return with_variants(dataclasses.replace(job.choice, selection=selection), job.catalog, record.chosen)
+    choice = dataclasses.replace(job.choice, selection=selection)
+    return with_variants(choice, job.catalog, record.chosen | record.short)
 
 
 def describe(record: DeviceRecord) -> str:

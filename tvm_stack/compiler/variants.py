@@ -15,7 +15,7 @@ from tvm import relax, tirx
 
 from tvm_stack.artifact.files import file_record
 from tvm_stack.artifact.manifest import SLOT_PREFIX, VariantLevel, Variants
-from tvm_stack.artifact.profiles import Profile, VulkanProfile
+from tvm_stack.artifact.profiles import CudaProfile, Profile, VulkanProfile
 from tvm_stack.autotune.schedule_records import Record, record_name, schedule_variants
 from tvm_stack.backends.base import Backend
 from tvm_stack.compiler.functions import compile_functions, signature
@@ -27,7 +27,7 @@ from tvm_stack.kernels.builder import USEFUL_WITH
 from tvm_stack.kernels.gpu.matmul import switches
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
-from tvm_stack.measure.catalog import CONSERVATIVE, TUNED, Entry, Function, Use, Variant
+from tvm_stack.measure.catalog import CONSERVATIVE, FAST, TUNED, Entry, Function, Use, Variant
 from tvm_stack.measure.subjects import Matmul, TunedOp
 from tvm_stack.ops import Attention, Embed, Matrix, Op, WriteSource
 from tvm_stack.support.host import usable_cores
@@ -63,6 +63,10 @@ class VariantSet:
             and level != "none"
             and (size := record.applied(self._schedule).shared_bytes) > profile.shared_memory_bytes
         }
+        self._compiler = max([backend, *self._roomy.values()], key=lambda x: x.requirements.shared_bytes)
+        if isinstance(profile, CudaProfile) and profile.variants_skip:
+            cubins = tuple(chip for chip in profile.cubins if chip not in profile.variants_skip)
+            self._compiler = same_kind(replace(profile, cubins=cubins))
         self._quantizers: dict[str, tirx.PrimFunc] = {}  # kernels that only the checks call
         self._symbols: dict[tuple[str, tvm_ffi.StructuralKey], str] = {}  # by the kernel that each stands for
         self._functions: dict[str, tirx.PrimFunc] = {}  # kernels outside the main file, by symbol
@@ -157,7 +161,8 @@ class VariantSet:
 
     def _variants(self, name: str, uses: list[Use], sources: dict[str, Source]) -> Iterator[Variant]:
         """Yields each variant that fits the profile, and makes other code than those before it."""
-        own, ops = self._tuned.record(name), [use.op for use in uses]
+        given, ops = self._tuned.record(name), [use.op for use in uses]
+        own = replace(given, fast={})
         kernels = [*sources, *filter(None, (use.quantize for use in uses))]
         made = self._kernels.functions | self._quantizers
         first = {kernel: Function(kernel, signature(made[kernel])) for kernel in kernels}
@@ -165,7 +170,7 @@ class VariantSet:
         base = with_changes(self._backend.templates, own)
         yield Variant(CONSERVATIVE if own == Record() else TUNED, own.key, first, _switches(base, ops))
         seen: list[dict[str, Function]] = [{}]
-        for label, record, extra in self._candidates(ops[0], own):
+        for label, record, extra in self._candidates(ops[0], own, Record(given.fast)):
             backend = self._roomy.get(label, self._backend)
             if not (functions := self._generate(backend, name, record, sources, first)):
                 continue
@@ -180,12 +185,14 @@ class VariantSet:
                 room = backend.requirements.shared_bytes if label in self._roomy else 0
                 yield Variant(label, record.key, others, _switches(changed, ops), extra, flags[:1], room)
 
-    def _candidates(self, op: TunedOp, own: Record) -> Iterator[tuple[str, Record, bool]]:
+    def _candidates(self, op: TunedOp, own: Record, fast: Record) -> Iterator[tuple[str, Record, bool]]:
         """Yields each candidate's name and record, and whether a first load leaves it out."""
         if self._level == "none":
             return
         if own != Record():
             yield CONSERVATIVE, Record(), False
+        if fast != Record():
+            yield FAST, fast, False
         for label, record in self._named.items():
             if changes := space.within_tables(record.changes, op, self._schedule):
                 yield label, Record(changes), False
@@ -224,8 +231,9 @@ class VariantSet:
 
     def _compile_batch(self, symbols: list[str], path: Path) -> list[str]:
         """Returns those to keep. An extra one that spills registers is not worth a try."""
-        backend = max([self._backend, *self._roomy.values()], key=lambda x: x.requirements.shared_bytes)
-        usage = compile_functions(backend, {symbol: self._functions[symbol] for symbol in symbols}, path)
+        usage = compile_functions(
+            self._compiler, {symbol: self._functions[symbol] for symbol in symbols}, path
+        )
         spilling = {each.name.rpartition("_kernel")[0] for each in usage if each.spill_bytes}
         return [symbol for symbol in symbols if symbol in self._needed or symbol not in spilling]
 

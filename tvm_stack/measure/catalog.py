@@ -18,6 +18,9 @@ from tvm_stack.support.host import cpu_flags
 
 CONSERVATIVE = "conservative"  # the variant that the schedule's own values make
 TUNED = "tuned"  # the variant that a tuning record makes
+FAST = "tuned.fast"  # the one that its `fast` changes make
+# On a GPU, steps of up to so many tokens take their own variants. A first load times one size of each.
+SHORT_STEPS = (4, 64, 256, 1024)
 
 
 class Param(msgspec.Struct, frozen=True, array_like=True):
@@ -124,14 +127,38 @@ def symbol_of(library: Library, function: Function) -> Symbol:
     return Symbol(file, function.symbol)
 
 
+def sized(name: str, tokens: int | None) -> str:
+    """Among picks, the key of an entry's variant for one of the short steps, or for all others."""
+    return f"{name}<={tokens}" if tokens else name
+
+
+def entry_of(key: str) -> str:
+    return key.partition("<=")[0]
+
+
 def with_variants(choice: Choice, catalog: Catalog, picks: Mapping[str, str]) -> Choice:
-    """The choice with a variant for each entry: the one that `picks` names, or else its first."""
+    """The choice with a variant for each entry: the one that `picks` names, or else its first.
+
+    Short steps may take others, since all of a GPU's variants read one layout.
+    """
     names = {name: picks.get(name, entry.variants[0].name) for name, entry in catalog.items()}
-    functions = {
-        kernel: entry.function(names[name], kernel)
-        for name, entry in catalog.items()
-        for kernel in entry.variants[0].functions
-    }
+
+    def functions_for(tokens: int | None) -> dict[str, Function]:
+        return {
+            kernel: entry.function(picks.get(sized(name, tokens), names[name]), kernel)
+            for name, entry in catalog.items()
+            for kernel in entry.variants[0].functions
+        }
+
+    def symbols_for(tokens: int | None) -> dict[str, Symbol]:
+        return {kernel: symbol_of(choice.library, each) for kernel, each in functions_for(tokens).items()}
+
+    functions, symbols, short = functions_for(None), symbols_for(None), dict[int, dict[str, Symbol]]()
+    for tokens in reversed(SHORT_STEPS):  # each needs a VM, unless the next longer one's serves
+        if (own := symbols_for(tokens)) != next(iter(short.values()), symbols):
+            short = {tokens: own, **short}
+    keys = {sized(name, tokens): name for name in catalog for tokens in SHORT_STEPS}
+    names |= {key: picks[key] for key, name in keys.items() if picks.get(key, names[name]) != names[name]}
     # A variant's layout may pad a matrix otherwise.
     parameters = tuple(
         msgspec.structs.replace(each, arrays=(functions[each.pack].params[-1].array_type(),))
@@ -139,11 +166,10 @@ def with_variants(choice: Choice, catalog: Catalog, picks: Mapping[str, str]) ->
         else each
         for each in choice.library.parameters
     )
-    symbols = {kernel: symbol_of(choice.library, function) for kernel, function in functions.items()}
     return replace(
         choice,
         library=msgspec.structs.replace(choice.library, parameters=parameters),
-        selection=replace(choice.selection, symbols=symbols, variants=names),
+        selection=replace(choice.selection, symbols=symbols, short=short, variants=names),
     )
 
 

@@ -34,8 +34,13 @@ class Gate:
         self._match_reference(np.arange(workload.size), self._bits)
 
     def check(self, kernels: Kernels, effort: Effort) -> None:
-        """Raises Rejected."""
+        """Raises Rejected. One that is "reordered" has passed in the default order."""
         batches = self._workload.ragged(sorted({*row_counts(self._most_rows, effort), *kernels.switches}))
+        if self._fast:
+            trial = self._workload.start(kernels)
+            for batch in batches:
+                self._match_incumbent(batch, as_floats(trial.run(batch, False)))
+            trial.finish()
         if self._exact:
             trial = self._workload.start(kernels)
             self._same_bits(trial, batches)
@@ -43,11 +48,6 @@ class Gate:
             for count in others[: _OTHER_THREAD_COUNTS[effort]]:
                 some = batches[count % 2 :: 2 if effort == "thorough" else 4]
                 _on_threads(count, partial(self._same_bits, trial, some, f" on {count} threads"))
-            trial.finish()
-        if self._fast:
-            trial = self._workload.start(kernels)
-            for batch in batches:
-                self._match_incumbent(batch, as_floats(trial.run(batch, False)))
             trial.finish()
 
     def _same_bits(self, trial: Trial, batches: list[Array], where: str = "") -> None:

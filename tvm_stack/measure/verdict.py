@@ -100,10 +100,13 @@ def gain(timings: Mapping[str, Timing]) -> float:
 
 
 def weighted_gain(timings: Mapping[str, Timing], weights: Mapping[str, float]) -> float:
-    """The share of time that is saved, as a logarithm. It is 0 where noise could explain a gain."""
+    """The share of time that is saved, as a logarithm. It is 0 where noise could explain a gain.
+
+    Only the timings that have a weight count.
+    """
     total = sum(weights.values())
-    saved = -sum(weights[name] * math.log(timing.ratio) for name, timing in timings.items()) / total
-    error = math.hypot(*(weights[name] * timing.error for name, timing in timings.items())) / total
+    saved = -sum(weight * math.log(timings[name].ratio) for name, weight in weights.items()) / total
+    error = math.hypot(*(weight * timings[name].error for name, weight in weights.items())) / total
     return 0.0 if 0 < saved <= max(_ERRORS * error, _LEAST_GAIN) else saved
 
 

@@ -17,6 +17,7 @@ from tvm_stack.compiler.functions import compile_functions, signature
 from tvm_stack.compiler.library import make_backend
 from tvm_stack.compiler.tuned.templates import TunedTemplates, with_changes
 from tvm_stack.measure.bench import Bench, Orders
+from tvm_stack.measure.catalog import entry_of
 from tvm_stack.measure.device import Kernel
 from tvm_stack.measure.subjects import Bucket, Matmul, Subject
 from tvm_stack.measure.verdict import Rejected, Samples, errors_mean
@@ -86,7 +87,7 @@ class CompilingBench(Bench[str]):
         self.release()
         setting = self._setting
         device, picks = f"{setting.profile.name}:{setting.choice.index}", setting.choice.selection.variants
-        kept = {name: pick for name, pick in picks.items() if name not in winners}
+        kept = {key: pick for key, pick in picks.items() if entry_of(key) not in winners}
         folders = setting.artifact, tuned
         self._models = ModelPair(folders, (picks, kept), device, setting.threads, prefill, setting.manifest)
 

@@ -98,7 +98,10 @@ def test_long_steps_on_fp8_weights_take_fp8_products(tmp_path):
 
 @pytest.mark.parametrize("name", QWEN3_8B)
 def test_prefill_fills_its_waves(name):
-    """QKV's 48 tiles of rows fill 73% of a wave at 512 tokens, unless a variant adds a narrower tile."""
+    """QKV's 48 tiles of rows fill 73% of a wave at 512 tokens, unless a variant adds a narrower tile.
+
+    A first load times that size, and steps like it take their own variant.
+    """
     matrix = Matrix(*QWEN3_8B[name], FORMATS["bf16"])
 
     def fullness(templates, tokens):
