@@ -39,3 +39,18 @@ def bare_barriers(body):
 
 def barrier_count(body):
     return sum(bool(_BARRIER.match(line)) for line in instructions(body))
+
+
+def inner_loop(body):
+    """The instructions of the shortest loop that has a barrier and a matrix instruction, if there is one."""
+    code = instructions(body)
+    labels = {line[:-1]: at for at, line in enumerate(code) if line.endswith(":")}
+    ends = (
+        (at, line.split()[-1]) for at, line in enumerate(code) if line.startswith(("s_branch", "s_cbranch"))
+    )
+    loops = ([x for x in code[labels[label] : at + 1] if not x.endswith(":")] for at, label in ends)
+    return min((x for x in loops if products(x) and any(map(_BARRIER.match, x))), key=len, default=None)
+
+
+def products(code):
+    return sum(line.startswith(("v_wmma", "v_mfma")) for line in code)
