@@ -24,7 +24,7 @@ class Found(NamedTuple):
 
 
 class Oracle:
-    """Guesses from the answers that it has been told, and gets every fifth token wrong."""
+    """Guesses from the answers that it has been told, and gets every fourth token wrong."""
 
     runs_model = False
 
@@ -35,7 +35,7 @@ class Oracle:
         return itertools.repeat(1.0, 15 * (request in self.answers))
 
     def draft(self, requests, lengths):
-        texts = [[t ^ (i % 5 == 4) for i, t in enumerate(self.answers[r])] for r in requests]
+        texts = [[t ^ (i % 4 == 2) for i, t in enumerate(self.answers[r])] for r in requests]
         return [
             x[len(r.tokens) - len(r.prompt) :][:n] for x, r, n in zip(texts, requests, lengths, strict=True)
         ]
@@ -66,6 +66,7 @@ def answered(device, artifact, prompts, **settings):
             rounds.append([event.completion for event in events])
         first, second = ([each.token_ids for each in done] for done in rounds)
         stats, scores = model._engine.stats(), [[x.logprob for x in each.logprobs] for each in rounds[0]]
-        assert first == second and 0 < stats.accepted_tokens < stats.drafted_tokens
+        assert first == second
+        assert 0 < stats.accepted_tokens < stats.drafted_tokens
         judged = any(len(call.args[0].guesses) for call in submit.call_args_list)
         return Found(first, scores, stats, model.runner.summary, judged)
