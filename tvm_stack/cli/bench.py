@@ -11,6 +11,7 @@ import click
 
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.cli.common import model_options, open_model, refuse_flags
+from tvm_stack.cli.transcribe import bench_speech
 from tvm_stack.errors import ArtifactError
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ def bench(
         if isinstance(model, TensorModel):
             refuse_flags(("prompt_tokens", "decode_tokens"), "a tensor model", "Use --size.")
             _bench_tensors(model, dimensions, repeat, as_json)
+            return
+        if model.transcribes:
+            refuse_flags(("prompt_tokens", "sizes"), "a speech model", "Use --decode-tokens.")
+            bench_speech(model, decode_tokens, repeat, as_json)
             return
         refuse_flags(("sizes",), "a language model", "Use --prompt-tokens and --decode-tokens.")
         result = measure(model, prompt_tokens, decode_tokens, repeat, partial(click.echo, err=True))
