@@ -5,6 +5,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tvm_stack
@@ -45,7 +46,7 @@ class Oracle:
 
 
 def answered(device, artifact, prompts, **settings):
-    """All run at once, and towers stop for steps. Then they run again, from the cache and with guesses."""
+    """All run at once, and towers stop for steps. Then they run from the cache, at last with guesses."""
     oracle, rounds = Oracle(), []
     with (
         pytest.MonkeyPatch.context() as patches,
@@ -54,9 +55,9 @@ def answered(device, artifact, prompts, **settings):
         mock.patch.object(model.runner, "submit", wraps=model.runner.submit) as submit,
     ):
         always_guess(patches)
-        for options in (GREEDY | {"logprobs": 0}, GREEDY):
+        for options in (scored := GREEDY | {"logprobs": 0}, GREEDY, scored):
             requests = [model._request(prompt, options, is_chat(prompt))[0] for prompt in prompts]
-            if rounds:
+            if len(rounds) == 2:
                 oracle.answers = {r: done.token_ids for r, done in zip(requests, rounds[0], strict=True)}
             queues = [SimpleQueue() for _ in prompts]
             for request, queue in zip(requests, queues, strict=True):
@@ -64,9 +65,11 @@ def answered(device, artifact, prompts, **settings):
             events = [queue.get(timeout=300) for queue in queues]
             assert not any(isinstance(event, Exception) for event in events), events
             rounds.append([event.completion for event in events])
-        first, second = ([each.token_ids for each in done] for done in rounds)
-        stats, scores = model._engine.stats(), [[x.logprob for x in each.logprobs] for each in rounds[0]]
-        assert first == second
+        first, second, third = ([each.token_ids for each in done] for done in rounds)
+        scores, guessed = ([[x.logprob for x in each.logprobs] for each in done] for done in rounds[::2])
+        assert first == second == third
+        np.testing.assert_allclose(guessed, scores, atol=1e-4)
+        stats = model._engine.stats()
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
         judged = any(len(call.args[0].guesses) for call in submit.call_args_list)
         return Found(first, scores, stats, model.runner.summary, judged)

@@ -42,7 +42,7 @@ class Placement:
             placing = digest_of([each for each in (places, offsets) if each is not None])
             self.marks[page] = hashlib.sha256(self.marks.get(page, b"") + entry.key + placing).digest()
         self.spans = [span for item in media if item.modality in runner.two_way for span, _ in runs_of(item)]
-        self._rotary = _rotary_positions(media, length, runner.rotary_axes)
+        self._rotary = _rotary_positions(media, runner.rotary_axes)
 
     def step_end(self, start: int, end: int, most: int) -> int:
         """Where a step that would compute from `start` to `end` stops instead, so as not to cut a span.
@@ -125,9 +125,10 @@ def _key(item: Media, salt: str) -> bytes:
     return hashlib.sha256(kept + names).digest()
 
 
-def _rotary_positions(media: Sequence[Media], length: int, axes: int) -> NDArray[np.int32]:
-    """[length + 1, axes]: those of the prompt, and of the answer's first token."""
-    positions = np.arange(length + 1, dtype=np.int32)[:, None].repeat(axes, axis=1)
+def _rotary_positions(media: Sequence[Media], axes: int) -> NDArray[np.int32]:
+    """[tokens, axes], up to the first token after the last item."""
+    places = media[-1].places
+    positions = np.arange(1 if places is None else places[-1] + 2, dtype=np.int32)[:, None].repeat(axes, axis=1)
     for item in media:
         for span, rows in runs_of(item) if item.offsets is not None else ():
             assert item.offsets is not None
