@@ -229,7 +229,7 @@ class InputProcessor:
         return request
 
     def continuation(self, ids: Sequence[int], source: Prompt | Media | None, options: Options) -> Request:
-        """The request to go on from token ids. An encoder-decoder's are the start of its answer to `source`."""
+        """The request to go on from token ids. An encoder-decoder's begin its answer to `source`."""
         if (source is None) != (self._text.decoder_start is None):
             raise RequestError("An encoder-decoder needs `source`, and no other model takes it.", "source")
         if source is None:
