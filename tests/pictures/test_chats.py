@@ -209,3 +209,18 @@ def test_run_puts_pictures_in_the_first_message(tmp_path, monkeypatch):
     assert "0.png' is not a picture" in str(ran("Hi", "--image", paths[0]).exception)
     assert "Nothing was asked" in str(ran("--image", paths[1]).exception)
     assert "--image is not for --raw" in ran("Hi", "--raw", "--image", paths[1]).output
+
+
+def test_the_terminal_chat_attaches_a_file_to_the_next_message(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "a b.png").write_bytes(png(7))
+    typed = ["/image", "/image absent", f"/image '{path}'", "/clear", "one", f"/image {path}", "two"]
+    monkeypatch.setattr("tvm_stack.cli.line_editor.typed_messages", lambda *_: [*typed, "three"])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with seeing_model(tmp_path) as model:
+        stream, sent = model.stream, []
+        model.stream = lambda messages, **options: sent.append(messages) or stream(messages, **options)
+        run._chat(model, [], {"max_tokens": 1}, [], keep=False)
+    assert [spelled(model, model.tokenize(chat[-1:])).count(SHOWN) for chat in sent] == [0, 1, 0]
+    assert model.runner.tower.seen == [7]
+    said = capsys.readouterr().err
+    assert "Give a file after /image" in said and "Cannot read 'absent'" in said

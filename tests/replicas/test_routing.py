@@ -151,6 +151,17 @@ def test_a_conversation_stays_on_one_replica_and_conversations_spread(recorded, 
     assert min(map(homes.count, recorded.ports)) >= 4
 
 
+def test_conversations_that_open_with_a_picture_stay_and_spread(recorded):
+    homes = []
+    for number in range(20):
+        url = f"data:image/jpeg;base64,{'A' * 900}{number}{'B' * 200_000}"
+        turns = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        ports = {int(recorded.http.post(CHAT, json={"messages": turns * count}).text) for count in (1, 2)}
+        assert len(ports) == 1
+        homes += ports
+    assert min(map(homes.count, recorded.ports)) >= 4
+
+
 @pytest.mark.parametrize("path", ["/metrics", "/status", "/version"])
 def test_each_replica_s_reports_have_an_address(recorded, path):
     for number, port in [*enumerate(recorded.ports, 1)] * 2:
