@@ -132,7 +132,7 @@ class _Build:
                 "source's own values. Leave it out, or build a float checkpoint with `--quant q4`."
             )
         sequences = self._samples.for_calibration(recipe.tokens) if recipe.text else None
-        error = self._check_with_towers()
+        error = self._check(self.kept.importance) if self._encoder else self._check_with_towers()
         if self._encoder:
             self._towers = self._encoder.towers(self._samples.for_measuring())
         with self._progress.stage(
