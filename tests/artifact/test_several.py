@@ -111,3 +111,11 @@ def test_serve_names_them(tmp_path, monkeypatch):
     )
     said = serve("--config", config)
     assert "a context of 32 tokens" in said and "Serving a, b at http" in said
+
+
+def test_a_model_with_a_size_that_has_no_limit_gets_room_for_large_requests():
+    language, tensor = tvm_stack.load([LANGUAGE, TENSOR], "cpu", threads=1, memory="400MB")
+    with language, tensor:
+        assert any(each.most is None for each in tensor.info.dimensions[1:])
+        (output,) = tensor.run({"input": np.ones((1, 100_000), np.int64)}).values()
+        assert output.shape == (1, 100_000, 3)

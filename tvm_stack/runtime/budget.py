@@ -5,7 +5,7 @@ reach one level before any goes on to the next, so all weights come before any K
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,7 +21,6 @@ from tvm_stack.runtime.options import LoadOptions
 from tvm_stack.runtime.tensor.memory import StepMemory
 
 _CONTEXTS = (1, 2048, 32768)  # tokens of a language model at each level
-_OPEN_SIZE = 1024  # stands for the largest size of a dimension that has no limit
 _AMPLE_ROWS = 256  # a tensor model keeps the buffers of four steps, each of up to 64 rows
 _SHARE_OF_TENSORS = 0.25  # of the budget, for the steps of all tensor models at any of the levels
 
@@ -149,13 +148,19 @@ def _language_needs(claim: Claim, budget: int) -> list[int]:
 def _tensor_needs(claim: Claim, most_room: int) -> list[int]:
     """The weights, with the smallest step, with one row of the largest sizes, and with many such rows."""
     info, library = claim.manifest.tensors, claim.choice.library
-    memory, batch = StepMemory(info, library.buffers), info.inputs[0].shape[0] if info.batched else None
+    memory = StepMemory(info, library.buffers)
+    batch = None if info.most_rows == 1 else info.inputs[0].shape[0]  # requests are split along it
+    axes = {axis for spec in info.inputs for axis in spec.shape if isinstance(axis, str) and axis != batch}
+    largest = {axis: info.dimension(axis).most for axis in axes}
+    if info.encoder and (tokens := info.inputs[0].shape[1]) in largest:
+        largest[str(tokens)] = largest[str(tokens)] or info.encoder.max_tokens
 
-    def step(rows: int, largest: bool) -> int:
+    def step(rows: int, sizes: Mapping[str, int | None]) -> int:
         def size(dimension: Dimension) -> int:
-            if dimension.name == batch:
-                return max(min(rows, dimension.most or rows), dimension.least)
-            return dimension.most or max(_OPEN_SIZE, dimension.least) if largest else dimension.least
+            wanted = (
+                min(rows, dimension.most or rows) if dimension.name == batch else sizes.get(dimension.name)
+            )
+            return max(wanted or 0, dimension.least)
 
         shapes = (
             tuple(size(info.dimension(axis)) if isinstance(axis, str) else axis for axis in spec.shape)
@@ -163,6 +168,9 @@ def _tensor_needs(claim: Claim, most_room: int) -> list[int]:
         )
         return memory.step_bytes(tuple(shapes))
 
-    smallest = step(1, False)
-    steps = (min(size, most_room) for size in (0, step(1, True), step(_AMPLE_ROWS, True)))
-    return [parameter_bytes(library) + max(size, smallest) for size in steps]
+    smallest, row, ample = step(1, {}), step(1, largest), step(_AMPLE_ROWS, largest)
+    if None in largest.values():  # a request may be of any size
+        ample = most_room
+    return [
+        parameter_bytes(library) + max(min(size, most_room), smallest) for size in (0, row, max(row, ample))
+    ]

@@ -48,7 +48,8 @@ class App:
         if self.has_chat_page:
             page, calls = chat_page(), [Route(MARKDOWN_PATH, MarkdownRoute().answer, methods=["POST"])]
         elif isinstance(first := served[0].model, TensorModel):
-            page, calls = tensor_page(served[0].name, first.info, settings.api_key is not None), []
+            name, *others = (each.name for each in served)
+            page, calls = tensor_page(name, first.info, settings.api_key is not None, others), []
         else:
             page, calls = speech_page(served[0].name, settings.api_key is not None), []
         only_text = all(
