@@ -157,6 +157,21 @@ def test_streams_go_on_between_a_towers_kernels(tmp_path):
         assert [len(batch.tokens) > 2 for batch in runner.batches[:4]] == [True, False, True, False]
 
 
+def test_a_request_that_starts_meanwhile_takes_no_page_of_the_item_being_encoded(tmp_path):
+    runner = TowerRunner(PAGES, store=3, max_source=8)
+    with make_model(tmp_path, runner, settings=EngineSettings(max_pause=1)) as model:
+        Asked(model, [1], [item(1, 8)]).result()
+        asked = []
+
+        def kernel(pause):
+            runner.tower.kernel = lambda pause: None
+            asked.append(Asked(model, [1], [item(1, 8)], max_tokens=40))
+            wait_until(lambda: pause() and not model._engine.scheduler.waiting)
+
+        runner.tower.kernel = kernel
+        assert Asked(model, [1], [item(2, 8)]).result() and asked[0].result()
+
+
 def test_a_tower_stops_once_nobody_waits_for_it(tmp_path):
     with make_model(tmp_path, runner := TowerRunner(PAGES)) as model:
         requests, survived = SimpleQueue(), []

@@ -91,8 +91,8 @@ class Encoding:
         pauses = self._pauses
         try:
             with pauses.during(lambda: any(self._waiting_for(entry))):
-                rows = self._runner.towers[item.modality].encode(self._inputs.pop(entry.key).result(), pauses)
-                self.store.add(entry, self._checked(rows, item), pauses)
+                inputs, tower = self._inputs.pop(entry.key).result(), self._runner.towers[item.modality]
+                self.store.add(entry, lambda: self._checked(tower.encode(inputs, pauses), item), pauses)
                 self.encoded, placement.encoded = self.encoded + 1, placement.encoded + 1
         except Exception as error:
             if error is pauses.failure:

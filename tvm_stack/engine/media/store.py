@@ -34,13 +34,16 @@ class Store(ABC):
         self.pages.release(entry.pages.tolist())
         entry.pages = entry.pages[:0]
 
-    def add(self, entry: Entry, rows: NDArray[np.float32], pause: Callable[[], object]) -> None:
+    def add(
+        self, entry: Entry, encode: Callable[[], NDArray[np.float32]], pause: Callable[[], object]
+    ) -> None:
+        """Its pages are taken first, since requests that start meanwhile may hold what is idle now."""
         keys = self._keys(entry)
         for key in keys:  # what an eviction has left of it
             self.pages.forget(key)
         pages = self.pages.allocate(len(keys))
         try:
-            self._write(rows, np.array(pages, np.int32), pause)
+            self._write(encode(), np.array(pages, np.int32), pause)
             for page, key in zip(pages, keys, strict=True):
                 self.pages.publish(page, key)
         finally:
