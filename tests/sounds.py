@@ -19,13 +19,14 @@ KINDS = {
 }
 
 
-def sound_file(samples, rate=16000, kind="wav", codec=None, layout=None, **options):
+def sound_file(samples, rate=16000, kind="wav", codec=None, layout=None, bit_rate=0, **options):
     """`samples` is [samples] or [samples, channels]."""
     samples = np.asarray(samples, np.float32).reshape(len(samples), -1)
     layout = layout or ("mono", "stereo")[samples.shape[1] - 1]
     container, usual = KINDS.get(kind, (kind, codec))
     with av.open(file := io.BytesIO(), "w", container, container_options=options) as out:
         stream = out.add_stream(codec or usual, rate, {"strict": "experimental"}, layout=layout)
+        stream.codec_context.bit_rate = bit_rate
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
         frame.rate, frame.pts = rate, 0
         out.mux([*stream.encode(frame), *stream.encode(None)])

@@ -136,6 +136,14 @@ def test_a_long_sound_is_refused(kind):
         decoded(data, 2)
 
 
+def test_an_mp3_is_not_refused_for_a_guess_at_its_length():
+    def bare(bit_rate):
+        return sound_file(tone(44100, 3), 44100, "mp3", bit_rate=bit_rate, write_xing="0", id3v2_version="0")
+
+    data = bare(32000) + bare(320000)  # the first frames have the fewest bits
+    assert av.open(io.BytesIO(data)).duration > 9e6 and len(decoded(data, 7)) > 6 * 16000
+
+
 def test_memory_does_not_grow_with_length():
     data = sound_file(np.zeros(16000 * 200), kind="flac")
     tracemalloc.start()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,7 @@ _OPTIONS = {
     "format_whitelist": _CONTAINERS,
     "codec_whitelist": ",".join(_CODECS),
     "protocol_whitelist": "none",
+    "max_probe_packets": "1",  # searching more of a WAV for compressed sound takes as long as decoding it
 }
 _RATES = range(1000, 768_001)  # far outside these, one block or one filter would take gigabytes
 _MOST_CHANNELS = 64  # of an array; with more, its axes are the wrong way round
@@ -76,18 +78,27 @@ def _array_blocks(audio: Any, field: str) -> Iterator[tuple[int, Samples]]:
 def _file_blocks(data: bytes, max_seconds: float, field: str) -> Iterator[tuple[int, Samples]]:
     import av
 
+    def opened() -> av.container.InputContainer:
+        return av.open(io.BytesIO(data), "r", container_options=_OPTIONS)
+
     try:
-        with av.open(io.BytesIO(data), "r", container_options=_OPTIONS) as container:
-            yield from _mono(_frames(container, max_seconds, field), field)
+        with opened() as container:
+            seconds = (container.duration or 0) / av.time_base
+            if seconds > max_seconds + 1 and container.format.name in ("mp3", "aac"):
+                with opened() as again:  # that may have been a guess from the first frames
+                    stream = again.streams.audio[0]
+                    ticks = sum(packet.duration or 0 for packet in again.demux(stream))
+                    seconds = float(ticks * (stream.time_base or 0))
+            if seconds > max_seconds + 1:
+                raise _too_long(f"{seconds:.0f} seconds", max_seconds, field)
+            yield from _mono(_frames(container, field), field)
     except av.FFmpegError as error:
         raise RequestError(
             f"{field} cannot be read as sound ({error.strerror}). Give a whole {FORMATS} file.", field
         ) from None
 
 
-def _frames(
-    container: av.container.InputContainer, max_seconds: float, field: str
-) -> Iterator[av.AudioFrame]:
+def _frames(container: av.container.InputContainer, field: str) -> Iterator[av.AudioFrame]:
     import av
 
     if not container.streams.audio:
@@ -95,10 +106,6 @@ def _frames(
     stream = container.streams.audio[0]
     if (codec := stream.codec_context.name if stream.codec_context else "an unknown codec") not in _CODECS:
         raise RequestError(f"{field} is encoded with {codec}. Convert it to FLAC, MP3 or Opus.", field)
-    # The length of these may be only a guess from their first frames.
-    if container.format.name not in ("mp3", "aac"):
-        if (seconds := (container.duration or 0) / av.time_base) > max_seconds + 1:
-            raise _too_long(f"{seconds:.0f} seconds", max_seconds, field)
     end, lost = None, 0.0  # where the last frame ended, and what could not be decoded since, in seconds
     for packet in container.demux(stream):
         try:
@@ -143,7 +150,7 @@ def _mono(frames: Iterable[av.AudioFrame], field: str) -> Iterator[tuple[int, Sa
 def _mixed(values: Samples, channels: int, field: str) -> Samples:
     if not np.abs(values).max(initial=0) <= _LOUDEST:
         raise RequestError(f"{field} has samples that are NaN, infinite or huge. Save it again.", field)
-    return values if channels == 1 else np.einsum("sc->s", values.reshape(-1, channels)) / channels
+    return reduce(np.add, values.reshape(-1, channels).T) / np.float32(channels)
 
 
 def _check_rate(rate: int, field: str) -> None:
