@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from PIL import Image
-from sklearn.datasets import load_sample_image
+from sklearn.datasets import load_sample_image  # type: ignore[import-untyped]
 
 from tvm_stack.artifact.media import MediaInfo
 from tvm_stack.artifact.tensors import TensorInfo, TensorSpec

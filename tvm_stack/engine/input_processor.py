@@ -100,7 +100,9 @@ class InputProcessor:
         self._vocab_size = vocab_size
         self._max_context, self._max_source = max_context, max_source
         self._max_prompt = max_source or max_context
-        self._too_long = lambda size, field: too_long(size, max_source or max_context, field, not max_source)
+        self._too_long: Callable[[str, str], RequestError] = lambda size, field: too_long(
+            size, max_source or max_context, field, not max_source
+        )
         templates = self.template, self.tool_template
         self._chats = ChatPrompts(text, self.tokenizer, templates, self.readers, self._too_long)
         self._end_ids = frozenset(text.end_token_ids)

@@ -1,7 +1,8 @@
 """The sizes that a picture takes under a recipe. Rounding follows Transformers' processors to the pixel."""
 
 import math
-from typing import NamedTuple, assert_never
+from dataclasses import dataclass
+from typing import assert_never
 
 from tvm_stack.artifact import pictures
 from tvm_stack.artifact.pictures import PictureRecipe, Step
@@ -13,7 +14,8 @@ MAX_SIDE = 65_535  # as in JPEG; resampling takes memory for each pixel of a sid
 _THINNEST = 200  # the greatest aspect that a processor with `AreaBetween` takes
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     size: Size  # after the recipe's steps
     grid: Size  # the lines and columns of its tiles or cells
     overview: bool

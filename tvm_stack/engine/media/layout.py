@@ -19,7 +19,7 @@ def labels(plan: Plan) -> Iterator[tuple[str, dict[str, int]]]:
 
 
 def text_of(layout: Layout, plan: Plan) -> str:
-    rows, parts = layout.row_token * layout.rows, []
+    rows, parts = layout.row_token * layout.rows, list[str]()
     for kind, numbers in labels(plan):
         label = getattr(layout, kind)
         parts += Template(label).safe_substitute(numbers) if "$" in label else label, rows

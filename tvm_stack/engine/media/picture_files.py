@@ -86,11 +86,11 @@ def _turn(picture: Image) -> int | None:
 
 @contextmanager
 def _refusing(field: str) -> Iterator[None]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RequestError(
             f"{field} is not a picture in {', '.join(FORMATS[:-1])} or {FORMATS[-1]}. Convert it to one.",
             field,
