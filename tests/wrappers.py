@@ -5,8 +5,10 @@ import transformers
 import tvm_stack
 from benchmarks.tiny_models import tiny_model
 from tests.models import BEST_VARIANT, SIZES
-from tests.processors import VOCAB_SIZE, write_processor
+from tests.processors import VOCAB_SIZE, template_of, write_processor
 from tests.shared import made_once
+from tests.sounds import audio_processor
+from tvm_stack.frontend.decoder.classes import AUTO_CLASSES
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TILE = _TOWER | {"image_size": 32, "patch_size": 8}
@@ -59,6 +61,15 @@ WRAPPERS = {
         },
     ),
 }
+_WHISPER = {"num_mel_bins": 16, "max_source_positions": 100}
+LISTENERS = {
+    "qwen2_audio": _WHISPER
+    | {"d_model": 32, "encoder_ffn_dim": 48, "encoder_layers": 2, "encoder_attention_heads": 2},
+    "audioflamingo3": _WHISPER | _TOWER,
+    "glmasr": _TOWER | {"num_mel_bins": 16, "intermediate_size": 128, "num_key_value_heads": 2},
+    "gemma4": _TOWER
+    | {"num_hidden_layers": 1, "output_proj_dims": 24, "subsampling_conv_channels": [128, 4]},
+}
 
 
 def write_wrapper(kind, folder, **changes):
@@ -70,11 +81,29 @@ def write_wrapper(kind, folder, **changes):
     return model, processor
 
 
+def write_listener(kind, folder):
+    """As `write_wrapper`, for a type in LISTENERS. Gemma 4 also takes pictures."""
+    if kind == "gemma4":
+        processor, fields = write_processor(kind, folder), WRAPPERS[kind][1]
+        fields = fields | {"image_token_id": processor.image_token_ids[0]}
+    else:
+        processor, fields = audio_processor(kind), {}
+        processor.save_pretrained(folder)
+    part = "{% elif part.type == 'audio' %}" + processor.audio_token + "{% else %}{{ part.text }}"
+    template = template_of(getattr(processor, "image_token", "")).replace("{% else %}{{ part.text }}", part)
+    (folder / "chat_template.jinja").write_text(template)
+    model = wrapper_model(
+        kind, fields | {"audio_config": LISTENERS[kind], "audio_token_id": processor.audio_token_id}
+    )
+    model.save_pretrained(folder)
+    return model, processor
+
+
 def wrapper_model(kind, fields):
     fields, ids = dict(fields), {"bos_token_id": 257, "eos_token_id": 258, "pad_token_id": 260}
     text = SIZES | {"vocab_size": VOCAB_SIZE} | ids | fields.pop("text", {})
     config = transformers.AutoConfig.for_model(kind, text_config=text, **fields)
-    config.architectures = [transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)].__name__]
+    config.architectures = [AUTO_CLASSES["AutoModelForMultimodalLM"].get(kind, "")]
     return tiny_model(config)
 
 

@@ -12,6 +12,8 @@ from tvm_stack.artifact.profiles import Family, resolve_target, shipped_profiles
 from tvm_stack.artifact.weights import KV_DTYPES
 from tvm_stack.errors import BuildError
 
+DECLINED = "it was built with --language-model-only"  # why an artifact may refuse a modality
+
 
 def rebuild_command(manifest: Manifest, folder: Path) -> str:
     """Gives a shell command, or a Python call where the source was a PyTorch module."""
@@ -36,6 +38,7 @@ def rebuild_command(manifest: Manifest, folder: Path) -> str:
     }
     words = [word for flag, value in options.items() if value for word in (flag, value)]
     words += _recipe_words(manifest) if manifest.generates else []
+    words += ["--language-model-only"] if DECLINED in manifest.text.media.refused.values() else []
     words += ["--trust-remote-code"] if source.trust_remote_code else []
     words += [word for target in targets for word in ("--target", target)]
     return shlex.join(["tvmstack", "build", source.model, *words, "-o", str(folder)])

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tvm_stack.artifact.manifest import Manifest, ModelInfo
 from tvm_stack.artifact.media import MediaInfo
 from tvm_stack.artifact.modalities import Modality, tower_folder
+from tvm_stack.artifact.rebuilding import DECLINED
 from tvm_stack.artifact.text import TextInfo
 from tvm_stack.building.media_check import check_rows
 from tvm_stack.building.media_samples import largest_shapes, picture_samples, sound_samples
@@ -23,7 +24,7 @@ from tvm_stack.building.pictures.recipe import picture_recipe
 from tvm_stack.building.towers import build_tower
 from tvm_stack.checkpoints.processors import load_processor
 from tvm_stack.checkpoints.sound import sound_recipe
-from tvm_stack.errors import UnsupportedModelError
+from tvm_stack.errors import BuildError, UnsupportedModelError
 from tvm_stack.frontend.decoder.rows import RowReading
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.tower.source import Tower
@@ -48,6 +49,9 @@ class MediaBuild:
         """Derives the recipes, and records the towers. The tokenizer is in the folder already."""
         processor = functools.cache(lambda: load_processor(self._source.location.folder))
         for modality in modalities_of(self._source):
+            if self._options.language_model_only:
+                self._refused[modality] = DECLINED
+                continue
             with (
                 self.or_left_out(modality),
                 self._progress.stage(f"Finding how it reads {_KINDS[modality][1]}"),
@@ -90,7 +94,7 @@ class MediaBuild:
         """With none named, a refusal leaves out all."""
         try:
             yield
-        except UnsupportedModelError as error:
+        except (UnsupportedModelError, BuildError) as error:
             reason = str(error).removesuffix(".")
             for modality in modalities or list(self._found):
                 self._found.pop(modality, None)

@@ -39,6 +39,14 @@ def compare(op: str, left: Value, right: Value) -> Term:
     return Term("<=", Term("+", left, 1), right) if op == "<" else Term(op, left, right)
 
 
+def is_inequality(condition: Term) -> bool:
+    """Whether `compare` made it of `!=`."""
+    match condition:
+        case Term("<=", 1, Term("max", Term("-", a, b), Term("-", c, d))):
+            return (a, b) == (d, c)
+    return False
+
+
 def _is_product(term: Value) -> bool:
     if isinstance(term, Term):
         return term.op == "*" and _is_product(term.left) and _is_product(term.right)

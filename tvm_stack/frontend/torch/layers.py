@@ -16,6 +16,9 @@ from tvm_stack.ir.tensor_graph import constant
 @converts("matmul", "mm", "bmm", "mv", "dot")
 def _matmul(c: Context, a: relax.Expr, b: relax.Expr) -> relax.Expr:
     shape, depth = shape_of(a), shape_of(b)[-2 if b.ty.ndim > 1 else 0]
+    if a.ty.ndim == b.ty.ndim > 2:  # equal sizes get one spelling, or Relax would lose the shape
+        pairs = zip(shape[:-2], shape_of(b)[:-2], strict=True)
+        shape[:-2] = [x if isinstance(x, int) or isinstance(y, int) else y for x, y in pairs]
     return c.emit(op.matmul(c.graph.reshape(a, [*shape[:-1], depth]), b))
 
 

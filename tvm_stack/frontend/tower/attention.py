@@ -15,6 +15,7 @@ from tvm_stack.errors import UnsupportedModelError
 
 # For a name with "flash" in it, a tower gives the ends of its windows, where it would loop over them.
 _PLAIN, _IN_SEGMENTS = "tvm_stack_recorded", "tvm_stack_recorded_flash"
+WAYS = _IN_SEGMENTS, _PLAIN, "eager"  # a tower may compute with its mask, or refuse the first
 _LARGEST_WINDOW = 32  # cells along a side
 
 torch.library.define(
@@ -27,17 +28,14 @@ SEGMENTED = torch.ops.tvm_stack.segmented_attention.default
 
 
 @contextlib.contextmanager
-def recordable_attention(model: Any, segments: bool) -> Iterator[None]:
-    """It is for the parts of the model that go through Transformers' attention interface.
-
-    Some towers cannot attend in `segments`, and no language model is asked to.
-    """
+def recordable_attention(model: Any, way: str) -> Iterator[None]:
+    """It is for the parts of the model that go through Transformers' attention interface."""
     model.set_attn_implementation("eager")
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     configs = [part.config for part in parts if part._can_set_attn_implementation()]
     for config in configs:
         is_tower = config.get_text_config() is not model.config.get_text_config()
-        config._attn_implementation_internal = _IN_SEGMENTS if segments and is_tower else _PLAIN
+        config._attn_implementation_internal = way if is_tower else _PLAIN
     try:
         yield
     finally:
@@ -68,7 +66,7 @@ def attend_in_segments(seen: Sequence[Any], q: Any, k: Any, v: Any, ends: Any, s
     places = torch.where(inside, places, 0)
     padded = [x[0].transpose(0, 1)[places].transpose(1, 2) for x in (q, k, v)]
     out = functional.scaled_dot_product_attention(*padded, inside[:, None, None], scale=scale)
-    run = (tokens[:, None] >= ends[None]).sum(1)
+    run = torch.zeros_like(tokens).scatter(0, starts, 1).cumsum(0) - 1
     return out.transpose(1, 2).flatten(0, 1)[run * longest + tokens - starts[run]].transpose(0, 1)[None]
 
 

@@ -12,31 +12,36 @@ from tvm_stack.engine.media.tower_inputs import VALUES
 from tvm_stack.errors import UnsupportedModelError
 from tvm_stack.frontend.decoder.rows import RowReading
 from tvm_stack.frontend.decoder.source import SourceModel
-from tvm_stack.frontend.tower.attention import recordable_attention
-from tvm_stack.frontend.tower.recording import Node, Recorder
+from tvm_stack.frontend.tower.attention import WAYS, recordable_attention
+from tvm_stack.frontend.tower.recording import Node, Recorder, weights_of
 from tvm_stack.frontend.tower.replay import side_by_side
 from tvm_stack.frontend.tower.samples import Sample, decoder_call
+from tvm_stack.support.phrases import first_few
 
 
 class Recording(NamedTuple):
     rows: Node
     reading: RowReading
     shapes: dict[str, tuple[int, ...]]  # of the inputs that the run side can give
+    way: str  # of attending
 
 
-def record(source: SourceModel, sample: Sample) -> Recording:
-    with contextlib.suppress(Exception):  # the model's own code, whose error the second try repeats
-        return _record(source, sample, segments=True)
-    return _record(source, sample, segments=False)
+def record(source: SourceModel, sample: Sample, like: Recording | None) -> Recording:
+    """It attends as the earlier recording did, or else in the first way that the model takes."""
+    ways = [like.way] if like else WAYS
+    for way in ways[:-1]:
+        with contextlib.suppress(Exception):  # the model's own code, whose error the last try repeats
+            return _record(source, sample, way)
+    return _record(source, sample, ways[-1])
 
 
-def _record(source: SourceModel, sample: Sample, segments: bool) -> Recording:
+def _record(source: SourceModel, sample: Sample, way: str) -> Recording:
     model, count = source.module, len(sample.places)
     recorder = Recorder({id(value): name for name, value in model.named_parameters()})
     for name, (tensor, _) in sample.inputs.items():
         if tensor is not None:
             recorder.take_as(tensor, name, sensed=name == VALUES)
-    with decoder_call(model, stops=True) as given, recordable_attention(model, segments):
+    with decoder_call(model, stops=True) as given, recordable_attention(model, way):
         with torch.inference_mode(), recorder:
             model(**sample.arguments, use_cache=False)
     rows = recorder.spliced
@@ -61,9 +66,11 @@ def _record(source: SourceModel, sample: Sample, segments: bool) -> Recording:
         *_rotary_axes(given.get("position_ids"), sample),
         _two_way(given.get("attention_mask"), sample),
     )
-    return Recording(
-        side_by_side(columns), reading, {name: x.shape for name, (_, x) in sample.inputs.items()}
-    )
+    rows = side_by_side(columns)
+    if missing := sorted(weights_of(rows) - source.tensors.keys()):
+        raise UnsupportedModelError(f"the checkpoint lacks its tensor {first_few(missing, 2)}")
+    shapes = {name: x.shape for name, (_, x) in sample.inputs.items()}
+    return Recording(rows, reading, shapes, way)
 
 
 def rows_of(given: dict[str, Any], reading: RowReading, sample: Sample) -> NDArray[np.float32]:

@@ -38,7 +38,7 @@ class Node:
     sensed: bool = False  # it depends on the picture's or the sound's own values
     # Its values, with each axis along which they repeat cut to 1. Of sensed values only masks have one.
     core: NDArray[Any] | None = None
-    order: int = field(default_factory=_order.__next__)
+    order: float = field(default_factory=_order.__next__)
 
 
 @dataclass
@@ -94,7 +94,9 @@ class Recorder(TorchDispatchMode):
         result = _stand_ins(op, *given) if call.weighted else op(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             self._hold(result, call, args)
-        elif isinstance(result, tuple | list):
+        elif (
+            isinstance(result, tuple | list) and op is not aten.unique_consecutive.default
+        ):  # see `window_ends`
             for index, part in enumerate(result):
                 if isinstance(part, torch.Tensor):
                     self._hold(part, _call(pick, ((call, index), {})), args, op)
@@ -127,6 +129,14 @@ def pick(parts: Any, index: int) -> Any:
 
 def nodes_in(arguments: Any) -> list[Node]:
     return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Node)]
+
+
+def weights_of(node: Node) -> set[str]:
+    found, waiting = {node}, [node]
+    while waiting:
+        waiting += (new := {x for x in nodes_in(waiting.pop().arguments) if x.weighted} - found)
+        found |= new
+    return {x.name for x in found if x.name}
 
 
 def _call(op: Any, arguments: Any) -> Node:

@@ -1,5 +1,7 @@
 """One module for inputs of any size, from recordings of a tower at many sizes."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,12 +42,13 @@ class Replay(torch.nn.Module):
     ) -> None:
         """It takes those of `inputs` that it needs. With `batched`, each piece's rows stay apart."""
         super().__init__()
-        self._rows, self._batched = rows, batched
+        aligned = functools.cache(_aligned)
+        self._rows, self._batched = aligned(rows), batched
         self._steps: dict[Twins, list[Twins]] = {}  # each with its operands
-        waiting = [rows]
+        waiting = [self._rows]
         while waiting:
             if (twins := waiting.pop()) not in self._steps:
-                self._steps[twins] = _operands(twins)
+                self._steps[twins] = list(map(aligned, _operands(twins)))
                 waiting += self._steps[twins]
         leaves = [twins[0] for twins, operands in self._steps.items() if not operands and twins[0].name]
         read = {leaf.name for leaf in leaves if not leaf.weighted}
@@ -60,7 +63,7 @@ class Replay(torch.nn.Module):
         sizes, given = Sizes(), {VALUES: values, GRID: grid, POSITIONS: positions, MASK: mask}
         for name, shapes in self.inputs.items():
             for seen, size in zip(_axes(shapes), given[name].shape, strict=True):
-                if (found := sizes.find(seen)) is not None:
+                if (found := sizes.find(seen, whole=True)) is not None:
                     torch._check(size == found)
                 sizes.learn(seen, size)
         made: dict[Twins, Any] = {}
@@ -107,6 +110,23 @@ def _axes(shapes: Shapes) -> list[Seen]:
 
 def _shape(twins: Twins, sizes: Sizes) -> list[Any]:
     return [sizes.of(seen) for seen in _axes([x.shape for x in twins])]
+
+
+def _aligned(twins: Twins) -> Twins:
+    """Indexing runs no op for a slice that takes a whole axis, which it may do at only some sizes."""
+    twins = tuple(nodes_in(x.arguments)[0] if x.op is aten.alias.default else x for x in twins)
+    sliced = next((x for x in twins if x.op is aten.slice.Tensor), None)
+    if sliced is None:
+        return twins
+    _, axis, *bounds = sliced.arguments[0]
+
+    def as_slice(x: Node) -> Node:
+        if x.op is sliced.op and x.arguments[0][1] == axis:
+            return x
+        arguments = (x, axis, *[0, x.shape[axis], 1][: len(bounds)]), {}
+        return dataclasses.replace(x, op=sliced.op, arguments=arguments, name="", order=x.order + 0.5)
+
+    return tuple(map(as_slice, twins))
 
 
 def _operands(twins: Twins) -> list[Twins]:
@@ -178,8 +198,10 @@ def _run(twins: Twins, operands: list[Any], sizes: Sizes) -> Any:
         if _picks_start(twins):
             whole = all(node.shape[axis] == math.prod(nodes_in(node.arguments)[1].shape) for node in twins)
             return x if whole else x.index_select(axis, torch.arange(count))
-        places = operands[1].flatten().cumsum(0)
-        return x.index_select(axis, (places[None] <= torch.arange(count)[:, None]).sum(1))
+        picked = operands[1].flatten()
+        places = torch.where(picked, picked.cumsum(0), 0)  # those not picked land before the first
+        sources = torch.zeros(count + 1, dtype=torch.long).scatter(0, places, torch.arange(picked.size(0)))
+        return x.index_select(axis, sources[1:])
     remaining = iter(operands)
     leaves = zip(*(pytree.tree_leaves(x.arguments) for x in twins), strict=True)
     flat = [next(remaining) if isinstance(seen[0], Node) else _number(seen, sizes) for seen in leaves]

@@ -23,12 +23,12 @@ class Sizes:
         if len(set(seen)) > 1:
             self._known.setdefault(seen, size)
 
-    def find(self, seen: Seen) -> Any:
-        """The integer or its formula, or None."""
+    def find(self, seen: Seen, whole: bool = False) -> Any:
+        """The integer or its formula, or None. A `whole` formula is a multiple of one size, or of two."""
         if len(set(seen)) == 1:
             return seen[0]
         if seen not in self._known:
-            if (found := next(self._formulas(np.array(seen, np.int64)), None)) is None:
+            if (found := next(self._formulas(np.array(seen, np.int64), whole), None)) is None:
                 return None
             self._known[seen] = found
         return self._known[seen]
@@ -39,7 +39,7 @@ class Sizes:
             raise UnsupportedModelError(f"it computes a size ({shown}...) by a rule that was not found")
         return found
 
-    def _formulas(self, wanted: NDArray[np.int64]) -> Iterator[Any]:
+    def _formulas(self, wanted: NDArray[np.int64], whole: bool) -> Iterator[Any]:
         known = [(np.array(seen, np.int64), size) for seen, size in self._known.items()]
         pairs = list(itertools.combinations_with_replacement(known, 2))
         for x, size in known:
@@ -48,15 +48,28 @@ class Sizes:
         for (x, first), (y, second) in pairs:
             if found := _linear(wanted, [x * y]):
                 yield found[0] * first * second + found[1]
+        if whole:
+            return
         for x, size in known:
-            # Only rounding down or up is tried, and one way must fit, since no recording may tell two apart.
-            ways = [(d, up) for d in range(2, _LARGEST_DIVISOR + 1) for up in (0, d - 1)]
-            fits = [(d, up) for d, up in ways if np.array_equal(wanted, (x + up) // d)]
-            if len(fits) == 1 or (fits and not (x % fits[0][0]).any()):
-                yield (size + fits[0][1]) // fits[0][0]
+            yield from _by_quotient(wanted, x, size, beside=False)
         for (x, first), (y, second) in pairs:
             if found := _linear(wanted, [x, y]):
                 yield found[0] * first + found[1] * second + found[2]
+        for x, size in known:
+            yield from _by_quotient(wanted, x, size, beside=True)
+
+
+def _by_quotient(wanted: NDArray[np.int64], x: NDArray[np.int64], size: Any, beside: bool) -> Iterator[Any]:
+    """From x over a number, rounded down or up, and perhaps from x `beside` that, as padding is.
+
+    If two ways fit, the recordings cannot tell which is right, unless nothing is rounded.
+    """
+    ways = [(divisor, up) for divisor in range(2, _LARGEST_DIVISOR + 1) for up in (0, divisor - 1)]
+    tried = ((way, _linear(wanted, [(x + way[1]) // way[0], *[x] * beside])) for way in ways)
+    fits = [(way, found) for way, found in tried if found]
+    if len(fits) == 1 or (fits and not (x % fits[-1][0][0]).any()):
+        (divisor, up), found = fits[-1] if len(fits) == 1 else fits[-2]
+        yield found[0] * ((size + up) // divisor) + beside * found[1] * size + found[-1]
 
 
 def _linear(wanted: NDArray[np.int64], terms: Sequence[NDArray[np.int64]]) -> list[int] | None:

@@ -17,6 +17,7 @@ from tvm_stack.errors import TvmStackError, UnsupportedModelError, first_line
 from tvm_stack.frontend.decoder.source import SourceModel
 from tvm_stack.frontend.quiet import quiet_export
 from tvm_stack.frontend.tensor_source import Tensors, TensorSource
+from tvm_stack.frontend.torch.guards import is_inequality
 from tvm_stack.frontend.torch.program import import_program
 from tvm_stack.frontend.tower.reading import Recording, record, rows_of
 from tvm_stack.frontend.tower.replay import Replay
@@ -37,7 +38,7 @@ class Tower:
         with _explained():
             for sample in samples:
                 try:
-                    self._recordings.append(record(source, sample))
+                    self._recordings.append(record(source, sample, next(iter(self._recordings), None)))
                 except RuntimeError:
                     if len(sample.places) > 1 or not sample.grid:
                         raise
@@ -85,16 +86,16 @@ class Tower:
         return Replay(tuple(each.rows for each in self._recordings), shapes, self._weight, self.batched)
 
     def _weight(self, name: str) -> torch.Tensor:
-        if name not in self._source.tensors:
-            raise UnsupportedModelError(f"the checkpoint lacks its tensor {name}")
         return self._source.tensors[name].read().float()
 
     def imported(self, name: str, extremes: Sequence[Shapes] = ()) -> TensorSource:
         """It takes sizes up to those of its samples, and of inputs of the shapes in `extremes`."""
         replay = self.replay()
-        with _explained():
-            program = _export(replay)
-        source = import_program(program, name, self._source.location.source, shared_batch=self.batched)
+        # Otherwise torch would require of each size that it is not 1. The smallest sample checks that case.
+        with torch.fx.experimental._config.patch(backed_size_oblivious=True), _explained():
+            with quiet_export(), torch.no_grad():
+                program = _export(replay)
+            source = import_program(program, name, self._source.location.source, shared_batch=self.batched)
         cases = [{key: sample.inputs[key][1] for key in replay.inputs} for sample in self.samples]
         if self.batched:
             self._require_independent_pieces()
@@ -158,8 +159,7 @@ def _export(replay: Replay) -> Any:
     }
     free = torch.export.Dim.DYNAMIC
     shapes = {name: dict.fromkeys(axes, free) for name, axes in zip(example, varying, strict=True)}
-    with quiet_export(), torch.no_grad():
-        return torch.export.export(replay, (), example, dynamic_shapes=shapes, strict=False)
+    return torch.export.export(replay, (), example, dynamic_shapes=shapes, strict=False)
 
 
 def _bounded(source: TensorSource, replay: Replay, extremes: Sequence[Shapes]) -> TensorSource:
@@ -171,16 +171,20 @@ def _bounded(source: TensorSource, replay: Replay, extremes: Sequence[Shapes]) -
     recorded = [sizes_of(dict(zip(replay.inputs, shapes, strict=True))) for shapes in each_input]
     # Torch takes no size to be 1, and so overstates the least of one that follows from others.
     derived = {condition.left for condition in source.conditions if condition.op == "=="}
+    # Each size that it takes to differ from another is such a case too, as where one window covers a grid.
+    conditions = tuple(each for each in source.conditions if not is_inequality(each))
     dimensions = []
     for each in source.dimensions:
         least, seen = 1 if each.name in derived else each.least, [sizes[each.name] for sizes in recorded]
         if min(seen) < least or max(seen) > (each.most or math.inf):
-            raise UnsupportedModelError(f"torch traces it for only some values of {each.name}")
+            raise UnsupportedModelError(
+                f"torch traces it only where {each.name} is from {least} to {each.most or 'any size'}"
+            )
         most = max(*seen, *(sizes_of(shapes).get(each.name, 1) for shapes in extremes))
         dimensions.append(Dimension(each.name, least, min(most, each.most or most)))
-    if failed := next(filter(None, (unmet(source.conditions, sizes) for sizes in recorded)), None):
+    if failed := next(filter(None, (unmet(conditions, sizes) for sizes in recorded)), None):
         raise UnsupportedModelError(f"torch traces it for only some sizes. {failed}")
-    return dataclasses.replace(source, dimensions=tuple(dimensions))
+    return dataclasses.replace(source, dimensions=tuple(dimensions), conditions=conditions)
 
 
 @contextlib.contextmanager
