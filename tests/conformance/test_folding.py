@@ -91,6 +91,10 @@ ATTENTIONS = {
     "qwen": attention_op(6, 2, 32, rotary_dim=32, **HEAD_NORMS),
     "int8, window": attention_op(19, 1, 16, "int8", rotary_dim=8, window=150, sinks=True),
     "latent": latent_op(4, 192, 128, rotary_dim=64),
+    "biases": attention_op(
+        3, 1, 17, "float32", rotary_dim=6, softcap=3.0, slopes=(0.1, 0, 0.02), distances=9
+    ),
+    "two-way": attention_op(2, 2, 32, "e4m3", rotary_dim=32, window=20, two_way=True),
 }
 PAGES = 12  # of each sequence
 
@@ -121,6 +125,8 @@ class Steps:
         angles = self.rng.uniform(0, 7, (len(places), op.rotary_dim)).astype(np.float32)
         inputs = [*[source] * len(op.layouts), np.cos(angles), np.sin(angles), *self.weights]
         plan = [positions, sequences, self.table]
+        if op.two_way:  # all a sequence's tokens in the step see each other
+            plan.append(np.int32([positions[sequences == each].max() for each in sequences]))
         # A second run would find the pages written.
         arguments = *inputs, *plan, self.pool, *sinks(op)
         out = self.target.call("attention", op, *arguments, counters=self.counters, twice=False)
@@ -130,7 +136,7 @@ class Steps:
 
 
 @on_distinct_float_gpus
-@pytest.mark.parametrize("case", ["qwen", "int8, window", *also("latent")])
+@pytest.mark.parametrize("case", ["qwen", "int8, window", *also("latent", "biases", "two-way")])
 @in_turns
 def test_decode_writes_its_pages_and_merges_its_parts(target, case):
     table = np.random.default_rng(1).permutation(4 * PAGES).reshape(4, PAGES).astype(np.int32)
@@ -141,6 +147,7 @@ def test_decode_writes_its_pages_and_merges_its_parts(target, case):
     steps.check([(1, 16), (1, 17), (2, 176), (2, 177)])  # no more tokens than rows, so all go to decode
     steps.check([(2, 178)])
     steps.check([(0, 17), (0, 18), (0, 19), (0, 20), (2, 179)])
+    steps.check([(1, 14), (0, 21), (2, 0)])  # a key that is made again, far back; and one with no others
 
 
 @on_distinct_float_gpus

@@ -7,8 +7,8 @@ Decode takes the tokens that are alone of their sequence in the step. Its blocks
 keys, and a last kernel merges the parts of each token. A step with no more tokens than sequences is all given
 to decode.
 
-Such a step may be *folded* into one launch. Each block then first writes the queries and pages that it will
-read, and the last of a token's blocks merges their parts. Blocks that share a query store the same bytes.
+Such a step may be *folded* into one launch. The blocks then write the pages too, as `fresh_keys.py`
+describes, and the last of a token's blocks merges their parts.
 """
 
 import math
@@ -20,14 +20,15 @@ from tvm import tirx
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu import flash_attention, portable_attention
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.election import Counters, global_barrier
+from tvm_stack.kernels.gpu.election import Counters
+from tvm_stack.kernels.gpu.fresh_keys import FreshKeys
 from tvm_stack.kernels.gpu.hopper import attention as warpgroup_attention
 from tvm_stack.kernels.gpu.intrinsics import exp2
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.pages import Cache, PageWriter
 from tvm_stack.kernels.gpu.schedule import Gpu
 from tvm_stack.kernels.gpu.shares import ONCE, Part, parts_of
-from tvm_stack.kernels.gpu.span import LOWEST, Attender, Partial, Shape, Span, with_sink
+from tvm_stack.kernels.gpu.span import LOWEST, Attender, Fresh, Partial, Shape, Span, with_sink
 from tvm_stack.kernels.gpu.work_list import WorkList
 from tvm_stack.kernels.paged import first_seen
 from tvm_stack.ops import COUNTER_COUNT, PAGE_SIZE, SCRATCH, Attention
@@ -85,6 +86,11 @@ class _Launches:
         # Without shuffles, the heads' norms would need shared memory, which attention's tiles fill.
         self._folds_write = self._folds and b.gpu.profile.subgroup_size > 1
         few = tirx.all(tirx.Not(self.deterministic), self.tokens <= tirx.min(self.batch, most))
+        # Each share then takes rows of the partials' memory, for its queries and its fresh keys.
+        self._query_rows = ceil_div(op.q.count * op.head_dim, width)
+        if self._folds_write:
+            self._most_shares = partials // (3 * op.q.count + self._query_rows)
+            self._budget = min(self._budget, self._most_shares)
         self._folded = (b.let(few.astype("int32"), "folded") if self._folds else b.index(0)) > 0
 
     def write_pages(self) -> None:
@@ -105,7 +111,8 @@ class _Launches:
     def _span(self, shape: Shape, heads: Expr, member: Expr, **work: Expr) -> Span:
         """`heads` counts the blocks of heads, and `member` is any of the span's tokens."""
         b, each = self._b, ceil_div(self._group, shape.heads)
-        arrays, sequence = (self._cache, self._queries, self._out), b.let(self._cache.sequences[member])
+        queries = self._scratch if work.get("fresh") else self._queries
+        arrays, sequence = (self._cache, queries, self._out), b.let(self._cache.sequences[member])
         kv_head, head = b.let(heads // each, "kv_head"), b.let(heads % each * shape.heads, "head")
         return Span(shape, *arrays, sequence, kv_head=kv_head, head=head, **work)
 
@@ -157,6 +164,11 @@ class _Launches:
         most = tirx.max(tirx.min(useful, b.gpu.schedule.split.most), 1)  # shares for each token
         wanted = tirx.max(tirx.min(slots, self._most_shares), self._budget)
         shares, head_blocks = b.let(tirx.min(slots * most, wanted), "shares"), self._head_blocks(shape)
+        fresh = (
+            FreshKeys(b, self._writer, self._cache, self._folded)
+            if self._writer and self._folds_write
+            else None
+        )
         for share, heads in b.launch([shares, head_blocks], shape.threads):
             for part in parts_of(b, share, shares, self._lone_count(slots), self._turns, self._least_turns):
                 token = self._lone(part.slot)
@@ -165,6 +177,7 @@ class _Launches:
                 first, end = ((start // shape.keys + turn) * shape.keys for turn in part.turns)
                 with b.when(tirx.EQ(part.index + heads + b.thread, b.index(0))):
                     self._work.set_parts(part.slot, part.count, part.first_row)
+                keys = b.let(tirx.max(first, start), "first"), b.let(tirx.min(end, last + 1), "end")
                 span = self._span(
                     shape,
                     heads,
@@ -172,14 +185,15 @@ class _Launches:
                     token=token,
                     position=position,
                     tokens=(b.index(0), b.index(1)),
-                    keys=(b.let(tirx.max(first, start), "first"), b.let(tirx.min(end, last + 1), "end")),
+                    keys=keys,
+                    fresh=Fresh(*fresh.range(token, keys), *self._own_rows(share)) if fresh else None,
                     first_end=last,
                     partial=Partial(
                         self._scratch, (part.first_row + part.index) * op.q.count, part.count > 1
                     ),
                 )
-                if self._folds_write:
-                    self._fold_write(span)
+                if fresh:
+                    fresh.prepare(span, self._own_heads(span))
                 self._decode.attend(b, span)
                 if self._folds:
                     self._fold_merge(span, part, part.slot * head_blocks + heads)
@@ -191,12 +205,11 @@ class _Launches:
         b, first = self._b, span.kv_head * self._group
         return b.let(first + span.head), b.let(first + tirx.min(span.head + span.shape.heads, self._group))
 
-    def _fold_write(self, span: Span) -> None:
-        assert self._writer
-        with self._b.when(self._folded):
-            self._writer.write_queries(self._queries, span.token, *self._own_heads(span), span.shape.heads)
-            self._writer.write_seen(self._cache, span.token, span.kv_head, span.keys)
-            global_barrier(self._b)
+    def _own_rows(self, share: Expr) -> tuple[Expr, Expr]:
+        """Where a share's queries start in scratch memory, and where its fresh keys' results do."""
+        heads = self._op.q.count
+        first = self._b.let(2 * self._most_shares * heads + share * (self._query_rows + heads), "own")
+        return first, first + self._query_rows
 
     def _fold_merge(self, span: Span, part: Part, counter: Expr) -> None:
         assert self._counters
@@ -246,7 +259,7 @@ class _Launches:
     ) -> None:
         """So many `lanes` share the parts, and each loads `in_flight` of them at once."""
         b, op, count = self._b, self._op, math.gcd(self._op.value_dim, QUAD)
-        per_head, statistics = op.value_dim // count, Partial.width(op.value_dim) // 2 - 2
+        per_head, statistics = op.value_dim // count, Partial.statistics(op.value_dim)
         vector, lane = b.clamped(own, op.q.count * per_head), b.thread % lanes
         peak, sums = b.register(f32(LOWEST)), b.zeros("sums", (count + 1,))  # the last is the total weight
         for turn in b.loop(ceil_div(parts - lane, lanes * in_flight)):

@@ -197,9 +197,11 @@ class _Tiles:
         b, span = self._b, self._span
         key = b.let(span.nearest_readable(span.first_key(turn) + self._key), "key")
         for side in self._sides:
-            self._scales[side] = span.cache.scale(
-                b, *span.cache.locate(b, span.sequence, key, side, span.kv_head)
-            )
+            if span.fresh:
+                self._scales[side] = f32(0)
+            with b.guard(bool(span.fresh), span.in_pool(key)):
+                located = span.cache.locate(b, span.sequence, key, side, span.kv_head)
+                self._scales[side] = span.cache.scale(b, *located)
 
 
 class _Block(Block):

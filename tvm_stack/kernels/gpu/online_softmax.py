@@ -158,6 +158,8 @@ class Rows(Softmax):
                 scores[group, i] = scores[group, i] + self._slopes[row] * (later - ages[row])
 
     def _writer(self, row: Expr, peak: Expr, total: Expr) -> Iterator[Write]:
-        if self._unit.flushes and self._span.cache.sinks:  # the sink's weight must be lifted too
+        if self._unit.flushes and (
+            self._span.cache.sinks or self._span.fresh
+        ):  # their weights must be lifted too
             peak = peak - f32(_LIFT)
         return self._span.writer(self._b, row, peak, total)

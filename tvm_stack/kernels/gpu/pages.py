@@ -5,7 +5,8 @@ Latent attention has only K.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,7 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Array, Expr, run
 from tvm_stack.kernels.gpu.block import QUAD, GpuBuilder, ceil_div
-from tvm_stack.kernels.gpu.codes import page_code
+from tvm_stack.kernels.gpu.codes import page_code, page_level
 from tvm_stack.kernels.gpu.numbers import f32
 from tvm_stack.kernels.gpu.schedule import Gpu, power_above
 from tvm_stack.kernels.paged import LARGEST_F16, PagedCache, page_scale
@@ -65,7 +66,7 @@ class PageWriter:
     """The page write within any host function. It declares the op's `sources`."""
 
     def __init__(self, b: GpuBuilder, op: Attention, n: Expr) -> None:
-        self._b, self._op, self._tokens = b, op, n.astype("int32")
+        self._b, self._op, self.tokens = b, op, n.astype("int32")
         arrays = {name: b.param(name, (n, heads.width)) for name, heads in op.layouts.items()}
         angles = [b.param(name, (n, op.rotary_dim)) for name in ("cos", "sin") if op.rotary_dim]
         q_weight, k_weight = (
@@ -79,7 +80,7 @@ class PageWriter:
         }
         self._sources = [source[name](arrays[name], heads) for name, heads in op.layouts.items()]
         places = [size for heads in op.layouts.values() for size in (heads.offset, heads.stride)]
-        self._count = math.gcd(QUAD, op.head_dim, op.rotary_dim // 2, *places)
+        self._count = math.gcd(QUAD, op.head_dim, op.value_dim, op.rotary_dim // 2, *places)
         self._lanes = min(_MOST_LANES, power_above(op.head_dim // self._count))
 
     def launch(self, cache: Cache, queries: Array | None) -> None:
@@ -87,66 +88,36 @@ class PageWriter:
         b, threads = self._b, self._b.gpu.threads(self._b.gpu.schedule.threads)
         lanes = min(threads, self._lanes)
         teams = threads // lanes
-        blocks = [ceil_div(self._tokens * source.heads.count, teams) for source in self._sources]
+        blocks = [ceil_div(self.tokens * source.heads.count, teams) for source in self._sources]
         for (block,) in b.launch([sum(blocks)], threads):
             for index, source in enumerate(self._sources):
                 first, heads = sum(blocks[:index]), source.heads.count
                 with b.when(tirx.all(block >= first, block < first + blocks[index])):
                     own = b.let((block - first) * teams + b.thread // lanes, "item")
-                    item = b.clamped(own, self._tokens * heads)
-                    team = self._team(source, item // heads, item % heads, own < self._tokens * heads, lanes)
+                    item = b.clamped(own, self.tokens * heads)
+                    team = self.team(
+                        source.side, item // heads, item % heads, own < self.tokens * heads, lanes
+                    )
                     if source.side is None:
                         assert queries
                         team.store(queries, team.token, team.head, team.read())
                     else:
                         team.write(cache, team.locate(cache, source.side), team.read())
 
-    def write_queries(self, queries: Array, token: Expr, first: Expr, end: Expr, most: int) -> None:
-        """A block writes a token's heads from `first` to `end`, which are no more than `most`."""
+    def write_queries(
+        self, queries: Array, row: Expr, token: Expr, first: Expr, end: Expr, most: int
+    ) -> None:
+        """A block writes a token's heads from `first` to `end`, no more than `most`, from that `row` on."""
         b, widest = self._b, min(self._lanes, self._b.gpu.profile.subgroup_size)
         lanes = min(max(b.threads // power_above(most), ceil_div(widest, _NARROWING)), widest)
         teams = b.threads // lanes
         for turn in b.loop(ceil_div(most, teams), "turn"):
             head = b.let(first + turn * teams + b.thread // lanes, "head")
-            team = self._team(self._sources[0], token, b.clamped(head, end), head < end, lanes)
-            team.store(queries, token, team.head, team.read())
+            team = self.team(None, token, b.clamped(head, end), head < end, lanes)
+            team.store(queries, row, team.head, team.read())
 
-    def write_seen(self, cache: Cache, token: Expr, head: Expr, keys: tuple[Expr, Expr]) -> None:
-        """A block writes each key and value of the step that a token will read within that range.
-
-        As a rule that is at most its own. But another sequence may fill a page that it shares in this very
-        step, and that sequence's block may run later. Both blocks then store the same bytes.
-        """
-        b, subgroup = self._b, self._b.gpu.profile.subgroup_size
-        sequence, position = b.let(cache.sequences[token]), b.let(cache.positions[token])
-
-        def borrowed(other: Expr) -> Expr:
-            found, at = b.register(b.index(0)), b.let(cache.positions[other], "at")
-            with b.when(tirx.all(at >= keys[0], at < keys[1], at < position)):
-                pages = (
-                    cache.block_table[row, at // PAGE_SIZE] for row in (sequence, cache.sequences[other])
-                )
-                found.value = tirx.EQ(*pages).astype("int32")
-            return found.value
-
-        count = b.register(b.index(0))
-        for turn in b.loop(ceil_div(self._tokens - b.thread % subgroup, subgroup), "turn"):
-            count.value = count.value + borrowed(b.let(turn * subgroup + b.thread % subgroup, "other"))
-        borrows = b.let(b.sum_across(count.value, subgroup), "borrows") > 0
-        lanes = min(self._lanes, subgroup)
-        for i in b.loop(tirx.Select(borrows, self._tokens, b.index(1))):
-            other = b.let(tirx.Select(borrows, i, token), "other")
-            with b.when(tirx.any(tirx.all(tirx.EQ(other, token), position < keys[1]), borrowed(other) > 0)):
-                # The value's loads come first, so that they do not wait for the key's norm.
-                sides = list(enumerate(self._sources[1:]))[::-1]
-                teams = {
-                    side: self._team(source, other, head, b.thread < lanes, lanes) for side, source in sides
-                }
-                loaded = {side: (team.locate(cache, side), team.read()) for side, team in teams.items()}
-                for side, team in teams.items():
-                    team.write(cache, *loaded[side])
-
-    def _team(self, source: _Source, token: Expr, head: Expr, live: Expr, lanes: int) -> "_Team":
+    def team(self, side: int | None, token: Expr, head: Expr, live: Expr, lanes: int) -> "_Team":
+        source = next(source for source in self._sources if source.side == side)
         return _Team(self._b, self._op, source, (token, head), live, lanes, self._count)
 
 
@@ -181,10 +152,7 @@ class _Team:
         turns = [self._rotated(vector, x) for vector, x in zip(self._vectors, raw, strict=True)]
         if norm is None:
             return turns
-        total = b.register(f32(0))
-        for inside, x in zip(self._inside, raw, strict=True):
-            total.value = total.value + tirx.Select(inside, sum(value * value for value in x), f32(0))
-        mean = b.sum_across(total.value, self._lanes) / f32(self._op.head_dim)
+        mean = self.dot(raw, raw) / f32(self._op.head_dim)
         root = b.let(tirx.sqrt(mean + f32(norm.epsilon)))
         # An overflowed sum of squares would scale the head to zeros; root / root makes it NaN instead.
         factor = b.let(root / root / root)
@@ -196,11 +164,16 @@ class _Team:
         )
         return page, self._b.let(place, "place")
 
-    def write(self, cache: Cache, located: tuple[Expr, Expr], turns: list[list[Expr]]) -> None:
+    def write(
+        self, cache: Cache, located: tuple[Expr, Expr], turns: list[list[Expr]]
+    ) -> Iterable[list[Expr]]:
+        """Returns the values that the pool then stands for, which are emitted only if they are taken."""
         b, op, (page, place) = self._b, self._op, located
         if not op.quantized:
-            self.store(cache.pool, page, place, [[_narrowed(x, op.kv_dtype) for x in turn] for turn in turns])
-            return
+            self.store(
+                cache.pool, page, place, narrow := [[_narrowed(x, op.kv_dtype) for x in t] for t in turns]
+            )
+            return [[x.astype("float32") for x in turn] for turn in narrow]
         peak = b.register(b.index(0))  # compared as bits, where NaN is larger than any number
         for value in (value for values in turns for value in values):
             peak.value = tirx.max(peak.value, tirx.reinterpret("int32", value) & 0x7FFFFFFF)
@@ -210,9 +183,32 @@ class _Team:
         with b.when(tirx.all(self._live, tirx.EQ(self._lane, b.index(0)))):
             for byte in range(SCALE_BYTES):
                 cache.pool[page, cache.scale_at(place) + byte] = (bits >> 8 * byte).astype("int8")
+        return self._scaled(codes, scale)
 
-    def store(self, target: Array, row: Expr, place: Expr, turns: list[list[Expr]]) -> None:
-        """`place` is in units of head_dim."""
+    def stored(self, cache: Cache, located: tuple[Expr, Expr]) -> Iterable[list[Expr]]:
+        """The values that an earlier launch wrote there."""
+        turns = self.load(cache.pool, *located)
+        if self._op.quantized:
+            return self._scaled(turns, cache.scale(self._b, *located))
+        return [[x.astype("float32") for x in turn] for turn in turns]
+
+    def _scaled(self, codes: list[list[Expr]], scale: Expr) -> Iterable[list[Expr]]:
+        return ([page_level(self._b, self._op.kv_dtype, x) * scale for x in turn] for turn in codes)
+
+    def dot(self, left: list[list[Expr]], right: list[list[Expr]]) -> Expr:
+        total = self._b.register(f32(0))
+        for inside, x, y in zip(self._inside, left, right, strict=True):
+            total.value = total.value + tirx.Select(inside, sum(map(operator.mul, x, y)), f32(0))
+        return self._b.sum_across(total.value, self._lanes)
+
+    def load(self, source: Array, row: Expr, place: Expr) -> list[list[Expr]]:
+        """The inverse of `store`."""
+        first = place * (self._op.head_dim // self._count)
+        loaded = [self._b.load(source, row, first + vector, self._count) for vector in self._vectors]
+        return [[values[i] for i in range(self._count)] for values in loaded]
+
+    def store(self, target: Array, row: Expr, place: Expr, turns: list[list[Expr]], most: int = 0) -> None:
+        """`place` is in units of head_dim. With `most`, it stores only so many elements."""
         b, count = self._b, self._count
         for vector, inside, values in zip(self._vectors, self._inside, turns, strict=True):
             staged = b.alloc("stored", (count,), str(target.buffer.dtype))
@@ -220,7 +216,7 @@ class _Team:
                 staged[i] = value
             # This counts vectors: given place * head_dim + vector * count, NVRTC splits the store.
             index = b.let(place * (self._op.head_dim // count) + vector, "index")
-            with b.when(tirx.all(self._live, inside)):
+            with b.when(tirx.all(self._live, inside, *([vector < most // count] if most else []))):
                 target[row, run(index * count, count)] = staged[run(0, count)]
 
     def _load(self, vector: Expr) -> list[Expr]:

@@ -171,7 +171,11 @@ def _attend(b: GpuBuilder, tiling: Tiling, span: Span) -> None:
         for key, vector in b.spread(keys, width // count):
             position = b.let(span.nearest_readable(first + key), "position")
             place = cache.locate(b, span.sequence, position, side, span.kv_head)
-            fill(cached, cache.pool, key, vector, count, place, slab)
+            with b.guard(bool(span.fresh), span.in_pool(position)):
+                fill(cached, cache.pool, key, vector, count, place, slab)
+            if span.fresh:
+                with b.otherwise():
+                    b.store(cached.array, key, vector, [f32(0)] * count)
 
     def stage_queries(slab: Expr) -> None:
         count = math.gcd(width, QUAD)

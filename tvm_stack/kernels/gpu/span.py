@@ -64,6 +64,24 @@ class Partial:
     def width(value_dim: int) -> int:
         return int(ceil_div(value_dim, QUAD) + 1) * QUAD
 
+    @staticmethod
+    def statistics(value_dim: int) -> int:
+        """Where the peak and the total lie, in pairs."""
+        return Partial.width(value_dim) // 2 - 2
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """A range of keys that a block has taken apart from its tiles, as `fresh_keys.py` describes.
+
+    Its span's `queries` are then scratch memory, which also has those keys' partial results.
+    """
+
+    first: Expr
+    end: Expr
+    query_row: Expr  # the queries of all heads run on from here
+    first_row: Expr
+
 
 @dataclass(frozen=True)
 class Span:
@@ -82,6 +100,7 @@ class Span:
     keys: tuple[Expr, Expr]  # the range of positions that it may read
     first_end: Expr  # the last position that its first token sees, in an op that takes ends
     partial: Partial | None = None
+    fresh: Fresh | None = None
 
     @property
     def query_factor(self) -> Expr:
@@ -103,14 +122,21 @@ class Span:
     def readable(self, key: Expr, offset: int) -> Expr:
         """Whether key + offset may be read. Other slots may hold NaN, which a zero weight passes on."""
         before_end = self.keys[1] - key > offset
+        before_end = tirx.all(before_end, self.in_pool(key + offset)) if self.fresh else before_end
         return tirx.all(before_end, self.keys[0] - key <= offset) if self.cache.op.window else before_end
 
+    def in_pool(self, key: Expr) -> Expr:
+        """Whether it is not fresh."""
+        return tirx.any(key < self.fresh.first, key >= self.fresh.end) if self.fresh else None
+
     def nearest_readable(self, key: Expr) -> Expr:
+        """It may be fresh."""
         return tirx.max(tirx.min(key, self.keys[1] - 1), self.keys[0])
 
     def visible(self, row: Expr, key: Expr) -> Expr:
         op, age = self.cache.op, self.age(row, key)
         reached = key <= self.cache.ends[self.token + self._offset(row)] if op.takes_ends else age >= 0
+        reached = tirx.all(reached, self.in_pool(key)) if self.fresh else reached
         if op.chunked:
             return tirx.all(reached, key >= first_seen(op, self.position + row // self.shape.heads))
         return tirx.all(reached, age < op.window) if op.window else reached
@@ -133,6 +159,8 @@ class Span:
         """Whether some row cannot see some key of a turn."""
         op, last = self.cache.op, self.position + self.tokens[1] - 1
         end = self.first_end if op.takes_ends else self.position + self.tokens[0]
+        if self.fresh:
+            end = tirx.Select(self.fresh.first < self.fresh.end, self.fresh.first - 1, end)
         ahead = first_key + (self.shape.keys - 1) > end
         if op.chunked:
             return tirx.any(ahead, first_key < first_seen(op, last))
@@ -142,7 +170,11 @@ class Span:
         return tirx.max(tirx.min(row // self.shape.heads, self.tokens[1] - 1), self.tokens[0])
 
     def query(self, b: GpuBuilder, row: Expr) -> tuple[Expr, Expr]:
-        """A row's token and head. A row without work repeats another's."""
+        """A row's place in `queries`, and its head. A row without work repeats another's."""
+        token, head = self._place(b, row)
+        return self.fresh.query_row if self.fresh else token, head
+
+    def _place(self, b: GpuBuilder, row: Expr) -> tuple[Expr, Expr]:
         offset, head = self._offset(row), b.clamped(self.head + row % self.shape.heads, self._group)
         return b.let(self.token + offset, "token"), b.let(self.kv_head * self._group + head, "head")
 
@@ -153,17 +185,23 @@ class Span:
         offset, dim = row // self.shape.heads, self.cache.op.value_dim
         in_group = self.head + row % self.shape.heads < self._group
         with b.when(tirx.all(offset >= self.tokens[0], offset < self.tokens[1], in_group)):
-            token, head = self.query(b, row)
+            token, head = self._place(b, row)
+            peak, total, joined = self._with_fresh(b, head, peak, total)
 
             def finish(index: Expr, sums: Sequence[Expr]) -> None:
-                b.store(self.out, token, head * (dim // len(sums)) + index, [s * inverse for s in sums])
+                b.store(
+                    self.out,
+                    token,
+                    head * (dim // len(sums)) + index,
+                    [s * inverse for s in joined(index, sums)],
+                )
 
             def leave(index: Expr, sums: Sequence[Expr]) -> None:
                 assert self.partial
                 scratch, place = self.partial.scratch, self.partial.first_row + head
-                b.store(scratch, place, index, sums)
+                b.store(scratch, place, index, joined(index, sums))
                 with b.when(tirx.EQ(b.index(index), b.index(0))):
-                    b.store(scratch, place, Partial.width(dim) // 2 - 2, [peak, total])
+                    b.store(scratch, place, Partial.statistics(dim), [peak, total])
 
             if self.partial:
                 with b.when(self.partial.needed):
@@ -171,6 +209,29 @@ class Span:
             with b.otherwise() if self.partial else b.guard(False, None):
                 inverse = b.let(f32(1) / with_sink(self.cache.sinks, head, peak, total))
                 yield finish
+
+    def _with_fresh(
+        self, b: GpuBuilder, head: Expr, peak: Expr, total: Expr
+    ) -> tuple[Expr, Expr, Callable[[Expr, Sequence[Expr]], Sequence[Expr]]]:
+        """Gives a row's peak and total with its fresh keys', and what adds their values to its sums."""
+        if not (fresh := self.fresh):
+            return peak, total, lambda _, sums: sums
+
+        def loaded(index: Expr, otherwise: list[float]) -> list[Expr]:
+            registers = [b.register(f32(value)) for value in otherwise]
+            with b.when(fresh.first < fresh.end):
+                values = b.load(self.queries, fresh.first_row + head, index, len(registers))
+                for i, register in enumerate(registers):
+                    register.value = values[i]
+            return [register.value for register in registers]
+
+        def joined(index: Expr, sums: Sequence[Expr]) -> list[Expr]:
+            return [x * old + y * new for x, y in zip(sums, loaded(index, [0] * len(sums)), strict=True)]
+
+        its_peak, its_total = loaded(Partial.statistics(self.cache.op.value_dim), [LOWEST, 0])
+        higher = b.let(tirx.max(peak, its_peak))
+        old, new = b.let(exp2(peak - higher)), b.let(exp2(its_peak - higher))
+        return higher, b.let(total * old + its_total * new), joined
 
     @property
     def _group(self) -> int:
