@@ -17,6 +17,7 @@ from tvm_stack.measure.workloads import LAYOUTS, Kernels, Trial, copy_count
 from tvm_stack.ops import PAGE_SIZE, Attention
 
 _SHORT = (1, 2, 3, 5, 15, 16, 17, 20, 31, 33, 47, 63, 64, 65, 130)  # tokens; a long sequence comes first
+_RECORDED_PAGES = 1024
 _SOURCE_ROWS = 251  # distinct rows of input
 _SAMPLED = 48  # tokens that the reference attends for, beside each sequence's last
 _IMAGE, _PERIOD = 75, 101  # in two-way attention, so many of each so many tokens see each other
@@ -141,7 +142,9 @@ class AttentionWorkload:
         pool, size = self._cold_pool(write or kernels.main), sequences * _pages(context)
         table = np.arange(size, dtype=np.int32).reshape(sequences, -1)
         count = min(copy_count(pool.shape[0], size), pool.shape[0] // size)
-        tables = [device.put(table + turn * size).tensor for turn in range(count)]
+        # A GPU's step has a table as wide as the whole context, and so launches blocks that find no work.
+        wider = (0, 0), (0, 0 if device.on_host else max(_RECORDED_PAGES - table.shape[1], 0))
+        tables = [device.put(np.pad(table + turn * size, wider)).tensor for turn in range(count)]
         positions = np.concatenate([np.arange(end - tokens, end, dtype=np.int32) for end in bucket.contexts])
         plan = [device.put(x) for x in (positions, np.repeat(np.arange(sequences, dtype=np.int32), tokens))]
         inputs = [device.put(x) for x in self._inputs(np.arange(bucket.rows) % self.size)]
