@@ -151,6 +151,8 @@ class Engine(DeviceThread[Request]):
         if encoding and entry and not self._flights:
             encoding.encode(entry)
             self._restart_timing(None)
+            if self._streams() and time.perf_counter() - self._stepped_at > self._pacer.pause / 2:
+                self._step(overlap=False, prompts=False)  # or they would wait for its prompt too
         elif self._has_steps():
             self._step(overlap=not entry)
         else:
@@ -166,11 +168,12 @@ class Engine(DeviceThread[Request]):
             raise GenerationError(self.stopped)
         return had_messages or self.turn.waited != waited
 
+    def _streams(self) -> int:
+        return sum(len(r.prompt) <= r.computed == len(r.tokens) - 1 for r in self.scheduler.running)
+
     def _step_within_tower(self) -> None:
         """Streams have had their pause, so prompts get a step of their own after them."""
-        running = self.scheduler.running
-        streams = sum(len(each.prompt) <= each.computed == len(each.tokens) - 1 for each in running)
-        others = streams < len(running) or self.scheduler.waiting
+        others = (streams := self._streams()) < len(self.scheduler.running) or self.scheduler.waiting
         for prompts in [False] * bool(streams) + [True] * bool(others):
             self._restart_timing(None)
             self._step(overlap=False, prompts=prompts)
