@@ -72,7 +72,9 @@ def _align_arrays(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def aligned(statement: tirx.AllocBuffer) -> tirx.Stmt:
         array = statement.buffer
-        size = math.prod(map(int, array.shape)) * tvm.DataType(str(array.dtype)).bits // 8
+        if not all(isinstance(size, tirx.IntImm) for size in array.shape):  # it is not on the stack
+            return statement
+        size = math.prod(map(int, array.shape)) * tvm.DataType(str(array.dtype)).itemsize
         if size < _LEAST_ALIGNED:
             return statement
         lines = tirx.decl_buffer([-(-size // 64)], "int32x16", f"{array.name}_lines", layout=None)
