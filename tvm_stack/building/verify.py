@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from tvm_stack.artifact.manifest import Manifest
+from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.origins import ELIDED, with_paths
 from tvm_stack.artifact.reader import refuse_ranks
+from tvm_stack.building.verify_media import media_logprobs
 from tvm_stack.checkpoints.hub import Location, locate_again
 from tvm_stack.engine.media.item import Media
 from tvm_stack.engine.media.source_text import text_source
@@ -23,6 +25,7 @@ from tvm_stack.selftest.run import stored_source
 from tvm_stack.support.texts import reference_text
 
 _MAX_F32_GAP = 0.02
+_AFTER_ROWS = 64  # tokens
 _CHARACTERS_PER_TOKEN = 64  # more than enough, so that a huge file is not tokenized whole
 
 
@@ -36,6 +39,7 @@ class Report(msgspec.Struct, frozen=True):
     agrees: bool
     criterion: str
     layers: tuple[Loss, ...] = ()  # the matrices that lose most
+    media: "dict[Modality, Report]" = {}  # for the text after a made-up picture or sound
 
 
 def default_text() -> str:
@@ -74,7 +78,20 @@ def compare(
     ours = torch.from_numpy(model.logprobs(read, encoded))[: len(ids) - 1]
     location = _locate(manifest, source, trust_remote_code)
     theirs = _source_logprobs(manifest, location, read, encoded)[: len(ids) - 1]
-    targets = torch.tensor(ids[1:])[:, None]
+    report, media = _report(manifest, ids[1:], ours, theirs), {}
+    for modality in () if encoded else manifest.towers:
+        found = media_logprobs(model, manifest, location, modality, ids[1 : 1 + _AFTER_ROWS])
+        media[modality] = _report(manifest, *found)
+    return msgspec.structs.replace(
+        report,
+        agrees=all(each.agrees for each in (report, *media.values())),
+        layers=tuple(matrix_losses(folder, manifest, location, plain)[:layers]) if folder and layers else (),
+        media=media,
+    )
+
+
+def _report(manifest: Manifest, predicted: list[int], ours: torch.Tensor, theirs: torch.Tensor) -> Report:
+    targets = torch.tensor(predicted)[:, None]
     chosen, expected = ours.gather(1, targets), theirs.gather(1, targets)
     gap = float((chosen - expected).abs().max())
     kl = statistics.fmean(_divergence(*rows) for rows in zip(theirs, ours, strict=True))
@@ -82,7 +99,7 @@ def compare(
     weights = [weight for part in (manifest, *manifest.towers.values()) for weight in part.weights]
     exact = manifest.model.kv_dtype == "float32" and all(w.format.bits == 32 for w in weights)
     return Report(
-        tokens=len(ids),
+        tokens=len(predicted) + 1,
         max_logprob_gap=gap,
         mean_kl=kl,
         top1_agreement=float((ours.argmax(dim=1) == theirs.argmax(dim=1)).float().mean()),
@@ -91,7 +108,6 @@ def compare(
         agrees=kl <= most and (gap <= _MAX_F32_GAP or not exact),
         criterion=f"these formats allow a KL of {most:g}"
         + (f" and a gap of {_MAX_F32_GAP}" if exact else ""),
-        layers=tuple(matrix_losses(folder, manifest, location, plain)[:layers]) if folder and layers else (),
     )
 
 

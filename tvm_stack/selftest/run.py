@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest
+from tvm_stack.artifact.manifest import ANSWERS_FILE, Manifest, ModelInfo
 from tvm_stack.artifact.modalities import tower_folder
 from tvm_stack.engine.chat.output_parser import AnswerParser
 from tvm_stack.engine.media.item import Media, digest_of
@@ -48,6 +48,8 @@ def check_kernels(runner: VmRunner, folder: Path, manifest: Manifest) -> SelfTes
     with checker:
         if runner.cross:
             batches = _with_sources(runner, batches, checker)
+        elif manifest.model.media_width:
+            batches = [_with_rows(batch, manifest.model) for batch in batches]
         for batch in batches:
             checker.start_step(every_weight=batch is batches[0])
             runner.trace(batch, checker)
@@ -100,6 +102,20 @@ def _batches(runner: VmRunner, manifest: Manifest) -> Iterator[Batch]:
             lengths = np.repeat(np.array([runner.max_context, 1], np.int32), counts)  # both ways of rotating
             yield Batch(tokens, *plan, np.arange(total, dtype=np.int32)[-runner.head_rows :], lengths=lengths)
             done += counts
+
+
+def _with_rows(batch: Batch, model: ModelInfo) -> Batch:
+    """Every other token reads a random row, and each sees as far as its sequence goes in this step."""
+    rng, tokens = np.random.default_rng(1), batch.tokens.copy()
+    tokens[1::2] = model.input_vocab_size + rng.permutation(len(tokens) // 2)
+    last = np.array([batch.positions[batch.sequences == each].max(initial=0) for each in (0, 1)], np.int32)
+    return dataclasses.replace(
+        batch,
+        tokens=tokens,
+        media=rng.standard_normal((len(tokens) // 2, model.media_width), np.float32),
+        rotary=batch.positions[:, None] // np.arange(1, model.rotary_axes + 1, dtype=np.int32),
+        ends=last[batch.sequences],
+    )
 
 
 def _with_sources(runner: VmRunner, batches: list[Batch], checker: KernelChecker) -> list[Batch]:
