@@ -27,7 +27,7 @@ _SECONDS = 1.5
 def media_logprobs(
     model: LanguageModel, manifest: Manifest, location: Location, modality: Modality, text: list[int]
 ) -> tuple[list[int], torch.Tensor, torch.Tensor]:
-    """The tokens after the rows, which end with some of `text`; then our logprobs for them, and the source's."""
+    """The tokens after the rows, which end with some of `text`; our logprobs for them; the source's."""
     with quiet_transformers():
         part, arguments = _part(load_processor(location.folder), manifest, modality)
         request, _ = model._request([{"role": "user", "content": [part]}], {"max_tokens": 1}, chat=True)

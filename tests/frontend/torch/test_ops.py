@@ -37,7 +37,6 @@ class Moves(nn.Module):
         written[x < -1] = 0
         rows = torch.arange(x.shape[0])[:, None]
         return {
-            "windows": x.repeat(1, 3).unfold(1, 3, 2),
             "slices": torch.cat(
                 [x[:, 1:], x[:, :-2], x[:, -3:], x[:, ::2], x[:, :4], x.flip(1), x.roll(2, 1)], 1
             ),

@@ -176,14 +176,6 @@ def _index_select(c: Context, x: relax.Expr, axis: int, indices: relax.Expr) -> 
     return c.emit(op.take(x, indices, axis % x.ty.ndim))
 
 
-@converts("unfold")
-def _unfold(c: Context, x: relax.Expr, axis: int, size: int, step: int) -> relax.Expr:
-    axis %= x.ty.ndim
-    starts = c.emit(op.multiply(c.arange(c.shape[axis], 0, 2), c.integer(step)))
-    windows = c.emit(op.take(x, c.apply(op.add, starts, c.arange(size, 1, 2)), axis, "clip"))
-    return c.graph.permute(windows, [*range(axis + 1), *range(axis + 2, x.ty.ndim + 1), axis + 1])
-
-
 @converts("gather")
 def gather(c: Context, x: relax.Expr, axis: int, indices: relax.Expr, *_: object) -> relax.Expr:
     indices = c.checked_indices(indices, shape_of(x)[axis])

@@ -214,6 +214,10 @@ def _run(twins: Twins, operands: list[Any], sizes: Sizes) -> Any:
     if first.op in _CONVOLUTIONS and _covers_its_input(twins):
         x, weight, bias = args[0], args[1], (*args, None)[2]
         return functional.linear(x.flatten(1), weight.flatten(1), bias)[(..., *[None] * (x.dim() - 2))]
+    if first.op is aten.unfold.default:  # as a view, torch would hold it to the example's strides
+        x, axis, size, step = args[0], args[1] % args[0].dim(), *args[2:]
+        places = torch.arange((x.size(axis) - size) // step + 1)[:, None] * step + torch.arange(size)
+        return x[(*[slice(None)] * axis, places)].movedim(axis + 1, -1).contiguous()
     if first.op in (aten.view.default, aten._unsafe_view.default):  # a made value has other strides
         return args[0].reshape(args[1])
     result = first.op(*args, **kwargs)

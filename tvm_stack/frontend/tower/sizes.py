@@ -41,6 +41,7 @@ class Sizes:
 
     def _formulas(self, wanted: NDArray[np.int64], whole: bool) -> Iterator[Any]:
         known = [(np.array(seen, np.int64), size) for seen, size in self._known.items()]
+        latest = known[::-1]  # code rounds a size that it has just been given
         pairs = list(itertools.combinations_with_replacement(known, 2))
         for x, size in known:
             if found := _linear(wanted, [x]):
@@ -50,19 +51,19 @@ class Sizes:
                 yield found[0] * first * second + found[1]
         if whole:
             return
-        for x, size in known:
+        for x, size in latest:
             yield from _by_quotient(wanted, x, size, beside=False)
         for (x, first), (y, second) in pairs:
             if found := _linear(wanted, [x, y]):
                 yield found[0] * first + found[1] * second + found[2]
-        for x, size in known:
+        for x, size in latest:
             yield from _by_quotient(wanted, x, size, beside=True)
 
 
 def _by_quotient(wanted: NDArray[np.int64], x: NDArray[np.int64], size: Any, beside: bool) -> Iterator[Any]:
     """From x over a number, rounded down or up, and perhaps from x `beside` that, as padding is.
 
-    If two ways fit, the recordings cannot tell which is right, unless nothing is rounded.
+    If two ways fit, and anything is rounded, no recording tells which is right. That ends the search.
     """
     ways = [(divisor, up) for divisor in range(2, _LARGEST_DIVISOR + 1) for up in (0, divisor - 1)]
     tried = ((way, _linear(wanted, [(x + way[1]) // way[0], *[x] * beside])) for way in ways)
@@ -70,6 +71,8 @@ def _by_quotient(wanted: NDArray[np.int64], x: NDArray[np.int64], size: Any, bes
     if len(fits) == 1 or (fits and not (x % fits[-1][0][0]).any()):
         (divisor, up), found = fits[-1] if len(fits) == 1 else fits[-2]
         yield found[0] * ((size + up) // divisor) + beside * found[1] * size + found[-1]
+    elif fits:
+        yield None
 
 
 def _linear(wanted: NDArray[np.int64], terms: Sequence[NDArray[np.int64]]) -> list[int] | None:

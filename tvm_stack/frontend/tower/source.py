@@ -129,21 +129,21 @@ class Tower:
 
 
 def _cheapest(samples: list[Sample]) -> list[Sample]:
-    """The smallest, and the smallest whose axes cannot be mistaken for each other, if that is another."""
+    """The smallest, and the smallest with unlike axes, and with several of any windows or chunks."""
 
     def is_telling(sample: Sample) -> bool:
         if sample.grid is None:
             return len(sample.values) > 1
         if sample.frames:
-            return len(sample.places) > 8
-        return sample.grid[0] != sample.grid[1] and min(sample.grid) > 1
+            return len(sample.places) > 30
+        return sample.grid[0] != sample.grid[1] and min(sample.grid) > 4
 
     ranked = sorted(samples, key=lambda sample: (sample.values.size, len(sample.places)))
     return list(dict.fromkeys([ranked[0], next(filter(is_telling, ranked), ranked[0])]))
 
 
 def _export(replay: Replay) -> Any:
-    """The example's sizes are unlike each other, and not 1, for which torch would specialize."""
+    """The example's sizes are unlike each other, and large, so that none which follows from them is 1."""
     seen = list(replay.inputs.values())
     varying = [
         [axis for axis, sizes in enumerate(zip(*each, strict=True)) if len(set(sizes)) > 1] for each in seen
@@ -151,7 +151,7 @@ def _export(replay: Replay) -> Any:
 
     def merit(index: int) -> tuple[int, int, int]:
         sizes = [each[index][axis] for each, axes in zip(seen, varying, strict=True) for axis in axes]
-        return min([*sizes, 5]), len(set(sizes)), -math.prod(sizes)
+        return len(set(sizes)), min(sizes, default=0), -math.prod(sizes)
 
     best = max(range(len(seen[0])), key=merit)
     example = {
