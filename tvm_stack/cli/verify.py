@@ -220,5 +220,9 @@ def _comparison_fields(report: "Report", manifest: "Manifest") -> dict[str, str]
             f"loses most, {rank}": f"{loss.name} ({loss.format}): KL {loss.kl:.2g} alone, {loss.share:.1%}"
             for rank, loss in enumerate(report.layers, 1)
         },
+        **{
+            f"after {modality}": f"KL {each.mean_kl:.3g}, and a largest gap of {each.max_logprob_gap:.3g}"
+            for modality, each in report.media.items()
+        },
         "result": f"{'agrees' if report.agrees else 'DISAGREES'} ({report.criterion})",
     }
