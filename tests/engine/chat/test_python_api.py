@@ -47,7 +47,7 @@ def test_a_stream_gives_the_content_or_every_piece(model):
 
 def test_the_terminal_keeps_reasoning_out_of_a_pipe_and_in_the_history(model, capsys):
     history = []
-    run._answer(model, "Rain?", history, {"stop": "<do>"})
+    run._answer(model, "Rain?", history, {"stop": "<do>"}, [])
     printed = capsys.readouterr()
     assert printed.out == "Wait.\n" and printed.err.startswith("[reasoning] Ask.\n[answer]\n")
     assert history[-1] == {"role": "assistant", "content": "Wait.", "reasoning_content": "Ask."}
