@@ -20,7 +20,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
-import tvm_stack
 from tvm_stack.artifact.profiles import data_folder
 from tvm_stack.compiler.tuned.store import VARIABLE
 from tvm_stack.errors import BuildError
@@ -117,7 +116,7 @@ class SandboxedWorker(Worker):
     def _readable(self) -> list[Path]:
         """Not all of sys.path, which may hold the working folder. Of the artifact, only one library."""
         setting = self._setting
-        paths = [sys.prefix, sys.base_prefix, site.getusersitepackages(), *tvm_stack.__path__]
+        paths = [sys.prefix, sys.base_prefix, site.getusersitepackages(), str(Path(__file__).parents[2])]
         paths += filter(None, map(os.environ.get, _TOOL_FOLDERS))
         found = [*map(Path, paths), data_folder("targets"), data_folder("schedules")]
         for private in (Path.home().resolve(), setting.artifact.resolve()):
