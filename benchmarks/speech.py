@@ -7,7 +7,6 @@ CLIPS is a folder of English sound files, each with its words in a .txt of the s
 """
 
 import json
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -72,12 +71,18 @@ def faster_whisper(source: Path, converted: Path, threads: int) -> Side:
     return transcribe
 
 
+def joined(clips: Sequence[Clip], first: int) -> Clip:
+    """From that one round to the one before it. Where the windows fall decides a few words."""
+    order = [*clips[first:], *clips[:first]]
+    return Clip(np.concatenate([clip.samples for clip in order]), " ".join(clip.words for clip in order))
+
+
 def race(
-    sides: Mapping[str, Side], clips: Sequence[Clip], rounds: int
-) -> tuple[dict[str, list[float]], dict[str, list[str]]]:
-    """Each side's seconds in each round, and its texts in the first. They take turns at every clip."""
-    seconds, texts = {side: [0.0] * rounds for side in sides}, {side: list[str]() for side in sides}
-    for turn in range(rounds):
+    sides: Mapping[str, Side], rounds: Sequence[Sequence[Clip]], normalized: Callable[[str], str]
+) -> None:
+    """The sides take turns at every clip. Prints their speeds, and their errors in each round."""
+    seconds, errors = ({side: np.zeros(len(rounds), kind) for side in sides} for kind in (float, int))
+    for turn, clips in enumerate(rounds):
         for index, clip in enumerate(clips):
             samples = clip.samples * np.float32(1 - turn / 1000)  # so that no cache has it
             for side in list(sides)[:: -1 if (turn + index) % 2 else 1]:
@@ -85,8 +90,14 @@ def race(
                 began = time.perf_counter()
                 text = sides[side](samples)
                 seconds[side][turn] += time.perf_counter() - began
-                texts[side] += [] if turn else [text]
-    return seconds, texts
+                errors[side][turn] += word_errors(normalized(text).split(), normalized(clip.words).split())
+    sound = sum(len(clip.samples) for clip in rounds[0]) / RATE
+    words = sum(len(normalized(clip.words).split()) for clip in rounds[0])
+    for side in sides:
+        speed = f"{sound / np.median(seconds[side]):6.1f} times real time"
+        click.echo(f"  {side:16}{speed}; errors in {words} words: {', '.join(map(str, errors[side]))}")
+    ratios = seconds[PEER] / seconds[OURS]
+    click.echo(f"  ratio {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
 
 
 @click.command()
@@ -109,7 +120,10 @@ def main(
     if not artifact.is_dir():
         tvm_stack.build(model, best_cpu_profile().name, quant, output=artifact, progress=True)
     normalized = EnglishTextNormalizer(json.loads((source / "normalizer.json").read_bytes()))
-    joined = Clip(np.concatenate([clip.samples for clip in each]), " ".join(clip.words for clip in each))
+    workloads = {
+        "clips": [each] * rounds,
+        "joined": [[joined(each, turn * len(each) // rounds)] for turn in range(rounds)],
+    }
     with tvm_stack.load(artifact, "cpu", threads=threads) as ours:
         sides: dict[str, Side] = {
             OURS: lambda samples: ours.transcribe((samples, RATE), language="en", temperature=[0]).text,
@@ -117,18 +131,9 @@ def main(
         }
         for side in sides.values():
             side(each[0].samples[:RATE])
-        for name, work in {"clips": each, "joined": [joined]}.items():
-            if only not in (None, name):
-                continue
-            seconds, texts = race(sides, work, rounds)
-            sound, said = len(joined.samples) / RATE, [normalized(clip.words).split() for clip in work]
-            click.echo(f"{name}: {len(work)} of {sound:.0f} s and {sum(map(len, said))} words in all")
-            for label in sides:
-                errors = sum(map(word_errors, (normalized(text).split() for text in texts[label]), said))
-                speed = sound / statistics.median(seconds[label])
-                click.echo(f"  {label:16}{speed:6.1f} times real time, {errors} word errors")
-            ratios = np.divide(seconds[PEER], seconds[OURS])
-            click.echo(f"  ratio {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
+        for name in [only] if only else workloads:
+            click.echo(name)
+            race(sides, workloads[name], normalized)
 
 
 if __name__ == "__main__":
