@@ -136,6 +136,7 @@ def _records(manifest: Manifest, library: Library) -> dict[str, "DeviceRecord"]:
 def _print_choices(catalog: "Catalog", library: Library, records: dict[str, "DeviceRecord"]) -> None:
     from tvm_stack.autotune.schedule_records import Record
     from tvm_stack.autotune.tuner import describe as describe_state
+    from tvm_stack.measure.catalog import SHORT_STEPS, sized
 
     if not records:
         count = sum(len(entry.variants) for entry in catalog.values())
@@ -148,6 +149,9 @@ def _print_choices(catalog: "Catalog", library: Library, records: dict[str, "Dev
             gain, changes = record.outcomes[name][pick].gain, Record.of(catalog[name].variant(pick).record)
             faster = f", {math.expm1(gain):.0%} faster" if gain else ""
             fields[f"  {name}"] = f"{pick}{faster}" + (f" ({changes})" if changes.lines else "")
+            for tokens in SHORT_STEPS:
+                if other := record.short.get(sized(name, tokens)):
+                    fields[f"  {sized(name, tokens)}"] = other
         if fields:
             print_fields(fields)
         for reason in record.rejected if record.state != "failed" else ():
