@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.conformance.rotation import in_turns
 from tests.conformance.sampling import probabilities
 from tests.conformance.targets import FLOAT_PROFILES, Gpu, on_each_gpu_kind, site
 from tvm_stack.engine.options import SamplingParams
@@ -89,6 +90,7 @@ def written(rows):
 
 
 @on_each_gpu_kind
+@in_turns  # each load of a model checks that kernel too
 def test_cutoffs_follow_the_other_filters_and_leave_other_rows_alone(target):
     """Draws at the very ends find the first and the last id that is kept."""
     rng = np.random.default_rng(5)
