@@ -19,7 +19,9 @@ from tests.conformance import on_cuda
 from tests.conformance.specs import attention_op
 from tests.emulator.process import emulate, scratch
 from tools.emulator import call
+from tvm_stack.autotune.schedule_records import schedule_variants
 from tvm_stack.compiler.functions import signature
+from tvm_stack.compiler.tuned.templates import with_changes
 from tvm_stack.kernels.gpu import attention
 from tvm_stack.kernels.gpu.block import GpuBuilder
 from tvm_stack.ops import PAGE_SIZE
@@ -45,24 +47,31 @@ def count_keys(b, span):
 
 
 @functools.cache
-def counter(profile, decodes):
+def counter(profile, decodes, variant):
     def attender(*arguments, usual=attention.attender, **options):
         return SimpleNamespace(shape=usual(*arguments, **options).shape, attend=count_keys)
 
-    backend = on_cuda.backend(profile)
+    templates = (backend := on_cuda.backend(profile)).templates
+    if variant:
+        templates = with_changes(
+            templates, schedule_variants(Path(profile.schedule), templates.schedule)[variant]
+        )
     with (
         mock.patch.multiple(attention, attender=attender, GpuBuilder=Counting),
         mock.patch.object(attention._Launches, "_merge" if decodes else "decode"),
         mock.patch.object(attention.warpgroup_attention, "fit", return_value=None),
     ):
-        function = backend.templates.kernel(OP)
+        function = templates.kernel(OP)
     folder = Path(tempfile.mkdtemp(dir=scratch()))
     return export_functions(backend, {"kernel": function}, folder), signature(function)
 
 
-def keys_read(profile, positions, sequences, decodes):
+def keys_read(profile, positions, sequences, decodes, variant=""):
     """By each block. The table is as wide as the context, as it is in a recorded step."""
-    (library, params), rows = counter(profile, decodes), np.zeros((len(positions), WIDTH), np.float32)
+    (library, params), rows = (
+        counter(profile, decodes, variant),
+        np.zeros((len(positions), WIDTH), np.float32),
+    )
     table = np.zeros((max(sequences) + 1, CONTEXT // PAGE_SIZE), np.int32)
     pool, plan = (
         np.zeros((1, OP.page_elements), np.float16),
@@ -73,8 +82,8 @@ def keys_read(profile, positions, sequences, decodes):
     return counts[: int(counts[-1])]
 
 
-def decode(profile, lengths):
-    counts = keys_read(profile, np.subtract(lengths, 1), range(len(lengths)), decodes=True)
+def decode(profile, lengths, variant=""):
+    counts = keys_read(profile, np.subtract(lengths, 1), range(len(lengths)), True, variant)
     assert counts.sum() == OP.k.count * sum(lengths)
     return counts
 
@@ -93,6 +102,12 @@ def test_under_a_tenth_of_decodes_blocks_are_idle(profile, batch, context):
     ragged = np.random.default_rng(0).integers(context, 2 * context, batch)
     for lengths in ([context] * batch, ragged):
         assert (decode(profile, lengths) == 0).mean() < 0.1
+
+
+@pytest.mark.parametrize(("batch", "context"), [(1, 1024), (4, 512), (16, 128), (64, 32), (128, 1)])
+def test_a_variant_keeps_them_busy_on_shorter_contexts(batch, context):
+    """There is a turn of 16 keys for each block. With fewer, only a smaller grid would do."""
+    assert (decode(SHIPPED, [context] * batch, "many-blocks") == 0).mean() < 0.1
 
 
 @pytest.mark.parametrize(("start", "tokens", "prompts"), [(0, 512, 1), (1003, 512, 1), (0, 1024, 2)])
