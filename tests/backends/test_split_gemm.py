@@ -1,4 +1,4 @@
-"""The GEMM tiles of the shipped variants, on CUDA and ROCm: lean, unpacked, int8, and split to fill the card."""
+"""The GEMM tiles of the shipped variants, on CUDA and ROCm: lean, unpacked, int8 and split."""
 
 import functools
 import itertools

@@ -88,7 +88,7 @@ def test_a_narrow_profile_is_the_wide_one_for_one_chip(name, chip):
     (profile,) = resolve_target(name)
     assert CudaBackend(profile).requirements.cubins == (chip,)
     own = {"cubins": (chip,), "ptx": chip, "max_step_tokens": 8192 if chip in (80, 100) else 2048}
-    assert profile == replace(SHIPPED, name=name, description=profile.description, **own)
+    assert profile == replace(SHIPPED, name=name, description=profile.description, variants_skip=(), **own)
 
 
 def test_ordinary_shapes_use_vector_loads_and_no_local_memory(tmp_path):

@@ -1,4 +1,4 @@
-"""The inner loops of the variants' GEMMs, in the machine code for Qwen3-8B's gate and up projections at q4."""
+"""The inner loops of the variants' GEMMs, in the machine code for Qwen3-8B's gate and up projections."""
 
 import pytest
 from msgspec.structs import replace
