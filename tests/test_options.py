@@ -89,6 +89,10 @@ COMMANDS = {
 --chat-template  a.jinja  F.
 --image        text  f.
 --audio        text  f.
+--language     en    f.
+--translate    -     f.
+--initial-prompt  a  f.
+--output-format  srt f.
 """
     + LIMITS.replace("RR", "R."),
     "serve": LOADING
