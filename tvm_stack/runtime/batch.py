@@ -12,6 +12,8 @@ from tvm_stack.artifact.modalities import Modality
 from tvm_stack.artifact.tensors import TensorInfo
 from tvm_stack.runtime.edits import Edits
 
+_NONE, _NO_ROWS = np.zeros(0, np.int32), np.zeros((0, 0), np.float32)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -31,27 +33,27 @@ class Batch:
     wanted: NDArray[np.int32]  # [rows], indices of the tokens whose logits are needed; may be empty
     # [tokens], the length of text for which each token is rotated. Only a runner with a `length_rule` reads
     # them, and without them it takes each token for the last of its text.
-    lengths: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    lengths: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     # Only a runner with `slots` reads these two, whose rules `ops.Recurrent` gives. Without them, each
     # sequence has the slot of its own number.
     # [sequences], the slot with each one's recurrent state so far, or NO_SLOT before its first token.
-    sources: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    sources: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     # [tokens], the slot to which the state after each token is written.
-    slots: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    slots: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     # [sequences] or empty, for a runner that `judges`. Where a sequence begins with `~row`, so many wanted
     # rows after that one were guesses. The sequence goes on from the last right one, and its positions are
     # given as if all were right. Its source becomes the slot that the last step gave that token.
-    guesses: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    guesses: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     _: KW_ONLY
     # [rows, media_width], with no more rows than tokens. The id `input_vocab_size + r` reads row r of them in
     # place of an embedding.
-    media: NDArray[np.float32] = field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    media: NDArray[np.float32] = field(default_factory=lambda: _NO_ROWS)
     # [tokens, rotary_axes], M-RoPE's positions. Without them, each axis has the token's own position.
-    rotary: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    rotary: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     # [tokens], the last position that each token sees, which is in this step. Without them it is its own.
-    ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    ends: NDArray[np.int32] = field(default_factory=lambda: _NONE)
     # [tokens], the last row of each token's source. Without them and their table, keys and values are zero.
-    cross_ends: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
+    cross_ends: NDArray[np.int32] = field(default_factory=lambda: _NONE)
 
 
 def token_inputs(model: ModelInfo) -> dict[str, tuple[int, ...]]:

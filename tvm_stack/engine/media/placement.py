@@ -128,7 +128,8 @@ def _key(item: Media, salt: str) -> bytes:
 def _rotary_positions(media: Sequence[Media], axes: int) -> NDArray[np.int32]:
     """[tokens, axes], up to the first token after the last item."""
     places = media[-1].places
-    positions = np.arange(1 if places is None else places[-1] + 2, dtype=np.int32)[:, None].repeat(axes, axis=1)
+    length = 1 if places is None else places[-1] + 2
+    positions = np.arange(length, dtype=np.int32)[:, None].repeat(axes, axis=1)
     for item in media:
         for span, rows in runs_of(item) if item.offsets is not None else ():
             assert item.offsets is not None
