@@ -289,9 +289,8 @@ class _Build:
             if weight_bytes(self._weights) + needed <= budget.size:
                 break
             other = needed
-        return (
-            manifest if any(w.format.bits == 4 for w in manifest.weights) else replace(manifest, quant="q8")
-        )
+        weights = (weight for part in (manifest, *manifest.towers.values()) for weight in part.weights)
+        return manifest if any(w.format.bits == 4 for w in weights) else replace(manifest, quant="q8")
 
     def _other_bytes(self, manifest: Manifest) -> int:
         """Bounds the bytes beside the model's weights, taking the manifest's lists at their longest."""
