@@ -3,7 +3,7 @@
     tvmstack build openai/whisper-base -o speech
     tvmstack build sentence-transformers/all-MiniLM-L6-v2 -o embedder
     tvmstack build cross-encoder/ms-marco-MiniLM-L6-v2 -o reranker
-    tvmstack build HuggingFaceTB/SmolLM2-360M-Instruct -o chat
+    tvmstack build HuggingFaceTB/SmolLM2-135M-Instruct -o chat
     tvmstack bundle speech embedder reranker chat -o assistant
 
 Then, on a machine with no network:
@@ -11,7 +11,7 @@ Then, on a machine with no network:
     assistant/tvmstack serve &
     python3 assistant.py question.m4a documents/
 
-No request names a model, so each goes to the one that serves its path.
+No request names a model, so each goes to the one that serves its path. A larger chat model answers better.
 """
 
 import argparse
