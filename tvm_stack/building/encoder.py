@@ -1,5 +1,6 @@
 """What an encoder-decoder adds to a language build: its tower, and the manifest's account of its source."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -16,9 +17,12 @@ from tvm_stack.building.options import BuildOptions
 from tvm_stack.building.towers import build_tower
 from tvm_stack.checkpoints.sound import speech_info
 from tvm_stack.errors import BuildError
+from tvm_stack.formats import FORMATS
 from tvm_stack.frontend.decoder.encoder_decoder import EncoderDecoder
 from tvm_stack.frontend.tensor_source import Tensors
 from tvm_stack.ir.calls import attention_layers
+from tvm_stack.ops import Matrix
+from tvm_stack.quant.budget import folder_bytes
 from tvm_stack.selftest.answers import divergence_limit, mean_divergence
 from tvm_stack.support.progress import Progress
 
@@ -52,6 +56,8 @@ class EncoderBuild:
     def towers(self, tokens: NDArray[np.int32]) -> dict[Modality, Manifest]:
         """The tower's self-test keeps the source of these tokens, which the decoder's then takes too."""
         source, options = self._source, self._options
+        if (size := options.recipe.size) and size >= folder_bytes(self._folder) + self._bytes_at_q8():
+            options = dataclasses.replace(options, quant="q8")  # --size raises only the decoder's matrices
         (expected,) = source_logits(source, tokens[None])
         most = _SHARE * divergence_limit([options.quant], options.kv_dtype)
 
@@ -68,3 +74,9 @@ class EncoderBuild:
                 source.modality, read, options, self._folder, self._progress, accepts
             )
         }
+
+    def _bytes_at_q8(self) -> int:
+        """Of both halves' weights. A text tower has its own copy of the embeddings."""
+        source, (width,) = self._source, self._source.state_widths
+        rows = source.parameter_count // width + source.input_vocab_size * (source.modality == "text")
+        return Matrix(rows, width, FORMATS["q8"]).stored_bytes
