@@ -271,7 +271,8 @@ def _language_fields(manifest: Manifest) -> dict[str, str]:
         or "no attention",
         **_recurrent_fields(manifest),
         **({"draft head": model.draft_head.kind} if model.draft_head else {}),
-        "context": f"{model.max_context} tokens",
+        "context": f"{model.max_context} tokens"
+        + (f", beside a source of up to {model.max_source} rows" if model.max_source else ""),
         "vocabulary": f"{model.vocab_size} tokens; "
         + (
             "chat template"
