@@ -113,7 +113,7 @@ def _with_rows(batch: Batch, model: ModelInfo) -> Batch:
         batch,
         tokens=tokens,
         media=rng.standard_normal((len(tokens) // 2, model.media_width), np.float32),
-        rotary=batch.positions[:, None] // np.arange(1, model.rotary_axes + 1, dtype=np.int32),
+        rotary=(batch.positions[:, None] // np.arange(1, model.rotary_axes + 1)).astype(np.int32),
         ends=last[batch.sequences],
     )
 

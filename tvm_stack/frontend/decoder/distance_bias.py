@@ -39,7 +39,7 @@ def read_distance_biases(program: Any, calls: list[AttentionCall], context: int)
 
 def _table_and_buckets(bias: fx.Node, program: Any, context: int) -> tuple[fx.Node, tuple[int, ...]] | None:
     """The parameter [rows, heads], and its row for each distance. The last serves all greater ones."""
-    moves, lookup = [], bias
+    moves, lookup = list[fx.Node](), bias
     while op_name(lookup) in _MOVES:
         moves, lookup = [lookup, *moves], lookup.args[0]
     if op_name(lookup) != "embedding" or token_axes(lookup.meta["val"]) != [0, 1]:
