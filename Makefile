@@ -11,7 +11,7 @@ SELDOM_IMPORTED := /(tests?|mypyc?|transformers/models/(?!auto/)\w+|torch/(_indu
 # The tests start Python hundreds of times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick test-full test-arm pytest lint setup tools vulkan-tools system-packages clean gpu-kit
+.PHONY: run test test-quick test-full test-published test-arm pytest lint setup tools vulkan-tools system-packages clean gpu-kit
 
 # Compiles the model on the first run, and takes it from the cache after that.
 run: setup
@@ -31,16 +31,23 @@ test-quick: setup
 		$(addprefix tests/frontend/torch/test_,fusions.py ops.py) tests/runtime/parallel/test_sharding.py \
 		--ignore tests/engine/test_windowed_model.py --ignore-glob 'tests/server/test_page*.py'
 
-# Every pair of a case and a profile, the Arm boards, every architecture, and all of ONNX's node tests.
+# Every pair of a case and a profile, published models, the Arm boards, every architecture, and all of ONNX's
+# node tests.
 test-full:
 	TVMSTACK_TEST_EVERY_CASE=1 $(MAKE) --no-print-directory test
-	$(MAKE) --no-print-directory test-arm
+	$(MAKE) --no-print-directory test-published test-arm
 	$(BIN)/python -m benchmarks.architectures
 	$(BIN)/python -m benchmarks.onnx_node_tests
 
 # tests/conftest.py puts the longest files first.
 pytest: vulkan-tools system-packages
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# Whole builds of published vision, speech and ranking models, beside Transformers. espeak-ng speaks to them.
+test-published: vulkan-tools system-packages
+	@command -v espeak-ng >/dev/null || { $(SUDO) apt-get update -qq \
+		&& $(SUDO) apt-get install -qq -y --no-install-recommends espeak-ng; }
+	$(BIN)/pytest tests/published/check_*.py
 
 # A model built for the Arm boards, run from its bundle under qemu-user: docs/internals/testing.md.
 test-arm: vulkan-tools system-packages
