@@ -5,6 +5,7 @@ import transformers
 import tvm_stack
 from benchmarks.tiny_models import tiny_model
 from tests.models import BEST_VARIANT, SIZES
+from tests.pictures.test_recipes import AYA, GLM
 from tests.processors import VOCAB_SIZE, template_of, write_processor
 from tests.shared import made_once
 from tests.sounds import audio_processor
@@ -58,6 +59,22 @@ WRAPPERS = {
             "text": {"rope_parameters": _AXES["rope_parameters"] | {"partial_rotary_factor": 1.0}}
             | {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
             | {"linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 20},
+        },
+    ),
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+WRAPPERS |= {
+    "vipllava": ("llava", WRAPPERS["llava"][1] | {"vision_feature_layers": [-2, -1]}),
+    "qwen3_vl_moe": ("qwen3_vl", WRAPPERS["qwen3_vl"][1] | {"text": _AXES | _EXPERTS}),
+    "aya_vision": (
+        AYA,
+        {"vision_config": _TOWER | {"image_size": 16, "patch_size": 4}, "alignment_intermediate_size": 48},
+    ),
+    "glm4v": (
+        GLM,
+        {
+            "vision_config": _QWEN | {"image_size": 24},
+            "text": _AXES | {"rope_parameters": _AXES["rope_parameters"] | {"partial_rotary_factor": 1.0}},
         },
     ),
 }

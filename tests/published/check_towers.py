@@ -8,9 +8,12 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import tvm_stack
+from tests.compiler.comparing import fused_graph
+from tests.compiler.test_towers import picture_tower, replayed
 from tests.models import BEST_VARIANT
 from tests.wrappers import write_listener, write_wrapper
 from tvm_stack.artifact.reader import read_manifest
+from tvm_stack.building.media_check import check_rows
 from tvm_stack.building.media_samples import made_up_picture
 from tvm_stack.building.pictures.trials import chat_with, processor_outputs
 from tvm_stack.building.verify import compare
@@ -22,7 +25,14 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 def largest_gap(model, reference, processor, pictures, tokens):
     """Over the 20 likeliest tokens at each step of a greedy answer."""
-    answer = model.complete(chat_with(pictures), max_tokens=tokens, temperature=0, logprobs=20)
+    banned = processor.image_token_ids  # Transformers would take one that a random model writes for a row
+    options = {
+        "max_tokens": tokens,
+        "temperature": 0,
+        "logprobs": 20,
+        "logit_bias": dict.fromkeys(banned, -100),
+    }
+    answer = model.complete(chat_with(pictures), **options)
     arguments = dict(processor_outputs(processor, pictures))
     assert answer.prompt_token_ids == arguments["input_ids"][0].tolist()
     written = torch.tensor([answer.token_ids[:-1]], dtype=torch.long)
@@ -32,7 +42,8 @@ def largest_gap(model, reference, processor, pictures, tokens):
     with torch.no_grad():
         outputs = reference(**arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     expected = outputs.logits[0, -len(answer.token_ids) :].log_softmax(dim=1).numpy()
-    assert expected.argmax(axis=1).tolist() == answer.token_ids
+    allowed = np.setdiff1d(np.arange(expected.shape[1])[model.drawable_ids], banned)
+    assert allowed[expected[:, allowed].argmax(axis=1)].tolist() == answer.token_ids
     print(repr(answer.text))
     pairs = zip(expected, answer.logprobs, strict=True)
     return max(abs(row[token] - logprob) for row, step in pairs for token, logprob in step.top.items())
@@ -64,3 +75,16 @@ def test_a_tiny_model_of_a_family(kind, tmp_path):
         assert report.agrees and all(each.max_logprob_gap < 1e-3 for each in report.media.values())
         for sizes in [[(47, 58), (90, 21)], [(9, 200)], [(64, 64), (25, 25), (31, 150)]] * sees:
             assert largest_gap(model, reference, processor, list(map(made_up_picture, sizes)), 6) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "kind", ["aya_vision", "glm4v", "internvl", "llava", "qwen2_vl", "qwen3_vl_moe", "smolvlm", "vipllava"]
+)
+def test_the_graphs_of_another_family(kind, tmp_path):
+    write_wrapper(kind, tmp_path)
+    source, tower, *_ = picture_tower(tmp_path)
+    for sample in tower.samples:
+        np.testing.assert_allclose(replayed(tower, sample), tower.rows(sample), atol=1e-4)
+    assert tower.imported(kind).outputs == ("rows",)
+    source.rows = tower.reading
+    assert check_rows(fused_graph(source), source, tower, 0) < 1e-5

@@ -52,6 +52,9 @@ class Sizes:
         if whole:
             return
         for x, size in latest:
+            if (found := _linear(x, [wanted])) and found[0] > 1 and not found[1]:
+                yield size // found[0]
+        for x, size in latest:
             yield from _by_quotient(wanted, x, size, beside=False)
         for (x, first), (y, second) in pairs:
             if found := _linear(wanted, [x, y]):
@@ -63,15 +66,15 @@ class Sizes:
 def _by_quotient(wanted: NDArray[np.int64], x: NDArray[np.int64], size: Any, beside: bool) -> Iterator[Any]:
     """From x over a number, rounded down or up, and perhaps from x `beside` that, as padding is.
 
-    If two ways fit, and anything is rounded, no recording tells which is right. That ends the search.
+    If several ways fit, no recording tells which is right. Both ways with one divisor end the search.
     """
     ways = [(divisor, up) for divisor in range(2, _LARGEST_DIVISOR + 1) for up in (0, divisor - 1)]
     tried = ((way, _linear(wanted, [(x + way[1]) // way[0], *[x] * beside])) for way in ways)
     fits = [(way, found) for way, found in tried if found]
-    if len(fits) == 1 or (fits and not (x % fits[-1][0][0]).any()):
-        (divisor, up), found = fits[-1] if len(fits) == 1 else fits[-2]
+    if len(fits) == 1:
+        (divisor, up), found = fits[0]
         yield found[0] * ((size + up) // divisor) + beside * found[1] * size + found[-1]
-    elif fits:
+    elif len(fits) == 2 and fits[0][0][0] == fits[1][0][0] and (x % fits[0][0][0]).any():
         yield None
 
 
