@@ -13,11 +13,11 @@ from transformers.models.llama import modeling_llama
 import tvm_stack
 from tests.models import BEST_VARIANT, expected_logits, save, tiny_model
 from tvm_stack.artifact.manifest import Source
-from tvm_stack.checkpoints.hub import Location
+from tvm_stack.checkpoints.hub import Location, locate
 from tvm_stack.compiler import pipeline
 from tvm_stack.errors import BuildError, SourceError, UnsupportedModelError
 from tvm_stack.frontend.decoder import source
-from tvm_stack.frontend.decoder.importer import open_decoder
+from tvm_stack.frontend.decoder.importer import open_decoder, read_source
 from tvm_stack.ir.graph import graph_pass
 
 
@@ -87,7 +87,8 @@ def test_damaged_configuration(checkpoint):
 
 def test_an_encoder_decoder_of_raw_sound_is_refused_before_its_weights_are_needed(tmp_path):
     transformers.MoonshineConfig(vocab_size=8).save_pretrained(tmp_path / "model")
-    refused(tmp_path / "model", UnsupportedModelError, "encoder takes input_values")
+    with pytest.raises(UnsupportedModelError, match="encoder takes input_values"):
+        read_source(locate(str(tmp_path / "model")), weights=False)
 
 
 @pytest.mark.parametrize(
