@@ -8,6 +8,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import tvm_stack
+from tests.checkpoints.test_lora import adapt
 from tests.compiler.comparing import fused_graph
 from tests.compiler.test_towers import picture_tower, replayed
 from tests.models import BEST_VARIANT
@@ -19,6 +20,7 @@ from tvm_stack.building.pictures.trials import chat_with, processor_outputs
 from tvm_stack.building.verify import compare
 from tvm_stack.checkpoints.hub import locate
 from tvm_stack.checkpoints.processors import load_processor
+from tvm_stack.selftest.tensor_answers import read_answers
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -75,6 +77,26 @@ def test_a_tiny_model_of_a_family(kind, tmp_path):
         assert report.agrees and all(each.max_logprob_gap < 1e-3 for each in report.media.values())
         for sizes in [[(47, 58), (90, 21)], [(9, 200)], [(64, 64), (25, 25), (31, 150)]] * sees:
             assert largest_gap(model, reference, processor, list(map(made_up_picture, sizes)), 6) < 1e-3
+
+
+def test_an_adapted_model_within_a_size_calibrates_on_its_own_text(tmp_path):
+    model, _ = write_wrapper("idefics3", tmp_path / "model")
+    adapted = adapt(model, tmp_path / "adapter")  # its tower has a q_proj too
+    options = {"lora": tmp_path / "adapter", "size": "2MB", "calibrate": True, "calibration_tokens": 512}
+    artifact = tvm_stack.build(
+        tmp_path / "model", BEST_VARIANT, output=tmp_path / "built", variants="none", **options
+    )
+    manifest = read_manifest(artifact)
+    assert manifest.calibration and manifest.towers["image"].quant == "q8"
+    assert sum(each.size for each in manifest.files.values()) <= 2e6
+    pixels, rows = (
+        next(iter(read_answers(artifact / "image-tower", side).values())) for side in ("input", "output")
+    )
+    with torch.no_grad():
+        expected = adapted.model.model.get_image_features(torch.tensor(pixels)[None]).pooler_output[0]
+    np.testing.assert_allclose(rows[0], expected, atol=1e-4)
+    with tvm_stack.load(artifact) as loaded:
+        assert compare(loaded, manifest, None, None, 40).media["image"].agrees
 
 
 @pytest.mark.parametrize(

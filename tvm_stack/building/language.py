@@ -345,7 +345,7 @@ class _Build:
             openings, length = self._samples.openings(tokens)
             count = len(openings) * length
             with self._progress.stage(f"Letting the model write {count} tokens", count) as advance:
-                model = self._folder, manifest, self._shipped, self.spool
+                model = self._folder, replace(manifest, towers={}), self._shipped, self.spool
                 sequences = write_own_text(*model, openings, length, advance)
         self.spool.keep_only(set(self._weights) - set(fitted := self._fitted))
         title = f"Calibrating on {sequences.size} tokens"

@@ -64,8 +64,8 @@ def attend_in_segments(seen: Sequence[Any], q: Any, k: Any, v: Any, ends: Any, s
     places = starts[:, None] + torch.arange(longest)  # [runs, longest]
     inside = places < ends[:, None]
     places = torch.where(inside, places, 0)
-    padded = [x[0].transpose(0, 1)[places].transpose(1, 2) for x in (q, k, v)]
-    out = functional.scaled_dot_product_attention(*padded, inside[:, None, None], scale=scale)
+    q, k, v = (x[0].transpose(0, 1)[places].transpose(1, 2) for x in (q, k, v))
+    out = functional.scaled_dot_product_attention(q, k, v, inside[:, None, None], scale=scale)
     run = torch.zeros_like(tokens).scatter(0, starts, 1).cumsum(0) - 1
     return out.transpose(1, 2).flatten(0, 1)[run * longest + tokens - starts[run]].transpose(0, 1)[None]
 

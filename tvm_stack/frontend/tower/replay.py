@@ -123,7 +123,7 @@ def _aligned(twins: Twins) -> Twins:
     def as_slice(x: Node) -> Node:
         if x.op is sliced.op and x.arguments[0][1] == axis:
             return x
-        arguments = (x, axis, *[0, x.shape[axis], 1][: len(bounds)]), {}
+        arguments: Any = (x, axis, *[0, x.shape[axis], 1][: len(bounds)]), {}
         return dataclasses.replace(x, op=sliced.op, arguments=arguments, name="", order=x.order + 0.5)
 
     return tuple(map(as_slice, twins))
@@ -215,7 +215,7 @@ def _run(twins: Twins, operands: list[Any], sizes: Sizes) -> Any:
         x, weight, bias = args[0], args[1], (*args, None)[2]
         return functional.linear(x.flatten(1), weight.flatten(1), bias)[(..., *[None] * (x.dim() - 2))]
     if first.op is aten.unfold.default:  # as a view, torch would hold it to the example's strides
-        x, axis, size, step = args[0], args[1] % args[0].dim(), *args[2:]
+        x, axis, size, step = args[0], args[1] % args[0].dim(), args[2], args[3]
         places = torch.arange((x.size(axis) - size) // step + 1)[:, None] * step + torch.arange(size)
         return x[(*[slice(None)] * axis, places)].movedim(axis + 1, -1).contiguous()
     if first.op in (aten.view.default, aten._unsafe_view.default):  # a made value has other strides
