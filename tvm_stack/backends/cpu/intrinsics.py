@@ -1,12 +1,11 @@
 """TVM's last passes over host code, kept from analyzing the indices of our own kernels."""
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tvm_stack.kernels.builder import OWN_KERNEL, Expr
+from tvm_stack.kernels.unanalyzed import hidden, revealed
 
-_OPAQUE = "tvm_stack.opaque"
 _IRREGULAR = (tirx.Min, tirx.Max, tirx.Select, tirx.Div, tirx.Mod)  # the analyzer learns no alignment of them
 
 
@@ -22,26 +21,12 @@ def finalize_host() -> tvm.transform.Pass:
 
 
 def _hide(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    def wrap(bind: tirx.Bind) -> tirx.Stmt:
-        kind = bind.value.ty
-        if not isinstance(kind, tvm.ir.PrimType) or str(kind.dtype) != "int64":
-            return bind
-        return tirx.Bind(bind.var, tirx.call_extern("int64", _OPAQUE, bind.value))
-
-    if OWN_KERNEL not in function.attrs:
-        return function
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Bind, wrap)))
+    own = OWN_KERNEL in function.attrs
+    return hidden(function, lambda value: str(value.ty.dtype) == "int64") if own else function
 
 
 def _reveal(function: tirx.PrimFunc) -> tirx.PrimFunc:
-    def unwrap(bind: tirx.Bind) -> tirx.Stmt:
-        call = bind.value
-        external = isinstance(call, tvm.ir.Call) and getattr(call.op, "name", "") == "tirx.call_extern"
-        return _bound(bind.var, call.args[1]) if external and call.args[0].value == _OPAQUE else bind
-
-    if OWN_KERNEL not in function.attrs:
-        return function
-    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Bind, unwrap)))
+    return revealed(function, _bound) if OWN_KERNEL in function.attrs else function
 
 
 def _bound(variable: tirx.Var, value: Expr) -> tirx.Stmt:

@@ -25,6 +25,7 @@ from tvm_stack.kernels.gpu.block import DEPENDENT_LAUNCH
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
+from tvm_stack.kernels.unanalyzed import unanalyzed
 
 _STATIC_SHARED_BYTES = 48 * 1024  # all that a CUDA kernel may declare, whatever the chip has
 _FIRST_WITH_MMA, _HOPPER, _WARP = 80, 90, 32
@@ -146,7 +147,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
     own += [passes.Apply(_unrestrict), passes.Apply(_keep_stores_whole)]
     # Stock TVM runs these on all device code. Our own kernels need only the LowerIntrin that follows.
     others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]
-    return lowering_apart(own, others), finalize_host, passes.LowerIntrin
+    return lowering_apart(own, others), finalize_host, lambda: unanalyzed(passes.LowerIntrin())
 
 
 _stock_codegen = tvm.get_global_func("target.build.cuda")

@@ -29,6 +29,7 @@ from tvm_stack.kernels.gpu import intrinsics, lowering
 from tvm_stack.kernels.gpu.default_schedule import default_schedule
 from tvm_stack.kernels.gpu.templates import GpuTemplates
 from tvm_stack.kernels.templates import Templates
+from tvm_stack.kernels.unanalyzed import unanalyzed
 
 _OWN_TARGET = "tvm_stack"  # this key marks our targets
 
@@ -120,7 +121,9 @@ def _pipeline() -> tuple[Any, Any, Any]:
     others = [stock, on_device(passes.LowerWarpMemory(), passes.StmtSimplify())]
 
     def finalize_device() -> tvm.transform.Pass:
-        return sequence([passes.Apply(_fence_barriers), passes.Apply(expand_math), passes.LowerIntrin()])
+        return sequence(
+            [passes.Apply(_fence_barriers), passes.Apply(expand_math), unanalyzed(passes.LowerIntrin())]
+        )
 
     return lowering_apart(own, others), finalize_host, finalize_device
 

@@ -9,13 +9,14 @@ from tvm import tirx
 
 from tvm_stack.kernels.builder import Expr
 from tvm_stack.kernels.gpu.intrinsics import PREFIX
+from tvm_stack.kernels.unanalyzed import unanalyzed
 
 
 def flatten() -> tvm.transform.Pass:
     """Makes every array one-dimensional."""
     passes = tirx.transform
     return tvm.transform.Sequential(
-        [passes.Apply(_truncate_divisions), passes.FlattenBuffer(), passes.Apply(_join_ramps)]
+        [passes.Apply(_truncate_divisions), unanalyzed(passes.FlattenBuffer()), passes.Apply(_join_ramps)]
     )
 
 
