@@ -1,7 +1,8 @@
-"""Two shortcuts through LLVM, for the libraries that a test builds in its own process.
+"""Shortcuts through LLVM, for the libraries that a test builds in its own process.
 
 Tiny language models have most of their CPU kernels in common, so each becomes an object file that is kept.
 The self-test's references are not optimized, nor is a GPU library's host code, which only launches.
+The graphs that a build interprets are linked, since TVM's JIT would optimize their machine code.
 """
 
 import contextlib
@@ -16,10 +17,15 @@ import tvm
 import tvm_ffi
 
 from tvm_stack.backends.kernel_cache import cached
+from tvm_stack.backends.link import link
+from tvm_stack.backends.object_files import export_module
 from tvm_stack.compiler.library import LanguageLibrary, LoweredLibrary
+from tvm_stack.quant import interpreter
 
 _BUILD = importlib.import_module("tvm.tirx.build")
 _usual_build, _usual_generate = tvm.tirx.build, _BUILD.tir_to_runtime
+_usual_compiled = interpreter._compiled
+_libraries = tempfile.TemporaryDirectory(prefix="graphs-")
 _thread = threading.local()  # `library`: the one that it compiles
 _objects = {}  # by function, as it was before TIR's passes
 
@@ -27,14 +33,14 @@ _objects = {}  # by function, as it was before TIR's passes
 @contextlib.contextmanager
 def quick_builds():
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_building_by(_build, _generate))
+        stack.enter_context(_building_by(_build, _generate, _linked))
         stack.enter_context(mock.patch.object(LoweredLibrary, "compile", _noting(LoweredLibrary.compile)))
         yield
 
 
 def as_shipped():
-    """Within it, builds take neither shortcut."""
-    return _building_by(_usual_build, _usual_generate)
+    """Within it, builds take no shortcut."""
+    return _building_by(_usual_build, _usual_generate, _usual_compiled)
 
 
 def lowering_anew():
@@ -43,9 +49,22 @@ def lowering_anew():
 
 
 @contextlib.contextmanager
-def _building_by(build, generate):
-    with mock.patch.object(tvm.tirx, "build", build), mock.patch.object(_BUILD, "tir_to_runtime", generate):
+def _building_by(build, generate, compiled):
+    with (
+        mock.patch.object(tvm.tirx, "build", build),
+        mock.patch.object(_BUILD, "tir_to_runtime", generate),
+        mock.patch.object(interpreter, "_compiled", compiled),
+    ):
         yield
+
+
+@functools.lru_cache(maxsize=1)
+def _linked(mod, opt_level):
+    executable = _usual_compiled(mod, opt_level)
+    if opt_level:
+        return executable
+    export_module(executable.mod, path := Path(tempfile.mkdtemp(dir=_libraries.name), "graph.so"), link)
+    return tvm.runtime.load_module(str(path))
 
 
 def _noting(compile):

@@ -15,6 +15,7 @@ from tvm_stack.support.scratch import clear_debris, working_folder
 _PARTIAL = ".partial-"
 _MOST_BYTES = 1_000_000_000
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_untrimmed: dict[Path, int] = {}  # for each folder, the bytes that this process has written since it trimmed
 
 
 def cached(inputs: Sequence[str], make: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
@@ -33,7 +34,10 @@ def cached(inputs: Sequence[str], make: Callable[[], dict[str, bytes]]) -> dict[
     except OSError as error:
         _warn_unwritable(str(path.parent), error.strerror)
     else:
-        _trim(path.parent)
+        _untrimmed[path.parent] = _untrimmed.get(path.parent, _MOST_BYTES) + sum(map(len, parts.values()))
+        if _untrimmed[path.parent] > _MOST_BYTES // 100:  # listing the folder is too slow for every entry
+            _untrimmed[path.parent] = 0
+            _trim(path.parent)
     return parts
 
 
