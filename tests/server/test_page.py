@@ -297,7 +297,11 @@ def test_it_follows_an_answer_until_the_reader_scrolls_up(tab, server, chat):
         step(server, 41)
         expect(chat.last.answer).to_contain_text(letter)
         return tab.evaluate("""async () => {
-            for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+            // The Markdown may arrive in any frame, and the page follows it at that frame's end.
+            for (let height; height !== scroller.scrollHeight; ) {
+                height = scroller.scrollHeight;
+                for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+            }
             return [scroller.scrollTop, scroller.scrollHeight - scroller.clientHeight];
         }""")
 

@@ -55,7 +55,7 @@ def check_consistency(manifest: Manifest) -> None:
     else:
         _check_model(manifest)
     if manifest.generates and manifest.model.max_source:
-        _need(len(manifest.towers) == 1, "an encoder-decoder must have one tower")
+        _need(len(manifest.towers) == 1 and not ranks, "an encoder-decoder must have one tower, and no ranks")
     for modality in manifest.towers:
         _check_tower(manifest.of_tower(modality), manifest)
 

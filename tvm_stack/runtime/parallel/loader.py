@@ -50,8 +50,6 @@ def load_ranks(
     size = len(manifest.ranks)
     if place and place.size != size:
         raise DeviceError(f"{folder} was built for {size} ranks, and torchrun has started {place.size}.")
-    if manifest.model.max_source:
-        raise DeviceError(f"{folder} is an encoder-decoder, which runs on one device. Build it for one.")
     if importlib.util.find_spec("torch") is None:
         raise DeviceError(
             f"{folder} has {size} ranks, which need torch. Run it where tvmstack is installed whole."
