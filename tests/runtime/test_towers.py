@@ -43,7 +43,8 @@ def assert_alike(found, right):
 
 
 @pytest.mark.parametrize(
-    ("kind", "target"), [("t5", "cuda"), *also(("qwen3_5", "cuda"), ("gemma3", "vulkan-baseline"))]
+    ("kind", "target"),
+    [("t5", "cuda"), *also(("qwen3_5", "cuda"), ("gemma3", "vulkan-baseline"), ("idefics3", "rocm-gfx1100"))],
 )
 def test_a_gpu_agrees_with_the_cpu_whole_and_with_weights_on_the_host(kind, target):
     """Other tests compare a CPU's answers with Transformers'."""
